@@ -1,0 +1,59 @@
+//! The command line. Results go to stdout and messages to stderr.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+/// Exit status of a negative answer: a URL that is disallowed, a log that does not verify.
+const NEGATIVE: u8 = 1;
+/// Exit status of an error.
+const FAILED: u8 = 2;
+
+/// A forward proxy that makes any crawler obey robots.txt.
+#[derive(Parser)]
+#[command(name = "crawlgate", version)]
+struct Cli {
+    #[command(flatten)]
+    places: Places,
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// Where settings and state are, for every command.
+#[derive(Args, Clone)]
+struct Places {
+    /// The settings file
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where the CA, the robots.txt store and the audit log are kept
+    #[arg(long, global = true, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let Cli { places, command } = Cli::parse();
+    match dispatch(command, &places) {
+        Ok(code) => code,
+        // The reader of our output has all it wants, as in `crawlgate audit log | head`.
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "crawlgate: {error:#}");
+            ExitCode::from(FAILED)
+        }
+    }
+}
+
+fn dispatch(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
+    match command {}
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    let cause = error.downcast_ref::<io::Error>();
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}

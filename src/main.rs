@@ -1,0 +1,5 @@
+//! The `crawlgate` command.
+
+fn main() -> std::process::ExitCode {
+    crawlgate::cli::main()
+}
