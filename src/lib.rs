@@ -18,6 +18,7 @@ pub mod cli;
 mod audit;
 
 // Settings and policy: no I/O on the request path, no clock.
+mod config;
 mod policy;
 
 // Parsers and plain types.

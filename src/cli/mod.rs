@@ -1,10 +1,14 @@
 //! The command line. Results go to stdout and messages to stderr.
 
+mod config;
+
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
+
+use crate::config::Settings;
 
 /// Exit status of a negative answer: a URL that is disallowed, a log that does not verify.
 const NEGATIVE: u8 = 1;
@@ -33,7 +37,11 @@ struct Places {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Work with the settings file
+    #[command(subcommand)]
+    Config(config::Command),
+}
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
@@ -49,8 +57,16 @@ pub fn main() -> ExitCode {
     }
 }
 
+impl Places {
+    fn settings(&self) -> anyhow::Result<Settings> {
+        Ok(crate::config::load(self.config.as_deref(), self.state_dir.as_deref())?)
+    }
+}
+
 fn dispatch(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
-    match command {}
+    match command {
+        Command::Config(command) => config::run(command, places),
+    }
 }
 
 fn is_broken_pipe(error: &anyhow::Error) -> bool {

@@ -1,4 +1,8 @@
 //! Who may fetch what, and for how long an answer holds. No I/O, no clock.
 
+pub mod address;
+pub mod client;
 pub mod entry;
+pub mod pattern;
+pub mod site;
 pub mod usage;

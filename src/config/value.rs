@@ -1,0 +1,301 @@
+//! The kinds of value that settings take.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use http::HeaderValue;
+use ipnet::{IpNet, Ipv4Net};
+use percent_encoding::percent_decode_str;
+use toml::de::DeValue;
+use url::Url;
+
+use super::{Mode, OnUnreachable, Parent, ParentKind, Secret};
+use crate::policy::pattern::HostPattern;
+use crate::policy::usage::Purpose;
+
+/// The error completes a sentence that starts with the key: "must be true or false".
+pub type Parsed<T> = Result<T, String>;
+
+// Every duration is bounded, so that adding one to an `Instant` or a timestamp cannot overflow.
+pub const LIFETIME: RangeInclusive<Duration> = Duration::from_millis(1)..=days(1);
+pub const TIMEOUT: RangeInclusive<Duration> = Duration::from_millis(1)..=days(365);
+pub const WAIT: RangeInclusive<Duration> = Duration::ZERO..=days(365);
+pub const RETENTION: RangeInclusive<Duration> = Duration::from_secs(1)..=days(36_525);
+/// A day times the largest `burst` still fits the rate limiter's 64 bits of nanoseconds.
+pub const DELAY: RangeInclusive<Duration> = Duration::ZERO..=days(1);
+const MAX_PER_HOST: u32 = 100_000;
+const MAX_LIMIT: u32 = 100_000_000;
+
+pub fn flag(value: &DeValue<'_>) -> Parsed<bool> {
+    value.as_bool().ok_or_else(|| expected("true or false, without quotes", value))
+}
+
+pub fn duration(range: RangeInclusive<Duration>) -> impl Fn(&DeValue<'_>) -> Parsed<Duration> {
+    move |value| {
+        let text = scalar(value).unwrap_or_default();
+        let duration = match text.trim().parse::<f64>() {
+            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+            Err(_) => humantime::parse_duration(&text).ok(),
+        };
+        duration.filter(|duration| range.contains(duration)).ok_or_else(|| {
+            let (min, max) = (show_duration(*range.start()), show_duration(*range.end()));
+            let form = "such as \"90s\", \"5m\" or a number of seconds";
+            expected(&format!("a duration from {min} to {max}, {form}"), value)
+        })
+    }
+}
+
+pub fn size<T: TryFrom<u64>>(range: RangeInclusive<u64>) -> impl Fn(&DeValue<'_>) -> Parsed<T> {
+    move |value| {
+        scalar(value)
+            .and_then(|text| text.trim().parse::<ByteSize>().ok())
+            .filter(|size| range.contains(&size.0))
+            .and_then(|size| size.0.try_into().ok())
+            .ok_or_else(|| {
+                let [min, max] = [range.start(), range.end()].map(|&bytes| show_size(bytes));
+                expected(&format!("a size from \"{min}\" to \"{max}\""), value)
+            })
+    }
+}
+
+/// A number of requests to one host.
+pub fn per_host(value: &DeValue<'_>) -> Parsed<NonZeroU32> {
+    count(value, MAX_PER_HOST)
+}
+
+pub fn limit(value: &DeValue<'_>) -> Parsed<usize> {
+    Ok(count(value, MAX_LIMIT)?.get() as usize)
+}
+
+pub fn choice<T: Copy>(value: &DeValue<'_>, choices: &[(&str, T)]) -> Parsed<T> {
+    let chosen = choices.iter().find(|(name, _)| value.as_str() == Some(name));
+    chosen.map(|&(_, choice)| choice).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|(name, _)| format!("{name:?}")).collect();
+        expected(&names.join(" or "), value)
+    })
+}
+
+pub fn mode(value: &DeValue<'_>) -> Parsed<Mode> {
+    choice(value, &[("enforce", Mode::Enforce), ("report", Mode::Report)])
+}
+
+pub fn on_unreachable(value: &DeValue<'_>) -> Parsed<OnUnreachable> {
+    choice(value, &[("deny", OnUnreachable::Deny), ("allow", OnUnreachable::Allow)])
+}
+
+pub fn purpose(value: &DeValue<'_>) -> Parsed<Purpose> {
+    use Purpose::{AiInput, AiTrain, Search};
+    choice(value, &[("search", Search), ("ai-input", AiInput), ("ai-train", AiTrain)])
+}
+
+pub fn agent(value: &DeValue<'_>) -> Parsed<String> {
+    let what = "a bare product token such as \"OtterBot\" (letters, digits, `.`, `_` and `-`)";
+    from_text(value, what, |text| is_name(text).then(|| text.to_owned()))
+}
+
+/// A name that needs no escaping in a proxy URL or a metric's label.
+pub fn client_name(value: &DeValue<'_>) -> Parsed<Arc<str>> {
+    let what = "a name of letters, digits, `.`, `_` and `-`";
+    from_text(value, what, |text| is_name(text).then(|| text.into()))
+}
+
+/// Text that is not blank.
+pub fn word(value: &DeValue<'_>) -> Parsed<String> {
+    from_text(value, "some text in quotes", |text| filled(text).map(String::from))
+}
+
+pub fn reason(value: &DeValue<'_>) -> Parsed<Arc<str>> {
+    let what = "the reason to put on record, such as \"our own site\"";
+    from_text(value, what, |text| filled(text).map(Arc::from))
+}
+
+pub fn user_agent(value: &DeValue<'_>) -> Parsed<HeaderValue> {
+    from_text(value, "one line of ASCII such as \"OtterBot/2.0\"", |text| {
+        filled(text).filter(|text| text.is_ascii())?.parse().ok()
+    })
+}
+
+pub fn path(value: &DeValue<'_>, base: &Path) -> Parsed<PathBuf> {
+    from_text(value, "a path in quotes", |text| {
+        filled(text).filter(|text| !text.contains('\0'))?;
+        let path = match Path::new(text).strip_prefix("~") {
+            Ok(in_home) => std::env::home_dir()?.join(in_home),
+            Err(_) => base.join(text),
+        };
+        std::path::absolute(path).ok()
+    })
+}
+
+pub fn listener(value: &DeValue<'_>) -> Parsed<SocketAddr> {
+    from_text(value, "an IP address and port such as \"127.0.0.1:3128\"", |text| {
+        match text.strip_prefix("localhost:") {
+            Some(port) => Some((Ipv4Addr::LOCALHOST, port.parse().ok()?).into()),
+            None => text.parse().ok(),
+        }
+    })
+}
+
+pub fn network(value: &DeValue<'_>) -> Parsed<IpNet> {
+    from_text(value, "an IP address or a range such as \"10.2.0.0/16\"", |text| {
+        let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok()?;
+        // IPv4-mapped addresses are compared as IPv4, so a range of them must be too.
+        Some(match (network.network().to_canonical(), network) {
+            (IpAddr::V4(ip), IpNet::V6(_)) => {
+                Ipv4Net::new(ip, network.prefix_len().checked_sub(96)?).ok()?.into()
+            }
+            _ => network.trunc(),
+        })
+    })
+}
+
+pub fn host_pattern(value: &DeValue<'_>) -> Parsed<HostPattern> {
+    let text = from_text(value, "a host in quotes", |text| Some(text.to_owned()))?;
+    text.parse().map_err(|mend| format!("cannot match {}: {mend}", quote(&text)))
+}
+
+pub fn secret(value: &DeValue<'_>) -> Parsed<Secret> {
+    secret_text(value.as_str().ok_or("must be text in quotes")?)
+}
+
+pub fn secret_text(text: &str) -> Parsed<Secret> {
+    match well_encoded(text)? {
+        text if text.trim().is_empty() => Err("is empty; put the secret there".into()),
+        text if text.contains(char::is_control) => {
+            Err("must be one line, without control characters".into())
+        }
+        text => Ok(text.into()),
+    }
+}
+
+pub fn parent(value: &DeValue<'_>) -> Parsed<Parent> {
+    let parent = secret_url(value, "\"http://host:8080\" or \"socks5://host:1080\"", |url| {
+        let (kind, port) = match url.scheme() {
+            "http" => (ParentKind::Http, 80),
+            "socks5" | "socks5h" => (ParentKind::Socks5, 1080),
+            _ => return None,
+        };
+        let decode = |text| percent_decode_str(text).decode_utf8().ok();
+        let credentials = match (url.username(), url.password().unwrap_or_default()) {
+            ("", "") => None,
+            (user, password) => Some((decode(user)?.into(), Secret::from(&*decode(password)?))),
+        };
+        let (host, port) = (url.host_str()?.parse().ok()?, url.port().unwrap_or(port));
+        let is_bare = matches!(url.path(), "" | "/") && url.query().is_none();
+        is_bare.then_some(Parent { kind, host, port, credentials })
+    })?;
+    let fits = |text: &str| (1..=255).contains(&text.len());
+    match (parent.kind, &parent.credentials) {
+        // RFC 1929, section 2.
+        (ParentKind::Socks5, Some((user, password))) if !fits(user) || !fits(password.expose()) => {
+            Err("must give SOCKS5 both a user and a password, of at most 255 bytes each".into())
+        }
+        _ => Ok(parent),
+    }
+}
+
+pub fn fleet_url(value: &DeValue<'_>) -> Parsed<Secret> {
+    secret_url(value, "\"redis://host:6379/0\" or \"rediss://host:6379/0\"", |url| {
+        let database = url.path().trim_matches('/');
+        let is_sound = matches!(url.scheme(), "redis" | "rediss")
+            && url.has_host()
+            && (database.is_empty() || database.parse::<u32>().is_ok());
+        is_sound.then(|| url.as_str().into())
+    })
+}
+
+/// Reads a string with `parse`, and says `what` it must be if that fails.
+pub fn from_text<T>(
+    value: &DeValue<'_>,
+    what: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Parsed<T> {
+    let text = value.as_str().map(well_encoded).transpose()?;
+    text.and_then(parse).ok_or_else(|| expected(what, value))
+}
+
+pub fn expected(what: &str, found: &DeValue<'_>) -> String {
+    let found = match found {
+        DeValue::String(text) => quote(text),
+        DeValue::Integer(number) => number.to_string(),
+        DeValue::Float(number) => number.to_string(),
+        DeValue::Boolean(flag) => flag.to_string(),
+        DeValue::Datetime(_) => "a date or time".into(),
+        DeValue::Array(_) => "a list".into(),
+        DeValue::Table(_) => "a table".into(),
+    };
+    format!("must be {what}, not {found}")
+}
+
+/// Quotes text for a message. A URL under the wrong key must not give its password away.
+pub fn quote(text: &str) -> String {
+    match text.rsplit_once('@') {
+        Some((_, rest)) => format!("{:?}", format!("...@{rest}")),
+        None => format!("{text:?}"),
+    }
+}
+
+/// Reads a URL that may hold a password, and so is never quoted.
+fn secret_url<T>(value: &DeValue<'_>, form: &str, parse: impl Fn(&Url) -> Option<T>) -> Parsed<T> {
+    (value.as_str().map(well_encoded).transpose()?)
+        .and_then(|text| Url::parse(text).ok())
+        .filter(|url| url.fragment().is_none() && url.port() != Some(0))
+        .and_then(|url| parse(&url))
+        .ok_or_else(|| {
+            format!("must be a URL such as {form}; percent-encode `/`, `?` and `#` in a password")
+        })
+}
+
+fn count(value: &DeValue<'_>, max: u32) -> Parsed<NonZeroU32> {
+    scalar(value)
+        .and_then(|text| text.parse::<NonZeroU32>().ok())
+        .filter(|count| count.get() <= max)
+        .ok_or_else(|| expected(&format!("a whole number from 1 to {max}"), value))
+}
+
+/// A string, or a number in decimal.
+fn scalar(value: &DeValue<'_>) -> Option<String> {
+    match value {
+        DeValue::String(text) => Some(text.to_string()),
+        DeValue::Float(number) => Some(number.as_str().to_owned()),
+        DeValue::Integer(number) => {
+            Some(i64::from_str_radix(number.as_str(), number.radix()).ok()?.to_string())
+        }
+        _ => None,
+    }
+}
+
+fn well_encoded(text: &str) -> Parsed<&str> {
+    match text.contains(char::REPLACEMENT_CHARACTER) {
+        true => Err("is neither UTF-8 nor UTF-16; save the file as UTF-8".into()),
+        false => Ok(text),
+    }
+}
+
+fn filled(text: &str) -> Option<&str> {
+    Some(text.trim()).filter(|text| !text.is_empty())
+}
+
+fn is_name(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b))
+}
+
+fn show_duration(duration: Duration) -> String {
+    match duration.as_secs() / 3600 {
+        0 => humantime::format_duration(duration).to_string(),
+        hours @ ..=24 => format!("{hours}h"),
+        hours => format!("{}d", hours / 24),
+    }
+}
+
+fn show_size(bytes: u64) -> String {
+    ByteSize(bytes).to_string().replace(".0", "").replace(' ', "")
+}
+
+const fn days(count: u64) -> Duration {
+    Duration::from_hours(24 * count)
+}

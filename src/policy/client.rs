@@ -1,0 +1,148 @@
+//! Who is calling, and under which policy.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use http::HeaderValue;
+use ipnet::IpNet;
+
+use super::usage::Purpose;
+use crate::digest::Sha256;
+
+/// One `[[client]]` entry, with the top-level settings filled in where it has none of its own.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Client {
+    /// `None` for the implicit client, which stands in when the settings define none.
+    pub name: Option<Arc<str>>,
+    pub admits: Admits,
+    /// Most specific first. When empty, the token is read from each request's User-Agent.
+    pub agents: Arc<[String]>,
+    pub purposes: Arc<[Purpose]>,
+    /// Replaces the caller's User-Agent.
+    pub user_agent: Option<HeaderValue>,
+    pub mode: Mode,
+    pub max_wait: Duration,
+    pub pace_subresources: bool,
+}
+
+/// The callers that count as a client.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Admits {
+    /// Whatever credentials they send. Safe on a loopback listener only.
+    Everyone,
+    Loopback,
+    Networks(Vec<IpNet>),
+    Password(Credentials),
+    PasswordAndNetworks(Credentials, Vec<IpNet>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Enforce,
+    /// Forward what the site's rules would refuse, and log it as not enforced.
+    Report,
+}
+
+/// A user name and password. Only their digest is kept, so that a comparison takes the same time
+/// whichever of the two is wrong and however long they are.
+#[derive(Clone)]
+pub struct Credentials(Option<Sha256>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SignInError {
+    #[error("proxy credentials are missing or wrong")]
+    AuthRequired,
+    #[error("no client is admitted from this address")]
+    Denied,
+}
+
+/// Finds the index of the caller's client.
+///
+/// A caller with credentials is never taken for a client without a password: a mistyped password
+/// would otherwise crawl, unnoticed, under another client's agents.
+pub fn identify(
+    clients: &[Client],
+    peer: IpAddr,
+    credentials: Option<&Credentials>,
+) -> Result<usize, SignInError> {
+    // A dual-stack listener reports IPv4 peers as IPv4-mapped.
+    let peer = peer.to_canonical();
+    let mut refusal = SignInError::Denied;
+    for (index, Client { admits, .. }) in clients.iter().enumerate() {
+        if admits.address(peer) {
+            if admits.credentials(credentials) {
+                return Ok(index);
+            }
+            refusal = SignInError::AuthRequired;
+        }
+    }
+    Err(refusal)
+}
+
+impl Admits {
+    /// Whether the operator has said which callers from other machines are welcome.
+    pub fn vets_remote_callers(&self) -> bool {
+        !matches!(self, Self::Everyone | Self::Loopback)
+    }
+
+    fn address(&self, peer: IpAddr) -> bool {
+        match self {
+            Self::Everyone | Self::Password(_) => true,
+            Self::Loopback => peer.is_loopback(),
+            Self::Networks(networks) | Self::PasswordAndNetworks(_, networks) => {
+                networks.iter().any(|network| network.contains(&peer))
+            }
+        }
+    }
+
+    fn credentials(&self, given: Option<&Credentials>) -> bool {
+        match self {
+            Self::Everyone => true,
+            Self::Loopback | Self::Networks(_) => given.is_none(),
+            Self::Password(own) | Self::PasswordAndNetworks(own, _) => given == Some(own),
+        }
+    }
+}
+
+impl Credentials {
+    /// `name` must hold no colon (RFC 7617, section 2).
+    pub fn new(name: &str, password: &str) -> Self {
+        Self(Some(Sha256::of(format!("{name}:{password}").as_bytes())))
+    }
+
+    /// Reads Proxy-Authorization. Anything but well-formed Basic credentials matches nobody.
+    pub fn from_header(header: &HeaderValue) -> Self {
+        Self(decode_basic(header).map(|pair| Sha256::of(pair.as_bytes())))
+    }
+}
+
+impl PartialEq for Credentials {
+    fn eq(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Some(ours), Some(theirs)) => verify_slices_are_equal(&ours.0, &theirs.0).is_ok(),
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Credentials(..)")
+    }
+}
+
+fn decode_basic(header: &HeaderValue) -> Option<String> {
+    let (scheme, encoded) = header.to_str().ok()?.trim().split_once(' ')?;
+    if !scheme.eq_ignore_ascii_case("basic") {
+        return None;
+    }
+    let pair = STANDARD_NO_PAD.decode(encoded.trim_start().trim_end_matches('=')).ok()?;
+    // RFC 7617 leaves the encoding open, and Python's requests sends Latin-1.
+    let latin1 = |bytes: Vec<u8>| bytes.into_iter().map(char::from).collect();
+    Some(String::from_utf8(pair).unwrap_or_else(|error| latin1(error.into_bytes())))
+}
