@@ -24,3 +24,4 @@ mod policy;
 // Parsers and plain types.
 mod digest;
 mod target;
+mod text;

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::digest::Sha256;
 use crate::policy::entry::Resource;
@@ -145,5 +145,98 @@ pub struct Id(pub u64);
 impl std::fmt::Display for Id {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:016x}", self.0)
+    }
+}
+
+impl std::str::FromStr for Id {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(digits: &str) -> Result<Self, Self::Err> {
+        u64::from_str_radix(digits, 16).map(Self)
+    }
+}
+
+impl Serialize for Id {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Id {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}
+
+/// Whether a request was sent to its site. A crawler's own robots.txt comes from the cache.
+pub fn is_forwarded(verdict: Verdict, reason: Reason, enforced: bool) -> bool {
+    (verdict == Verdict::Allow || !enforced) && reason != Reason::RobotsTxt
+}
+
+impl Lifecycle {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Start => "start",
+            Self::Reload => "reload",
+            Self::Stop => "stop",
+        }
+    }
+}
+
+impl Verdict {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+        }
+    }
+}
+
+impl Reason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::RobotsAllowed => "robots_allowed",
+            Self::RobotsMissing => "robots_missing",
+            Self::RobotsTxt => "robots_txt",
+            Self::SiteExempt => "site_exempt",
+            Self::Tunnel => "tunnel",
+            Self::RobotsUnreachable => "robots_unreachable",
+            Self::RobotsDisallowed => "robots_disallowed",
+            Self::SiteBlocked => "site_blocked",
+            Self::UsageReserved => "usage_reserved",
+            Self::ClientDenied => "client_denied",
+            Self::DestinationDenied => "destination_denied",
+            Self::RateLimited => "rate_limited",
+            Self::AuthRequired => "auth_required",
+            Self::HostMismatch => "host_mismatch",
+            Self::BadRequest => "bad_request",
+            Self::UpstreamFailed => "upstream_failed",
+            Self::Overloaded => "overloaded",
+            Self::AuditUnavailable => "audit_unavailable",
+            Self::FleetUnavailable => "fleet_unavailable",
+            Self::ClientGone => "client_gone",
+        }
+    }
+}
+
+impl CacheUse {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Hit => "hit",
+            Self::Fetched => "fetched",
+            Self::Joined => "joined",
+            Self::Stale => "stale",
+        }
+    }
+}
+
+impl Outcome {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Rules => "rules",
+            Self::Unchanged => "unchanged",
+            Self::Missing => "missing",
+            Self::Unreachable => "unreachable",
+        }
     }
 }

@@ -1,0 +1,95 @@
+//! The files of one log: their names, their order and their lines.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use flate2::bufread::MultiGzDecoder;
+use jiff::Timestamp;
+
+use super::link::{Head, MAX_LINE};
+
+const STAMP: &str = "%Y%m%dT%H%M%SZ";
+const BUFFER: usize = 64 << 10;
+
+/// The name that the log at `path` gets when the gate rotates it, with `seq` to keep it unique.
+pub fn rotated_name(path: &Path, now: Timestamp, seq: u64) -> PathBuf {
+    path.with_added_extension(format!("{}-{seq:012}", now.strftime(STAMP)))
+}
+
+/// The files beside `path` that were rotated out of it, by the gate or by logrotate.
+pub fn rotated(path: &Path) -> io::Result<Vec<PathBuf>> {
+    siblings(path, |suffix| {
+        let stamp = suffix.strip_suffix(".gz").unwrap_or(suffix);
+        stamp.starts_with(|c: char| c.is_ascii_digit())
+            && stamp.bytes().all(|byte| byte.is_ascii_digit() || b"TZ-_.".contains(&byte))
+    })
+}
+
+/// The rotated files that the gate named itself, which are the only ones it may delete.
+pub fn rotated_by_gate(path: &Path) -> io::Result<Vec<PathBuf>> {
+    siblings(path, |suffix| {
+        let name = suffix.strip_suffix(".gz").unwrap_or(suffix);
+        name.split_once('-').is_some_and(|(stamp, seq)| {
+            jiff::fmt::strtime::parse(STAMP, stamp).is_ok() && seq.parse::<u64>().is_ok()
+        })
+    })
+}
+
+/// The number of the first record in a regular file.
+pub fn first_seq(path: &Path) -> io::Result<Option<u64>> {
+    let mut input = decoded(File::open(path)?)?;
+    let mut line = Vec::new();
+    while read_line(&mut input, &mut line)? > 0 {
+        if let Some(head) = Head::of(&line) {
+            return Ok(Some(head.seq));
+        }
+        line.clear();
+    }
+    Ok(None)
+}
+
+/// Undoes what logrotate or an editor may have added: gzip, a byte-order mark.
+pub fn decoded(input: impl Read + 'static) -> io::Result<Box<dyn BufRead>> {
+    const BOM: &[u8] = b"\xef\xbb\xbf";
+    let mut input = BufReader::with_capacity(BUFFER, input);
+    let mut input: Box<dyn BufRead> = match input.fill_buf()? {
+        [0x1f, 0x8b, ..] => Box::new(BufReader::with_capacity(BUFFER, MultiGzDecoder::new(input))),
+        _ => Box::new(input),
+    };
+    if input.fill_buf()?.starts_with(BOM) {
+        input.consume(BOM.len());
+    }
+    Ok(input)
+}
+
+/// Appends the rest of a line, with its newline if it has one. Of a line that is too long to be
+/// a record only the start is kept.
+pub fn read_line(input: &mut dyn BufRead, line: &mut Vec<u8>) -> io::Result<usize> {
+    let room = (MAX_LINE + 1).saturating_sub(line.len());
+    let mut read = input.take(room as u64).read_until(b'\n', line)?;
+    if line.len() > MAX_LINE && !line.ends_with(b"\n") {
+        read += input.skip_until(b'\n')?;
+        line.push(b'\n');
+    }
+    Ok(read)
+}
+
+fn siblings(path: &Path, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<PathBuf>> {
+    let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else {
+        return Ok(Vec::new());
+    };
+    let name = name.to_string_lossy();
+    let mut found = Vec::new();
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        let other = entry.file_name();
+        let other = other.to_string_lossy();
+        let suffix = other.strip_prefix(&*name).and_then(|rest| rest.strip_prefix(['.', '-']));
+        if suffix.is_some_and(&is_wanted) && entry.path().is_file() {
+            found.push(entry.path());
+        }
+    }
+    found.sort();
+    Ok(found)
+}

@@ -1,0 +1,50 @@
+//! What ties the lines of a log into a chain.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::Deserialize;
+
+use crate::digest::Sha256;
+
+/// The format's version: `v` in every line.
+pub const VERSION: u32 = 1;
+/// No line is written, or read, that is longer than this.
+pub const MAX_LINE: usize = 16 << 20;
+
+/// A record's number and the hash of its line, which vouches for every line before it.
+/// The default is the head of a log with no records.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Head {
+    pub seq: u64,
+    pub hash: Sha256,
+}
+
+impl Head {
+    /// The head that `line` makes, if it is a whole record.
+    pub fn of(line: &[u8]) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Numbered {
+            seq: u64,
+        }
+        let Numbered { seq } = serde_json::from_slice(line).ok()?;
+        line.starts_with(b"{").then(|| Self { seq, hash: Sha256::of(line) })
+    }
+}
+
+impl fmt::Display for Head {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.seq, self.hash)
+    }
+}
+
+impl FromStr for Head {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text.trim().split_once(':');
+        parts
+            .and_then(|(seq, hash)| Some(Self { seq: seq.parse().ok()?, hash: hash.parse().ok()? }))
+            .ok_or("expected SEQ:HASH, a record's number and 64 hex digits")
+    }
+}

@@ -1,0 +1,179 @@
+//! The one writer of a log.
+//!
+//! A request's thread formats its record, then takes the lock to link it into the chain and, for
+//! a decision, to write it. Whatever may be slow (syncing, rotating, pruning) is left to the
+//! [`keeper`] thread, which does it outside the lock.
+
+mod appender;
+mod fields;
+mod keeper;
+mod resume;
+mod sink;
+#[cfg(test)]
+mod tests;
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, SyncSender};
+use std::thread::{self, JoinHandle};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+
+use self::appender::Appender;
+use self::keeper::{Keeper, Order};
+use self::sink::Sink;
+use super::{Decision, Fetch, Id, Lifecycle, Response, Verdict, is_forwarded};
+use crate::config;
+use crate::digest::Sha256;
+
+/// An open audit log.
+pub struct AuditLog {
+    shared: Arc<Shared>,
+    next_id: AtomicU64,
+    observers: Vec<Arc<dyn Observer>>,
+    orders: SyncSender<Order>,
+    keeper: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// Sees records as they are logged, on the request's own thread.
+pub trait Observer: Send + Sync {
+    /// An allow that could not be written is not shown, because its request was not sent.
+    fn decision(&self, decision: &Decision);
+    fn response(&self, response: &Response);
+    fn fetch(&self, fetch: &Fetch);
+}
+
+/// The log cannot be opened or written.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write the audit log {}: {cause}; {}", path.display(), mend(cause))]
+pub struct Error {
+    path: PathBuf,
+    cause: io::Error,
+}
+
+struct Shared {
+    path: PathBuf,
+    settings: ArcSwap<config::Audit>,
+    appender: Mutex<Appender>,
+}
+
+impl AuditLog {
+    /// Opens the log at `path` (`-` is stdout) and carries its chain on.
+    pub fn open(path: &Path, settings: &config::Audit) -> Result<Self, Error> {
+        Self::start(path, settings).map_err(|cause| Error { path: path.into(), cause })
+    }
+
+    pub fn observe(&mut self, observer: Arc<dyn Observer>) {
+        self.observers.push(observer);
+    }
+
+    /// Counts up from a random point in 2^64, so that runs and gates do not meet.
+    pub fn next_id(&self) -> Id {
+        Id(self.next_id.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Succeeds only once the kernel has the line.
+    pub fn decision(&self, decision: &Decision) -> Result<(), Error> {
+        let forwarded = is_forwarded(decision.verdict, decision.reason, decision.enforced);
+        let written = fields::with_buffer(|body| {
+            fields::decision(body, decision, &self.shared.settings.load().redact_query);
+            self.shared.appender.lock().write_decision(decision.id, forwarded, body)
+        });
+        if written.is_ok() || (decision.verdict == Verdict::Deny && !forwarded) {
+            self.observers.iter().for_each(|observer| observer.decision(decision));
+        }
+        written.map_err(|cause| self.shared.error(cause))
+    }
+
+    /// The line rides along with the next write.
+    pub fn response(&self, response: &Response) {
+        fields::with_buffer(|body| {
+            fields::response(body, response);
+            self.shared.appender.lock().queue(body);
+        });
+        self.observers.iter().for_each(|observer| observer.response(response));
+    }
+
+    /// The line rides along with the next write.
+    pub fn fetch(&self, fetch: &Fetch) {
+        fields::with_buffer(|body| {
+            fields::fetch(body, fetch);
+            self.shared.appender.lock().queue(body);
+        });
+        self.observers.iter().for_each(|observer| observer.fetch(fetch));
+    }
+
+    /// A line that cannot be written now is kept for when it can.
+    pub fn lifecycle(&self, event: Lifecycle, config_sha256: &Sha256) -> Result<(), Error> {
+        let mut appender = self.shared.appender.lock();
+        appender.queue(&fields::lifecycle(event, config_sha256));
+        appender.flush().map_err(|cause| self.shared.error(cause))
+    }
+
+    /// Applies new settings, and reopens the file if it was moved away.
+    pub fn reconfigure(&self, settings: &config::Audit) -> Result<(), Error> {
+        self.shared.settings.store(Arc::new(settings.clone()));
+        let (reply, outcome) = mpsc::sync_channel(1);
+        // Both fail only after `close`, when there is nothing to reopen.
+        let _ = self.orders.send(Order::Reopen(reply));
+        outcome.recv().unwrap_or(Ok(())).map_err(|cause| self.shared.error(cause))
+    }
+
+    /// Writes and syncs what is left, and gives the chain's head to the service log.
+    pub fn close(&self) {
+        if let Some(keeper) = self.keeper.lock().take() {
+            let _ = self.orders.send(Order::Close);
+            let _ = keeper.join();
+        }
+    }
+
+    /// False from a failed write until one succeeds, which is tried with or without traffic.
+    pub fn is_healthy(&self) -> bool {
+        self.shared.appender.lock().fault().is_none()
+    }
+
+    fn start(path: &Path, settings: &config::Audit) -> io::Result<Self> {
+        let shared = Arc::new(Shared {
+            path: path.into(),
+            settings: ArcSwap::from_pointee(settings.clone()),
+            appender: Mutex::new(Appender::new(Sink::open(path)?)?),
+        });
+        let (orders, inbox) = mpsc::sync_channel(1);
+        let keeper = Keeper::new(Arc::clone(&shared));
+        let keeper =
+            thread::Builder::new().name("audit".into()).spawn(move || keeper.run(&inbox))?;
+        Ok(Self {
+            shared,
+            next_id: AtomicU64::new(RandomState::new().hash_one(std::process::id())),
+            observers: Vec::new(),
+            orders,
+            keeper: Mutex::new(Some(keeper)),
+        })
+    }
+}
+
+impl Drop for AuditLog {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl Shared {
+    fn error(&self, cause: io::Error) -> Error {
+        Error { path: self.path.clone(), cause }
+    }
+}
+
+fn mend(cause: &io::Error) -> &'static str {
+    use io::ErrorKind::*;
+    match cause.kind() {
+        StorageFull | QuotaExceeded | FileTooLarge => "make room for it",
+        ResourceBusy => "stop that gate, or give this one its own audit.path or state directory",
+        TimedOut | BrokenPipe => "check the program that reads it",
+        _ => "set audit.path to a log file that the gate may write",
+    }
+}

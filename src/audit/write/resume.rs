@@ -1,0 +1,95 @@
+//! Finds where an earlier run left the chain.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::audit::files;
+use crate::audit::link::{Head, MAX_LINE};
+use crate::digest::Sha256;
+
+/// The end of a log file.
+#[derive(Default)]
+pub struct Tail {
+    /// The last whole record.
+    pub head: Option<Head>,
+    /// How many lines after it are not records, and the hash of the last of them.
+    pub torn: Option<(u64, Sha256)>,
+    pub lacks_newline: bool,
+}
+
+impl Tail {
+    pub fn read(file: &File) -> io::Result<Self> {
+        let size = file.metadata()?.len();
+        let mut bytes = Vec::new();
+        for window in [64 << 10, 2 * MAX_LINE] {
+            let start = size.saturating_sub(window as u64);
+            bytes.resize((size - start) as usize, 0);
+            file.read_exact_at(&mut bytes, start)?;
+            let tail = Self::of(&bytes);
+            if tail.head.is_some() || (start == 0 && is_torn_first_line(&bytes)) {
+                return Ok(tail);
+            }
+        }
+        Err(io::Error::new(ErrorKind::InvalidData, "the file holds something else"))
+    }
+
+    fn of(bytes: &[u8]) -> Self {
+        if bytes.is_empty() {
+            return Self::default();
+        }
+        let ended = bytes.strip_suffix(b"\n");
+        let mut tail = Self { lacks_newline: ended.is_none(), ..Self::default() };
+        for line in ended.unwrap_or(bytes).rsplit(|&byte| byte == b'\n') {
+            let line = line.strip_suffix(b"\r").unwrap_or(line);
+            tail.head = Head::of(line);
+            if tail.head.is_some() {
+                break;
+            }
+            tail.torn.get_or_insert_with(|| (0, Sha256::of(line))).0 += 1;
+        }
+        tail
+    }
+}
+
+/// The head of a log whose current file has no record: the later of the last rotated record and
+/// the bookmark. A crash leaves the bookmark behind the times, and archiving takes files away.
+pub fn head_elsewhere(path: &Path) -> io::Result<Head> {
+    let bookmarked = fs::read_to_string(bookmark(path)).ok().and_then(|text| text.parse().ok());
+    let rotated = files::rotated(path)?.into_iter();
+    let newest = rotated.filter_map(|file| Some((files::first_seq(&file).ok()??, file))).max();
+    let last = newest.map(|(_, file)| last_record(&file)).transpose()?.flatten();
+    Ok(bookmarked.into_iter().chain(last).max_by_key(|head: &Head| head.seq).unwrap_or_default())
+}
+
+pub fn leave_bookmark(path: &Path, head: Head) -> io::Result<()> {
+    let mut options = OpenOptions::new();
+    options.write(true).create(true).truncate(true).mode(0o640);
+    options.open(bookmark(path))?.write_all(format!("{head}\n").as_bytes())
+}
+
+/// Hidden, so that `audit.jsonl*` names log files only.
+fn bookmark(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.head", path.file_name().unwrap_or_default().display()))
+}
+
+fn last_record(path: &Path) -> io::Result<Option<Head>> {
+    let file = File::open(path)?;
+    if path.extension().is_none_or(|extension| extension != "gz") {
+        return Ok(Tail::read(&file)?.head);
+    }
+    let mut input = files::decoded(file)?;
+    let (mut line, mut head) = (Vec::new(), None);
+    while files::read_line(&mut input, &mut line)? > 0 {
+        head = Head::of(line.trim_ascii_end()).or(head);
+        line.clear();
+    }
+    Ok(head)
+}
+
+/// A power cut can leave zeros where data was due.
+fn is_torn_first_line(bytes: &[u8]) -> bool {
+    let start = bytes.iter().take_while(|&&byte| byte != b'\n' && byte != 0);
+    !bytes.starts_with(b"\n") && start.zip(br#"{"v":1,"seq":"#).all(|(found, due)| found == due)
+}

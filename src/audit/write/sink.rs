@@ -1,0 +1,93 @@
+//! Where the bytes go: a file that the gate looks after, or a stream that it only writes to.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+/// How long a named pipe may lack a reader at start, as when both are started together.
+const READER_WAIT: Duration = Duration::from_secs(3);
+
+pub struct Sink {
+    pub file: File,
+    /// The real path of a regular file. A stream has none: it is never read back or rotated.
+    pub path: Option<PathBuf>,
+}
+
+impl Sink {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = if path == Path::new("-") || path == Path::new("/dev/stdout") {
+            io::stdout().as_fd().try_clone_to_owned()?.into()
+        } else if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
+            open_stream(path)?
+        } else {
+            return Self::open_file(path);
+        };
+        Ok(Self { file, path: None })
+    }
+
+    /// Opens or makes a regular file, and locks out other writers.
+    pub fn open_file(path: &Path) -> io::Result<Self> {
+        if let Some(directory) = path.parent() {
+            fs::create_dir_all(directory)?;
+        }
+        let file =
+            OpenOptions::new().read(true).append(true).create(true).mode(0o640).open(path)?;
+        file.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => {
+                io::Error::new(ErrorKind::ResourceBusy, "another crawlgate is writing it")
+            }
+            TryLockError::Error(error) => error,
+        })?;
+        Ok(Self { file, path: Some(path.canonicalize()?) })
+    }
+
+    /// Whether the path now names another file, or none.
+    pub fn was_moved(&self) -> io::Result<bool> {
+        let Some(path) = &self.path else { return Ok(false) };
+        let ours = self.file.metadata()?;
+        match fs::metadata(path) {
+            Ok(named) => Ok((named.dev(), named.ino()) != (ours.dev(), ours.ino())),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(true),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// One write. A stream that takes nothing for as long as `patience` is an error.
+    pub fn write(&self, bytes: &[u8], patience: Duration) -> io::Result<usize> {
+        if self.path.is_some() {
+            return (&self.file).write(bytes);
+        }
+        // Stdout is shared with other processes, so it cannot be made non-blocking. A pipe that
+        // polls as writable takes PIPE_BUF bytes without blocking.
+        let timeout = PollTimeout::try_from(patience).unwrap_or(PollTimeout::ZERO);
+        if poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)], timeout)? == 0 {
+            return Err(io::Error::new(ErrorKind::TimedOut, "its reader has stalled"));
+        }
+        let chunk = &bytes[..bytes.len().min(libc::PIPE_BUF)];
+        // Ending on a line keeps the messages of a stderr on the same pipe out of our lines.
+        let end = memchr::memrchr(b'\n', chunk).map_or(chunk.len(), |at| at + 1);
+        (&self.file).write(&chunk[..end])
+    }
+}
+
+fn open_stream(path: &Path) -> io::Result<File> {
+    const STEP: Duration = Duration::from_millis(20);
+    let is_pipe = fs::metadata(path)?.file_type().is_fifo();
+    for _ in 0..READER_WAIT.as_millis() / STEP.as_millis() {
+        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+        match OpenOptions::new().append(true).custom_flags(flags).open(path) {
+            Err(error) if is_pipe && error.raw_os_error() == Some(libc::ENXIO) => {
+                thread::sleep(STEP);
+            }
+            opened => return opened,
+        }
+    }
+    Err(io::Error::new(ErrorKind::BrokenPipe, "nothing reads the pipe"))
+}
