@@ -23,5 +23,6 @@ mod policy;
 
 // Parsers and plain types.
 mod digest;
+pub mod robots;
 mod target;
 mod text;

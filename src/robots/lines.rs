@@ -1,0 +1,141 @@
+//! Reads a file's bytes as numbered keys and values, however it was saved.
+
+use std::borrow::Cow;
+use std::iter;
+
+use memchr::{memchr, memchr2};
+
+use super::UsageField;
+
+pub struct Line<'a> {
+    pub number: u32,
+    pub key: Key,
+    pub value: &'a [u8],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Key {
+    UserAgent,
+    Allow,
+    Disallow,
+    CrawlDelay,
+    RequestRate,
+    Sitemap,
+    Usage(UsageField),
+}
+
+/// Keys match by prefix, in any case. That and the misspellings are Google's leniencies.
+const KEYS: &[(&str, Key)] = &[
+    ("disallow", Key::Disallow),
+    ("allow", Key::Allow),
+    ("user-agent", Key::UserAgent),
+    ("sitemap", Key::Sitemap),
+    ("crawl-delay", Key::CrawlDelay),
+    ("request-rate", Key::RequestRate),
+    ("content-signal", Key::Usage(UsageField::ContentSignal)),
+    ("content-usage", Key::Usage(UsageField::ContentUsage)),
+    ("useragent", Key::UserAgent),
+    ("user agent", Key::UserAgent),
+    ("dissallow", Key::Disallow),
+    ("dissalow", Key::Disallow),
+    ("disalow", Key::Disallow),
+    ("diasllow", Key::Disallow),
+    ("disallaw", Key::Disallow),
+    ("site-map", Key::Sitemap),
+];
+
+/// At most `limit` bytes of whole lines. Half a line could be a broader rule than the site wrote.
+pub fn cut(file: &[u8], limit: usize) -> &[u8] {
+    if file.len() <= limit {
+        return file;
+    }
+    let utf16 = utf16_reader(file);
+    let width = if utf16.is_some() { 2 } else { 1 };
+    let is_line_end = |unit: &[u8]| match (utf16, unit) {
+        (Some(read), &[a, b]) => matches!(read([a, b]), 0x0A | 0x0D),
+        _ => matches!(unit, b"\n" | b"\r"),
+    };
+    // The unit just past the limit shows whether the last line is whole.
+    let last_end = file.chunks_exact(width).take(limit / width + 1).rposition(is_line_end);
+    &file[..last_end.map_or(0, |unit| limit.min((unit + 1) * width))]
+}
+
+/// Drops a byte-order mark, even a damaged one, and turns UTF-16 into UTF-8.
+pub fn decode(file: &[u8]) -> Cow<'_, [u8]> {
+    let Some(read) = utf16_reader(file) else {
+        let mark = iter::zip(file, b"\xEF\xBB\xBF").take_while(|(a, b)| a == b).count();
+        return Cow::Borrowed(&file[mark..]);
+    };
+    let units = file[2..].as_chunks().0.iter().copied().map(read);
+    let chars = char::decode_utf16(units).map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER));
+    Cow::Owned(chars.collect::<String>().into_bytes())
+}
+
+/// The lines of a decoded file that have a known key.
+pub fn read(file: &[u8]) -> impl Iterator<Item = Line<'_>> {
+    let is_html = trim(file).starts_with(b"<");
+    iter::zip(1.., split_lines(file)).filter_map(move |(number, line)| {
+        let line = if is_html { between_tags(line) } else { line };
+        let (key, value) = split_line(trim(before(b'#', line)))?;
+        let (_, key) = *KEYS.iter().find(|(name, _)| {
+            key.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name.as_bytes()))
+        })?;
+        Some(Line { number, key, value })
+    })
+}
+
+pub fn is_space(byte: &u8) -> bool {
+    matches!(byte, b' ' | b'\t'..=b'\r')
+}
+
+fn utf16_reader(file: &[u8]) -> Option<fn([u8; 2]) -> u16> {
+    match file {
+        [0xFF, 0xFE, ..] => Some(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] => Some(u16::from_be_bytes),
+        _ => None,
+    }
+}
+
+fn split_lines(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+    iter::from_fn(move || {
+        if rest.is_empty() {
+            return None;
+        }
+        let (line, end) = rest.split_at(memchr2(b'\n', b'\r', rest).unwrap_or(rest.len()));
+        rest = end.strip_prefix(b"\r\n").or(end.get(1..)).unwrap_or_default();
+        Some(line)
+    })
+}
+
+/// A page that wraps a file puts tags on its first and last lines: `<pre>User-agent: *`.
+fn between_tags(mut line: &[u8]) -> &[u8] {
+    while trim(line).starts_with(b"<")
+        && let Some(end) = memchr(b'>', line)
+    {
+        line = trim(&line[end + 1..]);
+    }
+    before(b'<', line)
+}
+
+fn split_line(line: &[u8]) -> Option<(&[u8], &[u8])> {
+    // Google's leniency: a line of two words needs no colon.
+    let two_words = || {
+        let mut words = line.split(is_space).filter(|word| !word.is_empty());
+        let pair = (words.next()?, words.next()?);
+        words.next().is_none().then_some(pair)
+    };
+    let Some(colon) = memchr(b':', line) else { return two_words() };
+    let (key, value) = (&line[..colon], trim(&line[colon + 1..]));
+    // The colon of `Disallow /wiki/Special:Search` belongs to the path.
+    key.contains(&b'/').then(two_words).flatten().or(Some((key, value)))
+}
+
+fn before(stop: u8, line: &[u8]) -> &[u8] {
+    &line[..memchr(stop, line).unwrap_or(line.len())]
+}
+
+fn trim(bytes: &[u8]) -> &[u8] {
+    let start = bytes.iter().position(|byte| !is_space(byte)).unwrap_or(0);
+    let end = bytes.iter().rposition(|byte| !is_space(byte)).map_or(0, |last| last + 1);
+    &bytes[start..end]
+}

@@ -1,0 +1,187 @@
+//! Gathers a file's lines into groups.
+
+use std::mem;
+
+use super::index::{self, Entry, Name, Span};
+use super::lines::{self, Key, Line};
+use super::spelling::{is_plain_pattern, push_readable, spell_pattern};
+use super::{Robots, UsageField, agent, delay, usage};
+
+/// Decoding and respelling make less than 16 bytes of text from one, so offsets fit 32 bits.
+const SIZE_LIMIT: usize = 256 << 20;
+
+pub fn parse(file: &[u8]) -> Robots {
+    let file = lines::decode(lines::cut(file, SIZE_LIMIT));
+    let mut builder = Builder { text: String::with_capacity(file.len()), ..Builder::default() };
+    lines::read(&file).for_each(|line| builder.add(line));
+    builder.finish()
+}
+
+#[derive(Default)]
+struct Builder {
+    text: String,
+    names: Vec<Name>,
+    entries: Vec<Entry>,
+    sitemaps: String,
+    group: Group,
+    run: Run,
+}
+
+/// The group being read.
+#[derive(Default)]
+struct Group {
+    first_name: usize,
+    first_rule: usize,
+    usage: Vec<Entry>,
+    has_agent: bool,
+    has_rule: bool,
+}
+
+/// The latest unbroken run of user-agent lines, which owns the delays below it.
+#[derive(Default)]
+struct Run {
+    first_name: usize,
+    delay_nanos: u64,
+    is_open: bool,
+}
+
+impl Builder {
+    fn add(&mut self, Line { number, key, value }: Line) {
+        match key {
+            Key::UserAgent => self.add_agent(value),
+            Key::Sitemap => self.add_sitemap(value),
+            _ if !self.group.has_agent => {}
+            Key::Allow => self.add_allow(number, value),
+            Key::Disallow => self.add_rule(number, "Disallow", value),
+            Key::CrawlDelay => self.add_delay(delay::crawl_delay(value)),
+            Key::RequestRate => self.add_delay(delay::request_rate(value)),
+            Key::Usage(field) => self.add_usage(number, field, value),
+        }
+        self.run.is_open = key == Key::UserAgent;
+    }
+
+    fn add_agent(&mut self, value: &[u8]) {
+        if !self.run.is_open {
+            self.end_run();
+        }
+        if self.group.has_rule {
+            self.end_group();
+        }
+        self.group.has_agent = true;
+        for token in agent::named_by(value) {
+            let start = self.text.len();
+            self.text.extend(token.iter().map(|byte| char::from(byte.to_ascii_lowercase())));
+            self.names.push(Name { token: Span::new(start..self.text.len()), ..Name::default() });
+        }
+    }
+
+    fn add_allow(&mut self, line: u32, path: &[u8]) {
+        let (shown_at, count) = (self.text.len(), self.entries.len());
+        self.add_rule(line, "Allow", path);
+        // Google's leniency: to allow a directory's index page is to allow the directory's own URL.
+        if let Some(rule) = self.entries.get(count)
+            && let pattern = rule.pattern(&self.text)
+            && let Some(slash) = memchr::memrchr(b'/', pattern)
+            && pattern[slash..].starts_with(b"/index.htm")
+        {
+            let directory = [&pattern[..=slash], b"$"].concat();
+            let pattern = self.push_pattern(&directory);
+            self.entries.push(Entry::new(line, shown_at, pattern, &self.text));
+        }
+    }
+
+    fn add_rule(&mut self, line: u32, key: &str, path: &[u8]) {
+        self.group.has_rule = true;
+        if let [b'/' | b'*', ..] = path {
+            let entry = self.entry(line, key, path, path);
+            self.entries.push(entry);
+        }
+    }
+
+    fn add_usage(&mut self, line: u32, field: UsageField, value: &[u8]) {
+        let path = usage::path_of(value);
+        let entry = self.entry(line, field.name(), value, path);
+        self.group.usage.push(entry);
+    }
+
+    fn add_delay(&mut self, nanos: Option<u64>) {
+        self.run.delay_nanos = self.run.delay_nanos.max(nanos.unwrap_or(0));
+    }
+
+    fn add_sitemap(&mut self, url: &[u8]) {
+        if !url.is_empty() {
+            push_readable(&mut self.sitemaps, url);
+            self.sitemaps.push('\n');
+        }
+    }
+
+    /// Stores a line whose `value` starts with `path`. Most paths are their own pattern, and are
+    /// stored once.
+    fn entry(&mut self, line: u32, key: &str, value: &[u8], path: &[u8]) -> Entry {
+        let shown_at = self.text.len();
+        self.text.extend([key, ": "]);
+        let value_at = self.text.len();
+        push_readable(&mut self.text, value);
+        self.text.push('\n');
+        let pattern = match is_plain_pattern(path) {
+            true => Span::new(value_at..value_at + path.len()),
+            false => self.push_pattern(&spell_pattern(path)),
+        };
+        Entry::new(line, shown_at, pattern, &self.text)
+    }
+
+    fn push_pattern(&mut self, ascii: &[u8]) -> Span {
+        let start = self.text.len();
+        self.text.extend(ascii.iter().copied().map(char::from));
+        Span::new(start..self.text.len())
+    }
+
+    fn end_run(&mut self) {
+        let next = Run { first_name: self.names.len(), ..Run::default() };
+        let run = mem::replace(&mut self.run, next);
+        for name in &mut self.names[run.first_name..] {
+            name.delay_nanos = run.delay_nanos;
+        }
+    }
+
+    fn end_group(&mut self) {
+        let rules = Span::new(self.group.first_rule..self.entries.len());
+        self.entries.append(&mut self.group.usage);
+        let usage = Span::new(rules.range().end..self.entries.len());
+        index::arrange(&mut self.entries[rules.range()], &self.text);
+        index::arrange(&mut self.entries[usage.range()], &self.text);
+        for name in &mut self.names[self.group.first_name..] {
+            (name.rules, name.usage) = (rules, usage);
+        }
+        let (first_name, first_rule) = (self.names.len(), self.entries.len());
+        self.group = Group { first_name, first_rule, ..Group::default() };
+    }
+
+    fn finish(mut self) -> Robots {
+        self.end_run();
+        self.end_group();
+        let Self { mut text, mut names, entries, sitemaps, .. } = self;
+
+        let token = |name: &Name| (name.token.range().len(), name.token.of(&text));
+        names.sort_unstable_by_key(|name| (token(name), name.token.start));
+        // A group that repeats a name must not be searched once for each repeat.
+        names.dedup_by(|name, kept| {
+            let repeats =
+                token(name) == token(kept) && (name.rules, name.usage) == (kept.rules, kept.usage);
+            if repeats {
+                kept.delay_nanos = kept.delay_nanos.max(name.delay_nanos);
+            }
+            repeats
+        });
+
+        let sitemaps_at = text.len();
+        text.push_str(&sitemaps);
+        // Copied, not shrunk in place, which would leave a hole in the heap after each cached file.
+        Robots {
+            sitemaps: Span::new(sitemaps_at..text.len()),
+            text: text.as_str().into(),
+            names: names.as_slice().into(),
+            entries: entries.as_slice().into(),
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! A request's path, and the other paths that a server may take it for.
+
+use std::borrow::Cow;
+use std::iter;
+
+use super::spelling::spell_path;
+
+/// Servers differ in which of these they read as a slash, so every combination is tried.
+const SEPARATORS: [&[&str]; 3] = [&["%2F", "%2f"], &["%5C", "%5c"], &["\\"]];
+
+/// A path and query.
+pub struct Path<'a> {
+    sent: Cow<'a, str>,
+    /// Absent when it is the same as `sent`.
+    respelled: Option<Vec<u8>>,
+}
+
+/// One reading of a path, with its dot segments removed.
+pub struct Resolved {
+    pub slashes_kept: Vec<u8>,
+    /// Merged before the dot segments were removed, and after, where that differs.
+    pub slashes_merged: Vec<Vec<u8>>,
+}
+
+impl<'a> Path<'a> {
+    pub fn new(target: &'a str) -> Self {
+        let sent = rooted(target);
+        let respelled = match spell_path(sent.as_bytes()) {
+            Cow::Borrowed(_) => None,
+            Cow::Owned(bytes) => Some(bytes),
+        };
+        Self { sent, respelled }
+    }
+
+    pub fn spelled(&self) -> &[u8] {
+        self.respelled.as_deref().unwrap_or(self.sent.as_bytes())
+    }
+
+    /// Empty for an ordinary path.
+    pub fn resolved(&self) -> Vec<Resolved> {
+        let (spelled, query) = split_query(self.spelled());
+        if !may_resolve(spelled) {
+            return Vec::new();
+        }
+        let sent = self.sent.split_once('?').map_or(&*self.sent, |(path, _)| path);
+        let mut readings = vec![sent.to_owned()];
+        for spellings in SEPARATORS {
+            for at in 0..readings.len() {
+                let reading = spellings.iter().fold(readings[at].clone(), |r, s| r.replace(s, "/"));
+                if reading != readings[at] {
+                    readings.push(reading);
+                }
+            }
+        }
+        // Without a dot segment, `%2F` is part of a name (RFC 3986, section 2.2).
+        let others = readings[1..].iter().map(|reading| spell_path(reading.as_bytes()));
+        let others = others.filter(|reading| segments(reading).any(is_dot_segment));
+        iter::once(spelled.into()).chain(others).map(|path| resolve(&path, query)).collect()
+    }
+
+    /// The path as it stands, then each way to resolve it.
+    pub fn forms(&self) -> impl Iterator<Item = Cow<'_, [u8]>> {
+        let resolved = self.resolved().into_iter();
+        let resolved =
+            resolved.flat_map(|one| iter::once(one.slashes_kept).chain(one.slashes_merged));
+        iter::once(self.spelled().into()).chain(resolved.map(Cow::Owned))
+    }
+}
+
+/// The path and query of any request target or URL, with a slash first.
+fn rooted(target: &str) -> Cow<'_, str> {
+    let target = target.split_once('#').map_or(target, |(before, _)| before);
+    if target.starts_with('/') {
+        return target.into();
+    }
+    let path = match target.split_once("://") {
+        Some((scheme, rest)) if scheme.bytes().all(|byte| byte.is_ascii_alphabetic()) => {
+            &rest[rest.find(['/', '?']).unwrap_or(rest.len())..]
+        }
+        _ => target,
+    };
+    match path {
+        "" | "*" => "/".into(),
+        _ if path.starts_with('/') => path.into(),
+        _ => format!("/{path}").into(),
+    }
+}
+
+fn split_query(spelled: &[u8]) -> (&[u8], &[u8]) {
+    spelled.split_at(memchr::memchr(b'?', spelled).unwrap_or(spelled.len()))
+}
+
+/// A quick test that misses no repeated slash, and no dot segment under any separator.
+fn may_resolve(path: &[u8]) -> bool {
+    (1..path.len()).any(|at| match path[at] {
+        b'/' => path[at - 1] == b'/',
+        b'.' => {
+            matches!(path[..at], [.., b'/'] | [.., b'%', b'2', b'F'] | [.., b'%', b'5', b'C'])
+                && matches!(path.get(at + 1), None | Some(b'.' | b'/' | b'%'))
+        }
+        _ => false,
+    })
+}
+
+fn resolve(path: &[u8], query: &[u8]) -> Resolved {
+    let kept = remove_dot_segments(path);
+    let mut merged = vec![remove_dot_segments(&merge_slashes(path)), merge_slashes(&kept)];
+    merged.dedup();
+    merged.retain(|form| *form != kept);
+    merged.iter_mut().for_each(|form| form.extend(query));
+    Resolved { slashes_kept: [&kept, query].concat(), slashes_merged: merged }
+}
+
+/// RFC 3986, section 5.2.4.
+fn remove_dot_segments(path: &[u8]) -> Vec<u8> {
+    let mut resolved = Vec::with_capacity(path.len());
+    for segment in segments(path) {
+        match segment {
+            b"." => {}
+            b".." => resolved.truncate(memchr::memrchr(b'/', &resolved).unwrap_or(0)),
+            _ => resolved.extend(iter::once(&b'/').chain(segment)),
+        }
+    }
+    if path.ends_with(b"/.") || path.ends_with(b"/..") {
+        resolved.push(b'/');
+    }
+    resolved
+}
+
+fn merge_slashes(path: &[u8]) -> Vec<u8> {
+    let mut merged = path.to_vec();
+    merged.dedup_by(|a, b| (*a, *b) == (b'/', b'/'));
+    merged
+}
+
+fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/').skip(1)
+}
+
+fn is_dot_segment(segment: &[u8]) -> bool {
+    matches!(segment, b"." | b"..")
+}

@@ -1,0 +1,82 @@
+//! Finds the Content-Signal and Content-Usage lines that cover a path. What they mean is policy.
+
+use super::lines::is_space;
+use super::{Effort, Path, Robots, Search, index};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UsageField {
+    ContentSignal,
+    ContentUsage,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct UsageLine<'a> {
+    pub field: UsageField,
+    pub line: u32,
+    /// The whole line: `Content-Usage: /docs/ train-ai=n`.
+    pub text: &'a str,
+    /// What follows the path: `train-ai=n`.
+    pub preferences: &'a str,
+    /// The length of the path that matched. `None` if the search gave up, so the line may apply.
+    pub length: Option<usize>,
+}
+
+impl Robots {
+    /// Calls `each_form` for every form of the path that lines of the obeyed groups cover, with
+    /// those lines in file order.
+    pub(crate) fn usage_lines<'a>(
+        &'a self,
+        agents: &'a [impl AsRef<str>],
+        path_and_query: &str,
+        mut each_form: impl FnMut(&[UsageLine<'a>]),
+    ) {
+        let obeyed = self.obeyed(agents, self.matched_agent(agents));
+        let groups = obeyed.map(|name| &self.entries[name.usage.range()]);
+        if groups.clone().all(<[_]>::is_empty) {
+            return;
+        }
+        let mut effort = Effort::default();
+        for form in Path::new(path_and_query).forms() {
+            let mut search = Search::new(&form, &mut effort);
+            let mut lines = Vec::new();
+            for entry in groups.clone().flat_map(|g| index::candidates(g, &self.text, &form)) {
+                let length = match entry.matches(&self.text, &mut search) {
+                    Some(false) => continue,
+                    Some(true) => Some(entry.pattern(&self.text).len()),
+                    None => None,
+                };
+                lines.push(UsageLine::new(entry.line, entry.text(&self.text), length));
+            }
+            lines.sort_unstable_by_key(|line| line.line);
+            if !lines.is_empty() {
+                each_form(&lines);
+            }
+        }
+    }
+}
+
+impl UsageField {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ContentSignal => "Content-Signal",
+            Self::ContentUsage => "Content-Usage",
+        }
+    }
+}
+
+impl<'a> UsageLine<'a> {
+    fn new(line: u32, text: &'a str, length: Option<usize>) -> Self {
+        let field = match text.starts_with(UsageField::ContentSignal.name()) {
+            true => UsageField::ContentSignal,
+            false => UsageField::ContentUsage,
+        };
+        let value = &text[field.name().len() + ": ".len()..];
+        let preferences = value[path_of(value.as_bytes()).len()..].trim_start();
+        Self { field, line, text, preferences, length }
+    }
+}
+
+/// The path that starts a line's value. It is empty if the line covers every path.
+pub fn path_of(value: &[u8]) -> &[u8] {
+    value.split(is_space).next().filter(|word| word.starts_with(b"/")).unwrap_or_default()
+}
