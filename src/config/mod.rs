@@ -6,6 +6,8 @@ mod hosts;
 mod keys;
 mod sections;
 mod table;
+#[cfg(test)]
+mod tests;
 mod value;
 
 use std::net::{Ipv4Addr, SocketAddr};

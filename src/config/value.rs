@@ -104,13 +104,12 @@ pub fn client_name(value: &DeValue<'_>) -> Parsed<Arc<str>> {
     from_text(value, what, |text| is_name(text).then(|| text.into()))
 }
 
-/// Text that is not blank.
 pub fn word(value: &DeValue<'_>) -> Parsed<String> {
-    from_text(value, "some text in quotes", |text| filled(text).map(String::from))
+    from_text(value, "one line of text in quotes", |text| filled(text).map(String::from))
 }
 
 pub fn reason(value: &DeValue<'_>) -> Parsed<Arc<str>> {
-    let what = "the reason to put on record, such as \"our own site\"";
+    let what = "the reason to put on record, in one line such as \"our own site\"";
     from_text(value, what, |text| filled(text).map(Arc::from))
 }
 
@@ -122,7 +121,7 @@ pub fn user_agent(value: &DeValue<'_>) -> Parsed<HeaderValue> {
 
 pub fn path(value: &DeValue<'_>, base: &Path) -> Parsed<PathBuf> {
     from_text(value, "a path in quotes", |text| {
-        filled(text).filter(|text| !text.contains('\0'))?;
+        let text = filled(text)?;
         let path = match Path::new(text).strip_prefix("~") {
             Ok(in_home) => std::env::home_dir()?.join(in_home),
             Err(_) => base.join(text),
@@ -276,8 +275,9 @@ fn well_encoded(text: &str) -> Parsed<&str> {
     }
 }
 
+/// One line that is not blank, trimmed.
 fn filled(text: &str) -> Option<&str> {
-    Some(text.trim()).filter(|text| !text.is_empty())
+    Some(text.trim()).filter(|text| !text.is_empty() && !text.contains(char::is_control))
 }
 
 fn is_name(text: &str) -> bool {

@@ -77,3 +77,79 @@ const fn v4([a, b, c, d]: [u8; 4], prefix: u8) -> Ipv4Net {
 const fn v6([a, b, c]: [u16; 3], prefix: u8) -> Ipv6Net {
     Ipv6Net::new_assert(Ipv6Addr::new(a, b, c, 0, 0, 0, 0, 0), prefix)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn permitted(ip: &str, allow: &[&str]) -> bool {
+        let allow: Vec<_> = allow.iter().map(|range| range.parse().unwrap()).collect();
+        is_permitted(ip.parse().unwrap(), &allow)
+    }
+
+    /// The first and last address of each run of special ranges.
+    const SPECIAL_RUNS: &str = "0.0.0.0-0.255.255.255 10.0.0.0-10.255.255.255 \
+        100.64.0.0-100.127.255.255 127.0.0.0-127.255.255.255 168.63.129.16-168.63.129.16 \
+        169.254.0.0-169.254.255.255 172.16.0.0-172.31.255.255 192.0.0.0-192.0.0.255 \
+        192.0.2.0-192.0.2.255 192.31.196.0-192.31.196.255 192.52.193.0-192.52.193.255 \
+        192.88.99.0-192.88.99.255 192.168.0.0-192.168.255.255 192.175.48.0-192.175.48.255 \
+        198.18.0.0-198.19.255.255 198.51.100.0-198.51.100.255 203.0.113.0-203.0.113.255 \
+        224.0.0.0-255.255.255.255";
+
+    /// Both ends of each run and their neighbours outside it, with whether each is public.
+    fn edges() -> impl Iterator<Item = (Ipv4Addr, bool)> {
+        SPECIAL_RUNS.split(' ').flat_map(|run| {
+            let bits = |ip: &str| ip.parse::<Ipv4Addr>().unwrap().to_bits();
+            let (first, last) = run.split_once('-').map(|(a, b)| (bits(a), bits(b))).unwrap();
+            let outside = [first.checked_sub(1), last.checked_add(1)].into_iter().flatten();
+            let inside = [first, last].map(|ip| (ip.into(), false));
+            outside.map(|ip| (ip.into(), true)).chain(inside)
+        })
+    }
+
+    #[test]
+    fn special_ipv4_ranges_are_refused_up_to_their_edges() {
+        for (ip, is_public) in edges() {
+            assert_eq!(is_permitted(ip.into(), &[]), is_public, "{ip}");
+        }
+    }
+
+    #[test]
+    fn an_embedded_ipv4_address_is_never_more_public_than_a_bare_one() {
+        for (ip, is_public) in edges() {
+            let hex = format!("{:x}:{:x}", ip.to_bits() >> 16, ip.to_bits() & 0xffff);
+            for form in ["::ffff:_", "64:ff9b::_", "2002:_::1", "2a00::5efe:_", "2a00::200:5efe:_"]
+            {
+                assert_eq!(permitted(&form.replace('_', &hex), &[]), is_public, "{form} of {ip}");
+            }
+            for form in ["::_", "::ffff:0:_", "64:ff9b:1::_", "2001:0:_::1", "2001:0:808:808::_"] {
+                assert!(!permitted(&form.replace('_', &hex), &[]), "{form} of {ip}");
+            }
+        }
+    }
+
+    #[test]
+    fn only_global_unicast_ipv6_is_public() {
+        let special = ":: ::1 100::1 100:0:0:1::1 1fff:ffff:: 2001:1::1 2001:2::1 2001:20::1 \
+            2001:1ff:ffff:: 2001:db8::1 2001:db8:ffff:: 2620:4f:8000::1 3fff:: 3fff:fff:ffff:: \
+            4000:: 5f00::1 fc00::1 fdff::1 fe80::1 fe80::5efe:808:808 fec0::1 ff02::1 ff0e::1";
+        for ip in special.split(' ') {
+            assert!(!permitted(ip, &[]), "{ip}");
+        }
+        for ip in "2001:200:: 2001:db7:ffff:: 2001:db9:: 2620:4f:8001:: 2a00::1".split(' ') {
+            assert!(permitted(ip, &[]), "{ip}");
+        }
+    }
+
+    #[test]
+    fn allow_opens_its_ranges_and_no_others() {
+        let allow = ["10.2.0.0/16", "fd00::/16"];
+        for ip in ["10.2.3.4", "::ffff:10.2.3.4", "fd00::1"] {
+            assert!(permitted(ip, &allow), "{ip}");
+        }
+        for ip in ["10.3.0.0", "127.0.0.1", "fd01::1", "64:ff9b::10.2.3.4"] {
+            assert!(!permitted(ip, &allow), "{ip}");
+        }
+        assert!(!permitted("::ffff:127.0.0.1", &["::/0"]));
+    }
+}

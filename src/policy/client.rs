@@ -146,3 +146,103 @@ fn decode_basic(header: &HeaderValue) -> Option<String> {
     let latin1 = |bytes: Vec<u8>| bytes.into_iter().map(char::from).collect();
     Some(String::from_utf8(pair).unwrap_or_else(|error| latin1(error.into_bytes())))
 }
+
+#[cfg(test)]
+mod tests {
+    use base64::engine::general_purpose::STANDARD;
+
+    use super::SignInError::{AuthRequired, Denied};
+    use super::*;
+
+    fn header(text: &str) -> Credentials {
+        Credentials::from_header(&text.parse().unwrap())
+    }
+
+    fn basic(pair: impl AsRef<[u8]>) -> Credentials {
+        header(&format!("Basic {}", STANDARD.encode(pair)))
+    }
+
+    fn network(range: &str) -> Vec<IpNet> {
+        vec![range.parse().unwrap()]
+    }
+
+    fn sign_in(clients: &[Admits], peer: &str, pair: Option<&str>) -> Result<usize, SignInError> {
+        let client = |admits: &Admits| Client {
+            name: None,
+            admits: admits.clone(),
+            agents: [].into(),
+            purposes: [].into(),
+            user_agent: None,
+            mode: Mode::Enforce,
+            max_wait: Duration::ZERO,
+            pace_subresources: true,
+        };
+        let clients: Vec<_> = clients.iter().map(client).collect();
+        identify(&clients, peer.parse().unwrap(), pair.map(basic).as_ref())
+    }
+
+    #[test]
+    fn a_client_with_a_password_and_networks_needs_both() {
+        let both =
+            [Admits::PasswordAndNetworks(Credentials::new("a", "pw"), network("10.0.0.0/8"))];
+        assert_eq!(sign_in(&both, "10.0.0.1", Some("a:pw")), Ok(0));
+        assert_eq!(sign_in(&both, "10.0.0.1", None), Err(AuthRequired));
+        assert_eq!(sign_in(&both, "192.0.2.1", Some("a:pw")), Err(Denied));
+        assert_eq!(sign_in(&both, "192.0.2.1", Some("a:wrong")), Err(Denied));
+    }
+
+    #[test]
+    fn credentials_never_fall_back_to_a_network() {
+        let clients = [
+            Admits::Networks(network("10.0.0.0/8")),
+            Admits::Password(Credentials::new("a", "pw")),
+        ];
+        assert_eq!(sign_in(&clients, "10.0.0.1", None), Ok(0));
+        assert_eq!(sign_in(&clients, "10.0.0.1", Some("a:pw")), Ok(1));
+        for wrong in ["a:p", "a:pw ", "a:", "A:pw", "b:pw", "apw", ":", ""] {
+            assert_eq!(sign_in(&clients, "10.0.0.1", Some(wrong)), Err(AuthRequired), "{wrong}");
+        }
+        assert_eq!(sign_in(&clients, "192.0.2.1", None), Err(AuthRequired));
+    }
+
+    #[test]
+    fn the_first_client_to_admit_an_address_wins_however_the_socket_spells_it() {
+        let clients = [
+            Admits::Networks(network("10.2.0.0/16")),
+            Admits::Networks(network("10.0.0.0/8")),
+            Admits::Loopback,
+        ];
+        for (peer, expected) in [
+            ("10.2.0.1", Ok(0)),
+            ("10.3.0.1", Ok(1)),
+            ("127.0.0.2", Ok(2)),
+            ("192.0.2.1", Err(Denied)),
+        ] {
+            assert_eq!(sign_in(&clients, peer, None), expected, "{peer}");
+            assert_eq!(sign_in(&clients, &format!("::ffff:{peer}"), None), expected, "{peer}");
+        }
+        assert_eq!(sign_in(&clients, "::1", None), Ok(2));
+    }
+
+    #[test]
+    fn the_implicit_client_ignores_credentials() {
+        assert_eq!(sign_in(&[Admits::Everyone], "127.0.0.1", Some("left:over")), Ok(0));
+    }
+
+    #[test]
+    fn basic_credentials_are_read_as_clients_send_them() {
+        for text in ["Basic YTpwdw==", "basic YTpwdw", "BASIC   YTpwdw== "] {
+            assert_eq!(header(text), Credentials::new("a", "pw"), "{text}");
+        }
+        assert_eq!(basic("a:p:é"), Credentials::new("a", "p:é"));
+        assert_eq!(basic(b"a:p:\xe9"), Credentials::new("a", "p:é"));
+    }
+
+    #[test]
+    fn a_malformed_header_matches_nothing() {
+        for text in ["", "Basic", "Basic !!!", "Bearer YTpwdw==", "YTpwdw=="] {
+            assert_ne!(header(text), Credentials::new("a", "pw"), "{text}");
+            assert_ne!(header(text), header(text), "{text}");
+        }
+    }
+}

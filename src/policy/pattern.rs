@@ -88,3 +88,55 @@ fn glob_matches(prefix: &str, middle: &[String], suffix: &str, text: &str) -> bo
         })
         .is_some()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_match_every_spelling_of_their_hosts_and_no_other_host() {
+        for (pattern, matched, unmatched) in [
+            ("Shop.Example.", "shop.example SHOP.example.", "www.shop.example shop.example.org"),
+            (
+                "*.Shop.Example.",
+                "a.shop.example a.b.shop.example.",
+                "shop.example a.myshop.example",
+            ),
+            ("*shop.example", "shop.example workshop.example", "shop.example.org"),
+            ("BÜCHER.test", "bücher.test xn--bcher-kva.test", "bucher.test"),
+            ("*.BÜCHER.test", "www.bücher.test a.XN--BCHER-KVA.test", "www.bucher.test"),
+            ("*.xn--bcher-kva.test", "www.Bücher.test", "bücher.test"),
+            ("img*.*.cdn.*", "img.a.cdn.test img2.a.b.cdn.co.uk", "img.cdn.test a.img.b.cdn.test"),
+            ("ab*ba", "abba ab.ba", "aba"),
+            ("192.0.2.7", "192.0.2.7 0xc0.0.2.7 [::ffff:192.0.2.7]", "192.0.2.70"),
+            ("192.0.2.*", "192.0.2.7 0xc0000207", "192.0.20.7"),
+            ("[2001:DB8::1]", "[2001:db8:0::1]", "[2001:db8::2]"),
+            ("*", "localhost a.b.test 192.0.2.7 [::1]", ""),
+        ] {
+            let parsed: HostPattern = pattern.parse().unwrap();
+            for (hosts, expected) in [(matched, true), (unmatched, false)] {
+                for host in hosts.split_whitespace() {
+                    let matches = parsed.matches(&host.parse().unwrap());
+                    assert_eq!(matches, expected, "{pattern} against {host}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_pattern_that_could_never_match_is_refused() {
+        for pattern in [
+            "",
+            ".a.test",
+            "http://a.test",
+            "a.test/x",
+            "a.test:80",
+            "*.test:80",
+            "*..test",
+            "* .a",
+        ] {
+            assert_eq!(pattern.parse::<HostPattern>(), Err(PatternError::Malformed), "{pattern}");
+        }
+        assert_eq!("bü*.test".parse::<HostPattern>(), Err(PatternError::SplitLabel));
+    }
+}
