@@ -31,22 +31,19 @@ impl<'a> Source<'a> {
     pub fn parse(self) -> Result<DeTable<'a>, Error> {
         DeTable::parse(self.text).map(Spanned::into_inner).map_err(|error| {
             let cause = error.message();
-            let mend = match cause {
-                _ if cause.contains("duplicate") => "give each key and each [table] once",
-                _ if cause.contains("escape") => "put text with backslashes in 'single quotes'",
-                _ => "write `key = value`, with text and durations in straight \"quotes\"",
-            };
-            let message = format!("this is not valid TOML ({cause}); {mend}");
-            match error.span() {
-                Some(span) => self.error(span.start, message),
-                None => Error::new(message),
-            }
+            let Some(span) = error.span() else { return Error::new(cause) };
+            let line = self.text.lines().nth(self.line_index(span.start)).unwrap_or_default();
+            let mend = syntax_mend(cause, line);
+            self.error(span.start, format!("this is not valid TOML ({cause}); {mend}"))
         })
     }
 
     fn error(self, offset: usize, message: impl Into<String>) -> Error {
-        let line = 1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-        Error { line: Some(line), ..Error::new(message) }
+        Error { line: Some(self.line_index(offset) + 1), ..Error::new(message) }
+    }
+
+    fn line_index(self, offset: usize) -> usize {
+        self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
     }
 }
 
@@ -189,5 +186,20 @@ impl<'a> Table<'a> {
             "" => key.to_owned(),
             name => format!("{name}.{key}"),
         }
+    }
+}
+
+/// Text pasted from a web page brings faults that the parser's own words do not explain.
+fn syntax_mend(cause: &str, line: &str) -> &'static str {
+    let is_invisible =
+        |c: char| (c.is_whitespace() && !c.is_ascii()) || matches!(c, '\u{200b}' | '\u{feff}');
+    match cause {
+        _ if cause.contains("duplicate") => "give each key and each [table] once",
+        _ if cause.contains("escape") => "put text with backslashes in 'single quotes'",
+        _ if line.contains(is_invisible) => {
+            "the line holds a no-break or invisible space; retype it"
+        }
+        _ if line.starts_with("```") => "remove the Markdown fence",
+        _ => "write `key = value`, with text and durations in straight \"quotes\"",
     }
 }

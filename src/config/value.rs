@@ -17,6 +17,7 @@ use url::Url;
 use super::{Mode, OnUnreachable, Parent, ParentKind, Secret};
 use crate::policy::pattern::HostPattern;
 use crate::policy::usage::Purpose;
+use crate::robots::is_token;
 
 /// The error completes a sentence that starts with the key: "must be true or false".
 pub type Parsed<T> = Result<T, String>;
@@ -95,13 +96,13 @@ pub fn purpose(value: &DeValue<'_>) -> Parsed<Purpose> {
 
 pub fn agent(value: &DeValue<'_>) -> Parsed<String> {
     let what = "a bare product token such as \"OtterBot\" (letters, digits, `.`, `_` and `-`)";
-    from_text(value, what, |text| is_name(text).then(|| text.to_owned()))
+    from_text(value, what, |text| is_token(text).then(|| text.to_owned()))
 }
 
 /// A name that needs no escaping in a proxy URL or a metric's label.
 pub fn client_name(value: &DeValue<'_>) -> Parsed<Arc<str>> {
     let what = "a name of letters, digits, `.`, `_` and `-`";
-    from_text(value, what, |text| is_name(text).then(|| text.into()))
+    from_text(value, what, |text| is_token(text).then(|| text.into()))
 }
 
 pub fn word(value: &DeValue<'_>) -> Parsed<String> {
@@ -278,10 +279,6 @@ fn well_encoded(text: &str) -> Parsed<&str> {
 /// One line that is not blank, trimmed.
 fn filled(text: &str) -> Option<&str> {
     Some(text.trim()).filter(|text| !text.is_empty() && !text.contains(char::is_control))
-}
-
-fn is_name(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b))
 }
 
 fn show_duration(duration: Duration) -> String {
