@@ -16,6 +16,9 @@ pub mod cli;
 
 // The outside world.
 mod audit;
+mod state;
+mod store;
+mod tls;
 
 // Settings and policy: no I/O on the request path, no clock.
 mod config;

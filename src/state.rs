@@ -1,0 +1,103 @@
+//! The state directory, which holds the CA, the store and by default the audit log.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use nix::unistd::{AccessFlags, access, geteuid};
+
+/// The mode of a file that only its owner may read.
+pub const PRIVATE: u32 = 0o600;
+/// The mode of a file that every user may read.
+pub const PUBLIC: u32 = 0o644;
+/// Crawlers run as other users and need the CA certificate, so each file guards itself.
+const REACHABLE: u32 = 0o755;
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "cannot write to the state directory {}: {cause}; \
+     give this user access to it, or name another with --state-dir or state_dir",
+    .dir.display()
+)]
+pub struct Error {
+    dir: PathBuf,
+    cause: io::Error,
+}
+
+/// Makes the directory if need be, and checks that it can be written. One that exists keeps its
+/// permissions.
+pub fn prepare(dir: &Path) -> Result<(), Error> {
+    make(dir)
+        .and_then(|()| Ok(access(dir, AccessFlags::W_OK | AccessFlags::X_OK)?))
+        .map_err(|cause| Error { dir: dir.into(), cause })
+}
+
+/// Keeps other processes from making or moving files in `dir` until the result is dropped.
+pub fn lock(dir: &Path) -> Result<File, Error> {
+    // Not a lock on the directory itself, which any user could take and keep.
+    let path = dir.join(".lock");
+    create(&path, PRIVATE)
+        .or_else(|error| match error.kind() {
+            io::ErrorKind::AlreadyExists => OpenOptions::new().write(true).open(&path),
+            _ => Err(error),
+        })
+        .and_then(|file| file.lock().map(|()| file))
+        .map_err(|cause| Error { dir: dir.into(), cause })
+}
+
+/// Makes a new file with exactly this mode, whatever the umask. Root makes it for the directory's
+/// owner, so that `sudo crawlgate ca pem` does not lock the service out of its own key.
+pub fn create(path: &Path, mode: u32) -> io::Result<File> {
+    let file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
+    file.set_permissions(Permissions::from_mode(mode))?;
+    if geteuid().is_root()
+        && let Some(dir) = path.parent().and_then(|dir| dir.metadata().ok())
+    {
+        // A container's root may lack the right, and can use the file all the same.
+        let _ = fchown(&file, Some(dir.uid()), Some(dir.gid()));
+    }
+    Ok(file)
+}
+
+fn make(dir: &Path) -> io::Result<()> {
+    if dir.is_dir() {
+        return Ok(());
+    }
+    if dir.exists() && !dir.is_dir() {
+        return Err(io::ErrorKind::NotADirectory.into());
+    }
+    DirBuilder::new().recursive(true).mode(REACHABLE).create(dir)?;
+    fs::set_permissions(dir, Permissions::from_mode(REACHABLE))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn mode(path: &Path) -> u32 {
+        path.metadata().unwrap().mode() & 0o777
+    }
+
+    #[test]
+    fn a_new_directory_is_reachable_and_an_old_one_keeps_its_permissions() {
+        let temp = tempfile::tempdir().unwrap();
+        let dir = temp.path().join("state/crawlgate");
+        prepare(&dir).unwrap();
+        assert_eq!(mode(&dir), 0o755);
+
+        fs::set_permissions(&dir, Permissions::from_mode(0o700)).unwrap();
+        prepare(&dir).unwrap();
+        assert_eq!(mode(&dir), 0o700);
+    }
+
+    #[test]
+    fn a_file_in_the_way_is_named_with_the_mend() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for dir in [file.path(), &file.path().join("below")] {
+            let error = prepare(dir).unwrap_err().to_string();
+            assert!(error.contains(dir.to_str().unwrap()), "{error}");
+            assert!(error.contains("a directory") && error.contains("--state-dir"), "{error}");
+        }
+    }
+}

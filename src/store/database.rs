@@ -1,0 +1,299 @@
+//! The database file: opening it, its version, and setting a damaged one aside.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE as LEAVE_AS_FOUND;
+use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ToSql, ValueRef};
+use rusqlite::{Connection, ErrorCode, OpenFlags, ffi};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Error, clears};
+use crate::state;
+
+pub const FILE_NAME: &str = "store.db";
+/// How the name of a store that was set aside begins. A time and `.db` follow.
+pub const SET_ASIDE_PREFIX: &str = "store.damaged-";
+pub const VERSION: i32 = MIGRATIONS.len() as i32;
+
+/// Each takes the schema from the version that is its index to the next.
+const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
+const APPLICATION_ID: i32 = i32::from_be_bytes(*b"crgt");
+/// How long to wait for another process's commit.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A commit is written but not synced, which is enough for `kill -9`; the worker syncs on a timer.
+/// A checkpoint does sync, so they are made rare: one for every 32 MiB of log.
+const TUNING: &str = "
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = NORMAL;
+    PRAGMA wal_autocheckpoint = 8192;
+    PRAGMA journal_size_limit = 67108864;
+    PRAGMA cache_size = -8192;";
+
+/// A gate's connection, which outlasts damage to the file and its removal.
+pub struct Database {
+    dir: PathBuf,
+    path: PathBuf,
+    connection: Connection,
+    /// Of the file that is open, which may no longer be the one at `path`.
+    inode: Option<u64>,
+}
+
+/// A column that holds JSON.
+pub struct Json<T>(pub T);
+
+impl Database {
+    pub fn open(dir: &Path) -> Result<Self, Error> {
+        state::prepare(dir)?;
+        let _lock = state::lock(dir)?;
+        let path = dir.join(FILE_NAME);
+        let connection = match open_or_create(&path) {
+            Err(Error::Damaged { cause, .. }) => {
+                set_aside(&path, &cause)?;
+                open_or_create(&path)?
+            }
+            other => other?,
+        };
+        Ok(Self { dir: dir.into(), inode: inode(&path), path, connection })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn read<T>(
+        &mut self,
+        work: impl FnMut(&Connection) -> rusqlite::Result<T>,
+    ) -> Result<T, Error> {
+        self.run("BEGIN", work)
+    }
+
+    pub fn write<T>(
+        &mut self,
+        work: impl FnMut(&Connection) -> rusqlite::Result<T>,
+    ) -> Result<T, Error> {
+        self.run("BEGIN IMMEDIATE", work)
+    }
+
+    /// Runs `work` in a transaction, and once more on a new store if this one proves damaged.
+    fn run<T>(
+        &mut self,
+        begin: &str,
+        mut work: impl FnMut(&Connection) -> rusqlite::Result<T>,
+    ) -> Result<T, Error> {
+        if self.has_moved() {
+            tracing::warn!("the store {} was moved or replaced; reopening", self.path.display());
+            self.reopen()?;
+        }
+        let mut attempt = |this: &Self| {
+            transact(&this.connection, begin, &mut work)
+                .map_err(|error| explain(&this.path, &error))
+        };
+        match attempt(self) {
+            Err(Error::Damaged { cause, .. }) => {
+                self.give_up(&cause)?;
+                self.reopen()?;
+                attempt(self)
+            }
+            other => other,
+        }
+    }
+
+    fn give_up(&self, cause: &str) -> Result<(), Error> {
+        let _lock = state::lock(&self.dir)?;
+        // Another gate may have met the damage first, and the file at the path is then sound.
+        if self.has_moved() { Ok(()) } else { set_aside(&self.path, cause) }
+    }
+
+    fn reopen(&mut self) -> Result<(), Error> {
+        let new = Self::open(&self.dir)?;
+        // Entries in memory cite files that the new store lacks, so gates must forget them.
+        transact(&new.connection, "BEGIN IMMEDIATE", |db| clears::announce(db, None))
+            .map_err(|error| explain(&self.path, &error))?;
+        *self = new;
+        Ok(())
+    }
+
+    fn has_moved(&self) -> bool {
+        inode(&self.path) != self.inode
+    }
+}
+
+/// Connects to an existing file and tells its version, which is 0 for an empty one.
+pub fn connect(path: &Path, flags: OpenFlags) -> Result<(Connection, i32), Error> {
+    let attempt = || {
+        let connection =
+            Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
+        connection.set_db_config(LEAVE_AS_FOUND, true)?;
+        connection.set_prepared_statement_cache_capacity(32);
+        let version = transact(&connection, "BEGIN", version)?;
+        Ok((connection, version))
+    };
+    match attempt().map_err(|error| explain(path, &error))? {
+        (_, version) if version > VERSION => Err(Error::Newer { path: path.into(), version }),
+        connected => Ok(connected),
+    }
+}
+
+pub fn transact<T>(
+    db: &Connection,
+    begin: &str,
+    work: impl FnOnce(&Connection) -> rusqlite::Result<T>,
+) -> rusqlite::Result<T> {
+    db.prepare_cached(begin)?.execute([])?;
+    let result = work(db).and_then(|value| db.prepare_cached("COMMIT")?.execute([]).map(|_| value));
+    if !db.is_autocommit() {
+        // The error that led here is the one worth reporting.
+        let _ = db.execute_batch("ROLLBACK");
+    }
+    result
+}
+
+/// Syncs what has been committed. SQLite keeps its POSIX locks on the other two files, so closing
+/// a descriptor of the write-ahead log releases none of them.
+pub fn sync(path: &Path) {
+    match File::open(beside(path, "-wal")).and_then(|log| log.sync_data()) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            tracing::warn!("{}", unusable(path, &error));
+        }
+        _ => {}
+    }
+}
+
+/// The name of one of the files that SQLite keeps beside a database.
+pub fn beside(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
+/// Damage that SQLite cannot see by itself.
+pub fn damage(cause: &str) -> rusqlite::Error {
+    rusqlite::Error::SqliteFailure(ffi::Error::new(ffi::SQLITE_CORRUPT), Some(cause.into()))
+}
+
+pub fn explain(path: &Path, error: &rusqlite::Error) -> Error {
+    use rusqlite::Error::{FromSqlConversionFailure, InvalidColumnType, Utf8Error};
+
+    let (path, cause) = (path.into(), error.to_string());
+    let mend = match (error, error.sqlite_error_code()) {
+        (FromSqlConversionFailure(..) | InvalidColumnType(..) | Utf8Error(..), _)
+        | (_, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)) => {
+            return Error::Damaged { path, cause };
+        }
+        (_, Some(ErrorCode::DiskFull)) => "make room on the disk",
+        (_, Some(ErrorCode::DatabaseBusy)) => "end the program that keeps it locked",
+        (_, Some(ErrorCode::CannotOpen | ErrorCode::ReadOnly | ErrorCode::PermissionDenied)) => {
+            "run as the user who owns it"
+        }
+        _ => "check the disk",
+    };
+    Error::Unusable { path, cause, mend }
+}
+
+pub fn unusable(path: &Path, error: &io::Error) -> Error {
+    let mend = "check the disk and the state directory's permissions";
+    Error::Unusable { path: path.into(), cause: error.to_string(), mend }
+}
+
+/// The caller holds the state directory's lock.
+fn open_or_create(path: &Path) -> Result<Connection, Error> {
+    // SQLite would make the file readable by all. Its other files take this one's mode.
+    match state::create(path, state::PRIVATE) {
+        Ok(_) => {
+            // These belong to a store that was removed, and another gate may still have them open.
+            for suffix in ["-wal", "-shm"] {
+                if_present(fs::remove_file(beside(path, suffix)))
+                    .map_err(|e| unusable(path, &e))?;
+            }
+        }
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+        Err(error) => return Err(unusable(path, &error)),
+    }
+    let (connection, version) = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    migrate(&connection, version).map_err(|error| explain(path, &error))?;
+    Ok(connection)
+}
+
+fn version(db: &Connection) -> rusqlite::Result<i32> {
+    let pragma = |name| db.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
+    let tables: i32 = db.query_row(
+        "SELECT count(*) FROM sqlite_schema
+         WHERE name IN ('files', 'bodies', 'entries', 'paces', 'clears')",
+        [],
+        |row| row.get(0),
+    )?;
+    match (pragma("application_id")?, pragma("user_version")?) {
+        (0, 0) if pragma("schema_version")? == 0 => Ok(0),
+        (APPLICATION_ID, VERSION) if tables != 5 => Err(damage("a table is missing")),
+        (APPLICATION_ID, version @ 1..) => Ok(version),
+        _ => Err(damage("it is another program's database")),
+    }
+}
+
+fn migrate(db: &Connection, from: i32) -> rusqlite::Result<()> {
+    db.execute_batch(TUNING)?;
+    for (version, script) in (1..).zip(MIGRATIONS).filter(|&(version, _)| version > from) {
+        transact(db, "BEGIN IMMEDIATE", |db| {
+            db.execute_batch(script)?;
+            db.pragma_update(None, "application_id", APPLICATION_ID)?;
+            db.pragma_update(None, "user_version", version)
+        })?;
+    }
+    db.set_db_config(LEAVE_AS_FOUND, false).map(drop)
+}
+
+/// The caller holds the state directory's lock.
+fn set_aside(path: &Path, cause: &str) -> Result<(), Error> {
+    let time = Timestamp::now().strftime("%Y%m%dT%H%M%S%.6fZ");
+    let aside = path.with_file_name(format!("{SET_ASIDE_PREFIX}{time}.db"));
+    // The database goes last, since a log without one is taken for a leftover.
+    for suffix in ["-wal", "-shm", ""] {
+        if_present(fs::rename(beside(path, suffix), beside(&aside, suffix)))
+            .map_err(|error| unusable(path, &error))?;
+    }
+    tracing::warn!(
+        "the store {} is damaged ({cause}); it is kept as {}, and a new one is started",
+        path.display(),
+        aside.display()
+    );
+    Ok(())
+}
+
+fn if_present(result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
+}
+
+fn inode(path: &Path) -> Option<u64> {
+    path.metadata().ok().map(|metadata| metadata.ino())
+}
+
+impl From<state::Error> for Error {
+    fn from(error: state::Error) -> Self {
+        Self::State(error.into())
+    }
+}
+
+impl<T: Serialize> ToSql for Json<T> {
+    fn to_sql(&self, assign: Assign) -> rusqlite::Result<()> {
+        serde_json::to_string(&self.0)
+            .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?
+            .into_sql(assign)
+    }
+}
+
+impl<T: DeserializeOwned> FromSql for Json<T> {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        serde_json::from_slice(value.as_bytes()?).map(Self).map_err(FromSqlError::other)
+    }
+}

@@ -1,0 +1,112 @@
+//! Each origin's entry, and the files that entries cite.
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use rusqlite::{Connection, OptionalExtension, Result};
+
+use super::database::{Json, damage};
+use super::{ClearMark, Put, clears};
+use crate::digest::Sha256;
+use crate::policy::entry::{Key, Record, Resource};
+use crate::target::Origin;
+
+/// Agents can come from a crawler's User-Agent header, so both their size and number are bounded.
+pub const MAX_AGENT_LIST_SIZE: usize = 2048;
+pub const MAX_AGENT_LISTS: usize = 32;
+
+pub fn get(db: &Connection, key: &Key) -> Result<Option<(Record, Option<Bytes>)>> {
+    let record: Option<Json<Record>> = db
+        .prepare_cached(
+            "SELECT record FROM entries WHERE origin = ?1 AND path = ?2 AND record IS NOT NULL",
+        )?
+        .query_row((key.origin.to_string(), key.resource.path()), |row| row.get(0))
+        .optional()?;
+    let Some(Json(record)) = record else { return Ok(None) };
+    let Some(version) = record.version() else { return Ok(Some((record, None))) };
+    let file = file(db, &version.sha256)?.ok_or_else(|| damage("an entry's file is missing"))?;
+    Ok(Some((record, Some(file.into()))))
+}
+
+/// Gives `None`, and stores nothing, if the record cites a file that is neither given nor held.
+pub fn put(
+    db: &Connection,
+    key: &Key,
+    record: &Record,
+    body: Option<&[u8]>,
+    mark: ClearMark,
+) -> Result<Option<Put>> {
+    let expires = record.expires.as_microsecond();
+    let file = match record.version() {
+        Some(version) => match keep_file(db, &version.sha256, body, expires)? {
+            None => return Ok(None),
+            id => id,
+        },
+        None => None,
+    };
+    let origin = key.origin.to_string();
+    if clears::covers(db, &origin, mark)? {
+        return Ok(Some(Put::Cleared));
+    }
+    db.prepare_cached(
+        "INSERT INTO entries (origin, path, expires, file, record) VALUES (?1, ?2, ?3, ?4, ?5)
+         ON CONFLICT (origin, path) DO UPDATE SET expires = ?3, file = ?4, record = ?5",
+    )?
+    .execute((origin, key.resource.path(), expires, file, Json(record)))?;
+    Ok(Some(Put::Stored))
+}
+
+pub fn add_agents(db: &Connection, origin: &Origin, agents: &[String]) -> Result<()> {
+    let (origin, path) = (origin.to_string(), Resource::Robots.path());
+    let Json(mut lists): Json<Vec<Vec<String>>> = db
+        .prepare_cached("SELECT agents FROM entries WHERE origin = ?1 AND path = ?2")?
+        .query_row((&origin, path), |row| row.get(0))
+        .optional()?
+        .unwrap_or(Json(Vec::new()));
+    if lists.len() >= MAX_AGENT_LISTS || lists.iter().any(|list| list == agents) {
+        return Ok(());
+    }
+    lists.push(agents.to_vec());
+    db.prepare_cached(
+        "INSERT INTO entries (origin, path, expires, agents) VALUES (?1, ?2, ?3, ?4)
+         ON CONFLICT (origin, path) DO UPDATE SET agents = ?4",
+    )?
+    .execute((&origin, path, Timestamp::now().as_microsecond(), Json(lists)))?;
+    Ok(())
+}
+
+/// SQLite has no checksums, and rules that changed on the disk must not be obeyed.
+pub fn file(db: &Connection, sha256: &Sha256) -> Result<Option<Vec<u8>>> {
+    let body: Option<Vec<u8>> = db
+        .prepare_cached("SELECT body FROM files JOIN bodies USING (id) WHERE sha256 = ?1")?
+        .query_row([sha256.0], |row| row.get(0))
+        .optional()?;
+    match body {
+        Some(body) if Sha256::of(&body) != *sha256 => Err(damage("a file does not match its hash")),
+        body => Ok(body),
+    }
+}
+
+/// Makes sure that the file is held and counts as used `until` then, and gives its id.
+fn keep_file(
+    db: &Connection,
+    sha256: &Sha256,
+    body: Option<&[u8]>,
+    until: i64,
+) -> Result<Option<i64>> {
+    let held = db
+        .prepare_cached("SELECT id FROM files WHERE sha256 = ?1")?
+        .query_row([sha256.0], |row| row.get(0))
+        .optional()?;
+    if let Some(id) = held {
+        db.prepare_cached("UPDATE files SET used_until = ?2 WHERE id = ?1 AND used_until < ?2")?
+            .execute((id, until))?;
+        return Ok(Some(id));
+    }
+    // Bytes under the wrong hash would later read as damage to the whole store.
+    let Some(body) = body.filter(|body| Sha256::of(body) == *sha256) else { return Ok(None) };
+    let id = db
+        .prepare_cached("INSERT INTO files (sha256, used_until) VALUES (?1, ?2)")?
+        .insert((sha256.0, until))?;
+    db.prepare_cached("INSERT INTO bodies (id, body) VALUES (?1, ?2)")?.execute((id, body))?;
+    Ok(Some(id))
+}

@@ -1,0 +1,166 @@
+//! What outlives a restart: entries, the files that decisions cite, and each host's pace.
+//!
+//! One SQLite database, which any number of gates and commands use at once. A gate holds a
+//! [`Store`]; a command uses a [`Reader`] or [`clear`].
+
+mod clears;
+mod database;
+mod entries;
+mod paces;
+mod prune;
+mod reader;
+#[cfg(test)]
+mod tests;
+mod worker;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use jiff::Timestamp;
+
+pub use self::clears::{ClearMark, clear};
+use self::database::Database;
+pub use self::paces::PaceRow;
+pub use self::reader::{Listing, Reader};
+use self::worker::Worker;
+use crate::policy::entry::{Key, Record};
+use crate::state;
+use crate::target::Origin;
+
+/// How often a gate asks what has been cleared.
+pub const CLEAR_POLL: Duration = Duration::from_millis(200);
+
+/// A handle on the thread that owns the connection.
+#[derive(Clone)]
+pub struct Store {
+    worker: Arc<Worker>,
+    mark_at_open: ClearMark,
+}
+
+#[derive(Debug)]
+pub struct Lookup {
+    /// The record, and the file that it cites.
+    pub entry: Option<(Record, Option<Bytes>)>,
+    /// The latest clear when the entry was read, for the `put` that follows a fetch.
+    pub mark: ClearMark,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Put {
+    Stored,
+    /// The origin was cleared after the given mark. The file is kept, the entry is not.
+    Cleared,
+}
+
+/// Causes are text because one failed commit is reported to every caller in its batch.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    State(Arc<state::Error>),
+    #[error("there is no store at {}; name the gate's state directory with --state-dir", .0.display())]
+    Absent(PathBuf),
+    #[error(
+        "the store {} has version {version}, and this crawlgate reads up to {}; \
+         upgrade crawlgate, or name another state directory with --state-dir",
+        .path.display(), database::VERSION
+    )]
+    Newer { path: PathBuf, version: i32 },
+    #[error("the store {} is damaged ({cause}); move it aside, and a gate starts a new one", .path.display())]
+    Damaged { path: PathBuf, cause: String },
+    #[error("cannot use the store {}: {cause}; {mend}", .path.display())]
+    Unusable { path: PathBuf, cause: String, mend: &'static str },
+    #[error("the entry cites a file that the store does not hold")]
+    FileNotHeld,
+    #[error("the store is closed")]
+    Closed,
+}
+
+impl Store {
+    /// Opens the store, making it if need be. A damaged one is set aside.
+    pub fn open(state_dir: &Path) -> Result<Self, Error> {
+        let mut database = Database::open(state_dir)?;
+        let mark_at_open = database.read(clears::latest)?;
+        Ok(Self { worker: Arc::new(Worker::start(database)?), mark_at_open })
+    }
+
+    pub async fn get(&self, key: &Key) -> Result<Lookup, Error> {
+        let key = key.clone();
+        self.worker
+            .read(move |db| {
+                Ok(Lookup { entry: entries::get(db, &key)?, mark: clears::latest(db)? })
+            })
+            .await
+    }
+
+    /// Returns once committed. `file` is the one that the record cites, and may be left out only
+    /// if the store holds it.
+    pub async fn put(
+        &self,
+        key: &Key,
+        record: &Record,
+        file: Option<Bytes>,
+        mark: ClearMark,
+    ) -> Result<Put, Error> {
+        let (key, record) = (key.clone(), record.clone());
+        let put =
+            self.worker.write(move |db| entries::put(db, &key, &record, file.as_deref(), mark));
+        put.await?.ok_or(Error::FileNotHeld)
+    }
+
+    pub fn mark_at_open(&self) -> ClearMark {
+        self.mark_at_open
+    }
+
+    /// The origins cleared after `mark`, with `None` for all, and the mark to ask with next.
+    pub async fn clears_since(
+        &self,
+        mark: ClearMark,
+    ) -> Result<(ClearMark, Vec<Option<Origin>>), Error> {
+        self.worker.read(move |db| clears::since(db, mark)).await
+    }
+
+    /// Notes for the manifest that this agent list asked. Never blocks.
+    pub fn note_agents(&self, origin: &Origin, agents: &[String]) {
+        if agents.iter().map(String::len).sum::<usize>() <= entries::MAX_AGENT_LIST_SIZE {
+            let (origin, agents) = (origin.clone(), agents.to_vec());
+            self.worker.note(move |db| entries::add_agents(db, &origin, &agents));
+        }
+    }
+
+    /// Saves a pace within moments. Never blocks.
+    pub fn note_pace(&self, row: PaceRow) {
+        self.worker.note(move |db| paces::save(db, &row));
+    }
+
+    /// Returns once committed.
+    pub async fn save_paces(&self, rows: Vec<PaceRow>) -> Result<(), Error> {
+        self.worker.write(move |db| rows.iter().try_for_each(|row| paces::save(db, row))).await
+    }
+
+    /// The paces that still matter at `now`.
+    pub async fn paces(&self, now: Timestamp) -> Result<Vec<PaceRow>, Error> {
+        self.worker.read(move |db| paces::current(db, now)).await
+    }
+
+    /// Drops what is of no more use, and files unused for longer than `keep`. It works in small
+    /// steps, between which other calls are served.
+    pub async fn prune(&self, keep: Option<Duration>, now: Timestamp) -> Result<(), Error> {
+        for sweep in prune::sweeps(keep, now) {
+            let mut after = 0;
+            while let Some(step) = self.worker.read(move |db| sweep.look(db, after)).await? {
+                after = step.last;
+                if step.has_dead_rows {
+                    self.worker.write(move |db| sweep.delete(db, step)).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Commits what is queued and syncs it to the disk. Later calls fail, on every handle.
+    pub async fn close(&self) {
+        self.worker.close().await;
+    }
+}

@@ -1,0 +1,77 @@
+//! Dropping dead rows. Tables are walked by id, which spares every write an index of times.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use rusqlite::{Connection, Result};
+
+use crate::policy::entry::STALE_LIMIT;
+
+/// Rows looked at in one step.
+pub const STEP: i64 = 256;
+/// Longer than any entry lives, so that even a gate that was suspended misses no clear that matters.
+const CLEARS_KEPT: Duration = Duration::from_secs(2 * 24 * 3600);
+
+/// A walk over one table.
+#[derive(Clone, Copy)]
+pub struct Sweep {
+    table: &'static str,
+    /// The condition that a dead row meets, in which `?3` is `before`.
+    dead: &'static str,
+    before: i64,
+    /// A table whose rows go with those of the same id.
+    companion: Option<&'static str>,
+}
+
+/// The rows with ids above `after`, up to `last`.
+#[derive(Clone, Copy)]
+pub struct Step {
+    after: i64,
+    pub last: i64,
+    pub has_dead_rows: bool,
+}
+
+pub fn sweeps(keep: Option<Duration>, now: Timestamp) -> Vec<Sweep> {
+    let sweep = |table, dead, age: Duration| {
+        let age = age.as_micros().try_into().unwrap_or(i64::MAX);
+        Sweep { table, dead, before: now.as_microsecond().saturating_sub(age), companion: None }
+    };
+    let mut sweeps = vec![
+        // An expired entry still stands in for a site that cannot be reached.
+        sweep("entries", "expires < ?3", STALE_LIMIT),
+        sweep("paces", "until <= ?3", Duration::ZERO),
+        // The latest mark stays, so that marks never fall.
+        sweep("clears", "id < ?3 AND id < (SELECT max(id) FROM clears)", CLEARS_KEPT),
+    ];
+    let unused = "used_until < ?3 AND NOT EXISTS (SELECT 1 FROM entries WHERE file = files.id)";
+    sweeps.extend(
+        keep.map(|keep| Sweep { companion: Some("bodies"), ..sweep("files", unused, keep) }),
+    );
+    sweeps
+}
+
+impl Sweep {
+    /// Finds the next step, without the write lock.
+    pub fn look(self, db: &Connection, after: i64) -> Result<Option<Step>> {
+        let Self { table, dead, before, .. } = self;
+        db.prepare_cached(&format!(
+            "SELECT max(id), max(dead) FROM
+             (SELECT id, {dead} AS dead FROM {table} WHERE id > ?1 ORDER BY id LIMIT ?2)"
+        ))?
+        .query_row((after, STEP, before), |row| {
+            let Some(last) = row.get(0)? else { return Ok(None) };
+            Ok(Some(Step { after, last, has_dead_rows: row.get(1)? }))
+        })
+    }
+
+    /// Judges the rows again, since they may have been used after the look.
+    pub fn delete(self, db: &Connection, step: Step) -> Result<()> {
+        let Self { table, dead, before, companion } = self;
+        let ids = format!("SELECT id FROM {table} WHERE id > ?1 AND id <= ?2 AND {dead}");
+        for table in companion.into_iter().chain([table]) {
+            db.prepare_cached(&format!("DELETE FROM {table} WHERE id IN ({ids})"))?
+                .execute((step.after, step.last, before))?;
+        }
+        Ok(())
+    }
+}

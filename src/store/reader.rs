@@ -1,0 +1,134 @@
+//! Reading the store from a command, beside any running gates.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{fs, iter};
+
+use nix::unistd::{AccessFlags, access};
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use rusqlite::{Connection, OpenFlags, Params};
+
+use super::database::{self, Json, damage};
+use super::{Error, entries};
+use crate::digest::Sha256;
+use crate::policy::entry::{Record, Resource};
+use crate::target::{Host, Origin, Scheme};
+
+/// Entries read at once. No transaction stays open between pages, because one that did would keep
+/// the gates' write-ahead log growing for as long as a pager sat on our output.
+const PAGE: i64 = 256;
+
+pub struct Reader {
+    path: PathBuf,
+    db: Connection,
+    /// Damaged stores, which may still hold files that the log cites.
+    set_aside: Vec<Reader>,
+}
+
+/// An origin's robots.txt entry.
+#[derive(Debug)]
+pub struct Listing {
+    pub origin: Origin,
+    pub record: Record,
+    /// The agent lists that asked, in the order in which they first did.
+    pub agents: Vec<Vec<String>>,
+}
+
+impl Reader {
+    /// Never creates, changes or sets aside a store. Without one, the error is [`Error::Absent`].
+    pub fn open(state_dir: &Path) -> Result<Self, Error> {
+        let reader = Self::at(state_dir.join(database::FILE_NAME))?;
+        let set_aside = (fs::read_dir(state_dir).into_iter().flatten().flatten())
+            .filter(|file| {
+                let name = file.file_name();
+                let name = name.to_string_lossy();
+                name.starts_with(database::SET_ASIDE_PREFIX) && name.ends_with(".db")
+            })
+            .filter_map(|file| Self::at(file.path()).ok());
+        Ok(Self { set_aside: set_aside.collect(), ..reader })
+    }
+
+    /// The file with this hash, checked against it.
+    pub fn file(&self, sha256: &Sha256) -> Result<Option<Vec<u8>>, Error> {
+        let file = entries::file(&self.db, sha256).map_err(|error| self.explain(&error))?;
+        Ok(file.or_else(|| self.set_aside.iter().find_map(|old| old.file(sha256).ok()?)))
+    }
+
+    /// Every origin's entry, in order of origin.
+    pub fn listings(&self) -> impl Iterator<Item = Result<Listing, Error>> {
+        let mut page = Vec::new().into_iter();
+        let mut after = Some(String::new());
+        iter::from_fn(move || {
+            if page.as_slice().is_empty() {
+                match self.select("origin > ?1 ORDER BY origin LIMIT ?2", (after.take()?, PAGE)) {
+                    Ok(listings) => page = listings.into_iter(),
+                    Err(error) => return Some(Err(error)),
+                }
+                after = page.as_slice().last().map(|last: &Listing| last.origin.to_string());
+            }
+            page.next().map(Ok)
+        })
+    }
+
+    /// The entries of one host, over every scheme and port.
+    pub fn listings_of(&self, host: &Host) -> Result<Vec<Listing>, Error> {
+        let mut listings = Vec::new();
+        for scheme in [Scheme::Http, Scheme::Https] {
+            let bare = format!("{}://{host}", scheme.as_str());
+            listings.extend(self.select("origin = ?1", [&bare])?);
+            // The semicolon follows the colon in ASCII.
+            listings.extend(self.select("origin > ?1 || ':' AND origin < ?1 || ';'", [&bare])?);
+        }
+        Ok(listings)
+    }
+
+    fn at(path: PathBuf) -> Result<Self, Error> {
+        if let Ok(false) = path.try_exists() {
+            return Err(Error::Absent(path));
+        }
+        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY;
+        let connected = if is_archived(&path) {
+            let name = percent_encode(path.as_os_str().as_bytes(), NON_ALPHANUMERIC);
+            let uri = format!("file:{name}?immutable=1");
+            database::connect(uri.as_ref(), flags | OpenFlags::SQLITE_OPEN_URI)
+        } else {
+            database::connect(&path, flags)
+        };
+        match connected? {
+            (_, 0) => Err(Error::Absent(path)),
+            (db, _) => Ok(Self { path, db, set_aside: Vec::new() }),
+        }
+    }
+
+    fn select(&self, clause: &str, params: impl Params) -> Result<Vec<Listing>, Error> {
+        let query = format!(
+            "SELECT origin, record, agents FROM entries
+             WHERE path = '{}' AND record IS NOT NULL AND {clause}",
+            Resource::Robots.path()
+        );
+        let listing = |row: &rusqlite::Row| {
+            let origin = row.get::<_, String>(0)?.parse();
+            let (Json(record), Json(agents)) = (row.get(1)?, row.get(2)?);
+            Ok(Listing {
+                origin: origin.map_err(|_| damage("an origin is malformed"))?,
+                record,
+                agents,
+            })
+        };
+        (self.db.prepare_cached(&query))
+            .and_then(|mut select| select.query_map(params, listing)?.collect())
+            .map_err(|error| self.explain(&error))
+    }
+
+    fn explain(&self, error: &rusqlite::Error) -> Error {
+        database::explain(&self.path, error)
+    }
+}
+
+/// Whether this is a closed store in a place that cannot be written, such as a mounted backup.
+/// SQLite reads one only when told that it need not make a write-ahead log beside it.
+fn is_archived(path: &Path) -> bool {
+    access(path, AccessFlags::R_OK).is_ok()
+        && path.parent().is_some_and(|dir| access(dir, AccessFlags::W_OK).is_err())
+        && !database::beside(path, "-wal").exists()
+}

@@ -1,0 +1,164 @@
+//! TLS towards crawlers: a certificate for each host, minted when first asked for.
+
+use std::iter;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use quick_cache::sync::Cache;
+use rcgen::{
+    CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose, SanType,
+};
+use rustls::ServerConfig;
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::aws_lc_rs::{default_provider, kx_group, sign};
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+use rustls::server::{NoServerSessionStorage, ResolvesServerCertUsingSni};
+use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
+use time::{Duration, OffsetDateTime};
+use x509_parser::parse_x509_certificate;
+
+use super::ca::{CLOCK_SKEW, random_serial};
+use super::{CaCertificate, Error};
+use crate::config::Settings;
+use crate::target::Host;
+
+/// Minting costs one signature, less than the handshake that follows, so only the hosts being
+/// crawled right now are worth their two kilobytes.
+pub const CACHED_LEAVES: usize = 4096;
+const LEAF_LIFETIME: Duration = Duration::days(7);
+const RENEW_AFTER: Duration = Duration::days(1);
+/// A common name holds only 64 characters, so the host is in the alternative name alone.
+const LEAF_NAME: &str = "crawlgate intercepted site";
+
+pub struct Authority {
+    ca: CaCertificate,
+    issuer: Issuer<'static, KeyPair>,
+    /// The key of every leaf. It is made at start and never written down.
+    leaf_key: KeyPair,
+    leaf_signer: Arc<dyn SigningKey>,
+    /// All of a leaf's configuration but its certificate.
+    template: ServerConfig,
+    pub(super) leaves: Cache<Host, Leaf>,
+}
+
+#[derive(Clone)]
+pub(super) struct Leaf {
+    config: Arc<ServerConfig>,
+    /// By the wall clock, which is what crawlers judge it by, and which runs on through a suspend.
+    served: Range<OffsetDateTime>,
+}
+
+impl Authority {
+    /// Loads the operator's CA or the state directory's, making the latter if need be.
+    pub fn open(settings: &Settings) -> Result<Self, Error> {
+        let mut ca = CaCertificate::open(settings)?;
+        let key = ca.pair_with_key()?;
+        let issuer = Issuer::from_ca_cert_der(&ca.chain[0], key).map_err(|_| odd_subject(&ca))?;
+        let leaf_key = KeyPair::generate().map_err(Error::Certificate)?;
+        let leaf_signer =
+            sign::any_ecdsa_type(&PrivatePkcs8KeyDer::from(leaf_key.serialized_der()).into())
+                .map_err(Error::Setup)?;
+        let template = template().map_err(Error::Setup)?;
+        let leaves = Cache::new(CACHED_LEAVES);
+        let authority = Self { ca, issuer, leaf_key, leaf_signer, template, leaves };
+        authority.check_issuer_name()?;
+        Ok(authority)
+    }
+
+    /// The CA certificate, followed by the rest of its chain.
+    pub fn pem(&self) -> &str {
+        self.ca.pem()
+    }
+
+    pub fn path(&self) -> &Path {
+        self.ca.path()
+    }
+
+    /// How to answer a handshake as `host`, whatever name the handshake itself gives.
+    pub fn server_config(&self, host: &Host) -> Result<Arc<ServerConfig>, Error> {
+        self.server_config_at(host, OffsetDateTime::now_utc())
+    }
+
+    pub(super) fn server_config_at(
+        &self,
+        host: &Host,
+        now: OffsetDateTime,
+    ) -> Result<Arc<ServerConfig>, Error> {
+        if let Some(leaf) = self.leaves.get(host).filter(|leaf| leaf.served.contains(&now)) {
+            return Ok(leaf.config);
+        }
+        let expires = self.ca.expiry_after(now)?.min(now + LEAF_LIFETIME);
+        let leaf = self.mint(host, now - CLOCK_SKEW..expires).map_err(Error::Certificate)?;
+        // Chromium can be told to trust a CA by its key, but only one that the chain holds.
+        let chain = iter::once(leaf).chain(self.ca.chain.iter().cloned()).collect();
+        let certified = CertifiedKey::new(chain, Arc::clone(&self.leaf_signer));
+        let mut config = self.template.clone();
+        config.cert_resolver = Arc::new(SingleCertAndKey::from(certified));
+        let config = Arc::new(config);
+        let served = now..expires.min(now + RENEW_AFTER);
+        self.leaves.insert(host.clone(), Leaf { config: Arc::clone(&config), served });
+        Ok(config)
+    }
+
+    fn mint(
+        &self,
+        host: &Host,
+        valid: Range<OffsetDateTime>,
+    ) -> Result<CertificateDer<'static>, rcgen::Error> {
+        let mut params = CertificateParams::default();
+        params.distinguished_name = DistinguishedName::new();
+        params.distinguished_name.push(DnType::CommonName, LEAF_NAME);
+        params.subject_alt_names = vec![match host {
+            Host::Name(name) => SanType::DnsName((**name).try_into()?),
+            Host::Ip(ip) => SanType::IpAddress(*ip),
+        }];
+        params.serial_number = Some(random_serial()?);
+        (params.not_before, params.not_after) = (valid.start, valid.end);
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.use_authority_key_identifier_extension = true;
+        Ok(params.signed_by(&self.leaf_key, &self.issuer)?.into())
+    }
+
+    /// rcgen keeps one value of each attribute of a name, so with a subject such as `DC=a, DC=b` it
+    /// would mint leaves that no client can trace to the CA.
+    fn check_issuer_name(&self) -> Result<(), Error> {
+        let now = OffsetDateTime::now_utc();
+        let host = Host::Name("crawlgate.invalid".into());
+        let leaf = self.mint(&host, now..now + LEAF_LIFETIME).map_err(Error::Certificate)?;
+        match (parse_x509_certificate(&leaf), parse_x509_certificate(&self.ca.chain[0])) {
+            (Ok((_, leaf)), Ok((_, ca))) if leaf.issuer().as_raw() == ca.subject().as_raw() => {
+                Ok(())
+            }
+            _ => Err(odd_subject(&self.ca)),
+        }
+    }
+}
+
+fn template() -> Result<ServerConfig, rustls::Error> {
+    // The client's order decides, and some put P-384 first, at several times the cost. Every client
+    // has one of these two (RFC 8446, section 9.1).
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
+    let provider = Arc::new(CryptoProvider { kx_groups, ..default_provider() });
+    let mut config = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_cert_resolver(Arc::new(ResolvesServerCertUsingSni::new()));
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    // Resuming would save one signature, for a lock that every core takes in every handshake.
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    Ok(config)
+}
+
+fn odd_subject(ca: &CaCertificate) -> Error {
+    let fault = "has a subject that cannot be signed under, such as one that repeats DC or OU";
+    Error::file(
+        ca.path(),
+        fault,
+        "issue an intermediate with a plain subject from it, and use that",
+    )
+}

@@ -1,0 +1,224 @@
+//! The CA's files: making the pair once, and checking what is found. Nothing here replaces a file.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair, KeyUsagePurpose,
+    PublicKeyData, SerialNumber,
+};
+use rustls::pki_types::CertificateDer;
+use time::{Duration, OffsetDateTime};
+use x509_parser::parse_x509_certificate;
+
+use super::{Error, pem};
+use crate::config::Settings;
+use crate::state;
+
+/// How far certificates are backdated, for crawlers whose clocks are behind.
+pub const CLOCK_SKEW: Duration = Duration::days(1);
+const LIFETIME: Duration = Duration::days(3650);
+const EXPIRY_NOTICE: Duration = Duration::days(30);
+
+/// The public half of the CA, checked. Reading it needs no access to the key.
+pub struct CaCertificate {
+    files: Files,
+    /// The CA, and the ones above it if it is an intermediate.
+    pub(super) chain: Vec<CertificateDer<'static>>,
+    /// When the first of the chain expires.
+    expires: OffsetDateTime,
+    pem: String,
+}
+
+struct Files {
+    certificate: PathBuf,
+    key: PathBuf,
+    /// Whether the pair is the state directory's, as opposed to the operator's.
+    is_ours: bool,
+}
+
+impl CaCertificate {
+    /// Reads the operator's CA or the state directory's, making the latter if need be.
+    pub fn open(settings: &Settings) -> Result<Self, Error> {
+        let files = match (&settings.tls.ca_cert, &settings.tls.ca_key) {
+            (Some(certificate), Some(key)) => {
+                Files { certificate: certificate.clone(), key: key.clone(), is_ours: false }
+            }
+            _ => Files::ours(&settings.state_dir)?,
+        };
+        let chain = pem::certificates(&files.certificate, &files.mend())?;
+        let mut expires = OffsetDateTime::now_utc() + LIFETIME;
+        for certificate in &chain {
+            expires = expires.min(files.check(certificate)?);
+        }
+        // Written anew, since the operator's file may hold the key as well.
+        let pem = chain.iter().map(pem::encode).collect();
+        let ca = Self { files, chain, expires, pem };
+        if ca.expiry_after(OffsetDateTime::now_utc())? < OffsetDateTime::now_utc() + EXPIRY_NOTICE {
+            tracing::warn!("{}", ca.files.fault(format!("expires on {}", expires.date())));
+        }
+        Ok(ca)
+    }
+
+    pub fn pem(&self) -> &str {
+        &self.pem
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.files.certificate
+    }
+
+    /// When the CA expires, unless it has by `now`.
+    pub(super) fn expiry_after(&self, now: OffsetDateTime) -> Result<OffsetDateTime, Error> {
+        if self.expires <= now {
+            return Err(self.files.fault(format!("expired on {}", self.expires.date())));
+        }
+        Ok(self.expires)
+    }
+
+    /// Reads the key, and moves its certificate to the front of the chain.
+    pub(super) fn pair_with_key(&mut self) -> Result<KeyPair, Error> {
+        let (path, mend) = (&self.files.key, self.files.mend());
+        let key = KeyPair::try_from(&pem::key(path, &mend)?).map_err(|_| {
+            let fault =
+                "is not an RSA key of 2048 bits or more, nor P-256, P-384, P-521 or Ed25519";
+            Error::file(path, fault, &mend)
+        })?;
+        let is_its_certificate = |der: &CertificateDer| {
+            parse_x509_certificate(der)
+                .is_ok_and(|(_, ca)| *ca.public_key().subject_public_key.data == *key.der_bytes())
+        };
+        let Some(index) = self.chain.iter().position(is_its_certificate) else {
+            let fault = format!("is not the key of {}", self.files.certificate.display());
+            return Err(Error::file(path, fault, mend));
+        };
+        self.chain[..=index].reverse();
+        if path.metadata().is_ok_and(|file| file.mode() & 0o004 != 0) {
+            tracing::warn!("{}", Error::file(path, "is open to every user", "chmod it to 600"));
+        }
+        Ok(key)
+    }
+}
+
+impl Files {
+    /// Says what is wrong with the certificate.
+    fn fault(&self, fault: impl std::fmt::Display) -> Error {
+        Error::file(&self.certificate, fault, self.mend())
+    }
+
+    fn ours(dir: &Path) -> Result<Self, Error> {
+        let files =
+            Self { certificate: dir.join("ca.pem"), key: dir.join("ca.key"), is_ours: true };
+        if is_absent(&files.certificate) {
+            state::prepare(dir)?;
+            let _lock = state::lock(dir)?;
+            if is_absent(&files.certificate) {
+                files.make(dir)?;
+            }
+        }
+        if is_absent(&files.key) {
+            return Err(half_a_pair(&files.key, &files.certificate));
+        }
+        Ok(files)
+    }
+
+    /// Both files are whole on the disk before either gets its name, and the certificate is named
+    /// last. So after a crash there is either nothing that anyone trusts, or a job to finish.
+    fn make(&self, dir: &Path) -> Result<(), Error> {
+        let (new_certificate, new_key) = (dir.join("ca.pem.new"), dir.join("ca.key.new"));
+        let failed = |error| {
+            let mend = "check the disk and the directory's permissions";
+            Error::file(dir, format_args!("cannot take a new CA: {error}"), mend)
+        };
+        let sync_dir = || File::open(dir)?.sync_all();
+        let publish = |from, to| sync_dir().and_then(|()| fs::rename(from, to)).map_err(failed);
+        if is_absent(&self.key) {
+            let (certificate, key) = generate().map_err(Error::Certificate)?;
+            write(&new_key, &key, state::PRIVATE).map_err(failed)?;
+            write(&new_certificate, &certificate, state::PUBLIC).map_err(failed)?;
+            publish(&new_key, &self.key)?;
+        } else if is_absent(&new_certificate) {
+            return Err(half_a_pair(&self.certificate, &self.key));
+        }
+        publish(&new_certificate, &self.certificate)?;
+        sync_dir().map_err(failed)?;
+        tracing::info!("made a new CA: {}", self.certificate.display());
+        Ok(())
+    }
+
+    /// Checks that a certificate of the chain may sign others, and tells when it expires.
+    fn check(&self, der: &CertificateDer) -> Result<OffsetDateTime, Error> {
+        let (_, certificate) =
+            parse_x509_certificate(der).map_err(|_| self.fault("holds a malformed certificate"))?;
+        if !certificate.is_ca() {
+            return Err(self.fault("is not a CA certificate (it lacks CA:TRUE)"));
+        }
+        if certificate.key_usage().ok().flatten().is_some_and(|usage| !usage.value.key_cert_sign())
+        {
+            return Err(self.fault("is not a CA certificate (its key usage lacks keyCertSign)"));
+        }
+        let starts = certificate.validity().not_before.to_datetime();
+        if starts > OffsetDateTime::now_utc() {
+            let fault = format!("is not valid until {}", starts.date());
+            return Err(Error::file(&self.certificate, fault, "check this machine's clock"));
+        }
+        Ok(certificate.validity().not_after.to_datetime())
+    }
+
+    fn mend(&self) -> String {
+        match self.is_ours {
+            true => "move ca.pem and ca.key away to get a new CA, which crawlers must then trust",
+            false => "set tls.ca_cert and tls.ca_key to a valid CA certificate and its key",
+        }
+        .into()
+    }
+}
+
+/// 126 random bits, positive and of fixed length (RFC 5280, section 4.1.2.2). rcgen would derive
+/// the number from the key, which all leaves share.
+pub fn random_serial() -> Result<SerialNumber, rcgen::Error> {
+    let mut serial = [0; 16];
+    aws_lc_rs::rand::fill(&mut serial).map_err(|_| rcgen::Error::RingUnspecified)?;
+    serial[0] = serial[0] & 0x3f | 0x40;
+    Ok(SerialNumber::from_slice(&serial))
+}
+
+/// A new certificate and its key, as PEM.
+fn generate() -> Result<(String, String), rcgen::Error> {
+    let (key, serial, now) = (KeyPair::generate()?, random_serial()?, OffsetDateTime::now_utc());
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    // Clients look a CA up by name, and may trust those of several gates.
+    let name = format!("crawlgate CA {}", hex::encode(&serial.as_ref()[12..]));
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.serial_number = Some(serial);
+    (params.not_before, params.not_after) = (now - CLOCK_SKEW, now + LIFETIME);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
+}
+
+fn half_a_pair(missing: &Path, present: &Path) -> Error {
+    let mend = format!(
+        "restore it, or move {} away to get a new CA, which crawlers must then trust",
+        present.display()
+    );
+    Error::file(missing, "is missing", mend)
+}
+
+fn write(path: &Path, text: &str, mode: u32) -> io::Result<()> {
+    if !is_absent(path) {
+        fs::remove_file(path)?;
+    }
+    let mut file = state::create(path, mode)?;
+    file.write_all(text.as_bytes())?;
+    file.sync_all()
+}
+
+/// A dangling link, or a file that this user may not look at, is not absent.
+fn is_absent(path: &Path) -> bool {
+    use io::ErrorKind::{NotADirectory, NotFound};
+    path.symlink_metadata().is_err_and(|error| matches!(error.kind(), NotFound | NotADirectory))
+}
