@@ -35,6 +35,8 @@ mod lines;
 mod parse;
 mod path;
 mod spelling;
+#[cfg(test)]
+mod tests;
 mod usage;
 mod wildcard;
 
@@ -44,6 +46,7 @@ use std::time::Duration;
 
 pub(crate) use self::agent::{is_token, product_token};
 use self::index::{Entry, Name, Span};
+pub(crate) use self::lines::decode;
 pub(crate) use self::path::Path;
 pub(crate) use self::spelling::spell_pattern;
 pub(crate) use self::usage::{UsageField, UsageLine};

@@ -99,9 +99,10 @@ impl Builder {
     }
 
     fn add_usage(&mut self, line: u32, field: UsageField, value: &[u8]) {
-        let path = usage::path_of(value);
-        let entry = self.entry(line, field.name(), value, path);
-        self.group.usage.push(entry);
+        if value.len() <= usage::MAX_VALUE_SIZE {
+            let entry = self.entry(line, field.name(), value, usage::path_of(value));
+            self.group.usage.push(entry);
+        }
     }
 
     fn add_delay(&mut self, nanos: Option<u64>) {

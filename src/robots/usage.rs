@@ -3,6 +3,10 @@
 use super::lines::is_space;
 use super::{Effort, Path, Robots, Search, index};
 
+/// Longer values are skipped. With the next limit, this bounds the work for one request.
+pub const MAX_VALUE_SIZE: usize = 1024;
+const MAX_LINES_PER_PATH: usize = 64;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UsageField {
     ContentSignal,
@@ -46,6 +50,9 @@ impl Robots {
                     None => None,
                 };
                 lines.push(UsageLine::new(entry.line, entry.text(&self.text), length));
+                if lines.len() == MAX_LINES_PER_PATH {
+                    break;
+                }
             }
             lines.sort_unstable_by_key(|line| line.line);
             if !lines.is_empty() {

@@ -1,0 +1,67 @@
+//! `/.well-known/tdmrep.json`, the file of the TDM Reservation Protocol.
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::{Signals, Source, vocabulary};
+use crate::robots::{self, Effort, Path, Search};
+
+/// A parsed tdmrep.json.
+#[derive(Clone, Debug, Default)]
+pub struct Tdmrep {
+    rules: Box<[Rule]>,
+}
+
+#[derive(Clone, Debug)]
+struct Rule {
+    location: Box<str>,
+    pattern: Box<[u8]>,
+    is_reserved: bool,
+}
+
+/// An element of the file's array. A malformed one spoils only itself.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Item {
+    Rule {
+        location: Box<str>,
+        #[serde(rename = "tdm-reservation")]
+        reservation: u8,
+    },
+    Malformed(IgnoredAny),
+}
+
+impl Tdmrep {
+    /// A file that is not a JSON array reserves nothing.
+    pub fn parse(file: &[u8]) -> Self {
+        let items: Vec<Item> = serde_json::from_slice(&robots::decode(file)).unwrap_or_default();
+        let rules = items.into_iter().filter_map(|item| match item {
+            Item::Rule { location, reservation: flag @ (0 | 1) }
+                if location.starts_with(['/', '*']) =>
+            {
+                let pattern = robots::spell_pattern(location.as_bytes()).into();
+                Some(Rule { location, pattern, is_reserved: flag == 1 })
+            }
+            _ => None,
+        });
+        Self { rules: rules.collect() }
+    }
+
+    pub fn heap_size(&self) -> usize {
+        let text = self.rules.iter().map(|rule| rule.location.len() + rule.pattern.len());
+        size_of_val(&*self.rules) + text.sum::<usize>()
+    }
+
+    /// Adds the first rule that matches, for each form of the path.
+    pub(super) fn add_signals(&self, signals: &mut Signals, path_and_query: &str) {
+        let mut effort = Effort::default();
+        for form in Path::new(path_and_query).forms() {
+            let mut search = Search::new(&form, &mut effort);
+            let applies = |rule: &&Rule| search.matches(&rule.pattern).unwrap_or(rule.is_reserved);
+            if let Some(Rule { location, is_reserved, .. }) = self.rules.iter().find(applies) {
+                let text = format!("tdm-reservation: {} for {location}", u8::from(*is_reserved));
+                signals.add(&text, Source::Tdmrep, None, vocabulary::mining(*is_reserved));
+            }
+        }
+    }
+}

@@ -1,0 +1,195 @@
+use http::HeaderMap;
+
+use super::Purpose::{AiInput, AiTrain, Search};
+use super::*;
+
+const NOTHING: &[Purpose] = &[];
+const MINING: &[Purpose] = &[AiInput, AiTrain];
+
+fn otter() -> Vec<String> {
+    vec!["OtterBot".into()]
+}
+
+/// `|` stands for a line break.
+fn in_robots(file: &str, path: &str) -> Vec<Signal> {
+    let robots = Robots::parse(file.replace('|', "\n").as_bytes());
+    before_request(Some(&robots), None, &otter(), path)
+}
+
+fn in_tdmrep(file: impl AsRef<[u8]>, path: &str) -> Vec<Signal> {
+    before_request(None, Some(&Tdmrep::parse(file.as_ref())), &otter(), path)
+}
+
+fn in_headers(lines: &str) -> Vec<Signal> {
+    let mut headers = HeaderMap::new();
+    for (name, value) in lines.split('|').map(|line| line.split_once(": ").unwrap()) {
+        headers.append(name.parse::<http::HeaderName>().unwrap(), value.parse().unwrap());
+    }
+    in_response(&headers, &otter())
+}
+
+fn reserved(signals: &[Signal]) -> Vec<Purpose> {
+    [Search, AiInput, AiTrain].into_iter().filter(|&p| reserving(signals, &[p]).is_some()).collect()
+}
+
+#[test]
+fn a_signal_names_its_text_source_and_line() {
+    let signals = in_robots("User-agent: *|content-signal:search=yes, ai-train=no # why", "/");
+    let expected = Signal {
+        signal: "Content-Signal: search=yes, ai-train=no".into(),
+        source: Source::RobotsTxt,
+        line: Some(2),
+        reserves: vec![AiTrain],
+    };
+    assert_eq!(reserving(&signals, &[Search, AiTrain]), Some(&expected));
+    assert_eq!(reserving(&signals, &[Search]), None);
+    assert_eq!(reserving(&signals, &[]), None);
+}
+
+#[test]
+fn robots_lines_reserve_what_they_refuse_and_skip_what_is_malformed() {
+    for (line, expected) in [
+        ("Content-Signal: search=no,ai-input=no,ai-train=no", &[Search, AiInput, AiTrain][..]),
+        ("Content-Signal: AI-Train = No, use=reference, junk", &[AiTrain]),
+        ("Content-Signal: ai-train=no, ai-train=yes", &[AiTrain]),
+        ("Content-Signal: ai-train=never, train-ai=no", NOTHING),
+        ("Content-Signal:", NOTHING),
+        ("Content-Usage: train-ai=n, ai-use=n;why=1, bots=n", MINING),
+        ("Content-Usage: search=n, train-ai=y", &[Search]),
+        ("Content-Usage: /\ttrain-ai=n", &[AiTrain]),
+        ("Content-Usage: train-ai=n, train-ai=y", NOTHING),
+        ("Content-Usage: train-ai=\"n\", search=no, ai-use=(n)", NOTHING),
+        ("Content-Usage: Train-AI=n", NOTHING),
+        ("Content-Usage: /", NOTHING),
+        ("Content-Signal: ai-train=yes|Content-Usage: train-ai=n", &[AiTrain]),
+        ("Content-Signal: ai-train=no|Content-Usage: /p train-ai=y", &[AiTrain]),
+    ] {
+        assert_eq!(
+            reserved(&in_robots(&format!("User-agent: *|{line}"), "/p")),
+            expected,
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn a_signal_that_reserves_nothing_is_still_seen() {
+    assert_eq!(in_robots("User-agent: *|Content-Signal: search=yes", "/").len(), 1);
+    assert_eq!(in_headers("tdm-reservation: 0").len(), 1);
+    assert_eq!(in_robots("User-agent: *|Content-Signal: colour=blue", "/"), []);
+}
+
+#[test]
+fn the_longest_path_wins_in_every_form_of_the_url() {
+    let file = "User-agent: *|Content-Usage: train-ai=n|Content-Usage: /open/ train-ai=y\
+        |Content-Usage: /open/*.pdf$ ai-use=n|Content-Usage: /junk/ ???|Content-Usage: /é search=n\
+        |Content-Usage: /tie train-ai=y|Content-Usage: /tie train-ai=n";
+    for (path, expected) in [
+        ("/", &[AiTrain][..]),
+        ("/open/a", NOTHING),
+        ("/open/a.pdf", &[AiInput]),
+        ("/junk/a", &[AiTrain]),
+        ("/%c3%a9", &[Search]),
+        ("/tie", &[AiTrain]),
+        ("/open/../a", &[AiTrain]),
+        ("/open/..%2Fa", &[AiTrain]),
+    ] {
+        assert_eq!(reserved(&in_robots(file, path)), expected, "{path}");
+    }
+}
+
+#[test]
+fn only_the_obeyed_groups_count_and_all_of_them_do() {
+    let no = "Content-Signal: ai-train=no";
+    for (file, expected) in [
+        (format!("User-agent: *|{no}|Allow: /|User-agent: *|Disallow: /x"), &[AiTrain][..]),
+        (format!("User-agent: *|{no}|Allow: /|User-agent: OtterBot|Allow: /"), NOTHING),
+        (format!("User-agent: Heron|{no}|Allow: /|User-agent: *|Allow: /"), NOTHING),
+        (format!("User-agent: Heron|{no}|User-agent: OtterBot|Allow: /"), &[AiTrain]),
+        (format!("{no}|User-agent: *|Allow: /"), NOTHING),
+    ] {
+        assert_eq!(reserved(&in_robots(&file, "/")), expected, "{file}");
+    }
+}
+
+#[test]
+fn a_flood_of_signals_leaves_a_short_record_that_keeps_the_reservation() {
+    let padding = "x".repeat(900);
+    let flood = format!("Content-Signal: search=yes, {padding}|").repeat(500);
+    let signals = in_robots(&format!("User-agent: *|{flood}Content-Signal: ai-train=no"), "/");
+    assert_eq!(reserved(&signals), [AiTrain]);
+    assert_eq!(signals.len(), MAX_SIGNALS + 1);
+    assert_eq!(signals[0].signal.chars().count(), MAX_SIGNAL_CHARS + 1);
+}
+
+#[test]
+fn the_first_match_in_tdmrep_wins() {
+    let file = r#"[{"location": "/open/*.jpg$", "tdm-reservation": 0},
+                   {"location": "/open/", "tdm-reservation": 1, "tdm-policy": "https://a.test/"},
+                   {"location": "/open/late", "tdm-reservation": 0}]"#;
+    for (path, expected) in [
+        ("/open/a.jpg", NOTHING),
+        ("/open/late", MINING),
+        ("/other", NOTHING),
+        ("/other/../%6Fpen/", MINING),
+    ] {
+        assert_eq!(reserved(&in_tdmrep(file, path)), expected, "{path}");
+    }
+    assert_eq!(in_tdmrep(file, "/open/")[0].signal, "tdm-reservation: 1 for /open/");
+}
+
+#[test]
+fn malformed_tdmrep_reserves_nothing_and_a_bad_rule_spoils_only_itself() {
+    let rule = r#"{"location": "/", "tdm-reservation": 1}"#;
+    for file in ["", "<html>", rule, &format!("[{rule}"), &"[".repeat(100_000)] {
+        assert_eq!(in_tdmrep(file, "/"), []);
+    }
+    let bad = r#"7, {}, {"location": 3}, {"location": "", "tdm-reservation": 0},
+        {"location": "/", "tdm-reservation": 2}, {"location": "/", "tdm-reservation": "0"}"#;
+    assert_eq!(reserved(&in_tdmrep(format!("[{bad}, {rule}]"), "/")), MINING);
+}
+
+#[test]
+fn tdmrep_is_read_however_it_was_saved() {
+    let file = "\u{FEFF}[{\"location\": \"/\", \"tdm-reservation\": 1}]\r\n";
+    let utf16: Vec<u8> = file.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(reserved(&in_tdmrep(file, "/")), MINING);
+    assert_eq!(reserved(&in_tdmrep(utf16, "/")), MINING);
+}
+
+#[test]
+fn headers_reserve_what_is_addressed_to_us() {
+    for (headers, expected) in [
+        ("Content-Type: text/html", NOTHING),
+        ("Content-Usage: train-ai=n|Content-Usage: search=n", &[Search, AiTrain]),
+        ("Content-Usage: train-ai=n,,", NOTHING),
+        ("TDM-Reservation: 1", MINING),
+        ("tdm-reservation: 0|tdm-reservation: 1", MINING),
+        ("tdm-reservation: 1, 1", MINING),
+        ("tdm-reservation: 10", NOTHING),
+        ("tdm-reservation: 0|Content-Usage: train-ai=n", &[AiTrain]),
+        ("X-Robots-Tag: noindex, NoAI", MINING),
+        ("X-Robots-Tag: noindex, noair", NOTHING),
+        ("X-Robots-Tag: otterbot: noindex, noai", MINING),
+        ("X-Robots-Tag: heron: noindex, noai", NOTHING),
+        ("X-Robots-Tag: heron: noindex, OtterBot: noai", MINING),
+        ("X-Robots-Tag: heron: noindex, *: noai", MINING),
+        ("X-Robots-Tag: heron: noindex|X-Robots-Tag: noai", MINING),
+        ("X-Robots-Tag: max-snippet: 20, noai", MINING),
+        ("X-Robots-Tag: unavailable_after: Fri, 25-Jun-2027 15:00:00 GMT, noai", MINING),
+        ("X-Robots-Tag: noimageai|Content-Type: Image/PNG", MINING),
+        ("X-Robots-Tag: noimageai|Content-Type: text/html", NOTHING),
+    ] {
+        assert_eq!(reserved(&in_headers(headers)), expected, "{headers}");
+    }
+}
+
+#[test]
+fn names_are_shown_as_they_are_logged() {
+    for purpose in [Search, AiInput, AiTrain] {
+        assert_eq!(serde_json::to_value(purpose).unwrap(), purpose.to_string());
+    }
+    for source in [Source::RobotsTxt, Source::Tdmrep, Source::Header] {
+        assert_eq!(serde_json::to_value(source).unwrap(), source.to_string());
+    }
+}
