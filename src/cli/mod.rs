@@ -1,5 +1,7 @@
 //! The command line. Results go to stdout and messages to stderr.
 
+mod ca;
+mod cache;
 mod config;
 
 use std::io::{self, Write};
@@ -38,6 +40,12 @@ struct Places {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Give the CA certificate that crawlers must trust, making it if need be
+    #[command(subcommand)]
+    Ca(ca::Command),
+    /// Read and clear the robots.txt store
+    #[command(subcommand)]
+    Cache(cache::Command),
     /// Work with the settings file
     #[command(subcommand)]
     Config(config::Command),
@@ -65,6 +73,8 @@ impl Places {
 
 fn dispatch(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Ca(command) => ca::run(command, places),
+        Command::Cache(command) => cache::run(command, places),
         Command::Config(command) => config::run(command, places),
     }
 }

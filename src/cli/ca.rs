@@ -1,0 +1,28 @@
+//! `crawlgate ca`: the certificate that crawlers must trust.
+
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::process::ExitCode;
+
+use clap::Subcommand;
+
+use super::Places;
+use crate::tls::CaCertificate;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Print the CA certificate
+    Pem,
+    /// Print the path of the CA certificate
+    Path,
+}
+
+pub fn run(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
+    let ca = CaCertificate::open(&places.settings()?)?;
+    let text = match command {
+        Command::Pem => ca.pem().into(),
+        Command::Path => [ca.path().as_os_str().as_bytes(), b"\n"].concat(),
+    };
+    io::stdout().write_all(&text)?;
+    Ok(ExitCode::SUCCESS)
+}
