@@ -126,8 +126,9 @@ fn split_line(line: &[u8]) -> Option<(&[u8], &[u8])> {
     };
     let Some(colon) = memchr(b':', line) else { return two_words() };
     let (key, value) = (&line[..colon], trim(&line[colon + 1..]));
-    // The colon of `Disallow /wiki/Special:Search` belongs to the path.
-    key.contains(&b'/').then(two_words).flatten().or(Some((key, value)))
+    // In `Disallow /wiki/Special:Search` and `Sitemap https://a.test/`, the colon is the value's.
+    let is_in_value = key.contains(&b'/') || key.ends_with(b"http") || key.ends_with(b"https");
+    is_in_value.then(two_words).flatten().or(Some((key, value)))
 }
 
 fn before(stop: u8, line: &[u8]) -> &[u8] {

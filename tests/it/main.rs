@@ -2,4 +2,7 @@
 
 mod ca;
 mod cache_commands;
+mod matcher;
+mod matcher_corpus;
+mod matcher_properties;
 mod settings;
