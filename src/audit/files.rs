@@ -1,7 +1,7 @@
 //! The files of one log: their names, their order and their lines.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
@@ -9,6 +9,7 @@ use jiff::Timestamp;
 
 use super::link::{Head, MAX_LINE};
 
+pub const BOM: &[u8] = b"\xef\xbb\xbf";
 const STAMP: &str = "%Y%m%dT%H%M%SZ";
 const BUFFER: usize = 64 << 10;
 
@@ -36,22 +37,30 @@ pub fn rotated_by_gate(path: &Path) -> io::Result<Vec<PathBuf>> {
     })
 }
 
+/// Whether `path` is a file with records in it.
+pub fn is_log(path: &Path) -> bool {
+    path.is_file() && matches!(first_seq(path), Ok(Some(_)))
+}
+
 /// The number of the first record in a regular file.
 pub fn first_seq(path: &Path) -> io::Result<Option<u64>> {
-    let mut input = decoded(File::open(path)?)?;
-    let mut line = Vec::new();
-    while read_line(&mut input, &mut line)? > 0 {
-        if let Some(head) = Head::of(&line) {
-            return Ok(Some(head.seq));
-        }
+    first_seq_of(&File::open(path)?)
+}
+
+/// The same for a file that is open at its start, and is left so.
+pub fn first_seq_of(mut file: &File) -> io::Result<Option<u64>> {
+    let mut input = decoded(file.try_clone()?)?;
+    let (mut line, mut first) = (Vec::new(), None);
+    while first.is_none() && read_line(&mut input, &mut line)? > 0 {
+        first = Head::of(&line);
         line.clear();
     }
-    Ok(None)
+    file.rewind()?;
+    Ok(first.map(|head| head.seq))
 }
 
 /// Undoes what logrotate or an editor may have added: gzip, a byte-order mark.
 pub fn decoded(input: impl Read + 'static) -> io::Result<Box<dyn BufRead>> {
-    const BOM: &[u8] = b"\xef\xbb\xbf";
     let mut input = BufReader::with_capacity(BUFFER, input);
     let mut input: Box<dyn BufRead> = match input.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(BufReader::with_capacity(BUFFER, MultiGzDecoder::new(input))),
@@ -73,6 +82,12 @@ pub fn read_line(input: &mut dyn BufRead, line: &mut Vec<u8>) -> io::Result<usiz
         line.push(b'\n');
     }
     Ok(read)
+}
+
+/// A line without its LF or CRLF.
+pub fn without_ending(line: &[u8]) -> &[u8] {
+    let line = line.strip_suffix(b"\n").unwrap_or(line);
+    line.strip_suffix(b"\r").unwrap_or(line)
 }
 
 fn siblings(path: &Path, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<PathBuf>> {

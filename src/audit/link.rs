@@ -1,4 +1,4 @@
-//! What ties the lines of a log into a chain.
+//! What the writer and the readers agree on: the limits of a line, and its link in the chain.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,6 +9,10 @@ use crate::digest::Sha256;
 
 /// The format's version: `v` in every line.
 pub const VERSION: u32 = 1;
+/// The `version` that this program writes.
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
+/// What stands for a secret query value.
+pub const MASK: &str = "REDACTED";
 /// No line is written, or read, that is longer than this.
 pub const MAX_LINE: usize = 16 << 20;
 

@@ -1,10 +1,19 @@
 //! The audit log: its records, the one writer, and the tools that read it back.
 
+pub mod chain;
 mod files;
 mod link;
+pub mod read;
 mod record;
+pub mod replay;
+pub mod report;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
 mod write;
 
+pub use files::is_log;
 pub use link::Head;
 pub use record::*;
 pub use write::{AuditLog, Error, Observer};

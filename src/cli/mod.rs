@@ -1,5 +1,6 @@
 //! The command line. Results go to stdout and messages to stderr.
 
+mod audit;
 mod ca;
 mod cache;
 mod config;
@@ -46,6 +47,9 @@ enum Command {
     /// Read and clear the robots.txt store
     #[command(subcommand)]
     Cache(cache::Command),
+    /// Search, sum up and verify the audit log
+    #[command(subcommand)]
+    Audit(audit::Command),
     /// Work with the settings file
     #[command(subcommand)]
     Config(config::Command),
@@ -75,6 +79,7 @@ fn dispatch(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
     match command {
         Command::Ca(command) => ca::run(command, places),
         Command::Cache(command) => cache::run(command, places),
+        Command::Audit(command) => audit::run(command, places),
         Command::Config(command) => config::run(command, places),
     }
 }

@@ -7,12 +7,12 @@ use std::time::Duration;
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
+use crate::audit::link::{MASK, RELEASE};
 use crate::audit::{Decision, Fetch, Lifecycle, Response};
 use crate::digest::Sha256;
 use crate::policy::entry::Resource;
 use crate::target::Target;
 
-const MASK: &str = "REDACTED";
 /// A thread keeps no more than this between records.
 const KEPT_BUFFER: usize = 16 << 10;
 
@@ -87,7 +87,7 @@ pub fn fetch(body: &mut Vec<u8>, fetch: &Fetch) {
 pub fn lifecycle(event: Lifecycle, config_sha256: &Sha256) -> Vec<u8> {
     let mut body = Vec::new();
     Fields::of(event.as_str(), &mut body)
-        .put("version", env!("CARGO_PKG_VERSION"))
+        .put("version", RELEASE)
         .put("config_sha256", config_sha256);
     body
 }
@@ -95,7 +95,7 @@ pub fn lifecycle(event: Lifecycle, config_sha256: &Sha256) -> Vec<u8> {
 /// The file begins with record `first_seq` on purpose: no line was cut from its top.
 pub fn rotate(first_seq: u64) -> Vec<u8> {
     let mut body = Vec::new();
-    Fields::of("rotate", &mut body).put("first_seq", first_seq);
+    Fields::of("rotate", &mut body).put("version", RELEASE).put("first_seq", first_seq);
     body
 }
 

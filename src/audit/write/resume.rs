@@ -36,13 +36,11 @@ impl Tail {
     }
 
     fn of(bytes: &[u8]) -> Self {
-        if bytes.is_empty() {
-            return Self::default();
-        }
-        let ended = bytes.strip_suffix(b"\n");
-        let mut tail = Self { lacks_newline: ended.is_none(), ..Self::default() };
-        for line in ended.unwrap_or(bytes).rsplit(|&byte| byte == b'\n') {
-            let line = line.strip_suffix(b"\r").unwrap_or(line);
+        let lacks_newline = bytes.last().is_some_and(|&byte| byte != b'\n');
+        let mut tail = Self { lacks_newline, ..Self::default() };
+        let lines = bytes.rsplit(|&byte| byte == b'\n').map(files::without_ending);
+        for line in lines.filter(|line| !line.is_empty()) {
+            let line = line.strip_prefix(files::BOM).unwrap_or(line);
             tail.head = Head::of(line);
             if tail.head.is_some() {
                 break;
@@ -82,7 +80,7 @@ fn last_record(path: &Path) -> io::Result<Option<Head>> {
     let mut input = files::decoded(file)?;
     let (mut line, mut head) = (Vec::new(), None);
     while files::read_line(&mut input, &mut line)? > 0 {
-        head = Head::of(line.trim_ascii_end()).or(head);
+        head = Head::of(files::without_ending(&line)).or(head);
         line.clear();
     }
     Ok(head)
@@ -90,6 +88,6 @@ fn last_record(path: &Path) -> io::Result<Option<Head>> {
 
 /// A power cut can leave zeros where data was due.
 fn is_torn_first_line(bytes: &[u8]) -> bool {
-    let start = bytes.iter().take_while(|&&byte| byte != b'\n' && byte != 0);
-    !bytes.starts_with(b"\n") && start.zip(br#"{"v":1,"seq":"#).all(|(found, due)| found == due)
+    let start = bytes.trim_ascii_start().iter().take_while(|&&byte| byte != b'\n' && byte != 0);
+    start.zip(br#"{"v":1,"seq":"#).all(|(found, due)| found == due)
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigHandler, Signal, signal};
 
 /// How long a named pipe may lack a reader at start, as when both are started together.
 const READER_WAIT: Duration = Duration::from_secs(3);
@@ -22,6 +23,7 @@ pub struct Sink {
 
 impl Sink {
     pub fn open(path: &Path) -> io::Result<Self> {
+        survive_size_limit()?;
         let file = if path == Path::new("-") || path == Path::new("/dev/stdout") {
             io::stdout().as_fd().try_clone_to_owned()?.into()
         } else if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
@@ -75,6 +77,15 @@ impl Sink {
         let end = memchr::memrchr(b'\n', chunk).map_or(chunk.len(), |at| at + 1);
         (&self.file).write(&chunk[..end])
     }
+}
+
+/// Makes a write beyond RLIMIT_FSIZE fail as on a full disk, where it would end the process.
+/// A handler, unlike an ignored signal, is not passed on to the crawler that `run` starts.
+#[expect(unsafe_code, reason = "sigaction has no safe form")]
+fn survive_size_limit() -> nix::Result<()> {
+    extern "C" fn nothing(_: libc::c_int) {}
+    // SAFETY: a handler that does nothing is async-signal-safe.
+    unsafe { signal(Signal::SIGXFSZ, SigHandler::Handler(nothing)) }.map(drop)
 }
 
 fn open_stream(path: &Path) -> io::Result<File> {

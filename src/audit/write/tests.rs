@@ -1,1 +1,250 @@
+use std::collections::HashSet;
+use std::fs::{self, File, OpenOptions};
+use std::io::{Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::time::{Duration, SystemTime};
 
+use flate2::write::GzEncoder;
+use nix::sys::stat::Mode;
+
+use super::*;
+use crate::audit::testing::*;
+use crate::audit::{Reason, files};
+
+const URL: &str = "http://a.test/";
+
+#[test]
+fn each_line_holds_the_hash_of_the_one_before_across_restarts() {
+    let bench = Bench::new();
+    bench.run(2);
+    bench.run(2);
+    let (mut prev, mut ids) = (Sha256::default(), HashSet::new());
+    for ((line, record), seq) in bench.text().lines().zip(bench.records()).zip(1..) {
+        assert_eq!((&record["v"], &record["seq"]), (&1.into(), &seq.into()));
+        assert_eq!(record["prev"], prev.to_string());
+        assert_eq!(record["time"].as_str().unwrap().len(), "2026-01-01T00:00:00.000000Z".len());
+        assert_eq!(record.get("matched_agent"), Some(&serde_json::Value::Null));
+        ids.insert(record["id"].to_string());
+        prev = Sha256::of(line.as_bytes());
+    }
+    assert_eq!(ids.len(), 4);
+    assert_eq!(fs::metadata(&bench.path).unwrap().permissions().mode() & 0o007, 0);
+}
+
+#[test]
+fn a_decision_is_written_at_once_and_a_response_without_further_traffic() {
+    let bench = Bench::new();
+    let log = bench.open();
+    let id = allow(&log, URL).unwrap();
+    assert_eq!(bench.records()[0]["id"], id.to_string());
+    respond(&log, id);
+    eventually(|| bench.text().contains(r#""event":"response""#));
+}
+
+#[test]
+fn secret_query_values_are_masked_however_their_names_are_spelled() {
+    let mut bench = Bench::new();
+    bench.settings.redact_query = vec!["token".into()];
+    let log = bench.open();
+    for (query, logged) in [
+        ("a=1&token=s&b=2", "a=1&token=REDACTED&b=2"),
+        ("TOKEN=s&%74oken=s=s", "TOKEN=REDACTED&%74oken=REDACTED"),
+        ("a=1;token=s;s&b", "a=1;token=REDACTED&b"),
+        ("tokens=1&a=token=1&token&token=&&", "tokens=1&a=token=1&token&token=&&"),
+        ("", ""),
+    ] {
+        allow(&log, &format!("{URL}?{query}")).unwrap();
+        let record = bench.records().pop().unwrap();
+        assert_eq!(record["url"], format!("{URL}?{logged}"));
+        assert_eq!(record["redacted"] == true, query != logged, "{query}");
+    }
+}
+
+#[test]
+fn a_second_writer_is_told_of_the_first() {
+    let bench = Bench::new();
+    let _first = bench.open();
+    let error = AuditLog::open(&bench.path, &bench.settings).err().unwrap().to_string();
+    assert!(error.contains("audit.jsonl: another crawlgate is writing it"), "{error}");
+}
+
+#[test]
+fn a_file_that_is_no_log_is_left_alone() {
+    let bench = Bench::new();
+    fs::write(&bench.path, "my notes").unwrap();
+    assert!(AuditLog::open(&bench.path, &bench.settings).is_err());
+    assert_eq!(bench.text(), "my notes");
+}
+
+#[test]
+fn a_crash_at_any_byte_loses_nothing_and_the_chain_goes_on() {
+    let whole = Bench::new();
+    whole.run(2);
+    let text = whole.text();
+    let second = text.find('\n').unwrap() + 1;
+    let edges = [1, second - 1, second, second + 1, text.len() - 2, text.len() - 1];
+    for cut in (7..text.len()).step_by(41).chain(edges) {
+        let bench = Bench::new();
+        fs::write(&bench.path, &text[..cut]).unwrap();
+        assert!(cut < second - 1 || bench.verify().is_ok(), "cut at {cut}");
+        bench.run(1);
+        assert!(bench.text().starts_with(&text[..cut]));
+        assert_eq!(bench.verify().err(), None, "cut at {cut}");
+    }
+}
+
+#[test]
+fn a_crash_while_mending_a_torn_line_is_mended_too() {
+    let bench = Bench::new();
+    bench.run(1);
+    fs::write(&bench.path, bench.text() + "{\"v\":1,\"se\n{\"v\0\0\0").unwrap();
+    bench.run(1);
+    assert_eq!(bench.verify().unwrap().records, 3);
+}
+
+#[test]
+fn rotation_under_load_loses_and_reorders_nothing() {
+    let mut bench = Bench::new();
+    bench.settings.rotate_size = 4096;
+    let log = bench.open();
+    let sent = AtomicU64::new(0);
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| {
+                eventually(|| {
+                    respond(&log, allow(&log, URL).unwrap());
+                    sent.fetch_add(1, Ordering::Relaxed);
+                    files::rotated(&bench.path).unwrap().len() >= 4
+                });
+            });
+        }
+    });
+    log.close();
+    let rotations = files::rotated(&bench.path).unwrap().len() as u64;
+    assert_eq!(bench.verify().unwrap().records, 2 * sent.into_inner() + rotations);
+    assert!(verify_files(&[&bench.path]).is_ok(), "a file verifies alone");
+}
+
+#[test]
+fn retention_deletes_only_old_files_that_the_gate_rotated() {
+    let mut bench = Bench::new();
+    bench.settings.keep = Some(Duration::from_secs(3600));
+    let old = SystemTime::now() - Duration::from_secs(7200);
+    let files = [
+        ("audit.jsonl.20200101T000000Z-000000000009", old),
+        ("audit.jsonl.20200102T000000Z-000000000019", SystemTime::now()),
+        ("audit.jsonl.20200103T000000Z-000000000029", old),
+        ("audit.jsonl.1", old),
+        ("audit.jsonl.bak", old),
+    ];
+    for (name, time) in files {
+        File::create(bench.beside(name)).unwrap().set_modified(time).unwrap();
+    }
+    let log = bench.open();
+    eventually(|| !bench.beside(files[0].0).exists());
+    log.close();
+    assert!(files[1..].iter().all(|(name, _)| bench.beside(name).exists()));
+}
+
+#[test]
+fn logrotate_by_rename_is_followed_with_or_without_a_reload() {
+    let bench = Bench::new();
+    let log = bench.open();
+    allow(&log, URL).unwrap();
+    fs::rename(&bench.path, bench.beside("audit.jsonl.2")).unwrap();
+    log.reconfigure(&bench.settings).unwrap();
+    assert_eq!(bench.records()[0]["event"], "rotate");
+    fs::rename(&bench.path, bench.beside("audit.jsonl.1")).unwrap();
+    allow(&log, URL).unwrap();
+    eventually(|| bench.path.exists());
+    log.close();
+    assert_eq!(bench.verify().unwrap().records, 4);
+}
+
+#[test]
+fn logrotate_by_copytruncate_keeps_the_chain() {
+    let bench = Bench::new();
+    let log = bench.open();
+    allow(&log, URL).unwrap();
+    fs::copy(&bench.path, bench.beside("audit.jsonl-20260101")).unwrap();
+    File::create(&bench.path).unwrap();
+    allow(&log, URL).unwrap();
+    allow(&log, URL).unwrap();
+    log.close();
+    assert_eq!(bench.verify().unwrap().records, 4);
+    assert_eq!(verify_files(&[&bench.path]).unwrap().records, 3);
+}
+
+#[test]
+fn the_chain_goes_on_from_a_file_that_was_rotated_after_a_crash() {
+    for name in ["audit.jsonl.1", "audit.jsonl.1.gz"] {
+        let bench = Bench::new();
+        bench.run(1);
+        let stale = fs::read(bench.beside(".audit.jsonl.head")).unwrap();
+        bench.run(1);
+        fs::write(bench.beside(".audit.jsonl.head"), stale).unwrap();
+        let file = File::create(bench.beside(name)).unwrap();
+        let mut file: Box<dyn Write> = match name.ends_with(".gz") {
+            true => Box::new(GzEncoder::new(file, flate2::Compression::fast())),
+            false => Box::new(file),
+        };
+        write!(file, "{}{{\"v\":1,", bench.text()).unwrap();
+        drop(file);
+        File::create(&bench.path).unwrap();
+        bench.run(1);
+        assert_eq!(bench.verify().unwrap().records, 4, "{name}");
+    }
+}
+
+#[test]
+fn the_chain_goes_on_from_a_file_that_was_archived() {
+    let bench = Bench::new();
+    bench.run(2);
+    fs::rename(&bench.path, bench.beside("archive")).unwrap();
+    bench.run(1);
+    assert_eq!(verify_files(&[&bench.path, &bench.beside("archive")]).unwrap().records, 4);
+}
+
+#[test]
+fn a_device_that_takes_nothing_fails_decisions_by_its_path() {
+    let log = AuditLog::open(Path::new("/dev/full"), &Bench::new().settings).unwrap();
+    assert!(allow(&log, URL).unwrap_err().to_string().contains("/dev/full: No space left"));
+    assert!(!log.is_healthy());
+}
+
+#[test]
+fn a_stalled_pipe_fails_decisions_and_then_recovers_with_whole_lines() {
+    // A short line fits whole or not at all, and a long one is cut in the middle.
+    for (url, is_cut) in [(URL.into(), false), (format!("{URL}{}", "x".repeat(19_000)), true)] {
+        let bench = Bench::new();
+        nix::unistd::mkfifo(&bench.path, Mode::S_IRWXU).unwrap();
+        let mut options = OpenOptions::new();
+        let mut pipe =
+            options.read(true).custom_flags(nix::libc::O_NONBLOCK).open(&bench.path).unwrap();
+        let log = bench.open();
+        let mut sent = 0;
+        let refused = loop {
+            let id = log.next_id();
+            match decide(&log, id, &url, Verdict::Allow, Reason::RobotsMissing) {
+                Ok(()) => sent += 1,
+                Err(_) => break id,
+            }
+        };
+        assert!(allow(&log, &url).is_err() && !log.is_healthy());
+
+        let mut text = String::new();
+        eventually(|| pipe.read_to_string(&mut text).is_err() && log.is_healthy());
+        decide(&log, refused, URL, Verdict::Deny, Reason::AuditUnavailable).unwrap();
+        allow(&log, URL).unwrap();
+        drop(log);
+        pipe.read_to_string(&mut text).unwrap();
+
+        assert_eq!(text.matches(r#""event":"decision""#).count(), sent + 2);
+        assert_eq!(text.contains("not sent"), is_cut);
+        let records = text.lines().map(|line| line.parse::<serde_json::Value>().unwrap());
+        let unrecorded: u64 = records.filter_map(|record| record["unrecorded"].as_u64()).sum();
+        assert_eq!(unrecorded, 2 - u64::from(is_cut));
+        fs::write(bench.beside("read"), text.repeat(2)).unwrap();
+        assert_eq!(verify_files(&[&bench.beside("read")]).unwrap().restarts, 1);
+    }
+}

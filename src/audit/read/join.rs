@@ -1,0 +1,186 @@
+//! Pairs decisions with their responses, in bounded memory.
+//!
+//! Exchanges come out in the order of their decisions. One that holds up too many others is
+//! parked, and comes out when its response does. When too many are parked, the oldest comes out
+//! without a response.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use jiff::Timestamp;
+
+use super::{Decision, Entry, Event, Filter, Response};
+use crate::audit::Reason;
+use crate::policy::usage::{self, Signal};
+
+/// The memory for exchanges in line, and as much again for parked ones.
+const BUDGET: usize = 24 << 20;
+
+/// A request from its decision to its end.
+pub struct Exchange {
+    pub time: Timestamp,
+    pub decision: Box<Decision>,
+    /// The decision as it was logged.
+    pub line: Vec<u8>,
+    pub response: Option<Response>,
+}
+
+#[derive(Default)]
+pub struct Join {
+    in_line: Shelf,
+    parked: Shelf,
+    /// The tickets of forwarded requests that have no response yet, by id.
+    awaited: HashMap<String, u64>,
+    tickets: u64,
+    ready: VecDeque<Exchange>,
+    /// How many were given up on for lack of room.
+    pub abandoned: u64,
+}
+
+#[derive(Default)]
+struct Shelf {
+    by_ticket: BTreeMap<u64, Exchange>,
+    weight: usize,
+}
+
+impl Join {
+    /// Call [`Self::pop`] until it has no more before adding the next entry.
+    pub fn add(&mut self, Entry { record, line, .. }: Entry, filter: &Filter) {
+        match record.event {
+            Event::Decision(decision) if filter.admits(record.time, &decision) => {
+                self.decision(record.time, decision, line);
+            }
+            Event::Response(response) => self.response(response),
+            Event::Start => self.finish(),
+            _ => {}
+        }
+    }
+
+    /// Lets every finished exchange out, without waiting for earlier ones.
+    pub fn overtake(&mut self) {
+        while self.advance() {}
+    }
+
+    /// No response will come for the decisions so far: the log has ended, or their gate has.
+    pub fn finish(&mut self) {
+        self.awaited.clear();
+        for shelf in [&mut self.parked, &mut self.in_line] {
+            self.ready.extend(std::mem::take(shelf).by_ticket.into_values());
+        }
+    }
+
+    pub fn pop(&mut self) -> Option<Exchange> {
+        while self.ready.is_empty() {
+            let (_, first) = self.in_line.by_ticket.first_key_value()?;
+            if first.is_awaited() && self.in_line.weight <= BUDGET {
+                return None;
+            }
+            self.advance();
+        }
+        self.ready.pop_front()
+    }
+
+    fn decision(&mut self, time: Timestamp, decision: Box<Decision>, line: Vec<u8>) {
+        self.tickets += 1;
+        if decision.is_forwarded() {
+            self.awaited.insert(decision.id.clone(), self.tickets);
+        }
+        self.in_line.put(self.tickets, Exchange { time, decision, line, response: None });
+    }
+
+    fn response(&mut self, response: Response) {
+        let Some(ticket) = self.awaited.remove(&response.id) else { return };
+        let response = Some(response);
+        if let Some(exchange) = self.in_line.take(ticket) {
+            self.in_line.put(ticket, Exchange { response, ..exchange });
+        } else if let Some(exchange) = self.parked.take(ticket) {
+            self.ready.push_back(Exchange { response, ..exchange });
+        }
+    }
+
+    /// Takes the first exchange out of the line, if there is one.
+    fn advance(&mut self) -> bool {
+        let Some((ticket, exchange)) = self.in_line.take_first() else { return false };
+        match exchange.is_awaited() {
+            true => self.parked.put(ticket, exchange),
+            false => self.ready.push_back(exchange),
+        }
+        while self.parked.weight > BUDGET
+            && let Some((_, oldest)) = self.parked.take_first()
+        {
+            self.awaited.remove(&oldest.decision.id);
+            self.abandoned += 1;
+            self.ready.push_back(oldest);
+        }
+        true
+    }
+}
+
+impl Exchange {
+    /// How a forwarded request ended, in a word: the site's status if it gave one.
+    pub fn outcome(&self) -> Cow<'_, str> {
+        match &self.response {
+            Some(Response { status: Some(status), .. }) => status.to_string().into(),
+            Some(Response { fault: Some(fault), .. }) => fault.into(),
+            Some(Response { error: Some(_), .. }) => "failed".into(),
+            Some(_) => "closed".into(),
+            None if self.decision.is_forwarded() => "unknown".into(),
+            None => "".into(),
+        }
+    }
+
+    /// The signal, rule or remark that best explains the outcome.
+    pub fn ground(&self) -> &str {
+        let Decision { reason, purposes, signals, rule, detail, .. } = &*self.decision;
+        let reserved = self.response.as_ref().filter(|response| response.reserved);
+        let signals = match reason {
+            Reason::UsageReserved => signals,
+            Reason::RobotsDisallowed => &[][..],
+            _ => reserved.map_or(&[][..], |response| &response.signals),
+        };
+        let signal = usage::reserving(signals, purposes).map(|signal| &signal.signal);
+        let (rule, detail) = (rule.as_ref(), detail.as_ref());
+        let ground = match reason {
+            Reason::RobotsAllowed | Reason::RobotsDisallowed => rule.or(detail),
+            _ => detail,
+        };
+        signal.or(ground).map_or("", String::as_str)
+    }
+
+    /// Those known before the request, then those in the response.
+    pub fn signals(&self) -> impl Iterator<Item = &Signal> {
+        self.decision
+            .signals
+            .iter()
+            .chain(self.response.iter().flat_map(|response| &response.signals))
+    }
+
+    fn is_awaited(&self) -> bool {
+        self.response.is_none() && self.decision.is_forwarded()
+    }
+
+    /// Roughly its bytes in memory.
+    fn weight(&self) -> usize {
+        let signal = |signal: &Signal| 128 + signal.signal.len();
+        let response = self.response.as_ref().map_or(0, |response| {
+            response.error.as_ref().map_or(0, String::len)
+                + response.signals.iter().map(signal).sum::<usize>()
+        });
+        1024 + 2 * self.line.len() + 64 * self.decision.agents.len() + response
+    }
+}
+
+impl Shelf {
+    fn put(&mut self, ticket: u64, exchange: Exchange) {
+        self.weight += exchange.weight();
+        self.by_ticket.insert(ticket, exchange);
+    }
+
+    fn take(&mut self, ticket: u64) -> Option<Exchange> {
+        self.by_ticket.remove(&ticket).inspect(|exchange| self.weight -= exchange.weight())
+    }
+
+    fn take_first(&mut self) -> Option<(u64, Exchange)> {
+        self.by_ticket.pop_first().inspect(|(_, exchange)| self.weight -= exchange.weight())
+    }
+}

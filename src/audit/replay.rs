@@ -1,0 +1,244 @@
+//! Derives logged verdicts again, from the stored files and the logged agents.
+
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use jiff::Timestamp;
+use quick_cache::Weighter;
+use quick_cache::unsync::Cache;
+use serde::Serialize;
+use serde_json::json;
+
+use super::link::{MASK, RELEASE};
+use super::read::{Decision, Event, Record, Response};
+use super::{Reason, Verdict};
+use crate::digest::Sha256;
+use crate::policy::entry::Resource;
+use crate::policy::usage::{self, Purpose, Tdmrep};
+use crate::robots::Robots;
+use crate::store;
+
+/// The memory for parsed files.
+const PARSED_BYTES: u64 = 96 << 20;
+/// How many requests in flight have their purposes remembered.
+const IN_FLIGHT: usize = 100_000;
+
+pub struct Replay {
+    state_dir: PathBuf,
+    /// Opened for the first file that is cited: a log that cites none needs no store.
+    store: Option<store::Reader>,
+    /// A file cited before this time may have been pruned by `audit.keep`.
+    kept_since: Option<Timestamp>,
+    parsed: Cache<(Resource, Sha256), Rc<Parsed>, ByHeapSize>,
+    purposes: Cache<String, Vec<Purpose>>,
+    /// The release that wrote the current records, if it is not this one.
+    other_version: Option<String>,
+}
+
+/// What replaying one record showed.
+pub enum Finding {
+    Agrees,
+    /// No stored file had a say.
+    NoFile,
+    Redacted,
+    Pruned,
+    Differs(String),
+    /// A corrected matcher is no forgery.
+    DiffersFromVersion(String, String),
+}
+
+enum Parsed {
+    Robots(Robots),
+    Tdmrep(Tdmrep),
+    Missing,
+}
+
+#[derive(Clone)]
+struct ByHeapSize;
+
+impl Replay {
+    pub fn new(state_dir: PathBuf, kept_since: Option<Timestamp>) -> Self {
+        Self {
+            state_dir,
+            store: None,
+            kept_since,
+            parsed: Cache::with_weighter(PARSED_BYTES, ByHeapSize),
+            purposes: Cache::new(IN_FLIGHT),
+            other_version: None,
+        }
+    }
+
+    /// Every decision has a finding. A response has one only if it differs.
+    pub fn check(&mut self, record: &Record) -> Result<Option<Finding>, store::Error> {
+        if let Some(version) = &record.version {
+            self.other_version = (version != RELEASE).then(|| version.clone());
+        }
+        Ok(match &record.event {
+            Event::Decision(decision) => Some(self.check_decision(record.time, decision)?),
+            Event::Response(response) => self.check_response(response),
+            _ => None,
+        })
+    }
+
+    fn check_decision(
+        &mut self,
+        time: Timestamp,
+        logged: &Decision,
+    ) -> Result<Finding, store::Error> {
+        if logged.is_forwarded()
+            && !logged.purposes.is_empty()
+            && logged.reason != Reason::SiteExempt
+        {
+            self.purposes.insert(logged.id.clone(), logged.purposes.clone());
+        }
+        if let Err(contradiction) = check_coherence(logged) {
+            return Ok(self.differs(contradiction));
+        }
+        let cited =
+            [(Resource::Robots, logged.robots_sha256), (Resource::Tdmrep, logged.tdmrep_sha256)];
+        if cited.iter().all(|(_, sha256)| sha256.is_none()) {
+            return Ok(Finding::NoFile);
+        }
+        let path = logged.origin_and_path().map_or("", |(_, path)| path);
+        if logged.redacted && path.contains(MASK) {
+            return Ok(Finding::Redacted);
+        }
+        let mut files = Vec::new();
+        for (resource, sha256) in cited {
+            let Some(sha256) = sha256 else { continue };
+            let file = self.file(resource, sha256)?;
+            match *file {
+                Parsed::Missing if self.kept_since.is_some_and(|since| time < since) => {
+                    return Ok(Finding::Pruned);
+                }
+                Parsed::Missing => {
+                    return Ok(Finding::Differs(format!("the store has no file {sha256}")));
+                }
+                _ => files.push(file),
+            }
+        }
+        Ok(match derive(logged, path, &files) {
+            Ok(()) => Finding::Agrees,
+            Err(difference) => {
+                self.differs(format!("{}: {difference}", logged.url.as_deref().unwrap_or("no URL")))
+            }
+        })
+    }
+
+    /// Headers are not stored, so only the step from their signals to the outcome is checked.
+    fn check_response(&mut self, logged: &Response) -> Option<Finding> {
+        let (_, purposes) = self.purposes.remove(&logged.id)?;
+        let reserved = usage::reserving(&logged.signals, &purposes).is_some();
+        same("reserved", logged.reserved, reserved).err().map(|difference| self.differs(difference))
+    }
+
+    fn differs(&self, difference: String) -> Finding {
+        match &self.other_version {
+            Some(version) => Finding::DiffersFromVersion(difference, version.clone()),
+            None => Finding::Differs(difference),
+        }
+    }
+
+    fn file(&mut self, resource: Resource, sha256: Sha256) -> Result<Rc<Parsed>, store::Error> {
+        if let Some(file) = self.parsed.get(&(resource, sha256)) {
+            return Ok(Rc::clone(file));
+        }
+        let store = match &mut self.store {
+            Some(store) => store,
+            None => self.store.insert(store::Reader::open(&self.state_dir)?),
+        };
+        let bytes = store.file(&sha256)?;
+        let file = Rc::new(match (bytes, resource) {
+            (Some(bytes), Resource::Robots) => Parsed::Robots(Robots::parse(&bytes)),
+            (Some(bytes), Resource::Tdmrep) => Parsed::Tdmrep(Tdmrep::parse(&bytes)),
+            (None, _) => Parsed::Missing,
+        });
+        self.parsed.insert((resource, sha256), Rc::clone(&file));
+        Ok(file)
+    }
+}
+
+impl<K> Weighter<K, Rc<Parsed>> for ByHeapSize {
+    fn weight(&self, _: &K, file: &Rc<Parsed>) -> u64 {
+        let heap = match &**file {
+            Parsed::Robots(robots) => robots.heap_size(),
+            Parsed::Tdmrep(tdmrep) => tdmrep.heap_size(),
+            Parsed::Missing => 0,
+        };
+        (512 + heap) as u64
+    }
+}
+
+/// What must hold between a decision's own fields.
+fn check_coherence(logged: &Decision) -> Result<(), String> {
+    use Reason::*;
+    let reason = logged.reason.as_str();
+    let verdict = match logged.reason {
+        RobotsAllowed | RobotsMissing | RobotsTxt | SiteExempt | Tunnel => Verdict::Allow,
+        RobotsUnreachable => logged.verdict,
+        _ => Verdict::Deny,
+    };
+    same("verdict", logged.verdict.as_str(), verdict.as_str())?;
+    let is_reserved = usage::reserving(&logged.signals, &logged.purposes).is_some();
+    match logged.reason {
+        RobotsAllowed | RobotsDisallowed if logged.robots_sha256.is_none() => {
+            Err(format!("the reason is {reason}, but no robots.txt is cited"))
+        }
+        RobotsMissing if logged.robots_sha256.is_some() => {
+            Err(format!("the reason is {reason}, but a robots.txt is cited"))
+        }
+        RobotsAllowed | RobotsMissing | Tunnel if is_reserved => {
+            Err(format!("the reason is {reason}, but a signal reserves one of the purposes"))
+        }
+        UsageReserved if !is_reserved => {
+            Err(format!("the reason is {reason}, but no signal reserves any of the purposes"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn derive(logged: &Decision, path: &str, files: &[Rc<Parsed>]) -> Result<(), String> {
+    let (mut robots, mut tdmrep) = (None, None);
+    for file in files {
+        match &**file {
+            Parsed::Robots(file) => robots = Some(file),
+            Parsed::Tdmrep(file) => tdmrep = Some(file),
+            Parsed::Missing => {}
+        }
+    }
+    if let Some(robots) = robots {
+        let verdict = robots.check(&logged.agents, path);
+        let rule = verdict.rule().map(|rule| rule.to_string());
+        let reason = logged.reason.as_str();
+        match (logged.reason, verdict.is_allowed()) {
+            (Reason::RobotsDisallowed, true) => {
+                return Err(format!("the reason is {reason}, but robots.txt allows it"));
+            }
+            (Reason::RobotsAllowed | Reason::Tunnel | Reason::UsageReserved, false) => {
+                let rule = rule.unwrap_or_default();
+                return Err(format!(
+                    "the reason is {reason}, but robots.txt disallows it ({rule})"
+                ));
+            }
+            _ => {}
+        }
+        same("rule", &logged.rule, &rule)?;
+        same("rule_line", &logged.rule_line, &verdict.rule().map(|rule| rule.line()))?;
+        same("matched_agent", logged.agent(), verdict.matched_agent().unwrap_or("*"))?;
+    }
+    // A request that ended early may not have looked for signals.
+    let got_to_signals =
+        matches!(logged.reason, Reason::RobotsAllowed | Reason::RobotsMissing | Reason::Tunnel);
+    if !got_to_signals && logged.signals.is_empty() {
+        return Ok(());
+    }
+    let signals = usage::before_request(robots, tdmrep, &logged.agents, path);
+    same("signals", &logged.signals, &signals)
+}
+
+fn same<T: PartialEq + Serialize>(field: &str, logged: T, derived: T) -> Result<(), String> {
+    match logged == derived {
+        true => Ok(()),
+        false => Err(format!("{field} is {}, but replay gives {}", json!(logged), json!(derived))),
+    }
+}

@@ -1,0 +1,254 @@
+//! Sums a log up, in bounded memory.
+
+mod gaps;
+mod tally;
+mod timeline;
+
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use self::gaps::Gaps;
+use self::tally::Cell;
+pub use self::tally::Tally;
+pub use self::timeline::{Step, Timeline};
+use super::Reason;
+use super::read::{Decision, Exchange};
+use crate::policy::usage::{self, Purpose, Signal};
+
+/// How many of the last requests are kept to show.
+const LATEST: usize = 100;
+/// Bounds their memory. No record within the default limits on URLs and headers is this long.
+const LONGEST_KEPT: usize = 128 << 10;
+
+pub struct Report {
+    /// The first and last decision.
+    pub period: Option<(Timestamp, Timestamp)>,
+    pub totals: Counts,
+    /// By name and declared purposes.
+    pub clients: Tally<Counts, 2>,
+    pub hosts: Tally<Counts, 1>,
+    pub agents: Tally<Counts, 1>,
+    pub user_agents: Tally<Counts, 1>,
+    pub reasons: Tally<Counts, 1>,
+    pub statuses: Tally<Counts, 1>,
+    /// By host, rule and line.
+    pub rules: Tally<Counts, 3>,
+    /// By origin and SHA-256.
+    pub files: Tally<Counts, 2>,
+    /// By host, signal, source and the purposes reserved. A request counts as refused, withheld
+    /// or to be refused only under the signals that reserve one of its own purposes.
+    pub signals: Tally<Counts, 4>,
+    /// By host, reason and the operator's own words.
+    pub exemptions: Tally<Counts, 3>,
+    /// By host, reason, and the rule or signal.
+    pub would_refuse: Tally<Counts, 3>,
+    pub gaps: Gaps,
+    pub timeline: Timeline,
+    pub latest: VecDeque<Exchange>,
+    /// Requests that skipped pacing, and those judged without the fleet.
+    pub unpaced: u64,
+    pub fleet_outage: u64,
+    /// Records that the gate could not write.
+    pub unrecorded: u64,
+    visited: HostSet,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Counts {
+    pub requests: u64,
+    pub forwarded: u64,
+    pub refused: u64,
+    /// Forwarded only because of report mode.
+    pub would_refuse: u64,
+    /// Forwarded, but the body was kept from the crawler.
+    pub withheld: u64,
+    pub bytes: u64,
+    /// Refused on the site's own word, not for the gate's or the operator's reasons.
+    #[serde(skip)]
+    refused_by_site: u64,
+}
+
+/// A set of hosts that may hold some that were never put in, but loses none.
+struct HostSet {
+    bits: Vec<u8>,
+    hasher: RandomState,
+}
+
+impl Default for Report {
+    fn default() -> Self {
+        Self {
+            period: None,
+            totals: Counts::default(),
+            clients: Tally::with_megabytes(1),
+            hosts: Tally::with_megabytes(20),
+            agents: Tally::with_megabytes(1),
+            user_agents: Tally::with_megabytes(1),
+            reasons: Tally::with_megabytes(1),
+            statuses: Tally::with_megabytes(1),
+            rules: Tally::with_megabytes(8),
+            files: Tally::with_megabytes(4),
+            signals: Tally::with_megabytes(4),
+            exemptions: Tally::with_megabytes(4),
+            would_refuse: Tally::with_megabytes(4),
+            gaps: Gaps::default(),
+            timeline: Timeline::default(),
+            latest: VecDeque::new(),
+            unpaced: 0,
+            fleet_outage: 0,
+            unrecorded: 0,
+            visited: HostSet { bits: vec![0; 8 << 20], hasher: RandomState::new() },
+        }
+    }
+}
+
+impl Report {
+    /// Takes decisions in the order of the log, which exchanges do not always keep.
+    pub fn add_decision(&mut self, time: Timestamp, decision: &Decision) {
+        let (first, last) = self.period.unwrap_or((time, time));
+        self.period = Some((first.min(time), last.max(time)));
+        self.gaps.add(time, decision);
+        self.unpaced += u64::from(decision.unpaced);
+        self.fleet_outage += u64::from(decision.fleet_outage);
+    }
+
+    pub fn add_exchange(&mut self, exchange: Exchange) {
+        let counts = Counts::of(&exchange);
+        self.totals.add(counts);
+        let step = self.timeline.at(exchange.time);
+        step.allowed += counts.forwarded - counts.would_refuse;
+        step.would_refuse += counts.would_refuse;
+        step.refused += counts.refused;
+
+        let decision = &exchange.decision;
+        self.clients.at([or_blank(&decision.client), &listed(&decision.purposes)]).add(counts);
+        self.agents.at([decision.agent()]).add(counts);
+        self.user_agents.at([or_blank(&decision.user_agent)]).add(counts);
+        self.reasons.at([decision.reason.as_str()]).add(counts);
+        if decision.is_forwarded() {
+            self.statuses.at([&exchange.outcome()]).add(counts);
+        }
+        self.add_to_host(&exchange, counts);
+
+        if exchange.line.len() <= LONGEST_KEPT {
+            self.latest.push_back(exchange);
+        }
+        if self.latest.len() > LATEST {
+            self.latest.pop_front();
+        }
+    }
+
+    /// Hosts whose own rules refused requests, and to which none was sent.
+    pub fn closed_hosts(&self) -> impl Iterator<Item = ([&str; 1], &Counts)> {
+        // A row that was dropped and made again has forgotten its forwarded requests.
+        let may_be_visited = |host| self.hosts.is_partial && self.visited.may_hold(host);
+        self.hosts.rows().filter(move |([host], counts)| {
+            counts.refused_by_site > 0 && counts.forwarded == 0 && !may_be_visited(*host)
+        })
+    }
+
+    fn add_to_host(&mut self, exchange: &Exchange, counts: Counts) {
+        let decision = &exchange.decision;
+        let (Some(host), Some((origin, _))) = (decision.host(), decision.origin_and_path()) else {
+            return;
+        };
+        let reason = decision.reason.as_str();
+        self.hosts.at([host]).add(counts);
+        if decision.is_forwarded() {
+            self.visited.insert(host);
+        }
+        if let Some(rule) = &decision.rule {
+            let line = decision.rule_line.unwrap_or_default().to_string();
+            self.rules.at([host, rule, &line]).add(counts);
+        }
+        if let Some(sha256) = decision.robots_sha256 {
+            self.files.at([origin, &sha256.to_string()]).add(counts);
+        }
+        if matches!(decision.reason, Reason::SiteExempt | Reason::Tunnel) {
+            self.exemptions.at([host, reason, or_blank(&decision.detail)]).add(counts);
+        }
+        if counts.would_refuse > 0 {
+            let reason = if decision.enforced { Reason::UsageReserved.as_str() } else { reason };
+            self.would_refuse.at([host, reason, exchange.ground()]).add(counts);
+        }
+        for signal in exchange.signals() {
+            self.add_signal(host, signal, decision, counts);
+        }
+    }
+
+    fn add_signal(&mut self, host: &str, signal: &Signal, decision: &Decision, mut counts: Counts) {
+        let reserves = usage::reserving(std::slice::from_ref(signal), &decision.purposes).is_some();
+        if !reserves {
+            counts = Counts { would_refuse: 0, withheld: 0, ..counts };
+        }
+        if decision.reason != Reason::UsageReserved || !reserves {
+            counts.refused = 0;
+        }
+        let key = [host, &signal.signal, &signal.source.to_string(), &listed(&signal.reserves)];
+        self.signals.at(key).add(counts);
+    }
+}
+
+impl Counts {
+    fn of(Exchange { decision, response, .. }: &Exchange) -> Self {
+        use Reason::{RobotsDisallowed, RobotsUnreachable, UsageReserved};
+        let on_sites_word =
+            matches!(decision.reason, RobotsDisallowed | RobotsUnreachable | UsageReserved);
+        let (bytes, reserved, withheld) = response.as_ref().map_or((0, false, false), |response| {
+            (response.bytes, response.reserved, response.withheld)
+        });
+        let is_let_through = !decision.enforced || (reserved && !withheld);
+        Self {
+            requests: 1,
+            forwarded: decision.is_forwarded().into(),
+            refused: decision.is_refused().into(),
+            would_refuse: (decision.is_forwarded() && is_let_through).into(),
+            withheld: withheld.into(),
+            bytes,
+            refused_by_site: (decision.is_refused() && on_sites_word).into(),
+        }
+    }
+
+    fn add(&mut self, other: Self) {
+        self.requests += other.requests;
+        self.forwarded += other.forwarded;
+        self.refused += other.refused;
+        self.would_refuse += other.would_refuse;
+        self.withheld += other.withheld;
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.refused_by_site += other.refused_by_site;
+    }
+}
+
+impl Cell for Counts {
+    fn rank(&self) -> u64 {
+        self.requests
+    }
+}
+
+impl HostSet {
+    fn insert(&mut self, host: &str) {
+        let (byte, bit) = self.position(host);
+        self.bits[byte] |= bit;
+    }
+
+    fn may_hold(&self, host: &str) -> bool {
+        let (byte, bit) = self.position(host);
+        self.bits[byte] & bit != 0
+    }
+
+    fn position(&self, host: &str) -> (usize, u8) {
+        let hash = self.hasher.hash_one(host) as usize;
+        (hash / 8 % self.bits.len(), 1 << (hash % 8))
+    }
+}
+
+fn listed(purposes: &[Purpose]) -> String {
+    purposes.iter().map(Purpose::to_string).collect::<Vec<_>>().join(", ")
+}
+
+fn or_blank(text: &Option<String>) -> &str {
+    text.as_deref().unwrap_or_default()
+}

@@ -1,0 +1,76 @@
+//! Sums by key, in bounded memory.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use crate::text::clipped;
+
+/// Longer parts of a key are cut. No host name is.
+const MAX_PART: usize = 300;
+/// What a row costs beside its key's text.
+const ROW_BYTES: usize = 192;
+/// Joins the parts of a key. `clipped` spells it out wherever a part contains it.
+const JOINT: char = '\n';
+
+/// What a table holds for one key.
+pub trait Cell: Default {
+    /// Rows of higher rank are shown first, and dropped last.
+    fn rank(&self) -> u64;
+}
+
+/// A table whose keys have `N` parts. When it is full it drops its lower half, so that a row's
+/// figures may then be too low, and [`Self::is_partial`] says so.
+pub struct Tally<C, const N: usize> {
+    rows: HashMap<Box<str>, C>,
+    bytes: usize,
+    budget: usize,
+    pub is_partial: bool,
+    key: String,
+}
+
+impl<C: Cell, const N: usize> Tally<C, N> {
+    pub fn with_megabytes(megabytes: usize) -> Self {
+        let budget = megabytes << 20;
+        Self { rows: HashMap::new(), bytes: 0, budget, is_partial: false, key: String::new() }
+    }
+
+    pub fn at(&mut self, parts: [&str; N]) -> &mut C {
+        self.key.clear();
+        for part in parts {
+            self.key.push_str(&clipped(part, MAX_PART));
+            self.key.push(JOINT);
+        }
+        if !self.rows.contains_key(&*self.key) {
+            if self.bytes > self.budget {
+                self.drop_lower_half();
+            }
+            self.bytes += ROW_BYTES + self.key.len();
+            self.rows.insert(self.key.as_str().into(), C::default());
+        }
+        self.rows.get_mut(&*self.key).expect("the row was just made")
+    }
+
+    /// By rank, then by key.
+    pub fn rows(&self) -> impl Iterator<Item = ([&str; N], &C)> {
+        let mut rows: Vec<_> = self.rows.iter().collect();
+        rows.sort_unstable_by_key(|&(key, cell)| (Reverse(cell.rank()), key));
+        rows.into_iter().map(|(key, cell)| {
+            let mut parts = key.split(JOINT);
+            (std::array::from_fn(|_| parts.next().unwrap_or_default()), cell)
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    fn drop_lower_half(&mut self) {
+        let mut rows: Vec<_> = self.rows.drain().collect();
+        let half = rows.len() / 2;
+        rows.select_nth_unstable_by_key(half, |(_, cell)| Reverse(cell.rank()));
+        rows.truncate(half);
+        self.bytes = rows.iter().map(|(key, _)| ROW_BYTES + key.len()).sum();
+        self.rows.extend(rows);
+        self.is_partial = true;
+    }
+}

@@ -1,0 +1,75 @@
+//! Requests over time, in steps that widen as the log grows longer.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+const MAX_STEPS: i64 = 120;
+/// Seconds. Each divides the next, so that steps merge exactly; beyond the last they double.
+const WIDTHS: [i64; 12] = [1, 5, 10, 30, 60, 300, 600, 1800, 3600, 10_800, 21_600, 86_400];
+
+pub struct Timeline {
+    pub seconds: i64,
+    /// By the number of the step since 1970.
+    steps: BTreeMap<i64, Step>,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Step {
+    pub start: Timestamp,
+    /// Requests that were sent on and not denied.
+    pub allowed: u64,
+    /// Those that were denied, and sent on in report mode.
+    pub would_refuse: u64,
+    pub refused: u64,
+}
+
+impl Default for Timeline {
+    fn default() -> Self {
+        Self { seconds: WIDTHS[0], steps: BTreeMap::new() }
+    }
+}
+
+impl Timeline {
+    pub fn at(&mut self, time: Timestamp) -> &mut Step {
+        loop {
+            let number = time.as_second().div_euclid(self.seconds);
+            let (first, last) = self.ends().unwrap_or((number, number));
+            if last.max(number) - first.min(number) < MAX_STEPS {
+                return self.steps.entry(number).or_default();
+            }
+            self.widen();
+        }
+    }
+
+    /// Every step from the first to the last.
+    pub fn steps(&self) -> impl Iterator<Item = Step> {
+        self.ends().into_iter().flat_map(|(first, last)| first..=last).map(|number| {
+            let start = Timestamp::from_second(number * self.seconds).unwrap_or(Timestamp::MIN);
+            Step { start, ..self.steps.get(&number).copied().unwrap_or_default() }
+        })
+    }
+
+    fn ends(&self) -> Option<(i64, i64)> {
+        Some((*self.steps.first_key_value()?.0, *self.steps.last_key_value()?.0))
+    }
+
+    fn widen(&mut self) {
+        let wider = WIDTHS.into_iter().find(|&width| width > self.seconds);
+        let wider = wider.unwrap_or(2 * self.seconds);
+        for (number, step) in std::mem::take(&mut self.steps) {
+            let merged = self.steps.entry(number.div_euclid(wider / self.seconds)).or_default();
+            merged.allowed += step.allowed;
+            merged.would_refuse += step.would_refuse;
+            merged.refused += step.refused;
+        }
+        self.seconds = wider;
+    }
+}
+
+impl Step {
+    pub fn total(&self) -> u64 {
+        self.allowed + self.would_refuse + self.refused
+    }
+}

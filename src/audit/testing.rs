@@ -1,0 +1,132 @@
+//! A log in a directory of its own, for the tests of this module.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use indicatif::ProgressBar;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::chain::Chain;
+use super::read::{Log, Reader};
+use super::{AuditLog, Decision, Error, Id, Reason, Response, Verdict};
+use crate::config::{self, Settings};
+
+pub struct Bench {
+    pub directory: TempDir,
+    pub path: PathBuf,
+    pub settings: config::Audit,
+}
+
+impl Bench {
+    pub fn new() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let settings = Settings::parse("state_dir = '.'", directory.path()).unwrap().audit;
+        Self { path: directory.path().join("audit.jsonl"), directory, settings }
+    }
+
+    pub fn open(&self) -> AuditLog {
+        AuditLog::open(&self.path, &self.settings).unwrap()
+    }
+
+    /// One run of a gate that allows `count` requests.
+    pub fn run(&self, count: usize) {
+        let log = self.open();
+        for n in 0..count {
+            allow(&log, &format!("http://a.test/{n}")).unwrap();
+        }
+    }
+
+    pub fn text(&self) -> String {
+        fs::read_to_string(&self.path).unwrap()
+    }
+
+    pub fn records(&self) -> Vec<Value> {
+        self.text().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    pub fn beside(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    pub fn verify(&self) -> Result<Chain, String> {
+        verify(Log::Live(self.path.clone()))
+    }
+}
+
+pub fn verify_files(paths: &[&Path]) -> Result<Chain, String> {
+    verify(Log::Files(paths.iter().map(PathBuf::from).collect()))
+}
+
+pub fn allow(log: &AuditLog, url: &str) -> Result<Id, Error> {
+    let id = log.next_id();
+    decide(log, id, url, Verdict::Allow, Reason::RobotsMissing).map(|()| id)
+}
+
+pub fn decide(
+    log: &AuditLog,
+    id: Id,
+    url: &str,
+    verdict: Verdict,
+    reason: Reason,
+) -> Result<(), Error> {
+    log.decision(&Decision {
+        id,
+        client: None,
+        peer: ([127, 0, 0, 1], 5000).into(),
+        method: Some("GET"),
+        url: Some(&url.parse().unwrap()),
+        user_agent: Some("Otter\"Bot\n"),
+        agents: &[],
+        matched_agent: None,
+        verdict,
+        reason,
+        enforced: true,
+        rule: None,
+        rule_line: None,
+        robots_sha256: None,
+        cache: None,
+        waited: Duration::ZERO,
+        crawl_delay: None,
+        detail: None,
+        purposes: &[],
+        signals: &[],
+        tdmrep_sha256: None,
+        fleet_outage: false,
+        unpaced: false,
+    })
+}
+
+pub fn respond(log: &AuditLog, id: Id) {
+    log.response(&Response {
+        id,
+        status: Some(200),
+        bytes: 5,
+        duration: Duration::ZERO,
+        error: None,
+        fault: None,
+        signals: &[],
+        reserved: false,
+        withheld: false,
+    });
+}
+
+#[track_caller]
+pub fn eventually(mut is_so: impl FnMut() -> bool) {
+    let mut tries = 0..6000;
+    while !is_so() {
+        assert!(tries.next().is_some(), "it never came about");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn verify(log: Log) -> Result<Chain, String> {
+    let mut reader = Reader::open(log, false, ProgressBar::hidden()).unwrap();
+    let mut chain = Chain::default();
+    while let Some(item) = reader.next().unwrap() {
+        chain.check(&item)?;
+    }
+    chain.check_start().map(|()| chain)
+}

@@ -1,0 +1,191 @@
+//! The report as one HTML page, for a reader who did not run the crawl.
+
+use std::time::Duration;
+
+use askama::Template;
+use bytesize::ByteSize;
+
+use super::report::{Summary, moment};
+use super::tables::{self, Table, Value};
+use super::{counted, number};
+use crate::audit::Reason;
+use crate::audit::read::Exchange;
+use crate::audit::report::{Report, Step};
+use crate::text::clipped;
+
+pub fn render(summary: &Summary, top: usize) -> askama::Result<String> {
+    let report = &summary.report;
+    let tables = tables::of(report);
+    let steps: Vec<_> = report.timeline.steps().collect();
+    let mut latest: Vec<_> = report.latest.iter().collect();
+    latest.sort_by_key(|exchange| exchange.time);
+    Page {
+        summary,
+        report,
+        findings: findings(report),
+        tallest: steps.iter().map(Step::total).max().unwrap_or(0).max(1),
+        steps,
+        step: humantime::format_duration(Duration::from_secs(
+            report.timeline.seconds.unsigned_abs(),
+        ))
+        .to_string(),
+        tables: tables.into_iter().filter(|table| table.len > 0).collect(),
+        top,
+        latest,
+    }
+    .render()
+}
+
+#[derive(Template)]
+#[template(path = "page.html", config = "src/cli/audit/askama.toml")]
+struct Page<'a> {
+    summary: &'a Summary,
+    report: &'a Report,
+    findings: Vec<Finding>,
+    steps: Vec<Step>,
+    tallest: u64,
+    step: String,
+    tables: Vec<Table<'a>>,
+    top: usize,
+    latest: Vec<&'a Exchange>,
+}
+
+/// A sentence for the top of the page.
+struct Finding {
+    needs_attention: bool,
+    text: String,
+}
+
+impl Page<'_> {
+    fn number(&self, count: &u64) -> String {
+        number(*count)
+    }
+
+    fn received(&self) -> ByteSize {
+        ByteSize(self.report.totals.bytes)
+    }
+
+    fn period(&self) -> Option<String> {
+        let (first, last) = self.report.period?;
+        Some(format!("{} to {} UTC", moment(first), moment(last)))
+    }
+
+    fn start(&self, step: &Step) -> String {
+        moment(step.start)
+    }
+
+    fn percent(&self, count: &u64) -> String {
+        format!("{:.2}", *count as f64 * 100.0 / self.tallest as f64)
+    }
+
+    fn shown(&self, text: &str) -> String {
+        clipped(text, 300).into()
+    }
+
+    /// Spells a reason out, and leaves any other value unexplained.
+    fn meaning(&self, key: &str, value: &Value) -> &'static str {
+        match key {
+            "reason" => serde_json::from_value(value.text().into()).map_or("", meaning),
+            _ => "",
+        }
+    }
+
+    /// A style, and what became of the request.
+    fn fate(&self, Exchange { decision, response, .. }: &Exchange) -> (&'static str, &'static str) {
+        match response {
+            _ if decision.is_refused() => ("refused", "refused"),
+            _ if !decision.is_forwarded() => ("", "from the cache"),
+            _ if !decision.enforced => ("reported", "sent in report mode"),
+            Some(response) if response.withheld => ("refused", "sent, then withheld"),
+            Some(response) if response.reserved => ("reported", "sent in report mode"),
+            _ => ("allowed", "sent"),
+        }
+    }
+
+    fn why(&self, exchange: &Exchange) -> String {
+        match exchange.ground() {
+            "" => meaning(exchange.decision.reason).into(),
+            ground => self.shown(ground),
+        }
+    }
+}
+
+fn findings(report: &Report) -> Vec<Finding> {
+    let with_reason = |reason: Reason| {
+        let row = report.reasons.rows().find(|([name], _)| *name == reason.as_str());
+        row.map(|(_, counts)| *counts).unwrap_or_default()
+    };
+    let delays = |is_kept| {
+        report.gaps.table.rows().filter(|(_, gap)| gap.is_kept() == Some(is_kept)).count() as u64
+    };
+    let (disallowed, unreachable) =
+        (with_reason(Reason::RobotsDisallowed), with_reason(Reason::RobotsUnreachable));
+    let reserved = with_reason(Reason::UsageReserved).refused + report.totals.withheld;
+    let findings = [
+        (
+            true,
+            report.totals.would_refuse,
+            "request",
+            "went through in report mode that the gate would otherwise have stopped",
+        ),
+        (
+            true,
+            with_reason(Reason::SiteExempt).forwarded,
+            "request",
+            "went unchecked, under an exemption set by the operator",
+        ),
+        (
+            true,
+            with_reason(Reason::Tunnel).forwarded,
+            "tunnel",
+            "carried requests that the gate could not see",
+        ),
+        (true, unreachable.forwarded, "request", "went out while robots.txt could not be read"),
+        (true, delays(false), "Crawl-delay", "had a gap shorter than the site asked for"),
+        (
+            false,
+            disallowed.refused,
+            "request",
+            "that robots.txt disallows stopped at the gate, and never reached the site",
+        ),
+        (
+            false,
+            reserved,
+            "page",
+            "stayed out of a crawler's hands, because the site reserves the use that it declared",
+        ),
+        (false, delays(true), "Crawl-delay", "had no gap shorter than the site asked for"),
+    ];
+    let present = findings.into_iter().filter(|&(_, count, ..)| count > 0);
+    present
+        .map(|(needs_attention, count, noun, rest)| Finding {
+            needs_attention,
+            text: format!("{} {rest}.", counted(count, noun)),
+        })
+        .collect()
+}
+
+fn meaning(reason: Reason) -> &'static str {
+    match reason {
+        Reason::RobotsAllowed => "robots.txt allows the URL",
+        Reason::RobotsMissing => "the site has no robots.txt",
+        Reason::RobotsTxt => "a crawler asked for robots.txt, and got the gate's copy",
+        Reason::SiteExempt => "the operator exempted the site from checks",
+        Reason::Tunnel => "a connection was passed through unread",
+        Reason::RobotsUnreachable => "robots.txt could not be read",
+        Reason::RobotsDisallowed => "robots.txt disallows the URL",
+        Reason::SiteBlocked => "the operator blocked the site",
+        Reason::UsageReserved => "the site reserves the crawler's declared purpose",
+        Reason::ClientDenied => "the caller may not use the gate",
+        Reason::DestinationDenied => "the address is not a public one",
+        Reason::RateLimited => "keeping the site's pace meant too long a wait",
+        Reason::AuthRequired => "the caller did not sign in",
+        Reason::HostMismatch => "the request named two different hosts",
+        Reason::BadRequest => "the request was malformed",
+        Reason::UpstreamFailed => "the site could not be reached",
+        Reason::Overloaded => "the gate was at one of its limits",
+        Reason::AuditUnavailable => "the audit log could not be written",
+        Reason::FleetUnavailable => "the gate could not agree a pace with its fleet",
+        Reason::ClientGone => "the crawler hung up while it waited",
+    }
+}

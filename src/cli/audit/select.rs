@@ -1,0 +1,117 @@
+//! The options that pick requests.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::de::value::{Error, StrDeserializer};
+
+use crate::audit::read::Filter;
+use crate::audit::{Reason, Verdict};
+use crate::target::{Origin, TargetError, split_authority};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters")]
+pub struct Selection {
+    /// From this time on: 2026-03-01, 2026-03-01T09:30:00 (UTC unless it has an offset), or 2h (ago)
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    since: Option<Timestamp>,
+    /// Before this time
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    until: Option<Timestamp>,
+    /// To this host, on any port; *.example.com means the names below example.com
+    #[arg(long, value_parser = host)]
+    host: Vec<String>,
+    /// From this [[client]]
+    #[arg(long, value_name = "NAME")]
+    client: Vec<String>,
+    /// With this verdict: allow or deny
+    #[arg(long, value_parser = named::<Verdict>)]
+    verdict: Option<Verdict>,
+    /// With this reason, such as robots_disallowed
+    #[arg(long, value_parser = named::<Reason>)]
+    reason: Vec<Reason>,
+    /// With this id, as in a Crawlgate-Id header
+    #[arg(long)]
+    id: Vec<String>,
+    /// Whose URL contains this text
+    #[arg(long, value_name = "TEXT")]
+    url: Option<String>,
+}
+
+impl From<Selection> for Filter {
+    fn from(selection: Selection) -> Self {
+        let Selection { since, until, host, client, verdict, reason, id, url } = selection;
+        Self { since, until, hosts: host, clients: client, verdict, reasons: reason, ids: id, url }
+    }
+}
+
+/// The filter in words, or nothing if it admits everything.
+pub fn describe(filter: &Filter) -> String {
+    let reasons: Vec<_> = filter.reasons.iter().map(|reason| reason.as_str()).collect();
+    let text = |time: Option<Timestamp>| time.map(|time| format!("{time:.0}")).unwrap_or_default();
+    let conditions = [
+        ("to", filter.hosts.join(" or ")),
+        ("from client", filter.clients.join(" or ")),
+        ("since", text(filter.since)),
+        ("before", text(filter.until)),
+        ("with verdict", filter.verdict.map_or("", Verdict::as_str).into()),
+        ("with reason", reasons.join(" or ")),
+        ("with id", filter.ids.join(" or ")),
+        ("with a URL that contains", filter.url.clone().unwrap_or_default()),
+    ];
+    let set = conditions.iter().filter(|(_, value)| !value.is_empty());
+    set.map(|(words, value)| format!("{words} {value}")).collect::<Vec<_>>().join(", ")
+}
+
+fn time(text: &str) -> Result<Timestamp, &'static str> {
+    let ago = |age: Duration| Timestamp::now().checked_sub(age).ok();
+    let absolute = ["", "Z", "T00:00Z"].iter().find_map(|end| format!("{text}{end}").parse().ok());
+    absolute
+        .or_else(|| humantime::parse_duration(text).ok().and_then(ago))
+        .ok_or("expected a time such as 2026-03-01 or 2026-03-01T09:30:00Z, or an age such as 2h")
+}
+
+/// Takes a host however it is spelled, also from a URL.
+fn host(text: &str) -> Result<String, TargetError> {
+    if text.contains("://") {
+        return Ok(text.parse::<Origin>()?.host.to_string());
+    }
+    let (wildcard, name) = text.strip_prefix("*.").map_or(("", text), |name| ("*.", name));
+    let host =
+        name.parse().or_else(|_: TargetError| split_authority(name).map(|(host, _)| host))?;
+    Ok(format!("{wildcard}{host}"))
+}
+
+/// Reads a value by its name in the log. The error lists the names.
+fn named<T: DeserializeOwned>(name: &str) -> Result<T, Error> {
+    T::deserialize(StrDeserializer::new(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_without_an_offset_is_utc() {
+        for text in ["2026-03-01", "2026-03-01T00:00", "2026-03-01 00:00:00", "2026-03-01T01:00+01"]
+        {
+            assert_eq!(time(text).unwrap().to_string(), "2026-03-01T00:00:00Z", "{text}");
+        }
+        assert!(time("2h").unwrap() < time("1h").unwrap());
+        assert!(time("yesterday").is_err());
+    }
+
+    #[test]
+    fn a_host_is_spelled_as_the_log_spells_it() {
+        for (text, logged) in [
+            ("Shop.Test.", "shop.test"),
+            ("https://shop.test:8443/a", "shop.test"),
+            ("shop.test:81", "shop.test"),
+            ("*.Bücher.test", "*.xn--bcher-kva.test"),
+            ("::1", "[::1]"),
+        ] {
+            assert_eq!(host(text).unwrap(), logged);
+        }
+    }
+}
