@@ -1,0 +1,30 @@
+//! A value split over several locks, so that work on different hosts rarely meets.
+
+use std::hash::{BuildHasher, Hash, RandomState};
+
+use parking_lot::{Mutex, MutexGuard};
+
+const SHARDS: usize = 64;
+
+pub struct Sharded<T> {
+    shards: Box<[Mutex<T>]>,
+    hasher: RandomState,
+}
+
+impl<T> Sharded<T> {
+    /// Locks the shard that `key` belongs to.
+    pub fn lock(&self, key: &impl Hash) -> MutexGuard<'_, T> {
+        self.shards[self.hasher.hash_one(key) as usize % SHARDS].lock()
+    }
+
+    /// Locks each shard in turn.
+    pub fn each(&self) -> impl Iterator<Item = MutexGuard<'_, T>> {
+        self.shards.iter().map(Mutex::lock)
+    }
+}
+
+impl<T: Default> Default for Sharded<T> {
+    fn default() -> Self {
+        Self { shards: (0..SHARDS).map(|_| Mutex::default()).collect(), hasher: RandomState::new() }
+    }
+}

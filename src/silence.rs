@@ -1,0 +1,39 @@
+//! A time-out on silence, as opposed to total time.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::time::{Instant, Sleep, sleep};
+
+/// Watches a stream of polls. It costs nothing until one of them is pending.
+pub struct Silence {
+    limit: Duration,
+    timer: Option<Pin<Box<Sleep>>>,
+    running: bool,
+}
+
+/// Nothing happened for this long.
+#[derive(Debug, thiserror::Error)]
+#[error("silent for {}", humantime::format_duration(*.0))]
+pub struct Silent(pub Duration);
+
+impl Silence {
+    pub fn new(limit: Duration) -> Self {
+        Self { limit, timer: None, running: false }
+    }
+
+    /// Passes `poll` on, or fails once polls have been pending for the limit without a break.
+    pub fn watch<T>(&mut self, cx: &mut Context<'_>, poll: Poll<T>) -> Poll<Result<T, Silent>> {
+        if poll.is_ready() {
+            self.running = false;
+            return poll.map(Ok);
+        }
+        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(self.limit)));
+        if !std::mem::replace(&mut self.running, true) {
+            timer.as_mut().reset(Instant::now() + self.limit);
+        }
+        ready!(timer.as_mut().poll(cx));
+        Poll::Ready(Err(Silent(self.limit)))
+    }
+}

@@ -1,0 +1,112 @@
+//! What can go wrong on the site's side, named as RFC 9209 names it.
+
+use std::error::Error;
+use std::io;
+
+use nix::errno::Errno;
+use rustls::CertificateError;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub cause: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultKind {
+    NoSuchName,
+    Dns,
+    DnsTimeout,
+    Refused,
+    Unroutable,
+    ConnectTimeout,
+    Certificate,
+    Tls,
+    Terminated,
+    ReadTimeout,
+    Protocol,
+    Parent,
+    Loop,
+    /// The gate itself is out of descriptors or ports; the site is not to blame.
+    Exhausted,
+}
+
+impl Fault {
+    pub fn new(kind: FaultKind, cause: impl Into<String>) -> Self {
+        Self { kind, cause: cause.into() }
+    }
+
+    /// Classifies `error` by its innermost cause, and words it as "`doing`: cause".
+    pub fn during(doing: &str, error: &(dyn Error + 'static)) -> Self {
+        let mut kind = FaultKind::Terminated;
+        let mut innermost = error;
+        for cause in std::iter::successors(Some(error), |&error| inner(error)) {
+            kind = classify(cause).unwrap_or(kind);
+            innermost = cause;
+        }
+        let mend = match innermost.downcast_ref() {
+            Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
+                "; the site may have left out an intermediate certificate, which the gate does not \
+                 fetch, or use a private CA; add that certificate to upstream.ca_file"
+            }
+            _ => "",
+        };
+        Self::new(kind, format!("{doing}: {innermost}{mend}"))
+    }
+}
+
+impl FaultKind {
+    /// The `error` of a Proxy-Status header.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::NoSuchName | Self::Dns => "dns_error",
+            Self::DnsTimeout => "dns_timeout",
+            Self::Refused => "connection_refused",
+            Self::Unroutable => "destination_ip_unroutable",
+            Self::ConnectTimeout => "connection_timeout",
+            Self::Certificate => "tls_certificate_error",
+            Self::Tls => "tls_protocol_error",
+            Self::Terminated => "connection_terminated",
+            Self::ReadTimeout => "connection_read_timeout",
+            Self::Protocol => "http_protocol_error",
+            Self::Parent => "destination_unavailable",
+            Self::Loop => "proxy_loop_detected",
+            Self::Exhausted => "connection_limit_reached",
+        }
+    }
+
+    pub fn is_timeout(self) -> bool {
+        matches!(self, Self::DnsTimeout | Self::ConnectTimeout | Self::ReadTimeout)
+    }
+
+    /// The kinds that waiting will not mend.
+    pub const LASTING: [Self; 3] = [Self::NoSuchName, Self::Certificate, Self::Loop];
+}
+
+/// `io::Error::source` skips the error that it wraps.
+fn inner<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'static)> {
+    match error.downcast_ref::<io::Error>() {
+        Some(error) => error.get_ref().map(|wrapped| wrapped as _),
+        None => error.source(),
+    }
+}
+
+fn classify(error: &(dyn Error + 'static)) -> Option<FaultKind> {
+    if let Some(error) = error.downcast_ref::<rustls::Error>() {
+        return Some(match error {
+            rustls::Error::InvalidCertificate(_) => FaultKind::Certificate,
+            _ => FaultKind::Tls,
+        });
+    }
+    if let Some(error) = error.downcast_ref::<hyper::Error>() {
+        return error.is_parse().then_some(FaultKind::Protocol);
+    }
+    match Errno::from_raw(error.downcast_ref::<io::Error>()?.raw_os_error()?) {
+        Errno::ECONNREFUSED => Some(FaultKind::Refused),
+        Errno::ENETUNREACH | Errno::EHOSTUNREACH => Some(FaultKind::Unroutable),
+        Errno::ETIMEDOUT => Some(FaultKind::ConnectTimeout),
+        Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS => Some(FaultKind::Exhausted),
+        _ => None,
+    }
+}

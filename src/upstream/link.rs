@@ -1,0 +1,214 @@
+//! One request's use of one connection.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::header::{CONNECTION, CONTENT_LENGTH, HOST, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING};
+use http::uri::Authority;
+use http::{HeaderValue, Request, Response, StatusCode, Uri, Version};
+use hyper::body::{Body, Incoming};
+use hyper::client::conn::{TrySendError, http1, http2};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::parent::{Relay, refused_by_parent};
+use super::pool::Pool;
+use super::{Fault, FaultKind, Upload, Upstream};
+use crate::target::Origin;
+
+/// How long a connection may take to get ready for the next request after a response has ended.
+const SETTLE: Duration = Duration::from_secs(1);
+
+/// A connection, lent to one request. HTTP/2 connections too carry one request at a time: no
+/// request queues behind a stream limit after taking its pacing slot, and no slow reader fills a
+/// window that another client needs.
+pub struct Link {
+    /// Present until the drop.
+    connection: Option<Connection>,
+    pool: Arc<Pool>,
+    read_timeout: Duration,
+    pooled: bool,
+    /// No response is under way, so the connection can serve another request.
+    reusable: bool,
+}
+
+pub enum SendError {
+    /// The site closed a pooled connection just as it was reused, and this request, never sent or
+    /// safe to repeat, may try once more.
+    Stale(Box<Request<Upload>>),
+    Site(Fault),
+    /// The client stalled or broke off its upload.
+    Client,
+}
+
+pub(super) struct Connection {
+    pub origin: Origin,
+    pub sender: Sender,
+    pub relay: Option<Relay>,
+}
+
+pub(super) enum Sender {
+    Http1(http1::SendRequest<Upload>),
+    Http2(http2::SendRequest<Upload>),
+}
+
+impl Link {
+    pub(super) fn new(connection: Connection, upstream: &Upstream, pooled: bool) -> Self {
+        Self {
+            connection: Some(connection),
+            pool: upstream.pool.clone(),
+            read_timeout: upstream.settings.read_timeout,
+            pooled,
+            reusable: true,
+        }
+    }
+
+    /// Sends a request that has an origin-form target and a Host header, and awaits the head of
+    /// the response.
+    pub async fn send(
+        &mut self,
+        mut request: Request<Upload>,
+    ) -> Result<Response<Incoming>, SendError> {
+        let connection = self.connection.as_mut().expect("present until the drop");
+        self.reusable = false;
+        let repeatable = request.method().is_idempotent() && request.body().is_end_stream();
+        let spare = (self.pooled && repeatable).then(|| copy_head(&request));
+        let progress = request.body().progress();
+        let progress = || progress.as_ref().map(|progress| *progress.lock());
+        let relayed = connection.relay.is_some();
+        connection.address(&mut request).map_err(SendError::Site)?;
+
+        let mut answer = pin!(connection.sender.send(request));
+        let mut deadline = Instant::now() + self.read_timeout;
+        let answer = loop {
+            match (timeout_at(deadline, &mut answer).await, progress()) {
+                (Ok(answer), _) => break answer,
+                (_, Some(upload)) if upload.moved + self.read_timeout > deadline => {
+                    deadline = upload.moved + self.read_timeout;
+                }
+                (_, Some(upload)) if upload.awaits_client => return Err(SendError::Client),
+                _ => return Err(SendError::Site(Self::silent_for(self.read_timeout))),
+            }
+        };
+        match answer {
+            Ok(response)
+                if relayed && response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED =>
+            {
+                Err(SendError::Site(refused_by_parent(response.status())))
+            }
+            Ok(response) => Ok(response),
+            Err(failed) if failed.error().is_user() && progress().is_some() => {
+                Err(SendError::Client)
+            }
+            Err(mut failed) => {
+                let fault = Fault::during("awaiting the response", failed.error());
+                let stale = self.pooled && fault.kind == FaultKind::Terminated;
+                Err(match spare.or_else(|| failed.take_message()) {
+                    Some(request) if stale => SendError::Stale(Box::new(request)),
+                    _ => SendError::Site(fault),
+                })
+            }
+        }
+    }
+
+    /// Says that the response was read to its end, and gives the connection back.
+    pub fn finish(mut self) {
+        self.reusable = true;
+    }
+
+    /// The fault of a site that has said nothing for `limit`.
+    pub fn silent_for(limit: Duration) -> Fault {
+        let limit = humantime::format_duration(limit);
+        let cause = format!("the site was silent for {limit} (upstream.read_timeout)");
+        Fault::new(FaultKind::ReadTimeout, cause)
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        let Some(mut connection) = self.connection.take().filter(|_| self.reusable) else { return };
+        if connection.is_ready() {
+            return self.pool.put(connection);
+        }
+        // The connection's task, on another thread, may be a step behind the body's reader.
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        let pool = self.pool.clone();
+        runtime.spawn(async move {
+            if let Sender::Http1(sender) = &mut connection.sender
+                && let Ok(Ok(())) = timeout(SETTLE, sender.ready()).await
+            {
+                pool.put(connection);
+            }
+        });
+    }
+}
+
+impl Connection {
+    pub fn is_ready(&self) -> bool {
+        match &self.sender {
+            Sender::Http1(sender) => sender.is_ready(),
+            Sender::Http2(sender) => !sender.is_closed(),
+        }
+    }
+
+    /// Puts the request into the form that this connection takes.
+    fn address(&self, request: &mut Request<Upload>) -> Result<(), Fault> {
+        let http2 = matches!(self.sender, Sender::Http2(_));
+        if http2 || self.relay.is_some() {
+            *request.uri_mut() = self.absolute(request).map_err(|error| {
+                Fault::new(FaultKind::Protocol, format!("cannot address the request: {error}"))
+            })?;
+        }
+        let has_body = !request.body().is_end_stream();
+        *request.version_mut() = if http2 { Version::HTTP_2 } else { Version::HTTP_11 };
+        let headers = request.headers_mut();
+        if http2 {
+            headers.remove(HOST);
+            return Ok(());
+        }
+        if has_body && !headers.contains_key(CONTENT_LENGTH) {
+            // Unless told, hyper takes a GET to have no body.
+            headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        if headers.contains_key(TE) && !headers.contains_key(CONNECTION) {
+            headers.insert(CONNECTION, HeaderValue::from_static("TE"));
+        }
+        if let Some(Relay { authorization: Some(authorization) }) = &self.relay {
+            headers.insert(PROXY_AUTHORIZATION, authorization.clone());
+        }
+        Ok(())
+    }
+
+    fn absolute(&self, request: &Request<Upload>) -> http::Result<Uri> {
+        // A parent dials what the URL names, so it gets the spelling that passed the guard.
+        let authority = match (request.headers().get(HOST), &self.relay) {
+            (Some(host), None) => Authority::try_from(host.as_bytes())?,
+            _ => self.origin.authority().to_string().try_into()?,
+        };
+        let mut parts = request.uri().clone().into_parts();
+        parts.scheme = Some(self.origin.scheme.as_str().try_into()?);
+        parts.authority = Some(authority);
+        Ok(Uri::from_parts(parts)?)
+    }
+}
+
+impl Sender {
+    pub async fn send(
+        &mut self,
+        request: Request<Upload>,
+    ) -> Result<Response<Incoming>, TrySendError<Request<Upload>>> {
+        match self {
+            Self::Http1(sender) => sender.try_send_request(request).await,
+            Self::Http2(sender) => sender.try_send_request(request).await,
+        }
+    }
+}
+
+fn copy_head(request: &Request<Upload>) -> Request<Upload> {
+    let mut copy = Request::new(Upload::none());
+    *copy.method_mut() = request.method().clone();
+    *copy.uri_mut() = request.uri().clone();
+    *copy.headers_mut() = request.headers().clone();
+    *copy.extensions_mut() = request.extensions().clone();
+    copy
+}
