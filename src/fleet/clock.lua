@@ -1,0 +1,17 @@
+-- Times are microseconds on the server's clock, so gates need not agree on theirs.
+local time = redis.call('TIME')
+local now = time[1] * 1e6 + time[2]
+local SECOND, DAY = 1e6, 86400e6
+
+-- Lua writes large numbers with an exponent, which loses digits.
+local function digits(number)
+  return string.format('%.0f', number)
+end
+
+local function keep_for(key, span)
+  local millis = math.ceil(span / 1000)
+  if redis.call('PTTL', key) < millis then
+    redis.call('PEXPIRE', key, digits(millis))
+  end
+end
+

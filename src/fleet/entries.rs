@@ -1,0 +1,161 @@
+//! Cache entries shared by all gates, and the lease that lets one of them fetch.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use redis::{Script, ScriptInvocation};
+
+use super::{Fleet, Outage, micros, script};
+use crate::digest::Sha256;
+use crate::policy::entry::{Key, Record, Resource, STALE_LIMIT};
+use crate::target::Origin;
+
+static CLAIM: LazyLock<Script> = script!("claim.lua");
+static PUBLISH: LazyLock<Script> = script!("publish.lua");
+static CLEARED: LazyLock<Script> = script!("cleared.lua");
+
+pub enum Claimed {
+    /// The fleet's entry, fresh or not, with its times moved to this gate's clock.
+    Entry {
+        stamp: String,
+        record: Box<Record>,
+        file: Option<Bytes>,
+    },
+    Unreadable {
+        stamp: String,
+    },
+    Lease(Lease),
+    /// Another gate is fetching.
+    Busy,
+}
+
+/// The sole right to fetch one file. It ends when it is published, dropped or overdue.
+pub struct Lease {
+    fleet: Arc<Fleet>,
+    /// The call that ends it, still without an entry.
+    ending: Option<ScriptInvocation<'static>>,
+}
+
+impl Fleet {
+    /// Gives the fleet's entry, unless it has none or the one stamped `seen`; then tries for a lease.
+    pub async fn claim(
+        self: &Arc<Self>,
+        key: &Key,
+        seen: &str,
+        lease_time: Duration,
+    ) -> Result<Claimed, Outage> {
+        let (keys, token) = (self.entry_keys(key), self.token());
+        let mut call = CLAIM.key(&keys);
+        call.arg((seen, &token, micros(lease_time) / 1000));
+        let (kind, stamp, age, record, file): (String, String, u64, Vec<u8>, Vec<u8>) =
+            self.run(&call).await?;
+        Ok(match kind.as_str() {
+            "entry" => match read(&record, &file, Duration::from_micros(age)) {
+                Some(record) => {
+                    let file = record.version().map(|_| file.into());
+                    Claimed::Entry { stamp, record: Box::new(record), file }
+                }
+                None => Claimed::Unreadable { stamp },
+            },
+            "lease" => {
+                let mut ending = PUBLISH.key(&keys);
+                ending.arg(token);
+                Claimed::Lease(Lease { fleet: self.clone(), ending: Some(ending) })
+            }
+            _ => Claimed::Busy,
+        })
+    }
+
+    /// Clears one origin, or all, on the server and in every gate. Leases go too, so that a fetch
+    /// in flight does not bring an old file back.
+    pub async fn clear(&self, origin: Option<&Origin>) -> Result<(), Outage> {
+        self.heartbeat().await?;
+        match origin {
+            Some(origin) => {
+                for resource in [Resource::Robots, Resource::Tdmrep] {
+                    let [entry, lease] = self.entry_keys(&Key { origin: origin.clone(), resource });
+                    self.unlink(&[lease, entry]).await?;
+                }
+            }
+            None => {
+                self.unlink_matching("lease:*").await?;
+                self.unlink_matching("entry:*").await?;
+            }
+        }
+        let origin = origin.map_or_else(|| "*".to_owned(), Origin::to_string);
+        self.run(CLEARED.key(self.key("fleet", "clears")).arg(origin)).await
+    }
+
+    async fn unlink_matching(&self, name: &str) -> Result<(), Outage> {
+        let pattern = self.key("*", name);
+        let mut cursor = 0;
+        loop {
+            let mut scan = redis::cmd("SCAN");
+            scan.arg((cursor, "MATCH", &pattern, "COUNT", 1000));
+            let (next, keys): (u64, Vec<String>) =
+                self.within(self.timeout, scan.query_async(&mut self.connection()?)).await?;
+            self.unlink(&keys).await?;
+            if next == 0 {
+                return Ok(());
+            }
+            cursor = next;
+        }
+    }
+
+    /// One command a key, since they may be on different shards.
+    async fn unlink(&self, keys: &[String]) -> Result<(), Outage> {
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let mut batch = redis::pipe();
+        for key in keys {
+            batch.unlink(key).ignore();
+        }
+        self.within(self.timeout, batch.query_async(&mut self.connection()?)).await
+    }
+
+    fn entry_keys(&self, Key { origin, resource }: &Key) -> [String; 2] {
+        let Origin { scheme, host, port } = origin;
+        let (scheme, path) = (scheme.as_str(), resource.path());
+        ["entry", "lease"].map(|kind| self.key(host, format_args!("{kind}:{scheme}:{port}:{path}")))
+    }
+}
+
+impl Lease {
+    /// Shares what was fetched. False if the lease had gone, and nothing was stored.
+    pub async fn publish(mut self, record: &Record, file: Option<Bytes>) -> Result<bool, Outage> {
+        let json = serde_json::to_vec(record).map_err(|error| Outage(error.to_string()))?;
+        // An answer is kept for as long as it may have to stand in for a failed fetch.
+        let keep = match record.answer {
+            Some(_) => STALE_LIMIT,
+            None => record.expires.duration_since(record.fetched).unsigned_abs(),
+        };
+        let Some(mut ending) = self.ending.take() else { return Ok(false) };
+        ending.arg((json, file.as_deref().unwrap_or_default(), micros(keep)));
+        self.fleet.run(&ending).await
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(ending) = self.ending.take() {
+            self.fleet.run_detached(ending);
+        }
+    }
+}
+
+/// Reads a record that the server has held for `age`, and checks its file against it.
+fn read(json: &[u8], file: &[u8], age: Duration) -> Option<Record> {
+    let mut record: Record = serde_json::from_slice(json).ok()?;
+    if record.version().is_some_and(|version| version.sha256 != Sha256::of(file)) {
+        return None;
+    }
+    let skew = Timestamp::now().checked_sub(age).ok()?.duration_since(record.fetched);
+    let confirmed = record.answer.as_mut().map(|answer| &mut answer.confirmed);
+    for time in [&mut record.fetched, &mut record.expires].into_iter().chain(confirmed) {
+        *time = time.checked_add(skew).ok()?;
+    }
+    Some(record)
+}
