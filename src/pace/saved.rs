@@ -1,0 +1,84 @@
+//! Schedules across restarts, so that restarting is no way round a gap or a rest.
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::Pacer;
+use super::schedule::History;
+use crate::config::GroupBy;
+use crate::store::{self, PaceRow};
+use crate::target::Host;
+
+impl Pacer {
+    pub async fn restore(&self, by: GroupBy) -> Result<(), store::Error> {
+        let Some(store) = &self.store else { return Ok(()) };
+        let clocks = Clocks::now();
+        for row in store.paces(clocks.wall).await? {
+            let Ok(name) = row.group.parse() else { continue };
+            self.group(&name, by, &name).state.lock().schedule.inherit(clocks.history(row));
+        }
+        Ok(())
+    }
+
+    pub async fn save(&self) -> Result<(), store::Error> {
+        let Some(store) = &self.store else { return Ok(()) };
+        let (mut rows, clocks) = (Vec::new(), Clocks::now());
+        self.for_each_group(|name, state| rows.extend(clocks.row(name, state.schedule.history())));
+        store.save_paces(rows).await
+    }
+
+    /// Saves one schedule in the background, in case the process gets no chance to stop cleanly.
+    pub(super) fn save_soon(&self, name: &Host, history: History) {
+        if let (Some(store), Some(row)) = (&self.store, Clocks::now().row(name, history)) {
+            store.note_pace(row);
+        }
+    }
+}
+
+/// One moment on both clocks: the monotonic one means nothing to another process.
+struct Clocks {
+    monotonic: Instant,
+    wall: Timestamp,
+}
+
+impl Clocks {
+    fn now() -> Self {
+        Self { monotonic: Instant::now(), wall: Timestamp::now() }
+    }
+
+    fn row(&self, name: &Host, history: History) -> Option<PaceRow> {
+        let wall = |at: Instant| {
+            let moved = match at.checked_duration_since(self.monotonic) {
+                Some(ahead) => self.wall.checked_add(ahead),
+                None => self.wall.checked_sub(self.monotonic - at),
+            };
+            moved.unwrap_or(self.wall)
+        };
+        Some(PaceRow {
+            group: name.to_string(),
+            until: wall(history.matters_until?),
+            last_send: history.last_send.map(wall),
+            agents: history.agents.into_iter().map(|(agent, at)| (agent, wall(at))).collect(),
+            rest_until: history.rest_until.map(wall),
+        })
+    }
+
+    fn history(&self, row: PaceRow) -> History {
+        let monotonic = |at: Timestamp| {
+            let distance = at.duration_since(self.wall).unsigned_abs();
+            let moved = match at > self.wall {
+                true => self.monotonic.checked_add(distance),
+                false => self.monotonic.checked_sub(distance),
+            };
+            moved.unwrap_or(self.monotonic)
+        };
+        // A send in the future means that the wall clock has been set back.
+        let sent = |at| monotonic(at).min(self.monotonic);
+        History {
+            last_send: row.last_send.map(sent),
+            agents: row.agents.into_iter().map(|(agent, at)| (agent, sent(at))).collect(),
+            rest_until: row.rest_until.map(monotonic),
+            matters_until: Some(monotonic(row.until)),
+        }
+    }
+}

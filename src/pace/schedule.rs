@@ -1,0 +1,336 @@
+//! One host's queue and its spacing. It is handed the time and answers when to ask again: no I/O,
+//! no clock.
+//!
+//! A request waits, then has its turn, in which it connects, then is sent. Gaps count from the
+//! send, and nobody who must keep a gap to a request gets a turn while that one connects. So a slow
+//! handshake cannot bring two requests closer.
+
+use std::collections::VecDeque;
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::allowance::Allowance;
+use super::rest::{Feedback, Rest};
+
+/// Longer gaps are kept as this one, so that no sum of times can overflow.
+pub const LONGEST_GAP: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+/// How long the past is remembered once no gap needs it, in case a gap is about to grow.
+const LINGER: Duration = Duration::from_secs(15);
+/// Distinct matched agents on one host. Every step scans them.
+const MAX_LANES: usize = 256;
+
+/// The pace that one request must keep.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// The matched agent in lower case; empty for `*`.
+    pub agent: String,
+    /// The gap to the last request of the same agent. At most [`LONGEST_GAP`], like `delay`.
+    pub crawl_delay: Duration,
+    /// The gap to the last request of anybody.
+    pub delay: Duration,
+    pub burst: NonZeroU32,
+    pub concurrency: NonZeroU32,
+    /// A subresource: it keeps no gap and causes none, but heeds rests and `concurrency`.
+    pub unpaced: bool,
+}
+
+/// A request's seniority: when it reached the gate, and a number to break ties.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(pub Instant, pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Waiting,
+    Connecting,
+    Sent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// The request is now [`Stage::Connecting`].
+    Go,
+    At(Instant),
+    /// Others come first. Ask again when the schedule has changed.
+    Later,
+}
+
+/// What must outlive a schedule for its gaps to hold.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct History {
+    pub last_send: Option<Instant>,
+    pub agents: Vec<(String, Instant)>,
+    pub rest_until: Option<Instant>,
+    pub matters_until: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Schedule {
+    lanes: Vec<Lane>,
+    /// Requests that are connecting or sent.
+    in_flight: u32,
+    last_send: Option<Instant>,
+    allowance: Option<Box<Allowance>>,
+    rest: Rest,
+    matters_until: Option<Instant>,
+}
+
+/// The requests of one matched agent, so that a slow agent holds up no other.
+#[derive(Default)]
+struct Lane {
+    agent: String,
+    unpaced: bool,
+    /// Oldest first.
+    waiting: VecDeque<(Ticket, Terms)>,
+    connecting: u32,
+    last_send: Option<Instant>,
+    /// Other gates have the host until then.
+    deferred: Option<Instant>,
+}
+
+impl Schedule {
+    /// Whether a request on these terms may join, given at most `limit` waiting.
+    pub fn has_room(&self, terms: &Terms, limit: usize) -> bool {
+        self.waiting() < limit && (self.lanes.len() < MAX_LANES || self.lane(terms).is_some())
+    }
+
+    pub fn join(&mut self, ticket: Ticket, terms: &Terms) {
+        let waiting = &mut self.lane_mut(&terms.agent, terms.unpaced).waiting;
+        let index = waiting.partition_point(|(other, _)| *other < ticket);
+        if waiting.capacity() == 0 {
+            waiting.reserve_exact(1);
+        }
+        waiting.insert(index, (ticket, terms.clone()));
+    }
+
+    /// Asks whether a waiting request may have its turn.
+    pub fn poll(&mut self, ticket: Ticket, terms: &Terms, now: Instant) -> Answer {
+        let Some(lane) = self.lane(terms).filter(|lane| lane.head() == Some(ticket)) else {
+            return Answer::Later;
+        };
+        if let Some(at) = self.not_before(lane, terms).filter(|&at| at > now) {
+            return Answer::At(at);
+        }
+        if !self.is_free(lane, terms) || self.must_yield(ticket, terms, now) {
+            return Answer::Later;
+        }
+        self.in_flight += 1;
+        let lane = self.lane_mut(&terms.agent, terms.unpaced);
+        lane.waiting.pop_front();
+        lane.connecting += 1;
+        Answer::Go
+    }
+
+    /// Whether a connecting request may still be sent: a rest may have begun meanwhile.
+    pub fn may_send(&self, terms: &Terms, now: Instant) -> bool {
+        self.lane(terms).is_some_and(|lane| self.not_before(lane, terms) <= Some(now))
+    }
+
+    /// Takes a connecting request to [`Stage::Sent`]. Only this uses up a slot.
+    pub fn send(&mut self, terms: &Terms, now: Instant) {
+        let lane = self.lane_mut(&terms.agent, terms.unpaced);
+        lane.connecting -= 1;
+        if terms.unpaced {
+            return;
+        }
+        lane.last_send = Some(now);
+        if self.allowance(terms).is_none() {
+            let allowance = Allowance::new(terms.delay, terms.burst, self.last_send, now);
+            self.allowance = allowance.map(Box::new);
+        }
+        if let Some(allowance) = &mut self.allowance {
+            allowance.spend(now);
+        }
+        self.last_send = Some(now);
+        let refill = terms.delay.saturating_mul(terms.burst.get()).min(LONGEST_GAP);
+        self.remember_until(now + refill.max(terms.crawl_delay));
+    }
+
+    pub fn leave(&mut self, ticket: Ticket, terms: &Terms, stage: Stage) {
+        if stage != Stage::Waiting {
+            self.in_flight -= 1;
+        }
+        if stage == Stage::Sent {
+            return;
+        }
+        let lane = self.lane_mut(&terms.agent, terms.unpaced);
+        match lane.waiting.binary_search_by_key(&ticket, |(other, _)| *other) {
+            Ok(index) => drop(lane.waiting.remove(index)),
+            Err(_) => lane.connecting -= 1,
+        }
+        if lane.is_blank() {
+            self.lanes.retain(|lane| !lane.is_blank());
+        }
+    }
+
+    /// Holds back the requests of one agent, on another gate's word.
+    pub fn defer(&mut self, terms: &Terms, until: Instant) {
+        self.lane_mut(&terms.agent, terms.unpaced).deferred = Some(until);
+    }
+
+    pub fn hear(&mut self, feedback: Feedback, now: Instant) {
+        self.rest.hear(feedback, now);
+        if let (Feedback::SlowDown(_), Some(until)) = (feedback, self.rest.until()) {
+            // The doubling must survive a crawler that comes back a while after the rest.
+            self.remember_until(until + super::rest::LONGEST_PAUSE);
+        }
+    }
+
+    /// The least that a request will wait if nobody ahead of it hangs up.
+    pub fn expected_wait(&self, ticket: Ticket, terms: &Terms, now: Instant) -> Duration {
+        let Some(own) = self.lane(terms) else { return Duration::ZERO };
+        let from_now = |at: Option<Instant>| at.map_or(Duration::ZERO, |at| at - now);
+        let older = |lane: &Lane| {
+            lane.connecting + lane.waiting.partition_point(|(other, _)| *other < ticket) as u32
+        };
+        // Those held back by a Crawl-delay of their own will be overtaken.
+        let competes = |lane: &&Lane| {
+            std::ptr::eq(*lane, own)
+                || (!lane.unpaced
+                    && lane.waiting.front().is_none_or(|(_, head)| head.crawl_delay <= terms.delay))
+        };
+        let ahead: u32 = self.lanes.iter().filter(competes).map(older).sum();
+        let by_host = terms.delay.saturating_mul(ahead.saturating_sub(terms.burst.get() - 1));
+        let by_agent = terms.crawl_delay.saturating_mul(older(own));
+        (from_now(self.host_not_before(terms)).saturating_add(by_host))
+            .max(from_now(self.not_before(own, terms)).saturating_add(by_agent))
+    }
+
+    /// The only requests whose answer a change to the schedule can alter.
+    pub fn heads(&self) -> impl Iterator<Item = Ticket> {
+        self.lanes.iter().filter_map(Lane::head)
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.lanes.iter().map(|lane| lane.waiting.len()).sum()
+    }
+
+    pub fn in_flight(&self) -> u32 {
+        self.in_flight
+    }
+
+    pub fn rest_until(&self) -> Option<Instant> {
+        self.rest.until()
+    }
+
+    /// Whether the schedule can be forgotten without granting anybody anything.
+    pub fn is_spent(&self, now: Instant) -> bool {
+        self.in_flight == 0 && self.waiting() == 0 && self.matters_until <= Some(now)
+    }
+
+    pub fn history(&self) -> History {
+        let sent = |lane: &Lane| Some((lane.agent.clone(), lane.last_send?));
+        History {
+            last_send: self.last_send,
+            agents: self.lanes.iter().filter_map(sent).collect(),
+            rest_until: self.rest.until(),
+            matters_until: self.matters_until,
+        }
+    }
+
+    /// Takes on the past of another schedule, or of an earlier process.
+    pub fn inherit(&mut self, history: History) {
+        if history.last_send > self.last_send {
+            self.last_send = history.last_send;
+            self.allowance = None;
+        }
+        for (agent, sent) in history.agents {
+            let lane = self.lane_mut(&agent, false);
+            lane.last_send = lane.last_send.max(Some(sent));
+        }
+        self.rest.extend_to(history.rest_until);
+        self.matters_until = self.matters_until.max(history.matters_until);
+    }
+
+    fn not_before(&self, lane: &Lane, terms: &Terms) -> Option<Instant> {
+        self.host_not_before(terms).max(lane.not_before(terms))
+    }
+
+    fn host_not_before(&self, terms: &Terms) -> Option<Instant> {
+        let delay = match self.allowance(terms) {
+            Some(allowance) => Some(allowance.next()),
+            None => gap_after(self.last_send, terms.delay),
+        };
+        delay.max(self.rest.until())
+    }
+
+    /// Whether, time aside, other requests leave room for this one.
+    fn is_free(&self, lane: &Lane, terms: &Terms) -> bool {
+        let paced = self.lanes.iter().filter(|lane| !lane.unpaced);
+        let connecting: u32 = paced.map(|lane| lane.connecting).sum();
+        let spare = match self.last_send {
+            Some(_) => self.allowance(terms).map_or(0, Allowance::spare),
+            None => terms.burst.get(),
+        };
+        self.in_flight < terms.concurrency.get()
+            && (terms.delay.is_zero() || connecting < spare.max(1))
+            && lane.is_free(terms)
+    }
+
+    /// An older request comes first if it may go. It also does if only the host's delay or
+    /// concurrency holds it back, or laxer terms than its own could starve it.
+    fn must_yield(&self, ticket: Ticket, terms: &Terms, now: Instant) -> bool {
+        self.lanes.iter().any(|lane| {
+            lane.waiting.front().is_some_and(|(other, theirs)| {
+                let its_time = match terms.unpaced {
+                    true => self.not_before(lane, theirs),
+                    false => lane.not_before(theirs),
+                };
+                *other < ticket && its_time <= Some(now) && lane.is_free(theirs)
+            })
+        })
+    }
+
+    fn allowance(&self, terms: &Terms) -> Option<&Allowance> {
+        self.allowance.as_deref().filter(|allowance| allowance.is_for(terms.delay, terms.burst))
+    }
+
+    fn remember_until(&mut self, at: Instant) {
+        self.matters_until = self.matters_until.max(Some(at + LINGER));
+    }
+
+    fn lane(&self, terms: &Terms) -> Option<&Lane> {
+        self.lanes.iter().find(|lane| lane.is(&terms.agent, terms.unpaced))
+    }
+
+    fn lane_mut(&mut self, agent: &str, unpaced: bool) -> &mut Lane {
+        let index = self.lanes.iter().position(|lane| lane.is(agent, unpaced));
+        let index = index.unwrap_or_else(|| {
+            // Most hosts only ever have one, and a broad crawl has very many hosts.
+            self.lanes.reserve_exact(1);
+            self.lanes.push(Lane { agent: agent.to_owned(), unpaced, ..Lane::default() });
+            self.lanes.len() - 1
+        });
+        &mut self.lanes[index]
+    }
+}
+
+impl Lane {
+    fn is(&self, agent: &str, unpaced: bool) -> bool {
+        self.agent == agent && self.unpaced == unpaced
+    }
+
+    fn head(&self) -> Option<Ticket> {
+        self.waiting.front().map(|(ticket, _)| *ticket)
+    }
+
+    fn not_before(&self, terms: &Terms) -> Option<Instant> {
+        gap_after(self.last_send, terms.crawl_delay).max(self.deferred)
+    }
+
+    fn is_free(&self, terms: &Terms) -> bool {
+        terms.crawl_delay.is_zero() || self.connecting == 0
+    }
+
+    fn is_blank(&self) -> bool {
+        self.waiting.is_empty()
+            && self.connecting == 0
+            && self.last_send.is_none()
+            && self.deferred.is_none()
+    }
+}
+
+fn gap_after(last_send: Option<Instant>, gap: Duration) -> Option<Instant> {
+    last_send.filter(|_| !gap.is_zero()).map(|sent| sent + gap)
+}
