@@ -11,6 +11,9 @@ use crate::target::Origin;
 /// How long a definite answer may stand in for a file that cannot be fetched (RFC 9309, 2.3.1.4).
 pub const STALE_LIMIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
+/// How many User-Agent tokens may each try a site that turns the others away.
+const MAX_TRIES: usize = 4;
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
     pub origin: Origin,
@@ -63,6 +66,21 @@ pub struct Failure {
     pub lasting: Option<String>,
 }
 
+/// What one fetch brought.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Attempt {
+    File { status: u16, version: Version },
+    Unchanged,
+    Missing { status: u16 },
+    Failed(Failure),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lifetimes {
+    pub ttl: Duration,
+    pub miss_ttl: Duration,
+}
+
 impl Resource {
     pub fn path(self) -> &'static str {
         match self {
@@ -73,7 +91,154 @@ impl Resource {
 }
 
 impl Record {
+    /// The record once a fetch under the User-Agent `token` has ended, at `now`.
+    pub fn after(
+        previous: Option<&Self>,
+        attempt: Attempt,
+        token: &str,
+        now: Timestamp,
+        lifetimes: Lifetimes,
+    ) -> Self {
+        let last = previous.and_then(|previous| previous.answer.clone());
+        let standing = last.clone().filter(|answer| now < later(answer.confirmed, STALE_LIMIT));
+        let has_rules = standing.as_ref().is_some_and(|answer| answer.file.is_some());
+        let earlier_tries = previous.filter(|previous| previous.owes_try(token));
+        let earlier_tries = earlier_tries.filter(|previous| now < previous.expires);
+        let mut tries = earlier_tries.map_or_else(Vec::new, |record| record.turned_away.clone());
+        tries.push(token.to_owned());
+
+        let definite = |status, file| Some(Answer { confirmed: now, status, file });
+        let (answer, failure, turned_away) = match attempt {
+            Attempt::File { status, version } => (definite(status, Some(version)), None, vec![]),
+            Attempt::Unchanged => (last.and_then(|it| definite(it.status, it.file)), None, vec![]),
+            // These may be aimed at one crawler, and must not lift the rules for all.
+            Attempt::Missing { status: status @ (401 | 403) } if has_rules => {
+                let cause = format!("the site answered {status}");
+                (standing, Some(Failure { cause, lasting: None }), vec![])
+            }
+            Attempt::Missing { status: status @ (401 | 403) } => {
+                (definite(status, None), None, tries)
+            }
+            Attempt::Missing { status } => (definite(status, None), None, vec![]),
+            Attempt::Failed(failure) if tries.len() > 1 => (standing, Some(failure), tries),
+            Attempt::Failed(failure) => (standing, Some(failure), vec![]),
+        };
+        let mut record = Self { answer, failure, fetched: now, expires: now, turned_away };
+        record.expires = later(now, record.configured_lifetime(lifetimes));
+        record
+    }
+
     pub fn version(&self) -> Option<&Version> {
         self.answer.as_ref()?.file.as_ref()
+    }
+
+    /// Whether an earlier answer stands in for a fetch that failed.
+    pub fn is_stale(&self) -> bool {
+        self.answer.is_some() && self.failure.is_some()
+    }
+
+    /// Whether `token` gets a fetch of its own, though the record is fresh.
+    pub fn owes_try(&self, token: &str) -> bool {
+        (1..MAX_TRIES).contains(&self.turned_away.len())
+            && !self.turned_away.iter().any(|tried| tried.eq_ignore_ascii_case(token))
+    }
+
+    /// Counted from `fetched`. Settings that have changed since can shorten it.
+    pub fn lifetime(&self, lifetimes: Lifetimes) -> Duration {
+        let granted = self.expires.duration_since(self.fetched).unsigned_abs();
+        granted.min(self.configured_lifetime(lifetimes))
+    }
+
+    fn configured_lifetime(&self, lifetimes: Lifetimes) -> Duration {
+        match (self.version(), &self.failure) {
+            (Some(_), None) => lifetimes.ttl,
+            _ => lifetimes.miss_ttl,
+        }
+    }
+}
+
+fn later(time: Timestamp, by: Duration) -> Timestamp {
+    time.checked_add(by).unwrap_or(Timestamp::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIFETIMES: Lifetimes =
+        Lifetimes { ttl: Duration::from_secs(3600), miss_ttl: Duration::from_secs(300) };
+    const DAY: i64 = 24 * 3600;
+
+    fn rules() -> Attempt {
+        let version = Version { sha256: Sha256::of(b"rules"), etag: None, last_modified: None };
+        Attempt::File { status: 200, version }
+    }
+
+    fn missing(status: u16) -> Attempt {
+        Attempt::Missing { status }
+    }
+
+    fn failed() -> Attempt {
+        Attempt::Failed(Failure { cause: "timed out".into(), lasting: None })
+    }
+
+    /// The record after fetches at these seconds, under these tokens.
+    fn after<const N: usize>(fetches: [(i64, &str, Attempt); N]) -> Record {
+        let step = |previous: Option<Record>, (second, token, attempt): (i64, &str, Attempt)| {
+            let now = Timestamp::from_second(second).unwrap();
+            Some(Record::after(previous.as_ref(), attempt, token, now, LIFETIMES))
+        };
+        fetches.into_iter().fold(None, step).unwrap()
+    }
+
+    #[test]
+    fn only_confirmed_rules_get_the_long_lifetime() {
+        let seconds = |record: Record| record.lifetime(LIFETIMES).as_secs();
+        assert_eq!(seconds(after([(0, "a", rules())])), 3600);
+        assert_eq!(seconds(after([(0, "a", rules()), (DAY, "a", Attempt::Unchanged)])), 3600);
+        assert_eq!(seconds(after([(0, "a", missing(404))])), 300);
+        assert_eq!(seconds(after([(0, "a", failed())])), 300);
+        assert_eq!(seconds(after([(0, "a", rules()), (DAY, "a", failed())])), 300);
+    }
+
+    #[test]
+    fn new_settings_shorten_a_lifetime_and_never_lengthen_it() {
+        let record = after([(0, "a", rules())]);
+        let under = |ttl| record.lifetime(Lifetimes { ttl: Duration::from_secs(ttl), ..LIFETIMES });
+        assert_eq!((under(60).as_secs(), under(7200).as_secs()), (60, 3600));
+    }
+
+    #[test]
+    fn a_definite_answer_stands_in_for_thirty_days_from_its_confirmation() {
+        for first in [rules(), missing(404)] {
+            let outage = |days| {
+                after([(0, "a", first.clone()), (DAY, "a", failed()), (days * DAY, "a", failed())])
+            };
+            assert!(outage(29).is_stale());
+            assert_eq!(outage(30).answer, None);
+        }
+        let renewed = (20 * DAY, "a", Attempt::Unchanged);
+        assert!(after([(0, "a", rules()), renewed, (40 * DAY, "a", failed())]).is_stale());
+    }
+
+    #[test]
+    fn being_turned_away_does_not_replace_recent_rules() {
+        for status in [401, 403] {
+            let then = |days| after([(0, "a", rules()), (days * DAY, "b", missing(status))]);
+            assert!(then(29).version().is_some() && !then(29).owes_try("c"));
+            assert_eq!(then(31).version(), None);
+        }
+        assert_eq!(after([(0, "a", rules()), (DAY, "b", missing(404))]).version(), None);
+    }
+
+    #[test]
+    fn four_tokens_get_one_try_each_per_miss_lifetime() {
+        let no = || missing(403);
+        let three = after([(0, "a", no()), (1, "b", failed()), (2, "c", no())]);
+        assert_eq!(["A", "b", "c", "d"].map(|t| three.owes_try(t)), [false, false, false, true]);
+        let four = after([(0, "a", no()), (1, "b", no()), (2, "c", no()), (3, "d", no())]);
+        assert!(!four.owes_try("e"));
+        assert!(after([(0, "a", no()), (301, "b", no())]).owes_try("a"));
+        assert!(!after([(0, "a", missing(404))]).owes_try("b"));
     }
 }

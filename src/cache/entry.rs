@@ -1,0 +1,152 @@
+//! Entries as they are held in memory, and the parsed files that they share.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::digest::Sha256;
+use crate::policy::entry::{Lifetimes, Record, Resource};
+use crate::policy::usage::Tdmrep;
+use crate::robots::Robots;
+use crate::sharded::Sharded;
+
+/// Heap that an entry takes beyond its own size: key, table slots, allocator headers.
+const OVERHEAD: usize = 320;
+/// Larger files are parsed off the threads that serve requests.
+const PARSE_INLINE: usize = 32 * 1024;
+/// Agent lists remembered per entry; the manifest names no more.
+const MAX_ASKERS: usize = 32;
+
+pub struct Entry {
+    pub record: Record,
+    pub file: Option<Arc<File>>,
+    /// Freshness runs on the monotonic clock, from the age that the record had when it was loaded.
+    loaded: (Instant, Duration),
+    pub(super) saved: AtomicBool,
+    superseded: AtomicBool,
+    askers: Mutex<Vec<Arc<[String]>>>,
+}
+
+pub struct File {
+    pub sha256: Sha256,
+    pub bytes: Bytes,
+    content: Content,
+}
+
+enum Content {
+    Robots(Robots),
+    Tdmrep(Tdmrep),
+}
+
+/// The files in use, so that identical ones are parsed and held once.
+#[derive(Default)]
+pub(super) struct Files(Sharded<HashMap<(Resource, Sha256), Weak<File>>>);
+
+impl Entry {
+    pub(super) fn new(record: Record, file: Option<Arc<File>>, saved: bool) -> Self {
+        let age = Timestamp::now().duration_since(record.fetched).unsigned_abs();
+        Self {
+            record,
+            file,
+            loaded: (Instant::now(), age),
+            saved: saved.into(),
+            superseded: false.into(),
+            askers: Mutex::default(),
+        }
+    }
+
+    /// How long the entry stays fresh.
+    pub fn remaining(&self, lifetimes: Lifetimes) -> Duration {
+        let (loaded, age) = self.loaded;
+        self.record.lifetime(lifetimes).saturating_sub(age + loaded.elapsed())
+    }
+
+    /// Whether a newer entry or a `cache clear` has taken its place.
+    pub fn is_superseded(&self) -> bool {
+        self.superseded.load(Relaxed)
+    }
+
+    pub(super) fn supersede(&self) {
+        self.superseded.store(true, Relaxed);
+    }
+
+    /// Whether `agents` is a list that has not asked before.
+    pub(super) fn is_new_asker(&self, agents: &Arc<[String]>) -> bool {
+        let mut askers = self.askers.lock();
+        let new = askers.len() < MAX_ASKERS && !askers.contains(agents);
+        if new {
+            askers.reserve_exact(1);
+            askers.push(agents.clone());
+        }
+        new
+    }
+
+    /// A shared file counts in full for each entry, so the bound holds whichever is evicted.
+    pub(super) fn weight(&self) -> usize {
+        let text = |text: &Option<String>| text.as_ref().map_or(0, String::len);
+        let validators =
+            self.record.version().map_or(0, |v| text(&v.etag) + text(&v.last_modified));
+        let cause = self.record.failure.as_ref().map_or(0, |failure| failure.cause.len());
+        let tokens: usize = self.record.turned_away.iter().map(String::len).sum();
+        let file = self.file.as_deref().map_or(0, File::weight);
+        size_of::<Self>() + OVERHEAD + validators + cause + tokens + file
+    }
+}
+
+impl File {
+    pub fn parse(resource: Resource, sha256: Sha256, bytes: Bytes) -> Self {
+        let content = match resource {
+            Resource::Robots => Content::Robots(Robots::parse(&bytes)),
+            Resource::Tdmrep => Content::Tdmrep(Tdmrep::parse(&bytes)),
+        };
+        Self { sha256, bytes, content }
+    }
+
+    pub fn robots(&self) -> Option<&Robots> {
+        match &self.content {
+            Content::Robots(robots) => Some(robots),
+            Content::Tdmrep(_) => None,
+        }
+    }
+
+    pub fn tdmrep(&self) -> Option<&Tdmrep> {
+        match &self.content {
+            Content::Tdmrep(tdmrep) => Some(tdmrep),
+            Content::Robots(_) => None,
+        }
+    }
+
+    fn weight(&self) -> usize {
+        let parsed = match &self.content {
+            Content::Robots(robots) => robots.heap_size(),
+            Content::Tdmrep(tdmrep) => tdmrep.heap_size(),
+        };
+        size_of::<Self>() + OVERHEAD + self.bytes.len() + parsed
+    }
+}
+
+impl Files {
+    /// Gives the parsed file, or None if parsing died.
+    pub async fn get(&self, resource: Resource, sha256: Sha256, bytes: Bytes) -> Option<Arc<File>> {
+        let key = (resource, sha256);
+        if let Some(file) = self.0.lock(&key).get(&key).and_then(Weak::upgrade) {
+            return Some(file);
+        }
+        let inline = bytes.len() <= PARSE_INLINE;
+        // The copy leaves behind whatever larger buffer the bytes are a slice of.
+        let parse = move || Arc::new(File::parse(resource, sha256, Bytes::copy_from_slice(&bytes)));
+        let file = if inline { parse() } else { tokio::task::spawn_blocking(parse).await.ok()? };
+        self.0.lock(&key).insert(key, Arc::downgrade(&file));
+        Some(file)
+    }
+
+    pub fn sweep(&self) {
+        self.0.each().for_each(|mut files| files.retain(|_, file| file.strong_count() > 0));
+    }
+}

@@ -1,0 +1,228 @@
+//! What a flight does: look in the store, then in the fleet, and only then ask the site.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+
+use super::fetch::{Fetched, fetch};
+use super::{Asker, Cache, Entry, Error, File};
+use crate::audit::{self, CacheUse, Outcome};
+use crate::fleet::{Claimed, Fleet, Lease, Outage};
+use crate::policy::entry::{Attempt, Key, Record};
+use crate::store::{ClearMark, Put};
+
+/// How often a load starts over because the cache was cleared under it.
+const MAX_RESTARTS: usize = 3;
+/// What a lease allows beyond `fetch_timeout`, for parsing and publishing.
+const LEASE_MARGIN: Duration = Duration::from_secs(2);
+const LEASE_POLL: Duration = Duration::from_millis(50);
+/// How many holders in a row may die before a waiting gate gives up.
+const MAX_LEASES: u32 = 3;
+
+/// The outcome of asking who else knows the file.
+enum Source {
+    Known(Arc<Entry>, CacheUse),
+    /// The site must be asked; in a fleet, under this lease.
+    Site(Option<Lease>),
+}
+
+impl Cache {
+    pub(super) async fn load(
+        &self,
+        key: &Key,
+        asker: &Asker,
+    ) -> Result<(Arc<Entry>, CacheUse), Error> {
+        for _ in 0..=MAX_RESTARTS {
+            if let Some(loaded) = self.try_load(key, asker).await? {
+                return Ok(loaded);
+            }
+        }
+        Err(Error::Internal("the cache was cleared again and again during the fetch".into()))
+    }
+
+    /// None if a `cache clear` came in between: what was loaded may be the very file that the
+    /// operator wanted gone.
+    async fn try_load(
+        &self,
+        key: &Key,
+        asker: &Asker,
+    ) -> Result<Option<(Arc<Entry>, CacheUse)>, Error> {
+        let clears = self.clears.load(SeqCst);
+        let (mut previous, mark) = self.recall(key).await?;
+        let source = match self.backing.as_ref().and_then(|backing| backing.fleet.as_ref()) {
+            Some(fleet) => self.ask_fleet(fleet, key, asker, &mut previous).await?,
+            None => Source::of(&previous, asker),
+        };
+        let (entry, how) = match source {
+            Source::Known(entry, how) => (entry, how),
+            Source::Site(lease) => {
+                let entry = self.ask_site(key, asker, previous.as_deref()).await?;
+                // If the server fails now, this gate still has its answer.
+                if let Some(lease) = lease
+                    && lease.publish(&entry.record, bytes(&entry)).await == Ok(false)
+                {
+                    return Ok(None);
+                }
+                (entry, CacheUse::Fetched)
+            }
+        };
+
+        let saved = self.save(key, &entry, mark).await;
+        if let Ok(Put::Cleared) = saved {
+            return Ok(None);
+        }
+        // Kept even if it could not be saved, so that a full disk does not cause a fetch per URL.
+        if let Some(old) = self.entries.peek(key).filter(|old| !Arc::ptr_eq(old, &entry)) {
+            old.supersede();
+        }
+        self.entries.insert(key.clone(), entry.clone());
+        if self.clears.load(SeqCst) != clears {
+            self.entries.remove(key);
+        }
+        saved.map(|_| Some((entry, how)))
+    }
+
+    /// The last entry that this gate had, fresh or not.
+    async fn recall(&self, key: &Key) -> Result<(Option<Arc<Entry>>, ClearMark), Error> {
+        let in_memory = self.entries.peek(key);
+        let mark = *self.clear_mark.lock();
+        let Some(backing) = &self.backing else { return Ok((in_memory, mark)) };
+        let Ok(lookup) = backing.store.get(key).await else { return Ok((in_memory, mark)) };
+        // Memory can be ahead of the store, unless the store knows of a clear that it does not.
+        let previous = match (in_memory.filter(|_| lookup.mark <= mark), lookup.entry) {
+            (Some(entry), _) => Some(entry),
+            (None, None) => None,
+            (None, Some((record, bytes))) => self.rebuild(key, record, bytes, true).await?,
+        };
+        Ok((previous, lookup.mark))
+    }
+
+    async fn ask_fleet(
+        &self,
+        fleet: &Arc<Fleet>,
+        key: &Key,
+        asker: &Asker,
+        previous: &mut Option<Arc<Entry>>,
+    ) -> Result<Source, Error> {
+        // Only the commit failed last time; the fleet has nothing to add.
+        if previous.as_ref().is_some_and(|entry| !entry.saved.load(Relaxed) && asker.accepts(entry))
+        {
+            return Ok(Source::of(previous, asker));
+        }
+        let lease_time = asker.fetch_timeout + LEASE_MARGIN;
+        let give_up = Instant::now() + lease_time * MAX_LEASES;
+        let (mut seen, mut how) = (String::new(), CacheUse::Hit);
+        while Instant::now() < give_up {
+            match fleet.claim(key, &seen, lease_time).await {
+                Ok(Claimed::Lease(lease)) => return Ok(Source::Site(Some(lease))),
+                Ok(Claimed::Busy) => {
+                    how = CacheUse::Joined;
+                    sleep(LEASE_POLL).await;
+                }
+                Ok(Claimed::Unreadable { stamp }) => seen = stamp,
+                Ok(Claimed::Entry { stamp, record, file }) => {
+                    seen = stamp;
+                    match self.rebuild(key, *record, file, false).await? {
+                        Some(entry) if asker.accepts(&entry) => {
+                            return Ok(Source::Known(entry, how));
+                        }
+                        shared => *previous = shared.or(previous.take()),
+                    }
+                }
+                Err(outage) => {
+                    return match Source::of(previous, asker) {
+                        Source::Site(_) if !fleet.may_act_alone() => Err(Error::Fleet(outage)),
+                        source => Ok(source),
+                    };
+                }
+            }
+        }
+        Err(Error::Fleet(Outage("other gates began the fetch and never finished it".into())))
+    }
+
+    async fn ask_site(
+        &self,
+        key: &Key,
+        asker: &Asker,
+        previous: Option<&Entry>,
+    ) -> Result<Arc<Entry>, Error> {
+        let earlier = previous.map(|entry| &entry.record);
+        let Fetched { attempt, status, body } =
+            fetch(key, asker, earlier.and_then(Record::version)).await?;
+        let outcome = match attempt {
+            Attempt::File { .. } => Outcome::Rules,
+            Attempt::Unchanged => Outcome::Unchanged,
+            Attempt::Missing { .. } => Outcome::Missing,
+            Attempt::Failed(_) => Outcome::Unreachable,
+        };
+        let now = Timestamp::now();
+        let record = Record::after(earlier, attempt, asker.token(), now, asker.lifetimes);
+        if let Some(backing) = &self.backing {
+            let confirmed = record.version().filter(|_| record.failure.is_none());
+            backing.audit.fetch(&audit::Fetch {
+                resource: key.resource,
+                origin: &key.origin,
+                outcome,
+                status,
+                sha256: confirmed.map(|version| &version.sha256),
+                error: record.failure.as_ref().map(|failure| failure.cause.as_str()),
+            });
+        }
+        let entry = self.rebuild(key, record, body.or_else(|| bytes(previous?)), false).await?;
+        entry.ok_or_else(|| Error::Internal("the fetched file went missing".into()))
+    }
+
+    /// None if the record cites a file and `bytes` has none, which must not read as "no rules".
+    async fn rebuild(
+        &self,
+        key: &Key,
+        record: Record,
+        bytes: Option<Bytes>,
+        saved: bool,
+    ) -> Result<Option<Arc<Entry>>, Error> {
+        let file: Option<Arc<File>> = match (record.version(), bytes) {
+            (None, _) => None,
+            (Some(_), None) => return Ok(None),
+            (Some(version), Some(bytes)) => {
+                let file = self.files.get(key.resource, version.sha256, bytes).await;
+                Some(file.ok_or_else(|| Error::Internal("the file could not be parsed".into()))?)
+            }
+        };
+        Ok(Some(Arc::new(Entry::new(record, file, saved))))
+    }
+
+    async fn save(&self, key: &Key, entry: &Entry, mark: ClearMark) -> Result<Put, Error> {
+        let put = match &self.backing {
+            Some(backing) if !entry.saved.load(Relaxed) => {
+                match backing.store.put(key, &entry.record, bytes(entry), mark).await {
+                    Ok(put) => put,
+                    Err(error) if entry.file.is_some() => {
+                        return Err(Error::Store(error.to_string()));
+                    }
+                    // A miss cites no file, and losing it costs one fetch after a restart.
+                    Err(_) => Put::Stored,
+                }
+            }
+            _ => Put::Stored,
+        };
+        entry.saved.store(true, Relaxed);
+        Ok(put)
+    }
+}
+
+impl Source {
+    fn of(previous: &Option<Arc<Entry>>, asker: &Asker) -> Self {
+        match previous {
+            Some(entry) if asker.accepts(entry) => Self::Known(entry.clone(), CacheUse::Hit),
+            _ => Self::Site(None),
+        }
+    }
+}
+
+fn bytes(entry: &Entry) -> Option<Bytes> {
+    entry.file.as_ref().map(|file| file.bytes.clone())
+}
