@@ -7,25 +7,34 @@
 // Commands and wiring.
 #[doc(hidden)]
 pub mod cli;
+mod daemon;
 
 // Listeners.
+mod proxy;
 
 // The decision.
+mod gate;
 
 // What the gate knows about sites.
+mod cache;
+mod pace;
 
 // The outside world.
 mod audit;
+mod fleet;
 mod state;
 mod store;
 mod tls;
+mod upstream;
 
 // Settings and policy: no I/O on the request path, no clock.
 mod config;
 mod policy;
 
-// Parsers and plain types.
+// Parsers, plain types and small tools.
 mod digest;
 pub mod robots;
+mod sharded;
+mod silence;
 mod target;
 mod text;

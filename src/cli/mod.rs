@@ -3,7 +3,9 @@
 mod audit;
 mod ca;
 mod cache;
+mod check;
 mod config;
+mod serve;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -39,6 +41,17 @@ struct Places {
     state_dir: Option<PathBuf>,
 }
 
+/// Whose policy applies, for the commands that act for one crawler.
+#[derive(Args)]
+struct Policy {
+    /// Obey the rules for this product token; repeat it, most specific first
+    #[arg(long = "agent", value_name = "TOKEN", value_parser = product_token)]
+    agents: Vec<String>,
+    /// Use the policy of this client in the settings
+    #[arg(long, value_name = "NAME")]
+    client: Option<String>,
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Give the CA certificate that crawlers must trust, making it if need be
@@ -50,6 +63,10 @@ enum Command {
     /// Search, sum up and verify the audit log
     #[command(subcommand)]
     Audit(audit::Command),
+    /// Run the proxy
+    Serve(serve::Args),
+    /// Explain what the gate would decide about URLs
+    Check(check::Args),
     /// Work with the settings file
     #[command(subcommand)]
     Config(config::Command),
@@ -75,12 +92,33 @@ impl Places {
     }
 }
 
+impl Policy {
+    /// The settings, with this policy as their one client.
+    fn settings(&self, places: &Places) -> anyhow::Result<Settings> {
+        let mut settings = places.settings()?;
+        settings.act_as(self.client.as_deref())?;
+        if !self.agents.is_empty() {
+            settings.clients.iter_mut().for_each(|client| client.agents = self.agents[..].into());
+        }
+        Ok(settings)
+    }
+}
+
 fn dispatch(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
     match command {
         Command::Ca(command) => ca::run(command, places),
         Command::Cache(command) => cache::run(command, places),
         Command::Audit(command) => audit::run(command, places),
+        Command::Serve(args) => serve::run(args, places),
+        Command::Check(args) => check::run(args, places),
         Command::Config(command) => config::run(command, places),
+    }
+}
+
+fn product_token(text: &str) -> Result<String, &'static str> {
+    match crate::robots::is_token(text) {
+        true => Ok(text.to_owned()),
+        false => Err("give the name alone, as in OtterBot: letters, digits, '.', '_' and '-'"),
     }
 }
 

@@ -1,0 +1,130 @@
+//! `crawlgate check`.
+
+use std::io::{self, BufRead, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use http::HeaderValue;
+
+use super::{FAILED, NEGATIVE, Places, Policy};
+use crate::audit::Verdict;
+use crate::cache::{self, Cache, File};
+use crate::digest::Sha256;
+use crate::gate::Setup;
+use crate::gate::explain::{Explanation, Inquiry};
+use crate::policy::entry::Resource;
+use crate::robots::MAX_SIZE;
+use crate::target::Target;
+use crate::text::{printable, printable_json};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The URLs to judge; `-` reads them from stdin, one a line
+    #[arg(required = true, value_name = "URL")]
+    urls: Vec<String>,
+    #[command(flatten)]
+    policy: Policy,
+    /// The crawler's User-Agent header, which names the agent if none is configured
+    #[arg(long, value_name = "UA")]
+    user_agent: Option<HeaderValue>,
+    /// Judge by this file, and contact no site
+    #[arg(long, value_name = "FILE")]
+    robots: Option<PathBuf>,
+    /// One JSON object per URL, with the field names of the audit log
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+    let settings = args.policy.settings(places)?;
+    let file = args.robots.as_deref().map(read_robots).transpose()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // A cache of its own: the answer is what the site says now, and no state is needed or changed.
+    let cache = Arc::new(Cache::new(&settings, None));
+    let setup = Setup::new(settings, &[])?;
+    let client = setup.settings.clients.first().context("the settings leave no client")?;
+
+    let (mut out, mut status) = (io::stdout().lock(), 0);
+    let mut check = |text: &str| -> io::Result<()> {
+        let url = match text.parse::<Target>() {
+            Ok(url) => url,
+            Err(error) => {
+                status = FAILED;
+                writeln!(io::stderr(), "crawlgate: {}: {error}", printable(text))?;
+                let line = serde_json::json!({ "url": text, "error": error.to_string() });
+                return if args.json { write_json(&mut out, &line) } else { Ok(()) };
+            }
+        };
+        let inquiry = Inquiry { client, url: &url, user_agent: args.user_agent.as_ref() };
+        let explanation = match &file {
+            Some(file) => inquiry.by_file(&setup.settings, file),
+            None => runtime.block_on(inquiry.by_site(&setup, &cache, true)),
+        };
+        if explanation.verdict == Verdict::Deny {
+            status = status.max(NEGATIVE);
+        }
+        if args.json {
+            write_json(&mut out, &explanation)
+        } else {
+            describe(&mut out, &explanation)
+        }
+    };
+    for url in &args.urls {
+        if url != "-" {
+            check(url)?;
+            continue;
+        }
+        for line in io::stdin().lock().split(b'\n') {
+            match String::from_utf8_lossy(&line?).trim_start_matches('\u{feff}').trim() {
+                "" => {}
+                line if line.contains('\0') => bail!("stdin is not UTF-8; save the list as UTF-8"),
+                line => line.split('\r').try_for_each(&mut check)?,
+            }
+        }
+    }
+    Ok(status.into())
+}
+
+/// Reads a file as the gate would read it from a site.
+fn read_robots(path: &Path) -> anyhow::Result<File> {
+    let mut raw = Vec::new();
+    let bytes = std::fs::File::open(path)
+        .and_then(|file| file.take(2 * MAX_SIZE as u64).read_to_end(&mut raw))
+        .and_then(|_| cache::decode(raw, ""))
+        .with_context(|| {
+            format!("cannot read {} as the robots.txt for --robots", path.display())
+        })?;
+    Ok(File::parse(Resource::Robots, Sha256::of(&bytes), bytes))
+}
+
+fn write_json(out: &mut impl Write, value: &impl serde::Serialize) -> io::Result<()> {
+    writeln!(out, "{}", printable_json(&serde_json::to_string(value)?))
+}
+
+fn describe(out: &mut impl Write, it: &Explanation) -> io::Result<()> {
+    let verdict = match (it.verdict, it.enforced) {
+        (Verdict::Allow, _) => "allowed",
+        (Verdict::Deny, true) => "refused",
+        (Verdict::Deny, false) => "would be refused, but for report mode:",
+    };
+    writeln!(out, "{verdict} {}", printable(&it.url))?;
+    let mut line = |label: &str, value: &str| writeln!(out, "  {label:<8} {}", printable(value));
+    line("reason:", it.reason.as_str())?;
+    if let Some(detail) = &it.detail {
+        line("why:", detail)?;
+    }
+    if it.robots_sha256.is_some() {
+        match it.rule.as_ref().zip(it.rule_line) {
+            Some((rule, number)) => line("rule:", &format!("{rule} (line {number})"))?,
+            None => line("rule:", "none matches")?,
+        }
+        line("agent:", it.matched_agent.as_deref().unwrap_or("*"))?;
+    }
+    if let Some(millis) = it.crawl_delay_ms {
+        line("delay:", &humantime::format_duration(Duration::from_millis(millis)).to_string())?;
+    }
+    it.signals.iter().try_for_each(|it| line("signal:", &format!("{} ({})", it.signal, it.source)))
+}

@@ -1,0 +1,114 @@
+//! `crawlgate serve`.
+
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::process::ExitCode;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::interval;
+
+use super::Places;
+use crate::config::Settings;
+use crate::daemon::{self, Daemon, Listener, systemd};
+use crate::gate::Door;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Listen here in place of the `listen` setting; may be repeated
+    #[arg(long, value_name = "ADDR")]
+    listen: Vec<SocketAddr>,
+}
+
+pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+    let settings = args.settings(places)?;
+    let listeners = Listener::all(&settings)?;
+    daemon::log_to_stderr(tracing::Level::INFO);
+    daemon::runtime()?.block_on(serve(settings, listeners, || args.settings(places)))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Args {
+    fn settings(&self, places: &Places) -> anyhow::Result<Settings> {
+        let mut settings = places.settings()?;
+        if !self.listen.is_empty() {
+            settings.listen.clone_from(&self.listen);
+            settings.validate()?;
+        }
+        Ok(settings)
+    }
+}
+
+async fn serve(
+    settings: Settings,
+    listeners: Vec<Listener>,
+    read_settings: impl Fn() -> anyhow::Result<Settings>,
+) -> anyhow::Result<()> {
+    // Before anybody is told that the gate is ready, and so may signal it.
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+
+    let addresses: Vec<_> = listeners.iter().map(|it| (it.address, it.door)).collect();
+    let daemon = Daemon::start(settings, listeners, None).await?;
+    daemon::raise_descriptor_limit(&daemon.gate.setup.load().settings.limits);
+    // A gate whose output nobody reads serves all the same.
+    let _ = announce(&daemon, &addresses);
+    systemd::ready(&daemon);
+
+    let mut pulse = interval(systemd::pulse());
+    loop {
+        tokio::select! {
+            _ = pulse.tick() => systemd::alive(&daemon),
+            _ = hangup.recv() => reload(&daemon, &read_settings),
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+        }
+    }
+    systemd::stopping();
+    daemon.stop().await;
+    Ok(())
+}
+
+fn reload(daemon: &Daemon, read_settings: impl Fn() -> anyhow::Result<Settings>) {
+    systemd::reloading();
+    match read_settings().and_then(|settings| daemon.reload(settings)) {
+        Ok(deferred) if deferred.is_empty() => tracing::info!("reloaded the settings"),
+        Ok(deferred) => {
+            tracing::warn!("reloaded the settings; these need a restart: {}", deferred.join(", "));
+        }
+        Err(error) => {
+            tracing::error!("the old settings stay: {error:#}");
+            // logrotate sends the same signal, and must not depend on the state of the file.
+            let audit = &daemon.gate.setup.load().settings.audit;
+            if let Err(error) = daemon.gate.audit.reconfigure(audit) {
+                tracing::error!("{error}");
+            }
+        }
+    }
+    systemd::ready(daemon);
+}
+
+fn announce(daemon: &Daemon, addresses: &[(SocketAddr, Door)]) -> io::Result<()> {
+    let audit_path = daemon.gate.setup.load().settings.audit_path();
+    let ca_path = daemon.proxy.authority().path().display();
+    let mut text = String::new();
+    for (address, door) in addresses {
+        text += &match door {
+            Door::Proxy => format!("crawlgate is listening on http://{address}\n"),
+            Door::Transparent => format!("Redirected traffic is taken on {address}\n"),
+        };
+    }
+    text += &format!("CA certificate: {ca_path}\nAudit log: {}\n", audit_path.display());
+    if let Some((address, _)) = addresses.iter().find(|(_, door)| *door == Door::Proxy) {
+        text += &format!(
+            "\nPoint a crawler at it:\n  \
+             export http_proxy=http://{address} https_proxy=http://{address} no_proxy=\n  \
+             export SSL_CERT_FILE='{ca_path}' CURL_CA_BUNDLE='{ca_path}' REQUESTS_CA_BUNDLE='{ca_path}'\n"
+        );
+    }
+    // Where stdout is the audit log, it holds nothing else.
+    match audit_path.as_os_str() == "-" {
+        true => io::stderr().write_all(text.as_bytes()),
+        false => io::stdout().write_all(text.as_bytes()),
+    }
+}

@@ -1,0 +1,117 @@
+//! A running gate: its parts wired together, its reload and its stop.
+
+mod listener;
+mod logging;
+mod process;
+pub mod systemd;
+mod upkeep;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Context;
+use arc_swap::ArcSwap;
+use tokio::task::JoinSet;
+
+pub use self::listener::{Listener, bind};
+pub use self::logging::log_to_stderr;
+pub use self::process::{raise_descriptor_limit, runtime};
+use crate::audit::{AuditLog, Lifecycle, Observer};
+use crate::cache::{Backing, Cache};
+use crate::config::Settings;
+use crate::fleet::Fleet;
+use crate::gate::{Gate, Setup};
+use crate::pace::Pacer;
+use crate::proxy::Proxy;
+use crate::store::Store;
+use crate::tls::Authority;
+
+pub struct Daemon {
+    pub gate: Arc<Gate>,
+    pub proxy: Arc<Proxy>,
+    pub fleet: Option<Arc<Fleet>>,
+    store: Store,
+    started_with: Settings,
+    own_listeners: Vec<SocketAddr>,
+    upkeep: JoinSet<()>,
+}
+
+impl Daemon {
+    /// Opens the state and serves `listeners`. `observer` is shown every record of the audit log.
+    pub async fn start(
+        settings: Settings,
+        listeners: Vec<Listener>,
+        observer: Option<Arc<dyn Observer>>,
+    ) -> anyhow::Result<Self> {
+        let reachable = listeners.iter().filter(|listener| !listener.isolated);
+        let own_listeners: Vec<_> =
+            reachable.map(|listener| listener.address).chain(settings.admin.listen).collect();
+        let setup = Setup::new(settings, &own_listeners)?;
+        let settings = &setup.settings;
+
+        let authority = Authority::open(settings)?;
+        let store = Store::open(&settings.state_dir)?;
+        let mut audit = AuditLog::open(&settings.audit_path(), &settings.audit)?;
+        if let Some(observer) = observer {
+            audit.observe(observer);
+        }
+        let audit = Arc::new(audit);
+        let fleet = Fleet::new(&settings.fleet)?;
+        if let Some(fleet) = &fleet {
+            // A server that is away is reported, and tried again from here on.
+            let _ = fleet.heartbeat().await;
+        }
+        let backing = Backing { store: store.clone(), audit: audit.clone(), fleet: fleet.clone() };
+        let cache = Arc::new(Cache::new(settings, Some(backing)));
+        let pacer = Arc::new(Pacer::new(store.clone(), fleet.clone()));
+        pacer.restore(settings.pacing.group_by).await?;
+        audit.lifecycle(Lifecycle::Start, &settings.sha256)?;
+
+        let started_with = settings.clone();
+        let gate = Arc::new(Gate { setup: ArcSwap::from_pointee(setup), cache, pacer, audit });
+        let proxy = Proxy::new(gate.clone(), authority);
+        for Listener { socket, door, address, .. } in listeners {
+            proxy.listen(socket, door).with_context(|| format!("cannot serve {address}"))?;
+        }
+        let upkeep = upkeep::start(&gate, &store, fleet.as_ref());
+        Ok(Self { gate, proxy, fleet, store, started_with, own_listeners, upkeep })
+    }
+
+    /// Applies new settings to connections, the cache and the queues as they stand. Gives the keys
+    /// that keep their old values until a restart. On an error nothing changes.
+    pub fn reload(&self, mut settings: Settings) -> anyhow::Result<Vec<&'static str>> {
+        let deferred = self.started_with.needs_restart(&settings);
+        // The listeners that are open stay open, so the new settings must be safe for those.
+        settings.admin.listen = self.started_with.admin.listen;
+        settings.validate()?;
+        for &address in self.own_listeners.iter().filter(|&&it| Some(it) != settings.admin.listen) {
+            settings.check_listener(address)?;
+        }
+        let setup = Setup::new(settings, &self.own_listeners)?;
+        self.gate.audit.reconfigure(&setup.settings.audit)?;
+        self.gate.audit.lifecycle(Lifecycle::Reload, &setup.settings.sha256)?;
+        if let Some(fleet) = &self.fleet {
+            fleet.reconfigure(&setup.settings.fleet);
+        }
+        self.gate.setup.store(Arc::new(setup));
+        self.gate.pacer.interrupt();
+        Ok(deferred)
+    }
+
+    /// Turns away what is queued, drains what is under way, and closes the state.
+    pub async fn stop(mut self) {
+        let Gate { setup, pacer, audit, .. } = &*self.gate;
+        let settings = &setup.load_full().settings;
+        pacer.close();
+        self.proxy.drain(settings.limits.drain_timeout).await;
+        self.upkeep.shutdown().await;
+        if let Err(error) = pacer.save().await {
+            tracing::warn!("the pace of recent hosts is not saved: {error}");
+        }
+        self.store.close().await;
+        if let Err(error) = audit.lifecycle(Lifecycle::Stop, &settings.sha256) {
+            tracing::warn!("the stop is not on record: {error}");
+        }
+        audit.close();
+    }
+}

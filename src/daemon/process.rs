@@ -1,0 +1,31 @@
+//! What a gate needs of its process.
+
+use std::io;
+use std::thread::available_parallelism;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Runtime};
+
+use crate::config::Limits;
+
+/// On one core, a scheduler without work stealing costs less per request.
+pub fn runtime() -> io::Result<Runtime> {
+    let one_core = available_parallelism().is_ok_and(|cores| cores.get() == 1);
+    let mut builder =
+        if one_core { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    builder.enable_all().build()
+}
+
+/// Takes all the descriptors that the process may have, and says so if `limits` can need more.
+pub fn raise_descriptor_limit(limits: &Limits) {
+    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return };
+    let granted = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
+    let wanted = 2 * limits.connections + limits.idle_upstream + limits.robots_fetches;
+    if granted < wanted as u64 {
+        tracing::info!(
+            "{granted} file descriptors are allowed, so about {} connections fit; for all of \
+             limits.connections, raise the hard limit to {wanted}",
+            granted / 2
+        );
+    }
+}

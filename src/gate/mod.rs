@@ -1,0 +1,87 @@
+//! The one decision: a request gets a [`Permit`] or a [`Refusal`], and either goes on record.
+
+mod case;
+mod exchange;
+pub mod explain;
+mod judge;
+mod permit;
+mod refusal;
+mod setup;
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+
+pub use self::case::{Caller, Case, Door};
+pub use self::exchange::Exchange;
+pub use self::judge::Intent;
+use self::judge::{Clearance, Ruling};
+use self::permit::Line;
+pub use self::permit::Permit;
+pub use self::refusal::{Description, Refusal, Refused};
+pub use self::setup::Setup;
+use crate::audit::AuditLog;
+use crate::cache::{Cache, Entry};
+use crate::pace::{Pacer, Turn};
+use crate::upstream::Fault;
+
+pub struct Gate {
+    pub setup: ArcSwap<Setup>,
+    pub cache: Arc<Cache>,
+    pub pacer: Arc<Pacer>,
+    pub audit: Arc<AuditLog>,
+}
+
+/// The two ways of saying yes.
+pub enum Allowed<T> {
+    Forward(T),
+    /// The crawler asked for robots.txt itself, which is answered from this entry.
+    RobotsTxt(Arc<Entry>),
+}
+
+impl Gate {
+    /// Decides a request and puts the decision on record. If the caller goes away meanwhile, the
+    /// case records that instead.
+    pub async fn decide<L: Line>(
+        &self,
+        mut case: Box<Case>,
+    ) -> Result<Allowed<Permit<L>>, Box<Refused>> {
+        match self.clear(&mut case).await {
+            Ok(Allowed::Forward((clearance, line))) => {
+                case.allow(clearance.ground)?;
+                case.place.spend();
+                Ok(Allowed::Forward(Permit::new(case, line)))
+            }
+            Ok(Allowed::RobotsTxt(entry)) => {
+                case.allow(judge::Ground::ROBOTS_TXT)?;
+                Ok(Allowed::RobotsTxt(entry))
+            }
+            Err(refusal) => Err(case.refuse(refusal)),
+        }
+    }
+
+    /// Takes a request up to the moment at which it may leave. Whenever it has had to wait, it
+    /// starts over in the same place in the queue, so it leaves under the rules of that moment.
+    async fn clear<L: Line>(
+        &self,
+        case: &mut Case,
+    ) -> Result<Allowed<(Clearance, Result<L, Fault>)>, Refusal> {
+        loop {
+            case.renew(self.setup.load_full());
+            let clearance = match case.judge(&self.cache).await? {
+                Ruling::Forward(clearance) => clearance,
+                Ruling::RobotsTxt(entry) => return Ok(Allowed::RobotsTxt(entry)),
+            };
+            if case.turn(&clearance).await? == Turn::AskAgain {
+                continue;
+            }
+            // A dial that fails takes its slot like any other, and is reported in the response.
+            let line = case.connect::<L>(&clearance).await?;
+            let unchanged =
+                Arc::ptr_eq(&case.setup, &self.setup.load()) && !clearance.is_superseded();
+            if unchanged && case.place.slot().await? {
+                return Ok(Allowed::Forward((clearance, line)));
+            }
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! Every way of saying no, and the one place that gives each its status, reason and words.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use http::StatusCode;
+
+use crate::audit::{Id, Reason};
+use crate::cache;
+use crate::pace::Unserved;
+use crate::policy::entry::Failure;
+use crate::policy::usage::{self, Purpose, Signal};
+use crate::target::{Target, TargetError};
+use crate::upstream::{Denied, Fault, FaultKind};
+
+/// For trouble of the gate's own, whose end it cannot foresee.
+const SOON: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug)]
+pub enum Refusal {
+    RobotsDisallowed,
+    RobotsUnreachable {
+        failure: Option<Failure>,
+        retry_after: Duration,
+    },
+    UsageReserved(Signal),
+    SiteBlocked,
+    ClientDenied,
+    AuthRequired,
+    DestinationDenied(Denied),
+    WaitTooLong(Duration),
+    HostQueueFull(Duration),
+    HostMismatch,
+    BadRequest(String),
+    UpstreamFailed(Fault),
+    /// With the setting that was reached.
+    LimitReached(&'static str),
+    TooManyConnections(&'static str),
+    Stopping,
+    /// A reload ended a site's `tunnel` while a CONNECT to it waited.
+    TunnelWithdrawn,
+    Internal(String),
+    AuditUnavailable(String),
+    FleetUnavailable(String),
+    ClientGone,
+}
+
+/// A refusal that is on record, with what the client is told beside it.
+pub struct Refused {
+    pub id: Id,
+    pub refusal: Refusal,
+    pub url: Option<Target>,
+    pub matched_agent: Option<String>,
+    pub rule: Option<(String, u32)>,
+}
+
+pub struct Description {
+    pub reason: Reason,
+    pub status: StatusCode,
+    /// The error type of RFC 9209.
+    pub proxy_error: &'static str,
+    pub retry_after: Option<Duration>,
+    pub why: Cow<'static, str>,
+    /// The setting that governs it, where one does.
+    pub setting: Option<&'static str>,
+}
+
+impl Refusal {
+    pub fn describe(&self) -> Description {
+        match self {
+            Self::RobotsDisallowed => denied(Reason::RobotsDisallowed)
+                .because("the site's robots.txt disallows it")
+                .governed_by("agents; exempt in a [[site]]"),
+            Self::RobotsUnreachable { failure, retry_after } => {
+                let cause = failure.as_ref().map_or("no answer", |failure| &failure.cause);
+                let lasting = failure.as_ref().and_then(|failure| failure.lasting.as_deref());
+                match FaultKind::LASTING.into_iter().find(|kind| Some(kind.as_str()) == lasting) {
+                    Some(kind) => bad_gateway(kind),
+                    None => unavailable(Reason::RobotsUnreachable, "destination_unavailable")
+                        .retry_after(*retry_after),
+                }
+                .because(format!("the site's robots.txt cannot be fetched: {cause}"))
+                .governed_by("robots.on_unreachable")
+            }
+            Self::UsageReserved(Signal { signal, source, .. }) => denied(Reason::UsageReserved)
+                .because(format!("the site reserves this use: {signal} ({source})"))
+                .governed_by("purposes"),
+            Self::SiteBlocked => denied(Reason::SiteBlocked)
+                .because("the operator has blocked this site")
+                .governed_by("block in a [[site]]"),
+            Self::ClientDenied => denied(Reason::ClientDenied)
+                .because("no client may use the gate from this address")
+                .governed_by("networks in a [[client]]"),
+            Self::AuthRequired => Description {
+                status: StatusCode::PROXY_AUTHENTICATION_REQUIRED,
+                ..denied(Reason::AuthRequired)
+            }
+            .because("proxy credentials are missing or wrong; the user is the client's name")
+            .governed_by("name and password in a [[client]]"),
+            Self::DestinationDenied(why) => Description {
+                proxy_error: "destination_ip_prohibited",
+                ..denied(Reason::DestinationDenied)
+            }
+            .because(why.to_string())
+            .governed_by("upstream.allow"),
+            Self::WaitTooLong(wait) => rate_limited(*wait)
+                .because("at the pace that this site gets, the wait would be too long")
+                .governed_by("pacing.max_wait"),
+            Self::HostQueueFull(wait) => rate_limited(*wait)
+                .because("too many requests are waiting for this site")
+                .governed_by("limits.queued_per_host"),
+            Self::HostMismatch => faulty(Reason::HostMismatch, StatusCode::MISDIRECTED_REQUEST)
+                .because("the request names another host or port than its connection leads to"),
+            Self::BadRequest(why) => {
+                faulty(Reason::BadRequest, StatusCode::BAD_REQUEST).because(why.clone())
+            }
+            Self::UpstreamFailed(fault) => bad_gateway(fault.kind).because(fault.cause.clone()),
+            Self::LimitReached(setting) | Self::TooManyConnections(setting) => {
+                internal(Reason::Overloaded)
+                    .because(format!("the gate has reached {setting}"))
+                    .governed_by(setting)
+            }
+            Self::Stopping => internal(Reason::Overloaded).because("the gate is stopping"),
+            Self::TunnelWithdrawn => internal(Reason::Overloaded)
+                .because("the site stopped being a tunnel while this waited; connect again")
+                .governed_by("tunnel in a [[site]]"),
+            Self::Internal(why) => internal(Reason::Overloaded).because(why.clone()),
+            Self::AuditUnavailable(why) => internal(Reason::AuditUnavailable)
+                .because(format!("the request cannot be put on record: {why}"))
+                .governed_by("audit.path; state_dir"),
+            Self::FleetUnavailable(why) => internal(Reason::FleetUnavailable)
+                .because(format!("the fleet's server is unavailable: {why}"))
+                .governed_by("fleet.on_outage"),
+            Self::ClientGone => faulty(Reason::ClientGone, StatusCode::BAD_REQUEST)
+                .because("the client hung up while it waited"),
+        }
+    }
+
+    /// Whether the connection should end with the answer: it is one too many, or cannot be trusted
+    /// to be in step.
+    pub fn is_about_the_connection(&self) -> bool {
+        matches!(self, Self::BadRequest(_) | Self::TooManyConnections(_) | Self::Stopping)
+    }
+
+    /// Refuses if a signal reserves one of the purposes.
+    pub(super) fn unless_free_for(purposes: &[Purpose], signals: &[Signal]) -> Result<(), Self> {
+        match usage::reserving(signals, purposes) {
+            Some(signal) => Err(Self::UsageReserved(signal.clone())),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Refused {
+    /// The matched agent as people are shown it.
+    pub fn agent(&self) -> &str {
+        self.matched_agent.as_deref().unwrap_or("*")
+    }
+}
+
+impl Description {
+    /// What the log needs beyond the reason; a disallowed request has its rule for that.
+    pub fn detail(&self) -> Option<&str> {
+        (self.reason != Reason::RobotsDisallowed).then_some(&self.why)
+    }
+
+    fn new(reason: Reason, status: StatusCode, proxy_error: &'static str) -> Self {
+        Self { reason, status, proxy_error, retry_after: None, why: "".into(), setting: None }
+    }
+
+    fn because(self, why: impl Into<Cow<'static, str>>) -> Self {
+        Self { why: why.into(), ..self }
+    }
+
+    fn governed_by(self, setting: &'static str) -> Self {
+        Self { setting: Some(setting), ..self }
+    }
+
+    fn retry_after(self, wait: Duration) -> Self {
+        Self { retry_after: Some(wait), ..self }
+    }
+}
+
+fn denied(reason: Reason) -> Description {
+    Description::new(reason, StatusCode::FORBIDDEN, "http_request_denied")
+}
+
+fn faulty(reason: Reason, status: StatusCode) -> Description {
+    Description::new(reason, status, "http_request_error")
+}
+
+fn rate_limited(wait: Duration) -> Description {
+    faulty(Reason::RateLimited, StatusCode::TOO_MANY_REQUESTS).retry_after(wait)
+}
+
+fn unavailable(reason: Reason, proxy_error: &'static str) -> Description {
+    Description::new(reason, StatusCode::SERVICE_UNAVAILABLE, proxy_error)
+}
+
+fn internal(reason: Reason) -> Description {
+    unavailable(reason, "proxy_internal_error").retry_after(SOON)
+}
+
+fn bad_gateway(kind: FaultKind) -> Description {
+    let status =
+        if kind.is_timeout() { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::BAD_GATEWAY };
+    Description::new(Reason::UpstreamFailed, status, kind.as_str())
+}
+
+impl From<Denied> for Refusal {
+    fn from(denied: Denied) -> Self {
+        Self::DestinationDenied(denied)
+    }
+}
+
+impl From<TargetError> for Refusal {
+    fn from(error: TargetError) -> Self {
+        Self::BadRequest(error.to_string())
+    }
+}
+
+impl From<cache::Error> for Refusal {
+    fn from(error: cache::Error) -> Self {
+        match error {
+            cache::Error::TooManyFetches => Self::LimitReached("limits.robots_fetches"),
+            cache::Error::Internal(why) => Self::Internal(why),
+            cache::Error::Store(why) => Self::AuditUnavailable(why),
+            cache::Error::Fleet(outage) => Self::FleetUnavailable(outage.0),
+        }
+    }
+}
+
+impl From<Unserved> for Refusal {
+    fn from(unserved: Unserved) -> Self {
+        match unserved {
+            Unserved::TooLong(wait) => Self::WaitTooLong(wait),
+            Unserved::HostFull(wait) => Self::HostQueueFull(wait),
+            Unserved::GateFull => Self::LimitReached("limits.queued"),
+            Unserved::Closed => Self::Stopping,
+            Unserved::Fleet(outage) => Self::FleetUnavailable(outage.0),
+        }
+    }
+}

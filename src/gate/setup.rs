@@ -1,0 +1,19 @@
+//! Everything that a reload replaces.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crate::config::Settings;
+use crate::tls;
+use crate::upstream::Upstream;
+
+pub struct Setup {
+    pub settings: Settings,
+    pub upstream: Arc<Upstream>,
+}
+
+impl Setup {
+    pub fn new(settings: Settings, own_listeners: &[SocketAddr]) -> Result<Self, tls::Error> {
+        Ok(Self { upstream: Arc::new(Upstream::new(&settings, own_listeners)?), settings })
+    }
+}

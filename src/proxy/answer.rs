@@ -1,0 +1,185 @@
+//! The responses that the gate writes itself: refusals, robots.txt from the cache, and its help.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{
+    ACCEPT, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, PROXY_AUTHENTICATE, RETRY_AFTER,
+    X_CONTENT_TYPE_OPTIONS,
+};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
+use percent_encoding::{CONTROLS, utf8_percent_encode};
+
+use super::body::Body;
+use crate::audit::Reason;
+use crate::cache::Entry;
+use crate::gate::{Description, Refused};
+use crate::text::{clipped, printable, printable_json};
+use crate::tls::Authority;
+
+pub const NOT_A_PROXY_REQUEST: &str = "this is a proxy, and the request names no site; set http_proxy and https_proxy to this address";
+
+const HELP: &str = "\
+This is crawlgate, a proxy that makes crawlers obey robots.txt.
+
+Point a crawler at this address, with http:// as the scheme in both:
+    export http_proxy=http://ADDRESS https_proxy=http://ADDRESS
+
+For HTTPS the crawler must trust the gate's certificate authority:
+    curl --noproxy '*' -O http://ADDRESS/ca.pem
+
+On the gate's own machine, `crawlgate env` prints all that common clients need.
+";
+
+const TEXT: &str = "text/plain; charset=utf-8";
+/// A rule can be as long as a file, and clients limit the size of headers.
+const LONGEST_RULE: usize = 300;
+
+const REASON: HeaderName = HeaderName::from_static("crawlgate-reason");
+const ID: HeaderName = HeaderName::from_static("crawlgate-id");
+const AGENT: HeaderName = HeaderName::from_static("crawlgate-agent");
+const RULE: HeaderName = HeaderName::from_static("crawlgate-rule");
+const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
+
+/// How a client wants the gate's own answers.
+#[derive(Clone, Copy)]
+pub struct Style {
+    json: bool,
+    head_only: bool,
+}
+
+impl Style {
+    pub fn of(head: &Parts) -> Self {
+        let accepts = head.headers.get(ACCEPT).and_then(|accept| accept.to_str().ok());
+        let json =
+            accepts.is_some_and(|it| it.contains("application/json") || it.contains("+json"));
+        Self { json, head_only: head.method == Method::HEAD }
+    }
+
+    fn respond(
+        self,
+        status: StatusCode,
+        content_type: &'static str,
+        body: Bytes,
+    ) -> Response<Body> {
+        let mut headers = HeaderMap::with_capacity(10);
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        headers.insert(CONTENT_LENGTH, body.len().into());
+        headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        let mut response = Response::new(if self.head_only { Body::empty() } else { body.into() });
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        response
+    }
+}
+
+pub fn refusal(refused: &Refused, style: Style) -> Response<Body> {
+    let description = refused.refusal.describe();
+    let Description { reason, status, proxy_error, retry_after, .. } = description;
+    let mut response = match style.json {
+        true => style.respond(status, "application/json", json(refused, &description).into()),
+        false => style.respond(status, TEXT, text(refused, &description).into()),
+    };
+
+    let headers = response.headers_mut();
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.insert(REASON, HeaderValue::from_static(reason.as_str()));
+    let mut set = |name, value: String| {
+        if let Ok(value) = value.try_into() {
+            headers.insert(name, value);
+        }
+    };
+    set(ID, refused.id.to_string());
+    set(PROXY_STATUS, ["crawlgate; error=", proxy_error].concat());
+    if let Some(wait) = retry_after {
+        set(RETRY_AFTER, whole_seconds(wait).to_string());
+    }
+    if reason == Reason::AuthRequired {
+        set(PROXY_AUTHENTICATE, r#"Basic realm="crawlgate", charset="UTF-8""#.into());
+    }
+    if matches!(reason, Reason::RobotsDisallowed | Reason::RobotsUnreachable) {
+        set(AGENT, ascii(refused.agent()));
+    }
+    if let Some((rule, _)) = deciding_rule(refused, reason) {
+        set(RULE, ascii(rule));
+    }
+    response
+}
+
+/// A crawler's own request for robots.txt: the file, or the status that the site gave in its place.
+pub fn robots_txt(entry: &Entry, style: Style) -> Response<Body> {
+    if let Some(file) = &entry.file {
+        return style.respond(StatusCode::OK, "text/plain", file.bytes.clone());
+    }
+    let status = entry.record.answer.as_ref().and_then(|answer| answer.status.try_into().ok());
+    let status = status.filter(StatusCode::is_client_error).unwrap_or(StatusCode::NOT_FOUND);
+    style.respond(status, "text/plain", Bytes::new())
+}
+
+/// The answer to a request for one of the proxy port's own pages.
+pub fn own_page(head: &Parts, authority: &Authority, style: Style) -> Option<Response<Body>> {
+    if head.uri.authority().is_some() || !matches!(head.method, Method::GET | Method::HEAD) {
+        return None;
+    }
+    let (content_type, page) = match head.uri.path() {
+        "/" => (TEXT, HELP.into()),
+        "/ca.pem" => ("application/x-pem-file", authority.pem().to_owned().into()),
+        _ => return None,
+    };
+    Some(style.respond(StatusCode::OK, content_type, page))
+}
+
+fn text(refused: &Refused, description: &Description) -> String {
+    let mut page = String::with_capacity(512);
+    let mut line = |label: &str, value: &str| {
+        page.extend([label, &printable(value), "\n"]);
+    };
+    let url = refused.url.as_ref().map_or_else(|| "this request".into(), ToString::to_string);
+    line("crawlgate refused ", &url);
+    line("reason:  ", description.reason.as_str());
+    line("why:     ", &description.why);
+    if let Some((rule, number)) = deciding_rule(refused, description.reason) {
+        line("rule:    ", &format!("{} (line {number})", clipped(rule, LONGEST_RULE)));
+        line("agent:   ", refused.agent());
+    }
+    if let Some(wait) = description.retry_after {
+        line("retry:   ", &format!("in {} s", whole_seconds(wait)));
+    }
+    if let Some(setting) = description.setting {
+        line("setting: ", setting);
+    }
+    let _ = writeln!(page, "id:      {}", refused.id);
+    page
+}
+
+fn json(refused: &Refused, description: &Description) -> String {
+    let (rule, rule_line) = deciding_rule(refused, description.reason).unzip();
+    let object = serde_json::json!({
+        "id": refused.id.to_string(),
+        "url": refused.url.as_ref().map(ToString::to_string),
+        "reason": description.reason,
+        "detail": description.why,
+        "matched_agent": refused.matched_agent,
+        "rule": rule,
+        "rule_line": rule_line,
+        "retry_after": description.retry_after.map(whole_seconds),
+        "setting": description.setting,
+    });
+    format!("{}\n", printable_json(&object.to_string()))
+}
+
+/// The rule, if it is what refused the request.
+fn deciding_rule(refused: &Refused, reason: Reason) -> Option<(&str, u32)> {
+    let (rule, line) = refused.rule.as_ref().filter(|_| reason == Reason::RobotsDisallowed)?;
+    Some((rule, *line))
+}
+
+fn ascii(text: &str) -> String {
+    utf8_percent_encode(&clipped(text, LONGEST_RULE), CONTROLS).collect()
+}
+
+/// Rounded up, so that a client that heeds it does not come back too early.
+fn whole_seconds(wait: Duration) -> u64 {
+    wait.as_secs().saturating_add((wait.subsec_nanos() > 0).into()).max(1)
+}

@@ -1,0 +1,121 @@
+//! A client's socket.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::server::TlsStream;
+
+use crate::silence::Silence;
+
+/// Lets bytes be read twice, and gives up on a client that has stopped reading.
+pub struct ClientStream {
+    tcp: TcpStream,
+    unread: Bytes,
+    stall: Silence,
+}
+
+/// What HTTP is spoken over: the client's socket, or TLS on it.
+pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send + 'static {
+    fn tcp(&self) -> &TcpStream;
+}
+
+impl ClientStream {
+    pub fn new(tcp: TcpStream, client_timeout: Duration) -> Self {
+        Self { tcp, unread: Bytes::new(), stall: Silence::new(client_timeout) }
+    }
+
+    /// Puts bytes back, to be read before any others.
+    pub fn unread(&mut self, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            self.unread = [bytes, &self.unread].concat().into();
+        }
+    }
+
+    /// The next byte, left unread; None at the end.
+    pub async fn peek(&mut self) -> io::Result<Option<u8>> {
+        if let Some(&byte) = self.unread.first() {
+            return Ok(Some(byte));
+        }
+        let mut byte = [0];
+        Ok((self.tcp.peek(&mut byte).await? > 0).then_some(byte[0]))
+    }
+
+    fn in_time(
+        &mut self,
+        cx: &mut Context<'_>,
+        write: Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        let watched = self.stall.watch(cx, write);
+        watched
+            .map(|write| write.map_err(|silent| io::Error::new(io::ErrorKind::TimedOut, silent))?)
+    }
+}
+
+impl Transport for ClientStream {
+    fn tcp(&self) -> &TcpStream {
+        &self.tcp
+    }
+}
+
+impl Transport for Box<TlsStream<ClientStream>> {
+    fn tcp(&self) -> &TcpStream {
+        &self.get_ref().0.tcp
+    }
+}
+
+impl AsyncRead for ClientStream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.unread.is_empty() {
+            return Pin::new(&mut self.tcp).poll_read(cx, buf);
+        }
+        let mut unread = std::mem::take(&mut self.unread);
+        let length = unread.len().min(buf.remaining());
+        buf.put_slice(&unread[..length]);
+        unread.advance(length);
+        if !unread.is_empty() {
+            self.unread = unread;
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for ClientStream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let write = Pin::new(&mut self.tcp).poll_write(cx, buf);
+        self.in_time(cx, write)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let write = Pin::new(&mut self.tcp).poll_write_vectored(cx, bufs);
+        self.in_time(cx, write)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tcp).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tcp).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,191 @@
+//! The binary under test.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::{Call, PATIENCE, eventually, site_ca_pem};
+
+/// Each test's settings are laid over these. Every name leads to loopback, and nothing is paced.
+const BASE: &str = r#"
+listen = "127.0.0.1:0"
+state_dir = "state"
+pacing = { delay = "0s", concurrency = 64 }
+upstream = { allow = ["127.0.0.0/8"], hosts = { "*.test" = "127.0.0.1" }, ca_file = "site-ca.pem" }
+"#;
+
+pub struct Gate {
+    pub address: SocketAddr,
+    /// What it printed when it was ready.
+    pub greeting: String,
+    home: TempDir,
+    process: Option<Child>,
+}
+
+/// The binary, with `home` as its home and nothing of the machine's settings or environment.
+pub fn crawlgate(home: &Path) -> Command {
+    let settings = home.join("crawlgate.toml");
+    if !settings.exists() {
+        fs::write(&settings, "").unwrap();
+    }
+    let mut command = Command::new(env!("CARGO_BIN_EXE_crawlgate"));
+    command.env_clear().current_dir(home).env("HOME", home).env("CRAWLGATE_CONFIG", settings);
+    // Loading the system's roots would be most of a debug build's start.
+    command.env("SSL_CERT_FILE", home.join("site-ca.pem"));
+    command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command
+}
+
+impl Gate {
+    pub fn start(settings: &str) -> Self {
+        let mut gate = Self::prepare(settings);
+        gate.serve();
+        gate
+    }
+
+    /// A home with settings, and no process yet.
+    pub fn prepare(settings: &str) -> Self {
+        let home = TempDir::new().unwrap();
+        fs::write(home.path().join("site-ca.pem"), site_ca_pem()).unwrap();
+        let address = ([127, 0, 0, 1], 0).into();
+        let gate = Self { address, greeting: String::new(), home, process: None };
+        gate.configure(settings);
+        gate
+    }
+
+    /// Replaces the settings file.
+    pub fn configure(&self, settings: &str) {
+        let mut merged: toml::Table = BASE.parse().unwrap();
+        for (key, value) in settings.parse::<toml::Table>().unwrap() {
+            match (merged.get_mut(&key), value) {
+                (Some(toml::Value::Table(base)), toml::Value::Table(over)) => base.extend(over),
+                (_, value) => drop(merged.insert(key, value)),
+            }
+        }
+        fs::write(self.path("crawlgate.toml"), merged.to_string()).unwrap();
+    }
+
+    /// Starts `crawlgate serve`, and returns once it is ready.
+    pub fn serve(&mut self) {
+        self.serve_with(self.command().arg("serve"));
+    }
+
+    pub fn serve_with(&mut self, command: &mut Command) {
+        let log = fs::File::options().append(true).create(true).open(self.path("stderr")).unwrap();
+        let process =
+            self.process.insert(command.stdout(Stdio::piped()).stderr(log).spawn().unwrap());
+        let mut stdout = BufReader::new(process.stdout.take().unwrap());
+        self.greeting = String::from_utf8_lossy(stdout.fill_buf().unwrap()).into_owned();
+        let address = self.greeting.split("http://").nth(1).and_then(|rest| rest.lines().next());
+        self.address = address.unwrap_or_else(|| panic!("{}", self.stderr())).parse().unwrap();
+    }
+
+    /// The binary with this gate's settings and state.
+    pub fn command(&self) -> Command {
+        crawlgate(self.home.path())
+    }
+
+    /// A file in the gate's home; its state is under `state/`.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.home.path().join(name)
+    }
+
+    pub fn ca_path(&self) -> PathBuf {
+        let line = self.greeting.lines().find_map(|line| line.strip_prefix("CA certificate: "));
+        line.unwrap().into()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid().try_into().unwrap()), signal).unwrap();
+    }
+
+    /// Sends SIGHUP with new settings, and waits until they are in force.
+    pub async fn reload(&self, settings: &str) {
+        let reloads = || self.stderr().matches("reloaded the settings").count();
+        let before = reloads();
+        self.configure(settings);
+        self.signal(Signal::SIGHUP);
+        eventually("the reload", async || (reloads() > before).then_some(())).await;
+    }
+
+    pub async fn stop(&mut self) -> ExitStatus {
+        self.signal(Signal::SIGTERM);
+        self.exit().await
+    }
+
+    pub async fn exit(&mut self) -> ExitStatus {
+        let process = self.process.as_mut().unwrap();
+        let status = eventually("the gate's exit", async || process.try_wait().unwrap()).await;
+        self.process = None;
+        status
+    }
+
+    pub fn kill(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            process.kill().unwrap();
+            process.wait().unwrap();
+        }
+    }
+
+    pub fn get(&self, url: &str) -> Call {
+        Call::new(self.address, self.ca_path(), url)
+    }
+
+    /// Sends bytes to the proxy port, and reads until the gate closes.
+    pub async fn raw(&self, request: impl AsRef<[u8]>) -> String {
+        let mut stream = TcpStream::connect(self.address).await.unwrap();
+        stream.write_all(request.as_ref()).await.unwrap();
+        let mut response = Vec::new();
+        // A reset ends it as well as a close.
+        let _ = timeout(PATIENCE, stream.read_to_end(&mut response)).await.unwrap();
+        String::from_utf8_lossy(&response).into_owned()
+    }
+
+    pub fn stderr(&self) -> String {
+        fs::read_to_string(self.path("stderr")).unwrap_or_default()
+    }
+
+    /// The audit log's records of one event, as far as they are written.
+    pub fn records(&self, event: &str) -> Vec<Value> {
+        let log = fs::read_to_string(self.path("state/audit.jsonl")).unwrap();
+        let records = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        records.filter(|record| record["event"] == event).collect()
+    }
+
+    /// Waits for at least `count` records of an event.
+    pub async fn await_records(&self, event: &str, count: usize) -> Vec<Value> {
+        let enough = async || Some(self.records(event)).filter(|records| records.len() >= count);
+        eventually(&format!("{count} {event} records"), enough).await
+    }
+
+    /// One field of every decision so far, as text.
+    pub fn decided(&self, field: &str) -> Vec<String> {
+        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        self.records("decision").iter().map(|decision| text(&decision[field])).collect()
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.kill();
+        let log = self.stderr();
+        match std::thread::panicking() {
+            true => eprintln!("the gate said:\n{log}"),
+            false => assert!(!log.contains("panicked"), "{log}"),
+        }
+    }
+}
