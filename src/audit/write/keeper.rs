@@ -25,9 +25,6 @@ const PRUNE: Duration = Duration::from_secs(60);
 /// How long a rotation that failed is left before the next try.
 const RETRY: Duration = Duration::from_secs(5);
 
-/// More than the `rotate` record that opens a file, which must not fill it.
-const MIN_ROTATE_SIZE: u64 = 512;
-
 pub enum Order {
     Reopen(SyncSender<io::Result<()>>),
     Close,
@@ -144,7 +141,7 @@ impl Keeper {
             (appender.sink(), appender.size())
         };
         let Some(path) = &sink.path else { return Ok(()) };
-        let is_full = size >= settings.rotate_size.max(MIN_ROTATE_SIZE);
+        let is_full = size >= settings.rotate_size;
         if is_full || self.watch.fires(WATCH) {
             self.follow_logrotate()?;
         }

@@ -1,7 +1,5 @@
 //! The report as one HTML page, for a reader who did not run the crawl.
 
-use std::time::Duration;
-
 use askama::Template;
 use bytesize::ByteSize;
 
@@ -25,10 +23,7 @@ pub fn render(summary: &Summary, top: usize) -> askama::Result<String> {
         findings: findings(report),
         tallest: steps.iter().map(Step::total).max().unwrap_or(0).max(1),
         steps,
-        step: humantime::format_duration(Duration::from_secs(
-            report.timeline.seconds.unsigned_abs(),
-        ))
-        .to_string(),
+        step: in_words(report.timeline.seconds.unsigned_abs()),
         tables: tables.into_iter().filter(|table| table.len > 0).collect(),
         top,
         latest,
@@ -121,48 +116,52 @@ fn findings(report: &Report) -> Vec<Finding> {
     let (disallowed, unreachable) =
         (with_reason(Reason::RobotsDisallowed), with_reason(Reason::RobotsUnreachable));
     let reserved = with_reason(Reason::UsageReserved).refused + report.totals.withheld;
-    let findings = [
+    let exceptions = [
         (
-            true,
             report.totals.would_refuse,
-            "request",
-            "went through in report mode that the gate would otherwise have stopped",
+            "# would have been refused, but for the operator's report mode.",
         ),
         (
-            true,
             with_reason(Reason::SiteExempt).forwarded,
-            "request",
-            "went unchecked, under an exemption set by the operator",
+            "# went unchecked, under the operator's exemption.",
         ),
         (
-            true,
             with_reason(Reason::Tunnel).forwarded,
-            "tunnel",
-            "carried requests that the gate could not see",
+            "# opened a tunnel, which the gate cannot see into.",
         ),
-        (true, unreachable.forwarded, "request", "went out while robots.txt could not be read"),
-        (true, delays(false), "Crawl-delay", "had a gap shorter than the site asked for"),
-        (
-            false,
-            disallowed.refused,
-            "request",
-            "that robots.txt disallows stopped at the gate, and never reached the site",
-        ),
-        (
-            false,
-            reserved,
-            "page",
-            "stayed out of a crawler's hands, because the site reserves the use that it declared",
-        ),
-        (false, delays(true), "Crawl-delay", "had no gap shorter than the site asked for"),
+        (unreachable.forwarded, "# went out while robots.txt could not be read."),
     ];
-    let present = findings.into_iter().filter(|&(_, count, ..)| count > 0);
-    present
-        .map(|(needs_attention, count, noun, rest)| Finding {
-            needs_attention,
-            text: format!("{} {rest}.", counted(count, noun)),
-        })
+    let stops = [
+        (disallowed.refused, "The gate stopped # that robots.txt disallows."),
+        (
+            reserved,
+            "The gate denied # for content that the site reserves from the crawler's purpose.",
+        ),
+    ];
+    let told = |needs_attention| {
+        move |(count, text): (u64, &str)| {
+            let text = text.replace('#', &counted(count, "request"));
+            (count > 0).then_some(Finding { needs_attention, text })
+        }
+    };
+    let pace = match (delays(true), delays(false)) {
+        (0, 0) => None,
+        (_, 0) => Some((false, "Requests were as far apart as each Crawl-delay asks.")),
+        _ => Some((true, "Some requests were closer together than a Crawl-delay asks.")),
+    };
+    (exceptions.into_iter().filter_map(told(true)))
+        .chain(pace.map(|(needs_attention, text)| Finding { needs_attention, text: text.into() }))
+        .chain(stops.into_iter().filter_map(told(false)))
         .collect()
+}
+
+/// `5 minutes`, or `hour`.
+fn in_words(seconds: u64) -> String {
+    let units = [(86_400, "day"), (3600, "hour"), (60, "minute")];
+    match units.into_iter().find(|&(size, _)| seconds >= size).unwrap_or((1, "second")) {
+        (size, unit) if seconds == size => unit.into(),
+        (size, unit) => counted(seconds / size, unit),
+    }
 }
 
 fn meaning(reason: Reason) -> &'static str {
