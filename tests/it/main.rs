@@ -4,6 +4,8 @@
 
 mod support;
 
+mod audit;
+mod audit_commands;
 mod ca;
 mod cache;
 mod cache_commands;

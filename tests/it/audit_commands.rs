@@ -1,0 +1,166 @@
+//! `audit log` and `audit report` on the log of a real crawl.
+
+use std::fs;
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::time::timeout;
+
+use crate::audit::{assert_verify, audit, json_lines};
+use crate::support::*;
+
+const SETTINGS: &str = r#"
+client = [
+    { name = "search", password = "secret", purposes = ["search"] },
+    { name = "train", password = "secret", purposes = ["ai-train"] },
+    { name = "trial", password = "secret", mode = "report" },
+]
+site = [{ hosts = ["ours.test"], exempt = "our own shop" }]
+"#;
+
+/// A stopped gate that has seen one of everything.
+async fn crawl() -> Gate {
+    let shop = Site::http("User-agent: *\nDisallow: /private\nCrawl-delay: 0.05\n").await;
+    shop.set("/art", reply(200, "art").header("x-robots-tag", "noai"));
+    let news = Site::http("User-agent: OtterBot\nContent-Signal: ai-train=no\nAllow: /\n").await;
+    let closed = Site::http("User-agent: *\nDisallow: /\n").await;
+    let mut gate = Gate::start(SETTINGS);
+    for (client, url, status) in [
+        ("search", shop.url("/a"), 200),
+        ("search", shop.url("/private"), 403),
+        ("trial", shop.url("/private"), 200),
+        ("train", shop.url("/art"), 403),
+        ("search", news.url_at("news.test", "/story"), 200),
+        ("train", news.url_at("news.test", "/story"), 403),
+        ("search", closed.url_at("closed.test", "/"), 403),
+        ("search", closed.url_at("ours.test", "/"), 200),
+    ] {
+        assert_eq!(gate.get(&url).sign_in(client, "secret").await.status, status, "{url}");
+    }
+    gate.stop().await;
+    gate
+}
+
+#[tokio::test]
+async fn log_joins_responses_and_filters() {
+    let gate = crawl().await;
+    let rows =
+        |filter: &[&str]| json_lines(&audit(&gate, &[&["log", "--json"], filter].concat()).1);
+    let all = rows(&[]);
+    assert_eq!((&all[0]["status"], &all[0]["bytes"]), (&json!(200), &json!(7)));
+    assert_eq!((&all[1]["rule"], all[1].get("status")), (&json!("Disallow: /private"), None));
+    assert_eq!(all[3]["withheld"], true);
+
+    let (id, time) = (all[2]["id"].as_str().unwrap(), all[2]["time"].as_str().unwrap());
+    for (filter, expected) in [
+        (&["--host", "NEWS.test", "--host", "ours.test"][..], &[4, 5, 7][..]),
+        (&["--host", "*.test", "--client", "train"], &[3, 5]),
+        (&["--verdict", "deny"], &[1, 2, 5, 6]),
+        (&["--reason", "site_exempt"], &[7]),
+        (&["--id", id], &[2]),
+        (&["--until", time], &[0, 1]),
+        (&["--since", time, "--url", "/private"], &[2]),
+        (&["--until", "1h"], &[]),
+    ] {
+        let expected: Vec<_> = expected.iter().map(|&index: &usize| all[index].clone()).collect();
+        assert_eq!(rows(filter), expected, "{filter:?}");
+    }
+}
+
+#[tokio::test]
+async fn report_says_what_was_refused_and_why() {
+    let gate = crawl().await;
+    assert_verify(&gate, &["--replay"], 0, "agrees with 7 decisions");
+    let report: Value = audit(&gate, &["report", "--json"]).1.parse().unwrap();
+    let columns = |table: &str, keys: &[&str]| -> Value {
+        let rows = report[table].as_array().unwrap().iter();
+        rows.map(|row| keys.iter().map(|key| row[key].clone()).collect::<Value>()).collect()
+    };
+    assert_eq!(
+        report["totals"],
+        json!({ "requests": 8, "forwarded": 5, "refused": 3, "would_refuse": 1, "withheld": 1, "bytes": 37 })
+    );
+    assert_eq!(
+        columns("matched_agents", &["matched_agent", "requests"]),
+        json!([["*", 6], ["OtterBot", 2]])
+    );
+    assert_eq!(columns("closed_hosts", &["host"]), json!([["closed.test"]]));
+    assert_eq!(columns("exemptions", &["host", "detail"]), json!([["ours.test", "our own shop"]]));
+    assert_eq!(
+        columns("would_refuse", &["host", "ground"]),
+        json!([["a.test", "Disallow: /private"]])
+    );
+    assert_eq!(
+        columns("crawl_delays", &["forwarded", "crawl_delay_ms", "kept"]),
+        json!([[3, 50, true]])
+    );
+    assert_eq!(
+        columns("signals", &["source", "requests", "refused", "withheld"]),
+        json!([["robots.txt", 2, 1, 0], ["header", 1, 0, 1]])
+    );
+
+    assert_eq!(audit(&gate, &["report", "--host", "news.test", "--html", "news.html"]).0, 0);
+    let page = fs::read_to_string(gate.path("news.html")).unwrap();
+    assert!(page.contains("Content-Signal: ai-train=no") && page.contains("is unbroken"));
+    assert!(!page.contains("a.test") && !page.contains("127.0.0.1"), "it is for one site's owner");
+}
+
+#[tokio::test]
+async fn strangers_text_stays_text() {
+    let site = Site::http("User-agent: *\nDisallow: /<script>\x1b[2J\u{9b}\u{202e}\n").await;
+    let mut gate = Gate::start("");
+    let url = site.url("/%3Cscript%3E%1B[2J%C2%9B%E2%80%AE");
+    assert_eq!(gate.get(&url).agent("=cmd|\"a,b\"<script>").await.status, 403);
+    gate.stop().await;
+    for args in ["log", "log --json", "log --csv", "report", "report --json", "report --html -"] {
+        let (_, out, _) = audit(&gate, &args.split(' ').collect::<Vec<_>>());
+        assert!(
+            out.contains("Disallow: /") && !out.contains(['\x1b', '\u{9b}', '\u{202e}']),
+            "{out}"
+        );
+    }
+    assert!(!audit(&gate, &["report", "--html", "-"]).1.contains("<script"));
+    let text = audit(&gate, &["log", "--csv"]).1;
+    let row = csv::Reader::from_reader(text.as_bytes()).into_records().next().unwrap().unwrap();
+    assert_eq!(&row[6], "'=cmd|\"a,b\"<script>");
+}
+
+#[tokio::test]
+async fn bad_input_is_named_and_costs_nothing() {
+    let gate = crawl().await;
+    let log = fs::read_to_string(gate.path("state/audit.jsonl")).unwrap();
+    fs::write(gate.path("damaged"), log.replacen('\n', "\nnonsense\n", 1)).unwrap();
+    let (code, out, err) = audit(&gate, &["log", "--json", "damaged"]);
+    assert_eq!((code, out.lines().count()), (1, 8));
+    assert!(err.contains("damaged:2: this line is not an audit record"), "{err}");
+
+    for (args, words) in [
+        (&["verify", "absent"][..], "cannot read absent"),
+        (&["verify", "--head", "12"], "expected SEQ:HASH"),
+        (&["log", "--reason", "disallowed"], "robots_disallowed"),
+        (&["report", "--html", "state/audit.jsonl"], "is an audit log"),
+    ] {
+        let (code, _, err) = audit(&gate, args);
+        assert!(code == 2 && err.contains(words), "{err}");
+    }
+    assert_eq!(fs::read_to_string(gate.path("state/audit.jsonl")).unwrap(), log);
+}
+
+#[tokio::test]
+async fn follow_prints_requests_as_they_end_across_rotations() {
+    let site = Site::http("").await;
+    let gate = Gate::start("audit.rotate_size = '4KiB'");
+    let mut command = tokio::process::Command::from(gate.command());
+    command.args(["audit", "log", "--follow", "--json"]).stdout(Stdio::piped()).kill_on_drop(true);
+    let mut follower = command.spawn().unwrap();
+    let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
+    for round in 0..4 {
+        let url = site.url(&format!("/{round}/{}", "x".repeat(3000)));
+        gate.get(&url).await;
+        let line = timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap().unwrap();
+        let row: Value = line.parse().unwrap();
+        assert_eq!((&row["url"], &row["status"]), (&json!(url), &json!(200)));
+    }
+    assert!(gate.stderr().contains("audit log rotated"));
+}
