@@ -8,6 +8,7 @@
 #[doc(hidden)]
 pub mod cli;
 mod daemon;
+mod isolate;
 
 // Listeners.
 mod proxy;

@@ -74,6 +74,9 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    if crate::isolate::helper::is_called() {
+        return crate::isolate::helper::main();
+    }
     let Cli { places, command } = Cli::parse();
     match dispatch(command, &places) {
         Ok(code) => code,

@@ -1,0 +1,105 @@
+//! The name server inside. Every name leads to the gate, and no query goes any further.
+
+use std::net::UdpSocket;
+
+use hickory_resolver::proto::op::{Message, MessageType, Metadata, OpCode, ResponseCode};
+use hickory_resolver::proto::rr::{DNSClass, RData, Record, RecordType};
+
+use super::GATE;
+
+pub const PORT: u16 = 53;
+/// The answers never change.
+const TTL: u32 = 3600;
+/// Room for any one question with its EDNS options.
+const QUERY_SIZE: usize = 1232;
+
+/// Answers for as long as the process lives.
+pub fn serve(socket: &UdpSocket) {
+    let mut query = [0; QUERY_SIZE];
+    loop {
+        if let Ok((size, asker)) = socket.recv_from(&mut query)
+            && let Some(answer) = answer(&query[..size])
+        {
+            // A resolver that hears nothing asks again.
+            let _ = socket.send_to(&answer, asker);
+        }
+    }
+}
+
+/// None for what is not a query.
+fn answer(query: &[u8]) -> Option<Vec<u8>> {
+    let query = Message::from_vec(query).ok()?;
+    if query.metadata.message_type != MessageType::Query {
+        return None;
+    }
+    let mut response = Message::response(query.metadata.id, query.metadata.op_code);
+    response.metadata = Metadata::response_from_request(&query.metadata);
+    response.metadata.recursion_available = true;
+    match (query.metadata.op_code, &query.queries[..]) {
+        (OpCode::Query, [question]) => {
+            response.add_query(question.clone());
+            // Other types get an empty answer: NXDOMAIN would deny the A record too (RFC 8020).
+            if (question.query_class, question.query_type) == (DNSClass::IN, RecordType::A) {
+                let address = RData::A(GATE.into());
+                response.add_answer(Record::from_rdata(question.name.clone(), TTL, address));
+            }
+        }
+        // RFC 9619
+        (OpCode::Query, _) => response.metadata.response_code = ResponseCode::FormErr,
+        _ => response.metadata.response_code = ResponseCode::NotImp,
+    }
+    response.to_vec().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use hickory_resolver::proto::op::Query;
+    use hickory_resolver::proto::rr::Name;
+
+    use super::*;
+
+    fn query(name: &str, kind: RecordType) -> Message {
+        let mut query = Message::query();
+        query.add_query(Query::query(Name::from_ascii(name).unwrap(), kind));
+        query
+    }
+
+    fn ask(query: &Message) -> Option<Message> {
+        answer(&query.to_vec().unwrap()).map(|bytes| Message::from_vec(&bytes).unwrap())
+    }
+
+    #[test]
+    fn every_name_has_the_gates_address_in_an_answer_that_needs_no_tcp() {
+        let longest = format!("{0}.{0}.{0}.{1}.", "a".repeat(63), "b".repeat(61));
+        for name in ["a.test.", "MiXed.Case.test.", "_under.test.", &longest] {
+            let query = query(name, RecordType::A);
+            assert!(answer(&query.to_vec().unwrap()).unwrap().len() <= 512);
+            let response = ask(&query).unwrap();
+            assert_eq!(response.metadata.id, query.metadata.id);
+            assert_eq!(response.queries[0].name.to_ascii(), name);
+            let data: Vec<_> = response.answers.iter().map(|it| it.data.to_string()).collect();
+            assert_eq!(data, ["127.0.0.1"]);
+        }
+    }
+
+    #[test]
+    fn other_types_are_empty_but_no_error() {
+        for kind in [RecordType::AAAA, RecordType::HTTPS, RecordType::TXT, RecordType::PTR] {
+            let response = ask(&query("a.test.", kind)).unwrap();
+            assert_eq!(response.metadata.response_code, ResponseCode::NoError);
+            assert_eq!((response.queries.len(), response.answers.len()), (1, 0));
+        }
+    }
+
+    #[test]
+    fn what_is_not_one_question_gets_an_error_or_silence() {
+        let code = |message: &Message| ask(message).map(|it| it.metadata.response_code);
+        assert_eq!(code(&Message::query()), Some(ResponseCode::FormErr));
+        let mut message = query("a.test.", RecordType::A);
+        assert_eq!(code(&message.clone().into_response()), None);
+        let bytes = message.to_vec().unwrap();
+        assert!((0..bytes.len()).all(|size| answer(&bytes[..size]).is_none()));
+        message.metadata.op_code = OpCode::Status;
+        assert_eq!(code(&message), Some(ResponseCode::NotImp));
+    }
+}

@@ -1,0 +1,107 @@
+//! `run --isolate`: a command in user, network and mount namespaces whose only way out is the gate.
+//!
+//! A process with threads cannot enter a user namespace, so a helper does: this program, run again.
+//! It hands the sockets that it binds there to the gate, which stays in the machine's network, and
+//! then becomes the command.
+
+mod channel;
+mod dns;
+pub mod helper;
+mod loopback;
+mod mounts;
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::{io, mem, thread};
+
+use anyhow::{Context, bail, ensure};
+
+use self::channel::{Channel, Report};
+use crate::daemon::Listener;
+use crate::gate::Door;
+
+/// Where the gate listens inside, and so what every name resolves to.
+const GATE: Ipv4Addr = Ipv4Addr::LOCALHOST;
+const WEB_PORTS: [u16; 2] = [80, 443];
+
+/// Namespaces that wait for their command. If this is dropped first, the command never runs.
+pub struct Sandbox {
+    helper: Child,
+    channel: Channel,
+    proxy_address: SocketAddr,
+    listeners: Vec<Listener>,
+    dns: UdpSocket,
+}
+
+impl Sandbox {
+    /// Makes the namespaces, with listeners on ports 80, 443 and `extra_ports`.
+    pub fn prepare(command: &[OsString], extra_ports: &[u16]) -> anyhow::Result<Self> {
+        ensure!(!extra_ports.contains(&0), "no site is on port 0; give --port from 1 to 65535");
+        let ports: BTreeSet<u16> = WEB_PORTS.iter().chain(extra_ports).copied().collect();
+
+        let (channel, far_end) = Channel::pair()?;
+        // This path leads to the running program even after an upgrade has replaced its file.
+        let helper = (Command::new("/proc/self/exe").arg0(helper::NAME).args(command))
+            .stdin(far_end)
+            .spawn()
+            .context("--isolate cannot run /proc/self/exe; it needs /proc to be mounted")?;
+        channel.send(&ports, None)?;
+
+        let inside = |door| -> anyhow::Result<Listener> {
+            Ok(Listener { isolated: true, ..Listener::new(next_socket(&channel)?.into(), door)? })
+        };
+        let mut listeners: Vec<_> =
+            ports.iter().map(|_| inside(Door::Transparent)).collect::<Result<_, _>>()?;
+        let proxy = inside(Door::Proxy)?;
+        let proxy_address = proxy.address;
+        listeners.insert(0, proxy);
+        let dns = next_socket(&channel)?.into();
+        Ok(Self { helper, channel, proxy_address, listeners, dns })
+    }
+
+    /// Where the command finds the proxy, if it looks for one.
+    pub fn proxy_address(&self) -> SocketAddr {
+        self.proxy_address
+    }
+
+    /// The listeners for the gate to serve.
+    pub fn take_listeners(&mut self) -> Vec<Listener> {
+        mem::take(&mut self.listeners)
+    }
+
+    /// Runs the command with this process's standard streams and environment, but for `changes`, in
+    /// which `None` removes a variable. The child is the command itself, and a command that cannot
+    /// be run gives the error that [`Command::spawn`] would.
+    pub fn start(
+        self,
+        changes: impl IntoIterator<Item = (impl Into<OsString>, Option<impl Into<OsString>>)>,
+    ) -> io::Result<Child> {
+        let Self { mut helper, channel, dns, .. } = self;
+        thread::Builder::new().name("dns".into()).spawn(move || dns::serve(&dns))?;
+        let changes: helper::Changes =
+            changes.into_iter().map(|(name, value)| (name.into(), value.map(Into::into))).collect();
+        channel.send(&changes, Some(io::stdin().as_fd()))?;
+
+        let error = match channel.receive()? {
+            // The far end closes as the command takes the helper's place.
+            None => return Ok(helper),
+            Some((Report::CannotRun { errno }, _)) => io::Error::from_raw_os_error(errno),
+            Some((Report::Failed(why), _)) => io::Error::other(why),
+            Some((Report::Socket, _)) => io::ErrorKind::InvalidData.into(),
+        };
+        helper.wait()?;
+        Err(error)
+    }
+}
+
+fn next_socket(channel: &Channel) -> anyhow::Result<OwnedFd> {
+    match channel.receive().context("--isolate lost its helper process")? {
+        Some((Report::Socket, Some(socket))) => Ok(socket),
+        Some((Report::Failed(why), _)) => bail!(why),
+        _ => bail!("--isolate lost its helper process"),
+    }
+}
