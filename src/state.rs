@@ -51,13 +51,27 @@ pub fn lock(dir: &Path) -> Result<File, Error> {
 pub fn create(path: &Path, mode: u32) -> io::Result<File> {
     let file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
     file.set_permissions(Permissions::from_mode(mode))?;
+    give_to_directory_owner(&file, path);
+    Ok(file)
+}
+
+/// Opens a file, making it if need be. Root makes it for the directory's owner, as in [`create`].
+pub fn open(options: &OpenOptions, path: &Path) -> io::Result<File> {
+    match options.clone().create_new(true).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            options.clone().create(true).open(path)
+        }
+        made => made.inspect(|file| give_to_directory_owner(file, path)),
+    }
+}
+
+fn give_to_directory_owner(file: &File, path: &Path) {
     if geteuid().is_root()
         && let Some(dir) = path.parent().and_then(|dir| dir.metadata().ok())
     {
         // A container's root may lack the right, and can use the file all the same.
-        let _ = fchown(&file, Some(dir.uid()), Some(dir.gid()));
+        let _ = fchown(file, Some(dir.uid()), Some(dir.gid()));
     }
-    Ok(file)
 }
 
 fn make(dir: &Path) -> io::Result<()> {

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::audit::files;
 use crate::audit::link::{Head, MAX_LINE};
 use crate::digest::Sha256;
+use crate::state;
 
 /// The end of a log file.
 #[derive(Default)]
@@ -63,8 +64,8 @@ pub fn head_elsewhere(path: &Path) -> io::Result<Head> {
 
 pub fn leave_bookmark(path: &Path, head: Head) -> io::Result<()> {
     let mut options = OpenOptions::new();
-    options.write(true).create(true).truncate(true).mode(0o640);
-    options.open(bookmark(path))?.write_all(format!("{head}\n").as_bytes())
+    options.write(true).truncate(true).mode(0o640);
+    state::open(&options, &bookmark(path))?.write_all(format!("{head}\n").as_bytes())
 }
 
 /// Hidden, so that `audit.jsonl*` names log files only.

@@ -12,6 +12,8 @@ use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
+use crate::state;
+
 /// How long a named pipe may lack a reader at start, as when both are started together.
 const READER_WAIT: Duration = Duration::from_secs(3);
 
@@ -39,8 +41,7 @@ impl Sink {
         if let Some(directory) = path.parent() {
             fs::create_dir_all(directory)?;
         }
-        let file =
-            OpenOptions::new().read(true).append(true).create(true).mode(0o640).open(path)?;
+        let file = state::open(OpenOptions::new().read(true).append(true).mode(0o640), path)?;
         file.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => {
                 io::Error::new(ErrorKind::ResourceBusy, "another crawlgate is writing it")
