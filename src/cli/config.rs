@@ -15,7 +15,7 @@ pub enum Command {
 
 pub fn run(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
     let Command::Check = command;
-    let settings = places.settings()?;
+    let settings = places.settings_with_secrets()?;
     let mut out = io::stdout().lock();
     match &settings.file {
         Some(file) => writeln!(out, "settings: {} (valid)", file.display())?,

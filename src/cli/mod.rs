@@ -5,6 +5,7 @@ mod ca;
 mod cache;
 mod check;
 mod config;
+mod manual;
 mod serve;
 
 use std::io::{self, Write};
@@ -13,7 +14,7 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::config::Settings;
+use crate::config::{SecretFiles, Settings};
 
 /// Exit status of a negative answer: a URL that is disallowed, a log that does not verify.
 const NEGATIVE: u8 = 1;
@@ -70,6 +71,13 @@ enum Command {
     /// Work with the settings file
     #[command(subcommand)]
     Config(config::Command),
+    /// Print the manual page, for `man -l -`
+    Man,
+    /// Print the script that completes these commands in a shell
+    Completions {
+        /// The shell to print it for
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Runs the command that the process's arguments name.
@@ -91,7 +99,16 @@ pub fn main() -> ExitCode {
 
 impl Places {
     fn settings(&self) -> anyhow::Result<Settings> {
-        Ok(crate::config::load(self.config.as_deref(), self.state_dir.as_deref())?)
+        self.load(SecretFiles::Skip)
+    }
+
+    /// The settings for a gate that callers sign in to.
+    fn settings_with_secrets(&self) -> anyhow::Result<Settings> {
+        self.load(SecretFiles::Read)
+    }
+
+    fn load(&self, secret_files: SecretFiles) -> anyhow::Result<Settings> {
+        Ok(crate::config::load(self.config.as_deref(), self.state_dir.as_deref(), secret_files)?)
     }
 }
 
@@ -99,6 +116,9 @@ impl Policy {
     /// The settings, with this policy as their one client.
     fn settings(&self, places: &Places) -> anyhow::Result<Settings> {
         let mut settings = places.settings()?;
+        if places.config.is_none() {
+            settings.leave_service_files(places.state_dir.is_some())?;
+        }
         settings.act_as(self.client.as_deref())?;
         if !self.agents.is_empty() {
             settings.clients.iter_mut().for_each(|client| client.agents = self.agents[..].into());
@@ -115,6 +135,8 @@ fn dispatch(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
         Command::Serve(args) => serve::run(args, places),
         Command::Check(args) => check::run(args, places),
         Command::Config(command) => config::run(command, places),
+        Command::Man => manual::man(),
+        Command::Completions { shell } => manual::completions(shell),
     }
 }
 

@@ -23,13 +23,14 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let settings = args.settings(places)?;
     let listeners = Listener::all(&settings)?;
     daemon::log_to_stderr(tracing::Level::INFO);
+    systemd::warn_of_unused_addresses(&settings, &listeners);
     daemon::runtime()?.block_on(serve(settings, listeners, || args.settings(places)))?;
     Ok(ExitCode::SUCCESS)
 }
 
 impl Args {
     fn settings(&self, places: &Places) -> anyhow::Result<Settings> {
-        let mut settings = places.settings()?;
+        let mut settings = places.settings_with_secrets()?;
         if !self.listen.is_empty() {
             settings.listen.clone_from(&self.listen);
             settings.validate()?;

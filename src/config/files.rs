@@ -8,7 +8,7 @@ use std::{env, fs};
 
 use super::Error;
 
-const SYSTEM_SETTINGS: &str = "/etc/crawlgate/crawlgate.toml";
+pub const SYSTEM_SETTINGS: &str = "/etc/crawlgate/crawlgate.toml";
 /// Room for a block list of a million hosts, and an end to a file that has none.
 const MAX_MIB: u64 = 64;
 

@@ -5,6 +5,7 @@ mod files;
 mod hosts;
 mod keys;
 mod sections;
+mod service;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -25,6 +26,8 @@ pub use crate::policy::site::OnUnreachable;
 use crate::policy::site::Site;
 use crate::policy::usage::Purpose;
 use crate::target::Host;
+
+const NO_STATE_DIR: &str = "there is no home directory to keep state in; pass --state-dir";
 
 /// Everything that the operator can set, with defaults filled in and paths made absolute.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,16 +62,29 @@ pub struct Error {
     message: String,
 }
 
-/// Finds, reads and validates the settings. The arguments are `--config` and `--state-dir`.
-pub fn load(file: Option<&Path>, state_dir: Option<&Path>) -> Result<Settings, Error> {
+/// Whether to open `password_file` and `token_file`, which most users may not read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SecretFiles {
+    Read,
+    /// For commands that let nobody sign in. Each secret becomes one that nobody knows.
+    Skip,
+}
+
+/// Finds, reads and validates the settings. The paths are `--config` and `--state-dir`.
+pub fn load(
+    file: Option<&Path>,
+    state_dir: Option<&Path>,
+    secret_files: SecretFiles,
+) -> Result<Settings, Error> {
     let state_dir = state_dir.map(files::absolute).transpose()?;
     let Some(file) = file.map(Path::to_owned).or_else(|| files::find_settings(env::var_os)) else {
-        return Settings::read(Source { text: "", base: Path::new("/") }, state_dir);
+        return Settings::read(Source { text: "", base: Path::new("/"), secret_files }, state_dir);
     };
     let file = files::absolute(&file)?;
     let in_file = |error| Error { file: Some(file.clone()), ..error };
     let bytes = files::read(&file).map_err(|cause| in_file(Error::new(cause)))?;
-    let source = Source { text: &files::decode(&bytes), base: file.parent().unwrap_or(&file) };
+    let base = file.parent().unwrap_or(&file);
+    let source = Source { text: &files::decode(&bytes), base, secret_files };
     let settings = Settings::read(source, state_dir).map_err(in_file)?;
     Ok(Settings { file: Some(file), sha256: Sha256::of(&bytes), ..settings })
 }
@@ -76,7 +92,7 @@ pub fn load(file: Option<&Path>, state_dir: Option<&Path>) -> Result<Settings, E
 impl Settings {
     /// Reads and validates settings whose relative paths start from `base`.
     pub fn parse(text: &str, base: &Path) -> Result<Self, Error> {
-        Self::read(Source { text, base }, None)
+        Self::read(Source { text, base, secret_files: SecretFiles::Read }, None)
     }
 
     /// Checks the rules that span several keys. Call it again after changing a field.
@@ -140,7 +156,6 @@ impl Settings {
 
     fn read(source: Source<'_>, state_dir: Option<PathBuf>) -> Result<Self, Error> {
         const LISTEN: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 3128);
-        const NO_STATE_DIR: &str = "there is no home directory to keep state in; pass --state-dir";
 
         let document = source.parse()?;
         let top = Table::top(source, &document)?;

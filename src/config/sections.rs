@@ -138,6 +138,12 @@ pub enum ParentKind {
 pub struct Secret(String);
 
 impl Secret {
+    /// Stands for one that was not read, and so matches nothing that a caller can send.
+    pub(super) fn unknown() -> Option<Self> {
+        let mut bytes = [0; 32];
+        aws_lc_rs::rand::fill(&mut bytes).ok().map(|()| Self(hex::encode(bytes)))
+    }
+
     pub fn expose(&self) -> &str {
         &self.0
     }

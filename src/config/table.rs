@@ -9,13 +9,14 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::value::{self, Parsed};
-use super::{Error, Secret, files, keys};
+use super::{Error, Secret, SecretFiles, files, keys};
 
 /// The text of the settings, and the directory that its paths start from.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub text: &'a str,
     pub base: &'a Path,
+    pub secret_files: SecretFiles,
 }
 
 /// A table that holds only known keys. One that the file leaves out reads as empty.
@@ -128,6 +129,9 @@ impl<'a> Table<'a> {
                 let message = format!("`{key}` and `{file_key}` are both set; remove one");
                 Err(self.error(&file_key, message))
             }
+            (None, Some(_)) if self.source.secret_files == SecretFiles::Skip => Secret::unknown()
+                .map(Some)
+                .ok_or_else(|| Error::new("the system gives no random numbers")),
             (None, Some(path)) => files::read(&path)
                 .and_then(|bytes| {
                     let secret = value::secret_text(files::decode(&bytes).trim_end_matches('\n'));

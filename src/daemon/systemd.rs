@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use sd_notify::NotifyState;
 
-use super::Daemon;
+use super::{Daemon, Listener};
+use crate::config::Settings;
 
 const STATUS_EVERY: Duration = Duration::from_secs(10);
 
@@ -28,6 +29,18 @@ pub fn pulse() -> Duration {
 
 pub fn alive(daemon: &Daemon) {
     notify(&[NotifyState::Watchdog, NotifyState::Status(&status(daemon))]);
+}
+
+/// Inherited sockets take the place of `listen`, which surprises whoever has just edited that.
+pub fn warn_of_unused_addresses(settings: &Settings, listeners: &[Listener]) {
+    for &address in settings.listen.iter().filter(|address| address.port() != 0) {
+        if !listeners.iter().any(|listener| listener.address == address) {
+            tracing::warn!(
+                "not listening on {address}, since systemd supplies the sockets; \
+                 make `listen` agree with ListenStream= in crawlgate.socket"
+            );
+        }
+    }
 }
 
 fn status(daemon: &Daemon) -> String {

@@ -13,4 +13,5 @@ mod gate;
 mod matcher;
 mod matcher_corpus;
 mod matcher_properties;
+mod service;
 mod settings;
