@@ -37,6 +37,8 @@ pub struct Appender {
     size: u64,
     write_fault: Option<io::Error>,
     sync_fault: Option<io::Error>,
+    /// The file has no name any more, and no other could be opened.
+    pub is_deleted: bool,
     /// Records lost since the last `resume` record, if one is due.
     unrecorded: Option<u64>,
     /// The request whose decision was written in part.
@@ -53,6 +55,7 @@ impl Appender {
             size: 0,
             write_fault: None,
             sync_fault: None,
+            is_deleted: false,
             unrecorded: None,
             cut_short: None,
         };
@@ -100,28 +103,29 @@ impl Appender {
     /// Writes the backlog. After a failure that includes a `resume` record, so that there is
     /// always something to try the log with.
     pub fn flush(&mut self) -> io::Result<()> {
-        let written = self.write_backlog().and_then(|()| match self.unrecorded.take() {
-            Some(unrecorded) => {
-                self.link(&fields::resume(unrecorded));
-                self.write_backlog()
-            }
-            None => Ok(()),
-        });
+        let mut written = self.write_backlog();
+        let has_recovered = written.is_ok() && self.sync_fault.is_none();
+        if let Some(unrecorded) = self.unrecorded.take_if(|_| has_recovered) {
+            self.link(&fields::resume(unrecorded));
+            written = self.write_backlog();
+        }
         self.write_fault = written.as_ref().err().map(copy);
         written
     }
 
-    /// Goes on in a new file, and returns the head of the old one.
+    /// Goes on in a new file, and returns the head of the old one. The new file may have lines,
+    /// as when an editor saved the log; the chain then shows whether they are the old ones.
     pub fn switch_to(&mut self, sink: Sink) -> io::Result<Head> {
-        if sink.file.metadata()?.len() > 0 {
-            return Err(io::Error::other("a file that is not empty has taken its place"));
-        }
+        let size = sink.file.metadata()?.len();
         // What the old file does not take goes into the new one.
         let _ = self.flush();
         let head = self.written_head();
         self.sink = Arc::new(sink);
-        (self.size, self.sent) = (0, 0);
-        self.link(&fields::rotate(head.seq + 1));
+        self.is_deleted = false;
+        (self.size, self.sent) = (size, 0);
+        if size == 0 {
+            self.link(&fields::rotate(head.seq + 1));
+        }
         Ok(head)
     }
 
@@ -174,9 +178,7 @@ impl Appender {
         let tail = Tail::read(&sink.file)?;
         let whole = tail.head.map_or_else(|| resume::head_elsewhere(path), Ok)?;
         self.head = whole;
-        if tail.lacks_newline {
-            (&sink.file).write_all(b"\n")?;
-        }
+        tail.end_line(&sink.file)?;
         self.size = sink.file.metadata()?.len();
         if let Some((lines, hash)) = tail.torn {
             tracing::warn!("the audit log {} ends in a torn line, which is kept", path.display());
@@ -223,6 +225,9 @@ impl Appender {
     }
 
     fn write_backlog(&mut self) -> io::Result<()> {
+        if self.is_deleted {
+            return Err(io::Error::other("it was deleted, and cannot be made again"));
+        }
         if self.sent > 0 {
             // The room may have come from emptying this very file, and with it half a line.
             self.was_truncated()?;

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
@@ -11,6 +12,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
+use super::resume::Tail;
 use super::sink::Sink;
 use super::{Shared, resume};
 use crate::audit::files;
@@ -173,8 +175,15 @@ impl Keeper {
     }
 
     fn reopen(&mut self, old: &Sink, path: &Path) -> io::Result<()> {
-        let new = Sink::open_file(path)?;
-        let head = self.shared.appender.lock().switch_to(new)?;
+        let new = Sink::open_file(path).and_then(|new| {
+            Tail::read(&new.file)?.end_line(&new.file)?;
+            Ok(new)
+        });
+        // Lines that go to a renamed file are safe there, but those to a deleted one are lost.
+        if new.is_err() && old.file.metadata()?.nlink() == 0 {
+            self.shared.appender.lock().is_deleted = true;
+        }
+        let head = self.shared.appender.lock().switch_to(new?)?;
         self.flush();
         tracing::info!(%head, "audit log rotated");
         self.prune.set(Duration::ZERO);

@@ -17,7 +17,7 @@ pub struct Tail {
     pub head: Option<Head>,
     /// How many lines after it are not records, and the hash of the last of them.
     pub torn: Option<(u64, Sha256)>,
-    pub lacks_newline: bool,
+    lacks_newline: bool,
 }
 
 impl Tail {
@@ -34,6 +34,11 @@ impl Tail {
             }
         }
         Err(io::Error::new(ErrorKind::InvalidData, "the file holds something else"))
+    }
+
+    /// Makes the file ready for the next line.
+    pub fn end_line(&self, mut file: &File) -> io::Result<()> {
+        if self.lacks_newline { file.write_all(b"\n") } else { Ok(()) }
     }
 
     fn of(bytes: &[u8]) -> Self {

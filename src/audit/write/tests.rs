@@ -162,6 +162,28 @@ fn logrotate_by_rename_is_followed_with_or_without_a_reload() {
 }
 
 #[test]
+fn a_log_that_is_replaced_or_deleted_never_swallows_records() {
+    let bench = Bench::new();
+    let log = bench.open();
+    allow(&log, URL).unwrap();
+    fs::write(bench.beside("saved"), bench.text().trim_end()).unwrap();
+    fs::rename(bench.beside("saved"), &bench.path).unwrap();
+    log.reconfigure(&bench.settings).unwrap();
+    allow(&log, URL).unwrap();
+    assert_eq!(bench.verify().unwrap().records, 2);
+
+    fs::write(bench.beside("notes"), "my notes").unwrap();
+    fs::rename(bench.beside("notes"), &bench.path).unwrap();
+    assert!(log.reconfigure(&bench.settings).is_err());
+    assert!(allow(&log, URL).is_err());
+    fs::remove_file(&bench.path).unwrap();
+    log.reconfigure(&bench.settings).unwrap();
+    allow(&log, URL).unwrap();
+    let events: Vec<_> = bench.records().iter().map(|record| record["event"].clone()).collect();
+    assert_eq!(events, ["rotate", "resume", "decision"]);
+}
+
+#[test]
 fn logrotate_by_copytruncate_keeps_the_chain() {
     let bench = Bench::new();
     let log = bench.open();
