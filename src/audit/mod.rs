@@ -16,4 +16,4 @@ mod write;
 pub use files::is_log;
 pub use link::Head;
 pub use record::*;
-pub use write::{AuditLog, Error, Observer};
+pub use write::{AuditLog, Error, Observer, redacted};

@@ -28,6 +28,11 @@ pub fn with_buffer<T>(work: impl FnOnce(&mut Vec<u8>) -> T) -> T {
     result
 }
 
+/// A URL as the log spells it.
+pub fn redacted(target: &Target, redact_query: &[String]) -> String {
+    Url { target, redact_query, redacted: &Cell::new(false) }.to_string()
+}
+
 pub fn decision(body: &mut Vec<u8>, decision: &Decision, redact_query: &[String]) {
     let redacted = Cell::new(false);
     let url = decision.url.map(|target| Url { target, redact_query, redacted: &redacted });

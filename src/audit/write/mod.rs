@@ -24,6 +24,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 use self::appender::Appender;
+pub use self::fields::redacted;
 use self::keeper::{Keeper, Order};
 use self::sink::Sink;
 use super::{Decision, Fetch, Id, Lifecycle, Response, Verdict, is_forwarded};
