@@ -11,6 +11,7 @@ mod daemon;
 mod isolate;
 
 // Listeners.
+mod admin;
 mod proxy;
 
 // The decision.

@@ -50,7 +50,7 @@ async fn serve(
     let mut interrupt = signal(SignalKind::interrupt())?;
 
     let addresses: Vec<_> = listeners.iter().map(|it| (it.address, it.door)).collect();
-    let daemon = Daemon::start(settings, listeners, None).await?;
+    let daemon = Daemon::start_with_admin(settings, listeners).await?;
     daemon::raise_descriptor_limit(&daemon.gate.setup.load().settings.limits);
     // A gate whose output nobody reads serves all the same.
     let _ = announce(&daemon, &addresses);
@@ -98,6 +98,9 @@ fn announce(daemon: &Daemon, addresses: &[(SocketAddr, Door)]) -> io::Result<()>
             Door::Proxy => format!("crawlgate is listening on http://{address}\n"),
             Door::Transparent => format!("Redirected traffic is taken on {address}\n"),
         };
+    }
+    if let Some(address) = daemon.gate.setup.load().settings.admin.listen {
+        text += &format!("Status page and metrics: http://{address}\n");
     }
     text += &format!("CA certificate: {ca_path}\nAudit log: {}\n", audit_path.display());
     if let Some((address, _)) = addresses.iter().find(|(_, door)| *door == Door::Proxy) {

@@ -16,6 +16,7 @@ use tokio::task::JoinSet;
 pub use self::listener::{Listener, bind};
 pub use self::logging::log_to_stderr;
 pub use self::process::{raise_descriptor_limit, runtime};
+use crate::admin::{Activity, Admin, Sources};
 use crate::audit::{AuditLog, Lifecycle, Observer};
 use crate::cache::{Backing, Cache};
 use crate::config::Settings;
@@ -30,6 +31,7 @@ pub struct Daemon {
     pub gate: Arc<Gate>,
     pub proxy: Arc<Proxy>,
     pub fleet: Option<Arc<Fleet>>,
+    admin: Option<Admin>,
     store: Store,
     started_with: Settings,
     own_listeners: Vec<SocketAddr>,
@@ -74,7 +76,30 @@ impl Daemon {
             proxy.listen(socket, door).with_context(|| format!("cannot serve {address}"))?;
         }
         let upkeep = upkeep::start(&gate, &store, fleet.as_ref());
-        Ok(Self { gate, proxy, fleet, store, started_with, own_listeners, upkeep })
+        Ok(Self { gate, proxy, fleet, admin: None, store, started_with, own_listeners, upkeep })
+    }
+
+    /// Also serves `admin.listen`, if it is set. The settings in force then hold the address as it
+    /// was bound, which is what the proxy must not reach.
+    pub async fn start_with_admin(
+        mut settings: Settings,
+        listeners: Vec<Listener>,
+    ) -> anyhow::Result<Self> {
+        let Some(address) = settings.admin.listen else {
+            return Self::start(settings, listeners, None).await;
+        };
+        let socket = bind(address, "admin.listen")?;
+        settings.admin.listen = Some(socket.local_addr()?);
+        let activity = Arc::new(Activity::new(&settings.audit));
+        let mut daemon = Self::start(settings, listeners, Some(activity.clone())).await?;
+        daemon.started_with.admin.listen = Some(address);
+
+        let (gate, fleet, proxy) =
+            (daemon.gate.clone(), daemon.fleet.clone(), daemon.proxy.clone());
+        let connections = Box::new(move || proxy.connections());
+        let admin = Admin::serve(socket, Sources { gate, fleet, activity, connections });
+        daemon.admin = Some(admin.with_context(|| format!("cannot serve {address}"))?);
+        Ok(daemon)
     }
 
     /// Applies new settings to connections, the cache and the queues as they stand. Gives the keys
@@ -82,7 +107,7 @@ impl Daemon {
     pub fn reload(&self, mut settings: Settings) -> anyhow::Result<Vec<&'static str>> {
         let deferred = self.started_with.needs_restart(&settings);
         // The listeners that are open stay open, so the new settings must be safe for those.
-        settings.admin.listen = self.started_with.admin.listen;
+        settings.admin.listen = self.gate.setup.load().settings.admin.listen;
         settings.validate()?;
         for &address in self.own_listeners.iter().filter(|&&it| Some(it) != settings.admin.listen) {
             settings.check_listener(address)?;
@@ -93,6 +118,9 @@ impl Daemon {
         if let Some(fleet) = &self.fleet {
             fleet.reconfigure(&setup.settings.fleet);
         }
+        if let Some(admin) = &self.admin {
+            admin.reconfigure(&setup.settings);
+        }
         self.gate.setup.store(Arc::new(setup));
         self.gate.pacer.interrupt();
         Ok(deferred)
@@ -102,6 +130,9 @@ impl Daemon {
     pub async fn stop(mut self) {
         let Gate { setup, pacer, audit, .. } = &*self.gate;
         let settings = &setup.load_full().settings;
+        if let Some(admin) = &self.admin {
+            admin.announce_drain();
+        }
         pacer.close();
         self.proxy.drain(settings.limits.drain_timeout).await;
         self.upkeep.shutdown().await;

@@ -1,0 +1,115 @@
+//! What the listener learns from the audit log's records, on the requests' own threads.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::thread;
+
+use arc_swap::ArcSwap;
+use jiff::Timestamp;
+use parking_lot::{Mutex, MutexGuard};
+use serde::Serialize;
+
+use super::tally::Tally;
+use crate::audit::{self, Decision, Fetch, Id, Observer, Reason, Response, Verdict};
+use crate::config;
+use crate::sharded::Sharded;
+use crate::text::clipped;
+
+const KEPT_REFUSALS: usize = 50;
+/// The characters kept of each text that a stranger wrote.
+const KEPT_TEXT: usize = 400;
+
+pub struct Activity {
+    /// Split by thread, so that cores do not wait for each other to count.
+    tallies: Sharded<Tally>,
+    /// The newest comes first.
+    refusals: Mutex<VecDeque<Refusal>>,
+    redact_query: ArcSwap<Vec<String>>,
+}
+
+/// Serializes with the field names of a decision in the audit log.
+#[derive(Clone, Serialize)]
+pub(super) struct Refusal {
+    time: Timestamp,
+    id: Id,
+    client: Option<String>,
+    peer: SocketAddr,
+    method: Option<String>,
+    url: Option<String>,
+    user_agent: Option<String>,
+    matched_agent: Option<String>,
+    reason: Reason,
+    enforced: bool,
+    rule: Option<String>,
+    rule_line: Option<u32>,
+    detail: Option<String>,
+}
+
+impl Activity {
+    pub fn new(settings: &config::Audit) -> Self {
+        Self {
+            tallies: Sharded::default(),
+            refusals: Mutex::default(),
+            redact_query: ArcSwap::from_pointee(settings.redact_query.clone()),
+        }
+    }
+
+    pub(super) fn reconfigure(&self, settings: &config::Audit) {
+        self.redact_query.store(Arc::new(settings.redact_query.clone()));
+    }
+
+    pub(super) fn tally(&self) -> Tally {
+        let mut sum = Tally::default();
+        self.tallies.each().for_each(|tally| sum.add(&tally));
+        sum
+    }
+
+    pub(super) fn refusals(&self) -> VecDeque<Refusal> {
+        self.refusals.lock().clone()
+    }
+
+    fn own_tally(&self) -> MutexGuard<'_, Tally> {
+        self.tallies.lock(&thread::current().id())
+    }
+
+    fn remember(&self, decision: &Decision) {
+        let keep = |text: Option<&str>| text.map(|text| clipped(text, KEPT_TEXT).into_owned());
+        let url = decision.url.map(|url| audit::redacted(url, &self.redact_query.load()));
+        let refusal = Refusal {
+            time: Timestamp::now(),
+            id: decision.id,
+            client: keep(decision.client),
+            peer: decision.peer,
+            method: keep(decision.method),
+            url: keep(url.as_deref()),
+            user_agent: keep(decision.user_agent),
+            matched_agent: keep(decision.matched_agent),
+            reason: decision.reason,
+            enforced: decision.enforced,
+            rule: keep(decision.rule),
+            rule_line: decision.rule_line,
+            detail: keep(decision.detail),
+        };
+        let mut refusals = self.refusals.lock();
+        refusals.truncate(KEPT_REFUSALS - 1);
+        refusals.push_front(refusal);
+    }
+}
+
+impl Observer for Activity {
+    fn decision(&self, decision: &Decision) {
+        self.own_tally().decision(decision);
+        if decision.verdict == Verdict::Deny {
+            self.remember(decision);
+        }
+    }
+
+    fn response(&self, response: &Response) {
+        self.own_tally().response(response);
+    }
+
+    fn fetch(&self, fetch: &Fetch) {
+        self.own_tally().fetch(fetch);
+    }
+}

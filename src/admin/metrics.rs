@@ -1,0 +1,187 @@
+//! `/metrics`, in Prometheus's text format.
+
+use std::fmt;
+use std::sync::Arc;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{
+    DescriptorEncoder, EncodeCounterValue, EncodeGaugeValue, EncodeMetric, NoLabelSet,
+    prometheus_text,
+};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::registry::Registry;
+
+use super::health::Health;
+use super::tally::{Counts, Fate, Histogram, Tally};
+use super::{VERSION, View, process};
+use crate::audit::{CacheUse, Outcome, Verdict};
+use crate::policy::entry::Resource;
+
+pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
+
+pub fn render(view: &Arc<View>) -> String {
+    let (mut registry, mut text) = (Registry::default(), String::new());
+    registry.register_collector(Box::new(Scrape(view.clone())));
+    prometheus_text::encode(&mut text, &registry).expect("writing to a string succeeds");
+    text
+}
+
+struct Scrape(Arc<View>);
+
+impl Collector for Scrape {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let (out, view) = (&mut Output(encoder), &*self.0);
+        let tally = view.sources.activity.tally();
+        requests(out, &tally)?;
+        cache(out, view, &tally)?;
+        load(out, view)?;
+        health(out, &Health::of(view), &tally)?;
+        process(out, view)
+    }
+}
+
+impl fmt::Debug for Scrape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Scrape")
+    }
+}
+
+fn requests(out: &mut Output, tally: &Tally) -> fmt::Result {
+    let decisions = tally.rulings().map(|(client, ruling, count)| {
+        let verdict = if ruling.fate == Fate::Allowed { Verdict::Allow } else { Verdict::Deny };
+        let enforced = if ruling.fate == Fate::Reported { "false" } else { "true" };
+        ([client, verdict.as_str(), ruling.reason, enforced], count)
+    });
+    let labels = ["client", "verdict", "reason", "enforced"];
+    out.counters("crawlgate_decisions", "Requests decided.", labels, decisions)?;
+    out.histogram("crawlgate_wait_seconds", "From arrival to forwarding.", &tally.waits)?;
+
+    let responses = with_zeros(&tally.responses, ["2xx", "3xx", "4xx", "5xx", "none"]);
+    let responses = responses.map(|(class, count)| ([class], count));
+    out.counters("crawlgate_responses", "Forwarded requests that ended.", ["status"], responses)?;
+    let help = "From forwarding to the end of the response.";
+    out.histogram("crawlgate_response_duration_seconds", help, &tally.durations)?;
+    out.counter("crawlgate_response_bytes", "Body bytes relayed to clients.", tally.bytes)?;
+    out.counter("crawlgate_responses_withheld", "Withheld for a usage signal.", tally.withheld)?;
+
+    let faults = tally.faults.iter().map(|(&fault, &count)| ([fault], count));
+    let help = "Forwarded requests that failed on the site's side.";
+    out.counters("crawlgate_upstream_faults", help, ["fault"], faults)
+}
+
+fn cache(out: &mut Output, view: &View, tally: &Tally) -> fmt::Result {
+    let results = [CacheUse::Hit, CacheUse::Fetched, CacheUse::Joined, CacheUse::Stale];
+    let lookups = with_zeros(&tally.cache, results.map(CacheUse::as_str));
+    let lookups = lookups.map(|(result, count)| ([result], count));
+    let help = "How requests came by their robots.txt.";
+    out.counters("crawlgate_cache_lookups", help, ["result"], lookups)?;
+
+    let outcomes = [Outcome::Rules, Outcome::Unchanged, Outcome::Missing, Outcome::Unreachable];
+    let fetches =
+        with_zeros(&tally.fetches, outcomes.map(|it| (Resource::Robots.path(), it.as_str())));
+    let fetches = fetches.map(|((file, outcome), count)| ([file, outcome], count));
+    out.counters("crawlgate_fetches", "Fetches of policy files.", ["file", "outcome"], fetches)?;
+
+    let gate = &view.sources.gate;
+    let limit = gate.setup.load().settings.robots.cache_size;
+    out.gauge("crawlgate_cache_entries", "Entries in memory.", gate.cache.entry_count())?;
+    out.gauge("crawlgate_cache_size_bytes", "The size of those entries.", gate.cache.size())?;
+    out.gauge("crawlgate_cache_limit_bytes", "The setting robots.cache_size.", limit)
+}
+
+fn load(out: &mut Output, view: &View) -> fmt::Result {
+    let gate = &view.sources.gate;
+    let (setup, busy) = (gate.setup.load_full(), gate.pacer.busy());
+    let limits = &setup.settings.limits;
+    let waiting = busy.iter().filter(|host| host.waiting > 0).count();
+    let resting = busy.iter().filter(|host| !host.rest.is_zero()).count();
+    out.gauge("crawlgate_connections", "Open client connections.", (view.sources.connections)())?;
+    out.gauge(
+        "crawlgate_connections_limit",
+        "The setting limits.connections.",
+        limits.connections,
+    )?;
+    out.gauge("crawlgate_queued_requests", "Requests waiting their turn.", gate.pacer.queued())?;
+    out.gauge("crawlgate_queued_requests_limit", "The setting limits.queued.", limits.queued)?;
+    out.gauge("crawlgate_waiting_hosts", "Hosts with requests waiting.", waiting)?;
+    out.gauge("crawlgate_resting_hosts", "Hosts resting after a 429 or 503.", resting)
+}
+
+fn health(out: &mut Output, health: &Health, tally: &Tally) -> fmt::Result {
+    out.flag("crawlgate_ready", "Whether /readyz answers 200.", health.is_ready())?;
+    out.flag("crawlgate_draining", "Whether the gate is stopping.", health.draining)?;
+    out.flag("crawlgate_audit_up", "Whether the audit log can be written.", health.audit_up)?;
+    let Some(fleet_up) = health.fleet_up else { return Ok(()) };
+    out.flag("crawlgate_fleet_up", "Whether the fleet's server is usable.", fleet_up)?;
+    let help = "Decisions made alone while the fleet's server was unavailable.";
+    out.counter("crawlgate_fleet_outage_decisions", help, tally.decided_alone)
+}
+
+fn process(out: &mut Output, view: &View) -> fmt::Result {
+    let build = out.0.encode_descriptor("crawlgate_build", "The release.", None, MetricType::Info);
+    build?.encode_info(&[("version", VERSION)])?;
+    let started = view.started.as_duration().as_secs_f64();
+    out.gauge("process_start_time_seconds", "When the gate started, in Unix time.", started)?;
+    if let Some(seconds) = process::cpu_seconds() {
+        out.counter("process_cpu_seconds", "User and system CPU time.", seconds)?;
+    }
+    let gauges = [
+        ("process_open_fds", "Open file descriptors.", process::open_descriptors()),
+        ("process_max_fds", "The limit on file descriptors.", process::descriptor_limit()),
+        ("process_resident_memory_bytes", "Resident memory.", process::resident_bytes()),
+        ("process_virtual_memory_bytes", "Virtual memory.", process::virtual_bytes()),
+    ];
+    gauges.into_iter().try_for_each(|(name, help, value)| {
+        value.map_or(Ok(()), |value| out.gauge(name, help, value))
+    })
+}
+
+/// Prometheus cannot see the first increase of a series that was absent before it.
+fn with_zeros<K: Ord + Copy>(
+    counts: &Counts<K>,
+    expected: impl IntoIterator<Item = K>,
+) -> impl Iterator<Item = (K, u64)> {
+    let mut all: Counts<K> = expected.into_iter().map(|key| (key, 0)).collect();
+    all.extend(counts);
+    all.into_iter()
+}
+
+/// Writes whole metrics. A counter's name gains `_total`.
+struct Output<'a>(DescriptorEncoder<'a>);
+
+impl Output<'_> {
+    fn gauge(&mut self, name: &str, help: &str, value: impl EncodeGaugeValue) -> fmt::Result {
+        self.0.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)
+    }
+
+    fn flag(&mut self, name: &str, help: &str, value: bool) -> fmt::Result {
+        self.gauge(name, help, u32::from(value))
+    }
+
+    fn counter(&mut self, name: &str, help: &str, value: impl EncodeCounterValue) -> fmt::Result {
+        let metric = self.0.encode_descriptor(name, help, None, MetricType::Counter)?;
+        ConstCounter::new(value).encode(metric)
+    }
+
+    fn counters<'v, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        labels: [&str; N],
+        series: impl Iterator<Item = ([&'v str; N], u64)>,
+    ) -> fmt::Result {
+        let mut metric = self.0.encode_descriptor(name, help, None, MetricType::Counter)?;
+        for (values, count) in series {
+            let labels: Vec<_> = labels.into_iter().zip(values).collect();
+            ConstCounter::new(count).encode(metric.encode_family(&labels)?)?;
+        }
+        Ok(())
+    }
+
+    fn histogram(&mut self, name: &str, help: &str, times: &Histogram) -> fmt::Result {
+        let mut metric = self.0.encode_descriptor(name, help, None, MetricType::Histogram)?;
+        let (sum, buckets) = (times.sum.as_secs_f64(), times.buckets());
+        metric.encode_histogram::<NoLabelSet>(sum, times.count(), &buckets, None)
+    }
+}

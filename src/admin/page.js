@@ -1,0 +1,246 @@
+// URLs, agents and rules come from strangers. They reach the page only as text, through `element`.
+
+const REFRESH_MS = 2000;
+const STATUS_TIMEOUT_MS = 10_000;
+// The gate keeps this many rates, one for every two seconds.
+const CHART_STEPS = 150;
+// The tiles show the mean of this many of them.
+const RECENT_STEPS = 5;
+const STATES = { ready: "Ready", degraded: "Degraded", not_ready: "Not ready" };
+
+const $ = (id) => document.getElementById(id);
+const main = document.querySelector("main");
+const drawn = new Map();
+let timer;
+
+$("sign-in").addEventListener("submit", signIn);
+$("explain").addEventListener("submit", explain);
+document.addEventListener("visibilitychange", refresh);
+refresh();
+
+async function refresh() {
+  try {
+    if (!document.hidden) {
+      const response = await call("status", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) });
+      // The token is not tried again until a person gives another.
+      if (response.status === 401) return askForToken();
+      show(await parse(response));
+    }
+  } catch (error) {
+    showState("not_ready", "No answer", [`the gate does not answer (${error.message}); still trying`]);
+    main.classList.add("stale");
+  }
+  clearTimeout(timer);
+  timer = setTimeout(refresh, REFRESH_MS);
+}
+
+function call(path, options) {
+  const headers = { "Content-Type": "application/json" };
+  const token = sessionStorage.getItem("token");
+  // A header holds bytes, and the gate compares UTF-8.
+  if (token) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}`;
+  return fetch(path, { headers, ...options });
+}
+
+async function parse(response) {
+  if (!response.ok) throw new Error((await response.text()).trim());
+  return response.json();
+}
+
+function askForToken() {
+  showState("", "Signed out", []);
+  main.hidden = true;
+  $("sign-in").hidden = false;
+  $("wrong-token").hidden = !sessionStorage.getItem("token");
+  $("token").focus();
+}
+
+function signIn(event) {
+  event.preventDefault();
+  sessionStorage.setItem("token", $("token").value);
+  $("token").value = "";
+  refresh();
+}
+
+function show(status) {
+  const { health, hosts, busy_hosts } = status;
+  $("sign-in").hidden = true;
+  main.hidden = false;
+  main.classList.remove("stale");
+  showState(health.state, STATES[health.state], health.troubles);
+  const fleet = health.fleet_up === null ? [] : [`fleet server ${health.fleet_up ? "up" : "down"}`];
+  $("about").textContent = [...fleet, `running for ${duration(status.uptime_s)}`, `version ${status.version}`].join(" · ");
+
+  showTiles(status);
+  showChart(status.rates);
+  $("client-field").hidden = status.clients.length === 0;
+  fill("client", status.clients, (name) => element("option", "", name));
+  $("hosts-note").textContent = busy_hosts > hosts.length ? `the busiest ${hosts.length} of ${number(busy_hosts)}` : "";
+  fill("hosts", hosts, hostRow);
+  fill("decisions", status.decisions.sort((a, b) => b.count - a.count), decisionRow);
+  if (!$("hold").checked) fill("refusals", status.refusals, refusalRow);
+}
+
+function showState(state, label, troubles) {
+  document.title = `${label} · crawlgate`;
+  $("state").className = `badge ${state}`;
+  $("troubles").className = `notice ${state}`;
+  $("troubles").hidden = troubles.length === 0;
+  fill("state", [label], String);
+  fill("troubles", troubles, (it) => `${it[0].toUpperCase()}${it.slice(1)}. `);
+}
+
+function showTiles({ rates, decisions, queued, connections, cache }) {
+  const recent = rates.slice(-RECENT_STEPS);
+  const total = (fate) => sum(decisions.filter((it) => it.fate === fate).map((it) => it.count));
+  const tile = (id, figure, note) => {
+    $(id).textContent = figure;
+    $(`${id}-note`).textContent = note;
+  };
+  const mean = (fate) => (recent.length ? rate(sum(recent.map((it) => it[fate])) / recent.length) : "–");
+  const reported = total("reported") ? `, ${number(total("reported"))} only reported` : "";
+  const lookups = sum(Object.values(cache.lookups));
+  const hits = lookups ? `${Math.floor((100 * (cache.lookups.hit ?? 0)) / lookups)}%` : "–";
+
+  tile("allowed", mean("allowed"), `${number(total("allowed"))} in all`);
+  tile("refused", mean("refused"), `${number(total("refused"))} in all${reported}`);
+  tile("queued", number(queued), `${counted(connections, "connection", "connections")} open`);
+  tile("cache", hits, `${counted(cache.entries, "entry", "entries")}, ${size(cache.bytes)}`);
+  $("reported-key").hidden = !reported;
+}
+
+// Stacked bars: each path of the chart draws the fate that its class names.
+function showChart(rates) {
+  const top = roundUp(Math.max(1, ...rates.map((it) => sum(Object.values(it)))));
+  const floors = rates.map(() => 100);
+  $("peak").textContent = number(top);
+  $("chart").setAttribute("viewBox", `0 0 ${CHART_STEPS} 100`);
+  for (const path of $("chart").children) {
+    const bars = rates.map((it, index) => {
+      const height = (100 * it[path.classList[0]]) / top;
+      floors[index] -= height;
+      return `M${CHART_STEPS - rates.length + index},${floors[index]}h.8v${height}h-.8z`;
+    });
+    path.setAttribute("d", bars.join(""));
+  }
+}
+
+function hostRow({ host, waiting, in_flight, rest_s }) {
+  return element("tr", "",
+    element("td", "", host),
+    element("td", "figure", number(waiting)),
+    element("td", "figure", number(in_flight)),
+    rest_s ? element("td", "figure refused", duration(Math.ceil(rest_s))) : element("td", "figure", "–"));
+}
+
+function decisionRow({ client, fate, reason, count }) {
+  return element("tr", "",
+    element("td", "", reasonBadge(fate, reason)),
+    element("td", "", client ?? "–"),
+    element("td", "figure", number(count)));
+}
+
+function refusalRow(it) {
+  const request = it.url ? `${it.method} ${it.url}` : it.method ?? "(not a request)";
+  return element("tr", "",
+    element("td", "tight", new Date(it.time).toLocaleTimeString(), element("small", "", element("code", "", it.id))),
+    element("td", "", reasonBadge(it.enforced ? "refused" : "reported", it.reason)),
+    element("td", "", element("code", "", request), element("small", "", it.detail ?? `${rule(it)}, for ${it.matched_agent ?? "*"}`)),
+    element("td", "from", it.client ?? it.peer, element("small", "", it.user_agent ?? "")));
+}
+
+function reasonBadge(fate, reason) {
+  return element("span", `badge ${fate}`, fate === "reported" ? `${reason}, only reported` : reason);
+}
+
+async function explain(event) {
+  event.preventDefault();
+  const url = $("url").value.trim();
+  const question = {
+    url: url.includes("://") ? url : `https://${url}`,
+    client: $("client").value || undefined,
+    user_agent: $("user-agent").value || undefined,
+  };
+  $("ask").disabled = true;
+  $("answer").replaceChildren();
+  try {
+    const response = await call("explain", { method: "POST", body: JSON.stringify(question) });
+    $("answer").append(...explanation(await parse(response)));
+  } catch (error) {
+    $("answer").append(element("p", "error", `Cannot explain this: ${error.message}`));
+  }
+  $("ask").disabled = false;
+}
+
+function explanation(it) {
+  const [fate, verdict] =
+    it.verdict === "allow" ? ["allowed", "Allowed"]
+    : it.enforced ? ["refused", "Refused"]
+    : ["reported", "Forwarded only by report mode"];
+  const facts = [
+    ["Reason", it.reason],
+    ["Why", it.detail],
+    ["Rule", it.robots_sha256 && rule(it)],
+    ["Matched agent", it.robots_sha256 && (it.matched_agent ?? "*")],
+    ["Judged as", it.agents.join(", ")],
+    ["Crawl-delay", it.crawl_delay_ms && `${it.crawl_delay_ms / 1000} s`],
+    ...(it.signals ?? []).map(({ signal, source }) => ["Signal", `${signal} (${source})`]),
+    ["robots.txt", it.robots_sha256 && `SHA-256 ${it.robots_sha256}`],
+  ];
+  const rows = facts.filter(([, value]) => value).flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
+  return [element("p", "", element("span", `badge ${fate}`, verdict), " ", element("code", "", it.url)), element("dl", "", ...rows)];
+}
+
+function rule({ rule, rule_line }) {
+  return rule ? `${rule} (line ${rule_line})` : "none matches";
+}
+
+// Draws only on a change, so that selected text and an open menu stay as they are.
+function fill(id, items, draw) {
+  const json = JSON.stringify(items);
+  if (drawn.get(id) !== json) $(id).replaceChildren(...items.map(draw));
+  drawn.set(id, json);
+}
+
+function element(tag, className, ...children) {
+  const node = Object.assign(document.createElement(tag), { className });
+  node.append(...children.map((child) => (typeof child === "string" ? printable(child) : child)));
+  return node;
+}
+
+// Spells out the characters that hide or reorder their neighbours.
+function printable(text) {
+  return text.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (it) => `\\u{${it.codePointAt(0).toString(16)}}`);
+}
+
+function sum(values) {
+  return values.reduce((total, value) => total + value, 0);
+}
+
+function roundUp(value) {
+  const unit = 10 ** Math.floor(Math.log10(value));
+  return Math.ceil(value / unit) * unit;
+}
+
+function number(value, digits = 0) {
+  return value.toLocaleString("en", { maximumFractionDigits: digits });
+}
+
+function rate(value) {
+  return number(value, value < 100 ? 1 : 0);
+}
+
+function counted(count, one, many) {
+  return `${number(count)} ${count === 1 ? one : many}`;
+}
+
+function size(bytes) {
+  return bytes < 2 ** 20 ? `${number(bytes / 2 ** 10, 1)} KiB` : `${number(bytes / 2 ** 20, 1)} MiB`;
+}
+
+function duration(seconds) {
+  const [minutes, hours, days] = [60, 3600, 86400].map((unit) => Math.floor(seconds / unit));
+  if (days) return `${days} d ${hours % 24} h`;
+  if (hours) return `${hours} h ${minutes % 60} min`;
+  return minutes ? `${minutes} min ${seconds % 60} s` : `${seconds} s`;
+}

@@ -1,0 +1,54 @@
+//! `/status`: what the page shows, as JSON.
+
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::health::Health;
+use super::{VERSION, View};
+use crate::pace::Busy;
+
+const SHOWN_HOSTS: usize = 50;
+
+pub fn gather(view: &View) -> Value {
+    let (gate, activity) = (&view.sources.gate, &view.sources.activity);
+    let (setup, tally, busy) = (gate.setup.load_full(), activity.tally(), gate.pacer.busy());
+    let clients: Vec<_> = setup.settings.clients.iter().filter_map(|it| it.name.as_ref()).collect();
+    let decisions = tally.rulings().map(|(client, ruling, count)| {
+        let client = Some(client).filter(|name| !name.is_empty());
+        json!({ "client": client, "fate": ruling.fate, "reason": ruling.reason, "count": count })
+    });
+    json!({
+        "version": VERSION,
+        "uptime_s": Timestamp::now().duration_since(view.started).as_secs(),
+        "health": Health::of(view),
+        "clients": clients,
+        "connections": (view.sources.connections)(),
+        "queued": gate.pacer.queued(),
+        "cache": {
+            "entries": gate.cache.entry_count(),
+            "bytes": gate.cache.size(),
+            "lookups": tally.cache,
+        },
+        "rates": view.history.rates(),
+        "decisions": decisions.collect::<Value>(),
+        "busy_hosts": busy.len(),
+        "hosts": busiest(busy),
+        "refusals": activity.refusals(),
+    })
+}
+
+/// Ties go by name, so that rows keep their places from one look to the next.
+fn busiest(mut hosts: Vec<Busy>) -> Value {
+    hosts.sort_by_cached_key(|it| (Reverse((it.waiting, it.rest)), it.host.to_string()));
+    let shown = hosts.iter().take(SHOWN_HOSTS).map(|it| {
+        json!({
+            "host": it.host.to_string(),
+            "waiting": it.waiting,
+            "in_flight": it.in_flight,
+            "rest_s": it.rest.as_secs_f64(),
+        })
+    });
+    shown.collect()
+}
