@@ -1,0 +1,109 @@
+//! The admin listener: who may ask, what it answers, and its page in a real browser.
+
+mod access;
+mod browser;
+mod health;
+mod metrics;
+mod page;
+mod status;
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use serde_json::Value;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use crate::support::{Gate, PATIENCE};
+
+const LISTEN: &str = "admin.listen = '127.0.0.1:0'\n";
+const ROBOTS: &str = "User-agent: *\nDisallow: /private\n";
+
+/// A client of a gate's admin listener.
+#[derive(Clone)]
+struct Admin {
+    address: SocketAddr,
+    headers: Vec<(&'static str, String)>,
+}
+
+#[derive(Debug)]
+struct Answer {
+    status: u16,
+    head: String,
+    body: String,
+}
+
+fn start(settings: &str) -> (Gate, Admin) {
+    let gate = Gate::start(&format!("{LISTEN}{settings}"));
+    let admin = Admin::of(&gate);
+    (gate, admin)
+}
+
+impl Admin {
+    fn of(gate: &Gate) -> Self {
+        let announced = gate.greeting.lines().find(|line| line.starts_with("Status page"));
+        let port = announced.unwrap().rsplit(':').next().unwrap().parse().unwrap();
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+        Self { address, headers: vec![("Host", address.to_string())] }
+    }
+
+    /// The same client with one header set or replaced.
+    fn with(&self, name: &'static str, value: &str) -> Self {
+        let others = self.headers.iter().filter(|(other, _)| *other != name).cloned();
+        Self { address: self.address, headers: others.chain([(name, value.into())]).collect() }
+    }
+
+    fn bearing(&self, token: &str) -> Self {
+        self.with("Authorization", &format!("Bearer {token}"))
+    }
+
+    async fn get(&self, path: &str) -> Answer {
+        self.send("GET", path, "").await
+    }
+
+    async fn status(&self) -> Value {
+        self.get("/status").await.json()
+    }
+
+    async fn explain(&self, question: Value) -> Answer {
+        let question = question.to_string();
+        self.with("Content-Type", "application/json").send("POST", "/explain", &question).await
+    }
+
+    /// The value of one series, which is spelled as in the text format.
+    async fn metric(&self, series: &str) -> Option<f64> {
+        let text = self.get("/metrics").await.body;
+        text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+
+    async fn send(&self, method: &str, target: &str, body: &str) -> Answer {
+        let mut head = format!("{method} {target} HTTP/1.1\r\nContent-Length: {}\r\n", body.len());
+        head.extend(self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
+        self.raw(&format!("{head}\r\n{body}")).await
+    }
+
+    /// The status is zero if the connection ends without an answer.
+    async fn raw(&self, request: &str) -> Answer {
+        let mut stream = TcpStream::connect(self.address).await.unwrap();
+        let mut answer = Vec::new();
+        // A request that is too large is answered, and reset, before its end.
+        let _ = stream.write_all(request.as_bytes()).await;
+        let _ = timeout(PATIENCE, stream.read_to_end(&mut answer)).await.unwrap();
+        let answer = String::from_utf8(answer).unwrap();
+        let (head, body) = answer.split_once("\r\n\r\n").unwrap_or_default();
+        let status = head.split(' ').nth(1).map_or(0, |status| status.parse().unwrap());
+        Answer { status, head: head.into(), body: body.into() }
+    }
+}
+
+impl Answer {
+    #[track_caller]
+    fn json(&self) -> Value {
+        assert_eq!(self.status, 200, "{self:?}");
+        serde_json::from_str(&self.body).unwrap()
+    }
+
+    fn outcome(&self) -> (u16, &str) {
+        (self.status, self.body.trim_end())
+    }
+}

@@ -1,0 +1,106 @@
+//! `/status` and `/explain`, which feed the page.
+
+use serde_json::{Value, json};
+
+use super::{LISTEN, ROBOTS, start};
+use crate::support::{Site, eventually, reply};
+
+#[tokio::test]
+async fn refusals_are_shown_as_the_audit_log_has_them() {
+    let ((gate, admin), site) = (start(""), Site::http(ROBOTS).await);
+    let url = site.url("/private?token=hunter2&sid=42");
+    gate.get(&url).await;
+    gate.get(&site.url("/open")).await;
+    gate.reload(&format!("{LISTEN}mode = 'report'\naudit.redact_query = ['sid']")).await;
+    gate.get(&url).await;
+
+    let status = admin.status().await;
+    let shown = status["refusals"].as_array().unwrap();
+    let urls: Vec<_> = shown.iter().map(|it| it["url"].as_str().unwrap()).collect();
+    assert_eq!(urls, [url.replace("sid=42", "sid=REDACTED"), url.replace("hunter2", "REDACTED")]);
+    let logged = gate.records("decision");
+    for (shown, logged) in shown.iter().zip([&logged[2], &logged[0]]) {
+        for (field, value) in shown.as_object().unwrap().iter().filter(|it| it.0 != "time") {
+            assert_eq!(*value, logged[field], "{field}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn only_the_newest_refusals_are_kept_and_only_their_beginnings() {
+    let ((gate, admin), site) = (start(""), Site::http(ROBOTS).await);
+    let long = "x".repeat(10_000);
+    for number in 0..60 {
+        gate.get(&site.url(&format!("/private/{number}/{long}"))).agent(&long).await;
+    }
+    let answer = admin.get("/status").await;
+    let refusals = answer.json()["refusals"].clone();
+    assert_eq!(refusals.as_array().unwrap().len(), 50);
+    assert!(refusals[0]["url"].as_str().unwrap().contains("/private/59/"));
+    assert!(answer.body.len() < 100_000);
+}
+
+#[tokio::test]
+async fn hosts_that_wait_or_rest_are_listed_busiest_first() {
+    let (gate, admin) = start("site = [{ hosts = ['b.test'], delay = '2m' }]");
+    let site = Site::http("").await;
+    site.set("/busy", reply(429, "").header("retry-after", "600"));
+    gate.get(&site.url("/busy")).await;
+    gate.get(&site.url_at("b.test", "/")).await;
+    gate.get(&site.url_at("idle.test", "/")).await;
+    let waiting = tokio::spawn(gate.get(&site.url_at("b.test", "/")).attempt());
+
+    let queued = async || Some(admin.status().await).filter(|it| it["hosts"][0]["waiting"] == 1);
+    let status = eventually("the queue", queued).await;
+    let hosts = &status["hosts"];
+    assert_eq!((&status["queued"], &status["busy_hosts"]), (&json!(1), &json!(2)));
+    assert_eq!([&hosts[0]["host"], &hosts[1]["host"]], ["b.test", "a.test"]);
+    assert!(hosts[1]["rest_s"].as_f64() > Some(300.0));
+    for gauge in ["queued_requests", "waiting_hosts", "resting_hosts"] {
+        assert_eq!(admin.metric(&format!("crawlgate_{gauge}")).await, Some(1.0), "{gauge}");
+    }
+    waiting.abort();
+}
+
+#[tokio::test]
+async fn explain_judges_by_the_gates_cache_and_sends_nothing() {
+    let (gate, admin) = start(
+        "client = [{ name = 'otter', password = 'o', agents = ['OtterBot'] },
+                   { name = 'any', password = 'a' }]",
+    );
+    let site = Site::https("User-agent: OtterBot\nCrawl-delay: 3\nDisallow: /private\n").await;
+    let ask = async |client: &str, user_agent: Option<&str>| -> Value {
+        let url = site.url("/private");
+        admin
+            .explain(json!({ "url": url, "client": client, "user_agent": user_agent }))
+            .await
+            .json()
+    };
+    let answer = ask("otter", Some("HeronBot/1")).await;
+    assert_eq!([&answer["verdict"], &answer["rule"]], ["deny", "Disallow: /private"]);
+    assert_eq!([&answer["rule_line"], &answer["crawl_delay_ms"]], [3, 3000]);
+    assert_eq!(ask("any", None).await["verdict"], "allow");
+    assert_eq!(ask("any", Some("OtterBot/2.0")).await["matched_agent"], "OtterBot");
+    assert!(site.pages().is_empty() && gate.records("decision").is_empty());
+
+    gate.get(&site.url("/")).sign_in("otter", "o").await;
+    assert_eq!((site.robots_fetches(), gate.decided("cache")), (1, vec!["hit".into()]));
+}
+
+#[tokio::test]
+async fn a_question_that_makes_no_sense_is_told_why() {
+    let (_gate, admin) =
+        start("client = [{ name = 'a', password = 'a' }, { name = 'b', password = 'b' }]");
+    let url = "http://a.test/";
+    for (question, why) in [
+        (json!({}), "missing field `url`"),
+        (json!({ "url": url, "agent\n": "x" }), r"unknown field `agent\n`"),
+        (json!({ "url": "ftp://a.test/", "client": "a" }), "must start with http://"),
+        (json!({ "url": url, "client": "a", "user_agent": "x\r\ny" }), "must be one line"),
+        (json!({ "url": url }), "client must be one of a, b"),
+        (json!({ "url": url, "client": "c" }), "client must be one of a, b"),
+    ] {
+        let answer = admin.explain(question).await;
+        assert!(answer.status == 400 && answer.body.contains(why), "{answer:?}");
+    }
+}
