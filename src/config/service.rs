@@ -12,7 +12,7 @@ const SERVICE_USER: &str = "crawlgate";
 
 impl Settings {
     /// For a private gate that found the machine's settings: keeps their policy, but gives up the
-    /// state directory, audit log and CA where they are not this user's to use.
+    /// state directory and the CA where they are not this user's to use.
     pub fn leave_service_files(&mut self, keep_state_dir: bool) -> Result<(), Error> {
         if self.file.as_deref() != Some(Path::new(files::SYSTEM_SETTINGS)) {
             return Ok(());
@@ -21,7 +21,6 @@ impl Settings {
             self.state_dir =
                 files::find_state_dir(env::var_os).ok_or_else(|| Error::new(NO_STATE_DIR))?;
         }
-        self.audit.path.take_if(|path| is_anothers(path));
         if self.tls.ca_key.as_ref().is_some_and(|key| access(key, AccessFlags::R_OK).is_err()) {
             self.tls = Tls { ca_cert: None, ca_key: None };
         }
@@ -29,7 +28,7 @@ impl Settings {
     }
 }
 
-/// Root could write the service's files, but would then hold the lock on its log.
+/// Root could write to the service's directory, but would leave folders there that the service cannot use.
 fn is_anothers(path: &Path) -> bool {
     let Some((path, found)) = path.ancestors().find_map(|it| Some((it, it.metadata().ok()?)))
     else {

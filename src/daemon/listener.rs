@@ -12,6 +12,8 @@ use crate::gate::Door;
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 8192;
+/// The `FileDescriptorName=` of crawlgate-confined.socket.
+const CONFINED: &str = "confined";
 
 pub struct Listener {
     pub socket: TcpListener,
@@ -32,6 +34,7 @@ impl Listener {
     pub fn all(settings: &Settings) -> anyhow::Result<Vec<Self>> {
         let mut listeners = Vec::new();
         let mut inherited = ListenFd::from_env();
+        let names = std::env::var("LISTEN_FDNAMES").unwrap_or_default();
         for index in 0..inherited.len() {
             let socket = (inherited.take_tcp_listener(index))
                 .context("an inherited socket is no TCP listener; use ListenStream= with a port")?;
@@ -39,12 +42,12 @@ impl Listener {
             let address = socket.local_addr()?;
             settings.check_listener(address)?;
             let transparent = settings.transparent.contains(&address);
-            listeners.push(Self::new(
-                socket,
-                if transparent { Door::Transparent } else { Door::Proxy },
-            )?);
+            let door = if transparent { Door::Transparent } else { Door::Proxy };
+            let isolated =
+                names.split(':').nth(index) == Some(CONFINED) && address.ip().is_loopback();
+            listeners.push(Self { socket, address, door, isolated });
         }
-        if !listeners.iter().any(|listener| listener.door == Door::Proxy) {
+        if !listeners.iter().any(|listener| listener.door == Door::Proxy && !listener.isolated) {
             for &address in &settings.listen {
                 listeners.push(Self::new(bind(address, "listen (or --listen)")?, Door::Proxy)?);
             }
@@ -54,6 +57,8 @@ impl Listener {
                 listeners.push(Self::new(bind(address, "transparent")?, Door::Transparent)?);
             }
         }
+        // The first is the one that `crawlgate env` hands out.
+        listeners.sort_by_key(|listener| listener.isolated);
         Ok(listeners)
     }
 }

@@ -34,7 +34,7 @@ pub fn alive(daemon: &Daemon) {
 /// Inherited sockets take the place of `listen`, which surprises whoever has just edited that.
 pub fn warn_of_unused_addresses(settings: &Settings, listeners: &[Listener]) {
     for &address in settings.listen.iter().filter(|address| address.port() != 0) {
-        if !listeners.iter().any(|listener| listener.address == address) {
+        if !listeners.iter().any(|listener| listener.address == address && !listener.isolated) {
             tracing::warn!(
                 "not listening on {address}, since systemd supplies the sockets; \
                  make `listen` agree with ListenStream= in crawlgate.socket"

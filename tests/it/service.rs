@@ -186,6 +186,17 @@ fn a_listen_address_that_the_inherited_socket_replaces_is_named() {
     assert!(gate.stderr().contains("not listening on 127.0.0.1:9"), "{}", gate.stderr());
 }
 
+#[tokio::test]
+async fn the_confined_socket_is_served_but_neither_handed_out_nor_in_place_of_listen() {
+    let site = Site::http("").await;
+    let socket = TcpListener::bind("127.0.0.1:0").unwrap();
+    let confined = socket.local_addr().unwrap();
+    let mut gate = Gate::prepare("");
+    gate.serve_with(activated(&gate, socket).env("LISTEN_FDNAMES", "confined"));
+    assert_ne!(gate.address, confined);
+    assert_eq!(Call::new(confined, gate.ca_path(), &site.url("/")).await.status, 200);
+}
+
 #[test]
 fn an_inherited_socket_of_the_wrong_kind_stops_the_gate_with_the_mend() {
     let gate = Gate::prepare("");

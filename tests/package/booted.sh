@@ -66,7 +66,7 @@ start_site() {
     openssl req -x509 "${key[@]}" -subj /CN=site.test -keyout site.key -out site.pem \
         -CA /usr/local/share/ca-certificates/site.crt -CAkey site-ca.key \
         -addext subjectAltName=DNS:site.test -addext basicConstraints=CA:FALSE 2>/dev/null
-    update-ca-certificates >/dev/null
+    update-ca-certificates >/dev/null 2>&1
     cat >/etc/nginx/sites-enabled/default <<'NGINX'
 server {
     listen 127.0.0.1:80;
@@ -77,7 +77,8 @@ server {
     location / { return 200 "welcome\n"; }
 }
 NGINX
-    echo '127.0.0.2 site.test' >>/etc/hosts
+    dnsmasq --no-resolv --local=/test/ --host-record=site.test,127.0.0.2
+    echo 'nameserver 127.0.0.1' >/etc/resolv.conf
     systemctl stop nginx
     systemctl start nginx
 }
@@ -188,7 +189,7 @@ cat >/usr/local/bin/crawler <<CRAWLER
 #!/bin/sh
 try() { curl -s --max-time 10 -o /dev/null -w '%{http_code} ' "\$@"; }
 try $site/page; try $site/private; try http://localhost/
-try --noproxy '*' --insecure $site/direct; try --noproxy '*' http://127.0.0.1/direct
+try --noproxy '*' --insecure https://127.0.0.2/direct; try --noproxy '*' http://127.0.0.1/direct
 exit 0
 CRAWLER
 chmod +x /usr/local/bin/crawler
@@ -203,6 +204,26 @@ is "$(crawl)" '200 403 403 000 000 '
 is "$(grep -c -e /private -e /direct /var/log/nginx/access.log || true)" 0
 ok "the drop-in leaves a crawler the gate and nothing else, not even the machine's loopback"
 
+# Without an error number, a call that the filter forbids kills the gate instead of failing quietly.
+install -D -m 644 <(printf '[Service]\nSystemCallErrorNumber=\n') /run/systemd/system/crawlgate.service.d/strict.conf
+sed -i 's|^#\(listen = "127.0.0.1:3129"\)|\1|' $settings
+systemctl daemon-reload
+systemctl restart crawlgate
+pid=$(property MainPID)
+crawlgate cache clear >/dev/null
+under_load systemctl reload crawlgate
+for page in '' readyz metrics; do
+    curl -fsS -o /dev/null "http://127.0.0.1:3129/$page"
+done
+is "$(property MainPID)" "$pid"
+systemctl stop crawlgate
+is "$(property Result) $(property ExecMainStatus)" 'success 0'
+rm -r /run/systemd/system/crawlgate.service.d
+systemctl daemon-reload
+is "$(get /page)" 200
+ok "the gate and its admin listener make no call that the filter forbids"
+
+: >/var/log/nginx/access.log
 dpkg-deb --raw-extract crawlgate.deb next
 sed -i 's/^Version: .*/&+next/' next/DEBIAN/control
 dpkg-deb --build -Znone next next.deb >/dev/null
@@ -216,8 +237,19 @@ is "$(crawl)" '200 403 403 000 000 '
 crawlgate audit verify --replay
 ok "an upgrade refuses no connection, and keeps the settings, CA, store and chain"
 
-systemctl stop crawlgate
-is "$(property Result)" success
+install -D -m 644 <(printf '[Socket]\nListenStream=\nListenStream=127.0.0.1:8080\n') \
+    /run/systemd/system/crawlgate.socket.d/port.conf
+systemctl daemon-reload
+systemctl restart crawlgate.socket
+is "$(crawl)" '200 403 403 000 000 '
+eventually journal_has 'not listening on 127.0.0.1:3128' --priority warning
+is "$(as_alice sh -c "eval \"\$(crawlgate env)\" && printenv https_proxy")" http://127.0.0.1:8080
+rm -r /run/systemd/system/crawlgate.socket.d
+systemctl daemon-reload
+systemctl restart crawlgate.socket
+is "$(get /page)" 200
+ok "the port can be moved, and confined crawlers keep theirs"
+
 dpkg --purge crawlgate >/dev/null
 is "$(get /page)" 000
 is "$(find /etc/systemd -name 'crawlgate*.s*')" ''

@@ -9,7 +9,7 @@ built=${CARGO_TARGET_DIR:-target}/${profile/#dev/debug}
 
 cargo build --locked --profile "$profile"
 mkdir -p "$built/assets"
-"$built/crawlgate" man >"$built/assets/crawlgate.1"
+"$built/crawlgate" man | gzip -9n >"$built/assets/crawlgate.1.gz"
 for shell in bash fish zsh; do
     "$built/crawlgate" completions $shell >"$built/assets/$shell"
 done

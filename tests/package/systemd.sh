@@ -18,7 +18,7 @@ if [ ! -f "$base" ]; then
     mirror=${MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' "Codename: $suite" | sed -n 1p)}
     mkdir -p "$(dirname "$base")"
     mmdebstrap --variant=apt --format=tar \
-        --include=systemd,systemd-sysv,dbus,ca-certificates,curl,nginx-light,openssl \
+        --include=systemd,systemd-sysv,dbus,ca-certificates,curl,dnsmasq-base,nginx-light,openssl \
         "$suite" "$base.part" "${mirror:?apt knows no mirror of $suite; run apt-get update or set MIRROR}"
     mv "$base.part" "$base"
 fi
@@ -45,7 +45,8 @@ UNIT
 
 # The filter on addresses in the crawler's drop-in needs bpf().
 SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=1 systemd-nspawn --quiet --directory "$root" --machine crawlgate-check \
-    --private-network --register=no --keep-unit --link-journal=no --console=read-only --system-call-filter=bpf \
+    --private-network --register=no --keep-unit --link-journal=no --resolv-conf=off \
+    --console=read-only --system-call-filter=bpf \
     --boot -- systemd.unit=check.service systemd.show_status=no systemd.mask=console-getty.service
 # A container that is shut down early exits with 0 too.
 test -e "$root/check/passed"
