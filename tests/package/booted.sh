@@ -4,7 +4,7 @@ set -Eeuo pipefail
 cd /check
 [ "$(systemd-detect-virt --container)" = systemd-nspawn ]
 trap 'echo "FAILED at line $LINENO: $BASH_COMMAND"; journalctl --no-pager -n 40 -u "crawl*"' ERR
-export SYSTEMD_PAGER=''
+export SYSTEMD_PAGER='' TERM=dumb
 
 settings=/etc/crawlgate/crawlgate.toml
 ca=/var/lib/crawlgate/ca.pem
@@ -174,7 +174,7 @@ administer() {
     is "$(get /page)" 200
 }
 administer
-systemctl stop crawlgate
+systemctl stop --quiet crawlgate
 administer
 ok "root's commands find the service's state and leave it usable, running or stopped"
 
@@ -204,6 +204,17 @@ is "$(crawl)" '200 403 403 000 000 '
 is "$(grep -c -e /private -e /direct /var/log/nginx/access.log || true)" 0
 ok "the drop-in leaves a crawler the gate and nothing else, not even the machine's loopback"
 
+systemd-run --quiet --unit resident -p DynamicUser=yes sleep infinity
+install -D -m 644 {/etc/systemd/system/crawler,/run/systemd/system/resident}.service.d/crawlgate.conf
+systemctl daemon-reload
+systemctl restart resident
+resident=$(systemctl show --value --property MainPID resident)
+systemctl restart crawlgate
+[ "$(readlink "/proc/$resident/ns/net")" != "$(readlink /proc/1/ns/net)" ]
+is "$(nsenter --net --target "$resident" curl -sS --proxy 127.0.0.1:3128 --cacert $ca $site/page)" welcome
+systemctl stop resident
+ok "a confined crawler outlives a restart of the gate"
+
 # Without an error number, a call that the filter forbids kills the gate instead of failing quietly.
 install -D -m 644 <(printf '[Service]\nSystemCallErrorNumber=\n') /run/systemd/system/crawlgate.service.d/strict.conf
 sed -i 's|^#\(listen = "127.0.0.1:3129"\)|\1|' $settings
@@ -216,7 +227,7 @@ for page in '' readyz metrics; do
     curl -fsS -o /dev/null "http://127.0.0.1:3129/$page"
 done
 is "$(property MainPID)" "$pid"
-systemctl stop crawlgate
+systemctl stop --quiet crawlgate
 is "$(property Result) $(property ExecMainStatus)" 'success 0'
 rm -r /run/systemd/system/crawlgate.service.d
 systemctl daemon-reload
@@ -229,7 +240,7 @@ sed -i 's/^Version: .*/&+next/' next/DEBIAN/control
 dpkg-deb --build -Znone next next.deb >/dev/null
 kept=$(sha256sum $settings $ca /var/lib/crawlgate/ca.key)
 pid=$(property MainPID)
-under_load dpkg -i next.deb
+under_load sh -c 'dpkg -i next.deb >/dev/null'
 [ "$(property MainPID)" != "$pid" ]
 sha256sum --check --quiet <<<"$kept"
 is "$(count /robots.txt /var/log/nginx/access.log)" 0
