@@ -1,0 +1,57 @@
+"""Finds, installs or builds the programs that the benchmarks run."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from rig import Failure
+
+ROOT = Path(__file__).resolve().parents[2]
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
+TIMEOUT = 3600
+
+
+def build_gate() -> Path:
+    cargo("build", "Cargo.toml", "--release")
+    return TARGET / "release/crawlgate"
+
+
+def build_load() -> Path:
+    cargo("build", "benches/Cargo.toml", "--release", "--bin", "load")
+    return TARGET / "release/load"
+
+
+def cargo(verb: str, manifest: str, *args: str) -> None:
+    command = ["cargo", verb, "--manifest-path", manifest, "--target-dir", str(TARGET), *args]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=TIMEOUT)
+
+
+def debian(program: str, package: str) -> str:
+    """Installs `package` only where that cannot start its system service, as in a container."""
+    path = os.environ["PATH"] + ":/usr/sbin"
+    if not shutil.which(program, path=path) and os.geteuid() == 0 and forbids_starting(package):
+        prepare("apt-get", "update", "-qq")
+        prepare("apt-get", "install", "-qqy", "--no-install-recommends", package)
+    if found := shutil.which(program, path=path):
+        return found
+    raise Failure(f"{program} is missing; install Debian's {package}, whose service need not run")
+
+
+def pypi(program: str, package: str) -> str:
+    venv = TARGET / package
+    if not (venv / "bin" / program).exists():
+        prepare(sys.executable, "-m", "venv", venv)
+        prepare(venv / "bin/pip", "install", "--quiet", package)
+    return str(venv / "bin" / program)
+
+
+def forbids_starting(service: str) -> bool:
+    policy = "/usr/sbin/policy-rc.d"
+    return os.path.exists(policy) and subprocess.call([policy, service, "start"]) == 101
+
+
+def prepare(*command: str | Path) -> None:
+    environment = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+    subprocess.run(command, env=environment, stdout=sys.stderr, check=True, timeout=TIMEOUT)
