@@ -13,6 +13,7 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{close, getegid, geteuid};
 
 use super::channel::{Channel, Report};
@@ -68,6 +69,10 @@ fn run(channel: &Channel, closed: io::Result<()>) -> anyhow::Result<io::Error> {
             None => command.env_remove(name),
         };
     }
+    // Without the gate the command would crawl on against closed ports.
+    prctl::set_pdeathsig(Signal::SIGTERM)?;
+    // The gate blocks the signals that it passes on, and a mask is inherited.
+    SigSet::empty().thread_set_mask()?;
     Ok(command.exec())
 }
 

@@ -38,7 +38,8 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// Makes the namespaces, with listeners on ports 80, 443 and `extra_ports`.
+    /// Makes the namespaces, with listeners on ports 80, 443 and `extra_ports`. Call it on the
+    /// main thread: the command is sent SIGTERM if the calling thread ends first.
     pub fn prepare(command: &[OsString], extra_ports: &[u16]) -> anyhow::Result<Self> {
         ensure!(!extra_ports.contains(&0), "no site is on port 0; give --port from 1 to 65535");
         let ports: BTreeSet<u16> = WEB_PORTS.iter().chain(extra_ports).copied().collect();
