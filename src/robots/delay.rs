@@ -22,9 +22,9 @@ pub fn request_rate(value: &[u8]) -> Option<u64> {
     Some(nanos(number(count)? * seconds / requests))
 }
 
-/// Stricter than `f64`'s own parser, which takes signs, exponents and `inf`.
+/// Stricter than `f64`'s own parser, which takes signs and `inf`.
 fn number(text: &str) -> Option<f64> {
-    text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.')).then(|| text.parse().ok())?
+    text.starts_with(|c: char| c.is_ascii_digit() || c == '.').then(|| text.parse().ok())?
 }
 
 /// The cast saturates.

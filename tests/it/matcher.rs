@@ -262,7 +262,8 @@ fn delays_are_read_in_seconds_and_the_slowest_wins() {
         ("Request-rate: 2 / 1h 0600-0845", Some(1800.0)),
         ("Crawl-delay: 3|Request-rate: 1/7|Crawl-delay: 2|Crawl-delay: x", Some(7.0)),
         ("Crawl-delay: 0", None),
-        ("Crawl-delay: -1|Crawl-delay: inf|Crawl-delay: NaN|Crawl-delay: 1e3|Crawl-delay:", None),
+        ("Crawl-delay: -1|Crawl-delay: inf|Crawl-delay: NaN|Crawl-delay: 1e|Crawl-delay:", None),
+        ("Crawl-delay: 1e3", Some(1000.0)),
         ("Request-rate: 0/5|Request-rate: 5|Request-rate: 1/|Request-rate: 1/5é", None),
     ] {
         assert_eq!(delay(&format!("User-agent: *|{lines}"), OTTER), seconds, "{lines}");
