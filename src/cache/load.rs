@@ -92,11 +92,12 @@ impl Cache {
         let mark = *self.clear_mark.lock();
         let Some(backing) = &self.backing else { return Ok((in_memory, mark)) };
         let Ok(lookup) = backing.store.get(key).await else { return Ok((in_memory, mark)) };
-        // Memory can be ahead of the store, unless the store knows of a clear that it does not.
-        let previous = match (in_memory.filter(|_| lookup.mark <= mark), lookup.entry) {
-            (Some(entry), _) => Some(entry),
-            (None, None) => None,
-            (None, Some((record, bytes))) => self.rebuild(key, record, bytes, true).await?,
+        // The store may know of a clear, or of another process's fetch, that memory does not.
+        let in_memory = in_memory.filter(|_| lookup.mark <= mark);
+        let fetched = in_memory.as_ref().map(|entry| entry.record.fetched);
+        let previous = match lookup.entry.filter(|(record, _)| Some(record.fetched) > fetched) {
+            Some((record, bytes)) => self.rebuild(key, record, bytes, true).await?,
+            None => in_memory,
         };
         Ok((previous, lookup.mark))
     }

@@ -7,13 +7,16 @@ use std::str::FromStr;
 use std::thread;
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::Subcommand;
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{NEGATIVE, Places};
+use crate::config::Settings;
 use crate::digest::Sha256;
-use crate::robots::Robots;
+use crate::fleet::Fleet;
+use crate::robots::{self, Robots};
 use crate::store::{self, CLEAR_POLL, Listing, Reader};
 use crate::target::{Host, Origin, Scheme, TargetError, split_authority};
 use crate::text::{printable, printable_json};
@@ -84,14 +87,15 @@ struct Asked<'a> {
 }
 
 pub fn run(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
-    let dir = places.settings()?.state_dir;
+    let settings = places.settings()?;
+    let dir = &settings.state_dir;
     let mut out = BufWriter::new(io::stdout().lock());
     let is_question = matches!(command, Command::Show { .. });
     let result = match command {
-        Command::List { json } => list(&dir, json, &mut out),
-        Command::Show { subject: Subject::Origins(origins) } => show(&dir, &origins, &mut out),
-        Command::Show { subject: Subject::File(sha256) } => show_file(&dir, &sha256, &mut out),
-        Command::Clear { origins } => clear(&dir, origins.as_ref(), &mut out),
+        Command::List { json } => list(dir, json, &mut out),
+        Command::Show { subject: Subject::Origins(origins) } => show(dir, &origins, &mut out),
+        Command::Show { subject: Subject::File(sha256) } => show_file(dir, &sha256, &mut out),
+        Command::Clear { origins } => clear(&settings, origins.as_ref(), &mut out),
     };
     out.flush()?;
     match result {
@@ -158,11 +162,27 @@ fn show_file(dir: &Path, sha256: &Sha256, out: &mut impl Write) -> anyhow::Resul
     Ok(ExitCode::SUCCESS)
 }
 
-fn clear(dir: &Path, origins: Option<&Origins>, out: &mut impl Write) -> anyhow::Result<ExitCode> {
-    let origins = origins.map(|origins| origins.resolve(&Reader::open(dir)?)).transpose()?;
-    let cleared = store::clear(dir, origins.as_deref())?;
+fn clear(
+    settings: &Settings,
+    origins: Option<&Origins>,
+    out: &mut impl Write,
+) -> anyhow::Result<ExitCode> {
+    let dir = &settings.state_dir;
+    let origins = origins.map(|origins| origins.resolve(dir)).transpose()?;
+    // The fleet first, or a gate could take the old entry straight back from it.
+    let fleet = Fleet::new(&settings.fleet)?;
+    if let Some(fleet) = &fleet {
+        (crate::daemon::runtime()?.block_on(fleet.clear(origins.as_deref())))
+            .context("nothing was cleared here, because the fleet's server is unavailable")?;
+    }
+    let cleared = match store::clear(dir, origins.as_deref()) {
+        Err(store::Error::Absent(_)) if fleet.is_some() => 0,
+        cleared => cleared?,
+    };
     thread::sleep(TIME_TO_NOTICE);
-    writeln!(out, "cleared {cleared} {}", if cleared == 1 { "origin" } else { "origins" })?;
+    let noun = if cleared == 1 { "origin" } else { "origins" };
+    let fleet = if fleet.is_some() { " here, and told the fleet" } else { "" };
+    writeln!(out, "cleared {cleared} {noun}{fleet}")?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -174,8 +194,11 @@ impl Origins {
     }
 
     /// The stored origins, and the likely ones too, whose first fetch may be in flight.
-    fn resolve(&self, reader: &Reader) -> Result<Vec<Origin>, store::Error> {
-        let mut origins: Vec<_> = self.listings(reader)?.into_iter().map(|l| l.origin).collect();
+    fn resolve(&self, dir: &Path) -> Result<Vec<Origin>, store::Error> {
+        let mut origins: Vec<_> = match Reader::open(dir) {
+            Err(store::Error::Absent(_)) => Vec::new(),
+            reader => self.listings(&reader?)?.into_iter().map(|listing| listing.origin).collect(),
+        };
         for scheme in [Scheme::Http, Scheme::Https] {
             let port = self.port.unwrap_or(scheme.default_port());
             let likely = Origin { scheme, host: self.host.clone(), port };
@@ -230,7 +253,7 @@ impl<'a> Line<'a> {
                 (Some(_), None) => "missing",
                 (None, None) => "unreachable",
             },
-            stale: answer.is_some() && record.failure.is_some(),
+            stale: record.is_stale(),
             status: answer.map(|answer| answer.status),
             error: record.failure.as_ref().map(|failure| &*failure.cause),
             fetched: record.fetched,
@@ -285,14 +308,7 @@ fn write_row(out: &mut impl Write, cells: [&str; 5]) -> io::Result<()> {
 
 /// Numbers the lines as `rule_line` in the audit log does.
 fn write_numbered(out: &mut impl Write, file: &[u8]) -> io::Result<()> {
-    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&units.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match file {
-        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes),
-        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, bytes @ ..] | bytes => String::from_utf8_lossy(bytes).into(),
-    };
+    let text = String::from_utf8_lossy(&robots::decode(file)).into_owned();
     let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\t', " ");
     (1..).zip(text.lines()).try_for_each(|(n, line)| writeln!(out, "{n:>5}  {}", printable(line)))
 }

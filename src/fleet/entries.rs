@@ -68,23 +68,26 @@ impl Fleet {
         })
     }
 
-    /// Clears one origin, or all, on the server and in every gate. Leases go too, so that a fetch
-    /// in flight does not bring an old file back.
-    pub async fn clear(&self, origin: Option<&Origin>) -> Result<(), Outage> {
+    /// Clears these origins, or all, on the server and in every gate. Leases go too, so that a
+    /// fetch in flight does not bring an old file back.
+    pub async fn clear(&self, origins: Option<&[Origin]>) -> Result<(), Outage> {
         self.heartbeat().await?;
-        match origin {
-            Some(origin) => {
-                for resource in [Resource::Robots, Resource::Tdmrep] {
-                    let [entry, lease] = self.entry_keys(&Key { origin: origin.clone(), resource });
-                    self.unlink(&[lease, entry]).await?;
-                }
+        let Some(origins) = origins else {
+            self.unlink_matching("lease:*").await?;
+            self.unlink_matching("entry:*").await?;
+            return self.announce_clear("*").await;
+        };
+        for origin in origins {
+            for resource in [Resource::Robots, Resource::Tdmrep] {
+                let [entry, lease] = self.entry_keys(&Key { origin: origin.clone(), resource });
+                self.unlink(&[lease, entry]).await?;
             }
-            None => {
-                self.unlink_matching("lease:*").await?;
-                self.unlink_matching("entry:*").await?;
-            }
+            self.announce_clear(&origin.to_string()).await?;
         }
-        let origin = origin.map_or_else(|| "*".to_owned(), Origin::to_string);
+        Ok(())
+    }
+
+    async fn announce_clear(&self, origin: &str) -> Result<(), Outage> {
         self.run(CLEARED.key(self.key("fleet", "clears")).arg(origin)).await
     }
 
