@@ -70,6 +70,7 @@ impl Fetch<'_> {
         let mut redirects = 0;
         loop {
             let (response, link) = self.get(&target, from_loopback, known).await?;
+            link.check_not_turned_away(&response)?;
             let (head, body) = response.into_parts();
             let status = head.status.as_u16();
             self.status = Some(status);

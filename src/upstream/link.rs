@@ -11,7 +11,7 @@ use hyper::body::{Body, Incoming};
 use hyper::client::conn::{TrySendError, http1, http2};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::parent::{Relay, refused_by_parent};
+use super::parent::{Relay, is_a_proxys_own, refused_by_parent};
 use super::pool::Pool;
 use super::{Fault, FaultKind, Upload, Upstream};
 use crate::target::Origin;
@@ -108,6 +108,17 @@ impl Link {
                     _ => SendError::Site(fault),
                 })
             }
+        }
+    }
+
+    /// Fails if a parent proxy has turned the request away, in a form that could pass for the site's
+    /// own 4xx.
+    pub fn check_not_turned_away(&self, response: &Response<Incoming>) -> Result<(), Fault> {
+        let relayed = self.connection.as_ref().is_some_and(|it| it.relay.is_some());
+        match relayed && response.status().is_client_error() && is_a_proxys_own(response.headers())
+        {
+            true => Err(refused_by_parent(response.status())),
+            false => Ok(()),
         }
     }
 

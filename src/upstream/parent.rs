@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use http::header::{HOST, PROXY_AUTHORIZATION};
-use http::{HeaderValue, Request, StatusCode};
+use http::{HeaderMap, HeaderValue, Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio_socks::TargetAddr;
@@ -66,11 +66,22 @@ impl Upstream {
 
 pub(super) fn refused_by_parent(status: StatusCode) -> Fault {
     match status {
-        StatusCode::PROXY_AUTHENTICATION_REQUIRED => {
-            parent_fault("answered 407; check the credentials in upstream.parent")
-        }
+        StatusCode::PROXY_AUTHENTICATION_REQUIRED | StatusCode::UNAUTHORIZED => parent_fault(
+            format_args!("answered {status}; check the credentials in upstream.parent"),
+        ),
         _ => parent_fault(format_args!("answered {status}")),
     }
+}
+
+/// Whether a response bears the mark of a proxy that wrote it itself.
+pub(super) fn is_a_proxys_own(headers: &HeaderMap) -> bool {
+    let holds = |name, mark| {
+        let values = headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
+        values.map(str::to_ascii_lowercase).any(|value| value.contains(mark))
+    };
+    headers.contains_key("x-squid-error")
+        || holds("proxy-status", "error=")
+        || holds("server", "tinyproxy")
 }
 
 async fn http_connect(
