@@ -51,7 +51,6 @@ impl Daemon {
         let setup = Setup::new(settings, &own_listeners)?;
         let settings = &setup.settings;
 
-        let authority = Authority::open(settings)?;
         let store = Store::open(&settings.state_dir)?;
         let mut audit = AuditLog::open(&settings.audit_path(), &settings.audit)?;
         if let Some(observer) = observer {
@@ -59,6 +58,8 @@ impl Daemon {
         }
         let audit = Arc::new(audit);
         let fleet = Fleet::new(&settings.fleet)?;
+        // Last, so that a start that fails has made no CA.
+        let authority = Authority::open(settings)?;
         if let Some(fleet) = &fleet {
             // A server that is away is reported, and tried again from here on.
             let _ = fleet.heartbeat().await;

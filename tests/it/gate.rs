@@ -54,6 +54,26 @@ async fn every_method_and_spelling_is_checked() {
 }
 
 #[tokio::test]
+async fn cases_that_other_matchers_got_wrong_come_out_right() {
+    let gate = Gate::start("");
+    for (robots, path, status) in [
+        ("User-agent: *|Disallow: /|Allow: /open", "/open/x", 200),
+        ("User-agent: *|Disallow: /|Allow: /open", "/shut", 403),
+        ("User-agent: *|Disallow: /*/draft/|Disallow: /find/*", "/a/b/draft/c", 403),
+        ("User-agent: *|Disallow: /*/draft/|Disallow: /find/*", "/find/all.jsp", 403),
+        ("User-agent: *|Disallow: /", "/robots.txt", 200),
+        ("User-agent: Otter|Disallow: /", "/", 200),
+        ("User-agent: libfetch|Disallow: /", "/", 200),
+        ("User-agent: OtterBot|Disallow:|User-agent: *|Disallow: /", "/", 200),
+    ] {
+        let site = Site::http(&robots.replace('|', "\n")).await;
+        let reply = gate.get(&site.url(path)).agent("OtterBot (compatible; libfetch/2)").await;
+        assert_eq!(reply.status, status, "{path} under {robots}");
+    }
+    assert_eq!(gate.decided("agents"), [r#"["OtterBot"]"#; 8]);
+}
+
+#[tokio::test]
 async fn the_decision_is_in_the_log_before_the_site_sees_the_request() {
     let (site, gate) = (Site::http(RULES).await, Gate::start(""));
     let log = gate.path("state/audit.jsonl");

@@ -1,0 +1,271 @@
+//! Several gate processes on one real server.
+
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, SystemTime};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use redis::FromRedisValue;
+
+use crate::support::{Gate, Site, assert_spaced, closed_port, eventually, pause, reply, together};
+
+const RULES: &str = "User-agent: *\nDisallow: /private\n";
+const PACED: &str = "User-agent: *\nDisallow: /private\nCrawl-delay: 0.5\n";
+
+struct Server {
+    port: u16,
+    process: Child,
+}
+
+impl Server {
+    async fn start() -> Self {
+        Self::start_at(closed_port(), &[]).await
+    }
+
+    async fn start_at(port: u16, options: &[&str]) -> Self {
+        let mut command =
+            Command::new(std::env::var("REDIS_SERVER").unwrap_or("redis-server".into()));
+        command.args(["--bind", "127.0.0.1", "--save", "", "--requirepass", "hunter2"]);
+        command.args(["--port", &port.to_string()]).args(options).stdout(Stdio::null());
+        let server = Self { port, process: command.spawn().unwrap() };
+        eventually("the server", async || server.connection().ok()).await;
+        server
+    }
+
+    fn url(&self) -> String {
+        format!("redis://:hunter2@127.0.0.1:{}", self.port)
+    }
+
+    fn connection(&self) -> redis::RedisResult<redis::Connection> {
+        redis::Client::open(self.url())?.get_connection()
+    }
+
+    fn query<T: FromRedisValue>(&self, words: &[&str]) -> T {
+        redis::cmd(words[0]).arg(&words[1..]).query(&mut self.connection().unwrap()).unwrap()
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.process.id().try_into().unwrap()), signal).unwrap();
+    }
+
+    fn gates<const N: usize>(&self, settings: &str) -> [Gate; N] {
+        [(); N].map(|()| Gate::start(&format!("fleet.url = \"{}\"\n{settings}", self.url())))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+    }
+}
+
+async fn healed(gate: &Gate, url: &str) {
+    eventually("the gate to heal", async || (gate.get(url).await.status == 200).then_some(()))
+        .await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn three_gates_make_one_fetch_per_origin_and_keep_one_pace() {
+    let server = Server::start().await;
+    let gates = server.gates::<3>("");
+    let (paced, absent, broken) =
+        (Site::http("").await, Site::http("").await, Site::http("").await);
+    paced.set("/robots.txt", reply(200, PACED).after(500));
+    broken.set("/robots.txt", reply(500, ""));
+    let urls = [
+        paced.url("/"),
+        paced.url("/private"),
+        absent.url_at("b.test", "/"),
+        broken.url_at("c.test", "/"),
+    ];
+    let calls = gates.iter().cycle().take(12).flat_map(|gate| urls.iter().map(|url| gate.get(url)));
+    for replies in together(calls).await.chunks(4) {
+        assert_eq!(
+            replies.iter().map(|reply| reply.status).collect::<Vec<_>>(),
+            [200, 403, 200, 503]
+        );
+    }
+    assert_eq!([&paced, &absent, &broken].map(Site::robots_fetches), [1, 1, 1]);
+    assert_eq!(paced.paths(), ["/"; 12]);
+    assert_spaced(&paced.pages(), 500);
+
+    for gate in &gates {
+        let replay = gate.command().args(["audit", "verify", "--replay"]).output().unwrap();
+        assert!(replay.status.success(), "each gate keeps the files that it cites");
+    }
+    for key in server.query::<Vec<String>>(&["KEYS", "*"]) {
+        assert!(
+            key.starts_with("crawlgate:v1:{") && server.query::<i64>(&["PTTL", &key]) > 0,
+            "{key}"
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn delay_and_burst_are_shared_and_a_busy_gate_does_not_starve_another() {
+    let server = Server::start().await;
+    let [busy, quiet] = server.gates("pacing = { delay = \"300ms\", burst = 2 }");
+    let site = Site::http("").await;
+    let early = tokio::spawn(together([(); 3].map(|()| busy.get(&site.url("/early")))));
+    site.await_request("/early").await;
+    let lone = tokio::spawn(quiet.get(&site.url("/lone")).into_future());
+    pause(200).await;
+    together((0..6).map(|_| busy.get(&site.url("/late")))).await;
+    let _ = (early.await.unwrap(), lone.await.unwrap());
+
+    let pages = site.pages();
+    assert!(site.paths()[..6].contains(&"/lone".into()), "{:?}", site.paths());
+    assert!(pages[9].at.duration_since(pages[0].at).unwrap() >= Duration::from_millis(8 * 285));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_rest_and_its_doubling_bind_every_gate() {
+    let server = Server::start().await;
+    let (gates, site) = (server.gates::<3>(""), Site::http("").await);
+    site.set("/", reply(429, ""));
+    for gate in &gates {
+        assert_eq!(gate.get(&site.url("/")).await.outcome(), (429, ""));
+    }
+    assert_spaced(&site.pages()[..2], 1000);
+    assert_spaced(&site.pages()[1..], 2000);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn another_gate_takes_over_the_fetch_of_one_that_is_killed() {
+    let server = Server::start().await;
+    let [mut doomed, heir] = server.gates(r#"robots.fetch_timeout = "2s""#);
+    let site = Site::http("").await;
+    site.set("/robots.txt", reply(200, RULES).after(60_000));
+    let _first = tokio::spawn(doomed.get(&site.url("/private")).attempt());
+    site.await_request("/robots.txt").await;
+    doomed.kill();
+    site.set("/robots.txt", reply(200, RULES));
+    assert_eq!(heir.get(&site.url("/private")).await.outcome(), (403, "robots_disallowed"));
+    assert_eq!((site.robots_fetches(), site.pages().len()), (2, 0));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_frozen_read_only_or_stopped_server_refuses_what_needs_it_and_the_gate_heals() {
+    let mut server = Server::start().await;
+    let ([gate], site) = (server.gates(""), Site::http(RULES).await);
+    let assert_outage = async || {
+        assert_eq!(gate.get(&site.url("/outage")).await.outcome(), (503, "fleet_unavailable"));
+        assert_eq!(gate.get(&site.url("/private")).await.outcome(), (403, "robots_disallowed"));
+        let unknown = gate.get(&site.url_at("b.test", "/private")).await;
+        assert_eq!(unknown.outcome(), (503, "fleet_unavailable"));
+    };
+    healed(&gate, &site.url("/")).await;
+
+    server.signal(Signal::SIGSTOP);
+    assert_outage().await;
+    server.signal(Signal::SIGCONT);
+    healed(&gate, &site.url("/")).await;
+
+    server.query::<()>(&["REPLICAOF", "127.0.0.1", &closed_port().to_string()]);
+    assert_outage().await;
+    server.query::<()>(&["REPLICAOF", "NO", "ONE"]);
+    healed(&gate, &site.url("/")).await;
+
+    let port = server.port;
+    drop(server);
+    assert_outage().await;
+    server = Server::start_at(port, &[]).await;
+    healed(&gate, &site.url("/")).await;
+    drop(server);
+
+    assert_eq!(site.paths(), ["/"; 4]);
+    let log = std::fs::read_to_string(gate.path("state/audit.jsonl")).unwrap();
+    assert!(!log.contains("hunter2") && !gate.stderr().contains("hunter2"));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn after_the_server_comes_back_empty_a_host_waits_a_full_interval() {
+    let server = Server::start().await;
+    let [first, second] = server.gates("");
+    let site = Site::http("User-agent: *\nCrawl-delay: 3\n").await;
+    first.get(&site.url("/")).await;
+    let port = server.port;
+    drop(server);
+    let emptied = SystemTime::now();
+    let server = Server::start_at(port, &[]).await;
+    healed(&second, &site.url("/")).await;
+    assert!(site.pages()[1].at.duration_since(emptied).unwrap() >= Duration::from_secs(3));
+
+    server.query::<()>(&["FLUSHALL"]);
+    together([first.get(&site.url("/")), second.get(&site.url("/"))]).await;
+    assert_spaced(&site.pages(), 3000);
+}
+
+#[tokio::test]
+async fn on_outage_local_obeys_and_paces_alone_and_each_decision_says_so() {
+    let url = format!("redis://127.0.0.1:{}", closed_port());
+    let gate = Gate::start(&format!("fleet = {{ url = \"{url}\", on_outage = \"local\" }}"));
+    let site = Site::http(PACED).await;
+    together(["/", "/private", "/"].map(|path| gate.get(&site.url(path)))).await;
+    assert_eq!(site.paths(), ["/", "/"]);
+    assert_spaced(&site.pages(), 500);
+    assert_eq!(gate.decided("fleet_outage"), ["true"; 3]);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn cache_clear_at_one_gate_clears_all() {
+    let server = Server::start().await;
+    let (gates, site) = (server.gates::<2>(""), Site::http("").await);
+    let origin = site.url("");
+    for (rules, status, which) in [(RULES, 403, &[&*origin][..]), ("# open", 200, &[])] {
+        together(gates.iter().map(|gate| gate.get(&site.url("/")))).await;
+        site.set("/robots.txt", reply(200, rules));
+        assert!(
+            gates[0]
+                .command()
+                .args(["cache", "clear"])
+                .args(which)
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
+        for gate in gates.iter().rev() {
+            assert_eq!(gate.get(&site.url("/private")).await.status, status);
+        }
+    }
+    assert_eq!(site.robots_fetches(), 3);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_server_is_reached_over_verified_tls() {
+    let (folder, tls_port) = (tempfile::tempdir().unwrap(), closed_port().to_string());
+    let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let file = |name, pem: String| {
+        std::fs::write(folder.path().join(name), pem).unwrap();
+        folder.path().join(name).display().to_string()
+    };
+    let (cert, key) =
+        (file("cert", identity.cert.pem()), file("key", identity.signing_key.serialize_pem()));
+    let tls = [
+        "--tls-port",
+        &tls_port,
+        "--tls-cert-file",
+        &cert,
+        "--tls-key-file",
+        &key,
+        "--tls-auth-clients",
+        "no",
+    ];
+    let (_server, site) = (Server::start_at(closed_port(), &tls).await, Site::http("").await);
+    for (roots, status) in [(Path::new(&cert), 200), (Path::new("site-ca.pem"), 503)] {
+        let url = format!("rediss://:hunter2@127.0.0.1:{tls_port}");
+        let gate = Gate::start(&format!("fleet = {{ url = \"{url}\", ca_file = {roots:?} }}"));
+        assert_eq!(gate.get(&site.url("/")).await.status, status);
+    }
+}
