@@ -3,7 +3,7 @@
 mod authority;
 mod ca;
 mod client;
-mod pem;
+pub mod pem;
 #[cfg(test)]
 mod tests;
 

@@ -11,8 +11,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use self::gaps::Gaps;
-use self::tally::Cell;
-pub use self::tally::Tally;
+pub use self::tally::{Cell, Tally};
 pub use self::timeline::{Step, Timeline};
 use super::Reason;
 use super::read::{Decision, Exchange};
