@@ -9,6 +9,7 @@
 pub mod cli;
 mod daemon;
 mod isolate;
+mod launch;
 
 // Listeners.
 mod admin;

@@ -6,6 +6,8 @@ mod cache;
 mod check;
 mod config;
 mod manual;
+mod env;
+mod run;
 mod serve;
 
 use std::io::{self, Write};
@@ -66,6 +68,10 @@ enum Command {
     Audit(audit::Command),
     /// Run the proxy
     Serve(serve::Args),
+    /// Run one crawler behind a private gate
+    Run(run::Args),
+    /// Print the variables that point a shell at a running gate
+    Env(env::Args),
     /// Explain what the gate would decide about URLs
     Check(check::Args),
     /// Work with the settings file
@@ -133,6 +139,8 @@ fn dispatch(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
         Command::Cache(command) => cache::run(command, places),
         Command::Audit(command) => audit::run(command, places),
         Command::Serve(args) => serve::run(args, places),
+        Command::Run(args) => run::run(args, places),
+        Command::Env(args) => env::run(args, places),
         Command::Check(args) => check::run(args, places),
         Command::Config(command) => config::run(command, places),
         Command::Man => manual::man(),

@@ -2,15 +2,17 @@
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::path::Path;
 use std::process::ExitCode;
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::interval;
 
-use super::Places;
+use super::{Places, env};
 use crate::config::Settings;
 use crate::daemon::{self, Daemon, Listener, systemd};
 use crate::gate::Door;
+use crate::launch::{Notice, Trust, Variables};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,7 +26,7 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let listeners = Listener::all(&settings)?;
     daemon::log_to_stderr(tracing::Level::INFO);
     systemd::warn_of_unused_addresses(&settings, &listeners);
-    daemon::runtime()?.block_on(serve(settings, listeners, || args.settings(places)))?;
+    daemon::runtime()?.block_on(serve(settings, listeners, places, || args.settings(places)))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -42,6 +44,7 @@ impl Args {
 async fn serve(
     settings: Settings,
     listeners: Vec<Listener>,
+    places: &Places,
     read_settings: impl Fn() -> anyhow::Result<Settings>,
 ) -> anyhow::Result<()> {
     // Before anybody is told that the gate is ready, and so may signal it.
@@ -50,10 +53,12 @@ async fn serve(
     let mut interrupt = signal(SignalKind::interrupt())?;
 
     let addresses: Vec<_> = listeners.iter().map(|it| (it.address, it.door)).collect();
+    let state_dir = settings.state_dir.clone();
     let daemon = Daemon::start_with_admin(settings, listeners).await?;
     daemon::raise_descriptor_limit(&daemon.gate.setup.load().settings.limits);
+    let notice = post_notice(&daemon, &addresses, &state_dir);
     // A gate whose output nobody reads serves all the same.
-    let _ = announce(&daemon, &addresses);
+    let _ = announce(&daemon, &addresses, notice.as_ref(), places);
     systemd::ready(&daemon);
 
     let mut pulse = interval(systemd::pulse());
@@ -66,6 +71,7 @@ async fn serve(
         }
     }
     systemd::stopping();
+    notice.inspect(|notice| notice.withdraw(&state_dir));
     daemon.stop().await;
     Ok(())
 }
@@ -89,7 +95,29 @@ fn reload(daemon: &Daemon, read_settings: impl Fn() -> anyhow::Result<Settings>)
     systemd::ready(daemon);
 }
 
-fn announce(daemon: &Daemon, addresses: &[(SocketAddr, Door)]) -> io::Result<()> {
+/// Lets `env` and `run` find this gate.
+fn post_notice(
+    daemon: &Daemon,
+    addresses: &[(SocketAddr, Door)],
+    state_dir: &Path,
+) -> Option<Notice> {
+    let (address, _) = addresses.iter().find(|(_, door)| *door == Door::Proxy)?;
+    let notice = Notice::new(*address, daemon.proxy.authority().pem());
+    if let Err(error) = notice.post(state_dir) {
+        tracing::warn!(
+            "`crawlgate env` may not find this gate in {}: {error}",
+            state_dir.display()
+        );
+    }
+    Some(notice)
+}
+
+fn announce(
+    daemon: &Daemon,
+    addresses: &[(SocketAddr, Door)],
+    notice: Option<&Notice>,
+    places: &Places,
+) -> io::Result<()> {
     let audit_path = daemon.gate.setup.load().settings.audit_path();
     let ca_path = daemon.proxy.authority().path().display();
     let mut text = String::new();
@@ -103,16 +131,20 @@ fn announce(daemon: &Daemon, addresses: &[(SocketAddr, Door)]) -> io::Result<()>
         text += &format!("Status page and metrics: http://{address}\n");
     }
     text += &format!("CA certificate: {ca_path}\nAudit log: {}\n", audit_path.display());
-    if let Some((address, _)) = addresses.iter().find(|(_, door)| *door == Door::Proxy) {
-        text += &format!(
-            "\nPoint a crawler at it:\n  \
-             export http_proxy=http://{address} https_proxy=http://{address} no_proxy=\n  \
-             export SSL_CERT_FILE='{ca_path}' CURL_CA_BUNDLE='{ca_path}' REQUESTS_CA_BUNDLE='{ca_path}'\n"
-        );
+    let mut text = text.into_bytes();
+    if let Some(notice) = notice {
+        let trust_dir = daemon.gate.setup.load().settings.state_dir.join("trust");
+        let bundle = Trust::new(&trust_dir, &notice.ca_pem).and_then(|trust| trust.bundle());
+        // The CA alone does for all but `tunnel` sites.
+        let bundle = bundle.unwrap_or_else(|_| daemon.proxy.authority().path().into());
+        text.extend(b"\nPoint a crawler at it:\n");
+        text.extend(Variables::common(notice.address, &bundle).script("  "));
+        let all = env::invocation(places);
+        text.extend(format!("\nOr, to cover wget, Java and Chromium too:\n  {all}\n").bytes());
     }
     // Where stdout is the audit log, it holds nothing else.
     match audit_path.as_os_str() == "-" {
-        true => io::stderr().write_all(text.as_bytes()),
-        false => io::stdout().write_all(text.as_bytes()),
+        true => io::stderr().write_all(&text),
+        false => io::stdout().write_all(&text),
     }
 }

@@ -1,0 +1,108 @@
+//! `crawlgate env`.
+
+use std::env;
+use std::io::{self, Write};
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::MetadataExt;
+use std::path::{self, Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, anyhow};
+use nix::unistd::geteuid;
+
+use super::Places;
+use crate::launch::{Notice, Trust, Variables, ask_for_ca, shell};
+use crate::tls::CaCertificate;
+use crate::{daemon, state};
+
+/// Where the service keeps its state.
+const SERVICE_STATE: &str = "/var/lib/crawlgate";
+
+#[derive(clap::Args)]
+#[command(after_help = "Use it as: eval \"$(crawlgate env)\"")]
+pub struct Args {
+    /// Use the gate at this address, and trust the CA that it hands out
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    proxy: Option<SocketAddr>,
+}
+
+pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+    daemon::log_to_stderr(tracing::Level::WARN);
+    let (gate, state_dir) = match args.proxy {
+        Some(address) => (named_gate(address)?, None),
+        None => {
+            let (gate, dir) = running_gate(places).map_or_else(|| configured_gate(places), Ok)?;
+            (gate, Some(dir))
+        }
+    };
+    let trust = Trust::new(&trust_dir(state_dir.as_deref())?, &gate.ca_pem)?;
+    io::stdout().write_all(&Variables::all(gate.address, &trust)?.script(""))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The gate that runs with this state directory, or else the service, and its directory. The
+/// settings of a service may hold passwords, so they need not be readable.
+pub fn running_gate(places: &Places) -> Option<(Notice, PathBuf)> {
+    let own = places.state_dir.clone().or_else(|| Some(places.settings().ok()?.state_dir));
+    let is_particular = places.state_dir.is_some()
+        || places.config.is_some()
+        || env::var_os("CRAWLGATE_CONFIG").is_some_and(|file| !file.is_empty());
+    let mut dirs = own.into_iter().chain((!is_particular).then(|| SERVICE_STATE.into()));
+    dirs.find_map(|dir| Some((Notice::of_running_gate(&dir)?, path::absolute(dir).ok()?)))
+}
+
+/// How to call this command so that it finds the same gate.
+pub fn invocation(places: &Places) -> String {
+    let flags = [("--config", &places.config), ("--state-dir", &places.state_dir)];
+    let flags = flags.into_iter().filter_map(|(flag, path)| {
+        Some(format!(" {flag} {}", shell::shown(path::absolute(path.as_ref()?).ok()?)))
+    });
+    format!("eval \"$(crawlgate env{})\"", flags.collect::<String>())
+}
+
+fn named_gate(address: SocketAddr) -> anyhow::Result<Notice> {
+    let ca_pem = ask_for_ca(address)
+        .map_err(|error| anyhow!("no gate answers at {address}: {error}; check --proxy"))?;
+    Ok(Notice::new(address, &ca_pem))
+}
+
+/// The gate that the settings would start. It is better to point at a closed port than to print
+/// nothing, which would leave the crawler unchecked.
+fn configured_gate(places: &Places) -> anyhow::Result<(Notice, PathBuf)> {
+    let settings = places.settings()?;
+    let &address = (settings.listen.iter().find(|address| address.port() != 0))
+        .context("no gate is running, and `listen` names no port; start `crawlgate serve` first")?;
+    let ca = CaCertificate::open(&settings)?;
+    let gate = Notice::new(address, ca.pem());
+    let address = gate.address;
+    match ask_for_ca(address) {
+        Ok(served) if served == gate.ca_pem => {}
+        Ok(_) => tracing::warn!(
+            "the gate at {address} has another CA than {}, so HTTPS will fail; \
+             name its --state-dir, or trust the CA that it hands out with --proxy {address}",
+            ca.path().display()
+        ),
+        Err(error) => {
+            tracing::warn!("no gate answers at {address}: {error}; start `crawlgate serve`");
+        }
+    }
+    Ok((gate, settings.state_dir))
+}
+
+/// In the gate's state directory if that is this user's, and else in the user's cache.
+fn trust_dir(state_dir: Option<&Path>) -> anyhow::Result<PathBuf> {
+    let is_own = |dir: &&Path| dir.metadata().is_ok_and(|it| it.uid() == geteuid().as_raw());
+    let own = state_dir.filter(is_own).map(|dir| dir.join("trust"));
+    let cache = (env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute()))
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .map(|dir| dir.join("crawlgate/trust"));
+    (own.into_iter().chain(cache).find(|dir| state::prepare(dir).is_ok()))
+        .context("there is no folder to write trust files to; name one with XDG_CACHE_HOME")
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim_start_matches("http://").trim_end_matches('/');
+    let mend = "write it as in 10.0.0.5:3128";
+    let found = text.to_socket_addrs().map_err(|error| format!("{error}; {mend}"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| format!("it has no address; {mend}"))
+}

@@ -1,0 +1,184 @@
+//! `crawlgate run`.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{self, Path, PathBuf};
+use std::process::{Child, ExitCode, ExitStatus};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::ensure;
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use tokio::task::spawn_blocking;
+use tokio::time::{MissedTickBehavior, interval};
+
+use super::{Places, Policy, env};
+use crate::config::Settings;
+use crate::daemon::{self, Daemon, Listener};
+use crate::gate::Door;
+use crate::launch::shell;
+use crate::launch::{self, Counter, RunFolder, Signals, StatusLine, Summary, Trust, Variables};
+
+/// The exit codes that a shell gives for a command that does not start.
+const NOT_RUNNABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+const REDRAW: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    policy: Policy,
+    /// Write the audit log here [default: a new folder under `runs` in the state directory]
+    #[arg(long, value_name = "FILE")]
+    audit: Option<PathBuf>,
+    /// Show no live counts and no summary, only warnings
+    #[arg(long, short)]
+    quiet: bool,
+    /// The crawler and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+enum Outcome {
+    Ended(ExitStatus),
+    /// With the exit code.
+    NeverStarted(u8),
+}
+
+pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+    daemon::log_to_stderr(tracing::Level::WARN);
+    let mut settings = args.settings(places)?;
+    let neighbour = env::running_gate(places);
+    let signals = Signals::block()?;
+    let folder = RunFolder::make(&settings.state_dir)?;
+    let audit_log = settings.audit.path.get_or_insert_with(|| folder.audit_log()).clone();
+    if settings.fleet.url.is_none() {
+        warn_of_company(neighbour.map(|(gate, _)| gate.address), &folder, places);
+    }
+
+    let counter = Arc::new(Counter::new(&settings.audit.redact_query));
+    let crawl = Crawl { args: &args, signals, folder: &folder, counter: &counter };
+    match daemon::runtime()?.block_on(crawl.behind_gate(settings))? {
+        Outcome::Ended(status) => {
+            args.sum_up(&counter, &audit_log);
+            Ok(launch::exit_code(status).into())
+        }
+        Outcome::NeverStarted(code) => {
+            folder.discard();
+            Ok(code.into())
+        }
+    }
+}
+
+impl Args {
+    fn settings(&self, places: &Places) -> anyhow::Result<Settings> {
+        ensure!(
+            self.audit.as_deref() != Some(Path::new("-")),
+            "stdout belongs to the command; give --audit a file"
+        );
+        let mut settings = self.policy.settings(places)?;
+        settings.listen.clear();
+        settings.transparent.clear();
+        settings.admin.listen = None;
+        settings.audit.path = self.audit.as_ref().map(path::absolute).transpose()?;
+        Ok(settings)
+    }
+
+    fn sum_up(&self, counter: &Counter, audit_log: &Path) {
+        let counts = &*counter.counts();
+        if !self.quiet {
+            let _ = io::stderr().write_all(Summary { counts, audit_log }.to_string().as_bytes());
+        }
+        if counts.is_empty() {
+            tracing::warn!(
+                "no request came through the gate; if the command fetched anything, it ignored \
+                 the proxy settings and went unchecked: run it with --isolate"
+            );
+        }
+    }
+}
+
+struct Crawl<'a> {
+    args: &'a Args,
+    signals: Signals,
+    folder: &'a RunFolder,
+    counter: &'a Arc<Counter>,
+}
+
+impl Crawl<'_> {
+    async fn behind_gate(self, settings: Settings) -> anyhow::Result<Outcome> {
+        let socket = daemon::bind((Ipv4Addr::LOCALHOST, 0).into(), "run")?;
+        let listener = Listener::new(socket, Door::Proxy)?;
+        let proxy = listener.address;
+        let daemon = Daemon::start(settings, vec![listener], Some(self.counter.clone())).await?;
+        let outcome = self.run_command(&daemon, proxy).await;
+        daemon.stop().await;
+        outcome
+    }
+
+    async fn run_command(&self, daemon: &Daemon, proxy: SocketAddr) -> anyhow::Result<Outcome> {
+        let trust = Trust::new(&self.folder.trust_dir(), daemon.proxy.authority().pem())?;
+        let variables = Variables::all(proxy, &trust)?;
+        if let Some(signal) = self.signals.early_end() {
+            return Ok(Outcome::NeverStarted(128 + signal as u8));
+        }
+        let child = match self.signals.spawn(&self.args.command, &variables) {
+            Ok(child) => child,
+            Err(error) => return Ok(cannot_start(&self.args.command[0], &error)),
+        };
+        // Only now: a program that uses select() breaks on descriptors above the usual limit.
+        daemon::raise_descriptor_limit(&daemon.gate.setup.load().settings.limits);
+        Ok(Outcome::Ended(self.attend(child, daemon).await?))
+    }
+
+    /// Passes signals on and shows the counts until the command ends.
+    async fn attend(&self, mut child: Child, daemon: &Daemon) -> io::Result<ExitStatus> {
+        let pid = Pid::from_raw(child.id().cast_signed());
+        let mut ended = spawn_blocking(move || child.wait());
+        let mut line = StatusLine::default();
+        let mut redraw = interval(REDRAW);
+        redraw.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                biased;
+                status = &mut ended => return status?,
+                Ok(caught) = self.signals.next() => {
+                    caught.pass_to(pid);
+                    if caught.signal == Signal::SIGTSTP {
+                        line.hide();
+                        self.signals.suspend()?;
+                    }
+                }
+                _ = redraw.tick(), if !self.args.quiet => {
+                    let counts = self.counter.counts().headline();
+                    line.show(&format!(" crawlgate: {counts}, {} waiting ", daemon.gate.pacer.queued()));
+                }
+            }
+        }
+    }
+}
+
+fn warn_of_company(gate: Option<SocketAddr>, folder: &RunFolder, places: &Places) {
+    let (company, start) = match gate {
+        Some(address) => (format!("the gate at {address}"), ""),
+        None if folder.has_company => ("another `crawlgate run`".into(), "`crawlgate serve` and "),
+        None => return,
+    };
+    tracing::warn!(
+        "this run paces alone, beside {company}, so a site that both visit gets both paces; \
+         to share one, use {start}{}",
+        env::invocation(places)
+    );
+}
+
+fn cannot_start(program: &OsString, error: &io::Error) -> Outcome {
+    let (code, mend) = match error.kind() {
+        io::ErrorKind::NotFound => (NOT_FOUND, "check its name, PATH and any #! line"),
+        _ => (NOT_RUNNABLE, "check that it is a program which this user may run"),
+    };
+    let program = shell::shown(program);
+    let _ = writeln!(io::stderr(), "crawlgate: cannot run {program}: {error}; {mend}");
+    Outcome::NeverStarted(code)
+}

@@ -1,0 +1,114 @@
+//! The command's process: its start, the signals that it is passed, and its end.
+//!
+//! It stays in our process group, so that it can use the terminal and job control works.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus};
+
+use nix::libc::SI_KERNEL;
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal::{self, *};
+use nix::sys::signal::{SigSet, SigmaskHow, kill, raise};
+use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
+use nix::unistd::{Pid, getpgid, getpgrp};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::Variables;
+
+const PASSED_ON: [Signal; 8] =
+    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
+/// The terminal sends these to its whole foreground group.
+const KEYS: [Signal; 3] = [SIGINT, SIGQUIT, SIGTSTP];
+
+/// The signals that are meant for the command. They are blocked and not handled, so that the
+/// command inherits what we did, such as the SIGHUP that `nohup` ignores.
+pub struct Signals {
+    queue: SignalFd,
+    inherited_mask: SigSet,
+}
+
+pub struct Caught {
+    pub signal: Signal,
+    is_key: bool,
+}
+
+impl Signals {
+    /// Call it before any thread starts.
+    pub fn block() -> io::Result<Self> {
+        let set = SigSet::from_iter(PASSED_ON);
+        Ok(Self {
+            queue: SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
+            inherited_mask: set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?,
+        })
+    }
+
+    /// Starts a command as if we had blocked nothing. Call it on the main thread: the command is
+    /// sent SIGTERM if that ends first, since it would crawl on against a closed port.
+    pub fn spawn(&self, words: &[OsString], variables: &Variables) -> io::Result<Child> {
+        let (program, arguments) = words.split_first().ok_or(io::ErrorKind::NotFound)?;
+        let mut command = Command::new(program);
+        for (name, value) in variables.changes() {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        let mask = self.inherited_mask;
+        let prepare = move || Ok(set_pdeathsig(SIGTERM).and_then(|()| mask.thread_set_mask())?);
+        #[allow(unsafe_code, reason = "only the forked child can set its own mask")]
+        // SAFETY: `prepare` makes two system calls, and neither allocates nor locks.
+        unsafe {
+            command.pre_exec(prepare)
+        };
+        command.args(arguments).spawn()
+    }
+
+    /// A request to end that has come while there was no command to take it.
+    pub fn early_end(&self) -> Option<Signal> {
+        let pending = std::iter::from_fn(|| self.queue.read_signal().ok()?);
+        let mut signals = pending.filter_map(|info| Some(Caught::of(&info)?.signal));
+        signals.find(|signal| matches!(signal, SIGINT | SIGQUIT | SIGTERM))
+    }
+
+    pub async fn next(&self) -> io::Result<Caught> {
+        let watch = AsyncFd::with_interest(self.queue.as_fd(), Interest::READABLE)?;
+        let read = |_: &_| {
+            let caught = self.queue.read_signal()?.and_then(|info| Caught::of(&info));
+            caught.ok_or(io::ErrorKind::WouldBlock.into())
+        };
+        watch.async_io(Interest::READABLE, read).await
+    }
+
+    /// Does what SIGTSTP would have done to us, and returns when the job is continued.
+    pub fn suspend(&self) -> io::Result<()> {
+        let stop = SigSet::from(SIGTSTP);
+        raise(SIGTSTP)?;
+        stop.thread_unblock()?;
+        Ok(stop.thread_block()?)
+    }
+}
+
+impl Caught {
+    /// Many crawlers finish in good order at one Ctrl-C and abort at the second, so one that the
+    /// terminal has given to the command is not sent again.
+    pub fn pass_to(&self, command: Pid) {
+        if !(self.is_key && getpgid(Some(command)) == Ok(getpgrp())) {
+            // The command may just have ended.
+            let _ = kill(command, self.signal);
+        }
+    }
+
+    fn of(info: &siginfo) -> Option<Self> {
+        let signal = Signal::try_from(info.ssi_signo.cast_signed()).ok()?;
+        Some(Self { signal, is_key: info.ssi_code == SI_KERNEL && KEYS.contains(&signal) })
+    }
+}
+
+/// As a shell reports it.
+pub fn exit_code(status: ExitStatus) -> u8 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()) as u8
+}

@@ -1,0 +1,257 @@
+//! What became of a run's requests, in bounded memory.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::audit::report::{Cell, Tally};
+use crate::audit::{Decision, Fetch, Id, Observer, Reason, Response, Verdict, redacted};
+use crate::target::Target;
+use crate::text::clipped;
+
+/// URLs that are watched for a later fetch. Refusals beyond that are only counted.
+const MOST_POSTPONED: usize = 20_000;
+const LONGEST_URL: usize = 300;
+
+pub struct Counter {
+    counts: Mutex<Counts>,
+    redact_query: Vec<String>,
+    hasher: RandomState,
+}
+
+pub struct Counts {
+    pub total: Verdicts,
+    /// Allowed, but the site gave no whole answer.
+    pub failed: u64,
+    /// Allowed, but the answer reserved the client's purpose.
+    pub withheld: u64,
+    pub hosts: Tally<Verdicts, 1>,
+    /// By host, and by the rule or else the reason.
+    pub grounds: Tally<Verdicts, 2>,
+    /// By the hash of the whole URL, since two may differ only in what is redacted.
+    pub postponed: HashMap<u64, Postponed>,
+    /// Refusals for the moment that found `postponed` full.
+    pub unwatched: u64,
+    /// Requests under way for URLs in `postponed`.
+    retries: HashMap<Id, u64>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Verdicts {
+    pub allowed: u64,
+    pub refused: u64,
+    /// Those of the allowed that only report mode let through.
+    pub reported: u64,
+}
+
+/// A URL that was refused only for the moment and has not been fetched since.
+pub struct Postponed {
+    /// Sorts by the time of refusal.
+    pub order: u64,
+    pub url: String,
+    pub reason: Reason,
+}
+
+impl Counter {
+    pub fn new(redact_query: &[String]) -> Self {
+        let counts = Counts {
+            total: Verdicts::default(),
+            failed: 0,
+            withheld: 0,
+            hosts: Tally::with_megabytes(8),
+            grounds: Tally::with_megabytes(4),
+            postponed: HashMap::new(),
+            unwatched: 0,
+            retries: HashMap::new(),
+        };
+        Self {
+            counts: counts.into(),
+            redact_query: redact_query.into(),
+            hasher: RandomState::new(),
+        }
+    }
+
+    /// Requests wait while this is held.
+    pub fn counts(&self) -> MutexGuard<'_, Counts> {
+        self.counts.lock()
+    }
+
+    fn follow(&self, counts: &mut Counts, decision: &Decision, url: &Target) {
+        let is_refused = Verdicts::of(decision).refused > 0;
+        let is_postponed = is_refused && is_for_the_moment(decision.reason);
+        if !is_postponed && counts.postponed.is_empty() {
+            return;
+        }
+        let key = self.hasher.hash_one(url.to_string());
+        let is_watched = counts.postponed.contains_key(&key);
+        if is_postponed && (is_watched || counts.postponed.len() < MOST_POSTPONED) {
+            let url = clipped(&redacted(url, &self.redact_query), LONGEST_URL).into_owned();
+            let order = counts.total.rank();
+            counts.postponed.insert(key, Postponed { order, url, reason: decision.reason });
+        } else if is_postponed {
+            counts.unwatched += 1;
+        } else if is_watched
+            && (is_final(decision.reason) && is_refused || decision.reason == Reason::RobotsTxt)
+        {
+            counts.postponed.remove(&key);
+        } else if is_watched && !is_refused {
+            counts.retries.insert(decision.id, key);
+        }
+    }
+}
+
+impl Observer for Counter {
+    fn decision(&self, decision: &Decision) {
+        let verdicts = Verdicts::of(decision);
+        let host =
+            decision.url.map_or_else(|| "(no host)".into(), |url| url.origin.host.to_string());
+        let counts = &mut *self.counts();
+        counts.total.add(verdicts);
+        counts.hosts.at([&host]).add(verdicts);
+        if decision.verdict == Verdict::Deny {
+            let rule = decision.rule.filter(|_| decision.reason == Reason::RobotsDisallowed);
+            counts.grounds.at([&host, rule.unwrap_or(decision.reason.as_str())]).add(verdicts);
+        }
+        if let Some(url) = decision.url {
+            self.follow(counts, decision, url);
+        }
+    }
+
+    fn response(&self, response: &Response) {
+        let counts = &mut *self.counts();
+        counts.failed += u64::from(response.fault.is_some());
+        counts.withheld += u64::from(response.withheld);
+        let is_fetched =
+            response.fault.is_none() && !matches!(response.status, None | Some(429 | 503));
+        if let Some(key) = counts.retries.remove(&response.id).filter(|_| is_fetched) {
+            counts.postponed.remove(&key);
+        }
+    }
+
+    fn fetch(&self, _: &Fetch) {}
+}
+
+impl Verdicts {
+    fn of(decision: &Decision) -> Self {
+        let is_denied = decision.verdict == Verdict::Deny;
+        Self {
+            allowed: u64::from(!is_denied || !decision.enforced),
+            refused: u64::from(is_denied && decision.enforced),
+            reported: u64::from(is_denied && !decision.enforced),
+        }
+    }
+
+    fn add(&mut self, other: Self) {
+        self.allowed += other.allowed;
+        self.refused += other.refused;
+        self.reported += other.reported;
+    }
+}
+
+impl Cell for Verdicts {
+    fn rank(&self) -> u64 {
+        self.allowed + self.refused
+    }
+}
+
+/// Whether the same request may well pass later.
+fn is_for_the_moment(reason: Reason) -> bool {
+    use Reason::*;
+    matches!(
+        reason,
+        RateLimited
+            | RobotsUnreachable
+            | Overloaded
+            | AuditUnavailable
+            | FleetUnavailable
+            | ClientGone
+    )
+}
+
+/// Whether a refusal says that the URL is not to be had at all.
+fn is_final(reason: Reason) -> bool {
+    use Reason::*;
+    matches!(reason, RobotsDisallowed | UsageReserved | SiteBlocked | DestinationDenied)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn decide(counter: &Counter, id: u64, url: &str, verdict: Verdict, reason: Reason) {
+        counter.decision(&Decision {
+            id: Id(id),
+            client: None,
+            peer: ([127, 0, 0, 1], 1).into(),
+            method: Some("GET"),
+            url: Some(&Target::from_uri(&url.parse().unwrap()).unwrap()),
+            user_agent: None,
+            agents: &[],
+            matched_agent: None,
+            verdict,
+            reason,
+            enforced: true,
+            rule: None,
+            rule_line: None,
+            robots_sha256: None,
+            cache: None,
+            waited: Duration::ZERO,
+            crawl_delay: None,
+            detail: None,
+            purposes: &[],
+            signals: &[],
+            tdmrep_sha256: None,
+            fleet_outage: false,
+            unpaced: false,
+        });
+    }
+
+    fn fetch(counter: &Counter, url: &str, status: Option<u16>) {
+        decide(counter, 7, url, Verdict::Allow, Reason::RobotsAllowed);
+        counter.response(&Response {
+            id: Id(7),
+            status,
+            bytes: 0,
+            duration: Duration::ZERO,
+            error: None,
+            fault: None,
+            signals: &[],
+            reserved: false,
+            withheld: false,
+        });
+    }
+
+    #[test]
+    fn a_url_stays_postponed_until_it_is_fetched_or_refused_for_good() {
+        let counter = Counter::new(&["key".into()]);
+        let postponed = || counter.counts().postponed.len();
+        let (one, two) = ("http://a.test/?key=1", "http://a.test/?key=2");
+        for url in [one, one, two] {
+            decide(&counter, 1, url, Verdict::Deny, Reason::RateLimited);
+        }
+        for status in [None, Some(429), Some(503)] {
+            fetch(&counter, one, status);
+        }
+        decide(&counter, 1, two, Verdict::Deny, Reason::UpstreamFailed);
+        assert_eq!(postponed(), 2);
+        fetch(&counter, one, Some(404));
+        assert_eq!(postponed(), 1);
+        decide(&counter, 1, two, Verdict::Deny, Reason::RobotsDisallowed);
+        assert_eq!((postponed(), counter.counts().retries.len()), (0, 0));
+    }
+
+    #[test]
+    fn a_huge_crawl_fills_the_tables_and_keeps_exact_totals() {
+        let counter = Counter::new(&[]);
+        for id in 0..60_000 {
+            decide(&counter, id, &format!("http://h{id}.test/"), Verdict::Deny, Reason::Overloaded);
+        }
+        let counts = counter.counts();
+        assert_eq!((counts.total.refused, counts.unwatched), (60_000, 40_000));
+        assert_eq!(counts.postponed.len(), MOST_POSTPONED);
+        assert!(counts.hosts.is_partial && counts.grounds.is_partial);
+    }
+}

@@ -1,0 +1,70 @@
+//! The folder of one `run`, under `runs` in the state directory.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use jiff::Timestamp;
+
+use crate::state;
+
+/// When it is dropped only the audit log stays, if that is here.
+pub struct RunFolder {
+    path: PathBuf,
+    /// Whether another run was under way when this one began.
+    pub has_company: bool,
+    /// Every run holds a shared lock on it.
+    _presence: File,
+}
+
+impl RunFolder {
+    pub fn make(state_dir: &Path) -> anyhow::Result<Self> {
+        let runs = state_dir.join("runs");
+        state::prepare(state_dir)?;
+        state::prepare(&runs)?;
+        // Runs that start together must not take each other's test for a presence.
+        let _turn = state::lock(&runs)?;
+        Self::make_in(&runs).with_context(|| format!("cannot make a folder in {}", runs.display()))
+    }
+
+    pub fn audit_log(&self) -> PathBuf {
+        self.path.join("audit.jsonl")
+    }
+
+    pub fn trust_dir(&self) -> PathBuf {
+        self.path.join("trust")
+    }
+
+    /// For a run whose command never started.
+    pub fn discard(self) {
+        let _ = fs::remove_dir_all(&self.path);
+    }
+
+    fn make_in(runs: &Path) -> io::Result<Self> {
+        let presence = runs.join(".running");
+        let presence =
+            state::create(&presence, state::PRIVATE).or_else(|_| File::open(presence))?;
+        let has_company = presence.try_lock().is_err();
+        presence.lock_shared()?;
+
+        let stamp = Timestamp::now().strftime("%Y%m%dT%H%M%SZ").to_string();
+        let (mut path, mut count) = (runs.join(&stamp), 1);
+        while let Err(error) = fs::create_dir(&path) {
+            if error.kind() != ErrorKind::AlreadyExists {
+                return Err(error);
+            }
+            count += 1;
+            path = runs.join(format!("{stamp}-{count}"));
+        }
+        Ok(Self { path, has_company, _presence: presence })
+    }
+}
+
+impl Drop for RunFolder {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(self.trust_dir());
+        // It goes only if it is empty.
+        let _ = fs::remove_dir(&self.path);
+    }
+}

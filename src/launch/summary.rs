@@ -1,0 +1,114 @@
+//! The counts of a run, in words.
+
+use std::fmt::{self, Display, Formatter};
+use std::path::Path;
+
+use indicatif::HumanCount;
+
+use super::counts::Counts;
+use super::shell;
+use crate::audit::report::Cell;
+use crate::text::clipped;
+
+const HOSTS: usize = 10;
+const GROUNDS_PER_HOST: usize = 3;
+const URLS: usize = 20;
+const LONGEST_RULE: usize = 80;
+
+/// What is printed when the command has ended.
+pub struct Summary<'a> {
+    pub counts: &'a Counts,
+    pub audit_log: &'a Path,
+}
+
+impl Counts {
+    pub fn is_empty(&self) -> bool {
+        self.total.rank() == 0
+    }
+
+    /// `12 allowed, 3 refused`, and whatever else has happened.
+    pub fn headline(&self) -> String {
+        let (allowed, refused) = (HumanCount(self.total.allowed), HumanCount(self.total.refused));
+        let asides = [
+            (self.total.reported, "only by report mode"),
+            (self.failed, "failed"),
+            (self.withheld, "withheld"),
+        ];
+        let asides: Vec<_> = (asides.into_iter().filter(|(count, _)| *count > 0))
+            .map(|(count, what)| format!("{} {what}", HumanCount(count)))
+            .collect();
+        match asides.is_empty() {
+            true => format!("{allowed} allowed, {refused} refused"),
+            false => format!("{allowed} allowed ({}), {refused} refused", asides.join(", ")),
+        }
+    }
+}
+
+impl Display for Summary<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "crawlgate: {}", self.counts.headline())?;
+        self.hosts(f)?;
+        self.postponed(f)?;
+        writeln!(f, "Audit log: {}", shell::shown(self.audit_log))
+    }
+}
+
+impl Summary<'_> {
+    fn hosts(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Counts { hosts, grounds, .. } = self.counts;
+        let number = |count| HumanCount(count).to_string();
+        if hosts.len() > 0 {
+            writeln!(f, "{:>11} {:>9}  host", "allowed", "refused")?;
+        }
+        for ([host], verdicts) in hosts.rows().take(HOSTS) {
+            writeln!(
+                f,
+                "{:>11} {:>9}  {host}",
+                number(verdicts.allowed),
+                number(verdicts.refused)
+            )?;
+            let of_host = grounds.rows().filter(|([of, _], _)| *of == host);
+            for ([_, ground], verdicts) in of_host.take(GROUNDS_PER_HOST) {
+                let [reported, refused] = [verdicts.reported, verdicts.refused]
+                    .map(|count| if count > 0 { number(count) } else { String::new() });
+                writeln!(f, "{reported:>11} {refused:>9}    {}", clipped(ground, LONGEST_RULE))?;
+            }
+        }
+        if hosts.is_partial || grounds.is_partial {
+            writeln!(
+                f,
+                "  and too many more to count here; `crawlgate audit report` sums up the log"
+            )?;
+        } else if hosts.len() > HOSTS {
+            writeln!(f, "  and {} more", number((hosts.len() - HOSTS) as u64))?;
+        }
+        Ok(())
+    }
+
+    fn postponed(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let mut urls: Vec<_> = self.counts.postponed.values().collect();
+        urls.sort_unstable_by_key(|it| it.order);
+        if !urls.is_empty() {
+            let count = HumanCount(urls.len() as u64);
+            writeln!(f, "Refused only for the moment, and never fetched afterwards: {count}")?;
+        }
+        for it in urls.iter().take(URLS) {
+            writeln!(f, "  {} ({})", it.url, it.reason.as_str())?;
+        }
+        if urls.len() > URLS {
+            let more = HumanCount((urls.len() - URLS) as u64);
+            writeln!(
+                f,
+                "  and {more} more; `crawlgate audit log --verdict deny` lists every refusal"
+            )?;
+        }
+        if self.counts.unwatched > 0 {
+            let count = HumanCount(self.counts.unwatched);
+            writeln!(
+                f,
+                "{count} more refusals for the moment were not followed; the log has them"
+            )?;
+        }
+        Ok(())
+    }
+}

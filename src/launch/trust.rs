@@ -1,0 +1,124 @@
+//! The files that make clients trust the gate's CA as well as all that they trusted before.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::net::SocketAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{env, process};
+
+use anyhow::{Context, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use x509_parser::parse_x509_certificate;
+
+use super::java;
+use crate::digest::Sha256;
+use crate::state;
+use crate::tls::{pem, system_roots};
+
+/// The variables by which clients take a PEM file of roots.
+pub const BUNDLE_VARIABLES: [&str; 4] =
+    ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
+
+/// Parts the user's own wget settings from ours.
+const WGETRC_MARK: &str = "\n# Added by crawlgate\n";
+const LARGEST_WGETRC: u64 = 1 << 20;
+
+/// Each file is named after its content, so one that a shell or a crawler relies on never changes.
+pub struct Trust {
+    dir: PathBuf,
+    ca: Vec<CertificateDer<'static>>,
+    roots: Vec<CertificateDer<'static>>,
+}
+
+impl Trust {
+    /// Files will be written to `dir`, which is made if need be.
+    pub fn new(dir: &Path, ca_pem: &str) -> anyhow::Result<Self> {
+        let ca: Vec<_> = CertificateDer::pem_slice_iter(ca_pem.as_bytes()).flatten().collect();
+        ensure!(!ca.is_empty(), "the gate's CA certificate is not PEM; restart the gate");
+        let named = BUNDLE_VARIABLES.into_iter().filter_map(env::var_os);
+        let own = named.flat_map(|file| pem::certificates(file.as_ref(), "").unwrap_or_default());
+        let mut roots: Vec<_> = system_roots().into_iter().chain(own).chain(ca.clone()).collect();
+        roots.sort_unstable_by(|a, b| a.as_ref().cmp(b));
+        roots.dedup();
+        // Java gives up on a whole store for one entry that it cannot read.
+        roots.retain(|root| parse_x509_certificate(root).is_ok());
+        state::prepare(dir)?;
+        Ok(Self { dir: dir.into(), ca, roots })
+    }
+
+    pub fn bundle(&self) -> anyhow::Result<PathBuf> {
+        let bundle: String = self.roots.iter().map(pem::encode).collect();
+        self.write("roots", "pem", bundle.as_bytes(), state::PUBLIC)
+    }
+
+    pub fn java_store(&self) -> anyhow::Result<PathBuf> {
+        self.write("roots", "jks", &java::trust_store(&self.roots), state::PUBLIC)
+    }
+
+    /// wget reads one file of the user's, so this holds theirs, passwords and all. It names the
+    /// proxy because settings in a file win over the variables.
+    pub fn wgetrc(&self, proxy: SocketAddr, bundle: &Path) -> anyhow::Result<PathBuf> {
+        let path = bundle.as_os_str().as_bytes();
+        ensure!(
+            !path.contains(&b'\n'),
+            "wget cannot be given {bundle:?}; name a --state-dir without a line break"
+        );
+        let ours = format!(
+            "{WGETRC_MARK}use_proxy = on\nhttp_proxy = http://{proxy}\n\
+             https_proxy = http://{proxy}\nno_proxy =\nca_certificate = "
+        );
+        let text = [&own_wgetrc()[..], ours.as_bytes(), path, b"\n"].concat();
+        self.write("wget", "rc", &text, state::PRIVATE)
+    }
+
+    /// The CA's public keys as Chromium names them: base64 of SHA-256, with commas between.
+    pub fn key_hashes(&self) -> String {
+        let certificates = self.ca.iter().filter_map(|der| parse_x509_certificate(der).ok());
+        let hashes = certificates.map(|(_, ca)| STANDARD.encode(Sha256::of(ca.public_key().raw).0));
+        hashes.collect::<Vec<_>>().join(",")
+    }
+
+    fn write(
+        &self,
+        stem: &str,
+        extension: &str,
+        bytes: &[u8],
+        mode: u32,
+    ) -> anyhow::Result<PathBuf> {
+        let hash = hex::encode(&Sha256::of(bytes).0[..6]);
+        let path = self.dir.join(format!("{stem}-{hash}.{extension}"));
+        if !fs::read(&path).is_ok_and(|found| found == bytes) {
+            replace(&path, bytes, mode)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(path)
+    }
+}
+
+/// Readers see the old file or the new one, never a part.
+pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    let new = path.with_added_extension(format!("{}.new", process::id()));
+    // A crash may have left one.
+    let _ = fs::remove_file(&new);
+    let written = state::create(&new, mode).and_then(|mut file| file.write_all(bytes));
+    written.and_then(|()| fs::rename(&new, path)).inspect_err(|_| drop(fs::remove_file(&new)))
+}
+
+/// What wget would have read, less what an earlier `run` or `env` added.
+fn own_wgetrc() -> Vec<u8> {
+    let named = env::var_os("WGETRC").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let mut text = Vec::new();
+    if let Some(path) = named.or_else(|| Some(env::home_dir()?.join(".wgetrc")))
+        && let Err(error) =
+            File::open(&path).and_then(|file| file.take(LARGEST_WGETRC).read_to_end(&mut text))
+        && error.kind() != io::ErrorKind::NotFound
+    {
+        tracing::warn!("wget will go without the settings in {}: {error}", path.display());
+    }
+    text.truncate(memchr::memmem::find(&text, WGETRC_MARK.as_bytes()).unwrap_or(text.len()));
+    text
+}

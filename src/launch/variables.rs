@@ -1,0 +1,77 @@
+//! The environment that leads clients through a gate.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::net::SocketAddr;
+use std::path::Path;
+
+use super::trust::{BUNDLE_VARIABLES, Trust};
+use super::{java, shell};
+
+/// curl and wget read the lower case, while Go prefers the upper.
+const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
+/// Each of these would lead some requests round the gate, with no sign.
+const BYPASS_VARIABLES: [&str; 4] = ["no_proxy", "NO_PROXY", "all_proxy", "ALL_PROXY"];
+
+pub struct Variables {
+    set: Vec<(&'static str, OsString)>,
+    unset: Vec<String>,
+}
+
+impl Variables {
+    /// What most clients need. `bundle` is a PEM file that holds the gate's CA.
+    pub fn common(proxy: SocketAddr, bundle: &Path) -> Self {
+        let proxies = PROXY_VARIABLES.map(|name| (name, format!("http://{proxy}").into()));
+        let bundles = BUNDLE_VARIABLES.map(|name| (name, bundle.into()));
+        let node = ("NODE_USE_ENV_PROXY", "1".into());
+        Self {
+            set: proxies.into_iter().chain(bundles).chain([node]).collect(),
+            unset: BYPASS_VARIABLES.map(String::from).into(),
+        }
+    }
+
+    /// What every client needs, fitted to this process's own environment. Writes the trust files.
+    pub fn all(proxy: SocketAddr, trust: &Trust) -> anyhow::Result<Self> {
+        let bundle = trust.bundle()?;
+        let own_java = env::var_os("JAVA_TOOL_OPTIONS").unwrap_or_default();
+        let chromium = format!(
+            "--proxy-server=http://{proxy} --proxy-bypass-list=<-loopback> \
+             --ignore-certificate-errors-spki-list={}",
+            trust.key_hashes()
+        );
+        let mut variables = Self::common(proxy, &bundle);
+        variables.set.extend([
+            ("WGETRC", trust.wgetrc(proxy, &bundle)?.into()),
+            ("JAVA_TOOL_OPTIONS", java::options(&own_java, proxy, &trust.java_store()?)),
+            ("CRAWLGATE_CHROMIUM_FLAGS", chromium.into()),
+        ]);
+        let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        variables.unset.extend(inherited.filter(|name| is_rival(name)));
+        Ok(variables)
+    }
+
+    /// Each name with its new value, or with none if it is to be removed.
+    pub fn changes(&self) -> impl Iterator<Item = (&str, Option<&OsStr>)> {
+        let set = self.set.iter().map(|(name, value)| (*name, Some(value.as_os_str())));
+        set.chain(self.unset.iter().map(|name| (name.as_str(), None)))
+    }
+
+    /// Commands for a POSIX shell, one a line. The semicolons are for an `eval` without quotes,
+    /// which joins the lines.
+    pub fn script(&self, indent: &str) -> Vec<u8> {
+        let mut script = format!("{indent}unset {};\n", self.unset.join(" ")).into_bytes();
+        for (name, value) in &self.set {
+            script.extend(format!("{indent}export {name}=").bytes());
+            script.extend(shell::quote(value));
+            script.extend(b";\n");
+        }
+        script
+    }
+}
+
+/// Python reads the usual names in any mix of cases, and Chromium puts `auto_proxy` before them.
+fn is_rival(name: &str) -> bool {
+    let mut usual = PROXY_VARIABLES.iter().chain(&BYPASS_VARIABLES);
+    name.eq_ignore_ascii_case("auto_proxy")
+        || (!usual.clone().any(|it| *it == name) && usual.any(|it| it.eq_ignore_ascii_case(name)))
+}
