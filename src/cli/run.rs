@@ -18,6 +18,7 @@ use super::{Places, Policy, env};
 use crate::config::Settings;
 use crate::daemon::{self, Daemon, Listener};
 use crate::gate::Door;
+use crate::isolate::Sandbox;
 use crate::launch::shell;
 use crate::launch::{self, Counter, RunFolder, Signals, StatusLine, Summary, Trust, Variables};
 
@@ -30,6 +31,12 @@ const REDRAW: Duration = Duration::from_millis(200);
 pub struct Args {
     #[command(flatten)]
     policy: Policy,
+    /// Leave the command no way out but the gate, so that it is checked even if it ignores proxies
+    #[arg(long)]
+    isolate: bool,
+    /// With --isolate, take direct connections on this port as well as 80 and 443; may be repeated
+    #[arg(long = "port", value_name = "PORT", requires = "isolate")]
+    ports: Vec<u16>,
     /// Write the audit log here [default: a new folder under `runs` in the state directory]
     #[arg(long, value_name = "FILE")]
     audit: Option<PathBuf>,
@@ -51,6 +58,8 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     daemon::log_to_stderr(tracing::Level::WARN);
     let mut settings = args.settings(places)?;
     let neighbour = env::running_gate(places);
+    // First, so that its process inherits no blocked signals.
+    let sandbox = args.isolate.then(|| Sandbox::prepare(&args.command, &args.ports)).transpose()?;
     let signals = Signals::block()?;
     let folder = RunFolder::make(&settings.state_dir)?;
     let audit_log = settings.audit.path.get_or_insert_with(|| folder.audit_log()).clone();
@@ -59,7 +68,7 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     }
 
     let counter = Arc::new(Counter::new(&settings.audit.redact_query));
-    let crawl = Crawl { args: &args, signals, folder: &folder, counter: &counter };
+    let crawl = Crawl { args: &args, sandbox, signals, folder: &folder, counter: &counter };
     match daemon::runtime()?.block_on(crawl.behind_gate(settings))? {
         Outcome::Ended(status) => {
             args.sum_up(&counter, &audit_log);
@@ -82,6 +91,8 @@ impl Args {
         settings.listen.clear();
         settings.transparent.clear();
         settings.admin.listen = None;
+        // An isolated command cannot reach this machine's loopback by itself, so not through us either.
+        settings.upstream.allow_loopback &= !self.isolate;
         settings.audit.path = self.audit.as_ref().map(path::absolute).transpose()?;
         Ok(settings)
     }
@@ -91,7 +102,12 @@ impl Args {
         if !self.quiet {
             let _ = io::stderr().write_all(Summary { counts, audit_log }.to_string().as_bytes());
         }
-        if counts.is_empty() {
+        if counts.is_empty() && self.isolate {
+            tracing::warn!(
+                "no request came through the gate, so none left; a client that ignores proxies \
+                 needs sites by name, and --port for ports other than 80 and 443"
+            );
+        } else if counts.is_empty() {
             tracing::warn!(
                 "no request came through the gate; if the command fetched anything, it ignored \
                  the proxy settings and went unchecked: run it with --isolate"
@@ -102,29 +118,38 @@ impl Args {
 
 struct Crawl<'a> {
     args: &'a Args,
+    sandbox: Option<Sandbox>,
     signals: Signals,
     folder: &'a RunFolder,
     counter: &'a Arc<Counter>,
 }
 
 impl Crawl<'_> {
-    async fn behind_gate(self, settings: Settings) -> anyhow::Result<Outcome> {
-        let socket = daemon::bind((Ipv4Addr::LOCALHOST, 0).into(), "run")?;
-        let listener = Listener::new(socket, Door::Proxy)?;
-        let proxy = listener.address;
-        let daemon = Daemon::start(settings, vec![listener], Some(self.counter.clone())).await?;
+    async fn behind_gate(mut self, settings: Settings) -> anyhow::Result<Outcome> {
+        let (proxy, listeners) = match &mut self.sandbox {
+            Some(sandbox) => (sandbox.proxy_address(), sandbox.take_listeners()),
+            None => {
+                let socket = daemon::bind((Ipv4Addr::LOCALHOST, 0).into(), "`crawlgate serve`")?;
+                (socket.local_addr()?, vec![Listener::new(socket, Door::Proxy)?])
+            }
+        };
+        let daemon = Daemon::start(settings, listeners, Some(self.counter.clone())).await?;
         let outcome = self.run_command(&daemon, proxy).await;
         daemon.stop().await;
         outcome
     }
 
-    async fn run_command(&self, daemon: &Daemon, proxy: SocketAddr) -> anyhow::Result<Outcome> {
+    async fn run_command(&mut self, daemon: &Daemon, proxy: SocketAddr) -> anyhow::Result<Outcome> {
         let trust = Trust::new(&self.folder.trust_dir(), daemon.proxy.authority().pem())?;
         let variables = Variables::all(proxy, &trust)?;
         if let Some(signal) = self.signals.early_end() {
             return Ok(Outcome::NeverStarted(128 + signal as u8));
         }
-        let child = match self.signals.spawn(&self.args.command, &variables) {
+        let started = match self.sandbox.take() {
+            Some(sandbox) => sandbox.start(variables.changes()),
+            None => self.signals.spawn(&self.args.command, &variables),
+        };
+        let child = match started {
             Ok(child) => child,
             Err(error) => return Ok(cannot_start(&self.args.command[0], &error)),
         };
@@ -134,7 +159,7 @@ impl Crawl<'_> {
     }
 
     /// Passes signals on and shows the counts until the command ends.
-    async fn attend(&self, mut child: Child, daemon: &Daemon) -> io::Result<ExitStatus> {
+    async fn attend(&mut self, mut child: Child, daemon: &Daemon) -> io::Result<ExitStatus> {
         let pid = Pid::from_raw(child.id().cast_signed());
         let mut ended = spawn_blocking(move || child.wait());
         let mut line = StatusLine::default();
@@ -144,7 +169,7 @@ impl Crawl<'_> {
             tokio::select! {
                 biased;
                 status = &mut ended => return status?,
-                Ok(caught) = self.signals.next() => {
+                Some(caught) = self.signals.next() => {
                     caught.pass_to(pid);
                     if caught.signal == Signal::SIGTSTP {
                         line.hide();

@@ -3,10 +3,9 @@
 //! It stays in our process group, so that it can use the terminal and job control works.
 
 use std::ffi::OsString;
-use std::io;
-use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
+use std::{io, iter, thread};
 
 use nix::libc::SI_KERNEL;
 use nix::sys::prctl::set_pdeathsig;
@@ -14,8 +13,7 @@ use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{SigSet, SigmaskHow, kill, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 use nix::unistd::{Pid, getpgid, getpgrp};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::sync::mpsc::{self, Receiver};
 
 use super::Variables;
 
@@ -27,7 +25,7 @@ const KEYS: [Signal; 3] = [SIGINT, SIGQUIT, SIGTSTP];
 /// The signals that are meant for the command. They are blocked and not handled, so that the
 /// command inherits what we did, such as the SIGHUP that `nohup` ignores.
 pub struct Signals {
-    queue: SignalFd,
+    queue: Receiver<Caught>,
     inherited_mask: SigSet,
 }
 
@@ -40,10 +38,13 @@ impl Signals {
     /// Call it before any thread starts.
     pub fn block() -> io::Result<Self> {
         let set = SigSet::from_iter(PASSED_ON);
-        Ok(Self {
-            queue: SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
-            inherited_mask: set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?,
-        })
+        let inherited_mask = set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let source = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC)?;
+        let (sender, queue) = mpsc::channel(PASSED_ON.len());
+        thread::Builder::new().name("signals".into()).spawn(move || {
+            source.filter_map(|info| Caught::of(&info)).try_for_each(|it| sender.blocking_send(it))
+        })?;
+        Ok(Self { queue, inherited_mask })
     }
 
     /// Starts a command as if we had blocked nothing. Call it on the main thread: the command is
@@ -68,19 +69,13 @@ impl Signals {
     }
 
     /// A request to end that has come while there was no command to take it.
-    pub fn early_end(&self) -> Option<Signal> {
-        let pending = std::iter::from_fn(|| self.queue.read_signal().ok()?);
-        let mut signals = pending.filter_map(|info| Some(Caught::of(&info)?.signal));
+    pub fn early_end(&mut self) -> Option<Signal> {
+        let mut signals = iter::from_fn(|| Some(self.queue.try_recv().ok()?.signal));
         signals.find(|signal| matches!(signal, SIGINT | SIGQUIT | SIGTERM))
     }
 
-    pub async fn next(&self) -> io::Result<Caught> {
-        let watch = AsyncFd::with_interest(self.queue.as_fd(), Interest::READABLE)?;
-        let read = |_: &_| {
-            let caught = self.queue.read_signal()?.and_then(|info| Caught::of(&info));
-            caught.ok_or(io::ErrorKind::WouldBlock.into())
-        };
-        watch.async_io(Interest::READABLE, read).await
+    pub async fn next(&mut self) -> Option<Caught> {
+        self.queue.recv().await
     }
 
     /// Does what SIGTSTP would have done to us, and returns when the job is continued.
