@@ -63,11 +63,6 @@ pub fn decision(body: &mut Vec<u8>, decision: &Decision, redact_query: &[String]
         .flag("unpaced", decision.unpaced);
 }
 
-/// A URL as the log spells it.
-pub fn redacted(target: &Target, redact_query: &[String]) -> String {
-    Url { target, redact_query, redacted: &Cell::new(false) }.to_string()
-}
-
 pub fn response(body: &mut Vec<u8>, response: &Response) {
     Fields::of("response", body)
         .put("id", response.id)
