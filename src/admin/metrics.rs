@@ -84,10 +84,9 @@ fn cache(out: &mut Output, view: &View, tally: &Tally) -> fmt::Result {
     out.counters("crawlgate_fetches", "Fetches of policy files.", ["file", "outcome"], fetches)?;
 
     let gate = &view.sources.gate;
-    let limit = gate.setup.load().settings.robots.cache_size;
     out.gauge("crawlgate_cache_entries", "Entries in memory.", gate.cache.entry_count())?;
     out.gauge("crawlgate_cache_size_bytes", "The size of those entries.", gate.cache.size())?;
-    out.gauge("crawlgate_cache_limit_bytes", "The setting robots.cache_size.", limit)
+    out.gauge("crawlgate_cache_limit_bytes", "The setting robots.cache_size.", view.cache_limit)
 }
 
 fn load(out: &mut Output, view: &View) -> fmt::Result {

@@ -51,6 +51,8 @@ struct View {
     sources: Sources,
     history: History,
     started: Timestamp,
+    /// `robots.cache_size` as it was at the start, since a reload does not apply it.
+    cache_limit: u64,
     draining: AtomicBool,
     /// Held while every host is looked at, so that no number of callers takes more than a thread.
     surveying: Arc<Mutex<()>>,
@@ -59,10 +61,12 @@ struct View {
 impl Admin {
     pub fn serve(socket: std::net::TcpListener, sources: Sources) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
+        let cache_limit = sources.gate.setup.load().settings.robots.cache_size;
         let view = Arc::new(View {
             sources,
             history: History::default(),
             started: Timestamp::now(),
+            cache_limit,
             draining: AtomicBool::new(false),
             surveying: Arc::default(),
         });

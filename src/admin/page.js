@@ -98,7 +98,7 @@ function showTiles({ rates, decisions, queued, connections, cache }) {
     $(`${id}-note`).textContent = note;
   };
   const mean = (fate) => (recent.length ? rate(sum(recent.map((it) => it[fate])) / recent.length) : "–");
-  const reported = total("reported") ? `, ${number(total("reported"))} only reported` : "";
+  const reported = total("reported") ? `; ${number(total("reported"))} more reported` : "";
   const lookups = sum(Object.values(cache.lookups));
   const hits = lookups ? `${Math.floor((100 * (cache.lookups.hit ?? 0)) / lookups)}%` : "–";
 
@@ -150,7 +150,8 @@ function refusalRow(it) {
 }
 
 function reasonBadge(fate, reason) {
-  return element("span", `badge ${fate}`, fate === "reported" ? `${reason}, only reported` : reason);
+  const note = fate === "reported" ? [element("small", "reported", "forwarded by report mode")] : [];
+  return element("div", "", element("span", `badge ${fate}`, reason), ...note);
 }
 
 async function explain(event) {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::UNIX_EPOCH;
 
-use super::{Admin, ROBOTS, start};
+use super::{Admin, LISTEN, ROBOTS, start};
 use crate::support::{Gate, Site, eventually, raw_site, reply, together};
 
 const MANUAL: &str = include_str!("../../../docs/monitoring.md");
@@ -63,6 +63,14 @@ cache_entries 1"#;
     assert!(admin.metric("crawlgate_response_duration_seconds_sum").await >= Some(0.3));
     assert!(admin.metric("crawlgate_cache_size_bytes").await > Some(0.0));
     assert!(!text.contains(".test") && !text.contains("stranger"), "callers choose no label");
+}
+
+#[tokio::test]
+async fn limits_are_those_in_force_after_a_reload() {
+    let (gate, admin) = start("robots.cache_size = '1MiB'");
+    gate.reload(&format!("{LISTEN}robots.cache_size = '2MiB'\nlimits.queued = 7")).await;
+    assert_eq!(admin.metric("crawlgate_cache_limit_bytes").await, Some(1_048_576.0));
+    assert_eq!(admin.metric("crawlgate_queued_requests_limit").await, Some(7.0));
 }
 
 #[tokio::test]

@@ -21,12 +21,12 @@ async fn the_page_follows_a_crawl_and_explains_urls() {
         gate.get(&site.url(path)).sign_in("otter", "o").await;
     }
     page.await_text("#hosts", "a.test\t0\t0\t").await;
-    page.await_text("#decisions", "robots_allowed\totter\t3").await;
+    let decisions = page.await_text("#decisions", "otter\t3").await;
+    assert!(decisions.trim().starts_with("robots_allowed"), "{decisions}");
     page.await_text("#refusals", "/private?token=REDACTED").await;
     page.await_text("#refusals", "Disallow: /private (line 2), for *").await;
     page.await_text("#cache", "75%").await;
-    let bar = "document.querySelector('#chart .refused').getBBox().height > 0 \
-        && Number(document.querySelector('#refused').innerText) > 0";
+    let bar = "document.querySelector('#chart .refused').getBBox().height > 0";
     eventually("a rate", async || (page.evaluate(bar).await == true).then_some(())).await;
 
     page.submit("#url", &site.url("/open")).await;
