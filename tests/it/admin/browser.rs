@@ -28,11 +28,11 @@ const FLAGS: [&str; 10] = [
 /// One tab.
 pub struct Browser {
     /// Uncaught exceptions, and what the Content-Security-Policy blocked.
-    pub complaints: Vec<Value>,
+    complaints: Vec<Value>,
     commands: ChildStdin,
     messages: BufReader<ChildStdout>,
     session: Option<Value>,
-    _process: Child,
+    process: Child,
     _profile: TempDir,
 }
 
@@ -44,6 +44,7 @@ impl Browser {
             .args(FLAGS)
             .arg(format!("--user-data-dir={}", profile.path().display()))
             .args(nix::unistd::geteuid().is_root().then_some("--no-sandbox"))
+            .env("TMPDIR", profile.path())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
@@ -55,7 +56,7 @@ impl Browser {
             commands: process.stdin.take().unwrap(),
             messages: BufReader::new(process.stdout.take().unwrap()),
             session: None,
-            _process: process,
+            process,
             _profile: profile,
         };
         let tab = browser.call("Target.createTarget", json!({ "url": "about:blank" })).await;
@@ -66,6 +67,13 @@ impl Browser {
         browser.call("Log.enable", json!({})).await;
         browser.call("Page.navigate", json!({ "url": url })).await;
         browser
+    }
+
+    /// Gives the complaints. A Chromium that is killed instead leaves its profile behind.
+    pub async fn close(mut self) -> Vec<Value> {
+        drop(self.commands);
+        timeout(PATIENCE, self.process.wait()).await.unwrap().unwrap();
+        self.complaints
     }
 
     pub async fn evaluate(&mut self, expression: &str) -> Value {

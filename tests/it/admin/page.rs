@@ -1,5 +1,7 @@
 //! The status page, as a person uses it.
 
+use serde_json::Value;
+
 use super::browser::Browser;
 use super::{LISTEN, ROBOTS, start};
 use crate::support::{Site, eventually, raw_site, reply};
@@ -43,7 +45,7 @@ async fn the_page_follows_a_crawl_and_explains_urls() {
 
     gate.stop().await;
     page.await_text("#state", "No answer").await;
-    assert!(page.complaints.is_empty(), "{:?}", page.complaints);
+    assert_eq!(page.close().await, Vec::<Value>::new());
 }
 
 #[tokio::test]
@@ -66,9 +68,10 @@ async fn strangers_text_stays_text() {
 
     let intruded = "'owned' in window || !!document.querySelector('main :is(img, script)')";
     assert_eq!(page.evaluate(intruded).await, false);
-    assert!(page.complaints.is_empty(), "{:?}", page.complaints);
     let slip = "try { document.body.innerHTML = '<b>'; 'parsed' } catch (error) { error.name }";
     assert_eq!(page.evaluate(slip).await, "TypeError", "the policy forbids parsing strings");
+    let complaints = page.close().await;
+    assert!(complaints.iter().all(|it| it.to_string().contains("TrustedHTML")), "{complaints:?}");
 }
 
 #[tokio::test]
@@ -94,5 +97,5 @@ async fn the_page_asks_for_the_token_and_again_when_it_changes() {
     gate.reload(&format!("{LISTEN}admin.token = 'another'\n{fleet}")).await;
     page.await_text("#state", "Signed out").await;
     assert_eq!(page.text("main").await, "");
-    assert!(page.complaints.is_empty(), "{:?}", page.complaints);
+    assert_eq!(page.close().await, Vec::<Value>::new());
 }
