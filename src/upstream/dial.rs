@@ -7,7 +7,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use hyper::client::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper::rt::Executor;
+use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -17,6 +18,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::link::{Connection, Sender};
 use super::route::Way;
+use super::tasks::Tasks;
 use super::{Fault, FaultKind, Need, Route, Upstream};
 use crate::target::{Host, Origin, Scheme};
 
@@ -41,17 +43,20 @@ impl Upstream {
         need: Need,
     ) -> Result<Connection, Fault> {
         let relay = self.settings.parent.as_ref().filter(|parent| parent.relays(origin));
+        let tasks = Tasks::default();
+        let guard = tasks.guard();
         let handshake = async {
             match (relay, origin.scheme) {
-                (Some(parent), _) => speak_http1(self.dial_parent(parent).await?).await,
-                (None, Scheme::Http) => speak_http1(self.dial(origin, route).await?).await,
+                (Some(parent), _) => speak_http1(self.dial_parent(parent).await?, &tasks).await,
+                (None, Scheme::Http) => speak_http1(self.dial(origin, route).await?, &tasks).await,
                 (None, Scheme::Https) => {
-                    self.secure(self.dial(origin, route).await?, &origin.host, need).await
+                    self.secure(self.dial(origin, route).await?, &origin.host, need, &tasks).await
                 }
             }
         };
         let sender = self.in_time(origin, handshake).await?;
-        Ok(Connection { origin: origin.clone(), sender, relay: relay.map(|parent| parent.relay()) })
+        let relay = relay.map(|parent| parent.relay());
+        Ok(Connection { origin: origin.clone(), sender, relay, _tasks: guard })
     }
 
     async fn dial(&self, origin: &Origin, route: &Route) -> Result<TcpStream, Fault> {
@@ -63,7 +68,13 @@ impl Upstream {
         }
     }
 
-    async fn secure(&self, tcp: TcpStream, host: &Host, need: Need) -> Result<Sender, Fault> {
+    async fn secure(
+        &self,
+        tcp: TcpStream,
+        host: &Host,
+        need: Need,
+        tasks: &Tasks,
+    ) -> Result<Sender, Fault> {
         let name = match host {
             Host::Ip(ip) => ServerName::from(*ip),
             Host::Name(name) => ServerName::try_from(name.to_string()).map_err(|_| {
@@ -74,8 +85,8 @@ impl Upstream {
         let tls = (connector.connect(name, tcp).await)
             .map_err(|error| Fault::during(&format!("TLS handshake with {host}"), &error))?;
         match tls.get_ref().1.alpn_protocol() {
-            Some(b"h2") => speak_http2(AbruptClose(tls)).await,
-            _ => speak_http1(AbruptClose(tls)).await,
+            Some(b"h2") => speak_http2(AbruptClose(tls), tasks).await,
+            _ => speak_http1(AbruptClose(tls), tasks).await,
         }
     }
 
@@ -128,6 +139,7 @@ async fn connect(address: SocketAddr) -> Result<TcpStream, Fault> {
 
 pub(super) async fn speak_http1(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    tasks: &Tasks,
 ) -> Result<Sender, Fault> {
     let (mut sender, connection) = http1::Builder::new()
         .preserve_header_case(true)
@@ -140,20 +152,20 @@ pub(super) async fn speak_http1(
         .await
         .map_err(http_fault)?;
     // Its errors reach the request or the body that they concern.
-    tokio::spawn(connection.with_upgrades());
+    tasks.execute(connection.with_upgrades());
     sender.ready().await.map_err(http_fault)?;
     Ok(Sender::Http1(sender))
 }
 
-async fn speak_http2(stream: AbruptClose) -> Result<Sender, Fault> {
-    let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+async fn speak_http2(stream: AbruptClose, tasks: &Tasks) -> Result<Sender, Fault> {
+    let (sender, connection) = http2::Builder::new(tasks.clone())
         .initial_stream_window_size(HTTP2_WINDOW)
         .initial_connection_window_size(HTTP2_WINDOW)
         .max_header_list_size(256 * 1024)
         .handshake(TokioIo::new(stream))
         .await
         .map_err(http_fault)?;
-    tokio::spawn(connection);
+    tasks.execute(connection);
     Ok(Sender::Http2(sender))
 }
 

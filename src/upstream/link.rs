@@ -9,10 +9,13 @@ use http::uri::Authority;
 use http::{HeaderValue, Request, Response, StatusCode, Uri, Version};
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::{TrySendError, http1, http2};
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::DropGuard;
 
 use super::parent::{Relay, is_a_proxys_own, refused_by_parent};
 use super::pool::Pool;
+use super::upload::Progress;
 use super::{Fault, FaultKind, Upload, Upstream};
 use crate::target::Origin;
 
@@ -30,6 +33,7 @@ pub struct Link {
     pooled: bool,
     /// No response is under way, so the connection can serve another request.
     reusable: bool,
+    upload: Option<Arc<Mutex<Progress>>>,
 }
 
 pub enum SendError {
@@ -45,6 +49,7 @@ pub(super) struct Connection {
     pub origin: Origin,
     pub sender: Sender,
     pub relay: Option<Relay>,
+    pub _tasks: DropGuard,
 }
 
 pub(super) enum Sender {
@@ -60,6 +65,7 @@ impl Link {
             read_timeout: upstream.settings.read_timeout,
             pooled,
             reusable: true,
+            upload: None,
         }
     }
 
@@ -73,8 +79,8 @@ impl Link {
         self.reusable = false;
         let repeatable = request.method().is_idempotent() && request.body().is_end_stream();
         let spare = (self.pooled && repeatable).then(|| copy_head(&request));
-        let progress = request.body().progress();
-        let progress = || progress.as_ref().map(|progress| *progress.lock());
+        self.upload = request.body().progress();
+        let progress = || self.upload.as_ref().map(|progress| *progress.lock());
         let relayed = connection.relay.is_some();
         connection.address(&mut request).map_err(SendError::Site)?;
 
@@ -143,12 +149,16 @@ impl Drop for Link {
         }
         // The connection's task, on another thread, may be a step behind the body's reader.
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        let pool = self.pool.clone();
+        let (pool, upload, limit) = (self.pool.clone(), self.upload.take(), self.read_timeout);
+        // A site may answer first, and read the rest of an upload afterwards.
+        let uploading = move || upload.as_ref().is_some_and(|it| it.lock().moved.elapsed() < limit);
         runtime.spawn(async move {
-            if let Sender::Http1(sender) = &mut connection.sender
-                && let Ok(Ok(())) = timeout(SETTLE, sender.ready()).await
-            {
-                pool.put(connection);
+            while let Sender::Http1(sender) = &mut connection.sender {
+                match timeout(SETTLE, sender.ready()).await {
+                    Ok(Ok(())) => return pool.put(connection),
+                    Err(_) if uploading() => {}
+                    _ => return,
+                }
             }
         });
     }

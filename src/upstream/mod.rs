@@ -6,6 +6,7 @@ mod link;
 mod parent;
 mod pool;
 mod route;
+mod tasks;
 mod upload;
 
 use std::net::SocketAddr;

@@ -12,6 +12,7 @@ use tokio_socks::TargetAddr;
 use tokio_socks::tcp::Socks5Stream;
 
 use super::dial::{connect_any, speak_http1};
+use super::tasks::Tasks;
 use super::{Fault, FaultKind, Upload, Upstream};
 use crate::config::{Parent, ParentKind};
 use crate::target::{Host, Origin, Scheme};
@@ -95,7 +96,11 @@ async fn http_connect(
         request = request.header(PROXY_AUTHORIZATION, authorization);
     }
     let request = request.body(Upload::none()).map_err(failed)?;
-    let response = speak_http1(stream).await?.send(request).await.map_err(|e| failed(e.error()))?;
+    let response = speak_http1(stream, &Tasks::default())
+        .await?
+        .send(request)
+        .await
+        .map_err(|e| failed(e.error()))?;
     if !response.status().is_success() {
         return Err(refused_by_parent(response.status()));
     }

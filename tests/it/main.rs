@@ -25,3 +25,4 @@ mod policy;
 mod relay;
 mod service;
 mod settings;
+mod stalled_uploads;
