@@ -21,7 +21,8 @@ use tokio_rustls::TlsAcceptor;
 use super::{eventually, provider};
 
 /// The names in every site's certificate.
-const NAMES: [&str; 6] = ["a.test", "b.test", "shop.co.test", "localhost", "127.0.0.1", "::1"];
+const NAMES: [&str; 7] =
+    ["a.test", "b.test", "shop.co.test", "localhost", "127.0.0.1", "::1", "203.0.113.10"];
 
 static CA: LazyLock<CertifiedIssuer<'static, KeyPair>> = LazyLock::new(|| {
     let mut params = CertificateParams::default();
