@@ -172,6 +172,36 @@ fn streams_signals_and_the_exit_status_pass_through() {
 
 #[test]
 #[ignore = "needs root and user namespaces"]
+fn the_command_blocks_and_ignores_the_same_signals_as_without_isolation() {
+    let gate = Gate::prepare("");
+    let [plain, isolated] = [&["run"][..], &["run", "--isolate"]].map(|run| {
+        let mut crawlgate = after(&gate, &[], "trap '' HUP");
+        crawlgate.args(run).args(["--", "grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]);
+        // The C library keeps signals 32 and 33 for itself, and posix_spawn may leave them ignored.
+        let standard = |line: &String| u64::from_str_radix(&line[8..], 16).unwrap() & 0x7fff_ffff;
+        lines(crawlgate).iter().map(standard).collect::<Vec<_>>()
+    });
+    assert_eq!((plain[0], plain[1] & 1), (0, 1));
+    assert_eq!(isolated, plain);
+}
+
+#[test]
+#[ignore = "needs root and user namespaces"]
+fn the_command_is_told_to_stop_if_the_gate_is_killed() {
+    let script =
+        "trap 'echo stopped; exit' TERM; echo ready; for _ in $(seq 600); do sleep 0.1; done";
+    for (_, _gate, crawlgate) in for_both_users("") {
+        let mut run = isolated(crawlgate, &[], script).stdout(Stdio::piped()).spawn().unwrap();
+        let mut said = BufReader::new(run.stdout.take().unwrap()).lines().map(Result::unwrap);
+        assert_eq!(said.next().unwrap(), "ready");
+        run.kill().unwrap();
+        run.wait().unwrap();
+        assert_eq!(said.next().unwrap(), "stopped");
+    }
+}
+
+#[test]
+#[ignore = "needs root and user namespaces"]
 fn a_command_that_cannot_run_fails_as_it_does_without_isolation() {
     let gate = Gate::prepare("");
     for program in ["no-such-crawler", "./crawlgate.toml"] {

@@ -48,7 +48,10 @@ fn get(mut stream: impl Read + Write, host: &str, path: &str) -> io::Result<Page
 fn tls(stream: TcpStream, name: &str, trusted: &Path) -> impl Read + Write + use<> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(trusted).unwrap()).unwrap();
-    let config = rustls::ClientConfig::builder().with_root_certificates(roots);
+    let provider = rustls::crypto::aws_lc_rs::default_provider();
+    let config = rustls::ClientConfig::builder_with_provider(provider.into());
+    let config =
+        config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
     let name = name.to_owned().try_into().unwrap();
     let client = rustls::ClientConnection::new(Arc::new(config.with_no_client_auth()), name);
     rustls::StreamOwned::new(client.unwrap(), stream)

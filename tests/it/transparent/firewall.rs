@@ -1,4 +1,4 @@
-//! The manual's rules and settings, word for word, in three network namespaces: a container, its
+//! The manual's rules and settings, word for word, in network namespaces: a container, its
 //! host with the gate, and the internet. The machine's own network is never touched.
 
 use std::fs::{self, File};
@@ -51,9 +51,16 @@ async fn the_rules_for_a_container_host_leave_no_way_round() {
         assert!(network.host.dial(ip, 81).is_ok());
         assert!(network.datagram_arrives(&network.container, ip, 53));
     }
-    // The host's own web server, and a container's published port, work as before.
+    let neighbour = Namespace::new();
+    network.host.sh(&format!(
+        "ip link add name veth1 up master crawl0 type veth peer name eth0 netns {}",
+        neighbour.path()
+    ));
+    neighbour.sh("ip addr add 172.30.0.3/24 dev eth0; ip link set eth0 up");
+    // The host's own web server, a neighbour's, and a published port work as before.
     for (server, ip, client) in [
         (&network.host, "172.30.0.1", &network.container),
+        (&neighbour, "172.30.0.3", &network.container),
         (&network.container, "172.30.0.2", &network.internet),
     ] {
         let listener = server.enter(|| TcpListener::bind((ip, 80))).unwrap();
