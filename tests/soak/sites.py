@@ -1,0 +1,208 @@
+"""Sites that misbehave. The host name picks what robots.txt does, and the path what a page does."""
+
+import gzip
+import random
+import select
+import socket
+import socketserver
+import ssl
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+from urllib.parse import unquote
+
+DOMAIN = "soak.test"
+PAGE = b"0123456789abcdef" * 2048
+RULES = b"User-agent: *\nDisallow: /private\n"
+FILLER = b"# nothing\n" * 6400
+BOMB = gzip.compress(RULES + FILLER * 1000, 1)
+WILDCARDS = b"".join(b"Disallow: /*a*%d*a*b$\n" % n for n in range(5000))
+
+Act = Callable[["Site"], None]
+
+
+def reset(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()
+
+
+def await_close(connection: socket.socket) -> None:
+    """Reads nothing meanwhile, so an upload backs up."""
+    poll = select.poll()
+    poll.register(connection, select.POLLRDHUP)
+    poll.poll()
+
+
+def stall_some_handshakes(connection: Any, name: str | None, _context: object) -> None:
+    if name and name.startswith("flaky") and random.random() < 0.3:
+        await_close(connection)
+
+
+class Server(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = 1024
+
+    def __init__(self, tls: ssl.SSLContext | None, keep_alive: float) -> None:
+        super().__init__(("127.0.0.1", 0), Site)
+        self.tls, self.keep_alive = tls, keep_alive
+        if tls:
+            tls.sni_callback = stall_some_handshakes
+        self.port = self.server_address[1]
+        self.seen: list[str] = []
+        self.disallowed: list[str] = []
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def finish_request(self, request: object, client_address: tuple[str, int]) -> None:
+        assert isinstance(request, socket.socket)
+        with suppress(OSError):
+            if self.tls:
+                request = self.tls.wrap_socket(request, server_side=True)
+            with request:
+                Site(request, client_address, self)
+
+
+class Site(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: Server
+
+    def handle_one_request(self) -> None:
+        self.connection.settimeout(self.server.keep_alive)
+        super().handle_one_request()
+
+    def do_GET(self) -> None:
+        # From here on it is for the gate to give up.
+        self.connection.settimeout(None)
+        host = self.headers["Host"]
+        kind = host.split(".")[0].rstrip("0123456789")
+        # The base class has merged leading slashes.
+        self.path = self.requestline.split()[1]
+        if self.path == "/robots.txt":
+            return ROBOTS[kind](self)
+        url = f"{'https' if self.server.tls else 'http'}://{host}{self.path}"
+        self.server.seen.append(url)
+        if not allows(kind, self.path):
+            self.server.disallowed.append(url)
+        page = self.path.split("/")[-2]
+        if page not in DEAF:
+            self.rfile.read(int(self.headers["Content-Length"] or 0))
+        return PAGES[page](self)
+
+    do_POST = do_GET
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+    def send(self, data: bytes) -> "Site":
+        self.wfile.write(data)
+        return self
+
+    def head(self, *fields: str, status: int = 200) -> "Site":
+        return self.send("\r\n".join([f"HTTP/1.1 {status} Status", *fields, "", ""]).encode())
+
+    def whole(self, body: bytes, *fields: str, status: int = 200) -> None:
+        self.head(f"Content-Length: {len(body)}", *fields, status=status).send(body)
+
+    def half(self, body: bytes) -> "Site":
+        return self.head(f"Content-Length: {len(body)}").send(body[: len(body) // 2])
+
+    def chunks(self, *chunks: bytes) -> "Site":
+        return self.send(b"".join(b"%x\r\n%s\r\n" % (len(chunk), chunk) for chunk in chunks))
+
+    def chunked(self, first: bytes) -> "Site":
+        return self.head("Transfer-Encoding: chunked").chunks(first)
+
+    def last_chunk(self) -> None:
+        self.chunks(b"")
+
+    def endless(self, first: bytes, then: bytes, pause: float = 0) -> None:
+        self.chunked(first)
+        while True:
+            self.pause(pause).chunks(then)
+
+    def drip(self, body: bytes) -> None:
+        self.head(f"Content-Length: {len(body)}")
+        for at in range(20):
+            self.pause(0.02).send(body[at : at + 1])
+        self.send(body[20:])
+
+    def pause(self, seconds: float) -> "Site":
+        time.sleep(seconds)
+        return self
+
+    def stall(self) -> None:
+        await_close(self.connection)
+        self.close()
+
+    def close(self) -> None:
+        self.close_connection = True
+
+    def reset(self) -> None:
+        self.rfile.close()
+        reset(self.connection)
+        self.close()
+
+
+# These give RULES in the end, or nothing that could replace them.
+WITH_RULES: dict[str, Act] = {
+    "plain": lambda site: site.whole(RULES),
+    "slow": lambda site: site.pause(0.5).whole(RULES),
+    "paced": lambda site: site.whole(RULES + b"Crawl-delay: 0.25\n"),
+    "drip": lambda site: site.drip(RULES),
+    "endless": lambda site: site.endless(RULES, FILLER),
+    "endlessline": lambda site: site.endless(RULES, b"x" * 65536),
+    "bomb": lambda site: site.whole(BOMB, "Content-Encoding: gzip"),
+    "twobombs": lambda site: site.whole(gzip.compress(BOMB, 1), "Content-Encoding: gzip"),
+    "wildcards": lambda site: site.whole(RULES + WILDCARDS),
+    "flaky": lambda site: random.choice([ROBOTS["plain"], *UNREACHABLE.values()])(site),
+}
+UNREACHABLE: dict[str, Act] = {
+    "stall": Site.stall,
+    "reset": Site.reset,
+    "close": Site.close,
+    "cut": lambda site: site.half(RULES).close(),
+    "cutchunks": lambda site: site.chunked(b"User-agent: *\n").close(),
+    "halfstall": lambda site: site.half(RULES).stall(),
+    "trickle": lambda site: site.endless(RULES, b"\n", pause=0.1),
+    "badgzip": lambda site: site.whole(BOMB[:200], "Content-Encoding: gzip"),
+    "noise": lambda site: site.send(b"\0not HTTP\r\n\r\n").stall(),
+    "error": lambda site: site.whole(RULES, status=500),
+}
+MISSING: dict[str, Act] = {
+    "missing": lambda site: site.whole(PAGE, status=404),
+    "loop": lambda site: site.whole(b"", "Location: /robots.txt", status=302),
+}
+ROBOTS: dict[str, Act] = WITH_RULES | UNREACHABLE | MISSING
+
+# These never read an upload.
+DEAF: dict[str, Act] = {
+    "deaf": Site.stall,
+    "early": lambda site: site.head("Content-Length: 0", status=413).stall(),
+    "earlyhalf": lambda site: site.half(PAGE).stall(),
+}
+# If one of these ends well for a client, the body is PAGE.
+PAGES: dict[str, Act] = {
+    "whole": lambda site: site.whole(PAGE),
+    "chunked": lambda site: site.chunked(PAGE).last_chunk(),
+    "drip": lambda site: site.drip(PAGE),
+    "busy": lambda site: site.whole(PAGE, "Retry-After: 0", status=429),
+    "endless": lambda site: site.endless(PAGE, PAGE),
+    "stall": Site.stall,
+    "reset": Site.reset,
+    "close": Site.close,
+    "cut": lambda site: site.half(PAGE).close(),
+    "cutchunks": lambda site: site.chunked(PAGE[:99]).close(),
+    "halfstall": lambda site: site.half(PAGE).stall(),
+    "halfreset": lambda site: site.half(PAGE).reset(),
+    "noise": lambda site: site.send(b"\0not HTTP\r\n\r\n").stall(),
+    **DEAF,
+}
+
+
+def allows(kind: str, path: str) -> bool:
+    return kind in MISSING or (kind in WITH_RULES and "private" not in unquote(path))
