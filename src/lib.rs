@@ -8,6 +8,9 @@
 #[doc(hidden)]
 pub mod cli;
 mod daemon;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod isolate;
 mod launch;
 

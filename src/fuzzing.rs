@@ -1,0 +1,131 @@
+//! What the targets in `tests/fuzz` run. Each function panics if its input breaks a property.
+
+use std::io::Read;
+use std::path::Path;
+
+use flate2::Compression;
+use flate2::read::GzEncoder;
+use http::{HeaderMap, HeaderValue, Uri};
+
+use crate::audit::chain::Chain;
+use crate::audit::read::{Entry, Event, Filter, Item, Join, Place, Record};
+use crate::audit::report::Report;
+use crate::cache::decode;
+use crate::policy::usage::{self, Signal, Tdmrep};
+use crate::robots::{MAX_SIZE, Robots, is_token, product_token};
+use crate::target::Target;
+
+/// The first line is a path. The rest is read as robots.txt, as tdmrep.json and as headers.
+pub fn robots(input: &[u8]) {
+    let (path, file) = first_line(input);
+    let agents = ["OtterBot".to_owned(), "b".to_owned()];
+    let robots = Robots::parse(file);
+    let verdict = robots.check(&agents, &path);
+    if let Some(rule) = verdict.rule() {
+        let lines = 1 + file.iter().filter(|byte| b"\r\n".contains(byte)).count();
+        assert!((1..=lines).contains(&(rule.line() as usize)));
+        assert_eq!(rule.to_string().starts_with("Allow: "), verdict.is_allowed());
+        assert_printable(&rule.to_string());
+    }
+    assert!(robots.check(&agents, "/robots.txt").is_allowed());
+    robots.sitemaps().for_each(assert_printable);
+
+    let tdmrep = Tdmrep::parse(file);
+    assert_loggable(&usage::before_request(Some(&robots), Some(&tdmrep), &agents, &path));
+
+    let mut headers = HeaderMap::new();
+    let values = file.split(|&byte| byte == b'\n').filter_map(|v| HeaderValue::from_bytes(v).ok());
+    for value in values {
+        for name in ["content-usage", "tdm-reservation", "x-robots-tag"] {
+            headers.append(name, value.clone());
+        }
+    }
+    assert_loggable(&usage::in_response(&headers, &agents));
+}
+
+/// A URL, as a person writes it and as a client sends it.
+pub fn target(input: &[u8]) {
+    if let Ok(target) = String::from_utf8_lossy(input).parse::<Target>() {
+        let url = target.to_string();
+        assert_eq!(url.parse().as_ref(), Ok(&target));
+        assert_eq!(url.parse().ok().map(|uri| Target::from_uri(&uri)), Some(Ok(target)));
+    }
+    if let Ok(uri) = Uri::try_from(input)
+        && let Ok(sent) = Target::from_uri(&uri)
+    {
+        // `check` must reach the gate's verdict from the URL in the log.
+        let logged: Target = sent.to_string().parse().expect("a logged URL can be read back");
+        assert_eq!(logged.origin, sent.origin);
+        let file = format!("User-agent: *\nDisallow: {}", sent.path);
+        let robots = Robots::parse(file.as_bytes());
+        let allows = |target: &Target| robots.check(&["b"], target.path.as_str()).is_allowed();
+        assert_eq!(allows(&logged), allows(&sent));
+    }
+}
+
+/// A User-Agent header. A site must be able to address whichever token is found in it.
+pub fn user_agent(input: &[u8]) {
+    let header = String::from_utf8_lossy(input);
+    let Some(token) = product_token(&header) else { return };
+    assert!(is_token(token) && header.contains(token));
+    assert_eq!(product_token(token), Some(token));
+    let robots = Robots::parse(format!("User-agent: {token}\nDisallow: /").as_bytes());
+    assert!(!robots.check(&[token], "/").is_allowed());
+}
+
+/// Lines of an audit log, which are verified and summed up.
+pub fn audit(input: &[u8]) {
+    let (mut chain, mut join, mut report) = (Chain::default(), Join::default(), Report::default());
+    let mut decisions = 0;
+    for (line, number) in input.split(|&byte| byte == b'\n').zip(1..) {
+        let Ok(record) = Record::parse(line) else { continue };
+        if let Event::Decision(decision) = &record.event {
+            decisions += 1;
+            report.add_decision(record.time, decision);
+        }
+        let place = Place { file: Path::new("log").into(), line: number };
+        let item = Item::Entry(Entry { record, line: line.to_vec(), place });
+        // A broken chain is an answer like any other.
+        let _ = (chain.check(&item), chain.check_start());
+        if let Item::Entry(entry) = item {
+            join.add(entry, &Filter::default());
+        }
+    }
+    join.finish();
+    while let Some(exchange) = join.pop() {
+        report.add_exchange(exchange);
+    }
+    assert_eq!(report.totals.requests, decisions);
+    assert_eq!(report.timeline.steps().map(|step| step.total()).sum::<u64>(), decisions);
+    assert_eq!(report.gaps.table.rows().count(), report.gaps.table.len());
+}
+
+/// The first line is a Content-Encoding, and the rest the body of a robots.txt.
+pub fn body(input: &[u8]) {
+    let (encoding, raw) = first_line(input);
+    if let Ok(file) = decode(raw.to_vec(), &encoding) {
+        assert!(file.len() <= MAX_SIZE);
+    }
+    if !raw.starts_with(&[0x1f, 0x8b]) && raw.len() <= MAX_SIZE {
+        let mut packed = Vec::new();
+        GzEncoder::new(raw, Compression::fast()).read_to_end(&mut packed).expect("it is in memory");
+        assert_eq!(decode(packed, "gzip").ok().as_deref(), Some(raw));
+    }
+}
+
+fn first_line(input: &[u8]) -> (String, &[u8]) {
+    let mut parts = input.splitn(2, |&byte| byte == b'\n');
+    let first = String::from_utf8_lossy(parts.next().unwrap_or_default());
+    (first.into_owned(), parts.next().unwrap_or_default())
+}
+
+#[track_caller]
+fn assert_printable(text: &str) {
+    assert!(!text.contains(char::is_control), "{text:?}");
+}
+
+#[track_caller]
+fn assert_loggable(signals: &[Signal]) {
+    assert!(signals.len() <= 16, "{signals:?}");
+    signals.iter().for_each(|signal| assert_printable(&signal.signal));
+}
