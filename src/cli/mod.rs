@@ -5,8 +5,8 @@ mod ca;
 mod cache;
 mod check;
 mod config;
-mod manual;
 mod env;
+mod manual;
 mod run;
 mod serve;
 

@@ -1,7 +1,7 @@
 //! `crawlgate run`.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{self, Path, PathBuf};
 use std::process::{Child, ExitCode, ExitStatus};
@@ -100,7 +100,10 @@ impl Args {
     fn sum_up(&self, counter: &Counter, audit_log: &Path) {
         let counts = &*counter.counts();
         if !self.quiet {
-            let _ = io::stderr().write_all(Summary { counts, audit_log }.to_string().as_bytes());
+            // The command may have left its last line open, as Ctrl-C does.
+            let gap = if io::stderr().is_terminal() { "\n" } else { "" };
+            let summary = format!("{gap}{}", Summary { counts, audit_log });
+            let _ = io::stderr().write_all(summary.as_bytes());
         }
         if counts.is_empty() && self.isolate {
             tracing::warn!(

@@ -85,15 +85,16 @@ impl Counter {
         }
         let key = self.hasher.hash_one(url.to_string());
         let is_watched = counts.postponed.contains_key(&key);
+        // The cache answers for robots.txt, so no response will follow.
+        let is_settled =
+            (is_refused && is_final(decision.reason)) || decision.reason == Reason::RobotsTxt;
         if is_postponed && (is_watched || counts.postponed.len() < MOST_POSTPONED) {
             let url = clipped(&redacted(url, &self.redact_query), LONGEST_URL).into_owned();
             let order = counts.total.rank();
             counts.postponed.insert(key, Postponed { order, url, reason: decision.reason });
         } else if is_postponed {
             counts.unwatched += 1;
-        } else if is_watched
-            && (is_final(decision.reason) && is_refused || decision.reason == Reason::RobotsTxt)
-        {
+        } else if is_settled {
             counts.postponed.remove(&key);
         } else if is_watched && !is_refused {
             counts.retries.insert(decision.id, key);

@@ -42,7 +42,8 @@ impl Trust {
         let named = BUNDLE_VARIABLES.into_iter().filter_map(env::var_os);
         let own = named.flat_map(|file| pem::certificates(file.as_ref(), "").unwrap_or_default());
         let mut roots: Vec<_> = system_roots().into_iter().chain(own).chain(ca.clone()).collect();
-        roots.sort_unstable_by(|a, b| a.as_ref().cmp(b));
+        // The CA comes first, for programs that read only one certificate.
+        roots.sort_by_cached_key(|root| (!ca.contains(root), root.to_vec()));
         roots.dedup();
         // Java gives up on a whole store for one entry that it cannot read.
         roots.retain(|root| parse_x509_certificate(root).is_ok());
