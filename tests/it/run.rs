@@ -1,0 +1,261 @@
+//! `crawlgate run`, with a shell as the command and the tests' own client as its crawler.
+
+mod process;
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::process::{Child, Command, Output, Stdio};
+
+use crate::support::{Call, Gate, Site, eventually, reply, site_ca_pem};
+
+const ROBOTS: &str =
+    "User-agent: *\nDisallow: /private\n\nUser-agent: HeronBot\nDisallow: /heron\n";
+
+/// A run whose command says where the gate is, and ends with its stdin.
+struct Run {
+    process: Child,
+    address: SocketAddr,
+    bundle: PathBuf,
+}
+
+impl Run {
+    fn start(gate: &Gate, options: &[&str]) -> Self {
+        let script = r#"printf '%s\n' "${https_proxy#http://}" "$SSL_CERT_FILE"; cat"#;
+        let mut process = piped(&mut shell(gate, options, script));
+        let [address, bundle] = read_lines(&mut process);
+        Self { process, address: address.parse().unwrap(), bundle: bundle.into() }
+    }
+
+    fn get(&self, url: &str) -> Call {
+        Call::new(self.address, self.bundle.clone(), url)
+    }
+
+    /// Gives what it said.
+    fn finish(self) -> String {
+        let output = self.process.wait_with_output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        stderr(&output)
+    }
+}
+
+fn shell(gate: &Gate, options: &[&str], script: &str) -> Command {
+    let mut command = gate.command();
+    // A shell cannot trap a signal that was ignored when the tests were started.
+    command.arg("run").args(options).args(["--", "env", "--default-signal", "sh", "-c", script]);
+    command
+}
+
+fn piped(command: &mut Command) -> Child {
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+/// The command must print no more than these until it is prompted.
+fn read_lines<const N: usize>(process: &mut Child) -> [String; N] {
+    let mut lines = BufReader::new(process.stdout.as_mut().unwrap()).lines();
+    [(); N].map(|()| lines.next().expect("the command ended early").unwrap())
+}
+
+fn stdout(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+fn stderr(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+fn audit_log(said: &str) -> &str {
+    said.lines().find_map(|line| line.strip_prefix("Audit log: ")).unwrap()
+}
+
+#[tokio::test]
+async fn the_summary_counts_each_host_and_names_its_rules_and_a_log_that_verifies() {
+    let (site, gate) = (Site::https(ROBOTS).await, Gate::prepare(""));
+    let run = Run::start(&gate, &[]);
+    for (path, status) in [("/a", 200), ("/private/1", 403), ("/private/2", 403)] {
+        assert_eq!(run.get(&site.url(path)).await.status, status);
+    }
+    assert_eq!(run.get(&site.url_at("b.test", "/b")).await.status, 200);
+    let said = run.finish();
+
+    let log = audit_log(&said);
+    let expected = [
+        "crawlgate: 2 allowed, 2 refused",
+        "    allowed   refused  host",
+        "          1         2  a.test",
+        "                    2    Disallow: /private",
+        "          1         0  b.test",
+        &format!("Audit log: {log}"),
+    ];
+    assert_eq!(said.lines().collect::<Vec<_>>(), expected);
+    assert_eq!(site.paths(), ["/a", "/b"]);
+    assert_eq!(fs::read_to_string(log).unwrap().matches(r#""event":"decision""#).count(), 4);
+    assert!(gate.command().args(["audit", "verify", log]).output().unwrap().status.success());
+}
+
+#[tokio::test]
+async fn urls_refused_for_the_moment_are_listed_masked_unless_fetched_later() {
+    let site = Site::http("").await;
+    let gate = Gate::prepare("robots.miss_ttl = '1s'\naudit.redact_query = ['key']");
+    site.set("/robots.txt", reply(503, ""));
+    let run = Run::start(&gate, &[]);
+    for path in ["/dropped?key=secret", "/retried"] {
+        assert_eq!(run.get(&site.url(path)).await.status, 503);
+    }
+    site.set("/robots.txt", reply(404, ""));
+    let retry = async || (run.get(&site.url("/retried")).await.status == 200).then_some(());
+    eventually("the retry", retry).await;
+
+    let said = run.finish();
+    let url = site.url("/dropped?key=REDACTED");
+    let list = format!("never fetched afterwards: 1\n  {url} (robots_unreachable)\nAudit log");
+    assert!(said.contains(&list), "{said}");
+}
+
+#[tokio::test]
+async fn a_sites_text_cannot_drive_the_terminal() {
+    let site = Site::http("User-agent: *\nDisallow: /a\u{202e}\u{9b}\n").await;
+    let gate = Gate::prepare("");
+    let run = Run::start(&gate, &[]);
+    assert_eq!(run.get(&site.url("/a%E2%80%AE%C2%9B")).await.status, 403);
+    let said = run.finish();
+    assert!(said.contains("Disallow: /a") && said.is_ascii(), "{said:?}");
+}
+
+#[tokio::test]
+async fn report_mode_is_told_apart_in_the_summary() {
+    let (site, gate) = (Site::http(ROBOTS).await, Gate::prepare("mode = 'report'"));
+    let run = Run::start(&gate, &[]);
+    assert_eq!(run.get(&site.url("/private")).await.status, 200);
+    let said = run.finish();
+    assert!(said.contains("1 allowed (1 only by report mode), 0 refused"), "{said}");
+}
+
+#[tokio::test]
+async fn listeners_sign_in_and_the_log_of_the_settings_are_ignored_but_a_policy_can_be_picked() {
+    let site = Site::http(ROBOTS).await;
+    let taken = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [listen, transparent, admin] = taken.each_ref().map(|it| it.local_addr().unwrap());
+    let gate = Gate::prepare(&format!(
+        "listen = '{listen}'\ntransparent = '{transparent}'\nadmin.listen = '{admin}'\n\
+         audit.path = '-'\n\
+         [[client]]\nname = 'heron'\npassword = 'a long password'\nagents = ['HeronBot']"
+    ));
+    let (any, client, agent) = (&[][..], &["--client", "heron"][..], &["--agent", "HeronBot"][..]);
+    for (options, status) in [(any, 200), (client, 403), (agent, 403)] {
+        let run = Run::start(&gate, options);
+        assert_eq!(run.get(&site.url("/heron")).await.status, status, "{options:?}");
+        run.finish();
+    }
+    assert_eq!(site.robots_fetches(), 1, "runs share the store");
+}
+
+#[tokio::test]
+async fn runs_at_once_share_the_ca_keep_their_own_logs_and_say_that_they_pace_alone() {
+    let (site, gate) = (Site::https(ROBOTS).await, Gate::prepare(""));
+    let runs = std::thread::scope(|scope| {
+        [(); 4].map(|()| scope.spawn(|| Run::start(&gate, &[]))).map(|it| it.join().unwrap())
+    });
+    for run in &runs {
+        let call = run.get(&site.url("/a")).trusting(gate.path("state/ca.pem"));
+        assert_eq!(call.await.status, 200);
+    }
+    let said = runs.map(Run::finish);
+    let warned = said.iter().filter(|said| said.contains("beside another `crawlgate run`"));
+    assert_eq!(warned.count(), 3, "{said:?}");
+    for said in &said {
+        assert_eq!(fs::read_to_string(audit_log(said)).unwrap().matches("\"decision\"").count(), 1);
+    }
+    assert!(!Run::start(&gate, &[]).finish().contains("paces alone"));
+}
+
+#[test]
+fn beside_a_gate_it_points_to_env() {
+    let mut gate = Gate::start("");
+    let said = Run::start(&gate, &[]).finish();
+    let beside = format!("paces alone, beside the gate at {}", gate.address);
+    assert!(said.contains(&beside) && said.contains("crawlgate env"), "{said}");
+    gate.kill();
+    assert!(!Run::start(&gate, &[]).finish().contains("paces alone"));
+}
+
+#[tokio::test]
+async fn with_a_fleet_it_does_not_crawl_alone() {
+    let (site, port) = (Site::http(ROBOTS).await, crate::support::closed_port());
+    let gate = Gate::start(&format!("fleet.url = 'redis://127.0.0.1:{port}'"));
+    let run = Run::start(&gate, &[]);
+    assert_eq!(run.get(&site.url("/a")).await.status, 503);
+    let said = run.finish();
+    assert!(said.contains("(fleet_unavailable)") && !said.contains("paces alone"), "{said}");
+}
+
+#[test]
+fn a_run_without_requests_points_to_isolate_even_when_quiet() {
+    let said = Run::start(&Gate::prepare(""), &["--quiet"]).finish();
+    assert!(said.contains("no request came through") && said.contains("--isolate"), "{said}");
+    assert_eq!(said.lines().count(), 1);
+}
+
+#[test]
+fn ways_round_the_gate_are_cleared_and_the_users_own_settings_kept() {
+    let gate = Gate::prepare("");
+    let own_root = rcgen::generate_simple_self_signed(["db.test".into()]).unwrap().cert.pem();
+    fs::write(gate.path("own.pem"), &own_root).unwrap();
+    fs::write(gate.path("own wgetrc"), "user_agent = mine").unwrap();
+    let rivals = ["no_proxy", "NO_PROXY", "No_Proxy", "ALL_PROXY", "Https_Proxy", "HTTP_PROXY"];
+    let output = shell(&gate, &[], r#"env; cat "$WGETRC" "$NODE_EXTRA_CA_CERTS"; ls -l "$WGETRC""#)
+        .envs(rivals.map(|name| (name, "rival")))
+        .envs([
+            ("WGETRC", "own wgetrc"),
+            ("JAVA_TOOL_OPTIONS", "-Xss2m"),
+            ("NODE_EXTRA_CA_CERTS", "own.pem"),
+        ])
+        .output()
+        .unwrap();
+    let got = stdout(&output);
+    assert!(!got.contains("=rival"), "{got}");
+    let ca = fs::read_to_string(gate.path("state/ca.pem")).unwrap();
+    let own = ["user_agent = mine\n", "-rw-------", "JAVA_TOOL_OPTIONS=-Xss2m -Dhttp.proxyHost="];
+    for kept in own.into_iter().chain([&*own_root, &site_ca_pem(), &ca]) {
+        assert!(got.contains(kept), "{kept} is not in {got}");
+    }
+    assert_eq!(fs::read_to_string(gate.path("own wgetrc")).unwrap(), "user_agent = mine");
+}
+
+#[test]
+fn only_the_log_stays_behind_and_it_can_go_elsewhere() {
+    let gate = Gate::prepare("");
+    let run = Run::start(&gate, &["--audit", "logs/mine.jsonl"]);
+    let folder = run.bundle.ancestors().nth(2).unwrap().to_owned();
+    assert_eq!(folder.parent().unwrap(), gate.path("state/runs"));
+    assert_eq!(audit_log(&run.finish()), gate.path("logs/mine.jsonl").to_str().unwrap());
+    assert!(!folder.exists() && gate.path("logs/mine.jsonl").exists());
+}
+
+#[test]
+fn without_a_gate_the_command_does_not_run() {
+    let gate = Gate::prepare("");
+    let faults = [
+        (["--audit", "-"], "--audit"),
+        (["--audit", "site-ca.pem/log"], "audit log"),
+        (["--client", "nobody"], "nobody"),
+        (["--port", "8080"], "--isolate"),
+    ];
+    for (options, named) in faults {
+        let output = shell(&gate, &options, "echo ran").output().unwrap();
+        assert_eq!((output.status.code(), &*stdout(&output)), (Some(2), ""));
+        assert!(stderr(&output).contains(named), "{output:?}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs curl and user namespaces"]
+async fn isolate_turns_allow_loopback_off() {
+    let (site, gate) = (Site::http(ROBOTS).await, Gate::prepare("upstream.allow = []"));
+    let script = format!("curl -s {}", site.url_at("127.0.0.1", "/a"));
+    assert_eq!(stdout(&shell(&gate, &[], &script).output().unwrap()), "page /a");
+    let isolated = shell(&gate, &["--isolate"], &script).output().unwrap();
+    assert!(stdout(&isolated).contains("destination_denied"), "{isolated:?}");
+    assert_eq!(site.count("/a"), 1);
+}

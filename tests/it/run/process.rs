@@ -1,0 +1,178 @@
+//! The command fares under `run` as it would without.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::AsFd;
+use std::process::{Child, Command};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::pty::{Winsize, openpty};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::{piped, read_lines, shell, stderr, stdout};
+use crate::support::{Call, Gate, PATIENCE, Site};
+
+/// It ends by itself, should a test fail.
+const IDLE: &str = "set -- $(seq 1200); echo ready; for _; do sleep 0.05; done";
+
+#[test]
+fn streams_signals_limits_and_exit_codes_are_the_commands() {
+    behaves_as_the_command(&[]);
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn the_same_holds_under_isolate() {
+    behaves_as_the_command(&["--isolate"]);
+}
+
+fn behaves_as_the_command(options: &[&str]) {
+    let gate = Gate::prepare("audit.path = '-'");
+    passes_streams_and_exit_codes(&gate, options);
+    reports_a_command_that_cannot_start(&gate, options);
+    passes_signals(&gate, options);
+    keeps_what_it_inherited(&gate, options);
+    gives_ctrl_c_once(&gate, options);
+}
+
+fn passes_streams_and_exit_codes(gate: &Gate, options: &[&str]) {
+    let mut run = piped(&mut shell(gate, options, "cat; echo aside >&2; exit 42"));
+    run.stdin.as_mut().unwrap().write_all(b"in\0\xff").unwrap();
+    let output = run.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), &*output.stdout), (Some(42), &b"in\0\xff"[..]));
+    assert!(stderr(&output).starts_with("aside\ncrawlgate: "), "{output:?}");
+    assert_eq!(shell(gate, options, "kill -9 $$").output().unwrap().status.code(), Some(137));
+}
+
+fn reports_a_command_that_cannot_start(gate: &Gate, options: &[&str]) {
+    let folders = || gate.path("state/runs").read_dir().unwrap().count();
+    let before = folders();
+    for (program, code) in [("./absent", 127), ("./site-ca.pem", 126)] {
+        let output = gate.command().arg("run").args(options).arg(program).output().unwrap();
+        let said = stderr(&output);
+        assert_eq!(output.status.code(), Some(code), "{said}");
+        assert!(said.contains(program) && said.lines().count() == 1, "{said}");
+    }
+    assert_eq!(folders(), before);
+}
+
+fn passes_signals(gate: &Gate, options: &[&str]) {
+    use Signal::*;
+    let trapped = [SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2];
+    let traps = trapped.map(|it| format!("trap 'echo {it}' {};", it as i32)).concat();
+    let mut run = piped(&mut shell(gate, options, &(traps + IDLE)));
+    assert_eq!(read_lines(&mut run), ["ready"]);
+    for signal in trapped {
+        send(&run, signal);
+        assert_eq!(read_lines(&mut run), [signal.as_str()]);
+    }
+    send(&run, SIGTERM);
+    let output = run.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(143));
+    assert!(stderr(&output).contains("Audit log: "), "{output:?}");
+}
+
+fn keeps_what_it_inherited(gate: &Gate, options: &[&str]) {
+    let probe =
+        ["grep", "-hE", "^(SigBlk|SigIgn|Max open)", "/proc/self/status", "/proc/self/limits"];
+    let start = ["sh", "-c", r#"ulimit -Sn 200; trap '' HUP; exec "$@""#, "sh"];
+    let mut run = gate.command();
+    run.arg("run").args(options).args(probe);
+    let with = stdout(&through(&start, &run).output().unwrap());
+    let without = stdout(&through(&start, Command::new("env").args(probe)).output().unwrap());
+    assert!(with.contains(" 200 "), "{with}");
+    // The upper half of a mask holds signals that the C library keeps for itself.
+    let standard = |text: &str| -> Vec<String> {
+        let cut = |line: &str| Some(line.split_once('\t')?.1[8..].into());
+        text.lines().map(|line| cut(line).unwrap_or_else(|| line.into())).collect()
+    };
+    assert_eq!(standard(&with), standard(&without));
+}
+
+fn gives_ctrl_c_once(gate: &Gate, options: &[&str]) {
+    let script = format!("trap 'echo interrupted' INT; trap 'exit 0' TERM; {IDLE}");
+    let mut terminal = Terminal::start(&shell(gate, options, &script));
+    terminal.read_until("ready");
+    // Two signals that come close together count as one, so a second is kept back.
+    send(&terminal.process, Signal::SIGSTOP);
+    terminal.master.write_all(b"\x03").unwrap();
+    terminal.read_until("interrupted");
+    send(&terminal.process, Signal::SIGCONT);
+    send(&terminal.process, Signal::SIGTERM);
+    terminal.read_until("Audit log");
+    assert_eq!(terminal.screen.matches("interrupted").count(), 1);
+    assert!(terminal.process.wait().unwrap().success());
+}
+
+#[test]
+fn the_command_is_told_to_end_when_run_is_killed() {
+    let gate = Gate::prepare("");
+    let mut run = piped(&mut shell(&gate, &[], &format!("trap 'echo told; exit' TERM; {IDLE}")));
+    assert_eq!(read_lines(&mut run), ["ready"]);
+    run.kill().unwrap();
+    assert_eq!(stdout(&run.wait_with_output().unwrap()), "told\n");
+}
+
+#[tokio::test]
+async fn a_terminal_shows_live_counts_in_a_row_that_is_given_back() {
+    let (site, gate) = (Site::http("").await, Gate::prepare(""));
+    let mut terminal =
+        Terminal::start(&shell(&gate, &[], r#"echo "$http_proxy is it"; read line"#));
+    terminal.read_until(" is it");
+    let address = terminal.screen.split_once("http://").unwrap().1.split(' ').next().unwrap();
+    Call::new(address.parse().unwrap(), gate.path("state/ca.pem"), &site.url("/a")).await;
+    terminal.read_until("1 allowed, 0 refused, 0 waiting");
+    terminal.master.write_all(b"\n").unwrap();
+    terminal.read_until("Audit log");
+    let (_, after) = terminal.screen.rsplit_once("\x1b[1;23r").unwrap();
+    assert!(after.contains("\x1b[r"), "{after:?}");
+    assert!(terminal.process.wait().unwrap().success());
+}
+
+/// A command in the foreground of a terminal of its own.
+struct Terminal {
+    process: Child,
+    master: File,
+    screen: String,
+}
+
+impl Terminal {
+    fn start(command: &Command) -> Self {
+        let size = Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 };
+        let pty = openpty(&size, None).unwrap();
+        let end = || pty.slave.try_clone().unwrap();
+        let mut session = through(&["setsid", "-c"], command);
+        session.env("TERM", "xterm").stdin(end()).stdout(end()).stderr(end());
+        Self { process: session.spawn().unwrap(), master: pty.master.into(), screen: String::new() }
+    }
+
+    fn read_until(&mut self, text: &str) {
+        let mut chunk = [0; 4096];
+        while !self.screen.contains(text) {
+            let mut waiting = [PollFd::new(self.master.as_fd(), PollFlags::POLLIN)];
+            let ready = poll(&mut waiting, PollTimeout::try_from(PATIENCE).unwrap()).unwrap();
+            let length = if ready > 0 { self.master.read(&mut chunk).unwrap_or(0) } else { 0 };
+            assert!(length > 0, "{text} is not in {:?}", self.screen);
+            self.screen += &String::from_utf8_lossy(&chunk[..length]);
+        }
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+    }
+}
+
+/// `command`, started by the program and arguments in `start`.
+fn through(start: &[&str], command: &Command) -> Command {
+    let mut outer = Command::new(start[0]);
+    outer.args(&start[1..]).arg(command.get_program()).args(command.get_args()).env_clear();
+    outer.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    outer
+}
+
+fn send(process: &Child, signal: Signal) {
+    kill(Pid::from_raw(process.id().cast_signed()), signal).unwrap();
+}
