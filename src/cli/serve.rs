@@ -52,7 +52,8 @@ async fn serve(
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
-    let addresses: Vec<_> = listeners.iter().map(|it| (it.address, it.door)).collect();
+    let addresses: Vec<_> =
+        listeners.iter().filter(|it| !it.isolated).map(|it| (it.address, it.door)).collect();
     let state_dir = settings.state_dir.clone();
     let daemon = Daemon::start_with_admin(settings, listeners).await?;
     daemon::raise_descriptor_limit(&daemon.gate.setup.load().settings.limits);

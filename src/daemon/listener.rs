@@ -57,8 +57,6 @@ impl Listener {
                 listeners.push(Self::new(bind(address, "transparent")?, Door::Transparent)?);
             }
         }
-        // The first is the one that `crawlgate env` hands out.
-        listeners.sort_by_key(|listener| listener.isolated);
         Ok(listeners)
     }
 }

@@ -212,7 +212,12 @@ fn only_the_commands_that_need_secret_files_open_them() {
         "admin.token_file = 'closed'\nclient = [{ name = 'otter', password_file = 'closed' }]",
     );
     let run = |line: &str| gate.command().args(line.split(' ')).output().unwrap();
-    for line in ["ca pem", "ca path", "check --client otter --robots /dev/null http://a.test/"] {
+    for line in [
+        "ca pem",
+        "ca path",
+        "run -- true",
+        "check --client otter --robots /dev/null http://a.test/",
+    ] {
         assert!(run(line).status.success(), "{:?}", run(line));
     }
     for line in ["serve", "config check"] {
