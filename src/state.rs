@@ -1,10 +1,11 @@
 //! The state directory, which holds the CA, the store and by default the audit log.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::fs::{DirBuilder, File, OpenOptions, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use nix::libc::{O_DIRECTORY, O_NOFOLLOW};
 use nix::unistd::{AccessFlags, access, geteuid};
 
 /// The mode of a file that only its owner may read.
@@ -82,11 +83,16 @@ fn make(dir: &Path) -> io::Result<()> {
         return Err(io::ErrorKind::NotADirectory.into());
     }
     DirBuilder::new().recursive(true).mode(REACHABLE).create(dir)?;
-    fs::set_permissions(dir, Permissions::from_mode(REACHABLE))
+    // The parent's owner could have put a link in its place by now.
+    let made = OpenOptions::new().read(true).custom_flags(O_DIRECTORY | O_NOFOLLOW).open(dir)?;
+    give_to_directory_owner(&made, dir);
+    made.set_permissions(Permissions::from_mode(REACHABLE))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn mode(path: &Path) -> u32 {

@@ -28,7 +28,7 @@ impl Settings {
     }
 }
 
-/// Root could write to the service's directory, but would leave folders there that the service cannot use.
+/// Root could write there, but a private crawl has no place among the service's files.
 fn is_anothers(path: &Path) -> bool {
     let Some((path, found)) = path.ancestors().find_map(|it| Some((it, it.metadata().ok()?)))
     else {

@@ -159,8 +159,9 @@ as_alice crawlgate check $site/page >/dev/null
 ok "another user gets the CA and the variables, but no secret"
 
 lines=$(wc -l <$log)
-is "$(as_alice crawlgate run -- curl -sS $site/page)" welcome
-is "$(crawlgate run -- curl -sS $site/page)" welcome
+is "$(as_alice crawlgate run --quiet -- curl -sS $site/page)" welcome
+is "$(crawlgate run --quiet -- curl -sS $site/page)" welcome
+is "$(as_alice crawlgate cache list --config /dev/null --json | grep -c site.test)" 1
 test -s /home/alice/.local/state/crawlgate/ca.pem -a -s /root/.local/state/crawlgate/ca.pem
 is "$(wc -l <$log)" "$lines"
 ok "run keeps to its user's own state"
