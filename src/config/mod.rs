@@ -91,6 +91,7 @@ pub fn load(
 
 impl Settings {
     /// Reads and validates settings whose relative paths start from `base`.
+    #[cfg(test)]
     pub fn parse(text: &str, base: &Path) -> Result<Self, Error> {
         Self::read(Source { text, base, secret_files: SecretFiles::Read }, None)
     }
