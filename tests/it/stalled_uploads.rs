@@ -81,7 +81,7 @@ async fn deaf(mut stream: impl AsyncRead + AsyncWrite + Unpin, answer: &str) {
     pause(500).await;
     stream.write_all(answer.as_bytes()).await.unwrap();
     stream.flush().await.unwrap();
-    pending().await
+    pending::<()>().await;
 }
 
 /// Reads its socket, but never opens the stream's window again.
