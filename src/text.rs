@@ -5,7 +5,8 @@ use std::borrow::Cow;
 /// Spells out the characters that a terminal would obey or that hide or reorder their neighbours,
 /// as `\n` or `\u{1b}`. The result is one line.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(is_unprintable) {
+    let is_plain_ascii = text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'));
+    if is_plain_ascii || !text.contains(is_unprintable) {
         return Cow::Borrowed(text);
     }
     let mut shown = String::with_capacity(text.len());
@@ -31,9 +32,9 @@ pub fn printable_json(json: &str) -> Cow<'_, str> {
 /// [`printable`], cut to `width` characters with an ellipsis.
 pub fn clipped(text: &str, width: usize) -> Cow<'_, str> {
     let text = printable(text);
-    match text.chars().nth(width) {
-        Some(_) => text.chars().take(width.saturating_sub(1)).chain(['…']).collect(),
-        None => text,
+    match text.len() > width && text.chars().nth(width).is_some() {
+        true => text.chars().take(width.saturating_sub(1)).chain(['…']).collect(),
+        false => text,
     }
 }
 

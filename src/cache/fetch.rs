@@ -113,13 +113,14 @@ impl Fetch<'_> {
         let (upstream, origin) = (&self.asker.upstream, &target.origin);
         let route = (upstream.route(origin, from_loopback).await)
             .map_err(|denied| unusable(format!("{origin} may not be reached: {denied}")))?;
-        let mut request = self.request(target, known).map_err(|e| unusable(e.to_string()))?;
+        let mut request =
+            Box::new(self.request(target, known).map_err(|e| unusable(e.to_string()))?);
         let mut need = Need::default();
         loop {
             let mut link = upstream.connect(origin, &route, need).await?;
             match link.send(request).await {
                 Ok(response) => return Ok((response, link)),
-                Err(SendError::Stale(again)) => (request, need.fresh) = (*again, true),
+                Err(SendError::Stale(again)) => (request, need.fresh) = (again, true),
                 Err(SendError::Site(fault)) => return Err(fault),
                 Err(SendError::Client) => return Err(unusable("the request broke off".into())),
             }

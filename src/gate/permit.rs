@@ -17,7 +17,7 @@ use crate::upstream::{Fault, Link, Need, Route, SendError, Upload, Upstream};
 
 /// A request that is on record and has its pacing slot, with the connection to leave on.
 pub struct Permit<L> {
-    exchange: Exchange,
+    exchange: Box<Exchange>,
     line: Result<L, Fault>,
 }
 
@@ -33,7 +33,7 @@ pub trait Line: Sized + Send {
 
 impl<L> Permit<L> {
     pub(super) fn new(case: Box<Case>, line: Result<L, Fault>) -> Self {
-        Self { exchange: Exchange::new(case), line }
+        Self { exchange: Box::new(Exchange::new(case)), line }
     }
 
     /// The settings under which it was given.
@@ -46,8 +46,8 @@ impl Permit<Link> {
     /// Sends the request and gives the site's response, unless that reserves the client's purpose.
     pub async fn send(
         self,
-        mut request: Request<Upload>,
-    ) -> Result<(Response<Incoming>, Exchange), Box<Refused>> {
+        mut request: Box<Request<Upload>>,
+    ) -> Result<(Response<Incoming>, Box<Exchange>), Box<Refused>> {
         let Self { mut exchange, mut line } = self;
         let response = loop {
             if let Some(user_agent) = exchange.case.client().ok().and_then(|c| c.user_agent.clone())
@@ -62,7 +62,7 @@ impl Permit<Link> {
                 }
                 Err(SendError::Stale(again)) => match Box::pin(retry(&mut exchange.case)).await {
                     Ok(fresh) => {
-                        (request, line) = (*again, fresh);
+                        (request, line) = (again, fresh);
                         continue;
                     }
                     Err(refusal) => refusal,
@@ -92,7 +92,7 @@ impl Permit<Link> {
 
 impl Permit<TcpStream> {
     /// Gives the stream to a site that is not intercepted.
-    pub fn open(self) -> Result<(TcpStream, Exchange), Box<Refused>> {
+    pub fn open(self) -> Result<(TcpStream, Box<Exchange>), Box<Refused>> {
         let Self { mut exchange, line } = self;
         exchange.case.place.release();
         let stream = line.map_err(|fault| exchange.refuse(Refusal::UpstreamFailed(fault)))?;

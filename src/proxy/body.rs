@@ -34,7 +34,7 @@ enum Source {
 /// The site's body, counted and watched. Its exchange goes on record when it is dropped.
 struct Relay {
     body: Incoming,
-    exchange: Exchange,
+    exchange: Box<Exchange>,
     silence: Silence,
     failed: bool,
     _busy: Busy,
@@ -45,7 +45,7 @@ impl Body {
         Bytes::new().into()
     }
 
-    pub fn relay(body: Incoming, mut exchange: Exchange, busy: Busy, client: Version) -> Self {
+    pub fn relay(body: Incoming, mut exchange: Box<Exchange>, busy: Busy, client: Version) -> Self {
         let ended = body.is_end_stream();
         if ended {
             exchange.complete();

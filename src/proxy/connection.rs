@@ -205,7 +205,7 @@ impl Connection {
         mut stream: ClientStream,
         host: &Host,
         site: TcpStream,
-        mut exchange: Exchange,
+        mut exchange: Box<Exchange>,
     ) {
         match self.server_name(&mut stream).await {
             Ok(Some(name)) if name == *host => {}

@@ -7,6 +7,9 @@ use http::header::{
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Version};
 
+static HOP_BY_HOP: [HeaderName; 6] =
+    [CONNECTION, TE, TRANSFER_ENCODING, UPGRADE, PROXY_AUTHORIZATION, PROXY_AUTHENTICATE];
+
 pub fn for_site(head: &mut Parts, websocket: bool) {
     let headers = &mut head.headers;
     let takes_trailers = tokens(headers, TE).any(|token| token.eq_ignore_ascii_case(b"trailers"));
@@ -56,8 +59,7 @@ fn strip(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
         .filter_map(|token| HeaderName::from_bytes(token).ok().filter(|name| name != HOST))
         .collect();
     let goes = |name: &HeaderName| {
-        [CONNECTION, TE, TRANSFER_ENCODING, UPGRADE, PROXY_AUTHORIZATION, PROXY_AUTHENTICATE]
-            .contains(name)
+        HOP_BY_HOP.contains(name)
             || matches!(name.as_str(), "keep-alive" | "proxy-connection" | "proxy-authentication-info")
             // Transfer-Encoding overrides it, and the two must not travel on (RFC 9112, 6.3).
             || (chunked && name == CONTENT_LENGTH)

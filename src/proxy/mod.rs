@@ -14,15 +14,18 @@ mod splice;
 mod stream;
 
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::census::Census;
+use self::connection::Connection;
 use crate::gate::{Door, Gate};
 use crate::tls::Authority;
 
@@ -65,8 +68,7 @@ impl Proxy {
     /// Serves `socket` until the drain.
     pub fn listen(self: &Arc<Self>, socket: std::net::TcpListener, door: Door) -> io::Result<()> {
         socket.set_nonblocking(true)?;
-        let accepting = self.clone().accept(TcpListener::from_std(socket)?, door);
-        self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(accepting));
+        self.tasks.spawn(self.clone().accept(TcpListener::from_std(socket)?, door));
         Ok(())
     }
 
@@ -83,11 +85,19 @@ impl Proxy {
     }
 
     async fn accept(self: Arc<Self>, listener: TcpListener, door: Door) {
+        let mut connections = JoinSet::new();
+        let mut stopping = pin!(self.stopping.cancelled());
         loop {
-            match listener.accept().await {
+            let accepted = tokio::select! {
+                biased;
+                () = &mut stopping => break,
+                Some(_) = connections.join_next() => continue,
+                accepted = listener.accept() => accepted,
+            };
+            match accepted {
                 Ok((tcp, peer)) => {
-                    if let Some(connection) = connection::Connection::admit(&self, peer, door) {
-                        self.spawn(connection.serve(tcp));
+                    if let Some(connection) = Connection::admit(&self, peer, door) {
+                        connections.spawn(connection.serve(tcp));
                     }
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
@@ -97,6 +107,10 @@ impl Proxy {
                 }
             }
         }
+        drop(listener);
+        let drained = async { while connections.join_next().await.is_some() {} };
+        self.stopped.run_until_cancelled(drained).await;
+        connections.shutdown().await;
     }
 
     /// Ends a moment after the stop begins. A client that has just been accepted gets that moment to
@@ -106,11 +120,10 @@ impl Proxy {
         sleep(LAST_CALL).await;
     }
 
-    /// Runs a task that the drain waits for, and ends at its deadline.
+    /// Runs part of a connection as a task that the drain waits for, and ends at its deadline.
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        // A child token has a lock of its own, which every poll takes. The box keeps the wrappers
-        // from each holding a copy of the task's state.
-        self.tasks.spawn(self.stopped.child_token().run_until_cancelled_owned(Box::pin(task)));
+        // A child token has a lock of its own, which every poll takes.
+        self.tasks.spawn(self.stopped.child_token().run_until_cancelled_owned(task));
     }
 }
 

@@ -19,8 +19,11 @@ use crate::policy::site::Treatment;
 use crate::target::{Host, Origin, Scheme, Target, split_authority};
 use crate::upstream::{Fault, FaultKind, Link};
 
-pub async fn handle(busy: Busy, request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
-    let (head, body) = request.into_parts();
+pub async fn handle(
+    busy: Busy,
+    head: Box<Parts>,
+    body: Incoming,
+) -> Result<Response<Body>, Infallible> {
     let (style, version, has_body) = (Style::of(&head), head.version, !body.is_end_stream());
     let session = busy.session().clone();
     let response = respond(busy, head, body, style).await.unwrap_or_else(|refused| {
@@ -65,7 +68,7 @@ pub async fn connect(
 
 async fn respond(
     busy: Busy,
-    mut head: Parts,
+    mut head: Box<Parts>,
     body: Incoming,
     style: Style,
 ) -> Result<Response<Body>, Box<Refused>> {
@@ -102,7 +105,8 @@ async fn respond(
     let client_version = head.version;
     headers::for_site(&mut head, websocket);
     permit.setup().upstream.add_via(&mut head.headers, client_version);
-    let (response, exchange) = permit.send(Request::from_parts(head, body.into())).await?;
+    let (response, exchange) =
+        permit.send(Box::new(Request::from_parts(*head, body.into()))).await?;
     relay(response, exchange, busy, client_version, websocket)
 }
 
@@ -178,7 +182,7 @@ fn aim(
 /// Turns the site's response into the client's.
 fn relay(
     mut response: Response<Incoming>,
-    mut exchange: Exchange,
+    mut exchange: Box<Exchange>,
     busy: Busy,
     client_version: Version,
     websocket: bool,

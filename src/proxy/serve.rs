@@ -130,7 +130,8 @@ impl Service<Request<Incoming>> for Handler {
     type Future = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
-        Box::pin(request::handle(self.0.begin_request(), request))
+        let (head, body) = request.into_parts();
+        Box::pin(request::handle(self.0.begin_request(), Box::new(head), body))
     }
 }
 

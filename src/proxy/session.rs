@@ -46,14 +46,14 @@ pub struct State {
 /// What becomes of a connection that leaves HTTP.
 pub enum Handover {
     Intercept { host: Host, port: u16, credentials: Option<Credentials> },
-    Tunnel { host: Host, site: TcpStream, exchange: Exchange },
+    Tunnel { host: Host, site: TcpStream, exchange: Box<Exchange> },
     Upgrade(Upgrade),
 }
 
 /// A WebSocket that the site has accepted.
 pub struct Upgrade {
     pub site: OnUpgrade,
-    pub exchange: Exchange,
+    pub exchange: Box<Exchange>,
 }
 
 /// Keeps a session from counting as idle.

@@ -29,7 +29,7 @@ pub async fn upgraded(client: impl AsyncRead + AsyncWrite, ahead: &[u8], upgrade
 pub async fn both_ways(
     client: impl AsyncRead + AsyncWrite,
     site: impl AsyncRead + AsyncWrite,
-    exchange: Exchange,
+    exchange: Box<Exchange>,
 ) {
     let idle_timeout = exchange.setup().settings.limits.idle_timeout;
     let mut tally = Tally { exchange, up: AtomicU64::new(0), down: AtomicU64::new(0) };
@@ -78,7 +78,7 @@ async fn one_way(
 
 /// Hands the count to the exchange however the relay ends, a drain's deadline included.
 struct Tally {
-    exchange: Exchange,
+    exchange: Box<Exchange>,
     up: AtomicU64,
     down: AtomicU64,
 }

@@ -6,7 +6,9 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use nix::sys::socket::MsgFlags;
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
@@ -103,7 +105,19 @@ impl AsyncWrite for ClientStream {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let write = Pin::new(&mut self.tcp).poll_write_vectored(cx, bufs);
+        let tcp = &self.tcp;
+        // tokio's own way is writev(2), which takes a detour through the file layer.
+        let send =
+            || SockRef::from(tcp).send_vectored_with_flags(bufs, MsgFlags::MSG_NOSIGNAL.bits());
+        let write = loop {
+            match tcp
+                .poll_write_ready(cx)
+                .map(|ready| ready.and_then(|()| tcp.try_io(Interest::WRITABLE, send)))
+            {
+                Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
+                write => break write,
+            }
+        };
         self.in_time(cx, write)
     }
 

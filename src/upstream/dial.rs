@@ -41,7 +41,7 @@ impl Upstream {
         origin: &Origin,
         route: &Route,
         need: Need,
-    ) -> Result<Connection, Fault> {
+    ) -> Result<Box<Connection>, Fault> {
         let relay = self.settings.parent.as_ref().filter(|parent| parent.relays(origin));
         let tasks = Tasks::default();
         let guard = tasks.guard();
@@ -56,7 +56,7 @@ impl Upstream {
         };
         let sender = self.in_time(origin, handshake).await?;
         let relay = relay.map(|parent| parent.relay());
-        Ok(Connection { origin: origin.clone(), sender, relay, _tasks: guard })
+        Ok(Box::new(Connection { origin: origin.clone(), sender, relay, _tasks: guard }))
     }
 
     async fn dial(&self, origin: &Origin, route: &Route) -> Result<TcpStream, Fault> {
@@ -142,6 +142,8 @@ pub(super) async fn speak_http1(
     tasks: &Tasks,
 ) -> Result<Sender, Fault> {
     let (mut sender, connection) = http1::Builder::new()
+        // Most requests are a head alone, for which send(2) is cheaper.
+        .writev(false)
         .preserve_header_case(true)
         .title_case_headers(true)
         .allow_obsolete_multiline_headers_in_responses(true)

@@ -27,7 +27,7 @@ const SETTLE: Duration = Duration::from_secs(1);
 /// window that another client needs.
 pub struct Link {
     /// Present until the drop.
-    connection: Option<Connection>,
+    connection: Option<Box<Connection>>,
     pool: Arc<Pool>,
     read_timeout: Duration,
     pooled: bool,
@@ -58,7 +58,7 @@ pub(super) enum Sender {
 }
 
 impl Link {
-    pub(super) fn new(connection: Connection, upstream: &Upstream, pooled: bool) -> Self {
+    pub(super) fn new(connection: Box<Connection>, upstream: &Upstream, pooled: bool) -> Self {
         Self {
             connection: Some(connection),
             pool: upstream.pool.clone(),
@@ -70,10 +70,10 @@ impl Link {
     }
 
     /// Sends a request that has an origin-form target and a Host header, and awaits the head of
-    /// the response.
+    /// the response. Requests travel in boxes, or each future on the way would hold a copy.
     pub async fn send(
         &mut self,
-        mut request: Request<Upload>,
+        mut request: Box<Request<Upload>>,
     ) -> Result<Response<Incoming>, SendError> {
         let connection = self.connection.as_mut().expect("present until the drop");
         self.reusable = false;
@@ -109,8 +109,8 @@ impl Link {
             Err(mut failed) => {
                 let fault = Fault::during("awaiting the response", failed.error());
                 let stale = self.pooled && fault.kind == FaultKind::Terminated;
-                Err(match spare.or_else(|| failed.take_message()) {
-                    Some(request) if stale => SendError::Stale(Box::new(request)),
+                Err(match spare.or_else(|| failed.take_message().map(Box::new)) {
+                    Some(request) if stale => SendError::Stale(request),
                     _ => SendError::Site(fault),
                 })
             }
@@ -216,17 +216,17 @@ impl Connection {
 impl Sender {
     pub async fn send(
         &mut self,
-        request: Request<Upload>,
+        request: Box<Request<Upload>>,
     ) -> Result<Response<Incoming>, TrySendError<Request<Upload>>> {
         match self {
-            Self::Http1(sender) => sender.try_send_request(request).await,
-            Self::Http2(sender) => sender.try_send_request(request).await,
+            Self::Http1(sender) => sender.try_send_request(*request).await,
+            Self::Http2(sender) => sender.try_send_request(*request).await,
         }
     }
 }
 
-fn copy_head(request: &Request<Upload>) -> Request<Upload> {
-    let mut copy = Request::new(Upload::none());
+fn copy_head(request: &Request<Upload>) -> Box<Request<Upload>> {
+    let mut copy = Box::new(Request::new(Upload::none()));
     *copy.method_mut() = request.method().clone();
     *copy.uri_mut() = request.uri().clone();
     *copy.headers_mut() = request.headers().clone();

@@ -95,7 +95,7 @@ async fn http_connect(
     if let Some(authorization) = parent.relay().authorization {
         request = request.header(PROXY_AUTHORIZATION, authorization);
     }
-    let request = request.body(Upload::none()).map_err(failed)?;
+    let request = Box::new(request.body(Upload::none()).map_err(failed)?);
     let response = speak_http1(stream, &Tasks::default())
         .await?
         .send(request)

@@ -15,7 +15,7 @@ const MAX_IDLE: Duration = Duration::from_secs(30);
 
 pub(super) struct Pool {
     /// Oldest first. A shard holds so few that a scan beats a map of lists.
-    idle: Sharded<VecDeque<(Connection, Instant)>>,
+    idle: Sharded<VecDeque<(Box<Connection>, Instant)>>,
     count: AtomicUsize,
     cap: usize,
 }
@@ -26,7 +26,7 @@ impl Pool {
     }
 
     /// Takes the connection to `origin` that was used last.
-    pub fn take(&self, origin: &Origin, http1: bool) -> Option<Connection> {
+    pub fn take(&self, origin: &Origin, http1: bool) -> Option<Box<Connection>> {
         let suits = |sender: &Sender| !http1 || matches!(sender, Sender::Http1(_));
         let mut idle = self.idle.lock(origin);
         let index = idle.iter().rposition(|(connection, _)| {
@@ -36,7 +36,7 @@ impl Pool {
         idle.remove(index).map(|(connection, _)| connection)
     }
 
-    pub fn put(&self, connection: Connection) {
+    pub fn put(&self, connection: Box<Connection>) {
         let mut idle = self.idle.lock(&connection.origin);
         idle.push_back((connection, Instant::now()));
         if self.count.fetch_add(1, Relaxed) >= self.cap {
