@@ -15,6 +15,7 @@ use tokio::time::timeout;
 use super::{Asker, Error, body};
 use crate::digest::Sha256;
 use crate::policy::entry::{Attempt, Failure, Key, Version};
+use crate::policy::site::Treatment;
 use crate::target::Target;
 use crate::upstream::{Fault, FaultKind, Link, Need, SendError, Upload};
 
@@ -45,9 +46,10 @@ pub(super) async fn fetch(
     known: Option<&Version>,
 ) -> Result<Fetched, Error> {
     let mut fetch = Fetch { asker, status: None, body: None };
-    let ended = timeout(asker.fetch_timeout, fetch.follow(key, known)).await;
+    let limit = asker.settings.robots.fetch_timeout;
+    let ended = timeout(limit, fetch.follow(key, known)).await;
     let ended = ended.unwrap_or_else(|_| {
-        let limit = humantime::format_duration(asker.fetch_timeout);
+        let limit = humantime::format_duration(limit);
         Err(unusable(format!("no complete answer in {limit} (robots.fetch_timeout)")))
     });
     let attempt = match ended {
@@ -111,6 +113,14 @@ impl Fetch<'_> {
         known: Option<&Version>,
     ) -> Result<(Response<Incoming>, Link), Fault> {
         let (upstream, origin) = (&self.asker.upstream, &target.origin);
+        if self
+            .asker
+            .settings
+            .site(&origin.host)
+            .is_some_and(|site| site.treatment == Treatment::Block)
+        {
+            return Err(unusable(format!("a redirect leads to {origin}, which a [[site]] blocks")));
+        }
         let route = (upstream.route(origin, from_loopback).await)
             .map_err(|denied| unusable(format!("{origin} may not be reached: {denied}")))?;
         let mut request =
@@ -120,7 +130,7 @@ impl Fetch<'_> {
             let mut link = upstream.connect(origin, &route, need).await?;
             match link.send(request).await {
                 Ok(response) => return Ok((response, link)),
-                Err(SendError::Stale(again)) => (request, need.fresh) = (again, true),
+                Err(SendError::Again(again, needs)) => (request, need) = (again, need.and(needs)),
                 Err(SendError::Site(fault)) => return Err(fault),
                 Err(SendError::Client) => return Err(unusable("the request broke off".into())),
             }
@@ -130,9 +140,7 @@ impl Fetch<'_> {
     fn request(&self, target: &Target, known: Option<&Version>) -> http::Result<Request<Upload>> {
         let mut request =
             Request::get(target.path.clone()).header(HOST, target.origin.authority().to_string());
-        if let Some(user_agent) = &self.asker.user_agent {
-            request = request.header(USER_AGENT, user_agent);
-        }
+        request = request.header(USER_AGENT, &self.asker.user_agent);
         request = request.header(ACCEPT, "*/*").header(ACCEPT_ENCODING, "gzip");
         if let Some(etag) = known.and_then(|known| known.etag.as_ref()) {
             request = request.header(IF_NONE_MATCH, etag);

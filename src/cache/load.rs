@@ -114,7 +114,7 @@ impl Cache {
         {
             return Ok(Source::of(previous, asker));
         }
-        let lease_time = asker.fetch_timeout + LEASE_MARGIN;
+        let lease_time = asker.settings.robots.fetch_timeout + LEASE_MARGIN;
         let give_up = Instant::now() + lease_time * MAX_LEASES;
         let (mut seen, mut how) = (String::new(), CacheUse::Hit);
         while Instant::now() < give_up {
@@ -161,7 +161,7 @@ impl Cache {
             Attempt::Failed(_) => Outcome::Unreachable,
         };
         let now = Timestamp::now();
-        let record = Record::after(earlier, attempt, asker.token(), now, asker.lifetimes);
+        let record = Record::after(earlier, attempt, asker.token(), now, asker.lifetimes());
         if let Some(backing) = &self.backing {
             let confirmed = record.version().filter(|_| record.failure.is_none());
             backing.audit.fetch(&audit::Fetch {

@@ -9,7 +9,6 @@ mod load;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
-use std::time::Duration;
 
 use http::HeaderValue;
 use parking_lot::Mutex;
@@ -54,11 +53,10 @@ pub struct Backing {
 /// The request on whose behalf a file is fetched, should it come to that.
 #[derive(Clone)]
 pub struct Asker {
+    pub settings: Arc<Settings>,
     pub upstream: Arc<Upstream>,
-    pub user_agent: Option<HeaderValue>,
+    pub user_agent: HeaderValue,
     pub from_loopback: bool,
-    pub lifetimes: Lifetimes,
-    pub fetch_timeout: Duration,
 }
 
 /// The gate's own trouble. A site's trouble is an entry.
@@ -201,16 +199,19 @@ impl Cache {
 }
 
 impl Asker {
+    pub fn lifetimes(&self) -> Lifetimes {
+        Lifetimes { ttl: self.settings.robots.ttl, miss_ttl: self.settings.robots.miss_ttl }
+    }
+
     fn accepts(&self, entry: &Entry) -> bool {
         let owed_a_try =
             !entry.record.turned_away.is_empty() && entry.record.owes_try(self.token());
-        !owed_a_try && !entry.remaining(self.lifetimes).is_zero()
+        !owed_a_try && !entry.remaining(self.lifetimes()).is_zero()
     }
 
     /// What the site can tell this asker by; empty for a plain browser.
     fn token(&self) -> &str {
-        let header = self.user_agent.as_ref().and_then(|header| header.to_str().ok());
-        header.and_then(robots::product_token).unwrap_or_default()
+        self.user_agent.to_str().ok().and_then(robots::product_token).unwrap_or_default()
     }
 }
 

@@ -33,7 +33,7 @@ pub struct Daemon {
     pub fleet: Option<Arc<Fleet>>,
     admin: Option<Admin>,
     store: Store,
-    started_with: Settings,
+    started_with: Arc<Settings>,
     own_listeners: Vec<SocketAddr>,
     upkeep: JoinSet<()>,
 }
@@ -93,7 +93,7 @@ impl Daemon {
         settings.admin.listen = Some(socket.local_addr()?);
         let activity = Arc::new(Activity::new(&settings.audit));
         let mut daemon = Self::start(settings, listeners, Some(activity.clone())).await?;
-        daemon.started_with.admin.listen = Some(address);
+        Arc::make_mut(&mut daemon.started_with).admin.listen = Some(address);
 
         let (gate, fleet, proxy) =
             (daemon.gate.clone(), daemon.fleet.clone(), daemon.proxy.clone());

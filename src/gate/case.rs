@@ -1,20 +1,22 @@
 //! One request on its way through the gate. A case writes exactly one decision, even if it is
 //! dropped.
 
+use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use http::header::USER_AGENT;
 use http::{HeaderMap, HeaderValue, Method};
 use tokio::time::Instant;
 
-use super::judge::{Clearance, Findings, Ground, Intent, Question, Ruling};
+use super::judge::{Clearance, Findings, Intent, Outcome, Question, Ruling};
 use super::{Gate, Line, Refusal, Refused, Setup};
-use crate::audit::{self, Decision, Id, Reason, Verdict};
+use crate::audit::{self, AuditLog, Decision, Id};
 use crate::cache::Cache;
 use crate::config::GroupBy;
-use crate::pace::{Claim, LONGEST_GAP, Place, Terms, Ticket, Turn};
+use crate::pace::{Claim, Place, Terms, Ticket, Turn};
 use crate::policy::client::{self, Client, Credentials, SignInError};
 use crate::policy::site::Treatment;
 use crate::target::{Host, Target};
@@ -113,8 +115,9 @@ impl Case {
 
     /// Puts a refusal on record.
     pub fn refuse(&mut self, refusal: Refusal) -> Box<Refused> {
+        self.closed = true;
         // The request is refused either way, and the log reports its own trouble.
-        let _ = self.record_refusal(&refusal, true);
+        let _ = self.with_decision(&refusal.outcome(), |it| self.gate.audit.decision(it));
         self.refused(refusal)
     }
 
@@ -152,15 +155,13 @@ impl Case {
 
     pub(super) async fn turn(&mut self, clearance: &Clearance) -> Result<Turn, Refusal> {
         let (max_wait, unpaced) = (self.client()?.max_wait, self.is_unpaced());
-        let host = &self.target.as_ref().ok_or_else(no_target)?.origin.host;
-        let settings = &self.setup.settings;
+        let origin = &self.target.as_ref().ok_or_else(no_target)?.origin;
+        let (host, settings) = (&origin.host, &self.setup.settings);
         let (pacing, site) = (&settings.pacing, settings.site(host));
-        let gap = |gap: Duration| if unpaced { Duration::ZERO } else { gap.min(LONGEST_GAP) };
-        let crawl_delay = self.found.crawl_delay.unwrap_or_default();
         let terms = Terms {
             agent: self.found.matched_agent.as_deref().unwrap_or_default().to_ascii_lowercase(),
-            crawl_delay: gap(crawl_delay.min(pacing.crawl_delay_cap.unwrap_or(Duration::MAX))),
-            delay: gap(site.and_then(|site| site.delay).unwrap_or(pacing.delay)),
+            crawl_delay: self.found.crawl_delay.unwrap_or_default(),
+            delay: site.and_then(|site| site.delay).unwrap_or(pacing.delay),
             burst: pacing.burst,
             concurrency: site.and_then(|site| site.concurrency).unwrap_or(pacing.concurrency),
             unpaced,
@@ -173,10 +174,11 @@ impl Case {
             _ => (GroupBy::Host, host.clone()),
         };
         let claim = Claim {
-            host,
+            origin,
             group_by,
             group,
             terms,
+            crawl_delay_cap: pacing.crawl_delay_cap.unwrap_or(Duration::MAX),
             max_wait,
             max_queued: settings.limits.queued,
             max_queued_per_host: settings.limits.queued_per_host,
@@ -192,15 +194,16 @@ impl Case {
         Ok(L::open(&self.setup.upstream, origin, &clearance.route, self.need).await)
     }
 
-    /// Puts the grounds for forwarding on record. If that fails, the request is refused.
-    pub(super) fn allow(&mut self, ground: Ground) -> Result<(), Box<Refused>> {
-        let written = match ground {
-            Ground::Allowed { reason, detail } => {
-                self.record(Verdict::Allow, reason, true, detail.as_deref())
-            }
-            Ground::Reported(refusal) => self.record_refusal(&refusal, false),
-        };
-        written.map_err(|error| self.refuse(Refusal::AuditUnavailable(error.to_string())))
+    /// Puts a decision on record, in one write with those of the other requests that are ready now.
+    pub(super) async fn record(
+        &mut self,
+        audit: &AuditLog,
+        outcome: &Outcome<'_>,
+    ) -> Result<(), audit::Error> {
+        self.closed = true;
+        let staged = self.with_decision(outcome, |decision| audit.stage(decision));
+        let_others_run().await;
+        self.with_decision(outcome, |decision| audit.commit(staged, decision))
     }
 
     /// The answer to the client, for a case whose decision is on record.
@@ -224,22 +227,11 @@ impl Case {
         self.subresource && self.client().is_ok_and(|client| !client.pace_subresources)
     }
 
-    fn record_refusal(&mut self, refusal: &Refusal, enforced: bool) -> Result<(), audit::Error> {
-        let description = refusal.describe();
-        self.record(Verdict::Deny, description.reason, enforced, description.detail())
-    }
-
-    fn record(
-        &mut self,
-        verdict: Verdict,
-        reason: Reason,
-        enforced: bool,
-        detail: Option<&str>,
-    ) -> Result<(), audit::Error> {
-        self.closed = true;
+    fn with_decision<T>(&self, outcome: &Outcome<'_>, take: impl FnOnce(&Decision<'_>) -> T) -> T {
+        let &Outcome { verdict, reason, enforced, ref detail } = outcome;
         let (client, found) = (self.client().ok(), &self.found);
         let user_agent = self.user_agent().map(|it| String::from_utf8_lossy(it.as_bytes()));
-        self.gate.audit.decision(&Decision {
+        take(&Decision {
             id: self.id,
             client: client.and_then(|client| client.name.as_deref()),
             peer: self.caller.peer,
@@ -257,7 +249,7 @@ impl Case {
             cache: found.cache,
             waited: self.arrived.elapsed(),
             crawl_delay: found.crawl_delay,
-            detail,
+            detail: detail.as_deref(),
             purposes: client.map_or(&[], |client| &client.purposes),
             signals: &found.signals,
             tdmrep_sha256: found.tdmrep_sha256.as_ref(),
@@ -279,6 +271,19 @@ impl Caller {
     fn identify(&self, setup: &Setup) -> Result<usize, SignInError> {
         client::identify(&setup.settings.clients, self.peer.ip(), self.credentials.as_ref())
     }
+}
+
+/// Goes to the back of the run queue. Unlike `yield_now`, it does not wait for the next I/O poll.
+async fn let_others_run() {
+    let mut yielded = false;
+    poll_fn(|cx| {
+        if std::mem::replace(&mut yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 fn no_target() -> Refusal {

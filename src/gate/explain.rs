@@ -6,7 +6,7 @@ use http::HeaderValue;
 use http::uri::PathAndQuery;
 use serde::Serialize;
 
-use super::judge::{Findings, Ground, Intent, Question, Ruling};
+use super::judge::{Findings, Ground, Intent, Outcome, Question, Ruling};
 use super::{Refusal, Setup};
 use crate::audit::{CacheUse, Reason, Verdict};
 use crate::cache::{Cache, File};
@@ -16,8 +16,6 @@ use crate::policy::client::Client;
 use crate::policy::site::Treatment;
 use crate::policy::usage::{Purpose, Signal};
 use crate::target::{Scheme, Target};
-
-const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
 
 pub struct Inquiry<'a> {
     pub client: &'a Client,
@@ -67,10 +65,7 @@ impl Inquiry<'_> {
     ) -> Explanation {
         let (target, intent) = self.as_seen_under(&setup.settings);
         let mut found = Findings::new(self.client, self.user_agent());
-        // Many sites turn away a request without a User-Agent, which would read as "no rules".
-        let stand_in = found.agents.first().and_then(|agent| agent.try_into().ok());
-        let stand_in = stand_in.unwrap_or(HeaderValue::from_static(OWN_USER_AGENT));
-        let user_agent = self.user_agent().or(Some(&stand_in));
+        let user_agent = self.user_agent();
         let question = Question {
             setup,
             client: self.client,
@@ -120,15 +115,9 @@ impl Inquiry<'_> {
     }
 
     fn explanation(&self, ground: Result<Ground, Refusal>, found: Findings) -> Explanation {
-        let enforced = !matches!(ground, Ok(Ground::Reported(_)));
-        let (verdict, reason, detail) = match ground {
-            Ok(Ground::Allowed { reason, detail }) => {
-                (Verdict::Allow, reason, detail.as_deref().map(str::to_owned))
-            }
-            Ok(Ground::Reported(refusal)) | Err(refusal) => {
-                let description = refusal.describe();
-                (Verdict::Deny, description.reason, description.detail().map(str::to_owned))
-            }
+        let Outcome { verdict, reason, enforced, detail } = match &ground {
+            Ok(ground) => ground.outcome(),
+            Err(refusal) => refusal.outcome(),
         };
         let (rule, rule_line) = found.rule.unzip();
         Explanation {
@@ -146,7 +135,7 @@ impl Inquiry<'_> {
             crawl_delay_ms: found
                 .crawl_delay
                 .map(|it| it.as_millis().try_into().unwrap_or(u64::MAX)),
-            detail,
+            detail: detail.map(Into::into),
             purposes: self.client.purposes.clone(),
             signals: found.signals,
             tdmrep_sha256: found.tdmrep_sha256,

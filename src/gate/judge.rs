@@ -1,22 +1,26 @@
 //! May this be fetched? Site policy, then the destination, then robots.txt and usage signals.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
+use percent_encoding::percent_decode_str;
 
 use super::{Refusal, Setup};
-use crate::audit::{CacheUse, Reason};
+use crate::audit::{CacheUse, Reason, Verdict};
 use crate::cache::{Asker, Cache, Entry, File};
 use crate::config::{Mode, OnUnreachable};
 use crate::digest::Sha256;
 use crate::policy::client::Client;
-use crate::policy::entry::{Key, Lifetimes, Resource};
+use crate::policy::entry::{Key, Resource};
 use crate::policy::site::Treatment;
 use crate::policy::usage::{self, Purpose, Signal};
 use crate::robots;
 use crate::target::Target;
 use crate::upstream::Route;
+
+const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
 
 /// A request, as far as judging it goes.
 pub(super) struct Question<'a> {
@@ -72,6 +76,14 @@ pub(super) enum Ground {
     Reported(Refusal),
 }
 
+/// A ground or a refusal, as the log states it.
+pub(super) struct Outcome<'a> {
+    pub verdict: Verdict,
+    pub reason: Reason,
+    pub enforced: bool,
+    pub detail: Option<Cow<'a, str>>,
+}
+
 impl Question<'_> {
     pub async fn judge(&self, cache: &Arc<Cache>, found: &mut Findings) -> Result<Ruling, Refusal> {
         let site = self.setup.settings.site(&self.target.origin.host);
@@ -81,12 +93,12 @@ impl Question<'_> {
             return Ok(Ruling::Forward(Clearance { ground, route, entry: None }));
         }
 
-        let asker = self.asker();
+        let asker = self.asker(&found.agents);
         let (entry, how) = cache.get(&self.key(Resource::Robots), &asker).await?;
         cache.note_asker(&self.target.origin, &entry, &found.agents);
         // A request that is judged again is still the one that fetched.
         found.cache = found.cache.filter(|_| how == CacheUse::Hit).or(Some(how));
-        let wants_robots_txt = self.intent == Intent::Read && self.target.path == "/robots.txt";
+        let wants_robots_txt = self.intent == Intent::Read && is_robots_txt(self.target);
 
         let verdict = match (&entry.record.answer, &entry.record.failure) {
             (Some(_), _) if wants_robots_txt => {
@@ -104,13 +116,15 @@ impl Question<'_> {
                     }
                     _ => Err(Refusal::RobotsUnreachable {
                         failure: failure.clone(),
-                        retry_after: entry.remaining(asker.lifetimes),
+                        retry_after: entry.remaining(asker.lifetimes()),
                     }),
                 }
             }
         };
         let ground = match verdict {
             Ok(ground) => standing.unwrap_or(ground),
+            // Forwarding it would be a second fetch.
+            Err(refusal) if wants_robots_txt => return Err(refusal),
             Err(refusal) => Ground::despite(refusal, self.client.mode)?,
         };
         Ok(Ruling::Forward(Clearance { ground, route, entry: Some(entry) }))
@@ -138,14 +152,20 @@ impl Question<'_> {
         Key { origin: self.target.origin.clone(), resource }
     }
 
-    fn asker(&self) -> Asker {
-        let robots = &self.setup.settings.robots;
+    fn asker(&self, agents: &[String]) -> Asker {
+        // Many sites turn away a fetch without a User-Agent, which would read as "no rules".
+        let stand_in = || {
+            let agent = agents.first().and_then(|agent| agent.try_into().ok());
+            agent.unwrap_or(HeaderValue::from_static(OWN_USER_AGENT))
+        };
         Asker {
+            settings: self.setup.settings.clone(),
             upstream: self.setup.upstream.clone(),
-            user_agent: self.user_agent.cloned(),
+            user_agent: self
+                .user_agent
+                .filter(|it| !it.is_empty())
+                .map_or_else(stand_in, Clone::clone),
             from_loopback: self.from_loopback,
-            lifetimes: Lifetimes { ttl: robots.ttl, miss_ttl: robots.miss_ttl },
-            fetch_timeout: robots.fetch_timeout,
         }
     }
 }
@@ -203,6 +223,16 @@ impl Clearance {
 impl Ground {
     pub const ROBOTS_TXT: Self = Self::Allowed { reason: Reason::RobotsTxt, detail: None };
 
+    pub fn outcome(&self) -> Outcome<'_> {
+        match self {
+            Self::Allowed { reason, detail } => {
+                let detail = detail.as_deref().map(Cow::Borrowed);
+                Outcome { verdict: Verdict::Allow, reason: *reason, enforced: true, detail }
+            }
+            Self::Reported(refusal) => Outcome { enforced: false, ..refusal.outcome() },
+        }
+    }
+
     /// What the operator's `[[site]]` entry makes of a request, if anything.
     pub fn by_treatment(site: Option<&Treatment>, intent: Intent) -> Result<Option<Self>, Refusal> {
         let (reason, why) = match (site, intent) {
@@ -229,4 +259,8 @@ impl Ground {
             (_, refusal) => Err(refusal),
         }
     }
+}
+
+fn is_robots_txt(target: &Target) -> bool {
+    percent_decode_str(target.path.as_str()).eq(Resource::Robots.path().bytes())
 }

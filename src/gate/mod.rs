@@ -15,7 +15,7 @@ use arc_swap::ArcSwap;
 pub use self::case::{Caller, Case, Door};
 pub use self::exchange::Exchange;
 pub use self::judge::Intent;
-use self::judge::{Clearance, Ruling};
+use self::judge::{Clearance, Ground, Ruling};
 use self::permit::Line;
 pub use self::permit::Permit;
 pub use self::refusal::{Description, Refusal, Refused};
@@ -46,17 +46,21 @@ impl Gate {
         &self,
         mut case: Box<Case>,
     ) -> Result<Allowed<Permit<L>>, Box<Refused>> {
-        match self.clear(&mut case).await {
-            Ok(Allowed::Forward((clearance, line))) => {
-                case.allow(clearance.ground)?;
+        let cleared = self.clear(&mut case).await;
+        let outcome = match &cleared {
+            Ok(Allowed::Forward((clearance, _))) => clearance.ground.outcome(),
+            Ok(Allowed::RobotsTxt(_)) => Ground::ROBOTS_TXT.outcome(),
+            Err(refusal) => refusal.outcome(),
+        };
+        let recorded = case.record(&self.audit, &outcome).await;
+        match (cleared, recorded) {
+            (Err(refusal), _) => Err(case.refused(refusal)),
+            (Ok(_), Err(error)) => Err(case.refuse(Refusal::AuditUnavailable(error.to_string()))),
+            (Ok(Allowed::RobotsTxt(entry)), Ok(())) => Ok(Allowed::RobotsTxt(entry)),
+            (Ok(Allowed::Forward((_, line))), Ok(())) => {
                 case.place.spend();
                 Ok(Allowed::Forward(Permit::new(case, line)))
             }
-            Ok(Allowed::RobotsTxt(entry)) => {
-                case.allow(judge::Ground::ROBOTS_TXT)?;
-                Ok(Allowed::RobotsTxt(entry))
-            }
-            Err(refusal) => Err(case.refuse(refusal)),
         }
     }
 
@@ -66,6 +70,7 @@ impl Gate {
         &self,
         case: &mut Case,
     ) -> Result<Allowed<(Clearance, Result<L, Fault>)>, Refusal> {
+        let mut failed_dial = None;
         loop {
             case.renew(self.setup.load_full());
             let clearance = match case.judge(&self.cache).await? {
@@ -76,12 +81,17 @@ impl Gate {
                 continue;
             }
             // A dial that fails takes its slot like any other, and is reported in the response.
-            let line = case.connect::<L>(&clearance).await?;
-            let unchanged =
-                Arc::ptr_eq(&case.setup, &self.setup.load()) && !clearance.is_superseded();
-            if unchanged && case.place.slot().await? {
+            let line = match failed_dial.take() {
+                Some(fault) => Err(fault),
+                None => case.connect::<L>(&clearance).await?,
+            };
+            if !Arc::ptr_eq(&case.setup, &self.setup.load()) || clearance.is_superseded() {
+                continue;
+            }
+            if case.place.slot().await? {
                 return Ok(Allowed::Forward((clearance, line)));
             }
+            failed_dial = line.err();
         }
     }
 }

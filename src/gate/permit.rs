@@ -60,13 +60,15 @@ impl Permit<Link> {
                     exchange.answered(response.status(), link);
                     break response;
                 }
-                Err(SendError::Stale(again)) => match Box::pin(retry(&mut exchange.case)).await {
-                    Ok(fresh) => {
-                        (request, line) = (again, fresh);
-                        continue;
+                Err(SendError::Again(again, need)) => {
+                    match Box::pin(retry(&mut exchange.case, need)).await {
+                        Ok(fresh) => {
+                            (request, line) = (again, fresh);
+                            continue;
+                        }
+                        Err(refusal) => refusal,
                     }
-                    Err(refusal) => refusal,
-                },
+                }
                 Err(SendError::Site(fault)) => Refusal::UpstreamFailed(fault),
                 Err(SendError::Client) => {
                     Refusal::BadRequest("the client's upload stalled or broke off".into())
@@ -113,9 +115,9 @@ impl Line for TcpStream {
 }
 
 /// The site may have seen the first attempt, so the second is judged and paced like any request.
-async fn retry(case: &mut Case) -> Result<Result<Link, Fault>, Refusal> {
+async fn retry(case: &mut Case, need: Need) -> Result<Result<Link, Fault>, Refusal> {
     case.place.release();
-    case.need.fresh = true;
+    case.need = case.need.and(need);
     match case.gate.clone().clear(case).await? {
         Allowed::Forward((_, line)) => {
             case.place.spend();

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-use crate::audit::{Id, Reason};
+use super::judge::Outcome;
+use crate::audit::{Id, Reason, Verdict};
 use crate::cache;
 use crate::pace::Unserved;
 use crate::policy::entry::Failure;
@@ -142,6 +143,13 @@ impl Refusal {
         matches!(self, Self::BadRequest(_) | Self::TooManyConnections(_) | Self::Stopping)
     }
 
+    pub(super) fn outcome(&self) -> Outcome<'static> {
+        let Description { reason, why, .. } = self.describe();
+        // A disallowed request has its rule to say why.
+        let detail = (reason != Reason::RobotsDisallowed).then_some(why);
+        Outcome { verdict: Verdict::Deny, reason, enforced: true, detail }
+    }
+
     /// Refuses if a signal reserves one of the purposes.
     pub(super) fn unless_free_for(purposes: &[Purpose], signals: &[Signal]) -> Result<(), Self> {
         match usage::reserving(signals, purposes) {
@@ -159,11 +167,6 @@ impl Refused {
 }
 
 impl Description {
-    /// What the log needs beyond the reason; a disallowed request has its rule for that.
-    pub fn detail(&self) -> Option<&str> {
-        (self.reason != Reason::RobotsDisallowed).then_some(&self.why)
-    }
-
     fn new(reason: Reason, status: StatusCode, proxy_error: &'static str) -> Self {
         Self { reason, status, proxy_error, retry_after: None, why: "".into(), setting: None }
     }

@@ -8,12 +8,15 @@ use crate::tls;
 use crate::upstream::Upstream;
 
 pub struct Setup {
-    pub settings: Settings,
+    pub settings: Arc<Settings>,
     pub upstream: Arc<Upstream>,
 }
 
 impl Setup {
     pub fn new(settings: Settings, own_listeners: &[SocketAddr]) -> Result<Self, tls::Error> {
-        Ok(Self { upstream: Arc::new(Upstream::new(&settings, own_listeners)?), settings })
+        Ok(Self {
+            upstream: Arc::new(Upstream::new(&settings, own_listeners)?),
+            settings: settings.into(),
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! Pacing: every host's schedule, and the requests that wait on them.
 
 mod allowance;
+mod asked;
 mod place;
 mod rest;
 mod saved;
@@ -17,10 +18,11 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use self::asked::Asked;
 pub use self::place::{Claim, Place, Turn, Unserved};
 pub use self::rest::Feedback;
 use self::schedule::Schedule;
-pub use self::schedule::{LONGEST_GAP, Terms, Ticket};
+pub use self::schedule::{Terms, Ticket};
 use crate::config::GroupBy;
 use crate::fleet::Fleet;
 use crate::sharded::Sharded;
@@ -56,6 +58,7 @@ struct Group {
 #[derive(Default)]
 struct GroupState {
     schedule: Schedule,
+    asked: Asked,
     sleepers: HashMap<Ticket, Arc<Notify>>,
     /// Swept away: whoever still finds it must look again.
     retired: bool,

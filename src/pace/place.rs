@@ -12,18 +12,20 @@ use super::schedule::{Answer, Stage};
 use super::{Feedback, Group, Pacer, Terms, Ticket};
 use crate::config::GroupBy;
 use crate::fleet::{self, Fleet, Grant, Outage, SlotRequest};
-use crate::target::Host;
+use crate::target::{Host, Origin};
 
 /// A `delay` up to this has passed by the time a crashed gate is back, so it is not saved.
 const SHORTER_THAN_A_RESTART: Duration = Duration::from_secs(1);
 
 /// What a request asks of the pacer.
 pub struct Claim<'a> {
-    pub host: &'a Host,
+    pub origin: &'a Origin,
     pub group_by: GroupBy,
     /// The host itself, its registrable domain or its address.
     pub group: Host,
+    /// With the Crawl-delay that the origin itself asks for.
     pub terms: Terms,
+    pub crawl_delay_cap: Duration,
     pub max_wait: Duration,
     pub max_queued: usize,
     pub max_queued_per_host: usize,
@@ -177,11 +179,20 @@ impl Place {
     /// Joins the schedule, unless the request is in it on these very terms.
     fn take_seat(&mut self, claim: &Claim<'_>) -> Result<(), Unserved> {
         loop {
-            let group = self.pacer.group(claim.host, claim.group_by, &claim.group);
+            let group = self.pacer.group(&claim.origin.host, claim.group_by, &claim.group);
+            let (mut terms, now) = (claim.terms.clone(), Instant::now());
+            let asked = group.state.lock().asked.slowest(
+                claim.origin,
+                &terms.agent,
+                terms.crawl_delay,
+                now,
+            );
+            terms.crawl_delay = asked.min(claim.crawl_delay_cap);
+            if terms.unpaced {
+                (terms.delay, terms.crawl_delay) = Default::default();
+            }
             if self.seat.as_ref().is_some_and(|seat| {
-                Arc::ptr_eq(&seat.group, &group)
-                    && seat.terms == claim.terms
-                    && seat.stage != Stage::Sent
+                Arc::ptr_eq(&seat.group, &group) && seat.terms == terms && seat.stage != Stage::Sent
             }) {
                 return Ok(());
             }
@@ -190,13 +201,15 @@ impl Place {
             if state.retired {
                 continue;
             }
-            if !state.schedule.has_room(&claim.terms, claim.max_queued_per_host) {
-                let wait = state.schedule.expected_wait(self.ticket, &claim.terms, Instant::now());
-                return Err(Unserved::HostFull(wait));
+            if !state.schedule.has_room(&terms, claim.max_queued_per_host) {
+                return Err(Unserved::HostFull(state.schedule.expected_wait(
+                    self.ticket,
+                    &terms,
+                    now,
+                )));
             }
-            state.schedule.join(self.ticket, &claim.terms);
+            state.schedule.join(self.ticket, &terms);
             drop(state);
-            let terms = claim.terms.clone();
             self.seat = Some(Seat { group, terms, stage: Stage::Waiting, sleeper: None });
             return Ok(());
         }

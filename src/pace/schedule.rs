@@ -17,7 +17,7 @@ use super::rest::{Feedback, Rest};
 /// Longer gaps are kept as this one, so that no sum of times can overflow.
 pub const LONGEST_GAP: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// How long the past is remembered once no gap needs it, in case a gap is about to grow.
-const LINGER: Duration = Duration::from_secs(15);
+pub const LINGER: Duration = Duration::from_secs(15);
 /// Distinct matched agents on one host. Every step scans them.
 const MAX_LANES: usize = 256;
 

@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
+use super::schedule::LONGEST_GAP;
 use super::*;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -13,7 +14,6 @@ const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 /// A request, and how it behaves.
 #[derive(Clone, Debug)]
 struct Visit {
-    host: &'static str,
     group: (GroupBy, &'static str),
     terms: Terms,
     handshake: Duration,
@@ -40,15 +40,7 @@ fn visit(delay: u32, crawl_delay: u32) -> Visit {
     };
     let (handshake, response) = Default::default();
     let group = (GroupBy::Host, "a.test");
-    Visit {
-        host: "a.test",
-        group,
-        terms,
-        handshake,
-        response,
-        feedback: Feedback::Success,
-        max_wait: YEAR,
-    }
+    Visit { group, terms, handshake, response, feedback: Feedback::Success, max_wait: YEAR }
 }
 
 impl Visit {
@@ -68,9 +60,10 @@ impl Visit {
     }
 
     async fn run(self, mut place: Place, ticket: Ticket) -> Result<Served, Unserved> {
-        let host = self.host.parse().unwrap();
+        let origin = "http://a.test".parse().unwrap();
         let claim = || Claim {
-            host: &host,
+            origin: &origin,
+            crawl_delay_cap: Duration::MAX,
             group_by: self.group.0,
             group: self.group.1.parse().unwrap(),
             terms: self.terms.clone(),

@@ -102,6 +102,7 @@ impl Record {
         let last = previous.and_then(|previous| previous.answer.clone());
         let standing = last.clone().filter(|answer| now < later(answer.confirmed, STALE_LIMIT));
         let has_rules = standing.as_ref().is_some_and(|answer| answer.file.is_some());
+        let was_turned_away = standing.as_ref().is_some_and(|it| matches!(it.status, 401 | 403));
         let earlier_tries = previous.filter(|previous| previous.owes_try(token));
         let earlier_tries = earlier_tries.filter(|previous| now < previous.expires);
         let mut tries = earlier_tries.map_or_else(Vec::new, |record| record.turned_away.clone());
@@ -120,7 +121,8 @@ impl Record {
                 (definite(status, None), None, tries)
             }
             Attempt::Missing { status } => (definite(status, None), None, vec![]),
-            Attempt::Failed(failure) if tries.len() > 1 => (standing, Some(failure), tries),
+            // The answer that stands in is still one that other agents may do better than.
+            Attempt::Failed(failure) if was_turned_away => (standing, Some(failure), tries),
             Attempt::Failed(failure) => (standing, Some(failure), vec![]),
         };
         let mut record = Self { answer, failure, fetched: now, expires: now, turned_away };
@@ -239,6 +241,7 @@ mod tests {
         let four = after([(0, "a", no()), (1, "b", no()), (2, "c", no()), (3, "d", no())]);
         assert!(!four.owes_try("e"));
         assert!(after([(0, "a", no()), (301, "b", no())]).owes_try("a"));
+        assert!(after([(0, "a", no()), (301, "a", failed())]).owes_try("b"));
         assert!(!after([(0, "a", missing(404))]).owes_try("b"));
     }
 }

@@ -138,7 +138,7 @@ impl Connection {
                         self.tunnel(stream, &host, site, exchange).await;
                     }
                     Ok(Handover::Intercept { host, .. }) => {
-                        self.secure(stream, host, port, None).await
+                        self.secure(stream, host, port, None).await;
                     }
                     Ok(Handover::Upgrade(_)) | Err(_) => {}
                 }
@@ -185,7 +185,7 @@ impl Connection {
         host: &Host,
     ) -> Option<Box<tokio_rustls::server::TlsStream<ClientStream>>> {
         let config = (self.proxy.authority.server_config(host)).inspect_err(|error| {
-            warn_now_and_then!("cannot make a certificate for {host}: {error}")
+            warn_now_and_then!("cannot make a certificate for {host}: {error}");
         });
         let handshake = TlsAcceptor::from(config.ok()?).accept(stream);
         let tls = timeout(self.limits.handshake_timeout, handshake).await.ok()?;

@@ -8,6 +8,7 @@ mod connection;
 mod headers;
 mod hello;
 mod request;
+mod resets;
 mod serve;
 mod session;
 mod splice;

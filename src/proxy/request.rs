@@ -19,23 +19,34 @@ use crate::policy::site::Treatment;
 use crate::target::{Host, Origin, Scheme, Target, split_authority};
 use crate::upstream::{Fault, FaultKind, Link};
 
-pub async fn handle(
+/// What a request turns out to be, before anything has had to wait.
+enum Opened {
+    OwnPage(Box<Response<Body>>),
+    Connect { case: Box<Case>, host: Host, port: u16, credentials: Option<Credentials> },
+    Request { case: Box<Case>, websocket: bool },
+}
+
+pub fn handle(
     busy: Busy,
-    head: Box<Parts>,
-    body: Incoming,
-) -> Result<Response<Body>, Infallible> {
+    request: Request<Incoming>,
+) -> impl Future<Output = Result<Response<Body>, Infallible>> + Send {
+    let (head, body) = request.into_parts();
     let (style, version, has_body) = (Style::of(&head), head.version, !body.is_end_stream());
-    let session = busy.session().clone();
-    let response = respond(busy, head, body, style).await.unwrap_or_else(|refused| {
-        let mut response = answer::refusal(&refused, style);
-        if refused.refusal.is_about_the_connection() && version < Version::HTTP_2 {
-            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-        }
-        response
-    });
-    let mut state = session.state.lock();
-    (state.unread_input, state.http10) = (has_body, version == Version::HTTP_10);
-    Ok(response)
+    let (mut head, session) = (Box::new(head), busy.session().clone());
+    // Not in the future, which hyper drops unpolled if the client has already gone.
+    let opened = open(&session, &mut head, style);
+    async move {
+        let response = respond(opened, busy, head, body, style).await.unwrap_or_else(|refused| {
+            let mut response = answer::refusal(&refused, style);
+            if refused.refusal.is_about_the_connection() && version < Version::HTTP_2 {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            response
+        });
+        let mut state = session.state.lock();
+        (state.unread_input, state.http10) = (has_body, version == Version::HTTP_10);
+        Ok(response)
+    }
 }
 
 /// Decides what becomes of a connection to `host`. Only a site that is not intercepted is judged
@@ -66,21 +77,15 @@ pub async fn connect(
     }
 }
 
-async fn respond(
-    busy: Busy,
-    mut head: Box<Parts>,
-    body: Incoming,
-    style: Style,
-) -> Result<Response<Body>, Box<Refused>> {
-    let session = busy.session();
-    let Session { connection, scope, .. } = &**session;
+fn open(session: &Session, head: &mut Parts, style: Style) -> Result<Opened, Box<Refused>> {
+    let Session { connection, scope, .. } = session;
     let credentials = match scope {
         Scope::Proxy => head.headers.get(PROXY_AUTHORIZATION).map(Credentials::from_header),
         Scope::Origin(_) | Scope::Port(_) => session.credentials.clone(),
     };
     let is_proxy = matches!(scope, Scope::Proxy);
-    if is_proxy && let Some(page) = answer::own_page(&head, connection.proxy.authority(), style) {
-        return Ok(page);
+    if is_proxy && let Some(page) = answer::own_page(head, connection.proxy.authority(), style) {
+        return Ok(Opened::OwnPage(Box::new(page)));
     }
 
     let mut case = connection.case(credentials.clone(), Some((&head.method, &head.headers)));
@@ -88,15 +93,33 @@ async fn respond(
         let authority = head.uri.authority().map_or("", |authority| authority.as_str());
         let (host, port) = split_authority(authority).map_err(|bad| case.refuse(bad.into()))?;
         let port = port.unwrap_or(Scheme::Https.default_port());
-        let handover = Box::pin(connect(connection, case, host, port, credentials)).await?;
-        session.state.lock().handover = Some(Box::new(handover));
-        return Ok(Response::new(Body::empty()));
+        return Ok(Opened::Connect { case, host, port, credentials });
     }
 
-    let websocket = headers::is_websocket(&head);
+    let websocket = headers::is_websocket(head);
     let admitted =
-        aim(&mut case, session, &mut head, websocket).and_then(|()| sign_in(connection, &case));
+        aim(&mut case, session, head, websocket).and_then(|()| sign_in(connection, &case));
     admitted.map_err(|refusal| case.refuse(refusal))?;
+    Ok(Opened::Request { case, websocket })
+}
+
+async fn respond(
+    opened: Result<Opened, Box<Refused>>,
+    busy: Busy,
+    mut head: Box<Parts>,
+    body: Incoming,
+    style: Style,
+) -> Result<Response<Body>, Box<Refused>> {
+    let connection = &busy.session().connection;
+    let (case, websocket) = match opened? {
+        Opened::OwnPage(page) => return Ok(*page),
+        Opened::Connect { case, host, port, credentials } => {
+            let handover = Box::pin(connect(connection, case, host, port, credentials)).await?;
+            busy.session().state.lock().handover = Some(Box::new(handover));
+            return Ok(Response::new(Body::empty()));
+        }
+        Opened::Request { case, websocket } => (case, websocket),
+    };
     let permit = match connection.proxy.gate.decide::<Link>(case).await? {
         Allowed::Forward(permit) => permit,
         Allowed::RobotsTxt(entry) => return Ok(answer::robots_txt(&entry, style)),

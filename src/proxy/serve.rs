@@ -16,6 +16,7 @@ use tokio::io::{AsyncWriteExt, copy, sink};
 use tokio::time::timeout;
 
 use super::body::Body;
+use super::resets::WatchResets;
 use super::session::{Handover, Session};
 use super::stream::Transport;
 use super::{Proxy, request, splice};
@@ -57,8 +58,7 @@ impl Session {
         match (ended, handover) {
             (Ok(()), Some(handover)) => return Some((*handover, stream, read_buf)),
             (Err(error), _) if error.is_parse() => {
-                let why = format!("the request is not valid HTTP/1: {error}");
-                self.connection.reject(self.credentials.clone(), why);
+                self.reject(format!("the request is not valid HTTP/1: {error}"));
                 unread_input = true;
             }
             // Only a reset tells such a client that the body was cut short.
@@ -76,6 +76,10 @@ impl Session {
 
     pub async fn serve_http2(self: Arc<Self>, stream: impl Transport) {
         let header_size = self.connection.limits.header_size.try_into().unwrap_or(u32::MAX);
+        let stream = WatchResets::new(stream, {
+            let session = self.clone();
+            move || session.reject("the request is not valid HTTP/2, or is too large".into())
+        });
         let mut http = http2::Builder::new(Streams(self.connection.proxy.clone()))
             .auto_date_header(false)
             .max_concurrent_streams(MAX_STREAMS)
@@ -85,6 +89,10 @@ impl Session {
             .initial_connection_window_size(64 * 1024 * MAX_STREAMS)
             .serve_connection(TokioIo::new(stream), Handler(self.clone()));
         self.drive(&mut http, http2::Connection::graceful_shutdown).await;
+    }
+
+    fn reject(&self, why: String) {
+        self.connection.reject(self.credentials.clone(), why);
     }
 
     /// Runs `http` to its end, which it is asked for once it is idle or the gate is stopping.
@@ -130,8 +138,7 @@ impl Service<Request<Incoming>> for Handler {
     type Future = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
-        let (head, body) = request.into_parts();
-        Box::pin(request::handle(self.0.begin_request(), Box::new(head), body))
+        Box::pin(request::handle(self.0.begin_request(), request))
     }
 }
 

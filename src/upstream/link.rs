@@ -16,7 +16,7 @@ use tokio_util::sync::DropGuard;
 use super::parent::{Relay, is_a_proxys_own, refused_by_parent};
 use super::pool::Pool;
 use super::upload::Progress;
-use super::{Fault, FaultKind, Upload, Upstream};
+use super::{Fault, FaultKind, Need, Upload, Upstream};
 use crate::target::Origin;
 
 /// How long a connection may take to get ready for the next request after a response has ended.
@@ -37,9 +37,9 @@ pub struct Link {
 }
 
 pub enum SendError {
-    /// The site closed a pooled connection just as it was reused, and this request, never sent or
-    /// safe to repeat, may try once more.
-    Stale(Box<Request<Upload>>),
+    /// The request, never sent or safe to repeat, may try once more on another connection: the site
+    /// closed a pooled one just as it was reused, or insists on HTTP/1.1.
+    Again(Box<Request<Upload>>, Need),
     Site(Fault),
     /// The client stalled or broke off its upload.
     Client,
@@ -78,7 +78,8 @@ impl Link {
         let connection = self.connection.as_mut().expect("present until the drop");
         self.reusable = false;
         let repeatable = request.method().is_idempotent() && request.body().is_end_stream();
-        let spare = (self.pooled && repeatable).then(|| copy_head(&request));
+        let may_need_it = self.pooled || matches!(connection.sender, Sender::Http2(_));
+        let spare = (may_need_it && repeatable).then(|| copy_head(&request));
         self.upload = request.body().progress();
         let progress = || self.upload.as_ref().map(|progress| *progress.lock());
         let relayed = connection.relay.is_some();
@@ -108,9 +109,12 @@ impl Link {
             }
             Err(mut failed) => {
                 let fault = Fault::during("awaiting the response", failed.error());
+                let http1 = requires_http1(failed.error());
                 let stale = self.pooled && fault.kind == FaultKind::Terminated;
                 Err(match spare.or_else(|| failed.take_message().map(Box::new)) {
-                    Some(request) if stale => SendError::Stale(request),
+                    Some(request) if stale || http1 => {
+                        SendError::Again(request, Need { http1, fresh: true })
+                    }
                     _ => SendError::Site(fault),
                 })
             }
@@ -223,6 +227,12 @@ impl Sender {
             Self::Http2(sender) => sender.try_send_request(*request).await,
         }
     }
+}
+
+/// IIS says so for paths with Windows sign-in or client certificates.
+fn requires_http1(error: &hyper::Error) -> bool {
+    let reset = std::error::Error::source(error).and_then(|cause| cause.downcast_ref());
+    reset.and_then(h2::Error::reason) == Some(h2::Reason::HTTP_1_1_REQUIRED)
 }
 
 fn copy_head(request: &Request<Upload>) -> Box<Request<Upload>> {

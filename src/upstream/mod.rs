@@ -47,6 +47,12 @@ pub struct Need {
     pub fresh: bool,
 }
 
+impl Need {
+    pub fn and(self, other: Self) -> Self {
+        Self { http1: self.http1 || other.http1, fresh: self.fresh || other.fresh }
+    }
+}
+
 impl Upstream {
     /// `own_listeners` are the gate's addresses, which are never a destination.
     pub fn new(settings: &Settings, own_listeners: &[SocketAddr]) -> Result<Self, tls::Error> {

@@ -203,6 +203,46 @@ async fn the_fetch_carries_the_crawlers_agent_and_none_of_its_secrets() {
 }
 
 #[tokio::test]
+async fn a_request_without_a_user_agent_does_not_fetch_without_one() {
+    for (settings, sent) in [("", "crawlgate/"), (r#"agents = ["OtterBot"]"#, "OtterBot")] {
+        let (site, gate) = (Site::http(RULES).await, Gate::start(settings));
+        gate.raw(format!("GET {} HTTP/1.0\r\n\r\n", site.url("/"))).await;
+        assert!(site.seen()[0].header("user-agent").starts_with(sent));
+        assert_eq!(site.pages()[0].header("user-agent"), "");
+    }
+}
+
+#[tokio::test]
+async fn a_redirect_does_not_reach_a_blocked_site() {
+    let (site, blocked) = (Site::http("").await, Site::http(RULES).await);
+    site.set(
+        "/robots.txt",
+        reply(302, "").header("location", &blocked.url_at("b.test", "/robots.txt")),
+    );
+    let refused =
+        Gate::start(r#"site = [{ hosts = ["b.test"], block = true }]"#).get(&site.url("/")).await;
+    assert!(
+        refused.status == 503 && refused.text().contains("blocks") && blocked.seen().is_empty()
+    );
+}
+
+#[tokio::test]
+async fn no_spelling_or_mode_makes_a_crawlers_own_request_a_second_fetch() {
+    for settings in ["", r#"mode = "report""#, r#"robots.on_unreachable = "allow""#] {
+        let gate = Gate::start(settings);
+        for status in [200, 500] {
+            let site = Site::http("").await;
+            site.set("/robots.txt", reply(status, RULES));
+            together(
+                ["/robots.txt", "/%72obots.txt", "/robots%2Etxt"].map(|it| gate.get(&site.url(it))),
+            )
+            .await;
+            assert_eq!(site.seen().len(), 1, "{status} under {settings}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn rules_shown_to_one_agent_bind_those_that_are_turned_away() {
     let (site, gate) = (Site::http("").await, Gate::start(r#"robots.ttl = "2s""#));
     site.on("/robots.txt", |seen| match seen.header("user-agent").starts_with("OtterBot") {

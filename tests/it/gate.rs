@@ -1,6 +1,7 @@
 //! The main job: what is allowed arrives, what is not is refused, and both are on record.
 
 use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
 
 use crate::support::{Gate, Site, closed_port, reply};
 
@@ -135,6 +136,32 @@ async fn a_malformed_request_gets_400_and_a_record() {
     gate.await_records("decision", requests.len()).await;
     assert_eq!(gate.decided("reason"), vec!["bad_request"; requests.len()]);
     assert!(site.seen().is_empty());
+}
+
+#[tokio::test]
+async fn a_malformed_http2_request_gets_a_record_too() {
+    let (site, gate) = (Site::https(RULES).await, Gate::start(""));
+    let mut tls = gate.get(&site.url("/")).http2(true).tls().await;
+    // The preface, empty SETTINGS, and HEADERS for GET https with the path `/<`.
+    let frames = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0\0\0\x06\x01\x05\0\0\0\x01\x82\x87\x04\x02/<";
+    tls.write_all(frames).await.unwrap();
+    assert_eq!(gate.await_records("decision", 1).await[0]["reason"], "bad_request");
+}
+
+#[tokio::test]
+async fn a_client_that_hangs_up_at_once_still_leaves_one_decision_and_no_open_allow() {
+    let (site, mut gate) = (Site::http(RULES).await, Gate::start(""));
+    gate.get(&site.url("/")).await;
+    for _ in 0..50 {
+        let mut client = std::net::TcpStream::connect(gate.address).unwrap();
+        let request = format!("GET {} HTTP/1.1\r\nUser-Agent: OtterBot\r\n\r\n", site.url("/"));
+        std::io::Write::write_all(&mut client, request.as_bytes()).unwrap();
+    }
+    gate.await_records("decision", 51).await;
+    gate.stop().await;
+    assert_eq!(gate.decided("url"), vec![site.url("/"); 51]);
+    let allowed = gate.decided("verdict").into_iter().filter(|verdict| verdict == "allow");
+    assert_eq!(gate.records("response").len(), allowed.count());
 }
 
 #[tokio::test]

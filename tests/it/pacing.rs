@@ -45,6 +45,16 @@ async fn delay_spans_schemes_and_ports_of_a_host() {
 }
 
 #[tokio::test]
+async fn crawl_delay_spans_schemes_and_ports_of_a_host() {
+    let (asking, silent) = (Site::https(&crawl_delay("0.5")).await, Site::http("").await);
+    let gate = Gate::start("");
+    for site in [&asking, &silent, &silent] {
+        gate.get(&site.url("/")).await;
+    }
+    assert_spaced(&[asking.pages(), silent.pages()].concat(), 500);
+}
+
+#[tokio::test]
 async fn a_slow_handshake_and_a_reused_connection_keep_their_gap() {
     let site =
         SiteBuilder { tls: Some("http/1.1"), slow_accept: Duration::from_millis(700), ip: None };

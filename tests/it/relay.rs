@@ -86,6 +86,23 @@ async fn an_http2_body_without_a_length_ends_and_brings_its_trailers() {
 }
 
 #[tokio::test]
+async fn a_site_that_insists_on_http1_gets_it() {
+    let port = raw_site(|stream| async {
+        let mut tls = site_tls("h2").accept(stream).await.unwrap();
+        if tls.get_ref().1.alpn_protocol() != Some(b"h2") {
+            read_head(&mut tls).await;
+            return send(&mut tls, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nold way").await;
+        }
+        let mut connection = h2::server::handshake(tls).await.unwrap();
+        while let Some(Ok((_, mut respond))) = connection.accept().await {
+            respond.send_reset(h2::Reason::HTTP_1_1_REQUIRED);
+        }
+    });
+    let url = format!("https://a.test:{}/", port.await);
+    assert_eq!(Gate::start("").get(&url).await.text(), "old way");
+}
+
+#[tokio::test]
 async fn only_hop_by_hop_headers_are_removed_and_the_rest_keep_case_and_order() {
     let port = raw_site(|mut stream| async move {
         let head = read_head(&mut stream).await;

@@ -14,7 +14,7 @@ use super::fields;
 use super::resume::{self, Tail};
 use super::sink::Sink;
 use crate::audit::link::{Head, MAX_LINE, VERSION};
-use crate::audit::{Id, Response, files};
+use crate::audit::{Decision, Id, Response, Verdict, files, is_forwarded};
 use crate::digest::Sha256;
 
 /// A backlog of this size is written without waiting for a decision to ride with.
@@ -41,8 +41,18 @@ pub struct Appender {
     pub is_deleted: bool,
     /// Records lost since the last `resume` record, if one is due.
     unrecorded: Option<u64>,
-    /// The request whose decision was written in part.
-    cut_short: Option<Id>,
+    /// The last line as of the last complete write.
+    flushed: u64,
+    /// Requests whose allow stays in the backlog after a failed write, and whose refusal is to come.
+    cut_short: Vec<Id>,
+}
+
+/// A decision in the backlog.
+#[derive(Clone, Copy)]
+pub struct Linked {
+    seq: u64,
+    after: Head,
+    length: usize,
 }
 
 impl Appender {
@@ -57,33 +67,48 @@ impl Appender {
             sync_fault: None,
             is_deleted: false,
             unrecorded: None,
-            cut_short: None,
+            flushed: 0,
+            cut_short: Vec::new(),
         };
         appender.carry_on()?;
         Ok(appender)
     }
 
-    /// Writes the backlog and then this decision, in one call if the kernel takes it all.
-    pub fn write_decision(&mut self, id: Id, forwarded: bool, body: &[u8]) -> io::Result<()> {
-        if self.cut_short == Some(id) {
+    /// Links a decision into the chain, to be written by [`Appender::commit`].
+    pub fn stage(&mut self, id: Id, body: &[u8]) -> io::Result<Linked> {
+        if let Some(index) = self.cut_short.iter().position(|&other| other == id) {
             // A request has one decision, and this one's is already on its way.
-            return self.flush();
+            self.cut_short.swap_remove(index);
+            return Ok(Linked { seq: 0, after: self.head, length: 0 });
         }
         if let Err(error) = self.check_ready(body) {
             return Err(self.count_lost(error));
         }
-        let (head, start) = (self.head, self.backlog.len());
+        let (after, start) = (self.head, self.backlog.len());
         self.link(body);
-        let length = self.backlog.len() - start;
+        Ok(Linked { seq: self.head.seq, after, length: self.backlog.len() - start })
+    }
+
+    /// Writes the backlog, unless that has happened since `line` was linked. If it fails, a line
+    /// that can no longer be taken back stays, with a response that says that nothing was sent.
+    pub fn commit(&mut self, line: Linked, decision: &Decision) -> io::Result<()> {
+        if self.flushed >= line.seq {
+            return Ok(());
+        }
         let Err(error) = self.flush() else { return Ok(()) };
-        if self.backlog.len() - self.sent >= length {
-            self.backlog.truncate(self.backlog.len() - length);
-            self.head = head;
+        if self.written_head().seq >= line.seq {
+            return Ok(());
+        }
+        if self.head.seq == line.seq && self.backlog.len() - self.sent >= line.length {
+            self.backlog.truncate(self.backlog.len() - line.length);
+            self.head = line.after;
             return Err(self.count_lost(error));
         }
-        self.cut_short = Some(id);
-        if forwarded {
-            self.link(&never_sent(id));
+        if decision.verdict == Verdict::Allow || !decision.enforced {
+            self.cut_short.push(decision.id);
+        }
+        if is_forwarded(decision.verdict, decision.reason, decision.enforced) {
+            self.link(&never_sent(decision.id, "not sent: the audit log could not be written"));
         }
         Err(error)
     }
@@ -250,6 +275,7 @@ impl Appender {
                 Err(error) => return Err(self.keep_unfinished(error)),
             }
         }
+        self.flushed = self.head.seq;
         self.backlog.clear();
         self.backlog.shrink_to(2 * BATCH);
         self.sent = 0;
@@ -265,14 +291,14 @@ impl Appender {
     }
 }
 
-/// The response of a request that was refused because its allow was written only in part.
-fn never_sent(id: Id) -> Vec<u8> {
+/// The response of a request whose allow is on record, but which did not leave.
+pub fn never_sent(id: Id, why: &str) -> Vec<u8> {
     let response = Response {
         id,
         status: None,
         bytes: 0,
         duration: Duration::ZERO,
-        error: Some("not sent: the audit log could not be written"),
+        error: Some(why),
         fault: None,
         signals: &[],
         reserved: false,

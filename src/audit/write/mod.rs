@@ -23,7 +23,7 @@ use std::thread::{self, JoinHandle};
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
-use self::appender::Appender;
+use self::appender::{Appender, Linked, never_sent};
 pub use self::fields::redacted;
 use self::keeper::{Keeper, Order};
 use self::sink::Sink;
@@ -38,6 +38,14 @@ pub struct AuditLog {
     observers: Vec<Arc<dyn Observer>>,
     orders: SyncSender<Order>,
     keeper: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// A decision that awaits its commit. If it is dropped instead, its request cannot leave, and the
+/// log says so.
+pub struct Staged<'a> {
+    log: &'a AuditLog,
+    line: Option<io::Result<Linked>>,
+    unsent: Option<Id>,
 }
 
 /// Sees records as they are logged, on the request's own thread.
@@ -79,12 +87,24 @@ impl AuditLog {
 
     /// Succeeds only once the kernel has the line.
     pub fn decision(&self, decision: &Decision) -> Result<(), Error> {
-        let forwarded = is_forwarded(decision.verdict, decision.reason, decision.enforced);
-        let written = fields::with_buffer(|body| {
+        self.commit(self.stage(decision), decision)
+    }
+
+    /// The first half of [`AuditLog::decision`]. All that are staged by the time of the next commit
+    /// share its write.
+    pub fn stage(&self, decision: &Decision) -> Staged<'_> {
+        let line = fields::with_buffer(|body| {
             fields::decision(body, decision, &self.shared.settings.load().redact_query);
-            self.shared.appender.lock().write_decision(decision.id, forwarded, body)
+            self.shared.appender.lock().stage(decision.id, body)
         });
-        if written.is_ok() || (decision.verdict == Verdict::Deny && !forwarded) {
+        let forwarded = is_forwarded(decision.verdict, decision.reason, decision.enforced);
+        Staged { log: self, line: Some(line), unsent: forwarded.then_some(decision.id) }
+    }
+
+    pub fn commit(&self, mut staged: Staged<'_>, decision: &Decision) -> Result<(), Error> {
+        let line = staged.line.take().expect("only this and the drop take it");
+        let written = line.and_then(|line| self.shared.appender.lock().commit(line, decision));
+        if written.is_ok() || (decision.verdict == Verdict::Deny && staged.unsent.is_none()) {
             self.observers.iter().for_each(|observer| observer.decision(decision));
         }
         written.map_err(|cause| self.shared.error(cause))
@@ -154,6 +174,14 @@ impl AuditLog {
             orders,
             keeper: Mutex::new(Some(keeper)),
         })
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        if let (Some(Ok(_)), Some(id)) = (&self.line, self.unsent) {
+            self.log.shared.appender.lock().queue(&never_sent(id, "not sent: the client hung up"));
+        }
     }
 }
 

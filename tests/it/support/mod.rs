@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 pub use self::client::{Call, Reply, read_head};
 pub use self::gate::{Gate, crawlgate};
-pub use self::site::{Answer, Seen, Site, SiteBuilder, raw_site, reply, site_ca_pem, site_tls};
+pub use self::site::{Seen, Site, SiteBuilder, raw_site, reply, site_ca_pem, site_tls};
 
 /// Bounds every wait, so that a fault fails its test and does not hang it. No test is about it.
 pub const PATIENCE: Duration = Duration::from_secs(60);
