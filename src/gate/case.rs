@@ -158,8 +158,9 @@ impl Case {
         let origin = &self.target.as_ref().ok_or_else(no_target)?.origin;
         let (host, settings) = (&origin.host, &self.setup.settings);
         let (pacing, site) = (&settings.pacing, settings.site(host));
+        let agent = self.found.matched_agent.as_deref();
         let terms = Terms {
-            agent: self.found.matched_agent.as_deref().unwrap_or_default().to_ascii_lowercase(),
+            agent: agent.map_or("*".into(), |agent| agent.to_ascii_lowercase().into()),
             crawl_delay: self.found.crawl_delay.unwrap_or_default(),
             delay: site.and_then(|site| site.delay).unwrap_or(pacing.delay),
             burst: pacing.burst,

@@ -55,12 +55,12 @@ mod tests {
             let [delay, at] = [delay, at].map(Duration::from_secs);
             asked.slowest(&url.parse().unwrap(), agent, delay, start + at).as_secs()
         };
-        assert_eq!(slowest("https://a.test", "", 60, 0), 60);
-        assert_eq!(slowest("http://a.test", "", 0, 1), 60);
+        assert_eq!(slowest("https://a.test", "*", 60, 0), 60);
+        assert_eq!(slowest("http://a.test", "*", 0, 1), 60);
         assert_eq!(slowest("http://a.test", "otter", 0, 1), 0);
-        assert_eq!(slowest("http://b.test", "", 0, 1), 0);
-        assert_eq!(slowest("https://a.test", "", 5, 2), 5);
-        assert_eq!(slowest("http://a.test", "", 0, 3), 5);
-        assert_eq!(slowest("http://a.test", "", 0, 30), 0);
+        assert_eq!(slowest("http://b.test", "*", 0, 1), 0);
+        assert_eq!(slowest("https://a.test", "*", 5, 2), 5);
+        assert_eq!(slowest("http://a.test", "*", 0, 3), 5);
+        assert_eq!(slowest("http://a.test", "*", 0, 30), 0);
     }
 }

@@ -5,6 +5,7 @@
 //! send, and nobody who must keep a gap to a request gets a turn while that one connects. So a slow
 //! handshake cannot bring two requests closer.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -24,8 +25,8 @@ const MAX_LANES: usize = 256;
 /// The pace that one request must keep.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Terms {
-    /// The matched agent in lower case; empty for `*`.
-    pub agent: String,
+    /// The matched agent in lower case, or `*`.
+    pub agent: Cow<'static, str>,
     /// The gap to the last request of the same agent. At most [`LONGEST_GAP`], like `delay`.
     pub crawl_delay: Duration,
     /// The gap to the last request of anybody.

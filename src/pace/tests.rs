@@ -31,7 +31,7 @@ struct Served {
 
 fn visit(delay: u32, crawl_delay: u32) -> Visit {
     let terms = Terms {
-        agent: String::new(),
+        agent: "*".into(),
         crawl_delay: SECOND * crawl_delay,
         delay: SECOND * delay,
         burst: NonZeroU32::MIN,
@@ -49,7 +49,7 @@ impl Visit {
         self
     }
 
-    fn by(self, agent: &str) -> Self {
+    fn by(self, agent: &'static str) -> Self {
         self.with(|it| it.terms.agent = agent.into())
     }
 
@@ -238,7 +238,7 @@ async fn random_crawl(pacer: &Arc<Pacer>, rng: &mut fastrand::Rng) -> Vec<Served
     };
     let count = |number| NonZeroU32::new(number).unwrap();
     let (delay, burst, concurrency) = (millis(2000), count(rng.u32(1..4)), count(rng.u32(1..4)));
-    let agents = ["", "otter", "heron"].map(|agent| (agent, millis(5000)));
+    let agents = ["*", "otter", "heron"].map(|agent| (agent, millis(5000)));
     let mut tasks = JoinSet::new();
     for _ in 0..40 {
         let (agent, crawl_delay) = agents[rng.usize(..agents.len())];
@@ -250,7 +250,7 @@ async fn random_crawl(pacer: &Arc<Pacer>, rng: &mut fastrand::Rng) -> Vec<Served
             0 => visit.feedback = Feedback::SlowDown(Some(millis(9000))),
             1 => {
                 (visit.terms.unpaced, visit.terms.delay, visit.terms.crawl_delay) =
-                    (true, Duration::ZERO, Duration::ZERO)
+                    (true, Duration::ZERO, Duration::ZERO);
             }
             // With no response to wait for, nobody hangs up after a send that then goes unchecked.
             2 | 3 => (patience, visit.response) = (millis(8000), Duration::ZERO),

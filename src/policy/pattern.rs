@@ -81,8 +81,8 @@ fn canonical_label(label: &str) -> Result<String, PatternError> {
 }
 
 fn glob_matches(prefix: &str, middle: &[String], suffix: &str, text: &str) -> bool {
-    text.strip_prefix(prefix)
-        .and_then(|rest| rest.strip_suffix(suffix))
+    text.strip_suffix(suffix)
+        .and_then(|rest| rest.strip_prefix(prefix))
         .and_then(|rest| {
             middle.iter().try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))
         })

@@ -29,9 +29,6 @@ read_timeout = "1s"
 VARIANTS = [SETTINGS.format(concurrency=c, connect_timeout=t) for c in (16, 8) for t in (2, 3)]
 # With these, glibc gives freed memory back, so that the resident size follows what is in use.
 MALLOC = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "32768", "MALLOC_TOP_PAD_": "0"}
-# A debug_assert! in h2 that can fire as a connection is dropped with streams open, when nothing is
-# left to do (hyperium/h2#907). Release builds do not have it.
-H2_DEBUG_ASSERTION = r"/h2-[^/]+/src/proto/streams/counts.rs.*\nassertion failed: !self.has_streams"
 
 
 @dataclass
@@ -98,8 +95,7 @@ class Gate:
         return (self.home / "stderr").read_text(errors="replace")
 
     def panics(self) -> list[str]:
-        panics = re.findall(r"panicked.*\n?.*", self.stderr())
-        return [panic for panic in panics if not re.search(H2_DEBUG_ASSERTION, panic)]
+        return re.findall(r"panicked.*\n?.*", self.stderr())
 
     def records(self) -> list[dict[str, Any]]:
         files = (self.home / "state").glob("audit.jsonl*")
