@@ -100,10 +100,10 @@ impl Refusal {
             .governed_by("name and password in a [[client]]"),
             Self::DestinationDenied(why) => Description {
                 proxy_error: "destination_ip_prohibited",
+                setting: matches!(why, Denied::NotPublic(_)).then_some("upstream.allow"),
                 ..denied(Reason::DestinationDenied)
             }
-            .because(why.to_string())
-            .governed_by("upstream.allow"),
+            .because(why.to_string()),
             Self::WaitTooLong(wait) => rate_limited(*wait)
                 .because("at the pace that this site gets, the wait would be too long")
                 .governed_by("pacing.max_wait"),

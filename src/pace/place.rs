@@ -105,6 +105,10 @@ impl Place {
                 Err(outage) => return Err(Unserved::Fleet(outage)),
             }
         }
+        let Terms { crawl_delay, delay, .. } = seat.terms;
+        if deferred.is_none() && (!crawl_delay.is_zero() || delay > SHORTER_THAN_A_RESTART) {
+            Box::pin(self.pacer.save_send(&seat.group.name, &seat.terms)).await;
+        }
         let mut state = seat.group.state.lock();
         if let Some(until) = deferred {
             state.schedule.defer(&seat.terms, until);
@@ -129,9 +133,6 @@ impl Place {
         let mut state = group.state.lock();
         state.schedule.send(terms, Instant::now());
         state.wake_heads();
-        if !terms.crawl_delay.is_zero() || terms.delay > SHORTER_THAN_A_RESTART {
-            self.pacer.save_soon(&group.name, state.schedule.history());
-        }
         if let Some(grant) = &mut self.grant {
             grant.confirm();
         }

@@ -1,13 +1,17 @@
 //! Schedules across restarts, so that restarting is no way round a gap or a rest.
 
-use jiff::Timestamp;
-use tokio::time::Instant;
+use std::time::Duration;
 
-use super::Pacer;
-use super::schedule::History;
+use jiff::Timestamp;
+use tokio::time::{Instant, timeout};
+
+use super::schedule::{History, LINGER};
+use super::{Pacer, Terms};
 use crate::config::GroupBy;
 use crate::store::{self, PaceRow};
 use crate::target::Host;
+
+const PATIENCE: Duration = Duration::from_millis(250);
 
 impl Pacer {
     pub async fn restore(&self, by: GroupBy) -> Result<(), store::Error> {
@@ -25,6 +29,22 @@ impl Pacer {
         let (mut rows, clocks) = (Vec::new(), Clocks::now());
         self.for_each_group(|name, state| rows.extend(clocks.row(name, state.schedule.history())));
         store.save_paces(rows).await
+    }
+
+    /// Saves a send that is about to happen, so that not even a crash straight after it loses the gap.
+    pub(super) async fn save_send(&self, name: &Host, terms: &Terms) {
+        let clocks = Clocks::now();
+        let now = clocks.monotonic;
+        let history = History {
+            last_send: Some(now),
+            agents: vec![(terms.agent.to_string(), now)],
+            rest_until: None,
+            matters_until: Some(now + terms.delay.max(terms.crawl_delay) + LINGER),
+        };
+        if let (Some(store), Some(row)) = (&self.store, clocks.row(name, history)) {
+            // A store that is slow or failing does not stop the crawl, and reports that itself.
+            let _ = timeout(PATIENCE, store.save_paces(vec![row])).await;
+        }
     }
 
     /// Saves one schedule in the background, in case the process gets no chance to stop cleanly.

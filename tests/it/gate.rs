@@ -216,5 +216,6 @@ async fn the_gates_own_listener_is_never_a_destination() {
     for host in ["localhost", "127.0.0.1", "a.test"] {
         let refused = gate.get(&format!("http://{host}:{}/", gate.address.port())).await;
         assert_eq!(refused.outcome(), (403, "destination_denied"), "{host}");
+        assert!(!refused.text().contains("upstream.allow"), "no setting lifts it");
     }
 }

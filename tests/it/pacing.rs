@@ -219,6 +219,20 @@ async fn no_reload_clear_or_restart_grants_a_free_slot() {
 }
 
 #[tokio::test]
+async fn a_crash_at_the_moment_of_a_send_does_not_lose_its_gap() {
+    let (site, mut gate) = (Site::http(&crawl_delay("3600")).await, Gate::start(""));
+    let pid = nix::unistd::Pid::from_raw(gate.pid().try_into().unwrap());
+    site.on("/fatal", move |_| {
+        nix::sys::signal::kill(pid, nix::sys::signal::SIGKILL).unwrap();
+        reply(200, "")
+    });
+    assert!(gate.get(&site.url("/fatal")).attempt().await.is_err());
+    gate.exit().await;
+    gate.serve();
+    assert_eq!(gate.get(&site.url("/")).await.outcome(), (429, "rate_limited"));
+}
+
+#[tokio::test]
 #[ignore = "needs curl, wget and Python"]
 async fn three_crawler_processes_share_one_pace_while_another_site_runs_free() {
     let (polite, free) = (Site::http(&crawl_delay("1")).await, Site::http("").await);
