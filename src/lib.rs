@@ -4,15 +4,19 @@
 
 // Each module imports only from the groups below its own.
 
-// Commands and wiring.
+// Entry points.
 #[doc(hidden)]
 pub mod cli;
-mod daemon;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
+
+// Starting a crawler behind a gate.
 mod isolate;
 mod launch;
+
+// Wiring a gate together, and keeping it running.
+mod daemon;
 
 // Listeners.
 mod admin;
@@ -28,13 +32,17 @@ mod pace;
 // The outside world.
 mod audit;
 mod fleet;
-mod state;
-mod store;
-mod tls;
 mod upstream;
 
-// Settings and policy: no I/O on the request path, no clock.
+// What outlives a gate: robots.txt files, paces and the CA.
+mod store;
+mod tls;
+
+// The settings file and the state directory.
 mod config;
+mod state;
+
+// Policy: no I/O, no clock.
 mod policy;
 
 // Parsers, plain types and small tools.
