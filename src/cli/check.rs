@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use http::HeaderValue;
 
-use super::{FAILED, NEGATIVE, Places, Policy};
+use super::{FAILED, NEGATIVE, Places, Policy, write_json_line};
 use crate::audit::Verdict;
 use crate::cache::{self, Cache, File};
 use crate::digest::Sha256;
@@ -18,7 +18,7 @@ use crate::gate::explain::{Explanation, Inquiry};
 use crate::policy::entry::Resource;
 use crate::robots::MAX_SIZE;
 use crate::target::Target;
-use crate::text::{printable, printable_json};
+use crate::text::printable;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,7 +55,7 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
                 status = FAILED;
                 writeln!(io::stderr(), "crawlgate: {}: {error}", printable(text))?;
                 let line = serde_json::json!({ "url": text, "error": error.to_string() });
-                return if args.json { write_json(&mut out, &line) } else { Ok(()) };
+                return if args.json { write_json_line(&mut out, &line) } else { Ok(()) };
             }
         };
         let inquiry = Inquiry { client, url: &url, user_agent: args.user_agent.as_ref() };
@@ -67,7 +67,7 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
             status = status.max(NEGATIVE);
         }
         if args.json {
-            write_json(&mut out, &explanation)
+            write_json_line(&mut out, &explanation)
         } else {
             describe(&mut out, &explanation)
         }
@@ -98,10 +98,6 @@ fn read_robots(path: &Path) -> anyhow::Result<File> {
             format!("cannot read {} as the robots.txt for --robots", path.display())
         })?;
     Ok(File::parse(Resource::Robots, Sha256::of(&bytes), bytes))
-}
-
-fn write_json(out: &mut impl Write, value: &impl serde::Serialize) -> io::Result<()> {
-    writeln!(out, "{}", printable_json(&serde_json::to_string(value)?))
 }
 
 fn describe(out: &mut impl Write, it: &Explanation) -> io::Result<()> {

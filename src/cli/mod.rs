@@ -10,13 +10,16 @@ mod manual;
 mod run;
 mod serve;
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
+use serde::Serialize;
 
 use crate::config::{SecretFiles, Settings};
+use crate::text::printable_json;
 
 /// Exit status of a negative answer: a URL that is disallowed, a log that does not verify.
 const NEGATIVE: u8 = 1;
@@ -57,15 +60,6 @@ struct Policy {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Give the CA certificate that crawlers must trust, making it if need be
-    #[command(subcommand)]
-    Ca(ca::Command),
-    /// Read and clear the robots.txt store
-    #[command(subcommand)]
-    Cache(cache::Command),
-    /// Search, sum up and verify the audit log
-    #[command(subcommand)]
-    Audit(audit::Command),
     /// Run the proxy
     Serve(serve::Args),
     /// Run one crawler behind a private gate
@@ -77,6 +71,15 @@ enum Command {
     /// Work with the settings file
     #[command(subcommand)]
     Config(config::Command),
+    /// Give the CA certificate that crawlers must trust, making it if need be
+    #[command(subcommand)]
+    Ca(ca::Command),
+    /// Read and clear the robots.txt store
+    #[command(subcommand)]
+    Cache(cache::Command),
+    /// Search, sum up and verify the audit log
+    #[command(subcommand)]
+    Audit(audit::Command),
     /// Print the manual page, for `man -l -`
     Man,
     /// Print the script that completes these commands in a shell
@@ -97,7 +100,7 @@ pub fn main() -> ExitCode {
         // The reader of our output has all it wants, as in `crawlgate audit log | head`.
         Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(io::stderr(), "crawlgate: {error:#}");
+            say(format_args!("{error:#}"));
             ExitCode::from(FAILED)
         }
     }
@@ -135,17 +138,26 @@ impl Policy {
 
 fn dispatch(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Ca(command) => ca::run(command, places),
-        Command::Cache(command) => cache::run(command, places),
-        Command::Audit(command) => audit::run(command, places),
         Command::Serve(args) => serve::run(args, places),
         Command::Run(args) => run::run(args, places),
         Command::Env(args) => env::run(args, places),
         Command::Check(args) => check::run(args, places),
         Command::Config(command) => config::run(command, places),
+        Command::Ca(command) => ca::run(command, places),
+        Command::Cache(command) => cache::run(command, places),
+        Command::Audit(command) => audit::run(command, places),
         Command::Man => manual::man(),
         Command::Completions { shell } => manual::completions(shell),
     }
+}
+
+/// A message that nobody is left to read changes no outcome.
+fn say(message: impl Display) {
+    let _ = writeln!(io::stderr(), "crawlgate: {message}");
+}
+
+fn write_json_line(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+    writeln!(out, "{}", printable_json(&serde_json::to_string(value)?))
 }
 
 fn product_token(text: &str) -> Result<String, &'static str> {

@@ -14,7 +14,7 @@ use nix::unistd::Pid;
 use tokio::task::spawn_blocking;
 use tokio::time::{MissedTickBehavior, interval};
 
-use super::{Places, Policy, env};
+use super::{Places, Policy, env, say};
 use crate::config::Settings;
 use crate::daemon::{self, Daemon, Listener};
 use crate::gate::Door;
@@ -207,6 +207,6 @@ fn cannot_start(program: &OsString, error: &io::Error) -> Outcome {
         _ => (NOT_RUNNABLE, "check that it is a program which this user may run"),
     };
     let program = shell::shown(program);
-    let _ = writeln!(io::stderr(), "crawlgate: cannot run {program}: {error}; {mend}");
+    say(format_args!("cannot run {program}: {error}; {mend}"));
     Outcome::NeverStarted(code)
 }

@@ -8,7 +8,6 @@ mod tables;
 mod verify;
 
 use std::fmt::Display;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -85,9 +84,7 @@ impl Input {
     }
 
     fn say(&self, message: impl Display) {
-        let message = message.to_string();
-        let _ =
-            self.progress.suspend(|| writeln!(io::stderr(), "crawlgate: {}", printable(&message)));
+        self.progress.suspend(|| super::say(printable(&message.to_string())));
     }
 
     fn exit_code(&self) -> ExitCode {

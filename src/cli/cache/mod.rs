@@ -1,0 +1,161 @@
+//! `crawlgate cache`: the robots.txt store, read and cleared beside running gates.
+
+mod manifest;
+mod origins;
+
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::Path;
+use std::process::ExitCode;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::Subcommand;
+
+use self::manifest::Line;
+use self::origins::{Origins, Subject};
+use super::{NEGATIVE, Places, say, write_json_line};
+use crate::config::Settings;
+use crate::digest::Sha256;
+use crate::fleet::Fleet;
+use crate::robots::{self, Robots};
+use crate::store::{self, CLEAR_POLL, Listing, Reader};
+use crate::text::printable;
+
+/// By then a running gate has begun and finished a poll.
+const TIME_TO_NOTICE: Duration =
+    CLEAR_POLL.saturating_mul(2).saturating_add(Duration::from_millis(100));
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List what is known of each origin
+    List {
+        /// Print the crawl manifest, as a line of JSON for each origin
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show an origin's entry and its robots.txt
+    Show {
+        /// A URL, a bare host, or the SHA-256 of a file that the audit log cites
+        #[arg(value_name = "ORIGIN")]
+        subject: Subject,
+    },
+    /// Forget entries, in running gates too, so that they are fetched again
+    Clear {
+        /// A URL or a bare host [default: every origin]
+        #[arg(value_name = "ORIGIN")]
+        origins: Option<Origins>,
+    },
+}
+
+pub fn run(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
+    let settings = places.settings()?;
+    let dir = &settings.state_dir;
+    let mut out = BufWriter::new(io::stdout().lock());
+    let is_question = matches!(command, Command::Show { .. });
+    let result = match command {
+        Command::List { json } => list(dir, json, &mut out),
+        Command::Show { subject: Subject::Origins(origins) } => show(dir, &origins, &mut out),
+        Command::Show { subject: Subject::File(sha256) } => show_file(dir, &sha256, &mut out),
+        Command::Clear { origins } => clear(&settings, origins.as_ref(), &mut out),
+    };
+    out.flush()?;
+    match result {
+        // No gate has run here, which is an empty store and perhaps the wrong directory.
+        Err(error) if matches!(error.downcast_ref(), Some(store::Error::Absent(_))) => {
+            let negative = not_found(&error.to_string());
+            Ok(if is_question { negative } else { ExitCode::SUCCESS })
+        }
+        result => result,
+    }
+}
+
+fn list(dir: &Path, json: bool, out: &mut impl Write) -> anyhow::Result<ExitCode> {
+    let reader = Reader::open(dir)?;
+    if !json {
+        Line::write_heading(out)?;
+    }
+    for listing in reader.listings() {
+        let listing = listing?;
+        let robots = Robots::parse(&cited_file(&reader, &listing)?);
+        let line = Line::new(&listing, &robots);
+        match json {
+            true => write_json_line(out, &line)?,
+            false => line.write_row(out)?,
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn show(dir: &Path, origins: &Origins, out: &mut impl Write) -> anyhow::Result<ExitCode> {
+    let reader = Reader::open(dir)?;
+    let listings = origins.listings(&reader)?;
+    if listings.is_empty() {
+        return Ok(not_found(
+            "the store has no entry for that origin; `cache list` names them all",
+        ));
+    }
+    for (index, listing) in listings.iter().enumerate() {
+        if index > 0 {
+            writeln!(out)?;
+        }
+        let file = cited_file(&reader, listing)?;
+        Line::new(listing, &Robots::parse(&file)).write_fields(out)?;
+        if !file.is_empty() {
+            writeln!(out)?;
+            write_numbered(out, &file)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn show_file(dir: &Path, sha256: &Sha256, out: &mut impl Write) -> anyhow::Result<ExitCode> {
+    match Reader::open(dir)?.file(sha256)? {
+        Some(file) if io::stdout().is_terminal() => write_numbered(out, &file)?,
+        Some(file) => out.write_all(&file)?,
+        None => return Ok(not_found("the store has no file with that hash")),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn clear(
+    settings: &Settings,
+    origins: Option<&Origins>,
+    out: &mut impl Write,
+) -> anyhow::Result<ExitCode> {
+    let dir = &settings.state_dir;
+    let origins = origins.map(|origins| origins.resolve(dir)).transpose()?;
+    // The fleet first, or a gate could take the old entry straight back from it.
+    let fleet = Fleet::new(&settings.fleet)?;
+    if let Some(fleet) = &fleet {
+        (crate::daemon::runtime()?.block_on(fleet.clear(origins.as_deref())))
+            .context("nothing was cleared here, because the fleet's server is unavailable")?;
+    }
+    let cleared = match store::clear(dir, origins.as_deref()) {
+        Err(store::Error::Absent(_)) if fleet.is_some() => 0,
+        cleared => cleared?,
+    };
+    thread::sleep(TIME_TO_NOTICE);
+    let noun = if cleared == 1 { "origin" } else { "origins" };
+    let fleet = if fleet.is_some() { " here, and told the fleet" } else { "" };
+    writeln!(out, "cleared {cleared} {noun}{fleet}")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Empty where the origin has no robots.txt, which reads as a file without groups.
+fn cited_file(reader: &Reader, listing: &Listing) -> Result<Vec<u8>, store::Error> {
+    let file = listing.record.version().map(|version| reader.file(&version.sha256));
+    Ok(file.transpose()?.flatten().unwrap_or_default())
+}
+
+/// Numbers the lines as `rule_line` in the audit log does.
+fn write_numbered(out: &mut impl Write, file: &[u8]) -> io::Result<()> {
+    let text = String::from_utf8_lossy(&robots::decode(file)).into_owned();
+    let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\t', " ");
+    (1..).zip(text.lines()).try_for_each(|(n, line)| writeln!(out, "{n:>5}  {}", printable(line)))
+}
+
+fn not_found(message: &str) -> ExitCode {
+    say(message);
+    ExitCode::from(NEGATIVE)
+}
