@@ -1,9 +1,10 @@
 //! The state directory, which holds the CA, the store and by default the audit log.
 
-use std::fs::{DirBuilder, File, OpenOptions, Permissions};
-use std::io;
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::process;
 
 use nix::libc::{O_DIRECTORY, O_NOFOLLOW};
 use nix::unistd::{AccessFlags, access, geteuid};
@@ -66,6 +67,15 @@ pub fn open(options: &OpenOptions, path: &Path) -> io::Result<File> {
     }
 }
 
+/// Writes a whole file. Readers see the old file or the new one, never a part.
+pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    let new = path.with_added_extension(format!("{}.new", process::id()));
+    // A crash may have left one.
+    let _ = fs::remove_file(&new);
+    let written = create(&new, mode).and_then(|mut file| file.write_all(bytes));
+    written.and_then(|()| fs::rename(&new, path)).inspect_err(|_| drop(fs::remove_file(&new)))
+}
+
 fn give_to_directory_owner(file: &File, path: &Path) {
     if geteuid().is_root()
         && let Some(dir) = path.parent().and_then(|dir| dir.metadata().ok())
@@ -91,8 +101,6 @@ fn make(dir: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     fn mode(path: &Path) -> u32 {

@@ -8,7 +8,7 @@ mod record;
 pub mod replay;
 pub mod report;
 #[cfg(test)]
-mod testing;
+pub mod testing;
 #[cfg(test)]
 mod tests;
 mod write;

@@ -1,4 +1,4 @@
-//! A log in a directory of its own, for the tests of this module.
+//! For tests: a log in a directory of its own, and ordinary records.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,6 +13,7 @@ use super::chain::Chain;
 use super::read::{Log, Reader};
 use super::{AuditLog, Decision, Error, Id, Reason, Response, Verdict};
 use crate::config::{self, Settings};
+use crate::target::Target;
 
 pub struct Bench {
     pub directory: TempDir,
@@ -72,12 +73,20 @@ pub fn decide(
     verdict: Verdict,
     reason: Reason,
 ) -> Result<(), Error> {
-    log.decision(&Decision {
+    log.decision(&decision(id, &url.parse().unwrap(), verdict, reason))
+}
+
+pub fn respond(log: &AuditLog, id: Id) {
+    log.response(&response(id));
+}
+
+pub fn decision(id: Id, url: &Target, verdict: Verdict, reason: Reason) -> Decision<'_> {
+    Decision {
         id,
         client: None,
         peer: ([127, 0, 0, 1], 5000).into(),
         method: Some("GET"),
-        url: Some(&url.parse().unwrap()),
+        url: Some(url),
         user_agent: Some("Otter\"Bot\n"),
         agents: &[],
         matched_agent: None,
@@ -96,11 +105,11 @@ pub fn decide(
         tdmrep_sha256: None,
         fleet_outage: false,
         unpaced: false,
-    })
+    }
 }
 
-pub fn respond(log: &AuditLog, id: Id) {
-    log.response(&Response {
+pub fn response(id: Id) -> Response<'static> {
+    Response {
         id,
         status: Some(200),
         bytes: 5,
@@ -110,7 +119,7 @@ pub fn respond(log: &AuditLog, id: Id) {
         signals: &[],
         reserved: false,
         withheld: false,
-    });
+    }
 }
 
 #[track_caller]

@@ -178,51 +178,16 @@ fn is_final(reason: Reason) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
+    use crate::audit::testing::{decision, response};
 
     fn decide(counter: &Counter, id: u64, url: &str, verdict: Verdict, reason: Reason) {
-        counter.decision(&Decision {
-            id: Id(id),
-            client: None,
-            peer: ([127, 0, 0, 1], 1).into(),
-            method: Some("GET"),
-            url: Some(&Target::from_uri(&url.parse().unwrap()).unwrap()),
-            user_agent: None,
-            agents: &[],
-            matched_agent: None,
-            verdict,
-            reason,
-            enforced: true,
-            rule: None,
-            rule_line: None,
-            robots_sha256: None,
-            cache: None,
-            waited: Duration::ZERO,
-            crawl_delay: None,
-            detail: None,
-            purposes: &[],
-            signals: &[],
-            tdmrep_sha256: None,
-            fleet_outage: false,
-            unpaced: false,
-        });
+        counter.decision(&decision(Id(id), &url.parse().unwrap(), verdict, reason));
     }
 
     fn fetch(counter: &Counter, url: &str, status: Option<u16>) {
         decide(counter, 7, url, Verdict::Allow, Reason::RobotsAllowed);
-        counter.response(&Response {
-            id: Id(7),
-            status,
-            bytes: 0,
-            duration: Duration::ZERO,
-            error: None,
-            fault: None,
-            signals: &[],
-            reserved: false,
-            withheld: false,
-        });
+        counter.response(&Response { status, ..response(Id(7)) });
     }
 
     #[test]

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::trust;
 use crate::state;
 
 const FILE: &str = "gate.json";
@@ -42,7 +41,7 @@ impl Notice {
     }
 
     pub fn post(&self, state_dir: &Path) -> io::Result<()> {
-        trust::replace(&state_dir.join(FILE), &serde_json::to_vec(self)?, state::PUBLIC)
+        state::replace(&state_dir.join(FILE), &serde_json::to_vec(self)?, state::PUBLIC)
     }
 
     /// Leaves alone the notice of a gate that started later.

@@ -1,11 +1,11 @@
 //! The files that make clients trust the gate's CA as well as all that they trusted before.
 
+use std::env;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::{env, process};
 
 use anyhow::{Context, ensure};
 use base64::Engine;
@@ -93,20 +93,11 @@ impl Trust {
         let hash = hex::encode(&Sha256::of(bytes).0[..6]);
         let path = self.dir.join(format!("{stem}-{hash}.{extension}"));
         if !fs::read(&path).is_ok_and(|found| found == bytes) {
-            replace(&path, bytes, mode)
+            state::replace(&path, bytes, mode)
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(path)
     }
-}
-
-/// Readers see the old file or the new one, never a part.
-pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
-    let new = path.with_added_extension(format!("{}.new", process::id()));
-    // A crash may have left one.
-    let _ = fs::remove_file(&new);
-    let written = state::create(&new, mode).and_then(|mut file| file.write_all(bytes));
-    written.and_then(|()| fs::rename(&new, path)).inspect_err(|_| drop(fs::remove_file(&new)))
 }
 
 /// What wget would have read, less what an earlier `run` or `env` added.
