@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::process::{Child, Command};
 
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::pty::{Winsize, openpty};
 use nix::sys::signal::{Signal, kill};
@@ -151,7 +152,11 @@ impl Terminal {
         let mut chunk = [0; 4096];
         while !self.screen.contains(text) {
             let mut waiting = [PollFd::new(self.master.as_fd(), PollFlags::POLLIN)];
-            let ready = poll(&mut waiting, PollTimeout::try_from(PATIENCE).unwrap()).unwrap();
+            let ready = match poll(&mut waiting, PollTimeout::try_from(PATIENCE).unwrap()) {
+                // Other tests start children through tokio, which catches SIGCHLD for the process.
+                Err(Errno::EINTR) => continue,
+                ready => ready.unwrap(),
+            };
             let length = if ready > 0 { self.master.read(&mut chunk).unwrap_or(0) } else { 0 };
             assert!(length > 0, "{text} is not in {:?}", self.screen);
             self.screen += &String::from_utf8_lossy(&chunk[..length]);
