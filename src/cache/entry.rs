@@ -150,3 +150,22 @@ impl Files {
         self.0.each().for_each(|mut files| files.retain(|_, file| file.strong_count() > 0));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn identical_files_share_one_parsed_copy_while_any_entry_holds_it() {
+        let files = Files::default();
+        let get = async |text: &'static str| {
+            files.get(Resource::Robots, Sha256::of(text.as_bytes()), text.into()).await.unwrap()
+        };
+        let (first, twin, other) = (get("# a").await, get("# a").await, get("# b").await);
+        assert!(Arc::ptr_eq(&first, &twin) && !Arc::ptr_eq(&first, &other));
+
+        drop((first, twin));
+        files.sweep();
+        assert_eq!(files.0.each().map(|shard| shard.len()).sum::<usize>(), 1);
+    }
+}

@@ -81,7 +81,8 @@ impl Proxy {
             let open = self.connections();
             tracing::warn!("limits.drain_timeout has passed; closing {open} connections");
             self.stopped.cancel();
-            self.tasks.wait().await;
+            // Long enough for what is cut off to go on record.
+            let _ = timeout(LAST_CALL, self.tasks.wait()).await;
         }
     }
 
@@ -121,10 +122,9 @@ impl Proxy {
         sleep(LAST_CALL).await;
     }
 
-    /// Runs part of a connection as a task that the drain waits for, and ends at its deadline.
+    /// Runs an HTTP/2 stream as a task that the drain waits for. It ends with its connection.
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        // A child token has a lock of its own, which every poll takes.
-        self.tasks.spawn(self.stopped.child_token().run_until_cancelled_owned(task));
+        self.tasks.spawn(task);
     }
 }
 
