@@ -14,9 +14,7 @@ class Links(scrapy.Spider):
         yield scrapy.Request(self.url)
 
     def parse(self, response: Response) -> Iterator[scrapy.Request]:
-        yield from response.follow_all(
-            response.css("a::attr(href)").getall(), self.show
-        )
+        yield from response.follow_all(response.css("a::attr(href)").getall(), self.show)
 
     def show(self, response: Response) -> None:
         print(response.body.decode())
