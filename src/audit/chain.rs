@@ -13,6 +13,8 @@ pub struct Chain {
     pub last: Option<(Place, Head)>,
     /// How often a gate that wrote to a stream began the chain anew.
     pub restarts: u64,
+    /// The check failed at a file that begins a chain of its own, as another run's does.
+    pub met_another_log: bool,
     /// A `rotate` record says that the first file begins where it does.
     start_is_announced: bool,
     is_stream: bool,
@@ -65,7 +67,10 @@ impl Chain {
                 self.restarts += 1;
             }
             Some((_, head)) if *head == claimed => {}
-            Some((before, head)) => return Err(explain(before, *head, place, claimed)),
+            Some((before, head)) => {
+                self.met_another_log = claimed == Head::default() && before.file != place.file;
+                return Err(explain(before, *head, place, claimed));
+            }
         }
         if let (Event::Rotate(rotate), Some((_, start))) = (&record.event, &self.start) {
             self.start_is_announced |= rotate.first_seq == start.seq + 1;
@@ -84,7 +89,11 @@ fn explain(before: &Place, head: Head, place: &Place, claimed: Head) -> String {
     } else if found == due {
         format!("{before}: record {} was changed: its hash is not the next line's prev", head.seq)
     } else if claimed == Head::default() {
-        format!("{place}: a new chain begins here, after record {}", head.seq)
+        format!(
+            "{place}: a new chain begins here, after record {}; if these are different runs or \
+             gates, verify each by itself",
+            head.seq
+        )
     } else if found > due {
         format!("{place}: record {due} was removed or moved: record {found} stands in its place")
     } else {

@@ -37,6 +37,16 @@ pub fn rotated_by_gate(path: &Path) -> io::Result<Vec<PathBuf>> {
     })
 }
 
+/// The log that a folder stands for.
+pub fn log_in(folder: &Path) -> PathBuf {
+    folder.join("audit.jsonl")
+}
+
+/// False only if the log at `path` is known to have no file, live or rotated.
+pub fn has_files(path: &Path) -> bool {
+    path.try_exists().unwrap_or(true) || rotated(path).is_ok_and(|files| !files.is_empty())
+}
+
 /// Whether `path` is a file with records in it.
 pub fn is_log(path: &Path) -> bool {
     path.is_file() && matches!(first_seq(path), Ok(Some(_)))

@@ -46,7 +46,8 @@ impl FromStr for Head {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parts = text.trim().split_once(':');
+        // The service log prints `head=SEQ:HASH`.
+        let parts = text.trim().trim_start_matches("head=").split_once(':');
         parts
             .and_then(|(seq, hash)| Some(Self { seq: seq.parse().ok()?, hash: hash.parse().ok()? }))
             .ok_or("expected SEQ:HASH, a record's number and 64 hex digits")

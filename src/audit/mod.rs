@@ -13,7 +13,7 @@ pub mod testing;
 mod tests;
 mod write;
 
-pub use files::is_log;
+pub use files::{has_files, is_log, log_in};
 pub use link::Head;
 pub use record::*;
 pub use write::{AuditLog, Error, Observer, redacted};

@@ -42,6 +42,8 @@ pub enum Finding {
     NoFile,
     Redacted,
     Pruned,
+    /// The store lacks a cited file, and pruning does not explain that.
+    Lost(Sha256),
     Differs(String),
     /// A corrected matcher is no forgery.
     DiffersFromVersion(String, String),
@@ -111,9 +113,7 @@ impl Replay {
                 Parsed::Missing if self.kept_since.is_some_and(|since| time < since) => {
                     return Ok(Finding::Pruned);
                 }
-                Parsed::Missing => {
-                    return Ok(Finding::Differs(format!("the store has no file {sha256}")));
-                }
+                Parsed::Missing => return Ok(Finding::Lost(sha256)),
                 _ => files.push(file),
             }
         }

@@ -127,9 +127,10 @@ fn entry(millis: i64, fields: Value) -> Entry {
 }
 
 fn joined(entries: impl IntoIterator<Item = Entry>) -> (Vec<Exchange>, u64) {
+    let filter = Filter::default();
     let (mut join, mut exchanges) = (Join::default(), Vec::new());
     for entry in entries {
-        join.add(entry, &Filter::default());
+        join.add(entry, &filter);
         exchanges.extend(std::iter::from_fn(|| join.pop()));
     }
     join.finish();
@@ -138,11 +139,14 @@ fn joined(entries: impl IntoIterator<Item = Entry>) -> (Vec<Exchange>, u64) {
 }
 
 fn report(entries: impl IntoIterator<Item = Entry>) -> Report {
-    let mut report = Report::default();
-    for exchange in joined(entries).0 {
-        report.add_decision(exchange.time, &exchange.decision);
-        report.add_exchange(exchange);
+    let filter = Filter::default();
+    let (mut join, mut report) = (Join::default(), Report::default());
+    for entry in entries {
+        join.add(entry, &filter);
+        report.take_from(&mut join, &filter);
     }
+    join.finish();
+    report.take_from(&mut join, &filter);
     report
 }
 
@@ -199,6 +203,42 @@ fn gaps_are_between_paced_requests_that_share_host_and_agent() {
             ("b.test", "*", None, None),
         ]
     );
+}
+
+#[test]
+fn a_request_that_never_left_is_neither_sent_nor_part_of_a_gap() {
+    let paced = |millis| entry(millis, json!({ "crawl_delay_ms": 1000, "rule": "Allow: /" }));
+    let unsent = entry(5, json!({ "event": "response", "error": "not sent: the client hung up" }));
+    let report = report([paced(0), paced(5), paced(1000), unsent]);
+    assert_eq!((report.totals.requests, report.totals.forwarded, report.unsent), (3, 2, 1));
+    let (_, gap) = report.gaps.table.rows().next().unwrap();
+    assert_eq!((gap.requests, gap.smallest_ms, gap.early), (2, Some(1000), 0));
+    assert_eq!(report.statuses.rows().map(|(key, _)| key).collect::<Vec<_>>(), [["unknown"]]);
+}
+
+#[test]
+fn a_request_that_comes_out_late_keeps_its_place_among_the_gaps() {
+    let paced = |millis| entry(millis, json!({ "crawl_delay_ms": 1000 }));
+    let bulky = |id| Entry { line: vec![b' '; 1 << 20], ..entry(id, json!({})) };
+    let others = (10..50).flat_map(|id| [bulky(id), response(id)]);
+    let report =
+        report([paced(1), paced(4), response(4)].into_iter().chain(others).chain([response(1)]));
+    let (_, gap) = report.gaps.table.rows().next().unwrap();
+    assert_eq!((gap.smallest_ms, gap.early), (Some(3), 1));
+}
+
+#[test]
+fn a_rule_is_not_charged_with_what_something_else_refused() {
+    let refused =
+        |rule, reason| entry(0, json!({ "rule": rule, "verdict": "deny", "reason": reason }));
+    let report = report([
+        entry(0, json!({ "rule": "Allow: /" })),
+        refused("Allow: /", "rate_limited"),
+        refused("Allow: /", "usage_reserved"),
+        refused("Disallow: /a", "robots_disallowed"),
+    ]);
+    let rows = report.rules.rows().map(|([_, rule, _], it)| (rule, it.requests, it.refused));
+    assert_eq!(rows.collect::<Vec<_>>(), [("Allow: /", 1, 0), ("Disallow: /a", 1, 1)]);
 }
 
 #[test]

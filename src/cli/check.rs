@@ -9,14 +9,14 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use http::HeaderValue;
 
-use super::{FAILED, NEGATIVE, Places, Policy, write_json_line};
+use super::{FAILED, NEGATIVE, Places, Policy, say, write_json_line};
 use crate::audit::Verdict;
 use crate::cache::{self, Cache, File};
 use crate::digest::Sha256;
 use crate::gate::Setup;
 use crate::gate::explain::{Explanation, Inquiry};
 use crate::policy::entry::Resource;
-use crate::robots::MAX_SIZE;
+use crate::robots::{self, MAX_SIZE};
 use crate::target::Target;
 use crate::text::printable;
 
@@ -77,15 +77,29 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
             check(url)?;
             continue;
         }
-        for line in io::stdin().lock().split(b'\n') {
+        for line in stdin_as_utf8()?.split(b'\n') {
             match String::from_utf8_lossy(&line?).trim_start_matches('\u{feff}').trim() {
                 "" => {}
-                line if line.contains('\0') => bail!("stdin is not UTF-8; save the list as UTF-8"),
+                line if line.contains('\0') => bail!("stdin is not text; save the list as UTF-8"),
                 line => line.split('\r').try_for_each(&mut check)?,
             }
         }
     }
     Ok(status.into())
+}
+
+/// UTF-8 is passed on as it comes, and UTF-16 once it has ended.
+fn stdin_as_utf8() -> io::Result<Box<dyn BufRead>> {
+    let mut stdin = io::stdin().lock();
+    // The decoder goes by the byte-order mark, so a list without one is given it.
+    let mut utf16 = match stdin.fill_buf()? {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Vec::new(),
+        [1..=0x7f, 0, ..] => vec![0xff, 0xfe],
+        [0, 1..=0x7f, ..] => vec![0xfe, 0xff],
+        _ => return Ok(Box::new(stdin)),
+    };
+    stdin.read_to_end(&mut utf16)?;
+    Ok(Box::new(io::Cursor::new(robots::decode(&utf16).into_owned())))
 }
 
 /// Reads a file as the gate would read it from a site.
@@ -97,7 +111,24 @@ fn read_robots(path: &Path) -> anyhow::Result<File> {
         .with_context(|| {
             format!("cannot read {} as the robots.txt for --robots", path.display())
         })?;
+    if lacks_user_agent(&bytes) {
+        say(format_args!(
+            "warning: {} has no User-agent line, so it allows everything; check that it is a \
+             robots.txt",
+            printable(&path.to_string_lossy())
+        ));
+    }
     Ok(File::parse(Resource::Robots, Sha256::of(&bytes), bytes))
+}
+
+/// A blank file is a usual way to allow everything. Like the matcher, this takes misspelled keys
+/// and looks behind HTML tags.
+fn lacks_user_agent(file: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(&robots::decode(file)).to_ascii_lowercase();
+    let is_user_agent = |line: &str| {
+        ["user-agent", "useragent", "user agent"].iter().any(|key| line.trim().starts_with(key))
+    };
+    !text.trim().is_empty() && !text.split(['\n', '\r', '>']).any(is_user_agent)
 }
 
 fn describe(out: &mut impl Write, it: &Explanation) -> io::Result<()> {

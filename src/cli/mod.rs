@@ -25,6 +25,8 @@ use crate::text::printable_json;
 const NEGATIVE: u8 = 1;
 /// Exit status of an error.
 const FAILED: u8 = 2;
+/// The heading of [`Places`] in `--help`.
+const PLACES: &str = "Settings and state";
 
 /// A forward proxy that makes any crawler obey robots.txt.
 #[derive(Parser)]
@@ -40,10 +42,10 @@ struct Cli {
 #[derive(Args, Clone)]
 struct Places {
     /// The settings file
-    #[arg(long, global = true, value_name = "FILE")]
+    #[arg(long, global = true, value_name = "FILE", help_heading = PLACES)]
     config: Option<PathBuf>,
     /// Where the CA, the robots.txt store and the audit log are kept
-    #[arg(long, global = true, value_name = "DIR")]
+    #[arg(long, global = true, value_name = "DIR", help_heading = PLACES)]
     state_dir: Option<PathBuf>,
 }
 
@@ -111,6 +113,15 @@ impl Places {
         self.load(SecretFiles::Skip)
     }
 
+    /// The settings for a private crawl, which keeps out of the service's files.
+    fn private_settings(&self) -> anyhow::Result<Settings> {
+        let mut settings = self.settings()?;
+        if self.config.is_none() {
+            settings.leave_service_files(self.state_dir.is_some())?;
+        }
+        Ok(settings)
+    }
+
     /// The settings for a gate that callers sign in to.
     fn settings_with_secrets(&self) -> anyhow::Result<Settings> {
         self.load(SecretFiles::Read)
@@ -124,10 +135,7 @@ impl Places {
 impl Policy {
     /// The settings, with this policy as their one client.
     fn settings(&self, places: &Places) -> anyhow::Result<Settings> {
-        let mut settings = places.settings()?;
-        if places.config.is_none() {
-            settings.leave_service_files(places.state_dir.is_some())?;
-        }
+        let mut settings = places.private_settings()?;
         settings.act_as(self.client.as_deref())?;
         if !self.agents.is_empty() {
             settings.clients.iter_mut().for_each(|client| client.agents = self.agents[..].into());

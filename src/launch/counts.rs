@@ -6,12 +6,16 @@ use std::hash::{BuildHasher, RandomState};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::audit::report::{Cell, Tally};
-use crate::audit::{Decision, Fetch, Id, Observer, Reason, Response, Verdict, redacted};
+use crate::audit::{
+    Decision, Fetch, Id, Observer, Reason, Response, Verdict, is_forwarded, redacted,
+};
 use crate::target::Target;
 use crate::text::clipped;
 
 /// URLs that are watched for a later fetch. Refusals beyond that are only counted.
 const MOST_POSTPONED: usize = 20_000;
+/// Requests whose URL is kept until their response.
+const MOST_UNDER_WAY: usize = 100_000;
 const LONGEST_URL: usize = 300;
 
 pub struct Counter {
@@ -27,14 +31,15 @@ pub struct Counts {
     /// Allowed, but the answer reserved the client's purpose.
     pub withheld: u64,
     pub hosts: Tally<Verdicts, 1>,
-    /// By host, and by the rule or else the reason.
+    /// Denied and withheld requests by host, and by the rule or else the reason.
     pub grounds: Tally<Verdicts, 2>,
     /// By the hash of the whole URL, since two may differ only in what is redacted.
     pub postponed: HashMap<u64, Postponed>,
-    /// Refusals for the moment that found `postponed` full.
+    /// Refusals for the moment that found no room.
     pub unwatched: u64,
-    /// Requests under way for URLs in `postponed`.
-    retries: HashMap<Id, u64>,
+    /// How many refusals for the moment there have been.
+    postponements: u64,
+    under_way: HashMap<Id, Target>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -45,12 +50,12 @@ pub struct Verdicts {
     pub reported: u64,
 }
 
-/// A URL that was refused only for the moment and has not been fetched since.
+/// A URL that the gate or the site refused only for the moment, and that has not been fetched since.
 pub struct Postponed {
     /// Sorts by the time of refusal.
     pub order: u64,
     pub url: String,
-    pub reason: Reason,
+    pub cause: &'static str,
 }
 
 impl Counter {
@@ -63,7 +68,8 @@ impl Counter {
             grounds: Tally::with_megabytes(4),
             postponed: HashMap::new(),
             unwatched: 0,
-            retries: HashMap::new(),
+            postponements: 0,
+            under_way: HashMap::new(),
         };
         Self {
             counts: counts.into(),
@@ -78,27 +84,38 @@ impl Counter {
     }
 
     fn follow(&self, counts: &mut Counts, decision: &Decision, url: &Target) {
-        let is_refused = Verdicts::of(decision).refused > 0;
-        let is_postponed = is_refused && is_for_the_moment(decision.reason);
-        if !is_postponed && counts.postponed.is_empty() {
-            return;
+        let &Decision { id, verdict, reason, enforced, .. } = decision;
+        if is_forwarded(verdict, reason, enforced) {
+            if counts.under_way.len() < MOST_UNDER_WAY {
+                counts.under_way.insert(id, url.clone());
+            }
+        } else if is_for_the_moment(reason) {
+            self.postpone(counts, url, reason.as_str());
+        } else if is_final(reason) || reason == Reason::RobotsTxt {
+            // The cache answers for robots.txt, so no response will follow.
+            self.settle(counts, url);
         }
-        let key = self.hasher.hash_one(url.to_string());
-        let is_watched = counts.postponed.contains_key(&key);
-        // The cache answers for robots.txt, so no response will follow.
-        let is_settled =
-            (is_refused && is_final(decision.reason)) || decision.reason == Reason::RobotsTxt;
-        if is_postponed && (is_watched || counts.postponed.len() < MOST_POSTPONED) {
+    }
+
+    fn postpone(&self, counts: &mut Counts, url: &Target, cause: &'static str) {
+        let key = self.key(url);
+        counts.postponements += 1;
+        if counts.postponed.len() < MOST_POSTPONED || counts.postponed.contains_key(&key) {
             let url = clipped(&redacted(url, &self.redact_query), LONGEST_URL).into_owned();
-            let order = counts.total.rank();
-            counts.postponed.insert(key, Postponed { order, url, reason: decision.reason });
-        } else if is_postponed {
+            counts.postponed.insert(key, Postponed { order: counts.postponements, url, cause });
+        } else {
             counts.unwatched += 1;
-        } else if is_settled {
-            counts.postponed.remove(&key);
-        } else if is_watched && !is_refused {
-            counts.retries.insert(decision.id, key);
         }
+    }
+
+    fn settle(&self, counts: &mut Counts, url: &Target) {
+        if !counts.postponed.is_empty() {
+            counts.postponed.remove(&self.key(url));
+        }
+    }
+
+    fn key(&self, url: &Target) -> u64 {
+        self.hasher.hash_one(url.to_string())
     }
 }
 
@@ -123,10 +140,24 @@ impl Observer for Counter {
         let counts = &mut *self.counts();
         counts.failed += u64::from(response.fault.is_some());
         counts.withheld += u64::from(response.withheld);
-        let is_fetched =
-            response.fault.is_none() && !matches!(response.status, None | Some(429 | 503));
-        if let Some(key) = counts.retries.remove(&response.id).filter(|_| is_fetched) {
-            counts.postponed.remove(&key);
+        let put_off = match response.status {
+            _ if response.withheld => None,
+            Some(429) => Some("the site answered 429"),
+            Some(503) => Some("the site answered 503"),
+            _ => None,
+        };
+        let Some(url) = counts.under_way.remove(&response.id) else {
+            counts.unwatched += u64::from(put_off.is_some());
+            return;
+        };
+        if response.withheld {
+            let host = url.origin.host.to_string();
+            counts.grounds.at([&host, "usage_reserved (withheld)"]).allowed += 1;
+        }
+        if let Some(cause) = put_off {
+            self.postpone(counts, &url, cause);
+        } else if response.fault.is_none() && response.status.is_some() {
+            self.settle(counts, &url);
         }
     }
 
@@ -206,7 +237,18 @@ mod tests {
         fetch(&counter, one, Some(404));
         assert_eq!(postponed(), 1);
         decide(&counter, 1, two, Verdict::Deny, Reason::RobotsDisallowed);
-        assert_eq!((postponed(), counter.counts().retries.len()), (0, 0));
+        assert_eq!((postponed(), counter.counts().under_way.len()), (0, 0));
+    }
+
+    #[test]
+    fn urls_that_the_site_puts_off_take_bounded_room() {
+        let counter = Counter::new(&[]);
+        for page in 0..MOST_POSTPONED + 5 {
+            fetch(&counter, &format!("http://a.test/{page}"), Some(429));
+        }
+        let counts = counter.counts();
+        assert_eq!((counts.postponed.len(), counts.unwatched), (MOST_POSTPONED, 5));
+        assert!(counts.under_way.is_empty());
     }
 
     #[test]

@@ -69,9 +69,9 @@ impl Summary<'_> {
             )?;
             let of_host = grounds.rows().filter(|([of, _], _)| *of == host);
             for ([_, ground], verdicts) in of_host.take(GROUNDS_PER_HOST) {
-                let [reported, refused] = [verdicts.reported, verdicts.refused]
+                let [allowed, refused] = [verdicts.allowed, verdicts.refused]
                     .map(|count| if count > 0 { number(count) } else { String::new() });
-                writeln!(f, "{reported:>11} {refused:>9}    {}", clipped(ground, LONGEST_RULE))?;
+                writeln!(f, "{allowed:>11} {refused:>9}    {}", clipped(ground, LONGEST_RULE))?;
             }
         }
         if hosts.is_partial || grounds.is_partial {
@@ -93,14 +93,11 @@ impl Summary<'_> {
             writeln!(f, "Refused only for the moment, and never fetched afterwards: {count}")?;
         }
         for it in urls.iter().take(URLS) {
-            writeln!(f, "  {} ({})", it.url, it.reason.as_str())?;
+            writeln!(f, "  {} ({})", it.url, it.cause)?;
         }
         if urls.len() > URLS {
             let more = HumanCount((urls.len() - URLS) as u64);
-            writeln!(
-                f,
-                "  and {more} more; `crawlgate audit log --verdict deny` lists every refusal"
-            )?;
+            writeln!(f, "  and {more} more; `crawlgate audit log` lists every request")?;
         }
         if self.counts.unwatched > 0 {
             let count = HumanCount(self.counts.unwatched);

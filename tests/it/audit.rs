@@ -213,6 +213,10 @@ async fn a_log_that_cannot_grow_stops_requests_until_it_can() {
     assert_eq!(site.count("/full"), 0);
     assert_verify(&gate, &["--replay", "--head", &last_head(&gate)], 0, "unbroken");
     assert_eq!(audit(&gate, &["log", "--json", "--url", "/full"]).1.matches("not sent").count(), 2);
+    let table = audit(&gate, &["log", "--url", "/full"]).1;
+    assert_eq!(table.matches("(not sent: the audit log could not be written)").count(), 2);
+    let report = audit(&gate, &["report", "--url", "/full"]).1;
+    assert!(report.contains("\n0 sent") && report.contains("nor refused: 2."), "{report}");
 }
 
 #[tokio::test]

@@ -57,6 +57,9 @@ async fn log_joins_responses_and_filters() {
         (&["--host", "NEWS.test", "--host", "ours.test"][..], &[4, 5, 7][..]),
         (&["--host", "*.test", "--client", "train"], &[3, 5]),
         (&["--verdict", "deny"], &[1, 2, 5, 6]),
+        (&["--verdict", "reported"], &[2]),
+        (&["--verdict", "withheld"], &[3]),
+        (&["--reason", "usage_reserved"], &[3, 5]),
         (&["--reason", "site_exempt"], &[7]),
         (&["--id", id], &[2]),
         (&["--until", time], &[0, 1]),
@@ -65,6 +68,8 @@ async fn log_joins_responses_and_filters() {
     ] {
         let expected: Vec<_> = expected.iter().map(|&index: &usize| all[index].clone()).collect();
         assert_eq!(rows(filter), expected, "{filter:?}");
+        let report = audit(&gate, &[&["report", "--json"], filter].concat()).1;
+        assert_eq!(report.parse::<Value>().unwrap()["totals"]["requests"], expected.len());
     }
 }
 
@@ -138,7 +143,10 @@ async fn bad_input_is_named_and_costs_nothing() {
     for (args, words) in [
         (&["verify", "absent"][..], "cannot read absent"),
         (&["verify", "--head", "12"], "expected SEQ:HASH"),
-        (&["log", "--reason", "disallowed"], "robots_disallowed"),
+        (&["log", "--reason", "disallowed"], "': expected one of robots_allowed, "),
+        (&["log", "--verdict", "no"], "': expected one of allow, deny, reported, withheld"),
+        (&["log", "--since", "1h", "--until", "2h"], "is later than --until"),
+        (&["report", "--since", "2026-03-02", "--until", "2026-03-01"], "is later than --until"),
         (&["report", "--html", "state/audit.jsonl"], "is an audit log"),
     ] {
         let (code, _, err) = audit(&gate, args);
@@ -163,4 +171,44 @@ async fn follow_prints_requests_as_they_end_across_rotations() {
         assert_eq!((&row["url"], &row["status"]), (&json!(url), &json!(200)));
     }
     assert!(gate.stderr().contains("audit log rotated"));
+}
+
+#[tokio::test]
+async fn verify_takes_a_head_as_printed_and_tells_a_lost_file_from_a_difference() {
+    let gate = crawl().await;
+    let said = gate.stderr();
+    let head = said.split_whitespace().rfind(|word| word.starts_with("head=")).unwrap();
+    assert_verify(&gate, &["--head", head], 0, "the last");
+
+    let mut other = Gate::start("");
+    other.stop().await;
+    let log = gate.path("state");
+    let (code, out, err) = audit(&other, &["verify", "--replay", log.to_str().unwrap()]);
+    assert!(code == 1 && out.contains("could not check 7 decisions"), "{out}{err}");
+    assert!(!out.contains("differs"), "{out}");
+}
+
+#[tokio::test]
+async fn the_page_counts_requests_that_came_too_soon_and_names_a_host() {
+    let gate = Gate::prepare("");
+    let lines = ["a.test", "b.test", "b.test", "b.test"].map(|host| {
+        let record = json!({
+            "v": 1, "seq": 1, "time": "2026-03-01T09:30:00Z", "prev": "0".repeat(64),
+            "event": "decision", "id": "1", "url": format!("http://{host}/"), "verdict": "allow",
+            "reason": "robots_allowed", "enforced": true, "crawl_delay_ms": 1000,
+        });
+        format!("{record}\n")
+    });
+    fs::write(gate.path("log"), lines.concat()).unwrap();
+    let page = audit(&gate, &["report", "--html", "-", "log"]).1;
+    assert!(page.contains("2 requests to b.test came sooner than a Crawl-delay asks."), "{page}");
+    assert!(page.contains("does not verify"), "a chain that restarts within a file is damage");
+}
+
+#[test]
+fn help_keeps_the_options_of_every_command_apart_from_the_filters() {
+    let help = audit(&Gate::prepare(""), &["log", "--help"]).1;
+    let part = help.split("\n\n").find(|part| part.starts_with("Settings and state:")).unwrap();
+    let options: Vec<_> = part.split_whitespace().filter(|word| word.starts_with("--")).collect();
+    assert_eq!(options, ["--config", "--state-dir"]);
 }

@@ -11,7 +11,7 @@ const RULES: &str =
     "User-agent: *\nDisallow: /\n\nUser-agent: OtterBot\nDisallow: /private\nCrawl-delay: 0.01\n";
 
 /// The exit status and stdout.
-fn check(gate: &Gate, arguments: &[&str], stdin: &str) -> (i32, String) {
+fn check(gate: &Gate, arguments: &[&str], stdin: impl AsRef<[u8]>) -> (i32, String) {
     let mut command = gate.command();
     command
         .arg("check")
@@ -20,7 +20,7 @@ fn check(gate: &Gate, arguments: &[&str], stdin: &str) -> (i32, String) {
         .stdout(Stdio::piped())
         .stderr(Stdio::null());
     let mut child = command.spawn().unwrap();
-    child.stdin.take().unwrap().write_all(stdin.as_bytes()).unwrap();
+    child.stdin.take().unwrap().write_all(stdin.as_ref()).unwrap();
     let output = child.wait_with_output().unwrap();
     (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())
 }
@@ -61,4 +61,39 @@ fn json_gives_a_line_per_url_in_order_and_a_file_stands_in_for_the_site() {
         (status, &lines[2]["matched_agent"], &lines[2]["rule_line"]),
         (2, &"OtterBot".into(), &5.into())
     );
+}
+
+#[test]
+fn a_list_may_be_in_utf16() {
+    let gate = Gate::prepare("");
+    std::fs::write(gate.path("robots.txt"), RULES).unwrap();
+    let urls = "http://a.test/é\r\nhttp://a.test/private\r\n";
+    let arguments = ["-", "--robots", "robots.txt", "--agent", "OtterBot"];
+    let expected = check(&gate, &arguments, urls);
+    assert_eq!((expected.0, expected.1.matches("http://").count()), (1, 2));
+    for text in [urls, &format!("\u{feff}{urls}")] {
+        for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+            let list: Vec<_> = text.encode_utf16().flat_map(to_bytes).collect();
+            assert_eq!(check(&gate, &arguments, list), expected);
+        }
+    }
+}
+
+#[test]
+fn a_file_with_no_user_agent_line_gets_a_warning() {
+    let gate = Gate::prepare("");
+    for (file, is_warned_of) in [
+        (&b"\x89PNG\r\n\x1a\n\0\0"[..], true),
+        (b"# User-agent: *\nDisallow: /\n", true),
+        (b"\xef\xbb\xbf\n", false),
+        (b"\xef\xbb\xbf USER-AGENT: *\n", false),
+        (b"<pre>useragent: *\n", false),
+    ] {
+        std::fs::write(gate.path("file"), file).unwrap();
+        let arguments = ["check", "--robots", "file", "http://a.test/"];
+        let output = gate.command().args(arguments).output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(said.contains("file has no User-agent line"), is_warned_of, "{file:?}");
+        assert!(output.status.success(), "{said}");
+    }
 }

@@ -8,6 +8,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
 
+use crate::audit::{assert_verify, audit};
 use crate::support::{Call, Gate, Site, eventually, reply, site_ca_pem};
 
 const ROBOTS: &str =
@@ -111,6 +112,60 @@ async fn urls_refused_for_the_moment_are_listed_masked_unless_fetched_later() {
     let url = site.url("/dropped?key=REDACTED");
     let list = format!("never fetched afterwards: 1\n  {url} (robots_unreachable)\nAudit log");
     assert!(said.contains(&list), "{said}");
+}
+
+#[tokio::test]
+async fn the_summary_names_what_the_site_put_off_and_what_was_withheld() {
+    let (site, gate) = (Site::http("").await, Gate::prepare("purposes = ['ai-train']"));
+    site.set("/art", reply(200, "art").header("x-robots-tag", "noai"));
+    let run = Run::start(&gate, &[]);
+    assert_eq!(run.get(&site.url("/art")).await.status, 403);
+    for (host, status) in [("b.test", 429), ("c.test", 503)] {
+        site.set("/busy", reply(status, ""));
+        assert_eq!(run.get(&site.url_at(host, "/busy")).await.status, status);
+    }
+    let said = run.finish();
+    for expected in [
+        "  a.test\n          1              usage_reserved (withheld)\n",
+        "never fetched afterwards: 2\n",
+        &format!("{} (the site answered 429)", site.url_at("b.test", "/busy")),
+        &format!("{} (the site answered 503)", site.url_at("c.test", "/busy")),
+    ] {
+        assert!(said.contains(expected), "{expected} is not in {said}");
+    }
+}
+
+#[tokio::test]
+async fn audit_commands_find_the_newest_run_and_take_folders() {
+    let (site, mut gate) = (Site::http(ROBOTS).await, Gate::prepare(""));
+    let (code, _, err) = audit(&gate, &["report"]);
+    assert!(code == 2 && err.contains("name the log's files"), "{err}");
+    let mut logs = Vec::new();
+    for path in ["/first", "/second"] {
+        let run = Run::start(&gate, &[]);
+        run.get(&site.url(path)).await;
+        logs.push(audit_log(&run.finish()).to_owned());
+    }
+    let [first, second] = [0, 1].map(|run| logs[run].strip_suffix("/audit.jsonl").unwrap());
+
+    let (_, out, err) = audit(&gate, &["log"]);
+    assert!(out.contains("/second") && !out.contains("/first"), "{out}");
+    assert!(err.contains(&format!("reading the newest run's, {}", logs[1])), "{err}");
+    assert_verify(&gate, &["--replay"], 0, "agrees with 1 decision");
+
+    fs::rename(&logs[0], format!("{}.1", logs[0])).unwrap();
+    assert_verify(&gate, &[first], 0, "unbroken");
+    assert_verify(&gate, &[first, second], 1, "different runs or gates, verify each by itself");
+    for form in [&["report"][..], &["report", "--html", "-"]] {
+        let report = audit(&gate, &[form, &[first, second]].concat()).1;
+        assert!(report.contains("verify each by itself"), "{report}");
+        assert!(!report.contains("does not verify") && !report.contains("unbroken"), "{report}");
+    }
+    assert!(audit(&gate, &["report", first, second]).1.starts_with("2 requests"));
+
+    gate.serve();
+    let (_, out, err) = audit(&gate, &["log"]);
+    assert_eq!((out.lines().count(), &*err), (1, ""), "a gate's log comes first");
 }
 
 #[tokio::test]

@@ -1,11 +1,12 @@
-//! Picks decisions.
+//! Picks requests.
 
 use jiff::Timestamp;
+use serde::Deserialize;
 
-use super::Decision;
+use super::{Decision, Exchange};
 use crate::audit::{Reason, Verdict};
 
-/// A decision must meet every condition that is set, and one value of each list.
+/// A request must meet every condition that is set, and one value of each list.
 #[derive(Default)]
 pub struct Filter {
     pub since: Option<Timestamp>,
@@ -13,11 +14,21 @@ pub struct Filter {
     /// Spelled as in a logged URL. `*.a.test` stands for the names below `a.test`.
     pub hosts: Vec<String>,
     pub clients: Vec<String>,
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<Ruling>,
     pub reasons: Vec<Reason>,
     pub ids: Vec<String>,
     /// Part of the URL.
     pub url: Option<String>,
+}
+
+/// A logged verdict, or one of the two cases that the log's table tells apart.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ruling {
+    Allow,
+    Deny,
+    Reported,
+    Withheld,
 }
 
 impl Filter {
@@ -25,15 +36,50 @@ impl Filter {
         self.since.is_none_or(|since| since <= time) && self.until.is_none_or(|until| time < until)
     }
 
-    pub fn admits(&self, time: Timestamp, decision: &Decision) -> bool {
+    /// The test of a decision whose response is not known yet.
+    pub fn may_admit(&self, time: Timestamp, decision: &Decision) -> bool {
+        let may_be_reserved = decision.is_forwarded() && !decision.purposes.is_empty();
         let url = decision.url.as_deref().unwrap_or_default();
         self.covers(time)
             && one_of(&self.hosts, |name| decision.host().is_some_and(|host| names(name, host)))
             && one_of(&self.clients, |client| decision.client.as_ref() == Some(client))
-            && self.verdict.is_none_or(|verdict| verdict == decision.verdict)
-            && one_of(&self.reasons, |&reason| reason == decision.reason)
+            && self.verdict.is_none_or(|ruling| match ruling {
+                Ruling::Allow => decision.verdict == Verdict::Allow,
+                Ruling::Deny => decision.verdict == Verdict::Deny,
+                Ruling::Reported => !decision.enforced || may_be_reserved,
+                Ruling::Withheld => may_be_reserved,
+            })
+            && self.admits_reason(decision.reason, may_be_reserved)
             && one_of(&self.ids, |id| id.eq_ignore_ascii_case(&decision.id))
             && self.url.as_ref().is_none_or(|part| url.contains(part))
+    }
+
+    /// The rest of the test, for a request that has passed [`Self::may_admit`].
+    pub fn admits_end(&self, exchange: &Exchange) -> bool {
+        let is_reserved = exchange.response.as_ref().is_some_and(|response| response.reserved);
+        self.admits_reason(exchange.decision.reason, is_reserved)
+            && match self.verdict {
+                Some(Ruling::Reported) => exchange.is_reported(),
+                Some(Ruling::Withheld) => exchange.is_withheld(),
+                _ => true,
+            }
+    }
+
+    fn admits_reason(&self, logged: Reason, is_reserved_by_header: bool) -> bool {
+        one_of(&self.reasons, |&reason| {
+            reason == logged || (reason == Reason::UsageReserved && is_reserved_by_header)
+        })
+    }
+}
+
+impl Ruling {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+            Self::Reported => "reported",
+            Self::Withheld => "withheld",
+        }
     }
 }
 

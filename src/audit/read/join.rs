@@ -32,6 +32,8 @@ pub struct Join {
     /// The tickets of forwarded requests that have no response yet, by id.
     awaited: HashMap<String, u64>,
     tickets: u64,
+    /// No response will come for the tickets up to this one.
+    expired: u64,
     ready: VecDeque<Exchange>,
     /// How many were given up on for lack of room.
     pub abandoned: u64,
@@ -44,10 +46,11 @@ struct Shelf {
 }
 
 impl Join {
-    /// Call [`Self::pop`] until it has no more before adding the next entry.
+    /// Call [`Self::pop`] until it has no more before adding the next entry. What comes out has
+    /// yet to pass [`Filter::admits_end`].
     pub fn add(&mut self, Entry { record, line, .. }: Entry, filter: &Filter) {
         match record.event {
-            Event::Decision(decision) if filter.admits(record.time, &decision) => {
+            Event::Decision(decision) if filter.may_admit(record.time, &decision) => {
                 self.decision(record.time, decision, line);
             }
             Event::Response(response) => self.response(response),
@@ -58,26 +61,35 @@ impl Join {
 
     /// Lets every finished exchange out, without waiting for earlier ones.
     pub fn overtake(&mut self) {
-        while self.advance() {}
+        while self.advance(|_| {}) {}
     }
 
     /// No response will come for the decisions so far: the log has ended, or their gate has.
     pub fn finish(&mut self) {
         self.awaited.clear();
-        for shelf in [&mut self.parked, &mut self.in_line] {
-            self.ready.extend(std::mem::take(shelf).by_ticket.into_values());
-        }
+        self.expired = self.tickets;
+        self.ready.extend(std::mem::take(&mut self.parked).by_ticket.into_values());
     }
 
     pub fn pop(&mut self) -> Option<Exchange> {
+        self.pop_noting(|_| {})
+    }
+
+    /// `note` sees each exchange in the order of the decisions, so it sees a slow one before that
+    /// has its response.
+    pub fn pop_noting(&mut self, mut note: impl FnMut(&Exchange)) -> Option<Exchange> {
         while self.ready.is_empty() {
-            let (_, first) = self.in_line.by_ticket.first_key_value()?;
-            if first.is_awaited() && self.in_line.weight <= BUDGET {
+            let (&ticket, first) = self.in_line.by_ticket.first_key_value()?;
+            if self.awaits(ticket, first) && self.in_line.weight <= BUDGET {
                 return None;
             }
-            self.advance();
+            self.advance(&mut note);
         }
         self.ready.pop_front()
+    }
+
+    fn awaits(&self, ticket: u64, exchange: &Exchange) -> bool {
+        ticket > self.expired && exchange.response.is_none() && exchange.decision.is_forwarded()
     }
 
     fn decision(&mut self, time: Timestamp, decision: Box<Decision>, line: Vec<u8>) {
@@ -99,9 +111,10 @@ impl Join {
     }
 
     /// Takes the first exchange out of the line, if there is one.
-    fn advance(&mut self) -> bool {
+    fn advance(&mut self, note: impl FnOnce(&Exchange)) -> bool {
         let Some((ticket, exchange)) = self.in_line.take_first() else { return false };
-        match exchange.is_awaited() {
+        note(&exchange);
+        match self.awaits(ticket, &exchange) {
             true => self.parked.put(ticket, exchange),
             false => self.ready.push_back(exchange),
         }
@@ -117,9 +130,29 @@ impl Join {
 }
 
 impl Exchange {
+    pub fn is_sent(&self) -> bool {
+        self.decision.is_forwarded() && self.why_unsent().is_none()
+    }
+
+    /// Why a request whose allow is on record never left.
+    pub fn why_unsent(&self) -> Option<&str> {
+        self.response.as_ref()?.error.as_deref().filter(|error| error.starts_with("not sent:"))
+    }
+
+    /// Whether only report mode let the request, or its content, through.
+    pub fn is_reported(&self) -> bool {
+        !self.decision.enforced
+            || self.response.as_ref().is_some_and(|it| it.reserved && !it.withheld)
+    }
+
+    pub fn is_withheld(&self) -> bool {
+        self.response.as_ref().is_some_and(|response| response.withheld)
+    }
+
     /// How a forwarded request ended, in a word: the site's status if it gave one.
     pub fn outcome(&self) -> Cow<'_, str> {
         match &self.response {
+            _ if self.why_unsent().is_some() => "unsent".into(),
             Some(Response { status: Some(status), .. }) => status.to_string().into(),
             Some(Response { fault: Some(fault), .. }) => fault.into(),
             Some(Response { error: Some(_), .. }) => "failed".into(),
@@ -144,7 +177,7 @@ impl Exchange {
             Reason::RobotsAllowed | Reason::RobotsDisallowed => rule.or(detail),
             _ => detail,
         };
-        signal.or(ground).map_or("", String::as_str)
+        self.why_unsent().or(signal.or(ground).map(String::as_str)).unwrap_or_default()
     }
 
     /// Those known before the request, then those in the response.
@@ -153,10 +186,6 @@ impl Exchange {
             .signals
             .iter()
             .chain(self.response.iter().flat_map(|response| &response.signals))
-    }
-
-    fn is_awaited(&self) -> bool {
-        self.response.is_none() && self.decision.is_forwarded()
     }
 
     /// Roughly its bytes in memory.

@@ -16,7 +16,7 @@ use crate::audit::files;
 pub enum Log {
     /// The file that a gate writes, after those rotated out of it.
     Live(PathBuf),
-    /// Exactly these; `-` is stdin.
+    /// Exactly these; `-` is stdin, and a folder stands for all the files of the log in it.
     Files(Vec<PathBuf>),
 }
 
@@ -75,7 +75,8 @@ impl Lines {
                 (live_parts(&path).map_err(failed(&path))?, Some(path))
             }
             Log::Files(paths) => {
-                let parts = ordered(paths.iter().map(|path| Part::at(path).map_err(failed(path))))?;
+                let named: Result<Vec<_>, _> = paths.iter().map(|path| named_parts(path)).collect();
+                let parts = ordered(named?.into_iter().flatten().map(Ok::<_, Error>))?;
                 let last = parts.last().map(|part| part.path.clone());
                 (parts, last.filter(|path| path.is_file()))
             }
@@ -200,6 +201,16 @@ fn ordered<E>(parts: impl Iterator<Item = Result<Part, E>>) -> Result<Vec<Part>,
     let mut parts = parts.collect::<Result<Vec<_>, E>>()?;
     parts.sort_by_key(|part| part.first_seq.unwrap_or(u64::MAX));
     Ok(parts)
+}
+
+fn named_parts(path: &Path) -> Result<Vec<Part>, Error> {
+    if !path.is_dir() {
+        return Ok(vec![Part::at(path).map_err(failed(path))?]);
+    }
+    let log = files::log_in(path);
+    let parts = live_parts(&log).map_err(failed(&log))?;
+    // There may be more folders than a process may hold files.
+    Ok(parts.into_iter().map(|part| Part { held: None, ..part }).collect())
 }
 
 fn live_parts(path: &Path) -> io::Result<Vec<Part>> {

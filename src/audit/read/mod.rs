@@ -10,7 +10,7 @@ use std::fmt;
 use indicatif::ProgressBar;
 
 pub use self::event::{Decision, Event, Record, Response};
-pub use self::filter::Filter;
+pub use self::filter::{Filter, Ruling};
 pub use self::join::{Exchange, Join};
 pub use self::lines::{Error, Log, Place};
 use self::lines::{Line, Lines};
@@ -26,7 +26,7 @@ pub struct Reader {
 #[expect(clippy::large_enum_variant, reason = "nearly every item is an entry")]
 pub enum Item {
     Entry(Entry),
-    /// The start of a record whose writing a crash cut short.
+    /// The start of a record whose writing a crash or a full disk cut short.
     Torn(Place),
     Damaged(Damage),
 }

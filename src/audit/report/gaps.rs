@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use jiff::Timestamp;
 
 use super::tally::{Cell, Tally};
-use crate::audit::read::Decision;
+use crate::audit::read::Exchange;
 
 /// A request is forgotten once this many other hosts and agents, or up to twice as many, have
 /// sent since.
@@ -27,6 +27,8 @@ pub struct Gap {
     pub delay_ms: u64,
     pub requests: u64,
     pub smallest_ms: Option<u64>,
+    /// Requests that came sooner than the delay.
+    pub early: u64,
 }
 
 impl Default for Gaps {
@@ -40,11 +42,13 @@ impl Default for Gaps {
 }
 
 impl Gaps {
-    pub fn add(&mut self, time: Timestamp, decision: &Decision) {
+    /// Takes exchanges in the order of their decisions.
+    pub fn add(&mut self, exchange: &Exchange) {
+        let (time, decision) = (exchange.time, &exchange.decision);
         let (Some(host), Some(delay_ms @ 1..)) = (decision.host(), decision.crawl_delay_ms) else {
             return;
         };
-        if !decision.is_forwarded() || decision.unpaced {
+        if !exchange.is_sent() || decision.unpaced {
             return;
         }
         let before = self.swap_last(host, decision.agent(), time);
@@ -54,6 +58,7 @@ impl Gaps {
         // A negative gap is a clock that was set back, or the log of another gate.
         if let Some(Ok(ms)) = before.map(|then| time.duration_since(then).as_millis().try_into()) {
             gap.smallest_ms = Some(gap.smallest_ms.map_or(ms, |smallest| smallest.min(ms)));
+            gap.early += u64::from(ms < delay_ms.saturating_sub(TOLERANCE_MS));
         }
     }
 
@@ -71,7 +76,7 @@ impl Gaps {
 impl Gap {
     /// Unknown after a single request.
     pub fn is_kept(&self) -> Option<bool> {
-        self.smallest_ms.map(|ms| ms + TOLERANCE_MS >= self.delay_ms)
+        self.smallest_ms.map(|_| self.early == 0)
     }
 }
 

@@ -14,7 +14,7 @@ use self::gaps::Gaps;
 pub use self::tally::{Cell, Tally};
 pub use self::timeline::{Step, Timeline};
 use super::Reason;
-use super::read::{Decision, Exchange};
+use super::read::{Decision, Exchange, Filter, Join};
 use crate::policy::usage::{self, Purpose, Signal};
 
 /// How many of the last requests are kept to show.
@@ -33,7 +33,7 @@ pub struct Report {
     pub user_agents: Tally<Counts, 1>,
     pub reasons: Tally<Counts, 1>,
     pub statuses: Tally<Counts, 1>,
-    /// By host, rule and line.
+    /// By host, rule and line. Requests that something else stopped are left out.
     pub rules: Tally<Counts, 3>,
     /// By origin and SHA-256.
     pub files: Tally<Counts, 2>,
@@ -50,6 +50,8 @@ pub struct Report {
     /// Requests that skipped pacing, and those judged without the fleet.
     pub unpaced: u64,
     pub fleet_outage: u64,
+    /// Requests whose allow is on record, but which never left.
+    pub unsent: u64,
     /// Records that the gate could not write.
     pub unrecorded: u64,
     visited: HostSet,
@@ -97,6 +99,7 @@ impl Default for Report {
             latest: VecDeque::new(),
             unpaced: 0,
             fleet_outage: 0,
+            unsent: 0,
             unrecorded: 0,
             visited: HostSet { bits: vec![0; 8 << 20], hasher: RandomState::new() },
         }
@@ -104,16 +107,31 @@ impl Default for Report {
 }
 
 impl Report {
-    /// Takes decisions in the order of the log, which exchanges do not always keep.
+    /// Adds the exchanges that `join` has ready. Gaps need them in the order of their decisions.
+    pub fn take_from(&mut self, join: &mut Join, filter: &Filter) {
+        while let Some(exchange) = join.pop_noting(|exchange| {
+            if filter.admits_end(exchange) {
+                self.gaps.add(exchange);
+            }
+        }) {
+            if filter.admits_end(&exchange) {
+                self.add_decision(exchange.time, &exchange.decision);
+                self.add_exchange(exchange);
+            }
+        }
+    }
+
     pub fn add_decision(&mut self, time: Timestamp, decision: &Decision) {
         let (first, last) = self.period.unwrap_or((time, time));
         self.period = Some((first.min(time), last.max(time)));
-        self.gaps.add(time, decision);
-        self.unpaced += u64::from(decision.unpaced);
         self.fleet_outage += u64::from(decision.fleet_outage);
     }
 
     pub fn add_exchange(&mut self, exchange: Exchange) {
+        let decision = &exchange.decision;
+        self.unpaced += u64::from(decision.unpaced && exchange.is_sent());
+        self.unsent += u64::from(exchange.why_unsent().is_some());
+
         let counts = Counts::of(&exchange);
         self.totals.add(counts);
         let step = self.timeline.at(exchange.time);
@@ -121,12 +139,11 @@ impl Report {
         step.would_refuse += counts.would_refuse;
         step.refused += counts.refused;
 
-        let decision = &exchange.decision;
         self.clients.at([or_blank(&decision.client), &listed(&decision.purposes)]).add(counts);
         self.agents.at([decision.agent()]).add(counts);
         self.user_agents.at([or_blank(&decision.user_agent)]).add(counts);
         self.reasons.at([decision.reason.as_str()]).add(counts);
-        if decision.is_forwarded() {
+        if exchange.is_sent() {
             self.statuses.at([&exchange.outcome()]).add(counts);
         }
         self.add_to_host(&exchange, counts);
@@ -155,10 +172,12 @@ impl Report {
         };
         let reason = decision.reason.as_str();
         self.hosts.at([host]).add(counts);
-        if decision.is_forwarded() {
+        if exchange.is_sent() {
             self.visited.insert(host);
         }
-        if let Some(rule) = &decision.rule {
+        let is_up_to_rule = exchange.is_sent()
+            || (decision.is_refused() && decision.reason == Reason::RobotsDisallowed);
+        if let Some(rule) = decision.rule.as_ref().filter(|_| is_up_to_rule) {
             let line = decision.rule_line.unwrap_or_default().to_string();
             self.rules.at([host, rule, &line]).add(counts);
         }
@@ -191,21 +210,18 @@ impl Report {
 }
 
 impl Counts {
-    fn of(Exchange { decision, response, .. }: &Exchange) -> Self {
+    fn of(exchange: &Exchange) -> Self {
         use Reason::{RobotsDisallowed, RobotsUnreachable, UsageReserved};
+        let decision = &exchange.decision;
         let on_sites_word =
             matches!(decision.reason, RobotsDisallowed | RobotsUnreachable | UsageReserved);
-        let (bytes, reserved, withheld) = response.as_ref().map_or((0, false, false), |response| {
-            (response.bytes, response.reserved, response.withheld)
-        });
-        let is_let_through = !decision.enforced || (reserved && !withheld);
         Self {
             requests: 1,
-            forwarded: decision.is_forwarded().into(),
+            forwarded: exchange.is_sent().into(),
             refused: decision.is_refused().into(),
-            would_refuse: (decision.is_forwarded() && is_let_through).into(),
-            withheld: withheld.into(),
-            bytes,
+            would_refuse: (exchange.is_sent() && exchange.is_reported()).into(),
+            withheld: exchange.is_withheld().into(),
+            bytes: exchange.response.as_ref().map_or(0, |response| response.bytes),
             refused_by_site: (decision.is_refused() && on_sites_word).into(),
         }
     }

@@ -1,6 +1,7 @@
 //! `crawlgate audit log`.
 
 use std::io::{self, BufWriter, IsTerminal, Write};
+use std::iter;
 use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use serde::Serialize;
 
 use super::select::Selection;
 use super::{Files, Input, counted};
-use crate::audit::read::{Exchange, Filter, Join, Response};
+use crate::audit::read::{Exchange, Join, Response, Ruling};
 use crate::cli::Places;
 use crate::policy::usage::Signal;
 use crate::text::{clipped, printable, printable_json};
@@ -34,14 +35,14 @@ pub struct Args {
 }
 
 pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
-    let filter = Filter::from(args.selection);
+    let filter = args.selection.filter()?;
     let mut input = Input::open(args.files, args.follow, places)?;
     let mut out = Output::start(args.json, args.csv)?;
     // A bar and rows cannot share a terminal, so there the bar ends at the first row.
     let shares_terminal = io::stdout().is_terminal();
     let progress = input.progress.clone();
     let mut print = |join: &mut Join, flush: bool| -> io::Result<()> {
-        while let Some(exchange) = join.pop() {
+        for exchange in iter::from_fn(|| join.pop()).filter(|it| filter.admits_end(it)) {
             if shares_terminal && !progress.is_finished() {
                 progress.finish_and_clear();
             }
@@ -154,10 +155,12 @@ impl Output {
 
 fn write_table(out: &mut impl Write, exchange: &Exchange) -> io::Result<()> {
     let decision = &exchange.decision;
-    let verdict = match &exchange.response {
-        _ if !decision.enforced => "reported",
-        Some(response) if response.withheld => "withheld",
-        _ => decision.verdict.as_str(),
+    let verdict = if exchange.is_reported() {
+        Ruling::Reported.as_str()
+    } else if exchange.is_withheld() {
+        Ruling::Withheld.as_str()
+    } else {
+        decision.verdict.as_str()
     };
     let cells = [
         &exchange.time.strftime("%F %T%.3f").to_string(),

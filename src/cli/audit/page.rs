@@ -1,5 +1,7 @@
 //! The report as one HTML page, for a reader who did not run the crawl.
 
+use std::collections::HashSet;
+
 use askama::Template;
 use bytesize::ByteSize;
 
@@ -86,10 +88,12 @@ impl Page<'_> {
     }
 
     /// A style, and what became of the request.
-    fn fate(&self, Exchange { decision, response, .. }: &Exchange) -> (&'static str, &'static str) {
+    fn fate(&self, exchange: &Exchange) -> (&'static str, &'static str) {
+        let Exchange { decision, response, .. } = exchange;
         match response {
             _ if decision.is_refused() => ("refused", "refused"),
             _ if !decision.is_forwarded() => ("", "from the cache"),
+            _ if !exchange.is_sent() => ("", "not sent"),
             _ if !decision.enforced => ("reported", "sent in report mode"),
             Some(response) if response.withheld => ("refused", "sent, then withheld"),
             Some(response) if response.reserved => ("reported", "sent in report mode"),
@@ -109,9 +113,6 @@ fn findings(report: &Report) -> Vec<Finding> {
     let with_reason = |reason: Reason| {
         let row = report.reasons.rows().find(|([name], _)| *name == reason.as_str());
         row.map(|(_, counts)| *counts).unwrap_or_default()
-    };
-    let delays = |is_kept| {
-        report.gaps.table.rows().filter(|(_, gap)| gap.is_kept() == Some(is_kept)).count() as u64
     };
     let (disallowed, unreachable) =
         (with_reason(Reason::RobotsDisallowed), with_reason(Reason::RobotsUnreachable));
@@ -144,15 +145,27 @@ fn findings(report: &Report) -> Vec<Finding> {
             (count > 0).then_some(Finding { needs_attention, text })
         }
     };
-    let pace = match (delays(true), delays(false)) {
-        (0, 0) => None,
-        (_, 0) => Some((false, "Requests were as far apart as each Crawl-delay asks.")),
-        _ => Some((true, "Some requests were closer together than a Crawl-delay asks.")),
-    };
     (exceptions.into_iter().filter_map(told(true)))
-        .chain(pace.map(|(needs_attention, text)| Finding { needs_attention, text: text.into() }))
+        .chain(pace(report))
         .chain(stops.into_iter().filter_map(told(false)))
         .collect()
+}
+
+/// Nothing, unless a gap was measured.
+fn pace(report: &Report) -> Option<Finding> {
+    let measured = || report.gaps.table.rows().filter(|(_, gap)| gap.is_kept().is_some());
+    let missed = || measured().filter(|(_, gap)| gap.early > 0);
+    let Some(([worst, ..], _)) = missed().next() else {
+        let text = "Requests were as far apart as each Crawl-delay asks.".into();
+        return measured().next().map(|_| Finding { needs_attention: false, text });
+    };
+    let requests = counted(missed().map(|(_, gap)| gap.early).sum(), "request");
+    let hosts = match missed().map(|([host, ..], _)| host).collect::<HashSet<_>>().len() - 1 {
+        0 => worst.into(),
+        others => format!("{worst} and {}", counted(others as u64, "other host")),
+    };
+    let text = format!("{requests} to {hosts} came sooner than a Crawl-delay asks.");
+    Some(Finding { needs_attention: true, text })
 }
 
 /// `5 minutes`, or `hour`.

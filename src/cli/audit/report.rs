@@ -14,7 +14,7 @@ use serde_json::json;
 
 use super::select::{self, Selection};
 use super::tables::{self, Column, Table, Value};
-use super::{Files, Input, counted, number, page};
+use super::{Files, Input, Source, counted, number, page};
 use crate::audit::Head;
 use crate::audit::chain::Chain;
 use crate::audit::read::{Event, Filter, Join, Record};
@@ -46,6 +46,8 @@ pub struct Summary {
     pub scope: String,
     /// The head of the whole log, or what is wrong with its chain.
     pub chain: Result<Head, String>,
+    /// What is wrong is that the files that were named hold more than one chain.
+    pub has_several_chains: bool,
     /// What limits the figures, a sentence each.
     pub caveats: Vec<String>,
 }
@@ -59,8 +61,9 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
             path.display()
         );
     }
+    let filter = args.selection.filter()?;
     let mut input = Input::open(args.files, false, places)?;
-    let summary = Summary::read(&mut input, &args.selection.into())?;
+    let summary = Summary::read(&mut input, &filter)?;
     let mut out = BufWriter::new(io::stdout().lock());
     if let Some(path) = &args.html {
         let page = page::render(&summary, args.top.unwrap_or(100))?;
@@ -96,25 +99,22 @@ impl Summary {
             linked = linked.and_then(|()| chain.check(&item));
             let Some(entry) = input.entry_of(item) else { continue };
             let Record { time, event, .. } = &entry.record;
-            match event {
-                Event::Decision(decision) if filter.admits(*time, decision) => {
-                    report.add_decision(*time, decision);
-                }
-                Event::Resume(resume) if filter.covers(*time) => {
-                    report.unrecorded = report.unrecorded.saturating_add(resume.unrecorded);
-                }
-                _ => {}
+            if let Event::Resume(resume) = event
+                && filter.covers(*time)
+            {
+                report.unrecorded = report.unrecorded.saturating_add(resume.unrecorded);
             }
             join.add(entry, filter);
-            std::iter::from_fn(|| join.pop()).for_each(|exchange| report.add_exchange(exchange));
+            report.take_from(&mut join, filter);
         }
         join.finish();
-        std::iter::from_fn(|| join.pop()).for_each(|exchange| report.add_exchange(exchange));
+        report.take_from(&mut join, filter);
         input.progress.finish_and_clear();
         Ok(Self {
             caveats: caveats(&report, &chain, join.abandoned),
             report,
             scope: select::describe(filter),
+            has_several_chains: chain.met_another_log && input.source == Source::Named,
             chain: linked.and_then(|()| chain.check_start()).map(|()| chain.head()),
         })
     }
@@ -125,6 +125,10 @@ fn caveats(report: &Report, chain: &Chain, abandoned: u64) -> Vec<String> {
     let caveats = [
         (earlier, "Records from before these files, pruned or not read"),
         (report.unrecorded, "Records lost while the log could not be written and the gate refused"),
+        (
+            report.unsent,
+            "Requests that were let through but never left, and count as neither sent nor refused",
+        ),
         (report.unpaced, "Subresources sent without a pause, and left out of the gaps"),
         (report.fleet_outage, "Requests judged while the gate was cut off from its fleet"),
         (abandoned, "Responses not looked for, because too many requests were open at once"),
@@ -134,7 +138,7 @@ fn caveats(report: &Report, chain: &Chain, abandoned: u64) -> Vec<String> {
 }
 
 fn write_text(out: &mut impl Write, summary: &Summary, top: usize) -> io::Result<()> {
-    let Summary { report, scope, chain, caveats } = summary;
+    let Summary { report, scope, chain, has_several_chains, caveats } = summary;
     let totals = report.totals;
     let requests = format!("{} {}", counted(totals.requests, "request"), printable(scope));
     write!(out, "{}", requests.trim_end())?;
@@ -152,6 +156,9 @@ fn write_text(out: &mut impl Write, summary: &Summary, top: usize) -> io::Result
     )?;
     match chain {
         Ok(head) => writeln!(out, "The chain is unbroken up to {head}")?,
+        Err(fault) if *has_several_chains => {
+            writeln!(out, "Not verified, as the files hold several chains: {}", printable(fault))?;
+        }
         Err(fault) => writeln!(out, "The chain does not verify: {}", printable(fault))?,
     }
     caveats.iter().try_for_each(|caveat| writeln!(out, "{caveat}"))?;

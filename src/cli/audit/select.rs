@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use anyhow::bail;
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
 
-use crate::audit::read::Filter;
-use crate::audit::{Reason, Verdict};
+use crate::audit::Reason;
+use crate::audit::read::{Filter, Ruling};
 use crate::target::{Origin, TargetError, split_authority};
 
 #[derive(clap::Args)]
@@ -25,9 +26,9 @@ pub struct Selection {
     /// From this [[client]]
     #[arg(long, value_name = "NAME")]
     client: Vec<String>,
-    /// With this verdict: allow or deny
-    #[arg(long, value_parser = named::<Verdict>)]
-    verdict: Option<Verdict>,
+    /// With this verdict: allow, deny, reported or withheld
+    #[arg(long, value_parser = named::<Ruling>)]
+    verdict: Option<Ruling>,
     /// With this reason, such as robots_disallowed
     #[arg(long, value_parser = named::<Reason>)]
     reason: Vec<Reason>,
@@ -39,10 +40,22 @@ pub struct Selection {
     url: Option<String>,
 }
 
-impl From<Selection> for Filter {
-    fn from(selection: Selection) -> Self {
-        let Selection { since, until, host, client, verdict, reason, id, url } = selection;
-        Self { since, until, hosts: host, clients: client, verdict, reasons: reason, ids: id, url }
+impl Selection {
+    pub fn filter(self) -> anyhow::Result<Filter> {
+        let Self {
+            since,
+            until,
+            host: hosts,
+            client: clients,
+            verdict,
+            reason: reasons,
+            id: ids,
+            url,
+        } = self;
+        if let Some((since, until)) = since.zip(until).filter(|(since, until)| since > until) {
+            bail!("--since ({since:.0}) is later than --until ({until:.0}); swap them");
+        }
+        Ok(Filter { since, until, hosts, clients, verdict, reasons, ids, url })
     }
 }
 
@@ -55,7 +68,7 @@ pub fn describe(filter: &Filter) -> String {
         ("from client", filter.clients.join(" or ")),
         ("since", text(filter.since)),
         ("before", text(filter.until)),
-        ("with verdict", filter.verdict.map_or("", Verdict::as_str).into()),
+        ("with verdict", filter.verdict.map_or("", Ruling::as_str).into()),
         ("with reason", reasons.join(" or ")),
         ("with id", filter.ids.join(" or ")),
         ("with a URL that contains", filter.url.clone().unwrap_or_default()),
@@ -84,8 +97,11 @@ fn host(text: &str) -> Result<String, TargetError> {
 }
 
 /// Reads a value by its name in the log. The error lists the names.
-fn named<T: DeserializeOwned>(name: &str) -> Result<T, Error> {
-    T::deserialize(StrDeserializer::new(name))
+fn named<T: DeserializeOwned>(name: &str) -> Result<T, String> {
+    T::deserialize(StrDeserializer::<Error>::new(name)).map_err(|error| {
+        let error = error.to_string().replace('`', "");
+        error[error.rfind("expected").unwrap_or(0)..].into()
+    })
 }
 
 #[cfg(test)]

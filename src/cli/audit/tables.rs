@@ -74,7 +74,8 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         counts(&report.rules, [HOST, ("rule", "Rule"), ("rule_line", "Line")], SPLIT).named(
             "rules",
             "Rules",
-            "The lines of robots.txt that matched. A URL that no rule matches is allowed.",
+            "The lines of robots.txt that matched. A URL that no rule matches is allowed. A request \
+             that was stopped for another cause, such as the pace, is not counted here: see Reasons.",
         ),
         gaps(report).named(
             "crawl_delays",

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use jiff::Timestamp;
 
-use super::{Files, Input, counted, number};
+use super::{Files, Input, Source, TORN, counted, number};
 use crate::audit::Head;
 use crate::audit::chain::Chain;
 use crate::audit::read::{Entry, Item, Place};
@@ -34,8 +34,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
-    let mut replay = args.replay.then(|| Replayed::new(places)).transpose()?;
     let mut input = Input::open(args.files, false, places)?;
+    let mut replay = args.replay.then(|| Replayed::new(places, input.source)).transpose()?;
     let mut chain = Chain::default();
     let mut heads = Heads::new(args.head);
     let mut torn = Mentions::default();
@@ -47,7 +47,7 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
         }
         match (&item, &mut replay) {
             (Item::Entry(entry), Some(replay)) => replay.add(entry)?,
-            (Item::Torn(place), _) => torn.add(place, "a line torn by a crash; it is not a record"),
+            (Item::Torn(place), _) => torn.add(place, &format!("{TORN}; it is not a record")),
             _ => {}
         }
         heads.see(&chain);
@@ -140,19 +140,24 @@ struct Replayed {
     replay: Replay,
     agreed: u64,
     skipped: BTreeMap<&'static str, u64>,
+    lost: Mentions,
     differences: Mentions,
     from_other_versions: Mentions,
 }
 
 impl Replayed {
-    fn new(places: &Places) -> anyhow::Result<Self> {
-        let settings = places.settings()?;
+    fn new(places: &Places, source: Source) -> anyhow::Result<Self> {
+        let settings = match source {
+            Source::NewestRun => places.private_settings()?,
+            Source::Gate | Source::Named => places.settings()?,
+        };
         let kept_since =
             settings.audit.keep.and_then(|keep| Timestamp::now().checked_sub(keep).ok());
         Ok(Self {
             replay: Replay::new(settings.state_dir, kept_since),
             agreed: 0,
             skipped: BTreeMap::new(),
+            lost: Mentions::default(),
             differences: Mentions::default(),
             from_other_versions: Mentions::default(),
         })
@@ -166,6 +171,9 @@ impl Replayed {
             Some(Finding::NoFile) => skip("no file had a say"),
             Some(Finding::Redacted) => skip("the URL is redacted"),
             Some(Finding::Pruned) => skip("the file was pruned after audit.keep"),
+            Some(Finding::Lost(file)) => {
+                self.lost.add(place, &format!("the store has no file {file}"))
+            }
             Some(Finding::Differs(difference)) => self.differences.add(place, &difference),
             Some(Finding::DiffersFromVersion(difference, version)) => {
                 let difference = format!("written by another version, {version}: {difference}");
@@ -181,8 +189,17 @@ impl Replayed {
         }
         self.from_other_versions.tell(|line| out.note(line));
         self.differences.tell(|line| out.fail(line));
+        self.lost.tell(|line| out.fail(line));
+        if self.lost.count > 0 {
+            out.fail(format!(
+                "replay could not check {} for lack of the files cited; check that --state-dir is \
+                 that of the gate that wrote the log",
+                counted(self.lost.count, "decision")
+            ));
+        }
         let agreed = format!("replay agrees with {}", counted(self.agreed, "decision"));
         match self.differences.count {
+            0 if self.lost.count > 0 => out.note(agreed),
             0 => out.pass(agreed),
             count => out.fail(format!("{agreed} and differs from {}", number(count))),
         }
