@@ -172,7 +172,7 @@ impl Replayed {
             Some(Finding::Redacted) => skip("the URL is redacted"),
             Some(Finding::Pruned) => skip("the file was pruned after audit.keep"),
             Some(Finding::Lost(file)) => {
-                self.lost.add(place, &format!("the store has no file {file}"))
+                self.lost.add(place, &format!("the store has no file {file}"));
             }
             Some(Finding::Differs(difference)) => self.differences.add(place, &difference),
             Some(Finding::DiffersFromVersion(difference, version)) => {
