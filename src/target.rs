@@ -215,7 +215,9 @@ impl fmt::Display for Target {
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}://{}", self.scheme.as_str(), self.authority())
+        f.write_str(self.scheme.as_str())?;
+        f.write_str("://")?;
+        self.authority().fmt(f)
     }
 }
 

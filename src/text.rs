@@ -2,6 +2,11 @@
 
 use std::borrow::Cow;
 
+/// [`String::from_utf8_lossy`], at a fraction of its cost where the bytes are UTF-8.
+pub fn lossy(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+}
+
 /// Spells out the characters that a terminal would obey or that hide or reorder their neighbours,
 /// as `\n` or `\u{1b}`. The result is one line.
 pub fn printable(text: &str) -> Cow<'_, str> {

@@ -1,7 +1,6 @@
 //! What the listener learns from the audit log's records, on the requests' own threads.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread;
 
@@ -34,7 +33,7 @@ pub(super) struct Refusal {
     time: Timestamp,
     id: Id,
     client: Option<String>,
-    peer: SocketAddr,
+    peer: String,
     method: Option<String>,
     url: Option<String>,
     user_agent: Option<String>,
@@ -80,7 +79,7 @@ impl Activity {
             time: Timestamp::now(),
             id: decision.id,
             client: keep(decision.client),
-            peer: decision.peer,
+            peer: decision.peer.into(),
             method: keep(decision.method),
             url: keep(url.as_deref()),
             user_agent: keep(decision.user_agent),

@@ -1,6 +1,5 @@
 //! What the gate puts on record. These types borrow, so that writing one allocates nothing.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize, Serializer};
@@ -16,7 +15,8 @@ pub struct Decision<'a> {
     pub id: Id,
     /// The name of the `[[client]]`, if any are defined and one matched.
     pub client: Option<&'a str>,
-    pub peer: SocketAddr,
+    /// The client's address and port.
+    pub peer: &'a str,
     /// Absent, like `url`, when the request could not be parsed that far.
     pub method: Option<&'a str>,
     pub url: Option<&'a Target>,
@@ -142,9 +142,17 @@ pub enum Outcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Id(pub u64);
 
+impl Id {
+    pub fn hex(self) -> [u8; 16] {
+        let mut digits = [0; 16];
+        hex::encode_to_slice(self.0.to_be_bytes(), &mut digits).expect("8 bytes make 16 digits");
+        digits
+    }
+}
+
 impl std::fmt::Display for Id {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:016x}", self.0)
+        f.write_str(str::from_utf8(&self.hex()).map_err(|_| std::fmt::Error)?)
     }
 }
 

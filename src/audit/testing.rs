@@ -84,7 +84,7 @@ pub fn decision(id: Id, url: &Target, verdict: Verdict, reason: Reason) -> Decis
     Decision {
         id,
         client: None,
-        peer: ([127, 0, 0, 1], 5000).into(),
+        peer: "127.0.0.1:5000",
         method: Some("GET"),
         url: Some(url),
         user_agent: Some("Otter\"Bot\n"),

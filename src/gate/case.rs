@@ -2,7 +2,7 @@
 //! dropped.
 
 use std::future::poll_fn;
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -20,6 +20,7 @@ use crate::pace::{Claim, Place, Terms, Ticket, Turn};
 use crate::policy::client::{self, Client, Credentials, SignInError};
 use crate::policy::site::Treatment;
 use crate::target::{Host, Target};
+use crate::text;
 use crate::upstream::{Fault, Need};
 
 /// The values of `Sec-Fetch-Dest` that `pace_subresources` is about.
@@ -27,7 +28,9 @@ const SUBRESOURCES: [&str; 4] = ["image", "style", "script", "font"];
 
 #[derive(Clone)]
 pub struct Caller {
-    pub peer: SocketAddr,
+    pub address: IpAddr,
+    /// The address and port, spelled once for all the records of a connection.
+    pub peer: Arc<str>,
     pub door: Door,
     pub credentials: Option<Credentials>,
 }
@@ -148,7 +151,7 @@ impl Case {
             target: self.target.as_ref().ok_or_else(no_target)?,
             intent: self.intent,
             user_agent: client.user_agent.as_ref().or(self.sent_user_agent.as_ref()),
-            from_loopback: self.caller.peer.ip().to_canonical().is_loopback(),
+            from_loopback: self.caller.address.is_loopback(),
         };
         question.judge(cache, &mut self.found).await
     }
@@ -231,11 +234,11 @@ impl Case {
     fn with_decision<T>(&self, outcome: &Outcome<'_>, take: impl FnOnce(&Decision<'_>) -> T) -> T {
         let &Outcome { verdict, reason, enforced, ref detail } = outcome;
         let (client, found) = (self.client().ok(), &self.found);
-        let user_agent = self.user_agent().map(|it| String::from_utf8_lossy(it.as_bytes()));
+        let user_agent = self.user_agent().map(|it| text::lossy(it.as_bytes()));
         take(&Decision {
             id: self.id,
             client: client.and_then(|client| client.name.as_deref()),
-            peer: self.caller.peer,
+            peer: &self.caller.peer,
             method: self.method.as_ref().map(Method::as_str),
             url: self.target.as_ref(),
             user_agent: user_agent.as_deref(),
@@ -270,7 +273,7 @@ impl Drop for Case {
 
 impl Caller {
     fn identify(&self, setup: &Setup) -> Result<usize, SignInError> {
-        client::identify(&setup.settings.clients, self.peer.ip(), self.credentials.as_ref())
+        client::identify(&setup.settings.clients, self.address, self.credentials.as_ref())
     }
 }
 

@@ -18,6 +18,7 @@ use crate::policy::site::Treatment;
 use crate::policy::usage::{self, Purpose, Signal};
 use crate::robots;
 use crate::target::Target;
+use crate::text;
 use crate::upstream::Route;
 
 const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
@@ -175,7 +176,7 @@ impl Findings {
     pub fn new(client: &Client, user_agent: Option<&HeaderValue>) -> Self {
         let agents = match user_agent.filter(|_| client.agents.is_empty()) {
             Some(header) => {
-                let header = String::from_utf8_lossy(header.as_bytes());
+                let header = text::lossy(header.as_bytes());
                 robots::product_token(&header).map(str::to_owned).into_iter().collect()
             }
             None => client.agents.clone(),

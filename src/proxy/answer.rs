@@ -53,8 +53,8 @@ pub struct Style {
 impl Style {
     pub fn of(head: &Parts) -> Self {
         let accepts = head.headers.get(ACCEPT).and_then(|accept| accept.to_str().ok());
-        let json =
-            accepts.is_some_and(|it| it.contains("application/json") || it.contains("+json"));
+        let mut types = accepts.unwrap_or_default().split([',', ';']).map(str::trim_ascii);
+        let json = types.any(|it| it == "application/json" || it.ends_with("+json"));
         Self { json, head_only: head.method == Method::HEAD }
     }
 
@@ -135,12 +135,17 @@ fn text(refused: &Refused, description: &Description) -> String {
     let mut line = |label: &str, value: &str| {
         page.extend([label, &printable(value), "\n"]);
     };
-    let url = refused.url.as_ref().map_or_else(|| "this request".into(), ToString::to_string);
+    let mut url = String::with_capacity(128);
+    let _ = match &refused.url {
+        Some(target) => write!(url, "{target}"),
+        None => url.write_str("this request"),
+    };
     line("crawlgate refused ", &url);
     line("reason:  ", description.reason.as_str());
     line("why:     ", &description.why);
     if let Some((rule, number)) = deciding_rule(refused, description.reason) {
-        line("rule:    ", &format!("{} (line {number})", clipped(rule, LONGEST_RULE)));
+        let (rule, mut digits) = (clipped(rule, LONGEST_RULE), itoa::Buffer::new());
+        line("rule:    ", &[&rule, " (line ", digits.format(number), ")"].concat());
         line("agent:   ", refused.agent());
     }
     if let Some(wait) = description.retry_after {
@@ -182,4 +187,23 @@ fn ascii(text: &str) -> String {
 /// Rounded up, so that a client that heeds it does not come back too early.
 fn whole_seconds(wait: Duration) -> u64 {
     wait.as_secs().saturating_add((wait.subsec_nanos() > 0).into()).max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_is_chosen_by_any_type_in_accept() {
+        for (accept, json) in [
+            ("application/json", true),
+            ("text/html, application/json;q=0.9", true),
+            ("application/problem+json , */*", true),
+            ("text/html,application/xhtml+xml;q=0.9", false),
+            ("*/*", false),
+        ] {
+            let request = http::Request::builder().header(ACCEPT, accept).body(()).unwrap();
+            assert_eq!(Style::of(&request.into_parts().0).json, json, "{accept}");
+        }
+    }
 }

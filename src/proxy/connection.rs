@@ -26,8 +26,8 @@ pub struct Connection {
     pub proxy: Arc<Proxy>,
     /// As they stood when the connection came.
     pub limits: Limits,
-    peer: SocketAddr,
-    door: Door,
+    /// Without credentials, which come with each request.
+    caller: Caller,
     /// It is there only to be refused.
     spare: bool,
     owner: OnceLock<Owner>,
@@ -49,8 +49,10 @@ impl Connection {
             limits.idle_timeout = limits.idle_timeout.min(limits.handshake_timeout);
         }
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        let caller =
+            Caller { address: peer.ip(), peer: peer.to_string().into(), door, credentials: None };
         let (spare, owner) = (excess.is_some(), OnceLock::new());
-        let connection = Self { proxy: proxy.clone(), limits, peer, door, spare, owner };
+        let connection = Self { proxy: proxy.clone(), limits, caller, spare, owner };
         (excess < Some(SPARE_CONNECTIONS)).then(|| Arc::new(connection))
     }
 
@@ -59,7 +61,7 @@ impl Connection {
         let _ = tcp.set_nodelay(true);
         let stream = ClientStream::new(tcp, self.limits.client_timeout);
         // The rarer ways are boxed, or each idle connection would hold the room that they need.
-        match self.door {
+        match self.caller.door {
             Door::Proxy => self.serve_proxy(stream).await,
             Door::Transparent => Box::pin(self.serve_transparent(stream)).await,
         }
@@ -71,8 +73,7 @@ impl Connection {
         credentials: Option<Credentials>,
         head: Option<(&Method, &HeaderMap)>,
     ) -> Box<Case> {
-        let caller = Caller { peer: self.peer, door: self.door, credentials };
-        Case::open(&self.proxy.gate, caller, head)
+        Case::open(&self.proxy.gate, Caller { credentials, ..self.caller.clone() }, head)
     }
 
     /// Counts the connection against the client that has signed in on it.
@@ -83,7 +84,7 @@ impl Connection {
         if self.owner.get().is_some() {
             return Ok(());
         }
-        let owner = client.name.clone().map_or(Owner::Address(self.peer.ip()), Owner::Client);
+        let owner = client.name.clone().map_or(Owner::Address(self.caller.address), Owner::Client);
         let census = &self.proxy.census;
         if !census.assign(&owner, self.limits.connections_per_client) {
             return Err(Refusal::TooManyConnections("limits.connections_per_client"));
@@ -103,7 +104,7 @@ impl Connection {
         if let Some(hello::HANDSHAKE) = self.first_byte(&mut stream).await {
             const MEND: &str = "a client opened with TLS, but the proxy speaks plain HTTP: give it \
                                 http:// as the proxy's scheme, in https_proxy too";
-            warn_now_and_then!("{MEND} (from {})", self.peer);
+            warn_now_and_then!("{MEND} (from {})", self.caller.peer);
             return self.reject(None, MEND.into());
         }
         let session = Session::new(self, Scope::Proxy, None);
@@ -193,7 +194,7 @@ impl Connection {
             warn_now_and_then!(
                 "TLS with {} for {host} failed ({error}); if the client does not trust the gate's \
                  CA, see `crawlgate env`; if it pins certificates, set tunnel in a [[site]]",
-                self.peer
+                self.caller.peer
             );
         });
         tls.ok().map(Box::new)

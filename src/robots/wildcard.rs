@@ -69,11 +69,17 @@ impl<'a> Search<'a> {
             }
         }
         Some(pieces.all(|piece| {
-            let end = memmem::find(path, piece).map(|at| at + piece.len());
+            let end = find(path, piece).map(|at| at + piece.len());
             self.effort.0 += SETUP + end.unwrap_or(path.len());
             end.inspect(|&end| path = &path[end..]).is_some()
         }))
     }
+}
+
+/// Most pieces start with a byte, such as `?`, that most paths lack. Looking for it spares the setup.
+fn find(path: &[u8], piece: &[u8]) -> Option<usize> {
+    let start = memchr::memchr(*piece.first()?, path)?;
+    Some(start + memmem::find(&path[start..], piece)?)
 }
 
 /// A Bloom filter of a path's short substrings.

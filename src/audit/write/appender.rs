@@ -3,11 +3,12 @@
 //! A line that was written in part is finished before any other, so a full disk or a stalled
 //! pipe never leaves a torn line inside the log.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use jiff::fmt::temporal::DateTimePrinter;
 use tokio::time::Instant;
 
 use super::fields;
@@ -25,6 +26,7 @@ const MAX_BACKLOG: usize = 8 << 20;
 const PATIENCE: Duration = Duration::from_millis(250);
 /// More than the chain adds to a line.
 const ENVELOPE: usize = 256;
+const MICROSECONDS: DateTimePrinter = DateTimePrinter::new().precision(Some(6));
 
 pub struct Appender {
     sink: Arc<Sink>,
@@ -234,10 +236,14 @@ impl Appender {
     fn link(&mut self, body: &[u8]) {
         let start = self.backlog.len();
         let seq = self.head.seq.saturating_add(1);
-        let time = Timestamp::now();
         let line = &mut self.backlog;
-        write!(line, r#"{{"v":{VERSION},"seq":{seq},"time":"{time:.6}""#)
-            .expect("memory takes all");
+        line.extend_from_slice(br#"{"v":"#);
+        line.extend_from_slice(itoa::Buffer::new().format(VERSION).as_bytes());
+        line.extend_from_slice(br#","seq":"#);
+        line.extend_from_slice(itoa::Buffer::new().format(seq).as_bytes());
+        line.extend_from_slice(br#","time":""#);
+        MICROSECONDS.print_timestamp(&Timestamp::now(), &mut *line).expect("memory takes all");
+        line.push(b'"');
         line.extend_from_slice(body);
         if seq == 1 && self.sink.path.is_none() {
             line.extend_from_slice(br#","stream":true"#);

@@ -37,7 +37,7 @@ pub fn decision(body: &mut Vec<u8>, decision: &Decision, redact_query: &[String]
     let redacted = Cell::new(false);
     let url = decision.url.map(|target| Url { target, redact_query, redacted: &redacted });
     Fields::of("decision", body)
-        .put("id", decision.id)
+        .hex("id", Some(decision.id.hex()))
         .some("client", decision.client)
         .put("peer", decision.peer)
         .some("method", decision.method)
@@ -51,21 +51,21 @@ pub fn decision(body: &mut Vec<u8>, decision: &Decision, redact_query: &[String]
         .put("enforced", decision.enforced)
         .some("rule", decision.rule)
         .some("rule_line", decision.rule_line)
-        .some("robots_sha256", decision.robots_sha256)
+        .hex("robots_sha256", decision.robots_sha256.map(Sha256::hex))
         .some("cache", decision.cache)
         .put("waited_ms", millis(decision.waited))
         .some("crawl_delay_ms", decision.crawl_delay.map(millis))
         .some("detail", decision.detail)
         .list("purposes", decision.purposes)
         .list("signals", decision.signals)
-        .some("tdmrep_sha256", decision.tdmrep_sha256)
+        .hex("tdmrep_sha256", decision.tdmrep_sha256.map(Sha256::hex))
         .flag("fleet_outage", decision.fleet_outage)
         .flag("unpaced", decision.unpaced);
 }
 
 pub fn response(body: &mut Vec<u8>, response: &Response) {
     Fields::of("response", body)
-        .put("id", response.id)
+        .hex("id", Some(response.id.hex()))
         .some("status", response.status)
         .put("bytes", response.bytes)
         .put("duration_ms", millis(response.duration))
@@ -126,11 +126,26 @@ impl<'a> Fields<'a> {
         Self(body).put("event", event)
     }
 
-    fn put(self, key: &str, value: impl Serialize) -> Self {
+    fn key(&mut self, key: &str) {
         self.0.extend_from_slice(b",\"");
         self.0.extend_from_slice(key.as_bytes());
         self.0.extend_from_slice(b"\":");
+    }
+
+    fn put(mut self, key: &str, value: impl Serialize) -> Self {
+        self.key(key);
         serde_json::to_writer(&mut *self.0, &value).expect("plain values serialize into memory");
+        self
+    }
+
+    /// Hex digits need no escaping.
+    fn hex<const N: usize>(mut self, key: &str, digits: Option<[u8; N]>) -> Self {
+        if let Some(digits) = digits {
+            self.key(key);
+            self.0.push(b'"');
+            self.0.extend_from_slice(&digits);
+            self.0.push(b'"');
+        }
         self
     }
 
