@@ -27,8 +27,12 @@ connect_timeout = "{connect_timeout}s"
 read_timeout = "1s"
 """
 VARIANTS = [SETTINGS.format(concurrency=c, connect_timeout=t) for c in (16, 8) for t in (2, 3)]
-# With these, glibc gives freed memory back, so that the resident size follows what is in use.
-MALLOC = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "32768", "MALLOC_TOP_PAD_": "0"}
+# With these, mimalloc gives freed memory back at once, so the resident size follows what is in use.
+MALLOC = {
+    "MIMALLOC_PURGE_DELAY": "0",
+    "MIMALLOC_GENERIC_COLLECT": "1",
+    "MIMALLOC_PAGE_FULL_RETAIN": "0",
+}
 
 
 @dataclass

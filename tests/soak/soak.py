@@ -23,7 +23,9 @@ CLIENTS = 48
 SCHEMES = ["http", "https"]
 # The gate keeps an idle connection to a site for up to 35 s.
 SETTLING_SECONDS = 50
-MEMORY_SLACK_KIB = 4096
+MEMORY_SLACK_KIB = 4 * 1024
+# Above this, the gate leaks or its allocator ignores `gate.MALLOC`, which makes the growth noise.
+IDLE_MEMORY_KIB = 40 * 1024
 
 # What went wrong, by check. A check whose list is empty has passed.
 Findings = dict[str, list[str]]
@@ -103,7 +105,8 @@ def soak(gate: Gate, seconds: float, keep_alive: float) -> Findings:
             for level in levels
             if level.descriptors > start.descriptors
         ],
-        "memory returns": [f"{grown} KiB more after wave 2"] * (grown > MEMORY_SLACK_KIB),
+        "memory returns": [str(level) for level in levels if level.memory_kib > IDLE_MEMORY_KIB],
+        "memory does not grow": [f"{grown} KiB more after wave 2"] * (grown > MEMORY_SLACK_KIB),
         "no client waits for ever": crawl.unanswered,
         "no broken page passes as whole": crawl.garbled,
         "the gate still serves": unserved,
