@@ -28,6 +28,7 @@ const SUBRESOURCES: [&str; 4] = ["image", "style", "script", "font"];
 
 #[derive(Clone)]
 pub struct Caller {
+    /// Canonical: an IPv4 caller on a dual-stack listener is IPv4 here.
     pub address: IpAddr,
     /// The address and port, spelled once for all the records of a connection.
     pub peer: Arc<str>,

@@ -16,6 +16,7 @@ use crate::policy::client::Client;
 use crate::policy::site::Treatment;
 use crate::policy::usage::{Purpose, Signal};
 use crate::target::{Scheme, Target};
+use crate::text;
 
 pub struct Inquiry<'a> {
     pub client: &'a Client,
@@ -122,7 +123,7 @@ impl Inquiry<'_> {
         let (rule, rule_line) = found.rule.unzip();
         Explanation {
             url: self.url.to_string(),
-            user_agent: self.user_agent().map(|it| String::from_utf8_lossy(it.as_bytes()).into()),
+            user_agent: self.user_agent().map(|it| text::lossy(it.as_bytes()).into()),
             agents: found.agents,
             matched_agent: found.matched_agent,
             verdict,

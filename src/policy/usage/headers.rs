@@ -6,6 +6,7 @@ use http::header::{CONTENT_TYPE, HeaderMap, HeaderName};
 
 use super::{Signal, Signals, Source, vocabulary};
 use crate::robots::is_token;
+use crate::text;
 
 static CONTENT_USAGE: HeaderName = HeaderName::from_static("content-usage");
 static TDM_RESERVATION: HeaderName = HeaderName::from_static("tdm-reservation");
@@ -48,7 +49,7 @@ pub fn in_response(headers: &HeaderMap, agents: &[String]) -> Vec<Signal> {
 }
 
 fn values<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = Cow<'a, str>> {
-    headers.get_all(name).into_iter().map(|value| String::from_utf8_lossy(value.as_bytes()))
+    headers.get_all(name).into_iter().map(|value| text::lossy(value.as_bytes()))
 }
 
 /// The directives of one X-Robots-Tag line that bind these agents. An agent's name governs the
