@@ -2,6 +2,7 @@
 
 mod client;
 mod gate;
+mod port;
 mod site;
 
 use std::time::Duration;
@@ -10,6 +11,7 @@ use tokio::time::{Instant, sleep};
 
 pub use self::client::{Call, Reply, read_head};
 pub use self::gate::{Gate, crawlgate};
+pub use self::port::closed_port;
 pub use self::site::{Seen, Site, SiteBuilder, raw_site, reply, site_ca_pem, site_tls};
 
 /// Bounds every wait, so that a fault fails its test and does not hang it. No test is about it.
@@ -50,11 +52,6 @@ pub fn assert_spaced(seen: &[Seen], millis: u64) {
 
 pub async fn pause(millis: u64) {
     sleep(Duration::from_millis(millis)).await;
-}
-
-/// A port on which nothing listens.
-pub fn closed_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 fn provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {

@@ -18,7 +18,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 
-use super::{eventually, provider};
+use super::{closed_port, eventually, provider};
 
 /// The names in every site's certificate.
 const NAMES: [&str; 7] =
@@ -103,7 +103,7 @@ pub async fn raw_site<F>(serve: impl Fn(TcpStream) -> F + Send + 'static) -> u16
 where
     F: Future<Output: Send> + Send + 'static,
 {
-    listen("127.0.0.1", serve).await
+    listen(None, serve).await
 }
 
 impl Site {
@@ -217,7 +217,7 @@ impl SiteBuilder {
             site.set("/robots.txt", reply(200, robots));
         }
         let (served, tls) = (site.clone(), self.tls.map(site_tls));
-        let port = listen(self.ip.unwrap_or("127.0.0.1"), move |stream| {
+        let port = listen(self.ip, move |stream| {
             let (site, tls) = (served.clone(), tls.clone());
             async move {
                 sleep(self.slow_accept).await;
@@ -253,13 +253,15 @@ impl Answer {
 }
 
 /// Serves on a thread of its own, so that the times it logs do not depend on what the test is doing.
-async fn listen<F>(ip: &str, serve: impl Fn(TcpStream) -> F + Send + 'static) -> u16
+async fn listen<F>(ip: Option<&'static str>, serve: impl Fn(TcpStream) -> F + Send + 'static) -> u16
 where
     F: Future<Output: Send> + Send + 'static,
 {
     static SITES: LazyLock<tokio::runtime::Runtime> =
         LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
-    let listener = SITES.spawn(TcpListener::bind((ip.to_owned(), 0))).await.unwrap().unwrap();
+    // A port that is free on another address may be some other test's on 127.0.0.1.
+    let address = ip.map_or(("127.0.0.1", 0), |ip| (ip, closed_port()));
+    let listener = SITES.spawn(TcpListener::bind(address)).await.unwrap().unwrap();
     let port = listener.local_addr().unwrap().port();
     SITES.spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
