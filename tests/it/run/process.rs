@@ -83,12 +83,18 @@ fn keeps_what_it_inherited(gate: &Gate, options: &[&str]) {
     let with = stdout(&through(&start, &run).output().unwrap());
     let without = stdout(&through(&start, Command::new("env").args(probe)).output().unwrap());
     assert!(with.contains(" 200 "), "{with}");
-    // The upper half of a mask holds signals that the C library keeps for itself.
-    let standard = |text: &str| -> Vec<String> {
-        let cut = |line: &str| Some(line.split_once('\t')?.1[8..].into());
-        text.lines().map(|line| cut(line).unwrap_or_else(|| line.into())).collect()
+    // glibc keeps signals 32 and 33 for itself, and ignores them in a child of posix_spawn.
+    const PRIVATE: u64 = 0b11 << 31;
+    let public = |line: &str| match line.split_once('\t') {
+        Some((name, mask)) => {
+            format!("{name} {:x}", u64::from_str_radix(mask, 16).unwrap() & !PRIVATE)
+        }
+        None => line.into(),
     };
-    assert_eq!(standard(&with), standard(&without));
+    assert_eq!(
+        Vec::from_iter(with.lines().map(public)),
+        Vec::from_iter(without.lines().map(public))
+    );
 }
 
 fn gives_ctrl_c_once(gate: &Gate, options: &[&str]) {
