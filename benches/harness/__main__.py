@@ -19,6 +19,7 @@ from rivals import RIVALS
 SUITES = {"peers": peers, "broad": broad, "fleet": fleet}
 EVERYTHING = [*SUITES, "matcher"]
 WORKLOADS = [name for suite in SUITES.values() for name in suite.NAMES]
+CORPUS = tools.ROOT.parent / "shared/robots/real.jsonl"
 
 
 def main() -> None:
@@ -29,8 +30,13 @@ def main() -> None:
     _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
 
-    describe_machine()
     chosen = [options.suite] if options.suite else EVERYTHING
+    if "matcher" in chosen and not CORPUS.is_file():
+        raise Failure(
+            f"the matcher suite needs {CORPUS}; put it there, or name one of {', '.join(SUITES)}"
+        )
+
+    describe_machine()
     for name, suite in SUITES.items():
         if name in chosen and set(suite.NAMES) & set(options.workloads):
             options.gate = options.gate or tools.build_gate()

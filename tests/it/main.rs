@@ -7,6 +7,7 @@ mod support;
 mod admin;
 mod audit;
 mod audit_commands;
+mod benches;
 mod ca;
 mod cache;
 mod cache_commands;
