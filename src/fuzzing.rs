@@ -10,9 +10,9 @@ use http::{HeaderMap, HeaderValue, Uri};
 use crate::audit::chain::Chain;
 use crate::audit::read::{Entry, Event, Filter, Item, Join, Place, Record};
 use crate::audit::report::Report;
-use crate::cache::decode;
 use crate::policy::usage::{self, Signal, Tdmrep};
 use crate::robots::{MAX_SIZE, Robots, is_token, product_token};
+use crate::robots_cache::decode;
 use crate::target::Target;
 
 /// The first line is a path. The rest is read as robots.txt, as tdmrep.json and as headers.

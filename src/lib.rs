@@ -12,8 +12,7 @@ pub mod cli;
 pub mod fuzzing;
 
 // Starting a crawler behind a gate.
-mod isolate;
-mod launch;
+mod run;
 
 // Wiring a gate together, and keeping it running.
 mod daemon;
@@ -26,8 +25,8 @@ mod proxy;
 mod gate;
 
 // What the gate knows about sites.
-mod cache;
-mod pace;
+mod pacing;
+mod robots_cache;
 
 // The outside world.
 mod audit;
@@ -47,8 +46,8 @@ mod policy;
 
 // Parsers, plain types and small tools.
 mod digest;
+mod idle_timeout;
 pub mod robots;
 mod sharded;
-mod silence;
 mod target;
 mod text;

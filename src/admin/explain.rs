@@ -1,6 +1,7 @@
 //! `POST /explain`: what the gate would decide about a URL now.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,7 +12,7 @@ use tokio::time::timeout;
 
 use super::reply::Problem;
 use crate::gate::Gate;
-use crate::gate::explain::{Explanation, Inquiry};
+use crate::gate::{Explanation, Query};
 use crate::policy::client::Client;
 use crate::target::Target;
 
@@ -32,15 +33,15 @@ pub async fn answer(
     peer: SocketAddr,
 ) -> Result<Explanation, Problem> {
     let question = Question::read(request)?;
-    let setup = gate.setup.load_full();
+    let config = gate.config.load_full();
     let url: Target = question.url.trim().parse().map_err(Problem::bad_request)?;
     let user_agent = question.user_agent.map(HeaderValue::try_from).transpose();
     let user_agent = user_agent.or(Err(Problem::bad_request("user_agent must be one line")))?;
-    let client = choose(&setup.settings.clients, question.client.as_deref())?;
+    let client = choose(&config.settings.clients, question.client.as_deref())?;
 
-    let inquiry = Inquiry { client, url: &url, user_agent: user_agent.as_ref() };
+    let query = Query { client, url: &url, user_agent: user_agent.as_ref() };
     let from_loopback = peer.ip().to_canonical().is_loopback();
-    timeout(PATIENCE, inquiry.by_site(&setup, &gate.cache, from_loopback)).await.map_err(|_| {
+    timeout(PATIENCE, query.by_site(&config, &gate.cache, from_loopback)).await.map_err(|_| {
         Problem::new(StatusCode::GATEWAY_TIMEOUT, "the site has not answered yet; ask again")
     })
 }
@@ -61,12 +62,12 @@ impl Question {
 }
 
 /// The name may be left out only where there is no choice, since clients get different verdicts.
-fn choose<'a>(clients: &'a [Client], name: Option<&str>) -> Result<&'a Client, Problem> {
+fn choose<'a>(clients: &'a [Arc<Client>], name: Option<&str>) -> Result<&'a Client, Problem> {
     let client = match (clients, name) {
         ([only], None) => Some(only),
         _ => clients.iter().find(|client| client.name.as_deref() == name),
     };
-    client.ok_or_else(|| {
+    client.map(Arc::as_ref).ok_or_else(|| {
         let names: Vec<_> = clients.iter().filter_map(|client| client.name.as_deref()).collect();
         Problem::bad_request(match names.is_empty() {
             true => "the settings have no [[client]]; leave client out".to_owned(),

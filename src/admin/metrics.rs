@@ -91,8 +91,8 @@ fn cache(out: &mut Output, view: &View, tally: &Tally) -> fmt::Result {
 
 fn load(out: &mut Output, view: &View) -> fmt::Result {
     let gate = &view.sources.gate;
-    let (setup, busy) = (gate.setup.load_full(), gate.pacer.busy());
-    let limits = &setup.settings.limits;
+    let (config, busy) = (gate.config.load_full(), gate.pacer.busy());
+    let limits = &config.settings.limits;
     let waiting = busy.iter().filter(|host| host.waiting > 0).count();
     let resting = busy.iter().filter(|host| !host.rest.is_zero()).count();
     out.gauge("crawlgate_connections", "Open client connections.", (view.sources.connections)())?;

@@ -27,6 +27,7 @@ use self::history::History;
 use crate::config::Settings;
 use crate::fleet::Fleet;
 use crate::gate::Gate;
+use crate::store::Store;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -40,6 +41,7 @@ pub struct Admin {
 pub struct Sources {
     pub gate: Arc<Gate>,
     pub fleet: Option<Arc<Fleet>>,
+    pub store: Store,
     /// Must be observing the gate's audit log.
     pub activity: Arc<Activity>,
     /// Counts the proxy's client connections.
@@ -61,7 +63,7 @@ struct View {
 impl Admin {
     pub fn serve(socket: std::net::TcpListener, sources: Sources) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        let cache_limit = sources.gate.setup.load().settings.robots.cache_size;
+        let cache_limit = sources.gate.config.load().settings.robots.cache_size;
         let view = Arc::new(View {
             sources,
             history: History::default(),

@@ -30,7 +30,7 @@ pub async fn answer(
     peer: SocketAddr,
 ) -> Result<Reply, Problem> {
     let gate = &view.sources.gate;
-    Ok(match admit(request, gate.setup.load().settings.admin.token.as_ref())? {
+    Ok(match admit(request, gate.config.load().settings.admin.token.as_ref())? {
         Route::File(content_type, text) => reply::content(content_type, text),
         Route::Alive => reply::text(StatusCode::OK, "ok"),
         Route::Ready => match Health::of(view) {

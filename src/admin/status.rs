@@ -7,14 +7,15 @@ use serde_json::{Value, json};
 
 use super::health::Health;
 use super::{VERSION, View};
-use crate::pace::Busy;
+use crate::pacing::Busy;
 
 const SHOWN_HOSTS: usize = 50;
 
 pub fn gather(view: &View) -> Value {
     let (gate, activity) = (&view.sources.gate, &view.sources.activity);
-    let (setup, tally, busy) = (gate.setup.load_full(), activity.tally(), gate.pacer.busy());
-    let clients: Vec<_> = setup.settings.clients.iter().filter_map(|it| it.name.as_ref()).collect();
+    let (config, tally, busy) = (gate.config.load_full(), activity.tally(), gate.pacer.busy());
+    let clients: Vec<_> =
+        config.settings.clients.iter().filter_map(|it| it.name.as_ref()).collect();
     let decisions = tally.rulings().map(|(client, ruling, count)| {
         let client = Some(client).filter(|name| !name.is_empty());
         json!({ "client": client, "fate": ruling.fate, "reason": ruling.reason, "count": count })

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use crate::digest::Sha256;
 use crate::policy::entry::Resource;
 use crate::policy::usage::{Purpose, Signal};
+pub use crate::policy::verdict::{Reason, Verdict};
 use crate::target::{Origin, Target};
 
 /// The one decision of a request, on record before the request leaves.
@@ -86,38 +87,6 @@ pub enum Lifecycle {
     Stop,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    Allow,
-    Deny,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Reason {
-    RobotsAllowed,
-    RobotsMissing,
-    RobotsTxt,
-    SiteExempt,
-    Tunnel,
-    RobotsUnreachable,
-    RobotsDisallowed,
-    SiteBlocked,
-    UsageReserved,
-    ClientDenied,
-    DestinationDenied,
-    RateLimited,
-    AuthRequired,
-    HostMismatch,
-    BadRequest,
-    UpstreamFailed,
-    Overloaded,
-    AuditUnavailable,
-    FleetUnavailable,
-    ClientGone,
-}
-
 /// How a request came by its cache entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -173,42 +142,6 @@ impl Lifecycle {
             Self::Start => "start",
             Self::Reload => "reload",
             Self::Stop => "stop",
-        }
-    }
-}
-
-impl Verdict {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Allow => "allow",
-            Self::Deny => "deny",
-        }
-    }
-}
-
-impl Reason {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::RobotsAllowed => "robots_allowed",
-            Self::RobotsMissing => "robots_missing",
-            Self::RobotsTxt => "robots_txt",
-            Self::SiteExempt => "site_exempt",
-            Self::Tunnel => "tunnel",
-            Self::RobotsUnreachable => "robots_unreachable",
-            Self::RobotsDisallowed => "robots_disallowed",
-            Self::SiteBlocked => "site_blocked",
-            Self::UsageReserved => "usage_reserved",
-            Self::ClientDenied => "client_denied",
-            Self::DestinationDenied => "destination_denied",
-            Self::RateLimited => "rate_limited",
-            Self::AuthRequired => "auth_required",
-            Self::HostMismatch => "host_mismatch",
-            Self::BadRequest => "bad_request",
-            Self::UpstreamFailed => "upstream_failed",
-            Self::Overloaded => "overloaded",
-            Self::AuditUnavailable => "audit_unavailable",
-            Self::FleetUnavailable => "fleet_unavailable",
-            Self::ClientGone => "client_gone",
         }
     }
 }

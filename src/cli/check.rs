@@ -11,12 +11,13 @@ use http::HeaderValue;
 
 use super::{FAILED, NEGATIVE, Places, Policy, say, write_json_line};
 use crate::audit::Verdict;
-use crate::cache::{self, Cache, File};
 use crate::digest::Sha256;
-use crate::gate::Setup;
-use crate::gate::explain::{Explanation, Inquiry};
+use crate::gate::ConfigSnapshot;
+use crate::gate::{Explanation, Query};
 use crate::policy::entry::Resource;
+use crate::policy::file::PolicyFile;
 use crate::robots::{self, MAX_SIZE};
+use crate::robots_cache::{self, RobotsCache};
 use crate::target::Target;
 use crate::text::printable;
 
@@ -43,9 +44,9 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let file = args.robots.as_deref().map(read_robots).transpose()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     // A cache of its own: the answer is what the site says now, and no state is needed or changed.
-    let cache = Arc::new(Cache::new(&settings, None));
-    let setup = Setup::new(settings, &[])?;
-    let client = setup.settings.clients.first().context("the settings leave no client")?;
+    let cache = Arc::new(RobotsCache::new(&settings, None));
+    let config = ConfigSnapshot::new(settings, &[])?;
+    let client = config.settings.clients.first().context("the settings leave no client")?;
 
     let (mut out, mut status) = (io::stdout().lock(), 0);
     let mut check = |text: &str| -> io::Result<()> {
@@ -58,10 +59,10 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
                 return if args.json { write_json_line(&mut out, &line) } else { Ok(()) };
             }
         };
-        let inquiry = Inquiry { client, url: &url, user_agent: args.user_agent.as_ref() };
+        let query = Query { client, url: &url, user_agent: args.user_agent.as_ref() };
         let explanation = match &file {
-            Some(file) => inquiry.by_file(&setup.settings, file),
-            None => runtime.block_on(inquiry.by_site(&setup, &cache, true)),
+            Some(file) => query.by_file(&config.settings, file),
+            None => runtime.block_on(query.by_site(&config, &cache, true)),
         };
         if explanation.verdict == Verdict::Deny {
             status = status.max(NEGATIVE);
@@ -103,11 +104,11 @@ fn stdin_as_utf8() -> io::Result<Box<dyn BufRead>> {
 }
 
 /// Reads a file as the gate would read it from a site.
-fn read_robots(path: &Path) -> anyhow::Result<File> {
+fn read_robots(path: &Path) -> anyhow::Result<PolicyFile> {
     let mut raw = Vec::new();
     let bytes = std::fs::File::open(path)
         .and_then(|file| file.take(2 * MAX_SIZE as u64).read_to_end(&mut raw))
-        .and_then(|_| cache::decode(raw, ""))
+        .and_then(|_| robots_cache::decode(raw, ""))
         .with_context(|| {
             format!("cannot read {} as the robots.txt for --robots", path.display())
         })?;
@@ -118,7 +119,7 @@ fn read_robots(path: &Path) -> anyhow::Result<File> {
             printable(&path.to_string_lossy())
         ));
     }
-    Ok(File::parse(Resource::Robots, Sha256::of(&bytes), bytes))
+    Ok(PolicyFile::parse(Resource::Robots, Sha256::of(&bytes), bytes))
 }
 
 /// A blank file is a usual way to allow everything. Like the matcher, this takes misspelled keys

@@ -11,7 +11,7 @@ use anyhow::{Context, anyhow};
 use nix::unistd::geteuid;
 
 use super::Places;
-use crate::launch::{Notice, Trust, Variables, ask_for_ca, shell};
+use crate::run::{Notice, Trust, Variables, ask_for_ca, shell};
 use crate::tls::CaCertificate;
 use crate::{daemon, state};
 

@@ -93,8 +93,8 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    if crate::isolate::helper::is_called() {
-        return crate::isolate::helper::main();
+    if crate::run::isolate::helper::is_called() {
+        return crate::run::isolate::helper::main();
     }
     let Cli { places, command } = Cli::parse();
     match dispatch(command, &places) {
@@ -138,7 +138,9 @@ impl Policy {
         let mut settings = places.private_settings()?;
         settings.act_as(self.client.as_deref())?;
         if !self.agents.is_empty() {
-            settings.clients.iter_mut().for_each(|client| client.agents = self.agents[..].into());
+            for client in &mut settings.clients {
+                std::sync::Arc::make_mut(client).agents = self.agents[..].into();
+            }
         }
         Ok(settings)
     }

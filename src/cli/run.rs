@@ -17,10 +17,10 @@ use tokio::time::{MissedTickBehavior, interval};
 use super::{Places, Policy, env, say};
 use crate::config::Settings;
 use crate::daemon::{self, Daemon, Listener};
-use crate::gate::Door;
-use crate::isolate::Sandbox;
-use crate::launch::shell;
-use crate::launch::{self, Counter, RunFolder, Signals, StatusLine, Summary, Trust, Variables};
+use crate::gate::ListenerKind;
+use crate::run::isolate::Sandbox;
+use crate::run::shell;
+use crate::run::{self, Counter, RunFolder, Signals, StatusLine, Summary, Trust, Variables};
 
 /// The exit codes that a shell gives for a command that does not start.
 const NOT_RUNNABLE: u8 = 126;
@@ -72,7 +72,7 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     match daemon::runtime()?.block_on(crawl.behind_gate(settings))? {
         Outcome::Ended(status) => {
             args.sum_up(&counter, &audit_log);
-            Ok(launch::exit_code(status).into())
+            Ok(run::exit_code(status).into())
         }
         Outcome::NeverStarted(code) => {
             folder.discard();
@@ -133,7 +133,7 @@ impl Crawl<'_> {
             Some(sandbox) => (sandbox.proxy_address(), sandbox.take_listeners()),
             None => {
                 let socket = daemon::bind((Ipv4Addr::LOCALHOST, 0).into(), "`crawlgate serve`")?;
-                (socket.local_addr()?, vec![Listener::new(socket, Door::Proxy)?])
+                (socket.local_addr()?, vec![Listener::new(socket, ListenerKind::Proxy)?])
             }
         };
         let daemon = Daemon::start(settings, listeners, Some(self.counter.clone())).await?;
@@ -157,7 +157,7 @@ impl Crawl<'_> {
             Err(error) => return Ok(cannot_start(&self.args.command[0], &error)),
         };
         // Only now: a program that uses select() breaks on descriptors above the usual limit.
-        daemon::raise_descriptor_limit(&daemon.gate.setup.load().settings.limits);
+        daemon::raise_descriptor_limit(&daemon.gate.config.load().settings.limits);
         Ok(Outcome::Ended(self.attend(child, daemon).await?))
     }
 

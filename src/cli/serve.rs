@@ -11,8 +11,8 @@ use tokio::time::interval;
 use super::{Places, env};
 use crate::config::Settings;
 use crate::daemon::{self, Daemon, Listener, systemd};
-use crate::gate::Door;
-use crate::launch::{Notice, Trust, Variables};
+use crate::gate::ListenerKind;
+use crate::run::{Notice, Trust, Variables};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,10 +53,10 @@ async fn serve(
     let mut interrupt = signal(SignalKind::interrupt())?;
 
     let addresses: Vec<_> =
-        listeners.iter().filter(|it| !it.isolated).map(|it| (it.address, it.door)).collect();
+        listeners.iter().filter(|it| !it.isolated).map(|it| (it.address, it.kind)).collect();
     let state_dir = settings.state_dir.clone();
     let daemon = Daemon::start_with_admin(settings, listeners).await?;
-    daemon::raise_descriptor_limit(&daemon.gate.setup.load().settings.limits);
+    daemon::raise_descriptor_limit(&daemon.gate.config.load().settings.limits);
     let notice = post_notice(&daemon, &addresses, &state_dir);
     // A gate whose output nobody reads serves all the same.
     let _ = announce(&daemon, &addresses, notice.as_ref(), places);
@@ -87,7 +87,7 @@ fn reload(daemon: &Daemon, read_settings: impl Fn() -> anyhow::Result<Settings>)
         Err(error) => {
             tracing::error!("the old settings stay: {error:#}");
             // logrotate sends the same signal, and must not depend on the state of the file.
-            let audit = &daemon.gate.setup.load().settings.audit;
+            let audit = &daemon.gate.config.load().settings.audit;
             if let Err(error) = daemon.gate.audit.reconfigure(audit) {
                 tracing::error!("{error}");
             }
@@ -99,10 +99,10 @@ fn reload(daemon: &Daemon, read_settings: impl Fn() -> anyhow::Result<Settings>)
 /// Lets `env` and `run` find this gate.
 fn post_notice(
     daemon: &Daemon,
-    addresses: &[(SocketAddr, Door)],
+    addresses: &[(SocketAddr, ListenerKind)],
     state_dir: &Path,
 ) -> Option<Notice> {
-    let (address, _) = addresses.iter().find(|(_, door)| *door == Door::Proxy)?;
+    let (address, _) = addresses.iter().find(|(_, kind)| *kind == ListenerKind::Proxy)?;
     let notice = Notice::new(*address, daemon.proxy.authority().pem());
     if let Err(error) = notice.post(state_dir) {
         tracing::warn!(
@@ -115,26 +115,26 @@ fn post_notice(
 
 fn announce(
     daemon: &Daemon,
-    addresses: &[(SocketAddr, Door)],
+    addresses: &[(SocketAddr, ListenerKind)],
     notice: Option<&Notice>,
     places: &Places,
 ) -> io::Result<()> {
-    let audit_path = daemon.gate.setup.load().settings.audit_path();
+    let audit_path = daemon.gate.config.load().settings.audit_path();
     let ca_path = daemon.proxy.authority().path().display();
     let mut text = String::new();
-    for (address, door) in addresses {
-        text += &match door {
-            Door::Proxy => format!("crawlgate is listening on http://{address}\n"),
-            Door::Transparent => format!("Redirected traffic is taken on {address}\n"),
+    for (address, kind) in addresses {
+        text += &match kind {
+            ListenerKind::Proxy => format!("crawlgate is listening on http://{address}\n"),
+            ListenerKind::Transparent => format!("Redirected traffic is taken on {address}\n"),
         };
     }
-    if let Some(address) = daemon.gate.setup.load().settings.admin.listen {
+    if let Some(address) = daemon.gate.config.load().settings.admin.listen {
         text += &format!("Status page and metrics: http://{address}\n");
     }
     text += &format!("CA certificate: {ca_path}\nAudit log: {}\n", audit_path.display());
     let mut text = text.into_bytes();
     if let Some(notice) = notice {
-        let trust_dir = daemon.gate.setup.load().settings.state_dir.join("trust");
+        let trust_dir = daemon.gate.config.load().settings.state_dir.join("trust");
         let bundle = Trust::new(&trust_dir, &notice.ca_pem).and_then(|trust| trust.bundle());
         // The CA alone does for all but `tunnel` sites.
         let bundle = bundle.unwrap_or_else(|_| daemon.proxy.authority().path().into());

@@ -9,11 +9,11 @@ use crate::policy::client::{Admits, Client, Credentials};
 use crate::policy::site::{Site, Treatment};
 
 /// `implicit` holds the top-level values, and is the one client when there are no entries.
-pub fn clients(tables: &[Table<'_>], implicit: Client) -> Result<Vec<Client>, Error> {
+pub fn clients(tables: &[Table<'_>], implicit: Client) -> Result<Vec<Arc<Client>>, Error> {
     if tables.is_empty() {
-        return Ok(vec![implicit]);
+        return Ok(vec![implicit.into()]);
     }
-    let mut clients: Vec<Client> = Vec::new();
+    let mut clients: Vec<Arc<Client>> = Vec::new();
     for table in tables {
         let name = table.get("name", value::client_name)?.ok_or_else(|| {
             table.error("name", "this [[client]] has no name; add one, as in name = \"otter\"")
@@ -22,7 +22,7 @@ pub fn clients(tables: &[Table<'_>], implicit: Client) -> Result<Vec<Client>, Er
             let message = format!("an earlier [[client]] is also named {name:?}; rename one");
             return Err(table.error("name", message));
         }
-        clients.push(client(table, name, implicit.clone())?);
+        clients.push(client(table, name, implicit.clone())?.into());
     }
     Ok(clients)
 }

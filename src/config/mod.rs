@@ -11,7 +11,7 @@ mod table;
 mod tests;
 mod value;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{env, fmt};
@@ -21,7 +21,7 @@ pub use self::sections::*;
 use self::table::{Source, Table};
 use crate::digest::Sha256;
 pub use crate::policy::client::Mode;
-use crate::policy::client::{Admits, Client};
+use crate::policy::client::{Admits, AuthError, Client, Credentials, identify};
 pub use crate::policy::site::OnUnreachable;
 use crate::policy::site::Site;
 use crate::policy::usage::Purpose;
@@ -50,7 +50,7 @@ pub struct Settings {
     pub fleet: Fleet,
     pub limits: Limits,
     /// Never empty: without `[[client]]` entries, one implicit client admits everyone.
-    pub clients: Vec<Client>,
+    pub clients: Vec<Arc<Client>>,
     pub sites: Vec<Site>,
 }
 
@@ -106,6 +106,15 @@ impl Settings {
         self.open_proxy(address).map_or(Ok(()), |message| Err(Error::new(message)))
     }
 
+    /// The client that a caller authenticates as.
+    pub fn identify(
+        &self,
+        peer: IpAddr,
+        credentials: Option<&Credentials>,
+    ) -> Result<&Arc<Client>, AuthError> {
+        identify(&self.clients, peer, credentials).map(|index| &self.clients[index])
+    }
+
     /// The first `[[site]]` entry that covers `host`.
     pub fn site(&self, host: &Host) -> Option<&Site> {
         self.sites.iter().find(|site| site.covers(host))
@@ -119,10 +128,10 @@ impl Settings {
     /// Leaves one client that admits everyone, with the named client's policy or the top level's.
     pub fn act_as(&mut self, client: Option<&str>) -> Result<(), Error> {
         let client = match client {
-            Some(name) => Client { admits: Admits::Everyone, ..self.client(name)?.clone() },
+            Some(name) => Client { admits: Admits::Everyone, ..Client::clone(self.client(name)?) },
             None => self.implicit_client(),
         };
-        self.clients = vec![client];
+        self.clients = vec![client.into()];
         Ok(())
     }
 
@@ -204,7 +213,7 @@ impl Settings {
         }
     }
 
-    fn client(&self, name: &str) -> Result<&Client, Error> {
+    fn client(&self, name: &str) -> Result<&Arc<Client>, Error> {
         self.clients.iter().find(|client| client.name.as_deref() == Some(name)).ok_or_else(|| {
             let names: Vec<_> = self.clients.iter().filter_map(|c| c.name.as_deref()).collect();
             let mend = match names.is_empty() {

@@ -2,7 +2,7 @@ use std::fs;
 use std::time::Duration;
 
 use super::*;
-use crate::policy::client::{Credentials, SignInError, identify};
+use crate::policy::client::{AuthError, Credentials, identify};
 use crate::policy::site::Treatment;
 
 const EXAMPLE: &str = include_str!("../../config/crawlgate.toml");
@@ -286,7 +286,7 @@ fn acting_as_a_client_keeps_its_policy_and_drops_its_sign_in() {
     let peer = "192.0.2.1".parse().unwrap();
     for (name, agents) in [(Some("own"), "A B"), (None, "Top")] {
         let mut settings = parse(TWO_CLIENTS);
-        assert_eq!(identify(&settings.clients, peer, None), Err(SignInError::AuthRequired));
+        assert_eq!(identify(&settings.clients, peer, None), Err(AuthError::AuthRequired));
         settings.act_as(name).unwrap();
         assert_eq!(identify(&settings.clients, peer, None), Ok(0));
         assert_eq!(settings.clients[0].agents.join(" "), agents);

@@ -8,7 +8,7 @@ use listenfd::ListenFd;
 use socket2::{Domain, Socket, Type};
 
 use crate::config::Settings;
-use crate::gate::Door;
+use crate::gate::ListenerKind;
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 8192;
@@ -18,14 +18,14 @@ const CONFINED: &str = "confined";
 pub struct Listener {
     pub socket: TcpListener,
     pub address: SocketAddr,
-    pub door: Door,
+    pub kind: ListenerKind,
     /// It is in another network namespace, so its address says nothing about this one.
     pub isolated: bool,
 }
 
 impl Listener {
-    pub fn new(socket: TcpListener, door: Door) -> io::Result<Self> {
-        Ok(Self { address: socket.local_addr()?, socket, door, isolated: false })
+    pub fn new(socket: TcpListener, kind: ListenerKind) -> io::Result<Self> {
+        Ok(Self { address: socket.local_addr()?, socket, kind, isolated: false })
     }
 
     /// The listeners of `serve`. Inherited sockets take the place of `listen`, and one whose address
@@ -42,19 +42,27 @@ impl Listener {
             let address = socket.local_addr()?;
             settings.check_listener(address)?;
             let transparent = settings.transparent.contains(&address);
-            let door = if transparent { Door::Transparent } else { Door::Proxy };
+            let kind = if transparent { ListenerKind::Transparent } else { ListenerKind::Proxy };
             let isolated =
                 names.split(':').nth(index) == Some(CONFINED) && address.ip().is_loopback();
-            listeners.push(Self { socket, address, door, isolated });
+            listeners.push(Self { socket, address, kind, isolated });
         }
-        if !listeners.iter().any(|listener| listener.door == Door::Proxy && !listener.isolated) {
+        if !listeners
+            .iter()
+            .any(|listener| listener.kind == ListenerKind::Proxy && !listener.isolated)
+        {
             for &address in &settings.listen {
-                listeners.push(Self::new(bind(address, "listen (or --listen)")?, Door::Proxy)?);
+                listeners
+                    .push(Self::new(bind(address, "listen (or --listen)")?, ListenerKind::Proxy)?);
             }
         }
         for &address in &settings.transparent {
-            if !listeners.iter().any(|it| (it.address, it.door) == (address, Door::Transparent)) {
-                listeners.push(Self::new(bind(address, "transparent")?, Door::Transparent)?);
+            if !listeners
+                .iter()
+                .any(|it| (it.address, it.kind) == (address, ListenerKind::Transparent))
+            {
+                listeners
+                    .push(Self::new(bind(address, "transparent")?, ListenerKind::Transparent)?);
             }
         }
         Ok(listeners)

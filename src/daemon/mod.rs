@@ -18,12 +18,12 @@ pub use self::logging::log_to_stderr;
 pub use self::process::{raise_descriptor_limit, runtime};
 use crate::admin::{Activity, Admin, Sources};
 use crate::audit::{AuditLog, Lifecycle, Observer};
-use crate::cache::{Backing, Cache};
 use crate::config::Settings;
 use crate::fleet::Fleet;
-use crate::gate::{Gate, Setup};
-use crate::pace::Pacer;
+use crate::gate::{ConfigSnapshot, Gate};
+use crate::pacing::Pacer;
 use crate::proxy::Proxy;
+use crate::robots_cache::{Backing, RobotsCache};
 use crate::store::Store;
 use crate::tls::Authority;
 
@@ -48,8 +48,8 @@ impl Daemon {
         let reachable = listeners.iter().filter(|listener| !listener.isolated);
         let own_listeners: Vec<_> =
             reachable.map(|listener| listener.address).chain(settings.admin.listen).collect();
-        let setup = Setup::new(settings, &own_listeners)?;
-        let settings = &setup.settings;
+        let config = ConfigSnapshot::new(settings, &own_listeners)?;
+        let settings = &config.settings;
 
         let store = Store::open(&settings.state_dir)?;
         let mut audit = AuditLog::open(&settings.audit_path(), &settings.audit)?;
@@ -65,16 +65,16 @@ impl Daemon {
             let _ = fleet.heartbeat().await;
         }
         let backing = Backing { store: store.clone(), audit: audit.clone(), fleet: fleet.clone() };
-        let cache = Arc::new(Cache::new(settings, Some(backing)));
+        let cache = Arc::new(RobotsCache::new(settings, Some(backing)));
         let pacer = Arc::new(Pacer::new(store.clone(), fleet.clone()));
         pacer.restore(settings.pacing.group_by).await?;
         audit.lifecycle(Lifecycle::Start, &settings.sha256)?;
 
         let started_with = settings.clone();
-        let gate = Arc::new(Gate { setup: ArcSwap::from_pointee(setup), cache, pacer, audit });
+        let gate = Arc::new(Gate { config: ArcSwap::from_pointee(config), cache, pacer, audit });
         let proxy = Proxy::new(gate.clone(), authority);
-        for Listener { socket, door, address, .. } in listeners {
-            proxy.listen(socket, door).with_context(|| format!("cannot serve {address}"))?;
+        for Listener { socket, kind, address, .. } in listeners {
+            proxy.listen(socket, kind).with_context(|| format!("cannot serve {address}"))?;
         }
         let upkeep = upkeep::start(&gate, &store, fleet.as_ref());
         Ok(Self { gate, proxy, fleet, admin: None, store, started_with, own_listeners, upkeep })
@@ -98,7 +98,10 @@ impl Daemon {
         let (gate, fleet, proxy) =
             (daemon.gate.clone(), daemon.fleet.clone(), daemon.proxy.clone());
         let connections = Box::new(move || proxy.connections());
-        let admin = Admin::serve(socket, Sources { gate, fleet, activity, connections });
+        let admin = Admin::serve(
+            socket,
+            Sources { gate, fleet, store: daemon.store.clone(), activity, connections },
+        );
         daemon.admin = Some(admin.with_context(|| format!("cannot serve {address}"))?);
         Ok(daemon)
     }
@@ -108,29 +111,29 @@ impl Daemon {
     pub fn reload(&self, mut settings: Settings) -> anyhow::Result<Vec<&'static str>> {
         let deferred = self.started_with.needs_restart(&settings);
         // The listeners that are open stay open, so the new settings must be safe for those.
-        settings.admin.listen = self.gate.setup.load().settings.admin.listen;
+        settings.admin.listen = self.gate.config.load().settings.admin.listen;
         settings.validate()?;
         for &address in self.own_listeners.iter().filter(|&&it| Some(it) != settings.admin.listen) {
             settings.check_listener(address)?;
         }
-        let setup = Setup::new(settings, &self.own_listeners)?;
-        self.gate.audit.reconfigure(&setup.settings.audit)?;
-        self.gate.audit.lifecycle(Lifecycle::Reload, &setup.settings.sha256)?;
+        let config = ConfigSnapshot::new(settings, &self.own_listeners)?;
+        self.gate.audit.reconfigure(&config.settings.audit)?;
+        self.gate.audit.lifecycle(Lifecycle::Reload, &config.settings.sha256)?;
         if let Some(fleet) = &self.fleet {
-            fleet.reconfigure(&setup.settings.fleet);
+            fleet.reconfigure(&config.settings.fleet);
         }
         if let Some(admin) = &self.admin {
-            admin.reconfigure(&setup.settings);
+            admin.reconfigure(&config.settings);
         }
-        self.gate.setup.store(Arc::new(setup));
+        self.gate.config.store(Arc::new(config));
         self.gate.pacer.interrupt();
         Ok(deferred)
     }
 
     /// Turns away what is queued, drains what is under way, and closes the state.
     pub async fn stop(mut self) {
-        let Gate { setup, pacer, audit, .. } = &*self.gate;
-        let settings = &setup.load_full().settings;
+        let Gate { config, pacer, audit, .. } = &*self.gate;
+        let settings = &config.load_full().settings;
         if let Some(admin) = &self.admin {
             admin.announce_drain();
         }

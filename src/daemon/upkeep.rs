@@ -30,7 +30,7 @@ async fn sweep(gate: Arc<Gate>) {
         sleep(SWEEP).await;
         gate.pacer.sweep();
         gate.cache.sweep();
-        gate.setup.load().upstream.sweep();
+        gate.config.load().upstream.sweep();
     }
 }
 
@@ -44,7 +44,7 @@ async fn follow_clears(gate: Arc<Gate>) {
 
 async fn prune(gate: Arc<Gate>, store: Store) {
     loop {
-        let keep = gate.setup.load().settings.audit.keep;
+        let keep = gate.config.load().settings.audit.keep;
         if let Err(error) = store.prune(keep, Timestamp::now()).await {
             tracing::warn!("cannot prune the store: {error}");
         }

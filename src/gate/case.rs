@@ -12,16 +12,16 @@ use http::{HeaderMap, HeaderValue, Method};
 use tokio::time::Instant;
 
 use super::judge::{Clearance, Findings, Intent, Outcome, Question, Ruling};
-use super::{Gate, Line, Refusal, Refused, Setup};
+use super::{ConfigSnapshot, Gate, Line, Refusal, Refused};
 use crate::audit::{self, AuditLog, Decision, Id};
-use crate::cache::Cache;
 use crate::config::GroupBy;
-use crate::pace::{Claim, Place, Terms, Ticket, Turn};
-use crate::policy::client::{self, Client, Credentials, SignInError};
+use crate::pacing::{PacingParams, PacingRequest, Reservation, Ticket, Turn};
+use crate::policy::client::{AuthError, Client, Credentials};
 use crate::policy::site::Treatment;
+use crate::robots_cache::RobotsCache;
 use crate::target::{Host, Target};
 use crate::text;
-use crate::upstream::{Fault, Need};
+use crate::upstream::{Need, UpstreamError};
 
 /// The values of `Sec-Fetch-Dest` that `pace_subresources` is about.
 const SUBRESOURCES: [&str; 4] = ["image", "style", "script", "font"];
@@ -32,13 +32,13 @@ pub struct Caller {
     pub address: IpAddr,
     /// The address and port, spelled once for all the records of a connection.
     pub peer: Arc<str>,
-    pub door: Door,
+    pub kind: ListenerKind,
     pub credentials: Option<Credentials>,
 }
 
 /// The kind of listener that a connection came in by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Door {
+pub enum ListenerKind {
     Proxy,
     /// The caller believes that it is talking to the site.
     Transparent,
@@ -46,15 +46,14 @@ pub enum Door {
 
 pub struct Case {
     pub(super) gate: Arc<Gate>,
-    pub(super) setup: Arc<Setup>,
+    pub(super) config: Arc<ConfigSnapshot>,
     pub(super) id: Id,
-    pub(super) place: Place,
+    pub(super) place: Reservation,
     pub(super) found: Findings,
     pub(super) need: Need,
     arrived: Instant,
     caller: Caller,
-    /// An index into the clients of `setup`.
-    client: Result<usize, SignInError>,
+    client: Result<Arc<Client>, AuthError>,
     method: Option<Method>,
     target: Option<Target>,
     intent: Intent,
@@ -70,18 +69,18 @@ impl Case {
         caller: Caller,
         head: Option<(&Method, &HeaderMap)>,
     ) -> Box<Self> {
-        let (id, arrived, setup) = (gate.audit.next_id(), Instant::now(), gate.setup.load_full());
+        let (id, arrived, config) = (gate.audit.next_id(), Instant::now(), gate.config.load_full());
         let header = |name| head.and_then(|(_, headers)| headers.get(name));
         let destination = header(const { http::HeaderName::from_static("sec-fetch-dest") });
         Box::new(Self {
             gate: gate.clone(),
             id,
-            place: Place::new(gate.pacer.clone(), Ticket(arrived, id.0)),
+            place: Reservation::new(gate.pacer.clone(), Ticket(arrived, id.0)),
             found: Findings::default(),
             need: Need::default(),
             arrived,
-            client: caller.identify(&setup),
-            setup,
+            client: caller.identify(&config),
+            config,
             caller,
             method: head.map(|(method, _)| method.clone()),
             target: None,
@@ -99,22 +98,21 @@ impl Case {
         self.need.http1 = intent == Intent::WebSocket;
     }
 
-    pub fn door(&self) -> Door {
-        self.caller.door
+    pub fn kind(&self) -> ListenerKind {
+        self.caller.kind
     }
 
     pub fn client(&self) -> Result<&Client, Refusal> {
-        let client = self.client.as_ref().map(|&index| self.setup.settings.clients.get(index));
-        match (client, self.caller.door) {
-            (Ok(Some(client)), _) => Ok(client),
-            (Err(SignInError::AuthRequired), Door::Proxy) => Err(Refusal::AuthRequired),
+        match (&self.client, self.caller.kind) {
+            (Ok(client), _) => Ok(client),
+            (Err(AuthError::AuthRequired), ListenerKind::Proxy) => Err(Refusal::AuthRequired),
             _ => Err(Refusal::ClientDenied),
         }
     }
 
     /// What the operator's `[[site]]` entry says about the target.
     pub fn treatment(&self) -> Option<&Treatment> {
-        Some(&self.setup.settings.site(&self.target.as_ref()?.origin.host)?.treatment)
+        Some(&self.config.settings.site(&self.target.as_ref()?.origin.host)?.treatment)
     }
 
     /// Puts a refusal on record.
@@ -131,23 +129,23 @@ impl Case {
     }
 
     /// Brings the case up to date with the settings, before it is judged.
-    pub(super) fn renew(&mut self, setup: Arc<Setup>) {
-        if !Arc::ptr_eq(&setup, &self.setup) {
-            self.client = self.caller.identify(&setup);
-            self.setup = setup;
+    pub(super) fn renew(&mut self, config: Arc<ConfigSnapshot>) {
+        if !Arc::ptr_eq(&config, &self.config) {
+            self.client = self.caller.identify(&config);
+            self.config = config;
         }
     }
 
-    pub(super) async fn judge(&mut self, cache: &Arc<Cache>) -> Result<Ruling, Refusal> {
+    pub(super) async fn judge(&mut self, cache: &Arc<RobotsCache>) -> Result<Ruling, Refusal> {
         self.found = Findings {
             cache: self.found.cache,
             ..Findings::new(self.client()?, self.user_agent())
         };
         // Borrowed field by field, since the findings are written meanwhile.
-        let client = self.client.as_ref().ok().and_then(|&it| self.setup.settings.clients.get(it));
+        let client = self.client.as_ref().ok();
         let client = client.ok_or(Refusal::ClientDenied)?;
         let question = Question {
-            setup: &self.setup,
+            config: &self.config,
             client,
             target: self.target.as_ref().ok_or_else(no_target)?,
             intent: self.intent,
@@ -160,10 +158,10 @@ impl Case {
     pub(super) async fn turn(&mut self, clearance: &Clearance) -> Result<Turn, Refusal> {
         let (max_wait, unpaced) = (self.client()?.max_wait, self.is_unpaced());
         let origin = &self.target.as_ref().ok_or_else(no_target)?.origin;
-        let (host, settings) = (&origin.host, &self.setup.settings);
+        let (host, settings) = (&origin.host, &self.config.settings);
         let (pacing, site) = (&settings.pacing, settings.site(host));
         let agent = self.found.matched_agent.as_deref();
-        let terms = Terms {
+        let params = PacingParams {
             agent: agent.map_or("*".into(), |agent| agent.to_ascii_lowercase().into()),
             crawl_delay: self.found.crawl_delay.unwrap_or_default(),
             delay: site.and_then(|site| site.delay).unwrap_or(pacing.delay),
@@ -178,11 +176,11 @@ impl Case {
             (GroupBy::Ip, _, Some(address)) => (GroupBy::Ip, Host::Ip(address)),
             _ => (GroupBy::Host, host.clone()),
         };
-        let claim = Claim {
+        let claim = PacingRequest {
             origin,
             group_by,
             group,
-            terms,
+            params,
             crawl_delay_cap: pacing.crawl_delay_cap.unwrap_or(Duration::MAX),
             max_wait,
             max_queued: settings.limits.queued,
@@ -194,9 +192,9 @@ impl Case {
     pub(super) async fn connect<L: Line>(
         &self,
         clearance: &Clearance,
-    ) -> Result<Result<L, Fault>, Refusal> {
+    ) -> Result<Result<L, UpstreamError>, Refusal> {
         let origin = &self.target.as_ref().ok_or_else(no_target)?.origin;
-        Ok(L::open(&self.setup.upstream, origin, &clearance.route, self.need).await)
+        Ok(L::open(&self.config.upstream, origin, &clearance.route, self.need).await)
     }
 
     /// Puts a decision on record, in one write with those of the other requests that are ready now.
@@ -258,7 +256,7 @@ impl Case {
             purposes: client.map_or(&[], |client| &client.purposes),
             signals: &found.signals,
             tdmrep_sha256: found.tdmrep_sha256.as_ref(),
-            fleet_outage: self.place.is_alone(),
+            fleet_outage: self.place.in_fleet_outage(),
             unpaced: self.is_unpaced(),
         })
     }
@@ -273,8 +271,8 @@ impl Drop for Case {
 }
 
 impl Caller {
-    fn identify(&self, setup: &Setup) -> Result<usize, SignInError> {
-        client::identify(&setup.settings.clients, self.address, self.credentials.as_ref())
+    fn identify(&self, config: &ConfigSnapshot) -> Result<Arc<Client>, AuthError> {
+        config.settings.identify(self.address, self.credentials.as_ref()).cloned()
     }
 }
 

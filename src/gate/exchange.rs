@@ -3,10 +3,10 @@
 use http::StatusCode;
 use tokio::time::Instant;
 
-use super::{Case, Refusal, Refused, Setup};
+use super::{Case, ConfigSnapshot, Refusal, Refused};
 use crate::audit;
 use crate::policy::usage::Signal;
-use crate::upstream::{Fault, Link};
+use crate::upstream::{Link, UpstreamError};
 
 pub struct Exchange {
     pub(super) case: Box<Case>,
@@ -24,7 +24,7 @@ enum End {
     Open,
     Complete,
     Withheld,
-    SiteFailed(Fault),
+    SiteFailed(UpstreamError),
     Failed(String),
 }
 
@@ -42,8 +42,8 @@ impl Exchange {
         }
     }
 
-    pub fn setup(&self) -> &Setup {
-        &self.case.setup
+    pub fn config(&self) -> &ConfigSnapshot {
+        &self.case.config
     }
 
     /// Counts body bytes on their way to the client.
@@ -60,7 +60,7 @@ impl Exchange {
         self.case.place.release();
     }
 
-    pub fn site_failed(&mut self, fault: Fault) {
+    pub fn site_failed(&mut self, fault: UpstreamError) {
         self.end = End::SiteFailed(fault);
     }
 

@@ -7,18 +7,19 @@ use http::uri::PathAndQuery;
 use serde::Serialize;
 
 use super::judge::{Findings, Ground, Intent, Outcome, Question, Ruling};
-use super::{Refusal, Setup};
+use super::{ConfigSnapshot, Refusal};
 use crate::audit::{CacheUse, Reason, Verdict};
-use crate::cache::{Cache, File};
 use crate::config::Settings;
 use crate::digest::Sha256;
 use crate::policy::client::Client;
+use crate::policy::file::PolicyFile;
 use crate::policy::site::Treatment;
 use crate::policy::usage::{Purpose, Signal};
+use crate::robots_cache::RobotsCache;
 use crate::target::{Scheme, Target};
 use crate::text;
 
-pub struct Inquiry<'a> {
+pub struct Query<'a> {
     pub client: &'a Client,
     pub url: &'a Target,
     pub user_agent: Option<&'a HeaderValue>,
@@ -55,20 +56,20 @@ pub struct Explanation {
     pub tdmrep_sha256: Option<Sha256>,
 }
 
-impl Inquiry<'_> {
+impl Query<'_> {
     /// Judges by the site's own files, fetching them if `cache` lacks them. `from_loopback` says
     /// that the asker is on this machine.
     pub async fn by_site(
         &self,
-        setup: &Setup,
-        cache: &Arc<Cache>,
+        config: &ConfigSnapshot,
+        cache: &Arc<RobotsCache>,
         from_loopback: bool,
     ) -> Explanation {
-        let (target, intent) = self.as_seen_under(&setup.settings);
+        let (target, intent) = self.as_seen_under(&config.settings);
         let mut found = Findings::new(self.client, self.user_agent());
         let user_agent = self.user_agent();
         let question = Question {
-            setup,
+            config,
             client: self.client,
             target: &target,
             intent,
@@ -83,7 +84,7 @@ impl Inquiry<'_> {
     }
 
     /// Judges as if `robots` were the site's robots.txt. Nothing is resolved or fetched.
-    pub fn by_file(&self, settings: &Settings, robots: &File) -> Explanation {
+    pub fn by_file(&self, settings: &Settings, robots: &PolicyFile) -> Explanation {
         let (target, intent) = self.as_seen_under(settings);
         let mut found = Findings::new(self.client, self.user_agent());
         let treatment = settings.site(&target.origin.host).map(|site| &site.treatment);

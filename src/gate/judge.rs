@@ -7,16 +7,17 @@ use std::time::Duration;
 use http::HeaderValue;
 use percent_encoding::percent_decode_str;
 
-use super::{Refusal, Setup};
+use super::{ConfigSnapshot, Refusal};
 use crate::audit::{CacheUse, Reason, Verdict};
-use crate::cache::{Asker, Cache, Entry, File};
 use crate::config::{Mode, OnUnreachable};
 use crate::digest::Sha256;
 use crate::policy::client::Client;
 use crate::policy::entry::{Key, Resource};
+use crate::policy::file::PolicyFile;
 use crate::policy::site::Treatment;
 use crate::policy::usage::{self, Purpose, Signal};
 use crate::robots;
+use crate::robots_cache::{Asker, Entry, RobotsCache};
 use crate::target::Target;
 use crate::text;
 use crate::upstream::Route;
@@ -25,7 +26,7 @@ const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
 
 /// A request, as far as judging it goes.
 pub(super) struct Question<'a> {
-    pub setup: &'a Setup,
+    pub config: &'a ConfigSnapshot,
     pub client: &'a Client,
     pub target: &'a Target,
     pub intent: Intent,
@@ -86,10 +87,14 @@ pub(super) struct Outcome<'a> {
 }
 
 impl Question<'_> {
-    pub async fn judge(&self, cache: &Arc<Cache>, found: &mut Findings) -> Result<Ruling, Refusal> {
-        let site = self.setup.settings.site(&self.target.origin.host);
+    pub async fn judge(
+        &self,
+        cache: &Arc<RobotsCache>,
+        found: &mut Findings,
+    ) -> Result<Ruling, Refusal> {
+        let site = self.config.settings.site(&self.target.origin.host);
         let standing = Ground::by_treatment(site.map(|site| &site.treatment), self.intent)?;
-        let route = self.setup.upstream.route(&self.target.origin, self.from_loopback).await?;
+        let route = self.config.upstream.route(&self.target.origin, self.from_loopback).await?;
         if let Some(ground @ Ground::Allowed { reason: Reason::SiteExempt, .. }) = standing {
             return Ok(Ruling::Forward(Clearance { ground, route, entry: None }));
         }
@@ -109,7 +114,7 @@ impl Question<'_> {
             (Some(_), _) => self.apply(entry.file.as_deref(), cache, &asker, found).await,
             (None, failure) => {
                 let policy = site.and_then(|site| site.on_unreachable);
-                match policy.unwrap_or(self.setup.settings.robots.on_unreachable) {
+                match policy.unwrap_or(self.config.settings.robots.on_unreachable) {
                     OnUnreachable::Allow if !wants_robots_txt => {
                         let detail = failure.as_ref().map(|failure| failure.cause.as_str().into());
                         let ground = Ground::Allowed { reason: Reason::RobotsUnreachable, detail };
@@ -134,8 +139,8 @@ impl Question<'_> {
     /// Applies robots.txt, if the site has one, and then the usage signals.
     async fn apply(
         &self,
-        robots: Option<&File>,
-        cache: &Arc<Cache>,
+        robots: Option<&PolicyFile>,
+        cache: &Arc<RobotsCache>,
         asker: &Asker,
         found: &mut Findings,
     ) -> Result<Ground, Refusal> {
@@ -160,8 +165,8 @@ impl Question<'_> {
             agent.unwrap_or(HeaderValue::from_static(OWN_USER_AGENT))
         };
         Asker {
-            settings: self.setup.settings.clone(),
-            upstream: self.setup.upstream.clone(),
+            settings: self.config.settings.clone(),
+            upstream: self.config.upstream.clone(),
             user_agent: self
                 .user_agent
                 .filter(|it| !it.is_empty())
@@ -184,7 +189,11 @@ impl Findings {
         Self { agents, ..Self::default() }
     }
 
-    pub fn consult(&mut self, file: Option<&File>, target: &Target) -> Result<Ground, Refusal> {
+    pub fn consult(
+        &mut self,
+        file: Option<&PolicyFile>,
+        target: &Target,
+    ) -> Result<Ground, Refusal> {
         let Some((file, robots)) = file.and_then(|file| Some((file, file.robots()?))) else {
             return Ok(Ground::Allowed { reason: Reason::RobotsMissing, detail: None });
         };
@@ -203,13 +212,14 @@ impl Findings {
 
     pub fn heed_signals(
         &mut self,
-        robots: Option<&File>,
-        tdmrep: Option<&File>,
+        robots: Option<&PolicyFile>,
+        tdmrep: Option<&PolicyFile>,
         target: &Target,
         purposes: &[Purpose],
     ) -> Result<(), Refusal> {
         self.tdmrep_sha256 = tdmrep.map(|file| file.sha256);
-        let (robots, tdmrep) = (robots.and_then(File::robots), tdmrep.and_then(File::tdmrep));
+        let (robots, tdmrep) =
+            (robots.and_then(PolicyFile::robots), tdmrep.and_then(PolicyFile::tdmrep));
         self.signals = usage::before_request(robots, tdmrep, &self.agents, target.path.as_str());
         Refusal::unless_free_for(purposes, &self.signals)
     }

@@ -2,32 +2,33 @@
 
 mod case;
 mod exchange;
-pub mod explain;
+mod explain;
 mod judge;
 mod permit;
 mod refusal;
-mod setup;
+mod snapshot;
 
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
-pub use self::case::{Caller, Case, Door};
+pub use self::case::{Caller, Case, ListenerKind};
 pub use self::exchange::Exchange;
+pub use self::explain::{Explanation, Query};
 pub use self::judge::Intent;
 use self::judge::{Clearance, Ground, Ruling};
 use self::permit::Line;
 pub use self::permit::Permit;
 pub use self::refusal::{Description, Refusal, Refused};
-pub use self::setup::Setup;
+pub use self::snapshot::ConfigSnapshot;
 use crate::audit::AuditLog;
-use crate::cache::{Cache, Entry};
-use crate::pace::{Pacer, Turn};
-use crate::upstream::Fault;
+use crate::pacing::{Pacer, Turn};
+use crate::robots_cache::{Entry, RobotsCache};
+use crate::upstream::UpstreamError;
 
 pub struct Gate {
-    pub setup: ArcSwap<Setup>,
-    pub cache: Arc<Cache>,
+    pub config: ArcSwap<ConfigSnapshot>,
+    pub cache: Arc<RobotsCache>,
     pub pacer: Arc<Pacer>,
     pub audit: Arc<AuditLog>,
 }
@@ -58,7 +59,7 @@ impl Gate {
             (Ok(_), Err(error)) => Err(case.refuse(Refusal::AuditUnavailable(error.to_string()))),
             (Ok(Allowed::RobotsTxt(entry)), Ok(())) => Ok(Allowed::RobotsTxt(entry)),
             (Ok(Allowed::Forward((_, line))), Ok(())) => {
-                case.place.spend();
+                case.place.commit();
                 Ok(Allowed::Forward(Permit::new(case, line)))
             }
         }
@@ -69,15 +70,15 @@ impl Gate {
     async fn clear<L: Line>(
         &self,
         case: &mut Case,
-    ) -> Result<Allowed<(Clearance, Result<L, Fault>)>, Refusal> {
+    ) -> Result<Allowed<(Clearance, Result<L, UpstreamError>)>, Refusal> {
         let mut failed_dial = None;
         loop {
-            case.renew(self.setup.load_full());
+            case.renew(self.config.load_full());
             let clearance = match case.judge(&self.cache).await? {
                 Ruling::Forward(clearance) => clearance,
                 Ruling::RobotsTxt(entry) => return Ok(Allowed::RobotsTxt(entry)),
             };
-            if case.turn(&clearance).await? == Turn::AskAgain {
+            if case.turn(&clearance).await? == Turn::AfterWait {
                 continue;
             }
             // A dial that fails takes its slot like any other, and is reported in the response.
@@ -85,7 +86,7 @@ impl Gate {
                 Some(fault) => Err(fault),
                 None => case.connect::<L>(&clearance).await?,
             };
-            if !Arc::ptr_eq(&case.setup, &self.setup.load()) || clearance.is_superseded() {
+            if !Arc::ptr_eq(&case.config, &self.config.load()) || clearance.is_superseded() {
                 continue;
             }
             if case.place.slot().await? {

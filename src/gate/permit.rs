@@ -8,17 +8,17 @@ use hyper::body::Incoming;
 use tokio::net::TcpStream;
 
 use super::judge::Ground;
-use super::{Allowed, Case, Exchange, Refusal, Refused, Setup};
-use crate::pace::Feedback;
+use super::{Allowed, Case, ConfigSnapshot, Exchange, Refusal, Refused};
+use crate::pacing::Feedback;
 use crate::policy::site::Treatment;
 use crate::policy::usage;
 use crate::target::Origin;
-use crate::upstream::{Fault, Link, Need, Route, SendError, Upload, Upstream};
+use crate::upstream::{Link, Need, Route, SendError, Upload, Upstream, UpstreamError};
 
 /// A request that is on record and has its pacing slot, with the connection to leave on.
 pub struct Permit<L> {
     exchange: Box<Exchange>,
-    line: Result<L, Fault>,
+    line: Result<L, UpstreamError>,
 }
 
 /// A connection to a site: an HTTP one, or a bare one for a tunnel.
@@ -28,17 +28,17 @@ pub trait Line: Sized + Send {
         origin: &Origin,
         route: &Route,
         need: Need,
-    ) -> impl Future<Output = Result<Self, Fault>> + Send;
+    ) -> impl Future<Output = Result<Self, UpstreamError>> + Send;
 }
 
 impl<L> Permit<L> {
-    pub(super) fn new(case: Box<Case>, line: Result<L, Fault>) -> Self {
+    pub(super) fn new(case: Box<Case>, line: Result<L, UpstreamError>) -> Self {
         Self { exchange: Box::new(Exchange::new(case)), line }
     }
 
     /// The settings under which it was given.
-    pub fn setup(&self) -> &Setup {
-        self.exchange.setup()
+    pub fn config(&self) -> &ConfigSnapshot {
+        self.exchange.config()
     }
 }
 
@@ -78,7 +78,7 @@ impl Permit<Link> {
         };
 
         let (status, headers) = (response.status(), response.headers());
-        exchange.case.place.hear(Feedback::of(status, headers, SystemTime::now)).await;
+        exchange.case.place.on_response(Feedback::of(status, headers, SystemTime::now)).await;
         exchange.signals = usage::in_response(headers, &exchange.case.found.agents);
         if let Err(refusal) = heed_signals(&mut exchange) {
             return Err(exchange.refuse(refusal));
@@ -103,24 +103,34 @@ impl Permit<TcpStream> {
 }
 
 impl Line for Link {
-    async fn open(via: &Upstream, to: &Origin, route: &Route, need: Need) -> Result<Self, Fault> {
+    async fn open(
+        via: &Upstream,
+        to: &Origin,
+        route: &Route,
+        need: Need,
+    ) -> Result<Self, UpstreamError> {
         via.connect(to, route, need).await
     }
 }
 
 impl Line for TcpStream {
-    async fn open(via: &Upstream, to: &Origin, route: &Route, _: Need) -> Result<Self, Fault> {
+    async fn open(
+        via: &Upstream,
+        to: &Origin,
+        route: &Route,
+        _: Need,
+    ) -> Result<Self, UpstreamError> {
         via.open_stream(to, route).await
     }
 }
 
 /// The site may have seen the first attempt, so the second is judged and paced like any request.
-async fn retry(case: &mut Case, need: Need) -> Result<Result<Link, Fault>, Refusal> {
+async fn retry(case: &mut Case, need: Need) -> Result<Result<Link, UpstreamError>, Refusal> {
     case.place.release();
     case.need = case.need.and(need);
     match case.gate.clone().clear(case).await? {
         Allowed::Forward((_, line)) => {
-            case.place.spend();
+            case.place.commit();
             Ok(line)
         }
         Allowed::RobotsTxt(_) => Err(Refusal::Internal("robots.txt has just arrived".into())),

@@ -7,12 +7,12 @@ use http::StatusCode;
 
 use super::judge::Outcome;
 use crate::audit::{Id, Reason, Verdict};
-use crate::cache;
-use crate::pace::Unserved;
+use crate::pacing::PacingError;
 use crate::policy::entry::Failure;
 use crate::policy::usage::{self, Purpose, Signal};
+use crate::robots_cache;
 use crate::target::{Target, TargetError};
-use crate::upstream::{Denied, Fault, FaultKind};
+use crate::upstream::{Denied, ErrorKind, UpstreamError};
 
 /// For trouble of the gate's own, whose end it cannot foresee.
 const SOON: Duration = Duration::from_secs(5);
@@ -33,7 +33,7 @@ pub enum Refusal {
     HostQueueFull(Duration),
     HostMismatch,
     BadRequest(String),
-    UpstreamFailed(Fault),
+    UpstreamFailed(UpstreamError),
     /// With the setting that was reached.
     LimitReached(&'static str),
     TooManyConnections(&'static str),
@@ -75,7 +75,7 @@ impl Refusal {
             Self::RobotsUnreachable { failure, retry_after } => {
                 let cause = failure.as_ref().map_or("no answer", |failure| &failure.cause);
                 let lasting = failure.as_ref().and_then(|failure| failure.lasting.as_deref());
-                match FaultKind::LASTING.into_iter().find(|kind| Some(kind.as_str()) == lasting) {
+                match ErrorKind::LASTING.into_iter().find(|kind| Some(kind.as_str()) == lasting) {
                     Some(kind) => bad_gateway(kind),
                     None => unavailable(Reason::RobotsUnreachable, "destination_unavailable")
                         .retry_after(*retry_after),
@@ -204,7 +204,7 @@ fn internal(reason: Reason) -> Description {
     unavailable(reason, "proxy_internal_error").retry_after(SOON)
 }
 
-fn bad_gateway(kind: FaultKind) -> Description {
+fn bad_gateway(kind: ErrorKind) -> Description {
     let status =
         if kind.is_timeout() { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::BAD_GATEWAY };
     Description::new(Reason::UpstreamFailed, status, kind.as_str())
@@ -222,25 +222,25 @@ impl From<TargetError> for Refusal {
     }
 }
 
-impl From<cache::Error> for Refusal {
-    fn from(error: cache::Error) -> Self {
+impl From<robots_cache::Error> for Refusal {
+    fn from(error: robots_cache::Error) -> Self {
         match error {
-            cache::Error::TooManyFetches => Self::LimitReached("limits.robots_fetches"),
-            cache::Error::Internal(why) => Self::Internal(why),
-            cache::Error::Store(why) => Self::AuditUnavailable(why),
-            cache::Error::Fleet(outage) => Self::FleetUnavailable(outage.0),
+            robots_cache::Error::TooManyFetches => Self::LimitReached("limits.robots_fetches"),
+            robots_cache::Error::Internal(why) => Self::Internal(why),
+            robots_cache::Error::Store(why) => Self::AuditUnavailable(why),
+            robots_cache::Error::Fleet(outage) => Self::FleetUnavailable(outage.0),
         }
     }
 }
 
-impl From<Unserved> for Refusal {
-    fn from(unserved: Unserved) -> Self {
+impl From<PacingError> for Refusal {
+    fn from(unserved: PacingError) -> Self {
         match unserved {
-            Unserved::TooLong(wait) => Self::WaitTooLong(wait),
-            Unserved::HostFull(wait) => Self::HostQueueFull(wait),
-            Unserved::GateFull => Self::LimitReached("limits.queued"),
-            Unserved::Closed => Self::Stopping,
-            Unserved::Fleet(outage) => Self::FleetUnavailable(outage.0),
+            PacingError::TooLong(wait) => Self::WaitTooLong(wait),
+            PacingError::HostFull(wait) => Self::HostQueueFull(wait),
+            PacingError::GateFull => Self::LimitReached("limits.queued"),
+            PacingError::Closed => Self::Stopping,
+            PacingError::Fleet(outage) => Self::FleetUnavailable(outage.0),
         }
     }
 }

@@ -54,7 +54,7 @@ pub enum Mode {
 pub struct Credentials(Option<Sha256>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum SignInError {
+pub enum AuthError {
     #[error("proxy credentials are missing or wrong")]
     AuthRequired,
     #[error("no client is admitted from this address")]
@@ -66,19 +66,19 @@ pub enum SignInError {
 /// A caller with credentials is never taken for a client without a password: a mistyped password
 /// would otherwise crawl, unnoticed, under another client's agents.
 pub fn identify(
-    clients: &[Client],
+    clients: &[Arc<Client>],
     peer: IpAddr,
     credentials: Option<&Credentials>,
-) -> Result<usize, SignInError> {
+) -> Result<usize, AuthError> {
     // A dual-stack listener reports IPv4 peers as IPv4-mapped.
     let peer = peer.to_canonical();
-    let mut refusal = SignInError::Denied;
-    for (index, Client { admits, .. }) in clients.iter().enumerate() {
+    let mut refusal = AuthError::Denied;
+    for (index, admits) in clients.iter().map(|client| &client.admits).enumerate() {
         if admits.address(peer) {
             if admits.credentials(credentials) {
                 return Ok(index);
             }
-            refusal = SignInError::AuthRequired;
+            refusal = AuthError::AuthRequired;
         }
     }
     Err(refusal)
@@ -151,7 +151,7 @@ fn decode_basic(header: &HeaderValue) -> Option<String> {
 mod tests {
     use base64::engine::general_purpose::STANDARD;
 
-    use super::SignInError::{AuthRequired, Denied};
+    use super::AuthError::{AuthRequired, Denied};
     use super::*;
 
     fn header(text: &str) -> Credentials {
@@ -166,7 +166,7 @@ mod tests {
         vec![range.parse().unwrap()]
     }
 
-    fn sign_in(clients: &[Admits], peer: &str, pair: Option<&str>) -> Result<usize, SignInError> {
+    fn sign_in(clients: &[Admits], peer: &str, pair: Option<&str>) -> Result<usize, AuthError> {
         let client = |admits: &Admits| Client {
             name: None,
             admits: admits.clone(),
@@ -177,7 +177,7 @@ mod tests {
             max_wait: Duration::ZERO,
             pace_subresources: true,
         };
-        let clients: Vec<_> = clients.iter().map(client).collect();
+        let clients: Vec<_> = clients.iter().map(client).map(Arc::new).collect();
         identify(&clients, peer.parse().unwrap(), pair.map(basic).as_ref())
     }
 

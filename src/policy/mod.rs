@@ -3,6 +3,8 @@
 pub mod address;
 pub mod client;
 pub mod entry;
+pub mod file;
 pub mod pattern;
 pub mod site;
 pub mod usage;
+pub mod verdict;

@@ -14,8 +14,8 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 use super::body::Body;
 use crate::audit::Reason;
-use crate::cache::Entry;
 use crate::gate::{Description, Refused};
+use crate::robots_cache::Entry;
 use crate::text::{clipped, printable, printable_json};
 use crate::tls::Authority;
 

@@ -13,8 +13,8 @@ use tokio::time::timeout;
 
 use super::session::Busy;
 use crate::gate::Exchange;
-use crate::silence::{Silence, Silent};
-use crate::upstream::{Fault, Link};
+use crate::idle_timeout::{Elapsed, IdleTimeout};
+use crate::upstream::{Link, UpstreamError};
 
 pub struct Body(Source);
 
@@ -35,7 +35,7 @@ enum Source {
 struct Relay {
     body: Incoming,
     exchange: Box<Exchange>,
-    silence: Silence,
+    silence: IdleTimeout,
     failed: bool,
     _busy: Busy,
 }
@@ -50,7 +50,7 @@ impl Body {
         if ended {
             exchange.complete();
         }
-        let silence = Silence::new(exchange.setup().settings.upstream.read_timeout);
+        let silence = IdleTimeout::new(exchange.config().settings.upstream.read_timeout);
         let connection =
             (client == Version::HTTP_2 && !ended).then(|| busy.session().connection.clone());
         let relay = Box::new(Relay { body, exchange, silence, failed: false, _busy: busy });
@@ -140,8 +140,10 @@ impl HttpBody for Relay {
                 self.exchange.complete();
                 return Poll::Ready(None);
             }
-            Ok(Some(Err(error))) => Fault::during("the site cut the response short", &error),
-            Err(Silent(limit)) => Link::silent_for(limit),
+            Ok(Some(Err(error))) => {
+                UpstreamError::during("the site cut the response short", &error)
+            }
+            Err(Elapsed(limit)) => Link::silent_for(limit),
         };
         self.exchange.site_failed(fault);
         self.failed = true;

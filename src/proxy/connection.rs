@@ -15,7 +15,7 @@ use super::session::{Handover, Scope, Session};
 use super::stream::{ClientStream, Transport};
 use super::{Proxy, hello, request, splice, warn_now_and_then};
 use crate::config::Limits;
-use crate::gate::{Caller, Case, Door, Exchange, Refusal};
+use crate::gate::{Caller, Case, Exchange, ListenerKind, Refusal};
 use crate::policy::client::{Client, Credentials};
 use crate::target::{Host, Origin, Scheme};
 
@@ -41,8 +41,8 @@ enum Opening {
 
 impl Connection {
     /// None if even the spare connections are taken.
-    pub fn admit(proxy: &Arc<Proxy>, peer: SocketAddr, door: Door) -> Option<Arc<Self>> {
-        let mut limits = proxy.gate.setup.load().settings.limits.clone();
+    pub fn admit(proxy: &Arc<Proxy>, peer: SocketAddr, kind: ListenerKind) -> Option<Arc<Self>> {
+        let mut limits = proxy.gate.config.load().settings.limits.clone();
         let excess = proxy.census.open().checked_sub(limits.connections);
         if excess.is_some() {
             warn_now_and_then!("refusing connections: limits.connections is reached");
@@ -50,7 +50,7 @@ impl Connection {
         }
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         let caller =
-            Caller { address: peer.ip(), peer: peer.to_string().into(), door, credentials: None };
+            Caller { address: peer.ip(), peer: peer.to_string().into(), kind, credentials: None };
         let (spare, owner) = (excess.is_some(), OnceLock::new());
         let connection = Self { proxy: proxy.clone(), limits, caller, spare, owner };
         (excess < Some(SPARE_CONNECTIONS)).then(|| Arc::new(connection))
@@ -61,9 +61,9 @@ impl Connection {
         let _ = tcp.set_nodelay(true);
         let stream = ClientStream::new(tcp, self.limits.client_timeout);
         // The rarer ways are boxed, or each idle connection would hold the room that they need.
-        match self.caller.door {
-            Door::Proxy => self.serve_proxy(stream).await,
-            Door::Transparent => Box::pin(self.serve_transparent(stream)).await,
+        match self.caller.kind {
+            ListenerKind::Proxy => self.serve_proxy(stream).await,
+            ListenerKind::Transparent => Box::pin(self.serve_transparent(stream)).await,
         }
     }
 

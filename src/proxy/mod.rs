@@ -27,7 +27,7 @@ use tokio_util::task::TaskTracker;
 
 use self::census::Census;
 use self::connection::Connection;
-use crate::gate::{Door, Gate};
+use crate::gate::{Gate, ListenerKind};
 use crate::tls::Authority;
 
 /// The pause after a failed accept, which mostly means that descriptors have run out.
@@ -67,9 +67,13 @@ impl Proxy {
     }
 
     /// Serves `socket` until the drain.
-    pub fn listen(self: &Arc<Self>, socket: std::net::TcpListener, door: Door) -> io::Result<()> {
+    pub fn listen(
+        self: &Arc<Self>,
+        socket: std::net::TcpListener,
+        kind: ListenerKind,
+    ) -> io::Result<()> {
         socket.set_nonblocking(true)?;
-        self.tasks.spawn(self.clone().accept(TcpListener::from_std(socket)?, door));
+        self.tasks.spawn(self.clone().accept(TcpListener::from_std(socket)?, kind));
         Ok(())
     }
 
@@ -86,7 +90,7 @@ impl Proxy {
         }
     }
 
-    async fn accept(self: Arc<Self>, listener: TcpListener, door: Door) {
+    async fn accept(self: Arc<Self>, listener: TcpListener, kind: ListenerKind) {
         let mut connections = JoinSet::new();
         let mut stopping = pin!(self.stopping.cancelled());
         loop {
@@ -98,7 +102,7 @@ impl Proxy {
             };
             match accepted {
                 Ok((tcp, peer)) => {
-                    if let Some(connection) = Connection::admit(&self, peer, door) {
+                    if let Some(connection) = Connection::admit(&self, peer, kind) {
                         connections.spawn(connection.serve(tcp));
                     }
                 }

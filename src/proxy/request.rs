@@ -13,11 +13,11 @@ use super::body::Body;
 use super::connection::Connection;
 use super::headers;
 use super::session::{Busy, Handover, Scope, Session, Upgrade};
-use crate::gate::{Allowed, Case, Door, Exchange, Intent, Refusal, Refused};
+use crate::gate::{Allowed, Case, Exchange, Intent, ListenerKind, Refusal, Refused};
 use crate::policy::client::Credentials;
 use crate::policy::site::Treatment;
 use crate::target::{Host, Origin, Scheme, Target, split_authority};
-use crate::upstream::{Fault, FaultKind, Link};
+use crate::upstream::{ErrorKind, Link, UpstreamError};
 
 /// What a request turns out to be, before anything has had to wait.
 enum Opened {
@@ -61,7 +61,7 @@ pub async fn connect(
     let origin = Origin { scheme: Scheme::Https, host: host.clone(), port };
     case.aim(Target { origin, path: PathAndQuery::from_static("/") }, Intent::Tunnel);
     let tunnel = matches!(case.treatment(), Some(Treatment::Tunnel(_)));
-    if tunnel || case.door() == Door::Proxy {
+    if tunnel || case.kind() == ListenerKind::Proxy {
         sign_in(connection, &case).map_err(|refusal| case.refuse(refusal))?;
     }
     if !tunnel {
@@ -127,7 +127,7 @@ async fn respond(
 
     let client_version = head.version;
     headers::for_site(&mut head, websocket);
-    permit.setup().upstream.add_via(&mut head.headers, client_version);
+    permit.config().upstream.add_via(&mut head.headers, client_version);
     let (response, exchange) =
         permit.send(Box::new(Request::from_parts(*head, body.into()))).await?;
     relay(response, exchange, busy, client_version, websocket)
@@ -218,13 +218,15 @@ fn relay(
             .then_some("the site used a Transfer-Encoding that nobody offered")
     };
     if let Some(how) = broken {
-        return Err(exchange.refuse(Refusal::UpstreamFailed(Fault::new(FaultKind::Protocol, how))));
+        return Err(
+            exchange.refuse(Refusal::UpstreamFailed(UpstreamError::new(ErrorKind::Protocol, how)))
+        );
     }
 
     let site = switching.then(|| hyper::upgrade::on(&mut response));
     let (mut head, body) = response.into_parts();
     headers::for_client(&mut head.headers, switching);
-    exchange.setup().upstream.add_via(&mut head.headers, head.version);
+    exchange.config().upstream.add_via(&mut head.headers, head.version);
     head.version = client_version;
     let body = match site {
         Some(site) => {

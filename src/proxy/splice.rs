@@ -31,7 +31,7 @@ pub async fn both_ways(
     site: impl AsyncRead + AsyncWrite,
     exchange: Box<Exchange>,
 ) {
-    let idle_timeout = exchange.setup().settings.limits.idle_timeout;
+    let idle_timeout = exchange.config().settings.limits.idle_timeout;
     let mut tally = Tally { exchange, up: AtomicU64::new(0), down: AtomicU64::new(0) };
     let Tally { exchange, up, down } = &mut tally;
     let ((from_client, to_client), (from_site, to_site)) = (split(client), split(site));

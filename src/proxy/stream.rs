@@ -12,13 +12,13 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
-use crate::silence::Silence;
+use crate::idle_timeout::IdleTimeout;
 
 /// Lets bytes be read twice, and gives up on a client that has stopped reading.
 pub struct ClientStream {
     tcp: TcpStream,
     unread: Bytes,
-    stall: Silence,
+    stall: IdleTimeout,
 }
 
 /// What HTTP is spoken over: the client's socket, or TLS on it.
@@ -28,7 +28,7 @@ pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send + 'static {
 
 impl ClientStream {
     pub fn new(tcp: TcpStream, client_timeout: Duration) -> Self {
-        Self { tcp, unread: Bytes::new(), stall: Silence::new(client_timeout) }
+        Self { tcp, unread: Bytes::new(), stall: IdleTimeout::new(client_timeout) }
     }
 
     /// Puts bytes back, to be read before any others.

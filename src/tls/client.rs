@@ -17,8 +17,8 @@ const RESUMABLE_SITES: usize = 1024;
 /// rustls sizes its cache in tickets, at this many to a site.
 const TICKETS_PER_SITE: usize = 8;
 
-/// Trusts the system's roots and those in `extra_roots`. The caller sets ALPN.
-pub fn client_config(extra_roots: Option<&Path>) -> Result<ClientConfig, Error> {
+/// The system's roots and those in `extra_roots`.
+pub fn trusted_roots(extra_roots: Option<&Path>) -> Result<RootCertStore, Error> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(system_roots());
     if let Some(path) = extra_roots {
@@ -35,6 +35,11 @@ pub fn client_config(extra_roots: Option<&Path>) -> Result<ClientConfig, Error> 
              install the system's ca-certificates, or set upstream.ca_file"
         );
     }
+    Ok(roots)
+}
+
+/// The caller sets ALPN.
+pub fn client_config(roots: RootCertStore) -> Result<ClientConfig, Error> {
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(Error::Setup)?

@@ -12,7 +12,7 @@ use std::{fmt, io};
 
 pub use self::authority::Authority;
 pub use self::ca::CaCertificate;
-pub use self::client::{client_config, provider, system_roots};
+pub use self::client::{client_config, provider, system_roots, trusted_roots};
 use crate::state;
 
 #[derive(Debug, thiserror::Error)]

@@ -103,7 +103,9 @@ async fn the_client_accepts_a_site_only_with_its_root_and_its_name() {
     for (roots, name, valid) in
         [(root, "a.test", true), (root, "b.test", false), (none, "a.test", false)]
     {
-        let result = handshake(site.clone(), client_config(roots).unwrap(), name).await;
+        let result =
+            handshake(site.clone(), client_config(trusted_roots(roots).unwrap()).unwrap(), name)
+                .await;
         assert_eq!(result.is_ok(), valid, "{name}");
     }
 }
@@ -133,7 +135,8 @@ async fn old_sites_with_tls_1_2_and_only_nist_curves_are_reached() {
             .and_then(|b| {
                 b.with_no_client_auth().with_single_cert(vec![site.cert.der().clone()], key)
             });
-        let client = client_config(Some(&dir.path().join("ca.pem"))).unwrap();
+        let client =
+            client_config(trusted_roots(Some(&dir.path().join("ca.pem"))).unwrap()).unwrap();
         let client = handshake(server.unwrap().into(), client, "a.test").await.unwrap();
         assert_eq!(client.negotiated_key_exchange_group().unwrap().name(), group.name());
     }

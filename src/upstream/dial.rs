@@ -19,7 +19,7 @@ use tokio_rustls::client::TlsStream;
 use super::link::{Connection, Sender};
 use super::route::Way;
 use super::tasks::Tasks;
-use super::{Fault, FaultKind, Need, Route, Upstream};
+use super::{ErrorKind, Need, Route, Upstream, UpstreamError};
 use crate::target::{Host, Origin, Scheme};
 
 /// The head start of each address over the next (RFC 8305, section 5).
@@ -32,7 +32,11 @@ const HTTP2_WINDOW: u32 = 1024 * 1024;
 
 impl Upstream {
     /// Opens a bare stream to the site, for a tunnel.
-    pub async fn open_stream(&self, origin: &Origin, route: &Route) -> Result<TcpStream, Fault> {
+    pub async fn open_stream(
+        &self,
+        origin: &Origin,
+        route: &Route,
+    ) -> Result<TcpStream, UpstreamError> {
         self.in_time(origin, self.dial(origin, route)).await
     }
 
@@ -41,7 +45,7 @@ impl Upstream {
         origin: &Origin,
         route: &Route,
         need: Need,
-    ) -> Result<Box<Connection>, Fault> {
+    ) -> Result<Box<Connection>, UpstreamError> {
         let relay = self.settings.parent.as_ref().filter(|parent| parent.relays(origin));
         let tasks = Tasks::default();
         let guard = tasks.guard();
@@ -59,12 +63,14 @@ impl Upstream {
         Ok(Box::new(Connection { origin: origin.clone(), sender, relay, _tasks: guard }))
     }
 
-    async fn dial(&self, origin: &Origin, route: &Route) -> Result<TcpStream, Fault> {
+    async fn dial(&self, origin: &Origin, route: &Route) -> Result<TcpStream, UpstreamError> {
         match (&route.0, &self.settings.parent) {
             (Way::Direct(addresses), _) => connect_any(addresses).await,
             (Way::Nowhere(fault), _) => Err(fault.clone()),
             (Way::Parent, Some(parent)) => self.tunnel_through(parent, origin).await,
-            (Way::Parent, None) => Err(Fault::new(FaultKind::Parent, "no parent proxy is set")),
+            (Way::Parent, None) => {
+                Err(UpstreamError::new(ErrorKind::Parent, "no parent proxy is set"))
+            }
         }
     }
 
@@ -74,16 +80,20 @@ impl Upstream {
         host: &Host,
         need: Need,
         tasks: &Tasks,
-    ) -> Result<Sender, Fault> {
+    ) -> Result<Sender, UpstreamError> {
         let name = match host {
             Host::Ip(ip) => ServerName::from(*ip),
             Host::Name(name) => ServerName::try_from(name.to_string()).map_err(|_| {
-                Fault::new(FaultKind::Certificate, format!("no certificate can name {name}"))
+                UpstreamError::new(
+                    ErrorKind::Certificate,
+                    format!("no certificate can name {name}"),
+                )
             })?,
         };
         let connector = if need.http1 { &self.tls_http1 } else { &self.tls };
-        let tls = (connector.connect(name, tcp).await)
-            .map_err(|error| Fault::during(&format!("TLS handshake with {host}"), &error))?;
+        let tls = (connector.connect(name, tcp).await).map_err(|error| {
+            UpstreamError::during(&format!("TLS handshake with {host}"), &error)
+        })?;
         match tls.get_ref().1.alpn_protocol() {
             Some(b"h2") => speak_http2(AbruptClose(tls), tasks).await,
             _ => speak_http1(AbruptClose(tls), tasks).await,
@@ -93,19 +103,19 @@ impl Upstream {
     async fn in_time<T>(
         &self,
         origin: &Origin,
-        connecting: impl Future<Output = Result<T, Fault>>,
-    ) -> Result<T, Fault> {
+        connecting: impl Future<Output = Result<T, UpstreamError>>,
+    ) -> Result<T, UpstreamError> {
         let limit = self.settings.connect_timeout;
         timeout(limit, connecting).await.unwrap_or_else(|_| {
             let limit = humantime::format_duration(limit);
             let cause = format!("no connection to {origin} in {limit} (upstream.connect_timeout)");
-            Err(Fault::new(FaultKind::ConnectTimeout, cause))
+            Err(UpstreamError::new(ErrorKind::ConnectTimeout, cause))
         })
     }
 }
 
 /// Races the addresses, so that one that swallows packets does not use up the whole time-out.
-pub(super) async fn connect_any(addresses: &[SocketAddr]) -> Result<TcpStream, Fault> {
+pub(super) async fn connect_any(addresses: &[SocketAddr]) -> Result<TcpStream, UpstreamError> {
     if let [only] = addresses {
         return connect(*only).await;
     }
@@ -127,20 +137,21 @@ pub(super) async fn connect_any(addresses: &[SocketAddr]) -> Result<TcpStream, F
             () = sleep(ATTEMPT_DELAY), if started => {}
         }
     }
-    Err(first_fault.unwrap_or_else(|| Fault::new(FaultKind::Unroutable, "no address to dial")))
+    Err(first_fault
+        .unwrap_or_else(|| UpstreamError::new(ErrorKind::Unroutable, "no address to dial")))
 }
 
-async fn connect(address: SocketAddr) -> Result<TcpStream, Fault> {
+async fn connect(address: SocketAddr) -> Result<TcpStream, UpstreamError> {
     let connected = TcpStream::connect(address).await;
     connected
         .and_then(|stream| stream.set_nodelay(true).map(|()| stream))
-        .map_err(|error| Fault::during(&format!("connecting to {address}"), &error))
+        .map_err(|error| UpstreamError::during(&format!("connecting to {address}"), &error))
 }
 
 pub(super) async fn speak_http1(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     tasks: &Tasks,
-) -> Result<Sender, Fault> {
+) -> Result<Sender, UpstreamError> {
     let (mut sender, connection) = http1::Builder::new()
         // Most requests are a head alone, for which send(2) is cheaper.
         .writev(false)
@@ -159,7 +170,7 @@ pub(super) async fn speak_http1(
     Ok(Sender::Http1(sender))
 }
 
-async fn speak_http2(stream: AbruptClose, tasks: &Tasks) -> Result<Sender, Fault> {
+async fn speak_http2(stream: AbruptClose, tasks: &Tasks) -> Result<Sender, UpstreamError> {
     let (sender, connection) = http2::Builder::new(tasks.clone())
         .initial_stream_window_size(HTTP2_WINDOW)
         .initial_connection_window_size(HTTP2_WINDOW)
@@ -171,8 +182,8 @@ async fn speak_http2(stream: AbruptClose, tasks: &Tasks) -> Result<Sender, Fault
     Ok(Sender::Http2(sender))
 }
 
-fn http_fault(error: hyper::Error) -> Fault {
-    Fault::during("starting HTTP", &error)
+fn http_fault(error: hyper::Error) -> UpstreamError {
+    UpstreamError::during("starting HTTP", &error)
 }
 
 /// Reads a close without close_notify as a plain end, since many sites omit it. HTTP's own framing

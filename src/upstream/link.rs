@@ -16,7 +16,7 @@ use tokio_util::sync::DropGuard;
 use super::parent::{Relay, is_a_proxys_own, refused_by_parent};
 use super::pool::Pool;
 use super::upload::Progress;
-use super::{Fault, FaultKind, Need, Upload, Upstream};
+use super::{ErrorKind, Need, Upload, Upstream, UpstreamError};
 use crate::target::Origin;
 
 /// How long a connection may take to get ready for the next request after a response has ended.
@@ -40,7 +40,7 @@ pub enum SendError {
     /// The request, never sent or safe to repeat, may try once more on another connection: the site
     /// closed a pooled one just as it was reused, or insists on HTTP/1.1.
     Again(Box<Request<Upload>>, Need),
-    Site(Fault),
+    Site(UpstreamError),
     /// The client stalled or broke off its upload.
     Client,
 }
@@ -108,9 +108,9 @@ impl Link {
                 Err(SendError::Client)
             }
             Err(mut failed) => {
-                let fault = Fault::during("awaiting the response", failed.error());
+                let fault = UpstreamError::during("awaiting the response", failed.error());
                 let http1 = requires_http1(failed.error());
-                let stale = self.pooled && fault.kind == FaultKind::Terminated;
+                let stale = self.pooled && fault.kind == ErrorKind::Terminated;
                 Err(match spare.or_else(|| failed.take_message().map(Box::new)) {
                     Some(request) if stale || http1 => {
                         SendError::Again(request, Need { http1, fresh: true })
@@ -123,7 +123,10 @@ impl Link {
 
     /// Fails if a parent proxy has turned the request away, in a form that could pass for the site's
     /// own 4xx.
-    pub fn check_not_turned_away(&self, response: &Response<Incoming>) -> Result<(), Fault> {
+    pub fn check_not_turned_away(
+        &self,
+        response: &Response<Incoming>,
+    ) -> Result<(), UpstreamError> {
         let relayed = self.connection.as_ref().is_some_and(|it| it.relay.is_some());
         match relayed && response.status().is_client_error() && is_a_proxys_own(response.headers())
         {
@@ -138,10 +141,10 @@ impl Link {
     }
 
     /// The fault of a site that has said nothing for `limit`.
-    pub fn silent_for(limit: Duration) -> Fault {
+    pub fn silent_for(limit: Duration) -> UpstreamError {
         let limit = humantime::format_duration(limit);
         let cause = format!("the site was silent for {limit} (upstream.read_timeout)");
-        Fault::new(FaultKind::ReadTimeout, cause)
+        UpstreamError::new(ErrorKind::ReadTimeout, cause)
     }
 }
 
@@ -177,11 +180,14 @@ impl Connection {
     }
 
     /// Puts the request into the form that this connection takes.
-    fn address(&self, request: &mut Request<Upload>) -> Result<(), Fault> {
+    fn address(&self, request: &mut Request<Upload>) -> Result<(), UpstreamError> {
         let http2 = matches!(self.sender, Sender::Http2(_));
         if http2 || self.relay.is_some() {
             *request.uri_mut() = self.absolute(request).map_err(|error| {
-                Fault::new(FaultKind::Protocol, format!("cannot address the request: {error}"))
+                UpstreamError::new(
+                    ErrorKind::Protocol,
+                    format!("cannot address the request: {error}"),
+                )
             })?;
         }
         let has_body = !request.body().is_end_stream();

@@ -1,7 +1,7 @@
 //! The way to sites: resolve a name, guard its addresses, dial those very ones, pool the result.
 
 mod dial;
-mod fault;
+mod error;
 mod link;
 mod parent;
 mod pool;
@@ -17,7 +17,7 @@ use http::header::VIA;
 use http::{HeaderMap, HeaderValue, Version};
 use tokio_rustls::TlsConnector;
 
-pub use self::fault::{Fault, FaultKind};
+pub use self::error::{ErrorKind, UpstreamError};
 pub use self::link::{Link, SendError};
 use self::pool::Pool;
 pub use self::route::{Denied, Route};
@@ -56,7 +56,7 @@ impl Need {
 impl Upstream {
     /// `own_listeners` are the gate's addresses, which are never a destination.
     pub fn new(settings: &Settings, own_listeners: &[SocketAddr]) -> Result<Self, tls::Error> {
-        let tls = tls::client_config(settings.upstream.ca_file.as_deref())?;
+        let tls = tls::client_config(tls::trusted_roots(settings.upstream.ca_file.as_deref())?)?;
         let offering = |protocols: &[&[u8]]| {
             let mut tls = tls.clone();
             tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
@@ -73,7 +73,12 @@ impl Upstream {
     }
 
     /// Gives a connection on which a request can leave at once.
-    pub async fn connect(&self, origin: &Origin, route: &Route, need: Need) -> Result<Link, Fault> {
+    pub async fn connect(
+        &self,
+        origin: &Origin,
+        route: &Route,
+        need: Need,
+    ) -> Result<Link, UpstreamError> {
         if !need.fresh
             && let Some(connection) = self.pool.take(origin, need.http1)
         {

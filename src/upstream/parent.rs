@@ -13,7 +13,7 @@ use tokio_socks::tcp::Socks5Stream;
 
 use super::dial::{connect_any, speak_http1};
 use super::tasks::Tasks;
-use super::{Fault, FaultKind, Upload, Upstream};
+use super::{ErrorKind, Upload, Upstream, UpstreamError};
 use crate::config::{Parent, ParentKind};
 use crate::target::{Host, Origin, Scheme};
 
@@ -38,16 +38,16 @@ impl Parent {
 }
 
 impl Upstream {
-    pub(super) async fn dial_parent(&self, parent: &Parent) -> Result<TcpStream, Fault> {
+    pub(super) async fn dial_parent(&self, parent: &Parent) -> Result<TcpStream, UpstreamError> {
         // Whatever goes wrong here says nothing lasting about the site.
-        let blame = |fault: Fault| match fault.kind {
-            FaultKind::Exhausted => fault,
+        let blame = |fault: UpstreamError| match fault.kind {
+            ErrorKind::Exhausted => fault,
             _ => parent_fault(format_args!("cannot be reached: {fault}")),
         };
         let addresses = self.resolve(&parent.host, parent.port).await.map_err(blame)?;
         if addresses.iter().any(|&address| self.is_own_listener(address)) {
             let cause = "upstream.parent names this gate itself; name another proxy or remove it";
-            return Err(Fault::new(FaultKind::Loop, cause));
+            return Err(UpstreamError::new(ErrorKind::Loop, cause));
         }
         connect_any(&addresses).await.map_err(blame)
     }
@@ -56,7 +56,7 @@ impl Upstream {
         &self,
         parent: &Parent,
         origin: &Origin,
-    ) -> Result<TcpStream, Fault> {
+    ) -> Result<TcpStream, UpstreamError> {
         let stream = self.dial_parent(parent).await?;
         match parent.kind {
             ParentKind::Http => http_connect(stream, parent, origin).await,
@@ -65,7 +65,7 @@ impl Upstream {
     }
 }
 
-pub(super) fn refused_by_parent(status: StatusCode) -> Fault {
+pub(super) fn refused_by_parent(status: StatusCode) -> UpstreamError {
     match status {
         StatusCode::PROXY_AUTHENTICATION_REQUIRED | StatusCode::UNAUTHORIZED => parent_fault(
             format_args!("answered {status}; check the credentials in upstream.parent"),
@@ -89,7 +89,7 @@ async fn http_connect(
     stream: TcpStream,
     parent: &Parent,
     origin: &Origin,
-) -> Result<TcpStream, Fault> {
+) -> Result<TcpStream, UpstreamError> {
     let authority = format!("{}:{}", origin.host, origin.port);
     let mut request = Request::connect(&authority).header(HOST, &authority);
     if let Some(authorization) = parent.relay().authorization {
@@ -115,7 +115,7 @@ async fn socks_connect(
     stream: TcpStream,
     parent: &Parent,
     origin: &Origin,
-) -> Result<TcpStream, Fault> {
+) -> Result<TcpStream, UpstreamError> {
     let target = match &origin.host {
         Host::Ip(ip) => TargetAddr::Ip(SocketAddr::new(*ip, origin.port)),
         Host::Name(name) => TargetAddr::Domain(name.to_string().into(), origin.port),
@@ -130,10 +130,10 @@ async fn socks_connect(
     connected.map(Socks5Stream::into_inner).map_err(failed)
 }
 
-fn failed(error: impl std::fmt::Display) -> Fault {
+fn failed(error: impl std::fmt::Display) -> UpstreamError {
     parent_fault(format_args!("failed: {error}"))
 }
 
-fn parent_fault(what: impl std::fmt::Display) -> Fault {
-    Fault::new(FaultKind::Parent, format!("the parent proxy {what}"))
+fn parent_fault(what: impl std::fmt::Display) -> UpstreamError {
+    UpstreamError::new(ErrorKind::Parent, format!("the parent proxy {what}"))
 }

@@ -8,7 +8,7 @@ use hickory_resolver::config::LookupIpStrategy;
 use hickory_resolver::net::NetError;
 use tokio::time::timeout;
 
-use super::{Fault, FaultKind, Upstream};
+use super::{ErrorKind, Upstream, UpstreamError};
 use crate::policy::address;
 use crate::target::{Host, Origin};
 
@@ -23,7 +23,7 @@ pub(super) enum Way {
     Parent,
     /// The name did not resolve, and a dial fails with this. Whether that matters is for the
     /// robots.txt entry to say.
-    Nowhere(Fault),
+    Nowhere(UpstreamError),
 }
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -63,7 +63,11 @@ impl Upstream {
     }
 
     /// Gives at least one address.
-    pub(super) async fn resolve(&self, host: &Host, port: u16) -> Result<Vec<SocketAddr>, Fault> {
+    pub(super) async fn resolve(
+        &self,
+        host: &Host,
+        port: u16,
+    ) -> Result<Vec<SocketAddr>, UpstreamError> {
         let pinned = self.settings.hosts.lookup(host, port).map(|address| vec![address]);
         match pinned.or_else(|| literal(host, port)) {
             Some(addresses) => Ok(addresses),
@@ -80,20 +84,21 @@ impl Upstream {
         })
     }
 
-    async fn ask_dns(&self, host: &Host, port: u16) -> Result<Vec<SocketAddr>, Fault> {
-        let fault = |kind, why: &str| Fault::new(kind, format!("cannot resolve {host}: {why}"));
-        let resolver = self.resolver.as_ref().map_err(|why| fault(FaultKind::Dns, why))?;
+    async fn ask_dns(&self, host: &Host, port: u16) -> Result<Vec<SocketAddr>, UpstreamError> {
+        let fault =
+            |kind, why: &str| UpstreamError::new(kind, format!("cannot resolve {host}: {why}"));
+        let resolver = self.resolver.as_ref().map_err(|why| fault(ErrorKind::Dns, why))?;
         let lookup = resolver.lookup_ip(host.to_string());
         let mut addresses: Vec<_> = match timeout(self.settings.connect_timeout, lookup).await {
             Ok(Ok(found)) => found.iter().map(|ip| SocketAddr::new(ip, port)).collect(),
             Ok(Err(error)) if error.is_no_records_found() => Vec::new(),
             Ok(Err(NetError::Timeout)) | Err(_) => {
-                return Err(fault(FaultKind::DnsTimeout, "the name server did not answer"));
+                return Err(fault(ErrorKind::DnsTimeout, "the name server did not answer"));
             }
-            Ok(Err(error)) => return Err(fault(FaultKind::Dns, &error.to_string())),
+            Ok(Err(error)) => return Err(fault(ErrorKind::Dns, &error.to_string())),
         };
         if addresses.is_empty() {
-            return Err(fault(FaultKind::NoSuchName, "no such name"));
+            return Err(fault(ErrorKind::NoSuchName, "no such name"));
         }
         // A steady order, so that `group_by = "ip"` is not defeated by round-robin answers.
         addresses.sort_unstable();

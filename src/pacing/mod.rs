@@ -19,10 +19,10 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use self::asked::Asked;
-pub use self::place::{Claim, Place, Turn, Unserved};
+pub use self::place::{PacingError, PacingRequest, Reservation, Turn};
 pub use self::rest::Feedback;
 use self::schedule::Schedule;
-pub use self::schedule::{Terms, Ticket};
+pub use self::schedule::{PacingParams, Ticket};
 use crate::config::GroupBy;
 use crate::fleet::Fleet;
 use crate::sharded::Sharded;

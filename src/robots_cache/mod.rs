@@ -16,8 +16,8 @@ use quick_cache::{OptionsBuilder, Weighter};
 use tokio::sync::{Mutex as FairMutex, Semaphore};
 
 pub use self::body::decode;
+pub use self::entry::Entry;
 use self::entry::Files;
-pub use self::entry::{Entry, File};
 use crate::audit::{AuditLog, CacheUse};
 use crate::config::Settings;
 use crate::fleet::{Fleet, Outage};
@@ -32,7 +32,7 @@ use crate::upstream::Upstream;
 const SHARDS: usize = 16;
 const TYPICAL_ENTRY: u64 = 2048;
 
-pub struct Cache {
+pub struct RobotsCache {
     entries: quick_cache::sync::Cache<Key, Arc<Entry>, ByHeapSize>,
     files: Files,
     flights: Sharded<HashMap<Key, Flight>>,
@@ -74,7 +74,7 @@ pub enum Error {
 /// which they came; None means that the task died.
 type Flight = Arc<FairMutex<Option<Result<(Arc<Entry>, CacheUse), Error>>>>;
 
-impl Cache {
+impl RobotsCache {
     pub fn new(settings: &Settings, backing: Option<Backing>) -> Self {
         let size = settings.robots.cache_size;
         let options = OptionsBuilder::new()
@@ -217,7 +217,7 @@ impl Asker {
 
 /// Clears the in-flight mark however the task ends, a panic included.
 struct InFlight {
-    cache: Arc<Cache>,
+    cache: Arc<RobotsCache>,
     key: Key,
 }
 
@@ -245,7 +245,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_flight_that_panics_clears_its_mark() {
-        let cache = Arc::new(Cache::new(&Settings::parse("", Path::new("/")).unwrap(), None));
+        let cache = Arc::new(RobotsCache::new(&Settings::parse("", Path::new("/")).unwrap(), None));
         let key = Key { origin: "http://a.test".parse().unwrap(), resource: Resource::Robots };
         cache.flights.lock(&key).insert(key.clone(), Flight::default());
         let mark = InFlight { cache: cache.clone(), key: key.clone() };

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, Sleep, sleep};
 
 /// Watches a stream of polls. It costs nothing until one of them is pending.
-pub struct Silence {
+pub struct IdleTimeout {
     limit: Duration,
     timer: Option<Pin<Box<Sleep>>>,
     running: bool,
@@ -16,15 +16,15 @@ pub struct Silence {
 /// Nothing happened for this long.
 #[derive(Debug, thiserror::Error)]
 #[error("silent for {}", humantime::format_duration(*.0))]
-pub struct Silent(pub Duration);
+pub struct Elapsed(pub Duration);
 
-impl Silence {
+impl IdleTimeout {
     pub fn new(limit: Duration) -> Self {
         Self { limit, timer: None, running: false }
     }
 
     /// Passes `poll` on, or fails once polls have been pending for the limit without a break.
-    pub fn watch<T>(&mut self, cx: &mut Context<'_>, poll: Poll<T>) -> Poll<Result<T, Silent>> {
+    pub fn watch<T>(&mut self, cx: &mut Context<'_>, poll: Poll<T>) -> Poll<Result<T, Elapsed>> {
         if poll.is_ready() {
             self.running = false;
             return poll.map(Ok);
@@ -34,6 +34,6 @@ impl Silence {
             timer.as_mut().reset(Instant::now() + self.limit);
         }
         ready!(timer.as_mut().poll(cx));
-        Poll::Ready(Err(Silent(self.limit)))
+        Poll::Ready(Err(Elapsed(self.limit)))
     }
 }

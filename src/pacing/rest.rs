@@ -48,7 +48,7 @@ impl Rest {
         self.until = self.until.max(until);
     }
 
-    pub fn hear(&mut self, feedback: Feedback, now: Instant) {
+    pub fn on_response(&mut self, feedback: Feedback, now: Instant) {
         // Answers that arrive during a rest are to requests sent before it: they neither double
         // the pause nor end the doubling.
         let resting = self.until > Some(now);
@@ -121,7 +121,7 @@ mod tests {
     fn the_pause_doubles_once_per_rest_until_a_success() {
         let (mut rest, mut now) = (Rest::default(), Instant::now());
         let mut pause_after = |feedback: &[Feedback]| {
-            feedback.iter().for_each(|&feedback| rest.hear(feedback, now));
+            feedback.iter().for_each(|&feedback| rest.on_response(feedback, now));
             let before = std::mem::replace(&mut now, rest.until().unwrap());
             (now - before).as_secs()
         };

@@ -3,6 +3,7 @@
 mod child;
 mod counts;
 mod folder;
+pub mod isolate;
 mod java;
 mod notice;
 pub mod shell;

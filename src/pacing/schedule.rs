@@ -24,7 +24,7 @@ const MAX_LANES: usize = 256;
 
 /// The pace that one request must keep.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Terms {
+pub struct PacingParams {
     /// The matched agent in lower case, or `*`.
     pub agent: Cow<'static, str>,
     /// The gap to the last request of the same agent. At most [`LONGEST_GAP`], like `delay`.
@@ -83,7 +83,7 @@ struct Lane {
     agent: String,
     unpaced: bool,
     /// Oldest first.
-    waiting: VecDeque<(Ticket, Terms)>,
+    waiting: VecDeque<(Ticket, PacingParams)>,
     connecting: u32,
     last_send: Option<Instant>,
     /// Other gates have the host until then.
@@ -91,71 +91,71 @@ struct Lane {
 }
 
 impl Schedule {
-    /// Whether a request on these terms may join, given at most `limit` waiting.
-    pub fn has_room(&self, terms: &Terms, limit: usize) -> bool {
-        self.waiting() < limit && (self.lanes.len() < MAX_LANES || self.lane(terms).is_some())
+    /// Whether a request on these params may join, given at most `limit` waiting.
+    pub fn has_room(&self, params: &PacingParams, limit: usize) -> bool {
+        self.waiting() < limit && (self.lanes.len() < MAX_LANES || self.lane(params).is_some())
     }
 
-    pub fn join(&mut self, ticket: Ticket, terms: &Terms) {
-        let waiting = &mut self.lane_mut(&terms.agent, terms.unpaced).waiting;
+    pub fn join(&mut self, ticket: Ticket, params: &PacingParams) {
+        let waiting = &mut self.lane_mut(&params.agent, params.unpaced).waiting;
         let index = waiting.partition_point(|(other, _)| *other < ticket);
         if waiting.capacity() == 0 {
             waiting.reserve_exact(1);
         }
-        waiting.insert(index, (ticket, terms.clone()));
+        waiting.insert(index, (ticket, params.clone()));
     }
 
     /// Asks whether a waiting request may have its turn.
-    pub fn poll(&mut self, ticket: Ticket, terms: &Terms, now: Instant) -> Answer {
-        let Some(lane) = self.lane(terms).filter(|lane| lane.head() == Some(ticket)) else {
+    pub fn poll(&mut self, ticket: Ticket, params: &PacingParams, now: Instant) -> Answer {
+        let Some(lane) = self.lane(params).filter(|lane| lane.head() == Some(ticket)) else {
             return Answer::Later;
         };
-        if let Some(at) = self.not_before(lane, terms).filter(|&at| at > now) {
+        if let Some(at) = self.not_before(lane, params).filter(|&at| at > now) {
             return Answer::At(at);
         }
-        if !self.is_free(lane, terms) || self.must_yield(ticket, terms, now) {
+        if !self.is_free(lane, params) || self.must_yield(ticket, params, now) {
             return Answer::Later;
         }
         self.in_flight += 1;
-        let lane = self.lane_mut(&terms.agent, terms.unpaced);
+        let lane = self.lane_mut(&params.agent, params.unpaced);
         lane.waiting.pop_front();
         lane.connecting += 1;
         Answer::Go
     }
 
     /// Whether a connecting request may still be sent: a rest may have begun meanwhile.
-    pub fn may_send(&self, terms: &Terms, now: Instant) -> bool {
-        self.lane(terms).is_some_and(|lane| self.not_before(lane, terms) <= Some(now))
+    pub fn may_send(&self, params: &PacingParams, now: Instant) -> bool {
+        self.lane(params).is_some_and(|lane| self.not_before(lane, params) <= Some(now))
     }
 
     /// Takes a connecting request to [`Stage::Sent`]. Only this uses up a slot.
-    pub fn send(&mut self, terms: &Terms, now: Instant) {
-        let lane = self.lane_mut(&terms.agent, terms.unpaced);
+    pub fn send(&mut self, params: &PacingParams, now: Instant) {
+        let lane = self.lane_mut(&params.agent, params.unpaced);
         lane.connecting -= 1;
-        if terms.unpaced {
+        if params.unpaced {
             return;
         }
         lane.last_send = Some(now);
-        if self.allowance(terms).is_none() {
-            let allowance = Allowance::new(terms.delay, terms.burst, self.last_send, now);
+        if self.allowance(params).is_none() {
+            let allowance = Allowance::new(params.delay, params.burst, self.last_send, now);
             self.allowance = allowance.map(Box::new);
         }
         if let Some(allowance) = &mut self.allowance {
-            allowance.spend(now);
+            allowance.commit(now);
         }
         self.last_send = Some(now);
-        let refill = terms.delay.saturating_mul(terms.burst.get()).min(LONGEST_GAP);
-        self.remember_until(now + refill.max(terms.crawl_delay));
+        let refill = params.delay.saturating_mul(params.burst.get()).min(LONGEST_GAP);
+        self.remember_until(now + refill.max(params.crawl_delay));
     }
 
-    pub fn leave(&mut self, ticket: Ticket, terms: &Terms, stage: Stage) {
+    pub fn leave(&mut self, ticket: Ticket, params: &PacingParams, stage: Stage) {
         if stage != Stage::Waiting {
             self.in_flight -= 1;
         }
         if stage == Stage::Sent {
             return;
         }
-        let lane = self.lane_mut(&terms.agent, terms.unpaced);
+        let lane = self.lane_mut(&params.agent, params.unpaced);
         match lane.waiting.binary_search_by_key(&ticket, |(other, _)| *other) {
             Ok(index) => drop(lane.waiting.remove(index)),
             Err(_) => lane.connecting -= 1,
@@ -166,12 +166,12 @@ impl Schedule {
     }
 
     /// Holds back the requests of one agent, on another gate's word.
-    pub fn defer(&mut self, terms: &Terms, until: Instant) {
-        self.lane_mut(&terms.agent, terms.unpaced).deferred = Some(until);
+    pub fn defer(&mut self, params: &PacingParams, until: Instant) {
+        self.lane_mut(&params.agent, params.unpaced).deferred = Some(until);
     }
 
-    pub fn hear(&mut self, feedback: Feedback, now: Instant) {
-        self.rest.hear(feedback, now);
+    pub fn on_response(&mut self, feedback: Feedback, now: Instant) {
+        self.rest.on_response(feedback, now);
         if let (Feedback::SlowDown(_), Some(until)) = (feedback, self.rest.until()) {
             // The doubling must survive a crawler that comes back a while after the rest.
             self.remember_until(until + super::rest::LONGEST_PAUSE);
@@ -179,8 +179,8 @@ impl Schedule {
     }
 
     /// The least that a request will wait if nobody ahead of it hangs up.
-    pub fn expected_wait(&self, ticket: Ticket, terms: &Terms, now: Instant) -> Duration {
-        let Some(own) = self.lane(terms) else { return Duration::ZERO };
+    pub fn expected_wait(&self, ticket: Ticket, params: &PacingParams, now: Instant) -> Duration {
+        let Some(own) = self.lane(params) else { return Duration::ZERO };
         let from_now = |at: Option<Instant>| at.map_or(Duration::ZERO, |at| at - now);
         let older = |lane: &Lane| {
             lane.connecting + lane.waiting.partition_point(|(other, _)| *other < ticket) as u32
@@ -189,13 +189,16 @@ impl Schedule {
         let competes = |lane: &&Lane| {
             std::ptr::eq(*lane, own)
                 || (!lane.unpaced
-                    && lane.waiting.front().is_none_or(|(_, head)| head.crawl_delay <= terms.delay))
+                    && lane
+                        .waiting
+                        .front()
+                        .is_none_or(|(_, head)| head.crawl_delay <= params.delay))
         };
         let ahead: u32 = self.lanes.iter().filter(competes).map(older).sum();
-        let by_host = terms.delay.saturating_mul(ahead.saturating_sub(terms.burst.get() - 1));
-        let by_agent = terms.crawl_delay.saturating_mul(older(own));
-        (from_now(self.host_not_before(terms)).saturating_add(by_host))
-            .max(from_now(self.not_before(own, terms)).saturating_add(by_agent))
+        let by_host = params.delay.saturating_mul(ahead.saturating_sub(params.burst.get() - 1));
+        let by_agent = params.crawl_delay.saturating_mul(older(own));
+        (from_now(self.host_not_before(params)).saturating_add(by_host))
+            .max(from_now(self.not_before(own, params)).saturating_add(by_agent))
     }
 
     /// The only requests whose answer a change to the schedule can alter.
@@ -244,37 +247,37 @@ impl Schedule {
         self.matters_until = self.matters_until.max(history.matters_until);
     }
 
-    fn not_before(&self, lane: &Lane, terms: &Terms) -> Option<Instant> {
-        self.host_not_before(terms).max(lane.not_before(terms))
+    fn not_before(&self, lane: &Lane, params: &PacingParams) -> Option<Instant> {
+        self.host_not_before(params).max(lane.not_before(params))
     }
 
-    fn host_not_before(&self, terms: &Terms) -> Option<Instant> {
-        let delay = match self.allowance(terms) {
+    fn host_not_before(&self, params: &PacingParams) -> Option<Instant> {
+        let delay = match self.allowance(params) {
             Some(allowance) => Some(allowance.next()),
-            None => gap_after(self.last_send, terms.delay),
+            None => gap_after(self.last_send, params.delay),
         };
         delay.max(self.rest.until())
     }
 
     /// Whether, time aside, other requests leave room for this one.
-    fn is_free(&self, lane: &Lane, terms: &Terms) -> bool {
+    fn is_free(&self, lane: &Lane, params: &PacingParams) -> bool {
         let paced = self.lanes.iter().filter(|lane| !lane.unpaced);
         let connecting: u32 = paced.map(|lane| lane.connecting).sum();
         let spare = match self.last_send {
-            Some(_) => self.allowance(terms).map_or(0, Allowance::spare),
-            None => terms.burst.get(),
+            Some(_) => self.allowance(params).map_or(0, Allowance::spare),
+            None => params.burst.get(),
         };
-        self.in_flight < terms.concurrency.get()
-            && (terms.delay.is_zero() || connecting < spare.max(1))
-            && lane.is_free(terms)
+        self.in_flight < params.concurrency.get()
+            && (params.delay.is_zero() || connecting < spare.max(1))
+            && lane.is_free(params)
     }
 
     /// An older request comes first if it may go. It also does if only the host's delay or
-    /// concurrency holds it back, or laxer terms than its own could starve it.
-    fn must_yield(&self, ticket: Ticket, terms: &Terms, now: Instant) -> bool {
+    /// concurrency holds it back, or laxer params than its own could starve it.
+    fn must_yield(&self, ticket: Ticket, params: &PacingParams, now: Instant) -> bool {
         self.lanes.iter().any(|lane| {
             lane.waiting.front().is_some_and(|(other, theirs)| {
-                let its_time = match terms.unpaced {
+                let its_time = match params.unpaced {
                     true => self.not_before(lane, theirs),
                     false => lane.not_before(theirs),
                 };
@@ -283,16 +286,16 @@ impl Schedule {
         })
     }
 
-    fn allowance(&self, terms: &Terms) -> Option<&Allowance> {
-        self.allowance.as_deref().filter(|allowance| allowance.is_for(terms.delay, terms.burst))
+    fn allowance(&self, params: &PacingParams) -> Option<&Allowance> {
+        self.allowance.as_deref().filter(|allowance| allowance.is_for(params.delay, params.burst))
     }
 
     fn remember_until(&mut self, at: Instant) {
         self.matters_until = self.matters_until.max(Some(at + LINGER));
     }
 
-    fn lane(&self, terms: &Terms) -> Option<&Lane> {
-        self.lanes.iter().find(|lane| lane.is(&terms.agent, terms.unpaced))
+    fn lane(&self, params: &PacingParams) -> Option<&Lane> {
+        self.lanes.iter().find(|lane| lane.is(&params.agent, params.unpaced))
     }
 
     fn lane_mut(&mut self, agent: &str, unpaced: bool) -> &mut Lane {
@@ -316,12 +319,12 @@ impl Lane {
         self.waiting.front().map(|(ticket, _)| *ticket)
     }
 
-    fn not_before(&self, terms: &Terms) -> Option<Instant> {
-        gap_after(self.last_send, terms.crawl_delay).max(self.deferred)
+    fn not_before(&self, params: &PacingParams) -> Option<Instant> {
+        gap_after(self.last_send, params.crawl_delay).max(self.deferred)
     }
 
-    fn is_free(&self, terms: &Terms) -> bool {
-        terms.crawl_delay.is_zero() || self.connecting == 0
+    fn is_free(&self, params: &PacingParams) -> bool {
+        params.crawl_delay.is_zero() || self.connecting == 0
     }
 
     fn is_blank(&self) -> bool {

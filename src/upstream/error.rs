@@ -8,13 +8,13 @@ use rustls::CertificateError;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{cause}")]
-pub struct Fault {
-    pub kind: FaultKind,
+pub struct UpstreamError {
+    pub kind: ErrorKind,
     pub cause: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FaultKind {
+pub enum ErrorKind {
     NoSuchName,
     Dns,
     DnsTimeout,
@@ -32,14 +32,14 @@ pub enum FaultKind {
     Exhausted,
 }
 
-impl Fault {
-    pub fn new(kind: FaultKind, cause: impl Into<String>) -> Self {
+impl UpstreamError {
+    pub fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
         Self { kind, cause: cause.into() }
     }
 
     /// Classifies `error` by its innermost cause, and words it as "`doing`: cause".
     pub fn during(doing: &str, error: &(dyn Error + 'static)) -> Self {
-        let mut kind = FaultKind::Terminated;
+        let mut kind = ErrorKind::Terminated;
         let mut innermost = error;
         for cause in std::iter::successors(Some(error), |&error| inner(error)) {
             kind = classify(cause).unwrap_or(kind);
@@ -56,7 +56,7 @@ impl Fault {
     }
 }
 
-impl FaultKind {
+impl ErrorKind {
     /// The `error` of a Proxy-Status header.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -92,21 +92,21 @@ fn inner<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'stati
     }
 }
 
-fn classify(error: &(dyn Error + 'static)) -> Option<FaultKind> {
+fn classify(error: &(dyn Error + 'static)) -> Option<ErrorKind> {
     if let Some(error) = error.downcast_ref::<rustls::Error>() {
         return Some(match error {
-            rustls::Error::InvalidCertificate(_) => FaultKind::Certificate,
-            _ => FaultKind::Tls,
+            rustls::Error::InvalidCertificate(_) => ErrorKind::Certificate,
+            _ => ErrorKind::Tls,
         });
     }
     if let Some(error) = error.downcast_ref::<hyper::Error>() {
-        return error.is_parse().then_some(FaultKind::Protocol);
+        return error.is_parse().then_some(ErrorKind::Protocol);
     }
     match Errno::from_raw(error.downcast_ref::<io::Error>()?.raw_os_error()?) {
-        Errno::ECONNREFUSED => Some(FaultKind::Refused),
-        Errno::ENETUNREACH | Errno::EHOSTUNREACH => Some(FaultKind::Unroutable),
-        Errno::ETIMEDOUT => Some(FaultKind::ConnectTimeout),
-        Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS => Some(FaultKind::Exhausted),
+        Errno::ECONNREFUSED => Some(ErrorKind::Refused),
+        Errno::ENETUNREACH | Errno::EHOSTUNREACH => Some(ErrorKind::Unroutable),
+        Errno::ETIMEDOUT => Some(ErrorKind::ConnectTimeout),
+        Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS => Some(ErrorKind::Exhausted),
         _ => None,
     }
 }

@@ -12,8 +12,7 @@ use tokio::time::Instant;
 
 use crate::digest::Sha256;
 use crate::policy::entry::{Lifetimes, Record, Resource};
-use crate::policy::usage::Tdmrep;
-use crate::robots::Robots;
+use crate::policy::file::PolicyFile;
 use crate::sharded::Sharded;
 
 /// Heap that an entry takes beyond its own size: key, table slots, allocator headers.
@@ -25,7 +24,7 @@ const MAX_ASKERS: usize = 32;
 
 pub struct Entry {
     pub record: Record,
-    pub file: Option<Arc<File>>,
+    pub file: Option<Arc<PolicyFile>>,
     /// Freshness runs on the monotonic clock, from the age that the record had when it was loaded.
     loaded: (Instant, Duration),
     pub(super) saved: AtomicBool,
@@ -33,23 +32,12 @@ pub struct Entry {
     askers: Mutex<Vec<Arc<[String]>>>,
 }
 
-pub struct File {
-    pub sha256: Sha256,
-    pub bytes: Bytes,
-    content: Content,
-}
-
-enum Content {
-    Robots(Robots),
-    Tdmrep(Tdmrep),
-}
-
 /// The files in use, so that identical ones are parsed and held once.
 #[derive(Default)]
-pub(super) struct Files(Sharded<HashMap<(Resource, Sha256), Weak<File>>>);
+pub(super) struct Files(Sharded<HashMap<(Resource, Sha256), Weak<PolicyFile>>>);
 
 impl Entry {
-    pub(super) fn new(record: Record, file: Option<Arc<File>>, saved: bool) -> Self {
+    pub(super) fn new(record: Record, file: Option<Arc<PolicyFile>>, saved: bool) -> Self {
         let age = Timestamp::now().duration_since(record.fetched).unsigned_abs();
         Self {
             record,
@@ -94,53 +82,27 @@ impl Entry {
             self.record.version().map_or(0, |v| text(&v.etag) + text(&v.last_modified));
         let cause = self.record.failure.as_ref().map_or(0, |failure| failure.cause.len());
         let tokens: usize = self.record.turned_away.iter().map(String::len).sum();
-        let file = self.file.as_deref().map_or(0, File::weight);
+        let file = self.file.as_deref().map_or(0, |file| OVERHEAD + file.size());
         size_of::<Self>() + OVERHEAD + validators + cause + tokens + file
-    }
-}
-
-impl File {
-    pub fn parse(resource: Resource, sha256: Sha256, bytes: Bytes) -> Self {
-        let content = match resource {
-            Resource::Robots => Content::Robots(Robots::parse(&bytes)),
-            Resource::Tdmrep => Content::Tdmrep(Tdmrep::parse(&bytes)),
-        };
-        Self { sha256, bytes, content }
-    }
-
-    pub fn robots(&self) -> Option<&Robots> {
-        match &self.content {
-            Content::Robots(robots) => Some(robots),
-            Content::Tdmrep(_) => None,
-        }
-    }
-
-    pub fn tdmrep(&self) -> Option<&Tdmrep> {
-        match &self.content {
-            Content::Tdmrep(tdmrep) => Some(tdmrep),
-            Content::Robots(_) => None,
-        }
-    }
-
-    fn weight(&self) -> usize {
-        let parsed = match &self.content {
-            Content::Robots(robots) => robots.heap_size(),
-            Content::Tdmrep(tdmrep) => tdmrep.heap_size(),
-        };
-        size_of::<Self>() + OVERHEAD + self.bytes.len() + parsed
     }
 }
 
 impl Files {
     /// Gives the parsed file, or None if parsing died.
-    pub async fn get(&self, resource: Resource, sha256: Sha256, bytes: Bytes) -> Option<Arc<File>> {
+    pub async fn get(
+        &self,
+        resource: Resource,
+        sha256: Sha256,
+        bytes: Bytes,
+    ) -> Option<Arc<PolicyFile>> {
         let key = (resource, sha256);
         if let Some(file) = self.0.lock(&key).get(&key).and_then(Weak::upgrade) {
             return Some(file);
         }
         let inline = bytes.len() <= PARSE_INLINE;
         // The copy leaves behind whatever larger buffer the bytes are a slice of.
-        let parse = move || Arc::new(File::parse(resource, sha256, Bytes::copy_from_slice(&bytes)));
+        let parse =
+            move || Arc::new(PolicyFile::parse(resource, sha256, Bytes::copy_from_slice(&bytes)));
         let file = if inline { parse() } else { tokio::task::spawn_blocking(parse).await.ok()? };
         self.0.lock(&key).insert(key, Arc::downgrade(&file));
         Some(file)

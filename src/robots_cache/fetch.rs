@@ -17,7 +17,7 @@ use crate::digest::Sha256;
 use crate::policy::entry::{Attempt, Failure, Key, Version};
 use crate::policy::site::Treatment;
 use crate::target::Target;
-use crate::upstream::{Fault, FaultKind, Link, Need, SendError, Upload};
+use crate::upstream::{ErrorKind, Link, Need, SendError, Upload, UpstreamError};
 
 const MAX_REDIRECTS: usize = 5;
 const MAX_VALIDATOR: usize = 256;
@@ -54,9 +54,11 @@ pub(super) async fn fetch(
     });
     let attempt = match ended {
         Ok(attempt) => attempt,
-        Err(Fault { kind: FaultKind::Exhausted, cause }) => return Err(Error::Internal(cause)),
-        Err(Fault { kind, cause }) => {
-            let lasting = FaultKind::LASTING.contains(&kind).then(|| kind.as_str().to_owned());
+        Err(UpstreamError { kind: ErrorKind::Exhausted, cause }) => {
+            return Err(Error::Internal(cause));
+        }
+        Err(UpstreamError { kind, cause }) => {
+            let lasting = ErrorKind::LASTING.contains(&kind).then(|| kind.as_str().to_owned());
             Attempt::Failed(Failure { cause, lasting })
         }
     };
@@ -64,7 +66,11 @@ pub(super) async fn fetch(
 }
 
 impl Fetch<'_> {
-    async fn follow(&mut self, key: &Key, known: Option<&Version>) -> Result<Attempt, Fault> {
+    async fn follow(
+        &mut self,
+        key: &Key,
+        known: Option<&Version>,
+    ) -> Result<Attempt, UpstreamError> {
         let path = PathAndQuery::from_static(key.resource.path());
         let mut target = Target { origin: key.origin.clone(), path };
         let mut from_loopback = self.asker.from_loopback;
@@ -111,7 +117,7 @@ impl Fetch<'_> {
         target: &Target,
         from_loopback: bool,
         known: Option<&Version>,
-    ) -> Result<(Response<Incoming>, Link), Fault> {
+    ) -> Result<(Response<Incoming>, Link), UpstreamError> {
         let (upstream, origin) = (&self.asker.upstream, &target.origin);
         if self
             .asker
@@ -154,11 +160,11 @@ impl Fetch<'_> {
     }
 }
 
-async fn read(headers: &HeaderMap, mut body: Incoming, link: Link) -> Result<Bytes, Fault> {
+async fn read(headers: &HeaderMap, mut body: Incoming, link: Link) -> Result<Bytes, UpstreamError> {
     let encoding = headers.get(CONTENT_ENCODING).and_then(|value| value.to_str().ok());
     let encoding = encoding.unwrap_or_default().trim().to_ascii_lowercase();
     let (raw, whole) = (body::read(&mut body, &encoding).await)
-        .map_err(|error| Fault::during("the file was cut off", &error))?;
+        .map_err(|error| UpstreamError::during("the file was cut off", &error))?;
     if whole {
         link.finish();
     }
@@ -174,7 +180,7 @@ async fn discard(mut body: Incoming, link: Link) {
     }
 }
 
-fn locate(base: &Target, headers: &HeaderMap) -> Result<Target, Fault> {
+fn locate(base: &Target, headers: &HeaderMap) -> Result<Target, UpstreamError> {
     let bad = |why: &dyn std::fmt::Display| unusable(format!("a redirect leads nowhere: {why}"));
     let location = headers.get(LOCATION).ok_or_else(|| bad(&"it has no Location"))?;
     let url = url::Url::parse(&base.to_string())
@@ -188,6 +194,6 @@ fn validator(headers: &HeaderMap, name: HeaderName) -> Option<String> {
     (value.len() <= MAX_VALIDATOR).then(|| value.to_owned())
 }
 
-fn unusable(cause: String) -> Fault {
-    Fault::new(FaultKind::Protocol, cause)
+fn unusable(cause: String) -> UpstreamError {
+    UpstreamError::new(ErrorKind::Protocol, cause)
 }

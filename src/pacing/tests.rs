@@ -15,7 +15,7 @@ const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 #[derive(Clone, Debug)]
 struct Visit {
     group: (GroupBy, &'static str),
-    terms: Terms,
+    params: PacingParams,
     handshake: Duration,
     response: Duration,
     feedback: Feedback,
@@ -30,7 +30,7 @@ struct Served {
 }
 
 fn visit(delay: u32, crawl_delay: u32) -> Visit {
-    let terms = Terms {
+    let params = PacingParams {
         agent: "*".into(),
         crawl_delay: SECOND * crawl_delay,
         delay: SECOND * delay,
@@ -40,7 +40,7 @@ fn visit(delay: u32, crawl_delay: u32) -> Visit {
     };
     let (handshake, response) = Default::default();
     let group = (GroupBy::Host, "a.test");
-    Visit { group, terms, handshake, response, feedback: Feedback::Success, max_wait: YEAR }
+    Visit { group, params, handshake, response, feedback: Feedback::Success, max_wait: YEAR }
 }
 
 impl Visit {
@@ -50,23 +50,26 @@ impl Visit {
     }
 
     fn by(self, agent: &'static str) -> Self {
-        self.with(|it| it.terms.agent = agent.into())
+        self.with(|it| it.params.agent = agent.into())
     }
 
-    fn start(self, pacer: &Arc<Pacer>) -> impl Future<Output = Result<Served, Unserved>> + use<> {
+    fn start(
+        self,
+        pacer: &Arc<Pacer>,
+    ) -> impl Future<Output = Result<Served, PacingError>> + use<> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let ticket = Ticket(Instant::now(), SERIAL.fetch_add(1, Relaxed));
-        self.run(Place::new(pacer.clone(), ticket), ticket)
+        self.run(Reservation::new(pacer.clone(), ticket), ticket)
     }
 
-    async fn run(self, mut place: Place, ticket: Ticket) -> Result<Served, Unserved> {
+    async fn run(self, mut place: Reservation, ticket: Ticket) -> Result<Served, PacingError> {
         let origin = "http://a.test".parse().unwrap();
-        let claim = || Claim {
+        let claim = || PacingRequest {
             origin: &origin,
             crawl_delay_cap: Duration::MAX,
             group_by: self.group.0,
             group: self.group.1.parse().unwrap(),
-            terms: self.terms.clone(),
+            params: self.params.clone(),
             max_wait: self.max_wait,
             max_queued: 1000,
             max_queued_per_host: 500,
@@ -79,10 +82,10 @@ impl Visit {
                 }
             }
         }
-        place.spend();
+        place.commit();
         let sent = Instant::now();
         sleep(self.response).await;
-        place.hear(self.feedback).await;
+        place.on_response(self.feedback).await;
         Ok(Served { ticket, visit: self, sent })
     }
 }
@@ -90,7 +93,7 @@ impl Visit {
 fn spawn_all(
     pacer: &Arc<Pacer>,
     visits: impl IntoIterator<Item = Visit>,
-) -> Vec<JoinHandle<Result<Served, Unserved>>> {
+) -> Vec<JoinHandle<Result<Served, PacingError>>> {
     visits.into_iter().map(|visit| tokio::spawn(visit.start(pacer))).collect()
 }
 
@@ -111,7 +114,7 @@ async fn requests_go_oldest_first_at_the_longer_of_both_gaps() {
 
 #[tokio::test(start_paused = true)]
 async fn burst_loosens_delay_and_never_crawl_delay() {
-    let bursty = |visit: Visit| visit.with(|it| it.terms.burst = NonZeroU32::new(3).unwrap());
+    let bursty = |visit: Visit| visit.with(|it| it.params.burst = NonZeroU32::new(3).unwrap());
     assert_eq!(send_times(&Arc::default(), vec![bursty(visit(2, 0)); 5]).await, [0, 0, 0, 2, 4]);
     assert_eq!(send_times(&Arc::default(), vec![bursty(visit(2, 3)); 3]).await, [0, 3, 6]);
 }
@@ -139,7 +142,7 @@ async fn laxer_terms_in_the_same_group_do_not_starve_stricter_ones() {
 async fn a_changed_delay_or_grouping_grants_no_free_slot() {
     let pacer = Arc::<Pacer>::default();
     let regrouped = visit(4, 0).with(|it| it.group = (GroupBy::Domain, "test"));
-    let bursty = visit(3, 0).with(|it| it.terms.burst = NonZeroU32::new(9).unwrap());
+    let bursty = visit(3, 0).with(|it| it.params.burst = NonZeroU32::new(9).unwrap());
     for (next, wait) in
         [(visit(0, 0), 0), (visit(2, 0), 2), (bursty, 3), (visit(0, 7), 7), (regrouped, 4)]
     {
@@ -168,7 +171,7 @@ async fn a_wait_that_would_pass_max_wait_is_refused_at_once() {
     let (pacer, start) = (Arc::default(), Instant::now());
     let impatient = visit(0, 10).with(|it| it.max_wait = SECOND * 25);
     let mut tasks = spawn_all(&pacer, vec![impatient; 4]);
-    assert_eq!(tasks.remove(3).await.unwrap().unwrap_err(), Unserved::TooLong(SECOND * 30));
+    assert_eq!(tasks.remove(3).await.unwrap().unwrap_err(), PacingError::TooLong(SECOND * 30));
     assert_eq!(start.elapsed(), Duration::ZERO);
     assert!(tasks.remove(2).await.unwrap().is_ok());
 }
@@ -177,22 +180,22 @@ async fn a_wait_that_would_pass_max_wait_is_refused_at_once() {
 async fn a_wait_that_nobody_could_foresee_ends_at_max_wait() {
     let (pacer, start) = (Arc::default(), Instant::now());
     let single = visit(0, 0).with(|it| {
-        (it.terms.concurrency, it.response, it.max_wait) = (NonZeroU32::MIN, YEAR, SECOND * 7);
+        (it.params.concurrency, it.response, it.max_wait) = (NonZeroU32::MIN, YEAR, SECOND * 7);
     });
     let refused = spawn_all(&pacer, vec![single; 2]).remove(1).await.unwrap();
-    assert!(matches!(refused, Err(Unserved::TooLong(_))));
+    assert!(matches!(refused, Err(PacingError::TooLong(_))));
     assert_eq!(start.elapsed().as_secs(), 7);
 }
 
 #[tokio::test(start_paused = true)]
 async fn absurd_terms_neither_overflow_nor_hang() {
     let absurd = visit(0, 0).with(|it| {
-        (it.terms.delay, it.terms.crawl_delay) = (LONGEST_GAP, LONGEST_GAP);
-        it.terms.burst = NonZeroU32::MAX;
+        (it.params.delay, it.params.crawl_delay) = (LONGEST_GAP, LONGEST_GAP);
+        it.params.burst = NonZeroU32::MAX;
     });
     let pacer = Arc::default();
     assert!(absurd.clone().start(&pacer).await.is_ok());
-    assert_eq!(absurd.start(&pacer).await.unwrap_err(), Unserved::TooLong(LONGEST_GAP));
+    assert_eq!(absurd.start(&pacer).await.unwrap_err(), PacingError::TooLong(LONGEST_GAP));
 }
 
 #[tokio::test(start_paused = true)]
@@ -200,7 +203,7 @@ async fn a_rest_holds_even_a_subresource_that_is_already_connecting() {
     let scolded = visit(0, 0).with(|it| {
         (it.response, it.feedback) = (SECOND, Feedback::SlowDown(Some(SECOND * 30)));
     });
-    let image = visit(0, 0).with(|it| (it.terms.unpaced, it.handshake) = (true, SECOND * 2));
+    let image = visit(0, 0).with(|it| (it.params.unpaced, it.handshake) = (true, SECOND * 2));
     assert_eq!(send_times(&Arc::default(), [scolded, image]).await, [0, 33]);
 }
 
@@ -211,7 +214,7 @@ async fn closing_turns_away_those_who_wait() {
     sleep(SECOND).await;
     pacer.close();
     for task in tasks.drain(1..) {
-        assert_eq!(task.await.unwrap().unwrap_err(), Unserved::Closed);
+        assert_eq!(task.await.unwrap().unwrap_err(), PacingError::Closed);
     }
 }
 
@@ -243,13 +246,13 @@ async fn random_crawl(pacer: &Arc<Pacer>, rng: &mut fastrand::Rng) -> Vec<Served
     for _ in 0..40 {
         let (agent, crawl_delay) = agents[rng.usize(..agents.len())];
         let mut visit = visit(0, 0).by(agent);
-        visit.terms = Terms { delay, crawl_delay, burst, concurrency, ..visit.terms };
+        visit.params = PacingParams { delay, crawl_delay, burst, concurrency, ..visit.params };
         (visit.handshake, visit.response) = (millis(3000), millis(4000));
         let mut patience = YEAR;
         match rng.u8(..12) {
             0 => visit.feedback = Feedback::SlowDown(Some(millis(9000))),
             1 => {
-                (visit.terms.unpaced, visit.terms.delay, visit.terms.crawl_delay) =
+                (visit.params.unpaced, visit.params.delay, visit.params.crawl_delay) =
                     (true, Duration::ZERO, Duration::ZERO);
             }
             // With no response to wait for, nobody hangs up after a send that then goes unchecked.
@@ -272,24 +275,24 @@ async fn random_crawl(pacer: &Arc<Pacer>, rng: &mut fastrand::Rng) -> Vec<Served
 }
 
 fn assert_keeps_the_pace(earlier: &[Served], it: &Served, seed: u64) {
-    let terms = &it.visit.terms;
+    let params = &it.visit.params;
     let answered = |other: &Served| other.sent + other.visit.response;
     // Of two that were sent in one instant, the one with no response time may have come first.
     let overlaps = |other: &&Served| answered(other) > it.sent && other.sent < answered(it);
     let in_flight = earlier.iter().filter(overlaps).count();
-    assert!(in_flight < terms.concurrency.get() as usize, "concurrency, seed {seed}");
+    assert!(in_flight < params.concurrency.get() as usize, "concurrency, seed {seed}");
     for other in earlier.iter().filter(|other| answered(other) < it.sent) {
         if let Feedback::SlowDown(Some(rest)) = other.visit.feedback {
             assert!(it.sent >= answered(other) + rest, "rest, seed {seed}");
         }
     }
-    let paced = earlier.iter().rev().filter(|other| !other.visit.terms.unpaced);
+    let paced = earlier.iter().rev().filter(|other| !other.visit.params.unpaced);
     for (other, sends_since) in paced.zip(1_u32..) {
         let gap = it.sent - other.sent;
-        let beyond_burst = (sends_since + 1).saturating_sub(terms.burst.get());
-        assert!(gap >= terms.delay * beyond_burst, "delay, seed {seed}");
-        if other.visit.terms.agent == terms.agent && !terms.crawl_delay.is_zero() {
-            assert!(gap >= terms.crawl_delay, "Crawl-delay, seed {seed}");
+        let beyond_burst = (sends_since + 1).saturating_sub(params.burst.get());
+        assert!(gap >= params.delay * beyond_burst, "delay, seed {seed}");
+        if other.visit.params.agent == params.agent && !params.crawl_delay.is_zero() {
+            assert!(gap >= params.crawl_delay, "Crawl-delay, seed {seed}");
             assert!(other.ticket < it.ticket, "order, seed {seed}");
         }
     }

@@ -65,7 +65,7 @@ impl Allowance {
         self.spare
     }
 
-    pub fn spend(&mut self, now: Instant) {
+    pub fn commit(&mut self, now: Instant) {
         self.limiter.clock().0.set(now.saturating_duration_since(self.epoch));
         self.spare = self.limiter.check().map_or(0, |left| left.remaining_burst_capacity());
         // With nothing to spare a check fails, which spends nothing and names the time.

@@ -22,7 +22,7 @@ use anyhow::{Context, bail, ensure};
 
 use self::channel::{Channel, Report};
 use crate::daemon::Listener;
-use crate::gate::Door;
+use crate::gate::ListenerKind;
 
 /// Where the gate listens inside, and so what every name resolves to.
 const GATE: Ipv4Addr = Ipv4Addr::LOCALHOST;
@@ -52,12 +52,12 @@ impl Sandbox {
             .context("--isolate cannot run /proc/self/exe; it needs /proc to be mounted")?;
         channel.send(&ports, None)?;
 
-        let inside = |door| -> anyhow::Result<Listener> {
-            Ok(Listener { isolated: true, ..Listener::new(next_socket(&channel)?.into(), door)? })
+        let inside = |kind| -> anyhow::Result<Listener> {
+            Ok(Listener { isolated: true, ..Listener::new(next_socket(&channel)?.into(), kind)? })
         };
         let mut listeners: Vec<_> =
-            ports.iter().map(|_| inside(Door::Transparent)).collect::<Result<_, _>>()?;
-        let proxy = inside(Door::Proxy)?;
+            ports.iter().map(|_| inside(ListenerKind::Transparent)).collect::<Result<_, _>>()?;
+        let proxy = inside(ListenerKind::Proxy)?;
         let proxy_address = proxy.address;
         listeners.insert(0, proxy);
         let dns = next_socket(&channel)?.into();

@@ -9,10 +9,11 @@ use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
 use super::fetch::{Fetched, fetch};
-use super::{Asker, Cache, Entry, Error, File};
+use super::{Asker, Entry, Error, RobotsCache};
 use crate::audit::{self, CacheUse, Outcome};
 use crate::fleet::{Claimed, Fleet, Lease, Outage};
 use crate::policy::entry::{Attempt, Key, Record};
+use crate::policy::file::PolicyFile;
 use crate::store::{ClearMark, Put};
 
 /// How often a load starts over because the cache was cleared under it.
@@ -30,7 +31,7 @@ enum Source {
     Site(Option<Lease>),
 }
 
-impl Cache {
+impl RobotsCache {
     pub(super) async fn load(
         &self,
         key: &Key,
@@ -185,7 +186,7 @@ impl Cache {
         bytes: Option<Bytes>,
         saved: bool,
     ) -> Result<Option<Arc<Entry>>, Error> {
-        let file: Option<Arc<File>> = match (record.version(), bytes) {
+        let file: Option<Arc<PolicyFile>> = match (record.version(), bytes) {
             (None, _) => None,
             (Some(_), None) => return Ok(None),
             (Some(version), Some(bytes)) => {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 
 use super::schedule::{History, LINGER};
-use super::{Pacer, Terms};
+use super::{Pacer, PacingParams};
 use crate::config::GroupBy;
 use crate::store::{self, PaceRow};
 use crate::target::Host;
@@ -32,14 +32,14 @@ impl Pacer {
     }
 
     /// Saves a send that is about to happen, so that not even a crash straight after it loses the gap.
-    pub(super) async fn save_send(&self, name: &Host, terms: &Terms) {
+    pub(super) async fn save_send(&self, name: &Host, params: &PacingParams) {
         let clocks = Clocks::now();
         let now = clocks.monotonic;
         let history = History {
             last_send: Some(now),
-            agents: vec![(terms.agent.to_string(), now)],
+            agents: vec![(params.agent.to_string(), now)],
             rest_until: None,
-            matters_until: Some(now + terms.delay.max(terms.crawl_delay) + LINGER),
+            matters_until: Some(now + params.delay.max(params.crawl_delay) + LINGER),
         };
         if let (Some(store), Some(row)) = (&self.store, clocks.row(name, history)) {
             // A store that is slow or failing does not stop the crawl, and reports that itself.

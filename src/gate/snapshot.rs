@@ -7,12 +7,12 @@ use crate::config::Settings;
 use crate::tls;
 use crate::upstream::Upstream;
 
-pub struct Setup {
+pub struct ConfigSnapshot {
     pub settings: Arc<Settings>,
     pub upstream: Arc<Upstream>,
 }
 
-impl Setup {
+impl ConfigSnapshot {
     pub fn new(settings: Settings, own_listeners: &[SocketAddr]) -> Result<Self, tls::Error> {
         Ok(Self {
             upstream: Arc::new(Upstream::new(&settings, own_listeners)?),

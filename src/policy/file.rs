@@ -1,0 +1,52 @@
+//! A robots.txt or tdmrep.json, parsed.
+
+use bytes::Bytes;
+
+use super::entry::Resource;
+use super::usage::Tdmrep;
+use crate::digest::Sha256;
+use crate::robots::Robots;
+
+pub struct PolicyFile {
+    pub sha256: Sha256,
+    pub bytes: Bytes,
+    content: Content,
+}
+
+enum Content {
+    Robots(Robots),
+    Tdmrep(Tdmrep),
+}
+
+impl PolicyFile {
+    pub fn parse(resource: Resource, sha256: Sha256, bytes: Bytes) -> Self {
+        let content = match resource {
+            Resource::Robots => Content::Robots(Robots::parse(&bytes)),
+            Resource::Tdmrep => Content::Tdmrep(Tdmrep::parse(&bytes)),
+        };
+        Self { sha256, bytes, content }
+    }
+
+    pub fn robots(&self) -> Option<&Robots> {
+        match &self.content {
+            Content::Robots(robots) => Some(robots),
+            Content::Tdmrep(_) => None,
+        }
+    }
+
+    pub fn tdmrep(&self) -> Option<&Tdmrep> {
+        match &self.content {
+            Content::Tdmrep(tdmrep) => Some(tdmrep),
+            Content::Robots(_) => None,
+        }
+    }
+
+    /// The memory that it takes.
+    pub fn size(&self) -> usize {
+        let parsed = match &self.content {
+            Content::Robots(robots) => robots.heap_size(),
+            Content::Tdmrep(tdmrep) => tdmrep.heap_size(),
+        };
+        size_of::<Self>() + self.bytes.len() + parsed
+    }
+}

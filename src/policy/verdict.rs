@@ -1,0 +1,71 @@
+//! Verdicts and their reasons, as the audit log and refusals name them.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Allow,
+    Deny,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    RobotsAllowed,
+    RobotsMissing,
+    RobotsTxt,
+    SiteExempt,
+    Tunnel,
+    RobotsUnreachable,
+    RobotsDisallowed,
+    SiteBlocked,
+    UsageReserved,
+    ClientDenied,
+    DestinationDenied,
+    RateLimited,
+    AuthRequired,
+    HostMismatch,
+    BadRequest,
+    UpstreamFailed,
+    Overloaded,
+    AuditUnavailable,
+    FleetUnavailable,
+    ClientGone,
+}
+
+impl Verdict {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+        }
+    }
+}
+
+impl Reason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::RobotsAllowed => "robots_allowed",
+            Self::RobotsMissing => "robots_missing",
+            Self::RobotsTxt => "robots_txt",
+            Self::SiteExempt => "site_exempt",
+            Self::Tunnel => "tunnel",
+            Self::RobotsUnreachable => "robots_unreachable",
+            Self::RobotsDisallowed => "robots_disallowed",
+            Self::SiteBlocked => "site_blocked",
+            Self::UsageReserved => "usage_reserved",
+            Self::ClientDenied => "client_denied",
+            Self::DestinationDenied => "destination_denied",
+            Self::RateLimited => "rate_limited",
+            Self::AuthRequired => "auth_required",
+            Self::HostMismatch => "host_mismatch",
+            Self::BadRequest => "bad_request",
+            Self::UpstreamFailed => "upstream_failed",
+            Self::Overloaded => "overloaded",
+            Self::AuditUnavailable => "audit_unavailable",
+            Self::FleetUnavailable => "fleet_unavailable",
+            Self::ClientGone => "client_gone",
+        }
+    }
+}
