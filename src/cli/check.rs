@@ -1,6 +1,6 @@
 //! `crawlgate check`.
 
-use std::io::{self, BufRead, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::policy::file::PolicyFile;
 use crate::robots::{self, MAX_SIZE};
 use crate::robots_cache::{self, RobotsCache};
 use crate::target::Target;
-use crate::text::printable;
+use crate::text::{decode_stream, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -78,7 +78,7 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
             check(url)?;
             continue;
         }
-        for line in stdin_as_utf8()?.split(b'\n') {
+        for line in BufReader::new(decode_stream(io::stdin().lock())?).split(b'\n') {
             match String::from_utf8_lossy(&line?).trim_start_matches('\u{feff}').trim() {
                 "" => {}
                 line if line.contains('\0') => bail!("stdin is not text; save the list as UTF-8"),
@@ -87,20 +87,6 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
         }
     }
     Ok(status.into())
-}
-
-/// UTF-8 is passed on as it comes, and UTF-16 once it has ended.
-fn stdin_as_utf8() -> io::Result<Box<dyn BufRead>> {
-    let mut stdin = io::stdin().lock();
-    // The decoder goes by the byte-order mark, so a list without one is given it.
-    let mut utf16 = match stdin.fill_buf()? {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Vec::new(),
-        [1..=0x7f, 0, ..] => vec![0xff, 0xfe],
-        [0, 1..=0x7f, ..] => vec![0xfe, 0xff],
-        _ => return Ok(Box::new(stdin)),
-    };
-    stdin.read_to_end(&mut utf16)?;
-    Ok(Box::new(io::Cursor::new(robots::decode(&utf16).into_owned())))
 }
 
 /// Reads a file as the gate would read it from a site.

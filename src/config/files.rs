@@ -7,6 +7,7 @@ use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
 use super::Error;
+use crate::text;
 
 pub const SYSTEM_SETTINGS: &str = "/etc/crawlgate/crawlgate.toml";
 /// Room for a block list of a million hosts, and an end to a file that has none.
@@ -56,20 +57,10 @@ pub fn read(path: &Path) -> Result<Vec<u8>, String> {
     }
 }
 
-/// Decodes UTF-8 or UTF-16 to text with LF line ends. Other bytes become U+FFFD, which does no harm
-/// in a comment and is refused in a value.
+/// The file's text with LF line ends. Malformed bytes become U+FFFD, which does no harm in a
+/// comment and is refused in a value.
 pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        let units = pairs.iter().map(|&pair| unit(pair)).chain(odd.iter().map(|_| 0xfffd));
-        String::from_utf16_lossy(&units.collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+    text::decode(bytes).trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// Our directory under an XDG base directory. The specification ignores relative paths.

@@ -5,6 +5,7 @@ use serde::de::IgnoredAny;
 
 use super::{Signals, Source, vocabulary};
 use crate::robots::{self, Effort, Path, Search};
+use crate::text;
 
 /// A parsed tdmrep.json.
 #[derive(Clone, Debug, Default)]
@@ -34,7 +35,10 @@ enum Item {
 impl Tdmrep {
     /// A file that is not a JSON array reserves nothing.
     pub fn parse(file: &[u8]) -> Self {
-        let items: Vec<Item> = serde_json::from_slice(&robots::decode(file)).unwrap_or_default();
+        let json = text::decode(file);
+        // A damaged byte-order mark, or a stray byte after UTF-16, does not void the file.
+        let json = json.trim_matches(char::REPLACEMENT_CHARACTER);
+        let items: Vec<Item> = serde_json::from_str(json).unwrap_or_default();
         let rules = items.into_iter().filter_map(|item| match item {
             Item::Rule { location, reservation: flag @ (0 | 1) }
                 if location.starts_with(['/', '*']) =>

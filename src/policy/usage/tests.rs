@@ -154,7 +154,9 @@ fn tdmrep_is_read_however_it_was_saved() {
     let file = "\u{FEFF}[{\"location\": \"/\", \"tdm-reservation\": 1}]\r\n";
     let utf16: Vec<u8> = file.encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(reserved(&in_tdmrep(file, "/")), MINING);
+    assert_eq!(reserved(&in_tdmrep([&utf16[..], b"\n"].concat(), "/")), MINING);
     assert_eq!(reserved(&in_tdmrep(utf16, "/")), MINING);
+    assert_eq!(reserved(&in_tdmrep([b"\xEF\xBB", &file.as_bytes()[3..]].concat(), "/")), MINING);
 }
 
 #[test]
