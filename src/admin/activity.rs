@@ -1,16 +1,15 @@
 //! What the listener learns from the audit log's records, on the requests' own threads.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::thread;
 
-use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 
 use super::tally::Tally;
-use crate::audit::{self, Decision, Fetch, Id, Observer, Reason, Response, Verdict};
+use crate::audit::{Decision, Fetch, Id, Observer, Reason, Response, Verdict};
 use crate::config;
 use crate::sharded::Sharded;
 use crate::text::clipped;
@@ -24,7 +23,6 @@ pub struct Activity {
     tallies: Sharded<Tally>,
     /// The newest comes first.
     refusals: Mutex<VecDeque<Refusal>>,
-    redact_query: ArcSwap<Vec<String>>,
 }
 
 /// Serializes with the field names of a decision in the audit log.
@@ -33,7 +31,7 @@ pub(super) struct Refusal {
     time: Timestamp,
     id: Id,
     client: Option<String>,
-    peer: String,
+    peer: Option<String>,
     method: Option<String>,
     url: Option<String>,
     user_agent: Option<String>,
@@ -46,17 +44,11 @@ pub(super) struct Refusal {
 }
 
 impl Activity {
-    pub fn new(settings: &config::Audit) -> Self {
-        Self {
-            tallies: Sharded::default(),
-            refusals: Mutex::default(),
-            redact_query: ArcSwap::from_pointee(settings.redact_query.clone()),
-        }
+    pub fn new(_: &config::Audit) -> Self {
+        Self { tallies: Sharded::default(), refusals: Mutex::default() }
     }
 
-    pub(super) fn reconfigure(&self, settings: &config::Audit) {
-        self.redact_query.store(Arc::new(settings.redact_query.clone()));
-    }
+    pub(super) fn reconfigure(&self, _: &config::Audit) {}
 
     pub(super) fn tally(&self) -> Tally {
         let mut sum = Tally::default();
@@ -73,22 +65,21 @@ impl Activity {
     }
 
     fn remember(&self, decision: &Decision) {
-        let keep = |text: Option<&str>| text.map(|text| clipped(text, KEPT_TEXT).into_owned());
-        let url = decision.url.map(|url| audit::redacted(url, &self.redact_query.load()));
+        let keep = |text: &Option<Cow<str>>| Some(clipped(text.as_ref()?, KEPT_TEXT).into_owned());
         let refusal = Refusal {
             time: Timestamp::now(),
             id: decision.id,
-            client: keep(decision.client),
-            peer: decision.peer.into(),
-            method: keep(decision.method),
-            url: keep(url.as_deref()),
-            user_agent: keep(decision.user_agent),
-            matched_agent: keep(decision.matched_agent),
+            client: keep(&decision.client),
+            peer: keep(&decision.peer),
+            method: keep(&decision.method),
+            url: keep(&decision.url),
+            user_agent: keep(&decision.user_agent),
+            matched_agent: keep(&decision.matched_agent),
             reason: decision.reason,
             enforced: decision.enforced,
-            rule: keep(decision.rule),
+            rule: keep(&decision.rule),
             rule_line: decision.rule_line,
-            detail: keep(decision.detail),
+            detail: keep(&decision.detail),
         };
         let mut refusals = self.refusals.lock();
         refusals.truncate(KEPT_REFUSALS - 1);

@@ -15,7 +15,7 @@ use prometheus_client::registry::Registry;
 use super::health::Health;
 use super::tally::{Counts, Fate, Histogram, Tally};
 use super::{VERSION, View, process};
-use crate::audit::{CacheUse, Outcome, Verdict};
+use crate::audit::{CacheUse, FetchOutcome, Verdict};
 use crate::policy::entry::Resource;
 
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
@@ -65,7 +65,7 @@ fn requests(out: &mut Output, tally: &Tally) -> fmt::Result {
     out.counter("crawlgate_response_bytes", "Body bytes relayed to clients.", tally.bytes)?;
     out.counter("crawlgate_responses_withheld", "Withheld for a usage signal.", tally.withheld)?;
 
-    let faults = tally.faults.iter().map(|(&fault, &count)| ([fault], count));
+    let faults = tally.faults.iter().map(|(kind, &count)| ([kind.as_str()], count));
     let help = "Forwarded requests that failed on the site's side.";
     out.counters("crawlgate_upstream_faults", help, ["fault"], faults)
 }
@@ -77,7 +77,12 @@ fn cache(out: &mut Output, view: &View, tally: &Tally) -> fmt::Result {
     let help = "How requests came by their robots.txt.";
     out.counters("crawlgate_cache_lookups", help, ["result"], lookups)?;
 
-    let outcomes = [Outcome::Rules, Outcome::Unchanged, Outcome::Missing, Outcome::Unreachable];
+    let outcomes = [
+        FetchOutcome::Rules,
+        FetchOutcome::Unchanged,
+        FetchOutcome::Missing,
+        FetchOutcome::Unreachable,
+    ];
     let fetches =
         with_zeros(&tally.fetches, outcomes.map(|it| (Resource::Robots.path(), it.as_str())));
     let fetches = fetches.map(|((file, outcome), count)| ([file, outcome], count));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::audit::{Decision, Fetch, Response, Verdict, is_forwarded};
+use crate::audit::{Decision, Fetch, Response, Verdict};
 
 /// The upper bounds of a histogram's buckets, in seconds: from a cache hit to `pacing.max_wait`.
 const BOUNDS: [f64; 16] = [
@@ -34,7 +34,7 @@ pub struct Tally {
     pub fetches: Counts<(&'static str, &'static str)>,
     /// By the class of the status.
     pub responses: Counts<&'static str>,
-    pub faults: Counts<&'static str>,
+    pub faults: Counts<String>,
     pub bytes: u64,
     pub withheld: u64,
     pub decided_alone: u64,
@@ -67,7 +67,7 @@ pub struct Histogram {
 
 impl Tally {
     pub fn decision(&mut self, decision: &Decision) {
-        let client = decision.client.unwrap_or_default();
+        let client = decision.client.as_deref().unwrap_or_default();
         let ruling = Ruling { fate: Fate::of(decision), reason: decision.reason.as_str() };
         // `entry` would copy the name for every request.
         match self.decisions.get_mut(client) {
@@ -77,7 +77,7 @@ impl Tally {
         if let Some(how) = decision.cache {
             count(&mut self.cache, how.as_str());
         }
-        if is_forwarded(decision.verdict, decision.reason, decision.enforced) {
+        if decision.is_forwarded() {
             self.waits.observe(decision.waited);
         }
         self.decided_alone += u64::from(decision.fleet_outage);
@@ -85,8 +85,8 @@ impl Tally {
 
     pub fn response(&mut self, response: &Response) {
         count(&mut self.responses, status_class(response.status));
-        if let Some(fault) = response.fault {
-            count(&mut self.faults, fault);
+        if let Some(fault) = &response.fault {
+            count(&mut self.faults, fault.to_string());
         }
         self.bytes += response.bytes;
         self.withheld += u64::from(response.withheld);
@@ -161,8 +161,8 @@ fn count<K: Ord>(counts: &mut Counts<K>, key: K) {
     *counts.entry(key).or_default() += 1;
 }
 
-fn add<K: Ord + Copy>(counts: &mut Counts<K>, more: &Counts<K>) {
-    more.iter().for_each(|(&key, count)| *counts.entry(key).or_default() += count);
+fn add<K: Ord + Clone>(counts: &mut Counts<K>, more: &Counts<K>) {
+    more.iter().for_each(|(key, count)| *counts.entry(key.clone()).or_default() += count);
 }
 
 fn status_class(status: Option<u16>) -> &'static str {

@@ -2,9 +2,11 @@
 
 pub mod chain;
 mod files;
+mod id;
 mod link;
 pub mod read;
 mod record;
+mod redact;
 pub mod replay;
 pub mod report;
 #[cfg(test)]
@@ -14,6 +16,8 @@ mod tests;
 mod write;
 
 pub use files::{has_files, is_log, log_in};
+pub use id::Id;
 pub use link::Head;
 pub use record::*;
-pub use write::{AuditLog, Error, Observer, redacted};
+pub use redact::redact;
+pub use write::{AuditLog, Error, Observer};

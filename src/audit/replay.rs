@@ -10,8 +10,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::link::{MASK, RELEASE};
-use super::read::{Decision, Event, Record, Response};
-use super::{Reason, Verdict};
+use super::read::{Event, Record};
+use super::{Decision, Id, Reason, Response, Verdict};
 use crate::digest::Sha256;
 use crate::policy::entry::Resource;
 use crate::policy::usage::{self, Purpose, Tdmrep};
@@ -30,7 +30,7 @@ pub struct Replay {
     /// A file cited before this time may have been pruned by `audit.keep`.
     kept_since: Option<Timestamp>,
     parsed: Cache<(Resource, Sha256), Rc<Parsed>, ByHeapSize>,
-    purposes: Cache<String, Vec<Purpose>>,
+    purposes: Cache<Id, Vec<Purpose>>,
     /// The release that wrote the current records, if it is not this one.
     other_version: Option<String>,
 }
@@ -91,7 +91,7 @@ impl Replay {
             && !logged.purposes.is_empty()
             && logged.reason != Reason::SiteExempt
         {
-            self.purposes.insert(logged.id.clone(), logged.purposes.clone());
+            self.purposes.insert(logged.id, logged.purposes.to_vec());
         }
         if let Err(contradiction) = check_coherence(logged) {
             return Ok(self.differs(contradiction));
@@ -222,7 +222,7 @@ fn derive(logged: &Decision, path: &str, files: &[Rc<Parsed>]) -> Result<(), Str
             }
             _ => {}
         }
-        same("rule", &logged.rule, &rule)?;
+        same("rule", logged.rule.as_deref(), rule.as_deref())?;
         same("rule_line", &logged.rule_line, &verdict.rule().map(|rule| rule.line()))?;
         same("matched_agent", logged.agent(), verdict.matched_agent().unwrap_or("*"))?;
     }
@@ -233,7 +233,7 @@ fn derive(logged: &Decision, path: &str, files: &[Rc<Parsed>]) -> Result<(), Str
         return Ok(());
     }
     let signals = usage::before_request(robots, tdmrep, &logged.agents, path);
-    same("signals", &logged.signals, &signals)
+    same("signals", &*logged.signals, &*signals)
 }
 
 fn same<T: PartialEq + Serialize>(field: &str, logged: T, derived: T) -> Result<(), String> {

@@ -13,7 +13,6 @@ use super::chain::Chain;
 use super::read::{Log, Reader};
 use super::{AuditLog, Decision, Error, Id, Reason, Response, Verdict};
 use crate::config::{self, Settings};
-use crate::target::Target;
 
 pub struct Bench {
     pub directory: TempDir,
@@ -73,53 +72,29 @@ pub fn decide(
     verdict: Verdict,
     reason: Reason,
 ) -> Result<(), Error> {
-    log.decision(&decision(id, &url.parse().unwrap(), verdict, reason))
+    block_on(log.decision(&decision(id, url, verdict, reason)))
+}
+
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(future)
 }
 
 pub fn respond(log: &AuditLog, id: Id) {
     log.response(&response(id));
 }
 
-pub fn decision(id: Id, url: &Target, verdict: Verdict, reason: Reason) -> Decision<'_> {
+pub fn decision(id: Id, url: &str, verdict: Verdict, reason: Reason) -> Decision<'_> {
     Decision {
-        id,
-        client: None,
-        peer: "127.0.0.1:5000",
-        method: Some("GET"),
-        url: Some(url),
-        user_agent: Some("Otter\"Bot\n"),
-        agents: &[],
-        matched_agent: None,
-        verdict,
-        reason,
-        enforced: true,
-        rule: None,
-        rule_line: None,
-        robots_sha256: None,
-        cache: None,
-        waited: Duration::ZERO,
-        crawl_delay: None,
-        detail: None,
-        purposes: &[],
-        signals: &[],
-        tdmrep_sha256: None,
-        fleet_outage: false,
-        unpaced: false,
+        peer: Some("127.0.0.1:5000".into()),
+        method: Some("GET".into()),
+        url: Some(url.into()),
+        user_agent: Some("Otter\"Bot\n".into()),
+        ..Decision::new(id, verdict, reason)
     }
 }
 
 pub fn response(id: Id) -> Response<'static> {
-    Response {
-        id,
-        status: Some(200),
-        bytes: 5,
-        duration: Duration::ZERO,
-        error: None,
-        fault: None,
-        signals: &[],
-        reserved: false,
-        withheld: false,
-    }
+    Response { status: Some(200), bytes: 5, ..Response::new(id) }
 }
 
 #[track_caller]

@@ -107,7 +107,7 @@ fn following_misses_and_repeats_nothing_across_rotations() {
         } else {
             fs::rename(&bench.path, bench.beside(name)).unwrap();
         }
-        log.reconfigure(&bench.settings).unwrap();
+        log.reopen().unwrap();
     }
     catch_up();
     assert_eq!(seen, (1..=15).collect::<Vec<_>>());

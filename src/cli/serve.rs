@@ -87,8 +87,7 @@ fn reload(daemon: &Daemon, read_settings: impl Fn() -> anyhow::Result<Settings>)
         Err(error) => {
             tracing::error!("the old settings stay: {error:#}");
             // logrotate sends the same signal, and must not depend on the state of the file.
-            let audit = &daemon.gate.config.load().settings.audit;
-            if let Err(error) = daemon.gate.audit.reconfigure(audit) {
+            if let Err(error) = daemon.gate.audit.reopen() {
                 tracing::error!("{error}");
             }
         }

@@ -117,8 +117,9 @@ impl Daemon {
             settings.check_listener(address)?;
         }
         let config = ConfigSnapshot::new(settings, &self.own_listeners)?;
-        self.gate.audit.reconfigure(&config.settings.audit)?;
+        self.gate.audit.reopen()?;
         self.gate.audit.lifecycle(Lifecycle::Reload, &config.settings.sha256)?;
+        self.gate.audit.reconfigure(&config.settings.audit);
         if let Some(fleet) = &self.fleet {
             fleet.reconfigure(&config.settings.fleet);
         }

@@ -1,10 +1,8 @@
 //! One request on its way through the gate. A case writes exactly one decision, even if it is
 //! dropped.
 
-use std::future::poll_fn;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use http::header::USER_AGENT;
@@ -118,8 +116,7 @@ impl Case {
     /// Puts a refusal on record.
     pub fn refuse(&mut self, refusal: Refusal) -> Box<Refused> {
         self.closed = true;
-        // The request is refused either way, and the log reports its own trouble.
-        let _ = self.with_decision(&refusal.outcome(), |it| self.gate.audit.decision(it));
+        self.gate.audit.refusal(&self.decision(&refusal.outcome()));
         self.refused(refusal)
     }
 
@@ -204,9 +201,7 @@ impl Case {
         outcome: &Outcome<'_>,
     ) -> Result<(), audit::Error> {
         self.closed = true;
-        let staged = self.with_decision(outcome, |decision| audit.stage(decision));
-        let_others_run().await;
-        self.with_decision(outcome, |decision| audit.commit(staged, decision))
+        audit.decision(&self.decision(outcome)).await
     }
 
     /// The answer to the client, for a case whose decision is on record.
@@ -230,35 +225,36 @@ impl Case {
         self.subresource && self.client().is_ok_and(|client| !client.pace_subresources)
     }
 
-    fn with_decision<T>(&self, outcome: &Outcome<'_>, take: impl FnOnce(&Decision<'_>) -> T) -> T {
+    fn decision<'a>(&'a self, outcome: &'a Outcome<'_>) -> Decision<'a> {
         let &Outcome { verdict, reason, enforced, ref detail } = outcome;
         let (client, found) = (self.client().ok(), &self.found);
-        let user_agent = self.user_agent().map(|it| text::lossy(it.as_bytes()));
-        take(&Decision {
-            id: self.id,
-            client: client.and_then(|client| client.name.as_deref()),
-            peer: &self.caller.peer,
-            method: self.method.as_ref().map(Method::as_str),
-            url: self.target.as_ref(),
-            user_agent: user_agent.as_deref(),
-            agents: &found.agents,
-            matched_agent: found.matched_agent.as_deref(),
-            verdict,
-            reason,
+        let secrets = &self.config.settings.audit.redact_query;
+        let (url, redacted) = self.target.as_ref().map(|it| audit::redact(it, secrets)).unzip();
+        Decision {
+            client: client.and_then(|client| client.name.as_deref()).map(Into::into),
+            peer: Some((*self.caller.peer).into()),
+            method: self.method.as_ref().map(|method| method.as_str().into()),
+            url: url.map(Into::into),
+            redacted: redacted.unwrap_or_default(),
+            target: self.target.as_ref(),
+            user_agent: self.user_agent().map(|it| text::lossy(it.as_bytes())),
+            agents: found.agents[..].into(),
+            matched_agent: found.matched_agent.as_deref().map(Into::into),
             enforced,
-            rule: found.rule.as_ref().map(|(text, _)| text.as_str()),
+            rule: found.rule.as_ref().map(|(text, _)| text.into()),
             rule_line: found.rule.as_ref().map(|(_, line)| *line),
-            robots_sha256: found.robots_sha256.as_ref(),
+            robots_sha256: found.robots_sha256,
             cache: found.cache,
             waited: self.arrived.elapsed(),
             crawl_delay: found.crawl_delay,
-            detail: detail.as_deref(),
-            purposes: client.map_or(&[], |client| &client.purposes),
-            signals: &found.signals,
-            tdmrep_sha256: found.tdmrep_sha256.as_ref(),
+            detail: detail.as_deref().map(Into::into),
+            purposes: client.map_or(&[][..], |client| &client.purposes).into(),
+            signals: found.signals[..].into(),
+            tdmrep_sha256: found.tdmrep_sha256,
             fleet_outage: self.place.in_fleet_outage(),
             unpaced: self.is_unpaced(),
-        })
+            ..Decision::new(self.id, verdict, reason)
+        }
     }
 }
 
@@ -274,19 +270,6 @@ impl Caller {
     fn identify(&self, config: &ConfigSnapshot) -> Result<Arc<Client>, AuthError> {
         config.settings.identify(self.address, self.credentials.as_ref()).cloned()
     }
-}
-
-/// Goes to the back of the run queue. Unlike `yield_now`, it does not wait for the next I/O poll.
-async fn let_others_run() {
-    let mut yielded = false;
-    poll_fn(|cx| {
-        if std::mem::replace(&mut yielded, true) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }
 
 fn no_target() -> Refusal {

@@ -97,9 +97,9 @@ impl Drop for Exchange {
             status: self.status.map(|status| status.as_u16()),
             bytes: self.bytes,
             duration: self.started.elapsed(),
-            error,
-            fault,
-            signals: &self.signals,
+            error: error.map(Into::into),
+            fault: fault.map(Into::into),
+            signals: self.signals.as_slice().into(),
             reserved: self.reserved,
             withheld: matches!(self.end, End::Withheld),
         });

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::fetch::{Fetched, fetch};
 use super::{Asker, Entry, Error, RobotsCache};
-use crate::audit::{self, CacheUse, Outcome};
+use crate::audit::{self, CacheUse, FetchOutcome};
 use crate::fleet::{Claimed, Fleet, Lease, Outage};
 use crate::policy::entry::{Attempt, Key, Record};
 use crate::policy::file::PolicyFile;
@@ -156,10 +156,10 @@ impl RobotsCache {
         let Fetched { attempt, status, body } =
             fetch(key, asker, earlier.and_then(Record::version)).await?;
         let outcome = match attempt {
-            Attempt::File { .. } => Outcome::Rules,
-            Attempt::Unchanged => Outcome::Unchanged,
-            Attempt::Missing { .. } => Outcome::Missing,
-            Attempt::Failed(_) => Outcome::Unreachable,
+            Attempt::File { .. } => FetchOutcome::Rules,
+            Attempt::Unchanged => FetchOutcome::Unchanged,
+            Attempt::Missing { .. } => FetchOutcome::Missing,
+            Attempt::Failed(_) => FetchOutcome::Unreachable,
         };
         let now = Timestamp::now();
         let record = Record::after(earlier, attempt, asker.token(), now, asker.lifetimes());

@@ -6,10 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::audit::report::{Cell, Tally};
-use crate::audit::{
-    Decision, Fetch, Id, Observer, Reason, Response, Verdict, is_forwarded, redacted,
-};
-use crate::target::Target;
+use crate::audit::{Decision, Fetch, Id, Observer, Reason, Response, Verdict};
 use crate::text::clipped;
 
 /// URLs that are watched for a later fetch. Refusals beyond that are only counted.
@@ -20,7 +17,6 @@ const LONGEST_URL: usize = 300;
 
 pub struct Counter {
     counts: Mutex<Counts>,
-    redact_query: Vec<String>,
     hasher: RandomState,
 }
 
@@ -39,7 +35,15 @@ pub struct Counts {
     pub unwatched: u64,
     /// How many refusals for the moment there have been.
     postponements: u64,
-    under_way: HashMap<Id, Target>,
+    under_way: HashMap<Id, Page>,
+}
+
+/// What is kept of a request until its response.
+struct Page {
+    /// The hash of the URL before masking.
+    key: u64,
+    host: String,
+    url: String,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -59,7 +63,7 @@ pub struct Postponed {
 }
 
 impl Counter {
-    pub fn new(redact_query: &[String]) -> Self {
+    pub fn new(_: &[String]) -> Self {
         let counts = Counts {
             total: Verdicts::default(),
             failed: 0,
@@ -71,11 +75,7 @@ impl Counter {
             postponements: 0,
             under_way: HashMap::new(),
         };
-        Self {
-            counts: counts.into(),
-            redact_query: redact_query.into(),
-            hasher: RandomState::new(),
-        }
+        Self { counts: counts.into(), hasher: RandomState::new() }
     }
 
     /// Requests wait while this is held.
@@ -83,56 +83,53 @@ impl Counter {
         self.counts.lock()
     }
 
-    fn follow(&self, counts: &mut Counts, decision: &Decision, url: &Target) {
-        let &Decision { id, verdict, reason, enforced, .. } = decision;
-        if is_forwarded(verdict, reason, enforced) {
-            if counts.under_way.len() < MOST_UNDER_WAY {
-                counts.under_way.insert(id, url.clone());
+    fn page(&self, decision: &Decision) -> Option<Page> {
+        let (host, url) = (decision.host()?, decision.url.as_deref()?);
+        let unmasked = decision.target.map(|target| target.path.as_str());
+        let key = self.hasher.hash_one((url, unmasked));
+        Some(Page { key, host: host.into(), url: clipped(url, LONGEST_URL).into_owned() })
+    }
+}
+
+impl Counts {
+    fn follow(&mut self, decision: &Decision, page: Page) {
+        let reason = decision.reason;
+        if decision.is_forwarded() {
+            if self.under_way.len() < MOST_UNDER_WAY {
+                self.under_way.insert(decision.id, page);
             }
         } else if is_for_the_moment(reason) {
-            self.postpone(counts, url, reason.as_str());
+            self.postpone(page, reason.as_str());
         } else if is_final(reason) || reason == Reason::RobotsTxt {
             // The cache answers for robots.txt, so no response will follow.
-            self.settle(counts, url);
+            self.postponed.remove(&page.key);
         }
     }
 
-    fn postpone(&self, counts: &mut Counts, url: &Target, cause: &'static str) {
-        let key = self.key(url);
-        counts.postponements += 1;
-        if counts.postponed.len() < MOST_POSTPONED || counts.postponed.contains_key(&key) {
-            let url = clipped(&redacted(url, &self.redact_query), LONGEST_URL).into_owned();
-            counts.postponed.insert(key, Postponed { order: counts.postponements, url, cause });
+    fn postpone(&mut self, Page { key, url, .. }: Page, cause: &'static str) {
+        self.postponements += 1;
+        if self.postponed.len() < MOST_POSTPONED || self.postponed.contains_key(&key) {
+            self.postponed.insert(key, Postponed { order: self.postponements, url, cause });
         } else {
-            counts.unwatched += 1;
+            self.unwatched += 1;
         }
-    }
-
-    fn settle(&self, counts: &mut Counts, url: &Target) {
-        if !counts.postponed.is_empty() {
-            counts.postponed.remove(&self.key(url));
-        }
-    }
-
-    fn key(&self, url: &Target) -> u64 {
-        self.hasher.hash_one(url.to_string())
     }
 }
 
 impl Observer for Counter {
     fn decision(&self, decision: &Decision) {
         let verdicts = Verdicts::of(decision);
-        let host =
-            decision.url.map_or_else(|| "(no host)".into(), |url| url.origin.host.to_string());
+        let (host, page) = (decision.host().unwrap_or("(no host)"), self.page(decision));
         let counts = &mut *self.counts();
         counts.total.add(verdicts);
-        counts.hosts.at([&host]).add(verdicts);
+        counts.hosts.at([host]).add(verdicts);
         if decision.verdict == Verdict::Deny {
-            let rule = decision.rule.filter(|_| decision.reason == Reason::RobotsDisallowed);
-            counts.grounds.at([&host, rule.unwrap_or(decision.reason.as_str())]).add(verdicts);
+            let rule =
+                decision.rule.as_deref().filter(|_| decision.reason == Reason::RobotsDisallowed);
+            counts.grounds.at([host, rule.unwrap_or(decision.reason.as_str())]).add(verdicts);
         }
-        if let Some(url) = decision.url {
-            self.follow(counts, decision, url);
+        if let Some(page) = page {
+            counts.follow(decision, page);
         }
     }
 
@@ -146,18 +143,17 @@ impl Observer for Counter {
             Some(503) => Some("the site answered 503"),
             _ => None,
         };
-        let Some(url) = counts.under_way.remove(&response.id) else {
+        let Some(page) = counts.under_way.remove(&response.id) else {
             counts.unwatched += u64::from(put_off.is_some());
             return;
         };
         if response.withheld {
-            let host = url.origin.host.to_string();
-            counts.grounds.at([&host, "usage_reserved (withheld)"]).allowed += 1;
+            counts.grounds.at([&page.host, "usage_reserved (withheld)"]).allowed += 1;
         }
         if let Some(cause) = put_off {
-            self.postpone(counts, &url, cause);
+            counts.postpone(page, cause);
         } else if response.fault.is_none() && response.status.is_some() {
-            self.settle(counts, &url);
+            counts.postponed.remove(&page.key);
         }
     }
 
@@ -213,7 +209,10 @@ mod tests {
     use crate::audit::testing::{decision, response};
 
     fn decide(counter: &Counter, id: u64, url: &str, verdict: Verdict, reason: Reason) {
-        counter.decision(&decision(Id(id), &url.parse().unwrap(), verdict, reason));
+        let target = url.parse().unwrap();
+        let (url, _) = crate::audit::redact(&target, &["key".into()]);
+        let decision = decision(Id(id), &url, verdict, reason);
+        counter.decision(&Decision { target: Some(&target), ..decision });
     }
 
     fn fetch(counter: &Counter, url: &str, status: Option<u16>) {

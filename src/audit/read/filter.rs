@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Decision, Exchange};
-use crate::audit::{Reason, Verdict};
+use super::Exchange;
+use crate::audit::{Decision, Id, Reason, Verdict};
 
 /// A request must meet every condition that is set, and one value of each list.
 #[derive(Default)]
@@ -42,7 +42,7 @@ impl Filter {
         let url = decision.url.as_deref().unwrap_or_default();
         self.covers(time)
             && one_of(&self.hosts, |name| decision.host().is_some_and(|host| names(name, host)))
-            && one_of(&self.clients, |client| decision.client.as_ref() == Some(client))
+            && one_of(&self.clients, |client| decision.client.as_deref() == Some(client))
             && self.verdict.is_none_or(|ruling| match ruling {
                 Ruling::Allow => decision.verdict == Verdict::Allow,
                 Ruling::Deny => decision.verdict == Verdict::Deny,
@@ -50,7 +50,7 @@ impl Filter {
                 Ruling::Withheld => may_be_reserved,
             })
             && self.admits_reason(decision.reason, may_be_reserved)
-            && one_of(&self.ids, |id| id.eq_ignore_ascii_case(&decision.id))
+            && one_of(&self.ids, |id| Id::from(id.as_str()) == decision.id)
             && self.url.as_ref().is_none_or(|part| url.contains(part))
     }
 

@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use jiff::Timestamp;
 
-use super::{Decision, Entry, Event, Filter, Response};
-use crate::audit::Reason;
+use super::{Entry, Event, Filter};
+use crate::audit::{Decision, Id, Reason, Response};
 use crate::policy::usage::{self, Signal};
 
 /// The memory for exchanges in line, and as much again for parked ones.
@@ -19,10 +19,10 @@ const BUDGET: usize = 24 << 20;
 /// A request from its decision to its end.
 pub struct Exchange {
     pub time: Timestamp,
-    pub decision: Box<Decision>,
+    pub decision: Box<Decision<'static>>,
     /// The decision as it was logged.
     pub line: Vec<u8>,
-    pub response: Option<Response>,
+    pub response: Option<Response<'static>>,
 }
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub struct Join {
     in_line: Shelf,
     parked: Shelf,
     /// The tickets of forwarded requests that have no response yet, by id.
-    awaited: HashMap<String, u64>,
+    awaited: HashMap<Id, u64>,
     tickets: u64,
     /// No response will come for the tickets up to this one.
     expired: u64,
@@ -92,15 +92,15 @@ impl Join {
         ticket > self.expired && exchange.response.is_none() && exchange.decision.is_forwarded()
     }
 
-    fn decision(&mut self, time: Timestamp, decision: Box<Decision>, line: Vec<u8>) {
+    fn decision(&mut self, time: Timestamp, decision: Box<Decision<'static>>, line: Vec<u8>) {
         self.tickets += 1;
         if decision.is_forwarded() {
-            self.awaited.insert(decision.id.clone(), self.tickets);
+            self.awaited.insert(decision.id, self.tickets);
         }
         self.in_line.put(self.tickets, Exchange { time, decision, line, response: None });
     }
 
-    fn response(&mut self, response: Response) {
+    fn response(&mut self, response: Response<'static>) {
         let Some(ticket) = self.awaited.remove(&response.id) else { return };
         let response = Some(response);
         if let Some(exchange) = self.in_line.take(ticket) {
@@ -154,7 +154,7 @@ impl Exchange {
         match &self.response {
             _ if self.why_unsent().is_some() => "unsent".into(),
             Some(Response { status: Some(status), .. }) => status.to_string().into(),
-            Some(Response { fault: Some(fault), .. }) => fault.into(),
+            Some(Response { fault: Some(fault), .. }) => Cow::Borrowed(fault),
             Some(Response { error: Some(_), .. }) => "failed".into(),
             Some(_) => "closed".into(),
             None if self.decision.is_forwarded() => "unknown".into(),
@@ -167,17 +167,17 @@ impl Exchange {
         let Decision { reason, purposes, signals, rule, detail, .. } = &*self.decision;
         let reserved = self.response.as_ref().filter(|response| response.reserved);
         let signals = match reason {
-            Reason::UsageReserved => signals,
+            Reason::UsageReserved => &**signals,
             Reason::RobotsDisallowed => &[][..],
             _ => reserved.map_or(&[][..], |response| &response.signals),
         };
-        let signal = usage::reserving(signals, purposes).map(|signal| &signal.signal);
-        let (rule, detail) = (rule.as_ref(), detail.as_ref());
+        let signal = usage::reserving(signals, purposes).map(|signal| &*signal.signal);
+        let (rule, detail) = (rule.as_deref(), detail.as_deref());
         let ground = match reason {
             Reason::RobotsAllowed | Reason::RobotsDisallowed => rule.or(detail),
             _ => detail,
         };
-        self.why_unsent().or(signal.or(ground).map(String::as_str)).unwrap_or_default()
+        self.why_unsent().or(signal.or(ground)).unwrap_or_default()
     }
 
     /// Those known before the request, then those in the response.
@@ -185,14 +185,14 @@ impl Exchange {
         self.decision
             .signals
             .iter()
-            .chain(self.response.iter().flat_map(|response| &response.signals))
+            .chain(self.response.iter().flat_map(|response| &*response.signals))
     }
 
     /// Roughly its bytes in memory.
     fn weight(&self) -> usize {
         let signal = |signal: &Signal| 128 + signal.signal.len();
         let response = self.response.as_ref().map_or(0, |response| {
-            response.error.as_ref().map_or(0, String::len)
+            response.error.as_deref().map_or(0, str::len)
                 + response.signals.iter().map(signal).sum::<usize>()
         });
         1024 + 2 * self.line.len() + 64 * self.decision.agents.len() + response

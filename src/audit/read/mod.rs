@@ -9,7 +9,7 @@ use std::fmt;
 
 use indicatif::ProgressBar;
 
-pub use self::event::{Decision, Event, Record, Response};
+pub use self::event::{Event, Record};
 pub use self::filter::{Filter, Ruling};
 pub use self::join::{Exchange, Join};
 pub use self::lines::{Error, Log, Place};

@@ -6,6 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use jiff::Timestamp;
 
 use super::tally::{Cell, Tally};
+use crate::audit::millis;
 use crate::audit::read::Exchange;
 
 /// A request is forgotten once this many other hosts and agents, or up to twice as many, have
@@ -45,7 +46,9 @@ impl Gaps {
     /// Takes exchanges in the order of their decisions.
     pub fn add(&mut self, exchange: &Exchange) {
         let (time, decision) = (exchange.time, &exchange.decision);
-        let (Some(host), Some(delay_ms @ 1..)) = (decision.host(), decision.crawl_delay_ms) else {
+        let (Some(host), Some(delay_ms @ 1..)) =
+            (decision.host(), decision.crawl_delay.map(millis))
+        else {
             return;
         };
         if !exchange.is_sent() || decision.unpaced {

@@ -4,6 +4,7 @@ mod gaps;
 mod tally;
 mod timeline;
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 
@@ -13,8 +14,8 @@ use serde::Serialize;
 use self::gaps::Gaps;
 pub use self::tally::{Cell, Tally};
 pub use self::timeline::{Step, Timeline};
-use super::Reason;
-use super::read::{Decision, Exchange, Filter, Join};
+use super::read::{Exchange, Filter, Join};
+use super::{Decision, Reason};
 use crate::policy::usage::{self, Purpose, Signal};
 
 /// How many of the last requests are kept to show.
@@ -264,6 +265,6 @@ fn listed(purposes: &[Purpose]) -> String {
     purposes.iter().map(Purpose::to_string).collect::<Vec<_>>().join(", ")
 }
 
-fn or_blank(text: &Option<String>) -> &str {
+fn or_blank<'a>(text: &'a Option<Cow<str>>) -> &'a str {
     text.as_deref().unwrap_or_default()
 }

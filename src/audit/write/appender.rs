@@ -14,8 +14,8 @@ use tokio::time::Instant;
 use super::fields;
 use super::resume::{self, Tail};
 use super::sink::Sink;
-use crate::audit::link::{Head, MAX_LINE, VERSION};
-use crate::audit::{Decision, Id, Response, Verdict, files, is_forwarded};
+use crate::audit::link::{Head, MAX_LINE, RELEASE, VERSION};
+use crate::audit::{Id, Resume, Rotate, Torn, files};
 use crate::digest::Sha256;
 
 /// A backlog of this size is written without waiting for a decision to ride with.
@@ -93,7 +93,12 @@ impl Appender {
 
     /// Writes the backlog, unless that has happened since `line` was linked. If it fails, a line
     /// that can no longer be taken back stays, with a response that says that nothing was sent.
-    pub fn commit(&mut self, line: Linked, decision: &Decision) -> io::Result<()> {
+    pub fn commit(
+        &mut self,
+        line: Linked,
+        allowed: Option<Id>,
+        unsent: impl FnOnce() -> Option<Vec<u8>>,
+    ) -> io::Result<()> {
         if self.flushed >= line.seq {
             return Ok(());
         }
@@ -106,11 +111,9 @@ impl Appender {
             self.head = line.after;
             return Err(self.count_lost(error));
         }
-        if decision.verdict == Verdict::Allow || !decision.enforced {
-            self.cut_short.push(decision.id);
-        }
-        if is_forwarded(decision.verdict, decision.reason, decision.enforced) {
-            self.link(&never_sent(decision.id, "not sent: the audit log could not be written"));
+        self.cut_short.extend(allowed);
+        if let Some(body) = unsent() {
+            self.link(&body);
         }
         Err(error)
     }
@@ -133,7 +136,7 @@ impl Appender {
         let mut written = self.write_backlog();
         let has_recovered = written.is_ok() && self.sync_fault.is_none();
         if let Some(unrecorded) = self.unrecorded.take_if(|_| has_recovered) {
-            self.link(&fields::resume(unrecorded));
+            self.link(&fields::encoded("resume", &Resume { unrecorded }));
             written = self.write_backlog();
         }
         self.write_fault = written.as_ref().err().map(copy);
@@ -151,7 +154,7 @@ impl Appender {
         self.is_deleted = false;
         (self.size, self.sent) = (size, 0);
         if size == 0 {
-            self.link(&fields::rotate(head.seq + 1));
+            self.link(&rotate(head.seq + 1));
         }
         Ok(head)
     }
@@ -165,7 +168,7 @@ impl Appender {
         }
         let first_seq = if size == 0 { None } else { files::first_seq(path)? };
         (self.size, self.sent) = (size, 0);
-        self.link(&fields::rotate(first_seq.unwrap_or_else(|| self.written_head().seq + 1)));
+        self.link(&rotate(first_seq.unwrap_or_else(|| self.written_head().seq + 1)));
         Ok(true)
     }
 
@@ -210,10 +213,10 @@ impl Appender {
         if let Some((lines, hash)) = tail.torn {
             tracing::warn!("the audit log {} ends in a torn line, which is kept", path.display());
             self.head.hash = hash;
-            self.link(&fields::torn(lines, &whole.hash));
+            self.link(&fields::encoded("torn", &Torn { lines, after: whole.hash }));
         }
         if tail.head.is_none() && whole.seq > 0 {
-            self.link(&fields::rotate(whole.seq + 1));
+            self.link(&rotate(whole.seq + 1));
         }
         self.flush()
     }
@@ -297,22 +300,8 @@ impl Appender {
     }
 }
 
-/// The response of a request whose allow is on record, but which did not leave.
-pub fn never_sent(id: Id, why: &str) -> Vec<u8> {
-    let response = Response {
-        id,
-        status: None,
-        bytes: 0,
-        duration: Duration::ZERO,
-        error: Some(why),
-        fault: None,
-        signals: &[],
-        reserved: false,
-        withheld: false,
-    };
-    let mut body = Vec::new();
-    fields::response(&mut body, &response);
-    body
+fn rotate(first_seq: u64) -> Vec<u8> {
+    fields::encoded("rotate", &Rotate { version: Some(RELEASE.into()), first_seq })
 }
 
 fn copy(error: &io::Error) -> io::Error {

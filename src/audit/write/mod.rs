@@ -12,22 +12,24 @@ mod sink;
 #[cfg(test)]
 mod tests;
 
+use std::future::poll_fn;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, SyncSender};
+use std::task::Poll;
 use std::thread::{self, JoinHandle};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
-use self::appender::{Appender, Linked, never_sent};
-pub use self::fields::redacted;
+use self::appender::{Appender, Linked};
 use self::keeper::{Keeper, Order};
 use self::sink::Sink;
-use super::{Decision, Fetch, Id, Lifecycle, Response, Verdict, is_forwarded};
+use super::link::RELEASE;
+use super::{Decision, Fetch, Id, Lifecycle, Response, Retry, RetryCancelled, Running, Verdict};
 use crate::config;
 use crate::digest::Sha256;
 
@@ -42,10 +44,11 @@ pub struct AuditLog {
 
 /// A decision that awaits its commit. If it is dropped instead, its request cannot leave, and the
 /// log says so.
-pub struct Staged<'a> {
+struct Staged<'a> {
     log: &'a AuditLog,
     line: Option<io::Result<Linked>>,
-    unsent: Option<Id>,
+    /// The request that would leave, and which attempt at it this is.
+    unsent: Option<(Id, u32)>,
 }
 
 /// Sees records as they are logged, on the request's own thread.
@@ -85,35 +88,33 @@ impl AuditLog {
         Id(self.next_id.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// Succeeds only once the kernel has the line.
-    pub fn decision(&self, decision: &Decision) -> Result<(), Error> {
-        self.commit(self.stage(decision), decision)
-    }
-
-    /// The first half of [`AuditLog::decision`]. All that are staged by the time of the next commit
-    /// share its write.
-    pub fn stage(&self, decision: &Decision) -> Staged<'_> {
-        let line = fields::with_buffer(|body| {
-            fields::decision(body, decision, &self.shared.settings.load().redact_query);
-            self.shared.appender.lock().stage(decision.id, body)
-        });
-        let forwarded = is_forwarded(decision.verdict, decision.reason, decision.enforced);
-        Staged { log: self, line: Some(line), unsent: forwarded.then_some(decision.id) }
-    }
-
-    pub fn commit(&self, mut staged: Staged<'_>, decision: &Decision) -> Result<(), Error> {
-        let line = staged.line.take().expect("only this and the drop take it");
-        let written = line.and_then(|line| self.shared.appender.lock().commit(line, decision));
-        if written.is_ok() || (decision.verdict == Verdict::Deny && staged.unsent.is_none()) {
+    /// Succeeds only once the kernel has the line. Decisions that are ready together share a write.
+    pub async fn decision(&self, decision: &Decision<'_>) -> Result<(), Error> {
+        let staged = self.stage("decision", decision, decision, 1);
+        let_others_run().await;
+        let written = staged.commit((!decision.is_refused()).then_some(decision.id));
+        if written.is_ok() || (decision.verdict == Verdict::Deny && !decision.is_forwarded()) {
             self.observers.iter().for_each(|observer| observer.decision(decision));
         }
-        written.map_err(|cause| self.shared.error(cause))
+        written
+    }
+
+    /// Records a decision whose request is refused whether or not that can be written.
+    pub fn refusal(&self, decision: &Decision) {
+        // The log reports its own errors.
+        let _ = self.stage("decision", decision, decision, 1).commit(None);
+        self.observers.iter().for_each(|observer| observer.decision(decision));
+    }
+
+    /// Succeeds only once the kernel has the line. Otherwise the attempt must not be sent.
+    pub async fn retry(&self, retry: &Retry<'_>) -> Result<(), Error> {
+        self.stage("retry", retry, &retry.decision, retry.attempt).commit(None)
     }
 
     /// The line rides along with the next write.
     pub fn response(&self, response: &Response) {
         fields::with_buffer(|body| {
-            fields::response(body, response);
+            fields::encode(body, "response", response);
             self.shared.appender.lock().queue(body);
         });
         self.observers.iter().for_each(|observer| observer.response(response));
@@ -122,7 +123,7 @@ impl AuditLog {
     /// The line rides along with the next write.
     pub fn fetch(&self, fetch: &Fetch) {
         fields::with_buffer(|body| {
-            fields::fetch(body, fetch);
+            fields::encode(body, fetch.event(), fetch);
             self.shared.appender.lock().queue(body);
         });
         self.observers.iter().for_each(|observer| observer.fetch(fetch));
@@ -131,13 +132,18 @@ impl AuditLog {
     /// A line that cannot be written now is kept for when it can.
     pub fn lifecycle(&self, event: Lifecycle, config_sha256: &Sha256) -> Result<(), Error> {
         let mut appender = self.shared.appender.lock();
-        appender.queue(&fields::lifecycle(event, config_sha256));
+        appender
+            .queue(&fields::encoded(event.as_str(), &Running { version: RELEASE, config_sha256 }));
         appender.flush().map_err(|cause| self.shared.error(cause))
     }
 
-    /// Applies new settings, and reopens the file if it was moved away.
-    pub fn reconfigure(&self, settings: &config::Audit) -> Result<(), Error> {
+    /// Applies new settings for rotation and retention.
+    pub fn reconfigure(&self, settings: &config::Audit) {
         self.shared.settings.store(Arc::new(settings.clone()));
+    }
+
+    /// Reopens the file if it was moved away or truncated, as by logrotate.
+    pub fn reopen(&self) -> Result<(), Error> {
         let (reply, outcome) = mpsc::sync_channel(1);
         // Both fail only after `close`, when there is nothing to reopen.
         let _ = self.orders.send(Order::Reopen(reply));
@@ -155,6 +161,21 @@ impl AuditLog {
     /// False from a failed write until one succeeds, which is tried with or without traffic.
     pub fn is_healthy(&self) -> bool {
         self.shared.appender.lock().fault().is_none()
+    }
+
+    fn stage(
+        &self,
+        event: &str,
+        record: &impl serde::Serialize,
+        decision: &Decision,
+        attempt: u32,
+    ) -> Staged<'_> {
+        let line = fields::with_buffer(|body| {
+            fields::encode(body, event, record);
+            self.shared.appender.lock().stage(decision.id, body)
+        });
+        let unsent = decision.is_forwarded().then_some((decision.id, attempt));
+        Staged { log: self, line: Some(line), unsent }
     }
 
     fn start(path: &Path, settings: &config::Audit) -> io::Result<Self> {
@@ -177,10 +198,25 @@ impl AuditLog {
     }
 }
 
+impl Staged<'_> {
+    fn commit(mut self, allowed: Option<Id>) -> Result<(), Error> {
+        let line = self.line.take().expect("only this and the drop take it");
+        let why = "not sent: the audit log could not be written";
+        let unsent = || self.unsent.map(|attempt| never_sent(attempt, why));
+        let shared = &self.log.shared;
+        let written = line.and_then(|line| shared.appender.lock().commit(line, allowed, unsent));
+        written.map_err(|cause| shared.error(cause))
+    }
+}
+
 impl Drop for Staged<'_> {
     fn drop(&mut self) {
-        if let (Some(Ok(_)), Some(id)) = (&self.line, self.unsent) {
-            self.log.shared.appender.lock().queue(&never_sent(id, "not sent: the client hung up"));
+        if let (Some(Ok(_)), Some(attempt)) = (&self.line, self.unsent) {
+            self.log
+                .shared
+                .appender
+                .lock()
+                .queue(&never_sent(attempt, "not sent: the client hung up"));
         }
     }
 }
@@ -195,6 +231,29 @@ impl Shared {
     fn error(&self, cause: io::Error) -> Error {
         Error { path: self.path.clone(), cause }
     }
+}
+
+/// The record that says that an attempt which is on record did not leave.
+fn never_sent((id, attempt): (Id, u32), why: &str) -> Vec<u8> {
+    match attempt {
+        1 => {
+            fields::encoded("response", &Response { error: Some(why.into()), ..Response::new(id) })
+        }
+        _ => fields::encoded("retry_cancelled", &RetryCancelled { id, attempt, error: why.into() }),
+    }
+}
+
+/// Goes to the back of the run queue. Unlike `yield_now`, it does not wait for the next I/O poll.
+async fn let_others_run() {
+    let mut yielded = false;
+    poll_fn(|cx| {
+        if std::mem::replace(&mut yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 fn mend(cause: &io::Error) -> &'static str {

@@ -42,25 +42,6 @@ fn a_decision_is_written_at_once_and_a_response_without_further_traffic() {
 }
 
 #[test]
-fn secret_query_values_are_masked_however_their_names_are_spelled() {
-    let mut bench = Bench::new();
-    bench.settings.redact_query = vec!["token".into()];
-    let log = bench.open();
-    for (query, logged) in [
-        ("a=1&token=s&b=2", "a=1&token=REDACTED&b=2"),
-        ("TOKEN=s&%74oken=s=s", "TOKEN=REDACTED&%74oken=REDACTED"),
-        ("a=1;token=s;s&b", "a=1;token=REDACTED&b"),
-        ("tokens=1&a=token=1&token&token=&&", "tokens=1&a=token=1&token&token=&&"),
-        ("", ""),
-    ] {
-        allow(&log, &format!("{URL}?{query}")).unwrap();
-        let record = bench.records().pop().unwrap();
-        assert_eq!(record["url"], format!("{URL}?{logged}"));
-        assert_eq!(record["redacted"] == true, query != logged, "{query}");
-    }
-}
-
-#[test]
 fn a_second_writer_is_told_of_the_first() {
     let bench = Bench::new();
     let _first = bench.open();
@@ -152,7 +133,7 @@ fn logrotate_by_rename_is_followed_with_or_without_a_reload() {
     let log = bench.open();
     allow(&log, URL).unwrap();
     fs::rename(&bench.path, bench.beside("audit.jsonl.2")).unwrap();
-    log.reconfigure(&bench.settings).unwrap();
+    log.reopen().unwrap();
     assert_eq!(bench.records()[0]["event"], "rotate");
     fs::rename(&bench.path, bench.beside("audit.jsonl.1")).unwrap();
     allow(&log, URL).unwrap();
@@ -168,16 +149,16 @@ fn a_log_that_is_replaced_or_deleted_never_swallows_records() {
     allow(&log, URL).unwrap();
     fs::write(bench.beside("saved"), bench.text().trim_end()).unwrap();
     fs::rename(bench.beside("saved"), &bench.path).unwrap();
-    log.reconfigure(&bench.settings).unwrap();
+    log.reopen().unwrap();
     allow(&log, URL).unwrap();
     assert_eq!(bench.verify().unwrap().records, 2);
 
     fs::write(bench.beside("notes"), "my notes").unwrap();
     fs::rename(bench.beside("notes"), &bench.path).unwrap();
-    assert!(log.reconfigure(&bench.settings).is_err());
+    assert!(log.reopen().is_err());
     assert!(allow(&log, URL).is_err());
     fs::remove_file(&bench.path).unwrap();
-    log.reconfigure(&bench.settings).unwrap();
+    log.reopen().unwrap();
     allow(&log, URL).unwrap();
     let events: Vec<_> = bench.records().iter().map(|record| record["event"].clone()).collect();
     assert_eq!(events, ["rotate", "resume", "decision"]);

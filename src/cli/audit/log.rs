@@ -10,7 +10,8 @@ use serde::Serialize;
 
 use super::select::Selection;
 use super::{Files, Input, counted};
-use crate::audit::read::{Exchange, Join, Response, Ruling};
+use crate::audit::millis;
+use crate::audit::read::{Exchange, Join, Ruling};
 use crate::cli::Places;
 use crate::policy::usage::Signal;
 use crate::text::{clipped, printable, printable_json};
@@ -92,7 +93,7 @@ type Column = (&'static str, fn(&Exchange) -> String);
 
 const CSV_COLUMNS: [Column; 25] = [
     ("time", |row| format!("{:.6}", row.time)),
-    ("id", |row| row.decision.id.clone()),
+    ("id", |row| row.decision.id.to_string()),
     ("client", |row| cell(row.decision.client.as_ref())),
     ("peer", |row| cell(row.decision.peer.as_ref())),
     ("method", |row| cell(row.decision.method.as_ref())),
@@ -107,13 +108,13 @@ const CSV_COLUMNS: [Column; 25] = [
     ("rule_line", |row| cell(row.decision.rule_line)),
     ("robots_sha256", |row| cell(row.decision.robots_sha256)),
     ("cache", |row| cell(row.decision.cache.map(|cache| cache.as_str()))),
-    ("waited_ms", |row| row.decision.waited_ms.to_string()),
-    ("crawl_delay_ms", |row| cell(row.decision.crawl_delay_ms)),
+    ("waited_ms", |row| millis(row.decision.waited).to_string()),
+    ("crawl_delay_ms", |row| cell(row.decision.crawl_delay.map(millis))),
     ("detail", |row| cell(row.decision.detail.as_ref())),
     ("signals", |row| row.signals().map(|seen| &*seen.signal).collect::<Vec<_>>().join("; ")),
     ("status", |row| cell(row.response.as_ref().and_then(|response| response.status))),
     ("bytes", |row| cell(row.response.as_ref().map(|response| response.bytes))),
-    ("duration_ms", |row| cell(row.response.as_ref().map(|response| response.duration_ms))),
+    ("duration_ms", |row| cell(row.response.as_ref().map(|response| millis(response.duration)))),
     ("error", |row| cell(row.response.as_ref().and_then(|response| response.error.as_ref()))),
     ("withheld", |row| cell(row.response.as_ref().map(|response| response.withheld))),
 ];
@@ -164,7 +165,7 @@ fn write_table(out: &mut impl Write, exchange: &Exchange) -> io::Result<()> {
     };
     let cells = [
         &exchange.time.strftime("%F %T%.3f").to_string(),
-        &*decision.id,
+        &decision.id.to_string(),
         decision.client.as_deref().unwrap_or("-"),
         decision.agent(),
         verdict,
@@ -193,8 +194,8 @@ fn write_json(out: &mut impl Write, exchange: &Exchange) -> io::Result<()> {
         status: Option<u16>,
         bytes: u64,
         duration_ms: u64,
-        error: &'a Option<String>,
-        fault: &'a Option<String>,
+        error: Option<&'a str>,
+        fault: Option<&'a str>,
         response_signals: &'a [Signal],
         reserved: bool,
         withheld: bool,
@@ -204,26 +205,15 @@ fn write_json(out: &mut impl Write, exchange: &Exchange) -> io::Result<()> {
     let (Some(response), Some(unclosed)) = (&exchange.response, line.strip_suffix('}')) else {
         return writeln!(out, "{}", printable_json(line));
     };
-    let &Response {
-        status,
-        bytes,
-        duration_ms,
-        ref error,
-        ref fault,
-        ref signals,
-        reserved,
-        withheld,
-        ..
-    } = response;
     let joined = Joined {
-        status,
-        bytes,
-        duration_ms,
-        error,
-        fault,
-        response_signals: signals,
-        reserved,
-        withheld,
+        status: response.status,
+        bytes: response.bytes,
+        duration_ms: millis(response.duration),
+        error: response.error.as_deref(),
+        fault: response.fault.as_deref(),
+        response_signals: &response.signals,
+        reserved: response.reserved,
+        withheld: response.withheld,
     };
     let joined = serde_json::to_string(&joined)?;
     writeln!(out, "{},{}", printable_json(unclosed), printable_json(&joined[1..]))
