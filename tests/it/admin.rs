@@ -21,16 +21,16 @@ const ROBOTS: &str = "User-agent: *\nDisallow: /private\n";
 
 /// A client of a gate's admin listener.
 #[derive(Clone)]
-struct Admin {
-    address: SocketAddr,
+pub struct Admin {
+    pub address: SocketAddr,
     headers: Vec<(&'static str, String)>,
 }
 
 #[derive(Debug)]
-struct Answer {
-    status: u16,
-    head: String,
-    body: String,
+pub struct Answer {
+    pub status: u16,
+    pub head: String,
+    pub body: String,
 }
 
 fn start(settings: &str) -> (Gate, Admin) {
@@ -39,8 +39,18 @@ fn start(settings: &str) -> (Gate, Admin) {
     (gate, admin)
 }
 
+/// Sets the largest file that the gate may write, which is a full disk as far as it can tell.
+#[expect(unsafe_code, reason = "prlimit has no safe form")]
+pub fn limit_file_size(gate: &Gate, bytes: u64) {
+    use nix::libc::{RLIM_INFINITY, RLIMIT_FSIZE, prlimit, rlimit};
+    let limit = rlimit { rlim_cur: bytes, rlim_max: RLIM_INFINITY };
+    let pid = gate.pid().try_into().unwrap();
+    // SAFETY: the new limit outlives the call, and a null pointer declines the old one.
+    assert_eq!(unsafe { prlimit(pid, RLIMIT_FSIZE, &limit, std::ptr::null_mut()) }, 0);
+}
+
 impl Admin {
-    fn of(gate: &Gate) -> Self {
+    pub fn of(gate: &Gate) -> Self {
         let announced = gate.greeting.lines().find(|line| line.starts_with("Status page"));
         let port = announced.unwrap().rsplit(':').next().unwrap().parse().unwrap();
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
@@ -57,17 +67,17 @@ impl Admin {
         self.with("Authorization", &format!("Bearer {token}"))
     }
 
-    async fn get(&self, path: &str) -> Answer {
+    pub async fn get(&self, path: &str) -> Answer {
         self.send("GET", path, "").await
     }
 
-    async fn status(&self) -> Value {
+    pub async fn status(&self) -> Value {
         self.get("/status").await.json()
     }
 
-    async fn explain(&self, question: Value) -> Answer {
-        let question = question.to_string();
-        self.with("Content-Type", "application/json").send("POST", "/explain", &question).await
+    pub async fn explain(&self, request: Value) -> Answer {
+        let request = request.to_string();
+        self.with("Content-Type", "application/json").send("POST", "/explain", &request).await
     }
 
     /// The value of one series, which is spelled as in the text format.
@@ -98,7 +108,7 @@ impl Admin {
 
 impl Answer {
     #[track_caller]
-    fn json(&self) -> Value {
+    pub fn json(&self) -> Value {
         assert_eq!(self.status, 200, "{self:?}");
         serde_json::from_str(&self.body).unwrap()
     }

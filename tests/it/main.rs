@@ -27,6 +27,7 @@ mod pacing;
 mod parents;
 mod policy;
 mod relay;
+mod released;
 mod run;
 mod service;
 mod settings;
