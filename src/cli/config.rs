@@ -6,10 +6,11 @@ use std::process::ExitCode;
 use clap::Subcommand;
 
 use super::Places;
+use crate::text::printable;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Validate the settings, and print which file and state directory are in force
+    /// Validate the settings, and print the file, overridden keys and state directory in use
     Check,
 }
 
@@ -20,6 +21,10 @@ pub fn run(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
     match &settings.file {
         Some(file) => writeln!(out, "settings: {} (valid)", file.display())?,
         None => writeln!(out, "settings: no file, so the defaults apply")?,
+    }
+    if !settings.overridden.is_empty() {
+        // Only the keys, since a value may be a secret.
+        writeln!(out, "--set:    {}", printable(&settings.overridden.join(", ")))?;
     }
     writeln!(out, "state:    {}", settings.state_dir.display())?;
     Ok(ExitCode::SUCCESS)

@@ -43,21 +43,35 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
 /// The gate that runs with this state directory, or else the service, and its directory. The
 /// settings of a service may hold passwords, so they need not be readable.
 pub fn running_gate(places: &Places) -> Option<(Notice, PathBuf)> {
-    let own = places.state_dir.clone().or_else(|| Some(places.settings().ok()?.state_dir));
-    let is_particular = places.state_dir.is_some()
+    let settings = places.state_dir.is_none().then(|| places.settings().ok()).flatten();
+    let is_explicit = places.state_dir.is_some()
+        || settings.as_ref().is_some_and(|it| it.is_overridden("state_dir"))
         || places.config.is_some()
         || env::var_os("CRAWLGATE_CONFIG").is_some_and(|file| !file.is_empty());
-    let mut dirs = own.into_iter().chain((!is_particular).then(|| SERVICE_STATE.into()));
+    let own = places.state_dir.clone().or(settings.map(|it| it.state_dir));
+    let mut dirs = own.into_iter().chain((!is_explicit).then(|| SERVICE_STATE.into()));
     dirs.find_map(|dir| Some((Notice::of_running_gate(&dir)?, path::absolute(dir).ok()?)))
 }
 
-/// How to call this command so that it finds the same gate.
+/// How to call this command so that it finds the same gate. `--set` is never repeated, since it
+/// may hold a secret.
 pub fn invocation(places: &Places) -> String {
-    let flags = [("--config", &places.config), ("--state-dir", &places.state_dir)];
+    let state_dir = places.state_dir.clone().or_else(|| overridden_state_dir(places));
+    let flags = [("--config", &places.config), ("--state-dir", &state_dir)];
     let flags = flags.into_iter().filter_map(|(flag, path)| {
         Some(format!(" {flag} {}", shell::shown(path::absolute(path.as_ref()?).ok()?)))
     });
     format!("eval \"$(crawlgate env{})\"", flags.collect::<String>())
+}
+
+/// The state directory, if the settings without `--set` give another or are not valid.
+fn overridden_state_dir(places: &Places) -> Option<PathBuf> {
+    if places.overrides.is_empty() {
+        return None;
+    }
+    let state_dir = |places: &Places| Some(places.settings().ok()?.state_dir);
+    let from_file = state_dir(&Places { overrides: Vec::new(), ..places.clone() });
+    state_dir(places).filter(|dir| Some(dir) != from_file.as_ref())
 }
 
 fn named_gate(address: SocketAddr) -> anyhow::Result<Notice> {
@@ -102,7 +116,7 @@ fn trust_dir(state_dir: Option<&Path>) -> anyhow::Result<PathBuf> {
 
 fn address(text: &str) -> Result<SocketAddr, String> {
     let text = text.trim_start_matches("http://").trim_end_matches('/');
-    let mend = "write it as in 10.0.0.5:3128";
-    let found = text.to_socket_addrs().map_err(|error| format!("{error}; {mend}"))?;
-    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| format!("it has no address; {mend}"))
+    let hint = "write it as in 10.0.0.5:3128";
+    let found = text.to_socket_addrs().map_err(|error| format!("{error}; {hint}"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| format!("it has no address; {hint}"))
 }

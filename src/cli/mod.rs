@@ -12,13 +12,15 @@ mod serve;
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::iter::successors;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use serde::Serialize;
 
 use crate::config::{SecretFiles, Settings};
+use crate::policy::client::Client;
 use crate::text::printable_json;
 
 /// Exit status of a negative answer: a URL that is disallowed, a log that does not verify.
@@ -47,6 +49,10 @@ struct Places {
     /// Where the CA, the robots.txt store and the audit log are kept
     #[arg(long, global = true, value_name = "DIR", help_heading = PLACES)]
     state_dir: Option<PathBuf>,
+    /// Override a setting with a TOML value or bare text, as in pacing.delay=200ms; may be repeated
+    // Not parsed here, because clap's errors quote the argument, which may hold a secret.
+    #[arg(long = "set", global = true, value_name = "KEY=VALUE", help_heading = PLACES)]
+    overrides: Vec<String>,
 }
 
 /// Whose policy applies, for the commands that act for one crawler.
@@ -73,13 +79,13 @@ enum Command {
     /// Work with the settings file
     #[command(subcommand)]
     Config(config::Command),
-    /// Give the CA certificate that crawlers must trust, making it if need be
+    /// Print the CA certificate that crawlers must trust, creating it if necessary
     #[command(subcommand)]
     Ca(ca::Command),
     /// Read and clear the robots.txt store
     #[command(subcommand)]
     Cache(cache::Command),
-    /// Search, sum up and verify the audit log
+    /// Search, summarize and verify the audit log
     #[command(subcommand)]
     Audit(audit::Command),
     /// Print the manual page, for `man -l -`
@@ -96,7 +102,7 @@ pub fn main() -> ExitCode {
     if crate::run::isolate::helper::is_called() {
         return crate::run::isolate::helper::main();
     }
-    let Cli { places, command } = Cli::parse();
+    let Cli { places, command } = Cli::parse_with_overrides();
     match dispatch(command, &places) {
         Ok(code) => code,
         // The reader of our output has all it wants, as in `crawlgate audit log | head`.
@@ -105,6 +111,27 @@ pub fn main() -> ExitCode {
             say(format_args!("{error:#}"));
             ExitCode::from(FAILED)
         }
+    }
+}
+
+impl Cli {
+    /// Of a global flag that is given both before and after a subcommand, clap keeps only the later
+    /// values. So `--set` is parsed as a flag of each command, and gathered from all of them.
+    fn parse_with_overrides() -> Self {
+        const ID: &str = "overrides";
+        fn add_to_subcommands(command: clap::Command, flag: &clap::Arg) -> clap::Command {
+            command.mut_subcommands(|inner| add_to_subcommands(inner.arg(flag), flag))
+        }
+
+        let command = Self::command().mut_arg(ID, |flag| flag.global(false));
+        let flag = command.get_arguments().find(|flag| flag.get_id() == ID).cloned();
+        let matches =
+            add_to_subcommands(command, &flag.expect("it is declared above")).get_matches();
+        let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        let levels = successors(Some(&matches), |level| Some(level.subcommand()?.1));
+        cli.places.overrides =
+            levels.filter_map(|level| level.get_many(ID)).flatten().cloned().collect();
+        cli
     }
 }
 
@@ -117,18 +144,19 @@ impl Places {
     fn private_settings(&self) -> anyhow::Result<Settings> {
         let mut settings = self.settings()?;
         if self.config.is_none() {
-            settings.leave_service_files(self.state_dir.is_some())?;
+            settings.avoid_service_files(self.state_dir.is_some())?;
         }
         Ok(settings)
     }
 
-    /// The settings for a gate that callers sign in to.
+    /// The settings for a gate that authenticates its callers.
     fn settings_with_secrets(&self) -> anyhow::Result<Settings> {
         self.load(SecretFiles::Read)
     }
 
     fn load(&self, secret_files: SecretFiles) -> anyhow::Result<Settings> {
-        Ok(crate::config::load(self.config.as_deref(), self.state_dir.as_deref(), secret_files)?)
+        let (file, state_dir) = (self.config.as_deref(), self.state_dir.as_deref());
+        Ok(crate::config::load(file, state_dir, &self.overrides, secret_files)?)
     }
 }
 
@@ -138,9 +166,9 @@ impl Policy {
         let mut settings = places.private_settings()?;
         settings.act_as(self.client.as_deref())?;
         if !self.agents.is_empty() {
-            for client in &mut settings.clients {
-                std::sync::Arc::make_mut(client).agents = self.agents[..].into();
-            }
+            let with_agents =
+                |client: &Client| Client { agents: self.agents[..].into(), ..client.clone() };
+            settings.clients = settings.clients.iter().map(|client| with_agents(client)).collect();
         }
         Ok(settings)
     }
@@ -161,7 +189,7 @@ fn dispatch(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
     }
 }
 
-/// A message that nobody is left to read changes no outcome.
+/// Writes a message to stderr. A failed write does not change the exit status.
 fn say(message: impl Display) {
     let _ = writeln!(io::stderr(), "crawlgate: {message}");
 }

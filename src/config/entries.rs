@@ -1,79 +1,115 @@
-//! The `[[client]]` and `[[site]]` entries.
+//! The `[[client]]` and `[[site]]` entries. [`declare_table`] explains the notation.
 
+use std::collections::HashSet;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::Error;
-use super::table::Table;
+use http::HeaderValue;
+use ipnet::IpNet;
+
+use super::declare::declare_table;
+use super::error::Error;
+use super::secret::Secret;
+use super::table::{Declared, Table};
 use super::value::{self, DELAY, WAIT, duration};
-use crate::policy::client::{Admits, Client, Credentials};
-use crate::policy::site::{Site, Treatment};
+use crate::policy::client::{Admits, Client, Clients, Credentials, Mode};
+use crate::policy::pattern::HostPattern;
+use crate::policy::site::{OnUnreachable, Site, Sites, Treatment};
+use crate::policy::usage::Purpose;
+
+declare_table! {
+    pub struct ClientEntry = "client" {
+        /// Required.
+        name: Option<Arc<str>> = get(value::client_name);
+        password: Option<Secret> = secret("password_file");
+        password_file: Option<PathBuf> = path();
+        networks: Option<Vec<IpNet>> = non_empty_list(value::network);
+        agents: Option<Arc<[String]>> = non_empty_list(value::agent);
+        user_agent: Option<HeaderValue> = get(value::user_agent);
+        purposes: Option<Arc<[Purpose]>> = list(value::purpose);
+        mode: Option<Mode> = get(value::mode);
+        max_wait: Option<Duration> = get(duration(WAIT));
+        pace_subresources: Option<bool> = get(value::flag);
+    }
+}
+
+declare_table! {
+    pub struct SiteEntry = "site" {
+        /// Required.
+        hosts: Option<Vec<HostPattern>> = non_empty_list(value::host_pattern);
+        block: bool = get(value::flag) or false;
+        exempt: Option<Arc<str>> = get(value::reason);
+        tunnel: Option<Arc<str>> = get(value::reason);
+        delay: Option<Duration> = get(duration(DELAY));
+        concurrency: Option<NonZeroU32> = get(value::per_host);
+        on_unreachable: Option<OnUnreachable> = get(value::on_unreachable);
+    }
+}
 
 /// `implicit` holds the top-level values, and is the one client when there are no entries.
-pub fn clients(tables: &[Table<'_>], implicit: Client) -> Result<Vec<Arc<Client>>, Error> {
+pub fn clients(top: &Table<'_>, implicit: Client) -> Result<Clients, Error> {
+    let tables = top.entries(ClientEntry::KEYS.table)?;
     if tables.is_empty() {
-        return Ok(vec![implicit.into()]);
+        return Ok(Clients::from_iter([implicit]));
     }
-    let mut clients: Vec<Arc<Client>> = Vec::new();
-    for table in tables {
-        let name = table.get("name", value::client_name)?.ok_or_else(|| {
-            table.error("name", "this [[client]] has no name; add one, as in name = \"otter\"")
-        })?;
-        if clients.iter().any(|earlier| earlier.name.as_ref() == Some(&name)) {
-            let message = format!("an earlier [[client]] is also named {name:?}; rename one");
-            return Err(table.error("name", message));
-        }
-        clients.push(client(table, name, implicit.clone())?.into());
-    }
-    Ok(clients)
+    let mut names = HashSet::new();
+    tables.iter().map(|table| client(table, &implicit, &mut names)).collect()
 }
 
-pub fn site(table: &Table<'_>) -> Result<Site, Error> {
-    let hosts = table.filled_list("hosts", value::host_pattern)?.ok_or_else(|| {
-        table.error("hosts", "this [[site]] has no hosts; add them, as in hosts = [\"*.example\"]")
+pub fn sites(top: &Table<'_>) -> Result<Sites, Error> {
+    top.entries(SiteEntry::KEYS.table)?.iter().map(site).collect()
+}
+
+fn client(table: &Table<'_>, top: &Client, names: &mut HashSet<Arc<str>>) -> Result<Client, Error> {
+    let entry = ClientEntry::read(table)?;
+    let name = entry.name.ok_or_else(|| {
+        table.error("name", "this [[client]] has no name; add one, as in name = \"otter\"")
     })?;
-    Ok(Site {
-        hosts,
-        treatment: treatment(table)?,
-        delay: table.get("delay", duration(DELAY))?,
-        concurrency: table.get("concurrency", value::per_host)?,
-        on_unreachable: table.get("on_unreachable", value::on_unreachable)?,
-    })
-}
-
-fn client(table: &Table<'_>, name: Arc<str>, top: Client) -> Result<Client, Error> {
-    let credentials = table.secret("password")?.map(|it| Credentials::new(&name, it.expose()));
-    let admits = match (credentials, table.filled_list("networks", value::network)?) {
-        (None, None) => Admits::Loopback,
-        (None, Some(networks)) => Admits::Networks(networks),
-        (Some(credentials), None) => Admits::Password(credentials),
-        (Some(credentials), Some(networks)) => Admits::PasswordAndNetworks(credentials, networks),
-    };
+    if !names.insert(name.clone()) {
+        let message = format!("an earlier [[client]] is also named {name:?}; rename one");
+        return Err(table.error("name", message));
+    }
+    let credentials = entry.password.map(|it| Credentials::new(&name, it.expose()));
     Ok(Client {
         name: Some(name),
-        admits,
-        agents: table.filled_list("agents", value::agent)?.map_or(top.agents, Arc::from),
-        purposes: table.list("purposes", value::purpose)?.map_or(top.purposes, Arc::from),
-        user_agent: table.get("user_agent", value::user_agent)?,
-        mode: table.get("mode", value::mode)?.unwrap_or(top.mode),
-        max_wait: table.get("max_wait", duration(WAIT))?.unwrap_or(top.max_wait),
-        pace_subresources: (table.get("pace_subresources", value::flag)?)
-            .unwrap_or(top.pace_subresources),
+        admits: match (credentials, entry.networks) {
+            (None, None) => Admits::Loopback,
+            (None, Some(networks)) => Admits::Networks(networks),
+            (Some(credentials), None) => Admits::Password(credentials),
+            (Some(credentials), Some(ranges)) => Admits::PasswordAndNetworks(credentials, ranges),
+        },
+        agents: entry.agents.unwrap_or_else(|| top.agents.clone()),
+        purposes: entry.purposes.unwrap_or_else(|| top.purposes.clone()),
+        user_agent: entry.user_agent,
+        mode: entry.mode.unwrap_or(top.mode),
+        max_wait: entry.max_wait.unwrap_or(top.max_wait),
+        pace_subresources: entry.pace_subresources.unwrap_or(top.pace_subresources),
     })
 }
 
-fn treatment(table: &Table<'_>) -> Result<Treatment, Error> {
-    let given = [
-        ("block", table.get("block", value::flag)?.filter(|&on| on).map(|_| Treatment::Block)),
-        ("exempt", table.get("exempt", value::reason)?.map(Treatment::Exempt)),
-        ("tunnel", table.get("tunnel", value::reason)?.map(Treatment::Tunnel)),
-    ];
-    let mut given = given.into_iter().filter_map(|(key, treatment)| Some((key, treatment?)));
-    match (given.next(), given.next()) {
-        (None, _) => Ok(Treatment::Check),
-        (Some((_, treatment)), None) => Ok(treatment),
-        (Some((first, _)), Some((second, _))) => {
-            let message = format!("a [[site]] cannot have both `{first}` and `{second}`; keep one");
-            Err(table.error(second, message))
-        }
-    }
+fn site(table: &Table<'_>) -> Result<Site, Error> {
+    let SiteEntry { hosts, block, exempt, tunnel, delay, concurrency, on_unreachable } =
+        SiteEntry::read(table)?;
+    let mut hosts = hosts.ok_or_else(|| {
+        table.error("hosts", "this [[site]] has no hosts; add them, as in hosts = [\"*.example\"]")
+    })?;
+    hosts.shrink_to_fit();
+    let both = |first, second| {
+        table.error(
+            second,
+            format!("a [[site]] cannot have both `{first}` and `{second}`; keep one"),
+        )
+    };
+    let treatment = match (block, exempt, tunnel) {
+        (false, None, None) => Treatment::Check,
+        (true, None, None) => Treatment::Block,
+        (false, Some(reason), None) => Treatment::Exempt(reason),
+        (false, None, Some(reason)) => Treatment::Tunnel(reason),
+        (true, Some(_), _) => return Err(both("block", "exempt")),
+        (true, None, Some(_)) => return Err(both("block", "tunnel")),
+        (false, Some(_), Some(_)) => return Err(both("exempt", "tunnel")),
+    };
+    Ok(Site { hosts, treatment, delay, concurrency, on_unreachable })
 }

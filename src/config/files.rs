@@ -6,11 +6,11 @@ use std::io::{self, Read};
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
-use super::Error;
+use super::error::Error;
 use crate::text;
 
 pub const SYSTEM_SETTINGS: &str = "/etc/crawlgate/crawlgate.toml";
-/// Room for a block list of a million hosts, and an end to a file that has none.
+/// Enough for a block list of a million hosts, and a bound for a path that names a device.
 const MAX_MIB: u64 = 64;
 
 /// The settings file when `--config` is not given. `var` reads the environment.
@@ -31,11 +31,12 @@ pub fn find_settings(var: impl Fn(&'static str) -> Option<OsString>) -> Option<P
 }
 
 /// The state directory when neither `--state-dir` nor `state_dir` gives one.
-pub fn find_state_dir(var: impl Fn(&'static str) -> Option<OsString>) -> Option<PathBuf> {
+pub fn find_state_dir(var: impl Fn(&'static str) -> Option<OsString>) -> Result<PathBuf, Error> {
     // systemd joins a unit's state directories with colons.
     var("STATE_DIRECTORY")
         .and_then(|dirs| path::absolute(env::split_paths(&dirs).next()?).ok())
         .or_else(|| xdg_dir(&var, "XDG_STATE_HOME", ".local/state"))
+        .ok_or_else(|| Error::new("there is no home directory to keep state in; pass --state-dir"))
 }
 
 pub fn absolute(path: &Path) -> Result<PathBuf, Error> {
@@ -44,7 +45,7 @@ pub fn absolute(path: &Path) -> Result<PathBuf, Error> {
     })
 }
 
-/// The error gives the cause and the mend, but not the path.
+/// The error gives the cause and the fix, but not the path.
 pub fn read(path: &Path) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
     match File::open(path).and_then(|file| file.take(MAX_MIB << 20).read_to_end(&mut bytes)) {

@@ -1,23 +1,28 @@
 //! `upstream.hosts`: addresses to use in place of DNS.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
+use std::sync::Arc;
 
 use toml::de::DeValue;
 
-use super::Error;
-use super::table::Table;
 use super::value::{self, Parsed};
+use crate::policy::host_index::HostIndex;
 use crate::policy::pattern::HostPattern;
 use crate::target::Host;
 
-/// The entries, most specific first.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct HostMap(Vec<Entry>);
+pub struct HostMap {
+    /// Most specific first.
+    entries: Arc<[HostEntry]>,
+    /// The patterns for each port, and under `None` those for every port.
+    by_port: Arc<BTreeMap<Option<u16>, HostIndex>>,
+}
 
-#[derive(Clone, Debug, PartialEq)]
-struct Entry {
+#[derive(Debug, PartialEq)]
+pub struct HostEntry {
     pattern: HostPattern,
     port: Option<u16>,
     to_ip: IpAddr,
@@ -27,20 +32,26 @@ struct Entry {
 impl HostMap {
     /// Where to dial for `host` and `port`. The port is kept unless the entry gives another.
     pub fn lookup(&self, host: &Host, port: u16) -> Option<SocketAddr> {
-        (self.0.iter())
-            .find(|entry| entry.port.is_none_or(|own| own == port) && entry.pattern.matches(host))
-            .map(|entry| SocketAddr::new(entry.to_ip, entry.to_port.unwrap_or(port)))
-    }
-
-    pub(super) fn read(upstream: &Table<'_>) -> Result<Self, Error> {
-        let mut entries = upstream.map("hosts", Entry::parse)?;
-        entries.sort_by_key(|entry| Reverse((entry.pattern.specificity(), entry.port.is_some())));
-        Ok(Self(entries))
+        let first_match = |port| self.by_port.get(&port)?.first_match(host);
+        let entry = &self.entries[[Some(port), None].into_iter().filter_map(first_match).min()?];
+        Some(SocketAddr::new(entry.to_ip, entry.to_port.unwrap_or(port)))
     }
 }
 
-impl Entry {
-    fn parse(key: &str, address: &DeValue<'_>) -> Parsed<Self> {
+impl FromIterator<HostEntry> for HostMap {
+    fn from_iter<I: IntoIterator<Item = HostEntry>>(entries: I) -> Self {
+        let mut entries = Vec::from_iter(entries);
+        entries.sort_by_key(|entry| Reverse((entry.pattern.specificity(), entry.port.is_some())));
+        let mut by_port = BTreeMap::<_, HostIndex>::new();
+        for (position, entry) in entries.iter().enumerate() {
+            by_port.entry(entry.port).or_default().insert(&entry.pattern, position);
+        }
+        Self { entries: entries.into(), by_port: by_port.into() }
+    }
+}
+
+impl HostEntry {
+    pub(super) fn parse(key: &str, address: &DeValue<'_>) -> Parsed<Self> {
         let quoted = value::quote(key);
         if address.is_table() {
             return Err(format!("has a name cut short at {quoted}; put the whole name in quotes"));
@@ -50,7 +61,7 @@ impl Entry {
         })?;
         let what = "an IP address with an optional port, such as \"127.0.0.1:8443\"";
         let (to_ip, to_port) = value::from_text(address, what, split_address)
-            .map_err(|fault| format!("entry {quoted} {fault}"))?;
+            .map_err(|cause| format!("entry {quoted} {cause}"))?;
         Ok(Self { pattern, port, to_ip, to_port })
     }
 }

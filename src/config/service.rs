@@ -1,4 +1,4 @@
-//! Borrowing the service's settings without borrowing its files.
+//! Lets a private gate use the system service's settings, but not its state directory or CA.
 
 use std::env;
 use std::os::unix::fs::MetadataExt;
@@ -6,30 +6,34 @@ use std::path::Path;
 
 use nix::unistd::{AccessFlags, User, access, geteuid};
 
-use super::{Error, NO_STATE_DIR, Settings, Tls, files};
+use super::error::Error;
+use super::files;
+use super::sections::Tls;
+use super::settings::Settings;
 
 const SERVICE_USER: &str = "crawlgate";
 
 impl Settings {
     /// For a private gate that found the machine's settings: keeps their policy, but gives up the
-    /// state directory and the CA where they are not this user's to use.
-    pub fn leave_service_files(&mut self, keep_state_dir: bool) -> Result<(), Error> {
+    /// state directory and the CA where they belong to another user, unless a flag named them.
+    pub fn avoid_service_files(&mut self, keep_state_dir: bool) -> Result<(), Error> {
         if self.file.as_deref() != Some(Path::new(files::SYSTEM_SETTINGS)) {
             return Ok(());
         }
-        if !keep_state_dir && is_anothers(&self.state_dir) {
-            self.state_dir =
-                files::find_state_dir(env::var_os).ok_or_else(|| Error::new(NO_STATE_DIR))?;
+        let keep_state_dir = keep_state_dir || self.is_overridden("state_dir");
+        if !keep_state_dir && belongs_to_another_user(&self.state_dir) {
+            self.state_dir = files::find_state_dir(env::var_os)?;
         }
-        if self.tls.ca_key.as_ref().is_some_and(|key| access(key, AccessFlags::R_OK).is_err()) {
-            self.tls = Tls { ca_cert: None, ca_key: None };
+        let is_unreadable = |key: &Path| access(key, AccessFlags::R_OK).is_err();
+        if !self.is_overridden("tls") && self.tls.ca_key.as_deref().is_some_and(is_unreadable) {
+            self.tls = Tls::default();
         }
         Ok(())
     }
 }
 
-/// Root could write there, but a private crawl has no place among the service's files.
-fn is_anothers(path: &Path) -> bool {
+/// Root could write there, but a private crawl must not write among the service's files.
+fn belongs_to_another_user(path: &Path) -> bool {
     let Some((path, found)) = path.ancestors().find_map(|it| Some((it, it.metadata().ok()?)))
     else {
         return false;

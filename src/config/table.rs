@@ -1,4 +1,4 @@
-//! Takes values out of the parsed document, so that each error has its line and its key.
+//! Reads typed values from a table, so that each error has its key and its line or `--set`.
 //!
 //! serde is not used for this: its errors quote the offending value, which may be a password, and
 //! the rules that span several keys would have no line.
@@ -8,49 +8,37 @@ use std::path::{Path, PathBuf};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::document::Document;
+use super::error::Error;
+use super::files;
+use super::overrides::Override;
+use super::schema::{TableKeys, dotted};
+use super::secret::{Secret, SecretFiles};
 use super::value::{self, Parsed};
-use super::{Error, Secret, SecretFiles, files, keys};
 
-/// The text of the settings, and the directory that its paths start from.
-#[derive(Clone, Copy)]
-pub struct Source<'a> {
-    pub text: &'a str,
-    pub base: &'a Path,
-    pub secret_files: SecretFiles,
+/// A struct that `declare_table!` made.
+pub trait Declared: Sized {
+    const KEYS: TableKeys;
+    const SECTIONS: &[TableKeys];
+
+    fn read(table: &Table<'_>) -> Result<Self, Error>;
+
+    /// The full names of the `restart` keys that differ in `new`.
+    fn restart_keys_changed(&self, new: &Self) -> Vec<&'static str>;
 }
 
 /// A table that holds only known keys. One that the file leaves out reads as empty.
 pub struct Table<'a> {
-    source: Source<'a>,
+    document: &'a Document<'a>,
     name: &'static str,
     /// Where its header is in the text.
     offset: usize,
     pairs: Option<&'a DeTable<'a>>,
 }
 
-impl<'a> Source<'a> {
-    pub fn parse(self) -> Result<DeTable<'a>, Error> {
-        DeTable::parse(self.text).map(Spanned::into_inner).map_err(|error| {
-            let cause = error.message();
-            let Some(span) = error.span() else { return Error::new(cause) };
-            let line = self.text.lines().nth(self.line_index(span.start)).unwrap_or_default();
-            let mend = syntax_mend(cause, line);
-            self.error(span.start, format!("this is not valid TOML ({cause}); {mend}"))
-        })
-    }
-
-    fn error(self, offset: usize, message: impl Into<String>) -> Error {
-        Error { line: Some(self.line_index(offset) + 1), ..Error::new(message) }
-    }
-
-    fn line_index(self, offset: usize) -> usize {
-        self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
-    }
-}
-
 impl<'a> Table<'a> {
-    pub fn top(source: Source<'a>, document: &'a DeTable<'a>) -> Result<Self, Error> {
-        Self { source, name: "", offset: 0, pairs: Some(document) }.checked()
+    pub fn top(document: &'a Document<'a>) -> Result<Self, Error> {
+        Self { document, name: "", offset: 0, pairs: Some(&document.root) }.reject_unknown_keys()
     }
 
     /// A `[name]` table.
@@ -64,146 +52,172 @@ impl<'a> Table<'a> {
     /// The `[[name]]` tables.
     pub fn entries(&self, name: &'static str) -> Result<Vec<Self>, Error> {
         let Some(value) = self.value(name) else { return Ok(Vec::new()) };
-        let entries = value.get_ref().as_array().ok_or_else(|| self.misshapen(name, value))?;
+        let entries = value.get_ref().as_array().ok_or_else(|| self.wrong_form(name, value))?;
         entries.iter().map(|entry| self.nested(name, entry)).collect()
     }
 
+    /// A single value.
     pub fn get<T>(
         &self,
         key: &str,
         parse: impl Fn(&DeValue<'_>) -> Parsed<T>,
     ) -> Result<Option<T>, Error> {
-        self.value(key).map(|value| self.located(key, value, parse(value.get_ref()))).transpose()
+        self.value(key).map(|value| self.parse(key, value, parse)).transpose()
     }
 
-    /// A list, for which one bare item may stand.
-    pub fn list<T>(
+    /// A list, or one item without brackets.
+    pub fn list<T, List: FromIterator<T>>(
         &self,
         key: &str,
         parse: impl Fn(&DeValue<'_>) -> Parsed<T>,
-    ) -> Result<Option<Vec<T>>, Error> {
+    ) -> Result<Option<List>, Error> {
         let Some(value) = self.value(key) else { return Ok(None) };
+        // What a shell leaves of ["a","b"] must not pass for one item.
+        let is_mangled = |text: &str| text.contains(',') || text.ends_with(']');
+        if self.bare_text(key).is_some_and(is_mangled) {
+            let example = format!("--set '{}=[\"a\", \"b\"]'", dotted(self.name, key));
+            return Err(self.error(key, format!("write a list as TOML, in quotes: {example}")));
+        }
         let items = value.get_ref().as_array().map_or(std::slice::from_ref(value), |list| list);
-        let items = items.iter().map(|item| self.located(key, item, parse(item.get_ref())));
-        items.collect::<Result<_, _>>().map(Some)
+        items.iter().map(|item| self.parse(key, item, &parse)).collect::<Result<_, _>>().map(Some)
     }
 
     /// A list that may be left out, but not left empty.
-    pub fn filled_list<T>(
+    pub fn non_empty_list<T, List: FromIterator<T>>(
         &self,
         key: &str,
         parse: impl Fn(&DeValue<'_>) -> Parsed<T>,
-    ) -> Result<Option<Vec<T>>, Error> {
-        match self.list(key, parse)? {
-            Some(list) if list.is_empty() => {
-                Err(self.error(key, format!("`{}` is empty; list at least one", self.full(key))))
-            }
-            list => Ok(list),
+    ) -> Result<Option<List>, Error> {
+        if self.value(key).and_then(|it| it.get_ref().as_array()).is_some_and(|it| it.is_empty()) {
+            return Err(self.error(key, self.about(key, "is empty; list at least one")));
         }
+        self.list(key, parse)
     }
 
-    /// A table whose keys are the operator's own.
-    pub fn map<T>(
+    /// A table whose keys the operator chooses. Entries that `--set` gave come first.
+    pub fn map<T, Map: FromIterator<T>>(
         &self,
         key: &str,
         parse: impl Fn(&str, &DeValue<'_>) -> Parsed<T>,
-    ) -> Result<Vec<T>, Error> {
-        let Some(value) = self.value(key) else { return Ok(Vec::new()) };
-        let pairs = value.get_ref().as_table();
-        let not_a_table = || value::expected("a table, as in { \"a\" = \"b\" }", value.get_ref());
-        (self.located(key, value, pairs.ok_or_else(not_a_table))?.iter())
-            .map(|(name, item)| self.located(key, item, parse(name.get_ref(), item.get_ref())))
-            .collect()
+    ) -> Result<Option<Map>, Error> {
+        let Some(value) = self.value(key) else { return Ok(None) };
+        let pairs = value.get_ref().as_table().ok_or_else(|| {
+            let cause = value::expected("a table, as in { \"a\" = \"b\" }", value.get_ref());
+            self.error(key, self.about(key, &cause))
+        })?;
+        let mut entries: Vec<_> =
+            pairs.iter().map(|(name, item)| ([self.name, key, name.get_ref()], item)).collect();
+        entries.sort_by_key(|(path, _)| self.document.override_of(path).is_none());
+        let entries = entries.into_iter().map(|(path @ [.., name], item)| {
+            parse(name, item.get_ref()).map_err(|cause| {
+                self.document.error(&path, item.span().start, self.about(key, &cause))
+            })
+        });
+        entries.collect::<Result<_, _>>().map(Some)
     }
 
+    /// A relative path starts from the settings file, or in a `--set` from the working directory.
     pub fn path(&self, key: &str) -> Result<Option<PathBuf>, Error> {
-        self.get(key, |value| value::path(value, self.source.base))
+        let base = self.override_of(key).map_or(self.document.input.base, |_| Path::new(""));
+        self.get(key, |value| value::path(value, base))
     }
 
-    /// A secret that is given under `key`, or in the file that `<key>_file` names.
-    pub fn secret(&self, key: &str) -> Result<Option<Secret>, Error> {
-        let file_key = format!("{key}_file");
-        match (self.get(key, value::secret)?, self.path(&file_key)?) {
+    /// A path, or `-`.
+    pub fn path_or_stdout(&self, key: &str) -> Result<Option<PathBuf>, Error> {
+        match self.value(key).and_then(|value| value.get_ref().as_str()) {
+            Some("-") => Ok(Some("-".into())),
+            _ => self.path(key),
+        }
+    }
+
+    /// A secret that is given under `key`, or in the file that `file_key` names.
+    pub fn secret(&self, key: &str, file_key: &str) -> Result<Option<Secret>, Error> {
+        match (self.get(key, value::secret)?, self.path(file_key)?) {
             (inline, None) => Ok(inline),
             (Some(_), Some(_)) => {
-                let message = format!("`{key}` and `{file_key}` are both set; remove one");
-                Err(self.error(&file_key, message))
+                Err(self
+                    .error(file_key, format!("`{key}` and `{file_key}` are both set; remove one")))
             }
-            (None, Some(_)) if self.source.secret_files == SecretFiles::Skip => Secret::unknown()
-                .map(Some)
-                .ok_or_else(|| Error::new("the system gives no random numbers")),
-            (None, Some(path)) => files::read(&path)
-                .and_then(|bytes| {
-                    let secret = value::secret_text(files::decode(&bytes).trim_end_matches('\n'));
-                    secret.map_err(|fault| format!("its content {fault}"))
-                })
-                .map(Some)
-                .map_err(|cause| {
-                    self.error(&file_key, format!("`{}` {path:?}: {cause}", self.full(&file_key)))
-                }),
+            (None, Some(_)) if self.document.input.secret_files == SecretFiles::Skip => {
+                let secret = Secret::random();
+                secret.map(Some).ok_or_else(|| Error::new("the system gives no random numbers"))
+            }
+            (None, Some(path)) => read_secret(&path).map(Some).map_err(|cause| {
+                self.error(file_key, self.about(file_key, &format!("{path:?}: {cause}")))
+            }),
         }
     }
 
     /// An error at the line of `key`, or of the table's header if the key is not there.
     pub fn error(&self, key: &str, message: impl Into<String>) -> Error {
-        self.source.error(self.value(key).map_or(self.offset, |value| value.span().start), message)
+        self.error_at(key, self.value(key).map_or(self.offset, |it| it.span().start), message)
     }
 
     fn value(&self, key: &str) -> Option<&'a Spanned<DeValue<'a>>> {
-        debug_assert!(keys::is_known(self.name, key), "{key} is missing from keys::TABLES");
         self.pairs?.get(key)
     }
 
-    fn located<T>(
+    fn parse<T>(
         &self,
         key: &str,
         value: &Spanned<DeValue<'_>>,
-        parsed: Parsed<T>,
+        parse: impl Fn(&DeValue<'_>) -> Parsed<T>,
     ) -> Result<T, Error> {
-        parsed.map_err(|fault| {
-            self.source.error(value.span().start, format!("`{}` {fault}", self.full(key)))
-        })
+        parse(value.get_ref())
+            .or_else(|cause| parse(&DeValue::String(self.bare_text(key).ok_or(cause)?.into())))
+            .map_err(|cause| self.error_at(key, value.span().start, self.about(key, &cause)))
     }
 
     fn nested(&self, name: &'static str, value: &'a Spanned<DeValue<'a>>) -> Result<Self, Error> {
-        let pairs = value.get_ref().as_table().ok_or_else(|| self.misshapen(name, value))?;
-        Self { source: self.source, name, offset: value.span().start, pairs: Some(pairs) }.checked()
+        let pairs = value.get_ref().as_table().ok_or_else(|| self.wrong_form(name, value))?;
+        Self { name, offset: value.span().start, pairs: Some(pairs), ..*self }.reject_unknown_keys()
     }
 
-    fn misshapen(&self, name: &str, value: &Spanned<DeValue<'_>>) -> Error {
-        let header = keys::header(name);
-        let message = format!("`{name}` has the wrong form; put its keys under a line {header}");
-        self.source.error(value.span().start, message)
+    fn wrong_form(&self, name: &str, value: &Spanned<DeValue<'_>>) -> Error {
+        let schema = &self.document.schema;
+        let hint = match (self.override_of(name), schema.is_repeated(name)) {
+            (None, _) => format!("put its keys under a line {}", schema.header(name)),
+            (Some(_), true) => format!("write --set '{name}=[{{ key = \"value\" }}]'"),
+            (Some(_), false) => format!("write --set {name}.KEY=VALUE"),
+        };
+        self.error_at(name, value.span().start, format!("`{name}` has the wrong form; {hint}"))
     }
 
-    fn checked(self) -> Result<Self, Error> {
+    fn reject_unknown_keys(self) -> Result<Self, Error> {
+        let schema = &self.document.schema;
         let unknown = (self.pairs.iter().flat_map(|pairs| pairs.keys()))
-            .filter(|key| !keys::is_known(self.name, key.get_ref()))
+            .filter(|key| !schema.has_key(self.name, key.get_ref()))
             .min_by_key(|key| key.span().start);
-        let Some(key) = unknown else { return Ok(self) };
-        let (full, mend) = (self.full(key.get_ref()), keys::suggest(self.name, key.get_ref()));
-        Err(self.source.error(key.span().start, format!("unknown key `{full}`; {mend}")))
+        let Some(unknown) = unknown else { return Ok(self) };
+        let key = unknown.get_ref();
+        let hint = schema.hint(self.name, key, self.override_of(key).is_some());
+        let message = format!("unknown key `{}`; {hint}", dotted(self.name, key));
+        Err(self.error_at(key, unknown.span().start, message))
     }
 
-    fn full(&self, key: &str) -> String {
-        match self.name {
-            "" => key.to_owned(),
-            name => format!("{name}.{key}"),
-        }
+    fn error_at(&self, key: &str, offset: usize, message: impl Into<String>) -> Error {
+        self.document.error(&self.key_path(key), offset, message)
+    }
+
+    /// Starts a message with the key's full name.
+    fn about(&self, key: &str, cause: &str) -> String {
+        format!("`{}` {cause}", dotted(self.name, key))
+    }
+
+    fn override_of(&self, key: &str) -> Option<&'a Override<'a>> {
+        self.document.override_of(&self.key_path(key))
+    }
+
+    fn bare_text(&self, key: &str) -> Option<&'a str> {
+        self.override_of(key)?.bare_text(&self.key_path(key))
+    }
+
+    fn key_path<'k>(&self, key: &'k str) -> Vec<&'k str> {
+        if self.name.is_empty() { vec![key] } else { vec![self.name, key] }
     }
 }
 
-/// Text pasted from a web page brings faults that the parser's own words do not explain.
-fn syntax_mend(cause: &str, line: &str) -> &'static str {
-    let is_invisible =
-        |c: char| (c.is_whitespace() && !c.is_ascii()) || matches!(c, '\u{200b}' | '\u{feff}');
-    match cause {
-        _ if cause.contains("duplicate") => "give each key and each [table] once",
-        _ if cause.contains("escape") => "put text with backslashes in 'single quotes'",
-        _ if line.contains(is_invisible) => {
-            "the line holds a no-break or invisible space; retype it"
-        }
-        _ if line.starts_with("```") => "remove the Markdown fence",
-        _ => "write `key = value`, with text and durations in straight \"quotes\"",
-    }
+fn read_secret(path: &Path) -> Result<Secret, String> {
+    let text = files::decode(&files::read(path)?);
+    value::secret_text(text.trim_end_matches('\n')).map_err(|cause| format!("its content {cause}"))
 }

@@ -2,7 +2,7 @@ use std::fs;
 use std::time::Duration;
 
 use super::*;
-use crate::policy::client::{AuthError, Credentials, identify};
+use crate::policy::client::{Admits, AuthError, Client, Credentials};
 use crate::policy::site::Treatment;
 
 const EXAMPLE: &str = include_str!("../../config/crawlgate.toml");
@@ -26,8 +26,8 @@ fn parse_example(text: &str) -> Settings {
     Settings::parse(text, dir.path()).unwrap()
 }
 
-fn all_keys() -> impl Iterator<Item = (&'static str, &'static str)> {
-    keys::TABLES.iter().flat_map(|&(table, keys)| keys.split(' ').map(move |key| (table, key)))
+fn all_keys() -> Vec<(&'static str, &'static str)> {
+    Settings::schema().all().flat_map(|it| it.keys.iter().map(|&key| (it.table, key))).collect()
 }
 
 #[test]
@@ -72,7 +72,7 @@ fn every_key_is_read_and_no_value_makes_it_panic() {
             ("", _) => String::new(),
             ("client", _) if key != "name" => "[[client]]\nname = 'a'".into(),
             ("site", _) if key != "hosts" => "[[site]]\nhosts = 'a'".into(),
-            _ => keys::header(table),
+            _ => Settings::schema().header(table),
         };
         let line = format!("line {}: ", header.lines().count().max(1) + 1);
         for value in [
@@ -96,7 +96,7 @@ fn every_key_is_read_and_no_value_makes_it_panic() {
 }
 
 #[test]
-fn errors_give_the_line_the_cause_and_the_mend() {
+fn errors_give_the_line_the_cause_and_the_fix() {
     for (text, line, expected) in [
         ("[pacing]\ndealy = 1", 2, "unknown key `pacing.dealy`; did you mean `delay`?"),
         ("[pacing]\nMax-Wait = 1", 2, "did you mean `max_wait`?"),
@@ -145,8 +145,22 @@ fn errors_give_the_line_the_cause_and_the_mend() {
         ("[[site]]\nhosts = 'a'\nexempt = 'x'\ntunnel = 'x'", 4, "both `exempt` and `tunnel`"),
     ] {
         let message = error(text);
-        let is_placed = message.starts_with(&format!("line {line}: "));
-        assert!(is_placed && message.contains(expected), "{text}\n{message}");
+        let has_line = message.starts_with(&format!("line {line}: "));
+        assert!(has_line && message.contains(expected), "{text}\n{message}");
+    }
+}
+
+#[test]
+fn only_a_near_key_is_suggested() {
+    for (text, expected) in [
+        ("[[site]]\nmax_requests = 1", "; the keys of [[site]] are hosts, block, exempt, tunnel,"),
+        ("[pacing]\njitter = 1", "; the keys of [pacing] are delay, burst,"),
+        ("[logging]", "; the top-level keys and tables are listen, transparent,"),
+        ("[robots]\ntimeout = 1", "; did you mean `fetch_timeout`?"),
+        ("[[site]]\nhost = 'a'", "; did you mean `hosts`?"),
+        ("concurency = 1", "; did you mean `concurrency`, which goes under [pacing]?"),
+    ] {
+        assert!(error(text).contains(expected), "{}", error(text));
     }
 }
 
@@ -178,7 +192,7 @@ fn secrets_appear_in_no_error_and_no_debug_output() {
 }
 
 #[test]
-fn listening_beyond_loopback_needs_a_client_that_vets_callers() {
+fn listening_beyond_loopback_needs_a_client_that_restricts_callers() {
     for key in ["listen", "transparent"] {
         for address in ["0.0.0.0:1", "[::]:1", "192.0.2.1:1"] {
             let open = format!("{key} = ['127.0.0.1:2', '{address}']\n");
@@ -282,13 +296,13 @@ fn clients_inherit_what_they_do_not_set() {
 }
 
 #[test]
-fn acting_as_a_client_keeps_its_policy_and_drops_its_sign_in() {
+fn acting_as_a_client_keeps_its_policy_and_drops_its_authentication() {
     let peer = "192.0.2.1".parse().unwrap();
     for (name, agents) in [(Some("own"), "A B"), (None, "Top")] {
         let mut settings = parse(TWO_CLIENTS);
-        assert_eq!(identify(&settings.clients, peer, None), Err(AuthError::AuthRequired));
+        assert_eq!(settings.clients.identify(peer, None), Err(AuthError::AuthRequired));
         settings.act_as(name).unwrap();
-        assert_eq!(identify(&settings.clients, peer, None), Ok(0));
+        assert_eq!(settings.clients.identify(peer, None), Ok(0));
         assert_eq!(settings.clients[0].agents.join(" "), agents);
         assert!(settings.check_listener((peer, 1).into()).is_err());
     }
@@ -301,6 +315,21 @@ fn a_reload_names_only_the_keys_it_cannot_apply() {
     let new = parse("listen = 'localhost:1'\nrobots.ttl = 1\nfleet.url = 'redis://a'");
     assert_eq!(parse("").needs_restart(&new), ["listen", "fleet.url"]);
     assert!(parse("").needs_restart(&parse(TWO_CLIENTS)).is_empty());
+}
+
+#[test]
+fn every_key_that_the_manual_marks_needs_a_restart() {
+    let new = parse(
+        "listen = 'localhost:1'\ntransparent = 'localhost:2'\nstate_dir = 's'\n\
+         robots.cache_size = '1MiB'\ntls = { ca_cert = 'c', ca_key = 'k' }\naudit.path = '-'\n\
+         admin.listen = 'localhost:3'\nlimits = { robots_fetches = 1, idle_upstream = 1 }\n\
+         fleet = { url = 'redis://a', prefix = 'p', ca_file = 'c', timeout = 2 }",
+    );
+    let keys = parse("").needs_restart(&new);
+    let names: Vec<_> = keys.iter().filter_map(|key| key.rsplit('.').next()).collect();
+    let marked =
+        MANUAL[0].match_indices("` †").filter_map(|(at, _)| MANUAL[0][..at].rsplit('`').next());
+    assert_eq!(names, marked.collect::<Vec<_>>());
 }
 
 #[test]
@@ -322,7 +351,7 @@ fn settings_and_password_files_load_however_they_were_saved() {
                 let bytes = save("# é\n[[client]]\nname = 'a'\npassword_file = 'pw'\n");
                 fs::write(&file, &bytes).unwrap();
                 fs::write(dir.path().join("pw"), save("pä ss \n")).unwrap();
-                let settings = load(Some(&file), Some(dir.path()), SecretFiles::Read).unwrap();
+                let settings = load(Some(&file), Some(dir.path()), &[], SecretFiles::Read).unwrap();
                 let expected = Admits::Password(Credentials::new("a", "pä ss "));
                 assert_eq!(settings.clients[0].admits, expected);
                 assert_eq!(settings.sha256, Sha256::of(&bytes));
@@ -342,10 +371,10 @@ fn latin_1_is_ignored_in_a_comment_and_refused_in_a_value() {
 #[test]
 fn a_password_file_must_hold_one_line() {
     let dir = tempfile::tempdir().unwrap();
-    for (content, fault) in [("", "is empty"), ("\n", "is empty"), ("a\nb\n", "must be one line")] {
+    for (content, cause) in [("", "is empty"), ("\n", "is empty"), ("a\nb\n", "must be one line")] {
         fs::write(dir.path().join("pw"), content).unwrap();
         let error = Settings::parse("admin.token_file = 'pw'", dir.path()).unwrap_err();
-        assert!(error.to_string().contains(fault), "{error}");
+        assert!(error.to_string().contains(cause), "{error}");
     }
 }
 
@@ -356,11 +385,150 @@ fn a_skipped_secret_file_is_not_opened_and_leaves_no_secret_to_guess() {
     let text = "listen = '0.0.0.0:1'\nadmin = { listen = '0.0.0.0:2', token_file = 'absent' }\n\
                 client = [{ name = 'a', password_file = 'absent' }]";
     fs::write(&file, text).unwrap();
-    let with = |secret_files| load(Some(&file), Some(dir.path()), secret_files);
+    let with = |secret_files| load(Some(&file), Some(dir.path()), &[], secret_files);
     assert!(with(SecretFiles::Read).unwrap_err().to_string().contains("absent"));
 
     let [first, second] = [(); 2].map(|()| with(SecretFiles::Skip).unwrap());
     assert!(matches!(first.clients[0].admits, Admits::Password(_)));
     assert_ne!(first.clients[0].admits, second.clients[0].admits);
     assert_ne!(first.admin.token, second.admin.token);
+}
+
+fn parse_with(text: &str, overrides: &[&str]) -> Result<Settings, Error> {
+    let overrides: Vec<_> = overrides.iter().map(ToString::to_string).collect();
+    let (base, secret_files) = (Path::new("/base"), SecretFiles::Read);
+    Settings::from_input(Input { text, base, overrides: &overrides, secret_files }, None)
+}
+
+#[test]
+fn an_override_means_what_its_line_in_the_file_would() {
+    for (argument, line) in [
+        ("pacing.delay=200ms", "pacing.delay = '200ms'"),
+        (" pacing.delay = 0.2 ", "pacing.delay = '200ms'"),
+        ("pacing.delay=\"200ms\"", "pacing.delay = '200ms'"),
+        ("pacing={ burst = 3 }", "pacing.burst = 3"),
+        ("limits.queued=1_000", "limits.queued = 1000"),
+        ("upstream.via=true", "upstream.via = true"),
+        ("admin.token=4711", "admin.token = '4711'"),
+        ("admin.token=0x1_0", "admin.token = '0x1_0'"),
+        ("admin.token=true", "admin.token = 'true'"),
+        ("admin.token=1 #b,c]==", "admin.token = '1 #b,c]=='"),
+        ("fleet.prefix=2031-01-01", "fleet.prefix = '2031-01-01'"),
+        ("fleet.url=redis://:p@a.test:1/0", "fleet.url = 'redis://:p@a.test:1/0'"),
+        ("agents=OtterBot", "agents = ['OtterBot']"),
+        ("agents=360", "agents = ['360']"),
+        ("agents=['A', 'B']", "agents = ['A', 'B']"),
+        ("audit.redact_query=[]", "audit.redact_query = []"),
+        ("audit.path=-", "audit.path = '-'"),
+        ("listen=127.0.0.1:0", "listen = '127.0.0.1:0'"),
+        ("listen=[::1]:0", "listen = '[::1]:0'"),
+        ("upstream.hosts.\"a.test\"=127.0.0.1", "upstream.hosts.'a.test' = '127.0.0.1'"),
+        ("upstream.hosts.*.test:443=[::1]", "upstream.hosts.'*.test:443' = '::1'"),
+        ("site=[{ hosts = '*', block = true }]", "[[site]]\nhosts = '*'\nblock = true"),
+    ] {
+        let settings = parse_with("", &[argument]).unwrap();
+        let settings = Settings { overridden: Vec::new(), ..settings };
+        assert_eq!(settings, parse_with(line, &[]).unwrap(), "{argument}");
+    }
+}
+
+#[test]
+fn an_override_replaces_only_its_own_key_and_the_last_one_wins() {
+    let file = "[pacing]\ndelay = 'bad'\nburst = 4\n[[client]]\nname = 'a'\n\
+        [upstream.hosts]\n'A.test' = '127.0.0.1'\n'b.test' = '127.0.0.1'";
+    let overrides =
+        ["pacing.delay=1", "pacing.delay=2", "mode=report", "upstream.hosts.a.test=127.0.0.2"];
+    let settings = parse_with(file, &overrides).unwrap();
+    assert_eq!((settings.pacing.delay.as_secs(), settings.pacing.burst.get()), (2, 4));
+    assert_eq!(settings.clients[0].mode, Mode::Report);
+    let address = |host: &str| settings.upstream.hosts.lookup(&host.parse().unwrap(), 80).unwrap();
+    assert_eq!(address("a.test").to_string(), "127.0.0.2:80");
+    assert_eq!(address("b.test").to_string(), "127.0.0.1:80");
+}
+
+#[test]
+fn a_token_and_a_token_file_override_each_other() {
+    let settings = parse_with("admin.token_file = 'absent'", &["admin.token=new"]).unwrap();
+    assert_eq!(settings.admin.token.unwrap().expose(), "new");
+
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("token"), "new").unwrap();
+    let argument = format!("admin.token_file={}", dir.path().join("token").display());
+    let settings = parse_with("admin.token = 'old'", &[&argument]).unwrap();
+    assert_eq!(settings.admin.token.unwrap().expose(), "new");
+}
+
+#[test]
+fn a_path_in_an_override_starts_from_the_working_directory() {
+    let settings = parse_with("tls.ca_cert = 'c'", &["tls.ca_key=k"]).unwrap();
+    assert_eq!(settings.tls.ca_cert.unwrap(), Path::new("/base/c"));
+    assert_eq!(settings.tls.ca_key.unwrap(), env::current_dir().unwrap().join("k"));
+}
+
+#[test]
+fn an_error_in_an_override_names_its_key_in_place_of_a_line() {
+    for (argument, expected) in [
+        ("pacing.delay=soon", "`pacing.delay` must be a duration"),
+        ("pacing.delay=", "`pacing.delay` must be a duration"),
+        ("pacing.burst=0", "a whole number from 1"),
+        ("upstream.via=yes", "true or false"),
+        ("pacing.dealy=1", "unknown key `pacing.dealy`; did you mean `pacing.delay`?"),
+        ("delay=1", "did you mean `pacing.delay`?"),
+        ("pacng.delay=1", "did you mean `pacing`?"),
+        ("pacing=1", "write --set pacing.KEY=VALUE"),
+        ("mode.strict=1", "`mode` is not a table"),
+        ("site.delay=1", "many [[site]] entries"),
+        ("client=otter", "write --set 'client=[{"),
+        ("site=[{ block = true }]", "has no hosts"),
+        ("agents=A,B", "write a list as TOML"),
+        ("audit.redact_query=[sid]", "write a list as TOML"),
+        ("audit.redact_query=[1]", "must be one line of text"),
+        ("fleet.prefix='a", "check its quotes"),
+        ("admin.token=", "is empty"),
+        ("listen=0.0.0.0:1", "open proxy"),
+        ("tls.ca_key=k", "set both or neither"),
+        ("upstream.hosts.a.test=b.test", "must be an IP address"),
+    ] {
+        let error = parse_with("mode = 'report'", &[argument, "robots.ttl=1"]).unwrap_err();
+        let (message, key) = (error.to_string(), argument.split_once('=').unwrap().0);
+        let names_key = message.starts_with(&format!("--set {key}: "));
+        assert!(names_key && message.contains(expected), "{argument}\n{message}");
+    }
+}
+
+#[test]
+fn an_error_in_the_file_keeps_its_line_beside_an_override() {
+    for (text, argument) in [
+        ("[pacing]\nburst = 0", "pacing.delay=1"),
+        ("[pacing]\ndealy = 0", "pacing.delay=1"),
+        ("[upstream.hosts]\n'b.test' = 'x'", "upstream.hosts.a.test=::1"),
+    ] {
+        let message = parse_with(text, &[argument]).unwrap_err().to_string();
+        assert!(message.starts_with("line 2: "), "{message}");
+    }
+}
+
+#[test]
+fn an_error_in_an_override_shows_no_secret() {
+    for argument in [
+        "4711",
+        "admin.token:4711",
+        "admin.token:4711==",
+        "admin.token 4711=",
+        "admin.tokn=4711",
+        "admin.token=[4711]",
+        "admin.token=\"4711",
+        "admin.token=47\n4711",
+        "admin=4711",
+        "client.password=4711",
+        "client=[{name=a,password=4711}]",
+        "client=[{ name = 'a', password = 4711 }]",
+        "fleet.url=http://:4711@a",
+        "upstream.parent=me:4711@p",
+        "listen=http://me:4711@p",
+        "redis://:4711@a.test/?b=c",
+    ] {
+        let message = parse_with("", &[argument]).unwrap_err().to_string();
+        assert!(message.starts_with("--set") && !message.contains("4711"), "{message}");
+    }
 }

@@ -1,4 +1,4 @@
-//! The kinds of value that settings take.
+//! Parsers for the kinds of value that settings take.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroU32;
@@ -10,12 +10,13 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use http::HeaderValue;
 use ipnet::{IpNet, Ipv4Net};
-use percent_encoding::percent_decode_str;
 use toml::de::DeValue;
 use url::Url;
 
-use super::{Mode, OnUnreachable, Parent, ParentKind, Secret};
+use super::secret::Secret;
+use crate::policy::client::Mode;
 use crate::policy::pattern::HostPattern;
+use crate::policy::site::OnUnreachable;
 use crate::policy::usage::Purpose;
 use crate::robots::is_token;
 
@@ -44,7 +45,7 @@ pub fn duration(range: RangeInclusive<Duration>) -> impl Fn(&DeValue<'_>) -> Par
             Err(_) => humantime::parse_duration(&text).ok(),
         };
         duration.filter(|duration| range.contains(duration)).ok_or_else(|| {
-            let (min, max) = (show_duration(*range.start()), show_duration(*range.end()));
+            let (min, max) = (format_duration(*range.start()), format_duration(*range.end()));
             let form = "such as \"90s\", \"5m\" or a number of seconds";
             expected(&format!("a duration from {min} to {max}, {form}"), value)
         })
@@ -58,7 +59,7 @@ pub fn size<T: TryFrom<u64>>(range: RangeInclusive<u64>) -> impl Fn(&DeValue<'_>
             .filter(|size| range.contains(&size.0))
             .and_then(|size| size.0.try_into().ok())
             .ok_or_else(|| {
-                let [min, max] = [range.start(), range.end()].map(|&bytes| show_size(bytes));
+                let [min, max] = [range.start(), range.end()].map(|&bytes| format_size(bytes));
                 expected(&format!("a size from \"{min}\" to \"{max}\""), value)
             })
     }
@@ -106,23 +107,23 @@ pub fn client_name(value: &DeValue<'_>) -> Parsed<Arc<str>> {
 }
 
 pub fn word(value: &DeValue<'_>) -> Parsed<String> {
-    from_text(value, "one line of text in quotes", |text| filled(text).map(String::from))
+    from_text(value, "one line of text in quotes", |text| non_blank_line(text).map(String::from))
 }
 
 pub fn reason(value: &DeValue<'_>) -> Parsed<Arc<str>> {
     let what = "the reason to put on record, in one line such as \"our own site\"";
-    from_text(value, what, |text| filled(text).map(Arc::from))
+    from_text(value, what, |text| non_blank_line(text).map(Arc::from))
 }
 
 pub fn user_agent(value: &DeValue<'_>) -> Parsed<HeaderValue> {
     from_text(value, "one line of ASCII such as \"OtterBot/2.0\"", |text| {
-        filled(text).filter(|text| text.is_ascii())?.parse().ok()
+        non_blank_line(text).filter(|text| text.is_ascii())?.parse().ok()
     })
 }
 
 pub fn path(value: &DeValue<'_>, base: &Path) -> Parsed<PathBuf> {
     from_text(value, "a path in quotes", |text| {
-        let text = filled(text)?;
+        let text = non_blank_line(text)?;
         let path = match Path::new(text).strip_prefix("~") {
             Ok(in_home) => std::env::home_dir()?.join(in_home),
             Err(_) => base.join(text),
@@ -155,7 +156,7 @@ pub fn network(value: &DeValue<'_>) -> Parsed<IpNet> {
 
 pub fn host_pattern(value: &DeValue<'_>) -> Parsed<HostPattern> {
     let text = from_text(value, "a host in quotes", |text| Some(text.to_owned()))?;
-    text.parse().map_err(|mend| format!("cannot match {}: {mend}", quote(&text)))
+    text.parse().map_err(|hint| format!("cannot match {}: {hint}", quote(&text)))
 }
 
 pub fn secret(value: &DeValue<'_>) -> Parsed<Secret> {
@@ -163,7 +164,7 @@ pub fn secret(value: &DeValue<'_>) -> Parsed<Secret> {
 }
 
 pub fn secret_text(text: &str) -> Parsed<Secret> {
-    match well_encoded(text)? {
+    match check_encoding(text)? {
         text if text.trim().is_empty() => Err("is empty; put the secret there".into()),
         text if text.contains(char::is_control) => {
             Err("must be one line, without control characters".into())
@@ -172,39 +173,13 @@ pub fn secret_text(text: &str) -> Parsed<Secret> {
     }
 }
 
-pub fn parent(value: &DeValue<'_>) -> Parsed<Parent> {
-    let parent = secret_url(value, "\"http://host:8080\" or \"socks5://host:1080\"", |url| {
-        let (kind, port) = match url.scheme() {
-            "http" => (ParentKind::Http, 80),
-            "socks5" | "socks5h" => (ParentKind::Socks5, 1080),
-            _ => return None,
-        };
-        let decode = |text| percent_decode_str(text).decode_utf8().ok();
-        let credentials = match (url.username(), url.password().unwrap_or_default()) {
-            ("", "") => None,
-            (user, password) => Some((decode(user)?.into(), Secret::from(&*decode(password)?))),
-        };
-        let (host, port) = (url.host_str()?.parse().ok()?, url.port().unwrap_or(port));
-        let is_bare = matches!(url.path(), "" | "/") && url.query().is_none();
-        is_bare.then_some(Parent { kind, host, port, credentials })
-    })?;
-    let fits = |text: &str| (1..=255).contains(&text.len());
-    match (parent.kind, &parent.credentials) {
-        // RFC 1929, section 2.
-        (ParentKind::Socks5, Some((user, password))) if !fits(user) || !fits(password.expose()) => {
-            Err("must give SOCKS5 both a user and a password, of at most 255 bytes each".into())
-        }
-        _ => Ok(parent),
-    }
-}
-
 pub fn fleet_url(value: &DeValue<'_>) -> Parsed<Secret> {
     secret_url(value, "\"redis://host:6379/0\" or \"rediss://host:6379/0\"", |url| {
         let database = url.path().trim_matches('/');
-        let is_sound = matches!(url.scheme(), "redis" | "rediss")
+        let is_valid = matches!(url.scheme(), "redis" | "rediss")
             && url.has_host()
             && (database.is_empty() || database.parse::<u32>().is_ok());
-        is_sound.then(|| url.as_str().into())
+        is_valid.then(|| url.as_str().into())
     })
 }
 
@@ -214,7 +189,7 @@ pub fn from_text<T>(
     what: &str,
     parse: impl Fn(&str) -> Option<T>,
 ) -> Parsed<T> {
-    let text = value.as_str().map(well_encoded).transpose()?;
+    let text = value.as_str().map(check_encoding).transpose()?;
     text.and_then(parse).ok_or_else(|| expected(what, value))
 }
 
@@ -231,7 +206,7 @@ pub fn expected(what: &str, found: &DeValue<'_>) -> String {
     format!("must be {what}, not {found}")
 }
 
-/// Quotes text for a message. A URL under the wrong key must not give its password away.
+/// Quotes text for a message. A URL under the wrong key must not reveal its password.
 pub fn quote(text: &str) -> String {
     match text.rsplit_once('@') {
         Some((_, rest)) => format!("{:?}", format!("...@{rest}")),
@@ -240,8 +215,12 @@ pub fn quote(text: &str) -> String {
 }
 
 /// Reads a URL that may hold a password, and so is never quoted.
-fn secret_url<T>(value: &DeValue<'_>, form: &str, parse: impl Fn(&Url) -> Option<T>) -> Parsed<T> {
-    (value.as_str().map(well_encoded).transpose()?)
+pub fn secret_url<T>(
+    value: &DeValue<'_>,
+    form: &str,
+    parse: impl Fn(&Url) -> Option<T>,
+) -> Parsed<T> {
+    (value.as_str().map(check_encoding).transpose()?)
         .and_then(|text| Url::parse(text).ok())
         .filter(|url| url.fragment().is_none() && url.port() != Some(0))
         .and_then(|url| parse(&url))
@@ -269,7 +248,7 @@ fn scalar(value: &DeValue<'_>) -> Option<String> {
     }
 }
 
-fn well_encoded(text: &str) -> Parsed<&str> {
+fn check_encoding(text: &str) -> Parsed<&str> {
     match text.contains(char::REPLACEMENT_CHARACTER) {
         true => Err("is neither UTF-8 nor UTF-16; save the file as UTF-8".into()),
         false => Ok(text),
@@ -277,11 +256,11 @@ fn well_encoded(text: &str) -> Parsed<&str> {
 }
 
 /// One line that is not blank, trimmed.
-fn filled(text: &str) -> Option<&str> {
+fn non_blank_line(text: &str) -> Option<&str> {
     Some(text.trim()).filter(|text| !text.is_empty() && !text.contains(char::is_control))
 }
 
-fn show_duration(duration: Duration) -> String {
+fn format_duration(duration: Duration) -> String {
     match duration.as_secs() / 3600 {
         0 => humantime::format_duration(duration).to_string(),
         hours @ ..=24 => format!("{hours}h"),
@@ -289,7 +268,7 @@ fn show_duration(duration: Duration) -> String {
     }
 }
 
-fn show_size(bytes: u64) -> String {
+fn format_size(bytes: u64) -> String {
     ByteSize(bytes).to_string().replace(".0", "").replace(' ', "")
 }
 

@@ -1,7 +1,10 @@
 //! Who is calling, and under which policy.
 
+use std::collections::HashMap;
 use std::fmt;
-use std::net::IpAddr;
+use std::hash::{Hash, Hasher};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,14 +13,24 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use http::HeaderValue;
 use ipnet::IpNet;
+use prefix_trie::joint::JointPrefixMap;
 
 use super::usage::Purpose;
 use crate::digest::Sha256;
 
+/// The clients in the order of the file, indexed by address and credentials. Cheap to clone.
+#[derive(Clone, Default)]
+pub struct Clients {
+    entries: Arc<[Arc<Client>]>,
+    /// The address is looked up first, so a password is never compared with that of a client which
+    /// does not admit the address, and the time taken cannot reveal that it was right.
+    by_network: Arc<JointPrefixMap<IpNet, NetworkClients>>,
+}
+
 /// One `[[client]]` entry, with the top-level settings filled in where it has none of its own.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Client {
-    /// `None` for the implicit client, which stands in when the settings define none.
+    /// `None` for the implicit client, which is used when the settings define none.
     pub name: Option<Arc<str>>,
     pub admits: Admits,
     /// Most specific first. When empty, the token is read from each request's User-Agent.
@@ -51,7 +64,7 @@ pub enum Mode {
 /// A user name and password. Only their digest is kept, so that a comparison takes the same time
 /// whichever of the two is wrong and however long they are.
 #[derive(Clone)]
-pub struct Credentials(Option<Sha256>);
+pub struct Credentials(Option<Digest>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AuthError {
@@ -61,50 +74,112 @@ pub enum AuthError {
     Denied,
 }
 
-/// Finds the index of the caller's client.
-///
-/// A caller with credentials is never taken for a client without a password: a mistyped password
-/// would otherwise crawl, unnoticed, under another client's agents.
-pub fn identify(
-    clients: &[Arc<Client>],
-    peer: IpAddr,
-    credentials: Option<&Credentials>,
-) -> Result<usize, AuthError> {
-    // A dual-stack listener reports IPv4 peers as IPv4-mapped.
-    let peer = peer.to_canonical();
-    let mut refusal = AuthError::Denied;
-    for (index, admits) in clients.iter().map(|client| &client.admits).enumerate() {
-        if admits.address(peer) {
-            if admits.credentials(credentials) {
-                return Ok(index);
+/// The position of the first client that admits each kind of caller from one network.
+#[derive(Default)]
+struct NetworkClients {
+    everyone: Option<usize>,
+    without_credentials: Option<usize>,
+    by_credentials: HashMap<Digest, usize>,
+}
+
+/// Compared in constant time. The hash of a `HashMap` has a secret key, so it reveals nothing.
+#[derive(Clone, Copy, Eq)]
+struct Digest(Sha256);
+
+impl Clients {
+    /// The position of the first client that admits the caller.
+    ///
+    /// A caller with credentials is never taken for a client without a password: a mistyped
+    /// password would otherwise crawl, unnoticed, under another client's agents.
+    pub fn identify(
+        &self,
+        peer: IpAddr,
+        credentials: Option<&Credentials>,
+    ) -> Result<usize, AuthError> {
+        // A dual-stack listener reports IPv4 peers as IPv4-mapped.
+        let peer = IpNet::from(peer.to_canonical());
+        let mut networks = self.by_network.cover_values(&peer).peekable();
+        networks.peek().ok_or(AuthError::Denied)?;
+        networks.filter_map(|it| it.first_match(credentials)).min().ok_or(AuthError::AuthRequired)
+    }
+}
+
+impl FromIterator<Client> for Clients {
+    fn from_iter<I: IntoIterator<Item = Client>>(entries: I) -> Self {
+        let entries: Arc<[_]> = entries.into_iter().map(Arc::new).collect();
+        let mut by_network = JointPrefixMap::<IpNet, NetworkClients>::new();
+        for (position, client) in entries.iter().enumerate() {
+            for &network in client.admits.networks() {
+                by_network.entry(network).or_default().insert(&client.admits, position);
             }
-            refusal = AuthError::AuthRequired;
+        }
+        Self { entries, by_network: by_network.into() }
+    }
+}
+
+impl Deref for Clients {
+    type Target = [Arc<Client>];
+
+    fn deref(&self) -> &[Arc<Client>] {
+        &self.entries
+    }
+}
+
+impl PartialEq for Clients {
+    fn eq(&self, other: &Self) -> bool {
+        self.entries == other.entries
+    }
+}
+
+impl fmt::Debug for Clients {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.entries.fmt(f)
+    }
+}
+
+impl NetworkClients {
+    fn insert(&mut self, admits: &Admits, position: usize) {
+        match admits {
+            Admits::Everyone => _ = self.everyone.get_or_insert(position),
+            Admits::Loopback | Admits::Networks(_) => {
+                self.without_credentials.get_or_insert(position);
+            }
+            Admits::Password(credentials) | Admits::PasswordAndNetworks(credentials, _) => {
+                if let Some(digest) = credentials.0 {
+                    self.by_credentials.entry(digest).or_insert(position);
+                }
+            }
         }
     }
-    Err(refusal)
+
+    fn first_match(&self, credentials: Option<&Credentials>) -> Option<usize> {
+        let position = match credentials {
+            Some(given) => given.0.and_then(|digest| self.by_credentials.get(&digest).copied()),
+            None => self.without_credentials,
+        };
+        position.into_iter().chain(self.everyone).min()
+    }
 }
 
 impl Admits {
-    /// Whether the operator has said which callers from other machines are welcome.
-    pub fn vets_remote_callers(&self) -> bool {
+    /// Whether the operator has said which callers from other machines are admitted.
+    pub fn restricts_remote_callers(&self) -> bool {
         !matches!(self, Self::Everyone | Self::Loopback)
     }
 
-    fn address(&self, peer: IpAddr) -> bool {
+    fn networks(&self) -> &[IpNet] {
+        const ANYWHERE: [IpNet; 2] = [
+            IpNet::new_assert(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0),
+            IpNet::new_assert(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 0),
+        ];
+        const LOOPBACK: [IpNet; 2] = [
+            IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 0)), 8),
+            IpNet::new_assert(IpAddr::V6(Ipv6Addr::LOCALHOST), 128),
+        ];
         match self {
-            Self::Everyone | Self::Password(_) => true,
-            Self::Loopback => peer.is_loopback(),
-            Self::Networks(networks) | Self::PasswordAndNetworks(_, networks) => {
-                networks.iter().any(|network| network.contains(&peer))
-            }
-        }
-    }
-
-    fn credentials(&self, given: Option<&Credentials>) -> bool {
-        match self {
-            Self::Everyone => true,
-            Self::Loopback | Self::Networks(_) => given.is_none(),
-            Self::Password(own) | Self::PasswordAndNetworks(own, _) => given == Some(own),
+            Self::Everyone | Self::Password(_) => &ANYWHERE,
+            Self::Loopback => &LOOPBACK,
+            Self::Networks(networks) | Self::PasswordAndNetworks(_, networks) => networks,
         }
     }
 }
@@ -112,27 +187,36 @@ impl Admits {
 impl Credentials {
     /// `name` must hold no colon (RFC 7617, section 2).
     pub fn new(name: &str, password: &str) -> Self {
-        Self(Some(Sha256::of(format!("{name}:{password}").as_bytes())))
+        Self(Some(Digest(Sha256::of(format!("{name}:{password}").as_bytes()))))
     }
 
     /// Reads Proxy-Authorization. Anything but well-formed Basic credentials matches nobody.
     pub fn from_header(header: &HeaderValue) -> Self {
-        Self(decode_basic(header).map(|pair| Sha256::of(pair.as_bytes())))
+        Self(decode_basic(header).map(|pair| Digest(Sha256::of(pair.as_bytes()))))
     }
 }
 
 impl PartialEq for Credentials {
     fn eq(&self, other: &Self) -> bool {
-        match (&self.0, &other.0) {
-            (Some(ours), Some(theirs)) => verify_slices_are_equal(&ours.0, &theirs.0).is_ok(),
-            _ => false,
-        }
+        self.0.is_some() && self.0 == other.0
     }
 }
 
 impl fmt::Debug for Credentials {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Credentials(..)")
+    }
+}
+
+impl PartialEq for Digest {
+    fn eq(&self, other: &Self) -> bool {
+        verify_slices_are_equal(&self.0.0, &other.0.0).is_ok()
+    }
+}
+
+impl Hash for Digest {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
     }
 }
 
@@ -166,7 +250,7 @@ mod tests {
         vec![range.parse().unwrap()]
     }
 
-    fn sign_in(clients: &[Admits], peer: &str, pair: Option<&str>) -> Result<usize, AuthError> {
+    fn index(clients: &[Admits]) -> Clients {
         let client = |admits: &Admits| Client {
             name: None,
             admits: admits.clone(),
@@ -177,18 +261,82 @@ mod tests {
             max_wait: Duration::ZERO,
             pace_subresources: true,
         };
-        let clients: Vec<_> = clients.iter().map(client).map(Arc::new).collect();
-        identify(&clients, peer.parse().unwrap(), pair.map(basic).as_ref())
+        clients.iter().map(client).collect()
+    }
+
+    fn identify(clients: &[Admits], peer: &str, pair: Option<&str>) -> Result<usize, AuthError> {
+        index(clients).identify(peer.parse().unwrap(), pair.map(basic).as_ref())
+    }
+
+    /// The rule that the index implements, applied to one client after another.
+    fn scan(
+        clients: &[Admits],
+        peer: IpAddr,
+        given: Option<&Credentials>,
+    ) -> Result<usize, AuthError> {
+        let peer = peer.to_canonical();
+        let is_in = |networks: &[IpNet]| networks.iter().any(|network| network.contains(&peer));
+        let mut error = Denied;
+        for (position, admits) in clients.iter().enumerate() {
+            let address_and_credentials = match admits {
+                Admits::Everyone => (true, true),
+                Admits::Loopback => (peer.is_loopback(), given.is_none()),
+                Admits::Networks(networks) => (is_in(networks), given.is_none()),
+                Admits::Password(own) => (true, given == Some(own)),
+                Admits::PasswordAndNetworks(own, networks) => (is_in(networks), given == Some(own)),
+            };
+            match address_and_credentials {
+                (true, true) => return Ok(position),
+                (true, false) => error = AuthRequired,
+                (false, _) => {}
+            }
+        }
+        Err(error)
+    }
+
+    #[test]
+    fn the_index_agrees_with_a_scan() {
+        let peers = "10.0.0.1 10.0.0.2 10.0.1.1 10.9.0.1 192.0.2.1 127.0.0.1 127.255.0.9 128.0.0.1 \
+            ::1 ::2 fd00::1 fd00:1::1 ::ffff:10.0.0.1 ::ffff:127.0.0.1 ::a00:1";
+        let peers: Vec<IpAddr> = peers.split(' ').map(|peer| peer.parse().unwrap()).collect();
+        let given = [Some(basic("a:0")), Some(basic("a:1")), Some(header("Basic !")), None];
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..1000 {
+            let clients = (0..rng.usize(..6)).map(|_| {
+                let credentials = Credentials::new("a", &rng.u8(..3).to_string());
+                let networks = (0..rng.usize(1..3)).map(|_| {
+                    let address = IpNet::from(peers[rng.usize(..peers.len())]);
+                    let length = rng.u8(..=address.max_prefix_len() / 8) * 8;
+                    IpNet::new(address.addr(), length).unwrap().trunc()
+                });
+                let networks = networks.collect();
+                match rng.u8(..16) {
+                    0 => Admits::Everyone,
+                    1..3 => Admits::Loopback,
+                    3..5 => Admits::Password(credentials),
+                    5..10 => Admits::Networks(networks),
+                    _ => Admits::PasswordAndNetworks(credentials, networks),
+                }
+            });
+            let clients: Vec<_> = clients.collect();
+            let index = index(&clients);
+            for &peer in &peers {
+                for given in given.iter().map(Option::as_ref) {
+                    let expected = scan(&clients, peer, given);
+                    assert_eq!(index.identify(peer, given), expected, "{peer} {clients:?}");
+                }
+            }
+        }
     }
 
     #[test]
     fn a_client_with_a_password_and_networks_needs_both() {
         let both =
             [Admits::PasswordAndNetworks(Credentials::new("a", "pw"), network("10.0.0.0/8"))];
-        assert_eq!(sign_in(&both, "10.0.0.1", Some("a:pw")), Ok(0));
-        assert_eq!(sign_in(&both, "10.0.0.1", None), Err(AuthRequired));
-        assert_eq!(sign_in(&both, "192.0.2.1", Some("a:pw")), Err(Denied));
-        assert_eq!(sign_in(&both, "192.0.2.1", Some("a:wrong")), Err(Denied));
+        assert_eq!(identify(&both, "10.0.0.1", Some("a:pw")), Ok(0));
+        assert_eq!(identify(&both, "10.0.0.1", None), Err(AuthRequired));
+        assert_eq!(identify(&both, "192.0.2.1", Some("a:pw")), Err(Denied));
+        assert_eq!(identify(&both, "192.0.2.1", Some("a:wrong")), Err(Denied));
     }
 
     #[test]
@@ -197,12 +345,12 @@ mod tests {
             Admits::Networks(network("10.0.0.0/8")),
             Admits::Password(Credentials::new("a", "pw")),
         ];
-        assert_eq!(sign_in(&clients, "10.0.0.1", None), Ok(0));
-        assert_eq!(sign_in(&clients, "10.0.0.1", Some("a:pw")), Ok(1));
+        assert_eq!(identify(&clients, "10.0.0.1", None), Ok(0));
+        assert_eq!(identify(&clients, "10.0.0.1", Some("a:pw")), Ok(1));
         for wrong in ["a:p", "a:pw ", "a:", "A:pw", "b:pw", "apw", ":", ""] {
-            assert_eq!(sign_in(&clients, "10.0.0.1", Some(wrong)), Err(AuthRequired), "{wrong}");
+            assert_eq!(identify(&clients, "10.0.0.1", Some(wrong)), Err(AuthRequired), "{wrong}");
         }
-        assert_eq!(sign_in(&clients, "192.0.2.1", None), Err(AuthRequired));
+        assert_eq!(identify(&clients, "192.0.2.1", None), Err(AuthRequired));
     }
 
     #[test]
@@ -218,15 +366,15 @@ mod tests {
             ("127.0.0.2", Ok(2)),
             ("192.0.2.1", Err(Denied)),
         ] {
-            assert_eq!(sign_in(&clients, peer, None), expected, "{peer}");
-            assert_eq!(sign_in(&clients, &format!("::ffff:{peer}"), None), expected, "{peer}");
+            assert_eq!(identify(&clients, peer, None), expected, "{peer}");
+            assert_eq!(identify(&clients, &format!("::ffff:{peer}"), None), expected, "{peer}");
         }
-        assert_eq!(sign_in(&clients, "::1", None), Ok(2));
+        assert_eq!(identify(&clients, "::1", None), Ok(2));
     }
 
     #[test]
     fn the_implicit_client_ignores_credentials() {
-        assert_eq!(sign_in(&[Admits::Everyone], "127.0.0.1", Some("left:over")), Ok(0));
+        assert_eq!(identify(&[Admits::Everyone], "127.0.0.1", Some("left:over")), Ok(0));
     }
 
     #[test]

@@ -4,6 +4,7 @@ pub mod address;
 pub mod client;
 pub mod entry;
 pub mod file;
+pub mod host_index;
 pub mod pattern;
 pub mod site;
 pub mod usage;

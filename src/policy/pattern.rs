@@ -1,6 +1,8 @@
 //! Host patterns: a host, or a glob in which `*` stands for any text, dots included.
 
+use std::borrow::Cow;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use crate::target::Host;
 
@@ -8,12 +10,20 @@ use crate::target::Host;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum HostPattern {
     Exact(Host),
-    /// The text before the first star, between stars, and after the last.
-    Glob {
-        prefix: String,
-        middle: Vec<String>,
-        suffix: String,
-    },
+    /// `*.example`, kept as `.example`.
+    Suffix(Arc<str>),
+    /// `*`.
+    Any,
+    /// Boxed, because a block list holds a million patterns and few of this kind.
+    Glob(Box<Glob>),
+}
+
+/// The text before the first star, between stars, and after the last.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Glob {
+    prefix: String,
+    middle: Vec<String>,
+    suffix: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,14 +36,11 @@ pub enum PatternError {
 
 impl HostPattern {
     pub fn matches(&self, host: &Host) -> bool {
-        match (self, host) {
-            (Self::Exact(exact), _) => exact == host,
-            (Self::Glob { prefix, middle, suffix }, Host::Name(name)) => {
-                glob_matches(prefix, middle, suffix, name)
-            }
-            (Self::Glob { prefix, middle, suffix }, Host::Ip(ip)) => {
-                glob_matches(prefix, middle, suffix, &ip.to_string())
-            }
+        match self {
+            Self::Exact(exact) => exact == host,
+            Self::Suffix(suffix) => host_text(host).ends_with(&**suffix),
+            Self::Any => true,
+            Self::Glob(glob) => glob.matches(&host_text(host)),
         }
     }
 
@@ -41,8 +48,10 @@ impl HostPattern {
     pub fn specificity(&self) -> usize {
         match self {
             Self::Exact(_) => usize::MAX,
-            Self::Glob { prefix, middle, suffix } => {
-                middle.iter().chain([prefix, suffix]).map(String::len).sum()
+            Self::Suffix(suffix) => suffix.len(),
+            Self::Any => 0,
+            Self::Glob(glob) => {
+                glob.middle.iter().chain([&glob.prefix, &glob.suffix]).map(String::len).sum()
             }
         }
     }
@@ -60,7 +69,32 @@ impl FromStr for HostPattern {
         let mut pieces = glob.split('*').map(String::from);
         let prefix = pieces.next().unwrap_or_default();
         let suffix = pieces.next_back().unwrap_or_default();
-        Ok(Self::Glob { prefix, middle: pieces.collect(), suffix })
+        let middle: Vec<_> = pieces.collect();
+        let has_one_leading_star = prefix.is_empty() && middle.is_empty();
+        Ok(match suffix.chars().next() {
+            None if has_one_leading_star => Self::Any,
+            Some('.') if has_one_leading_star => Self::Suffix(suffix.into()),
+            _ => Self::Glob(Box::new(Glob { prefix, middle, suffix })),
+        })
+    }
+}
+
+impl Glob {
+    fn matches(&self, text: &str) -> bool {
+        text.strip_suffix(&self.suffix)
+            .and_then(|rest| rest.strip_prefix(&self.prefix))
+            .and_then(|rest| {
+                self.middle.iter().try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))
+            })
+            .is_some()
+    }
+}
+
+/// The text that a pattern with a star is compared with.
+pub(super) fn host_text(host: &Host) -> Cow<'_, str> {
+    match host {
+        Host::Name(name) => Cow::Borrowed(name),
+        Host::Ip(ip) => Cow::Owned(ip.to_string()),
     }
 }
 
@@ -78,15 +112,6 @@ fn canonical_label(label: &str) -> Result<String, PatternError> {
             _ => Err(PatternError::Malformed),
         },
     }
-}
-
-fn glob_matches(prefix: &str, middle: &[String], suffix: &str, text: &str) -> bool {
-    text.strip_suffix(suffix)
-        .and_then(|rest| rest.strip_prefix(prefix))
-        .and_then(|rest| {
-            middle.iter().try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))
-        })
-        .is_some()
 }
 
 #[cfg(test)]
@@ -111,6 +136,7 @@ mod tests {
             ("192.0.2.7", "192.0.2.7 0xc0.0.2.7 [::ffff:192.0.2.7]", "192.0.2.70"),
             ("192.0.2.*", "192.0.2.7 0xc0000207", "192.0.20.7"),
             ("[2001:DB8::1]", "[2001:db8:0::1]", "[2001:db8::2]"),
+            ("*.2.7", "192.0.2.7", "192.0.12.7"),
             ("*", "localhost a.b.test 192.0.2.7 [::1]", ""),
         ] {
             let parsed: HostPattern = pattern.parse().unwrap();

@@ -1,13 +1,22 @@
 //! The operator's own rules for particular hosts.
 
 use std::num::NonZeroU32;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::host_index::HostIndex;
 use super::pattern::HostPattern;
 use crate::target::Host;
 
-/// One `[[site]]` entry. Where a field is `None`, the general setting holds.
+/// The `[[site]]` entries in the order of the file, indexed by host. Cheap to clone.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sites {
+    entries: Arc<[Site]>,
+    index: Arc<HostIndex>,
+}
+
+/// One `[[site]]` entry. Where a field is `None`, the general setting applies.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Site {
     pub hosts: Vec<HostPattern>,
@@ -28,15 +37,35 @@ pub enum Treatment {
     Tunnel(Arc<str>),
 }
 
-/// What a request gets when robots.txt cannot be fetched and no earlier answer stands in.
+/// What a request gets when robots.txt cannot be fetched and no earlier copy is cached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnUnreachable {
     Deny,
     Allow,
 }
 
-impl Site {
-    pub fn covers(&self, host: &Host) -> bool {
-        self.hosts.iter().any(|pattern| pattern.matches(host))
+impl Sites {
+    /// The first entry with a pattern that matches `host`.
+    pub fn first_match(&self, host: &Host) -> Option<&Site> {
+        self.index.first_match(host).map(|position| &self.entries[position])
+    }
+}
+
+impl FromIterator<Site> for Sites {
+    fn from_iter<I: IntoIterator<Item = Site>>(entries: I) -> Self {
+        let entries: Arc<[Site]> = entries.into_iter().collect();
+        let mut index = HostIndex::default();
+        for (position, site) in entries.iter().enumerate() {
+            site.hosts.iter().for_each(|pattern| index.insert(pattern, position));
+        }
+        Self { entries, index: index.into() }
+    }
+}
+
+impl Deref for Sites {
+    type Target = [Site];
+
+    fn deref(&self) -> &[Site] {
+        &self.entries
     }
 }

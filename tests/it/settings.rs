@@ -1,10 +1,13 @@
-//! How the binary finds its settings and state, and how it reports bad ones.
+//! How the binary finds its settings and state, applies `--set`, and how it reports bad ones.
 
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Output};
 
+use aws_lc_rs::digest::{SHA256, digest};
 use tempfile::TempDir;
+
+use crate::support::{Gate, Site, crawlgate};
 
 const USER_FILE: &str = ".config/crawlgate/crawlgate.toml";
 
@@ -110,4 +113,73 @@ fn bad_settings_get_one_line_and_exit_2() {
         assert!(message.trim_end().ends_with(end), "{message}");
         assert!(output.stdout.is_empty());
     }
+}
+
+#[test]
+fn config_check_lists_the_overridden_keys_from_every_position_without_their_values() {
+    let home = Home::new();
+    let mut command = crawlgate(Path::new(&home.path()));
+    command.args(["--set", "admin.token=hunter2", "config", "--set=state_dir=here", "check"]);
+    let output = command.args(["--set", "mode=report"]).output().unwrap();
+    assert_eq!(
+        home.text(&output.stdout),
+        "settings: ~/crawlgate.toml (valid)\n--set:    admin.token, state_dir, mode\nstate:    ~/here\n"
+    );
+}
+
+#[test]
+fn a_bad_override_gets_one_line_that_names_it_and_not_the_file() {
+    let home = Home::new();
+    let output = home.check(&["--set", "pacing.dealy=1"], &[]);
+    assert_eq!(output.status.code(), Some(2));
+    assert_eq!(
+        home.text(&output.stderr),
+        "crawlgate: --set pacing.dealy: unknown key `pacing.dealy`; did you mean `pacing.delay`?\n"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_override_outlasts_a_reload_and_counts_in_the_digest() {
+    let site = Site::http("User-agent: OtterBot\nDisallow: /").await;
+    let mut gate = Gate::prepare("agents = 'HeronBot'");
+    let digest = |gate: &Gate, overrides: &str| {
+        let file = fs::read_to_string(gate.path("crawlgate.toml")).unwrap();
+        hex::encode(digest(&SHA256, (file + overrides).as_bytes()))
+    };
+    gate.serve_with(gate.command().args(["serve", "--set", "agents=OtterBot"]));
+    assert_eq!(gate.get(&site.url("/a")).await.outcome().0, 403);
+    assert_eq!(gate.records("start")[0]["config_sha256"], digest(&gate, "\0agents=OtterBot"));
+
+    gate.reload("agents = 'VoleBot'").await;
+    assert_eq!(gate.get(&site.url("/a")).await.outcome().0, 403);
+    assert_eq!(gate.records("reload")[0]["config_sha256"], digest(&gate, "\0agents=OtterBot"));
+
+    gate.stop().await;
+    gate.serve();
+    assert_eq!(gate.get(&site.url("/a")).await.outcome().0, 200);
+    assert_eq!(gate.records("start")[1]["config_sha256"], digest(&gate, ""));
+}
+
+#[test]
+fn the_env_hint_finds_a_gate_started_with_overrides_and_shows_no_secret() {
+    // The second file is valid only with its override.
+    for (file, argument) in [("", "state_dir=moved"), ("mode = 'bad'", "mode=report")] {
+        let mut gate = Gate::prepare(file);
+        let args = ["serve", "--set", "admin.token=hunter2", "--set", argument];
+        gate.serve_with(gate.command().args(args));
+        assert!(!gate.greeting.contains("hunter2"));
+        let (_, hint) = gate.greeting.split_once("$(crawlgate ").unwrap();
+        let output =
+            gate.command().args(hint.split_once(')').unwrap().0.split(' ')).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains(&gate.address.to_string()));
+    }
+}
+
+#[test]
+fn run_takes_overrides_and_leaves_the_commands_own_set_flag_alone() {
+    let gate = Gate::prepare("");
+    let args = ["run", "--set", "state_dir=moved", "echo", "--set", "LOG_LEVEL=INFO"];
+    let output = gate.command().args(args).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "--set LOG_LEVEL=INFO\n");
+    assert!(gate.path("moved/runs").exists());
 }

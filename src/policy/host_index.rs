@@ -1,0 +1,98 @@
+//! Finds the first of many host patterns that matches, without trying each.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::pattern::{HostPattern, host_text};
+use crate::target::Host;
+
+/// Maps host patterns to positions in a list. Exact hosts, `*.suffix` and `*` cost one hash lookup
+/// per label of the host. Only the other globs are scanned.
+#[derive(Debug, Default, PartialEq)]
+pub struct HostIndex {
+    exact: HashMap<Host, usize>,
+    suffixes: HashMap<Arc<str>, usize>,
+    any: Option<usize>,
+    globs: Vec<(HostPattern, usize)>,
+}
+
+impl HostIndex {
+    /// Positions must be inserted in ascending order.
+    pub fn insert(&mut self, pattern: &HostPattern, position: usize) {
+        match pattern {
+            HostPattern::Exact(host) => _ = self.exact.entry(host.clone()).or_insert(position),
+            HostPattern::Suffix(end) => _ = self.suffixes.entry(end.clone()).or_insert(position),
+            HostPattern::Any => _ = self.any.get_or_insert(position),
+            HostPattern::Glob(_) => self.globs.push((pattern.clone(), position)),
+        }
+    }
+
+    /// The lowest position among the patterns that match `host`.
+    pub fn first_match(&self, host: &Host) -> Option<usize> {
+        let indexed = [self.exact.get(host).copied(), self.first_suffix(host), self.any];
+        let indexed = indexed.into_iter().flatten().min();
+        (self.globs.iter())
+            .take_while(|(_, position)| indexed.is_none_or(|indexed| *position < indexed))
+            .find_map(|(glob, position)| glob.matches(host).then_some(*position))
+            .or(indexed)
+    }
+
+    fn first_suffix(&self, host: &Host) -> Option<usize> {
+        if self.suffixes.is_empty() {
+            return None;
+        }
+        let text = host_text(host);
+        text.match_indices('.')
+            .filter_map(|(dot, _)| self.suffixes.get(&text[dot..]))
+            .min()
+            .copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Few enough labels that patterns overlap and repeat.
+    fn random_text(rng: &mut fastrand::Rng, labels: &[&str], addresses: &[&str]) -> String {
+        if rng.u8(..6) == 0 {
+            return addresses[rng.usize(..addresses.len())].to_owned();
+        }
+        let labels = (0..rng.usize(1..4)).map(|_| labels[rng.usize(..labels.len())]);
+        labels.collect::<Vec<_>>().join(".")
+    }
+
+    #[test]
+    fn the_index_agrees_with_a_scan() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let addresses = ["192.0.2.7", "192.0.2.8", "[2001:db8::7]", "*.7", "*.2.8", "192.0.*"];
+        for _ in 0..2000 {
+            let patterns: Vec<HostPattern> = (0..rng.usize(..12))
+                .map(|_| random_text(&mut rng, &["a", "b", "ab", "*", "*", "*b", "a*"], &addresses))
+                .map(|text| text.parse().unwrap())
+                .collect();
+            // Two patterns to a position, as in an entry with several hosts.
+            let mut index = HostIndex::default();
+            patterns.iter().enumerate().for_each(|(at, pattern)| index.insert(pattern, at / 2));
+            for _ in 0..20 {
+                let host = random_text(&mut rng, &["a", "b", "ab"], &addresses[..3]);
+                let host = host.parse().unwrap();
+                let scanned = patterns.iter().position(|pattern| pattern.matches(&host));
+                assert_eq!(
+                    index.first_match(&host),
+                    scanned.map(|at| at / 2),
+                    "{host} {patterns:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn exact_hosts_suffixes_and_the_lone_star_are_not_scanned() {
+        let mut index = HostIndex::default();
+        for pattern in ["a.test", "192.0.2.7", "*.a.test", "*.BÜCHER.test.", "*"] {
+            index.insert(&pattern.parse().unwrap(), 0);
+        }
+        assert_eq!(index.globs, []);
+    }
+}
