@@ -16,6 +16,9 @@ use crate::policy::usage::{Purpose, Signal};
 pub use crate::policy::verdict::{Reason, Verdict};
 use crate::target::{Origin, Target};
 
+/// How a response's `error` starts if its request is on record as allowed, but never left.
+pub const NOT_SENT: &str = "not sent:";
+
 /// The one decision of a request, on record before the request leaves.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Decision<'a> {
@@ -175,14 +178,14 @@ pub enum Lifecycle {
     Stop,
 }
 
-/// How a request came by its cache entry.
+/// How a request got its cache entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CacheUse {
     Hit,
     Fetched,
     Joined,
-    /// The refetch failed, and an earlier answer stands in.
+    /// The refetch failed, and an earlier answer is used.
     Stale,
 }
 

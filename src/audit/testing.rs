@@ -76,7 +76,7 @@ pub fn decide(
 }
 
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(future)
+    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(future)
 }
 
 pub fn respond(log: &AuditLog, id: Id) {
@@ -98,10 +98,10 @@ pub fn response(id: Id) -> Response<'static> {
 }
 
 #[track_caller]
-pub fn eventually(mut is_so: impl FnMut() -> bool) {
+pub fn eventually(mut condition: impl FnMut() -> bool) {
     let mut tries = 0..6000;
-    while !is_so() {
-        assert!(tries.next().is_some(), "it never came about");
+    while !condition() {
+        assert!(tries.next().is_some(), "the condition never held");
         thread::sleep(Duration::from_millis(5));
     }
 }

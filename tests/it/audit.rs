@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use aws_lc_rs::digest::{SHA256, digest};
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::support::*;
@@ -217,6 +218,57 @@ async fn a_log_that_cannot_grow_stops_requests_until_it_can() {
     assert_eq!(table.matches("(not sent: the audit log could not be written)").count(), 2);
     let report = audit(&gate, &["report", "--url", "/full"]).1;
     assert!(report.contains("\n0 sent") && report.contains("nor refused: 2."), "{report}");
+}
+
+#[tokio::test]
+async fn a_reload_on_a_full_disk_is_on_record_exactly_if_it_took_effect() {
+    let site = Site::http(ROBOTS).await;
+    // With no room its line is withdrawn. With room for a part, the line has to be finished.
+    for (room, message, reloads, status) in
+        [(0, "the old settings stay", 0, 200), (100, "reloaded the settings", 1, 403)]
+    {
+        let mut gate = Gate::start("");
+        // The limit also holds for the file that takes stderr, so the log must be the longer one.
+        gate.get(&site.url(&format!("/private/{}", "x".repeat(4000)))).await;
+        limit_files(&gate, fs::metadata(gate.path("state/audit.jsonl")).unwrap().len() + room);
+        gate.configure("site = [{ hosts = ['a.test'], block = true }]");
+        gate.signal(Signal::SIGHUP);
+        eventually(message, async || gate.stderr().contains(message).then_some(())).await;
+        limit_files(&gate, nix::libc::RLIM_INFINITY);
+        assert_eq!(gate.get(&site.url("/page")).await.status, status);
+        gate.stop().await;
+        assert_eq!(gate.records("reload").len(), reloads);
+        assert_verify(&gate, &[], 0, "unbroken");
+    }
+}
+
+#[tokio::test]
+async fn a_stalled_pipe_refuses_requests_and_does_not_prevent_a_stop() {
+    let site = Site::http(ROBOTS).await;
+    let mut gate = Gate::prepare("audit.path = 'pipe'");
+    nix::unistd::mkfifo(&gate.path("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let _reader = File::options().read(true).write(true).open(gate.path("pipe")).unwrap();
+    gate.serve();
+    let (url, mut sent) = (site.url(&format!("/{}", "x".repeat(4000))), 0);
+    while gate.get(&url).await.status == 200 {
+        sent += 1;
+        assert!(sent < 1000, "no pipe holds this many lines");
+    }
+    assert_eq!(gate.get(&url).await.outcome(), (503, "audit_unavailable"));
+    assert!(gate.stop().await.success());
+    assert_eq!(site.paths().len(), sent);
+}
+
+#[tokio::test]
+async fn the_summary_of_a_run_tells_apart_urls_that_differ_only_in_a_secret() {
+    let site = Site::http("").await;
+    site.set("/a?token=1", reply(429, "").header("retry-after", "0"));
+    let gate = Gate::prepare("");
+    let mut command = tokio::process::Command::from(gate.command());
+    command.args(["run", "--", "curl", "--silent"]);
+    let output = command.args([1, 2].map(|n| site.url(&format!("/a?token={n}")))).output().await;
+    let summary = String::from_utf8(output.unwrap().stderr).unwrap();
+    assert!(summary.contains("/a?token=REDACTED (the site answered 429)"), "{summary}");
 }
 
 #[tokio::test]

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use jiff::Timestamp;
 
 use super::{Entry, Event, Filter};
-use crate::audit::{Decision, Id, Reason, Response};
+use crate::audit::{Decision, Id, NOT_SENT, Reason, Response};
 use crate::policy::usage::{self, Signal};
 
 /// The memory for exchanges in line, and as much again for parked ones.
@@ -136,7 +136,7 @@ impl Exchange {
 
     /// Why a request whose allow is on record never left.
     pub fn why_unsent(&self) -> Option<&str> {
-        self.response.as_ref()?.error.as_deref().filter(|error| error.starts_with("not sent:"))
+        self.response.as_ref()?.error.as_deref().filter(|error| error.starts_with(NOT_SENT))
     }
 
     /// Whether only report mode let the request, or its content, through.

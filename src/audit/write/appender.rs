@@ -1,160 +1,201 @@
-//! The state under the lock: the chain's head, and the lines that the kernel does not have yet.
+//! The state under the log's lock: the backlog, and whether the log can be written.
 //!
-//! A line that was written in part is finished before any other, so a full disk or a stalled
-//! pipe never leaves a torn line inside the log.
+//! Nothing here waits for a pipe. A file is written in place, by [`Appender::flush`]. A pipe is
+//! written by its flusher thread, between [`Appender::lend`] and [`Appender::on_pipe_write`].
 
-use std::io::{self, ErrorKind};
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Write};
 use std::sync::Arc;
-use std::time::Duration;
 
-use jiff::Timestamp;
-use jiff::fmt::temporal::DateTimePrinter;
-use tokio::time::Instant;
+use tokio::sync::oneshot;
 
-use super::fields;
+use super::backlog::{Backlog, ENVELOPE_SIZE};
+use super::encode::encoded;
 use super::resume::{self, Tail};
 use super::sink::Sink;
-use crate::audit::link::{Head, MAX_LINE, RELEASE, VERSION};
-use crate::audit::{Id, Resume, Rotate, Torn, files};
-use crate::digest::Sha256;
+use crate::audit::files;
+use crate::audit::id::Id;
+use crate::audit::link::{Head, MAX_LINE, RELEASE};
+use crate::audit::record::{Resume, Rotate, Torn};
 
-/// A backlog of this size is written without waiting for a decision to ride with.
-const BATCH: usize = 64 << 10;
+/// A backlog of this size is written to a file without waiting for the next decision.
+const BATCH_SIZE: usize = 64 << 10;
 /// While the log cannot be written, records beyond this are counted and dropped.
 const MAX_BACKLOG: usize = 8 << 20;
-/// How long a stream may hold up a write. Once it has failed, it is not waited for again.
-const PATIENCE: Duration = Duration::from_millis(250);
-/// More than the chain adds to a line.
-const ENVELOPE: usize = 256;
-const MICROSECONDS: DateTimePrinter = DateTimePrinter::new().precision(Some(6));
 
 pub struct Appender {
     sink: Arc<Sink>,
-    /// The last line linked, written or not.
-    head: Head,
-    /// Whole lines, of which the first `sent` bytes are written.
-    backlog: Vec<u8>,
-    sent: usize,
+    backlog: Backlog,
     /// The size that the file has unless someone truncated it.
     size: u64,
-    write_fault: Option<io::Error>,
-    sync_fault: Option<io::Error>,
+    /// Set from a failed write until the whole backlog is written.
+    write_error: Option<io::Error>,
+    sync_error: Option<io::Error>,
     /// The file has no name any more, and no other could be opened.
     pub is_deleted: bool,
     /// Records lost since the last `resume` record, if one is due.
     unrecorded: Option<u64>,
-    /// The last line as of the last complete write.
-    flushed: u64,
     /// Requests whose allow stays in the backlog after a failed write, and whose refusal is to come.
-    cut_short: Vec<Id>,
+    already_decided: Vec<Id>,
+    /// Tasks that wait for a line to reach a pipe, in order of its `seq`.
+    waiters: VecDeque<(u64, oneshot::Sender<()>)>,
 }
 
-/// A decision in the backlog.
-#[derive(Clone, Copy)]
-pub struct Linked {
-    seq: u64,
-    after: Head,
-    length: usize,
+/// What became of a line that had to be written.
+pub enum Commit {
+    Written,
+    /// The write failed, and the line will never appear.
+    Withdrawn(io::Error),
+    /// The write failed, but the line cannot be withdrawn: it appears when the log recovers.
+    Deferred(io::Error),
 }
 
 impl Appender {
     pub fn new(sink: Sink) -> io::Result<Self> {
         let mut appender = Self {
             sink: Arc::new(sink),
-            head: Head::default(),
-            backlog: Vec::new(),
-            sent: 0,
+            backlog: Backlog::for_stream(),
             size: 0,
-            write_fault: None,
-            sync_fault: None,
+            write_error: None,
+            sync_error: None,
             is_deleted: false,
             unrecorded: None,
-            flushed: 0,
-            cut_short: Vec::new(),
+            already_decided: Vec::new(),
+            waiters: VecDeque::new(),
         };
-        appender.carry_on()?;
+        appender.continue_chain()?;
         Ok(appender)
     }
 
-    /// Links a decision into the chain, to be written by [`Appender::commit`].
-    pub fn stage(&mut self, id: Id, body: &[u8]) -> io::Result<Linked> {
-        if let Some(index) = self.cut_short.iter().position(|&other| other == id) {
-            // A request has one decision, and this one's is already on its way.
-            self.cut_short.swap_remove(index);
-            return Ok(Linked { seq: 0, after: self.head, length: 0 });
+    /// Links a line that must be written, and returns its `seq` for [`Self::commit`].
+    pub fn stage(&mut self, body: &[u8]) -> io::Result<u64> {
+        if body.len() + ENVELOPE_SIZE > MAX_LINE {
+            return Err(io::Error::other("the record is too long"));
         }
-        if let Err(error) = self.check_ready(body) {
-            return Err(self.count_lost(error));
+        if self.write_error.is_some() || self.unrecorded.is_some() {
+            self.flush();
         }
-        let (after, start) = (self.head, self.backlog.len());
-        self.link(body);
-        Ok(Linked { seq: self.head.seq, after, length: self.backlog.len() - start })
+        if self.backlog.unsent().len() > MAX_BACKLOG && self.sink.may_block {
+            self.fail(too_slow());
+        }
+        self.error().map_or_else(|| Ok(self.backlog.push(body)), Err)
     }
 
-    /// Writes the backlog, unless that has happened since `line` was linked. If it fails, a line
-    /// that can no longer be taken back stays, with a response that says that nothing was sent.
-    pub fn commit(
-        &mut self,
-        line: Linked,
-        allowed: Option<Id>,
-        unsent: impl FnOnce() -> Option<Vec<u8>>,
-    ) -> io::Result<()> {
-        if self.flushed >= line.seq {
-            return Ok(());
+    /// Settles a staged line. It is written to a file now, unless another commit has done so. For
+    /// a pipe, the caller has waited as long as it will.
+    pub fn commit(&mut self, seq: u64) -> Commit {
+        if !self.is_written(seq) {
+            self.flush();
         }
-        let Err(error) = self.flush() else { return Ok(()) };
-        if self.written_head().seq >= line.seq {
-            return Ok(());
+        if self.is_written(seq) {
+            return Commit::Written;
         }
-        if self.head.seq == line.seq && self.backlog.len() - self.sent >= line.length {
-            self.backlog.truncate(self.backlog.len() - line.length);
-            self.head = line.after;
-            return Err(self.count_lost(error));
+        let error = self.write_error.as_ref().map_or_else(too_slow, copy);
+        self.fail(copy(&error));
+        if !self.backlog.withdraw(seq) {
+            return Commit::Deferred(error);
         }
-        self.cut_short.extend(allowed);
-        if let Some(body) = unsent() {
-            self.link(&body);
-        }
-        Err(error)
+        // The `resume` record is then what the log is tried again with.
+        self.unrecorded.get_or_insert(0);
+        Commit::Withdrawn(error)
     }
 
-    pub fn queue(&mut self, body: &[u8]) {
-        if self.backlog.len() + body.len() > MAX_BACKLOG {
-            *self.unrecorded.get_or_insert(0) += 1;
+    /// Links a line that can wait for the next write, and returns its `seq` unless it was dropped.
+    pub fn queue(&mut self, body: &[u8]) -> Option<u64> {
+        if self.backlog.unsent().len() + body.len() > MAX_BACKLOG {
+            self.count_lost();
+            return None;
+        }
+        let seq = self.backlog.push(body);
+        if self.backlog.unsent().len() >= BATCH_SIZE && self.write_error.is_none() {
+            self.flush();
+        }
+        Some(seq)
+    }
+
+    /// Links a line that corrects a staged one. It is never dropped, or the log would lie.
+    pub fn correct(&mut self, body: &[u8]) {
+        self.backlog.push(body);
+    }
+
+    pub fn count_lost(&mut self) {
+        *self.unrecorded.get_or_insert(0) += 1;
+    }
+
+    pub fn mark_decided(&mut self, id: Id) {
+        self.already_decided.push(id);
+    }
+
+    /// Whether the request's one decision is already in the log or its backlog.
+    pub fn take_decided(&mut self, id: Id) -> bool {
+        let index = self.already_decided.iter().position(|&other| other == id);
+        index.map(|index| self.already_decided.swap_remove(index)).is_some()
+    }
+
+    /// Writes the backlog to a file. A failure is kept for [`Self::error`], and so are the lines.
+    pub fn flush(&mut self) {
+        if self.sink.may_block {
             return;
         }
-        self.link(body);
-        if self.backlog.len() >= BATCH && self.write_fault.is_none() {
-            // A failure is remembered, and the lines are kept.
-            let _ = self.flush();
+        let mut written = self.write_file();
+        if written.is_ok() && self.sync_error.is_none() && self.push_resume() {
+            written = self.write_file();
+        }
+        self.write_error = written.err();
+    }
+
+    /// Whether there is anything to write to a pipe, which includes a `resume` record that is due.
+    pub fn has_work(&mut self) -> bool {
+        !self.backlog.is_empty() || self.push_resume()
+    }
+
+    /// Copies the next bytes for a pipe into `chunk`.
+    pub fn lend(&mut self, limit: usize, chunk: &mut Vec<u8>) {
+        self.backlog.lend(limit, chunk);
+    }
+
+    pub fn on_pipe_write(&mut self, written: io::Result<usize>) {
+        self.backlog.advance(*written.as_ref().unwrap_or(&0));
+        let last = self.written_head().seq;
+        while self.waiters.pop_front_if(|(seq, _)| *seq <= last).is_some() {}
+        match written {
+            Ok(1..) if self.backlog.is_empty() => {
+                self.write_error = None;
+                self.push_resume();
+            }
+            Ok(_) => {}
+            Err(error) => self.fail(error),
         }
     }
 
-    /// Writes the backlog. After a failure that includes a `resume` record, so that there is
-    /// always something to try the log with.
-    pub fn flush(&mut self) -> io::Result<()> {
-        let mut written = self.write_backlog();
-        let has_recovered = written.is_ok() && self.sync_fault.is_none();
-        if let Some(unrecorded) = self.unrecorded.take_if(|_| has_recovered) {
-            self.link(&fields::encoded("resume", &Resume { unrecorded }));
-            written = self.write_backlog();
-        }
-        self.write_fault = written.as_ref().err().map(copy);
-        written
+    /// A channel that closes when line `seq`, the last one staged, is written or the pipe fails.
+    pub fn subscribe(&mut self, seq: u64) -> oneshot::Receiver<()> {
+        let (sender, receiver) = oneshot::channel();
+        self.waiters.push_back((seq, sender));
+        receiver
     }
 
-    /// Goes on in a new file, and returns the head of the old one. The new file may have lines,
+    /// Whether line `seq` is still on its way to a pipe that works.
+    pub fn is_pending(&self, seq: u64) -> bool {
+        self.sink.may_block && !self.is_written(seq) && self.write_error.is_none()
+    }
+
+    pub fn is_written(&self, seq: u64) -> bool {
+        // Past the highest number, lines can only be told apart by the backlog.
+        self.written_head().seq >= seq && (seq < u64::MAX || self.backlog.is_empty())
+    }
+
+    /// Continues in a new file, and returns the head of the old one. The new file may have lines,
     /// as when an editor saved the log; the chain then shows whether they are the old ones.
     pub fn switch_to(&mut self, sink: Sink) -> io::Result<Head> {
         let size = sink.file.metadata()?.len();
         // What the old file does not take goes into the new one.
-        let _ = self.flush();
+        self.flush();
         let head = self.written_head();
-        self.sink = Arc::new(sink);
-        self.is_deleted = false;
-        (self.size, self.sent) = (size, 0);
+        (self.sink, self.size, self.is_deleted) = (Arc::new(sink), size, false);
+        self.backlog.rewind();
         if size == 0 {
-            self.link(&rotate(head.seq + 1));
+            self.push_rotate(head.seq + 1);
         }
         Ok(head)
     }
@@ -167,31 +208,25 @@ impl Appender {
             return Ok(false);
         }
         let first_seq = if size == 0 { None } else { files::first_seq(path)? };
-        (self.size, self.sent) = (size, 0);
-        self.link(&rotate(first_seq.unwrap_or_else(|| self.written_head().seq + 1)));
+        self.size = size;
+        self.backlog.rewind();
+        self.push_rotate(first_seq.unwrap_or_else(|| self.written_head().seq + 1));
         Ok(true)
     }
 
     /// While syncing fails, what is written may be lost, so decisions are refused.
-    pub fn note_sync(&mut self, outcome: io::Result<()>) {
-        self.sync_fault = outcome.err();
+    pub fn on_sync(&mut self, synced: io::Result<()>) {
+        self.sync_error = synced.err();
     }
 
-    pub fn fault(&self) -> Option<io::Error> {
-        self.write_fault.as_ref().or(self.sync_fault.as_ref()).map(copy)
+    /// Why the log cannot be written, if it cannot.
+    pub fn error(&self) -> Option<io::Error> {
+        self.write_error.as_ref().or(self.sync_error.as_ref()).map(copy)
     }
 
     /// The last line that the kernel has in full.
     pub fn written_head(&self) -> Head {
-        #[derive(serde::Deserialize)]
-        struct Next {
-            seq: u64,
-            prev: Sha256,
-        }
-        match serde_json::Deserializer::from_slice(&self.backlog).into_iter().next() {
-            Some(Ok(Next { seq, prev })) => Head { seq: seq - 1, hash: prev },
-            _ => self.head,
-        }
+        self.backlog.written_head()
     }
 
     pub fn sink(&self) -> Arc<Sink> {
@@ -202,106 +237,65 @@ impl Appender {
         self.size
     }
 
-    fn carry_on(&mut self) -> io::Result<()> {
+    fn continue_chain(&mut self) -> io::Result<()> {
         let sink = self.sink();
         let Some(path) = &sink.path else { return Ok(()) };
         let tail = Tail::read(&sink.file)?;
         let whole = tail.head.map_or_else(|| resume::head_elsewhere(path), Ok)?;
-        self.head = whole;
         tail.end_line(&sink.file)?;
         self.size = sink.file.metadata()?.len();
-        if let Some((lines, hash)) = tail.torn {
+        self.backlog = Backlog::after(tail.torn.map_or(whole, |(_, hash)| Head { hash, ..whole }));
+        if let Some((lines, _)) = tail.torn {
             tracing::warn!("the audit log {} ends in a torn line, which is kept", path.display());
-            self.head.hash = hash;
-            self.link(&fields::encoded("torn", &Torn { lines, after: whole.hash }));
+            self.backlog.push(&encoded("torn", &Torn { lines, after: whole.hash }));
         }
         if tail.head.is_none() && whole.seq > 0 {
-            self.link(&rotate(whole.seq + 1));
+            self.push_rotate(whole.seq + 1);
         }
-        self.flush()
+        self.write_file()
     }
 
-    fn check_ready(&mut self, body: &[u8]) -> io::Result<()> {
-        if body.len() + ENVELOPE > MAX_LINE {
-            return Err(io::Error::other("the record is too long"));
-        }
-        if self.write_fault.is_some() || self.unrecorded.is_some() {
-            self.flush()?;
-        }
-        self.fault().map_or(Ok(()), Err)
-    }
-
-    fn count_lost(&mut self, error: io::Error) -> io::Error {
-        *self.unrecorded.get_or_insert(0) += 1;
-        error
-    }
-
-    fn link(&mut self, body: &[u8]) {
-        let start = self.backlog.len();
-        let seq = self.head.seq.saturating_add(1);
-        let line = &mut self.backlog;
-        line.extend_from_slice(br#"{"v":"#);
-        line.extend_from_slice(itoa::Buffer::new().format(VERSION).as_bytes());
-        line.extend_from_slice(br#","seq":"#);
-        line.extend_from_slice(itoa::Buffer::new().format(seq).as_bytes());
-        line.extend_from_slice(br#","time":""#);
-        MICROSECONDS.print_timestamp(&Timestamp::now(), &mut *line).expect("memory takes all");
-        line.push(b'"');
-        line.extend_from_slice(body);
-        if seq == 1 && self.sink.path.is_none() {
-            line.extend_from_slice(br#","stream":true"#);
-        }
-        line.extend_from_slice(br#","prev":""#);
-        line.extend_from_slice(&self.head.hash.hex());
-        line.extend_from_slice(br#""}"#);
-        self.head = Head { seq, hash: Sha256::of(&line[start..]) };
-        line.push(b'\n');
-    }
-
-    fn write_backlog(&mut self) -> io::Result<()> {
+    fn write_file(&mut self) -> io::Result<()> {
         if self.is_deleted {
-            return Err(io::Error::other("it was deleted, and cannot be made again"));
+            return Err(io::Error::other("it was deleted, and cannot be created again"));
         }
-        if self.sent > 0 {
+        if self.backlog.has_partial_line() {
             // The room may have come from emptying this very file, and with it half a line.
             self.was_truncated()?;
         }
-        let began = self.sink.path.is_none().then(Instant::now);
-        while self.sent < self.backlog.len() {
-            let patience = match began {
-                Some(began) if self.write_fault.is_none() => {
-                    PATIENCE.saturating_sub(began.elapsed())
-                }
-                _ => Duration::ZERO,
-            };
-            match self.sink.write(&self.backlog[self.sent..], patience) {
-                Ok(0) => return Err(self.keep_unfinished(ErrorKind::WriteZero.into())),
-                Ok(written) => {
-                    self.sent += written;
-                    self.size += written as u64;
+        while !self.backlog.is_empty() {
+            match (&self.sink.file).write(self.backlog.unsent()) {
+                Ok(0) => return Err(ErrorKind::WriteZero.into()),
+                Ok(count) => {
+                    self.backlog.advance(count);
+                    self.size += count as u64;
                 }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) => return Err(self.keep_unfinished(error)),
+                Err(error) => return Err(error),
             }
         }
-        self.flushed = self.head.seq;
-        self.backlog.clear();
-        self.backlog.shrink_to(2 * BATCH);
-        self.sent = 0;
         Ok(())
     }
 
-    /// Drops the lines that were written in full.
-    fn keep_unfinished(&mut self, error: io::Error) -> io::Error {
-        let done = memchr::memrchr(b'\n', &self.backlog[..self.sent]).map_or(0, |at| at + 1);
-        self.backlog.drain(..done);
-        self.sent -= done;
-        error
+    fn fail(&mut self, error: io::Error) {
+        self.write_error = Some(error);
+        self.waiters.clear();
+    }
+
+    /// Links a `resume` record if one is due, and says whether it was.
+    fn push_resume(&mut self) -> bool {
+        let Some(unrecorded) = self.unrecorded.take() else { return false };
+        self.backlog.push(&encoded("resume", &Resume { unrecorded }));
+        true
+    }
+
+    fn push_rotate(&mut self, first_seq: u64) {
+        self.backlog.push(&encoded("rotate", &Rotate { version: Some(RELEASE.into()), first_seq }));
     }
 }
 
-fn rotate(first_seq: u64) -> Vec<u8> {
-    fields::encoded("rotate", &Rotate { version: Some(RELEASE.into()), first_seq })
+pub fn too_slow() -> io::Error {
+    io::Error::new(ErrorKind::TimedOut, "its reader is too slow")
 }
 
 fn copy(error: &io::Error) -> io::Error {

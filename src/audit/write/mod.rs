@@ -1,54 +1,64 @@
 //! The one writer of a log.
 //!
-//! A request's thread formats its record, then takes the lock to link it into the chain and, for
-//! a decision, to write it. Whatever may be slow (syncing, rotating, pruning) is left to the
-//! [`keeper`] thread, which does it outside the lock.
+//! A request's thread encodes its record, then takes the lock to link it into the chain. What
+//! happens next depends on where the log goes:
+//!
+//! - To a regular file, the request writes its decision itself. The [`flusher`] thread writes the
+//!   remaining records, and syncs, rotates and prunes outside the lock.
+//! - To anything that can block, called a pipe here, only the [`pipe`] thread writes, and the
+//!   request awaits the result.
 
 mod appender;
-mod fields;
-mod keeper;
+mod backlog;
+mod encode;
+mod flusher;
+mod pipe;
 mod resume;
+mod shared;
 mod sink;
+mod staged;
 #[cfg(test)]
 mod tests;
 
-use std::future::poll_fn;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, SyncSender};
-use std::task::Poll;
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::{self, Sender};
+use std::thread::{self, Thread};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use self::appender::{Appender, Linked};
-use self::keeper::{Keeper, Order};
+use self::appender::{Appender, Commit, too_slow};
+use self::encode::{encoded, with_encoded};
+use self::flusher::Flusher;
+use self::pipe::PipeFlusher;
+pub use self::shared::Error;
+use self::shared::{FlusherCommand, Shared};
 use self::sink::Sink;
+use self::staged::{PIPE_TIMEOUT, Staged};
+use super::id::Id;
 use super::link::RELEASE;
-use super::{Decision, Fetch, Id, Lifecycle, Response, Retry, RetryCancelled, Running, Verdict};
+use super::record::{Decision, Fetch, Lifecycle, Response, Retry, Running};
 use crate::config;
 use crate::digest::Sha256;
 
-/// An open audit log.
+/// How long a slow reader of a pipe has, at the end, to take what is left.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// An open audit log. Only `lifecycle`, `reopen` and `close` block on anything but a file write.
 pub struct AuditLog {
     shared: Arc<Shared>,
     next_id: AtomicU64,
     observers: Vec<Arc<dyn Observer>>,
-    orders: SyncSender<Order>,
-    keeper: Mutex<Option<JoinHandle<()>>>,
-}
-
-/// A decision that awaits its commit. If it is dropped instead, its request cannot leave, and the
-/// log says so.
-struct Staged<'a> {
-    log: &'a AuditLog,
-    line: Option<io::Result<Linked>>,
-    /// The request that would leave, and which attempt at it this is.
-    unsent: Option<(Id, u32)>,
+    /// Each sender waits for its reply, which bounds the channel.
+    commands: Sender<FlusherCommand>,
+    flusher: Thread,
+    is_pipe: bool,
+    is_closed: AtomicBool,
 }
 
 /// Sees records as they are logged, on the request's own thread.
@@ -56,85 +66,83 @@ pub trait Observer: Send + Sync {
     /// An allow that could not be written is not shown, because its request was not sent.
     fn decision(&self, decision: &Decision);
     fn response(&self, response: &Response);
-    fn fetch(&self, fetch: &Fetch);
-}
-
-/// The log cannot be opened or written.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot write the audit log {}: {cause}; {}", path.display(), mend(cause))]
-pub struct Error {
-    path: PathBuf,
-    cause: io::Error,
-}
-
-struct Shared {
-    path: PathBuf,
-    settings: ArcSwap<config::Audit>,
-    appender: Mutex<Appender>,
+    /// A retry that could not be written is not shown.
+    fn retry(&self, _retry: &Retry) {}
+    fn fetch(&self, _fetch: &Fetch) {}
 }
 
 impl AuditLog {
-    /// Opens the log at `path` (`-` is stdout) and carries its chain on.
+    /// Opens the log at `path` (`-` is stdout) and continues its chain.
     pub fn open(path: &Path, settings: &config::Audit) -> Result<Self, Error> {
-        Self::start(path, settings).map_err(|cause| Error { path: path.into(), cause })
+        Self::start(path, settings).map_err(|cause| Error::new(path, cause))
     }
 
     pub fn observe(&mut self, observer: Arc<dyn Observer>) {
         self.observers.push(observer);
     }
 
-    /// Counts up from a random point in 2^64, so that runs and gates do not meet.
+    /// Counts up from a random point in 2^64, so that the ids of runs and gates do not collide.
     pub fn next_id(&self) -> Id {
         Id(self.next_id.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// Succeeds only once the kernel has the line. Decisions that are ready together share a write.
+    /// Succeeds only once the kernel has the line. If an allow fails, follow it with a
+    /// [`Self::refusal`]; a refusal that fails needs no other.
+    ///
+    /// From the first poll on, this is the request's one decision. If the future is dropped, the
+    /// log adds a response that says that the request was not sent.
     pub async fn decision(&self, decision: &Decision<'_>) -> Result<(), Error> {
-        let staged = self.stage("decision", decision, decision, 1);
-        let_others_run().await;
-        let written = staged.commit((!decision.is_refused()).then_some(decision.id));
-        if written.is_ok() || (decision.verdict == Verdict::Deny && !decision.is_forwarded()) {
-            self.observers.iter().for_each(|observer| observer.decision(decision));
+        let notify = || self.observers.iter().for_each(|observer| observer.decision(decision));
+        // A refusal stands whatever becomes of its line.
+        if decision.is_refused() {
+            notify();
         }
-        written
+        self.write(Staged::decision(&self.shared, decision)).await?;
+        if !decision.is_refused() {
+            notify();
+        }
+        Ok(())
     }
 
-    /// Records a decision whose request is refused whether or not that can be written.
+    /// Records a refusal without waiting for a pipe. It is left out if the request's failed allow
+    /// could not be withdrawn.
     pub fn refusal(&self, decision: &Decision) {
-        // The log reports its own errors.
-        let _ = self.stage("decision", decision, decision, 1).commit(None);
+        if let Ok(staged) = Staged::decision(&self.shared, decision) {
+            staged.write_without_waiting(&self.flusher);
+        }
         self.observers.iter().for_each(|observer| observer.decision(decision));
     }
 
-    /// Succeeds only once the kernel has the line. Otherwise the attempt must not be sent.
+    /// Succeeds only once the kernel has the line; otherwise the attempt must not be sent. If it
+    /// fails or is dropped, the line is withdrawn or a `retry_cancelled` record follows it.
     pub async fn retry(&self, retry: &Retry<'_>) -> Result<(), Error> {
-        self.stage("retry", retry, &retry.decision, retry.attempt).commit(None)
+        self.write(Staged::retry(&self.shared, retry)).await?;
+        self.observers.iter().for_each(|observer| observer.retry(retry));
+        Ok(())
     }
 
-    /// The line rides along with the next write.
+    /// The line goes out with the next write.
     pub fn response(&self, response: &Response) {
-        fields::with_buffer(|body| {
-            fields::encode(body, "response", response);
-            self.shared.appender.lock().queue(body);
-        });
+        with_encoded("response", response, |body| self.shared.appender.lock().queue(body));
         self.observers.iter().for_each(|observer| observer.response(response));
     }
 
-    /// The line rides along with the next write.
+    /// The line goes out with the next write.
     pub fn fetch(&self, fetch: &Fetch) {
-        fields::with_buffer(|body| {
-            fields::encode(body, fetch.event(), fetch);
-            self.shared.appender.lock().queue(body);
-        });
+        with_encoded(fetch.event(), fetch, |body| self.shared.appender.lock().queue(body));
         self.observers.iter().for_each(|observer| observer.fetch(fetch));
     }
 
-    /// A line that cannot be written now is kept for when it can.
+    /// A start or a reload must take effect exactly if this succeeds: after an error its record
+    /// never appears. That is why a line that a full disk cut short counts as a success: it has to
+    /// be finished. A stop happens either way, so its record is kept for [`Self::close`].
     pub fn lifecycle(&self, event: Lifecycle, config_sha256: &Sha256) -> Result<(), Error> {
-        let mut appender = self.shared.appender.lock();
-        appender
-            .queue(&fields::encoded(event.as_str(), &Running { version: RELEASE, config_sha256 }));
-        appender.flush().map_err(|cause| self.shared.error(cause))
+        let body = encoded(event.as_str(), &Running { version: RELEASE, config_sha256 });
+        let recorded = match event {
+            Lifecycle::Start | Lifecycle::Reload => self.write_or_withdraw(&body),
+            Lifecycle::Stop => self.write_or_keep(&body),
+        };
+        recorded.map_err(|cause| self.shared.error(cause))
     }
 
     /// Applies new settings for rotation and retention.
@@ -144,124 +152,93 @@ impl AuditLog {
 
     /// Reopens the file if it was moved away or truncated, as by logrotate.
     pub fn reopen(&self) -> Result<(), Error> {
-        let (reply, outcome) = mpsc::sync_channel(1);
+        if self.is_pipe {
+            return Ok(());
+        }
+        let (reply, reopened) = mpsc::sync_channel(1);
         // Both fail only after `close`, when there is nothing to reopen.
-        let _ = self.orders.send(Order::Reopen(reply));
-        outcome.recv().unwrap_or(Ok(())).map_err(|cause| self.shared.error(cause))
+        let _ = self.commands.send(FlusherCommand::Reopen(reply));
+        reopened.recv().unwrap_or(Ok(())).map_err(|cause| self.shared.error(cause))
     }
 
     /// Writes and syncs what is left, and gives the chain's head to the service log.
     pub fn close(&self) {
-        if let Some(keeper) = self.keeper.lock().take() {
-            let _ = self.orders.send(Order::Close);
-            let _ = keeper.join();
+        if self.is_closed.swap(true, Ordering::Relaxed) {
+            return;
         }
+        let (reply, done) = mpsc::sync_channel(1);
+        let _ = self.commands.send(FlusherCommand::Close(reply));
+        self.flusher.unpark();
+        let _ = done.recv_timeout(if self.is_pipe { CLOSE_TIMEOUT } else { Duration::MAX });
+        let head = self.shared.appender.lock().written_head();
+        tracing::info!(%head, "audit log closed");
     }
 
     /// False from a failed write until one succeeds, which is tried with or without traffic.
     pub fn is_healthy(&self) -> bool {
-        self.shared.appender.lock().fault().is_none()
-    }
-
-    fn stage(
-        &self,
-        event: &str,
-        record: &impl serde::Serialize,
-        decision: &Decision,
-        attempt: u32,
-    ) -> Staged<'_> {
-        let line = fields::with_buffer(|body| {
-            fields::encode(body, event, record);
-            self.shared.appender.lock().stage(decision.id, body)
-        });
-        let unsent = decision.is_forwarded().then_some((decision.id, attempt));
-        Staged { log: self, line: Some(line), unsent }
+        self.shared.appender.lock().error().is_none()
     }
 
     fn start(path: &Path, settings: &config::Audit) -> io::Result<Self> {
+        let sink = Sink::open(path)?;
+        let is_pipe = sink.may_block;
         let shared = Arc::new(Shared {
             path: path.into(),
             settings: ArcSwap::from_pointee(settings.clone()),
-            appender: Mutex::new(Appender::new(Sink::open(path)?)?),
+            appender: Mutex::new(Appender::new(sink)?),
+            pipe_progress: Condvar::new(),
         });
-        let (orders, inbox) = mpsc::sync_channel(1);
-        let keeper = Keeper::new(Arc::clone(&shared));
-        let keeper =
-            thread::Builder::new().name("audit".into()).spawn(move || keeper.run(&inbox))?;
+        let ((commands, inbox), state) = (mpsc::channel(), Arc::clone(&shared));
+        let flusher = thread::Builder::new().name("audit".into()).spawn(move || match is_pipe {
+            true => PipeFlusher::new(state).run(&inbox),
+            false => Flusher::new(state).run(&inbox),
+        })?;
         Ok(Self {
             shared,
             next_id: AtomicU64::new(RandomState::new().hash_one(std::process::id())),
             observers: Vec::new(),
-            orders,
-            keeper: Mutex::new(Some(keeper)),
+            commands,
+            flusher: flusher.thread().clone(),
+            is_pipe,
+            is_closed: AtomicBool::new(false),
         })
     }
-}
 
-impl Staged<'_> {
-    fn commit(mut self, allowed: Option<Id>) -> Result<(), Error> {
-        let line = self.line.take().expect("only this and the drop take it");
-        let why = "not sent: the audit log could not be written";
-        let unsent = || self.unsent.map(|attempt| never_sent(attempt, why));
-        let shared = &self.log.shared;
-        let written = line.and_then(|line| shared.appender.lock().commit(line, allowed, unsent));
-        written.map_err(|cause| shared.error(cause))
+    async fn write(&self, staged: io::Result<Staged<'_>>) -> Result<(), Error> {
+        let written = async { staged?.written(&self.flusher).await };
+        written.await.map_err(|cause| self.shared.error(cause))
     }
-}
 
-impl Drop for Staged<'_> {
-    fn drop(&mut self) {
-        if let (Some(Ok(_)), Some(attempt)) = (&self.line, self.unsent) {
-            self.log
-                .shared
-                .appender
-                .lock()
-                .queue(&never_sent(attempt, "not sent: the client hung up"));
+    fn write_or_withdraw(&self, body: &[u8]) -> io::Result<()> {
+        let mut appender = self.shared.appender.lock();
+        let seq = appender.stage(body)?;
+        self.wait_for_pipe(&mut appender, seq);
+        match appender.commit(seq) {
+            Commit::Written | Commit::Deferred(_) => Ok(()),
+            Commit::Withdrawn(cause) => Err(cause),
         }
+    }
+
+    fn write_or_keep(&self, body: &[u8]) -> io::Result<()> {
+        let mut appender = self.shared.appender.lock();
+        let seq = appender.queue(body);
+        appender.flush();
+        seq.inspect(|&seq| self.wait_for_pipe(&mut appender, seq));
+        match seq {
+            Some(seq) if appender.is_written(seq) => Ok(()),
+            _ => Err(appender.error().unwrap_or_else(too_slow)),
+        }
+    }
+
+    /// Blocks, with the lock released, while line `seq` is on its way to a pipe.
+    fn wait_for_pipe(&self, appender: &mut MutexGuard<'_, Appender>, seq: u64) {
+        self.flusher.unpark();
+        self.shared.pipe_progress.wait_while_for(appender, |it| it.is_pending(seq), PIPE_TIMEOUT);
     }
 }
 
 impl Drop for AuditLog {
     fn drop(&mut self) {
         self.close();
-    }
-}
-
-impl Shared {
-    fn error(&self, cause: io::Error) -> Error {
-        Error { path: self.path.clone(), cause }
-    }
-}
-
-/// The record that says that an attempt which is on record did not leave.
-fn never_sent((id, attempt): (Id, u32), why: &str) -> Vec<u8> {
-    match attempt {
-        1 => {
-            fields::encoded("response", &Response { error: Some(why.into()), ..Response::new(id) })
-        }
-        _ => fields::encoded("retry_cancelled", &RetryCancelled { id, attempt, error: why.into() }),
-    }
-}
-
-/// Goes to the back of the run queue. Unlike `yield_now`, it does not wait for the next I/O poll.
-async fn let_others_run() {
-    let mut yielded = false;
-    poll_fn(|cx| {
-        if std::mem::replace(&mut yielded, true) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
-}
-
-fn mend(cause: &io::Error) -> &'static str {
-    use io::ErrorKind::*;
-    match cause.kind() {
-        StorageFull | QuotaExceeded | FileTooLarge => "make room for it",
-        ResourceBusy => "stop that gate, or give this one its own audit.path or state directory",
-        TimedOut | BrokenPipe => "check the program that reads it",
-        _ => "set audit.path to a log file that the gate may write",
     }
 }

@@ -58,23 +58,23 @@ impl Tail {
 }
 
 /// The head of a log whose current file has no record: the later of the last rotated record and
-/// the bookmark. A crash leaves the bookmark behind the times, and archiving takes files away.
+/// the saved head. A crash leaves the saved head out of date, and archiving takes files away.
 pub fn head_elsewhere(path: &Path) -> io::Result<Head> {
-    let bookmarked = fs::read_to_string(bookmark(path)).ok().and_then(|text| text.parse().ok());
+    let saved = fs::read_to_string(head_path(path)).ok().and_then(|text| text.parse().ok());
     let rotated = files::rotated(path)?.into_iter();
     let newest = rotated.filter_map(|file| Some((files::first_seq(&file).ok()??, file))).max();
     let last = newest.map(|(_, file)| last_record(&file)).transpose()?.flatten();
-    Ok(bookmarked.into_iter().chain(last).max_by_key(|head: &Head| head.seq).unwrap_or_default())
+    Ok(saved.into_iter().chain(last).max_by_key(|head: &Head| head.seq).unwrap_or_default())
 }
 
-pub fn leave_bookmark(path: &Path, head: Head) -> io::Result<()> {
+pub fn save_head(path: &Path, head: Head) -> io::Result<()> {
     let mut options = OpenOptions::new();
     options.write(true).truncate(true).mode(0o640);
-    state::open(&options, &bookmark(path))?.write_all(format!("{head}\n").as_bytes())
+    state::open(&options, &head_path(path))?.write_all(format!("{head}\n").as_bytes())
 }
 
 /// Hidden, so that `audit.jsonl*` names log files only.
-fn bookmark(path: &Path) -> PathBuf {
+fn head_path(path: &Path) -> PathBuf {
     path.with_file_name(format!(".{}.head", path.file_name().unwrap_or_default().display()))
 }
 
@@ -92,8 +92,8 @@ fn last_record(path: &Path) -> io::Result<Option<Head>> {
     Ok(head)
 }
 
-/// A power cut can leave zeros where data was due.
+/// A power cut can leave zeros in place of data.
 fn is_torn_first_line(bytes: &[u8]) -> bool {
     let start = bytes.trim_ascii_start().iter().take_while(|&&byte| byte != b'\n' && byte != 0);
-    start.zip(br#"{"v":1,"seq":"#).all(|(found, due)| found == due)
+    start.zip(br#"{"v":1,"seq":"#).all(|(found, expected)| found == expected)
 }

@@ -1,7 +1,7 @@
-//! Where the bytes go: a file that the gate looks after, or a stream that it only writes to.
+//! Where the bytes go: a file that the gate manages, or a stream that it only writes to.
 
 use std::fs::{self, File, OpenOptions, TryLockError};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -9,34 +9,35 @@ use std::thread;
 use std::time::Duration;
 
 use nix::libc;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
 use crate::state;
 
 /// How long a named pipe may lack a reader at start, as when both are started together.
-const READER_WAIT: Duration = Duration::from_secs(3);
+const READER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Sink {
     pub file: File,
     /// The real path of a regular file. A stream has none: it is never read back or rotated.
     pub path: Option<PathBuf>,
+    /// A write may wait for a reader. Stdout that is redirected to a file is a stream that does not.
+    pub may_block: bool,
 }
 
 impl Sink {
     pub fn open(path: &Path) -> io::Result<Self> {
-        survive_size_limit()?;
-        let file = if path == Path::new("-") || path == Path::new("/dev/stdout") {
+        catch_sigxfsz()?;
+        let file: File = if path == Path::new("-") || path == Path::new("/dev/stdout") {
             io::stdout().as_fd().try_clone_to_owned()?.into()
         } else if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
             open_stream(path)?
         } else {
             return Self::open_file(path);
         };
-        Ok(Self { file, path: None })
+        Ok(Self { may_block: !file.metadata()?.is_file(), file, path: None })
     }
 
-    /// Opens or makes a regular file, and locks out other writers.
+    /// Opens or creates a regular file, and locks out other writers.
     pub fn open_file(path: &Path) -> io::Result<Self> {
         if let Some(directory) = path.parent() {
             fs::create_dir_all(directory)?;
@@ -48,7 +49,7 @@ impl Sink {
             }
             TryLockError::Error(error) => error,
         })?;
-        Ok(Self { file, path: Some(path.canonicalize()?) })
+        Ok(Self { file, path: Some(path.canonicalize()?), may_block: false })
     }
 
     /// Whether the path now names another file, or none.
@@ -61,29 +62,12 @@ impl Sink {
             Err(error) => Err(error),
         }
     }
-
-    /// One write. A stream that takes nothing for as long as `patience` is an error.
-    pub fn write(&self, bytes: &[u8], patience: Duration) -> io::Result<usize> {
-        if self.path.is_some() {
-            return (&self.file).write(bytes);
-        }
-        // Stdout is shared with other processes, so it cannot be made non-blocking. A pipe that
-        // polls as writable takes PIPE_BUF bytes without blocking.
-        let timeout = PollTimeout::try_from(patience).unwrap_or(PollTimeout::ZERO);
-        if poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)], timeout)? == 0 {
-            return Err(io::Error::new(ErrorKind::TimedOut, "its reader has stalled"));
-        }
-        let chunk = &bytes[..bytes.len().min(libc::PIPE_BUF)];
-        // Ending on a line keeps the messages of a stderr on the same pipe out of our lines.
-        let end = memchr::memrchr(b'\n', chunk).map_or(chunk.len(), |at| at + 1);
-        (&self.file).write(&chunk[..end])
-    }
 }
 
 /// Makes a write beyond RLIMIT_FSIZE fail as on a full disk, where it would end the process.
 /// A handler, unlike an ignored signal, is not passed on to the crawler that `run` starts.
 #[expect(unsafe_code, reason = "sigaction has no safe form")]
-fn survive_size_limit() -> nix::Result<()> {
+fn catch_sigxfsz() -> nix::Result<()> {
     extern "C" fn nothing(_: libc::c_int) {}
     // SAFETY: a handler that does nothing is async-signal-safe.
     unsafe { signal(Signal::SIGXFSZ, SigHandler::Handler(nothing)) }.map(drop)
@@ -92,7 +76,7 @@ fn survive_size_limit() -> nix::Result<()> {
 fn open_stream(path: &Path) -> io::Result<File> {
     const STEP: Duration = Duration::from_millis(20);
     let is_pipe = fs::metadata(path)?.file_type().is_fifo();
-    for _ in 0..READER_WAIT.as_millis() / STEP.as_millis() {
+    for _ in 0..READER_TIMEOUT.as_millis() / STEP.as_millis() {
         let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
         match OpenOptions::new().append(true).custom_flags(flags).open(path) {
             Err(error) if is_pipe && error.raw_os_error() == Some(libc::ENXIO) => {

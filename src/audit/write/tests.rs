@@ -2,12 +2,15 @@ use std::collections::HashSet;
 use std::fs::{self, File, OpenOptions};
 use std::io::{Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::pin::{Pin, pin};
+use std::task::{Context, Waker};
 use std::time::{Duration, SystemTime};
 
 use flate2::write::GzEncoder;
 use nix::sys::stat::Mode;
 
 use super::*;
+use crate::audit::Verdict;
 use crate::audit::testing::*;
 use crate::audit::{Reason, files};
 
@@ -75,7 +78,7 @@ fn a_crash_at_any_byte_loses_nothing_and_the_chain_goes_on() {
 }
 
 #[test]
-fn a_crash_while_mending_a_torn_line_is_mended_too() {
+fn a_second_crash_during_recovery_from_a_torn_line_is_recovered_too() {
     let bench = Bench::new();
     bench.run(1);
     fs::write(&bench.path, bench.text() + "{\"v\":1,\"se\n{\"v\0\0\0").unwrap();
@@ -220,10 +223,7 @@ fn a_stalled_pipe_fails_decisions_and_then_recovers_with_whole_lines() {
     // A short line fits whole or not at all, and a long one is cut in the middle.
     for (url, is_cut) in [(URL.into(), false), (format!("{URL}{}", "x".repeat(19_000)), true)] {
         let bench = Bench::new();
-        nix::unistd::mkfifo(&bench.path, Mode::S_IRWXU).unwrap();
-        let mut options = OpenOptions::new();
-        let mut pipe =
-            options.read(true).custom_flags(nix::libc::O_NONBLOCK).open(&bench.path).unwrap();
+        let mut pipe = make_pipe(&bench);
         let log = bench.open();
         let mut sent = 0;
         let refused = loop {
@@ -250,4 +250,197 @@ fn a_stalled_pipe_fails_decisions_and_then_recovers_with_whole_lines() {
         fs::write(bench.beside("read"), text.repeat(2)).unwrap();
         assert_eq!(verify_files(&[&bench.beside("read")]).unwrap().restarts, 1);
     }
+}
+
+/// Makes the log a named pipe, and returns its reading end.
+fn make_pipe(bench: &Bench) -> File {
+    nix::unistd::mkfifo(&bench.path, Mode::S_IRWXU).unwrap();
+    OpenOptions::new().read(true).custom_flags(nix::libc::O_NONBLOCK).open(&bench.path).unwrap()
+}
+
+/// Fills the pipe with blank lines.
+fn fill_pipe(bench: &Bench) {
+    let mut options = OpenOptions::new();
+    let mut pipe =
+        options.write(true).custom_flags(nix::libc::O_NONBLOCK).open(&bench.path).unwrap();
+    while pipe.write(&[b'\n'; 4096]).is_ok() {}
+}
+
+/// Reads until the log has recovered, closes it, and returns the events.
+fn drain_pipe(mut pipe: File, log: AuditLog) -> Vec<String> {
+    let mut text = String::new();
+    eventually(|| pipe.read_to_string(&mut text).is_err() && log.is_healthy());
+    drop(log);
+    let _ = pipe.read_to_string(&mut text);
+    let records = text.trim().lines().map(|line| line.parse::<serde_json::Value>().unwrap());
+    records.map(|record| record["event"].as_str().unwrap().into()).collect()
+}
+
+fn is_pending(future: Pin<&mut impl Future>) -> bool {
+    future.poll(&mut Context::from_waker(Waker::noop())).is_pending()
+}
+
+fn allowed(id: u64) -> Decision<'static> {
+    decision(Id(id), URL, Verdict::Allow, Reason::RobotsMissing)
+}
+
+fn retry_of(decision: Decision<'_>) -> Retry<'_> {
+    Retry { attempt: 2, cause: "closed".into(), decision }
+}
+
+/// With no flusher thread, nothing can reach the pipe unless the calling thread writes it.
+#[tokio::test(start_paused = true)]
+async fn only_the_flusher_writes_to_a_pipe_and_the_wait_for_it_is_bounded() {
+    let bench = Bench::new();
+    let (mut pipe, log) = (make_pipe(&bench), bench.open());
+    log.close();
+    eventually(|| Arc::strong_count(&log.shared) == 1);
+    log.refusal(&decision(Id(1), URL, Verdict::Deny, Reason::ClientGone));
+    (0..1000).for_each(|id| respond(&log, Id(id)));
+    assert!(log.is_healthy());
+
+    let began = tokio::time::Instant::now();
+    let error = log.decision(&allowed(2)).await.unwrap_err().to_string();
+    assert!(error.contains("its reader is too slow") && !log.is_healthy(), "{error}");
+    assert!(log.retry(&retry_of(allowed(3))).await.is_err());
+    assert_eq!(began.elapsed(), PIPE_TIMEOUT, "a failing log is not waited for again");
+    assert!(pipe.read(&mut [0]).is_err());
+}
+
+#[test]
+fn a_decision_succeeds_only_once_the_pipe_has_its_line() {
+    let bench = Bench::new();
+    let (mut pipe, log) = (make_pipe(&bench), bench.open());
+    for _ in 0..50 {
+        // An overloaded machine may time a decision out, which promises nothing.
+        let (allowed, mut text) = (allow(&log, URL), String::new());
+        let _ = pipe.read_to_string(&mut text);
+        assert!(allowed.ok().is_none_or(|id| text.contains(&id.to_string())));
+    }
+}
+
+#[test]
+fn the_backlog_of_a_stalled_pipe_is_bounded_and_its_losses_are_counted() {
+    let bench = Bench::new();
+    let (mut pipe, log) = (make_pipe(&bench), bench.open());
+    // Seven fit in the backlog, however much of them the pipe takes.
+    let error = "x".repeat(1100 << 10);
+    (0..10).for_each(|id| {
+        log.response(&Response { error: Some((&error).into()), ..response(Id(id)) });
+    });
+    let mut text = String::new();
+    eventually(|| pipe.read_to_string(&mut text).is_err() && text.contains("resume"));
+    assert_eq!(text.lines().count(), 8);
+    assert!(text.contains(r#""unrecorded":3"#));
+}
+
+#[test]
+fn a_log_closes_although_its_pipe_is_never_read() {
+    let bench = Bench::new();
+    let (_pipe, log) = (make_pipe(&bench), bench.open());
+    fill_pipe(&bench);
+    assert!(log.lifecycle(Lifecycle::Stop, &Sha256::default()).is_err());
+    log.close();
+}
+
+#[test]
+fn a_start_reload_or_retry_that_fails_never_appears() {
+    let writes: [fn(&AuditLog) -> Result<(), Error>; 3] = [
+        |log| log.lifecycle(Lifecycle::Start, &Sha256::default()),
+        |log| log.lifecycle(Lifecycle::Reload, &Sha256::default()),
+        |log| block_on(log.retry(&retry_of(allowed(1)))),
+    ];
+    for write in writes {
+        let bench = Bench::new();
+        let (pipe, log) = (make_pipe(&bench), bench.open());
+        fill_pipe(&bench);
+        assert!(write(&log).is_err() && write(&log).is_err());
+        assert!(drain_pipe(pipe, log).iter().all(|event| event == "resume"));
+    }
+}
+
+#[test]
+fn a_failed_retry_that_cannot_be_withdrawn_is_cancelled() {
+    let bench = Bench::new();
+    let (pipe, log) = (make_pipe(&bench), bench.open());
+    fill_pipe(&bench);
+    let retry = retry_of(allowed(1));
+    block_on(async {
+        let staged = Staged::retry(&log.shared, &retry);
+        respond(&log, Id(2));
+        assert!(log.write(staged).await.is_err());
+    });
+    assert_eq!(drain_pipe(pipe, log), ["retry", "response", "retry_cancelled"]);
+}
+
+#[test]
+fn an_attempt_that_is_dropped_before_its_write_is_on_record_as_not_sent() {
+    let bench = Bench::new();
+    let log = bench.open();
+    assert!(is_pending(pin!(log.decision(&allowed(1)))));
+    assert!(is_pending(pin!(log.retry(&retry_of(allowed(2))))));
+    assert!(is_pending(pin!(log.decision(&Decision::new(
+        Id(3),
+        Verdict::Deny,
+        Reason::Overloaded
+    )))));
+    log.close();
+    let records = bench.records();
+    let events: Vec<_> = records.iter().map(|record| &record["event"]).collect();
+    assert_eq!(events, ["decision", "response", "retry", "retry_cancelled", "decision"]);
+    for index in [1, 3] {
+        assert_eq!(records[index]["id"], records[index - 1]["id"]);
+        assert_eq!(records[index]["error"], "not sent: the client hung up");
+    }
+}
+
+#[test]
+fn a_refusal_and_a_retry_are_written_to_a_file_at_once() {
+    let bench = Bench::new();
+    let log = bench.open();
+    log.close();
+    log.refusal(&decision(Id(1), URL, Verdict::Deny, Reason::ClientGone));
+    assert_eq!(bench.records().len(), 1);
+    block_on(log.retry(&retry_of(allowed(2)))).unwrap();
+    assert_eq!(bench.records().len(), 2);
+}
+
+#[test]
+fn decisions_fail_while_the_file_cannot_be_synced() {
+    let bench = Bench::new();
+    let log = bench.open();
+    log.close();
+    log.shared.appender.lock().on_sync(Err(io::Error::other("the disk is failing")));
+    assert!(allow(&log, URL).is_err() && !log.is_healthy());
+    log.shared.appender.lock().on_sync(Ok(()));
+    allow(&log, URL).unwrap();
+    assert_eq!(bench.records()[0]["unrecorded"], 1);
+}
+
+#[test]
+fn every_field_keeps_its_name_and_its_place_in_the_line() {
+    let hash = Sha256::default();
+    let signals = r#""signals":[{"signal":"s","source":"header","reserves":["search"]}]"#;
+    let decision = format!(
+        r#""id":"00000000000000ab","client":"c","peer":"p","method":"GET","url":"u","redacted":true,"user_agent":"a/1","agents":["a"],"matched_agent":"a","verdict":"deny","reason":"robots_disallowed","enforced":false,"rule":"r","rule_line":2,"robots_sha256":"{hash}","cache":"hit","waited_ms":3,"crawl_delay_ms":4,"detail":"d","purposes":["search"],{signals},"tdmrep_sha256":"{hash}","fleet_outage":true,"unpaced":true"#
+    );
+    let response = format!(
+        r#""id":"00000000000000ab","status":200,"bytes":1,"duration_ms":2,"error":"e","fault":"f",{signals},"reserved":true,"withheld":true"#
+    );
+    assert_round_trip::<Decision>(&decision);
+    assert_round_trip::<Decision>(
+        r#""id":"00000000000000ab","peer":"p","agents":[],"matched_agent":null,"verdict":"deny","reason":"bad_request","enforced":true,"waited_ms":0"#,
+    );
+    assert_round_trip::<Retry>(&format!(r#""attempt":2,"cause":"c",{decision}"#));
+    assert_round_trip::<Response>(&response);
+    assert_round_trip::<Response>(r#""id":"00000000000000ab","bytes":0,"duration_ms":0"#);
+}
+
+#[track_caller]
+fn assert_round_trip<T: serde::Serialize + serde::de::DeserializeOwned>(fields: &str) {
+    let record: T = serde_json::from_str(&format!("{{{fields}}}")).unwrap();
+    assert_eq!(
+        String::from_utf8(encoded("e", &record)).unwrap(),
+        format!(r#","event":"e",{fields}"#)
+    );
 }

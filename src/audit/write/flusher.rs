@@ -1,38 +1,34 @@
-//! The thread that flushes stragglers, syncs, rotates and prunes.
+//! The flusher thread of a regular file. It writes the records that no decision has taken along,
+//! and syncs, rotates and prunes.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::resume::Tail;
+use super::resume::{self, Tail};
+use super::shared::{FlusherCommand, Shared};
 use super::sink::Sink;
-use super::{Shared, resume};
 use crate::audit::files;
 use crate::audit::link::Head;
 
 const TICK: Duration = Duration::from_millis(20);
-/// How often to look for the work of logrotate.
-const WATCH: Duration = Duration::from_millis(200);
-/// Short of a second by enough that a sync starts in every second.
-const SYNC: Duration = Duration::from_millis(900);
-const PRUNE: Duration = Duration::from_secs(60);
-/// How long a rotation that failed is left before the next try.
-const RETRY: Duration = Duration::from_secs(5);
+/// How often to check whether logrotate has moved or truncated the file.
+const WATCH_INTERVAL: Duration = Duration::from_millis(200);
+/// Enough under a second that a sync starts in every second.
+const SYNC_INTERVAL: Duration = Duration::from_millis(900);
+const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
+/// How long to wait after a rotation has failed.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
-pub enum Order {
-    Reopen(SyncSender<io::Result<()>>),
-    Close,
-}
-
-pub struct Keeper {
+pub struct Flusher {
     shared: Arc<Shared>,
     watch: Timer,
     sync: Timer,
@@ -45,7 +41,7 @@ pub struct Keeper {
     was_failing: bool,
 }
 
-impl Keeper {
+impl Flusher {
     pub fn new(shared: Arc<Shared>) -> Self {
         let due = Timer(Instant::now());
         Self {
@@ -60,25 +56,28 @@ impl Keeper {
         }
     }
 
-    pub fn run(mut self, orders: &Receiver<Order>) {
+    pub fn run(mut self, commands: &Receiver<FlusherCommand>) {
         loop {
-            match orders.recv_timeout(TICK) {
+            match commands.recv_timeout(TICK) {
                 Err(RecvTimeoutError::Timeout) => self.tick(),
-                Ok(Order::Reopen(reply)) => drop(reply.send(self.follow_logrotate())),
-                Ok(Order::Close) | Err(RecvTimeoutError::Disconnected) => return self.close(),
+                Ok(FlusherCommand::Reopen(reply)) => drop(reply.send(self.follow_logrotate())),
+                Ok(FlusherCommand::Close(_done)) => return self.close(),
+                Err(RecvTimeoutError::Disconnected) => return self.close(),
             }
         }
     }
 
     fn tick(&mut self) {
         if self.retry.is_due()
-            && let Err(error) = self.tend_files()
+            && let Err(error) = self.rotate_and_prune()
         {
             tracing::warn!("cannot rotate the audit log {}: {error}", self.shared.path.display());
-            self.retry.set(RETRY);
+            self.retry.set(RETRY_INTERVAL);
         }
         self.flush();
-        if self.syncing.as_ref().is_none_or(JoinHandle::is_finished) && self.sync.fires(SYNC) {
+        if self.syncing.as_ref().is_none_or(JoinHandle::is_finished)
+            && self.sync.fires(SYNC_INTERVAL)
+        {
             self.start_sync();
         }
     }
@@ -98,23 +97,13 @@ impl Keeper {
                 tracing::error!("{}", self.shared.error(cause));
             }
             // Only a log that is moved away before the next start needs it.
-            let _ = resume::leave_bookmark(path, head);
+            let _ = resume::save_head(path, head);
         }
-        tracing::info!(%head, "audit log closed");
     }
 
-    /// Also tells the service log, outside the lock and once, when writing fails or recovers.
     fn flush(&mut self) {
-        let mut appender = self.shared.appender.lock();
-        let fault = appender.flush().err().or_else(|| appender.fault());
-        drop(appender);
-        match (std::mem::replace(&mut self.was_failing, fault.is_some()), fault) {
-            (false, Some(cause)) => {
-                tracing::error!("refusing all requests: {}", self.shared.error(cause));
-            }
-            (true, None) => tracing::info!("the audit log can be written again"),
-            _ => {}
-        }
+        self.shared.appender.lock().flush();
+        self.shared.report_health(&mut self.was_failing);
     }
 
     fn start_sync(&mut self) {
@@ -127,8 +116,8 @@ impl Keeper {
         self.synced = head;
         let shared = Arc::clone(&self.shared);
         let sync = move || {
-            let outcome = sink.file.sync_data();
-            shared.appender.lock().note_sync(outcome);
+            let synced = sink.file.sync_data();
+            shared.appender.lock().on_sync(synced);
         };
         match thread::Builder::new().name("audit-sync".into()).spawn(sync.clone()) {
             Ok(thread) => self.syncing = Some(thread),
@@ -136,7 +125,7 @@ impl Keeper {
         }
     }
 
-    fn tend_files(&mut self) -> io::Result<()> {
+    fn rotate_and_prune(&mut self) -> io::Result<()> {
         let settings = self.shared.settings.load_full();
         let (sink, size) = {
             let appender = self.shared.appender.lock();
@@ -144,7 +133,7 @@ impl Keeper {
         };
         let Some(path) = &sink.path else { return Ok(()) };
         let is_full = size >= settings.rotate_size;
-        if is_full || self.watch.fires(WATCH) {
+        if is_full || self.watch.fires(WATCH_INTERVAL) {
             self.follow_logrotate()?;
         }
         if is_full && self.shared.appender.lock().size() >= size {
@@ -153,7 +142,7 @@ impl Keeper {
             self.reopen(&sink, path)?;
         }
         match settings.keep {
-            Some(keep) if self.prune.fires(PRUNE) => prune(path, keep),
+            Some(keep) if self.prune.fires(PRUNE_INTERVAL) => prune(path, keep),
             _ => Ok(()),
         }
     }
@@ -166,7 +155,7 @@ impl Keeper {
         }
         let mut appender = self.shared.appender.lock();
         if appender.was_truncated()? {
-            let _ = appender.flush();
+            appender.flush();
             let head = appender.written_head();
             drop(appender);
             tracing::info!(%head, "audit log truncated");
