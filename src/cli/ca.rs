@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use clap::Subcommand;
 
-use super::Places;
+use super::args::GlobalArgs;
 use crate::tls::CaCertificate;
 
 #[derive(Subcommand)]
@@ -17,8 +17,8 @@ pub enum Command {
     Path,
 }
 
-pub fn run(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
-    let ca = CaCertificate::open(&places.settings()?)?;
+pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
+    let ca = CaCertificate::open(&global.settings()?)?;
     let text = match command {
         Command::Pem => ca.pem().into(),
         Command::Path => [ca.path().as_os_str().as_bytes(), b"\n"].concat(),

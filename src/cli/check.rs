@@ -9,7 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use http::HeaderValue;
 
-use super::{FAILED, NEGATIVE, Places, Policy, say, write_json_line};
+use super::args::{GlobalArgs, PolicyArgs};
+use super::output::{FAILED, NEGATIVE, say, write_json_line};
 use crate::audit::Verdict;
 use crate::digest::Sha256;
 use crate::gate::ConfigSnapshot;
@@ -27,7 +28,7 @@ pub struct Args {
     #[arg(required = true, value_name = "URL")]
     urls: Vec<String>,
     #[command(flatten)]
-    policy: Policy,
+    policy: PolicyArgs,
     /// The crawler's User-Agent header, which names the agent if none is configured
     #[arg(long, value_name = "UA")]
     user_agent: Option<HeaderValue>,
@@ -39,8 +40,8 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
-    let settings = args.policy.settings(places)?;
+pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
+    let settings = args.policy.settings(global)?;
     let file = args.robots.as_deref().map(read_robots).transpose()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     // A cache of its own: the answer is what the site says now, and no state is needed or changed.

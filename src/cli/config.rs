@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::Subcommand;
 
-use super::Places;
+use super::args::GlobalArgs;
 use crate::text::printable;
 
 #[derive(Subcommand)]
@@ -14,9 +14,9 @@ pub enum Command {
     Check,
 }
 
-pub fn run(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
+pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let Command::Check = command;
-    let settings = places.settings_with_secrets()?;
+    let settings = global.settings_with_secrets()?;
     let mut out = io::stdout().lock();
     match &settings.file {
         Some(file) => writeln!(out, "settings: {} (valid)", file.display())?,

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use anyhow::{Context, anyhow};
 use nix::unistd::geteuid;
 
-use super::Places;
+use super::args::GlobalArgs;
 use crate::run::{Notice, Trust, Variables, ask_for_ca, shell};
 use crate::tls::CaCertificate;
 use crate::{daemon, state};
@@ -26,12 +26,12 @@ pub struct Args {
     proxy: Option<SocketAddr>,
 }
 
-pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     daemon::log_to_stderr(tracing::Level::WARN);
     let (gate, state_dir) = match args.proxy {
         Some(address) => (named_gate(address)?, None),
         None => {
-            let (gate, dir) = running_gate(places).map_or_else(|| configured_gate(places), Ok)?;
+            let (gate, dir) = running_gate(global).map_or_else(|| configured_gate(global), Ok)?;
             (gate, Some(dir))
         }
     };
@@ -42,22 +42,22 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
 
 /// The gate that runs with this state directory, or else the service, and its directory. The
 /// settings of a service may hold passwords, so they need not be readable.
-pub fn running_gate(places: &Places) -> Option<(Notice, PathBuf)> {
-    let settings = places.state_dir.is_none().then(|| places.settings().ok()).flatten();
-    let is_explicit = places.state_dir.is_some()
+pub fn running_gate(global: &GlobalArgs) -> Option<(Notice, PathBuf)> {
+    let settings = global.state_dir.is_none().then(|| global.settings().ok()).flatten();
+    let is_explicit = global.state_dir.is_some()
         || settings.as_ref().is_some_and(|it| it.is_overridden("state_dir"))
-        || places.config.is_some()
+        || global.config.is_some()
         || env::var_os("CRAWLGATE_CONFIG").is_some_and(|file| !file.is_empty());
-    let own = places.state_dir.clone().or(settings.map(|it| it.state_dir));
+    let own = global.state_dir.clone().or(settings.map(|it| it.state_dir));
     let mut dirs = own.into_iter().chain((!is_explicit).then(|| SERVICE_STATE.into()));
     dirs.find_map(|dir| Some((Notice::of_running_gate(&dir)?, path::absolute(dir).ok()?)))
 }
 
 /// How to call this command so that it finds the same gate. `--set` is never repeated, since it
 /// may hold a secret.
-pub fn invocation(places: &Places) -> String {
-    let state_dir = places.state_dir.clone().or_else(|| overridden_state_dir(places));
-    let flags = [("--config", &places.config), ("--state-dir", &state_dir)];
+pub fn invocation(global: &GlobalArgs) -> String {
+    let state_dir = global.state_dir.clone().or_else(|| overridden_state_dir(global));
+    let flags = [("--config", &global.config), ("--state-dir", &state_dir)];
     let flags = flags.into_iter().filter_map(|(flag, path)| {
         Some(format!(" {flag} {}", shell::shown(path::absolute(path.as_ref()?).ok()?)))
     });
@@ -65,13 +65,13 @@ pub fn invocation(places: &Places) -> String {
 }
 
 /// The state directory, if the settings without `--set` give another or are not valid.
-fn overridden_state_dir(places: &Places) -> Option<PathBuf> {
-    if places.overrides.is_empty() {
+fn overridden_state_dir(global: &GlobalArgs) -> Option<PathBuf> {
+    if global.overrides.is_empty() {
         return None;
     }
-    let state_dir = |places: &Places| Some(places.settings().ok()?.state_dir);
-    let from_file = state_dir(&Places { overrides: Vec::new(), ..places.clone() });
-    state_dir(places).filter(|dir| Some(dir) != from_file.as_ref())
+    let state_dir = |global: &GlobalArgs| Some(global.settings().ok()?.state_dir);
+    let from_file = state_dir(&GlobalArgs { overrides: Vec::new(), ..global.clone() });
+    state_dir(global).filter(|dir| Some(dir) != from_file.as_ref())
 }
 
 fn named_gate(address: SocketAddr) -> anyhow::Result<Notice> {
@@ -82,8 +82,8 @@ fn named_gate(address: SocketAddr) -> anyhow::Result<Notice> {
 
 /// The gate that the settings would start. It is better to point at a closed port than to print
 /// nothing, which would leave the crawler unchecked.
-fn configured_gate(places: &Places) -> anyhow::Result<(Notice, PathBuf)> {
-    let settings = places.settings()?;
+fn configured_gate(global: &GlobalArgs) -> anyhow::Result<(Notice, PathBuf)> {
+    let settings = global.settings()?;
     let &address = (settings.listen.iter().find(|address| address.port() != 0))
         .context("no gate is running, and `listen` names no port; start `crawlgate serve` first")?;
     let ca = CaCertificate::open(&settings)?;

@@ -3,11 +3,9 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Command, CommandFactory};
+use clap::Command;
 use clap_complete::Shell;
 use clap_mangen::Man;
-
-use super::Cli;
 
 const CLOSING_SECTIONS: &str = r#".SH "EXIT STATUS"
 0 is success, 1 a negative answer (a URL that is refused, a log that does not verify), and 2 an error.
@@ -27,8 +25,8 @@ The full manual, in \fI/usr/share/doc/crawlgate\fR.
 "#;
 
 /// One page, with a part for each command.
-pub fn man() -> anyhow::Result<ExitCode> {
-    let (cli, mut page) = (Cli::command(), Vec::new());
+pub fn man(cli: Command) -> anyhow::Result<ExitCode> {
+    let mut page = Vec::new();
     let man = Man::new(cli.clone());
     man.render_title(&mut page)?;
     man.render_name_section(&mut page)?;
@@ -41,10 +39,10 @@ pub fn man() -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn completions(shell: Shell) -> anyhow::Result<ExitCode> {
+pub fn completions(mut cli: Command, shell: Shell) -> anyhow::Result<ExitCode> {
     // Not straight to stdout: clap_complete panics if a write fails.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "crawlgate", &mut script);
+    clap_complete::generate(shell, &mut cli, "crawlgate", &mut script);
     io::stdout().write_all(&script)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -14,7 +14,9 @@ use nix::unistd::Pid;
 use tokio::task::spawn_blocking;
 use tokio::time::{MissedTickBehavior, interval};
 
-use super::{Places, Policy, env, say};
+use super::args::{GlobalArgs, PolicyArgs};
+use super::env;
+use super::output::say;
 use crate::config::Settings;
 use crate::daemon::{self, Daemon, Listener};
 use crate::gate::ListenerKind;
@@ -30,7 +32,7 @@ const REDRAW: Duration = Duration::from_millis(200);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    policy: Policy,
+    policy: PolicyArgs,
     /// Leave the command no way out but the gate, so that it is checked even if it ignores proxies
     #[arg(long)]
     isolate: bool,
@@ -54,17 +56,17 @@ enum Outcome {
     NeverStarted(u8),
 }
 
-pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     daemon::log_to_stderr(tracing::Level::WARN);
-    let mut settings = args.settings(places)?;
-    let neighbour = env::running_gate(places);
+    let mut settings = args.settings(global)?;
+    let neighbour = env::running_gate(global);
     // First, so that its process inherits no blocked signals.
     let sandbox = args.isolate.then(|| Sandbox::prepare(&args.command, &args.ports)).transpose()?;
     let signals = Signals::block()?;
     let folder = RunFolder::make(&settings.state_dir)?;
     let audit_log = settings.audit.path.get_or_insert_with(|| folder.audit_log()).clone();
     if settings.fleet.url.is_none() {
-        warn_of_company(neighbour.map(|(gate, _)| gate.address), &folder, places);
+        warn_of_company(neighbour.map(|(gate, _)| gate.address), &folder, global);
     }
 
     let counter = Arc::new(Counter::new(&settings.audit.redact_query));
@@ -82,12 +84,12 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
 }
 
 impl Args {
-    fn settings(&self, places: &Places) -> anyhow::Result<Settings> {
+    fn settings(&self, global: &GlobalArgs) -> anyhow::Result<Settings> {
         ensure!(
             self.audit.as_deref() != Some(Path::new("-")),
             "stdout belongs to the command; give --audit a file"
         );
-        let mut settings = self.policy.settings(places)?;
+        let mut settings = self.policy.settings(global)?;
         settings.listen.clear();
         settings.transparent.clear();
         settings.admin.listen = None;
@@ -188,7 +190,7 @@ impl Crawl<'_> {
     }
 }
 
-fn warn_of_company(gate: Option<SocketAddr>, folder: &RunFolder, places: &Places) {
+fn warn_of_company(gate: Option<SocketAddr>, folder: &RunFolder, global: &GlobalArgs) {
     let (company, start) = match gate {
         Some(address) => (format!("the gate at {address}"), ""),
         None if folder.has_company => ("another `crawlgate run`".into(), "`crawlgate serve` and "),
@@ -197,7 +199,7 @@ fn warn_of_company(gate: Option<SocketAddr>, folder: &RunFolder, places: &Places
     tracing::warn!(
         "this run paces alone, beside {company}, so a site that both visit gets both paces; \
          to share one, use {start}{}",
-        env::invocation(places)
+        env::invocation(global)
     );
 }
 

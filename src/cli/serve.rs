@@ -8,7 +8,8 @@ use std::process::ExitCode;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::interval;
 
-use super::{Places, env};
+use super::args::GlobalArgs;
+use super::env;
 use crate::config::Settings;
 use crate::daemon::{self, Daemon, Listener, systemd};
 use crate::gate::ListenerKind;
@@ -21,18 +22,18 @@ pub struct Args {
     listen: Vec<SocketAddr>,
 }
 
-pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
-    let settings = args.settings(places)?;
+pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
+    let settings = args.settings(global)?;
     let listeners = Listener::all(&settings)?;
     daemon::log_to_stderr(tracing::Level::INFO);
     systemd::warn_of_unused_addresses(&settings, &listeners);
-    daemon::runtime()?.block_on(serve(settings, listeners, places, || args.settings(places)))?;
+    daemon::runtime()?.block_on(serve(settings, listeners, global, || args.settings(global)))?;
     Ok(ExitCode::SUCCESS)
 }
 
 impl Args {
-    fn settings(&self, places: &Places) -> anyhow::Result<Settings> {
-        let mut settings = places.settings_with_secrets()?;
+    fn settings(&self, global: &GlobalArgs) -> anyhow::Result<Settings> {
+        let mut settings = global.settings_with_secrets()?;
         if !self.listen.is_empty() {
             settings.listen.clone_from(&self.listen);
             settings.validate()?;
@@ -44,7 +45,7 @@ impl Args {
 async fn serve(
     settings: Settings,
     listeners: Vec<Listener>,
-    places: &Places,
+    global: &GlobalArgs,
     read_settings: impl Fn() -> anyhow::Result<Settings>,
 ) -> anyhow::Result<()> {
     // Before anybody is told that the gate is ready, and so may signal it.
@@ -59,7 +60,7 @@ async fn serve(
     daemon::raise_descriptor_limit(&daemon.gate.config.load().settings.limits);
     let notice = post_notice(&daemon, &addresses, &state_dir);
     // A gate whose output nobody reads serves all the same.
-    let _ = announce(&daemon, &addresses, notice.as_ref(), places);
+    let _ = announce(&daemon, &addresses, notice.as_ref(), global);
     systemd::ready(&daemon);
 
     let mut pulse = interval(systemd::pulse());
@@ -116,7 +117,7 @@ fn announce(
     daemon: &Daemon,
     addresses: &[(SocketAddr, ListenerKind)],
     notice: Option<&Notice>,
-    places: &Places,
+    global: &GlobalArgs,
 ) -> io::Result<()> {
     let audit_path = daemon.gate.config.load().settings.audit_path();
     let ca_path = daemon.proxy.authority().path().display();
@@ -139,7 +140,7 @@ fn announce(
         let bundle = bundle.unwrap_or_else(|_| daemon.proxy.authority().path().into());
         text.extend(b"\nPoint a crawler at it:\n");
         text.extend(Variables::common(notice.address, &bundle).script("  "));
-        let all = env::invocation(places);
+        let all = env::invocation(global);
         text.extend(format!("\nOr, to cover wget, Java and Chromium too:\n  {all}\n").bytes());
     }
     // Where stdout is the audit log, it holds nothing else.

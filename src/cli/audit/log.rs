@@ -12,7 +12,7 @@ use super::select::Selection;
 use super::{Files, Input, counted};
 use crate::audit::millis;
 use crate::audit::read::{Exchange, Join, Ruling};
-use crate::cli::Places;
+use crate::cli::args::GlobalArgs;
 use crate::policy::usage::Signal;
 use crate::text::{clipped, printable, printable_json};
 
@@ -35,9 +35,9 @@ pub struct Args {
     selection: Selection,
 }
 
-pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let filter = args.selection.filter()?;
-    let mut input = Input::open(args.files, args.follow, places)?;
+    let mut input = Input::open(args.files, args.follow, global)?;
     let mut out = Output::start(args.json, args.csv)?;
     // A bar and rows cannot share a terminal, so there the bar ends at the first row.
     let shares_terminal = io::stdout().is_terminal();

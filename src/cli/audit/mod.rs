@@ -17,7 +17,8 @@ use clap::Subcommand;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::civil::DateTime;
 
-use super::{NEGATIVE, Places};
+use super::args::GlobalArgs;
+use super::output::NEGATIVE;
 use crate::audit::read::{Entry, Item, Log, Reader};
 use crate::audit::{has_files, log_in};
 use crate::text::printable;
@@ -34,11 +35,11 @@ pub enum Command {
     Verify(verify::Args),
 }
 
-pub fn run(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
+pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Log(args) => log::run(args, places),
-        Command::Report(args) => report::run(args, places),
-        Command::Verify(args) => verify::run(args, places),
+        Command::Log(args) => log::run(args, global),
+        Command::Report(args) => report::run(args, global),
+        Command::Verify(args) => verify::run(args, global),
     }
 }
 
@@ -67,9 +68,9 @@ struct Input {
 }
 
 impl Input {
-    fn open(Files { files }: Files, follow: bool, places: &Places) -> anyhow::Result<Self> {
+    fn open(Files { files }: Files, follow: bool, global: &GlobalArgs) -> anyhow::Result<Self> {
         let (source, log) = match &files[..] {
-            [] => default_log(places)?,
+            [] => default_log(global)?,
             [folder] if folder.is_dir() => (Source::Named, Log::Live(log_in(folder))),
             _ => (Source::Named, Log::Files(files)),
         };
@@ -93,7 +94,7 @@ impl Input {
     }
 
     fn say(&self, message: impl Display) {
-        self.progress.suspend(|| super::say(printable(&message.to_string())));
+        self.progress.suspend(|| super::output::say(printable(&message.to_string())));
     }
 
     fn exit_code(&self) -> ExitCode {
@@ -101,20 +102,23 @@ impl Input {
     }
 }
 
-fn default_log(places: &Places) -> anyhow::Result<(Source, Log)> {
-    let path = places.settings()?.audit_path();
+fn default_log(global: &GlobalArgs) -> anyhow::Result<(Source, Log)> {
+    let path = global.settings()?.audit_path();
     ensure!(path != Path::new("-"), "audit.path is stdout; name the files that hold the log");
     if has_files(&path) {
         return Ok((Source::Gate, Log::Live(path)));
     }
     let absent = format!("there is no gate's log at {}", path.display());
-    let Some(log) = newest_run_log(&places.private_settings()?.state_dir) else {
+    let Some(log) = newest_run_log(&global.private_settings()?.state_dir) else {
         bail!(
             "{absent}, and no run has left one; name the log's files, or give the --config or \
              --state-dir that the gate had"
         );
     };
-    super::say(printable(&format!("{absent}; reading the newest run's, {}", log.display())));
+    super::output::say(printable(&format!(
+        "{absent}; reading the newest run's, {}",
+        log.display()
+    )));
     Ok((Source::NewestRun, Log::Live(log)))
 }
 

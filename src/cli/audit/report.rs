@@ -19,7 +19,7 @@ use crate::audit::Head;
 use crate::audit::chain::Chain;
 use crate::audit::read::{Event, Filter, Join, Record};
 use crate::audit::report::Report;
-use crate::cli::Places;
+use crate::cli::args::GlobalArgs;
 use crate::text::{clipped, printable};
 
 #[derive(clap::Args)]
@@ -52,7 +52,7 @@ pub struct Summary {
     pub caveats: Vec<String>,
 }
 
-pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     if let Some(path) = &args.html {
         // `--html audit.jsonl` is an easy slip, and would cost the log.
         ensure!(
@@ -62,7 +62,7 @@ pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
         );
     }
     let filter = args.selection.filter()?;
-    let mut input = Input::open(args.files, false, places)?;
+    let mut input = Input::open(args.files, false, global)?;
     let summary = Summary::read(&mut input, &filter)?;
     let mut out = BufWriter::new(io::stdout().lock());
     if let Some(path) = &args.html {

@@ -11,7 +11,8 @@ use crate::audit::Head;
 use crate::audit::chain::Chain;
 use crate::audit::read::{Entry, Item, Place};
 use crate::audit::replay::{Finding, Replay};
-use crate::cli::{NEGATIVE, Places};
+use crate::cli::args::GlobalArgs;
+use crate::cli::output::NEGATIVE;
 use crate::digest::Sha256;
 use crate::text::{clipped, printable};
 
@@ -33,9 +34,9 @@ pub struct Args {
     excerpt: bool,
 }
 
-pub fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
-    let mut input = Input::open(args.files, false, places)?;
-    let mut replay = args.replay.then(|| Replayed::new(places, input.source)).transpose()?;
+pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
+    let mut input = Input::open(args.files, false, global)?;
+    let mut replay = args.replay.then(|| Replayed::new(global, input.source)).transpose()?;
     let mut chain = Chain::default();
     let mut heads = Heads::new(args.head);
     let mut torn = Mentions::default();
@@ -146,10 +147,10 @@ struct Replayed {
 }
 
 impl Replayed {
-    fn new(places: &Places, source: Source) -> anyhow::Result<Self> {
+    fn new(global: &GlobalArgs, source: Source) -> anyhow::Result<Self> {
         let settings = match source {
-            Source::NewestRun => places.private_settings()?,
-            Source::Gate | Source::Named => places.settings()?,
+            Source::NewestRun => global.private_settings()?,
+            Source::Gate | Source::Named => global.settings()?,
         };
         let kept_since =
             settings.audit.keep.and_then(|keep| Timestamp::now().checked_sub(keep).ok());

@@ -14,7 +14,8 @@ use clap::Subcommand;
 
 use self::manifest::Line;
 use self::origins::{Origins, Subject};
-use super::{NEGATIVE, Places, say, write_json_line};
+use super::args::GlobalArgs;
+use super::output::{NEGATIVE, say, write_json_line};
 use crate::config::Settings;
 use crate::digest::Sha256;
 use crate::fleet::Fleet;
@@ -48,8 +49,8 @@ pub enum Command {
     },
 }
 
-pub fn run(command: Command, places: &Places) -> anyhow::Result<ExitCode> {
-    let settings = places.settings()?;
+pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
+    let settings = global.settings()?;
     let dir = &settings.state_dir;
     let mut out = BufWriter::new(io::stdout().lock());
     let is_question = matches!(command, Command::Show { .. });

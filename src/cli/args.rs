@@ -1,0 +1,84 @@
+//! The flags that several commands share, and the settings that they select.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use crate::config::{SecretFiles, Settings};
+use crate::policy::client::Client;
+
+/// The heading of [`GlobalArgs`] in `--help`.
+const HEADING: &str = "Settings and state";
+
+/// The flags of every command, which say where settings and state come from.
+#[derive(Args, Clone)]
+pub struct GlobalArgs {
+    /// The settings file
+    #[arg(long, global = true, value_name = "FILE", help_heading = HEADING)]
+    pub config: Option<PathBuf>,
+    /// Where the CA, the robots.txt store and the audit log are kept
+    #[arg(long, global = true, value_name = "DIR", help_heading = HEADING)]
+    pub state_dir: Option<PathBuf>,
+    /// Override a setting with a TOML value or bare text, as in pacing.delay=200ms; may be repeated
+    // Not parsed here, because clap's errors quote the argument, which may hold a secret.
+    #[arg(long = "set", global = true, value_name = "KEY=VALUE", help_heading = HEADING)]
+    pub overrides: Vec<String>,
+}
+
+/// Whose policy applies, for the commands that act for one crawler.
+#[derive(Args)]
+pub struct PolicyArgs {
+    /// Obey the rules for this product token; repeat it, most specific first
+    #[arg(long = "agent", value_name = "TOKEN", value_parser = product_token)]
+    agents: Vec<String>,
+    /// Use the policy of this client in the settings
+    #[arg(long, value_name = "NAME")]
+    client: Option<String>,
+}
+
+impl GlobalArgs {
+    /// The settings for a command that authenticates nobody.
+    pub fn settings(&self) -> anyhow::Result<Settings> {
+        self.load(SecretFiles::Skip)
+    }
+
+    /// The settings for a private crawl, which keeps out of the service's files.
+    pub fn private_settings(&self) -> anyhow::Result<Settings> {
+        let mut settings = self.settings()?;
+        if self.config.is_none() {
+            settings.avoid_service_files(self.state_dir.is_some())?;
+        }
+        Ok(settings)
+    }
+
+    /// The settings for a gate that authenticates its callers.
+    pub fn settings_with_secrets(&self) -> anyhow::Result<Settings> {
+        self.load(SecretFiles::Read)
+    }
+
+    fn load(&self, secret_files: SecretFiles) -> anyhow::Result<Settings> {
+        let (file, state_dir) = (self.config.as_deref(), self.state_dir.as_deref());
+        Ok(crate::config::load(file, state_dir, &self.overrides, secret_files)?)
+    }
+}
+
+impl PolicyArgs {
+    /// The settings, with this policy as their one client.
+    pub fn settings(&self, global: &GlobalArgs) -> anyhow::Result<Settings> {
+        let mut settings = global.private_settings()?;
+        settings.act_as(self.client.as_deref())?;
+        if !self.agents.is_empty() {
+            let with_agents =
+                |client: &Client| Client { agents: self.agents[..].into(), ..client.clone() };
+            settings.clients = settings.clients.iter().map(|client| with_agents(client)).collect();
+        }
+        Ok(settings)
+    }
+}
+
+fn product_token(text: &str) -> Result<String, &'static str> {
+    match crate::robots::is_token(text) {
+        true => Ok(text.to_owned()),
+        false => Err("give the name alone, as in OtterBot: letters, digits, '.', '_' and '-'"),
+    }
+}
