@@ -24,7 +24,7 @@ use crate::text::{decode_stream, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The URLs to judge; `-` reads them from stdin, one a line
+    /// The URLs to check; `-` reads them from stdin, one per line
     #[arg(required = true, value_name = "URL")]
     urls: Vec<String>,
     #[command(flatten)]
@@ -32,7 +32,7 @@ pub struct Args {
     /// The crawler's User-Agent header, which names the agent if none is configured
     #[arg(long, value_name = "UA")]
     user_agent: Option<HeaderValue>,
-    /// Judge by this file, and contact no site
+    /// Use this robots.txt, and contact no site
     #[arg(long, value_name = "FILE")]
     robots: Option<PathBuf>,
     /// One JSON object per URL, with the field names of the audit log

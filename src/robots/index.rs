@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::iter;
 use std::ops::Range;
 
-use super::Search;
+use super::wildcard::WildcardSearch;
 
 /// A range of a file's text or entries, at half the size of a `Range<usize>`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub struct Span {
 /// A token that a user-agent line names. The names of a group share its entries, so that memory
 /// grows with their sum and not their product.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Name {
+pub struct AgentName {
     /// In lower case.
     pub token: Span,
     pub rules: Span,
@@ -26,7 +26,7 @@ pub struct Name {
 
 /// A line that applies to the paths that match its pattern.
 #[derive(Clone, Copy, Debug)]
-pub struct Entry {
+pub struct PatternEntry {
     pub line: u32,
     /// Where the line starts as it is shown to people. It runs to the next line feed.
     text: u32,
@@ -41,7 +41,7 @@ pub struct Entry {
 const NO_PARENT: u32 = u32::MAX;
 
 /// Orders one group's entries by head, and links each to its parent.
-pub fn arrange(group: &mut [Entry], text: &str) {
+pub fn sort_and_link(group: &mut [PatternEntry], text: &str) {
     group.sort_unstable_by_key(|entry| (entry.head(text), entry.line));
     for at in 1..group.len() {
         let head = group[at].head(text);
@@ -55,15 +55,15 @@ pub fn arrange(group: &mut [Entry], text: &str) {
     }
 }
 
-/// The entries of an arranged group whose head is a prefix of `path`.
+/// The entries of a sorted group whose head is a prefix of `path`.
 ///
 /// Whatever sorts between a prefix of the path and the path itself starts with that prefix too.
 /// So they are all among the last entry that does not sort after the path, and its ancestors.
 pub fn candidates<'a>(
-    group: &'a [Entry],
+    group: &'a [PatternEntry],
     text: &str,
     path: &[u8],
-) -> impl Iterator<Item = &'a Entry> + use<'a> {
+) -> impl Iterator<Item = &'a PatternEntry> + use<'a> {
     let last = group[..group.partition_point(|entry| entry.head(text) <= path)].last();
     let head = last.map_or(&[][..], |entry| entry.head(text));
     let shared = iter::zip(head, path).take_while(|(a, b)| a == b).count();
@@ -85,7 +85,7 @@ impl Span {
     }
 }
 
-impl Name {
+impl AgentName {
     /// Length comes first, which settles most comparisons without reading the text.
     pub fn compare(&self, text: &str, token: &str) -> Ordering {
         let lower_case = token.bytes().map(|byte| byte.to_ascii_lowercase());
@@ -94,11 +94,11 @@ impl Name {
     }
 }
 
-impl Entry {
-    pub fn new(line: u32, shown_at: usize, pattern: Span, text: &str) -> Self {
+impl PatternEntry {
+    pub fn new(line: u32, text_at: usize, pattern: Span, text: &str) -> Self {
         let bytes = pattern.of(text);
         let head = narrow(memchr::memchr2(b'*', b'$', bytes).unwrap_or(bytes.len()));
-        Self { line, text: narrow(shown_at), pattern, head, parent: NO_PARENT }
+        Self { line, text: narrow(text_at), pattern, head, parent: NO_PARENT }
     }
 
     pub fn text<'a>(&self, text: &'a str) -> &'a str {
@@ -116,7 +116,7 @@ impl Entry {
     }
 
     /// Finishes the match of one of the [`candidates`]. `None` if the search has given up.
-    pub fn matches(&self, text: &str, search: &mut Search) -> Option<bool> {
+    pub fn matches(&self, text: &str, search: &mut WildcardSearch) -> Option<bool> {
         search.matches_past_head(self.pattern(text), self.head as usize)
     }
 

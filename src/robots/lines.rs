@@ -5,16 +5,18 @@ use std::iter;
 
 use memchr::{memchr, memchr2};
 
-use super::UsageField;
+/// How many bytes of a robots.txt the proxy reads. RFC 9309, section 2.5, asks for at least 500 KiB.
+pub const MAX_SIZE: usize = 1 << 20;
 
-pub struct Line<'a> {
+/// A line with a known key.
+pub struct Directive<'a> {
     pub number: u32,
-    pub key: Key,
+    pub key: Field,
     pub value: &'a [u8],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Key {
+pub enum Field {
     UserAgent,
     Allow,
     Disallow,
@@ -24,28 +26,48 @@ pub enum Key {
     Usage(UsageField),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UsageField {
+    ContentSignal,
+    ContentUsage,
+}
+
 /// Keys match by prefix, in any case. That and the misspellings are Google's leniencies.
-const KEYS: &[(&str, Key)] = &[
-    ("disallow", Key::Disallow),
-    ("allow", Key::Allow),
-    ("user-agent", Key::UserAgent),
-    ("sitemap", Key::Sitemap),
-    ("crawl-delay", Key::CrawlDelay),
-    ("request-rate", Key::RequestRate),
-    ("content-signal", Key::Usage(UsageField::ContentSignal)),
-    ("content-usage", Key::Usage(UsageField::ContentUsage)),
-    ("useragent", Key::UserAgent),
-    ("user agent", Key::UserAgent),
-    ("dissallow", Key::Disallow),
-    ("dissalow", Key::Disallow),
-    ("disalow", Key::Disallow),
-    ("diasllow", Key::Disallow),
-    ("disallaw", Key::Disallow),
-    ("site-map", Key::Sitemap),
+const KEYS: &[(&str, Field)] = &[
+    ("disallow", Field::Disallow),
+    ("allow", Field::Allow),
+    ("user-agent", Field::UserAgent),
+    ("sitemap", Field::Sitemap),
+    ("crawl-delay", Field::CrawlDelay),
+    ("request-rate", Field::RequestRate),
+    ("content-signal", Field::Usage(UsageField::ContentSignal)),
+    ("content-usage", Field::Usage(UsageField::ContentUsage)),
+    ("useragent", Field::UserAgent),
+    ("user agent", Field::UserAgent),
+    ("dissallow", Field::Disallow),
+    ("dissalow", Field::Disallow),
+    ("disalow", Field::Disallow),
+    ("diasllow", Field::Disallow),
+    ("disallaw", Field::Disallow),
+    ("site-map", Field::Sitemap),
 ];
 
+impl UsageField {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ContentSignal => "Content-Signal",
+            Self::ContentUsage => "Content-Usage",
+        }
+    }
+}
+
+/// The first [`MAX_SIZE`] bytes of a file, less a line that is cut there.
+pub fn cut(file: &[u8]) -> &[u8] {
+    cut_at(file, MAX_SIZE)
+}
+
 /// At most `limit` bytes of whole lines. Half a line could be a broader rule than the site wrote.
-pub fn cut(file: &[u8], limit: usize) -> &[u8] {
+pub fn cut_at(file: &[u8], limit: usize) -> &[u8] {
     if file.len() <= limit {
         return file;
     }
@@ -72,7 +94,7 @@ pub fn decode(file: &[u8]) -> Cow<'_, [u8]> {
 }
 
 /// The lines of a decoded file that have a known key.
-pub fn read(file: &[u8]) -> impl Iterator<Item = Line<'_>> {
+pub fn read(file: &[u8]) -> impl Iterator<Item = Directive<'_>> {
     let is_html = trim(file).starts_with(b"<");
     iter::zip(1.., split_lines(file)).filter_map(move |(number, line)| {
         let line = if is_html { between_tags(line) } else { line };
@@ -80,7 +102,7 @@ pub fn read(file: &[u8]) -> impl Iterator<Item = Line<'_>> {
         let (_, key) = *KEYS.iter().find(|(name, _)| {
             key.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name.as_bytes()))
         })?;
-        Some(Line { number, key, value })
+        Some(Directive { number, key, value })
     })
 }
 

@@ -2,62 +2,69 @@
 
 use std::mem;
 
-use super::index::{self, Entry, Name, Span};
-use super::lines::{self, Key, Line};
-use super::spelling::{is_plain_pattern, push_readable, spell_pattern};
-use super::{Robots, UsageField, agent, delay, usage};
+use super::index::{self, AgentName, PatternEntry, Span};
+use super::lines::{self, Directive, Field, UsageField};
+use super::matcher::Robots;
+use super::normalize::{is_plain_pattern, normalize_pattern, push_readable};
+use super::{agent, delay, usage};
 
-/// Decoding and respelling make less than 16 bytes of text from one, so offsets fit 32 bits.
+/// Decoding and normalizing make less than 16 bytes of text from one, so offsets fit 32 bits.
 const SIZE_LIMIT: usize = 256 << 20;
 
-pub fn parse(file: &[u8]) -> Robots {
-    let file = lines::decode(lines::cut(file, SIZE_LIMIT));
-    let mut builder = Builder { text: String::with_capacity(file.len()), ..Builder::default() };
-    lines::read(&file).for_each(|line| builder.add(line));
-    builder.finish()
+impl Robots {
+    /// Reads a file in UTF-8, in UTF-16 with a byte-order mark, or in any encoding that extends
+    /// ASCII. Lines that make no sense are skipped, so a file of nonsense allows everything.
+    ///
+    /// [`MAX_SIZE`](lines::MAX_SIZE) is the caller's to apply. This reads up to 256 MiB.
+    pub fn parse(file: &[u8]) -> Self {
+        let file = lines::decode(lines::cut_at(file, SIZE_LIMIT));
+        let mut builder = Builder { text: String::with_capacity(file.len()), ..Builder::default() };
+        lines::read(&file).for_each(|line| builder.add(line));
+        builder.finish()
+    }
 }
 
 #[derive(Default)]
 struct Builder {
     text: String,
-    names: Vec<Name>,
-    entries: Vec<Entry>,
+    names: Vec<AgentName>,
+    entries: Vec<PatternEntry>,
     sitemaps: String,
-    group: Group,
-    run: Run,
+    group: OpenGroup,
+    run: AgentRun,
 }
 
 /// The group being read.
 #[derive(Default)]
-struct Group {
+struct OpenGroup {
     first_name: usize,
     first_rule: usize,
-    usage: Vec<Entry>,
+    usage: Vec<PatternEntry>,
     has_agent: bool,
     has_rule: bool,
 }
 
 /// The latest unbroken run of user-agent lines, which owns the delays below it.
 #[derive(Default)]
-struct Run {
+struct AgentRun {
     first_name: usize,
     delay_nanos: u64,
     is_open: bool,
 }
 
 impl Builder {
-    fn add(&mut self, Line { number, key, value }: Line) {
+    fn add(&mut self, Directive { number, key, value }: Directive) {
         match key {
-            Key::UserAgent => self.add_agent(value),
-            Key::Sitemap => self.add_sitemap(value),
+            Field::UserAgent => self.add_agent(value),
+            Field::Sitemap => self.add_sitemap(value),
             _ if !self.group.has_agent => {}
-            Key::Allow => self.add_allow(number, value),
-            Key::Disallow => self.add_rule(number, "Disallow", value),
-            Key::CrawlDelay => self.add_delay(delay::crawl_delay(value)),
-            Key::RequestRate => self.add_delay(delay::request_rate(value)),
-            Key::Usage(field) => self.add_usage(number, field, value),
+            Field::Allow => self.add_allow(number, value),
+            Field::Disallow => self.add_rule(number, "Disallow", value),
+            Field::CrawlDelay => self.add_delay(delay::crawl_delay(value)),
+            Field::RequestRate => self.add_delay(delay::request_rate(value)),
+            Field::Usage(field) => self.add_usage(number, field, value),
         }
-        self.run.is_open = key == Key::UserAgent;
+        self.run.is_open = key == Field::UserAgent;
     }
 
     fn add_agent(&mut self, value: &[u8]) {
@@ -71,12 +78,15 @@ impl Builder {
         for token in agent::named_by(value) {
             let start = self.text.len();
             self.text.extend(token.iter().map(|byte| char::from(byte.to_ascii_lowercase())));
-            self.names.push(Name { token: Span::new(start..self.text.len()), ..Name::default() });
+            self.names.push(AgentName {
+                token: Span::new(start..self.text.len()),
+                ..AgentName::default()
+            });
         }
     }
 
     fn add_allow(&mut self, line: u32, path: &[u8]) {
-        let (shown_at, count) = (self.text.len(), self.entries.len());
+        let (text_at, count) = (self.text.len(), self.entries.len());
         self.add_rule(line, "Allow", path);
         // Google's leniency: to allow a directory's index page is to allow the directory's own URL.
         if let Some(rule) = self.entries.get(count)
@@ -86,7 +96,7 @@ impl Builder {
         {
             let directory = [&pattern[..=slash], b"$"].concat();
             let pattern = self.push_pattern(&directory);
-            self.entries.push(Entry::new(line, shown_at, pattern, &self.text));
+            self.entries.push(PatternEntry::new(line, text_at, pattern, &self.text));
         }
     }
 
@@ -118,17 +128,17 @@ impl Builder {
 
     /// Stores a line whose `value` starts with `path`. Most paths are their own pattern, and are
     /// stored once.
-    fn entry(&mut self, line: u32, key: &str, value: &[u8], path: &[u8]) -> Entry {
-        let shown_at = self.text.len();
+    fn entry(&mut self, line: u32, key: &str, value: &[u8], path: &[u8]) -> PatternEntry {
+        let text_at = self.text.len();
         self.text.extend([key, ": "]);
         let value_at = self.text.len();
         push_readable(&mut self.text, value);
         self.text.push('\n');
         let pattern = match is_plain_pattern(path) {
             true => Span::new(value_at..value_at + path.len()),
-            false => self.push_pattern(&spell_pattern(path)),
+            false => self.push_pattern(&normalize_pattern(path)),
         };
-        Entry::new(line, shown_at, pattern, &self.text)
+        PatternEntry::new(line, text_at, pattern, &self.text)
     }
 
     fn push_pattern(&mut self, ascii: &[u8]) -> Span {
@@ -138,7 +148,7 @@ impl Builder {
     }
 
     fn end_run(&mut self) {
-        let next = Run { first_name: self.names.len(), ..Run::default() };
+        let next = AgentRun { first_name: self.names.len(), ..AgentRun::default() };
         let run = mem::replace(&mut self.run, next);
         for name in &mut self.names[run.first_name..] {
             name.delay_nanos = run.delay_nanos;
@@ -149,13 +159,13 @@ impl Builder {
         let rules = Span::new(self.group.first_rule..self.entries.len());
         self.entries.append(&mut self.group.usage);
         let usage = Span::new(rules.range().end..self.entries.len());
-        index::arrange(&mut self.entries[rules.range()], &self.text);
-        index::arrange(&mut self.entries[usage.range()], &self.text);
+        index::sort_and_link(&mut self.entries[rules.range()], &self.text);
+        index::sort_and_link(&mut self.entries[usage.range()], &self.text);
         for name in &mut self.names[self.group.first_name..] {
             (name.rules, name.usage) = (rules, usage);
         }
         let (first_name, first_rule) = (self.names.len(), self.entries.len());
-        self.group = Group { first_name, first_rule, ..Group::default() };
+        self.group = OpenGroup { first_name, first_rule, ..OpenGroup::default() };
     }
 
     fn finish(mut self) -> Robots {
@@ -163,7 +173,7 @@ impl Builder {
         self.end_group();
         let Self { mut text, mut names, entries, sitemaps, .. } = self;
 
-        let token = |name: &Name| (name.token.range().len(), name.token.of(&text));
+        let token = |name: &AgentName| (name.token.range().len(), name.token.of(&text));
         names.sort_unstable_by_key(|name| (token(name), name.token.start));
         // A group that repeats a name must not be searched once for each repeat.
         names.dedup_by(|name, kept| {

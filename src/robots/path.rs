@@ -3,43 +3,43 @@
 use std::borrow::Cow;
 use std::iter;
 
-use super::spelling::spell_path;
+use super::normalize::normalize_path;
 
 /// Servers differ in which of these they read as a slash, so every combination is tried.
 const SEPARATORS: [&[&str]; 3] = [&["%2F", "%2f"], &["%5C", "%5c"], &["\\"]];
 
 /// A path and query.
-pub struct Path<'a> {
+pub struct RequestPath<'a> {
     sent: Cow<'a, str>,
     /// Absent when it is the same as `sent`.
-    respelled: Option<Vec<u8>>,
+    rewritten: Option<Vec<u8>>,
 }
 
 /// One reading of a path, with its dot segments removed.
-pub struct Resolved {
+pub struct ResolvedPath {
     pub slashes_kept: Vec<u8>,
     /// Merged before the dot segments were removed, and after, where that differs.
     pub slashes_merged: Vec<Vec<u8>>,
 }
 
-impl<'a> Path<'a> {
+impl<'a> RequestPath<'a> {
     pub fn new(target: &'a str) -> Self {
         let sent = rooted(target);
-        let respelled = match spell_path(sent.as_bytes()) {
+        let rewritten = match normalize_path(sent.as_bytes()) {
             Cow::Borrowed(_) => None,
             Cow::Owned(bytes) => Some(bytes),
         };
-        Self { sent, respelled }
+        Self { sent, rewritten }
     }
 
-    pub fn spelled(&self) -> &[u8] {
-        self.respelled.as_deref().unwrap_or(self.sent.as_bytes())
+    pub fn normalized(&self) -> &[u8] {
+        self.rewritten.as_deref().unwrap_or(self.sent.as_bytes())
     }
 
     /// Empty for an ordinary path.
-    pub fn resolved(&self) -> Vec<Resolved> {
-        let (spelled, query) = split_query(self.spelled());
-        if !may_resolve(spelled) {
+    pub fn resolved(&self) -> Vec<ResolvedPath> {
+        let (normalized, query) = split_query(self.normalized());
+        if !may_resolve(normalized) {
             return Vec::new();
         }
         let sent = self.sent.split_once('?').map_or(&*self.sent, |(path, _)| path);
@@ -53,9 +53,9 @@ impl<'a> Path<'a> {
             }
         }
         // Without a dot segment, `%2F` is part of a name (RFC 3986, section 2.2).
-        let others = readings[1..].iter().map(|reading| spell_path(reading.as_bytes()));
+        let others = readings[1..].iter().map(|reading| normalize_path(reading.as_bytes()));
         let others = others.filter(|reading| segments(reading).any(is_dot_segment));
-        iter::once(spelled.into()).chain(others).map(|path| resolve(&path, query)).collect()
+        iter::once(normalized.into()).chain(others).map(|path| resolve(&path, query)).collect()
     }
 
     /// The path as it stands, then each way to resolve it.
@@ -63,7 +63,7 @@ impl<'a> Path<'a> {
         let resolved = self.resolved().into_iter();
         let resolved =
             resolved.flat_map(|one| iter::once(one.slashes_kept).chain(one.slashes_merged));
-        iter::once(self.spelled().into()).chain(resolved.map(Cow::Owned))
+        iter::once(self.normalized().into()).chain(resolved.map(Cow::Owned))
     }
 }
 
@@ -86,8 +86,8 @@ fn rooted(target: &str) -> Cow<'_, str> {
     }
 }
 
-fn split_query(spelled: &[u8]) -> (&[u8], &[u8]) {
-    spelled.split_at(memchr::memchr(b'?', spelled).unwrap_or(spelled.len()))
+fn split_query(normalized: &[u8]) -> (&[u8], &[u8]) {
+    normalized.split_at(memchr::memchr(b'?', normalized).unwrap_or(normalized.len()))
 }
 
 /// A quick test that misses no repeated slash, and no dot segment under any separator.
@@ -102,13 +102,13 @@ fn may_resolve(path: &[u8]) -> bool {
     })
 }
 
-fn resolve(path: &[u8], query: &[u8]) -> Resolved {
+fn resolve(path: &[u8], query: &[u8]) -> ResolvedPath {
     let kept = remove_dot_segments(path);
     let mut merged = vec![remove_dot_segments(&merge_slashes(path)), merge_slashes(&kept)];
     merged.dedup();
     merged.retain(|form| *form != kept);
     merged.iter_mut().for_each(|form| form.extend(query));
-    Resolved { slashes_kept: [&kept, query].concat(), slashes_merged: merged }
+    ResolvedPath { slashes_kept: [&kept, query].concat(), slashes_merged: merged }
 }
 
 /// RFC 3986, section 5.2.4.

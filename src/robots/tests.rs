@@ -53,7 +53,7 @@ fn a_line_cut_at_the_limit_is_dropped() {
         ("ab\ncde\nf", "ab\ncde"),
         ("abcdefg\n", ""),
     ] {
-        assert_eq!(lines::cut(file.as_bytes(), 6), kept.as_bytes(), "{file:?}");
+        assert_eq!(lines::cut_at(file.as_bytes(), 6), kept.as_bytes(), "{file:?}");
     }
     let file = "Allow: /abc\n".repeat(MAX_SIZE / 10);
     assert_eq!(cut(file.as_bytes()).len(), MAX_SIZE - MAX_SIZE % 12);
@@ -63,7 +63,10 @@ fn a_line_cut_at_the_limit_is_dropped() {
 fn utf16_is_cut_at_a_line_end_and_not_at_a_byte_that_looks_like_one() {
     for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
         let encode = |text: &str| text.encode_utf16().flat_map(to_bytes).collect::<Vec<u8>>();
-        assert_eq!(lines::cut(&encode("\u{FEFF}a\n\u{0A0A}\u{010D}bc"), 12), encode("\u{FEFF}a\n"));
+        assert_eq!(
+            lines::cut_at(&encode("\u{FEFF}a\n\u{0A0A}\u{010D}bc"), 12),
+            encode("\u{FEFF}a\n")
+        );
     }
 }
 

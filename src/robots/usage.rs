@@ -1,17 +1,14 @@
 //! Finds the Content-Signal and Content-Usage lines that cover a path. What they mean is policy.
 
-use super::lines::is_space;
-use super::{Effort, Path, Robots, Search, index};
+use super::index;
+use super::lines::{UsageField, is_space};
+use super::matcher::Robots;
+use super::path::RequestPath;
+use super::wildcard::{WildcardSearch, WorkCounter};
 
 /// Longer values are skipped. With the next limit, this bounds the work for one request.
 pub const MAX_VALUE_SIZE: usize = 1024;
 const MAX_LINES_PER_PATH: usize = 64;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum UsageField {
-    ContentSignal,
-    ContentUsage,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct UsageLine<'a> {
@@ -34,14 +31,14 @@ impl Robots {
         path_and_query: &str,
         mut each_form: impl FnMut(&[UsageLine<'a>]),
     ) {
-        let obeyed = self.obeyed(agents, self.matched_agent(agents));
+        let obeyed = self.applicable_names(agents, self.matched_agent(agents));
         let groups = obeyed.map(|name| &self.entries[name.usage.range()]);
         if groups.clone().all(<[_]>::is_empty) {
             return;
         }
-        let mut effort = Effort::default();
-        for form in Path::new(path_and_query).forms() {
-            let mut search = Search::new(&form, &mut effort);
+        let mut work = WorkCounter::default();
+        for form in RequestPath::new(path_and_query).forms() {
+            let mut search = WildcardSearch::new(&form, &mut work);
             let mut lines = Vec::new();
             for entry in groups.clone().flat_map(|g| index::candidates(g, &self.text, &form)) {
                 let length = match entry.matches(&self.text, &mut search) {
@@ -58,15 +55,6 @@ impl Robots {
             if !lines.is_empty() {
                 each_form(&lines);
             }
-        }
-    }
-}
-
-impl UsageField {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::ContentSignal => "Content-Signal",
-            Self::ContentUsage => "Content-Usage",
         }
     }
 }

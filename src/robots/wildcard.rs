@@ -1,4 +1,4 @@
-//! Matches spelled patterns against a path, without backtracking and with bounded work.
+//! Matches normalized patterns against a path, without backtracking and with bounded work.
 //!
 //! One pattern costs one pass over the path. But a site chooses both its rules and its links, and
 //! 100,000 passes over a long URL would hold a thread for seconds. So a check that grows costly
@@ -6,17 +6,17 @@
 
 use memchr::memmem;
 
-use super::spelling::split_anchor;
+use super::normalize::split_anchor;
 
 /// The work done so far in one check, roughly in bytes read.
 #[derive(Default)]
-pub struct Effort(usize);
+pub struct WorkCounter(usize);
 
 /// One form of a path, to be matched against many patterns.
-pub struct Search<'a> {
+pub struct WildcardSearch<'a> {
     path: &'a [u8],
-    effort: &'a mut Effort,
-    fragments: Option<Fragments>,
+    work: &'a mut WorkCounter,
+    fragments: Option<BloomFilter>,
 }
 
 const FILTER_AFTER: usize = 1 << 20;
@@ -24,12 +24,12 @@ const GIVE_UP_AFTER: usize = 8 << 20;
 /// What it costs to start a substring search.
 const SETUP: usize = 16;
 
-impl<'a> Search<'a> {
-    pub fn new(path: &'a [u8], effort: &'a mut Effort) -> Self {
-        Self { path, effort, fragments: None }
+impl<'a> WildcardSearch<'a> {
+    pub fn new(path: &'a [u8], work: &'a mut WorkCounter) -> Self {
+        Self { path, work, fragments: None }
     }
 
-    /// `None` if the check has used up its effort and this pattern needs more.
+    /// `None` if the check has used up its work budget and this pattern needs more.
     pub fn matches(&mut self, pattern: &[u8]) -> Option<bool> {
         let head = memchr::memchr2(b'*', b'$', pattern).unwrap_or(pattern.len());
         match self.path.starts_with(&pattern[..head]) {
@@ -55,22 +55,22 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Takes each piece at its first place, which leaves the most room for those after it.
+    /// Takes each piece at its first occurrence, which leaves the most room for those after it.
     fn finds_in_order(&mut self, pieces: &[u8], mut path: &[u8]) -> Option<bool> {
-        if self.effort.0 > GIVE_UP_AFTER {
+        if self.work.0 > GIVE_UP_AFTER {
             return None;
         }
-        self.effort.0 += pieces.len();
+        self.work.0 += pieces.len();
         let mut pieces = pieces.split(|&byte| byte == b'*').filter(|piece| !piece.is_empty());
-        if self.effort.0 > FILTER_AFTER {
-            let fragments = self.fragments.get_or_insert_with(|| Fragments::of(self.path));
+        if self.work.0 > FILTER_AFTER {
+            let fragments = self.fragments.get_or_insert_with(|| BloomFilter::of(self.path));
             if !pieces.clone().all(|piece| fragments.may_contain(piece)) {
                 return Some(false);
             }
         }
         Some(pieces.all(|piece| {
             let end = find(path, piece).map(|at| at + piece.len());
-            self.effort.0 += SETUP + end.unwrap_or(path.len());
+            self.work.0 += SETUP + end.unwrap_or(path.len());
             end.inspect(|&end| path = &path[end..]).is_some()
         }))
     }
@@ -83,16 +83,16 @@ fn find(path: &[u8], piece: &[u8]) -> Option<usize> {
 }
 
 /// A Bloom filter of a path's short substrings.
-struct Fragments(Vec<u64>);
+struct BloomFilter(Vec<u64>);
 
-impl Fragments {
+impl BloomFilter {
     const LONGEST: usize = 4;
     const HASH_BITS: u32 = 19;
 
     fn of(path: &[u8]) -> Self {
         let mut words = vec![0; (1 << Self::HASH_BITS) / 64];
         for fragment in (1..=Self::LONGEST).flat_map(|length| path.windows(length)) {
-            let (word, bit) = Self::place(fragment);
+            let (word, bit) = Self::bit_position(fragment);
             words[word] |= bit;
         }
         Self(words)
@@ -100,11 +100,11 @@ impl Fragments {
 
     fn may_contain(&self, piece: &[u8]) -> bool {
         let fragments = piece.windows(piece.len().min(Self::LONGEST));
-        fragments.map(Self::place).all(|(word, bit)| self.0[word] & bit != 0)
+        fragments.map(Self::bit_position).all(|(word, bit)| self.0[word] & bit != 0)
     }
 
     /// Fibonacci hashing. It has no random seed, so that a verdict can be replayed.
-    fn place(fragment: &[u8]) -> (usize, u64) {
+    fn bit_position(fragment: &[u8]) -> (usize, u64) {
         let packed = fragment.iter().fold(0, |packed, &byte| (packed << 8) | u32::from(byte));
         let hash = packed.wrapping_mul(0x9E37_79B1) >> (u32::BITS - Self::HASH_BITS);
         (hash as usize / 64, 1 << (hash % 64))

@@ -19,8 +19,8 @@ use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 use time::{Duration, OffsetDateTime};
 use x509_parser::parse_x509_certificate;
 
-use super::ca::{CLOCK_SKEW, random_serial};
-use super::{CaCertificate, Error};
+use super::ca::{CLOCK_SKEW, CaCertificate, random_serial};
+use super::error::Error;
 use crate::config::Settings;
 use crate::target::Host;
 
@@ -35,7 +35,7 @@ const LEAF_NAME: &str = "crawlgate intercepted site";
 pub struct Authority {
     ca: CaCertificate,
     issuer: Issuer<'static, KeyPair>,
-    /// The key of every leaf. It is made at start and never written down.
+    /// The key of every leaf. It is generated at start and kept only in memory.
     leaf_key: KeyPair,
     leaf_signer: Arc<dyn SigningKey>,
     /// All of a leaf's configuration but its certificate.
@@ -46,21 +46,22 @@ pub struct Authority {
 #[derive(Clone)]
 pub(super) struct Leaf {
     config: Arc<ServerConfig>,
-    /// By the wall clock, which is what crawlers judge it by, and which runs on through a suspend.
+    /// When it may be served, by the wall clock: crawlers use that, and it runs during a suspend.
     served: Range<OffsetDateTime>,
 }
 
 impl Authority {
-    /// Loads the operator's CA or the state directory's, making the latter if need be.
+    /// Loads the operator's CA or the state directory's, creating the latter if necessary.
     pub fn open(settings: &Settings) -> Result<Self, Error> {
         let mut ca = CaCertificate::open(settings)?;
-        let key = ca.pair_with_key()?;
-        let issuer = Issuer::from_ca_cert_der(&ca.chain[0], key).map_err(|_| odd_subject(&ca))?;
+        let key = ca.load_key()?;
+        let issuer =
+            Issuer::from_ca_cert_der(&ca.chain[0], key).map_err(|_| unsupported_subject(&ca))?;
         let leaf_key = KeyPair::generate().map_err(Error::Certificate)?;
         let leaf_signer =
             sign::any_ecdsa_type(&PrivatePkcs8KeyDer::from(leaf_key.serialized_der()).into())
-                .map_err(Error::Setup)?;
-        let template = template().map_err(Error::Setup)?;
+                .map_err(Error::Config)?;
+        let template = template().map_err(Error::Config)?;
         let leaves = Cache::new(CACHED_LEAVES);
         let authority = Self { ca, issuer, leaf_key, leaf_signer, template, leaves };
         authority.check_issuer_name()?;
@@ -76,7 +77,7 @@ impl Authority {
         self.ca.path()
     }
 
-    /// How to answer a handshake as `host`, whatever name the handshake itself gives.
+    /// The configuration that presents a certificate for `host`, whatever the SNI says.
     pub fn server_config(&self, host: &Host) -> Result<Arc<ServerConfig>, Error> {
         self.server_config_at(host, OffsetDateTime::now_utc())
     }
@@ -133,7 +134,7 @@ impl Authority {
             (Ok((_, leaf)), Ok((_, ca))) if leaf.issuer().as_raw() == ca.subject().as_raw() => {
                 Ok(())
             }
-            _ => Err(odd_subject(&self.ca)),
+            _ => Err(unsupported_subject(&self.ca)),
         }
     }
 }
@@ -154,11 +155,11 @@ fn template() -> Result<ServerConfig, rustls::Error> {
     Ok(config)
 }
 
-fn odd_subject(ca: &CaCertificate) -> Error {
-    let fault = "has a subject that cannot be signed under, such as one that repeats DC or OU";
+fn unsupported_subject(ca: &CaCertificate) -> Error {
+    let cause = "has a subject that cannot be used as an issuer, such as one that repeats DC or OU";
     Error::file(
         ca.path(),
-        fault,
+        cause,
         "issue an intermediate with a plain subject from it, and use that",
     )
 }

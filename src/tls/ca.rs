@@ -1,4 +1,4 @@
-//! The CA's files: making the pair once, and checking what is found. Nothing here replaces a file.
+//! The CA's files: creating the pair once, and validating it. Nothing here replaces a file.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -13,18 +13,19 @@ use rustls::pki_types::CertificateDer;
 use time::{Duration, OffsetDateTime};
 use x509_parser::parse_x509_certificate;
 
-use super::{Error, pem};
+use super::error::Error;
+use super::pem;
 use crate::config::Settings;
 use crate::state;
 
 /// How far certificates are backdated, for crawlers whose clocks are behind.
 pub const CLOCK_SKEW: Duration = Duration::days(1);
 const LIFETIME: Duration = Duration::days(3650);
-const EXPIRY_NOTICE: Duration = Duration::days(30);
+const EXPIRY_WARNING: Duration = Duration::days(30);
 
 /// The public half of the CA, checked. Reading it needs no access to the key.
 pub struct CaCertificate {
-    files: Files,
+    files: CaFiles,
     /// The CA, and the ones above it if it is an intermediate.
     pub(super) chain: Vec<CertificateDer<'static>>,
     /// When the first of the chain expires.
@@ -32,32 +33,33 @@ pub struct CaCertificate {
     pem: String,
 }
 
-struct Files {
+struct CaFiles {
     certificate: PathBuf,
     key: PathBuf,
     /// Whether the pair is the state directory's, as opposed to the operator's.
-    is_ours: bool,
+    is_generated: bool,
 }
 
 impl CaCertificate {
-    /// Reads the operator's CA or the state directory's, making the latter if need be.
+    /// Reads the operator's CA or the state directory's, creating the latter if necessary.
     pub fn open(settings: &Settings) -> Result<Self, Error> {
         let files = match (&settings.tls.ca_cert, &settings.tls.ca_key) {
             (Some(certificate), Some(key)) => {
-                Files { certificate: certificate.clone(), key: key.clone(), is_ours: false }
+                CaFiles { certificate: certificate.clone(), key: key.clone(), is_generated: false }
             }
-            _ => Files::ours(&settings.state_dir)?,
+            _ => CaFiles::in_state_dir(&settings.state_dir)?,
         };
-        let chain = pem::certificates(&files.certificate, &files.mend())?;
+        let chain = pem::certificates(&files.certificate, &files.hint())?;
         let mut expires = OffsetDateTime::now_utc() + LIFETIME;
         for certificate in &chain {
             expires = expires.min(files.check(certificate)?);
         }
-        // Written anew, since the operator's file may hold the key as well.
+        // Encoded again, since the operator's file may hold the key as well.
         let pem = chain.iter().map(pem::encode).collect();
         let ca = Self { files, chain, expires, pem };
-        if ca.expiry_after(OffsetDateTime::now_utc())? < OffsetDateTime::now_utc() + EXPIRY_NOTICE {
-            tracing::warn!("{}", ca.files.fault(format!("expires on {}", expires.date())));
+        if ca.expiry_after(OffsetDateTime::now_utc())? < OffsetDateTime::now_utc() + EXPIRY_WARNING
+        {
+            tracing::warn!("{}", ca.files.error(format!("expires on {}", expires.date())));
         }
         Ok(ca)
     }
@@ -70,67 +72,67 @@ impl CaCertificate {
         &self.files.certificate
     }
 
-    /// When the CA expires, unless it has by `now`.
+    /// When the CA expires, or an error if it has expired by `now`.
     pub(super) fn expiry_after(&self, now: OffsetDateTime) -> Result<OffsetDateTime, Error> {
         if self.expires <= now {
-            return Err(self.files.fault(format!("expired on {}", self.expires.date())));
+            return Err(self.files.error(format!("expired on {}", self.expires.date())));
         }
         Ok(self.expires)
     }
 
     /// Reads the key, and moves its certificate to the front of the chain.
-    pub(super) fn pair_with_key(&mut self) -> Result<KeyPair, Error> {
-        let (path, mend) = (&self.files.key, self.files.mend());
-        let key = KeyPair::try_from(&pem::key(path, &mend)?).map_err(|_| {
-            let fault =
+    pub(super) fn load_key(&mut self) -> Result<KeyPair, Error> {
+        let (path, hint) = (&self.files.key, self.files.hint());
+        let key = KeyPair::try_from(&pem::key(path, &hint)?).map_err(|_| {
+            let cause =
                 "is not an RSA key of 2048 bits or more, nor P-256, P-384, P-521 or Ed25519";
-            Error::file(path, fault, &mend)
+            Error::file(path, cause, &hint)
         })?;
         let is_its_certificate = |der: &CertificateDer| {
             parse_x509_certificate(der)
                 .is_ok_and(|(_, ca)| *ca.public_key().subject_public_key.data == *key.der_bytes())
         };
         let Some(index) = self.chain.iter().position(is_its_certificate) else {
-            let fault = format!("is not the key of {}", self.files.certificate.display());
-            return Err(Error::file(path, fault, mend));
+            let cause = format!("is not the key of {}", self.files.certificate.display());
+            return Err(Error::file(path, cause, hint));
         };
         self.chain[..=index].reverse();
         if path.metadata().is_ok_and(|file| file.mode() & 0o004 != 0) {
-            tracing::warn!("{}", Error::file(path, "is open to every user", "chmod it to 600"));
+            tracing::warn!("{}", Error::file(path, "is readable by every user", "chmod it to 600"));
         }
         Ok(key)
     }
 }
 
-impl Files {
-    /// Says what is wrong with the certificate.
-    fn fault(&self, fault: impl std::fmt::Display) -> Error {
-        Error::file(&self.certificate, fault, self.mend())
+impl CaFiles {
+    /// An error in the certificate file.
+    fn error(&self, cause: impl std::fmt::Display) -> Error {
+        Error::file(&self.certificate, cause, self.hint())
     }
 
-    fn ours(dir: &Path) -> Result<Self, Error> {
+    fn in_state_dir(dir: &Path) -> Result<Self, Error> {
         let files =
-            Self { certificate: dir.join("ca.pem"), key: dir.join("ca.key"), is_ours: true };
+            Self { certificate: dir.join("ca.pem"), key: dir.join("ca.key"), is_generated: true };
         if is_absent(&files.certificate) {
             state::prepare(dir)?;
             let _lock = state::lock(dir)?;
             if is_absent(&files.certificate) {
-                files.make(dir)?;
+                files.create(dir)?;
             }
         }
         if is_absent(&files.key) {
-            return Err(half_a_pair(&files.key, &files.certificate));
+            return Err(incomplete_pair(&files.key, &files.certificate));
         }
         Ok(files)
     }
 
-    /// Both files are whole on the disk before either gets its name, and the certificate is named
-    /// last. So after a crash there is either nothing that anyone trusts, or a job to finish.
-    fn make(&self, dir: &Path) -> Result<(), Error> {
+    /// Both files are synced under temporary names before either is renamed, and the certificate is
+    /// renamed last. So a crash leaves either no CA, or one rename for the next start to finish.
+    fn create(&self, dir: &Path) -> Result<(), Error> {
         let (new_certificate, new_key) = (dir.join("ca.pem.new"), dir.join("ca.key.new"));
         let failed = |error| {
-            let mend = "check the disk and the directory's permissions";
-            Error::file(dir, format_args!("cannot take a new CA: {error}"), mend)
+            let hint = "check the disk and the directory's permissions";
+            Error::file(dir, format_args!("cannot store a new CA: {error}"), hint)
         };
         let sync_dir = || File::open(dir)?.sync_all();
         let publish = |from, to| sync_dir().and_then(|()| fs::rename(from, to)).map_err(failed);
@@ -140,7 +142,7 @@ impl Files {
             write(&new_certificate, &certificate, state::PUBLIC).map_err(failed)?;
             publish(&new_key, &self.key)?;
         } else if is_absent(&new_certificate) {
-            return Err(half_a_pair(&self.certificate, &self.key));
+            return Err(incomplete_pair(&self.certificate, &self.key));
         }
         publish(&new_certificate, &self.certificate)?;
         sync_dir().map_err(failed)?;
@@ -148,27 +150,27 @@ impl Files {
         Ok(())
     }
 
-    /// Checks that a certificate of the chain may sign others, and tells when it expires.
+    /// Checks that a certificate of the chain may sign others, and returns its expiry.
     fn check(&self, der: &CertificateDer) -> Result<OffsetDateTime, Error> {
         let (_, certificate) =
-            parse_x509_certificate(der).map_err(|_| self.fault("holds a malformed certificate"))?;
+            parse_x509_certificate(der).map_err(|_| self.error("holds a malformed certificate"))?;
         if !certificate.is_ca() {
-            return Err(self.fault("is not a CA certificate (it lacks CA:TRUE)"));
+            return Err(self.error("is not a CA certificate (it lacks CA:TRUE)"));
         }
         if certificate.key_usage().ok().flatten().is_some_and(|usage| !usage.value.key_cert_sign())
         {
-            return Err(self.fault("is not a CA certificate (its key usage lacks keyCertSign)"));
+            return Err(self.error("is not a CA certificate (its key usage lacks keyCertSign)"));
         }
         let starts = certificate.validity().not_before.to_datetime();
         if starts > OffsetDateTime::now_utc() {
-            let fault = format!("is not valid until {}", starts.date());
-            return Err(Error::file(&self.certificate, fault, "check this machine's clock"));
+            let cause = format!("is not valid until {}", starts.date());
+            return Err(Error::file(&self.certificate, cause, "check this machine's clock"));
         }
         Ok(certificate.validity().not_after.to_datetime())
     }
 
-    fn mend(&self) -> String {
-        match self.is_ours {
+    fn hint(&self) -> String {
+        match self.is_generated {
             true => "move ca.pem and ca.key away to get a new CA, which crawlers must then trust",
             false => "set tls.ca_cert and tls.ca_key to a valid CA certificate and its key",
         }
@@ -200,12 +202,12 @@ fn generate() -> Result<(String, String), rcgen::Error> {
     Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
 }
 
-fn half_a_pair(missing: &Path, present: &Path) -> Error {
-    let mend = format!(
+fn incomplete_pair(missing: &Path, present: &Path) -> Error {
+    let hint = format!(
         "restore it, or move {} away to get a new CA, which crawlers must then trust",
         present.display()
     );
-    Error::file(missing, "is missing", mend)
+    Error::file(missing, "is missing", hint)
 }
 
 fn write(path: &Path, text: &str, mode: u32) -> io::Result<()> {

@@ -9,7 +9,8 @@ use rustls::crypto::aws_lc_rs::{default_provider, kx_group};
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, RootCertStore};
 
-use super::{Error, pem};
+use super::error::Error;
+use super::pem;
 
 /// Sites whose sessions can be resumed. A crawl returns to a site soon or not at all, and each one
 /// remembered costs a copy of its certificate chain.
@@ -22,11 +23,11 @@ pub fn trusted_roots(extra_roots: Option<&Path>) -> Result<RootCertStore, Error>
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(system_roots());
     if let Some(path) = extra_roots {
-        let mend = "ca_file must name a file of PEM certificates";
-        for root in pem::certificates(path, mend)? {
+        let hint = "ca_file must name a file of PEM certificates";
+        for root in pem::certificates(path, hint)? {
             roots
                 .add(root)
-                .map_err(|_| Error::file(path, "holds a malformed certificate", mend))?;
+                .map_err(|_| Error::file(path, "holds a malformed certificate", hint))?;
         }
     }
     if roots.is_empty() {
@@ -42,7 +43,7 @@ pub fn trusted_roots(extra_roots: Option<&Path>) -> Result<RootCertStore, Error>
 pub fn client_config(roots: RootCertStore) -> Result<ClientConfig, Error> {
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
-        .map_err(Error::Setup)?
+        .map_err(Error::Config)?
         .with_root_certificates(roots)
         .with_no_client_auth();
     config.resumption = Resumption::in_memory_sessions(RESUMABLE_SITES * TICKETS_PER_SITE);

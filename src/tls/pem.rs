@@ -8,14 +8,14 @@ use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use super::Error;
+use super::error::Error;
 use crate::text;
 
 /// Far more than any bundle of roots, and a bound for a path that names a device.
 const MAX_SIZE: u64 = 16 << 20;
 
-/// Reads at least one certificate. `mend` is the advice for a file that holds none.
-pub fn certificates(path: &Path, mend: &str) -> Result<Vec<CertificateDer<'static>>, Error> {
+/// Reads at least one certificate. `hint` is the fix to suggest for a file that holds none.
+pub fn certificates(path: &Path, hint: &str) -> Result<Vec<CertificateDer<'static>>, Error> {
     let bytes = read(path)?;
     if x509_parser::parse_x509_certificate(&bytes).is_ok() {
         return Ok(vec![bytes.into()]);
@@ -24,19 +24,19 @@ pub fn certificates(path: &Path, mend: &str) -> Result<Vec<CertificateDer<'stati
         .collect::<Result<Vec<_>, _>>()
     {
         Ok(certificates) if !certificates.is_empty() => Ok(certificates),
-        Ok(_) => Err(Error::file(path, "holds no PEM certificate", mend)),
-        Err(_) => Err(Error::file(path, "holds PEM that is cut short or malformed", mend)),
+        Ok(_) => Err(Error::file(path, "holds no PEM certificate", hint)),
+        Err(_) => Err(Error::file(path, "holds PEM that is cut short or malformed", hint)),
     }
 }
 
 /// Reads a PKCS#8, PKCS#1 or SEC1 key.
-pub fn key(path: &Path, mend: &str) -> Result<PrivateKeyDer<'static>, Error> {
+pub fn key(path: &Path, hint: &str) -> Result<PrivateKeyDer<'static>, Error> {
     let text = normalize(&read(path)?);
     if text.contains("BEGIN ENCRYPTED") || text.contains("Proc-Type: 4,ENCRYPTED") {
         return Err(Error::file(path, "is encrypted", "make a plain copy with `openssl pkey`"));
     }
     PrivateKeyDer::from_pem_slice(text.as_bytes())
-        .map_err(|_| Error::file(path, "holds no PEM private key", mend))
+        .map_err(|_| Error::file(path, "holds no PEM private key", hint))
 }
 
 /// Writes a certificate as RFC 7468 asks.

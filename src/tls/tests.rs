@@ -1,7 +1,8 @@
 use std::collections::HashSet;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
+use std::{fs, io};
 
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose,
@@ -194,7 +195,7 @@ fn half_a_pair_is_an_error_and_is_not_replaced() {
 }
 
 #[test]
-fn an_unfit_pair_gets_one_line_with_the_mend_and_is_not_replaced() {
+fn an_unusable_pair_gets_one_line_with_the_fix_and_is_not_replaced() {
     let pair = KeyPair::generate().unwrap();
     let certificate = |change: fn(&mut CertificateParams)| {
         let mut params = ca_params("Test CA");
@@ -202,7 +203,7 @@ fn an_unfit_pair_gets_one_line_with_the_mend_and_is_not_replaced() {
         params.self_signed(&pair).unwrap().pem()
     };
     let (good, key) = (certificate(|_| ()), pair.serialize_pem());
-    for (certificate, key, fault) in [
+    for (certificate, key, cause) in [
         (good.clone(), &KeyPair::generate().unwrap().serialize_pem(), "is not the key of"),
         (good.clone(), &key.replace("PRIVATE", "ENCRYPTED PRIVATE"), "is encrypted"),
         (good.clone(), &good, "holds no PEM private key"),
@@ -218,7 +219,7 @@ fn an_unfit_pair_gets_one_line_with_the_mend_and_is_not_replaced() {
         for settings in [OURS, THEIRS] {
             let error = open(&dir, settings).err().unwrap().to_string();
             assert!(
-                error.contains(fault) && error.contains("; ") && !error.contains('\n'),
+                error.contains(cause) && error.contains("; ") && !error.contains('\n'),
                 "{error}"
             );
             assert_eq!(fs::read_to_string(dir.path().join("ca.pem")).unwrap(), certificate);

@@ -75,7 +75,7 @@ async fn credentials_in_a_url_reach_neither_site_nor_log() {
 }
 
 #[tokio::test]
-async fn subresources_may_skip_the_delay_but_not_the_rules_or_a_rest() {
+async fn subresources_may_skip_the_delay_but_not_the_rules_or_a_back_off() {
     let site = Site::http("User-agent: *\nCrawl-delay: 3600\nDisallow: /shut\n").await;
     site.set("/busy", reply(429, "").header("retry-after", "3600"));
     let gate = Gate::start(r#"client = [{ name = "browser", pace_subresources = false }]"#);

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use http::header::{CONTENT_TYPE, HeaderMap, HeaderName};
 
-use super::{Signal, Signals, Source, vocabulary};
+use super::signal::{Signal, SignalSource, Signals};
+use super::vocabulary;
 use crate::robots::is_token;
 use crate::text;
 
@@ -20,7 +21,7 @@ const DIRECTIVES_WITH_VALUES: [&str; 4] =
 pub fn in_response(headers: &HeaderMap, agents: &[String]) -> Vec<Signal> {
     let mut signals = Signals::default();
     let mut add = |name: &str, value: &str, reserves| {
-        signals.add(&format!("{name}: {value}"), Source::Header, None, reserves);
+        signals.add(&format!("{name}: {value}"), SignalSource::Header, None, reserves);
     };
 
     // Several lines make one dictionary (RFC 9651, section 4.2).
@@ -45,29 +46,29 @@ pub fn in_response(headers: &HeaderMap, agents: &[String]) -> Vec<Signal> {
             add("X-Robots-Tag", &value, vocabulary::mining(true));
         }
     }
-    signals.0
+    signals.into_vec()
 }
 
 fn values<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = Cow<'a, str>> {
     headers.get_all(name).into_iter().map(|value| text::lossy(value.as_bytes()))
 }
 
-/// The directives of one X-Robots-Tag line that bind these agents. An agent's name governs the
+/// The directives of one X-Robots-Tag line that apply to these agents. An agent's name governs the
 /// directives after it, up to the next name.
 fn directives<'a>(line: &'a str, agents: &[String]) -> impl Iterator<Item = &'a str> {
-    let mut binds = true;
-    let binding = line.split(',').filter_map(move |item| {
+    let mut applies = true;
+    let applicable = line.split(',').filter_map(move |item| {
         let mut directive = item;
         if let Some((name, rest)) = item.split_once(':')
             && let name = name.trim()
             && is_agent_name(name)
         {
-            binds = name == "*" || agents.iter().any(|agent| agent.eq_ignore_ascii_case(name));
+            applies = name == "*" || agents.iter().any(|agent| agent.eq_ignore_ascii_case(name));
             directive = rest;
         }
-        binds.then_some(directive)
+        applies.then_some(directive)
     });
-    binding.flat_map(str::split_whitespace)
+    applicable.flat_map(str::split_whitespace)
 }
 
 fn is_agent_name(name: &str) -> bool {

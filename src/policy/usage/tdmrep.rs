@@ -3,24 +3,25 @@
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::{Signals, Source, vocabulary};
-use crate::robots::{self, Effort, Path, Search};
+use super::signal::{SignalSource, Signals};
+use super::vocabulary;
+use crate::robots::{self, RequestPath, WildcardSearch, WorkCounter};
 use crate::text;
 
 /// A parsed tdmrep.json.
 #[derive(Clone, Debug, Default)]
 pub struct Tdmrep {
-    rules: Box<[Rule]>,
+    rules: Box<[TdmRule]>,
 }
 
 #[derive(Clone, Debug)]
-struct Rule {
+struct TdmRule {
     location: Box<str>,
     pattern: Box<[u8]>,
     is_reserved: bool,
 }
 
-/// An element of the file's array. A malformed one spoils only itself.
+/// An element of the file's array. A malformed one is skipped.
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Item {
@@ -36,15 +37,15 @@ impl Tdmrep {
     /// A file that is not a JSON array reserves nothing.
     pub fn parse(file: &[u8]) -> Self {
         let json = text::decode(file);
-        // A damaged byte-order mark, or a stray byte after UTF-16, does not void the file.
+        // A damaged byte-order mark, or a stray byte after UTF-16, does not invalidate the file.
         let json = json.trim_matches(char::REPLACEMENT_CHARACTER);
         let items: Vec<Item> = serde_json::from_str(json).unwrap_or_default();
         let rules = items.into_iter().filter_map(|item| match item {
             Item::Rule { location, reservation: flag @ (0 | 1) }
                 if location.starts_with(['/', '*']) =>
             {
-                let pattern = robots::spell_pattern(location.as_bytes()).into();
-                Some(Rule { location, pattern, is_reserved: flag == 1 })
+                let pattern = robots::normalize_pattern(location.as_bytes()).into();
+                Some(TdmRule { location, pattern, is_reserved: flag == 1 })
             }
             _ => None,
         });
@@ -58,13 +59,14 @@ impl Tdmrep {
 
     /// Adds the first rule that matches, for each form of the path.
     pub(super) fn add_signals(&self, signals: &mut Signals, path_and_query: &str) {
-        let mut effort = Effort::default();
-        for form in Path::new(path_and_query).forms() {
-            let mut search = Search::new(&form, &mut effort);
-            let applies = |rule: &&Rule| search.matches(&rule.pattern).unwrap_or(rule.is_reserved);
-            if let Some(Rule { location, is_reserved, .. }) = self.rules.iter().find(applies) {
+        let mut work = WorkCounter::default();
+        for form in RequestPath::new(path_and_query).forms() {
+            let mut search = WildcardSearch::new(&form, &mut work);
+            let applies =
+                |rule: &&TdmRule| search.matches(&rule.pattern).unwrap_or(rule.is_reserved);
+            if let Some(TdmRule { location, is_reserved, .. }) = self.rules.iter().find(applies) {
                 let text = format!("tdm-reservation: {} for {location}", u8::from(*is_reserved));
-                signals.add(&text, Source::Tdmrep, None, vocabulary::mining(*is_reserved));
+                signals.add(&text, SignalSource::Tdmrep, None, vocabulary::mining(*is_reserved));
             }
         }
     }

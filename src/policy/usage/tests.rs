@@ -1,6 +1,7 @@
 use http::HeaderMap;
 
 use super::Purpose::{AiInput, AiTrain, Search};
+use super::signal::{MAX_SIGNAL_CHARS, MAX_SIGNALS, SignalSource};
 use super::*;
 
 const NOTHING: &[Purpose] = &[];
@@ -37,7 +38,7 @@ fn a_signal_names_its_text_source_and_line() {
     let signals = in_robots("User-agent: *|content-signal:search=yes, ai-train=no # why", "/");
     let expected = Signal {
         signal: "Content-Signal: search=yes, ai-train=no".into(),
-        source: Source::RobotsTxt,
+        source: SignalSource::RobotsTxt,
         line: Some(2),
         reserves: vec![AiTrain],
     };
@@ -139,7 +140,7 @@ fn the_first_match_in_tdmrep_wins() {
 }
 
 #[test]
-fn malformed_tdmrep_reserves_nothing_and_a_bad_rule_spoils_only_itself() {
+fn malformed_tdmrep_reserves_nothing_and_a_bad_rule_is_skipped() {
     let rule = r#"{"location": "/", "tdm-reservation": 1}"#;
     for file in ["", "<html>", rule, &format!("[{rule}"), &"[".repeat(100_000)] {
         assert_eq!(in_tdmrep(file, "/"), []);
@@ -191,7 +192,7 @@ fn names_are_shown_as_they_are_logged() {
     for purpose in [Search, AiInput, AiTrain] {
         assert_eq!(serde_json::to_value(purpose).unwrap(), purpose.to_string());
     }
-    for source in [Source::RobotsTxt, Source::Tdmrep, Source::Header] {
+    for source in [SignalSource::RobotsTxt, SignalSource::Tdmrep, SignalSource::Header] {
         assert_eq!(serde_json::to_value(source).unwrap(), source.to_string());
     }
 }

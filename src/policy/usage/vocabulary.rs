@@ -3,7 +3,7 @@
 
 use sfv::{Dictionary, ListEntry, Parser};
 
-use super::Purpose::{self, AiInput, AiTrain, Search};
+use super::purpose::Purpose::{self, AiInput, AiTrain, Search};
 
 struct Term {
     purpose: Purpose,
@@ -25,7 +25,7 @@ const VOCABULARY: [Term; 3] = [
 ];
 
 /// What `search=yes, ai-train=no` reserves, or `None` if it holds nothing that we understand.
-/// The format has no grammar, so case and spacing are free and a bad pair spoils only itself.
+/// The format has no grammar, so case and spacing are free and a malformed pair is skipped.
 pub fn content_signal(preferences: &str) -> Option<Vec<Purpose>> {
     reserved(|term| {
         let pairs = preferences.split(',').filter_map(|pair| pair.split_once('='));

@@ -1,6 +1,6 @@
-//! One spelling for rules and URLs, so that they compare as bytes (RFC 9309, section 2.2.2).
+//! Normalizes rules and URLs, so that they compare as bytes (RFC 9309, section 2.2.2).
 //!
-//! In that spelling `*` and `$` are only ever the wildcard and the anchor. The literal characters
+//! In the normal form `*` and `$` are only ever the wildcard and the anchor. The literal characters
 //! are written with two bytes that are otherwise always escaped.
 
 use std::borrow::Cow;
@@ -21,31 +21,31 @@ const PLAIN: [bool; 256] = {
     table
 };
 
-/// Spells a URL's path and query, in which every character is literal.
-pub fn spell_path(path: &[u8]) -> Cow<'_, [u8]> {
-    if is_spelled(path) {
+/// Normalizes a URL's path and query, in which every character is literal.
+pub fn normalize_path(path: &[u8]) -> Cow<'_, [u8]> {
+    if is_normalized(path) {
         return Cow::Borrowed(path);
     }
-    let mut spelled = Vec::with_capacity(path.len() + 16);
-    push_spelled(&mut spelled, path);
-    Cow::Owned(spelled)
+    let mut normalized = Vec::with_capacity(path.len() + 16);
+    push_normalized(&mut normalized, path);
+    Cow::Owned(normalized)
 }
 
-/// Spells a rule's path, keeping its wildcards and a final `$`.
-pub fn spell_pattern(pattern: &[u8]) -> Vec<u8> {
+/// Normalizes a rule's path, keeping its wildcards and a final `$`.
+pub fn normalize_pattern(pattern: &[u8]) -> Vec<u8> {
     let (body, anchor) = split_anchor(pattern);
-    let mut spelled = Vec::with_capacity(pattern.len());
+    let mut normalized = Vec::with_capacity(pattern.len());
     for (at, piece) in body.split(|&byte| byte == b'*').enumerate() {
-        spelled.extend((at > 0).then_some(b'*'));
-        push_spelled(&mut spelled, piece);
+        normalized.extend((at > 0).then_some(b'*'));
+        push_normalized(&mut normalized, piece);
     }
-    spelled.extend(anchor.then_some(b'$'));
-    spelled
+    normalized.extend(anchor.then_some(b'$'));
+    normalized
 }
 
-/// Whether [`spell_pattern`] would change nothing.
+/// Whether [`normalize_pattern`] would change nothing.
 pub fn is_plain_pattern(pattern: &[u8]) -> bool {
-    split_anchor(pattern).0.split(|&byte| byte == b'*').all(is_spelled)
+    split_anchor(pattern).0.split(|&byte| byte == b'*').all(is_normalized)
 }
 
 pub fn split_anchor(pattern: &[u8]) -> (&[u8], bool) {
@@ -73,7 +73,7 @@ pub fn push_readable(out: &mut String, bytes: &[u8]) {
     }
 }
 
-fn is_spelled(bytes: &[u8]) -> bool {
+fn is_normalized(bytes: &[u8]) -> bool {
     let keeps_escape = |rest: &[u8]| {
         escaped(rest).is_none_or(|byte| {
             unescaped(byte).is_none() && rest.starts_with(percent_encode_byte(byte).as_bytes())
@@ -83,7 +83,7 @@ fn is_spelled(bytes: &[u8]) -> bool {
     bytes_at.all(|(at, &b)| PLAIN[usize::from(b)] || (b == b'%' && keeps_escape(&bytes[at..])))
 }
 
-fn push_spelled(out: &mut Vec<u8>, mut rest: &[u8]) {
+fn push_normalized(out: &mut Vec<u8>, mut rest: &[u8]) {
     while let Some(&first) = rest.first() {
         let (byte, width) = escaped(rest).map_or((first, 1), |byte| (byte, 3));
         // A `%` that starts no escape stays, so that `Disallow: /*%` means what its author meant.
@@ -103,7 +103,7 @@ fn escaped(bytes: &[u8]) -> Option<u8> {
     u8::try_from(digit(high)? * 16 + digit(low)?).ok()
 }
 
-/// The spelling of a byte that means the same whether or not it is escaped.
+/// The normal form of a byte that means the same whether or not it is escaped.
 fn unescaped(byte: u8) -> Option<u8> {
     match byte {
         b'*' => Some(LITERAL_STAR),
