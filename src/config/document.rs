@@ -12,7 +12,7 @@ use super::secret::SecretFiles;
 
 /// What settings are read from.
 #[derive(Clone, Copy)]
-pub struct Input<'a> {
+pub struct RawSettings<'a> {
     pub text: &'a str,
     /// The directory that the text's relative paths start from.
     pub base: &'a Path,
@@ -22,14 +22,14 @@ pub struct Input<'a> {
 }
 
 pub struct Document<'a> {
-    pub input: Input<'a>,
+    pub input: RawSettings<'a>,
     pub schema: Schema,
     pub root: DeTable<'a>,
     pub overrides: Vec<Override<'a>>,
 }
 
 impl<'a> Document<'a> {
-    pub fn parse(input: Input<'a>, schema: Schema) -> Result<Self, Error> {
+    pub fn parse(input: RawSettings<'a>, schema: Schema) -> Result<Self, Error> {
         let overrides = input.overrides.iter().map(|argument| Override::parse(argument));
         let overrides: Vec<_> = overrides.collect::<Result<_, _>>()?;
         let mut root = DeTable::parse(input.text)

@@ -23,7 +23,7 @@ mod value;
 use std::env;
 use std::path::Path;
 
-use self::document::Input;
+use self::document::RawSettings;
 pub use self::error::Error;
 pub use self::parent::{Parent, ParentKind};
 pub use self::secret::{Secret, SecretFiles};
@@ -49,7 +49,7 @@ pub fn load(
     let text = &files::decode(&bytes);
     let sha256 = digest(bytes, overrides);
     let base = file.as_deref().and_then(Path::parent).unwrap_or(Path::new("/"));
-    let input = Input { text, base, overrides, secret_files };
+    let input = RawSettings { text, base, overrides, secret_files };
     let settings = Settings::from_input(input, state_dir).map_err(in_file)?;
     Ok(Settings { file, sha256, ..settings })
 }

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::{KIB, MIB, TIB};
-use ipnet::IpNet;
 use toml::de::DeValue;
 
 use super::declare::declare_table;
@@ -14,6 +13,7 @@ use super::hosts::{HostEntry, HostMap};
 use super::parent::Parent;
 use super::secret::Secret;
 use super::value::{self, DELAY, LIFETIME, Parsed, RETENTION, TIMEOUT, WAIT, duration, size};
+use crate::policy::address::AllowList;
 use crate::policy::site::OnUnreachable;
 
 declare_table! {
@@ -42,8 +42,7 @@ declare_table! {
 
 declare_table! {
     pub struct Upstream = "upstream" {
-        /// Ranges that may be dialled although they are not public.
-        allow: Vec<IpNet> = list(value::network) or Vec::new();
+        allow: AllowList = list(value::network) or AllowList::new();
         /// Lets a caller on loopback reach a URL that literally names loopback.
         allow_loopback: bool = get(value::flag) or true;
         via: bool = get(value::flag) or false;

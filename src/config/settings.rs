@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::declare::declare_table;
-use super::document::{Document, Input};
+use super::document::{Document, RawSettings};
 use super::entries::{self, ClientEntry, SiteEntry};
 use super::error::Error;
 use super::overrides::Override;
@@ -61,7 +61,8 @@ impl Settings {
     #[cfg(test)]
     pub fn parse(text: &str, base: &std::path::Path) -> Result<Self, Error> {
         let secret_files = super::secret::SecretFiles::Read;
-        let settings = Self::from_input(Input { text, base, overrides: &[], secret_files }, None)?;
+        let settings =
+            Self::from_input(RawSettings { text, base, overrides: &[], secret_files }, None)?;
         Ok(Self { sha256: Sha256::of(text.as_bytes()), ..settings })
     }
 
@@ -122,7 +123,10 @@ impl Settings {
     }
 
     /// Reads and validates. `state_dir` is `--state-dir`.
-    pub(super) fn from_input(input: Input<'_>, state_dir: Option<PathBuf>) -> Result<Self, Error> {
+    pub(super) fn from_input(
+        input: RawSettings<'_>,
+        state_dir: Option<PathBuf>,
+    ) -> Result<Self, Error> {
         let document = Document::parse(input, Self::schema())?;
         let top = Table::top(&document)?;
         let mut settings = Self::read(&top)?;

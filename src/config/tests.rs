@@ -232,9 +232,10 @@ fn paths_start_from_the_settings_file() {
 
 #[test]
 fn ranges_are_stored_as_addresses_are_compared() {
-    let allow =
-        parse("upstream.allow = ['10.0.0.1', '10.2.3.4/16', '::ffff:10.0.0.0/104', '::/0']");
-    let allow: Vec<_> = allow.upstream.allow.iter().map(ToString::to_string).collect();
+    let allow = ["10.0.0.1", "10.2.3.4/16", "::ffff:10.0.0.0/104", "::/0"].map(|range| {
+        let stored = parse(&format!("upstream.allow = ['{range}']")).upstream.allow;
+        stored.iter().next().unwrap().to_string()
+    });
     assert_eq!(allow, ["10.0.0.1/32", "10.2.0.0/16", "10.0.0.0/8", "::/0"]);
 }
 
@@ -397,7 +398,7 @@ fn a_skipped_secret_file_is_not_opened_and_leaves_no_secret_to_guess() {
 fn parse_with(text: &str, overrides: &[&str]) -> Result<Settings, Error> {
     let overrides: Vec<_> = overrides.iter().map(ToString::to_string).collect();
     let (base, secret_files) = (Path::new("/base"), SecretFiles::Read);
-    Settings::from_input(Input { text, base, overrides: &overrides, secret_files }, None)
+    Settings::from_input(RawSettings { text, base, overrides: &overrides, secret_files }, None)
 }
 
 #[test]

@@ -3,16 +3,20 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+use prefix_trie::joint::JointPrefixSet;
 
-/// Whether `ip` is a public unicast address, or inside a range that the operator has opened.
-pub fn is_permitted(ip: IpAddr, allow: &[IpNet]) -> bool {
-    // The kernel dials an IPv4-mapped address as IPv4, so only an IPv4 range can open it.
+/// `upstream.allow`: ranges that may be dialled although they are not public.
+pub type AllowList = JointPrefixSet<IpNet>;
+
+/// Whether `ip` is a public unicast address, or inside a range that the operator allows.
+pub fn is_permitted(ip: IpAddr, allow: &AllowList) -> bool {
+    // The kernel dials an IPv4-mapped address as IPv4, so only an IPv4 range can allow it.
     let ip = ip.to_canonical();
     let is_public = match ip {
         IpAddr::V4(ip) => is_public_v4(ip),
         IpAddr::V6(ip) => is_public_v6(ip),
     };
-    is_public || allow.iter().any(|range| range.contains(&ip))
+    is_public || allow.is_covered(&ip.into())
 }
 
 /// IANA's IPv4 Special-Purpose Address Registry, and multicast. The few entries that it calls
@@ -83,7 +87,7 @@ mod tests {
     use super::*;
 
     fn permitted(ip: &str, allow: &[&str]) -> bool {
-        let allow: Vec<_> = allow.iter().map(|range| range.parse().unwrap()).collect();
+        let allow: AllowList = allow.iter().map(|range| range.parse().unwrap()).collect();
         is_permitted(ip.parse().unwrap(), &allow)
     }
 
@@ -110,7 +114,7 @@ mod tests {
     #[test]
     fn special_ipv4_ranges_are_refused_up_to_their_edges() {
         for (ip, is_public) in edges() {
-            assert_eq!(is_permitted(ip.into(), &[]), is_public, "{ip}");
+            assert_eq!(is_permitted(ip.into(), &AllowList::new()), is_public, "{ip}");
         }
     }
 
