@@ -28,8 +28,12 @@ pub struct Args {
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     daemon::log_to_stderr(tracing::Level::WARN);
+    // A running gate is found even without valid settings, which would hide a mistyped `--set`.
+    if !global.overrides.is_empty() {
+        global.settings()?;
+    }
     let (gate, state_dir) = match args.proxy {
-        Some(address) => (named_gate(address)?, None),
+        Some(address) => (gate_at(address)?, None),
         None => {
             let (gate, dir) = running_gate(global).map_or_else(|| configured_gate(global), Ok)?;
             (gate, Some(dir))
@@ -74,7 +78,7 @@ fn overridden_state_dir(global: &GlobalArgs) -> Option<PathBuf> {
     state_dir(global).filter(|dir| Some(dir) != from_file.as_ref())
 }
 
-fn named_gate(address: SocketAddr) -> anyhow::Result<Notice> {
+fn gate_at(address: SocketAddr) -> anyhow::Result<Notice> {
     let ca_pem = ask_for_ca(address)
         .map_err(|error| anyhow!("no gate answers at {address}: {error}; check --proxy"))?;
     Ok(Notice::new(address, &ca_pem))

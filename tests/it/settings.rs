@@ -1,4 +1,4 @@
-//! How the binary finds its settings and state, applies `--set`, and how it reports bad ones.
+//! How the binary finds its settings and state, applies `--set`, and reports bad ones.
 
 use std::fs;
 use std::path::Path;
@@ -136,6 +136,34 @@ fn a_bad_override_gets_one_line_that_names_it_and_not_the_file() {
         home.text(&output.stderr),
         "crawlgate: --set pacing.dealy: unknown key `pacing.dealy`; did you mean `pacing.delay`?\n"
     );
+}
+
+#[test]
+fn every_command_that_reads_settings_checks_its_overrides() {
+    let gate = Gate::start("");
+    for command in [
+        "serve",
+        "run",
+        "env",
+        "check",
+        "config check",
+        "ca path",
+        "cache list",
+        "audit log",
+        "audit report",
+        "audit verify",
+    ] {
+        let operand = match command {
+            "run" => Some("true"),
+            "check" => Some("http://a.test/"),
+            _ => None,
+        };
+        let args = command.split(' ').chain(["--set", "pacing.delay=soon"]).chain(operand);
+        let output = gate.command().args(args).output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(stderr.starts_with("crawlgate: --set pacing.delay: "), "{command}: {stderr}");
+        assert_eq!(output.status.code(), Some(2), "{command}");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
