@@ -10,13 +10,14 @@ from pathlib import Path
 
 import broad
 import fleet
+import lists
 import peers
 import tools
 from report import describe_machine
 from rig import Failure, Rig
 from rivals import RIVALS
 
-SUITES = {"peers": peers, "broad": broad, "fleet": fleet}
+SUITES = {"peers": peers, "broad": broad, "lists": lists, "fleet": fleet}
 EVERYTHING = [*SUITES, "matcher"]
 WORKLOADS = [name for suite in SUITES.values() for name in suite.NAMES]
 CORPUS = tools.ROOT.parent / "shared/robots/real.jsonl"
@@ -53,6 +54,7 @@ def parse_options() -> argparse.Namespace:
     add("suite", nargs="?", choices=EVERYTHING, help="default: all")
     add("--gate", type=Path, metavar="FILE", help="a crawlgate to use, in place of building one")
     add("--load", type=Path, metavar="FILE", help="the same for the load generator")
+    add("--baseline", type=Path, metavar="FILE", help="another crawlgate, to run as a peer")
     add("--workloads", type=some_of(WORKLOADS), default=WORKLOADS, help=", ".join(WORKLOADS))
     add("--peers", type=some_of(RIVALS), default=list(RIVALS), help=", ".join(RIVALS))
     add("--rounds", type=count, default=15, help="default: %(default)s")

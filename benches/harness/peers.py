@@ -3,14 +3,16 @@
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 
 from report import KIB, MIB, Goals, number, progress, say, table
-from rig import Rig, Sample, Server
+from rig import Rig, Sample, Server, cpu_ratios
 from rivals import RIVALS, Rival
 from sites import LARGE, PRIVATE, SMALL, Sites, drop_rotated_logs, gate, gate_version
 
 GATE = Rival("crawlgate", lambda: "", "", lambda rig, sites, _: gate(rig, sites))
+BASELINE = "baseline"
 
 
 @dataclass
@@ -44,6 +46,8 @@ FIGURES: dict[str, Callable[[Sample], float]] = {
 
 def run(rig: Rig, options: Namespace) -> None:
     rivals = [RIVALS[name] for name in options.peers]
+    if options.baseline:
+        rivals.insert(0, baseline(options.baseline.resolve()))
     say("## Beside other proxies")
     say(
         ", ".join([gate_version(rig), *(rival.version() for rival in rivals)])
@@ -59,6 +63,15 @@ def run(rig: Rig, options: Namespace) -> None:
     goals.print()
 
 
+def baseline(program: Path) -> Rival:
+    """Another build of crawlgate, with the same settings."""
+
+    def start(rig: Rig, sites: Sites, _: str) -> Server:
+        return gate(rig.enter_context(Rig(program, rig.load)), sites)
+
+    return Rival(BASELINE, lambda: str(program), "--version", start)
+
+
 def requests(
     rig: Rig,
     sites: Sites,
@@ -72,19 +85,18 @@ def requests(
     for workload in workloads:
         load = {**sites.one(workload.path, workload.tls), "reconnect": workload.reconnect}
         names = [it.name for it in proxies if it.has_tls or not workload.tls]
-        row = samples[workload.title] = {name: [] for name in names}
         progress(f"{workload.title}: {', '.join(names)}")
-        for _ in range(options.rounds):
-            for name in names:
-                row[name].append(rig.measure(servers[name], load, options.seconds))
-            # So that a drift in the machine's speed favours nobody.
-            names.reverse()
-            drop_rotated_logs(servers[GATE.name])
-        for name, limit in workload.goals.items():
+        row = samples[workload.title] = rig.interleave(
+            {name: servers[name] for name in names},
+            load,
+            options.rounds,
+            options.seconds,
+            drop_rotated_logs,
+        )
+        for name, limit in {BASELINE: 1, **workload.goals}.items():
             if name in row:
-                ratios = [a.cpu_each / b.cpu_each for a, b in zip(row[GATE.name], row[name])]
-                spread = f"({number(min(ratios))} to {number(max(ratios))})"
-                goals.add(f"{workload.title}: CPU ÷ {name}", median(ratios), limit, spread)
+                ratios = cpu_ratios(row[GATE.name], row[name])
+                goals.add_ratios(f"{workload.title}: CPU ÷ {name}", ratios, limit)
 
     for title, figure in FIGURES.items():
         rows = [

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import median
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -34,6 +35,9 @@ class Goals:
     def add(self, what: str, figure: float, limit: float, note: str = "") -> None:
         verdict = "met" if figure <= limit else "**missed**"
         self.rows.append([what, f"{number(figure)} {note}".strip(), number(limit), verdict])
+
+    def add_ratios(self, what: str, ratios: Sequence[float], limit: float) -> None:
+        self.add(what, median(ratios), limit, f"({number(min(ratios))} to {number(max(ratios))})")
 
     def print(self) -> None:
         table("Goals", ["figure", "measured", "at most", "goal"], self.rows)

@@ -20,9 +20,9 @@ LOAD_CORE, PROXY_CORE = CORES[0], CORES[-1]
 # Below the ephemeral range, so that no outgoing connection takes a port before its server does.
 PORTS = iter(range(21000, 32000))
 # Seconds for a server to start, and for the load to warm up or finish its last requests.
-PATIENCE = 180
+TIMEOUT = 180
 
-# The load generator's options by name; True is a flag, and False leaves it out.
+# The load generator's options by name; True is a flag, and False or None leaves it out.
 Load = Mapping[str, object]
 
 
@@ -131,7 +131,7 @@ class Rig(ExitStack):
             )
         server = Server(process.pid, port, self.home)
         self.callback(stop, process, server)
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not is_listening(port):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise Failure(f"{name} did not start:\n{output.read_text()[-2000:]}")
@@ -148,6 +148,25 @@ class Rig(ExitStack):
             result = json.loads(generator.run(seconds, watch))
             proxy.settle()
             return Sample(**result, cpu=proxy.cpu() - before)
+
+    def interleave(
+        self,
+        proxies: Mapping[str, Server],
+        load: Load,
+        rounds: int,
+        seconds: float,
+        clean_up: Callable[[Server], None],
+    ) -> dict[str, list[Sample]]:
+        """Measures the proxies in turns, and calls `clean_up` on each after its turn."""
+        names = list(proxies)
+        samples: dict[str, list[Sample]] = {name: [] for name in names}
+        for _ in range(rounds):
+            for name in names:
+                samples[name].append(self.measure(proxies[name], load, seconds))
+                clean_up(proxies[name])
+            # So that a drift in the machine's speed favours nobody.
+            names.reverse()
+        return samples
 
     @contextmanager
     def holding(self, proxy: Server, load: Load) -> Iterator[None]:
@@ -178,7 +197,7 @@ class Generator:
     def ready(program: Path, options: Load) -> Iterator["Generator"]:
         command = ["taskset", "-c", str(LOAD_CORE), str(program)]
         for name, value in options.items():
-            if value is not False:
+            if value is not False and value is not None:
                 command.append(f"--{name}" if value is True else f"--{name}={value}")
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as process:
@@ -194,7 +213,7 @@ class Generator:
         return self.read(seconds, watch)
 
     def read(self, seconds: float, watch: Callable[[], None]) -> bytes:
-        deadline = time.monotonic() + seconds + PATIENCE
+        deadline = time.monotonic() + seconds + TIMEOUT
         while not select.select([self.output], [], [], 0.25)[0]:
             watch()
             if time.monotonic() > deadline:
@@ -202,6 +221,11 @@ class Generator:
         if line := self.output.readline():
             return line
         raise Failure(f"the load failed: {self.command!r}")
+
+
+def cpu_ratios(samples: Sequence[Sample], others: Sequence[Sample]) -> list[float]:
+    """CPU per request as a multiple of the other proxy's, round by round."""
+    return [a.cpu_each / b.cpu_each for a, b in zip(samples, others, strict=True)]
 
 
 def free_port() -> int:
@@ -214,7 +238,7 @@ def is_listening(port: int) -> bool:
 
 
 def version(name: str, *command: str | Path) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=PATIENCE)
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=TIMEOUT)
     found = re.search(r"\d+\.\d+[.\d]*", done.stdout + done.stderr)
     return f"{name} {found[0]}" if found else name
 

@@ -1,6 +1,7 @@
 """The nginx that plays every site, and the gate in front of it."""
 
 import subprocess
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rig import LOAD_CORE, PROXY_CORE, Load, Rig, Server, free_port, version
@@ -90,9 +91,18 @@ class Sites:
         return load | {"origin": f"{name}:443" if tls else name}
 
 
-def gate(rig: Rig, sites: Sites, delay: str = "0s", more: str = "") -> Server:
+def gate(
+    rig: Rig,
+    sites: Sites,
+    delay: str = "0s",
+    more: str = "",
+    hosts: Mapping[str, str] = {},
+    allow: Sequence[str] = (),
+) -> Server:
+    """`more` is added to the settings, and `hosts` and `allow` to those keys of `[upstream]`."""
     port = free_port()
-    hosts = [
+    entries = [f'"{pattern}" = "{address}"' for pattern, address in hosts.items()]
+    entries += [
         f'"*.s{digit}.test:{usual}" = "127.0.0.1:{ports[digit]}"'
         for usual, ports in [(80, sites.ports), (443, sites.tls_ports)]
         for digit in DIGITS
@@ -104,8 +114,8 @@ def gate(rig: Rig, sites: Sites, delay: str = "0s", more: str = "") -> Server:
         tls.ca_cert = "{sites.proxy_ca}"
         tls.ca_key = "{sites.proxy_ca.with_suffix(".key")}"
         upstream.ca_file = "{sites.site_ca}"
-        upstream.allow = ["127.0.0.1/32"]
-        upstream.hosts = {{ localhost = "127.0.0.1", {", ".join(hosts)} }}
+        upstream.allow = {[*allow, "127.0.0.1/32"]}
+        upstream.hosts = {{ localhost = "127.0.0.1", {", ".join(entries)} }}
         {more}
     """)
     return rig.start([rig.gate, "serve", "--config", "crawlgate.toml"], port, PROXY_CORE)

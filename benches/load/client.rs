@@ -86,7 +86,11 @@ impl<'a> Client<'a> {
             Some(_) => write!(self.buffer, "GET {path}")?,
             None => write!(self.buffer, "GET http://{origin}{path}")?,
         }
-        write!(self.buffer, " HTTP/1.1\r\nHost: {origin}\r\n{HEADERS}\r\n")?;
+        write!(self.buffer, " HTTP/1.1\r\nHost: {origin}\r\n{HEADERS}")?;
+        if let Some(value) = &self.options.authorization {
+            write!(self.buffer, "Proxy-Authorization: {value}\r\n")?;
+        }
+        self.buffer.extend(b"\r\n");
         let stream = self.stream.as_mut().expect("it was connected above");
         stream.write_all(&self.buffer).await?;
         Ok(stream.flush().await?)

@@ -49,6 +49,9 @@ struct Options {
     /// No visit starts after this many
     #[arg(long, default_value_t = u64::MAX)]
     visits: u64,
+    /// The value of Proxy-Authorization, for plain HTTP
+    #[arg(long, conflicts_with = "ca")]
+    authorization: Option<String>,
     /// Use HTTPS, and trust only this CA
     #[arg(long)]
     ca: Option<PathBuf>,
