@@ -10,10 +10,11 @@ use super::View;
 #[derive(Debug, Serialize)]
 pub struct Health {
     pub state: State,
-    /// Everything that is amiss, in words.
-    pub troubles: Vec<&'static str>,
+    /// Each cause of a state other than ready, in words.
+    pub troubles: Vec<String>,
     pub draining: bool,
     pub audit_up: bool,
+    pub store_up: bool,
     /// Absent without a fleet.
     pub fleet_up: Option<bool>,
 }
@@ -32,6 +33,8 @@ impl Health {
         let fleet = view.sources.fleet.as_ref();
         let draining = view.draining.load(Relaxed);
         let audit_up = view.sources.gate.audit.is_healthy();
+        let store_error = view.sources.store.write_error();
+        let store_up = store_error.is_none();
         let fleet_up = fleet.map(|fleet| fleet.is_up());
         let outage = match fleet.is_some_and(|fleet| fleet.may_act_alone()) {
             true => (State::Degraded, "the fleet's server is unavailable; this gate paces alone"),
@@ -42,9 +45,14 @@ impl Health {
             (!audit_up).then_some((State::NotReady, "the audit log cannot be written")),
             (fleet_up == Some(false)).then_some(outage),
         ];
-        let (states, troubles): (Vec<_>, _) = troubles.into_iter().flatten().unzip();
+        // Origins whose files are stored are still served, so the gate is worth routing to.
+        let store = store_error.map(|error| {
+            (State::Degraded, format!("the store cannot be written: {}", error.summary()))
+        });
+        let troubles = troubles.into_iter().flatten().map(|(state, text)| (state, text.into()));
+        let (states, troubles): (Vec<_>, _) = troubles.chain(store).unzip();
         let state = states.into_iter().max().unwrap_or(State::Ready);
-        Self { state, troubles, draining, audit_up, fleet_up }
+        Self { state, troubles, draining, audit_up, store_up, fleet_up }
     }
 
     pub fn is_ready(&self) -> bool {

@@ -41,9 +41,11 @@ impl Pacer {
             rest_until: None,
             matters_until: Some(now + params.delay.max(params.crawl_delay) + LINGER),
         };
-        if let (Some(store), Some(row)) = (&self.store, clocks.row(name, history)) {
-            // A store that is slow or failing does not stop the crawl, and reports that itself.
-            let _ = timeout(PATIENCE, store.save_paces(vec![row])).await;
+        let (Some(store), Some(row)) = (&self.store, clocks.row(name, history)) else { return };
+        // A store that is slow or failing does not stop the crawl, and reports that itself.
+        match store.write_error() {
+            Some(_) => store.note_pace(row),
+            None => drop(timeout(PATIENCE, store.save_paces(vec![row])).await),
         }
     }
 
@@ -79,7 +81,7 @@ impl Clocks {
             until: wall(history.matters_until?),
             last_send: history.last_send.map(wall),
             agents: history.agents.into_iter().map(|(agent, at)| (agent, wall(at))).collect(),
-            rest_until: history.rest_until.map(wall),
+            backoff_until: history.rest_until.map(wall),
         })
     }
 
@@ -97,7 +99,7 @@ impl Clocks {
         History {
             last_send: row.last_send.map(sent),
             agents: row.agents.into_iter().map(|(agent, at)| (agent, sent(at))).collect(),
-            rest_until: row.rest_until.map(monotonic),
+            rest_until: row.backoff_until.map(monotonic),
             matters_until: Some(monotonic(row.until)),
         }
     }

@@ -8,12 +8,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE as LEAVE_AS_FOUND;
-use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ToSql, ValueRef};
-use rusqlite::{Connection, ErrorCode, OpenFlags, ffi};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use rusqlite::{Connection, OpenFlags};
 
-use super::{Error, clears};
+use super::clears;
+use super::error::Error;
+use super::sql::{damage, transact};
 use crate::state;
 
 pub const FILE_NAME: &str = "store.db";
@@ -25,7 +24,7 @@ pub const VERSION: i32 = MIGRATIONS.len() as i32;
 const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"crgt");
 /// How long to wait for another process's commit.
-const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
+pub const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A commit is written but not synced, which is enough for `kill -9`; the worker syncs on a timer.
 /// A checkpoint does sync, so they are made rare: one for every 32 MiB of log.
@@ -44,9 +43,6 @@ pub struct Database {
     /// Of the file that is open, which may no longer be the one at `path`.
     inode: Option<u64>,
 }
-
-/// A column that holds JSON.
-pub struct Json<T>(pub T);
 
 impl Database {
     pub fn open(dir: &Path) -> Result<Self, Error> {
@@ -71,20 +67,22 @@ impl Database {
         &mut self,
         work: impl FnMut(&Connection) -> rusqlite::Result<T>,
     ) -> Result<T, Error> {
-        self.run("BEGIN", work)
+        self.run("BEGIN", BUSY_TIMEOUT, work)
     }
 
-    pub fn write<T>(
+    /// Fails at once with [`Error::Locked`] while another process writes.
+    pub fn try_write<T>(
         &mut self,
         work: impl FnMut(&Connection) -> rusqlite::Result<T>,
     ) -> Result<T, Error> {
-        self.run("BEGIN IMMEDIATE", work)
+        self.run("BEGIN IMMEDIATE", Duration::ZERO, work)
     }
 
     /// Runs `work` in a transaction, and once more on a new store if this one proves damaged.
     fn run<T>(
         &mut self,
         begin: &str,
+        busy_timeout: Duration,
         mut work: impl FnMut(&Connection) -> rusqlite::Result<T>,
     ) -> Result<T, Error> {
         if self.has_moved() {
@@ -92,12 +90,13 @@ impl Database {
             self.reopen()?;
         }
         let mut attempt = |this: &Self| {
-            transact(&this.connection, begin, &mut work)
-                .map_err(|error| explain(&this.path, &error))
+            (this.connection.busy_timeout(busy_timeout))
+                .and_then(|()| transact(&this.connection, begin, &mut work))
+                .map_err(|error| Error::from_sqlite(&this.path, &error))
         };
         match attempt(self) {
             Err(Error::Damaged { cause, .. }) => {
-                self.give_up(&cause)?;
+                self.set_aside_if_current(&cause)?;
                 self.reopen()?;
                 attempt(self)
             }
@@ -105,7 +104,7 @@ impl Database {
         }
     }
 
-    fn give_up(&self, cause: &str) -> Result<(), Error> {
+    fn set_aside_if_current(&self, cause: &str) -> Result<(), Error> {
         let _lock = state::lock(&self.dir)?;
         // Another gate may have met the damage first, and the file at the path is then sound.
         if self.has_moved() { Ok(()) } else { set_aside(&self.path, cause) }
@@ -115,7 +114,7 @@ impl Database {
         let new = Self::open(&self.dir)?;
         // Entries in memory cite files that the new store lacks, so gates must forget them.
         transact(&new.connection, "BEGIN IMMEDIATE", |db| clears::announce(db, None))
-            .map_err(|error| explain(&self.path, &error))?;
+            .map_err(|error| Error::from_sqlite(&self.path, &error))?;
         *self = new;
         Ok(())
     }
@@ -136,24 +135,12 @@ pub fn connect(path: &Path, flags: OpenFlags) -> Result<(Connection, i32), Error
         let version = transact(&connection, "BEGIN", version)?;
         Ok((connection, version))
     };
-    match attempt().map_err(|error| explain(path, &error))? {
-        (_, version) if version > VERSION => Err(Error::Newer { path: path.into(), version }),
+    match attempt().map_err(|error| Error::from_sqlite(path, &error))? {
+        (_, version) if version > VERSION => {
+            Err(Error::Newer { path: path.into(), version, supported: VERSION })
+        }
         connected => Ok(connected),
     }
-}
-
-pub fn transact<T>(
-    db: &Connection,
-    begin: &str,
-    work: impl FnOnce(&Connection) -> rusqlite::Result<T>,
-) -> rusqlite::Result<T> {
-    db.prepare_cached(begin)?.execute([])?;
-    let result = work(db).and_then(|value| db.prepare_cached("COMMIT")?.execute([]).map(|_| value));
-    if !db.is_autocommit() {
-        // The error that led here is the one worth reporting.
-        let _ = db.execute_batch("ROLLBACK");
-    }
-    result
 }
 
 /// Syncs what has been committed. SQLite keeps its POSIX locks on the other two files, so closing
@@ -161,7 +148,7 @@ pub fn transact<T>(
 pub fn sync(path: &Path) {
     match File::open(beside(path, "-wal")).and_then(|log| log.sync_data()) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {
-            tracing::warn!("{}", unusable(path, &error));
+            tracing::warn!("{}", Error::from_io(path, &error));
         }
         _ => {}
     }
@@ -174,35 +161,6 @@ pub fn beside(path: &Path, suffix: &str) -> PathBuf {
     name.into()
 }
 
-/// Damage that SQLite cannot see by itself.
-pub fn damage(cause: &str) -> rusqlite::Error {
-    rusqlite::Error::SqliteFailure(ffi::Error::new(ffi::SQLITE_CORRUPT), Some(cause.into()))
-}
-
-pub fn explain(path: &Path, error: &rusqlite::Error) -> Error {
-    use rusqlite::Error::{FromSqlConversionFailure, InvalidColumnType, Utf8Error};
-
-    let (path, cause) = (path.into(), error.to_string());
-    let mend = match (error, error.sqlite_error_code()) {
-        (FromSqlConversionFailure(..) | InvalidColumnType(..) | Utf8Error(..), _)
-        | (_, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)) => {
-            return Error::Damaged { path, cause };
-        }
-        (_, Some(ErrorCode::DiskFull)) => "make room on the disk",
-        (_, Some(ErrorCode::DatabaseBusy)) => "end the program that keeps it locked",
-        (_, Some(ErrorCode::CannotOpen | ErrorCode::ReadOnly | ErrorCode::PermissionDenied)) => {
-            "run as the user who owns it"
-        }
-        _ => "check the disk",
-    };
-    Error::Unusable { path, cause, mend }
-}
-
-pub fn unusable(path: &Path, error: &io::Error) -> Error {
-    let mend = "check the disk and the state directory's permissions";
-    Error::Unusable { path: path.into(), cause: error.to_string(), mend }
-}
-
 /// The caller holds the state directory's lock.
 fn open_or_create(path: &Path) -> Result<Connection, Error> {
     // SQLite would make the file readable by all. Its other files take this one's mode.
@@ -211,14 +169,14 @@ fn open_or_create(path: &Path) -> Result<Connection, Error> {
             // These belong to a store that was removed, and another gate may still have them open.
             for suffix in ["-wal", "-shm"] {
                 if_present(fs::remove_file(beside(path, suffix)))
-                    .map_err(|e| unusable(path, &e))?;
+                    .map_err(|e| Error::from_io(path, &e))?;
             }
         }
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-        Err(error) => return Err(unusable(path, &error)),
+        Err(error) => return Err(Error::from_io(path, &error)),
     }
     let (connection, version) = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
-    migrate(&connection, version).map_err(|error| explain(path, &error))?;
+    migrate(&connection, version).map_err(|error| Error::from_sqlite(path, &error))?;
     Ok(connection)
 }
 
@@ -257,7 +215,7 @@ fn set_aside(path: &Path, cause: &str) -> Result<(), Error> {
     // The database goes last, since a log without one is taken for a leftover.
     for suffix in ["-wal", "-shm", ""] {
         if_present(fs::rename(beside(path, suffix), beside(&aside, suffix)))
-            .map_err(|error| unusable(path, &error))?;
+            .map_err(|error| Error::from_io(path, &error))?;
     }
     tracing::warn!(
         "the store {} is damaged ({cause}); it is kept as {}, and a new one is started",
@@ -276,24 +234,4 @@ fn if_present(result: io::Result<()>) -> io::Result<()> {
 
 fn inode(path: &Path) -> Option<u64> {
     path.metadata().ok().map(|metadata| metadata.ino())
-}
-
-impl From<state::Error> for Error {
-    fn from(error: state::Error) -> Self {
-        Self::State(error.into())
-    }
-}
-
-impl<T: Serialize> ToSql for Json<T> {
-    fn to_sql(&self, assign: Assign) -> rusqlite::Result<()> {
-        serde_json::to_string(&self.0)
-            .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?
-            .into_sql(assign)
-    }
-}
-
-impl<T: DeserializeOwned> FromSql for Json<T> {
-    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
-        serde_json::from_slice(value.as_bytes()?).map(Self).map_err(FromSqlError::other)
-    }
 }

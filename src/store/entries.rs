@@ -4,8 +4,8 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Result};
 
-use super::database::{Json, damage};
-use super::{ClearMark, Put, clears};
+use super::clears::{self, ClearMark};
+use super::sql::{Json, damage};
 use crate::digest::Sha256;
 use crate::policy::entry::{Key, Record, Resource};
 use crate::target::Origin;
@@ -13,6 +13,13 @@ use crate::target::Origin;
 /// Agents can come from a crawler's User-Agent header, so both their size and number are bounded.
 pub const MAX_AGENT_LIST_SIZE: usize = 2048;
 pub const MAX_AGENT_LISTS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Put {
+    Stored,
+    /// The origin was cleared after the given mark. The file is kept, the entry is not.
+    Cleared,
+}
 
 pub fn get(db: &Connection, key: &Key) -> Result<Option<(Record, Option<Bytes>)>> {
     let record: Option<Json<Record>> = db

@@ -6,27 +6,34 @@
 mod clears;
 mod database;
 mod entries;
+mod error;
+mod job;
 mod paces;
 mod prune;
 mod reader;
+mod remove;
+mod sql;
 #[cfg(test)]
 mod tests;
 mod worker;
+mod write_queue;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use jiff::Timestamp;
 
-pub use self::clears::{ClearMark, clear};
+pub use self::clears::ClearMark;
 use self::database::Database;
+pub use self::entries::Put;
+pub use self::error::Error;
 pub use self::paces::PaceRow;
 pub use self::reader::{Listing, Reader};
+pub use self::remove::clear;
 use self::worker::Worker;
 use crate::policy::entry::{Key, Record};
-use crate::state;
 use crate::target::Origin;
 
 /// How often a gate asks what has been cleared.
@@ -45,36 +52,6 @@ pub struct Lookup {
     pub entry: Option<(Record, Option<Bytes>)>,
     /// The latest clear when the entry was read, for the `put` that follows a fetch.
     pub mark: ClearMark,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Put {
-    Stored,
-    /// The origin was cleared after the given mark. The file is kept, the entry is not.
-    Cleared,
-}
-
-/// Causes are text because one failed commit is reported to every caller in its batch.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0}")]
-    State(Arc<state::Error>),
-    #[error("there is no store at {}; name the gate's state directory with --state-dir", .0.display())]
-    Absent(PathBuf),
-    #[error(
-        "the store {} has version {version}, and this crawlgate reads up to {}; \
-         upgrade crawlgate, or name another state directory with --state-dir",
-        .path.display(), database::VERSION
-    )]
-    Newer { path: PathBuf, version: i32 },
-    #[error("the store {} is damaged ({cause}); move it aside, and a gate starts a new one", .path.display())]
-    Damaged { path: PathBuf, cause: String },
-    #[error("cannot use the store {}: {cause}; {mend}", .path.display())]
-    Unusable { path: PathBuf, cause: String, mend: &'static str },
-    #[error("the entry cites a file that the store does not hold")]
-    FileNotHeld,
-    #[error("the store is closed")]
-    Closed,
 }
 
 impl Store {
@@ -107,6 +84,12 @@ impl Store {
         let put =
             self.worker.write(move |db| entries::put(db, &key, &record, file.as_deref(), mark));
         put.await?.ok_or(Error::FileNotHeld)
+    }
+
+    /// Why the store cannot be written at present. Reads go on meanwhile. The store is tested
+    /// every second, so this follows without any traffic. Never blocks.
+    pub fn write_error(&self) -> Option<Error> {
+        self.worker.write_error()
     }
 
     pub fn mark_at_open(&self) -> ClearMark {

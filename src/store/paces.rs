@@ -1,4 +1,4 @@
-//! When each host was last asked and how long it rests, so that a restart grants no free request.
+//! Each host's last request and back-off, so that a restart grants no free request.
 
 use std::cmp::Reverse;
 
@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Result};
 use serde::{Deserialize, Serialize};
 
-use super::database::Json;
+use super::sql::Json;
 
 /// A site chooses how many agents it names. The ones that sent last are kept.
 const MAX_AGENTS: usize = 64;
@@ -18,7 +18,8 @@ pub struct PaceRow {
     pub last_send: Option<Timestamp>,
     /// The last send of each matched agent.
     pub agents: Vec<(String, Timestamp)>,
-    pub rest_until: Option<Timestamp>,
+    #[serde(rename = "rest_until")]
+    pub backoff_until: Option<Timestamp>,
     /// When the row stops mattering.
     pub until: Timestamp,
 }
@@ -48,7 +49,7 @@ pub fn current(db: &Connection, now: Timestamp) -> Result<Vec<PaceRow>> {
 impl PaceRow {
     fn merge(mut self, other: &Self) -> Self {
         self.last_send = self.last_send.max(other.last_send);
-        self.rest_until = self.rest_until.max(other.rest_until);
+        self.backoff_until = self.backoff_until.max(other.backoff_until);
         self.until = self.until.max(other.until);
         for (agent, sent) in &other.agents {
             match self.agents.iter_mut().find(|(known, _)| known == agent) {

@@ -8,8 +8,9 @@ use nix::unistd::{AccessFlags, access};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::{Connection, OpenFlags, Params};
 
-use super::database::{self, Json, damage};
-use super::{Error, entries};
+use super::error::Error;
+use super::sql::{Json, damage};
+use super::{database, entries};
 use crate::digest::Sha256;
 use crate::policy::entry::{Record, Resource};
 use crate::target::{Host, Origin, Scheme};
@@ -50,7 +51,8 @@ impl Reader {
 
     /// The file with this hash, checked against it.
     pub fn file(&self, sha256: &Sha256) -> Result<Option<Vec<u8>>, Error> {
-        let file = entries::file(&self.db, sha256).map_err(|error| self.explain(&error))?;
+        let file = entries::file(&self.db, sha256)
+            .map_err(|error| Error::from_sqlite(&self.path, &error))?;
         Ok(file.or_else(|| self.set_aside.iter().find_map(|old| old.file(sha256).ok()?)))
     }
 
@@ -117,11 +119,7 @@ impl Reader {
         };
         (self.db.prepare_cached(&query))
             .and_then(|mut select| select.query_map(params, listing)?.collect())
-            .map_err(|error| self.explain(&error))
-    }
-
-    fn explain(&self, error: &rusqlite::Error) -> Error {
-        database::explain(&self.path, error)
+            .map_err(|error| Error::from_sqlite(&self.path, &error))
     }
 }
 

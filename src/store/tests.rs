@@ -1,9 +1,12 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::task::{Context, Waker};
 
 use rusqlite::Connection;
 use tempfile::{TempDir, tempdir};
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, unconstrained};
+use tokio::time::{sleep, timeout};
 
 use super::*;
 use crate::digest::Sha256;
@@ -31,7 +34,7 @@ fn record(file: &str, expires: Timestamp) -> Record {
 }
 
 fn pace(group: &str, until: Timestamp) -> PaceRow {
-    PaceRow { group: group.into(), last_send: None, agents: Vec::new(), rest_until: None, until }
+    PaceRow { group: group.into(), last_send: None, agents: Vec::new(), backoff_until: None, until }
 }
 
 fn new_store() -> (TempDir, Store) {
@@ -50,6 +53,15 @@ async fn fetch(store: &Store, host: &str, file: &str, expires: Timestamp) {
 
 async fn has_entry(store: &Store, host: &str) -> bool {
     store.get(&key(host)).await.unwrap().entry.is_some()
+}
+
+async fn eventually(condition: impl Fn() -> bool) {
+    let polling = async {
+        while !condition() {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    timeout(Duration::from_secs(60), polling).await.unwrap();
 }
 
 fn has_file(dir: &TempDir, file: &str) -> bool {
@@ -180,21 +192,24 @@ async fn a_note_is_committed_with_no_other_write_to_carry_it() {
     let (_dir, store) = new_store();
     store.note_pace(pace("a.test", day(1)));
     let saved = async { while store.paces(day(0)).await.unwrap().is_empty() {} };
-    tokio::time::timeout(Duration::from_secs(60), saved).await.unwrap();
+    timeout(Duration::from_secs(60), saved).await.unwrap();
 }
 
 #[tokio::test]
 async fn paces_merge_to_the_later_times() {
     let (_dir, store) = new_store();
     let sends = |sends: &[(&str, u32)]| sends.iter().map(|&(a, n)| (a.into(), day(n))).collect();
-    let (last_send, rest_until) = (Some(day(3)), Some(day(4)));
+    let (last_send, backoff_until) = (Some(day(3)), Some(day(4)));
     let first = PaceRow { last_send, agents: sends(&[("a", 3), ("b", 0)]), ..pace("h", day(9)) };
-    let second =
-        PaceRow { rest_until, agents: sends(&[("a", 0), ("b", 2), ("c", 1)]), ..pace("h", day(5)) };
+    let second = PaceRow {
+        backoff_until,
+        agents: sends(&[("a", 0), ("b", 2), ("c", 1)]),
+        ..pace("h", day(5))
+    };
     store.save_paces(vec![first, second, pace("over", day(6))]).await.unwrap();
 
     let agents = sends(&[("a", 3), ("b", 2), ("c", 1)]);
-    let merged = PaceRow { last_send, rest_until, agents, ..pace("h", day(9)) };
+    let merged = PaceRow { last_send, backoff_until, agents, ..pace("h", day(9)) };
     assert_eq!(store.paces(day(6)).await.unwrap(), [merged]);
 }
 
@@ -330,6 +345,73 @@ async fn a_full_disk_fails_writes_only_and_only_while_it_lasts() {
     limit(1_000_000).await.unwrap();
     fetch(&store, "b.test", &large, day(1)).await;
     assert!(set_aside(&dir).is_empty());
+}
+
+#[tokio::test]
+async fn a_full_disk_is_reported_until_there_is_room_with_no_write_to_show_it() {
+    let (dir, store) = new_store();
+    let limit =
+        |pages: u32| store.worker.read(move |db| db.pragma_update(None, "max_page_count", pages));
+    limit(1).await.unwrap();
+    store.note_pace(pace(&"x".repeat(100_000), day(1)));
+    eventually(|| store.write_error().is_some()).await;
+    // Long enough for a test of the store, which must not take a free lock for room.
+    sleep(Duration::from_millis(1500)).await;
+    assert!(store.write_error().unwrap().summary().contains("make room"));
+
+    limit(1_000_000).await.unwrap();
+    eventually(|| store.write_error().is_none()).await;
+    assert_eq!(rows(&dir, "bodies"), 0, "the test leaves nothing behind");
+}
+
+#[tokio::test]
+async fn reads_go_on_while_every_queue_of_writes_is_full_behind_a_lock() {
+    let (dir, store) = new_store();
+    fetch(&store, "a.test", RULES, day(1)).await;
+    clear(dir.path(), Some(&[key("b.test").origin])).unwrap();
+    let other = sqlite(&dir);
+    other.execute_batch("BEGIN IMMEDIATE").unwrap();
+    for n in 0..worker::MAX_NOTES + 10 {
+        store.note_pace(pace(&n.to_string(), day(1)));
+    }
+    // Each is polled once, which queues it or lines it up for room, and is then left as it is.
+    let writes =
+        (0..worker::MAX_CALLS * 2).map(|_| Box::pin(unconstrained(store.save_paces(vec![]))));
+    let mut writes: Vec<_> = writes.collect();
+    for write in &mut writes {
+        let _ = write.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+    }
+
+    let found = timeout(Duration::from_secs(60), has_entry(&store, "a.test")).await;
+    assert_eq!(found, Ok(true));
+    let (_, cleared) = store.clears_since(store.mark_at_open()).await.unwrap();
+    assert_eq!(cleared, [Some(key("b.test").origin)]);
+
+    drop(other);
+    store.close().await;
+    assert_eq!(rows(&dir, "paces"), worker::MAX_NOTES as i64);
+}
+
+#[tokio::test]
+async fn damage_that_a_read_finds_is_set_aside_though_the_store_is_locked() {
+    let (dir, store) = new_store();
+    fetch(&store, "a.test", RULES, day(1)).await;
+    let other = sqlite(&dir);
+    other.execute_batch("UPDATE entries SET record = '{'; BEGIN IMMEDIATE").unwrap();
+    store.note_pace(pace("a.test", day(1)));
+    eventually(|| store.write_error().is_some()).await;
+
+    assert!(!has_entry(&store, "a.test").await);
+    eventually(|| store.write_error().is_none()).await;
+    assert_eq!((set_aside(&dir).len(), store.paces(day(0)).await.unwrap().len()), (1, 1));
+}
+
+#[test]
+fn a_summary_names_no_path() {
+    let dir = tempdir().unwrap();
+    let path = dir.path().join("absent/store.db");
+    let error = Error::from_sqlite(&path, &Connection::open(&path).unwrap_err());
+    assert_eq!(error.summary(), "unable to open database file; run as the user who owns it");
 }
 
 #[test]

@@ -4,11 +4,23 @@ use std::fs::File;
 
 use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
+use rusqlite::Connection;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
-use super::{Admin, LISTEN, start};
-use crate::support::{Gate, Site, eventually, raw_site, read_head};
+use super::{Admin, LISTEN, ROBOTS, limit_file_size, start};
+use crate::support::{Gate, PATIENCE, Site, eventually, pause, raw_site, read_head};
+
+const LOCKED: &str = "degraded\nthe store cannot be written: another process holds its write lock; \
+                      end the program that keeps it locked";
+
+fn lock_store(gate: &Gate) -> Connection {
+    let db = Connection::open(gate.path("state/store.db")).unwrap();
+    db.busy_timeout(PATIENCE).unwrap();
+    db.execute_batch("BEGIN IMMEDIATE").unwrap();
+    db
+}
 
 async fn await_readiness(admin: &Admin, expected: (u16, &str)) {
     let reached = async || (admin.get("/readyz").await.outcome() == expected).then_some(());
@@ -71,4 +83,67 @@ async fn a_fleet_outage_is_degraded_or_not_ready_as_on_outage_says() {
     assert_eq!(admin.metric("crawlgate_fleet_up").await, Some(0.0));
     assert_eq!(admin.metric("crawlgate_fleet_outage_decisions_total").await, Some(1.0));
     assert_eq!(admin.status().await["health"]["state"], "degraded");
+}
+
+#[tokio::test]
+async fn stored_origins_are_served_while_another_process_locks_the_store() {
+    let ((mut gate, _), site) = (start(""), Site::http(ROBOTS).await);
+    let urls: Vec<_> = (0..20).map(|n| site.url_at(&format!("{n}.test"), "/private")).collect();
+    for url in &urls {
+        gate.get(url).await;
+    }
+    gate.stop().await;
+    let lock = lock_store(&gate);
+    gate.serve();
+    let admin = Admin::of(&gate);
+    await_readiness(&admin, (200, LOCKED)).await;
+
+    // Each lookup is followed by a note of its new agent, for which the next must not wait.
+    let lookups = async {
+        for url in &urls {
+            assert_eq!(gate.get(url).agent("HeronBot").await.outcome(), (403, "robots_disallowed"));
+        }
+    };
+    timeout(PATIENCE, lookups).await.unwrap();
+    assert_eq!(site.robots_fetches(), urls.len());
+    assert_eq!(admin.get("/readyz").await.outcome(), (200, LOCKED));
+    assert!(admin.status().await["health"]["troubles"][0].as_str().unwrap().contains("write lock"));
+
+    drop(lock);
+    await_readiness(&admin, (200, "ready")).await;
+    let manifest = gate.command().args(["cache", "list", "--json"]).output().unwrap().stdout;
+    let noted = String::from_utf8(manifest).unwrap().matches("HeronBot").count();
+    assert_eq!(noted, urls.len(), "the notes were stuck, and not given up");
+}
+
+#[tokio::test]
+async fn a_clear_is_followed_while_the_store_is_locked_and_a_new_file_is_not_cited_unsaved() {
+    let ((gate, admin), site) = (start(""), Site::http(ROBOTS).await);
+    gate.get(&site.url("/")).await;
+    let lock = lock_store(&gate);
+    await_readiness(&admin, (200, LOCKED)).await;
+    let clear = "DELETE FROM entries; INSERT INTO clears VALUES (1, NULL); COMMIT; BEGIN IMMEDIATE";
+    lock.execute_batch(clear).unwrap();
+    let forgotten = async || admin.metric("crawlgate_cache_entries").await.filter(|&n| n == 0.0);
+    eventually("the clear", forgotten).await;
+
+    assert_eq!(gate.get(&site.url("/locked")).await.outcome(), (503, "audit_unavailable"));
+    drop(lock);
+    await_readiness(&admin, (200, "ready")).await;
+    assert_eq!(gate.get(&site.url("/free")).await.status, 200);
+    assert_eq!((site.robots_fetches(), site.paths()), (2, vec!["/".into(), "/free".into()]));
+}
+
+#[tokio::test]
+async fn a_gate_is_degraded_while_its_store_cannot_grow_and_recovers_without_traffic() {
+    let ((gate, admin), site) = (start("audit.path = '/dev/null'"), Site::http(ROBOTS).await);
+    limit_file_size(&gate, 0);
+    assert_eq!(gate.get(&site.url("/")).await.outcome(), (503, "audit_unavailable"));
+    let failing = "degraded\nthe store cannot be written: disk I/O error; check the disk";
+    await_readiness(&admin, (200, failing)).await;
+    pause(1500).await;
+    assert_eq!(admin.get("/readyz").await.outcome(), (200, failing));
+
+    limit_file_size(&gate, nix::libc::RLIM_INFINITY);
+    await_readiness(&admin, (200, "ready")).await;
 }
