@@ -1,4 +1,4 @@
-//! A value split over several locks, so that work on different hosts rarely meets.
+//! A value split over several locks, so that work on different hosts rarely contends.
 
 use std::hash::{BuildHasher, Hash, RandomState};
 

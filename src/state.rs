@@ -13,8 +13,8 @@ use nix::unistd::{AccessFlags, access, geteuid};
 pub const PRIVATE: u32 = 0o600;
 /// The mode of a file that every user may read.
 pub const PUBLIC: u32 = 0o644;
-/// Crawlers run as other users and need the CA certificate, so each file guards itself.
-const REACHABLE: u32 = 0o755;
+/// Crawlers run as other users and need the CA certificate, so each file has its own mode.
+const DIRECTORY_MODE: u32 = 0o755;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -92,11 +92,11 @@ fn make(dir: &Path) -> io::Result<()> {
     if dir.exists() && !dir.is_dir() {
         return Err(io::ErrorKind::NotADirectory.into());
     }
-    DirBuilder::new().recursive(true).mode(REACHABLE).create(dir)?;
+    DirBuilder::new().recursive(true).mode(DIRECTORY_MODE).create(dir)?;
     // The parent's owner could have put a link in its place by now.
     let made = OpenOptions::new().read(true).custom_flags(O_DIRECTORY | O_NOFOLLOW).open(dir)?;
     give_to_directory_owner(&made, dir);
-    made.set_permissions(Permissions::from_mode(REACHABLE))
+    made.set_permissions(Permissions::from_mode(DIRECTORY_MODE))
 }
 
 #[cfg(test)]
@@ -120,7 +120,7 @@ mod tests {
     }
 
     #[test]
-    fn a_file_in_the_way_is_named_with_the_mend() {
+    fn a_file_in_the_way_is_named_with_the_fix() {
         let file = tempfile::NamedTempFile::new().unwrap();
         for dir in [file.path(), &file.path().join("below")] {
             let error = prepare(dir).unwrap_err().to_string();

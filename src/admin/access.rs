@@ -1,38 +1,40 @@
-//! Who may ask. The operator's browser reaches loopback too, so other sites' pages are kept out.
+//! Access control. The operator's browser reaches loopback too, so other sites' pages are kept out.
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use http::header::{AUTHORIZATION, HOST, ORIGIN, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, Request, StatusCode};
 
-use super::reply::Problem;
+use super::reply::ErrorReply;
 use crate::config::Secret;
 use crate::digest::Sha256;
 use crate::target::split_authority;
 
-/// Turns away what was meant for another server or sent by another site's page.
+/// Refuses a request that was meant for another server or sent by another site's page.
 ///
 /// A page can point its own name at this listener (DNS rebinding), so without a token only
-/// loopback's names are served. With one any name is: that page has no way to the token, which a
+/// loopback's names are served. With one any name is: that page cannot get the token, which a
 /// browser never sends by itself.
-pub fn check_addressing<B>(request: &Request<B>, token: Option<&Secret>) -> Result<(), Problem> {
+pub fn check_addressing<B>(request: &Request<B>, token: Option<&Secret>) -> Result<(), ErrorReply> {
     if request.uri().authority().is_some() {
-        return Err(Problem::bad_request("this is the admin listener, not the proxy"));
+        return Err(ErrorReply::bad_request("this is the admin listener, not the proxy"));
     }
     let headers = request.headers();
     // HTTP/1.0 health checks send no Host. Browsers always do.
     if token.is_none() && !headers.get_all(HOST).iter().all(names_loopback) {
-        let why = "Host must be localhost or a loopback address; to use a name, set admin.token";
-        return Err(Problem::new(StatusCode::FORBIDDEN, why));
+        let message =
+            "Host must be localhost or a loopback address; to use a name, set admin.token";
+        return Err(ErrorReply::new(StatusCode::FORBIDDEN, message));
     }
     let is_own = |origin| headers.get(HOST).is_some_and(|host| is_origin_of(host, origin));
     if !headers.get_all(ORIGIN).iter().all(is_own) {
-        let why = "Origin differs from Host; other sites' pages may not call the admin listener";
-        return Err(Problem::new(StatusCode::FORBIDDEN, why));
+        let message =
+            "Origin differs from Host; other sites' pages may not call the admin listener";
+        return Err(ErrorReply::new(StatusCode::FORBIDDEN, message));
     }
     Ok(())
 }
 
-pub fn check_token(headers: &HeaderMap, token: Option<&Secret>) -> Result<(), Problem> {
+pub fn check_token(headers: &HeaderMap, token: Option<&Secret>) -> Result<(), ErrorReply> {
     let Some(token) = token else { return Ok(()) };
     // Digests, so that the time taken does not tell the token's length either.
     let digest = |token: &[u8]| Sha256::of(token.trim_ascii()).0;
@@ -40,8 +42,9 @@ pub fn check_token(headers: &HeaderMap, token: Option<&Secret>) -> Result<(), Pr
     match headers.get(AUTHORIZATION).and_then(bearer) {
         Some(given) if verify_slices_are_equal(&digest(given), &expected).is_ok() => Ok(()),
         _ => {
-            let why = "the token is missing or wrong; send admin.token as Authorization: Bearer";
-            Err(Problem::new(StatusCode::UNAUTHORIZED, why)
+            let message =
+                "the token is missing or wrong; send admin.token as Authorization: Bearer";
+            Err(ErrorReply::new(StatusCode::UNAUTHORIZED, message)
                 .with(WWW_AUTHENTICATE, r#"Bearer realm="crawlgate""#))
         }
     }

@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
-use super::View;
+use super::state::{AdminState, Sources};
 
 #[derive(Debug, Serialize)]
 pub struct Health {
-    pub state: State,
+    pub state: HealthState,
     /// Each cause of a state other than ready, in words.
-    pub troubles: Vec<String>,
+    #[serde(rename = "troubles")]
+    pub causes: Vec<String>,
     pub draining: bool,
     pub audit_up: bool,
     pub store_up: bool,
@@ -22,51 +23,60 @@ pub struct Health {
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum HealthState {
     Ready,
     Degraded,
     NotReady,
 }
 
 impl Health {
-    pub fn of(view: &View) -> Self {
-        let fleet = view.sources.fleet.as_ref();
-        let draining = view.draining.load(Relaxed);
-        let audit_up = view.sources.gate.audit.is_healthy();
-        let store_error = view.sources.store.write_error();
-        let store_up = store_error.is_none();
-        let fleet_up = fleet.map(|fleet| fleet.is_up());
-        let outage = match fleet.is_some_and(|fleet| fleet.may_act_alone()) {
-            true => (State::Degraded, "the fleet's server is unavailable; this gate paces alone"),
-            false => (State::NotReady, "the fleet's server is unavailable"),
+    pub fn of(admin: &AdminState) -> Self {
+        let Sources { gate, fleet, store, .. } = &admin.sources;
+        let draining = admin.draining.load(Relaxed);
+        let audit_up = gate.audit.is_healthy();
+        let fleet_up = fleet.as_ref().map(|fleet| fleet.is_up());
+        let store_error = store.write_error();
+
+        let (mut state, mut causes) = (HealthState::Ready, Vec::new());
+        let mut report = |at_best: HealthState, cause: &str| {
+            state = state.max(at_best);
+            causes.push(cause.to_owned());
         };
-        let troubles = [
-            draining.then_some((State::NotReady, "the gate is draining")),
-            (!audit_up).then_some((State::NotReady, "the audit log cannot be written")),
-            (fleet_up == Some(false)).then_some(outage),
-        ];
-        // Origins whose files are stored are still served, so the gate is worth routing to.
-        let store = store_error.map(|error| {
-            (State::Degraded, format!("the store cannot be written: {}", error.summary()))
-        });
-        let troubles = troubles.into_iter().flatten().map(|(state, text)| (state, text.into()));
-        let (states, troubles): (Vec<_>, _) = troubles.chain(store).unzip();
-        let state = states.into_iter().max().unwrap_or(State::Ready);
-        Self { state, troubles, draining, audit_up, store_up, fleet_up }
+        if draining {
+            report(HealthState::NotReady, "the gate is draining");
+        }
+        if !audit_up {
+            report(HealthState::NotReady, "the audit log cannot be written");
+        }
+        if fleet_up == Some(false) {
+            let outage = "the fleet's server is unavailable";
+            match fleet.as_ref().is_some_and(|fleet| fleet.may_act_alone()) {
+                true => report(HealthState::Degraded, &format!("{outage}; this gate paces alone")),
+                false => report(HealthState::NotReady, outage),
+            }
+        }
+        if let Some(error) = &store_error {
+            // Origins whose files are stored are still served, so the gate is worth routing to.
+            report(
+                HealthState::Degraded,
+                &format!("the store cannot be written: {}", error.summary()),
+            );
+        }
+        Self { state, causes, draining, audit_up, store_up: store_error.is_none(), fleet_up }
     }
 
     pub fn is_ready(&self) -> bool {
-        self.state != State::NotReady
+        self.state != HealthState::NotReady
     }
 }
 
 impl fmt::Display for Health {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.state {
-            State::Ready => "ready",
-            State::Degraded => "degraded",
-            State::NotReady => "not ready",
+            HealthState::Ready => "ready",
+            HealthState::Degraded => "degraded",
+            HealthState::NotReady => "not ready",
         })?;
-        self.troubles.iter().try_for_each(|trouble| write!(f, "\n{trouble}"))
+        self.causes.iter().try_for_each(|cause| write!(f, "\n{cause}"))
     }
 }

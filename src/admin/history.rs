@@ -1,4 +1,4 @@
-//! The rates of the last minutes, so that the page has a past as soon as it opens.
+//! The rates of the last minutes, so that the page has a chart as soon as it opens.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -7,14 +7,14 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use super::Activity;
+use super::activity::Activity;
 use super::tally::Fate;
 
 const STEP: Duration = Duration::from_secs(2);
 const STEPS: usize = 150;
 
 #[derive(Default)]
-pub struct History(Mutex<VecDeque<Rates>>);
+pub struct RateHistory(Mutex<VecDeque<Rates>>);
 
 /// Decisions per second over one step.
 #[derive(Clone, Copy, Serialize)]
@@ -24,13 +24,13 @@ pub struct Rates {
     reported: f32,
 }
 
-impl History {
+impl RateHistory {
     /// The oldest comes first.
     pub fn rates(&self) -> VecDeque<Rates> {
         self.0.lock().clone()
     }
 
-    pub async fn follow(&self, activity: &Activity) {
+    pub async fn sample(&self, activity: &Activity) {
         let mut counted = [0; 3];
         loop {
             let since = Instant::now();
@@ -59,8 +59,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_history_stops_growing() {
-        let (history, activity) = (History::default(), Activity::new(&config::Audit::default()));
-        let _ = timeout(Duration::from_hours(1), history.follow(&activity)).await;
+        let (history, activity) =
+            (RateHistory::default(), Activity::new(&config::Audit::default()));
+        let _ = timeout(Duration::from_hours(1), history.sample(&activity)).await;
         assert_eq!(history.rates().len(), STEPS);
     }
 }

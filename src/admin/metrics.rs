@@ -13,21 +13,22 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::registry::Registry;
 
 use super::health::Health;
+use super::process;
+use super::state::{AdminState, VERSION};
 use super::tally::{Counts, Fate, Histogram, Tally};
-use super::{VERSION, View, process};
 use crate::audit::{CacheUse, FetchOutcome, Verdict};
 use crate::policy::entry::Resource;
 
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
 
-pub fn render(view: &Arc<View>) -> String {
+pub fn render(view: &Arc<AdminState>) -> String {
     let (mut registry, mut text) = (Registry::default(), String::new());
     registry.register_collector(Box::new(Scrape(view.clone())));
     prometheus_text::encode(&mut text, &registry).expect("writing to a string succeeds");
     text
 }
 
-struct Scrape(Arc<View>);
+struct Scrape(Arc<AdminState>);
 
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
@@ -70,7 +71,7 @@ fn requests(out: &mut Output, tally: &Tally) -> fmt::Result {
     out.counters("crawlgate_upstream_faults", help, ["fault"], faults)
 }
 
-fn cache(out: &mut Output, view: &View, tally: &Tally) -> fmt::Result {
+fn cache(out: &mut Output, view: &AdminState, tally: &Tally) -> fmt::Result {
     let results = [CacheUse::Hit, CacheUse::Fetched, CacheUse::Joined, CacheUse::Stale];
     let lookups = with_zeros(&tally.cache, results.map(CacheUse::as_str));
     let lookups = lookups.map(|(result, count)| ([result], count));
@@ -94,12 +95,12 @@ fn cache(out: &mut Output, view: &View, tally: &Tally) -> fmt::Result {
     out.gauge("crawlgate_cache_limit_bytes", "The setting robots.cache_size.", view.cache_limit)
 }
 
-fn load(out: &mut Output, view: &View) -> fmt::Result {
+fn load(out: &mut Output, view: &AdminState) -> fmt::Result {
     let gate = &view.sources.gate;
     let (config, busy) = (gate.config.load_full(), gate.pacer.busy());
     let limits = &config.settings.limits;
     let waiting = busy.iter().filter(|host| host.waiting > 0).count();
-    let resting = busy.iter().filter(|host| !host.rest.is_zero()).count();
+    let resting = busy.iter().filter(|host| !host.backoff.is_zero()).count();
     out.gauge("crawlgate_connections", "Open client connections.", (view.sources.connections)())?;
     out.gauge(
         "crawlgate_connections_limit",
@@ -122,7 +123,7 @@ fn health(out: &mut Output, health: &Health, tally: &Tally) -> fmt::Result {
     out.counter("crawlgate_fleet_outage_decisions", help, tally.decided_alone)
 }
 
-fn process(out: &mut Output, view: &View) -> fmt::Result {
+fn process(out: &mut Output, view: &AdminState) -> fmt::Result {
     let build = out.0.encode_descriptor("crawlgate_build", "The release.", None, MetricType::Info);
     build?.encode_info(&[("version", VERSION)])?;
     let started = view.started.as_duration().as_secs_f64();

@@ -1,4 +1,4 @@
-// URLs, agents and rules come from strangers. They reach the page only as text, through `element`.
+// URLs, agents and rules are untrusted. They reach the page only as text, through `element`.
 
 const REFRESH_MS = 2000;
 const STATUS_TIMEOUT_MS = 10_000;
@@ -10,7 +10,7 @@ const STATES = { ready: "Ready", degraded: "Degraded", not_ready: "Not ready" };
 
 const $ = (id) => document.getElementById(id);
 const main = document.querySelector("main");
-const drawn = new Map();
+const rendered = new Map();
 let timer;
 
 $("sign-in").addEventListener("submit", signIn);
@@ -21,9 +21,9 @@ refresh();
 async function refresh() {
   try {
     if (!document.hidden) {
-      const response = await call("status", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) });
-      // The token is not tried again until a person gives another.
-      if (response.status === 401) return askForToken();
+      const response = await request("status", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) });
+      // The token is not tried again until the user enters another.
+      if (response.status === 401) return showTokenForm();
       show(await parse(response));
     }
   } catch (error) {
@@ -34,7 +34,7 @@ async function refresh() {
   timer = setTimeout(refresh, REFRESH_MS);
 }
 
-function call(path, options) {
+function request(path, options) {
   const headers = { "Content-Type": "application/json" };
   const token = sessionStorage.getItem("token");
   // A header holds bytes, and the gate compares UTF-8.
@@ -47,7 +47,7 @@ async function parse(response) {
   return response.json();
 }
 
-function askForToken() {
+function showTokenForm() {
   showState("", "Signed out", []);
   main.hidden = true;
   $("sign-in").hidden = false;
@@ -81,13 +81,13 @@ function show(status) {
   if (!$("hold").checked) fill("refusals", status.refusals, refusalRow);
 }
 
-function showState(state, label, troubles) {
+function showState(state, label, causes) {
   document.title = `${label} · crawlgate`;
   $("state").className = `badge ${state}`;
   $("troubles").className = `notice ${state}`;
-  $("troubles").hidden = troubles.length === 0;
+  $("troubles").hidden = causes.length === 0;
   fill("state", [label], String);
-  fill("troubles", troubles, (it) => `${it[0].toUpperCase()}${it.slice(1)}. `);
+  fill("troubles", causes, (it) => `${it[0].toUpperCase()}${it.slice(1)}. `);
 }
 
 function showTiles({ rates, decisions, queued, connections, cache }) {
@@ -109,17 +109,17 @@ function showTiles({ rates, decisions, queued, connections, cache }) {
   $("reported-key").hidden = !reported;
 }
 
-// Stacked bars: each path of the chart draws the fate that its class names.
+// Stacked bars: each path of the chart draws the rate that its class names.
 function showChart(rates) {
-  const top = roundUp(Math.max(1, ...rates.map((it) => sum(Object.values(it)))));
-  const floors = rates.map(() => 100);
-  $("peak").textContent = number(top);
+  const peak = roundUp(Math.max(1, ...rates.map((it) => sum(Object.values(it)))));
+  const tops = rates.map(() => 100);
+  $("peak").textContent = number(peak);
   $("chart").setAttribute("viewBox", `0 0 ${CHART_STEPS} 100`);
   for (const path of $("chart").children) {
     const bars = rates.map((it, index) => {
-      const height = (100 * it[path.classList[0]]) / top;
-      floors[index] -= height;
-      return `M${CHART_STEPS - rates.length + index},${floors[index]}h.8v${height}h-.8z`;
+      const height = (100 * it[path.classList[0]]) / peak;
+      tops[index] -= height;
+      return `M${CHART_STEPS - rates.length + index},${tops[index]}h.8v${height}h-.8z`;
     });
     path.setAttribute("d", bars.join(""));
   }
@@ -141,11 +141,11 @@ function decisionRow({ client, fate, reason, count }) {
 }
 
 function refusalRow(it) {
-  const request = it.url ? `${it.method} ${it.url}` : it.method ?? "(not a request)";
+  const target = it.url ? `${it.method} ${it.url}` : it.method ?? "(not a request)";
   return element("tr", "",
     element("td", "tight", new Date(it.time).toLocaleTimeString(), element("small", "", element("code", "", it.id))),
     element("td", "", reasonBadge(it.enforced ? "refused" : "reported", it.reason)),
-    element("td", "", element("code", "", request), element("small", "", it.detail ?? `${rule(it)}, for ${it.matched_agent ?? "*"}`)),
+    element("td", "", element("code", "", target), element("small", "", it.detail ?? `${rule(it)}, for ${it.matched_agent ?? "*"}`)),
     element("td", "from", it.client ?? it.peer, element("small", "", it.user_agent ?? "")));
 }
 
@@ -157,7 +157,7 @@ function reasonBadge(fate, reason) {
 async function explain(event) {
   event.preventDefault();
   const url = $("url").value.trim();
-  const question = {
+  const params = {
     url: url.includes("://") ? url : `https://${url}`,
     client: $("client").value || undefined,
     user_agent: $("user-agent").value || undefined,
@@ -165,7 +165,7 @@ async function explain(event) {
   $("ask").disabled = true;
   $("answer").replaceChildren();
   try {
-    const response = await call("explain", { method: "POST", body: JSON.stringify(question) });
+    const response = await request("explain", { method: "POST", body: JSON.stringify(params) });
     $("answer").append(...explanation(await parse(response)));
   } catch (error) {
     $("answer").append(element("p", "error", `Cannot explain this: ${error.message}`));
@@ -199,8 +199,8 @@ function rule({ rule, rule_line }) {
 // Draws only on a change, so that selected text and an open menu stay as they are.
 function fill(id, items, draw) {
   const json = JSON.stringify(items);
-  if (drawn.get(id) !== json) $(id).replaceChildren(...items.map(draw));
-  drawn.set(id, json);
+  if (rendered.get(id) !== json) $(id).replaceChildren(...items.map(draw));
+  rendered.set(id, json);
 }
 
 function element(tag, className, ...children) {

@@ -1,4 +1,4 @@
-//! The listener's answers, each with the headers that keep a browser strict.
+//! The listener's responses, each with the security headers for browsers.
 
 use std::fmt::Display;
 
@@ -13,14 +13,14 @@ pub type Reply = Response<Full<Bytes>>;
 
 /// The page may run its own script and style and talk to its own origin, and nothing else. With
 /// Trusted Types on and no policy allowed, no string can be parsed as HTML at all.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
-/// A request that is turned down, with one line that says why.
-pub struct Problem {
+/// An error response, with a message of one line.
+pub struct ErrorReply {
     status: StatusCode,
-    why: String,
+    message: String,
     header: Option<(HeaderName, &'static str)>,
 }
 
@@ -29,7 +29,7 @@ pub fn content(content_type: &'static str, body: impl Into<Bytes>) -> Reply {
     let headers = [
         (header::CONTENT_TYPE, content_type),
         (header::CACHE_CONTROL, "no-store"),
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::REFERRER_POLICY, "same-origin"),
         (HeaderName::from_static("cross-origin-resource-policy"), "same-origin"),
@@ -49,13 +49,13 @@ pub fn json(value: &impl Serialize) -> Reply {
     content("application/json", format!("{}\n", printable_json(&json)))
 }
 
-impl Problem {
-    pub fn new(status: StatusCode, why: impl Display) -> Self {
-        Self { status, why: why.to_string(), header: None }
+impl ErrorReply {
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        Self { status, message: message.to_string(), header: None }
     }
 
-    pub fn bad_request(why: impl Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, why)
+    pub fn bad_request(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
     }
 
     pub fn with(self, name: HeaderName, value: &'static str) -> Self {
@@ -63,7 +63,7 @@ impl Problem {
     }
 
     pub fn into_reply(self) -> Reply {
-        let mut reply = text(self.status, printable(&self.why));
+        let mut reply = text(self.status, printable(&self.message));
         let header = self.header.map(|(name, value)| (name, HeaderValue::from_static(value)));
         reply.headers_mut().extend(header);
         reply

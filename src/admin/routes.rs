@@ -1,4 +1,4 @@
-//! Which path gives what, and to whom.
+//! The routes, with the methods and the token that each needs.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,68 +9,71 @@ use http::{Request, StatusCode};
 use tokio::task::spawn_blocking;
 
 use super::health::Health;
-use super::reply::{self, Problem, Reply};
-use super::{View, access, explain, metrics, status};
+use super::reply::{self, ErrorReply, Reply};
+use super::state::AdminState;
+use super::{access, explain, metrics, status};
 use crate::config::Secret;
 
 #[derive(Clone, Copy)]
-enum Route {
+enum Endpoint {
     /// A part of the page, which holds no data: its type and its text.
     File(&'static str, &'static str),
-    Alive,
-    Ready,
+    Healthz,
+    Readyz,
     Metrics,
     Status,
     Explain,
 }
 
-pub async fn answer(
-    view: &Arc<View>,
+pub async fn handle(
+    state: &Arc<AdminState>,
     request: &Request<Bytes>,
     peer: SocketAddr,
-) -> Result<Reply, Problem> {
-    let gate = &view.sources.gate;
-    Ok(match admit(request, gate.config.load().settings.admin.token.as_ref())? {
-        Route::File(content_type, text) => reply::content(content_type, text),
-        Route::Alive => reply::text(StatusCode::OK, "ok"),
-        Route::Ready => match Health::of(view) {
+) -> Result<Reply, ErrorReply> {
+    let gate = &state.sources.gate;
+    Ok(match authorize(request, gate.config.load().settings.admin.token.as_ref())? {
+        Endpoint::File(content_type, text) => reply::content(content_type, text),
+        Endpoint::Healthz => reply::text(StatusCode::OK, "ok"),
+        Endpoint::Readyz => match Health::of(state) {
             health if health.is_ready() => reply::text(StatusCode::OK, health),
             health => reply::text(StatusCode::SERVICE_UNAVAILABLE, health),
         },
-        Route::Metrics => {
-            survey(view, |view| reply::content(metrics::CONTENT_TYPE, metrics::render(view)))
+        Endpoint::Metrics => {
+            scan_hosts(state, |state| reply::content(metrics::CONTENT_TYPE, metrics::render(state)))
                 .await?
         }
-        Route::Status => survey(view, |view| reply::json(&status::gather(view))).await?,
-        Route::Explain => reply::json(&explain::answer(gate, request, peer).await?),
+        Endpoint::Status => {
+            scan_hosts(state, |state| reply::json(&status::snapshot(state))).await?
+        }
+        Endpoint::Explain => reply::json(&explain::handle(gate, request, peer).await?),
     })
 }
 
-fn admit(request: &Request<Bytes>, token: Option<&Secret>) -> Result<Route, Problem> {
+fn authorize(request: &Request<Bytes>, token: Option<&Secret>) -> Result<Endpoint, ErrorReply> {
     access::check_addressing(request, token)?;
-    let route = Route::at(request.uri().path()).ok_or_else(|| {
-        Problem::new(StatusCode::NOT_FOUND, "no such page; try /, /healthz, /readyz or /metrics")
+    let route = Endpoint::from_path(request.uri().path()).ok_or_else(|| {
+        ErrorReply::new(StatusCode::NOT_FOUND, "no such page; try /, /healthz, /readyz or /metrics")
     })?;
     if route.needs_token() {
         access::check_token(request.headers(), token)?;
     }
     let methods = route.methods();
     if !methods.split(", ").any(|method| request.method() == method) {
-        let why = format!("this path takes only {methods}");
-        return Err(Problem::new(StatusCode::METHOD_NOT_ALLOWED, why).with(ALLOW, methods));
+        let message = format!("this path takes only {methods}");
+        return Err(ErrorReply::new(StatusCode::METHOD_NOT_ALLOWED, message).with(ALLOW, methods));
     }
     Ok(route)
 }
 
-impl Route {
-    fn at(path: &str) -> Option<Self> {
+impl Endpoint {
+    fn from_path(path: &str) -> Option<Self> {
         Some(match path {
             "/" => Self::File("text/html; charset=utf-8", include_str!("page.html")),
             "/page.css" => Self::File("text/css; charset=utf-8", include_str!("page.css")),
             "/page.js" => Self::File("text/javascript; charset=utf-8", include_str!("page.js")),
             "/icon.svg" => Self::File("image/svg+xml", include_str!("icon.svg")),
-            "/healthz" => Self::Alive,
-            "/readyz" => Self::Ready,
+            "/healthz" => Self::Healthz,
+            "/readyz" => Self::Readyz,
             "/metrics" => Self::Metrics,
             "/status" => Self::Status,
             "/explain" => Self::Explain,
@@ -80,7 +83,7 @@ impl Route {
 
     /// Load balancers' probes often cannot send one, and the page is what asks a person for it.
     fn needs_token(self) -> bool {
-        !matches!(self, Self::File(..) | Self::Alive | Self::Ready)
+        !matches!(self, Self::File(..) | Self::Healthz | Self::Readyz)
     }
 
     fn methods(self) -> &'static str {
@@ -92,12 +95,15 @@ impl Route {
     }
 }
 
-/// Runs `work`, whose time grows with the number of hosts, away from the proxy's threads.
-async fn survey(view: &Arc<View>, work: fn(&Arc<View>) -> Reply) -> Result<Reply, Problem> {
-    let (turn, view) = (view.surveying.clone().lock_owned().await, view.clone());
+/// Runs `work`, whose time grows with the number of hosts, off the runtime's threads.
+async fn scan_hosts(
+    state: &Arc<AdminState>,
+    work: fn(&Arc<AdminState>) -> Reply,
+) -> Result<Reply, ErrorReply> {
+    let (guard, state) = (state.scan_lock.clone().lock_owned().await, state.clone());
     let done = spawn_blocking(move || {
-        let _turn = turn;
-        work(&view)
+        let _guard = guard;
+        work(&state)
     });
-    done.await.map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error))
+    done.await.map_err(|error| ErrorReply::new(StatusCode::INTERNAL_SERVER_ERROR, error))
 }

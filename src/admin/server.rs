@@ -18,70 +18,73 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::reply::{Problem, Reply};
-use super::{View, explain, routes};
+use super::reply::{ErrorReply, Reply};
+use super::state::AdminState;
+use super::{explain, routes};
 
-const CONNECTIONS: usize = 128;
+const MAX_CONNECTIONS: usize = 128;
 /// Room for the cookies that other programs on localhost leave in a browser.
-const HEAD_SIZE: usize = 32 << 10;
-const BODY_SIZE: usize = 64 << 10;
+const MAX_HEAD_SIZE: usize = 32 << 10;
+const MAX_BODY_SIZE: usize = 64 << 10;
 /// For the head to arrive, and again for the body.
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// Also ends a caller that does not read its answer.
-const LIFETIME: Duration = explain::PATIENCE.saturating_add(Duration::from_secs(15));
+const CONNECTION_TIMEOUT: Duration = explain::FETCH_TIMEOUT.saturating_add(Duration::from_secs(15));
 /// The pause after a failed accept, which mostly means that descriptors have run out.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
-pub async fn accept(listener: TcpListener, view: Arc<View>) {
+pub async fn accept(listener: TcpListener, state: Arc<AdminState>) {
     let mut open = VecDeque::<AbortOnDropHandle<()>>::new();
     loop {
         match listener.accept().await {
             Ok((tcp, peer)) => {
                 open.retain(|connection| !connection.is_finished());
-                // The oldest gives way, so that idle connections cannot shut out a health check.
-                open.truncate(CONNECTIONS - 1);
-                let connection = tokio::spawn(serve(tcp, peer, view.clone()));
+                // The oldest is closed, so that idle connections cannot shut out a health check.
+                open.truncate(MAX_CONNECTIONS - 1);
+                let connection = tokio::spawn(serve(tcp, peer, state.clone()));
                 open.push_front(AbortOnDropHandle::new(connection));
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            Err(_) => sleep(ACCEPT_PAUSE).await,
+            Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
         }
     }
 }
 
-async fn serve(tcp: TcpStream, peer: SocketAddr, view: Arc<View>) {
-    let service = service_fn(|request| handle(&view, request, peer));
+async fn serve(tcp: TcpStream, peer: SocketAddr, state: Arc<AdminState>) {
+    let service = service_fn(|request| handle(&state, request, peer));
     let connection = http1::Builder::new()
         .keep_alive(false)
         // `nc` and the like close their side once they have sent the request.
         .half_close(true)
         .timer(TokioTimer::new())
         .header_read_timeout(READ_TIMEOUT)
-        .max_header_size(HEAD_SIZE)
+        .max_header_size(MAX_HEAD_SIZE)
         .serve_connection(TokioIo::new(tcp), service);
-    // A caller that breaks off or sends nonsense harms only itself.
-    let _ = timeout(LIFETIME, connection).await;
+    // A caller that disconnects or sends a malformed request harms only itself.
+    let _ = timeout(CONNECTION_TIMEOUT, connection).await;
 }
 
 async fn handle(
-    view: &Arc<View>,
+    state: &Arc<AdminState>,
     request: Request<Incoming>,
     peer: SocketAddr,
 ) -> Result<Reply, Infallible> {
-    let answer = async { routes::answer(view, &read(request).await?, peer).await };
-    Ok(answer.await.unwrap_or_else(Problem::into_reply))
+    let reply = async { routes::handle(state, &read(request).await?, peer).await };
+    Ok(reply.await.unwrap_or_else(ErrorReply::into_reply))
 }
 
 /// Even a request that will be refused is read first: closing on unread input resets the answer.
-async fn read(request: Request<Incoming>) -> Result<Request<Bytes>, Problem> {
+async fn read(request: Request<Incoming>) -> Result<Request<Bytes>, ErrorReply> {
     let (head, body) = request.into_parts();
-    match timeout(READ_TIMEOUT, Limited::new(body, BODY_SIZE).collect()).await {
+    match timeout(READ_TIMEOUT, Limited::new(body, MAX_BODY_SIZE).collect()).await {
         Ok(Ok(body)) => Ok(Request::from_parts(head, body.to_bytes())),
         Ok(Err(error)) if error.is::<LengthLimitError>() => {
-            let why = format!("the body is over {BODY_SIZE} bytes");
-            Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, why))
+            let message = format!("the body is over {MAX_BODY_SIZE} bytes");
+            Err(ErrorReply::new(StatusCode::PAYLOAD_TOO_LARGE, message))
         }
-        Ok(Err(error)) => Err(Problem::bad_request(error)),
-        Err(_) => Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time")),
+        Ok(Err(error)) => Err(ErrorReply::bad_request(error)),
+        Err(_) => {
+            Err(ErrorReply::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time"))
+        }
     }
 }

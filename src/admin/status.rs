@@ -6,13 +6,13 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::health::Health;
-use super::{VERSION, View};
-use crate::pacing::Busy;
+use super::state::{AdminState, VERSION};
+use crate::pacing::BusyHost;
 
-const SHOWN_HOSTS: usize = 50;
+const MAX_HOSTS: usize = 50;
 
-pub fn gather(view: &View) -> Value {
-    let (gate, activity) = (&view.sources.gate, &view.sources.activity);
+pub fn snapshot(state: &AdminState) -> Value {
+    let (gate, activity) = (&state.sources.gate, &state.sources.activity);
     let (config, tally, busy) = (gate.config.load_full(), activity.tally(), gate.pacer.busy());
     let clients: Vec<_> =
         config.settings.clients.iter().filter_map(|it| it.name.as_ref()).collect();
@@ -22,17 +22,17 @@ pub fn gather(view: &View) -> Value {
     });
     json!({
         "version": VERSION,
-        "uptime_s": Timestamp::now().duration_since(view.started).as_secs(),
-        "health": Health::of(view),
+        "uptime_s": Timestamp::now().duration_since(state.started).as_secs(),
+        "health": Health::of(state),
         "clients": clients,
-        "connections": (view.sources.connections)(),
+        "connections": (state.sources.connections)(),
         "queued": gate.pacer.queued(),
         "cache": {
             "entries": gate.cache.entry_count(),
             "bytes": gate.cache.size(),
             "lookups": tally.cache,
         },
-        "rates": view.history.rates(),
+        "rates": state.history.rates(),
         "decisions": decisions.collect::<Value>(),
         "busy_hosts": busy.len(),
         "hosts": busiest(busy),
@@ -40,15 +40,15 @@ pub fn gather(view: &View) -> Value {
     })
 }
 
-/// Ties go by name, so that rows keep their places from one look to the next.
-fn busiest(mut hosts: Vec<Busy>) -> Value {
-    hosts.sort_by_cached_key(|it| (Reverse((it.waiting, it.rest)), it.host.to_string()));
-    let shown = hosts.iter().take(SHOWN_HOSTS).map(|it| {
+/// Ties go by name, so that rows keep their places from one refresh to the next.
+fn busiest(mut hosts: Vec<BusyHost>) -> Value {
+    hosts.sort_by_cached_key(|it| (Reverse((it.waiting, it.backoff)), it.host.to_string()));
+    let shown = hosts.iter().take(MAX_HOSTS).map(|it| {
         json!({
             "host": it.host.to_string(),
             "waiting": it.waiting,
             "in_flight": it.in_flight,
-            "rest_s": it.rest.as_secs_f64(),
+            "rest_s": it.backoff.as_secs_f64(),
         })
     });
     shown.collect()

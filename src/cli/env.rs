@@ -11,7 +11,7 @@ use anyhow::{Context, anyhow};
 use nix::unistd::geteuid;
 
 use super::args::GlobalArgs;
-use crate::run::{Notice, Trust, Variables, ask_for_ca, shell};
+use crate::run::{GateInfo, Trust, Variables, fetch_ca, shell};
 use crate::tls::CaCertificate;
 use crate::{daemon, state};
 
@@ -46,7 +46,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
 
 /// The gate that runs with this state directory, or else the service, and its directory. The
 /// settings of a service may hold passwords, so they need not be readable.
-pub fn running_gate(global: &GlobalArgs) -> Option<(Notice, PathBuf)> {
+pub fn running_gate(global: &GlobalArgs) -> Option<(GateInfo, PathBuf)> {
     let settings = global.state_dir.is_none().then(|| global.settings().ok()).flatten();
     let is_explicit = global.state_dir.is_some()
         || settings.as_ref().is_some_and(|it| it.is_overridden("state_dir"))
@@ -54,7 +54,7 @@ pub fn running_gate(global: &GlobalArgs) -> Option<(Notice, PathBuf)> {
         || env::var_os("CRAWLGATE_CONFIG").is_some_and(|file| !file.is_empty());
     let own = global.state_dir.clone().or(settings.map(|it| it.state_dir));
     let mut dirs = own.into_iter().chain((!is_explicit).then(|| SERVICE_STATE.into()));
-    dirs.find_map(|dir| Some((Notice::of_running_gate(&dir)?, path::absolute(dir).ok()?)))
+    dirs.find_map(|dir| Some((GateInfo::of_running_gate(&dir)?, path::absolute(dir).ok()?)))
 }
 
 /// How to call this command so that it finds the same gate. `--set` is never repeated, since it
@@ -78,22 +78,22 @@ fn overridden_state_dir(global: &GlobalArgs) -> Option<PathBuf> {
     state_dir(global).filter(|dir| Some(dir) != from_file.as_ref())
 }
 
-fn gate_at(address: SocketAddr) -> anyhow::Result<Notice> {
-    let ca_pem = ask_for_ca(address)
+fn gate_at(address: SocketAddr) -> anyhow::Result<GateInfo> {
+    let ca_pem = fetch_ca(address)
         .map_err(|error| anyhow!("no gate answers at {address}: {error}; check --proxy"))?;
-    Ok(Notice::new(address, &ca_pem))
+    Ok(GateInfo::new(address, &ca_pem))
 }
 
 /// The gate that the settings would start. It is better to point at a closed port than to print
 /// nothing, which would leave the crawler unchecked.
-fn configured_gate(global: &GlobalArgs) -> anyhow::Result<(Notice, PathBuf)> {
+fn configured_gate(global: &GlobalArgs) -> anyhow::Result<(GateInfo, PathBuf)> {
     let settings = global.settings()?;
     let &address = (settings.listen.iter().find(|address| address.port() != 0))
         .context("no gate is running, and `listen` names no port; start `crawlgate serve` first")?;
     let ca = CaCertificate::open(&settings)?;
-    let gate = Notice::new(address, ca.pem());
+    let gate = GateInfo::new(address, ca.pem());
     let address = gate.address;
-    match ask_for_ca(address) {
+    match fetch_ca(address) {
         Ok(served) if served == gate.ca_pem => {}
         Ok(_) => tracing::warn!(
             "the gate at {address} has another CA than {}, so HTTPS will fail; \

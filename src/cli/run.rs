@@ -22,7 +22,9 @@ use crate::daemon::{self, Daemon, Listener};
 use crate::gate::ListenerKind;
 use crate::run::isolate::Sandbox;
 use crate::run::shell;
-use crate::run::{self, Counter, RunFolder, Signals, StatusLine, Summary, Trust, Variables};
+use crate::run::{
+    self, Counter, RunFolder, SignalForwarder, StatusLine, Summary, Trust, Variables,
+};
 
 /// The exit codes that a shell gives for a command that does not start.
 const NOT_RUNNABLE: u8 = 126;
@@ -62,7 +64,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let neighbour = env::running_gate(global);
     // First, so that its process inherits no blocked signals.
     let sandbox = args.isolate.then(|| Sandbox::prepare(&args.command, &args.ports)).transpose()?;
-    let signals = Signals::block()?;
+    let signals = SignalForwarder::block()?;
     let folder = RunFolder::make(&settings.state_dir)?;
     let audit_log = settings.audit.path.get_or_insert_with(|| folder.audit_log()).clone();
     if settings.fleet.url.is_none() {
@@ -124,7 +126,7 @@ impl Args {
 struct Crawl<'a> {
     args: &'a Args,
     sandbox: Option<Sandbox>,
-    signals: Signals,
+    signals: SignalForwarder,
     folder: &'a RunFolder,
     counter: &'a Arc<Counter>,
 }
@@ -132,7 +134,13 @@ struct Crawl<'a> {
 impl Crawl<'_> {
     async fn behind_gate(mut self, settings: Settings) -> anyhow::Result<Outcome> {
         let (proxy, listeners) = match &mut self.sandbox {
-            Some(sandbox) => (sandbox.proxy_address(), sandbox.take_listeners()),
+            Some(sandbox) => {
+                let isolated = |(socket, kind)| {
+                    io::Result::Ok(Listener { isolated: true, ..Listener::new(socket, kind)? })
+                };
+                let listeners = sandbox.take_listeners().into_iter().map(isolated);
+                (sandbox.proxy_address(), listeners.collect::<io::Result<_>>()?)
+            }
             None => {
                 let socket = daemon::bind((Ipv4Addr::LOCALHOST, 0).into(), "`crawlgate serve`")?;
                 (socket.local_addr()?, vec![Listener::new(socket, ListenerKind::Proxy)?])
@@ -147,7 +155,7 @@ impl Crawl<'_> {
     async fn run_command(&mut self, daemon: &Daemon, proxy: SocketAddr) -> anyhow::Result<Outcome> {
         let trust = Trust::new(&self.folder.trust_dir(), daemon.proxy.authority().pem())?;
         let variables = Variables::all(proxy, &trust)?;
-        if let Some(signal) = self.signals.early_end() {
+        if let Some(signal) = self.signals.pending_termination() {
             return Ok(Outcome::NeverStarted(128 + signal as u8));
         }
         let started = match self.sandbox.take() {
@@ -175,7 +183,7 @@ impl Crawl<'_> {
                 biased;
                 status = &mut ended => return status?,
                 Some(caught) = self.signals.next() => {
-                    caught.pass_to(pid);
+                    caught.forward_to(pid);
                     if caught.signal == Signal::SIGTSTP {
                         line.hide();
                         self.signals.suspend()?;
@@ -193,7 +201,9 @@ impl Crawl<'_> {
 fn warn_of_company(gate: Option<SocketAddr>, folder: &RunFolder, global: &GlobalArgs) {
     let (company, start) = match gate {
         Some(address) => (format!("the gate at {address}"), ""),
-        None if folder.has_company => ("another `crawlgate run`".into(), "`crawlgate serve` and "),
+        None if folder.has_other_runs => {
+            ("another `crawlgate run`".into(), "`crawlgate serve` and ")
+        }
         None => return,
     };
     tracing::warn!(

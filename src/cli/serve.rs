@@ -13,7 +13,7 @@ use super::env;
 use crate::config::Settings;
 use crate::daemon::{self, Daemon, Listener, systemd};
 use crate::gate::ListenerKind;
-use crate::run::{Notice, Trust, Variables};
+use crate::run::{GateInfo, Trust, Variables};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -58,9 +58,9 @@ async fn serve(
     let state_dir = settings.state_dir.clone();
     let daemon = Daemon::start_with_admin(settings, listeners).await?;
     daemon::raise_descriptor_limit(&daemon.gate.config.load().settings.limits);
-    let notice = post_notice(&daemon, &addresses, &state_dir);
+    let info = publish_info(&daemon, &addresses, &state_dir);
     // A gate whose output nobody reads serves all the same.
-    let _ = announce(&daemon, &addresses, notice.as_ref(), global);
+    let _ = announce(&daemon, &addresses, info.as_ref(), global);
     systemd::ready(&daemon);
 
     let mut pulse = interval(systemd::pulse());
@@ -73,7 +73,7 @@ async fn serve(
         }
     }
     systemd::stopping();
-    notice.inspect(|notice| notice.withdraw(&state_dir));
+    info.inspect(|info| info.unpublish(&state_dir));
     daemon.stop().await;
     Ok(())
 }
@@ -97,26 +97,26 @@ fn reload(daemon: &Daemon, read_settings: impl Fn() -> anyhow::Result<Settings>)
 }
 
 /// Lets `env` and `run` find this gate.
-fn post_notice(
+fn publish_info(
     daemon: &Daemon,
     addresses: &[(SocketAddr, ListenerKind)],
     state_dir: &Path,
-) -> Option<Notice> {
+) -> Option<GateInfo> {
     let (address, _) = addresses.iter().find(|(_, kind)| *kind == ListenerKind::Proxy)?;
-    let notice = Notice::new(*address, daemon.proxy.authority().pem());
-    if let Err(error) = notice.post(state_dir) {
+    let info = GateInfo::new(*address, daemon.proxy.authority().pem());
+    if let Err(error) = info.publish(state_dir) {
         tracing::warn!(
             "`crawlgate env` may not find this gate in {}: {error}",
             state_dir.display()
         );
     }
-    Some(notice)
+    Some(info)
 }
 
 fn announce(
     daemon: &Daemon,
     addresses: &[(SocketAddr, ListenerKind)],
-    notice: Option<&Notice>,
+    info: Option<&GateInfo>,
     global: &GlobalArgs,
 ) -> io::Result<()> {
     let audit_path = daemon.gate.config.load().settings.audit_path();
@@ -133,13 +133,13 @@ fn announce(
     }
     text += &format!("CA certificate: {ca_path}\nAudit log: {}\n", audit_path.display());
     let mut text = text.into_bytes();
-    if let Some(notice) = notice {
+    if let Some(info) = info {
         let trust_dir = daemon.gate.config.load().settings.state_dir.join("trust");
-        let bundle = Trust::new(&trust_dir, &notice.ca_pem).and_then(|trust| trust.bundle());
+        let bundle = Trust::new(&trust_dir, &info.ca_pem).and_then(|trust| trust.bundle());
         // The CA alone does for all but `tunnel` sites.
         let bundle = bundle.unwrap_or_else(|_| daemon.proxy.authority().path().into());
         text.extend(b"\nPoint a crawler at it:\n");
-        text.extend(Variables::common(notice.address, &bundle).script("  "));
+        text.extend(Variables::common(info.address, &bundle).script("  "));
         let all = env::invocation(global);
         text.extend(format!("\nOr, to cover wget, Java and Chromium too:\n  {all}\n").bytes());
     }

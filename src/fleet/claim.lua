@@ -1,4 +1,4 @@
--- Gives the entry unless the caller has seen it and found it wanting; then tries for the lease.
+-- Returns the entry, unless the caller has already rejected that version; then tries for the lease.
 local entry, lease = KEYS[1], KEYS[2]
 local seen, token, lease_millis = ARGV[1], ARGV[2], ARGV[3]
 

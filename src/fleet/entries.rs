@@ -7,14 +7,16 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use redis::{Script, ScriptInvocation};
 
-use super::{Fleet, Outage, micros, script};
+use super::client::Fleet;
+use super::error::Outage;
+use super::script::{micros, script};
 use crate::digest::Sha256;
 use crate::policy::entry::{Key, Record, Resource, STALE_LIMIT};
 use crate::target::Origin;
 
 static CLAIM: LazyLock<Script> = script!("claim.lua");
 static PUBLISH: LazyLock<Script> = script!("publish.lua");
-static CLEARED: LazyLock<Script> = script!("cleared.lua");
+static ANNOUNCE_CLEAR: LazyLock<Script> = script!("announce_clear.lua");
 
 pub enum Claimed {
     /// The fleet's entry, fresh or not, with its times moved to this gate's clock.
@@ -31,15 +33,15 @@ pub enum Claimed {
     Busy,
 }
 
-/// The sole right to fetch one file. It ends when it is published, dropped or overdue.
+/// The exclusive right to fetch one file. It ends when it is published, dropped or timed out.
 pub struct Lease {
     fleet: Arc<Fleet>,
     /// The call that ends it, still without an entry.
-    ending: Option<ScriptInvocation<'static>>,
+    release: Option<ScriptInvocation<'static>>,
 }
 
 impl Fleet {
-    /// Gives the fleet's entry, unless it has none or the one stamped `seen`; then tries for a lease.
+    /// Returns the fleet's entry, unless it has none or the one stamped `seen`; then tries for a lease.
     pub async fn claim(
         self: &Arc<Self>,
         key: &Key,
@@ -52,7 +54,7 @@ impl Fleet {
         let (kind, stamp, age, record, file): (String, String, u64, Vec<u8>, Vec<u8>) =
             self.run(&call).await?;
         Ok(match kind.as_str() {
-            "entry" => match read(&record, &file, Duration::from_micros(age)) {
+            "entry" => match decode_record(&record, &file, Duration::from_micros(age)) {
                 Some(record) => {
                     let file = record.version().map(|_| file.into());
                     Claimed::Entry { stamp, record: Box::new(record), file }
@@ -60,9 +62,9 @@ impl Fleet {
                 None => Claimed::Unreadable { stamp },
             },
             "lease" => {
-                let mut ending = PUBLISH.key(&keys);
-                ending.arg(token);
-                Claimed::Lease(Lease { fleet: self.clone(), ending: Some(ending) })
+                let mut release = PUBLISH.key(&keys);
+                release.arg(token);
+                Claimed::Lease(Lease { fleet: self.clone(), release: Some(release) })
             }
             _ => Claimed::Busy,
         })
@@ -88,7 +90,7 @@ impl Fleet {
     }
 
     async fn announce_clear(&self, origin: &str) -> Result<(), Outage> {
-        self.run(CLEARED.key(self.key("fleet", "clears")).arg(origin)).await
+        self.run(ANNOUNCE_CLEAR.key(self.key("fleet", "clears")).arg(origin)).await
     }
 
     async fn unlink_matching(&self, name: &str) -> Result<(), Outage> {
@@ -98,7 +100,7 @@ impl Fleet {
             let mut scan = redis::cmd("SCAN");
             scan.arg((cursor, "MATCH", &pattern, "COUNT", 1000));
             let (next, keys): (u64, Vec<String>) =
-                self.within(self.timeout, scan.query_async(&mut self.connection()?)).await?;
+                self.with_timeout(self.timeout, scan.query_async(&mut self.connection()?)).await?;
             self.unlink(&keys).await?;
             if next == 0 {
                 return Ok(());
@@ -116,7 +118,7 @@ impl Fleet {
         for key in keys {
             batch.unlink(key).ignore();
         }
-        self.within(self.timeout, batch.query_async(&mut self.connection()?)).await
+        self.with_timeout(self.timeout, batch.query_async(&mut self.connection()?)).await
     }
 
     fn entry_keys(&self, Key { origin, resource }: &Key) -> [String; 2] {
@@ -135,22 +137,22 @@ impl Lease {
             Some(_) => STALE_LIMIT,
             None => record.expires.duration_since(record.fetched).unsigned_abs(),
         };
-        let Some(mut ending) = self.ending.take() else { return Ok(false) };
-        ending.arg((json, file.as_deref().unwrap_or_default(), micros(keep)));
-        self.fleet.run(&ending).await
+        let Some(mut release) = self.release.take() else { return Ok(false) };
+        release.arg((json, file.as_deref().unwrap_or_default(), micros(keep)));
+        self.fleet.run(&release).await
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(ending) = self.ending.take() {
-            self.fleet.run_detached(ending);
+        if let Some(release) = self.release.take() {
+            self.fleet.run_detached(release);
         }
     }
 }
 
-/// Reads a record that the server has held for `age`, and checks its file against it.
-fn read(json: &[u8], file: &[u8], age: Duration) -> Option<Record> {
+/// Decodes a record that the server has held for `age`, and checks its file against it.
+fn decode_record(json: &[u8], file: &[u8], age: Duration) -> Option<Record> {
     let mut record: Record = serde_json::from_slice(json).ok()?;
     if record.version().is_some_and(|version| version.sha256 != Sha256::of(file)) {
         return None;

@@ -12,12 +12,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::allowance::Allowance;
-use super::rest::{Feedback, Rest};
+use super::backoff::{Backoff, Feedback, MAX_PAUSE};
+use super::rate_limit::RateLimit;
 
-/// Longer gaps are kept as this one, so that no sum of times can overflow.
-pub const LONGEST_GAP: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
-/// How long the past is remembered once no gap needs it, in case a gap is about to grow.
+/// Longer gaps are clamped to this, so that no sum of times can overflow.
+pub const MAX_GAP: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+/// How long the history is kept once no gap needs it, in case a gap is about to grow.
 pub const LINGER: Duration = Duration::from_secs(15);
 /// Distinct matched agents on one host. Every step scans them.
 const MAX_LANES: usize = 256;
@@ -27,17 +27,17 @@ const MAX_LANES: usize = 256;
 pub struct PacingParams {
     /// The matched agent in lower case, or `*`.
     pub agent: Cow<'static, str>,
-    /// The gap to the last request of the same agent. At most [`LONGEST_GAP`], like `delay`.
+    /// The gap to the last request of the same agent. At most [`MAX_GAP`], like `delay`.
     pub crawl_delay: Duration,
-    /// The gap to the last request of anybody.
+    /// The gap to the last request of any agent.
     pub delay: Duration,
     pub burst: NonZeroU32,
     pub concurrency: NonZeroU32,
-    /// A subresource: it keeps no gap and causes none, but heeds rests and `concurrency`.
+    /// A subresource: it keeps no gap and causes none, but obeys back-offs and `concurrency`.
     pub unpaced: bool,
 }
 
-/// A request's seniority: when it reached the gate, and a number to break ties.
+/// A request's position in a queue: when it reached the gate, and a number to break ties.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(pub Instant, pub u64);
 
@@ -49,21 +49,21 @@ pub enum Stage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Answer {
+pub enum Readiness {
     /// The request is now [`Stage::Connecting`].
-    Go,
+    Ready,
     At(Instant),
     /// Others come first. Ask again when the schedule has changed.
-    Later,
+    Blocked,
 }
 
 /// What must outlive a schedule for its gaps to hold.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct History {
+pub struct PaceHistory {
     pub last_send: Option<Instant>,
     pub agents: Vec<(String, Instant)>,
-    pub rest_until: Option<Instant>,
-    pub matters_until: Option<Instant>,
+    pub backoff_until: Option<Instant>,
+    pub expires: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -72,9 +72,9 @@ pub struct Schedule {
     /// Requests that are connecting or sent.
     in_flight: u32,
     last_send: Option<Instant>,
-    allowance: Option<Box<Allowance>>,
-    rest: Rest,
-    matters_until: Option<Instant>,
+    rate_limit: Option<Box<RateLimit>>,
+    backoff: Backoff,
+    expires: Option<Instant>,
 }
 
 /// The requests of one matched agent, so that a slow agent holds up no other.
@@ -86,7 +86,7 @@ struct Lane {
     waiting: VecDeque<(Ticket, PacingParams)>,
     connecting: u32,
     last_send: Option<Instant>,
-    /// Other gates have the host until then.
+    /// The fleet has no slot for this lane until then.
     deferred: Option<Instant>,
 }
 
@@ -106,24 +106,24 @@ impl Schedule {
     }
 
     /// Asks whether a waiting request may have its turn.
-    pub fn poll(&mut self, ticket: Ticket, params: &PacingParams, now: Instant) -> Answer {
+    pub fn poll(&mut self, ticket: Ticket, params: &PacingParams, now: Instant) -> Readiness {
         let Some(lane) = self.lane(params).filter(|lane| lane.head() == Some(ticket)) else {
-            return Answer::Later;
+            return Readiness::Blocked;
         };
         if let Some(at) = self.not_before(lane, params).filter(|&at| at > now) {
-            return Answer::At(at);
+            return Readiness::At(at);
         }
         if !self.is_free(lane, params) || self.must_yield(ticket, params, now) {
-            return Answer::Later;
+            return Readiness::Blocked;
         }
         self.in_flight += 1;
         let lane = self.lane_mut(&params.agent, params.unpaced);
         lane.waiting.pop_front();
         lane.connecting += 1;
-        Answer::Go
+        Readiness::Ready
     }
 
-    /// Whether a connecting request may still be sent: a rest may have begun meanwhile.
+    /// Whether a connecting request may still be sent: a back-off may have begun meanwhile.
     pub fn may_send(&self, params: &PacingParams, now: Instant) -> bool {
         self.lane(params).is_some_and(|lane| self.not_before(lane, params) <= Some(now))
     }
@@ -136,16 +136,16 @@ impl Schedule {
             return;
         }
         lane.last_send = Some(now);
-        if self.allowance(params).is_none() {
-            let allowance = Allowance::new(params.delay, params.burst, self.last_send, now);
-            self.allowance = allowance.map(Box::new);
+        if self.rate_limit(params).is_none() {
+            let rate_limit = RateLimit::new(params.delay, params.burst, self.last_send, now);
+            self.rate_limit = rate_limit.map(Box::new);
         }
-        if let Some(allowance) = &mut self.allowance {
-            allowance.commit(now);
+        if let Some(rate_limit) = &mut self.rate_limit {
+            rate_limit.commit(now);
         }
         self.last_send = Some(now);
-        let refill = params.delay.saturating_mul(params.burst.get()).min(LONGEST_GAP);
-        self.remember_until(now + refill.max(params.crawl_delay));
+        let refill = params.delay.saturating_mul(params.burst.get()).min(MAX_GAP);
+        self.keep_until(now + refill.max(params.crawl_delay));
     }
 
     pub fn leave(&mut self, ticket: Ticket, params: &PacingParams, stage: Stage) {
@@ -160,21 +160,21 @@ impl Schedule {
             Ok(index) => drop(lane.waiting.remove(index)),
             Err(_) => lane.connecting -= 1,
         }
-        if lane.is_blank() {
-            self.lanes.retain(|lane| !lane.is_blank());
+        if lane.is_unused() {
+            self.lanes.retain(|lane| !lane.is_unused());
         }
     }
 
-    /// Holds back the requests of one agent, on another gate's word.
+    /// Holds back the requests of one agent until the time that the fleet's server gave.
     pub fn defer(&mut self, params: &PacingParams, until: Instant) {
         self.lane_mut(&params.agent, params.unpaced).deferred = Some(until);
     }
 
     pub fn on_response(&mut self, feedback: Feedback, now: Instant) {
-        self.rest.on_response(feedback, now);
-        if let (Feedback::SlowDown(_), Some(until)) = (feedback, self.rest.until()) {
-            // The doubling must survive a crawler that comes back a while after the rest.
-            self.remember_until(until + super::rest::LONGEST_PAUSE);
+        self.backoff.on_response(feedback, now);
+        if let (Feedback::SlowDown(_), Some(until)) = (feedback, self.backoff.until()) {
+            // The doubling must survive a crawler that comes back a while after the back-off.
+            self.keep_until(until + MAX_PAUSE);
         }
     }
 
@@ -201,7 +201,7 @@ impl Schedule {
             .max(from_now(self.not_before(own, params)).saturating_add(by_agent))
     }
 
-    /// The only requests whose answer a change to the schedule can alter.
+    /// The only requests whose readiness a change to the schedule can alter.
     pub fn heads(&self) -> impl Iterator<Item = Ticket> {
         self.lanes.iter().filter_map(Lane::head)
     }
@@ -214,37 +214,37 @@ impl Schedule {
         self.in_flight
     }
 
-    pub fn rest_until(&self) -> Option<Instant> {
-        self.rest.until()
+    pub fn backoff_until(&self) -> Option<Instant> {
+        self.backoff.until()
     }
 
-    /// Whether the schedule can be forgotten without granting anybody anything.
-    pub fn is_spent(&self, now: Instant) -> bool {
-        self.in_flight == 0 && self.waiting() == 0 && self.matters_until <= Some(now)
+    /// Whether the schedule can be dropped without letting any request go early.
+    pub fn is_expired(&self, now: Instant) -> bool {
+        self.in_flight == 0 && self.waiting() == 0 && self.expires <= Some(now)
     }
 
-    pub fn history(&self) -> History {
+    pub fn history(&self) -> PaceHistory {
         let sent = |lane: &Lane| Some((lane.agent.clone(), lane.last_send?));
-        History {
+        PaceHistory {
             last_send: self.last_send,
             agents: self.lanes.iter().filter_map(sent).collect(),
-            rest_until: self.rest.until(),
-            matters_until: self.matters_until,
+            backoff_until: self.backoff.until(),
+            expires: self.expires,
         }
     }
 
-    /// Takes on the past of another schedule, or of an earlier process.
-    pub fn inherit(&mut self, history: History) {
+    /// Merges in the history of another schedule, or of an earlier process.
+    pub fn inherit(&mut self, history: PaceHistory) {
         if history.last_send > self.last_send {
             self.last_send = history.last_send;
-            self.allowance = None;
+            self.rate_limit = None;
         }
         for (agent, sent) in history.agents {
             let lane = self.lane_mut(&agent, false);
             lane.last_send = lane.last_send.max(Some(sent));
         }
-        self.rest.extend_to(history.rest_until);
-        self.matters_until = self.matters_until.max(history.matters_until);
+        self.backoff.extend_to(history.backoff_until);
+        self.expires = self.expires.max(history.expires);
     }
 
     fn not_before(&self, lane: &Lane, params: &PacingParams) -> Option<Instant> {
@@ -252,23 +252,23 @@ impl Schedule {
     }
 
     fn host_not_before(&self, params: &PacingParams) -> Option<Instant> {
-        let delay = match self.allowance(params) {
-            Some(allowance) => Some(allowance.next()),
+        let delay = match self.rate_limit(params) {
+            Some(rate_limit) => Some(rate_limit.next()),
             None => gap_after(self.last_send, params.delay),
         };
-        delay.max(self.rest.until())
+        delay.max(self.backoff.until())
     }
 
     /// Whether, time aside, other requests leave room for this one.
     fn is_free(&self, lane: &Lane, params: &PacingParams) -> bool {
         let paced = self.lanes.iter().filter(|lane| !lane.unpaced);
         let connecting: u32 = paced.map(|lane| lane.connecting).sum();
-        let spare = match self.last_send {
-            Some(_) => self.allowance(params).map_or(0, Allowance::spare),
+        let remaining = match self.last_send {
+            Some(_) => self.rate_limit(params).map_or(0, RateLimit::remaining),
             None => params.burst.get(),
         };
         self.in_flight < params.concurrency.get()
-            && (params.delay.is_zero() || connecting < spare.max(1))
+            && (params.delay.is_zero() || connecting < remaining.max(1))
             && lane.is_free(params)
     }
 
@@ -277,21 +277,23 @@ impl Schedule {
     fn must_yield(&self, ticket: Ticket, params: &PacingParams, now: Instant) -> bool {
         self.lanes.iter().any(|lane| {
             lane.waiting.front().is_some_and(|(other, theirs)| {
-                let its_time = match params.unpaced {
+                let due = match params.unpaced {
                     true => self.not_before(lane, theirs),
                     false => lane.not_before(theirs),
                 };
-                *other < ticket && its_time <= Some(now) && lane.is_free(theirs)
+                *other < ticket && due <= Some(now) && lane.is_free(theirs)
             })
         })
     }
 
-    fn allowance(&self, params: &PacingParams) -> Option<&Allowance> {
-        self.allowance.as_deref().filter(|allowance| allowance.is_for(params.delay, params.burst))
+    fn rate_limit(&self, params: &PacingParams) -> Option<&RateLimit> {
+        self.rate_limit
+            .as_deref()
+            .filter(|rate_limit| rate_limit.is_for(params.delay, params.burst))
     }
 
-    fn remember_until(&mut self, at: Instant) {
-        self.matters_until = self.matters_until.max(Some(at + LINGER));
+    fn keep_until(&mut self, at: Instant) {
+        self.expires = self.expires.max(Some(at + LINGER));
     }
 
     fn lane(&self, params: &PacingParams) -> Option<&Lane> {
@@ -327,7 +329,7 @@ impl Lane {
         params.crawl_delay.is_zero() || self.connecting == 0
     }
 
-    fn is_blank(&self) -> bool {
+    fn is_unused(&self) -> bool {
         self.waiting.is_empty()
             && self.connecting == 0
             && self.last_send.is_none()

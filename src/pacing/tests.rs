@@ -1,12 +1,16 @@
 //! The pacer on a paused clock, where every wait is exact.
 
 use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use tokio::task::{JoinHandle, JoinSet};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::schedule::LONGEST_GAP;
+use super::schedule::MAX_GAP;
 use super::*;
+use crate::config::GroupBy;
 
 const SECOND: Duration = Duration::from_secs(1);
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -62,9 +66,13 @@ impl Visit {
         self.run(Reservation::new(pacer.clone(), ticket), ticket)
     }
 
-    async fn run(self, mut place: Reservation, ticket: Ticket) -> Result<Served, PacingError> {
+    async fn run(
+        self,
+        mut reservation: Reservation,
+        ticket: Ticket,
+    ) -> Result<Served, PacingError> {
         let origin = "http://a.test".parse().unwrap();
-        let claim = || PacingRequest {
+        let request = || PacingRequest {
             origin: &origin,
             crawl_delay_cap: Duration::MAX,
             group_by: self.group.0,
@@ -75,17 +83,17 @@ impl Visit {
             max_queued_per_host: 500,
         };
         loop {
-            if place.turn(claim()).await? == Turn::Now {
+            if reservation.turn(request()).await? == Turn::Now {
                 sleep(self.handshake).await;
-                if place.slot().await? {
+                if reservation.slot().await? {
                     break;
                 }
             }
         }
-        place.commit();
+        reservation.commit();
         let sent = Instant::now();
         sleep(self.response).await;
-        place.on_response(self.feedback).await;
+        reservation.on_response(self.feedback).await;
         Ok(Served { ticket, visit: self, sent })
     }
 }
@@ -133,7 +141,7 @@ async fn a_slow_agent_delays_no_other_agent() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn laxer_terms_in_the_same_group_do_not_starve_stricter_ones() {
+async fn laxer_params_in_the_same_group_do_not_starve_stricter_ones() {
     let visits = [visit(1, 0).by("lax"), visit(5, 0), visit(1, 0).by("lax"), visit(1, 0).by("lax")];
     assert_eq!(send_times(&Arc::default(), visits).await, [0, 5, 6, 7]);
 }
@@ -158,7 +166,7 @@ async fn a_host_keeps_its_schedule_when_its_address_changes() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn whoever_hangs_up_gives_up_their_place_and_uses_no_slot() {
+async fn a_request_that_hangs_up_gives_up_its_place_and_uses_no_slot() {
     let (pacer, start) = (Arc::default(), Instant::now());
     let mut tasks = spawn_all(&pacer, vec![visit(10, 0); 3]);
     sleep(SECOND).await;
@@ -188,27 +196,27 @@ async fn a_wait_that_nobody_could_foresee_ends_at_max_wait() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn absurd_terms_neither_overflow_nor_hang() {
+async fn absurd_params_neither_overflow_nor_hang() {
     let absurd = visit(0, 0).with(|it| {
-        (it.params.delay, it.params.crawl_delay) = (LONGEST_GAP, LONGEST_GAP);
+        (it.params.delay, it.params.crawl_delay) = (MAX_GAP, MAX_GAP);
         it.params.burst = NonZeroU32::MAX;
     });
     let pacer = Arc::default();
     assert!(absurd.clone().start(&pacer).await.is_ok());
-    assert_eq!(absurd.start(&pacer).await.unwrap_err(), PacingError::TooLong(LONGEST_GAP));
+    assert_eq!(absurd.start(&pacer).await.unwrap_err(), PacingError::TooLong(MAX_GAP));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_rest_holds_even_a_subresource_that_is_already_connecting() {
-    let scolded = visit(0, 0).with(|it| {
+async fn a_backoff_holds_even_a_subresource_that_is_already_connecting() {
+    let throttled = visit(0, 0).with(|it| {
         (it.response, it.feedback) = (SECOND, Feedback::SlowDown(Some(SECOND * 30)));
     });
     let image = visit(0, 0).with(|it| (it.params.unpaced, it.handshake) = (true, SECOND * 2));
-    assert_eq!(send_times(&Arc::default(), [scolded, image]).await, [0, 33]);
+    assert_eq!(send_times(&Arc::default(), [throttled, image]).await, [0, 33]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn closing_turns_away_those_who_wait() {
+async fn closing_refuses_waiting_requests() {
     let pacer = Arc::<Pacer>::default();
     let mut tasks = spawn_all(&pacer, vec![visit(10, 0); 3]);
     sleep(SECOND).await;
@@ -248,7 +256,7 @@ async fn random_crawl(pacer: &Arc<Pacer>, rng: &mut fastrand::Rng) -> Vec<Served
         let mut visit = visit(0, 0).by(agent);
         visit.params = PacingParams { delay, crawl_delay, burst, concurrency, ..visit.params };
         (visit.handshake, visit.response) = (millis(3000), millis(4000));
-        let mut patience = YEAR;
+        let mut client_timeout = YEAR;
         match rng.u8(..12) {
             0 => visit.feedback = Feedback::SlowDown(Some(millis(9000))),
             1 => {
@@ -256,18 +264,18 @@ async fn random_crawl(pacer: &Arc<Pacer>, rng: &mut fastrand::Rng) -> Vec<Served
                     (true, Duration::ZERO, Duration::ZERO);
             }
             // With no response to wait for, nobody hangs up after a send that then goes unchecked.
-            2 | 3 => (patience, visit.response) = (millis(8000), Duration::ZERO),
+            2 | 3 => (client_timeout, visit.response) = (millis(8000), Duration::ZERO),
             4 => pacer.interrupt(),
             5 => pacer.sweep(),
             _ => {}
         }
-        let visiting = timeout(patience, visit.start(pacer));
-        tasks.spawn(async move { (visiting.await, patience) });
+        let visiting = timeout(client_timeout, visit.start(pacer));
+        tasks.spawn(async move { (visiting.await, client_timeout) });
         sleep(millis(1500)).await;
     }
     let mut served = Vec::new();
-    for (ended, patience) in tasks.join_all().await {
-        assert!(ended.is_ok() || patience < YEAR, "a request starved");
+    for (ended, client_timeout) in tasks.join_all().await {
+        assert!(ended.is_ok() || client_timeout < YEAR, "a request starved");
         served.extend(ended.map(Result::unwrap));
     }
     served.sort_by_key(|it| (it.sent, it.ticket));
@@ -282,8 +290,8 @@ fn assert_keeps_the_pace(earlier: &[Served], it: &Served, seed: u64) {
     let in_flight = earlier.iter().filter(overlaps).count();
     assert!(in_flight < params.concurrency.get() as usize, "concurrency, seed {seed}");
     for other in earlier.iter().filter(|other| answered(other) < it.sent) {
-        if let Feedback::SlowDown(Some(rest)) = other.visit.feedback {
-            assert!(it.sent >= answered(other) + rest, "rest, seed {seed}");
+        if let Feedback::SlowDown(Some(backoff)) = other.visit.feedback {
+            assert!(it.sent >= answered(other) + backoff, "back-off, seed {seed}");
         }
     }
     let paced = earlier.iter().rev().filter(|other| !other.visit.params.unpaced);

@@ -15,34 +15,36 @@ use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 use nix::unistd::{Pid, getpgid, getpgrp};
 use tokio::sync::mpsc::{self, Receiver};
 
-use super::Variables;
+use super::variables::Variables;
 
-const PASSED_ON: [Signal; 8] =
+const FORWARDED: [Signal; 8] =
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
 /// The terminal sends these to its whole foreground group.
-const KEYS: [Signal; 3] = [SIGINT, SIGQUIT, SIGTSTP];
+const KEYBOARD_SIGNALS: [Signal; 3] = [SIGINT, SIGQUIT, SIGTSTP];
 
 /// The signals that are meant for the command. They are blocked and not handled, so that the
 /// command inherits what we did, such as the SIGHUP that `nohup` ignores.
-pub struct Signals {
-    queue: Receiver<Caught>,
+pub struct SignalForwarder {
+    queue: Receiver<CaughtSignal>,
     inherited_mask: SigSet,
 }
 
-pub struct Caught {
+pub struct CaughtSignal {
     pub signal: Signal,
-    is_key: bool,
+    from_keyboard: bool,
 }
 
-impl Signals {
+impl SignalForwarder {
     /// Call it before any thread starts.
     pub fn block() -> io::Result<Self> {
-        let set = SigSet::from_iter(PASSED_ON);
+        let set = SigSet::from_iter(FORWARDED);
         let inherited_mask = set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let source = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC)?;
-        let (sender, queue) = mpsc::channel(PASSED_ON.len());
+        let (sender, queue) = mpsc::channel(FORWARDED.len());
         thread::Builder::new().name("signals".into()).spawn(move || {
-            source.filter_map(|info| Caught::of(&info)).try_for_each(|it| sender.blocking_send(it))
+            source
+                .filter_map(|info| CaughtSignal::from_info(&info))
+                .try_for_each(|it| sender.blocking_send(it))
         })?;
         Ok(Self { queue, inherited_mask })
     }
@@ -68,13 +70,13 @@ impl Signals {
         command.args(arguments).spawn()
     }
 
-    /// A request to end that has come while there was no command to take it.
-    pub fn early_end(&mut self) -> Option<Signal> {
+    /// A terminating signal that arrived before the command was started.
+    pub fn pending_termination(&mut self) -> Option<Signal> {
         let mut signals = iter::from_fn(|| Some(self.queue.try_recv().ok()?.signal));
         signals.find(|signal| matches!(signal, SIGINT | SIGQUIT | SIGTERM))
     }
 
-    pub async fn next(&mut self) -> Option<Caught> {
+    pub async fn next(&mut self) -> Option<CaughtSignal> {
         self.queue.recv().await
     }
 
@@ -87,19 +89,22 @@ impl Signals {
     }
 }
 
-impl Caught {
-    /// Many crawlers finish in good order at one Ctrl-C and abort at the second, so one that the
-    /// terminal has given to the command is not sent again.
-    pub fn pass_to(&self, command: Pid) {
-        if !(self.is_key && getpgid(Some(command)) == Ok(getpgrp())) {
+impl CaughtSignal {
+    /// Many crawlers stop gracefully at one Ctrl-C and abort at the second, so one that the
+    /// terminal has delivered to the command is not sent again.
+    pub fn forward_to(&self, command: Pid) {
+        if !(self.from_keyboard && getpgid(Some(command)) == Ok(getpgrp())) {
             // The command may just have ended.
             let _ = kill(command, self.signal);
         }
     }
 
-    fn of(info: &siginfo) -> Option<Self> {
+    fn from_info(info: &siginfo) -> Option<Self> {
         let signal = Signal::try_from(info.ssi_signo.cast_signed()).ok()?;
-        Some(Self { signal, is_key: info.ssi_code == SI_KERNEL && KEYS.contains(&signal) })
+        Some(Self {
+            signal,
+            from_keyboard: info.ssi_code == SI_KERNEL && KEYBOARD_SIGNALS.contains(&signal),
+        })
     }
 }
 

@@ -13,9 +13,9 @@ use crate::state;
 pub struct RunFolder {
     path: PathBuf,
     /// Whether another run was under way when this one began.
-    pub has_company: bool,
+    pub has_other_runs: bool,
     /// Every run holds a shared lock on it.
-    _presence: File,
+    _running_lock: File,
 }
 
 impl RunFolder {
@@ -23,8 +23,8 @@ impl RunFolder {
         let runs = state_dir.join("runs");
         state::prepare(state_dir)?;
         state::prepare(&runs)?;
-        // Runs that start together must not take each other's test for a presence.
-        let _turn = state::lock(&runs)?;
+        // Runs that start together must not take each other's probe for a running one.
+        let _lock = state::lock(&runs)?;
         Self::make_in(&runs).with_context(|| format!("cannot make a folder in {}", runs.display()))
     }
 
@@ -42,11 +42,11 @@ impl RunFolder {
     }
 
     fn make_in(runs: &Path) -> io::Result<Self> {
-        let presence = runs.join(".running");
-        let presence =
-            state::create(&presence, state::PRIVATE).or_else(|_| File::open(presence))?;
-        let has_company = presence.try_lock().is_err();
-        presence.lock_shared()?;
+        let running_lock = runs.join(".running");
+        let running_lock =
+            state::create(&running_lock, state::PRIVATE).or_else(|_| File::open(running_lock))?;
+        let has_other_runs = running_lock.try_lock().is_err();
+        running_lock.lock_shared()?;
 
         let stamp = Timestamp::now().strftime("%Y%m%dT%H%M%SZ").to_string();
         let (mut path, mut count) = (runs.join(&stamp), 1);
@@ -57,7 +57,7 @@ impl RunFolder {
             count += 1;
             path = runs.join(format!("{stamp}-{count}"));
         }
-        Ok(Self { path, has_company, _presence: presence })
+        Ok(Self { path, has_other_runs, _running_lock: running_lock })
     }
 }
 

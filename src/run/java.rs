@@ -43,7 +43,7 @@ pub fn options(inherited: &OsStr, proxy: SocketAddr, trust_store: &Path) -> OsSt
         ("-Dhttp.proxyPort=", port.as_bytes()),
         ("-Dhttps.proxyHost=", host.as_bytes()),
         ("-Dhttps.proxyPort=", port.as_bytes()),
-        // Unless it is empty, loopback goes round the proxy.
+        // Unless it is empty, loopback bypasses the proxy.
         ("-Dhttp.nonProxyHosts=", b""),
         ("-Djavax.net.ssl.trustStore=", &quote(trust_store.as_os_str().as_bytes())),
         ("-Djavax.net.ssl.trustStoreType=", b"JKS"),

@@ -1,11 +1,11 @@
-//! Words for a POSIX shell.
+//! Quoting for a POSIX shell.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use crate::text::printable;
 
-/// Spells `word` so that the shell reads back exactly its bytes.
+/// Quotes `word` so that the shell reads back exactly its bytes.
 pub fn quote(word: impl AsRef<OsStr>) -> Vec<u8> {
     let word = word.as_ref().as_bytes();
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"%+,-./:@_".contains(byte);

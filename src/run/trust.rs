@@ -23,9 +23,9 @@ use crate::tls::{pem, system_roots};
 pub const BUNDLE_VARIABLES: [&str; 4] =
     ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
 
-/// Parts the user's own wget settings from ours.
-const WGETRC_MARK: &str = "\n# Added by crawlgate\n";
-const LARGEST_WGETRC: u64 = 1 << 20;
+/// Separates the user's own wget settings from ours.
+const WGETRC_MARKER: &str = "\n# Added by crawlgate\n";
+const MAX_WGETRC_SIZE: u64 = 1 << 20;
 
 /// Each file is named after its content, so one that a shell or a crawler relies on never changes.
 pub struct Trust {
@@ -69,10 +69,10 @@ impl Trust {
             "wget cannot be given {bundle:?}; name a --state-dir without a line break"
         );
         let ours = format!(
-            "{WGETRC_MARK}use_proxy = on\nhttp_proxy = http://{proxy}\n\
+            "{WGETRC_MARKER}use_proxy = on\nhttp_proxy = http://{proxy}\n\
              https_proxy = http://{proxy}\nno_proxy =\nca_certificate = "
         );
-        let text = [&own_wgetrc()[..], ours.as_bytes(), path, b"\n"].concat();
+        let text = [&user_wgetrc()[..], ours.as_bytes(), path, b"\n"].concat();
         self.write("wget", "rc", &text, state::PRIVATE)
     }
 
@@ -101,16 +101,16 @@ impl Trust {
 }
 
 /// What wget would have read, less what an earlier `run` or `env` added.
-fn own_wgetrc() -> Vec<u8> {
+fn user_wgetrc() -> Vec<u8> {
     let named = env::var_os("WGETRC").filter(|path| !path.is_empty()).map(PathBuf::from);
     let mut text = Vec::new();
     if let Some(path) = named.or_else(|| Some(env::home_dir()?.join(".wgetrc")))
         && let Err(error) =
-            File::open(&path).and_then(|file| file.take(LARGEST_WGETRC).read_to_end(&mut text))
+            File::open(&path).and_then(|file| file.take(MAX_WGETRC_SIZE).read_to_end(&mut text))
         && error.kind() != io::ErrorKind::NotFound
     {
         tracing::warn!("wget will go without the settings in {}: {error}", path.display());
     }
-    text.truncate(memchr::memmem::find(&text, WGETRC_MARK.as_bytes()).unwrap_or(text.len()));
+    text.truncate(memchr::memmem::find(&text, WGETRC_MARKER.as_bytes()).unwrap_or(text.len()));
     text
 }

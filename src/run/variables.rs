@@ -1,4 +1,4 @@
-//! The environment that leads clients through a gate.
+//! The environment variables that send clients through a gate.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -10,7 +10,7 @@ use super::{java, shell};
 
 /// curl and wget read the lower case, while Go prefers the upper.
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
-/// Each of these would lead some requests round the gate, with no sign.
+/// Each of these would let some requests bypass the gate silently.
 const BYPASS_VARIABLES: [&str; 4] = ["no_proxy", "NO_PROXY", "all_proxy", "ALL_PROXY"];
 
 pub struct Variables {
@@ -33,7 +33,7 @@ impl Variables {
     /// What every client needs, fitted to this process's own environment. Writes the trust files.
     pub fn all(proxy: SocketAddr, trust: &Trust) -> anyhow::Result<Self> {
         let bundle = trust.bundle()?;
-        let own_java = env::var_os("JAVA_TOOL_OPTIONS").unwrap_or_default();
+        let inherited_java = env::var_os("JAVA_TOOL_OPTIONS").unwrap_or_default();
         let chromium = format!(
             "--proxy-server=http://{proxy} --proxy-bypass-list=<-loopback> \
              --ignore-certificate-errors-spki-list={}",
@@ -42,11 +42,11 @@ impl Variables {
         let mut variables = Self::common(proxy, &bundle);
         variables.set.extend([
             ("WGETRC", trust.wgetrc(proxy, &bundle)?.into()),
-            ("JAVA_TOOL_OPTIONS", java::options(&own_java, proxy, &trust.java_store()?)),
+            ("JAVA_TOOL_OPTIONS", java::options(&inherited_java, proxy, &trust.java_store()?)),
             ("CRAWLGATE_CHROMIUM_FLAGS", chromium.into()),
         ]);
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        variables.unset.extend(inherited.filter(|name| is_rival(name)));
+        variables.unset.extend(inherited.filter(|name| overrides_proxy(name)));
         Ok(variables)
     }
 
@@ -70,7 +70,7 @@ impl Variables {
 }
 
 /// Python reads the usual names in any mix of cases, and Chromium puts `auto_proxy` before them.
-fn is_rival(name: &str) -> bool {
+fn overrides_proxy(name: &str) -> bool {
     let mut usual = PROXY_VARIABLES.iter().chain(&BYPASS_VARIABLES);
     name.eq_ignore_ascii_case("auto_proxy")
         || (!usual.clone().any(|it| *it == name) && usual.any(|it| it.eq_ignore_ascii_case(name)))

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE as LEAVE_AS_FOUND;
+use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use rusqlite::{Connection, OpenFlags};
 
 use super::clears;
@@ -28,14 +28,14 @@ pub const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A commit is written but not synced, which is enough for `kill -9`; the worker syncs on a timer.
 /// A checkpoint does sync, so they are made rare: one for every 32 MiB of log.
-const TUNING: &str = "
+const PRAGMAS: &str = "
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
     PRAGMA wal_autocheckpoint = 8192;
     PRAGMA journal_size_limit = 67108864;
     PRAGMA cache_size = -8192;";
 
-/// A gate's connection, which outlasts damage to the file and its removal.
+/// A gate's connection, which survives damage to the file and its removal.
 pub struct Database {
     dir: PathBuf,
     path: PathBuf,
@@ -124,13 +124,14 @@ impl Database {
     }
 }
 
-/// Connects to an existing file and tells its version, which is 0 for an empty one.
+/// Connects to an existing file and returns its version, which is 0 for an empty one.
 pub fn connect(path: &Path, flags: OpenFlags) -> Result<(Connection, i32), Error> {
     let attempt = || {
         let connection =
             Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
-        connection.set_db_config(LEAVE_AS_FOUND, true)?;
+        // A damaged or newer store must stay as it was found.
+        connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
         connection.set_prepared_statement_cache_capacity(32);
         let version = transact(&connection, "BEGIN", version)?;
         Ok((connection, version))
@@ -197,7 +198,7 @@ fn version(db: &Connection) -> rusqlite::Result<i32> {
 }
 
 fn migrate(db: &Connection, from: i32) -> rusqlite::Result<()> {
-    db.execute_batch(TUNING)?;
+    db.execute_batch(PRAGMAS)?;
     for (version, script) in (1..).zip(MIGRATIONS).filter(|&(version, _)| version > from) {
         transact(db, "BEGIN IMMEDIATE", |db| {
             db.execute_batch(script)?;
@@ -205,7 +206,7 @@ fn migrate(db: &Connection, from: i32) -> rusqlite::Result<()> {
             db.pragma_update(None, "user_version", version)
         })?;
     }
-    db.set_db_config(LEAVE_AS_FOUND, false).map(drop)
+    db.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false).map(drop)
 }
 
 /// The caller holds the state directory's lock.

@@ -34,7 +34,7 @@ pub fn get(db: &Connection, key: &Key) -> Result<Option<(Record, Option<Bytes>)>
     Ok(Some((record, Some(file.into()))))
 }
 
-/// Gives `None`, and stores nothing, if the record cites a file that is neither given nor held.
+/// Returns `None`, and stores nothing, if the record cites a file that is neither given nor held.
 pub fn put(
     db: &Connection,
     key: &Key,
@@ -93,7 +93,7 @@ pub fn file(db: &Connection, sha256: &Sha256) -> Result<Option<Vec<u8>>> {
     }
 }
 
-/// Makes sure that the file is held and counts as used `until` then, and gives its id.
+/// Makes sure that the file is held and counts as used `until` then, and returns its id.
 fn keep_file(
     db: &Connection,
     sha256: &Sha256,

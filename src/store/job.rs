@@ -23,7 +23,7 @@ struct TypedJob<T, W> {
     work: W,
     value: Option<T>,
     reply: Option<oneshot::Sender<Result<T, Error>>>,
-    /// Its room in the queue.
+    /// Counts it towards the limit on queued jobs.
     _permit: OwnedSemaphorePermit,
 }
 

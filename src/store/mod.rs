@@ -127,12 +127,12 @@ impl Store {
         self.worker.read(move |db| paces::current(db, now)).await
     }
 
-    /// Drops what is of no more use, and files unused for longer than `keep`. It works in small
+    /// Deletes expired rows, and files unused for longer than `keep`. It works in small
     /// steps, between which other calls are served.
     pub async fn prune(&self, keep: Option<Duration>, now: Timestamp) -> Result<(), Error> {
         for sweep in prune::sweeps(keep, now) {
             let mut after = 0;
-            while let Some(step) = self.worker.read(move |db| sweep.look(db, after)).await? {
+            while let Some(step) = self.worker.read(move |db| sweep.next_step(db, after)).await? {
                 after = step.last;
                 if step.has_dead_rows {
                     self.worker.write(move |db| sweep.delete(db, step)).await?;

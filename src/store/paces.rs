@@ -18,13 +18,14 @@ pub struct PaceRow {
     pub last_send: Option<Timestamp>,
     /// The last send of each matched agent.
     pub agents: Vec<(String, Timestamp)>,
+    /// Named as in schema 1.
     #[serde(rename = "rest_until")]
     pub backoff_until: Option<Timestamp>,
     /// When the row stops mattering.
     pub until: Timestamp,
 }
 
-/// Other gates write the same row, so of each time the later one stands.
+/// Other gates write the same row, so of each time the later one wins.
 pub fn save(db: &Connection, row: &PaceRow) -> Result<()> {
     let stored: Option<Json<PaceRow>> = db
         .prepare_cached("SELECT pace FROM paces WHERE name = ?1")?

@@ -10,7 +10,7 @@ use crate::policy::entry::STALE_LIMIT;
 /// Rows looked at in one step.
 pub const STEP: i64 = 256;
 /// Longer than any entry lives, so that even a gate that was suspended misses no clear that matters.
-const CLEARS_KEPT: Duration = Duration::from_secs(2 * 24 * 3600);
+const CLEAR_RETENTION: Duration = Duration::from_secs(2 * 24 * 3600);
 
 /// A walk over one table.
 #[derive(Clone, Copy)]
@@ -20,12 +20,12 @@ pub struct Sweep {
     dead: &'static str,
     before: i64,
     /// A table whose rows go with those of the same id.
-    companion: Option<&'static str>,
+    dependent: Option<&'static str>,
 }
 
 /// The rows with ids above `after`, up to `last`.
 #[derive(Clone, Copy)]
-pub struct Step {
+pub struct IdRange {
     after: i64,
     pub last: i64,
     pub has_dead_rows: bool,
@@ -34,25 +34,25 @@ pub struct Step {
 pub fn sweeps(keep: Option<Duration>, now: Timestamp) -> Vec<Sweep> {
     let sweep = |table, dead, age: Duration| {
         let age = age.as_micros().try_into().unwrap_or(i64::MAX);
-        Sweep { table, dead, before: now.as_microsecond().saturating_sub(age), companion: None }
+        Sweep { table, dead, before: now.as_microsecond().saturating_sub(age), dependent: None }
     };
     let mut sweeps = vec![
         // An expired entry still stands in for a site that cannot be reached.
         sweep("entries", "expires < ?3", STALE_LIMIT),
         sweep("paces", "until <= ?3", Duration::ZERO),
         // The latest mark stays, so that marks never fall.
-        sweep("clears", "id < ?3 AND id < (SELECT max(id) FROM clears)", CLEARS_KEPT),
+        sweep("clears", "id < ?3 AND id < (SELECT max(id) FROM clears)", CLEAR_RETENTION),
     ];
     let unused = "used_until < ?3 AND NOT EXISTS (SELECT 1 FROM entries WHERE file = files.id)";
     sweeps.extend(
-        keep.map(|keep| Sweep { companion: Some("bodies"), ..sweep("files", unused, keep) }),
+        keep.map(|keep| Sweep { dependent: Some("bodies"), ..sweep("files", unused, keep) }),
     );
     sweeps
 }
 
 impl Sweep {
     /// Finds the next step, without the write lock.
-    pub fn look(self, db: &Connection, after: i64) -> Result<Option<Step>> {
+    pub fn next_step(self, db: &Connection, after: i64) -> Result<Option<IdRange>> {
         let Self { table, dead, before, .. } = self;
         db.prepare_cached(&format!(
             "SELECT max(id), max(dead) FROM
@@ -60,15 +60,15 @@ impl Sweep {
         ))?
         .query_row((after, STEP, before), |row| {
             let Some(last) = row.get(0)? else { return Ok(None) };
-            Ok(Some(Step { after, last, has_dead_rows: row.get(1)? }))
+            Ok(Some(IdRange { after, last, has_dead_rows: row.get(1)? }))
         })
     }
 
-    /// Judges the rows again, since they may have been used after the look.
-    pub fn delete(self, db: &Connection, step: Step) -> Result<()> {
-        let Self { table, dead, before, companion } = self;
+    /// Checks the rows again, since they may have been used since [`Self::next_step`].
+    pub fn delete(self, db: &Connection, step: IdRange) -> Result<()> {
+        let Self { table, dead, before, dependent } = self;
         let ids = format!("SELECT id FROM {table} WHERE id > ?1 AND id <= ?2 AND {dead}");
-        for table in companion.into_iter().chain([table]) {
+        for table in dependent.into_iter().chain([table]) {
             db.prepare_cached(&format!("DELETE FROM {table} WHERE id IN ({ids})"))?
                 .execute((step.after, step.last, before))?;
         }

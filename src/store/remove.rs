@@ -10,7 +10,7 @@ use super::error::Error;
 use super::sql::transact;
 use crate::target::Origin;
 
-/// Removes the entries of these origins, or of all, and tells how many origins had one. Files stay,
+/// Removes the entries of these origins, or of all, and returns how many origins had one. Files stay,
 /// since the audit log cites them. The store is never created.
 pub fn clear(state_dir: &Path, origins: Option<&[Origin]>) -> Result<usize, Error> {
     let path = state_dir.join(database::FILE_NAME);

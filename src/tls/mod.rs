@@ -10,5 +10,5 @@ mod tests;
 
 pub use self::authority::Authority;
 pub use self::ca::CaCertificate;
-pub use self::client::{client_config, provider, system_roots, trusted_roots};
+pub use self::client::{client_config, system_roots, trusted_roots};
 pub use self::error::Error;

@@ -17,6 +17,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use x509_parser::parse_x509_certificate;
 
+use super::client::provider;
 use super::*;
 use crate::config::Settings;
 use crate::target::Host;

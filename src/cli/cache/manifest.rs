@@ -12,7 +12,7 @@ use crate::text::printable;
 
 /// One origin's line of the manifest.
 #[derive(Serialize)]
-pub struct Line<'a> {
+pub struct ManifestEntry<'a> {
     origin: String,
     outcome: &'static str,
     /// The latest fetch failed, and the answer is an earlier one.
@@ -26,21 +26,21 @@ pub struct Line<'a> {
     last_modified: Option<&'a str>,
     robots_sha256: Option<Sha256>,
     sitemaps: Vec<&'a str>,
-    asked: Vec<Asked<'a>>,
+    asked: Vec<AgentMatch<'a>>,
 }
 
 #[derive(Serialize)]
-struct Asked<'a> {
+struct AgentMatch<'a> {
     agents: &'a [String],
     matched_agent: &'a str,
 }
 
-impl<'a> Line<'a> {
+impl<'a> ManifestEntry<'a> {
     pub fn new(Listing { origin, record, agents }: &'a Listing, robots: &'a Robots) -> Self {
         let (answer, version) = (record.answer.as_ref(), record.version());
         let asked = |agents: &'a Vec<String>| {
             let matched = robots.check(agents, "/").matched_agent();
-            Asked { agents, matched_agent: matched.unwrap_or("*") }
+            AgentMatch { agents, matched_agent: matched.unwrap_or("*") }
         };
         Self {
             origin: origin.to_string(),
@@ -94,7 +94,7 @@ impl<'a> Line<'a> {
         for sitemap in &self.sitemaps {
             field("sitemap", Some(sitemap))?;
         }
-        for Asked { agents, matched_agent } in &self.asked {
+        for AgentMatch { agents, matched_agent } in &self.asked {
             let agents = if agents.is_empty() { "no agent".into() } else { agents.join(", ") };
             field("asked by", Some(&format!("{agents} (matched {matched_agent})")))?;
         }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Subcommand;
 
-use self::manifest::Line;
+use self::manifest::ManifestEntry;
 use self::origins::{Origins, Subject};
 use super::args::GlobalArgs;
 use super::output::{NEGATIVE, say, write_json_line};
@@ -24,7 +24,7 @@ use crate::store::{self, CLEAR_POLL, Listing, Reader};
 use crate::text::printable;
 
 /// By then a running gate has begun and finished a poll.
-const TIME_TO_NOTICE: Duration =
+const CLEAR_PROPAGATION_DELAY: Duration =
     CLEAR_POLL.saturating_mul(2).saturating_add(Duration::from_millis(100));
 
 #[derive(Subcommand)]
@@ -53,7 +53,7 @@ pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let settings = global.settings()?;
     let dir = &settings.state_dir;
     let mut out = BufWriter::new(io::stdout().lock());
-    let is_question = matches!(command, Command::Show { .. });
+    let is_lookup = matches!(command, Command::Show { .. });
     let result = match command {
         Command::List { json } => list(dir, json, &mut out),
         Command::Show { subject: Subject::Origins(origins) } => show(dir, &origins, &mut out),
@@ -65,7 +65,7 @@ pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         // No gate has run here, which is an empty store and perhaps the wrong directory.
         Err(error) if matches!(error.downcast_ref(), Some(store::Error::Absent(_))) => {
             let negative = not_found(&error.to_string());
-            Ok(if is_question { negative } else { ExitCode::SUCCESS })
+            Ok(if is_lookup { negative } else { ExitCode::SUCCESS })
         }
         result => result,
     }
@@ -74,15 +74,15 @@ pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
 fn list(dir: &Path, json: bool, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let reader = Reader::open(dir)?;
     if !json {
-        Line::write_heading(out)?;
+        ManifestEntry::write_heading(out)?;
     }
     for listing in reader.listings() {
         let listing = listing?;
         let robots = Robots::parse(&cited_file(&reader, &listing)?);
-        let line = Line::new(&listing, &robots);
+        let entry = ManifestEntry::new(&listing, &robots);
         match json {
-            true => write_json_line(out, &line)?,
-            false => line.write_row(out)?,
+            true => write_json_line(out, &entry)?,
+            false => entry.write_row(out)?,
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -101,7 +101,7 @@ fn show(dir: &Path, origins: &Origins, out: &mut impl Write) -> anyhow::Result<E
             writeln!(out)?;
         }
         let file = cited_file(&reader, listing)?;
-        Line::new(listing, &Robots::parse(&file)).write_fields(out)?;
+        ManifestEntry::new(listing, &Robots::parse(&file)).write_fields(out)?;
         if !file.is_empty() {
             writeln!(out)?;
             write_numbered(out, &file)?;
@@ -136,7 +136,7 @@ fn clear(
         Err(store::Error::Absent(_)) if fleet.is_some() => 0,
         cleared => cleared?,
     };
-    thread::sleep(TIME_TO_NOTICE);
+    thread::sleep(CLEAR_PROPAGATION_DELAY);
     let noun = if cleared == 1 { "origin" } else { "origins" };
     let fleet = if fleet.is_some() { " here, and told the fleet" } else { "" };
     writeln!(out, "cleared {cleared} {noun}{fleet}")?;

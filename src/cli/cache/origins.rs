@@ -13,7 +13,7 @@ pub enum Subject {
     File(Sha256),
 }
 
-/// The origins that a person means: a URL's, or all of a host's.
+/// The origins that the user means: a URL's, or all of a host's.
 #[derive(Clone)]
 pub struct Origins {
     scheme: Option<Scheme>,

@@ -11,13 +11,13 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 /// More than the kernel lets one packet hold by default.
-const MESSAGE_SIZE: usize = 256 * 1024;
+const MAX_MESSAGE_SIZE: usize = 256 * 1024;
 
 pub struct Channel(pub OwnedFd);
 
 /// What the helper tells the gate.
 #[derive(Serialize, Deserialize)]
-pub enum Report {
+pub enum HelperMessage {
     /// Comes with the next socket: one for each port, then the proxy's, then the one for DNS.
     Socket,
     Failed(String),
@@ -44,7 +44,7 @@ impl Channel {
 
     /// None once the other end is closed.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
-        let (mut bytes, mut space) = (vec![0; MESSAGE_SIZE], cmsg_space!(RawFd));
+        let (mut bytes, mut space) = (vec![0; MAX_MESSAGE_SIZE], cmsg_space!(RawFd));
         let mut parts = [IoSliceMut::new(&mut bytes)];
         let flags = MsgFlags::MSG_CMSG_CLOEXEC;
         let packet = loop {

@@ -1,27 +1,27 @@
-//! The name server inside. Every name leads to the gate, and no query goes any further.
+//! The name server inside. Every name resolves to the gate, and no query goes any further.
 
 use std::net::UdpSocket;
 
 use hickory_resolver::proto::op::{Message, MessageType, Metadata, OpCode, ResponseCode};
 use hickory_resolver::proto::rr::{DNSClass, RData, Record, RecordType};
 
-use super::GATE;
+use super::loopback::GATE_ADDRESS;
 
 pub const PORT: u16 = 53;
 /// The answers never change.
 const TTL: u32 = 3600;
 /// Room for any one question with its EDNS options.
-const QUERY_SIZE: usize = 1232;
+const MAX_QUERY_SIZE: usize = 1232;
 
 /// Answers for as long as the process lives.
 pub fn serve(socket: &UdpSocket) {
-    let mut query = [0; QUERY_SIZE];
+    let mut query = [0; MAX_QUERY_SIZE];
     loop {
-        if let Ok((size, asker)) = socket.recv_from(&mut query)
+        if let Ok((size, peer)) = socket.recv_from(&mut query)
             && let Some(answer) = answer(&query[..size])
         {
-            // A resolver that hears nothing asks again.
-            let _ = socket.send_to(&answer, asker);
+            // A resolver that gets no answer retries.
+            let _ = socket.send_to(&answer, peer);
         }
     }
 }
@@ -40,7 +40,7 @@ fn answer(query: &[u8]) -> Option<Vec<u8>> {
             response.add_query(question.clone());
             // Other types get an empty answer: NXDOMAIN would deny the A record too (RFC 8020).
             if (question.query_class, question.query_type) == (DNSClass::IN, RecordType::A) {
-                let address = RData::A(GATE.into());
+                let address = RData::A(GATE_ADDRESS.into());
                 response.add_answer(Record::from_rdata(question.name.clone(), TTL, address));
             }
         }

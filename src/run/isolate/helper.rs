@@ -2,7 +2,7 @@
 //! command, and its stdin is the channel to the gate.
 
 use std::ffi::OsString;
-use std::net::UdpSocket;
+use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -15,15 +15,20 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{close, getegid, geteuid};
+use socket2::{Domain, Socket, Type};
 
-use super::channel::{Channel, Report};
-use super::{GATE, dns, loopback, mounts};
-use crate::daemon;
+use super::channel::{Channel, HelperMessage};
+use super::loopback::{self, GATE_ADDRESS};
+use super::{dns, mounts};
 
 /// The name under which the program is the helper. A hidden subcommand would show in completions.
 pub(super) const NAME: &str = "crawlgate-isolate";
 
-pub(super) type Changes = Vec<(OsString, Option<OsString>)>;
+/// Crawlers open connections in bursts. The kernel caps this at `net.core.somaxconn`.
+const BACKLOG: i32 = 8192;
+
+/// Environment variables with their new values; `None` removes one.
+pub(super) type EnvChanges = Vec<(OsString, Option<OsString>)>;
 
 /// Whether this process was started as the helper.
 pub fn is_called() -> bool {
@@ -36,30 +41,36 @@ pub fn main() -> ExitCode {
     let Ok(channel) = io::stdin().as_fd().try_clone_to_owned().map(Channel) else {
         return ExitCode::FAILURE;
     };
-    let report = match run(&channel, closed) {
-        Ok(error) => Report::CannotRun { errno: error.raw_os_error().unwrap_or(libc::EINVAL) },
-        Err(error) => Report::Failed(format!("{error:#}")),
+    let message = match run(&channel, closed) {
+        Ok(error) => {
+            HelperMessage::CannotRun { errno: error.raw_os_error().unwrap_or(libc::EINVAL) }
+        }
+        Err(error) => HelperMessage::Failed(format!("{error:#}")),
     };
     // If the gate has gone, it has said why.
-    let _ = channel.send(&report, None);
+    let _ = channel.send(&message, None);
     ExitCode::FAILURE
 }
 
-/// Gives the reason why the command could not take this process's place.
+/// Returns only on failure. The `Ok` value is the error of `exec`.
 fn run(channel: &Channel, closed: io::Result<()>) -> anyhow::Result<io::Error> {
     let (ports, _) = channel.receive::<Vec<u16>>()?.context("the gate has gone")?;
     closed.context("--isolate cannot list its open files")?;
-    enter_namespaces().map_err(explain)?;
+    enter_namespaces().map_err(with_hint)?;
     drop_capabilities().context("--isolate cannot give up its capabilities")?;
 
-    let hand_over = |socket: OwnedFd| channel.send(&Report::Socket, Some(socket.as_fd()));
+    let hand_over = |socket: OwnedFd| channel.send(&HelperMessage::Socket, Some(socket.as_fd()));
     // The proxy's port is picked last, so that it cannot be one of the others.
     for port in ports.into_iter().chain([0]) {
-        hand_over(daemon::bind((GATE, port).into(), "--port")?.into())?;
+        hand_over(
+            listen(port).with_context(|| format!("--isolate cannot listen on port {port}"))?,
+        )?;
     }
-    hand_over(UdpSocket::bind((GATE, dns::PORT)).context("--isolate cannot serve DNS")?.into())?;
+    hand_over(
+        UdpSocket::bind((GATE_ADDRESS, dns::PORT)).context("--isolate cannot serve DNS")?.into(),
+    )?;
 
-    let (changes, stdin) = channel.receive::<Changes>()?.context("the gate has gone")?;
+    let (changes, stdin) = channel.receive::<EnvChanges>()?.context("the gate has gone")?;
     let mut words = env::args_os().skip(1);
     let mut command = Command::new(words.next().context("no command was given")?);
     command.args(words).stdin(stdin.context("no stdin was given")?);
@@ -74,6 +85,13 @@ fn run(channel: &Channel, closed: io::Result<()>) -> anyhow::Result<io::Error> {
     // The gate blocks the signals that it passes on, and a mask is inherited.
     SigSet::empty().thread_set_mask()?;
     Ok(command.exec())
+}
+
+fn listen(port: u16) -> io::Result<OwnedFd> {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    socket.bind(&SocketAddr::from((GATE_ADDRESS, port)).into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
 }
 
 /// A socket that the gate inherited would still be in the machine's network.
@@ -106,13 +124,13 @@ fn enter_namespaces() -> anyhow::Result<()> {
     mounts::point_resolvers_at_the_gate()
 }
 
-/// Adds the mend. AppArmor lets the namespaces be made and refuses a later step, so any step counts.
-fn explain(error: anyhow::Error) -> anyhow::Error {
+/// Adds the fix. AppArmor lets the namespaces be made and refuses a later step, so any step counts.
+fn with_hint(error: anyhow::Error) -> anyhow::Error {
     let errno = error.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error);
     let is = |setting: &str, value: &str| {
         fs::read_to_string(format!("/proc/sys/kernel/{setting}")).is_ok_and(|it| it.trim() == value)
     };
-    let mend = match errno.map(Errno::from_raw) {
+    let hint = match errno.map(Errno::from_raw) {
         Some(Errno::ENOSPC) => {
             "raise the sysctls user.max_user_namespaces, user.max_net_namespaces and \
              user.max_mnt_namespaces"
@@ -128,7 +146,7 @@ fn explain(error: anyhow::Error) -> anyhow::Error {
         }
         _ => return anyhow!("--isolate {error:#}"),
     };
-    anyhow!("--isolate is not permitted here: {error:#}; {mend}, or leave out --isolate")
+    anyhow!("--isolate is not permitted here: {error:#}; {hint}, or leave out --isolate")
 }
 
 /// Makes the next `exec` leave no capability, even to root, and no way to gain one.

@@ -10,7 +10,9 @@ use nix::libc::{self, __c_anonymous_ifr_ifru as Value, c_char, c_short, ifreq};
 use nix::sys::socket::SockaddrIn;
 use socket2::{Domain, Socket, Type};
 
-/// With 127.0.0.1 alone, glibc holds that there is no IPv4, and fails each lookup that asks for
+/// Where the gate listens inside, and so what every name resolves to.
+pub const GATE_ADDRESS: Ipv4Addr = Ipv4Addr::LOCALHOST;
+/// With 127.0.0.1 alone, glibc assumes that there is no IPv4, and fails each lookup that asks for
 /// `AF_INET` with `AI_ADDRCONFIG`.
 const SECOND_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 

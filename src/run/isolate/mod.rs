@@ -12,7 +12,7 @@ mod mounts;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
@@ -20,12 +20,9 @@ use std::{io, mem, thread};
 
 use anyhow::{Context, bail, ensure};
 
-use self::channel::{Channel, Report};
-use crate::daemon::Listener;
+use self::channel::{Channel, HelperMessage};
 use crate::gate::ListenerKind;
 
-/// Where the gate listens inside, and so what every name resolves to.
-const GATE: Ipv4Addr = Ipv4Addr::LOCALHOST;
 const WEB_PORTS: [u16; 2] = [80, 443];
 
 /// Namespaces that wait for their command. If this is dropped first, the command never runs.
@@ -33,7 +30,7 @@ pub struct Sandbox {
     helper: Child,
     channel: Channel,
     proxy_address: SocketAddr,
-    listeners: Vec<Listener>,
+    listeners: Vec<(TcpListener, ListenerKind)>,
     dns: UdpSocket,
 }
 
@@ -52,14 +49,13 @@ impl Sandbox {
             .context("--isolate cannot run /proc/self/exe; it needs /proc to be mounted")?;
         channel.send(&ports, None)?;
 
-        let inside = |kind| -> anyhow::Result<Listener> {
-            Ok(Listener { isolated: true, ..Listener::new(next_socket(&channel)?.into(), kind)? })
-        };
-        let mut listeners: Vec<_> =
-            ports.iter().map(|_| inside(ListenerKind::Transparent)).collect::<Result<_, _>>()?;
-        let proxy = inside(ListenerKind::Proxy)?;
-        let proxy_address = proxy.address;
-        listeners.insert(0, proxy);
+        let mut listeners = Vec::new();
+        for _ in &ports {
+            listeners.push((next_socket(&channel)?.into(), ListenerKind::Transparent));
+        }
+        let proxy = TcpListener::from(next_socket(&channel)?);
+        let proxy_address = proxy.local_addr()?;
+        listeners.insert(0, (proxy, ListenerKind::Proxy));
         let dns = next_socket(&channel)?.into();
         Ok(Self { helper, channel, proxy_address, listeners, dns })
     }
@@ -69,8 +65,8 @@ impl Sandbox {
         self.proxy_address
     }
 
-    /// The listeners for the gate to serve.
-    pub fn take_listeners(&mut self) -> Vec<Listener> {
+    /// The sockets for the gate to serve, which are bound in the new network namespace.
+    pub fn take_listeners(&mut self) -> Vec<(TcpListener, ListenerKind)> {
         mem::take(&mut self.listeners)
     }
 
@@ -83,16 +79,16 @@ impl Sandbox {
     ) -> io::Result<Child> {
         let Self { mut helper, channel, dns, .. } = self;
         thread::Builder::new().name("dns".into()).spawn(move || dns::serve(&dns))?;
-        let changes: helper::Changes =
+        let changes: helper::EnvChanges =
             changes.into_iter().map(|(name, value)| (name.into(), value.map(Into::into))).collect();
         channel.send(&changes, Some(io::stdin().as_fd()))?;
 
         let error = match channel.receive()? {
             // The far end closes as the command takes the helper's place.
             None => return Ok(helper),
-            Some((Report::CannotRun { errno }, _)) => io::Error::from_raw_os_error(errno),
-            Some((Report::Failed(why), _)) => io::Error::other(why),
-            Some((Report::Socket, _)) => io::ErrorKind::InvalidData.into(),
+            Some((HelperMessage::CannotRun { errno }, _)) => io::Error::from_raw_os_error(errno),
+            Some((HelperMessage::Failed(why), _)) => io::Error::other(why),
+            Some((HelperMessage::Socket, _)) => io::ErrorKind::InvalidData.into(),
         };
         helper.wait()?;
         Err(error)
@@ -101,8 +97,8 @@ impl Sandbox {
 
 fn next_socket(channel: &Channel) -> anyhow::Result<OwnedFd> {
     match channel.receive().context("--isolate lost its helper process")? {
-        Some((Report::Socket, Some(socket))) => Ok(socket),
-        Some((Report::Failed(why), _)) => bail!(why),
+        Some((HelperMessage::Socket, Some(socket))) => Ok(socket),
+        Some((HelperMessage::Failed(why), _)) => bail!(why),
         _ => bail!("--isolate lost its helper process"),
     }
 }

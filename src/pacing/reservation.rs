@@ -1,4 +1,5 @@
-//! One request's way through a schedule: [`Reservation::turn`], [`Reservation::slot`], [`Reservation::commit`].
+//! One request's steps through a schedule: [`Reservation::turn`], [`Reservation::slot`] and
+//! [`Reservation::commit`].
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,15 +8,16 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use super::rest::{FIRST_PAUSE, LONGEST_PAUSE};
-use super::schedule::{Answer, Stage};
-use super::{Feedback, Group, Pacer, PacingParams, Ticket};
+use super::backoff::{Feedback, MAX_PAUSE, MIN_PAUSE};
+use super::group::Group;
+use super::pacer::Pacer;
+use super::schedule::{PacingParams, Readiness, Stage, Ticket};
 use crate::config::GroupBy;
 use crate::fleet::{self, Fleet, Grant, Outage, SlotRequest};
 use crate::target::{Host, Origin};
 
 /// A `delay` up to this has passed by the time a crashed gate is back, so it is not saved.
-const SHORTER_THAN_A_RESTART: Duration = Duration::from_secs(1);
+const MAX_UNSAVED_DELAY: Duration = Duration::from_secs(1);
 
 /// What a request asks of the pacer.
 pub struct PacingRequest<'a> {
@@ -31,16 +33,17 @@ pub struct PacingRequest<'a> {
     pub max_queued_per_host: usize,
 }
 
-/// A request's place. Dropping it frees whatever it holds, and uses no slot.
+/// A request's place in its host's queue. Dropping it frees whatever it holds, and uses no slot.
 pub struct Reservation {
     pacer: Arc<Pacer>,
     ticket: Ticket,
     /// When the request first had to wait.
-    since: Option<Instant>,
-    seat: Option<QueueEntry>,
-    /// The fleet's word that this gate may send next.
+    waiting_since: Option<Instant>,
+    entry: Option<QueueEntry>,
+    /// The fleet's permission for this gate to send next.
     grant: Option<Grant>,
-    alone: bool,
+    /// The last slot was taken without the fleet's server.
+    paced_locally: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,24 +69,24 @@ struct QueueEntry {
     params: PacingParams,
     stage: Stage,
     /// Present while the request counts as queued.
-    sleeper: Option<Arc<Notify>>,
+    waker: Option<Arc<Notify>>,
 }
 
 impl Reservation {
     pub fn new(pacer: Arc<Pacer>, ticket: Ticket) -> Self {
-        Self { pacer, ticket, since: None, seat: None, grant: None, alone: false }
+        Self { pacer, ticket, waiting_since: None, entry: None, grant: None, paced_locally: false }
     }
 
     /// Waits for the request's turn to connect.
-    pub async fn turn(&mut self, claim: PacingRequest<'_>) -> Result<Turn, PacingError> {
+    pub async fn turn(&mut self, request: PacingRequest<'_>) -> Result<Turn, PacingError> {
         let reloads = self.pacer.reloads.load(Relaxed);
-        self.take_seat(&claim)?;
-        let Some((mut sleeper, mut until)) = self.poll(&claim)? else { return Ok(Turn::Now) };
+        self.enqueue(&request)?;
+        let Some((mut waker, mut until)) = self.poll(&request)? else { return Ok(Turn::Now) };
         loop {
-            let _ = timeout_at(until, sleeper.notified()).await;
-            match self.poll(&claim)? {
+            let _ = timeout_at(until, waker.notified()).await;
+            match self.poll(&request)? {
                 Some(sleep) if self.pacer.reloads.load(Relaxed) == reloads => {
-                    (sleeper, until) = sleep;
+                    (waker, until) = sleep;
                 }
                 _ => return Ok(Turn::AfterWait),
             }
@@ -91,45 +94,46 @@ impl Reservation {
     }
 
     /// With the connection ready, asks whether the request may leave now. If not, it is back in
-    /// the queue with its old seniority.
+    /// the queue at its old position.
     pub async fn slot(&mut self) -> Result<bool, PacingError> {
-        let Some(seat) = &mut self.seat else { return Ok(false) };
+        let Some(entry) = &mut self.entry else { return Ok(false) };
         let mut deferred = None;
         if let Some(fleet) = &self.pacer.fleet {
-            let request = seat.slot_request(self.ticket);
-            self.alone = false;
-            match Box::pin(fleet.slot(request)).await {
+            let slot_request = entry.slot_request(self.ticket);
+            self.paced_locally = false;
+            match Box::pin(fleet.slot(slot_request)).await {
                 Ok(fleet::Slot::Granted(grant)) => self.grant = Some(grant),
                 Ok(fleet::Slot::Wait(wait)) => deferred = Some(Instant::now() + wait),
-                Err(_) if fleet.may_act_alone() => self.alone = true,
+                Err(_) if fleet.may_act_alone() => self.paced_locally = true,
                 Err(outage) => return Err(PacingError::Fleet(outage)),
             }
         }
-        let PacingParams { crawl_delay, delay, .. } = seat.params;
-        if deferred.is_none() && (!crawl_delay.is_zero() || delay > SHORTER_THAN_A_RESTART) {
-            Box::pin(self.pacer.save_send(&seat.group.name, &seat.params)).await;
+        let PacingParams { crawl_delay, delay, .. } = entry.params;
+        if deferred.is_none() && (!crawl_delay.is_zero() || delay > MAX_UNSAVED_DELAY) {
+            Box::pin(self.pacer.save_send(&entry.group.name, &entry.params)).await;
         }
-        let mut state = seat.group.state.lock();
+        let mut state = entry.group.state.lock();
         if let Some(until) = deferred {
-            state.schedule.defer(&seat.params, until);
-        } else if state.schedule.may_send(&seat.params, Instant::now()) {
+            state.schedule.defer(&entry.params, until);
+        } else if state.schedule.may_send(&entry.params, Instant::now()) {
             return Ok(true);
         }
         self.grant = None;
-        state.schedule.leave(self.ticket, &seat.params, seat.stage);
-        state.schedule.join(self.ticket, &seat.params);
-        seat.stage = Stage::Waiting;
+        state.schedule.leave(self.ticket, &entry.params, entry.stage);
+        state.schedule.join(self.ticket, &entry.params);
+        entry.stage = Stage::Waiting;
         state.wake_heads();
         Ok(false)
     }
 
     /// Uses the slot: the request leaves now, and gaps count from here.
     pub fn commit(&mut self) {
-        let Some(seat) = self.seat.as_mut().filter(|seat| seat.stage == Stage::Connecting) else {
+        let Some(entry) = self.entry.as_mut().filter(|entry| entry.stage == Stage::Connecting)
+        else {
             return;
         };
-        seat.stage = Stage::Sent;
-        let QueueEntry { group, params, .. } = seat;
+        entry.stage = Stage::Sent;
+        let QueueEntry { group, params, .. } = entry;
         let mut state = group.state.lock();
         state.schedule.send(params, Instant::now());
         state.wake_heads();
@@ -138,9 +142,9 @@ impl Reservation {
         }
     }
 
-    /// Tells the schedule how the site answered. A rest binds everybody once this returns.
+    /// Tells the schedule how the site answered. A back-off is in force once this returns.
     pub async fn on_response(&mut self, feedback: Feedback) {
-        let Some(QueueEntry { group, .. }) = &self.seat else { return };
+        let Some(QueueEntry { group, .. }) = &self.entry else { return };
         {
             let mut state = group.state.lock();
             state.schedule.on_response(feedback, Instant::now());
@@ -150,22 +154,23 @@ impl Reservation {
             }
         }
         match (feedback, &self.pacer.fleet, self.grant.take()) {
-            (Feedback::SlowDown(asked), Some(fleet), _) => {
-                // In an outage the rest still binds this gate, and the others learn it first hand.
-                let _ = Box::pin(fleet.rest(&group.name, asked, FIRST_PAUSE..=LONGEST_PAUSE)).await;
+            (Feedback::SlowDown(retry_after), Some(fleet), _) => {
+                // In an outage this gate still backs off, and the others get a 429 of their own.
+                let _ =
+                    Box::pin(fleet.back_off(&group.name, retry_after, MIN_PAUSE..=MAX_PAUSE)).await;
             }
             (Feedback::Success, _, Some(grant)) => grant.succeeded(),
             _ => {}
         }
     }
 
-    /// Stops counting towards `concurrency`, or gives up waiting. The seniority stays.
+    /// Stops counting towards `concurrency`, or gives up waiting. The ticket stays valid.
     pub fn release(&mut self) {
-        let Some(seat) = self.seat.take() else { return };
-        let mut state = seat.group.state.lock();
-        state.schedule.leave(self.ticket, &seat.params, seat.stage);
-        if seat.sleeper.is_some() {
-            state.sleepers.remove(&self.ticket);
+        let Some(entry) = self.entry.take() else { return };
+        let mut state = entry.group.state.lock();
+        state.schedule.leave(self.ticket, &entry.params, entry.stage);
+        if entry.waker.is_some() {
+            state.wakers.remove(&self.ticket);
             self.pacer.queued.fetch_sub(1, Relaxed);
         }
         state.wake_heads();
@@ -173,38 +178,38 @@ impl Reservation {
 
     /// Whether the gate is going on without its fleet's server.
     pub fn in_fleet_outage(&self) -> bool {
-        let cut_off = |fleet: &Arc<Fleet>| fleet.may_act_alone() && !fleet.is_up();
-        self.alone || self.pacer.fleet.as_ref().is_some_and(cut_off)
+        let is_down = |fleet: &Arc<Fleet>| fleet.may_act_alone() && !fleet.is_up();
+        self.paced_locally || self.pacer.fleet.as_ref().is_some_and(is_down)
     }
 
-    /// Joins the schedule, unless the request is in it on these very params.
-    fn take_seat(&mut self, claim: &PacingRequest<'_>) -> Result<(), PacingError> {
+    /// Joins the schedule, unless the request is already in it with the same params.
+    fn enqueue(&mut self, request: &PacingRequest<'_>) -> Result<(), PacingError> {
         loop {
-            let group = self.pacer.group(&claim.origin.host, claim.group_by, &claim.group);
-            let (mut params, now) = (claim.params.clone(), Instant::now());
-            let asked = group.state.lock().asked.slowest(
-                claim.origin,
+            let group = self.pacer.group(&request.origin.host, request.group_by, &request.group);
+            let (mut params, now) = (request.params.clone(), Instant::now());
+            let slowest = group.state.lock().crawl_delays.slowest(
+                request.origin,
                 &params.agent,
                 params.crawl_delay,
                 now,
             );
-            params.crawl_delay = asked.min(claim.crawl_delay_cap);
+            params.crawl_delay = slowest.min(request.crawl_delay_cap);
             if params.unpaced {
                 (params.delay, params.crawl_delay) = Default::default();
             }
-            if self.seat.as_ref().is_some_and(|seat| {
-                Arc::ptr_eq(&seat.group, &group)
-                    && seat.params == params
-                    && seat.stage != Stage::Sent
+            if self.entry.as_ref().is_some_and(|entry| {
+                Arc::ptr_eq(&entry.group, &group)
+                    && entry.params == params
+                    && entry.stage != Stage::Sent
             }) {
                 return Ok(());
             }
             self.release();
             let mut state = group.state.lock();
-            if state.retired {
+            if state.evicted {
                 continue;
             }
-            if !state.schedule.has_room(&params, claim.max_queued_per_host) {
+            if !state.schedule.has_room(&params, request.max_queued_per_host) {
                 return Err(PacingError::HostFull(state.schedule.expected_wait(
                     self.ticket,
                     &params,
@@ -213,7 +218,7 @@ impl Reservation {
             }
             state.schedule.join(self.ticket, &params);
             drop(state);
-            self.seat = Some(QueueEntry { group, params, stage: Stage::Waiting, sleeper: None });
+            self.entry = Some(QueueEntry { group, params, stage: Stage::Waiting, waker: None });
             return Ok(());
         }
     }
@@ -221,18 +226,18 @@ impl Reservation {
     /// None once it is the request's turn; else what to sleep on, and until when.
     fn poll(
         &mut self,
-        claim: &PacingRequest<'_>,
+        request: &PacingRequest<'_>,
     ) -> Result<Option<(Arc<Notify>, Instant)>, PacingError> {
-        let Some(seat) = self.seat.as_mut().filter(|seat| seat.stage == Stage::Waiting) else {
+        let Some(entry) = self.entry.as_mut().filter(|entry| entry.stage == Stage::Waiting) else {
             return Ok(None);
         };
-        let mut state = seat.group.state.lock();
+        let mut state = entry.group.state.lock();
         let now = Instant::now();
-        let answer = state.schedule.poll(self.ticket, &seat.params, now);
-        if answer == Answer::Go {
-            seat.stage = Stage::Connecting;
-            if seat.sleeper.take().is_some() {
-                state.sleepers.remove(&self.ticket);
+        let readiness = state.schedule.poll(self.ticket, &entry.params, now);
+        if readiness == Readiness::Ready {
+            entry.stage = Stage::Connecting;
+            if entry.waker.take().is_some() {
+                state.wakers.remove(&self.ticket);
                 self.pacer.queued.fetch_sub(1, Relaxed);
             }
             state.wake_heads();
@@ -242,23 +247,23 @@ impl Reservation {
         if self.pacer.closed.load(Relaxed) {
             return Err(PacingError::Closed);
         }
-        let deadline = *self.since.get_or_insert(now) + claim.max_wait;
-        let wait = state.schedule.expected_wait(self.ticket, &seat.params, now);
+        let deadline = *self.waiting_since.get_or_insert(now) + request.max_wait;
+        let wait = state.schedule.expected_wait(self.ticket, &entry.params, now);
         if now >= deadline || wait > deadline - now {
             return Err(PacingError::TooLong(wait));
         }
-        if seat.sleeper.is_none() && self.pacer.queued() >= claim.max_queued {
+        if entry.waker.is_none() && self.pacer.queued() >= request.max_queued {
             return Err(PacingError::GateFull);
         }
-        let sleeper = seat.sleeper.get_or_insert_with(|| {
+        let waker = entry.waker.get_or_insert_with(|| {
             self.pacer.queued.fetch_add(1, Relaxed);
-            state.sleepers.entry(self.ticket).or_default().clone()
+            state.wakers.entry(self.ticket).or_default().clone()
         });
-        let until = match answer {
-            Answer::At(at) => at.min(deadline),
-            Answer::Go | Answer::Later => deadline,
+        let until = match readiness {
+            Readiness::At(at) => at.min(deadline),
+            Readiness::Ready | Readiness::Blocked => deadline,
         };
-        Ok(Some((sleeper.clone(), until)))
+        Ok(Some((waker.clone(), until)))
     }
 }
 
@@ -271,7 +276,7 @@ impl Drop for Reservation {
 impl QueueEntry {
     fn slot_request(&self, Ticket(arrived, _): Ticket) -> SlotRequest<'_> {
         let history = self.group.state.lock().schedule.history();
-        let own = history.agents.iter().find(|(agent, _)| *agent == self.params.agent);
+        let agent_send = history.agents.iter().find(|(agent, _)| *agent == self.params.agent);
         SlotRequest {
             group: &self.group.name,
             agent: &self.params.agent,
@@ -281,7 +286,7 @@ impl QueueEntry {
             unpaced: self.params.unpaced,
             waited: arrived.elapsed(),
             since_host_send: history.last_send.map(|sent| sent.elapsed()),
-            since_agent_send: own.map(|(_, sent)| sent.elapsed()),
+            since_agent_send: agent_send.map(|(_, sent)| sent.elapsed()),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Back-off: the rest that a host gets after it answers 429 or 503.
+//! Back-off: no requests to a host for a while after it answers 429 or 503.
 
 use std::time::{Duration, SystemTime};
 
@@ -6,9 +6,9 @@ use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, StatusCode};
 use tokio::time::Instant;
 
-pub const FIRST_PAUSE: Duration = Duration::from_secs(1);
-pub const LONGEST_PAUSE: Duration = Duration::from_secs(5 * 60);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
+pub const MIN_PAUSE: Duration = Duration::from_secs(1);
+pub const MAX_PAUSE: Duration = Duration::from_secs(5 * 60);
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 /// What a response says about the pace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,12 +16,12 @@ pub enum Feedback {
     /// With its Retry-After, if it has a usable one.
     SlowDown(Option<Duration>),
     Success,
-    /// Another server error: no reason to rest, and no sign of recovery.
+    /// Another server error: no reason to back off, and no sign of recovery.
     Neither,
 }
 
 #[derive(Default)]
-pub struct Rest {
+pub struct Backoff {
     until: Option<Instant>,
     /// The last pause that the gate chose itself; zero after a success.
     pause: Duration,
@@ -39,7 +39,7 @@ impl Feedback {
     }
 }
 
-impl Rest {
+impl Backoff {
     pub fn until(&self) -> Option<Instant> {
         self.until
     }
@@ -49,17 +49,17 @@ impl Rest {
     }
 
     pub fn on_response(&mut self, feedback: Feedback, now: Instant) {
-        // Answers that arrive during a rest are to requests sent before it: they neither double
-        // the pause nor end the doubling.
-        let resting = self.until > Some(now);
+        // Responses that arrive during a back-off are to requests sent before it: they neither
+        // double the pause nor end the doubling.
+        let is_active = self.until > Some(now);
         match feedback {
-            Feedback::SlowDown(Some(asked)) => self.extend_to(Some(now + asked)),
+            Feedback::SlowDown(Some(wait)) => self.extend_to(Some(now + wait)),
             Feedback::SlowDown(None) => {
-                let pause = if resting { self.pause } else { self.pause * 2 };
-                self.pause = pause.clamp(FIRST_PAUSE, LONGEST_PAUSE);
+                let pause = if is_active { self.pause } else { self.pause * 2 };
+                self.pause = pause.clamp(MIN_PAUSE, MAX_PAUSE);
                 self.extend_to(Some(now + self.pause));
             }
-            Feedback::Success if !resting => self.pause = Duration::ZERO,
+            Feedback::Success if !is_active => self.pause = Duration::ZERO,
             Feedback::Success | Feedback::Neither => {}
         }
     }
@@ -69,14 +69,14 @@ impl Rest {
 fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let text = |name| Some(headers.get(name)?.to_str().ok()?.trim());
     let date = |name| httpdate::parse_http_date(text(name)?).ok();
-    let asked = match text(RETRY_AFTER)?.parse::<f64>() {
+    let wait = match text(RETRY_AFTER)?.parse::<f64>() {
         Ok(seconds) if seconds >= 0.0 => {
             Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
         }
         // A date is on the site's clock, which may not agree with ours.
         _ => date(RETRY_AFTER)?.duration_since(date(DATE).unwrap_or(now)).ok()?,
     };
-    Some(asked.min(LONGEST_RETRY_AFTER))
+    Some(wait.min(MAX_RETRY_AFTER))
 }
 
 #[cfg(test)]
@@ -85,7 +85,7 @@ mod tests {
 
     const NOON: &str = "Sun, 06 Nov 1994 12:00:00 GMT";
 
-    fn asked(headers: &[(&'static str, &str)]) -> Option<u64> {
+    fn seconds_for(headers: &[(&'static str, &str)]) -> Option<u64> {
         let headers = headers.iter().map(|(k, v)| (k.parse().unwrap(), v.parse().unwrap()));
         let now = httpdate::parse_http_date(NOON).unwrap();
         retry_after(&headers.collect(), now).map(|wait| wait.as_secs())
@@ -107,22 +107,22 @@ mod tests {
             ("NaN", None),
             ("soon", None),
         ] {
-            assert_eq!(asked(&[("retry-after", value)]), seconds, "{value}");
+            assert_eq!(seconds_for(&[("retry-after", value)]), seconds, "{value}");
         }
     }
 
     #[test]
     fn a_date_is_measured_on_the_sites_own_clock() {
         let headers = [("date", "Sun, 06 Nov 1994 11:59:00 GMT"), ("retry-after", NOON)];
-        assert_eq!(asked(&headers), Some(60));
+        assert_eq!(seconds_for(&headers), Some(60));
     }
 
     #[test]
-    fn the_pause_doubles_once_per_rest_until_a_success() {
-        let (mut rest, mut now) = (Rest::default(), Instant::now());
+    fn the_pause_doubles_once_per_backoff_until_a_success() {
+        let (mut backoff, mut now) = (Backoff::default(), Instant::now());
         let mut pause_after = |feedback: &[Feedback]| {
-            feedback.iter().for_each(|&feedback| rest.on_response(feedback, now));
-            let before = std::mem::replace(&mut now, rest.until().unwrap());
+            feedback.iter().for_each(|&feedback| backoff.on_response(feedback, now));
+            let before = std::mem::replace(&mut now, backoff.until().unwrap());
             (now - before).as_secs()
         };
         let slow = Feedback::SlowDown(None);

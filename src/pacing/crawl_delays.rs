@@ -5,25 +5,25 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::schedule::{LINGER, LONGEST_GAP};
+use super::schedule::{LINGER, MAX_GAP};
 use crate::target::Origin;
 
 /// Every request scans them. An origin past this still keeps its own delay.
-const MAX_ASKS: usize = 256;
+const MAX_DELAYS: usize = 256;
 
 #[derive(Default)]
-pub struct Asked(Vec<Ask>);
+pub struct CrawlDelays(Vec<OriginDelay>);
 
-struct Ask {
+struct OriginDelay {
     origin: Origin,
     agent: String,
     delay: Duration,
-    /// It lapses once its origin is no longer being crawled.
-    until: Instant,
+    /// Each request to the origin renews it.
+    expires: Instant,
 }
 
-impl Asked {
-    /// Notes that `origin` now asks `delay` of `agent`, and gives the most that its host asks.
+impl CrawlDelays {
+    /// Records the current `delay` of `origin` for `agent`, and returns the longest on its host.
     pub fn slowest(
         &mut self,
         origin: &Origin,
@@ -31,16 +31,16 @@ impl Asked {
         delay: Duration,
         now: Instant,
     ) -> Duration {
-        let delay = delay.min(LONGEST_GAP);
-        self.0.retain(|ask| ask.until > now && (&ask.origin, &*ask.agent) != (origin, agent));
-        if !delay.is_zero() && self.0.len() < MAX_ASKS {
+        let delay = delay.min(MAX_GAP);
+        self.0.retain(|it| it.expires > now && (&it.origin, &*it.agent) != (origin, agent));
+        if !delay.is_zero() && self.0.len() < MAX_DELAYS {
             let (origin, agent) = (origin.clone(), agent.to_owned());
             self.0.reserve_exact(1);
-            self.0.push(Ask { origin, agent, delay, until: now + delay + LINGER });
+            self.0.push(OriginDelay { origin, agent, delay, expires: now + delay + LINGER });
         }
         let same_host =
-            self.0.iter().filter(|ask| ask.origin.host == origin.host && ask.agent == agent);
-        same_host.map(|ask| ask.delay).fold(delay, Duration::max)
+            self.0.iter().filter(|it| it.origin.host == origin.host && it.agent == agent);
+        same_host.map(|it| it.delay).fold(delay, Duration::max)
     }
 }
 
@@ -49,11 +49,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_delay_binds_the_same_agent_on_the_same_host_until_it_changes_or_lapses() {
-        let (mut asked, start) = (Asked::default(), Instant::now());
+    fn a_delay_applies_to_the_same_agent_on_the_same_host_until_it_changes_or_expires() {
+        let (mut delays, start) = (CrawlDelays::default(), Instant::now());
         let mut slowest = |url: &str, agent, delay, at| {
             let [delay, at] = [delay, at].map(Duration::from_secs);
-            asked.slowest(&url.parse().unwrap(), agent, delay, start + at).as_secs()
+            delays.slowest(&url.parse().unwrap(), agent, delay, start + at).as_secs()
         };
         assert_eq!(slowest("https://a.test", "*", 60, 0), 60);
         assert_eq!(slowest("http://a.test", "*", 0, 1), 60);

@@ -1,17 +1,18 @@
-//! Schedules across restarts, so that restarting is no way round a gap or a rest.
+//! Schedules across restarts, so that restarting is no way round a gap or a back-off.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 
-use super::schedule::{History, LINGER};
-use super::{Pacer, PacingParams};
+use super::pacer::Pacer;
+use super::schedule::{LINGER, PaceHistory, PacingParams};
 use crate::config::GroupBy;
 use crate::store::{self, PaceRow};
 use crate::target::Host;
 
-const PATIENCE: Duration = Duration::from_millis(250);
+/// How long a request waits for its send to be saved.
+const SAVE_TIMEOUT: Duration = Duration::from_millis(250);
 
 impl Pacer {
     pub async fn restore(&self, by: GroupBy) -> Result<(), store::Error> {
@@ -35,22 +36,22 @@ impl Pacer {
     pub(super) async fn save_send(&self, name: &Host, params: &PacingParams) {
         let clocks = Clocks::now();
         let now = clocks.monotonic;
-        let history = History {
+        let history = PaceHistory {
             last_send: Some(now),
             agents: vec![(params.agent.to_string(), now)],
-            rest_until: None,
-            matters_until: Some(now + params.delay.max(params.crawl_delay) + LINGER),
+            backoff_until: None,
+            expires: Some(now + params.delay.max(params.crawl_delay) + LINGER),
         };
         let (Some(store), Some(row)) = (&self.store, clocks.row(name, history)) else { return };
         // A store that is slow or failing does not stop the crawl, and reports that itself.
         match store.write_error() {
             Some(_) => store.note_pace(row),
-            None => drop(timeout(PATIENCE, store.save_paces(vec![row])).await),
+            None => drop(timeout(SAVE_TIMEOUT, store.save_paces(vec![row])).await),
         }
     }
 
     /// Saves one schedule in the background, in case the process gets no chance to stop cleanly.
-    pub(super) fn save_soon(&self, name: &Host, history: History) {
+    pub(super) fn save_soon(&self, name: &Host, history: PaceHistory) {
         if let (Some(store), Some(row)) = (&self.store, Clocks::now().row(name, history)) {
             store.note_pace(row);
         }
@@ -68,7 +69,7 @@ impl Clocks {
         Self { monotonic: Instant::now(), wall: Timestamp::now() }
     }
 
-    fn row(&self, name: &Host, history: History) -> Option<PaceRow> {
+    fn row(&self, name: &Host, history: PaceHistory) -> Option<PaceRow> {
         let wall = |at: Instant| {
             let moved = match at.checked_duration_since(self.monotonic) {
                 Some(ahead) => self.wall.checked_add(ahead),
@@ -78,29 +79,29 @@ impl Clocks {
         };
         Some(PaceRow {
             group: name.to_string(),
-            until: wall(history.matters_until?),
+            until: wall(history.expires?),
             last_send: history.last_send.map(wall),
             agents: history.agents.into_iter().map(|(agent, at)| (agent, wall(at))).collect(),
-            backoff_until: history.rest_until.map(wall),
+            backoff_until: history.backoff_until.map(wall),
         })
     }
 
-    fn history(&self, row: PaceRow) -> History {
+    fn history(&self, row: PaceRow) -> PaceHistory {
         let monotonic = |at: Timestamp| {
-            let distance = at.duration_since(self.wall).unsigned_abs();
+            let offset = at.duration_since(self.wall).unsigned_abs();
             let moved = match at > self.wall {
-                true => self.monotonic.checked_add(distance),
-                false => self.monotonic.checked_sub(distance),
+                true => self.monotonic.checked_add(offset),
+                false => self.monotonic.checked_sub(offset),
             };
             moved.unwrap_or(self.monotonic)
         };
         // A send in the future means that the wall clock has been set back.
         let sent = |at| monotonic(at).min(self.monotonic);
-        History {
+        PaceHistory {
             last_send: row.last_send.map(sent),
             agents: row.agents.into_iter().map(|(agent, at)| (agent, sent(at))).collect(),
-            rest_until: row.backoff_until.map(monotonic),
-            matters_until: Some(monotonic(row.until)),
+            backoff_until: row.backoff_until.map(monotonic),
+            expires: Some(monotonic(row.until)),
         }
     }
 }

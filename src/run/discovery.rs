@@ -1,4 +1,4 @@
-//! How a running gate is found: it leaves a notice in its state directory.
+//! How a running gate is found: it publishes `gate.json` in its state directory.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
@@ -10,21 +10,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::state;
 
-const FILE: &str = "gate.json";
+const FILE_NAME: &str = "gate.json";
 const VERSION: u32 = 1;
 /// Far more than a chain of certificates takes.
-const LARGEST: u64 = 64 << 10;
-const PATIENCE: Duration = Duration::from_secs(3);
+const MAX_SIZE: u64 = 64 << 10;
+const FETCH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// All that a client must know of a gate. Every user may read it, unlike the settings.
 #[derive(PartialEq, Serialize, Deserialize)]
-pub struct Notice {
+pub struct GateInfo {
     v: u32,
     pub address: SocketAddr,
     pub ca_pem: String,
 }
 
-impl Notice {
+impl GateInfo {
     /// For a gate that listens at `address`, which may be a wildcard.
     pub fn new(mut address: SocketAddr, ca_pem: &str) -> Self {
         match address.ip() {
@@ -35,43 +35,43 @@ impl Notice {
         Self { v: VERSION, address, ca_pem: ca_pem.into() }
     }
 
-    /// The notice in `state_dir`, if its gate still answers.
+    /// What is published in `state_dir`, if its gate still answers.
     pub fn of_running_gate(state_dir: &Path) -> Option<Self> {
-        Self::read(state_dir).filter(|it| ask_for_ca(it.address).is_ok_and(|ca| ca == it.ca_pem))
+        Self::read(state_dir).filter(|it| fetch_ca(it.address).is_ok_and(|ca| ca == it.ca_pem))
     }
 
-    pub fn post(&self, state_dir: &Path) -> io::Result<()> {
-        state::replace(&state_dir.join(FILE), &serde_json::to_vec(self)?, state::PUBLIC)
+    pub fn publish(&self, state_dir: &Path) -> io::Result<()> {
+        state::replace(&state_dir.join(FILE_NAME), &serde_json::to_vec(self)?, state::PUBLIC)
     }
 
-    /// Leaves alone the notice of a gate that started later.
-    pub fn withdraw(&self, state_dir: &Path) {
+    /// Keeps the file of a gate that started later.
+    pub fn unpublish(&self, state_dir: &Path) {
         if Self::read(state_dir).as_ref() == Some(self) {
-            // One that stays behind misleads nobody, since its gate does not answer.
-            let _ = fs::remove_file(state_dir.join(FILE));
+            // One that stays behind does no harm, since its gate does not answer.
+            let _ = fs::remove_file(state_dir.join(FILE_NAME));
         }
     }
 
     fn read(state_dir: &Path) -> Option<Self> {
-        let file = BufReader::new(File::open(state_dir.join(FILE)).ok()?.take(LARGEST));
-        serde_json::from_reader(file).ok().filter(|notice: &Self| notice.v == VERSION)
+        let file = BufReader::new(File::open(state_dir.join(FILE_NAME)).ok()?.take(MAX_SIZE));
+        serde_json::from_reader(file).ok().filter(|info: &Self| info.v == VERSION)
     }
 }
 
 /// Fetches `/ca.pem` from a gate's proxy port.
-pub fn ask_for_ca(address: SocketAddr) -> io::Result<String> {
-    let mut stream = TcpStream::connect_timeout(&address, PATIENCE)?;
+pub fn fetch_ca(address: SocketAddr) -> io::Result<String> {
+    let mut stream = TcpStream::connect_timeout(&address, FETCH_TIMEOUT)?;
     stream.write_all(format!("GET /ca.pem HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
-    let deadline = tokio::time::Instant::now() + PATIENCE;
-    let (mut answer, mut chunk) = (Vec::new(), [0; 4096]);
-    stream.set_read_timeout(Some(PATIENCE))?;
+    let deadline = tokio::time::Instant::now() + FETCH_TIMEOUT;
+    let (mut response, mut chunk) = (Vec::new(), [0; 4096]);
+    stream.set_read_timeout(Some(FETCH_TIMEOUT))?;
     while let Ok(length @ 1..) = stream.read(&mut chunk) {
-        answer.extend_from_slice(&chunk[..length]);
-        if answer.len() as u64 > LARGEST || tokio::time::Instant::now() > deadline {
+        response.extend_from_slice(&chunk[..length]);
+        if response.len() as u64 > MAX_SIZE || tokio::time::Instant::now() > deadline {
             break;
         }
     }
-    match String::from_utf8_lossy(&answer).split_once("\r\n\r\n") {
+    match String::from_utf8_lossy(&response).split_once("\r\n\r\n") {
         Some((_, body)) if body.starts_with("-----BEGIN CERTIFICATE-----") => Ok(body.into()),
         _ => Err(io::Error::other("something else listens there")),
     }

@@ -1,3 +1,4 @@
+-- Notices that the server has lost its data, and lists the clears since the caller's last heartbeat.
 local state, clears = KEYS[1], KEYS[2]
 local known_epoch, new_epoch, since = ARGV[1], ARGV[2], ARGV[3]
 

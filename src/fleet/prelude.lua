@@ -8,8 +8,8 @@ local function digits(number)
   return string.format('%.0f', number)
 end
 
-local function keep_for(key, span)
-  local millis = math.ceil(span / 1000)
+local function keep_for(key, duration)
+  local millis = math.ceil(duration / 1000)
   if redis.call('PTTL', key) < millis then
     redis.call('PEXPIRE', key, digits(millis))
   end
