@@ -18,6 +18,7 @@ const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 /// A request, and how it behaves.
 #[derive(Clone, Debug)]
 struct Visit {
+    origin: &'static str,
     group: (GroupBy, &'static str),
     params: PacingParams,
     handshake: Duration,
@@ -43,8 +44,16 @@ fn visit(delay: u32, crawl_delay: u32) -> Visit {
         unpaced: false,
     };
     let (handshake, response) = Default::default();
-    let group = (GroupBy::Host, "a.test");
-    Visit { group, params, handshake, response, feedback: Feedback::Success, max_wait: YEAR }
+    let (origin, group) = ("http://a.test", (GroupBy::Host, "a.test"));
+    Visit {
+        origin,
+        group,
+        params,
+        handshake,
+        response,
+        feedback: Feedback::Success,
+        max_wait: YEAR,
+    }
 }
 
 impl Visit {
@@ -71,7 +80,7 @@ impl Visit {
         mut reservation: Reservation,
         ticket: Ticket,
     ) -> Result<Served, PacingError> {
-        let origin = "http://a.test".parse().unwrap();
+        let origin = self.origin.parse().unwrap();
         let request = || PacingRequest {
             origin: &origin,
             crawl_delay_cap: Duration::MAX,
@@ -138,6 +147,34 @@ async fn a_slow_agent_delays_no_other_agent() {
     let (slow, quick) = (visit(1, 10).by("slow"), visit(1, 0).by("quick"));
     let visits = [slow.clone(), slow, quick.clone(), quick];
     assert_eq!(send_times(&Arc::default(), visits).await, [0, 10, 1, 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_host_delays_no_other_host() {
+    let quick = visit(1, 0).with(|it| (it.origin, it.group.1) = ("http://b.test", "b.test"));
+    let visits = [visit(1, 60), visit(1, 60), visit(1, 60), quick.clone(), quick];
+    assert_eq!(send_times(&Arc::default(), visits).await, [0, 60, 120, 0, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sweep_does_not_refill_a_burst_early() {
+    let pacer = Arc::<Pacer>::default();
+    let bursty = visit(10, 0).with(|it| it.params.burst = NonZeroU32::new(5).unwrap());
+    assert_eq!(send_times(&pacer, vec![bursty.clone(); 5]).await, [0; 5]);
+    sleep(SECOND * 30).await;
+    pacer.sweep();
+    assert_eq!(send_times(&pacer, vec![bursty; 5]).await, [0, 0, 0, 10, 20]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backoff_keeps_doubling_after_a_lull_and_a_sweep() {
+    let pacer = Arc::<Pacer>::default();
+    let throttled = visit(0, 0).with(|it| it.feedback = Feedback::SlowDown(None));
+    send_times(&pacer, [throttled.clone()]).await;
+    sleep(SECOND * 200).await;
+    pacer.sweep();
+    send_times(&pacer, [throttled]).await;
+    assert_eq!(send_times(&pacer, [visit(0, 0)]).await, [2]);
 }
 
 #[tokio::test(start_paused = true)]

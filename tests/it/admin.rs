@@ -49,6 +49,14 @@ pub fn limit_file_size(gate: &Gate, bytes: u64) {
     assert_eq!(unsafe { prlimit(pid, RLIMIT_FSIZE, &limit, std::ptr::null_mut()) }, 0);
 }
 
+/// Takes the store's write lock, as another process would.
+pub fn lock_store(gate: &Gate) -> rusqlite::Connection {
+    let db = rusqlite::Connection::open(gate.path("state/store.db")).unwrap();
+    db.busy_timeout(PATIENCE).unwrap();
+    db.execute_batch("BEGIN IMMEDIATE").unwrap();
+    db
+}
+
 impl Admin {
     pub fn of(gate: &Gate) -> Self {
         let announced = gate.greeting.lines().find(|line| line.starts_with("Status page"));

@@ -7,8 +7,12 @@ use std::time::{Duration, SystemTime};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use redis::FromRedisValue;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
-use crate::support::{Gate, Site, assert_spaced, closed_port, eventually, pause, reply, together};
+use crate::support::{
+    Gate, Site, assert_spaced, closed_port, eventually, pause, raw_site, reply, together,
+};
 
 const RULES: &str = "User-agent: *\nDisallow: /private\n";
 const PACED: &str = "User-agent: *\nDisallow: /private\nCrawl-delay: 0.5\n";
@@ -49,6 +53,26 @@ impl Server {
         kill(Pid::from_raw(self.process.id().try_into().unwrap()), signal).unwrap();
     }
 
+    /// A relay to the server that holds back each reply. Gives its URL.
+    async fn slow_link(&self, millis: u64) -> String {
+        let server_port = self.port;
+        let port = raw_site(move |mut gate| async move {
+            let mut server = TcpStream::connect(("127.0.0.1", server_port)).await.unwrap();
+            let ((mut from_gate, mut to_gate), (mut from_server, mut to_server)) =
+                (gate.split(), server.split());
+            let replies = async {
+                let mut chunk = vec![0; 1 << 16];
+                while let length @ 1.. = from_server.read(&mut chunk).await? {
+                    pause(millis).await;
+                    to_gate.write_all(&chunk[..length]).await?;
+                }
+                Ok(())
+            };
+            let _ = tokio::try_join!(tokio::io::copy(&mut from_gate, &mut to_server), replies);
+        });
+        format!("redis://:hunter2@127.0.0.1:{}", port.await)
+    }
+
     fn gates<const N: usize>(&self, settings: &str) -> [Gate; N] {
         [(); N].map(|()| Gate::start(&format!("fleet.url = \"{}\"\n{settings}", self.url())))
     }
@@ -61,8 +85,8 @@ impl Drop for Server {
     }
 }
 
-async fn healed(gate: &Gate, url: &str) {
-    eventually("the gate to heal", async || (gate.get(url).await.status == 200).then_some(()))
+async fn await_recovery(gate: &Gate, url: &str) {
+    eventually("the gate to recover", async || (gate.get(url).await.status == 200).then_some(()))
         .await;
 }
 
@@ -124,7 +148,7 @@ async fn delay_and_burst_are_shared_and_a_busy_gate_does_not_starve_another() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn a_rest_and_its_doubling_bind_every_gate() {
+async fn a_backoff_and_its_doubling_apply_to_every_gate() {
     let server = Server::start().await;
     let (gates, site) = (server.gates::<3>(""), Site::http("").await);
     site.set("/", reply(429, ""));
@@ -137,22 +161,61 @@ async fn a_rest_and_its_doubling_bind_every_gate() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn retry_after_applies_to_every_gate_and_to_subresources() {
+    let server = Server::start().await;
+    let [first, second] = server.gates(r#"client = [{ name = "b", pace_subresources = false }]"#);
+    let site = Site::http("").await;
+    site.set("/busy", reply(429, "").header("retry-after", "3600"));
+    assert_eq!(first.get(&site.url("/busy")).await.outcome(), (429, ""));
+    for destination in ["image", "document"] {
+        let reply = second.get(&site.url("/")).header("sec-fetch-dest", destination).await;
+        assert_eq!(reply.outcome(), (429, "rate_limited"), "{destination}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_server_keeps_a_pace_for_as_long_as_its_gap() {
+    let server = Server::start().await;
+    let ([gate], site) = (server.gates(""), Site::http("User-agent: *\nCrawl-delay: 3600\n").await);
+    assert_eq!(gate.get(&site.url("/")).await.status, 200);
+    assert!(server.query::<i64>(&["TTL", "crawlgate:v1:{a.test}:pace"]) >= 3600);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_slow_reply_from_the_server_does_not_shorten_the_next_gap() {
+    let server = Server::start().await;
+    let ([near], url) = (server.gates(""), server.slow_link(400).await);
+    // Starting blocks its thread, and the link runs on this one.
+    let settings = format!("fleet = {{ url = \"{url}\", timeout = \"20s\" }}");
+    let far = tokio::task::spawn_blocking(move || Gate::start(&settings)).await.unwrap();
+    let site = Site::http("User-agent: *\nDisallow: /private\nCrawl-delay: 2\n").await;
+    assert_eq!(near.get(&site.url("/private")).await.status, 403);
+    for gate in [&far, &near] {
+        assert_eq!(gate.get(&site.url("/")).await.status, 200);
+    }
+    assert_spaced(&site.pages(), 2000);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn another_gate_takes_over_the_fetch_of_one_that_is_killed() {
     let server = Server::start().await;
-    let [mut doomed, heir] = server.gates(r#"robots.fetch_timeout = "2s""#);
+    let [mut killed, survivor] = server.gates(r#"robots.fetch_timeout = "2s""#);
     let site = Site::http("").await;
     site.set("/robots.txt", reply(200, RULES).after(60_000));
-    let _first = tokio::spawn(doomed.get(&site.url("/private")).attempt());
+    let _first = tokio::spawn(killed.get(&site.url("/private")).attempt());
     site.await_request("/robots.txt").await;
-    doomed.kill();
+    killed.kill();
     site.set("/robots.txt", reply(200, RULES));
-    assert_eq!(heir.get(&site.url("/private")).await.outcome(), (403, "robots_disallowed"));
+    assert_eq!(survivor.get(&site.url("/private")).await.outcome(), (403, "robots_disallowed"));
     assert_eq!((site.robots_fetches(), site.pages().len()), (2, 0));
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn a_frozen_read_only_or_stopped_server_refuses_what_needs_it_and_the_gate_heals() {
+async fn a_frozen_read_only_or_stopped_server_refuses_what_needs_it_and_the_gate_recovers() {
     let mut server = Server::start().await;
     let ([gate], site) = (server.gates(""), Site::http(RULES).await);
     let assert_outage = async || {
@@ -161,23 +224,23 @@ async fn a_frozen_read_only_or_stopped_server_refuses_what_needs_it_and_the_gate
         let unknown = gate.get(&site.url_at("b.test", "/private")).await;
         assert_eq!(unknown.outcome(), (503, "fleet_unavailable"));
     };
-    healed(&gate, &site.url("/")).await;
+    await_recovery(&gate, &site.url("/")).await;
 
     server.signal(Signal::SIGSTOP);
     assert_outage().await;
     server.signal(Signal::SIGCONT);
-    healed(&gate, &site.url("/")).await;
+    await_recovery(&gate, &site.url("/")).await;
 
     server.query::<()>(&["REPLICAOF", "127.0.0.1", &closed_port().to_string()]);
     assert_outage().await;
     server.query::<()>(&["REPLICAOF", "NO", "ONE"]);
-    healed(&gate, &site.url("/")).await;
+    await_recovery(&gate, &site.url("/")).await;
 
     let port = server.port;
     drop(server);
     assert_outage().await;
     server = Server::start_at(port, &[]).await;
-    healed(&gate, &site.url("/")).await;
+    await_recovery(&gate, &site.url("/")).await;
     drop(server);
 
     assert_eq!(site.paths(), ["/"; 4]);
@@ -196,7 +259,7 @@ async fn after_the_server_comes_back_empty_a_host_waits_a_full_interval() {
     drop(server);
     let emptied = SystemTime::now();
     let server = Server::start_at(port, &[]).await;
-    healed(&second, &site.url("/")).await;
+    await_recovery(&second, &site.url("/")).await;
     assert!(site.pages()[1].at.duration_since(emptied).unwrap() >= Duration::from_secs(3));
 
     server.query::<()>(&["FLUSHALL"]);

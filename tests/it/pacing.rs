@@ -4,7 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use tokio::io::AsyncWriteExt;
 
-use crate::support::{Gate, Site, SiteBuilder, assert_spaced, closed_port, pause, reply, together};
+use crate::admin::{Admin, lock_store};
+use crate::support::{
+    Gate, Site, SiteBuilder, assert_spaced, closed_port, eventually, pause, reply, together,
+};
 
 fn crawl_delay(seconds: &str) -> String {
     format!("User-agent: *\nDisallow: /shut\nCrawl-delay: {seconds}\n")
@@ -13,9 +16,11 @@ fn crawl_delay(seconds: &str) -> String {
 #[tokio::test]
 async fn crawl_delay_and_request_rate_space_requests() {
     let gate = Gate::start("");
-    for robots in [&crawl_delay("0.5"), "User-agent: *\nRequest-rate: 120/1m\n"] {
+    // Two hosts, because the ports of one host share the slowest delay.
+    let request_rate = "User-agent: *\nRequest-rate: 120/1m\n";
+    for (host, robots) in [("a.test", &*crawl_delay("0.5")), ("b.test", request_rate)] {
         let site = Site::http(robots).await;
-        together((0..3).map(|_| gate.get(&site.url("/")))).await;
+        together((0..3).map(|_| gate.get(&site.url_at(host, "/")))).await;
         assert_spaced(&site.pages(), 500);
     }
 }
@@ -112,12 +117,21 @@ async fn concurrency_bounds_the_requests_in_flight() {
 
 #[tokio::test]
 async fn a_slow_host_never_delays_another() {
-    let (slow, quick) = (Site::http(&crawl_delay("10")).await, Site::http("").await);
-    let gate = Gate::start(r#"pacing.max_wait = "1h""#);
-    let waiting: Vec<_> =
-        (0..200).map(|_| tokio::spawn(gate.get(&slow.url("/")).attempt())).collect();
-    slow.await_request("/").await;
-    assert_eq!(gate.get(&quick.url_at("b.test", "/")).await.status, 200);
+    let (slow, quick) = (Site::http(&crawl_delay("3600")).await, Site::http("").await);
+    // The second client gets 429 if the pacer would hold it at all.
+    let gate = Gate::start(
+        r#"admin.listen = "127.0.0.1:0"
+        client = [
+            { name = "patient", password = "one", max_wait = "1000h" },
+            { name = "hasty", password = "two", max_wait = "0s" },
+        ]"#,
+    );
+    let call = gate.get(&slow.url("/")).sign_in("patient", "one");
+    let waiting: Vec<_> = (0..200).map(|_| tokio::spawn(call.clone().attempt())).collect();
+    let admin = Admin::of(&gate);
+    eventually("the queue", async || (admin.status().await["queued"] == 199).then_some(())).await;
+
+    assert_eq!(gate.get(&quick.url_at("b.test", "/")).sign_in("hasty", "two").await.status, 200);
     assert!(waiting.iter().filter(|call| !call.is_finished()).count() > 190);
 }
 
@@ -132,11 +146,11 @@ async fn hosts_share_a_pace_by_address_or_by_domain_from_a_cold_start() {
 }
 
 #[tokio::test]
-async fn a_429_or_503_is_relayed_and_rests_the_host_for_everybody() {
+async fn a_429_or_503_is_relayed_and_starts_a_backoff_for_every_crawler() {
     let gate = Gate::start("");
-    let in_3_s = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(4));
+    let in_4_s = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(4));
     for (answer, status, millis) in [
-        (reply(503, "").header("retry-after", &in_3_s), 503, 1500),
+        (reply(503, "").header("retry-after", &in_4_s), 503, 1500),
         (reply(429, "").header("retry-after", "3"), 429, 3000),
         (reply(429, ""), 429, 1000),
     ] {
@@ -195,9 +209,9 @@ async fn a_request_is_judged_again_when_the_rules_change_while_it_waits() {
 
 #[tokio::test]
 async fn no_reload_clear_or_restart_grants_a_free_slot() {
-    let (slow, resting) = (Site::http(&crawl_delay("3600")).await, Site::http("").await);
-    resting.set("/", reply(429, "").header("retry-after", "3600"));
-    let urls = [slow.url("/"), resting.url_at("b.test", "/")];
+    let (slow, throttling) = (Site::http(&crawl_delay("3600")).await, Site::http("").await);
+    throttling.set("/", reply(429, "").header("retry-after", "3600"));
+    let urls = [slow.url("/"), throttling.url_at("b.test", "/")];
     let mut gate = Gate::start("");
     together(urls.iter().map(|url| gate.get(url))).await;
     let assert_held = async |gate: &Gate, after| {
@@ -228,6 +242,44 @@ async fn a_crash_at_the_moment_of_a_send_does_not_lose_its_gap() {
     });
     assert!(gate.get(&site.url("/fatal")).attempt().await.is_err());
     gate.exit().await;
+    gate.serve();
+    assert_eq!(gate.get(&site.url("/")).await.outcome(), (429, "rate_limited"));
+}
+
+#[tokio::test]
+async fn a_crash_does_not_lose_the_gap_of_a_long_delay() {
+    let (site, mut gate) = (Site::http("").await, Gate::start(r#"pacing.delay = "1h""#));
+    assert_eq!(gate.get(&site.url("/")).await.status, 200);
+    gate.kill();
+    gate.serve();
+    assert_eq!(gate.get(&site.url("/")).await.outcome(), (429, "rate_limited"));
+}
+
+#[tokio::test]
+async fn a_clean_stop_saves_the_last_request_under_a_short_delay() {
+    // The burst takes long to refill, so the host is not forgotten however slow the restart is.
+    let mut gate = Gate::start(r#"pacing = { delay = "1s", burst = 1000 }"#);
+    let site = Site::http("").await;
+    assert_eq!(gate.get(&site.url("/")).await.status, 200);
+    gate.stop().await;
+    gate.configure(r#"pacing.delay = "1h""#);
+    gate.serve();
+    assert_eq!(gate.get(&site.url("/")).await.outcome(), (429, "rate_limited"));
+}
+
+#[tokio::test]
+async fn a_request_sent_while_the_store_is_locked_is_saved_when_the_lock_ends() {
+    let (site, mut gate) = (Site::http(&crawl_delay("3600")).await, Gate::start(""));
+    assert_eq!(gate.get(&site.url("/shut")).await.status, 403);
+    let db = lock_store(&gate);
+    let is_reported = async || gate.stderr().contains("write lock").then_some(());
+    eventually("the lock to be reported", is_reported).await;
+    assert_eq!(gate.get(&site.url("/")).await.status, 200);
+
+    db.execute_batch("ROLLBACK").unwrap();
+    let is_saved = async || db.query_row("SELECT 1 FROM paces", [], |_| Ok(())).ok();
+    eventually("the pace to be saved", is_saved).await;
+    gate.kill();
     gate.serve();
     assert_eq!(gate.get(&site.url("/")).await.outcome(), (429, "rate_limited"));
 }

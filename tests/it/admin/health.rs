@@ -4,23 +4,15 @@ use std::fs::File;
 
 use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
-use rusqlite::Connection;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::{Admin, LISTEN, ROBOTS, limit_file_size, start};
+use super::{Admin, LISTEN, ROBOTS, limit_file_size, lock_store, start};
 use crate::support::{Gate, PATIENCE, Site, eventually, pause, raw_site, read_head};
 
 const LOCKED: &str = "degraded\nthe store cannot be written: another process holds its write lock; \
                       end the program that keeps it locked";
-
-fn lock_store(gate: &Gate) -> Connection {
-    let db = Connection::open(gate.path("state/store.db")).unwrap();
-    db.busy_timeout(PATIENCE).unwrap();
-    db.execute_batch("BEGIN IMMEDIATE").unwrap();
-    db
-}
 
 async fn await_readiness(admin: &Admin, expected: (u16, &str)) {
     let reached = async || (admin.get("/readyz").await.outcome() == expected).then_some(());

@@ -41,7 +41,7 @@ async fn only_the_newest_refusals_are_kept_and_only_their_beginnings() {
 }
 
 #[tokio::test]
-async fn hosts_that_wait_or_rest_are_listed_busiest_first() {
+async fn hosts_that_wait_or_back_off_are_listed_busiest_first() {
     let (gate, admin) = start("site = [{ hosts = ['b.test'], delay = '2m' }]");
     let site = Site::http("").await;
     site.set("/busy", reply(429, "").header("retry-after", "600"));
