@@ -8,7 +8,7 @@ use flate2::read::GzEncoder;
 use http::{HeaderMap, HeaderValue, Uri};
 
 use crate::audit::chain::Chain;
-use crate::audit::read::{Entry, Event, Filter, Item, Join, Place, Record};
+use crate::audit::read::{Event, Filter, Join, Location, LogEntry, LogItem, Record};
 use crate::audit::report::Report;
 use crate::policy::usage::{self, Signal, Tdmrep};
 use crate::robots::{MAX_SIZE, Robots, is_token, product_token};
@@ -75,28 +75,27 @@ pub fn user_agent(input: &[u8]) {
 
 /// Lines of an audit log, which are verified and summed up.
 pub fn audit(input: &[u8]) {
-    let (mut chain, mut join, mut report) = (Chain::default(), Join::default(), Report::default());
+    let filter = Filter::default();
+    let (mut chain, mut join, mut report) =
+        (Chain::default(), Join::new(&filter), Report::default());
     let mut decisions = 0;
     for (line, number) in input.split(|&byte| byte == b'\n').zip(1..) {
         let Ok(record) = Record::parse(line) else { continue };
-        if let Event::Decision(decision) = &record.event {
-            decisions += 1;
-            report.add_decision(record.time, decision);
-        }
-        let place = Place { file: Path::new("log").into(), line: number };
-        let item = Item::Entry(Entry { record, line: line.to_vec(), place });
+        decisions += u64::from(matches!(record.event, Event::Decision(_)));
+        let location = Location { file: Path::new("log").into(), line: number };
+        let item = LogItem::LogEntry(LogEntry { record, line: line.to_vec(), location });
         // A broken chain is an answer like any other.
         let _ = (chain.check(&item), chain.check_start());
-        if let Item::Entry(entry) = item {
-            join.add(entry, &Filter::default());
+        if let LogItem::LogEntry(entry) = item {
+            join.add(entry);
+            report.take_from(&mut join);
         }
     }
     join.finish();
-    while let Some(exchange) = join.pop() {
-        report.add_exchange(exchange);
-    }
+    report.take_from(&mut join);
     assert_eq!(report.totals.requests, decisions);
-    assert_eq!(report.timeline.steps().map(|step| step.total()).sum::<u64>(), decisions);
+    let charted: u64 = report.timeline.steps().map(|step| step.total()).sum();
+    assert_eq!(charted, report.totals.forwarded + report.totals.refused);
     assert_eq!(report.gaps.table.rows().count(), report.gaps.table.len());
 }
 

@@ -1,4 +1,4 @@
-//! What the listener learns from the audit log's records, on the requests' own threads.
+//! What the admin listener collects from the audit log's records, on the requests' own threads.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
@@ -6,28 +6,36 @@ use std::thread;
 
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
+use prometheus_client::metrics::histogram::Histogram;
 use serde::Serialize;
 
-use super::tally::Tally;
-use crate::audit::{Decision, Fetch, Id, Observer, Reason, Response, Verdict};
+use super::tally::AdminTally;
+use crate::audit::{Decision, Fetch, Id, Observer, Reason, Response, Retry, Verdict};
 use crate::config;
 use crate::sharded::Sharded;
 use crate::text::clipped;
 
 const KEPT_REFUSALS: usize = 50;
-/// The characters kept of each text that a stranger wrote.
+/// The characters kept of each text that comes from the network.
 const KEPT_TEXT: usize = 400;
+/// The upper bounds of a histogram's buckets, in seconds: from a cache hit to `pacing.max_wait`.
+const BUCKETS: [f64; 15] =
+    [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
 
 pub struct Activity {
     /// Split by thread, so that cores do not wait for each other to count.
-    tallies: Sharded<Tally>,
+    tallies: Sharded<AdminTally>,
+    /// From a request's arrival until it is forwarded.
+    pub(super) waits: Histogram,
+    /// From there to the end of its response.
+    pub(super) durations: Histogram,
     /// The newest comes first.
-    refusals: Mutex<VecDeque<Refusal>>,
+    refusals: Mutex<VecDeque<RecentRefusal>>,
 }
 
 /// Serializes with the field names of a decision in the audit log.
 #[derive(Clone, Serialize)]
-pub(super) struct Refusal {
+pub(super) struct RecentRefusal {
     time: Timestamp,
     id: Id,
     client: Option<String>,
@@ -45,28 +53,33 @@ pub(super) struct Refusal {
 
 impl Activity {
     pub fn new(_: &config::Audit) -> Self {
-        Self { tallies: Sharded::default(), refusals: Mutex::default() }
+        Self {
+            tallies: Sharded::default(),
+            waits: Histogram::new(BUCKETS),
+            durations: Histogram::new(BUCKETS),
+            refusals: Mutex::default(),
+        }
     }
 
     pub(super) fn reconfigure(&self, _: &config::Audit) {}
 
-    pub(super) fn tally(&self) -> Tally {
-        let mut sum = Tally::default();
+    pub(super) fn tally(&self) -> AdminTally {
+        let mut sum = AdminTally::default();
         self.tallies.each().for_each(|tally| sum.add(&tally));
         sum
     }
 
-    pub(super) fn refusals(&self) -> VecDeque<Refusal> {
+    pub(super) fn refusals(&self) -> VecDeque<RecentRefusal> {
         self.refusals.lock().clone()
     }
 
-    fn own_tally(&self) -> MutexGuard<'_, Tally> {
+    fn thread_tally(&self) -> MutexGuard<'_, AdminTally> {
         self.tallies.lock(&thread::current().id())
     }
 
-    fn remember(&self, decision: &Decision) {
+    fn keep_refusal(&self, decision: &Decision) {
         let keep = |text: &Option<Cow<str>>| Some(clipped(text.as_ref()?, KEPT_TEXT).into_owned());
-        let refusal = Refusal {
+        let refusal = RecentRefusal {
             time: Timestamp::now(),
             id: decision.id,
             client: keep(&decision.client),
@@ -89,17 +102,25 @@ impl Activity {
 
 impl Observer for Activity {
     fn decision(&self, decision: &Decision) {
-        self.own_tally().decision(decision);
+        self.thread_tally().decision(decision);
+        if decision.is_forwarded() {
+            self.waits.observe(decision.waited.as_secs_f64());
+        }
         if decision.verdict == Verdict::Deny {
-            self.remember(decision);
+            self.keep_refusal(decision);
         }
     }
 
     fn response(&self, response: &Response) {
-        self.own_tally().response(response);
+        self.thread_tally().response(response);
+        self.durations.observe(response.duration.as_secs_f64());
+    }
+
+    fn retry(&self, _: &Retry) {
+        self.thread_tally().retries += 1;
     }
 
     fn fetch(&self, fetch: &Fetch) {
-        self.own_tally().fetch(fetch);
+        self.thread_tally().fetch(fetch);
     }
 }

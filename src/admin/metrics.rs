@@ -5,25 +5,26 @@ use std::sync::Arc;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{
-    DescriptorEncoder, EncodeCounterValue, EncodeGaugeValue, EncodeMetric, NoLabelSet,
-    prometheus_text,
+    DescriptorEncoder, EncodeCounterValue, EncodeGaugeValue, EncodeMetric, prometheus_text,
 };
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+use super::activity::Activity;
 use super::health::Health;
 use super::process;
 use super::state::{AdminState, VERSION};
-use super::tally::{Counts, Fate, Histogram, Tally};
+use super::tally::{AdminTally, CountMap, Fate};
 use crate::audit::{CacheUse, FetchOutcome, Verdict};
 use crate::policy::entry::Resource;
 
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
 
-pub fn render(view: &Arc<AdminState>) -> String {
+pub fn render(state: &Arc<AdminState>) -> String {
     let (mut registry, mut text) = (Registry::default(), String::new());
-    registry.register_collector(Box::new(Scrape(view.clone())));
+    registry.register_collector(Box::new(Scrape(state.clone())));
     prometheus_text::encode(&mut text, &registry).expect("writing to a string succeeds");
     text
 }
@@ -32,13 +33,13 @@ struct Scrape(Arc<AdminState>);
 
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let (out, view) = (&mut Output(encoder), &*self.0);
-        let tally = view.sources.activity.tally();
-        requests(out, &tally)?;
-        cache(out, view, &tally)?;
-        load(out, view)?;
-        health(out, &Health::of(view), &tally)?;
-        process(out, view)
+        let (out, state) = (&mut MetricWriter(encoder), &*self.0);
+        let tally = state.sources.activity.tally();
+        requests(out, &state.sources.activity, &tally)?;
+        cache(out, state, &tally)?;
+        load(out, state)?;
+        health(out, &Health::of(state), &tally)?;
+        process(out, state)
     }
 }
 
@@ -48,34 +49,35 @@ impl fmt::Debug for Scrape {
     }
 }
 
-fn requests(out: &mut Output, tally: &Tally) -> fmt::Result {
-    let decisions = tally.rulings().map(|(client, ruling, count)| {
-        let verdict = if ruling.fate == Fate::Allowed { Verdict::Allow } else { Verdict::Deny };
-        let enforced = if ruling.fate == Fate::Reported { "false" } else { "true" };
-        ([client, verdict.as_str(), ruling.reason, enforced], count)
+fn requests(out: &mut MetricWriter, activity: &Activity, tally: &AdminTally) -> fmt::Result {
+    let decisions = tally.rulings().map(|(client, kind, count)| {
+        let verdict = if kind.fate == Fate::Allowed { Verdict::Allow } else { Verdict::Deny };
+        let enforced = if kind.fate == Fate::Reported { "false" } else { "true" };
+        ([client, verdict.as_str(), kind.reason, enforced], count)
     });
     let labels = ["client", "verdict", "reason", "enforced"];
     out.counters("crawlgate_decisions", "Requests decided.", labels, decisions)?;
-    out.histogram("crawlgate_wait_seconds", "From arrival to forwarding.", &tally.waits)?;
+    out.histogram("crawlgate_wait_seconds", "From arrival to forwarding.", &activity.waits)?;
+    out.counter("crawlgate_retries", "Further attempts at forwarded requests.", tally.retries)?;
 
     let responses = with_zeros(&tally.responses, ["2xx", "3xx", "4xx", "5xx", "none"]);
     let responses = responses.map(|(class, count)| ([class], count));
     out.counters("crawlgate_responses", "Forwarded requests that ended.", ["status"], responses)?;
     let help = "From forwarding to the end of the response.";
-    out.histogram("crawlgate_response_duration_seconds", help, &tally.durations)?;
+    out.histogram("crawlgate_response_duration_seconds", help, &activity.durations)?;
     out.counter("crawlgate_response_bytes", "Body bytes relayed to clients.", tally.bytes)?;
     out.counter("crawlgate_responses_withheld", "Withheld for a usage signal.", tally.withheld)?;
 
-    let faults = tally.faults.iter().map(|(kind, &count)| ([kind.as_str()], count));
+    let errors = tally.upstream_errors.iter().map(|(kind, &count)| ([kind.as_str()], count));
     let help = "Forwarded requests that failed on the site's side.";
-    out.counters("crawlgate_upstream_faults", help, ["fault"], faults)
+    out.counters("crawlgate_upstream_faults", help, ["fault"], errors)
 }
 
-fn cache(out: &mut Output, view: &AdminState, tally: &Tally) -> fmt::Result {
+fn cache(out: &mut MetricWriter, state: &AdminState, tally: &AdminTally) -> fmt::Result {
     let results = [CacheUse::Hit, CacheUse::Fetched, CacheUse::Joined, CacheUse::Stale];
     let lookups = with_zeros(&tally.cache, results.map(CacheUse::as_str));
     let lookups = lookups.map(|(result, count)| ([result], count));
-    let help = "How requests came by their robots.txt.";
+    let help = "How requests got their robots.txt.";
     out.counters("crawlgate_cache_lookups", help, ["result"], lookups)?;
 
     let outcomes = [
@@ -89,44 +91,44 @@ fn cache(out: &mut Output, view: &AdminState, tally: &Tally) -> fmt::Result {
     let fetches = fetches.map(|((file, outcome), count)| ([file, outcome], count));
     out.counters("crawlgate_fetches", "Fetches of policy files.", ["file", "outcome"], fetches)?;
 
-    let gate = &view.sources.gate;
+    let gate = &state.sources.gate;
     out.gauge("crawlgate_cache_entries", "Entries in memory.", gate.cache.entry_count())?;
     out.gauge("crawlgate_cache_size_bytes", "The size of those entries.", gate.cache.size())?;
-    out.gauge("crawlgate_cache_limit_bytes", "The setting robots.cache_size.", view.cache_limit)
+    out.gauge("crawlgate_cache_limit_bytes", "The setting robots.cache_size.", state.cache_limit)
 }
 
-fn load(out: &mut Output, view: &AdminState) -> fmt::Result {
-    let gate = &view.sources.gate;
+fn load(out: &mut MetricWriter, state: &AdminState) -> fmt::Result {
+    let gate = &state.sources.gate;
     let (config, busy) = (gate.config.load_full(), gate.pacer.busy());
     let limits = &config.settings.limits;
     let waiting = busy.iter().filter(|host| host.waiting > 0).count();
-    let resting = busy.iter().filter(|host| !host.backoff.is_zero()).count();
-    out.gauge("crawlgate_connections", "Open client connections.", (view.sources.connections)())?;
+    let backing_off = busy.iter().filter(|host| !host.backoff.is_zero()).count();
+    out.gauge("crawlgate_connections", "Open client connections.", (state.sources.connections)())?;
     out.gauge(
         "crawlgate_connections_limit",
         "The setting limits.connections.",
         limits.connections,
     )?;
-    out.gauge("crawlgate_queued_requests", "Requests waiting their turn.", gate.pacer.queued())?;
+    out.gauge("crawlgate_queued_requests", "Requests queued for pacing.", gate.pacer.queued())?;
     out.gauge("crawlgate_queued_requests_limit", "The setting limits.queued.", limits.queued)?;
     out.gauge("crawlgate_waiting_hosts", "Hosts with requests waiting.", waiting)?;
-    out.gauge("crawlgate_resting_hosts", "Hosts resting after a 429 or 503.", resting)
+    out.gauge("crawlgate_resting_hosts", "Hosts in back-off after a 429 or 503.", backing_off)
 }
 
-fn health(out: &mut Output, health: &Health, tally: &Tally) -> fmt::Result {
+fn health(out: &mut MetricWriter, health: &Health, tally: &AdminTally) -> fmt::Result {
     out.flag("crawlgate_ready", "Whether /readyz answers 200.", health.is_ready())?;
     out.flag("crawlgate_draining", "Whether the gate is stopping.", health.draining)?;
     out.flag("crawlgate_audit_up", "Whether the audit log can be written.", health.audit_up)?;
     let Some(fleet_up) = health.fleet_up else { return Ok(()) };
     out.flag("crawlgate_fleet_up", "Whether the fleet's server is usable.", fleet_up)?;
     let help = "Decisions made alone while the fleet's server was unavailable.";
-    out.counter("crawlgate_fleet_outage_decisions", help, tally.decided_alone)
+    out.counter("crawlgate_fleet_outage_decisions", help, tally.fleet_outage)
 }
 
-fn process(out: &mut Output, view: &AdminState) -> fmt::Result {
+fn process(out: &mut MetricWriter, state: &AdminState) -> fmt::Result {
     let build = out.0.encode_descriptor("crawlgate_build", "The release.", None, MetricType::Info);
     build?.encode_info(&[("version", VERSION)])?;
-    let started = view.started.as_duration().as_secs_f64();
+    let started = state.started.as_duration().as_secs_f64();
     out.gauge("process_start_time_seconds", "When the gate started, in Unix time.", started)?;
     if let Some(seconds) = process::cpu_seconds() {
         out.counter("process_cpu_seconds", "User and system CPU time.", seconds)?;
@@ -144,18 +146,18 @@ fn process(out: &mut Output, view: &AdminState) -> fmt::Result {
 
 /// Prometheus cannot see the first increase of a series that was absent before it.
 fn with_zeros<K: Ord + Copy>(
-    counts: &Counts<K>,
+    counts: &CountMap<K>,
     expected: impl IntoIterator<Item = K>,
 ) -> impl Iterator<Item = (K, u64)> {
-    let mut all: Counts<K> = expected.into_iter().map(|key| (key, 0)).collect();
+    let mut all: CountMap<K> = expected.into_iter().map(|key| (key, 0)).collect();
     all.extend(counts);
     all.into_iter()
 }
 
 /// Writes whole metrics. A counter's name gains `_total`.
-struct Output<'a>(DescriptorEncoder<'a>);
+struct MetricWriter<'a>(DescriptorEncoder<'a>);
 
-impl Output<'_> {
+impl MetricWriter<'_> {
     fn gauge(&mut self, name: &str, help: &str, value: impl EncodeGaugeValue) -> fmt::Result {
         self.0.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)
     }
@@ -185,8 +187,6 @@ impl Output<'_> {
     }
 
     fn histogram(&mut self, name: &str, help: &str, times: &Histogram) -> fmt::Result {
-        let mut metric = self.0.encode_descriptor(name, help, None, MetricType::Histogram)?;
-        let (sum, buckets) = (times.sum.as_secs_f64(), times.buckets());
-        metric.encode_histogram::<NoLabelSet>(sum, times.count(), &buckets, None)
+        times.encode(self.0.encode_descriptor(name, help, None, MetricType::Histogram)?)
     }
 }

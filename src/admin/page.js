@@ -90,7 +90,7 @@ function showState(state, label, causes) {
   fill("troubles", causes, (it) => `${it[0].toUpperCase()}${it.slice(1)}. `);
 }
 
-function showTiles({ rates, decisions, queued, connections, cache }) {
+function showTiles({ rates, decisions, retries, queued, connections, cache }) {
   const recent = rates.slice(-RECENT_STEPS);
   const total = (fate) => sum(decisions.filter((it) => it.fate === fate).map((it) => it.count));
   const tile = (id, figure, note) => {
@@ -99,10 +99,11 @@ function showTiles({ rates, decisions, queued, connections, cache }) {
   };
   const mean = (fate) => (recent.length ? rate(sum(recent.map((it) => it[fate])) / recent.length) : "–");
   const reported = total("reported") ? `; ${number(total("reported"))} more reported` : "";
+  const retried = retries ? `; ${counted(retries, "retry", "retries")}` : "";
   const lookups = sum(Object.values(cache.lookups));
   const hits = lookups ? `${Math.floor((100 * (cache.lookups.hit ?? 0)) / lookups)}%` : "–";
 
-  tile("allowed", mean("allowed"), `${number(total("allowed"))} in all`);
+  tile("allowed", mean("allowed"), `${number(total("allowed"))} in all${retried}`);
   tile("refused", mean("refused"), `${number(total("refused"))} in all${reported}`);
   tile("queued", number(queued), `${counted(connections, "connection", "connections")} open`);
   tile("cache", hits, `${counted(cache.entries, "entry", "entries")}, ${size(cache.bytes)}`);

@@ -32,6 +32,7 @@ pub fn snapshot(state: &AdminState) -> Value {
             "bytes": gate.cache.size(),
             "lookups": tally.cache,
         },
+        "retries": tally.retries,
         "rates": state.history.rates(),
         "decisions": decisions.collect::<Value>(),
         "busy_hosts": busy.len(),

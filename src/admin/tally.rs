@@ -1,51 +1,30 @@
-//! Counts of what the gate has done. No key comes from the network, so their number is bounded.
+//! CountMap of what the gate has done. No key comes from the network, so their number is bounded.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use crate::audit::{Decision, Fetch, Response, Verdict};
 
-/// The upper bounds of a histogram's buckets, in seconds: from a cache hit to `pacing.max_wait`.
-const BOUNDS: [f64; 16] = [
-    0.001,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1.0,
-    2.5,
-    5.0,
-    10.0,
-    30.0,
-    60.0,
-    300.0,
-    f64::INFINITY,
-];
-
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct AdminTally {
     /// By the client's name, which is empty where there is none.
-    pub decisions: BTreeMap<String, Counts<Ruling>>,
-    pub cache: Counts<&'static str>,
+    pub decisions: BTreeMap<String, CountMap<DecisionKind>>,
+    pub cache: CountMap<&'static str>,
     /// By the file's path and the outcome.
-    pub fetches: Counts<(&'static str, &'static str)>,
+    pub fetches: CountMap<(&'static str, &'static str)>,
     /// By the class of the status.
-    pub responses: Counts<&'static str>,
-    pub faults: Counts<String>,
+    pub responses: CountMap<&'static str>,
+    /// By the RFC 9209 error type.
+    pub upstream_errors: CountMap<String>,
+    pub retries: u64,
     pub bytes: u64,
     pub withheld: u64,
-    pub decided_alone: u64,
-    pub waits: Histogram,
-    pub durations: Histogram,
+    pub fleet_outage: u64,
 }
 
-pub type Counts<K> = BTreeMap<K, u64>;
+pub type CountMap<K> = BTreeMap<K, u64>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ruling {
+pub struct DecisionKind {
     pub fate: Fate,
     pub reason: &'static str,
 }
@@ -55,42 +34,32 @@ pub struct Ruling {
 pub enum Fate {
     Allowed,
     Refused,
-    /// Denied, and forwarded all the same in report mode.
+    /// Denied, and forwarded anyway in report mode.
     Reported,
 }
 
-#[derive(Debug, Default)]
-pub struct Histogram {
-    counts: [u64; BOUNDS.len()],
-    pub sum: Duration,
-}
-
-impl Tally {
+impl AdminTally {
     pub fn decision(&mut self, decision: &Decision) {
         let client = decision.client.as_deref().unwrap_or_default();
-        let ruling = Ruling { fate: Fate::of(decision), reason: decision.reason.as_str() };
+        let kind = DecisionKind { fate: Fate::of(decision), reason: decision.reason.as_str() };
         // `entry` would copy the name for every request.
         match self.decisions.get_mut(client) {
-            Some(counts) => count(counts, ruling),
-            None => drop(self.decisions.insert(client.into(), [(ruling, 1)].into())),
+            Some(counts) => count(counts, kind),
+            None => drop(self.decisions.insert(client.into(), [(kind, 1)].into())),
         }
-        if let Some(how) = decision.cache {
-            count(&mut self.cache, how.as_str());
+        if let Some(result) = decision.cache {
+            count(&mut self.cache, result.as_str());
         }
-        if decision.is_forwarded() {
-            self.waits.observe(decision.waited);
-        }
-        self.decided_alone += u64::from(decision.fleet_outage);
+        self.fleet_outage += u64::from(decision.fleet_outage);
     }
 
     pub fn response(&mut self, response: &Response) {
         count(&mut self.responses, status_class(response.status));
-        if let Some(fault) = &response.fault {
-            count(&mut self.faults, fault.to_string());
+        if let Some(error_type) = &response.fault {
+            count(&mut self.upstream_errors, error_type.to_string());
         }
         self.bytes += response.bytes;
         self.withheld += u64::from(response.withheld);
-        self.durations.observe(response.duration);
     }
 
     pub fn fetch(&mut self, fetch: &Fetch) {
@@ -104,23 +73,22 @@ impl Tally {
         add(&mut self.cache, &other.cache);
         add(&mut self.fetches, &other.fetches);
         add(&mut self.responses, &other.responses);
-        add(&mut self.faults, &other.faults);
+        add(&mut self.upstream_errors, &other.upstream_errors);
+        self.retries += other.retries;
         self.bytes += other.bytes;
         self.withheld += other.withheld;
-        self.decided_alone += other.decided_alone;
-        self.waits.add(&other.waits);
-        self.durations.add(&other.durations);
+        self.fleet_outage += other.fleet_outage;
     }
 
-    /// Each client's count of each ruling.
-    pub fn rulings(&self) -> impl Iterator<Item = (&str, Ruling, u64)> {
+    /// Each client's count of each kind of decision.
+    pub fn rulings(&self) -> impl Iterator<Item = (&str, DecisionKind, u64)> {
         self.decisions.iter().flat_map(|(client, counts)| {
-            counts.iter().map(move |(&ruling, &count)| (client.as_str(), ruling, count))
+            counts.iter().map(move |(&kind, &count)| (client.as_str(), kind, count))
         })
     }
 
     pub fn total(&self, fate: Fate) -> u64 {
-        self.rulings().filter(|(_, ruling, _)| ruling.fate == fate).map(|(.., count)| count).sum()
+        self.rulings().filter(|(_, kind, _)| kind.fate == fate).map(|(.., count)| count).sum()
     }
 }
 
@@ -134,34 +102,11 @@ impl Fate {
     }
 }
 
-impl Histogram {
-    /// Each upper bound, with the count of that bucket alone.
-    pub fn buckets(&self) -> Vec<(f64, u64)> {
-        BOUNDS.into_iter().zip(self.counts).collect()
-    }
-
-    pub fn count(&self) -> u64 {
-        self.counts.iter().sum()
-    }
-
-    fn observe(&mut self, time: Duration) {
-        let seconds = time.as_secs_f64();
-        // The last bound is infinite, so there is always a bucket.
-        self.counts[BOUNDS.partition_point(|&bound| bound < seconds)] += 1;
-        self.sum = self.sum.saturating_add(time);
-    }
-
-    fn add(&mut self, other: &Self) {
-        self.counts.iter_mut().zip(other.counts).for_each(|(count, more)| *count += more);
-        self.sum = self.sum.saturating_add(other.sum);
-    }
-}
-
-fn count<K: Ord>(counts: &mut Counts<K>, key: K) {
+fn count<K: Ord>(counts: &mut CountMap<K>, key: K) {
     *counts.entry(key).or_default() += 1;
 }
 
-fn add<K: Ord + Clone>(counts: &mut Counts<K>, more: &Counts<K>) {
+fn add<K: Ord + Clone>(counts: &mut CountMap<K>, more: &CountMap<K>) {
     more.iter().for_each(|(key, count)| *counts.entry(key.clone()).or_default() += count);
 }
 
@@ -174,20 +119,5 @@ fn status_class(status: Option<u16>) -> &'static str {
         Some(400..500) => "4xx",
         Some(500..600) => "5xx",
         Some(_) => "other",
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_bucket_includes_its_bound_and_the_last_has_none() {
-        let mut histogram = Histogram::default();
-        for time in [0, 1000, 1001].map(Duration::from_millis).into_iter().chain([Duration::MAX]) {
-            histogram.observe(time);
-        }
-        let filled: Vec<_> = histogram.buckets().into_iter().filter(|it| it.1 > 0).collect();
-        assert_eq!(filled, [(0.001, 1), (1.0, 1), (2.5, 1), (f64::INFINITY, 1)]);
     }
 }

@@ -8,8 +8,8 @@ use flate2::bufread::MultiGzDecoder;
 use jiff::Timestamp;
 
 use super::link::{Head, MAX_LINE};
+use crate::text;
 
-pub const BOM: &[u8] = b"\xef\xbb\xbf";
 const STAMP: &str = "%Y%m%dT%H%M%SZ";
 const BUFFER: usize = 64 << 10;
 
@@ -69,17 +69,14 @@ pub fn first_seq_of(mut file: &File) -> io::Result<Option<u64>> {
     Ok(first.map(|head| head.seq))
 }
 
-/// Undoes what logrotate or an editor may have added: gzip, a byte-order mark.
+/// Undoes what logrotate, an editor or a shell may have done: gzip, a byte-order mark, UTF-16.
 pub fn decoded(input: impl Read + 'static) -> io::Result<Box<dyn BufRead>> {
     let mut input = BufReader::with_capacity(BUFFER, input);
-    let mut input: Box<dyn BufRead> = match input.fill_buf()? {
-        [0x1f, 0x8b, ..] => Box::new(BufReader::with_capacity(BUFFER, MultiGzDecoder::new(input))),
+    let input: Box<dyn Read> = match input.fill_buf()? {
+        [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(input)),
         _ => Box::new(input),
     };
-    if input.fill_buf()?.starts_with(BOM) {
-        input.consume(BOM.len());
-    }
-    Ok(input)
+    Ok(Box::new(BufReader::with_capacity(BUFFER, text::decode_stream(input)?)))
 }
 
 /// Appends the rest of a line, with its newline if it has one. Of a line that is too long to be

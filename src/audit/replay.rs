@@ -70,13 +70,14 @@ impl Replay {
         }
     }
 
-    /// Every decision has a finding. A response has one only if it differs.
+    /// Every decision and retry has a finding. A response has one only if it differs.
     pub fn check(&mut self, record: &Record) -> Result<Option<Finding>, store::Error> {
         if let Some(version) = &record.version {
             self.other_version = (version != RELEASE).then(|| version.clone());
         }
         Ok(match &record.event {
             Event::Decision(decision) => Some(self.check_decision(record.time, decision)?),
+            Event::Retry(retry) => Some(self.check_decision(record.time, &retry.decision)?),
             Event::Response(response) => self.check_response(response),
             _ => None,
         })

@@ -10,17 +10,19 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::chain::Chain;
-use super::read::{Log, Reader};
-use super::{AuditLog, Decision, Error, Id, Reason, Response, Verdict};
+use super::id::Id;
+use super::read::{Log, LogReader};
+use super::record::{Decision, Reason, Response, Verdict};
+use super::write::{AuditLog, Error};
 use crate::config::{self, Settings};
 
-pub struct Bench {
+pub struct TestLog {
     pub directory: TempDir,
     pub path: PathBuf,
     pub settings: config::Audit,
 }
 
-impl Bench {
+impl TestLog {
     pub fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
         let settings = Settings::parse("state_dir = '.'", directory.path()).unwrap().audit;
@@ -107,7 +109,7 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
 }
 
 fn verify(log: Log) -> Result<Chain, String> {
-    let mut reader = Reader::open(log, false, ProgressBar::hidden()).unwrap();
+    let mut reader = LogReader::open(log, false, ProgressBar::hidden()).unwrap();
     let mut chain = Chain::default();
     while let Some(item) = reader.next().unwrap() {
         chain.check(&item)?;

@@ -6,89 +6,114 @@ use indicatif::ProgressBar;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use super::read::{Entry, Exchange, Filter, Item, Join, Log, Place, Reader, Record};
+use super::AuditLog;
+use super::read::{
+    Filter, Join, Location, Log, LogEntry, LogItem, LogReader, LoggedRequest, Record, VerdictFilter,
+};
 use super::report::Report;
 use super::testing::*;
 use crate::digest::Sha256;
 
 /// What `verify` says of a log of five records after `edit`.
-fn fault_after(edit: impl FnOnce(&mut Vec<String>)) -> String {
-    let bench = Bench::new();
-    bench.run(5);
-    let mut lines = bench.text().lines().map(String::from).collect();
+fn error_after(edit: impl FnOnce(&mut Vec<String>)) -> String {
+    let fixture = TestLog::new();
+    fixture.run(5);
+    let mut lines = fixture.text().lines().map(String::from).collect();
     edit(&mut lines);
-    fs::write(&bench.path, lines.join("\n") + "\n").unwrap();
-    let fault = bench.verify().err().expect("the edit must be found");
-    fault.split_once("audit.jsonl:").unwrap().1.into()
+    fs::write(&fixture.path, lines.join("\n") + "\n").unwrap();
+    let error = fixture.verify().err().expect("the edit must be found");
+    error.split_once("audit.jsonl:").unwrap().1.into()
 }
 
 #[test]
 fn the_first_line_that_was_changed_removed_or_moved_is_named() {
-    for (fault, expected) in [
+    for (error, expected) in [
         (
-            fault_after(|lines| lines[2] = lines[2].replace("a.test", "b.test")),
+            error_after(|lines| lines[2] = lines[2].replace("a.test", "b.test")),
             "3: record 3 was changed",
         ),
-        (fault_after(|lines| lines[2].push(' ')), "3: record 3 was changed"),
+        (error_after(|lines| lines[2].push(' ')), "3: record 3 was changed"),
         (
-            fault_after(|lines| lines[2] = lines[2].replace(":3,", ":9,")),
+            error_after(|lines| lines[2] = lines[2].replace(":3,", ":9,")),
             "3: this line was changed",
         ),
-        (fault_after(|lines| drop(lines.remove(2))), "3: record 3 was removed or moved"),
-        (fault_after(|lines| drop(lines.remove(0))), "1: the log begins with record 2"),
-        (fault_after(|lines| lines.swap(1, 3)), "2: record 2 was removed or moved"),
+        (error_after(|lines| drop(lines.remove(2))), "3: record 3 was removed or moved"),
+        (error_after(|lines| drop(lines.remove(0))), "1: the log begins with record 2"),
+        (error_after(|lines| lines.swap(1, 3)), "2: record 2 was removed or moved"),
         (
-            fault_after(|lines| lines.insert(3, lines[1].clone())),
+            error_after(|lines| lines.insert(3, lines[1].clone())),
             "4: record 2 was moved or repeated",
         ),
-        (fault_after(|lines| lines.push(lines[0].clone())), "6: a new chain begins"),
-        (fault_after(|lines| lines[2].truncate(50)), "3: this line is not an audit record"),
-        (fault_after(|lines| lines[4].truncate(50)), "5: this line is not an audit record"),
-        (fault_after(|lines| lines.insert(2, "{\"v\":1,".into())), "3: this line is not an audit"),
+        (error_after(|lines| lines.push(lines[0].clone())), "6: a new chain begins"),
+        (error_after(|lines| lines[2].truncate(50)), "3: this line is not an audit record"),
+        (error_after(|lines| lines[4].truncate(50)), "5: this line is not an audit record"),
+        (error_after(|lines| lines.insert(2, "{\"v\":1,".into())), "3: this line is not an audit"),
     ] {
-        assert!(fault.starts_with(expected), "{fault}");
+        assert!(error.starts_with(expected), "{error}");
     }
 }
 
 #[test]
 fn a_torn_line_hides_no_edit() {
-    let bench = Bench::new();
-    bench.run(3);
-    fs::write(&bench.path, bench.text() + "{\"v\":1,\"seq\":4,").unwrap();
-    bench.run(1);
-    assert!(bench.verify().is_ok());
-    let lines: Vec<_> = bench.text().lines().map(|line| format!("{line}\n")).collect();
+    let fixture = TestLog::new();
+    fixture.run(3);
+    fs::write(&fixture.path, fixture.text() + "{\"v\":1,\"seq\":4,").unwrap();
+    fixture.run(1);
+    assert!(fixture.verify().is_ok());
+    let lines: Vec<_> = fixture.text().lines().map(|line| format!("{line}\n")).collect();
     for index in [2, 3] {
         for replacement in
             [lines[index].replacen("\"v\"", " \"v\"", 1), "{\"v\n".into(), String::new()]
         {
             let mut edited = lines.clone();
             edited[index] = replacement;
-            fs::write(&bench.path, edited.concat()).unwrap();
-            assert!(bench.verify().is_err(), "{}", edited.concat());
+            fs::write(&fixture.path, edited.concat()).unwrap();
+            assert!(fixture.verify().is_err(), "{}", edited.concat());
         }
     }
 }
 
 #[test]
 fn a_log_verifies_however_an_editor_saved_it() {
-    let bench = Bench::new();
-    bench.run(3);
-    fs::write(&bench.path, format!("\u{feff}{}\r\n", bench.text().replace('\n', "\r\n"))).unwrap();
-    bench.run(1);
-    assert_eq!(bench.verify().unwrap().records, 4);
+    let fixture = TestLog::new();
+    fixture.run(3);
+    fs::write(&fixture.path, format!("\u{feff}{}\r\n", fixture.text().replace('\n', "\r\n")))
+        .unwrap();
+    fixture.run(1);
+    assert_eq!(fixture.verify().unwrap().records, 4);
+}
+
+#[test]
+fn a_log_in_utf16_is_read_but_not_appended_to() {
+    let fixture = TestLog::new();
+    fixture.run(3);
+    let text = format!("\u{feff}{}", fixture.text());
+    let saved: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    fs::write(&fixture.path, &saved).unwrap();
+    assert_eq!(fixture.verify().unwrap().records, 3);
+    assert!(AuditLog::open(&fixture.path, &fixture.settings).is_err());
+    assert_eq!(fs::read(&fixture.path).unwrap(), saved);
+}
+
+#[test]
+fn the_chain_continues_from_a_first_line_with_a_byte_order_mark() {
+    let fixture = TestLog::new();
+    fixture.run(1);
+    fs::write(&fixture.path, format!("\u{feff}{}", fixture.text())).unwrap();
+    fixture.run(1);
+    assert_eq!(fixture.verify().unwrap().records, 2);
 }
 
 #[test]
 fn following_misses_and_repeats_nothing_across_rotations() {
-    let bench = Bench::new();
-    let log = bench.open();
-    let live = Log::Live(bench.path.clone());
-    let mut reader = Reader::open(live, true, ProgressBar::hidden()).unwrap();
+    let fixture = TestLog::new();
+    let log = fixture.open();
+    let live = Log::Live(fixture.path.clone());
+    let mut reader = LogReader::open(live, true, ProgressBar::hidden()).unwrap();
     let mut seen = Vec::new();
     let mut catch_up = || {
         reader.refresh().unwrap();
-        while let Some(Item::Entry(entry)) = reader.next().unwrap() {
+        while let Some(LogItem::LogEntry(entry)) = reader.next().unwrap() {
             seen.push(entry.record.seq);
         }
     };
@@ -102,10 +127,10 @@ fn following_misses_and_repeats_nothing_across_rotations() {
         }
         allow(&log, "http://a.test/").unwrap();
         if name == "audit.jsonl.2" {
-            fs::copy(&bench.path, bench.beside(name)).unwrap();
-            fs::File::create(&bench.path).unwrap();
+            fs::copy(&fixture.path, fixture.beside(name)).unwrap();
+            fs::File::create(&fixture.path).unwrap();
         } else {
-            fs::rename(&bench.path, bench.beside(name)).unwrap();
+            fs::rename(&fixture.path, fixture.beside(name)).unwrap();
         }
         log.reopen().unwrap();
     }
@@ -114,7 +139,7 @@ fn following_misses_and_repeats_nothing_across_rotations() {
 }
 
 /// A record at `millis` with `fields` over those of an allow.
-fn entry(millis: i64, fields: Value) -> Entry {
+fn entry(millis: i64, fields: Value) -> LogEntry {
     let mut record = json!({
         "v": 1, "seq": 1, "time": Timestamp::UNIX_EPOCH + SignedDuration::from_millis(millis),
         "prev": Sha256::default(), "event": "decision", "id": millis.to_string(),
@@ -122,56 +147,59 @@ fn entry(millis: i64, fields: Value) -> Entry {
     });
     record.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     let line = record.to_string().into_bytes();
-    let place = Place { file: std::path::Path::new("log").into(), line: 1 };
-    Entry { record: Record::parse(&line).unwrap(), line, place }
+    let location = Location { file: std::path::Path::new("log").into(), line: 1 };
+    LogEntry { record: Record::parse(&line).unwrap(), line, location }
 }
 
-fn joined(entries: impl IntoIterator<Item = Entry>) -> (Vec<Exchange>, u64) {
+fn joined(entries: impl IntoIterator<Item = LogEntry>) -> (Vec<LoggedRequest>, u64) {
     let filter = Filter::default();
-    let (mut join, mut exchanges) = (Join::default(), Vec::new());
+    let (mut join, mut requests) = (Join::new(&filter), Vec::new());
     for entry in entries {
-        join.add(entry, &filter);
-        exchanges.extend(std::iter::from_fn(|| join.pop()));
+        join.add(entry);
+        requests.extend(std::iter::from_fn(|| join.pop()));
     }
     join.finish();
-    exchanges.extend(std::iter::from_fn(|| join.pop()));
-    (exchanges, join.abandoned)
+    requests.extend(std::iter::from_fn(|| join.pop()));
+    (requests, join.abandoned)
 }
 
-fn report(entries: impl IntoIterator<Item = Entry>) -> Report {
-    let filter = Filter::default();
-    let (mut join, mut report) = (Join::default(), Report::default());
+fn report(entries: impl IntoIterator<Item = LogEntry>) -> Report {
+    filtered_report(Filter::default(), entries)
+}
+
+fn filtered_report(filter: Filter, entries: impl IntoIterator<Item = LogEntry>) -> Report {
+    let (mut join, mut report) = (Join::new(&filter), Report::default());
     for entry in entries {
-        join.add(entry, &filter);
-        report.take_from(&mut join, &filter);
+        join.add(entry);
+        report.take_from(&mut join);
     }
     join.finish();
-    report.take_from(&mut join, &filter);
+    report.take_from(&mut join);
     report
 }
 
-fn response(id: i64) -> Entry {
+fn response(id: i64) -> LogEntry {
     entry(id, json!({ "event": "response", "status": 200 + id }))
 }
 
 #[test]
 fn exchanges_keep_the_order_of_their_decisions() {
     let decisions = [1, 2, 3].map(|id| entry(id, json!({})));
-    let (exchanges, _) = joined(decisions.into_iter().chain([response(3), response(1)]));
-    let outcomes: Vec<_> = exchanges.iter().map(Exchange::outcome).collect();
+    let (requests, _) = joined(decisions.into_iter().chain([response(3), response(1)]));
+    let outcomes: Vec<_> = requests.iter().map(LoggedRequest::status_text).collect();
     assert_eq!(outcomes, ["201", "unknown", "203"]);
 }
 
 #[test]
 fn a_slow_response_is_found_but_requests_that_never_end_are_let_go() {
-    let bulky = |id| Entry { line: vec![b' '; 1 << 20], ..entry(id, json!({})) };
+    let bulky = |id| LogEntry { line: vec![b' '; 1 << 20], ..entry(id, json!({})) };
     let quick = (2..50).flat_map(|id| [bulky(id), response(id)]);
-    let (exchanges, abandoned) = joined([bulky(1)].into_iter().chain(quick).chain([response(1)]));
-    assert_eq!((exchanges.len(), abandoned), (49, 0));
-    assert!(exchanges.iter().all(|exchange| exchange.response.is_some()));
+    let (requests, abandoned) = joined([bulky(1)].into_iter().chain(quick).chain([response(1)]));
+    assert_eq!((requests.len(), abandoned), (49, 0));
+    assert!(requests.iter().all(|request| request.response.is_some()));
 
-    let (exchanges, abandoned) = joined((1..50).map(bulky));
-    assert_eq!(exchanges.len(), 49);
+    let (requests, abandoned) = joined((1..50).map(bulky));
+    assert_eq!(requests.len(), 49);
     assert!(abandoned > 20);
 }
 
@@ -219,12 +247,84 @@ fn a_request_that_never_left_is_neither_sent_nor_part_of_a_gap() {
 #[test]
 fn a_request_that_comes_out_late_keeps_its_place_among_the_gaps() {
     let paced = |millis| entry(millis, json!({ "crawl_delay_ms": 1000 }));
-    let bulky = |id| Entry { line: vec![b' '; 1 << 20], ..entry(id, json!({})) };
+    let bulky = |id| LogEntry { line: vec![b' '; 1 << 20], ..entry(id, json!({})) };
     let others = (10..50).flat_map(|id| [bulky(id), response(id)]);
     let report =
         report([paced(1), paced(4), response(4)].into_iter().chain(others).chain([response(1)]));
     let (_, gap) = report.gaps.table.rows().next().unwrap();
     assert_eq!((gap.smallest_ms, gap.early), (Some(3), 1));
+}
+
+fn paced(millis: i64) -> LogEntry {
+    entry(millis, json!({ "crawl_delay_ms": 1000, "purposes": ["search"] }))
+}
+
+/// The second attempt at the request that was decided at `id`.
+fn retry(millis: i64, id: i64) -> LogEntry {
+    let id = id.to_string();
+    let fields =
+        json!({ "event": "retry", "id": id, "attempt": 2, "cause": "c", "crawl_delay_ms": 1000 });
+    entry(millis, fields)
+}
+
+fn retry_cancelled(id: i64) -> LogEntry {
+    entry(id, json!({ "event": "retry_cancelled", "attempt": 2, "error": "not sent: e" }))
+}
+
+/// The attempts in the gaps, the smallest gap, and how many came too soon.
+fn gap_of(report: &Report) -> (u64, Option<u64>, u64) {
+    let (_, gap) = report.gaps.table.rows().next().unwrap();
+    (gap.requests, gap.smallest_ms, gap.early)
+}
+
+#[test]
+fn a_retry_counts_in_the_gaps_at_its_own_time_but_not_as_a_request() {
+    let report = report([paced(0), paced(1000), retry(1300, 0), response(0), paced(2000)]);
+    assert_eq!(gap_of(&report), (4, Some(300), 2));
+    assert_eq!((report.totals.requests, report.totals.forwarded, report.retries), (3, 3, 1));
+}
+
+#[test]
+fn a_cancelled_retry_counts_nowhere_and_its_request_is_still_sent() {
+    let unsent = entry(0, json!({ "event": "response", "error": "not sent: e" }));
+    let cancelled = report([paced(0), retry(5, 0), retry_cancelled(0), response(0)]);
+    assert_eq!((gap_of(&cancelled), cancelled.retries), ((1, None, 0), 0));
+    let retried = report([paced(0), retry(5, 0), unsent]);
+    assert_eq!((retried.totals.forwarded, retried.unsent), (1, 0));
+}
+
+#[test]
+fn a_retry_of_a_parked_request_keeps_its_place_and_can_be_cancelled() {
+    let bulky = |id| LogEntry { line: vec![b' '; 1 << 20], ..entry(id, json!({})) };
+    for (is_cancelled, expected) in [(false, (3, Some(7), 1)), (true, (2, Some(5007), 0))] {
+        let others = (10..50).flat_map(|id| [bulky(id), response(id)]);
+        let entries = [paced(0)].into_iter().chain(others).chain([retry(5000, 0), paced(5007)]);
+        let end = is_cancelled.then(|| retry_cancelled(0)).into_iter().chain([response(0)]);
+        assert_eq!(gap_of(&report(entries.chain(end))), expected);
+    }
+}
+
+#[test]
+fn a_filter_that_hides_a_request_hides_its_retries() {
+    let by_id = Filter { ids: vec!["9".into()], ..Filter::default() };
+    let by_response = Filter { verdict: Some(VerdictFilter::Withheld), ..Filter::default() };
+    for filter in [by_id, by_response] {
+        let withheld = entry(9, json!({ "event": "response", "withheld": true }));
+        let report =
+            filtered_report(filter, [paced(0), retry(5, 0), paced(9), response(0), withheld]);
+        assert_eq!((gap_of(&report), report.retries), ((1, None, 0), 0));
+    }
+}
+
+#[test]
+fn a_request_that_the_gate_answered_or_refused_is_not_counted_as_sent() {
+    let report = report([
+        entry(0, json!({ "reason": "robots_txt" })),
+        entry(1, json!({ "verdict": "deny", "reason": "robots_disallowed" })),
+        entry(2, json!({ "verdict": "deny", "reason": "robots_disallowed", "enforced": false })),
+    ]);
+    let totals = report.totals;
+    assert_eq!((totals.forwarded, totals.would_refuse, totals.refused), (1, 1, 1));
 }
 
 #[test]

@@ -71,7 +71,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         warn_of_company(neighbour.map(|(gate, _)| gate.address), &folder, global);
     }
 
-    let counter = Arc::new(Counter::new(&settings.audit.redact_query));
+    let counter = Arc::new(Counter::default());
     let crawl = Crawl { args: &args, sandbox, signals, folder: &folder, counter: &counter };
     match daemon::runtime()?.block_on(crawl.behind_gate(settings))? {
         Outcome::Ended(status) => {

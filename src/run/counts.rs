@@ -5,15 +5,15 @@ use std::hash::{BuildHasher, RandomState};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::audit::report::{Cell, Tally};
-use crate::audit::{Decision, Fetch, Id, Observer, Reason, Response, Verdict};
+use crate::audit::report::{Ranked, Tally};
+use crate::audit::{Decision, Id, Observer, Reason, Response, Retry, Verdict};
 use crate::text::clipped;
 
-/// URLs that are watched for a later fetch. Refusals beyond that are only counted.
-const MOST_POSTPONED: usize = 20_000;
+/// URLs that are tracked for a later fetch. Refusals beyond that are only counted.
+const MAX_POSTPONED: usize = 20_000;
 /// Requests whose URL is kept until their response.
-const MOST_UNDER_WAY: usize = 100_000;
-const LONGEST_URL: usize = 300;
+const MAX_IN_FLIGHT: usize = 100_000;
+const MAX_URL_CHARS: usize = 300;
 
 pub struct Counter {
     counts: Mutex<Counts>,
@@ -21,25 +21,27 @@ pub struct Counter {
 }
 
 pub struct Counts {
-    pub total: Verdicts,
-    /// Allowed, but the site gave no whole answer.
+    pub total: VerdictCounts,
+    /// Allowed, but the site gave no complete response.
     pub failed: u64,
-    /// Allowed, but the answer reserved the client's purpose.
+    /// Allowed, but the response reserved the client's purpose.
     pub withheld: u64,
-    pub hosts: Tally<Verdicts, 1>,
+    /// Further attempts at allowed requests.
+    pub retries: u64,
+    pub hosts: Tally<VerdictCounts, 1>,
     /// Denied and withheld requests by host, and by the rule or else the reason.
-    pub grounds: Tally<Verdicts, 2>,
+    pub by_rule: Tally<VerdictCounts, 2>,
     /// By the hash of the whole URL, since two may differ only in what is redacted.
     pub postponed: HashMap<u64, Postponed>,
-    /// Refusals for the moment that found no room.
-    pub unwatched: u64,
-    /// How many refusals for the moment there have been.
+    /// Temporary refusals for which `postponed` had no room.
+    pub untracked: u64,
+    /// How many temporary refusals there have been.
     postponements: u64,
-    under_way: HashMap<Id, Page>,
+    in_flight: HashMap<Id, RequestUrl>,
 }
 
 /// What is kept of a request until its response.
-struct Page {
+struct RequestUrl {
     /// The hash of the URL before masking.
     key: u64,
     host: String,
@@ -47,14 +49,14 @@ struct Page {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Verdicts {
+pub struct VerdictCounts {
     pub allowed: u64,
     pub refused: u64,
     /// Those of the allowed that only report mode let through.
     pub reported: u64,
 }
 
-/// A URL that the gate or the site refused only for the moment, and that has not been fetched since.
+/// A URL that the gate or the site refused temporarily, and that has not been fetched since.
 pub struct Postponed {
     /// Sorts by the time of refusal.
     pub order: u64,
@@ -62,74 +64,77 @@ pub struct Postponed {
     pub cause: &'static str,
 }
 
-impl Counter {
-    pub fn new(_: &[String]) -> Self {
+impl Default for Counter {
+    fn default() -> Self {
         let counts = Counts {
-            total: Verdicts::default(),
+            total: VerdictCounts::default(),
             failed: 0,
             withheld: 0,
+            retries: 0,
             hosts: Tally::with_megabytes(8),
-            grounds: Tally::with_megabytes(4),
+            by_rule: Tally::with_megabytes(4),
             postponed: HashMap::new(),
-            unwatched: 0,
+            untracked: 0,
             postponements: 0,
-            under_way: HashMap::new(),
+            in_flight: HashMap::new(),
         };
         Self { counts: counts.into(), hasher: RandomState::new() }
     }
+}
 
+impl Counter {
     /// Requests wait while this is held.
     pub fn counts(&self) -> MutexGuard<'_, Counts> {
         self.counts.lock()
     }
 
-    fn page(&self, decision: &Decision) -> Option<Page> {
+    fn request_url(&self, decision: &Decision) -> Option<RequestUrl> {
         let (host, url) = (decision.host()?, decision.url.as_deref()?);
         let unmasked = decision.target.map(|target| target.path.as_str());
         let key = self.hasher.hash_one((url, unmasked));
-        Some(Page { key, host: host.into(), url: clipped(url, LONGEST_URL).into_owned() })
+        Some(RequestUrl { key, host: host.into(), url: clipped(url, MAX_URL_CHARS).into_owned() })
     }
 }
 
 impl Counts {
-    fn follow(&mut self, decision: &Decision, page: Page) {
+    fn track(&mut self, decision: &Decision, page: RequestUrl) {
         let reason = decision.reason;
         if decision.is_forwarded() {
-            if self.under_way.len() < MOST_UNDER_WAY {
-                self.under_way.insert(decision.id, page);
+            if self.in_flight.len() < MAX_IN_FLIGHT {
+                self.in_flight.insert(decision.id, page);
             }
-        } else if is_for_the_moment(reason) {
+        } else if is_temporary(reason) {
             self.postpone(page, reason.as_str());
-        } else if is_final(reason) || reason == Reason::RobotsTxt {
-            // The cache answers for robots.txt, so no response will follow.
+        } else if is_permanent(reason) || reason == Reason::RobotsTxt {
+            // The cache answers for robots.txt, so no response will track.
             self.postponed.remove(&page.key);
         }
     }
 
-    fn postpone(&mut self, Page { key, url, .. }: Page, cause: &'static str) {
+    fn postpone(&mut self, RequestUrl { key, url, .. }: RequestUrl, cause: &'static str) {
         self.postponements += 1;
-        if self.postponed.len() < MOST_POSTPONED || self.postponed.contains_key(&key) {
+        if self.postponed.len() < MAX_POSTPONED || self.postponed.contains_key(&key) {
             self.postponed.insert(key, Postponed { order: self.postponements, url, cause });
         } else {
-            self.unwatched += 1;
+            self.untracked += 1;
         }
     }
 }
 
 impl Observer for Counter {
     fn decision(&self, decision: &Decision) {
-        let verdicts = Verdicts::of(decision);
-        let (host, page) = (decision.host().unwrap_or("(no host)"), self.page(decision));
+        let verdicts = VerdictCounts::of(decision);
+        let (host, page) = (decision.host().unwrap_or("(no host)"), self.request_url(decision));
         let counts = &mut *self.counts();
         counts.total.add(verdicts);
         counts.hosts.at([host]).add(verdicts);
         if decision.verdict == Verdict::Deny {
             let rule =
                 decision.rule.as_deref().filter(|_| decision.reason == Reason::RobotsDisallowed);
-            counts.grounds.at([host, rule.unwrap_or(decision.reason.as_str())]).add(verdicts);
+            counts.by_rule.at([host, rule.unwrap_or(decision.reason.as_str())]).add(verdicts);
         }
         if let Some(page) = page {
-            counts.follow(decision, page);
+            counts.track(decision, page);
         }
     }
 
@@ -137,30 +142,32 @@ impl Observer for Counter {
         let counts = &mut *self.counts();
         counts.failed += u64::from(response.fault.is_some());
         counts.withheld += u64::from(response.withheld);
-        let put_off = match response.status {
+        let temporary_refusal = match response.status {
             _ if response.withheld => None,
             Some(429) => Some("the site answered 429"),
             Some(503) => Some("the site answered 503"),
             _ => None,
         };
-        let Some(page) = counts.under_way.remove(&response.id) else {
-            counts.unwatched += u64::from(put_off.is_some());
+        let Some(page) = counts.in_flight.remove(&response.id) else {
+            counts.untracked += u64::from(temporary_refusal.is_some());
             return;
         };
         if response.withheld {
-            counts.grounds.at([&page.host, "usage_reserved (withheld)"]).allowed += 1;
+            counts.by_rule.at([&page.host, "usage_reserved (withheld)"]).allowed += 1;
         }
-        if let Some(cause) = put_off {
+        if let Some(cause) = temporary_refusal {
             counts.postpone(page, cause);
         } else if response.fault.is_none() && response.status.is_some() {
             counts.postponed.remove(&page.key);
         }
     }
 
-    fn fetch(&self, _: &Fetch) {}
+    fn retry(&self, _: &Retry) {
+        self.counts().retries += 1;
+    }
 }
 
-impl Verdicts {
+impl VerdictCounts {
     fn of(decision: &Decision) -> Self {
         let is_denied = decision.verdict == Verdict::Deny;
         Self {
@@ -177,14 +184,14 @@ impl Verdicts {
     }
 }
 
-impl Cell for Verdicts {
+impl Ranked for VerdictCounts {
     fn rank(&self) -> u64 {
         self.allowed + self.refused
     }
 }
 
 /// Whether the same request may well pass later.
-fn is_for_the_moment(reason: Reason) -> bool {
+fn is_temporary(reason: Reason) -> bool {
     use Reason::*;
     matches!(
         reason,
@@ -197,8 +204,8 @@ fn is_for_the_moment(reason: Reason) -> bool {
     )
 }
 
-/// Whether a refusal says that the URL is not to be had at all.
-fn is_final(reason: Reason) -> bool {
+/// Whether a refusal rules the URL out for good.
+fn is_permanent(reason: Reason) -> bool {
     use Reason::*;
     matches!(reason, RobotsDisallowed | UsageReserved | SiteBlocked | DestinationDenied)
 }
@@ -222,7 +229,7 @@ mod tests {
 
     #[test]
     fn a_url_stays_postponed_until_it_is_fetched_or_refused_for_good() {
-        let counter = Counter::new(&["key".into()]);
+        let counter = Counter::default();
         let postponed = || counter.counts().postponed.len();
         let (one, two) = ("http://a.test/?key=1", "http://a.test/?key=2");
         for url in [one, one, two] {
@@ -236,29 +243,38 @@ mod tests {
         fetch(&counter, one, Some(404));
         assert_eq!(postponed(), 1);
         decide(&counter, 1, two, Verdict::Deny, Reason::RobotsDisallowed);
-        assert_eq!((postponed(), counter.counts().under_way.len()), (0, 0));
+        assert_eq!((postponed(), counter.counts().in_flight.len()), (0, 0));
     }
 
     #[test]
-    fn urls_that_the_site_puts_off_take_bounded_room() {
-        let counter = Counter::new(&[]);
-        for page in 0..MOST_POSTPONED + 5 {
+    fn a_retry_is_named_in_the_headline_and_is_not_another_request() {
+        let counter = Counter::default();
+        let decision = decision(Id(1), "http://a.test/", Verdict::Allow, Reason::RobotsAllowed);
+        counter.decision(&decision);
+        counter.retry(&Retry { attempt: 2, cause: "closed".into(), decision });
+        assert_eq!(counter.counts().headline(), "1 allowed (1 retry), 0 refused");
+    }
+
+    #[test]
+    fn urls_that_the_site_refuses_temporarily_take_bounded_memory() {
+        let counter = Counter::default();
+        for page in 0..MAX_POSTPONED + 5 {
             fetch(&counter, &format!("http://a.test/{page}"), Some(429));
         }
         let counts = counter.counts();
-        assert_eq!((counts.postponed.len(), counts.unwatched), (MOST_POSTPONED, 5));
-        assert!(counts.under_way.is_empty());
+        assert_eq!((counts.postponed.len(), counts.untracked), (MAX_POSTPONED, 5));
+        assert!(counts.in_flight.is_empty());
     }
 
     #[test]
     fn a_huge_crawl_fills_the_tables_and_keeps_exact_totals() {
-        let counter = Counter::new(&[]);
+        let counter = Counter::default();
         for id in 0..60_000 {
             decide(&counter, id, &format!("http://h{id}.test/"), Verdict::Deny, Reason::Overloaded);
         }
         let counts = counter.counts();
-        assert_eq!((counts.total.refused, counts.unwatched), (60_000, 40_000));
-        assert_eq!(counts.postponed.len(), MOST_POSTPONED);
-        assert!(counts.hosts.is_partial && counts.grounds.is_partial);
+        assert_eq!((counts.total.refused, counts.untracked), (60_000, 40_000));
+        assert_eq!(counts.postponed.len(), MAX_POSTPONED);
+        assert!(counts.hosts.is_partial && counts.by_rule.is_partial);
     }
 }

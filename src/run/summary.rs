@@ -7,13 +7,13 @@ use indicatif::HumanCount;
 
 use super::counts::Counts;
 use super::shell;
-use crate::audit::report::Cell;
+use crate::audit::report::Ranked;
 use crate::text::clipped;
 
 const HOSTS: usize = 10;
-const GROUNDS_PER_HOST: usize = 3;
+const RULES_PER_HOST: usize = 3;
 const URLS: usize = 20;
-const LONGEST_RULE: usize = 80;
+const MAX_RULE_CHARS: usize = 80;
 
 /// What is printed when the command has ended.
 pub struct Summary<'a> {
@@ -29,17 +29,18 @@ impl Counts {
     /// `12 allowed, 3 refused`, and whatever else has happened.
     pub fn headline(&self) -> String {
         let (allowed, refused) = (HumanCount(self.total.allowed), HumanCount(self.total.refused));
-        let asides = [
+        let details = [
             (self.total.reported, "only by report mode"),
             (self.failed, "failed"),
             (self.withheld, "withheld"),
+            (self.retries, if self.retries == 1 { "retry" } else { "retries" }),
         ];
-        let asides: Vec<_> = (asides.into_iter().filter(|(count, _)| *count > 0))
+        let details: Vec<_> = (details.into_iter().filter(|(count, _)| *count > 0))
             .map(|(count, what)| format!("{} {what}", HumanCount(count)))
             .collect();
-        match asides.is_empty() {
+        match details.is_empty() {
             true => format!("{allowed} allowed, {refused} refused"),
-            false => format!("{allowed} allowed ({}), {refused} refused", asides.join(", ")),
+            false => format!("{allowed} allowed ({}), {refused} refused", details.join(", ")),
         }
     }
 }
@@ -55,7 +56,7 @@ impl Display for Summary<'_> {
 
 impl Summary<'_> {
     fn hosts(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Counts { hosts, grounds, .. } = self.counts;
+        let Counts { hosts, by_rule, .. } = self.counts;
         let number = |count| HumanCount(count).to_string();
         if hosts.len() > 0 {
             writeln!(f, "{:>11} {:>9}  host", "allowed", "refused")?;
@@ -67,14 +68,14 @@ impl Summary<'_> {
                 number(verdicts.allowed),
                 number(verdicts.refused)
             )?;
-            let of_host = grounds.rows().filter(|([of, _], _)| *of == host);
-            for ([_, ground], verdicts) in of_host.take(GROUNDS_PER_HOST) {
+            let of_host = by_rule.rows().filter(|([of, _], _)| *of == host);
+            for ([_, rule], verdicts) in of_host.take(RULES_PER_HOST) {
                 let [allowed, refused] = [verdicts.allowed, verdicts.refused]
                     .map(|count| if count > 0 { number(count) } else { String::new() });
-                writeln!(f, "{allowed:>11} {refused:>9}    {}", clipped(ground, LONGEST_RULE))?;
+                writeln!(f, "{allowed:>11} {refused:>9}    {}", clipped(rule, MAX_RULE_CHARS))?;
             }
         }
-        if hosts.is_partial || grounds.is_partial {
+        if hosts.is_partial || by_rule.is_partial {
             writeln!(
                 f,
                 "  and too many more to count here; `crawlgate audit report` sums up the log"
@@ -99,12 +100,9 @@ impl Summary<'_> {
             let more = HumanCount((urls.len() - URLS) as u64);
             writeln!(f, "  and {more} more; `crawlgate audit log` lists every request")?;
         }
-        if self.counts.unwatched > 0 {
-            let count = HumanCount(self.counts.unwatched);
-            writeln!(
-                f,
-                "{count} more refusals for the moment were not followed; the log has them"
-            )?;
+        if self.counts.untracked > 0 {
+            let count = HumanCount(self.counts.untracked);
+            writeln!(f, "{count} more temporary refusals were not tracked; the log has them")?;
         }
         Ok(())
     }

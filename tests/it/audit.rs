@@ -41,7 +41,7 @@ fn log_files(gate: &Gate) -> Vec<PathBuf> {
 }
 
 /// Replaces text all through the log, and gives the place of the first change.
-fn edit(gate: &Gate, old: &str, new: &str) -> String {
+pub fn edit(gate: &Gate, old: &str, new: &str) -> String {
     let mut first = None;
     for file in log_files(gate) {
         let text = fs::read_to_string(&file).unwrap();
@@ -54,7 +54,7 @@ fn edit(gate: &Gate, old: &str, new: &str) -> String {
 }
 
 /// Recomputes every hash, as a forger would.
-fn rechain(gate: &Gate) {
+pub fn rechain(gate: &Gate) {
     let mut prev = "0".repeat(64);
     let mut whole = prev.clone();
     for file in log_files(gate) {

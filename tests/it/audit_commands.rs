@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::timeout;
 
-use crate::audit::{assert_verify, audit, json_lines};
+use crate::audit::{assert_verify, audit, edit, json_lines, rechain};
 use crate::support::*;
 
 const SETTINGS: &str = r#"
@@ -205,10 +205,61 @@ async fn the_page_counts_requests_that_came_too_soon_and_names_a_host() {
     assert!(page.contains("does not verify"), "a chain that restarts within a file is damage");
 }
 
+/// A stopped gate whose log has one request with a retry added to it, and that decision.
+async fn retried_request() -> (Gate, Value) {
+    let site = Site::http("User-agent: *\nAllow: /page\nCrawl-delay: 1\n").await;
+    let mut gate = Gate::start("");
+    gate.get(&site.url("/page")).await;
+    gate.stop().await;
+    let path = gate.path("state/audit.jsonl");
+    let mut lines: Vec<_> = fs::read_to_string(&path).unwrap().lines().map(String::from).collect();
+    let at = lines.iter().position(|line| line.contains(r#""event":"decision""#)).unwrap();
+    let retry = r#""event":"retry","attempt":2,"cause":"the site hung up""#;
+    lines.insert(at + 1, lines[at].replace(r#""event":"decision""#, retry));
+    for (line, seq) in lines.iter_mut().zip(1..).skip(at + 1) {
+        *line = line.replace(&format!(r#""seq":{},"#, seq - 1), &format!(r#""seq":{seq},"#));
+    }
+    fs::write(path, lines.join("\n") + "\n").unwrap();
+    rechain(&gate);
+    (gate, lines[at].parse().unwrap())
+}
+
+#[tokio::test]
+async fn a_retry_is_shown_with_its_request_and_counts_in_the_gaps() {
+    let (gate, decision) = retried_request().await;
+    let rows = json_lines(&audit(&gate, &["log", "--json"]).1);
+    let retry = json!({ "time": decision["time"], "attempt": 2, "cause": "the site hung up" });
+    assert_eq!(
+        (rows.len(), &rows[0]["retries"], &rows[0]["status"]),
+        (1, &json!([retry]), &json!(200))
+    );
+    assert!(audit(&gate, &["log"]).1.ends_with("(Allow: /page; retried: the site hung up)\n"));
+    assert!(audit(&gate, &["log", "--csv"]).1.ends_with(",1\n"));
+
+    let report: Value = audit(&gate, &["report", "--json"]).1.parse().unwrap();
+    assert_eq!((&report["totals"]["requests"], &report["retries"]), (&json!(1), &json!(1)));
+    let gap = &report["crawl_delays"][0];
+    assert_eq!((&gap["forwarded"], &gap["kept"]), (&json!(2), &json!(false)));
+    let page = audit(&gate, &["report", "--html", "-"]).1;
+    assert!(
+        page.contains("sent, then retried") && page.contains("count in the gaps: 1."),
+        "{page}"
+    );
+}
+
+#[tokio::test]
+async fn replay_checks_a_retry_like_a_decision() {
+    let (gate, _) = retried_request().await;
+    assert_verify(&gate, &["--replay"], 0, "agrees with 1 decision and 1 retry");
+    edit(&gate, r#""rule_line":2"#, r#""rule_line":3"#);
+    rechain(&gate);
+    assert_verify(&gate, &["--replay"], 1, "differs from 2");
+}
+
 #[test]
 fn help_keeps_the_options_of_every_command_apart_from_the_filters() {
     let help = audit(&Gate::prepare(""), &["log", "--help"]).1;
     let part = help.split("\n\n").find(|part| part.starts_with("Settings and state:")).unwrap();
     let options: Vec<_> = part.split_whitespace().filter(|word| word.starts_with("--")).collect();
-    assert_eq!(options, ["--config", "--state-dir"]);
+    assert_eq!(options, ["--config", "--state-dir", "--set"]);
 }

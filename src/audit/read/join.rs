@@ -1,215 +1,246 @@
-//! Pairs decisions with their responses, in bounded memory.
+//! Joins decisions with their retries and responses, in bounded memory.
 //!
-//! Exchanges come out in the order of their decisions. One that holds up too many others is
+//! Requests come out in the order of their decisions. One that holds up too many others is
 //! parked, and comes out when its response does. When too many are parked, the oldest comes out
 //! without a response.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use jiff::Timestamp;
 
-use super::{Entry, Event, Filter};
-use crate::audit::{Decision, Id, NOT_SENT, Reason, Response};
-use crate::policy::usage::{self, Signal};
+use super::event::Event;
+use super::filter::Filter;
+use super::reader::LogEntry;
+use super::request::{LoggedRequest, SentRetry};
+use crate::audit::id::Id;
+use crate::audit::record::{Decision, Response, Retry, RetryCancelled};
 
-/// The memory for exchanges in line, and as much again for parked ones.
+/// The memory for the ordered queue, and as much again for parked requests.
 const BUDGET: usize = 24 << 20;
 
-/// A request from its decision to its end.
-pub struct Exchange {
-    pub time: Timestamp,
-    pub decision: Box<Decision<'static>>,
-    /// The decision as it was logged.
-    pub line: Vec<u8>,
-    pub response: Option<Response<'static>>,
-}
-
-#[derive(Default)]
-pub struct Join {
-    in_line: Shelf,
-    parked: Shelf,
-    /// The tickets of forwarded requests that have no response yet, by id.
+pub struct Join<'a> {
+    filter: &'a Filter,
+    ordered: Queue,
+    parked: Queue,
+    /// The positions of forwarded requests that have no response yet.
     awaited: HashMap<Id, u64>,
-    tickets: u64,
-    /// No response will come for the tickets up to this one.
+    last_position: u64,
+    /// No response will come for the positions up to this one.
     expired: u64,
-    ready: VecDeque<Exchange>,
+    ready: VecDeque<LoggedRequest>,
     /// How many were given up on for lack of room.
     pub abandoned: u64,
 }
 
+/// Attempts by their position in the log.
 #[derive(Default)]
-struct Shelf {
-    by_ticket: BTreeMap<u64, Exchange>,
+struct Queue {
+    by_position: BTreeMap<u64, Queued>,
     weight: usize,
 }
 
-impl Join {
-    /// Call [`Self::pop`] until it has no more before adding the next entry. What comes out has
-    /// yet to pass [`Filter::admits_end`].
-    pub fn add(&mut self, Entry { record, line, .. }: Entry, filter: &Filter) {
+enum Queued {
+    Request(LoggedRequest),
+    /// Holds the retry's own place among the attempts, until it can no longer be cancelled.
+    Retry {
+        time: Timestamp,
+        decision: Box<Decision<'static>>,
+        weight: usize,
+    },
+}
+
+impl<'a> Join<'a> {
+    pub fn new(filter: &'a Filter) -> Self {
+        Self {
+            filter,
+            ordered: Queue::default(),
+            parked: Queue::default(),
+            awaited: HashMap::new(),
+            last_position: 0,
+            expired: 0,
+            ready: VecDeque::new(),
+            abandoned: 0,
+        }
+    }
+
+    /// Call [`Self::pop`] until it has no more before adding the next entry.
+    pub fn add(&mut self, LogEntry { record, line, .. }: LogEntry) {
         match record.event {
-            Event::Decision(decision) if filter.may_admit(record.time, &decision) => {
-                self.decision(record.time, decision, line);
+            Event::Decision(decision) if self.filter.may_match(record.time, &decision) => {
+                self.add_decision(record.time, decision, line);
             }
-            Event::Response(response) => self.response(response),
+            Event::Retry(retry) => self.add_retry(record.time, *retry, line.len()),
+            Event::RetryCancelled(cancelled) => self.cancel_retry(&cancelled),
+            Event::Response(response) => self.add_response(response),
             Event::Start => self.finish(),
             _ => {}
         }
     }
 
-    /// Lets every finished exchange out, without waiting for earlier ones.
-    pub fn overtake(&mut self) {
-        while self.advance(|_| {}) {}
+    /// Lets every finished request out, without waiting for earlier ones.
+    pub fn release_finished(&mut self) {
+        while self.advance(|_, _| {}) {}
     }
 
     /// No response will come for the decisions so far: the log has ended, or their gate has.
     pub fn finish(&mut self) {
         self.awaited.clear();
-        self.expired = self.tickets;
-        self.ready.extend(std::mem::take(&mut self.parked).by_ticket.into_values());
+        self.expired = self.last_position;
+        while let Some((_, Queued::Request(request))) = self.parked.take_first() {
+            self.release(request);
+        }
     }
 
-    pub fn pop(&mut self) -> Option<Exchange> {
-        self.pop_noting(|_| {})
+    /// The next request that matches the filter.
+    pub fn pop(&mut self) -> Option<LoggedRequest> {
+        self.pop_with(|_, _| {})
     }
 
-    /// `note` sees each exchange in the order of the decisions, so it sees a slow one before that
-    /// has its response.
-    pub fn pop_noting(&mut self, mut note: impl FnMut(&Exchange)) -> Option<Exchange> {
+    /// `on_sent` sees each attempt that was sent, retries included, in the order of the log. So
+    /// it sees a slow request before that has its response.
+    pub fn pop_with(
+        &mut self,
+        mut on_sent: impl FnMut(Timestamp, &Decision),
+    ) -> Option<LoggedRequest> {
         while self.ready.is_empty() {
-            let (&ticket, first) = self.in_line.by_ticket.first_key_value()?;
-            if self.awaits(ticket, first) && self.in_line.weight <= BUDGET {
+            let (&position, first) = self.ordered.by_position.first_key_value()?;
+            if self.is_open(position, first) && self.ordered.weight <= BUDGET {
                 return None;
             }
-            self.advance(&mut note);
+            self.advance(&mut on_sent);
         }
         self.ready.pop_front()
     }
 
-    fn awaits(&self, ticket: u64, exchange: &Exchange) -> bool {
-        ticket > self.expired && exchange.response.is_none() && exchange.decision.is_forwarded()
+    /// Whether the request's response may still come.
+    fn is_open(&self, position: u64, queued: &Queued) -> bool {
+        position > self.expired
+            && match queued {
+                Queued::Request(it) => it.response.is_none() && it.decision.is_forwarded(),
+                Queued::Retry { decision, .. } => self.awaited.contains_key(&decision.id),
+            }
     }
 
-    fn decision(&mut self, time: Timestamp, decision: Box<Decision<'static>>, line: Vec<u8>) {
-        self.tickets += 1;
+    fn add_decision(&mut self, time: Timestamp, decision: Box<Decision<'static>>, line: Vec<u8>) {
+        self.last_position += 1;
         if decision.is_forwarded() {
-            self.awaited.insert(decision.id, self.tickets);
+            self.awaited.insert(decision.id, self.last_position);
         }
-        self.in_line.put(self.tickets, Exchange { time, decision, line, response: None });
+        let request = LoggedRequest { time, decision, line, retries: Vec::new(), response: None };
+        self.ordered.put(self.last_position, Queued::Request(request));
     }
 
-    fn response(&mut self, response: Response<'static>) {
-        let Some(ticket) = self.awaited.remove(&response.id) else { return };
-        let response = Some(response);
-        if let Some(exchange) = self.in_line.take(ticket) {
-            self.in_line.put(ticket, Exchange { response, ..exchange });
-        } else if let Some(exchange) = self.parked.take(ticket) {
-            self.ready.push_back(Exchange { response, ..exchange });
+    fn add_retry(&mut self, time: Timestamp, retry: Retry<'static>, length: usize) {
+        let Retry { attempt, cause, decision } = retry;
+        if !decision.is_forwarded() {
+            return;
+        }
+        self.last_position += 1;
+        let sent = SentRetry { time, attempt, cause: cause.into(), position: self.last_position };
+        if self.update(decision.id, |request| request.retries.push(sent)).is_some() {
+            let weight = 1024 + length + 64 * decision.agents.len();
+            let queued = Queued::Retry { time, decision: decision.into(), weight };
+            self.ordered.put(self.last_position, queued);
         }
     }
 
-    /// Takes the first exchange out of the line, if there is one.
-    fn advance(&mut self, note: impl FnOnce(&Exchange)) -> bool {
-        let Some((ticket, exchange)) = self.in_line.take_first() else { return false };
-        note(&exchange);
-        match self.awaits(ticket, &exchange) {
-            true => self.parked.put(ticket, exchange),
-            false => self.ready.push_back(exchange),
+    fn cancel_retry(&mut self, cancelled: &RetryCancelled) {
+        let retry = self.update(cancelled.id, |request| {
+            request.retries.pop_if(|retry| retry.attempt == cancelled.attempt)
+        });
+        if let Some(retry) = retry.flatten() {
+            self.ordered.take(retry.position);
+        }
+    }
+
+    fn add_response(&mut self, response: Response<'static>) {
+        let id = response.id;
+        self.update(id, |request| request.response = Some(response));
+        let position = self.awaited.remove(&id);
+        if let Some(Queued::Request(request)) = position.and_then(|it| self.parked.take(it)) {
+            self.release(request);
+        }
+    }
+
+    /// Changes the request that awaits the response to `id`, if there is one.
+    fn update<T>(&mut self, id: Id, change: impl FnOnce(&mut LoggedRequest) -> T) -> Option<T> {
+        let position = *self.awaited.get(&id)?;
+        match self.parked.by_position.contains_key(&position) {
+            true => self.parked.update(position, change),
+            false => self.ordered.update(position, change),
+        }
+    }
+
+    /// Takes the first attempt out of the ordered queue, if there is one.
+    fn advance(&mut self, on_sent: impl FnOnce(Timestamp, &Decision)) -> bool {
+        let Some((position, queued)) = self.ordered.take_first() else { return false };
+        let is_open = self.is_open(position, &queued);
+        match queued {
+            Queued::Retry { time, decision, .. } => on_sent(time, &decision),
+            Queued::Request(request) => {
+                if request.is_sent() && self.filter.matches_end(&request) {
+                    on_sent(request.time, &request.decision);
+                }
+                match is_open {
+                    true => self.parked.put(position, Queued::Request(request)),
+                    false => self.release(request),
+                }
+            }
         }
         while self.parked.weight > BUDGET
-            && let Some((_, oldest)) = self.parked.take_first()
+            && let Some((_, Queued::Request(oldest))) = self.parked.take_first()
         {
             self.awaited.remove(&oldest.decision.id);
             self.abandoned += 1;
-            self.ready.push_back(oldest);
+            self.release(oldest);
         }
         true
     }
-}
 
-impl Exchange {
-    pub fn is_sent(&self) -> bool {
-        self.decision.is_forwarded() && self.why_unsent().is_none()
-    }
-
-    /// Why a request whose allow is on record never left.
-    pub fn why_unsent(&self) -> Option<&str> {
-        self.response.as_ref()?.error.as_deref().filter(|error| error.starts_with(NOT_SENT))
-    }
-
-    /// Whether only report mode let the request, or its content, through.
-    pub fn is_reported(&self) -> bool {
-        !self.decision.enforced
-            || self.response.as_ref().is_some_and(|it| it.reserved && !it.withheld)
-    }
-
-    pub fn is_withheld(&self) -> bool {
-        self.response.as_ref().is_some_and(|response| response.withheld)
-    }
-
-    /// How a forwarded request ended, in a word: the site's status if it gave one.
-    pub fn outcome(&self) -> Cow<'_, str> {
-        match &self.response {
-            _ if self.why_unsent().is_some() => "unsent".into(),
-            Some(Response { status: Some(status), .. }) => status.to_string().into(),
-            Some(Response { fault: Some(fault), .. }) => Cow::Borrowed(fault),
-            Some(Response { error: Some(_), .. }) => "failed".into(),
-            Some(_) => "closed".into(),
-            None if self.decision.is_forwarded() => "unknown".into(),
-            None => "".into(),
+    /// Lets a request out, or drops it with its retries if the filter rules it out.
+    fn release(&mut self, request: LoggedRequest) {
+        if self.filter.matches_end(&request) {
+            return self.ready.push_back(request);
+        }
+        for retry in request.retries {
+            self.ordered.take(retry.position);
         }
     }
+}
 
-    /// The signal, rule or remark that best explains the outcome.
-    pub fn ground(&self) -> &str {
-        let Decision { reason, purposes, signals, rule, detail, .. } = &*self.decision;
-        let reserved = self.response.as_ref().filter(|response| response.reserved);
-        let signals = match reason {
-            Reason::UsageReserved => &**signals,
-            Reason::RobotsDisallowed => &[][..],
-            _ => reserved.map_or(&[][..], |response| &response.signals),
-        };
-        let signal = usage::reserving(signals, purposes).map(|signal| &*signal.signal);
-        let (rule, detail) = (rule.as_deref(), detail.as_deref());
-        let ground = match reason {
-            Reason::RobotsAllowed | Reason::RobotsDisallowed => rule.or(detail),
-            _ => detail,
-        };
-        self.why_unsent().or(signal.or(ground)).unwrap_or_default()
+impl Queue {
+    fn put(&mut self, position: u64, queued: Queued) {
+        self.weight += queued.weight();
+        self.by_position.insert(position, queued);
     }
 
-    /// Those known before the request, then those in the response.
-    pub fn signals(&self) -> impl Iterator<Item = &Signal> {
-        self.decision
-            .signals
-            .iter()
-            .chain(self.response.iter().flat_map(|response| &*response.signals))
+    fn update<T>(
+        &mut self,
+        position: u64,
+        change: impl FnOnce(&mut LoggedRequest) -> T,
+    ) -> Option<T> {
+        let Queued::Request(request) = self.by_position.get_mut(&position)? else { return None };
+        self.weight -= request.weight();
+        let result = change(request);
+        self.weight += request.weight();
+        Some(result)
     }
 
-    /// Roughly its bytes in memory.
-    fn weight(&self) -> usize {
-        let signal = |signal: &Signal| 128 + signal.signal.len();
-        let response = self.response.as_ref().map_or(0, |response| {
-            response.error.as_deref().map_or(0, str::len)
-                + response.signals.iter().map(signal).sum::<usize>()
-        });
-        1024 + 2 * self.line.len() + 64 * self.decision.agents.len() + response
+    fn take(&mut self, position: u64) -> Option<Queued> {
+        self.by_position.remove(&position).inspect(|queued| self.weight -= queued.weight())
+    }
+
+    fn take_first(&mut self) -> Option<(u64, Queued)> {
+        self.by_position.pop_first().inspect(|(_, queued)| self.weight -= queued.weight())
     }
 }
 
-impl Shelf {
-    fn put(&mut self, ticket: u64, exchange: Exchange) {
-        self.weight += exchange.weight();
-        self.by_ticket.insert(ticket, exchange);
-    }
-
-    fn take(&mut self, ticket: u64) -> Option<Exchange> {
-        self.by_ticket.remove(&ticket).inspect(|exchange| self.weight -= exchange.weight())
-    }
-
-    fn take_first(&mut self) -> Option<(u64, Exchange)> {
-        self.by_ticket.pop_first().inspect(|(_, exchange)| self.weight -= exchange.weight())
+impl Queued {
+    /// Roughly its bytes in memory.
+    fn weight(&self) -> usize {
+        match self {
+            Self::Request(request) => request.weight(),
+            Self::Retry { weight, .. } => *weight,
+        }
     }
 }

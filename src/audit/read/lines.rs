@@ -22,7 +22,7 @@ pub enum Log {
 
 /// A line of a file.
 #[derive(Clone)]
-pub struct Place {
+pub struct Location {
     pub file: Rc<Path>,
     pub line: u64,
 }
@@ -34,17 +34,17 @@ pub struct Error {
     cause: io::Error,
 }
 
-pub struct Line {
-    pub place: Place,
+pub struct RawLine {
+    pub location: Location,
     /// Without the line ending.
     pub bytes: Vec<u8>,
     /// False for the last line of a file that does not end in a newline.
-    pub is_ended: bool,
+    pub has_newline: bool,
 }
 
-pub struct Lines {
-    queue: VecDeque<Part>,
-    current: Option<Open>,
+pub struct LineReader {
+    queue: VecDeque<LogFile>,
+    current: Option<OpenFile>,
     /// The path to watch for more, once the queue is empty.
     followed: Option<PathBuf>,
     /// The highest first record of the files queued so far.
@@ -52,40 +52,40 @@ pub struct Lines {
     progress: ProgressBar,
 }
 
-struct Part {
+struct LogFile {
     path: PathBuf,
     first_seq: Option<u64>,
     /// The live file is opened at once, because its name may pass to another.
-    held: Option<File>,
+    handle: Option<File>,
 }
 
-struct Open {
+struct OpenFile {
     input: Box<dyn BufRead>,
-    place: Place,
+    location: Location,
     first_seq: Option<u64>,
     inode: Option<u64>,
-    unended: Vec<u8>,
+    partial_line: Vec<u8>,
 }
 
-impl Lines {
+impl LineReader {
     pub fn open(log: Log, follow: bool, progress: ProgressBar) -> Result<Self, Error> {
-        let (parts, last) = match log {
+        let (log_files, last) = match log {
             Log::Live(path) => {
                 let path = path.canonicalize().unwrap_or(path);
-                (live_parts(&path).map_err(failed(&path))?, Some(path))
+                (live_files(&path).map_err(read_error(&path))?, Some(path))
             }
             Log::Files(paths) => {
-                let named: Result<Vec<_>, _> = paths.iter().map(|path| named_parts(path)).collect();
-                let parts = ordered(named?.into_iter().flatten().map(Ok::<_, Error>))?;
-                let last = parts.last().map(|part| part.path.clone());
-                (parts, last.filter(|path| path.is_file()))
+                let named: Result<Vec<_>, _> = paths.iter().map(|path| named_files(path)).collect();
+                let log_files = ordered(named?.into_iter().flatten().map(Ok::<_, Error>))?;
+                let last = log_files.last().map(|file| file.path.clone());
+                (log_files, last.filter(|path| path.is_file()))
             }
         };
-        let sizes = parts.iter().filter_map(|part| fs::metadata(&part.path).ok());
+        let sizes = log_files.iter().filter_map(|file| fs::metadata(&file.path).ok());
         progress.set_length(sizes.map(|metadata| metadata.len()).sum());
-        let newest = parts.iter().filter_map(|part| part.first_seq).max();
+        let newest = log_files.iter().filter_map(|file| file.first_seq).max();
         Ok(Self {
-            queue: parts.into(),
+            queue: log_files.into(),
             current: None,
             newest,
             followed: last.filter(|_| follow),
@@ -94,23 +94,23 @@ impl Lines {
     }
 
     /// The next line that is not blank. After `None`, [`Self::refresh`] may find more.
-    pub fn next(&mut self) -> Result<Option<Line>, Error> {
+    pub fn next(&mut self) -> Result<Option<RawLine>, Error> {
         loop {
             let open = match &mut self.current {
                 Some(open) => open,
                 None => match self.queue.pop_front() {
-                    Some(part) => self.current.insert(part.open(&self.progress)?),
+                    Some(file) => self.current.insert(file.open(&self.progress)?),
                     None => return Ok(None),
                 },
             };
-            let read = files::read_line(&mut open.input, &mut open.unended);
-            read.map_err(failed(&open.place.file))?;
-            let is_ended = open.unended.ends_with(b"\n");
-            if !is_ended && self.followed.is_some() && self.queue.is_empty() {
+            let read = files::read_line(&mut open.input, &mut open.partial_line);
+            read.map_err(read_error(&open.location.file))?;
+            let has_newline = open.partial_line.ends_with(b"\n");
+            if !has_newline && self.followed.is_some() && self.queue.is_empty() {
                 return Ok(None);
             }
-            let line = open.take_line(is_ended);
-            if !is_ended {
+            let line = open.take_line(has_newline);
+            if !has_newline {
                 self.current = None;
             }
             if !line.bytes.is_empty() {
@@ -132,117 +132,117 @@ impl Lines {
         if is_same_inode && *open.first_seq.get_or_insert(first_seq) == first_seq {
             return Ok(());
         }
-        let mut parts = live_parts(path).map_err(failed(path))?;
-        let copy = parts.iter().position(|part| part.first_seq == open.first_seq);
-        let copy = copy.filter(|_| is_same_inode).map(|at| parts.remove(at));
+        let mut log_files = live_files(path).map_err(read_error(path))?;
+        let copy = log_files.iter().position(|file| file.first_seq == open.first_seq);
+        let copy = copy.filter(|_| is_same_inode).map(|at| log_files.remove(at));
         // A file that was empty when we opened it is known only by its inode.
         let newest = self.newest.max(open.first_seq);
-        let is_new = |part: &Part| part.first_seq > newest && inode_at(&part.path) != open.inode;
-        parts.retain(|part| part.held.is_some() || is_new(part));
-        self.newest = parts.iter().map(|part| part.first_seq).fold(newest, Ord::max);
-        self.queue = parts.into();
+        let is_new = |file: &LogFile| file.first_seq > newest && inode_at(&file.path) != open.inode;
+        log_files.retain(|file| file.handle.is_some() || is_new(file));
+        self.newest = log_files.iter().map(|file| file.first_seq).fold(newest, Ord::max);
+        self.queue = log_files.into();
         if is_same_inode {
             // Truncated in place, so the lines not yet read are in logrotate's copy, if anywhere.
-            let read = open.place.line;
+            let read = open.location.line;
             self.current = copy.map(|copy| copy.open(&self.progress)?.skip(read)).transpose()?;
         }
         Ok(())
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file.display(), self.line)
     }
 }
 
-impl Part {
+impl LogFile {
     fn at(path: &Path) -> io::Result<Self> {
         // A pipe can be read only once, so it is not looked into.
         let is_file = path != Path::new("-") && fs::metadata(path)?.is_file();
         let first_seq = if is_file { files::first_seq(path)? } else { None };
-        Ok(Self { path: path.into(), first_seq, held: None })
+        Ok(Self { path: path.into(), first_seq, handle: None })
     }
 
-    fn open(self, progress: &ProgressBar) -> Result<Open, Error> {
-        let Self { path, first_seq, held } = self;
+    fn open(self, progress: &ProgressBar) -> Result<OpenFile, Error> {
+        let Self { path, first_seq, handle } = self;
         let (input, inode) = if path == Path::new("-") {
             (files::decoded(io::stdin()), None)
         } else {
-            let file = held.map_or_else(|| File::open(&path), Ok).map_err(failed(&path))?;
+            let file = handle.map_or_else(|| File::open(&path), Ok).map_err(read_error(&path))?;
             let inode = file.metadata().ok().map(|metadata| metadata.ino());
             (files::decoded(progress.wrap_read(file)), inode)
         };
-        let input = input.map_err(failed(&path))?;
-        let place = Place { file: path.into(), line: 0 };
-        Ok(Open { input, place, first_seq, inode, unended: Vec::new() })
+        let input = input.map_err(read_error(&path))?;
+        let location = Location { file: path.into(), line: 0 };
+        Ok(OpenFile { input, location, first_seq, inode, partial_line: Vec::new() })
     }
 }
 
-impl Open {
+impl OpenFile {
     fn skip(mut self, lines: u64) -> Result<Self, Error> {
-        while self.place.line < lines {
-            self.input.skip_until(b'\n').map_err(failed(&self.place.file))?;
-            self.place.line += 1;
+        while self.location.line < lines {
+            self.input.skip_until(b'\n').map_err(read_error(&self.location.file))?;
+            self.location.line += 1;
         }
         Ok(self)
     }
 
-    fn take_line(&mut self, is_ended: bool) -> Line {
-        self.place.line += 1;
-        let bytes = files::without_ending(&self.unended).to_vec();
-        self.unended.clear();
-        Line { place: self.place.clone(), bytes, is_ended }
+    fn take_line(&mut self, has_newline: bool) -> RawLine {
+        self.location.line += 1;
+        let bytes = files::without_ending(&self.partial_line).to_vec();
+        self.partial_line.clear();
+        RawLine { location: self.location.clone(), bytes, has_newline }
     }
 }
 
 /// Files go by their first record, whatever their names, so `audit.jsonl*` reads in order.
-fn ordered<E>(parts: impl Iterator<Item = Result<Part, E>>) -> Result<Vec<Part>, E> {
-    let mut parts = parts.collect::<Result<Vec<_>, E>>()?;
-    parts.sort_by_key(|part| part.first_seq.unwrap_or(u64::MAX));
-    Ok(parts)
+fn ordered<E>(log_files: impl Iterator<Item = Result<LogFile, E>>) -> Result<Vec<LogFile>, E> {
+    let mut log_files = log_files.collect::<Result<Vec<_>, E>>()?;
+    log_files.sort_by_key(|file| file.first_seq.unwrap_or(u64::MAX));
+    Ok(log_files)
 }
 
-fn named_parts(path: &Path) -> Result<Vec<Part>, Error> {
+fn named_files(path: &Path) -> Result<Vec<LogFile>, Error> {
     if !path.is_dir() {
-        return Ok(vec![Part::at(path).map_err(failed(path))?]);
+        return Ok(vec![LogFile::at(path).map_err(read_error(path))?]);
     }
     let log = files::log_in(path);
-    let parts = live_parts(&log).map_err(failed(&log))?;
+    let log_files = live_files(&log).map_err(read_error(&log))?;
     // There may be more folders than a process may hold files.
-    Ok(parts.into_iter().map(|part| Part { held: None, ..part }).collect())
+    Ok(log_files.into_iter().map(|file| LogFile { handle: None, ..file }).collect())
 }
 
-fn live_parts(path: &Path) -> io::Result<Vec<Part>> {
+fn live_files(path: &Path) -> io::Result<Vec<LogFile>> {
     if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
         return Err(io::Error::other("it is not a regular file; name the files that hold the log"));
     }
     let live = File::open(path);
-    let rotated = || ordered(files::rotated(path)?.iter().map(|path| Part::at(path)));
+    let rotated = || ordered(files::rotated(path)?.iter().map(|path| LogFile::at(path)));
     let live = match live {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            return rotated().ok().filter(|parts| !parts.is_empty()).ok_or(error);
+            return rotated().ok().filter(|log_files| !log_files.is_empty()).ok_or(error);
         }
         live => live?,
     };
-    let mut parts = rotated()?;
+    let mut log_files = rotated()?;
     // The file that we hold may have been rotated while the others were listed.
     let inode = live.metadata()?.ino();
-    if let Some(at) = parts.iter().position(|part| inode_at(&part.path) == Some(inode)) {
-        parts.truncate(at);
+    if let Some(at) = log_files.iter().position(|file| inode_at(&file.path) == Some(inode)) {
+        log_files.truncate(at);
     }
-    parts.push(Part {
+    log_files.push(LogFile {
         path: path.into(),
         first_seq: files::first_seq_of(&live)?,
-        held: Some(live),
+        handle: Some(live),
     });
-    Ok(parts)
+    Ok(log_files)
 }
 
 fn inode_at(path: &Path) -> Option<u64> {
     fs::metadata(path).ok().map(|metadata| metadata.ino())
 }
 
-fn failed(path: &Path) -> impl FnOnce(io::Error) -> Error {
+fn read_error(path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |cause| Error { path: path.into(), cause }
 }

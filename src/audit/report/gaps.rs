@@ -5,9 +5,8 @@ use std::hash::{BuildHasher, RandomState};
 
 use jiff::Timestamp;
 
-use super::tally::{Cell, Tally};
-use crate::audit::millis;
-use crate::audit::read::Exchange;
+use super::tally::{Ranked, Tally};
+use crate::audit::record::{Decision, millis};
 
 /// A request is forgotten once this many other hosts and agents, or up to twice as many, have
 /// sent since.
@@ -43,15 +42,14 @@ impl Default for Gaps {
 }
 
 impl Gaps {
-    /// Takes exchanges in the order of their decisions.
-    pub fn add(&mut self, exchange: &Exchange) {
-        let (time, decision) = (exchange.time, &exchange.decision);
+    /// Takes each attempt that was sent, in the order of the log.
+    pub fn add(&mut self, time: Timestamp, decision: &Decision) {
         let (Some(host), Some(delay_ms @ 1..)) =
             (decision.host(), decision.crawl_delay.map(millis))
         else {
             return;
         };
-        if !exchange.is_sent() || decision.unpaced {
+        if decision.unpaced {
             return;
         }
         let before = self.swap_last(host, decision.agent(), time);
@@ -83,8 +81,8 @@ impl Gap {
     }
 }
 
-/// The closest calls come first.
-impl Cell for Gap {
+/// The smallest gaps, relative to their delay, come first.
+impl Ranked for Gap {
     fn rank(&self) -> u64 {
         self.smallest_ms.map_or(0, |ms| (self.delay_ms.saturating_mul(1000) / (ms + 1)).max(1))
     }

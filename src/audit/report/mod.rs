@@ -12,45 +12,47 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use self::gaps::Gaps;
-pub use self::tally::{Cell, Tally};
-pub use self::timeline::{Step, Timeline};
-use super::read::{Exchange, Filter, Join};
-use super::{Decision, Reason};
+pub use self::tally::{Ranked, Tally};
+pub use self::timeline::{Timeline, TimelineStep};
+use super::read::{Join, LoggedRequest};
+use super::record::{Decision, Reason};
 use crate::policy::usage::{self, Purpose, Signal};
 
 /// How many of the last requests are kept to show.
 const LATEST: usize = 100;
 /// Bounds their memory. No record within the default limits on URLs and headers is this long.
-const LONGEST_KEPT: usize = 128 << 10;
+const MAX_KEPT_LINE: usize = 128 << 10;
 
 pub struct Report {
     /// The first and last decision.
     pub period: Option<(Timestamp, Timestamp)>,
-    pub totals: Counts,
+    pub totals: RequestCounts,
     /// By name and declared purposes.
-    pub clients: Tally<Counts, 2>,
-    pub hosts: Tally<Counts, 1>,
-    pub agents: Tally<Counts, 1>,
-    pub user_agents: Tally<Counts, 1>,
-    pub reasons: Tally<Counts, 1>,
-    pub statuses: Tally<Counts, 1>,
+    pub clients: Tally<RequestCounts, 2>,
+    pub hosts: Tally<RequestCounts, 1>,
+    pub agents: Tally<RequestCounts, 1>,
+    pub user_agents: Tally<RequestCounts, 1>,
+    pub reasons: Tally<RequestCounts, 1>,
+    pub statuses: Tally<RequestCounts, 1>,
     /// By host, rule and line. Requests that something else stopped are left out.
-    pub rules: Tally<Counts, 3>,
+    pub rules: Tally<RequestCounts, 3>,
     /// By origin and SHA-256.
-    pub files: Tally<Counts, 2>,
+    pub files: Tally<RequestCounts, 2>,
     /// By host, signal, source and the purposes reserved. A request counts as refused, withheld
     /// or to be refused only under the signals that reserve one of its own purposes.
-    pub signals: Tally<Counts, 4>,
-    /// By host, reason and the operator's own words.
-    pub exemptions: Tally<Counts, 3>,
+    pub signals: Tally<RequestCounts, 4>,
+    /// By host, reason and the operator's reason.
+    pub exemptions: Tally<RequestCounts, 3>,
     /// By host, reason, and the rule or signal.
-    pub would_refuse: Tally<Counts, 3>,
+    pub would_refuse: Tally<RequestCounts, 3>,
     pub gaps: Gaps,
     pub timeline: Timeline,
-    pub latest: VecDeque<Exchange>,
+    pub latest: VecDeque<LoggedRequest>,
     /// Requests that skipped pacing, and those judged without the fleet.
     pub unpaced: u64,
     pub fleet_outage: u64,
+    /// Further attempts that were sent. They count in the gaps, but not as requests.
+    pub retries: u64,
     /// Requests whose allow is on record, but which never left.
     pub unsent: u64,
     /// Records that the gate could not write.
@@ -59,7 +61,7 @@ pub struct Report {
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
-pub struct Counts {
+pub struct RequestCounts {
     pub requests: u64,
     pub forwarded: u64,
     pub refused: u64,
@@ -68,7 +70,7 @@ pub struct Counts {
     /// Forwarded, but the body was kept from the crawler.
     pub withheld: u64,
     pub bytes: u64,
-    /// Refused on the site's own word, not for the gate's or the operator's reasons.
+    /// Refused by the site's own rules, not for the gate's or the operator's reasons.
     #[serde(skip)]
     refused_by_site: u64,
 }
@@ -83,7 +85,7 @@ impl Default for Report {
     fn default() -> Self {
         Self {
             period: None,
-            totals: Counts::default(),
+            totals: RequestCounts::default(),
             clients: Tally::with_megabytes(1),
             hosts: Tally::with_megabytes(20),
             agents: Tally::with_megabytes(1),
@@ -100,6 +102,7 @@ impl Default for Report {
             latest: VecDeque::new(),
             unpaced: 0,
             fleet_outage: 0,
+            retries: 0,
             unsent: 0,
             unrecorded: 0,
             visited: HostSet { bits: vec![0; 8 << 20], hasher: RandomState::new() },
@@ -108,49 +111,42 @@ impl Default for Report {
 }
 
 impl Report {
-    /// Adds the exchanges that `join` has ready. Gaps need them in the order of their decisions.
-    pub fn take_from(&mut self, join: &mut Join, filter: &Filter) {
-        while let Some(exchange) = join.pop_noting(|exchange| {
-            if filter.admits_end(exchange) {
-                self.gaps.add(exchange);
-            }
-        }) {
-            if filter.admits_end(&exchange) {
-                self.add_decision(exchange.time, &exchange.decision);
-                self.add_exchange(exchange);
-            }
+    /// Adds the requests that `join` has ready.
+    pub fn take_from(&mut self, join: &mut Join) {
+        while let Some(request) = join.pop_with(|time, decision| self.gaps.add(time, decision)) {
+            self.add(request);
         }
     }
 
-    pub fn add_decision(&mut self, time: Timestamp, decision: &Decision) {
+    fn add(&mut self, request: LoggedRequest) {
+        let (time, decision) = (request.time, &request.decision);
         let (first, last) = self.period.unwrap_or((time, time));
         self.period = Some((first.min(time), last.max(time)));
         self.fleet_outage += u64::from(decision.fleet_outage);
-    }
+        self.retries += request.retries.len() as u64;
+        self.unpaced += u64::from(decision.unpaced && request.is_sent());
+        self.unsent += u64::from(request.why_unsent().is_some());
 
-    pub fn add_exchange(&mut self, exchange: Exchange) {
-        let decision = &exchange.decision;
-        self.unpaced += u64::from(decision.unpaced && exchange.is_sent());
-        self.unsent += u64::from(exchange.why_unsent().is_some());
-
-        let counts = Counts::of(&exchange);
+        let counts = RequestCounts::of(&request);
         self.totals.add(counts);
-        let step = self.timeline.at(exchange.time);
+        let step = self.timeline.at(time);
         step.allowed += counts.forwarded - counts.would_refuse;
         step.would_refuse += counts.would_refuse;
         step.refused += counts.refused;
 
-        self.clients.at([or_blank(&decision.client), &listed(&decision.purposes)]).add(counts);
+        self.clients
+            .at([or_blank(&decision.client), &comma_separated(&decision.purposes)])
+            .add(counts);
         self.agents.at([decision.agent()]).add(counts);
         self.user_agents.at([or_blank(&decision.user_agent)]).add(counts);
         self.reasons.at([decision.reason.as_str()]).add(counts);
-        if exchange.is_sent() {
-            self.statuses.at([&exchange.outcome()]).add(counts);
+        if request.is_sent() {
+            self.statuses.at([&request.status_text()]).add(counts);
         }
-        self.add_to_host(&exchange, counts);
+        self.add_to_host(&request, counts);
 
-        if exchange.line.len() <= LONGEST_KEPT {
-            self.latest.push_back(exchange);
+        if request.line.len() <= MAX_KEPT_LINE {
+            self.latest.push_back(request);
         }
         if self.latest.len() > LATEST {
             self.latest.pop_front();
@@ -158,27 +154,27 @@ impl Report {
     }
 
     /// Hosts whose own rules refused requests, and to which none was sent.
-    pub fn closed_hosts(&self) -> impl Iterator<Item = ([&str; 1], &Counts)> {
+    pub fn closed_hosts(&self) -> impl Iterator<Item = ([&str; 1], &RequestCounts)> {
         // A row that was dropped and made again has forgotten its forwarded requests.
-        let may_be_visited = |host| self.hosts.is_partial && self.visited.may_hold(host);
+        let may_be_visited = |host| self.hosts.is_partial && self.visited.may_contain(host);
         self.hosts.rows().filter(move |([host], counts)| {
             counts.refused_by_site > 0 && counts.forwarded == 0 && !may_be_visited(*host)
         })
     }
 
-    fn add_to_host(&mut self, exchange: &Exchange, counts: Counts) {
-        let decision = &exchange.decision;
+    fn add_to_host(&mut self, request: &LoggedRequest, counts: RequestCounts) {
+        let decision = &request.decision;
         let (Some(host), Some((origin, _))) = (decision.host(), decision.origin_and_path()) else {
             return;
         };
         let reason = decision.reason.as_str();
         self.hosts.at([host]).add(counts);
-        if exchange.is_sent() {
+        if request.is_sent() {
             self.visited.insert(host);
         }
-        let is_up_to_rule = exchange.is_sent()
+        let is_decided_by_rule = request.is_sent()
             || (decision.is_refused() && decision.reason == Reason::RobotsDisallowed);
-        if let Some(rule) = decision.rule.as_ref().filter(|_| is_up_to_rule) {
+        if let Some(rule) = decision.rule.as_ref().filter(|_| is_decided_by_rule) {
             let line = decision.rule_line.unwrap_or_default().to_string();
             self.rules.at([host, rule, &line]).add(counts);
         }
@@ -190,40 +186,47 @@ impl Report {
         }
         if counts.would_refuse > 0 {
             let reason = if decision.enforced { Reason::UsageReserved.as_str() } else { reason };
-            self.would_refuse.at([host, reason, exchange.ground()]).add(counts);
+            self.would_refuse.at([host, reason, request.explanation()]).add(counts);
         }
-        for signal in exchange.signals() {
+        for signal in request.signals() {
             self.add_signal(host, signal, decision, counts);
         }
     }
 
-    fn add_signal(&mut self, host: &str, signal: &Signal, decision: &Decision, mut counts: Counts) {
+    fn add_signal(
+        &mut self,
+        host: &str,
+        signal: &Signal,
+        decision: &Decision,
+        mut counts: RequestCounts,
+    ) {
         let reserves = usage::reserving(std::slice::from_ref(signal), &decision.purposes).is_some();
         if !reserves {
-            counts = Counts { would_refuse: 0, withheld: 0, ..counts };
+            counts = RequestCounts { would_refuse: 0, withheld: 0, ..counts };
         }
         if decision.reason != Reason::UsageReserved || !reserves {
             counts.refused = 0;
         }
-        let key = [host, &signal.signal, &signal.source.to_string(), &listed(&signal.reserves)];
+        let key =
+            [host, &signal.signal, &signal.source.to_string(), &comma_separated(&signal.reserves)];
         self.signals.at(key).add(counts);
     }
 }
 
-impl Counts {
-    fn of(exchange: &Exchange) -> Self {
+impl RequestCounts {
+    fn of(request: &LoggedRequest) -> Self {
         use Reason::{RobotsDisallowed, RobotsUnreachable, UsageReserved};
-        let decision = &exchange.decision;
-        let on_sites_word =
+        let decision = &request.decision;
+        let is_by_site =
             matches!(decision.reason, RobotsDisallowed | RobotsUnreachable | UsageReserved);
         Self {
             requests: 1,
-            forwarded: exchange.is_sent().into(),
+            forwarded: request.is_sent().into(),
             refused: decision.is_refused().into(),
-            would_refuse: (exchange.is_sent() && exchange.is_reported()).into(),
-            withheld: exchange.is_withheld().into(),
-            bytes: exchange.response.as_ref().map_or(0, |response| response.bytes),
-            refused_by_site: (decision.is_refused() && on_sites_word).into(),
+            would_refuse: (request.is_sent() && request.is_reported()).into(),
+            withheld: request.is_withheld().into(),
+            bytes: request.response.as_ref().map_or(0, |response| response.bytes),
+            refused_by_site: (decision.is_refused() && is_by_site).into(),
         }
     }
 
@@ -238,7 +241,7 @@ impl Counts {
     }
 }
 
-impl Cell for Counts {
+impl Ranked for RequestCounts {
     fn rank(&self) -> u64 {
         self.requests
     }
@@ -250,7 +253,7 @@ impl HostSet {
         self.bits[byte] |= bit;
     }
 
-    fn may_hold(&self, host: &str) -> bool {
+    fn may_contain(&self, host: &str) -> bool {
         let (byte, bit) = self.position(host);
         self.bits[byte] & bit != 0
     }
@@ -261,7 +264,7 @@ impl HostSet {
     }
 }
 
-fn listed(purposes: &[Purpose]) -> String {
+fn comma_separated(purposes: &[Purpose]) -> String {
     purposes.iter().map(Purpose::to_string).collect::<Vec<_>>().join(", ")
 }
 

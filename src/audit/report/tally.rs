@@ -10,10 +10,10 @@ const MAX_PART: usize = 300;
 /// What a row costs beside its key's text.
 const ROW_BYTES: usize = 192;
 /// Joins the parts of a key. `clipped` spells it out wherever a part contains it.
-const JOINT: char = '\n';
+const SEPARATOR: char = '\n';
 
 /// What a table holds for one key.
-pub trait Cell: Default {
+pub trait Ranked: Default {
     /// Rows of higher rank are shown first, and dropped last.
     fn rank(&self) -> u64;
 }
@@ -28,7 +28,7 @@ pub struct Tally<C, const N: usize> {
     key: String,
 }
 
-impl<C: Cell, const N: usize> Tally<C, N> {
+impl<C: Ranked, const N: usize> Tally<C, N> {
     pub fn with_megabytes(megabytes: usize) -> Self {
         let budget = megabytes << 20;
         Self { rows: HashMap::new(), bytes: 0, budget, is_partial: false, key: String::new() }
@@ -38,7 +38,7 @@ impl<C: Cell, const N: usize> Tally<C, N> {
         self.key.clear();
         for part in parts {
             self.key.push_str(&clipped(part, MAX_PART));
-            self.key.push(JOINT);
+            self.key.push(SEPARATOR);
         }
         if !self.rows.contains_key(&*self.key) {
             if self.bytes > self.budget {
@@ -53,10 +53,10 @@ impl<C: Cell, const N: usize> Tally<C, N> {
     /// By rank, then by key.
     pub fn rows(&self) -> impl Iterator<Item = ([&str; N], &C)> {
         let mut rows: Vec<_> = self.rows.iter().collect();
-        rows.sort_unstable_by_key(|&(key, cell)| (Reverse(cell.rank()), key));
-        rows.into_iter().map(|(key, cell)| {
-            let mut parts = key.split(JOINT);
-            (std::array::from_fn(|_| parts.next().unwrap_or_default()), cell)
+        rows.sort_unstable_by_key(|&(key, row)| (Reverse(row.rank()), key));
+        rows.into_iter().map(|(key, row)| {
+            let mut parts = key.split(SEPARATOR);
+            (std::array::from_fn(|_| parts.next().unwrap_or_default()), row)
         })
     }
 
@@ -67,7 +67,7 @@ impl<C: Cell, const N: usize> Tally<C, N> {
     fn drop_lower_half(&mut self) {
         let mut rows: Vec<_> = self.rows.drain().collect();
         let half = rows.len() / 2;
-        rows.select_nth_unstable_by_key(half, |(_, cell)| Reverse(cell.rank()));
+        rows.select_nth_unstable_by_key(half, |(_, row)| Reverse(row.rank()));
         rows.truncate(half);
         self.bytes = rows.iter().map(|(key, _)| ROW_BYTES + key.len()).sum();
         self.rows.extend(rows);

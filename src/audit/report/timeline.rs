@@ -12,11 +12,11 @@ const WIDTHS: [i64; 12] = [1, 5, 10, 30, 60, 300, 600, 1800, 3600, 10_800, 21_60
 pub struct Timeline {
     pub seconds: i64,
     /// By the number of the step since 1970.
-    steps: BTreeMap<i64, Step>,
+    steps: BTreeMap<i64, TimelineStep>,
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
-pub struct Step {
+pub struct TimelineStep {
     pub start: Timestamp,
     /// Requests that were sent on and not denied.
     pub allowed: u64,
@@ -32,7 +32,7 @@ impl Default for Timeline {
 }
 
 impl Timeline {
-    pub fn at(&mut self, time: Timestamp) -> &mut Step {
+    pub fn at(&mut self, time: Timestamp) -> &mut TimelineStep {
         loop {
             let number = time.as_second().div_euclid(self.seconds);
             let (first, last) = self.ends().unwrap_or((number, number));
@@ -44,10 +44,10 @@ impl Timeline {
     }
 
     /// Every step from the first to the last.
-    pub fn steps(&self) -> impl Iterator<Item = Step> {
+    pub fn steps(&self) -> impl Iterator<Item = TimelineStep> {
         self.ends().into_iter().flat_map(|(first, last)| first..=last).map(|number| {
             let start = Timestamp::from_second(number * self.seconds).unwrap_or(Timestamp::MIN);
-            Step { start, ..self.steps.get(&number).copied().unwrap_or_default() }
+            TimelineStep { start, ..self.steps.get(&number).copied().unwrap_or_default() }
         })
     }
 
@@ -68,7 +68,7 @@ impl Timeline {
     }
 }
 
-impl Step {
+impl TimelineStep {
     pub fn total(&self) -> u64 {
         self.allowed + self.would_refuse + self.refused
     }

@@ -1,5 +1,6 @@
 //! Finds where an earlier run left the chain.
 
+use std::borrow::Cow;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 use crate::audit::files;
 use crate::audit::link::{Head, MAX_LINE};
 use crate::digest::Sha256;
-use crate::state;
+use crate::{state, text};
 
 /// The end of a log file.
 #[derive(Default)]
@@ -45,8 +46,7 @@ impl Tail {
         let lacks_newline = bytes.last().is_some_and(|&byte| byte != b'\n');
         let mut tail = Self { lacks_newline, ..Self::default() };
         let lines = bytes.rsplit(|&byte| byte == b'\n').map(files::without_ending);
-        for line in lines.filter(|line| !line.is_empty()) {
-            let line = line.strip_prefix(files::BOM).unwrap_or(line);
+        for line in lines.filter(|line| !line.is_empty()).map(without_bom) {
             tail.head = Head::of(line);
             if tail.head.is_some() {
                 break;
@@ -90,6 +90,14 @@ fn last_record(path: &Path) -> io::Result<Option<Head>> {
         line.clear();
     }
     Ok(head)
+}
+
+/// A line that is not UTF-8 stays as it is: a torn one is hashed, and UTF-16 cannot be appended to.
+fn without_bom(line: &[u8]) -> &[u8] {
+    match text::decode(line) {
+        Cow::Borrowed(text) => text.as_bytes(),
+        Cow::Owned(_) => line,
+    }
 }
 
 /// A power cut can leave zeros in place of data.

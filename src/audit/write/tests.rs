@@ -18,11 +18,11 @@ const URL: &str = "http://a.test/";
 
 #[test]
 fn each_line_holds_the_hash_of_the_one_before_across_restarts() {
-    let bench = Bench::new();
-    bench.run(2);
-    bench.run(2);
+    let fixture = TestLog::new();
+    fixture.run(2);
+    fixture.run(2);
     let (mut prev, mut ids) = (Sha256::default(), HashSet::new());
-    for ((line, record), seq) in bench.text().lines().zip(bench.records()).zip(1..) {
+    for ((line, record), seq) in fixture.text().lines().zip(fixture.records()).zip(1..) {
         assert_eq!((&record["v"], &record["seq"]), (&1.into(), &seq.into()));
         assert_eq!(record["prev"], prev.to_string());
         assert_eq!(record["time"].as_str().unwrap().len(), "2026-01-01T00:00:00.000000Z".len());
@@ -31,66 +31,66 @@ fn each_line_holds_the_hash_of_the_one_before_across_restarts() {
         prev = Sha256::of(line.as_bytes());
     }
     assert_eq!(ids.len(), 4);
-    assert_eq!(fs::metadata(&bench.path).unwrap().permissions().mode() & 0o007, 0);
+    assert_eq!(fs::metadata(&fixture.path).unwrap().permissions().mode() & 0o007, 0);
 }
 
 #[test]
 fn a_decision_is_written_at_once_and_a_response_without_further_traffic() {
-    let bench = Bench::new();
-    let log = bench.open();
+    let fixture = TestLog::new();
+    let log = fixture.open();
     let id = allow(&log, URL).unwrap();
-    assert_eq!(bench.records()[0]["id"], id.to_string());
+    assert_eq!(fixture.records()[0]["id"], id.to_string());
     respond(&log, id);
-    eventually(|| bench.text().contains(r#""event":"response""#));
+    eventually(|| fixture.text().contains(r#""event":"response""#));
 }
 
 #[test]
 fn a_second_writer_is_told_of_the_first() {
-    let bench = Bench::new();
-    let _first = bench.open();
-    let error = AuditLog::open(&bench.path, &bench.settings).err().unwrap().to_string();
+    let fixture = TestLog::new();
+    let _first = fixture.open();
+    let error = AuditLog::open(&fixture.path, &fixture.settings).err().unwrap().to_string();
     assert!(error.contains("audit.jsonl: another crawlgate is writing it"), "{error}");
 }
 
 #[test]
 fn a_file_that_is_no_log_is_left_alone() {
-    let bench = Bench::new();
-    fs::write(&bench.path, "my notes").unwrap();
-    assert!(AuditLog::open(&bench.path, &bench.settings).is_err());
-    assert_eq!(bench.text(), "my notes");
+    let fixture = TestLog::new();
+    fs::write(&fixture.path, "my notes").unwrap();
+    assert!(AuditLog::open(&fixture.path, &fixture.settings).is_err());
+    assert_eq!(fixture.text(), "my notes");
 }
 
 #[test]
 fn a_crash_at_any_byte_loses_nothing_and_the_chain_goes_on() {
-    let whole = Bench::new();
+    let whole = TestLog::new();
     whole.run(2);
     let text = whole.text();
     let second = text.find('\n').unwrap() + 1;
     let edges = [1, second - 1, second, second + 1, text.len() - 2, text.len() - 1];
     for cut in (7..text.len()).step_by(41).chain(edges) {
-        let bench = Bench::new();
-        fs::write(&bench.path, &text[..cut]).unwrap();
-        assert!(cut < second - 1 || bench.verify().is_ok(), "cut at {cut}");
-        bench.run(1);
-        assert!(bench.text().starts_with(&text[..cut]));
-        assert_eq!(bench.verify().err(), None, "cut at {cut}");
+        let fixture = TestLog::new();
+        fs::write(&fixture.path, &text[..cut]).unwrap();
+        assert!(cut < second - 1 || fixture.verify().is_ok(), "cut at {cut}");
+        fixture.run(1);
+        assert!(fixture.text().starts_with(&text[..cut]));
+        assert_eq!(fixture.verify().err(), None, "cut at {cut}");
     }
 }
 
 #[test]
 fn a_second_crash_during_recovery_from_a_torn_line_is_recovered_too() {
-    let bench = Bench::new();
-    bench.run(1);
-    fs::write(&bench.path, bench.text() + "{\"v\":1,\"se\n{\"v\0\0\0").unwrap();
-    bench.run(1);
-    assert_eq!(bench.verify().unwrap().records, 3);
+    let fixture = TestLog::new();
+    fixture.run(1);
+    fs::write(&fixture.path, fixture.text() + "{\"v\":1,\"se\n{\"v\0\0\0").unwrap();
+    fixture.run(1);
+    assert_eq!(fixture.verify().unwrap().records, 3);
 }
 
 #[test]
 fn rotation_under_load_loses_and_reorders_nothing() {
-    let mut bench = Bench::new();
-    bench.settings.rotate_size = 4096;
-    let log = bench.open();
+    let mut fixture = TestLog::new();
+    fixture.settings.rotate_size = 4096;
+    let log = fixture.open();
     let sent = AtomicU64::new(0);
     thread::scope(|scope| {
         for _ in 0..3 {
@@ -98,21 +98,21 @@ fn rotation_under_load_loses_and_reorders_nothing() {
                 eventually(|| {
                     respond(&log, allow(&log, URL).unwrap());
                     sent.fetch_add(1, Ordering::Relaxed);
-                    files::rotated(&bench.path).unwrap().len() >= 4
+                    files::rotated(&fixture.path).unwrap().len() >= 4
                 });
             });
         }
     });
     log.close();
-    let rotations = files::rotated(&bench.path).unwrap().len() as u64;
-    assert_eq!(bench.verify().unwrap().records, 2 * sent.into_inner() + rotations);
-    assert!(verify_files(&[&bench.path]).is_ok(), "a file verifies alone");
+    let rotations = files::rotated(&fixture.path).unwrap().len() as u64;
+    assert_eq!(fixture.verify().unwrap().records, 2 * sent.into_inner() + rotations);
+    assert!(verify_files(&[&fixture.path]).is_ok(), "a file verifies alone");
 }
 
 #[test]
 fn retention_deletes_only_old_files_that_the_gate_rotated() {
-    let mut bench = Bench::new();
-    bench.settings.keep = Some(Duration::from_secs(3600));
+    let mut fixture = TestLog::new();
+    fixture.settings.keep = Some(Duration::from_secs(3600));
     let old = SystemTime::now() - Duration::from_secs(7200);
     let files = [
         ("audit.jsonl.20200101T000000Z-000000000009", old),
@@ -122,98 +122,98 @@ fn retention_deletes_only_old_files_that_the_gate_rotated() {
         ("audit.jsonl.bak", old),
     ];
     for (name, time) in files {
-        File::create(bench.beside(name)).unwrap().set_modified(time).unwrap();
+        File::create(fixture.beside(name)).unwrap().set_modified(time).unwrap();
     }
-    let log = bench.open();
-    eventually(|| !bench.beside(files[0].0).exists());
+    let log = fixture.open();
+    eventually(|| !fixture.beside(files[0].0).exists());
     log.close();
-    assert!(files[1..].iter().all(|(name, _)| bench.beside(name).exists()));
+    assert!(files[1..].iter().all(|(name, _)| fixture.beside(name).exists()));
 }
 
 #[test]
 fn logrotate_by_rename_is_followed_with_or_without_a_reload() {
-    let bench = Bench::new();
-    let log = bench.open();
+    let fixture = TestLog::new();
+    let log = fixture.open();
     allow(&log, URL).unwrap();
-    fs::rename(&bench.path, bench.beside("audit.jsonl.2")).unwrap();
+    fs::rename(&fixture.path, fixture.beside("audit.jsonl.2")).unwrap();
     log.reopen().unwrap();
-    assert_eq!(bench.records()[0]["event"], "rotate");
-    fs::rename(&bench.path, bench.beside("audit.jsonl.1")).unwrap();
+    assert_eq!(fixture.records()[0]["event"], "rotate");
+    fs::rename(&fixture.path, fixture.beside("audit.jsonl.1")).unwrap();
     allow(&log, URL).unwrap();
-    eventually(|| bench.path.exists());
+    eventually(|| fixture.path.exists());
     log.close();
-    assert_eq!(bench.verify().unwrap().records, 4);
+    assert_eq!(fixture.verify().unwrap().records, 4);
 }
 
 #[test]
 fn a_log_that_is_replaced_or_deleted_never_swallows_records() {
-    let bench = Bench::new();
-    let log = bench.open();
+    let fixture = TestLog::new();
+    let log = fixture.open();
     allow(&log, URL).unwrap();
-    fs::write(bench.beside("saved"), bench.text().trim_end()).unwrap();
-    fs::rename(bench.beside("saved"), &bench.path).unwrap();
+    fs::write(fixture.beside("saved"), fixture.text().trim_end()).unwrap();
+    fs::rename(fixture.beside("saved"), &fixture.path).unwrap();
     log.reopen().unwrap();
     allow(&log, URL).unwrap();
-    assert_eq!(bench.verify().unwrap().records, 2);
+    assert_eq!(fixture.verify().unwrap().records, 2);
 
-    fs::write(bench.beside("notes"), "my notes").unwrap();
-    fs::rename(bench.beside("notes"), &bench.path).unwrap();
+    fs::write(fixture.beside("notes"), "my notes").unwrap();
+    fs::rename(fixture.beside("notes"), &fixture.path).unwrap();
     assert!(log.reopen().is_err());
     assert!(allow(&log, URL).is_err());
-    fs::remove_file(&bench.path).unwrap();
+    fs::remove_file(&fixture.path).unwrap();
     log.reopen().unwrap();
     allow(&log, URL).unwrap();
-    let events: Vec<_> = bench.records().iter().map(|record| record["event"].clone()).collect();
+    let events: Vec<_> = fixture.records().iter().map(|record| record["event"].clone()).collect();
     assert_eq!(events, ["rotate", "resume", "decision"]);
 }
 
 #[test]
 fn logrotate_by_copytruncate_keeps_the_chain() {
-    let bench = Bench::new();
-    let log = bench.open();
+    let fixture = TestLog::new();
+    let log = fixture.open();
     allow(&log, URL).unwrap();
-    fs::copy(&bench.path, bench.beside("audit.jsonl-20260101")).unwrap();
-    File::create(&bench.path).unwrap();
+    fs::copy(&fixture.path, fixture.beside("audit.jsonl-20260101")).unwrap();
+    File::create(&fixture.path).unwrap();
     allow(&log, URL).unwrap();
     allow(&log, URL).unwrap();
     log.close();
-    assert_eq!(bench.verify().unwrap().records, 4);
-    assert_eq!(verify_files(&[&bench.path]).unwrap().records, 3);
+    assert_eq!(fixture.verify().unwrap().records, 4);
+    assert_eq!(verify_files(&[&fixture.path]).unwrap().records, 3);
 }
 
 #[test]
 fn the_chain_goes_on_from_a_file_that_was_rotated_after_a_crash() {
     for name in ["audit.jsonl.1", "audit.jsonl.1.gz"] {
-        let bench = Bench::new();
-        bench.run(1);
-        let stale = fs::read(bench.beside(".audit.jsonl.head")).unwrap();
-        bench.run(1);
-        fs::write(bench.beside(".audit.jsonl.head"), stale).unwrap();
-        let file = File::create(bench.beside(name)).unwrap();
+        let fixture = TestLog::new();
+        fixture.run(1);
+        let stale = fs::read(fixture.beside(".audit.jsonl.head")).unwrap();
+        fixture.run(1);
+        fs::write(fixture.beside(".audit.jsonl.head"), stale).unwrap();
+        let file = File::create(fixture.beside(name)).unwrap();
         let mut file: Box<dyn Write> = match name.ends_with(".gz") {
             true => Box::new(GzEncoder::new(file, flate2::Compression::fast())),
             false => Box::new(file),
         };
-        write!(file, "{}{{\"v\":1,", bench.text()).unwrap();
+        write!(file, "{}{{\"v\":1,", fixture.text()).unwrap();
         drop(file);
-        File::create(&bench.path).unwrap();
-        bench.run(1);
-        assert_eq!(bench.verify().unwrap().records, 4, "{name}");
+        File::create(&fixture.path).unwrap();
+        fixture.run(1);
+        assert_eq!(fixture.verify().unwrap().records, 4, "{name}");
     }
 }
 
 #[test]
 fn the_chain_goes_on_from_a_file_that_was_archived() {
-    let bench = Bench::new();
-    bench.run(2);
-    fs::rename(&bench.path, bench.beside("archive")).unwrap();
-    bench.run(1);
-    assert_eq!(verify_files(&[&bench.path, &bench.beside("archive")]).unwrap().records, 4);
+    let fixture = TestLog::new();
+    fixture.run(2);
+    fs::rename(&fixture.path, fixture.beside("archive")).unwrap();
+    fixture.run(1);
+    assert_eq!(verify_files(&[&fixture.path, &fixture.beside("archive")]).unwrap().records, 4);
 }
 
 #[test]
 fn a_device_that_takes_nothing_fails_decisions_by_its_path() {
-    let log = AuditLog::open(Path::new("/dev/full"), &Bench::new().settings).unwrap();
+    let log = AuditLog::open(Path::new("/dev/full"), &TestLog::new().settings).unwrap();
     assert!(allow(&log, URL).unwrap_err().to_string().contains("/dev/full: No space left"));
     assert!(!log.is_healthy());
 }
@@ -222,9 +222,9 @@ fn a_device_that_takes_nothing_fails_decisions_by_its_path() {
 fn a_stalled_pipe_fails_decisions_and_then_recovers_with_whole_lines() {
     // A short line fits whole or not at all, and a long one is cut in the middle.
     for (url, is_cut) in [(URL.into(), false), (format!("{URL}{}", "x".repeat(19_000)), true)] {
-        let bench = Bench::new();
-        let mut pipe = make_pipe(&bench);
-        let log = bench.open();
+        let fixture = TestLog::new();
+        let mut pipe = make_pipe(&fixture);
+        let log = fixture.open();
         let mut sent = 0;
         let refused = loop {
             let id = log.next_id();
@@ -247,22 +247,22 @@ fn a_stalled_pipe_fails_decisions_and_then_recovers_with_whole_lines() {
         let records = text.lines().map(|line| line.parse::<serde_json::Value>().unwrap());
         let unrecorded: u64 = records.filter_map(|record| record["unrecorded"].as_u64()).sum();
         assert_eq!(unrecorded, 2 - u64::from(is_cut));
-        fs::write(bench.beside("read"), text.repeat(2)).unwrap();
-        assert_eq!(verify_files(&[&bench.beside("read")]).unwrap().restarts, 1);
+        fs::write(fixture.beside("read"), text.repeat(2)).unwrap();
+        assert_eq!(verify_files(&[&fixture.beside("read")]).unwrap().restarts, 1);
     }
 }
 
 /// Makes the log a named pipe, and returns its reading end.
-fn make_pipe(bench: &Bench) -> File {
-    nix::unistd::mkfifo(&bench.path, Mode::S_IRWXU).unwrap();
-    OpenOptions::new().read(true).custom_flags(nix::libc::O_NONBLOCK).open(&bench.path).unwrap()
+fn make_pipe(fixture: &TestLog) -> File {
+    nix::unistd::mkfifo(&fixture.path, Mode::S_IRWXU).unwrap();
+    OpenOptions::new().read(true).custom_flags(nix::libc::O_NONBLOCK).open(&fixture.path).unwrap()
 }
 
 /// Fills the pipe with blank lines.
-fn fill_pipe(bench: &Bench) {
+fn fill_pipe(fixture: &TestLog) {
     let mut options = OpenOptions::new();
     let mut pipe =
-        options.write(true).custom_flags(nix::libc::O_NONBLOCK).open(&bench.path).unwrap();
+        options.write(true).custom_flags(nix::libc::O_NONBLOCK).open(&fixture.path).unwrap();
     while pipe.write(&[b'\n'; 4096]).is_ok() {}
 }
 
@@ -291,8 +291,8 @@ fn retry_of(decision: Decision<'_>) -> Retry<'_> {
 /// With no flusher thread, nothing can reach the pipe unless the calling thread writes it.
 #[tokio::test(start_paused = true)]
 async fn only_the_flusher_writes_to_a_pipe_and_the_wait_for_it_is_bounded() {
-    let bench = Bench::new();
-    let (mut pipe, log) = (make_pipe(&bench), bench.open());
+    let fixture = TestLog::new();
+    let (mut pipe, log) = (make_pipe(&fixture), fixture.open());
     log.close();
     eventually(|| Arc::strong_count(&log.shared) == 1);
     log.refusal(&decision(Id(1), URL, Verdict::Deny, Reason::ClientGone));
@@ -309,8 +309,8 @@ async fn only_the_flusher_writes_to_a_pipe_and_the_wait_for_it_is_bounded() {
 
 #[test]
 fn a_decision_succeeds_only_once_the_pipe_has_its_line() {
-    let bench = Bench::new();
-    let (mut pipe, log) = (make_pipe(&bench), bench.open());
+    let fixture = TestLog::new();
+    let (mut pipe, log) = (make_pipe(&fixture), fixture.open());
     for _ in 0..50 {
         // An overloaded machine may time a decision out, which promises nothing.
         let (allowed, mut text) = (allow(&log, URL), String::new());
@@ -321,8 +321,8 @@ fn a_decision_succeeds_only_once_the_pipe_has_its_line() {
 
 #[test]
 fn the_backlog_of_a_stalled_pipe_is_bounded_and_its_losses_are_counted() {
-    let bench = Bench::new();
-    let (mut pipe, log) = (make_pipe(&bench), bench.open());
+    let fixture = TestLog::new();
+    let (mut pipe, log) = (make_pipe(&fixture), fixture.open());
     // Seven fit in the backlog, however much of them the pipe takes.
     let error = "x".repeat(1100 << 10);
     (0..10).for_each(|id| {
@@ -336,24 +336,25 @@ fn the_backlog_of_a_stalled_pipe_is_bounded_and_its_losses_are_counted() {
 
 #[test]
 fn a_log_closes_although_its_pipe_is_never_read() {
-    let bench = Bench::new();
-    let (_pipe, log) = (make_pipe(&bench), bench.open());
-    fill_pipe(&bench);
+    let fixture = TestLog::new();
+    let (_pipe, log) = (make_pipe(&fixture), fixture.open());
+    fill_pipe(&fixture);
     assert!(log.lifecycle(Lifecycle::Stop, &Sha256::default()).is_err());
     log.close();
 }
 
 #[test]
 fn a_start_reload_or_retry_that_fails_never_appears() {
-    let writes: [fn(&AuditLog) -> Result<(), Error>; 3] = [
+    type WriteRecord = fn(&AuditLog) -> Result<(), Error>;
+    let writes: [WriteRecord; 3] = [
         |log| log.lifecycle(Lifecycle::Start, &Sha256::default()),
         |log| log.lifecycle(Lifecycle::Reload, &Sha256::default()),
         |log| block_on(log.retry(&retry_of(allowed(1)))),
     ];
     for write in writes {
-        let bench = Bench::new();
-        let (pipe, log) = (make_pipe(&bench), bench.open());
-        fill_pipe(&bench);
+        let fixture = TestLog::new();
+        let (pipe, log) = (make_pipe(&fixture), fixture.open());
+        fill_pipe(&fixture);
         assert!(write(&log).is_err() && write(&log).is_err());
         assert!(drain_pipe(pipe, log).iter().all(|event| event == "resume"));
     }
@@ -361,9 +362,9 @@ fn a_start_reload_or_retry_that_fails_never_appears() {
 
 #[test]
 fn a_failed_retry_that_cannot_be_withdrawn_is_cancelled() {
-    let bench = Bench::new();
-    let (pipe, log) = (make_pipe(&bench), bench.open());
-    fill_pipe(&bench);
+    let fixture = TestLog::new();
+    let (pipe, log) = (make_pipe(&fixture), fixture.open());
+    fill_pipe(&fixture);
     let retry = retry_of(allowed(1));
     block_on(async {
         let staged = Staged::retry(&log.shared, &retry);
@@ -375,8 +376,8 @@ fn a_failed_retry_that_cannot_be_withdrawn_is_cancelled() {
 
 #[test]
 fn an_attempt_that_is_dropped_before_its_write_is_on_record_as_not_sent() {
-    let bench = Bench::new();
-    let log = bench.open();
+    let fixture = TestLog::new();
+    let log = fixture.open();
     assert!(is_pending(pin!(log.decision(&allowed(1)))));
     assert!(is_pending(pin!(log.retry(&retry_of(allowed(2))))));
     assert!(is_pending(pin!(log.decision(&Decision::new(
@@ -385,7 +386,7 @@ fn an_attempt_that_is_dropped_before_its_write_is_on_record_as_not_sent() {
         Reason::Overloaded
     )))));
     log.close();
-    let records = bench.records();
+    let records = fixture.records();
     let events: Vec<_> = records.iter().map(|record| &record["event"]).collect();
     assert_eq!(events, ["decision", "response", "retry", "retry_cancelled", "decision"]);
     for index in [1, 3] {
@@ -396,25 +397,37 @@ fn an_attempt_that_is_dropped_before_its_write_is_on_record_as_not_sent() {
 
 #[test]
 fn a_refusal_and_a_retry_are_written_to_a_file_at_once() {
-    let bench = Bench::new();
-    let log = bench.open();
+    let fixture = TestLog::new();
+    let log = fixture.open();
     log.close();
     log.refusal(&decision(Id(1), URL, Verdict::Deny, Reason::ClientGone));
-    assert_eq!(bench.records().len(), 1);
+    assert_eq!(fixture.records().len(), 1);
     block_on(log.retry(&retry_of(allowed(2)))).unwrap();
-    assert_eq!(bench.records().len(), 2);
+    assert_eq!(fixture.records().len(), 2);
+}
+
+#[test]
+fn observers_see_a_retry_only_if_it_was_written() {
+    let (fixture, counter) = (TestLog::new(), Arc::new(crate::run::Counter::default()));
+    for path in [Path::new("/dev/full"), &fixture.path] {
+        let mut log = AuditLog::open(path, &fixture.settings).unwrap();
+        log.observe(counter.clone());
+        let written = block_on(log.retry(&retry_of(allowed(1))));
+        assert_eq!(counter.counts().retries, u64::from(written.is_ok()));
+    }
+    assert_eq!(counter.counts().retries, 1);
 }
 
 #[test]
 fn decisions_fail_while_the_file_cannot_be_synced() {
-    let bench = Bench::new();
-    let log = bench.open();
+    let fixture = TestLog::new();
+    let log = fixture.open();
     log.close();
     log.shared.appender.lock().on_sync(Err(io::Error::other("the disk is failing")));
     assert!(allow(&log, URL).is_err() && !log.is_healthy());
     log.shared.appender.lock().on_sync(Ok(()));
     allow(&log, URL).unwrap();
-    assert_eq!(bench.records()[0]["unrecorded"], 1);
+    assert_eq!(fixture.records()[0]["unrecorded"], 1);
 }
 
 #[test]

@@ -8,24 +8,25 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::format::counted;
+use super::input::{FileArgs, Input};
 use super::select::Selection;
-use super::{Files, Input, counted};
 use crate::audit::millis;
-use crate::audit::read::{Exchange, Join, Ruling};
+use crate::audit::read::{Join, LoggedRequest, SentRetry, VerdictFilter};
 use crate::cli::args::GlobalArgs;
 use crate::policy::usage::Signal;
 use crate::text::{clipped, printable, printable_json};
 
-const POLL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    files: Files,
+    files: FileArgs,
     /// Go on printing requests as they end, across rotations
     #[arg(long, short)]
     follow: bool,
-    /// Print JSON Lines: each decision with the fields of its response
+    /// Print JSON Lines: each decision with its retries and the fields of its response
     #[arg(long)]
     json: bool,
     /// Print CSV
@@ -38,25 +39,25 @@ pub struct Args {
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let filter = args.selection.filter()?;
     let mut input = Input::open(args.files, args.follow, global)?;
-    let mut out = Output::start(args.json, args.csv)?;
+    let mut out = RowWriter::start(args.json, args.csv)?;
     // A bar and rows cannot share a terminal, so there the bar ends at the first row.
     let shares_terminal = io::stdout().is_terminal();
     let progress = input.progress.clone();
     let mut print = |join: &mut Join, flush: bool| -> io::Result<()> {
-        for exchange in iter::from_fn(|| join.pop()).filter(|it| filter.admits_end(it)) {
+        for request in iter::from_fn(|| join.pop()) {
             if shares_terminal && !progress.is_finished() {
                 progress.finish_and_clear();
             }
-            out.write(&exchange)?;
+            out.write(&request)?;
         }
         if flush { out.flush() } else { Ok(()) }
     };
 
-    let mut join = Join::default();
+    let mut join = Join::new(&filter);
     loop {
         while let Some(item) = input.reader.next()? {
             if let Some(entry) = input.entry_of(item) {
-                join.add(entry, &filter);
+                join.add(entry);
                 // A followed pipe never reaches an end at which to flush.
                 print(&mut join, args.follow && !input.reader.is_following())?;
             }
@@ -65,23 +66,23 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         if !input.reader.is_following() {
             break;
         }
-        join.overtake();
+        join.release_finished();
         print(&mut join, true)?;
-        thread::sleep(POLL);
+        thread::sleep(POLL_INTERVAL);
         input.reader.refresh()?;
     }
     join.finish();
     print(&mut join, true)?;
     if join.abandoned > 0 {
         let requests = counted(join.abandoned, "request");
-        input.say(format_args!(
+        input.warn(format_args!(
             "too many were open at once to find the response of {requests}; narrow the filter"
         ));
     }
     Ok(input.exit_code())
 }
 
-enum Output {
+enum RowWriter {
     Table(Stdout),
     Json(Stdout),
     Csv(Box<csv::Writer<Stdout>>),
@@ -89,9 +90,9 @@ enum Output {
 
 type Stdout = BufWriter<io::StdoutLock<'static>>;
 
-type Column = (&'static str, fn(&Exchange) -> String);
+type CsvColumn = (&'static str, fn(&LoggedRequest) -> String);
 
-const CSV_COLUMNS: [Column; 25] = [
+const CSV_COLUMNS: [CsvColumn; 26] = [
     ("time", |row| format!("{:.6}", row.time)),
     ("id", |row| row.decision.id.to_string()),
     ("client", |row| cell(row.decision.client.as_ref())),
@@ -117,9 +118,10 @@ const CSV_COLUMNS: [Column; 25] = [
     ("duration_ms", |row| cell(row.response.as_ref().map(|response| millis(response.duration)))),
     ("error", |row| cell(row.response.as_ref().and_then(|response| response.error.as_ref()))),
     ("withheld", |row| cell(row.response.as_ref().map(|response| response.withheld))),
+    ("retries", |row| row.retries.len().to_string()),
 ];
 
-impl Output {
+impl RowWriter {
     fn start(json: bool, csv: bool) -> io::Result<Self> {
         let mut out = BufWriter::new(io::stdout().lock());
         if json {
@@ -135,12 +137,12 @@ impl Output {
         Ok(Self::Table(out))
     }
 
-    fn write(&mut self, exchange: &Exchange) -> io::Result<()> {
+    fn write(&mut self, request: &LoggedRequest) -> io::Result<()> {
         match self {
-            Self::Table(out) => write_table(out, exchange),
-            Self::Json(out) => write_json(out, exchange),
+            Self::Table(out) => write_table(out, request),
+            Self::Json(out) => write_json(out, request),
             Self::Csv(out) => {
-                let cells = CSV_COLUMNS.map(|(_, value)| inert(value(exchange)));
+                let cells = CSV_COLUMNS.map(|(_, value)| escape_formula(value(request)));
                 out.write_record(cells).map_err(io_error)
             }
         }
@@ -154,43 +156,53 @@ impl Output {
     }
 }
 
-fn write_table(out: &mut impl Write, exchange: &Exchange) -> io::Result<()> {
-    let decision = &exchange.decision;
-    let verdict = if exchange.is_reported() {
-        Ruling::Reported.as_str()
-    } else if exchange.is_withheld() {
-        Ruling::Withheld.as_str()
+fn write_table(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
+    let decision = &request.decision;
+    let verdict = if request.is_reported() {
+        VerdictFilter::Reported.as_str()
+    } else if request.is_withheld() {
+        VerdictFilter::Withheld.as_str()
     } else {
         decision.verdict.as_str()
     };
     let cells = [
-        &exchange.time.strftime("%F %T%.3f").to_string(),
+        &request.time.strftime("%F %T%.3f").to_string(),
         &decision.id.to_string(),
         decision.client.as_deref().unwrap_or("-"),
         decision.agent(),
         verdict,
         decision.reason.as_str(),
-        &exchange.outcome(),
+        &request.status_text(),
     ];
-    let request = match exchange.ground() {
-        "" => decision.request(),
-        ground => format!("{}  ({ground})", decision.request()),
+    let retries = request.retries.iter().map(|retry| format!("retried: {}", retry.cause));
+    let notes = iter::once(request.explanation().to_owned()).chain(retries);
+    let notes: Vec<_> = notes.filter(|note| !note.is_empty()).collect();
+    let description = match notes.is_empty() {
+        true => decision.request(),
+        false => format!("{}  ({})", decision.request(), notes.join("; ")),
     };
-    write_table_row(out, cells, &request)
+    write_table_row(out, cells, &description)
 }
 
 /// Rows are printed as they come, so the widths are fixed.
-fn write_table_row(out: &mut impl Write, cells: [&str; 7], rest: &str) -> io::Result<()> {
+fn write_table_row(out: &mut impl Write, cells: [&str; 7], request: &str) -> io::Result<()> {
     for (cell, width) in cells.into_iter().zip([23, 16, 10, 12, 8, 18, 7]) {
         write!(out, "{:width$} ", clipped(cell, 32))?;
     }
-    writeln!(out, "{}", printable(rest))
+    writeln!(out, "{}", printable(request))
 }
 
 /// The decision's own line goes out as it is, with any fields that this release does not know.
-fn write_json(out: &mut impl Write, exchange: &Exchange) -> io::Result<()> {
+fn write_json(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
     #[derive(Serialize)]
     struct Joined<'a> {
+        #[serde(skip_serializing_if = "<[_]>::is_empty")]
+        retries: &'a [SentRetry],
+        #[serde(flatten)]
+        response: Option<ResponseFields<'a>>,
+    }
+    #[derive(Serialize)]
+    struct ResponseFields<'a> {
         status: Option<u16>,
         bytes: u64,
         duration_ms: u64,
@@ -200,12 +212,7 @@ fn write_json(out: &mut impl Write, exchange: &Exchange) -> io::Result<()> {
         reserved: bool,
         withheld: bool,
     }
-    let line = String::from_utf8_lossy(&exchange.line);
-    let line = line.trim();
-    let (Some(response), Some(unclosed)) = (&exchange.response, line.strip_suffix('}')) else {
-        return writeln!(out, "{}", printable_json(line));
-    };
-    let joined = Joined {
+    let response = request.response.as_ref().map(|response| ResponseFields {
         status: response.status,
         bytes: response.bytes,
         duration_ms: millis(response.duration),
@@ -214,13 +221,19 @@ fn write_json(out: &mut impl Write, exchange: &Exchange) -> io::Result<()> {
         response_signals: &response.signals,
         reserved: response.reserved,
         withheld: response.withheld,
-    };
-    let joined = serde_json::to_string(&joined)?;
-    writeln!(out, "{},{}", printable_json(unclosed), printable_json(&joined[1..]))
+    });
+    let joined = serde_json::to_string(&Joined { retries: &request.retries, response })?;
+    let line = String::from_utf8_lossy(&request.line);
+    match line.trim().strip_suffix('}') {
+        Some(unclosed) if joined != "{}" => {
+            writeln!(out, "{},{}", printable_json(unclosed), printable_json(&joined[1..]))
+        }
+        _ => writeln!(out, "{}", printable_json(line.trim())),
+    }
 }
 
 /// A spreadsheet would run a cell that starts like a formula.
-fn inert(cell: String) -> String {
+fn escape_formula(cell: String) -> String {
     let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@']);
     format!("{}{}", if is_formula { "'" } else { "" }, printable(&cell))
 }

@@ -5,25 +5,25 @@ use std::collections::HashSet;
 use askama::Template;
 use bytesize::ByteSize;
 
-use super::report::{Summary, moment};
+use super::format::{counted, date_time, number};
+use super::summary::LogSummary;
 use super::tables::{self, Table, Value};
-use super::{counted, number};
 use crate::audit::Reason;
-use crate::audit::read::Exchange;
-use crate::audit::report::{Report, Step};
+use crate::audit::read::LoggedRequest;
+use crate::audit::report::{Report, TimelineStep};
 use crate::text::clipped;
 
-pub fn render(summary: &Summary, top: usize) -> askama::Result<String> {
+pub fn render(summary: &LogSummary, top: usize) -> askama::Result<String> {
     let report = &summary.report;
     let tables = tables::of(report);
     let steps: Vec<_> = report.timeline.steps().collect();
     let mut latest: Vec<_> = report.latest.iter().collect();
-    latest.sort_by_key(|exchange| exchange.time);
-    Page {
+    latest.sort_by_key(|request| request.time);
+    HtmlReport {
         summary,
         report,
-        findings: findings(report),
-        tallest: steps.iter().map(Step::total).max().unwrap_or(0).max(1),
+        highlights: highlights(report),
+        tallest: steps.iter().map(TimelineStep::total).max().unwrap_or(0).max(1),
         steps,
         step: in_words(report.timeline.seconds.unsigned_abs()),
         tables: tables.into_iter().filter(|table| table.len > 0).collect(),
@@ -35,25 +35,25 @@ pub fn render(summary: &Summary, top: usize) -> askama::Result<String> {
 
 #[derive(Template)]
 #[template(path = "page.html", config = "src/cli/audit/askama.toml")]
-struct Page<'a> {
-    summary: &'a Summary,
+struct HtmlReport<'a> {
+    summary: &'a LogSummary,
     report: &'a Report,
-    findings: Vec<Finding>,
-    steps: Vec<Step>,
+    highlights: Vec<Highlight>,
+    steps: Vec<TimelineStep>,
     tallest: u64,
     step: String,
     tables: Vec<Table<'a>>,
     top: usize,
-    latest: Vec<&'a Exchange>,
+    latest: Vec<&'a LoggedRequest>,
 }
 
 /// A sentence for the top of the page.
-struct Finding {
+struct Highlight {
     needs_attention: bool,
     text: String,
 }
 
-impl Page<'_> {
+impl HtmlReport<'_> {
     fn number(&self, count: &u64) -> String {
         number(*count)
     }
@@ -64,11 +64,11 @@ impl Page<'_> {
 
     fn period(&self) -> Option<String> {
         let (first, last) = self.report.period?;
-        Some(format!("{} to {} UTC", moment(first), moment(last)))
+        Some(format!("{} to {} UTC", date_time(first), date_time(last)))
     }
 
-    fn start(&self, step: &Step) -> String {
-        moment(step.start)
+    fn start(&self, step: &TimelineStep) -> String {
+        date_time(step.start)
     }
 
     fn percent(&self, count: &u64) -> String {
@@ -87,29 +87,30 @@ impl Page<'_> {
         }
     }
 
-    /// A style, and what became of the request.
-    fn fate(&self, exchange: &Exchange) -> (&'static str, &'static str) {
-        let Exchange { decision, response, .. } = exchange;
+    /// A CSS class, and what became of the request.
+    fn disposition(&self, request: &LoggedRequest) -> (&'static str, &'static str) {
+        let LoggedRequest { decision, response, .. } = request;
         match response {
             _ if decision.is_refused() => ("refused", "refused"),
             _ if !decision.is_forwarded() => ("", "from the cache"),
-            _ if !exchange.is_sent() => ("", "not sent"),
+            _ if !request.is_sent() => ("", "not sent"),
             _ if !decision.enforced => ("reported", "sent in report mode"),
             Some(response) if response.withheld => ("refused", "sent, then withheld"),
             Some(response) if response.reserved => ("reported", "sent in report mode"),
+            _ if !request.retries.is_empty() => ("allowed", "sent, then retried"),
             _ => ("allowed", "sent"),
         }
     }
 
-    fn why(&self, exchange: &Exchange) -> String {
-        match exchange.ground() {
-            "" => meaning(exchange.decision.reason).into(),
-            ground => self.shown(ground),
+    fn why(&self, request: &LoggedRequest) -> String {
+        match request.explanation() {
+            "" => meaning(request.decision.reason).into(),
+            explanation => self.shown(explanation),
         }
     }
 }
 
-fn findings(report: &Report) -> Vec<Finding> {
+fn highlights(report: &Report) -> Vec<Highlight> {
     let with_reason = |reason: Reason| {
         let row = report.reasons.rows().find(|([name], _)| *name == reason.as_str());
         row.map(|(_, counts)| *counts).unwrap_or_default()
@@ -139,25 +140,25 @@ fn findings(report: &Report) -> Vec<Finding> {
             "The gate denied # for content that the site reserves from the crawler's purpose.",
         ),
     ];
-    let told = |needs_attention| {
+    let highlight = |needs_attention| {
         move |(count, text): (u64, &str)| {
             let text = text.replace('#', &counted(count, "request"));
-            (count > 0).then_some(Finding { needs_attention, text })
+            (count > 0).then_some(Highlight { needs_attention, text })
         }
     };
-    (exceptions.into_iter().filter_map(told(true)))
+    (exceptions.into_iter().filter_map(highlight(true)))
         .chain(pace(report))
-        .chain(stops.into_iter().filter_map(told(false)))
+        .chain(stops.into_iter().filter_map(highlight(false)))
         .collect()
 }
 
 /// Nothing, unless a gap was measured.
-fn pace(report: &Report) -> Option<Finding> {
+fn pace(report: &Report) -> Option<Highlight> {
     let measured = || report.gaps.table.rows().filter(|(_, gap)| gap.is_kept().is_some());
     let missed = || measured().filter(|(_, gap)| gap.early > 0);
     let Some(([worst, ..], _)) = missed().next() else {
         let text = "Requests were as far apart as each Crawl-delay asks.".into();
-        return measured().next().map(|_| Finding { needs_attention: false, text });
+        return measured().next().map(|_| Highlight { needs_attention: false, text });
     };
     let requests = counted(missed().map(|(_, gap)| gap.early).sum(), "request");
     let hosts = match missed().map(|([host, ..], _)| host).collect::<HashSet<_>>().len() - 1 {
@@ -165,7 +166,7 @@ fn pace(report: &Report) -> Option<Finding> {
         others => format!("{worst} and {}", counted(others as u64, "other host")),
     };
     let text = format!("{requests} to {hosts} came sooner than a Crawl-delay asks.");
-    Some(Finding { needs_attention: true, text })
+    Some(Highlight { needs_attention: true, text })
 }
 
 /// `5 minutes`, or `hour`.
@@ -191,7 +192,7 @@ fn meaning(reason: Reason) -> &'static str {
         Reason::ClientDenied => "the caller may not use the gate",
         Reason::DestinationDenied => "the address is not a public one",
         Reason::RateLimited => "keeping the site's pace meant too long a wait",
-        Reason::AuthRequired => "the caller did not sign in",
+        Reason::AuthRequired => "the caller did not authenticate to the proxy",
         Reason::HostMismatch => "the request named two different hosts",
         Reason::BadRequest => "the request was malformed",
         Reason::UpstreamFailed => "the site could not be reached",

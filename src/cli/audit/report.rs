@@ -7,25 +7,24 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
-use jiff::Timestamp;
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use super::select::{self, Selection};
+use super::format::{counted, date_time, number};
+use super::input::{FileArgs, Input};
+use super::page;
+use super::select::Selection;
+use super::summary::LogSummary;
 use super::tables::{self, Column, Table, Value};
-use super::{Files, Input, Source, counted, number, page};
 use crate::audit::Head;
-use crate::audit::chain::Chain;
-use crate::audit::read::{Event, Filter, Join, Record};
-use crate::audit::report::Report;
 use crate::cli::args::GlobalArgs;
 use crate::text::{clipped, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    files: Files,
+    files: FileArgs,
     /// Write one self-contained HTML page to this file; `-` is stdout
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -39,22 +38,9 @@ pub struct Args {
     selection: Selection,
 }
 
-/// All that one reading of the log found.
-pub struct Summary {
-    pub report: Report,
-    /// The filter, in words.
-    pub scope: String,
-    /// The head of the whole log, or what is wrong with its chain.
-    pub chain: Result<Head, String>,
-    /// What is wrong is that the files that were named hold more than one chain.
-    pub has_several_chains: bool,
-    /// What limits the figures, a sentence each.
-    pub caveats: Vec<String>,
-}
-
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     if let Some(path) = &args.html {
-        // `--html audit.jsonl` is an easy slip, and would cost the log.
+        // `--html audit.jsonl` is an easy mistake, and would overwrite the log.
         ensure!(
             !crate::audit::is_log(path),
             "{} is an audit log; --html takes the name of the page to write",
@@ -63,7 +49,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     }
     let filter = args.selection.filter()?;
     let mut input = Input::open(args.files, false, global)?;
-    let summary = Summary::read(&mut input, &filter)?;
+    let summary = LogSummary::read(&mut input, &filter)?;
     let mut out = BufWriter::new(io::stdout().lock());
     if let Some(path) = &args.html {
         let page = page::render(&summary, args.top.unwrap_or(100))?;
@@ -85,65 +71,13 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     Ok(input.exit_code())
 }
 
-/// `2026-03-01 09:30:00`.
-pub fn moment(time: Timestamp) -> String {
-    time.strftime("%F %T").to_string()
-}
-
-impl Summary {
-    fn read(input: &mut Input, filter: &Filter) -> anyhow::Result<Self> {
-        let (mut report, mut join, mut chain) =
-            (Report::default(), Join::default(), Chain::default());
-        let mut linked = Ok(());
-        while let Some(item) = input.reader.next()? {
-            linked = linked.and_then(|()| chain.check(&item));
-            let Some(entry) = input.entry_of(item) else { continue };
-            let Record { time, event, .. } = &entry.record;
-            if let Event::Resume(resume) = event
-                && filter.covers(*time)
-            {
-                report.unrecorded = report.unrecorded.saturating_add(resume.unrecorded);
-            }
-            join.add(entry, filter);
-            report.take_from(&mut join, filter);
-        }
-        join.finish();
-        report.take_from(&mut join, filter);
-        input.progress.finish_and_clear();
-        Ok(Self {
-            caveats: caveats(&report, &chain, join.abandoned),
-            report,
-            scope: select::describe(filter),
-            has_several_chains: chain.met_another_log && input.source == Source::Named,
-            chain: linked.and_then(|()| chain.check_start()).map(|()| chain.head()),
-        })
-    }
-}
-
-fn caveats(report: &Report, chain: &Chain, abandoned: u64) -> Vec<String> {
-    let earlier = chain.start.as_ref().map_or(0, |(_, before)| before.seq);
-    let caveats = [
-        (earlier, "Records from before these files, pruned or not read"),
-        (report.unrecorded, "Records lost while the log could not be written and the gate refused"),
-        (
-            report.unsent,
-            "Requests that were let through but never left, and count as neither sent nor refused",
-        ),
-        (report.unpaced, "Subresources sent without a pause, and left out of the gaps"),
-        (report.fleet_outage, "Requests judged while the gate was cut off from its fleet"),
-        (abandoned, "Responses not looked for, because too many requests were open at once"),
-    ];
-    let present = caveats.into_iter().filter(|&(count, _)| count > 0);
-    present.map(|(count, what)| format!("{what}: {}.", number(count))).collect()
-}
-
-fn write_text(out: &mut impl Write, summary: &Summary, top: usize) -> io::Result<()> {
-    let Summary { report, scope, chain, has_several_chains, caveats } = summary;
+fn write_text(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Result<()> {
+    let LogSummary { report, scope, chain, has_several_chains, caveats } = summary;
     let totals = report.totals;
     let requests = format!("{} {}", counted(totals.requests, "request"), printable(scope));
     write!(out, "{}", requests.trim_end())?;
     if let Some((first, last)) = report.period {
-        write!(out, ", from {} to {} UTC", moment(first), moment(last))?;
+        write!(out, ", from {} to {} UTC", date_time(first), date_time(last))?;
     }
     writeln!(
         out,
@@ -156,10 +90,10 @@ fn write_text(out: &mut impl Write, summary: &Summary, top: usize) -> io::Result
     )?;
     match chain {
         Ok(head) => writeln!(out, "The chain is unbroken up to {head}")?,
-        Err(fault) if *has_several_chains => {
-            writeln!(out, "Not verified, as the files hold several chains: {}", printable(fault))?;
+        Err(error) if *has_several_chains => {
+            writeln!(out, "Not verified, as the files hold several chains: {}", printable(error))?;
         }
-        Err(fault) => writeln!(out, "The chain does not verify: {}", printable(fault))?,
+        Err(error) => writeln!(out, "The chain does not verify: {}", printable(error))?,
     }
     caveats.iter().try_for_each(|caveat| writeln!(out, "{caveat}"))?;
     let tables = tables::of(report);
@@ -190,7 +124,7 @@ fn write_table(out: &mut impl Write, table: &Table, top: usize) -> io::Result<()
     }
 }
 
-impl Serialize for Summary {
+impl Serialize for LogSummary {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let report = &self.report;
         let tables = tables::of(report);
@@ -198,10 +132,11 @@ impl Serialize for Summary {
         map.serialize_entry("first", &report.period.map(|(first, _)| first))?;
         map.serialize_entry("last", &report.period.map(|(_, last)| last))?;
         map.serialize_entry("totals", &report.totals)?;
+        map.serialize_entry("retries", &report.retries)?;
         map.serialize_entry("head", &self.chain.as_ref().ok().map(Head::to_string))?;
         map.serialize_entry(
             "chain_error",
-            &self.chain.as_ref().err().map(|fault| printable(fault)),
+            &self.chain.as_ref().err().map(|error| printable(error)),
         )?;
         map.serialize_entry("caveats", &self.caveats)?;
         for table in &tables {

@@ -1,4 +1,4 @@
-//! The options that pick requests.
+//! The options that select requests.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
 
 use crate::audit::Reason;
-use crate::audit::read::{Filter, Ruling};
+use crate::audit::read::{Filter, VerdictFilter};
 use crate::target::{Origin, TargetError, split_authority};
 
 #[derive(clap::Args)]
@@ -27,8 +27,8 @@ pub struct Selection {
     #[arg(long, value_name = "NAME")]
     client: Vec<String>,
     /// With this verdict: allow, deny, reported or withheld
-    #[arg(long, value_parser = named::<Ruling>)]
-    verdict: Option<Ruling>,
+    #[arg(long, value_parser = named::<VerdictFilter>)]
+    verdict: Option<VerdictFilter>,
     /// With this reason, such as robots_disallowed
     #[arg(long, value_parser = named::<Reason>)]
     reason: Vec<Reason>,
@@ -59,7 +59,7 @@ impl Selection {
     }
 }
 
-/// The filter in words, or nothing if it admits everything.
+/// The filter in words, or nothing if it matches everything.
 pub fn describe(filter: &Filter) -> String {
     let reasons: Vec<_> = filter.reasons.iter().map(|reason| reason.as_str()).collect();
     let text = |time: Option<Timestamp>| time.map(|time| format!("{time:.0}")).unwrap_or_default();
@@ -68,7 +68,7 @@ pub fn describe(filter: &Filter) -> String {
         ("from client", filter.clients.join(" or ")),
         ("since", text(filter.since)),
         ("before", text(filter.until)),
-        ("with verdict", filter.verdict.map_or("", Ruling::as_str).into()),
+        ("with verdict", filter.verdict.map_or("", VerdictFilter::as_str).into()),
         ("with reason", reasons.join(" or ")),
         ("with id", filter.ids.join(" or ")),
         ("with a URL that contains", filter.url.clone().unwrap_or_default()),

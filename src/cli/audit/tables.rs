@@ -5,8 +5,8 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::Serialize;
 
-use super::number;
-use crate::audit::report::{Counts, Report, Tally};
+use super::format::number;
+use crate::audit::report::{Report, RequestCounts, Tally};
 
 pub struct Table<'a> {
     /// Its name in JSON.
@@ -41,7 +41,7 @@ type Rows<'a> = Box<dyn Iterator<Item = Vec<Value<'a>>> + 'a>;
 
 /// A column of counts.
 #[derive(Clone, Copy)]
-struct Figure(&'static str, &'static str, fn(&Counts) -> Value<'static>);
+struct Figure(&'static str, &'static str, fn(&RequestCounts) -> Value<'static>);
 
 const REQUESTS: Figure = Figure("requests", "Requests", |counts| Value::Count(counts.requests));
 const FORWARDED: Figure = Figure("forwarded", "Sent", |counts| Value::Count(counts.forwarded));
@@ -61,7 +61,7 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         counts(&report.would_refuse, [HOST, REASON, ("ground", "Rule or signal")], &[REQUESTS]).named(
             "would_refuse",
             "What report mode would have refused",
-            "These requests were sent although the gate found against them, because the operator \
+            "These requests were sent although the gate denied them, because the operator \
              had set it to report and not to enforce.",
         ),
         counts(&report.exemptions, [HOST, REASON, ("detail", "Operator's words")], &[REQUESTS]).named(
@@ -81,7 +81,7 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
             "crawl_delays",
             "Crawl-delay",
             "The pause that robots.txt asks for, and the smallest gap between two requests sent \
-             under it, over all crawlers behind the gate.",
+             under it, over all crawlers behind the gate. A retry counts as one more.",
         ),
         counts(
             &report.signals,
@@ -177,12 +177,12 @@ impl Column {
 }
 
 fn counts<'a, const N: usize>(
-    tally: &'a Tally<Counts, N>,
+    tally: &'a Tally<RequestCounts, N>,
     keys: [(&'static str, &'static str); N],
     figures: &'static [Figure],
 ) -> Table<'a> {
     let columns = keys.into_iter().chain(figures.iter().map(|figure| (figure.0, figure.1)));
-    let row = move |(parts, counts): ([&'a str; N], &Counts)| {
+    let row = move |(parts, counts): ([&'a str; N], &RequestCounts)| {
         let parts = parts.into_iter().zip(keys).map(|(part, (key, _))| match (key, part) {
             (_, "") => Value::None,
             ("rule_line", line) => line.parse().map_or(Value::None, Value::Count),

@@ -6,23 +6,24 @@ use std::process::ExitCode;
 
 use jiff::Timestamp;
 
-use super::{Files, Input, Source, TORN, counted, number};
+use super::format::{counted, number};
+use super::input::{FileArgs, Input, LogKind, TORN};
 use crate::audit::Head;
 use crate::audit::chain::Chain;
-use crate::audit::read::{Entry, Item, Place};
+use crate::audit::read::{Event, Location, LogEntry, LogItem};
 use crate::audit::replay::{Finding, Replay};
 use crate::cli::args::GlobalArgs;
 use crate::cli::output::NEGATIVE;
 use crate::digest::Sha256;
 use crate::text::{clipped, printable};
 
-/// How many lines of one kind are named. The rest are counted.
-const NAMED: usize = 20;
+/// How many lines of one kind are listed. The others are only counted.
+const MAX_LISTED: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    files: Files,
+    files: FileArgs,
     /// Also derive each verdict again from the stored robots.txt and the logged agents
     #[arg(long)]
     replay: bool,
@@ -36,36 +37,38 @@ pub struct Args {
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let mut input = Input::open(args.files, false, global)?;
-    let mut replay = args.replay.then(|| Replayed::new(global, input.source)).transpose()?;
+    let mut replay = args.replay.then(|| ReplayResults::new(global, input.kind)).transpose()?;
     let mut chain = Chain::default();
     let mut heads = Heads::new(args.head);
-    let mut torn = Mentions::default();
+    let mut torn = FindingList::default();
     let mut broken = None;
     while let Some(item) = input.reader.next()? {
-        if let Err(fault) = chain.check(&item) {
-            broken = Some(fault);
+        if let Err(error) = chain.check(&item) {
+            broken = Some(error);
             break;
         }
         match (&item, &mut replay) {
-            (Item::Entry(entry), Some(replay)) => replay.add(entry)?,
-            (Item::Torn(place), _) => torn.add(place, &format!("{TORN}; it is not a record")),
+            (LogItem::LogEntry(entry), Some(replay)) => replay.add(entry)?,
+            (LogItem::Torn(location), _) => {
+                torn.add(location, &format!("{TORN}; it is not a record"));
+            }
             _ => {}
         }
-        heads.see(&chain);
+        heads.observe(&chain);
     }
     input.progress.finish_and_clear();
 
-    let mut out = Outcome::default();
-    torn.tell(|line| out.note(line));
+    let mut out = VerifyOutput::default();
+    torn.report(|line| out.note(line));
     match broken {
-        Some(fault) => out.fail(fault),
+        Some(error) => out.fail(error),
         None => {
-            tell_chain(&chain, args.excerpt, &mut out);
-            heads.tell(&chain, &mut out);
+            report_chain(&chain, args.excerpt, &mut out);
+            heads.report(&chain, &mut out);
         }
     }
     if let Some(replay) = replay {
-        replay.tell(&mut out);
+        replay.report(&mut out);
     }
     // A reader that has gone must not turn a failure into success.
     match io::stdout().write_all(out.text.as_bytes()) {
@@ -74,14 +77,14 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn tell_chain(chain: &Chain, is_excerpt: bool, out: &mut Outcome) {
-    let Some((place, before)) = &chain.start else { return out.fail("the log has no records") };
-    if let (Err(fault), false) = (chain.check_start(), is_excerpt) {
-        return out.fail(format!("{fault} (--excerpt accepts a log that was cut on purpose)"));
+fn report_chain(chain: &Chain, is_excerpt: bool, out: &mut VerifyOutput) {
+    let Some((location, before)) = &chain.start else { return out.fail("the log has no records") };
+    if let (Err(error), false) = (chain.check_start(), is_excerpt) {
+        return out.fail(format!("{error} (--excerpt accepts a log that was cut on purpose)"));
     }
     if before.seq > 0 {
         out.note(format!(
-            "the chain starts at record {} ({place}); earlier files were pruned or not given",
+            "the chain starts at record {} ({location}); earlier files were pruned or not given",
             before.seq + 1
         ));
     }
@@ -101,7 +104,7 @@ impl Heads {
         Self(heads.into_iter().map(|head| (head, None)).collect())
     }
 
-    fn see(&mut self, chain: &Chain) {
+    fn observe(&mut self, chain: &Chain) {
         let seen = chain.head();
         for (head, found) in &mut self.0 {
             // A stream's chain may begin anew, and pass the same number again.
@@ -111,7 +114,7 @@ impl Heads {
         }
     }
 
-    fn tell(&self, chain: &Chain, out: &mut Outcome) {
+    fn report(&self, chain: &Chain, out: &mut VerifyOutput) {
         let last = chain.head().seq;
         if self.0.is_empty() {
             out.note("without --head, a cut tail or a rewritten chain cannot be ruled out");
@@ -137,60 +140,65 @@ impl Heads {
 }
 
 /// A replay and its findings.
-struct Replayed {
+struct ReplayResults {
     replay: Replay,
     agreed: u64,
+    agreed_retries: u64,
     skipped: BTreeMap<&'static str, u64>,
-    lost: Mentions,
-    differences: Mentions,
-    from_other_versions: Mentions,
+    lost: FindingList,
+    differences: FindingList,
+    from_other_versions: FindingList,
 }
 
-impl Replayed {
-    fn new(global: &GlobalArgs, source: Source) -> anyhow::Result<Self> {
-        let settings = match source {
-            Source::NewestRun => global.private_settings()?,
-            Source::Gate | Source::Named => global.settings()?,
+impl ReplayResults {
+    fn new(global: &GlobalArgs, kind: LogKind) -> anyhow::Result<Self> {
+        let settings = match kind {
+            LogKind::NewestRun => global.private_settings()?,
+            LogKind::Gate | LogKind::Named => global.settings()?,
         };
         let kept_since =
             settings.audit.keep.and_then(|keep| Timestamp::now().checked_sub(keep).ok());
         Ok(Self {
             replay: Replay::new(settings.state_dir, kept_since),
             agreed: 0,
+            agreed_retries: 0,
             skipped: BTreeMap::new(),
-            lost: Mentions::default(),
-            differences: Mentions::default(),
-            from_other_versions: Mentions::default(),
+            lost: FindingList::default(),
+            differences: FindingList::default(),
+            from_other_versions: FindingList::default(),
         })
     }
 
-    fn add(&mut self, Entry { record, place, .. }: &Entry) -> anyhow::Result<()> {
+    fn add(&mut self, LogEntry { record, location, .. }: &LogEntry) -> anyhow::Result<()> {
         let mut skip = |why| *self.skipped.entry(why).or_default() += 1;
         match self.replay.check(record)? {
             None => {}
+            Some(Finding::Agrees) if matches!(record.event, Event::Retry(_)) => {
+                self.agreed_retries += 1;
+            }
             Some(Finding::Agrees) => self.agreed += 1,
             Some(Finding::NoFile) => skip("no file had a say"),
             Some(Finding::Redacted) => skip("the URL is redacted"),
             Some(Finding::Pruned) => skip("the file was pruned after audit.keep"),
             Some(Finding::Lost(file)) => {
-                self.lost.add(place, &format!("the store has no file {file}"));
+                self.lost.add(location, &format!("the store has no file {file}"));
             }
-            Some(Finding::Differs(difference)) => self.differences.add(place, &difference),
+            Some(Finding::Differs(difference)) => self.differences.add(location, &difference),
             Some(Finding::DiffersFromVersion(difference, version)) => {
                 let difference = format!("written by another version, {version}: {difference}");
-                self.from_other_versions.add(place, &difference);
+                self.from_other_versions.add(location, &difference);
             }
         }
         Ok(())
     }
 
-    fn tell(&self, out: &mut Outcome) {
+    fn report(&self, out: &mut VerifyOutput) {
         for (why, &count) in &self.skipped {
             out.note(format!("replay skipped {}: {why}", counted(count, "decision")));
         }
-        self.from_other_versions.tell(|line| out.note(line));
-        self.differences.tell(|line| out.fail(line));
-        self.lost.tell(|line| out.fail(line));
+        self.from_other_versions.report(|line| out.note(line));
+        self.differences.report(|line| out.fail(line));
+        self.lost.report(|line| out.fail(line));
         if self.lost.count > 0 {
             out.fail(format!(
                 "replay could not check {} for lack of the files cited; check that --state-dir is \
@@ -198,7 +206,12 @@ impl Replayed {
                 counted(self.lost.count, "decision")
             ));
         }
-        let agreed = format!("replay agrees with {}", counted(self.agreed, "decision"));
+        let retries = match self.agreed_retries {
+            0 => String::new(),
+            1 => " and 1 retry".into(),
+            count => format!(" and {} retries", number(count)),
+        };
+        let agreed = format!("replay agrees with {}{retries}", counted(self.agreed, "decision"));
         match self.differences.count {
             0 if self.lost.count > 0 => out.note(agreed),
             0 => out.pass(agreed),
@@ -209,33 +222,33 @@ impl Replayed {
 
 /// Findings of one kind.
 #[derive(Default)]
-struct Mentions {
+struct FindingList {
     first: Vec<String>,
     count: u64,
 }
 
-impl Mentions {
-    fn add(&mut self, place: &Place, finding: &str) {
+impl FindingList {
+    fn add(&mut self, location: &Location, finding: &str) {
         self.count += 1;
-        if self.first.len() < NAMED {
-            self.first.push(format!("{place}: {}", clipped(finding, 1000)));
+        if self.first.len() < MAX_LISTED {
+            self.first.push(format!("{location}: {}", clipped(finding, 1000)));
         }
     }
 
-    fn tell(&self, say: impl FnMut(String)) {
-        let rest = self.count - self.first.len() as u64;
-        let rest = (rest > 0).then(|| format!("and {} more of that kind", number(rest)));
-        self.first.iter().cloned().chain(rest).for_each(say);
+    fn report(&self, print: impl FnMut(String)) {
+        let more = self.count - self.first.len() as u64;
+        let more = (more > 0).then(|| format!("and {} more of that kind", number(more)));
+        self.first.iter().cloned().chain(more).for_each(print);
     }
 }
 
 #[derive(Default)]
-struct Outcome {
+struct VerifyOutput {
     text: String,
     has_failed: bool,
 }
 
-impl Outcome {
+impl VerifyOutput {
     fn pass(&mut self, finding: impl AsRef<str>) {
         self.add("ok", finding.as_ref());
     }

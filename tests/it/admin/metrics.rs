@@ -48,6 +48,7 @@ responses_total{status="4xx"} 1
 responses_total{status="none"} 1
 response_bytes_total 146
 upstream_faults_total{fault="connection_terminated"} 1
+retries_total 0
 wait_seconds_count 22
 wait_seconds_bucket{le="+Inf"} 22
 cache_entries 1"#;
@@ -63,6 +64,20 @@ cache_entries 1"#;
     assert!(admin.metric("crawlgate_response_duration_seconds_sum").await >= Some(0.3));
     assert!(admin.metric("crawlgate_cache_size_bytes").await > Some(0.0));
     assert!(!text.contains(".test") && !text.contains("stranger"), "callers choose no label");
+}
+
+#[tokio::test]
+async fn histograms_have_buckets_from_a_millisecond_to_five_minutes() {
+    let (_gate, admin) = start("");
+    let text = admin.get("/metrics").await.body;
+    for name in ["wait", "response_duration"] {
+        let prefix = format!("crawlgate_{name}_seconds_bucket{{le=\"");
+        let bounds = text.lines().filter_map(|line| line.strip_prefix(&prefix)?.split('"').next());
+        assert_eq!(
+            bounds.collect::<Vec<_>>().join(" "),
+            "0.001 0.005 0.01 0.025 0.05 0.1 0.25 0.5 1 2.5 5 10 30 60 300 +Inf"
+        );
+    }
 }
 
 #[tokio::test]

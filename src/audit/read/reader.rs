@@ -1,0 +1,117 @@
+//! Turns lines into records, and tells a torn line from a damaged one.
+
+use std::fmt;
+
+use indicatif::ProgressBar;
+
+use super::event::{Event, Record};
+use super::lines::{Error, LineReader, Location, Log, RawLine};
+use crate::digest::Sha256;
+
+pub struct LogReader {
+    lines: LineReader,
+    /// Lines that are not records. What comes next tells whether a crash explains them.
+    invalid: Option<InvalidLines>,
+    peeked: Option<LogItem>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "nearly every item is an entry")]
+pub enum LogItem {
+    LogEntry(LogEntry),
+    /// The start of a record whose writing a crash or a full disk cut short.
+    Torn(Location),
+    Damaged(Damage),
+}
+
+/// A record, with its line and where that is.
+pub struct LogEntry {
+    pub record: Record,
+    pub line: Vec<u8>,
+    pub location: Location,
+}
+
+/// A run of lines that are not records.
+pub struct Damage {
+    location: Location,
+    lines: u64,
+    cause: serde_json::Error,
+}
+
+struct InvalidLines {
+    damage: Damage,
+    last: Sha256,
+}
+
+impl LogReader {
+    /// `progress` counts the bytes of the files.
+    pub fn open(log: Log, follow: bool, progress: ProgressBar) -> Result<Self, Error> {
+        Ok(Self { lines: LineReader::open(log, follow, progress)?, invalid: None, peeked: None })
+    }
+
+    /// The next item that has been written so far.
+    pub fn next(&mut self) -> Result<Option<LogItem>, Error> {
+        if let Some(item) = self.peeked.take() {
+            return Ok(Some(item));
+        }
+        while let Some(RawLine { location, bytes, has_newline }) = self.lines.next()? {
+            let item = match Record::parse(&bytes) {
+                Ok(record) => LogItem::LogEntry(LogEntry { record, line: bytes, location }),
+                Err(_) if !has_newline && could_be_torn(&bytes) => LogItem::Torn(location),
+                Err(cause) => {
+                    let damage = Damage { location, lines: 0, cause };
+                    let invalid = self
+                        .invalid
+                        .get_or_insert(InvalidLines { damage, last: Sha256::default() });
+                    invalid.damage.lines += 1;
+                    invalid.last = Sha256::of(&bytes);
+                    continue;
+                }
+            };
+            let Some(invalid) = self.invalid.take() else { return Ok(Some(item)) };
+            return Ok(Some(invalid.classify(self.peeked.insert(item))));
+        }
+        Ok(self.invalid.take().map(|invalid| LogItem::Damaged(invalid.damage)))
+    }
+
+    pub fn is_following(&self) -> bool {
+        self.lines.is_following()
+    }
+
+    /// When following, looks for a rotation since the end was reached.
+    pub fn refresh(&mut self) -> Result<(), Error> {
+        self.lines.refresh()
+    }
+}
+
+impl InvalidLines {
+    fn classify(self, next: &LogItem) -> LogItem {
+        match next {
+            LogItem::LogEntry(LogEntry {
+                record: Record { event: Event::Torn(torn), prev, .. },
+                ..
+            }) if torn.lines == self.damage.lines && *prev == self.last => {
+                LogItem::Torn(self.damage.location)
+            }
+            _ => LogItem::Damaged(self.damage),
+        }
+    }
+}
+
+impl fmt::Display for Damage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The parser saw one line, so its own line number would mislead.
+        let cause = self.cause.to_string().replace(" at line 1 column ", " at column ");
+        write!(f, "{}: this line is not an audit record ({cause})", self.location)?;
+        match self.lines {
+            1 => Ok(()),
+            2 => f.write_str(", nor is the next"),
+            lines => write!(f, ", nor are the next {}", lines - 1),
+        }
+    }
+}
+
+/// A crash leaves the start of a line, and a power cut may leave zeros.
+fn could_be_torn(line: &[u8]) -> bool {
+    let parsed = serde_json::from_slice::<serde::de::IgnoredAny>(line);
+    line.contains(&0) || parsed.is_err_and(|error| error.is_eof())
+}

@@ -1,0 +1,110 @@
+//! Finds and opens the log that a command reads.
+
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{bail, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use jiff::civil::DateTime;
+
+use crate::audit::read::{Log, LogEntry, LogItem, LogReader};
+use crate::audit::{has_files, log_in};
+use crate::cli::args::GlobalArgs;
+use crate::cli::output::{NEGATIVE, say};
+use crate::text::printable;
+
+pub const TORN: &str = "a line torn by a crash or a full disk";
+
+#[derive(clap::Args)]
+pub struct FileArgs {
+    /// Log files in any order, gzipped or not, or a folder that holds audit.jsonl; `-` is stdin
+    /// [default: the gate's log with its rotated files, or else the newest run's]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+}
+
+/// Whose log is read.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LogKind {
+    Gate,
+    NewestRun,
+    Named,
+}
+
+/// A log being read, with the progress bar and the messages that go to stderr meanwhile.
+pub struct Input {
+    pub kind: LogKind,
+    pub reader: LogReader,
+    pub progress: ProgressBar,
+    is_damaged: bool,
+}
+
+impl Input {
+    pub fn open(
+        FileArgs { files }: FileArgs,
+        follow: bool,
+        global: &GlobalArgs,
+    ) -> anyhow::Result<Self> {
+        let (kind, log) = match &files[..] {
+            [] => default_log(global)?,
+            [folder] if folder.is_dir() => (LogKind::Named, Log::Live(log_in(folder))),
+            _ => (LogKind::Named, Log::Files(files)),
+        };
+        let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")?;
+        let progress = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
+        let reader = LogReader::open(log, follow, progress.clone())?;
+        Ok(Self { kind, reader, progress, is_damaged: false })
+    }
+
+    /// Warns of a line that is not a record.
+    pub fn entry_of(&mut self, item: LogItem) -> Option<LogEntry> {
+        match item {
+            LogItem::LogEntry(entry) => return Some(entry),
+            LogItem::Torn(location) => self.warn(format_args!("{location}: skipped {TORN}")),
+            LogItem::Damaged(damage) => {
+                self.is_damaged = true;
+                self.warn(damage);
+            }
+        }
+        None
+    }
+
+    pub fn warn(&self, message: impl Display) {
+        self.progress.suspend(|| say(printable(&message.to_string())));
+    }
+
+    pub fn exit_code(&self) -> ExitCode {
+        if self.is_damaged { ExitCode::from(NEGATIVE) } else { ExitCode::SUCCESS }
+    }
+}
+
+fn default_log(global: &GlobalArgs) -> anyhow::Result<(LogKind, Log)> {
+    let path = global.settings()?.audit_path();
+    ensure!(path != Path::new("-"), "audit.path is stdout; name the files that hold the log");
+    if has_files(&path) {
+        return Ok((LogKind::Gate, Log::Live(path)));
+    }
+    let absent = format!("there is no gate's log at {}", path.display());
+    let Some(log) = newest_run_log(&global.private_settings()?.state_dir) else {
+        bail!(
+            "{absent}, and no run has left one; name the log's files, or give the --config or \
+             --state-dir that the gate had"
+        );
+    };
+    say(printable(&format!("{absent}; reading the newest run's, {}", log.display())));
+    Ok((LogKind::NewestRun, Log::Live(log)))
+}
+
+/// A run's folder is named for the second in which it began, with `-2` and so on after the first.
+fn newest_run_log(state_dir: &Path) -> Option<PathBuf> {
+    let folders = fs::read_dir(state_dir.join("runs")).ok()?.flatten();
+    let logs = folders.filter_map(|folder| {
+        let name = folder.file_name().into_string().ok()?;
+        let (stamp, count) = name.split_once('-').unwrap_or((&name, "1"));
+        let second = DateTime::strptime("%Y%m%dT%H%M%SZ", stamp).ok()?;
+        Some(((second, count.parse::<u64>().ok()?), log_in(&folder.path())))
+    });
+    logs.filter(|(_, log)| has_files(log)).max().map(|(_, log)| log)
+}
