@@ -10,7 +10,7 @@ use super::AuditLog;
 use super::read::{
     Filter, Join, Location, Log, LogEntry, LogItem, LogReader, LoggedRequest, Record, VerdictFilter,
 };
-use super::report::Report;
+use super::report::{Report, Tally};
 use super::testing::*;
 use crate::digest::Sha256;
 
@@ -278,6 +278,19 @@ fn gap_of(report: &Report) -> (u64, Option<u64>, u64) {
 }
 
 #[test]
+fn a_gap_is_kept_down_to_ten_milliseconds_short() {
+    assert_eq!(gap_of(&report([paced(0), paced(990)])), (2, Some(990), 0));
+    assert_eq!(gap_of(&report([paced(0), paced(989)])), (2, Some(989), 1));
+}
+
+#[test]
+fn spellings_of_one_agent_share_a_gap() {
+    let by =
+        |millis, agent| entry(millis, json!({ "crawl_delay_ms": 1000, "matched_agent": agent }));
+    assert_eq!(gap_of(&report([by(0, "OtterBot"), by(5, "otterbot")])), (1, Some(5), 1));
+}
+
+#[test]
 fn a_retry_counts_in_the_gaps_at_its_own_time_but_not_as_a_request() {
     let report = report([paced(0), paced(1000), retry(1300, 0), response(0), paced(2000)]);
     assert_eq!(gap_of(&report), (4, Some(300), 2));
@@ -353,6 +366,44 @@ fn a_host_is_closed_only_if_its_own_rules_let_nothing_through() {
         entry(0, json!({ "url": "http://closed.test/robots.txt", "reason": "robots_txt" })),
     ]);
     assert_eq!(report.closed_hosts().map(|([host], _)| host).collect::<Vec<_>>(), ["closed.test"]);
+}
+
+#[test]
+fn a_host_that_was_visited_is_not_closed_after_its_row_was_dropped() {
+    let refused = |host: &str| {
+        let url = format!("http://{host}/");
+        entry(0, json!({ "url": url, "verdict": "deny", "reason": "robots_disallowed" }))
+    };
+    let filter = Filter::default();
+    let (mut join, mut report) = (Join::new(&filter), Report::default());
+    report.hosts = Tally::with_megabytes(0);
+    for entry in [entry(1, json!({})), response(1), refused("b.test"), refused("a.test")] {
+        join.add(entry);
+        report.take_from(&mut join);
+    }
+    let (host, counts) = report.hosts.rows().next().unwrap();
+    assert_eq!((host, counts.forwarded), (["a.test"], 0));
+    assert_eq!(report.closed_hosts().count(), 0);
+}
+
+#[test]
+fn report_mode_is_not_charged_with_a_request_that_never_left() {
+    let denied = json!({ "verdict": "deny", "reason": "robots_disallowed", "enforced": false });
+    let unsent = json!({ "event": "response", "error": "not sent: the client hung up" });
+    let report = report([entry(0, denied), entry(0, unsent)]);
+    assert_eq!((report.totals.would_refuse, report.would_refuse.len()), (0, 0));
+}
+
+#[test]
+fn a_refusal_is_charged_only_to_the_signal_that_reserves_the_purpose() {
+    let signals = ["ai-train", "search"]
+        .map(|purpose| json!({ "signal": purpose, "source": "header", "reserves": [purpose] }));
+    let fields = json!({
+        "verdict": "deny", "reason": "usage_reserved", "purposes": ["search"], "signals": signals,
+    });
+    let report = report([entry(0, fields)]);
+    let rows = report.signals.rows().map(|([_, signal, ..], counts)| (signal, counts.refused));
+    assert_eq!(rows.collect::<Vec<_>>(), [("ai-train", 0), ("search", 1)]);
 }
 
 #[test]

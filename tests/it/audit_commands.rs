@@ -205,6 +205,22 @@ async fn the_page_counts_requests_that_came_too_soon_and_names_a_host() {
     assert!(page.contains("does not verify"), "a chain that restarts within a file is damage");
 }
 
+#[test]
+fn the_page_claims_no_pace_from_a_single_request_and_admits_lost_records() {
+    let gate = Gate::prepare("");
+    let record = |event: &str| {
+        json!({
+            "v": 1, "seq": 1, "time": "2026-03-01T09:30:00Z", "prev": "0".repeat(64),
+            "event": event, "id": "1", "url": "http://a.test/", "verdict": "allow",
+            "reason": "robots_allowed", "enforced": true, "crawl_delay_ms": 1000, "unrecorded": 7,
+        })
+    };
+    fs::write(gate.path("log"), format!("{}\n{}\n", record("decision"), record("resume"))).unwrap();
+    let page = audit(&gate, &["report", "--html", "-", "log"]).1;
+    assert!(!page.contains("as far apart as"), "{page}");
+    assert!(page.contains("could not be written and the gate refused: 7."), "{page}");
+}
+
 /// A stopped gate whose log has one request with a retry added to it, and that decision.
 async fn retried_request() -> (Gate, Value) {
     let site = Site::http("User-agent: *\nAllow: /page\nCrawl-delay: 1\n").await;

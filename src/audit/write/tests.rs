@@ -406,16 +406,35 @@ fn a_refusal_and_a_retry_are_written_to_a_file_at_once() {
     assert_eq!(fixture.records().len(), 2);
 }
 
-#[test]
-fn observers_see_a_retry_only_if_it_was_written() {
-    let (fixture, counter) = (TestLog::new(), Arc::new(crate::run::Counter::default()));
-    for path in [Path::new("/dev/full"), &fixture.path] {
-        let mut log = AuditLog::open(path, &fixture.settings).unwrap();
-        log.observe(counter.clone());
-        let written = block_on(log.retry(&retry_of(allowed(1))));
-        assert_eq!(counter.counts().retries, u64::from(written.is_ok()));
+#[derive(Default)]
+struct Observed(Mutex<Vec<&'static str>>);
+
+impl Observer for Observed {
+    fn decision(&self, decision: &Decision) {
+        self.0.lock().push(decision.verdict.as_str());
     }
-    assert_eq!(counter.counts().retries, 1);
+
+    fn response(&self, _: &Response) {}
+
+    fn retry(&self, _: &Retry) {
+        self.0.lock().push("retry");
+    }
+}
+
+#[test]
+fn observers_see_every_refusal_but_only_the_attempts_that_were_written() {
+    let fixture = TestLog::new();
+    for (path, expected) in
+        [(Path::new("/dev/full"), &["deny"][..]), (&fixture.path, &["allow", "retry", "deny"])]
+    {
+        let mut log = AuditLog::open(path, &fixture.settings).unwrap();
+        let observed = Arc::new(Observed::default());
+        log.observe(observed.clone());
+        let _ = allow(&log, URL);
+        let _ = block_on(log.retry(&retry_of(allowed(1))));
+        let _ = decide(&log, Id(2), URL, Verdict::Deny, Reason::SiteBlocked);
+        assert_eq!(*observed.0.lock(), expected);
+    }
 }
 
 #[test]
