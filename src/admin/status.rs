@@ -16,9 +16,9 @@ pub fn snapshot(state: &AdminState) -> Value {
     let (config, tally, busy) = (gate.config.load_full(), activity.tally(), gate.pacer.busy());
     let clients: Vec<_> =
         config.settings.clients.iter().filter_map(|it| it.name.as_ref()).collect();
-    let decisions = tally.rulings().map(|(client, ruling, count)| {
+    let decisions = tally.decision_counts().map(|(client, kind, count)| {
         let client = Some(client).filter(|name| !name.is_empty());
-        json!({ "client": client, "fate": ruling.fate, "reason": ruling.reason, "count": count })
+        json!({ "client": client, "fate": kind.disposition, "reason": kind.reason, "count": count })
     });
     json!({
         "version": VERSION,

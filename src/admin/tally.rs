@@ -25,13 +25,13 @@ pub type CountMap<K> = BTreeMap<K, u64>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DecisionKind {
-    pub fate: Fate,
+    pub disposition: Disposition,
     pub reason: &'static str,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Fate {
+pub enum Disposition {
     Allowed,
     Refused,
     /// Denied, and forwarded anyway in report mode.
@@ -41,7 +41,10 @@ pub enum Fate {
 impl AdminTally {
     pub fn decision(&mut self, decision: &Decision) {
         let client = decision.client.as_deref().unwrap_or_default();
-        let kind = DecisionKind { fate: Fate::of(decision), reason: decision.reason.as_str() };
+        let kind = DecisionKind {
+            disposition: Disposition::of(decision),
+            reason: decision.reason.as_str(),
+        };
         // `entry` would copy the name for every request.
         match self.decisions.get_mut(client) {
             Some(counts) => count(counts, kind),
@@ -81,18 +84,21 @@ impl AdminTally {
     }
 
     /// Each client's count of each kind of decision.
-    pub fn rulings(&self) -> impl Iterator<Item = (&str, DecisionKind, u64)> {
+    pub fn decision_counts(&self) -> impl Iterator<Item = (&str, DecisionKind, u64)> {
         self.decisions.iter().flat_map(|(client, counts)| {
             counts.iter().map(move |(&kind, &count)| (client.as_str(), kind, count))
         })
     }
 
-    pub fn total(&self, fate: Fate) -> u64 {
-        self.rulings().filter(|(_, kind, _)| kind.fate == fate).map(|(.., count)| count).sum()
+    pub fn total(&self, disposition: Disposition) -> u64 {
+        self.decision_counts()
+            .filter(|(_, kind, _)| kind.disposition == disposition)
+            .map(|(.., count)| count)
+            .sum()
     }
 }
 
-impl Fate {
+impl Disposition {
     fn of(decision: &Decision) -> Self {
         match (decision.verdict, decision.enforced) {
             (Verdict::Allow, _) => Self::Allowed,

@@ -106,7 +106,7 @@ impl Counts {
         } else if is_temporary(reason) {
             self.postpone(page, reason.as_str());
         } else if is_permanent(reason) || reason == Reason::RobotsTxt {
-            // The cache answers for robots.txt, so no response will track.
+            // The cache answers for robots.txt, so no response will follow.
             self.postponed.remove(&page.key);
         }
     }

@@ -64,7 +64,7 @@ impl LoggedRequest {
         }
     }
 
-    /// The signal, rule or detail that best explains the status_text.
+    /// The signal, rule or detail that best explains the outcome.
     pub fn explanation(&self) -> &str {
         let Decision { reason, purposes, signals, rule, detail, .. } = &*self.decision;
         let reserved = self.response.as_ref().filter(|response| response.reserved);
