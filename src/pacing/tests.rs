@@ -157,6 +157,15 @@ async fn a_slow_host_delays_no_other_host() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_sweep_keeps_an_idle_host_until_its_crawl_delay_has_passed() {
+    let pacer = Arc::<Pacer>::default();
+    send_times(&pacer, [visit(0, 600)]).await;
+    sleep(SECOND * 500).await;
+    pacer.sweep();
+    assert_eq!(send_times(&pacer, [visit(0, 600)]).await, [100]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_sweep_does_not_refill_a_burst_early() {
     let pacer = Arc::<Pacer>::default();
     let bursty = visit(10, 0).with(|it| it.params.burst = NonZeroU32::new(5).unwrap());

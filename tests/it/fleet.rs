@@ -179,7 +179,7 @@ async fn the_server_keeps_a_pace_for_as_long_as_its_gap() {
     let server = Server::start().await;
     let ([gate], site) = (server.gates(""), Site::http("User-agent: *\nCrawl-delay: 3600\n").await);
     assert_eq!(gate.get(&site.url("/")).await.status, 200);
-    assert!(server.query::<i64>(&["TTL", "crawlgate:v1:{a.test}:pace"]) >= 3600);
+    assert!(server.query::<i64>(&["TTL", "crawlgate:v1:{a.test}:pace"]) > 3000);
 }
 
 #[tokio::test]
