@@ -13,9 +13,9 @@ pub type Reply = Response<Full<Bytes>>;
 
 /// The page may run its own script and style and talk to its own origin, and nothing else. With
 /// Trusted Types on and no policy allowed, no string can be parsed as HTML at all.
-const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
-    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
-    require-trusted-types-for 'script'; trusted-types 'none'";
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
+    img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; \
+    frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
 /// An error response, with a message of one line.
 pub struct ErrorReply {

@@ -35,7 +35,7 @@ pub struct Fleet {
     connection: ArcSwapOption<MultiplexedConnection>,
     last_outage: Mutex<Option<Outage>>,
     act_alone: AtomicBool,
-    /// The server's epoch, which changes when it loses its data, and its time at the last heartbeat.
+    /// The server's epoch, which changes when it loses its data, and its time.
     last_heartbeat: Mutex<(String, u64)>,
     /// When the server was found emptied, in microseconds on its clock; zero if never.
     pub(super) emptied: AtomicU64,
@@ -49,8 +49,9 @@ impl Fleet {
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         let mut client = Client::open(url.expose()).map_err(|e| Error::Url(e.to_string()))?;
         if let Some(path) = &settings.ca_file {
-            let unusable =
-                |why: &dyn std::fmt::Display| Error::Roots(format!("{}: {why}", path.display()));
+            let unusable = |cause: &dyn std::fmt::Display| {
+                Error::Roots(format!("{}: {cause}", path.display()))
+            };
             let root_cert = Some(std::fs::read(path).map_err(|error| unusable(&error))?);
             let roots = redis::TlsCertificates { client_tls: None, root_cert };
             client = Client::build_with_tls(url.expose(), roots).map_err(|e| unusable(&e))?;

@@ -10,7 +10,7 @@ use super::crawl_delays::CrawlDelays;
 use super::schedule::{Schedule, Ticket};
 use crate::target::Host;
 
-pub struct Group {
+pub struct HostGroup {
     /// The host, registrable domain or address that `pacing.group_by` gives.
     pub name: Host,
     pub state: Mutex<GroupState>,

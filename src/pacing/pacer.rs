@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::group::{Group, GroupState};
+use super::group::{GroupState, HostGroup};
 use crate::config::GroupBy;
 use crate::fleet::Fleet;
 use crate::sharded::Sharded;
@@ -18,7 +18,7 @@ use crate::target::Host;
 #[derive(Default)]
 pub struct Pacer {
     /// The group of each host. A group is also listed under its own name.
-    pub(super) members: Sharded<HashMap<Host, (GroupBy, Arc<Group>)>>,
+    pub(super) members: Sharded<HashMap<Host, (GroupBy, Arc<HostGroup>)>>,
     pub(super) queued: AtomicUsize,
     /// Counts reloads, after which waiting requests are judged again.
     pub(super) reloads: AtomicU64,
@@ -85,15 +85,15 @@ impl Pacer {
 
     /// Finds the group of `host`. A host stays in its group while that lives, though its address
     /// may change, and takes its history along when `group_by` does.
-    pub(super) fn group(&self, host: &Host, by: GroupBy, name: &Host) -> Arc<Group> {
-        let live = |(how, group): &(GroupBy, Arc<Group>)| {
+    pub(super) fn group(&self, host: &Host, by: GroupBy, name: &Host) -> Arc<HostGroup> {
+        let live = |(how, group): &(GroupBy, Arc<HostGroup>)| {
             (*how == by && !group.state.lock().evicted).then(|| group.clone())
         };
         if let Some(group) = self.members.lock(host).get(host).and_then(live) {
             return group;
         }
         let group = match host == name {
-            true => Arc::new(Group { name: name.clone(), state: Mutex::default() }),
+            true => Arc::new(HostGroup { name: name.clone(), state: Mutex::default() }),
             false => self.group(name, by, name),
         };
         let mut members = self.members.lock(host);

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::backoff::{Feedback, MAX_PAUSE, MIN_PAUSE};
-use super::group::Group;
+use super::group::HostGroup;
 use super::pacer::Pacer;
 use super::schedule::{PacingParams, Readiness, Stage, Ticket};
 use crate::config::GroupBy;
@@ -65,7 +65,7 @@ pub enum PacingError {
 }
 
 struct QueueEntry {
-    group: Arc<Group>,
+    group: Arc<HostGroup>,
     params: PacingParams,
     stage: Stage,
     /// Present while the request counts as queued.
@@ -156,8 +156,8 @@ impl Reservation {
         match (feedback, &self.pacer.fleet, self.grant.take()) {
             (Feedback::SlowDown(retry_after), Some(fleet), _) => {
                 // In an outage this gate still backs off, and the others get a 429 of their own.
-                let _ =
-                    Box::pin(fleet.back_off(&group.name, retry_after, MIN_PAUSE..=MAX_PAUSE)).await;
+                let pauses = MIN_PAUSE..=MAX_PAUSE;
+                let _ = Box::pin(fleet.back_off(&group.name, retry_after, pauses)).await;
             }
             (Feedback::Success, _, Some(grant)) => grant.succeeded(),
             _ => {}
@@ -210,11 +210,8 @@ impl Reservation {
                 continue;
             }
             if !state.schedule.has_room(&params, request.max_queued_per_host) {
-                return Err(PacingError::HostFull(state.schedule.expected_wait(
-                    self.ticket,
-                    &params,
-                    now,
-                )));
+                let wait = state.schedule.expected_wait(self.ticket, &params, now);
+                return Err(PacingError::HostFull(wait));
             }
             state.schedule.join(self.ticket, &params);
             drop(state);
