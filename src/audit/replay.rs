@@ -13,9 +13,14 @@ use super::link::{MASK, RELEASE};
 use super::read::{Event, Record};
 use super::{Decision, Id, Reason, Response, Verdict};
 use crate::digest::Sha256;
+use crate::policy::client::Mode;
 use crate::policy::entry::Resource;
-use crate::policy::usage::{self, Purpose, Tdmrep};
-use crate::robots::Robots;
+use crate::policy::evaluate::{
+    Action, Denial, FileState, PolicyInput, RequestKind, SiteFiles, evaluate,
+};
+use crate::policy::file::PolicyFile;
+use crate::policy::site::{OnUnreachable, Treatment};
+use crate::policy::usage::{self, Purpose};
 use crate::store;
 
 /// The memory for parsed files.
@@ -29,7 +34,8 @@ pub struct Replay {
     store: Option<store::Reader>,
     /// A file cited before this time may have been pruned by `audit.keep`.
     kept_since: Option<Timestamp>,
-    parsed: Cache<(Resource, Sha256), Rc<Parsed>, ByHeapSize>,
+    /// None where the store lacks the file.
+    parsed: Cache<(Resource, Sha256), Option<Rc<PolicyFile>>, ByHeapSize>,
     purposes: Cache<Id, Vec<Purpose>>,
     /// The release that wrote the current records, if it is not this one.
     other_version: Option<String>,
@@ -47,12 +53,6 @@ pub enum Finding {
     Differs(String),
     /// A corrected matcher is no forgery.
     DiffersFromVersion(String, String),
-}
-
-enum Parsed {
-    Robots(Robots),
-    Tdmrep(Tdmrep),
-    Missing,
 }
 
 #[derive(Clone)]
@@ -106,19 +106,21 @@ impl Replay {
         if logged.redacted && path.contains(MASK) {
             return Ok(Finding::Redacted);
         }
-        let mut files = Vec::new();
-        for (resource, sha256) in cited {
+        let mut files = [None, None];
+        for (file, (resource, sha256)) in files.iter_mut().zip(cited) {
             let Some(sha256) = sha256 else { continue };
-            let file = self.file(resource, sha256)?;
-            match *file {
-                Parsed::Missing if self.kept_since.is_some_and(|since| time < since) => {
+            *file = match self.file(resource, sha256)? {
+                None if self.kept_since.is_some_and(|since| time < since) => {
                     return Ok(Finding::Pruned);
                 }
-                Parsed::Missing => return Ok(Finding::Lost(sha256)),
-                _ => files.push(file),
-            }
+                None => return Ok(Finding::Lost(sha256)),
+                found => found,
+            };
         }
-        Ok(match derive(logged, path, &files) {
+        let [robots, tdmrep] = files
+            .each_ref()
+            .map(|file| file.as_deref().map_or(FileState::Missing, FileState::Found));
+        Ok(match compare(logged, path, SiteFiles { robots, tdmrep }) {
             Ok(()) => Finding::Agrees,
             Err(difference) => {
                 self.differs(format!("{}: {difference}", logged.url.as_deref().unwrap_or("no URL")))
@@ -140,33 +142,28 @@ impl Replay {
         }
     }
 
-    fn file(&mut self, resource: Resource, sha256: Sha256) -> Result<Rc<Parsed>, store::Error> {
+    fn file(
+        &mut self,
+        resource: Resource,
+        sha256: Sha256,
+    ) -> Result<Option<Rc<PolicyFile>>, store::Error> {
         if let Some(file) = self.parsed.get(&(resource, sha256)) {
-            return Ok(Rc::clone(file));
+            return Ok(file.clone());
         }
         let store = match &mut self.store {
             Some(store) => store,
             None => self.store.insert(store::Reader::open(&self.state_dir)?),
         };
-        let bytes = store.file(&sha256)?;
-        let file = Rc::new(match (bytes, resource) {
-            (Some(bytes), Resource::Robots) => Parsed::Robots(Robots::parse(&bytes)),
-            (Some(bytes), Resource::Tdmrep) => Parsed::Tdmrep(Tdmrep::parse(&bytes)),
-            (None, _) => Parsed::Missing,
-        });
-        self.parsed.insert((resource, sha256), Rc::clone(&file));
+        let parse = |bytes| Rc::new(PolicyFile::parse(resource, sha256, bytes));
+        let file = store.file(&sha256)?.map(Into::into).map(parse);
+        self.parsed.insert((resource, sha256), file.clone());
         Ok(file)
     }
 }
 
-impl<K> Weighter<K, Rc<Parsed>> for ByHeapSize {
-    fn weight(&self, _: &K, file: &Rc<Parsed>) -> u64 {
-        let heap = match &**file {
-            Parsed::Robots(robots) => robots.heap_size(),
-            Parsed::Tdmrep(tdmrep) => tdmrep.heap_size(),
-            Parsed::Missing => 0,
-        };
-        (512 + heap) as u64
+impl<K> Weighter<K, Option<Rc<PolicyFile>>> for ByHeapSize {
+    fn weight(&self, _: &K, file: &Option<Rc<PolicyFile>>) -> u64 {
+        (512 + file.as_ref().map_or(0, |file| file.size())) as u64
     }
 }
 
@@ -198,24 +195,26 @@ fn check_coherence(logged: &Decision) -> Result<(), String> {
     }
 }
 
-fn derive(logged: &Decision, path: &str, files: &[Rc<Parsed>]) -> Result<(), String> {
-    let (mut robots, mut tdmrep) = (None, None);
-    for file in files {
-        match &**file {
-            Parsed::Robots(file) => robots = Some(file),
-            Parsed::Tdmrep(file) => tdmrep = Some(file),
-            Parsed::Missing => {}
-        }
-    }
-    if let Some(robots) = robots {
-        let verdict = robots.check(&logged.agents, path);
-        let rule = verdict.rule().map(|rule| rule.to_string());
-        let reason = logged.reason.as_str();
-        match (logged.reason, verdict.is_allowed()) {
-            (Reason::RobotsDisallowed, true) => {
+/// Evaluates the request again. The operator's settings are not stored, so it is what the site's
+/// files say that is compared.
+fn compare(logged: &Decision, path: &str, files: SiteFiles<'_>) -> Result<(), String> {
+    let input = PolicyInput {
+        path,
+        kind: RequestKind::Other,
+        agents: &logged.agents[..].into(),
+        purposes: &logged.purposes,
+        mode: Mode::Enforce,
+        treatment: &Treatment::Check,
+        on_unreachable: OnUnreachable::Deny,
+    };
+    let (action, evidence) = evaluate(&input, files);
+    if evidence.robots_sha256.is_some() {
+        let (reason, (rule, rule_line)) = (logged.reason.as_str(), evidence.rule.unzip());
+        match (logged.reason, action == Action::Refuse(Denial::RobotsDisallowed)) {
+            (Reason::RobotsDisallowed, false) => {
                 return Err(format!("the reason is {reason}, but robots.txt allows it"));
             }
-            (Reason::RobotsAllowed | Reason::Tunnel | Reason::UsageReserved, false) => {
+            (Reason::RobotsAllowed | Reason::Tunnel | Reason::UsageReserved, true) => {
                 let rule = rule.unwrap_or_default();
                 return Err(format!(
                     "the reason is {reason}, but robots.txt disallows it ({rule})"
@@ -224,8 +223,8 @@ fn derive(logged: &Decision, path: &str, files: &[Rc<Parsed>]) -> Result<(), Str
             _ => {}
         }
         same("rule", logged.rule.as_deref(), rule.as_deref())?;
-        same("rule_line", &logged.rule_line, &verdict.rule().map(|rule| rule.line()))?;
-        same("matched_agent", logged.agent(), verdict.matched_agent().unwrap_or("*"))?;
+        same("rule_line", logged.rule_line, rule_line)?;
+        same("matched_agent", logged.agent(), evidence.matched_agent.as_deref().unwrap_or("*"))?;
     }
     // A request that ended early may not have looked for signals.
     let got_to_signals =
@@ -233,8 +232,7 @@ fn derive(logged: &Decision, path: &str, files: &[Rc<Parsed>]) -> Result<(), Str
     if !got_to_signals && logged.signals.is_empty() {
         return Ok(());
     }
-    let signals = usage::before_request(robots, tdmrep, &logged.agents, path);
-    same("signals", &*logged.signals, &*signals)
+    same("signals", &*logged.signals, &*evidence.signals)
 }
 
 fn same<T: PartialEq + Serialize>(field: &str, logged: T, derived: T) -> Result<(), String> {

@@ -18,7 +18,7 @@ use super::args::{GlobalArgs, PolicyArgs};
 use super::env;
 use super::output::say;
 use crate::config::Settings;
-use crate::daemon::{self, Daemon, Listener};
+use crate::daemon::{self, BackgroundStderr, Daemon, Listener, Stderr};
 use crate::gate::ListenerKind;
 use crate::run::isolate::Sandbox;
 use crate::run::shell;
@@ -29,7 +29,7 @@ use crate::run::{
 /// The exit codes that a shell gives for a command that does not start.
 const NOT_RUNNABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
-const REDRAW: Duration = Duration::from_millis(200);
+const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,7 +52,7 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-enum Outcome {
+enum CommandResult {
     Ended(ExitStatus),
     /// With the exit code.
     NeverStarted(u8),
@@ -65,20 +65,21 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     // First, so that its process inherits no blocked signals.
     let sandbox = args.isolate.then(|| Sandbox::prepare(&args.command, &args.ports)).transpose()?;
     let signals = SignalForwarder::block()?;
+    let _stderr = BackgroundStderr::start()?;
     let folder = RunFolder::make(&settings.state_dir)?;
     let audit_log = settings.audit.path.get_or_insert_with(|| folder.audit_log()).clone();
     if settings.fleet.url.is_none() {
-        warn_of_company(neighbour.map(|(gate, _)| gate.address), &folder, global);
+        warn_of_other_gates(neighbour.map(|(gate, _)| gate.address), &folder, global);
     }
 
     let counter = Arc::new(Counter::default());
     let crawl = Crawl { args: &args, sandbox, signals, folder: &folder, counter: &counter };
     match daemon::runtime()?.block_on(crawl.behind_gate(settings))? {
-        Outcome::Ended(status) => {
-            args.sum_up(&counter, &audit_log);
+        CommandResult::Ended(status) => {
+            args.print_summary(&counter, &audit_log);
             Ok(run::exit_code(status).into())
         }
-        Outcome::NeverStarted(code) => {
+        CommandResult::NeverStarted(code) => {
             folder.discard();
             Ok(code.into())
         }
@@ -101,13 +102,13 @@ impl Args {
         Ok(settings)
     }
 
-    fn sum_up(&self, counter: &Counter, audit_log: &Path) {
+    fn print_summary(&self, counter: &Counter, audit_log: &Path) {
         let counts = &*counter.counts();
         if !self.quiet {
             // The command may have left its last line open, as Ctrl-C does.
             let gap = if io::stderr().is_terminal() { "\n" } else { "" };
             let summary = format!("{gap}{}", Summary { counts, audit_log });
-            let _ = io::stderr().write_all(summary.as_bytes());
+            let _ = Stderr.write_all(summary.as_bytes());
         }
         if counts.is_empty() && self.isolate {
             tracing::warn!(
@@ -132,7 +133,7 @@ struct Crawl<'a> {
 }
 
 impl Crawl<'_> {
-    async fn behind_gate(mut self, settings: Settings) -> anyhow::Result<Outcome> {
+    async fn behind_gate(mut self, settings: Settings) -> anyhow::Result<CommandResult> {
         let (proxy, listeners) = match &mut self.sandbox {
             Some(sandbox) => {
                 let isolated = |(socket, kind)| {
@@ -147,16 +148,20 @@ impl Crawl<'_> {
             }
         };
         let daemon = Daemon::start(settings, listeners, Some(self.counter.clone())).await?;
-        let outcome = self.run_command(&daemon, proxy).await;
+        let result = self.run_command(&daemon, proxy).await;
         daemon.stop().await;
-        outcome
+        result
     }
 
-    async fn run_command(&mut self, daemon: &Daemon, proxy: SocketAddr) -> anyhow::Result<Outcome> {
+    async fn run_command(
+        &mut self,
+        daemon: &Daemon,
+        proxy: SocketAddr,
+    ) -> anyhow::Result<CommandResult> {
         let trust = Trust::new(&self.folder.trust_dir(), daemon.proxy.authority().pem())?;
         let variables = Variables::all(proxy, &trust)?;
         if let Some(signal) = self.signals.pending_termination() {
-            return Ok(Outcome::NeverStarted(128 + signal as u8));
+            return Ok(CommandResult::NeverStarted(128 + signal as u8));
         }
         let started = match self.sandbox.take() {
             Some(sandbox) => sandbox.start(variables.changes()),
@@ -168,15 +173,15 @@ impl Crawl<'_> {
         };
         // Only now: a program that uses select() breaks on descriptors above the usual limit.
         daemon::raise_descriptor_limit(&daemon.gate.config.load().settings.limits);
-        Ok(Outcome::Ended(self.attend(child, daemon).await?))
+        Ok(CommandResult::Ended(self.supervise(child, daemon).await?))
     }
 
     /// Passes signals on and shows the counts until the command ends.
-    async fn attend(&mut self, mut child: Child, daemon: &Daemon) -> io::Result<ExitStatus> {
+    async fn supervise(&mut self, mut child: Child, daemon: &Daemon) -> io::Result<ExitStatus> {
         let pid = Pid::from_raw(child.id().cast_signed());
         let mut ended = spawn_blocking(move || child.wait());
         let mut line = StatusLine::default();
-        let mut redraw = interval(REDRAW);
+        let mut redraw = interval(REDRAW_INTERVAL);
         redraw.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
@@ -186,6 +191,7 @@ impl Crawl<'_> {
                     caught.forward_to(pid);
                     if caught.signal == Signal::SIGTSTP {
                         line.hide();
+                        let _ = spawn_blocking(|| Stderr.flush()).await;
                         self.signals.suspend()?;
                     }
                 }
@@ -198,8 +204,8 @@ impl Crawl<'_> {
     }
 }
 
-fn warn_of_company(gate: Option<SocketAddr>, folder: &RunFolder, global: &GlobalArgs) {
-    let (company, start) = match gate {
+fn warn_of_other_gates(gate: Option<SocketAddr>, folder: &RunFolder, global: &GlobalArgs) {
+    let (other, start) = match gate {
         Some(address) => (format!("the gate at {address}"), ""),
         None if folder.has_other_runs => {
             ("another `crawlgate run`".into(), "`crawlgate serve` and ")
@@ -207,18 +213,18 @@ fn warn_of_company(gate: Option<SocketAddr>, folder: &RunFolder, global: &Global
         None => return,
     };
     tracing::warn!(
-        "this run paces alone, beside {company}, so a site that both visit gets both paces; \
+        "this run paces alone, beside {other}, so a site that both visit gets both paces; \
          to share one, use {start}{}",
         env::invocation(global)
     );
 }
 
-fn cannot_start(program: &OsString, error: &io::Error) -> Outcome {
-    let (code, mend) = match error.kind() {
+fn cannot_start(program: &OsString, error: &io::Error) -> CommandResult {
+    let (code, hint) = match error.kind() {
         io::ErrorKind::NotFound => (NOT_FOUND, "check its name, PATH and any #! line"),
         _ => (NOT_RUNNABLE, "check that it is a program which this user may run"),
     };
     let program = shell::shown(program);
-    say(format_args!("cannot run {program}: {error}; {mend}"));
-    Outcome::NeverStarted(code)
+    say(format_args!("cannot run {program}: {error}; {hint}"));
+    CommandResult::NeverStarted(code)
 }

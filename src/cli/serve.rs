@@ -4,18 +4,22 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::Path;
 use std::process::ExitCode;
+use std::thread;
+use std::time::Duration;
 
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::interval;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
 
 use super::args::GlobalArgs;
 use super::env;
 use crate::config::Settings;
-use crate::daemon::{self, Daemon, Listener, systemd};
+use crate::daemon::{self, BackgroundStderr, Daemon, Listener, Stderr, systemd};
 use crate::gate::ListenerKind;
 use crate::run::{GateInfo, Trust, Variables};
 
-#[derive(clap::Args)]
+const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, clap::Args)]
 pub struct Args {
     /// Listen here in place of the `listen` setting; may be repeated
     #[arg(long, value_name = "ADDR")]
@@ -25,9 +29,10 @@ pub struct Args {
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let settings = args.settings(global)?;
     let listeners = Listener::all(&settings)?;
+    let _stderr = BackgroundStderr::start()?;
     daemon::log_to_stderr(tracing::Level::INFO);
     systemd::warn_of_unused_addresses(&settings, &listeners);
-    daemon::runtime()?.block_on(serve(settings, listeners, global, || args.settings(global)))?;
+    daemon::runtime()?.block_on(serve(settings, listeners, args, global.clone()))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -45,13 +50,11 @@ impl Args {
 async fn serve(
     settings: Settings,
     listeners: Vec<Listener>,
-    global: &GlobalArgs,
-    read_settings: impl Fn() -> anyhow::Result<Settings>,
+    args: Args,
+    global: GlobalArgs,
 ) -> anyhow::Result<()> {
     // Before anybody is told that the gate is ready, and so may signal it.
-    let mut hangup = signal(SignalKind::hangup())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
+    let commands = daemon::commands_from_signals()?;
 
     let addresses: Vec<_> =
         listeners.iter().filter(|it| !it.isolated).map(|it| (it.address, it.kind)).collect();
@@ -59,41 +62,12 @@ async fn serve(
     let daemon = Daemon::start_with_admin(settings, listeners).await?;
     daemon::raise_descriptor_limit(&daemon.gate.config.load().settings.limits);
     let info = publish_info(&daemon, &addresses, &state_dir);
-    // A gate whose output nobody reads serves all the same.
-    let _ = announce(&daemon, &addresses, info.as_ref(), global);
-    systemd::ready(&daemon);
+    announce(&daemon, announcement(&daemon, &addresses, info.as_ref(), &global)).await;
 
-    let mut pulse = interval(systemd::pulse());
-    loop {
-        tokio::select! {
-            _ = pulse.tick() => systemd::alive(&daemon),
-            _ = hangup.recv() => reload(&daemon, &read_settings),
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
-        }
-    }
-    systemd::stopping();
+    daemon.run(commands, move || args.settings(&global)).await;
     info.inspect(|info| info.unpublish(&state_dir));
     daemon.stop().await;
     Ok(())
-}
-
-fn reload(daemon: &Daemon, read_settings: impl Fn() -> anyhow::Result<Settings>) {
-    systemd::reloading();
-    match read_settings().and_then(|settings| daemon.reload(settings)) {
-        Ok(deferred) if deferred.is_empty() => tracing::info!("reloaded the settings"),
-        Ok(deferred) => {
-            tracing::warn!("reloaded the settings; these need a restart: {}", deferred.join(", "));
-        }
-        Err(error) => {
-            tracing::error!("the old settings stay: {error:#}");
-            // logrotate sends the same signal, and must not depend on the state of the file.
-            if let Err(error) = daemon.gate.audit.reopen() {
-                tracing::error!("{error}");
-            }
-        }
-    }
-    systemd::ready(daemon);
 }
 
 /// Lets `env` and `run` find this gate.
@@ -113,12 +87,12 @@ fn publish_info(
     Some(info)
 }
 
-fn announce(
+fn announcement(
     daemon: &Daemon,
     addresses: &[(SocketAddr, ListenerKind)],
     info: Option<&GateInfo>,
     global: &GlobalArgs,
-) -> io::Result<()> {
+) -> Vec<u8> {
     let audit_path = daemon.gate.config.load().settings.audit_path();
     let ca_path = daemon.proxy.authority().path().display();
     let mut text = String::new();
@@ -143,9 +117,18 @@ fn announce(
         let all = env::invocation(global);
         text.extend(format!("\nOr, to cover wget, Java and Chromium too:\n  {all}\n").bytes());
     }
+    text
+}
+
+/// A gate whose output nobody reads serves all the same.
+async fn announce(daemon: &Daemon, text: Vec<u8>) {
     // Where stdout is the audit log, it holds nothing else.
-    match audit_path.as_os_str() == "-" {
-        true => io::stderr().write_all(&text),
-        false => io::stdout().write_all(&text),
+    if daemon.gate.config.load().settings.audit_path().as_os_str() == "-" {
+        let _ = Stderr.write_all(&text);
+        return;
     }
+    // Not a blocking task, for which the runtime would wait at exit.
+    let (written, done) = oneshot::channel();
+    thread::spawn(move || written.send(io::stdout().write_all(&text)));
+    let _ = timeout(ANNOUNCE_TIMEOUT, done).await;
 }

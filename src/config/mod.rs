@@ -30,8 +30,6 @@ pub use self::secret::{Secret, SecretFiles};
 pub use self::sections::*;
 pub use self::settings::Settings;
 use crate::digest::Sha256;
-pub use crate::policy::client::Mode;
-pub use crate::policy::site::OnUnreachable;
 
 /// Finds, reads and validates the settings, given `--config`, `--state-dir` and each `--set`.
 pub fn load(

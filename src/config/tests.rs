@@ -2,6 +2,7 @@ use std::fs;
 use std::time::Duration;
 
 use super::*;
+use crate::policy::client::Mode;
 use crate::policy::client::{Admits, AuthError, Client, Credentials};
 use crate::policy::site::Treatment;
 

@@ -82,11 +82,11 @@ pub fn bind(address: SocketAddr, setting: &str) -> anyhow::Result<TcpListener> {
         Ok(socket.into())
     });
     bound.map_err(|error| {
-        let mend = match error.kind() {
+        let hint = match error.kind() {
             io::ErrorKind::AddrInUse => "stop the program that has it, or name another port",
             io::ErrorKind::PermissionDenied => "name a port above 1023",
             _ => "name an address of this machine",
         };
-        anyhow!("cannot listen on {address}: {error}; {mend} in {setting}")
+        anyhow!("cannot listen on {address}: {error}; {hint} in {setting}")
     })
 }

@@ -10,24 +10,25 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
+use super::stderr::Stderr;
 use crate::text::printable;
 
 /// Shows the gate's own events from `level` up.
 pub fn log_to_stderr(level: Level) {
-    let format = Line { journal: stderr_is_the_journal() };
+    let format = LineFormat { journal: stderr_is_the_journal() };
     let layer = tracing_subscriber::fmt::layer()
         .log_internal_errors(false)
         .event_format(format)
-        .with_writer(std::io::stderr);
+        .with_writer(|| Stderr);
     let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
     let _ = tracing_subscriber::registry().with(layer).with(ours).try_init();
 }
 
-struct Line {
+struct LineFormat {
     journal: bool,
 }
 
-impl<S, N> FormatEvent<S, N> for Line
+impl<S, N> FormatEvent<S, N> for LineFormat
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,

@@ -1,21 +1,28 @@
 //! A running gate: its parts wired together, its reload and its stop.
 
+mod command;
 mod listener;
 mod logging;
+mod maintenance;
 mod process;
+mod reload;
+mod stderr;
 pub mod systemd;
-mod upkeep;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
-use tokio::task::JoinSet;
+use tokio::sync::mpsc::Receiver;
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::interval;
 
+pub use self::command::{Command, commands_from_signals};
 pub use self::listener::{Listener, bind};
 pub use self::logging::log_to_stderr;
 pub use self::process::{raise_descriptor_limit, runtime};
+use self::reload::Reloader;
+pub use self::stderr::{BackgroundStderr, Stderr};
 use crate::admin::{Activity, Admin, Sources};
 use crate::audit::{AuditLog, Lifecycle, Observer};
 use crate::config::Settings;
@@ -30,12 +37,9 @@ use crate::tls::Authority;
 pub struct Daemon {
     pub gate: Arc<Gate>,
     pub proxy: Arc<Proxy>,
-    pub fleet: Option<Arc<Fleet>>,
-    admin: Option<Admin>,
     store: Store,
-    started_with: Arc<Settings>,
-    own_listeners: Vec<SocketAddr>,
-    upkeep: JoinSet<()>,
+    reloader: Reloader,
+    maintenance: JoinSet<()>,
 }
 
 impl Daemon {
@@ -61,7 +65,7 @@ impl Daemon {
         // Last, so that a start that fails has made no CA.
         let authority = Authority::open(settings)?;
         if let Some(fleet) = &fleet {
-            // A server that is away is reported, and tried again from here on.
+            // A server that is unavailable is reported, and tried again from here on.
             let _ = fleet.heartbeat().await;
         }
         let backing = Backing { store: store.clone(), audit: audit.clone(), fleet: fleet.clone() };
@@ -76,8 +80,17 @@ impl Daemon {
         for Listener { socket, kind, address, .. } in listeners {
             proxy.listen(socket, kind).with_context(|| format!("cannot serve {address}"))?;
         }
-        let upkeep = upkeep::start(&gate, &store, fleet.as_ref());
-        Ok(Self { gate, proxy, fleet, admin: None, store, started_with, own_listeners, upkeep })
+        let replaced = Arc::default();
+        let maintenance = maintenance::start(&gate, &store, fleet.as_ref(), &replaced);
+        let reloader = Reloader {
+            gate: gate.clone(),
+            fleet,
+            admin: None,
+            started_with,
+            own_listeners,
+            replaced,
+        };
+        Ok(Self { gate, proxy, store, reloader, maintenance })
     }
 
     /// Also serves `admin.listen`, if it is set. The settings in force then hold the address as it
@@ -93,61 +106,90 @@ impl Daemon {
         settings.admin.listen = Some(socket.local_addr()?);
         let activity = Arc::new(Activity::new(&settings.audit));
         let mut daemon = Self::start(settings, listeners, Some(activity.clone())).await?;
-        Arc::make_mut(&mut daemon.started_with).admin.listen = Some(address);
+        Arc::make_mut(&mut daemon.reloader.started_with).admin.listen = Some(address);
 
         let (gate, fleet, proxy) =
-            (daemon.gate.clone(), daemon.fleet.clone(), daemon.proxy.clone());
+            (daemon.gate.clone(), daemon.reloader.fleet.clone(), daemon.proxy.clone());
         let connections = Box::new(move || proxy.connections());
         let admin = Admin::serve(
             socket,
             Sources { gate, fleet, store: daemon.store.clone(), activity, connections },
         );
-        daemon.admin = Some(admin.with_context(|| format!("cannot serve {address}"))?);
+        daemon.reloader.admin =
+            Some(admin.with_context(|| format!("cannot serve {address}"))?.into());
         Ok(daemon)
     }
 
-    /// Applies new settings to connections, the cache and the queues as they stand. Gives the keys
-    /// that keep their old values until a restart. On an error nothing changes.
-    pub fn reload(&self, mut settings: Settings) -> anyhow::Result<Vec<&'static str>> {
-        let deferred = self.started_with.needs_restart(&settings);
-        // The listeners that are open stay open, so the new settings must be safe for those.
-        settings.admin.listen = self.gate.config.load().settings.admin.listen;
-        settings.validate()?;
-        for &address in self.own_listeners.iter().filter(|&&it| Some(it) != settings.admin.listen) {
-            settings.check_listener(address)?;
+    /// Carries out commands until one says to stop, and keeps the service manager informed.
+    pub async fn run(
+        &self,
+        mut commands: Receiver<Command>,
+        read_settings: impl Fn() -> anyhow::Result<Settings> + Clone + Send + 'static,
+    ) {
+        let obey = async {
+            systemd::ready(&self.status());
+            while let Some(Command::Reload) = commands.recv().await {
+                systemd::reloading();
+                let (reloader, read_settings) = (self.reloader.clone(), read_settings.clone());
+                // A panic has been reported by the time it shows here.
+                let _ = spawn_blocking(move || reloader.reload(read_settings())).await;
+                systemd::ready(&self.status());
+            }
+        };
+        let feed_watchdog = async {
+            let mut due = interval(systemd::watchdog_interval());
+            loop {
+                due.tick().await;
+                systemd::alive(&self.status());
+            }
+        };
+        tokio::select! {
+            biased;
+            () = obey => systemd::stopping(),
+            never = feed_watchdog => never,
         }
-        let config = ConfigSnapshot::new(settings, &self.own_listeners)?;
-        self.gate.audit.reopen()?;
-        self.gate.audit.lifecycle(Lifecycle::Reload, &config.settings.sha256)?;
-        self.gate.audit.reconfigure(&config.settings.audit);
-        if let Some(fleet) = &self.fleet {
-            fleet.reconfigure(&config.settings.fleet);
-        }
-        if let Some(admin) = &self.admin {
-            admin.reconfigure(&config.settings);
-        }
-        self.gate.config.store(Arc::new(config));
-        self.gate.pacer.interrupt();
-        Ok(deferred)
     }
 
-    /// Turns away what is queued, drains what is under way, and closes the state.
+    /// Refuses what is queued, drains what is under way, and closes the state.
     pub async fn stop(mut self) {
         let Gate { config, pacer, audit, .. } = &*self.gate;
-        let settings = &config.load_full().settings;
-        if let Some(admin) = &self.admin {
+        let settings = config.load().settings.clone();
+        if let Some(admin) = &self.reloader.admin {
             admin.announce_drain();
         }
         pacer.close();
         self.proxy.drain(settings.limits.drain_timeout).await;
-        self.upkeep.shutdown().await;
+        self.maintenance.shutdown().await;
         if let Err(error) = pacer.save().await {
             tracing::warn!("the pace of recent hosts is not saved: {error}");
         }
         self.store.close().await;
-        if let Err(error) = audit.lifecycle(Lifecycle::Stop, &settings.sha256) {
-            tracing::warn!("the stop is not on record: {error}");
-        }
-        audit.close();
+        let audit = audit.clone();
+        let _ = spawn_blocking(move || {
+            if let Err(error) = audit.lifecycle(Lifecycle::Stop, &settings.sha256) {
+                tracing::warn!("the stop is not on record: {error}");
+            }
+            audit.close();
+        })
+        .await;
+    }
+
+    /// The line that `systemctl status` shows.
+    fn status(&self) -> String {
+        let state = if !self.gate.audit.is_healthy() {
+            "The audit log cannot be written"
+        } else if self.store.write_error().is_some() {
+            "The store cannot be written"
+        } else if self.reloader.fleet.as_ref().is_some_and(|fleet| !fleet.is_up()) {
+            "The fleet's server is unavailable"
+        } else {
+            "Serving"
+        };
+        format!(
+            "{state}: {} connections, {} requests waiting, {} cache entries",
+            self.proxy.connections(),
+            self.gate.pacer.queued(),
+            self.gate.cache.entry_count()
+        )
     }
 }

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use sd_notify::NotifyState;
 
-use super::{Daemon, Listener};
+use super::listener::Listener;
 use crate::config::Settings;
 
-const STATUS_EVERY: Duration = Duration::from_secs(10);
+const STATUS_INTERVAL: Duration = Duration::from_secs(10);
 
-pub fn ready(daemon: &Daemon) {
-    notify(&[NotifyState::Ready, NotifyState::Status(&status(daemon))]);
+pub fn ready(status: &str) {
+    notify(&[NotifyState::Ready, NotifyState::Status(status)]);
 }
 
 pub fn reloading() {
@@ -23,12 +23,12 @@ pub fn stopping() {
 }
 
 /// How often [`alive`] is due.
-pub fn pulse() -> Duration {
-    sd_notify::watchdog_enabled().map_or(STATUS_EVERY, |limit| (limit / 3).min(STATUS_EVERY))
+pub fn watchdog_interval() -> Duration {
+    sd_notify::watchdog_enabled().map_or(STATUS_INTERVAL, |limit| (limit / 3).min(STATUS_INTERVAL))
 }
 
-pub fn alive(daemon: &Daemon) {
-    notify(&[NotifyState::Watchdog, NotifyState::Status(&status(daemon))]);
+pub fn alive(status: &str) {
+    notify(&[NotifyState::Watchdog, NotifyState::Status(status)]);
 }
 
 /// Inherited sockets take the place of `listen`, which surprises whoever has just edited that.
@@ -41,22 +41,6 @@ pub fn warn_of_unused_addresses(settings: &Settings, listeners: &[Listener]) {
             );
         }
     }
-}
-
-fn status(daemon: &Daemon) -> String {
-    let trouble = if !daemon.gate.audit.is_healthy() {
-        "The audit log cannot be written"
-    } else if daemon.fleet.as_ref().is_some_and(|fleet| !fleet.is_up()) {
-        "The fleet's server is unavailable"
-    } else {
-        "Serving"
-    };
-    format!(
-        "{trouble}: {} connections, {} requests waiting, {} cache entries",
-        daemon.proxy.connections(),
-        daemon.gate.pacer.queued(),
-        daemon.gate.cache.entry_count()
-    )
 }
 
 fn notify(state: &[NotifyState<'_>]) {

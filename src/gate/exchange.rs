@@ -1,26 +1,28 @@
-//! A forwarded request until it ends. However that happens, one response goes on record.
+//! A forwarded request until it ends. However that happens, one `response` record is written.
 
 use http::StatusCode;
 use tokio::time::Instant;
 
-use super::{Case, ConfigSnapshot, Refusal, Refused};
+use super::context::RequestContext;
+use super::refusal::{Refusal, Refused};
 use crate::audit;
+use crate::config::Settings;
 use crate::policy::usage::Signal;
-use crate::upstream::{Link, UpstreamError};
+use crate::upstream::UpstreamError;
 
 pub struct Exchange {
-    pub(super) case: Box<Case>,
+    pub(super) context: Box<RequestContext>,
+    pub(super) status: Option<StatusCode>,
     pub(super) signals: Vec<Signal>,
+    /// One of the signals reserves a purpose of the client's.
     pub(super) reserved: bool,
-    link: Option<Link>,
     started: Instant,
-    status: Option<StatusCode>,
     bytes: u64,
     end: End,
 }
 
 enum End {
-    /// Still under way; dropped like this, it was the client or the gate that left.
+    /// Still under way. If it is dropped now, the client or the gate has closed the connection.
     Open,
     Complete,
     Withheld,
@@ -29,76 +31,68 @@ enum End {
 }
 
 impl Exchange {
-    pub(super) fn new(case: Box<Case>) -> Self {
+    pub(super) fn new(context: Box<RequestContext>) -> Self {
         Self {
-            case,
+            context,
+            status: None,
             signals: Vec::new(),
             reserved: false,
-            link: None,
             started: Instant::now(),
-            status: None,
             bytes: 0,
             end: End::Open,
         }
     }
 
-    pub fn config(&self) -> &ConfigSnapshot {
-        &self.case.config
+    /// The settings under which the request was allowed.
+    pub fn settings(&self) -> &Settings {
+        &self.context.config().settings
     }
 
-    /// Counts body bytes on their way to the client.
+    /// Counts bytes on their way to the client.
     pub fn count(&mut self, bytes: u64) {
         self.bytes += bytes;
     }
 
-    /// The response has ended as it should; its connection and its place are free for others.
+    /// The response has ended normally, and no longer counts towards `concurrency`.
     pub fn complete(&mut self) {
         self.end = End::Complete;
-        if let Some(link) = self.link.take() {
-            link.finish();
-        }
-        self.case.place.release();
+        self.context.reservation.release();
     }
 
-    pub fn site_failed(&mut self, fault: UpstreamError) {
-        self.end = End::SiteFailed(fault);
-    }
-
-    pub fn failed(&mut self, why: impl Into<String>) {
+    pub fn fail(&mut self, why: impl Into<String>) {
         self.end = End::Failed(why.into());
     }
 
-    /// Ends the exchange with an answer of the gate's own in place of the site's.
-    pub fn refuse(&mut self, refusal: Refusal) -> Box<Refused> {
-        self.end = match &refusal {
-            Refusal::UsageReserved(_) if self.reserved => End::Withheld,
-            Refusal::UpstreamFailed(fault) => End::SiteFailed(fault.clone()),
-            other => End::Failed(other.describe().why.into_owned()),
-        };
-        self.case.refused(refusal)
+    pub(super) fn site_failed(&mut self, error: UpstreamError) {
+        self.end = End::SiteFailed(error);
     }
 
-    pub(super) fn answered(&mut self, status: StatusCode, link: Link) {
-        self.status = Some(status);
-        self.link = Some(link);
+    /// Ends the exchange with a response of the gate's own in place of the site's.
+    pub(super) fn refuse(&mut self, refusal: Refusal) -> Box<Refused> {
+        self.end = match &refusal {
+            Refusal::UsageReserved(_) if self.reserved => End::Withheld,
+            Refusal::UpstreamFailed(error) => End::SiteFailed(error.clone()),
+            other => End::Failed(other.describe().why.into_owned()),
+        };
+        self.context.refused(refusal)
     }
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        let (error, fault) = match &self.end {
+        let (error, kind) = match &self.end {
             End::Open => (Some("the client's connection ended first"), None),
             End::Complete | End::Withheld => (None, None),
-            End::SiteFailed(fault) => (Some(fault.cause.as_str()), Some(fault.kind.as_str())),
+            End::SiteFailed(error) => (Some(error.cause.as_str()), Some(error.kind.as_str())),
             End::Failed(why) => (Some(why.as_str()), None),
         };
-        self.case.gate.audit.response(&audit::Response {
-            id: self.case.id,
+        self.context.gate.audit.response(&audit::Response {
+            id: self.context.arrival.id,
             status: self.status.map(|status| status.as_u16()),
             bytes: self.bytes,
             duration: self.started.elapsed(),
             error: error.map(Into::into),
-            fault: fault.map(Into::into),
+            fault: kind.map(Into::into),
             signals: self.signals.as_slice().into(),
             reserved: self.reserved,
             withheld: matches!(self.end, End::Withheld),

@@ -1,17 +1,22 @@
-//! What the gate would decide about a URL, without pacing it, sending it or putting it on record.
+//! What the gate would decide about a URL, without pacing, sending or recording a request.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::HeaderValue;
 use http::uri::PathAndQuery;
 use serde::Serialize;
 
-use super::judge::{Findings, Ground, Intent, Outcome, Question, Ruling};
-use super::{ConfigSnapshot, Refusal};
-use crate::audit::{CacheUse, Reason, Verdict};
+use super::check;
+use super::lookup::{Findings, PolicyRequest, SiteLookup};
+use super::outcome::Outcome;
+use super::refusal::Refusal;
+use super::snapshot::ConfigSnapshot;
+use crate::audit::{self, CacheUse, Reason, Verdict};
 use crate::config::Settings;
 use crate::digest::Sha256;
 use crate::policy::client::Client;
+use crate::policy::evaluate::{Action, FileState, RequestKind, SiteFiles, agents, evaluate};
 use crate::policy::file::PolicyFile;
 use crate::policy::site::Treatment;
 use crate::policy::usage::{Purpose, Signal};
@@ -57,90 +62,81 @@ pub struct Explanation {
 }
 
 impl Query<'_> {
-    /// Judges by the site's own files, fetching them if `cache` lacks them. `from_loopback` says
-    /// that the asker is on this machine.
+    /// Evaluates by the site's own files, fetching them if `cache` lacks them. `from_loopback` says
+    /// that the caller is on this machine.
     pub async fn by_site(
         &self,
         config: &ConfigSnapshot,
         cache: &Arc<RobotsCache>,
         from_loopback: bool,
     ) -> Explanation {
-        let (target, intent) = self.as_seen_under(&config.settings);
-        let mut found = Findings::new(self.client, self.user_agent());
-        let user_agent = self.user_agent();
-        let question = Question {
-            config,
-            client: self.client,
-            target: &target,
-            intent,
-            user_agent,
-            from_loopback,
-        };
-        let ground = question.judge(cache, &mut found).await.map(|ruling| match ruling {
-            Ruling::Forward(clearance) => clearance.ground,
-            Ruling::RobotsTxt(_) => Ground::ROBOTS_TXT,
-        });
-        self.explanation(ground, found)
+        let (target, kind) = self.as_seen_by_gate(&config.settings);
+        let request = PolicyRequest { from_loopback, ..self.request(&target, kind) };
+        let mut findings = Findings::default();
+        let checked = check(SiteLookup::new(request, config, cache, &mut findings)).await;
+        self.explanation(Outcome::of(&checked), findings)
     }
 
-    /// Judges as if `robots` were the site's robots.txt. Nothing is resolved or fetched.
+    /// Evaluates as if `robots` were the site's only policy file. Nothing is resolved or fetched.
     pub fn by_file(&self, settings: &Settings, robots: &PolicyFile) -> Explanation {
-        let (target, intent) = self.as_seen_under(settings);
-        let mut found = Findings::new(self.client, self.user_agent());
-        let treatment = settings.site(&target.origin.host).map(|site| &site.treatment);
-        let ground = Ground::by_treatment(treatment, intent).and_then(|standing| match standing {
-            Some(exempt) if intent != Intent::Tunnel => Ok(exempt),
-            _ => (found.consult(Some(robots), &target))
-                .and_then(|ground| {
-                    found.heed_signals(Some(robots), None, &target, &self.client.purposes)?;
-                    Ok(standing.unwrap_or(ground))
-                })
-                .or_else(|refusal| Ground::despite(refusal, self.client.mode)),
-        });
-        self.explanation(ground, found)
+        let (target, kind) = self.as_seen_by_gate(settings);
+        // With no cache to answer from, a request for robots.txt is one like any other.
+        let kind = if kind == RequestKind::Read { RequestKind::Other } else { kind };
+        let agents = agents(self.client, self.user_agent());
+        let files = SiteFiles { robots: FileState::Found(robots), tdmrep: FileState::Missing };
+        let (action, evidence) =
+            evaluate(&self.request(&target, kind).input(settings, &agents), files);
+        let outcome = match action {
+            Action::Forward(reason) => Outcome::forwarded(reason, None),
+            Action::Refuse(denial) => Outcome::refused(&Refusal::of(denial, None, Duration::ZERO)),
+            Action::AnswerRobotsTxt | Action::Load(_) => {
+                unreachable!("both files are given, and no request is a read")
+            }
+        };
+        self.explanation(outcome, Findings { agents, cache: None, evidence })
     }
 
     /// Of a request through a tunnel, the gate sees only the origin.
-    fn as_seen_under(&self, settings: &Settings) -> (Target, Intent) {
+    fn as_seen_by_gate(&self, settings: &Settings) -> (Target, RequestKind) {
         let origin = &self.url.origin;
         match settings.site(&origin.host).map(|site| &site.treatment) {
             Some(Treatment::Tunnel(_)) if origin.scheme == Scheme::Https => {
                 let path = PathAndQuery::from_static("/");
-                (Target { origin: origin.clone(), path }, Intent::Tunnel)
+                (Target { origin: origin.clone(), path }, RequestKind::Tunnel)
             }
-            _ => (self.url.clone(), Intent::Read),
+            _ => (self.url.clone(), RequestKind::Read),
         }
+    }
+
+    fn request<'a>(&'a self, target: &'a Target, kind: RequestKind) -> PolicyRequest<'a> {
+        let (client, user_agent) = (self.client, self.user_agent());
+        PolicyRequest { client, target, kind, user_agent, from_loopback: false }
     }
 
     fn user_agent(&self) -> Option<&HeaderValue> {
         self.client.user_agent.as_ref().or(self.user_agent)
     }
 
-    fn explanation(&self, ground: Result<Ground, Refusal>, found: Findings) -> Explanation {
-        let Outcome { verdict, reason, enforced, detail } = match &ground {
-            Ok(ground) => ground.outcome(),
-            Err(refusal) => refusal.outcome(),
-        };
-        let (rule, rule_line) = found.rule.unzip();
+    fn explanation(&self, outcome: Outcome, findings: Findings) -> Explanation {
+        let Findings { agents, cache, evidence } = findings;
+        let (rule, rule_line) = evidence.rule.unzip();
         Explanation {
             url: self.url.to_string(),
             user_agent: self.user_agent().map(|it| text::lossy(it.as_bytes()).into()),
-            agents: found.agents,
-            matched_agent: found.matched_agent,
-            verdict,
-            reason,
-            enforced,
+            agents,
+            matched_agent: evidence.matched_agent,
+            verdict: outcome.verdict,
+            reason: outcome.reason,
+            enforced: outcome.enforced,
             rule,
             rule_line,
-            robots_sha256: found.robots_sha256,
-            cache: found.cache,
-            crawl_delay_ms: found
-                .crawl_delay
-                .map(|it| it.as_millis().try_into().unwrap_or(u64::MAX)),
-            detail: detail.map(Into::into),
+            robots_sha256: evidence.robots_sha256,
+            cache,
+            crawl_delay_ms: evidence.crawl_delay.map(audit::millis),
+            detail: outcome.detail.map(Into::into),
             purposes: self.client.purposes.clone(),
-            signals: found.signals,
-            tdmrep_sha256: found.tdmrep_sha256,
+            signals: evidence.signals,
+            tdmrep_sha256: evidence.tdmrep_sha256,
         }
     }
 }

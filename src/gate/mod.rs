@@ -1,30 +1,38 @@
-//! The one decision: a request gets a [`Permit`] or a [`Refusal`], and either goes on record.
+//! The decision. Every request goes through [`Gate::admit`], and only the [`Permit`] that it gives
+//! can send one.
 
-mod case;
+mod arrival;
+mod body;
+mod caller;
+mod context;
 mod exchange;
 mod explain;
-mod judge;
+mod lookup;
+mod outcome;
 mod permit;
 mod refusal;
 mod snapshot;
+mod stages;
 
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
-pub use self::case::{Caller, Case, ListenerKind};
+pub use self::body::CountedBody;
+pub use self::caller::{Caller, ListenerKind};
+pub use self::context::RequestContext;
+use self::context::SiteConnection;
 pub use self::exchange::Exchange;
 pub use self::explain::{Explanation, Query};
-pub use self::judge::Intent;
-use self::judge::{Clearance, Ground, Ruling};
-use self::permit::Line;
-pub use self::permit::Permit;
+use self::lookup::{Allowed, SiteLookup};
+use self::outcome::Outcome;
+pub use self::permit::{Forwarded, Permit};
 pub use self::refusal::{Description, Refusal, Refused};
 pub use self::snapshot::ConfigSnapshot;
 use crate::audit::AuditLog;
 use crate::pacing::{Pacer, Turn};
+use crate::policy::evaluate::{Action, evaluate};
 use crate::robots_cache::{Entry, RobotsCache};
-use crate::upstream::UpstreamError;
 
 pub struct Gate {
     pub config: ArcSwap<ConfigSnapshot>,
@@ -33,66 +41,74 @@ pub struct Gate {
     pub audit: Arc<AuditLog>,
 }
 
-/// The two ways of saying yes.
-pub enum Allowed<T> {
-    Forward(T),
-    /// The crawler asked for robots.txt itself, which is answered from this entry.
-    RobotsTxt(Arc<Entry>),
+/// What becomes of a request.
+pub enum Admission {
+    Refuse(Box<Refused>),
+    /// The client asked for robots.txt itself, and gets it from this entry.
+    Local(Arc<Entry>),
+    Forward(Permit),
 }
 
 impl Gate {
-    /// Decides a request and puts the decision on record. If the caller goes away meanwhile, the
-    /// case records that instead.
-    pub async fn decide<L: Line>(
-        &self,
-        mut case: Box<Case>,
-    ) -> Result<Allowed<Permit<L>>, Box<Refused>> {
-        let cleared = self.clear(&mut case).await;
-        let outcome = match &cleared {
-            Ok(Allowed::Forward((clearance, _))) => clearance.ground.outcome(),
-            Ok(Allowed::RobotsTxt(_)) => Ground::ROBOTS_TXT.outcome(),
-            Err(refusal) => refusal.outcome(),
-        };
-        let recorded = case.record(&self.audit, &outcome).await;
-        match (cleared, recorded) {
-            (Err(refusal), _) => Err(case.refused(refusal)),
-            (Ok(_), Err(error)) => Err(case.refuse(Refusal::AuditUnavailable(error.to_string()))),
-            (Ok(Allowed::RobotsTxt(entry)), Ok(())) => Ok(Allowed::RobotsTxt(entry)),
-            (Ok(Allowed::Forward((_, line))), Ok(())) => {
-                case.place.commit();
-                Ok(Allowed::Forward(Permit::new(case, line)))
-            }
+    /// Decides a request and records the decision. If this is cancelled, the context records that.
+    pub async fn admit(&self, mut context: Box<RequestContext>) -> Admission {
+        let decided = self.decide(&mut context).await;
+        let recorded = context.record(Outcome::of(&decided)).await;
+        match (decided, recorded) {
+            (Err(refusal), _) | (_, Err(refusal)) => Admission::Refuse(context.refused(refusal)),
+            (Ok(Allowed::Local(entry)), _) => Admission::Local(entry),
+            (Ok(Allowed::Forward(_, site)), _) => Admission::Forward(Permit::new(context, site)),
         }
     }
 
-    /// Takes a request up to the moment at which it may leave. Whenever it has had to wait, it
-    /// starts over in the same place in the queue, so it leaves under the rules of that moment.
-    async fn clear<L: Line>(
+    /// Takes a request up to the moment at which it may leave. After any wait it starts over,
+    /// keeping its place in the queue, so it leaves under the rules of that moment.
+    async fn decide(
         &self,
-        case: &mut Case,
-    ) -> Result<Allowed<(Clearance, Result<L, UpstreamError>)>, Refusal> {
+        context: &mut RequestContext,
+    ) -> Result<Allowed<SiteConnection>, Refusal> {
         let mut failed_dial = None;
         loop {
-            case.renew(self.config.load_full());
-            let clearance = match case.judge(&self.cache).await? {
-                Ruling::Forward(clearance) => clearance,
-                Ruling::RobotsTxt(entry) => return Ok(Allowed::RobotsTxt(entry)),
+            context.set_config(self.config.load_full());
+            let (outcome, site) = match check(context.lookup()?).await? {
+                Allowed::Forward(outcome, site) => (outcome, site),
+                Allowed::Local(entry) => return Ok(Allowed::Local(entry)),
             };
-            if case.turn(&clearance).await? == Turn::AfterWait {
+            if context.wait_for_turn(&site.route).await? == Turn::AfterWait {
                 continue;
             }
             // A dial that fails takes its slot like any other, and is reported in the response.
-            let line = match failed_dial.take() {
-                Some(fault) => Err(fault),
-                None => case.connect::<L>(&clearance).await?,
+            let connection = match failed_dial.take() {
+                Some(error) => SiteConnection::Failed(error),
+                None => context.connect(&site.route).await,
             };
-            if !Arc::ptr_eq(&case.config, &self.config.load()) || clearance.is_superseded() {
+            if !Arc::ptr_eq(context.config(), &self.config.load()) || site.has_new_rules() {
                 continue;
             }
-            if case.place.slot().await? {
-                return Ok(Allowed::Forward((clearance, line)));
+            if context.reservation.slot().await? {
+                return Ok(Allowed::Forward(outcome, connection));
             }
-            failed_dial = line.err();
+            failed_dial = connection.into_error();
+        }
+    }
+}
+
+/// Evaluates a request, loading the files that the policy asks for. The destination passes the
+/// address guard before anything is fetched or allowed, but a name is not resolved only to be
+/// refused by rules that are in memory.
+async fn check(mut site: SiteLookup<'_>) -> Result<Allowed, Refusal> {
+    if site.is_literal_address() {
+        site.resolve().await?;
+    }
+    loop {
+        let action;
+        (action, *site.evidence) = evaluate(&site.input, site.files());
+        match action {
+            Action::Load(file) if site.load_from_memory(file) => {}
+            Action::Load(file) => site.resolve_and_load(file).await?,
+            Action::Refuse(denial) => return Err(site.refusal(denial)),
+            Action::AnswerRobotsTxt => return site.resolve_and_answer().await,
+            Action::Forward(reason) => return site.resolve_and_allow(reason).await,
         }
     }
 }

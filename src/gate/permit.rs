@@ -1,151 +1,102 @@
-//! Leave to send one request. Only the gate makes a permit, and sending uses it up.
+//! Permission to send one request.
 
-use std::time::SystemTime;
-
-use http::header::{CONTENT_TYPE, USER_AGENT};
-use http::{Request, Response, StatusCode};
-use hyper::body::Incoming;
+use http::{Response, StatusCode};
+use hyper::upgrade::OnUpgrade;
 use tokio::net::TcpStream;
 
-use super::judge::Ground;
-use super::{Allowed, Case, ConfigSnapshot, Exchange, Refusal, Refused};
-use crate::pacing::Feedback;
-use crate::policy::site::Treatment;
-use crate::policy::usage;
-use crate::target::Origin;
-use crate::upstream::{Link, Need, Route, SendError, Upload, Upstream, UpstreamError};
+use super::body::CountedBody;
+use super::context::{RequestContext, SiteConnection};
+use super::exchange::Exchange;
+use super::lookup::Allowed;
+use super::refusal::{Refusal, Refused};
+use super::stages;
+use crate::target::Host;
+use crate::upstream::{RetryCause, SendError};
 
-/// A request that is on record and has its pacing slot, with the connection to leave on.
-pub struct Permit<L> {
+/// A request that is allowed, recorded and has its pacing slot. Only the gate makes a permit, and a
+/// permit sends only the request that it holds.
+pub struct Permit {
     exchange: Box<Exchange>,
-    line: Result<L, UpstreamError>,
+    connection: SiteConnection,
 }
 
-/// A connection to a site: an HTTP one, or a bare one for a tunnel.
-pub trait Line: Sized + Send {
-    fn open(
-        upstream: &Upstream,
-        origin: &Origin,
-        route: &Route,
-        need: Need,
-    ) -> impl Future<Output = Result<Self, UpstreamError>> + Send;
+/// What the site gives for a permit.
+pub enum Forwarded {
+    Response(Response<CountedBody>),
+    WebSocket {
+        head: Response<()>,
+        site: OnUpgrade,
+        exchange: Box<Exchange>,
+    },
+    /// The request was a CONNECT.
+    Tunnel {
+        host: Host,
+        site: TcpStream,
+        exchange: Box<Exchange>,
+    },
 }
 
-impl<L> Permit<L> {
-    pub(super) fn new(case: Box<Case>, line: Result<L, UpstreamError>) -> Self {
-        Self { exchange: Box::new(Exchange::new(case)), line }
+impl Permit {
+    pub(super) fn new(mut context: Box<RequestContext>, connection: SiteConnection) -> Self {
+        context.reservation.commit();
+        Self { exchange: Box::new(Exchange::new(context)), connection }
     }
 
-    /// The settings under which it was given.
-    pub fn config(&self) -> &ConfigSnapshot {
-        self.exchange.config()
-    }
-}
-
-impl Permit<Link> {
-    /// Sends the request and gives the site's response, unless that reserves the client's purpose.
-    pub async fn send(
-        self,
-        mut request: Box<Request<Upload>>,
-    ) -> Result<(Response<Incoming>, Box<Exchange>), Box<Refused>> {
-        let Self { mut exchange, mut line } = self;
-        let response = loop {
-            if let Some(user_agent) = exchange.case.client().ok().and_then(|c| c.user_agent.clone())
-            {
-                request.headers_mut().insert(USER_AGENT, user_agent);
-            }
-            let mut link = line.map_err(|fault| exchange.refuse(Refusal::UpstreamFailed(fault)))?;
-            let refusal = match link.send(request).await {
-                Ok(response) => {
-                    exchange.answered(response.status(), link);
-                    break response;
+    /// Sends the request, again if the connection lets it down, and passes the response through
+    /// the [`stages`].
+    pub async fn send(self) -> Result<Forwarded, Box<Refused>> {
+        let Self { mut exchange, mut connection } = self;
+        let mut attempt = 1;
+        let mut response = loop {
+            let context = &mut *exchange.context;
+            let sent = match connection {
+                SiteConnection::Http(connection) => {
+                    let user_agent = context.arrival.configured_user_agent();
+                    connection.send(&mut context.request, user_agent).await
                 }
-                Err(SendError::Again(again, need)) => {
-                    match Box::pin(retry(&mut exchange.case, need)).await {
-                        Ok(fresh) => {
-                            (request, line) = (again, fresh);
-                            continue;
-                        }
-                        Err(refusal) => refusal,
-                    }
+                SiteConnection::Tunnel(site) => {
+                    context.reservation.release();
+                    let host = context.request.target.origin.host.clone();
+                    return Ok(Forwarded::Tunnel { host, site, exchange });
                 }
-                Err(SendError::Site(fault)) => Refusal::UpstreamFailed(fault),
+                SiteConnection::Failed(error) => Err(SendError::Site(error)),
+            };
+            attempt += 1;
+            let next = match sent {
+                Ok(response) => break response,
+                Err(SendError::Retry(cause)) => Box::pin(retry(context, attempt, cause)).await,
+                Err(SendError::Site(error)) => Err(Refusal::UpstreamFailed(error)),
                 Err(SendError::Client) => {
-                    Refusal::BadRequest("the client's upload stalled or broke off".into())
+                    Err(Refusal::BadRequest("the client's upload stalled or broke off".into()))
                 }
             };
-            return Err(exchange.refuse(refusal));
+            connection = next.map_err(|refusal| exchange.refuse(refusal))?;
         };
 
-        let (status, headers) = (response.status(), response.headers());
-        exchange.case.place.on_response(Feedback::of(status, headers, SystemTime::now)).await;
-        exchange.signals = usage::in_response(headers, &exchange.case.found.agents);
-        if let Err(refusal) = heed_signals(&mut exchange) {
-            return Err(exchange.refuse(refusal));
+        exchange.status = Some(response.status());
+        let staged = stages::run(&mut response, &mut exchange).await;
+        staged.map_err(|refusal| exchange.refuse(refusal))?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let site = hyper::upgrade::on(&mut response);
+            return Ok(Forwarded::WebSocket { head: response.map(drop), site, exchange });
         }
-        let content_type = headers.get(CONTENT_TYPE).and_then(|it| it.as_bytes().get(..17));
-        let events = content_type.is_some_and(|it| it.eq_ignore_ascii_case(b"text/event-stream"));
-        if events || status == StatusCode::SWITCHING_PROTOCOLS {
-            exchange.case.place.release();
-        }
-        Ok((response, exchange))
+        Ok(Forwarded::Response(response.map(|body| CountedBody::new(body, exchange))))
     }
 }
 
-impl Permit<TcpStream> {
-    /// Gives the stream to a site that is not intercepted.
-    pub fn open(self) -> Result<(TcpStream, Box<Exchange>), Box<Refused>> {
-        let Self { mut exchange, line } = self;
-        exchange.case.place.release();
-        let stream = line.map_err(|fault| exchange.refuse(Refusal::UpstreamFailed(fault)))?;
-        Ok((stream, exchange))
-    }
-}
-
-impl Line for Link {
-    async fn open(
-        via: &Upstream,
-        to: &Origin,
-        route: &Route,
-        need: Need,
-    ) -> Result<Self, UpstreamError> {
-        via.connect(to, route, need).await
-    }
-}
-
-impl Line for TcpStream {
-    async fn open(
-        via: &Upstream,
-        to: &Origin,
-        route: &Route,
-        _: Need,
-    ) -> Result<Self, UpstreamError> {
-        via.open_stream(to, route).await
-    }
-}
-
-/// The site may have seen the first attempt, so the second is judged and paced like any request.
-async fn retry(case: &mut Case, need: Need) -> Result<Result<Link, UpstreamError>, Refusal> {
-    case.place.release();
-    case.need = case.need.and(need);
-    match case.gate.clone().clear(case).await? {
-        Allowed::Forward((_, line)) => {
-            case.place.commit();
-            Ok(line)
-        }
-        Allowed::RobotsTxt(_) => Err(Refusal::Internal("robots.txt has just arrived".into())),
-    }
-}
-
-fn heed_signals(exchange: &mut Exchange) -> Result<(), Refusal> {
-    let case = &exchange.case;
-    let client = case.client()?;
-    let Err(refusal) = Refusal::unless_free_for(&client.purposes, &exchange.signals) else {
-        return Ok(());
+/// The site may have seen the attempt that failed, so the next one is evaluated, paced and recorded
+/// like any request.
+async fn retry(
+    context: &mut RequestContext,
+    attempt: u32,
+    cause: RetryCause,
+) -> Result<SiteConnection, Refusal> {
+    context.reservation.release();
+    cause.avoid_in(&mut context.connect_options);
+    let Allowed::Forward(outcome, connection) = context.gate.clone().decide(context).await? else {
+        return Err(Refusal::Internal("a reload has ended the site's exemption; ask again".into()));
     };
-    if matches!(case.treatment(), Some(Treatment::Exempt(_))) {
-        return Ok(());
-    }
-    exchange.reserved = true;
-    Ground::despite(refusal, client.mode).map(drop)
+    context.record_retry(attempt, &cause, outcome).await?;
+    context.reservation.commit();
+    Ok(connection)
 }

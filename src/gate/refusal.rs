@@ -1,21 +1,21 @@
-//! Every way of saying no, and the one place that gives each its status, reason and words.
+//! Refusals, and the one place that gives each its status, reason and message.
 
 use std::borrow::Cow;
 use std::time::Duration;
 
 use http::StatusCode;
 
-use super::judge::Outcome;
-use crate::audit::{Id, Reason, Verdict};
+use crate::audit::{self, Id, Reason};
 use crate::pacing::PacingError;
 use crate::policy::entry::Failure;
-use crate::policy::usage::{self, Purpose, Signal};
+use crate::policy::evaluate::Denial;
+use crate::policy::usage::Signal;
 use crate::robots_cache;
 use crate::target::{Target, TargetError};
-use crate::upstream::{Denied, ErrorKind, UpstreamError};
+use crate::upstream::{DestinationDenied, ErrorKind, UpstreamError};
 
-/// For trouble of the gate's own, whose end it cannot foresee.
-const SOON: Duration = Duration::from_secs(5);
+/// For the gate's own errors, whose end it cannot foresee.
+const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub enum Refusal {
@@ -28,7 +28,7 @@ pub enum Refusal {
     SiteBlocked,
     ClientDenied,
     AuthRequired,
-    DestinationDenied(Denied),
+    DestinationDenied(DestinationDenied),
     WaitTooLong(Duration),
     HostQueueFull(Duration),
     HostMismatch,
@@ -38,15 +38,14 @@ pub enum Refusal {
     LimitReached(&'static str),
     TooManyConnections(&'static str),
     Stopping,
-    /// A reload ended a site's `tunnel` while a CONNECT to it waited.
-    TunnelWithdrawn,
+    NoLongerTunnel,
     Internal(String),
     AuditUnavailable(String),
     FleetUnavailable(String),
     ClientGone,
 }
 
-/// A refusal that is on record, with what the client is told beside it.
+/// A refusal that has been recorded, with what else the client is told.
 pub struct Refused {
     pub id: Id,
     pub refusal: Refusal,
@@ -67,6 +66,17 @@ pub struct Description {
 }
 
 impl Refusal {
+    /// `failure` and `retry_after` matter only where robots.txt is unreachable.
+    pub(super) fn of(denial: Denial, failure: Option<Failure>, retry_after: Duration) -> Self {
+        match denial {
+            Denial::SiteBlocked => Self::SiteBlocked,
+            Denial::NoLongerTunnel => Self::NoLongerTunnel,
+            Denial::RobotsDisallowed => Self::RobotsDisallowed,
+            Denial::RobotsUnreachable => Self::RobotsUnreachable { failure, retry_after },
+            Denial::UsageReserved(signal) => Self::UsageReserved(signal),
+        }
+    }
+
     pub fn describe(&self) -> Description {
         match self {
             Self::RobotsDisallowed => denied(Reason::RobotsDisallowed)
@@ -74,8 +84,9 @@ impl Refusal {
                 .governed_by("agents; exempt in a [[site]]"),
             Self::RobotsUnreachable { failure, retry_after } => {
                 let cause = failure.as_ref().map_or("no answer", |failure| &failure.cause);
-                let lasting = failure.as_ref().and_then(|failure| failure.lasting.as_deref());
-                match ErrorKind::LASTING.into_iter().find(|kind| Some(kind.as_str()) == lasting) {
+                let permanent = failure.as_ref().and_then(|failure| failure.permanent.as_deref());
+                match ErrorKind::PERMANENT.into_iter().find(|kind| Some(kind.as_str()) == permanent)
+                {
                     Some(kind) => bad_gateway(kind),
                     None => unavailable(Reason::RobotsUnreachable, "destination_unavailable")
                         .retry_after(*retry_after),
@@ -100,7 +111,7 @@ impl Refusal {
             .governed_by("name and password in a [[client]]"),
             Self::DestinationDenied(why) => Description {
                 proxy_error: "destination_ip_prohibited",
-                setting: matches!(why, Denied::NotPublic(_)).then_some("upstream.allow"),
+                setting: matches!(why, DestinationDenied::NotPublic(_)).then_some("upstream.allow"),
                 ..denied(Reason::DestinationDenied)
             }
             .because(why.to_string()),
@@ -110,19 +121,21 @@ impl Refusal {
             Self::HostQueueFull(wait) => rate_limited(*wait)
                 .because("too many requests are waiting for this site")
                 .governed_by("limits.queued_per_host"),
-            Self::HostMismatch => faulty(Reason::HostMismatch, StatusCode::MISDIRECTED_REQUEST)
-                .because("the request names another host or port than its connection leads to"),
-            Self::BadRequest(why) => {
-                faulty(Reason::BadRequest, StatusCode::BAD_REQUEST).because(why.clone())
+            Self::HostMismatch => {
+                request_error(Reason::HostMismatch, StatusCode::MISDIRECTED_REQUEST)
+                    .because("the request names another host or port than its connection leads to")
             }
-            Self::UpstreamFailed(fault) => bad_gateway(fault.kind).because(fault.cause.clone()),
+            Self::BadRequest(why) => {
+                request_error(Reason::BadRequest, StatusCode::BAD_REQUEST).because(why.clone())
+            }
+            Self::UpstreamFailed(error) => bad_gateway(error.kind).because(error.cause.clone()),
             Self::LimitReached(setting) | Self::TooManyConnections(setting) => {
                 internal(Reason::Overloaded)
                     .because(format!("the gate has reached {setting}"))
                     .governed_by(setting)
             }
             Self::Stopping => internal(Reason::Overloaded).because("the gate is stopping"),
-            Self::TunnelWithdrawn => internal(Reason::Overloaded)
+            Self::NoLongerTunnel => internal(Reason::Overloaded)
                 .because("the site stopped being a tunnel while this waited; connect again")
                 .governed_by("tunnel in a [[site]]"),
             Self::Internal(why) => internal(Reason::Overloaded).because(why.clone()),
@@ -132,30 +145,15 @@ impl Refusal {
             Self::FleetUnavailable(why) => internal(Reason::FleetUnavailable)
                 .because(format!("the fleet's server is unavailable: {why}"))
                 .governed_by("fleet.on_outage"),
-            Self::ClientGone => faulty(Reason::ClientGone, StatusCode::BAD_REQUEST)
+            Self::ClientGone => request_error(Reason::ClientGone, StatusCode::BAD_REQUEST)
                 .because("the client hung up while it waited"),
         }
     }
 
-    /// Whether the connection should end with the answer: it is one too many, or cannot be trusted
-    /// to be in step.
-    pub fn is_about_the_connection(&self) -> bool {
+    /// Whether the connection should end with the response: it is over a limit, or its framing
+    /// cannot be trusted.
+    pub fn closes_connection(&self) -> bool {
         matches!(self, Self::BadRequest(_) | Self::TooManyConnections(_) | Self::Stopping)
-    }
-
-    pub(super) fn outcome(&self) -> Outcome<'static> {
-        let Description { reason, why, .. } = self.describe();
-        // A disallowed request has its rule to say why.
-        let detail = (reason != Reason::RobotsDisallowed).then_some(why);
-        Outcome { verdict: Verdict::Deny, reason, enforced: true, detail }
-    }
-
-    /// Refuses if a signal reserves one of the purposes.
-    pub(super) fn unless_free_for(purposes: &[Purpose], signals: &[Signal]) -> Result<(), Self> {
-        match usage::reserving(signals, purposes) {
-            Some(signal) => Err(Self::UsageReserved(signal.clone())),
-            None => Ok(()),
-        }
     }
 }
 
@@ -188,12 +186,12 @@ fn denied(reason: Reason) -> Description {
     Description::new(reason, StatusCode::FORBIDDEN, "http_request_denied")
 }
 
-fn faulty(reason: Reason, status: StatusCode) -> Description {
+fn request_error(reason: Reason, status: StatusCode) -> Description {
     Description::new(reason, status, "http_request_error")
 }
 
 fn rate_limited(wait: Duration) -> Description {
-    faulty(Reason::RateLimited, StatusCode::TOO_MANY_REQUESTS).retry_after(wait)
+    request_error(Reason::RateLimited, StatusCode::TOO_MANY_REQUESTS).retry_after(wait)
 }
 
 fn unavailable(reason: Reason, proxy_error: &'static str) -> Description {
@@ -201,7 +199,7 @@ fn unavailable(reason: Reason, proxy_error: &'static str) -> Description {
 }
 
 fn internal(reason: Reason) -> Description {
-    unavailable(reason, "proxy_internal_error").retry_after(SOON)
+    unavailable(reason, "proxy_internal_error").retry_after(DEFAULT_RETRY_AFTER)
 }
 
 fn bad_gateway(kind: ErrorKind) -> Description {
@@ -210,9 +208,15 @@ fn bad_gateway(kind: ErrorKind) -> Description {
     Description::new(Reason::UpstreamFailed, status, kind.as_str())
 }
 
-impl From<Denied> for Refusal {
-    fn from(denied: Denied) -> Self {
+impl From<DestinationDenied> for Refusal {
+    fn from(denied: DestinationDenied) -> Self {
         Self::DestinationDenied(denied)
+    }
+}
+
+impl From<audit::Error> for Refusal {
+    fn from(error: audit::Error) -> Self {
+        Self::AuditUnavailable(error.to_string())
     }
 }
 
@@ -234,8 +238,8 @@ impl From<robots_cache::Error> for Refusal {
 }
 
 impl From<PacingError> for Refusal {
-    fn from(unserved: PacingError) -> Self {
-        match unserved {
+    fn from(error: PacingError) -> Self {
+        match error {
             PacingError::TooLong(wait) => Self::WaitTooLong(wait),
             PacingError::HostFull(wait) => Self::HostQueueFull(wait),
             PacingError::GateFull => Self::LimitReached("limits.queued"),

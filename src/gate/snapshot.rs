@@ -9,14 +9,29 @@ use crate::upstream::Upstream;
 
 pub struct ConfigSnapshot {
     pub settings: Arc<Settings>,
-    pub upstream: Arc<Upstream>,
+    /// Private to the gate, so that nothing above it can reach a site without a permit.
+    pub(super) upstream: Arc<Upstream>,
 }
 
 impl ConfigSnapshot {
     pub fn new(settings: Settings, own_listeners: &[SocketAddr]) -> Result<Self, tls::Error> {
-        Ok(Self {
-            upstream: Arc::new(Upstream::new(&settings, own_listeners)?),
-            settings: settings.into(),
-        })
+        let upstream = Upstream::new(&settings, own_listeners)?;
+        Ok(Self { settings: settings.into(), upstream: upstream.into() })
+    }
+
+    /// The snapshot for new settings, which shares this one's connection pool and resolver.
+    pub fn reconfigured(&self, settings: Settings) -> Result<Self, tls::Error> {
+        let upstream = self.upstream.reconfigured(&settings)?;
+        Ok(Self { settings: settings.into(), upstream: upstream.into() })
+    }
+
+    /// Closes the pooled connections that these settings would not have made.
+    pub fn activate(&self) {
+        self.upstream.activate(&self.settings);
+    }
+
+    /// Closes the pooled connections that have been idle for long.
+    pub fn sweep(&self) {
+        self.upstream.sweep();
     }
 }

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use crate::digest::Sha256;
 use crate::target::Origin;
 
-/// How long a definite answer may stand in for a file that cannot be fetched (RFC 9309, 2.3.1.4).
+/// How long a definite answer may be used in place of a file that cannot be fetched (RFC 9309, 2.3.1.4).
 pub const STALE_LIMIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
-/// How many User-Agent tokens may each try a site that turns the others away.
+/// How many User-Agent tokens may each try a site that answers the others 401 or 403.
 const MAX_TRIES: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,7 +39,8 @@ pub struct Record {
     pub fetched: Timestamp,
     pub expires: Timestamp,
     /// The User-Agent tokens that were answered 401 or 403, while no rules are known.
-    pub turned_away: Vec<String>,
+    #[serde(rename = "turned_away")]
+    pub refused_tokens: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -51,7 +52,7 @@ pub struct Answer {
     pub file: Option<Version>,
 }
 
-/// One version of a file, and the validators with which to ask whether it still stands.
+/// One version of a file, and the validators with which to ask whether it has changed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Version {
     pub sha256: Sha256,
@@ -63,12 +64,13 @@ pub struct Version {
 pub struct Failure {
     pub cause: String,
     /// The RFC 9209 error type, where waiting will not help: no such name, or a bad certificate.
-    pub lasting: Option<String>,
+    #[serde(rename = "lasting")]
+    pub permanent: Option<String>,
 }
 
-/// What one fetch brought.
+/// The result of one fetch.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Attempt {
+pub enum FetchResult {
     File { status: u16, version: Version },
     Unchanged,
     Missing { status: u16 },
@@ -94,38 +96,42 @@ impl Record {
     /// The record once a fetch under the User-Agent `token` has ended, at `now`.
     pub fn after(
         previous: Option<&Self>,
-        attempt: Attempt,
+        result: FetchResult,
         token: &str,
         now: Timestamp,
         lifetimes: Lifetimes,
     ) -> Self {
         let last = previous.and_then(|previous| previous.answer.clone());
-        let standing = last.clone().filter(|answer| now < later(answer.confirmed, STALE_LIMIT));
-        let has_rules = standing.as_ref().is_some_and(|answer| answer.file.is_some());
-        let was_turned_away = standing.as_ref().is_some_and(|it| matches!(it.status, 401 | 403));
-        let earlier_tries = previous.filter(|previous| previous.owes_try(token));
+        let recent = last.clone().filter(|answer| now < later(answer.confirmed, STALE_LIMIT));
+        let has_rules = recent.as_ref().is_some_and(|answer| answer.file.is_some());
+        let was_refused = recent.as_ref().is_some_and(|it| matches!(it.status, 401 | 403));
+        let earlier_tries = previous.filter(|previous| previous.should_refetch_for(token));
         let earlier_tries = earlier_tries.filter(|previous| now < previous.expires);
-        let mut tries = earlier_tries.map_or_else(Vec::new, |record| record.turned_away.clone());
+        let mut tries = earlier_tries.map_or_else(Vec::new, |record| record.refused_tokens.clone());
         tries.push(token.to_owned());
 
         let definite = |status, file| Some(Answer { confirmed: now, status, file });
-        let (answer, failure, turned_away) = match attempt {
-            Attempt::File { status, version } => (definite(status, Some(version)), None, vec![]),
-            Attempt::Unchanged => (last.and_then(|it| definite(it.status, it.file)), None, vec![]),
-            // These may be aimed at one crawler, and must not lift the rules for all.
-            Attempt::Missing { status: status @ (401 | 403) } if has_rules => {
-                let cause = format!("the site answered {status}");
-                (standing, Some(Failure { cause, lasting: None }), vec![])
+        let (answer, failure, refused_tokens) = match result {
+            FetchResult::File { status, version } => {
+                (definite(status, Some(version)), None, vec![])
             }
-            Attempt::Missing { status: status @ (401 | 403) } => {
+            FetchResult::Unchanged => {
+                (last.and_then(|it| definite(it.status, it.file)), None, vec![])
+            }
+            // These may be aimed at one crawler, and must not lift the rules for all.
+            FetchResult::Missing { status: status @ (401 | 403) } if has_rules => {
+                let cause = format!("the site answered {status}");
+                (recent, Some(Failure { cause, permanent: None }), vec![])
+            }
+            FetchResult::Missing { status: status @ (401 | 403) } => {
                 (definite(status, None), None, tries)
             }
-            Attempt::Missing { status } => (definite(status, None), None, vec![]),
-            // The answer that stands in is still one that other agents may do better than.
-            Attempt::Failed(failure) if was_turned_away => (standing, Some(failure), tries),
-            Attempt::Failed(failure) => (standing, Some(failure), vec![]),
+            FetchResult::Missing { status } => (definite(status, None), None, vec![]),
+            // The stale answer is a 401 or 403, so other agents still get their own try.
+            FetchResult::Failed(failure) if was_refused => (recent, Some(failure), tries),
+            FetchResult::Failed(failure) => (recent, Some(failure), vec![]),
         };
-        let mut record = Self { answer, failure, fetched: now, expires: now, turned_away };
+        let mut record = Self { answer, failure, fetched: now, expires: now, refused_tokens };
         record.expires = later(now, record.configured_lifetime(lifetimes));
         record
     }
@@ -134,15 +140,15 @@ impl Record {
         self.answer.as_ref()?.file.as_ref()
     }
 
-    /// Whether an earlier answer stands in for a fetch that failed.
+    /// Whether the latest fetch failed, and an earlier answer is used.
     pub fn is_stale(&self) -> bool {
         self.answer.is_some() && self.failure.is_some()
     }
 
     /// Whether `token` gets a fetch of its own, though the record is fresh.
-    pub fn owes_try(&self, token: &str) -> bool {
-        (1..MAX_TRIES).contains(&self.turned_away.len())
-            && !self.turned_away.iter().any(|tried| tried.eq_ignore_ascii_case(token))
+    pub fn should_refetch_for(&self, token: &str) -> bool {
+        (1..MAX_TRIES).contains(&self.refused_tokens.len())
+            && !self.refused_tokens.iter().any(|tried| tried.eq_ignore_ascii_case(token))
     }
 
     /// Counted from `fetched`. Settings that have changed since can shorten it.
@@ -171,24 +177,24 @@ mod tests {
         Lifetimes { ttl: Duration::from_secs(3600), miss_ttl: Duration::from_secs(300) };
     const DAY: i64 = 24 * 3600;
 
-    fn rules() -> Attempt {
+    fn rules() -> FetchResult {
         let version = Version { sha256: Sha256::of(b"rules"), etag: None, last_modified: None };
-        Attempt::File { status: 200, version }
+        FetchResult::File { status: 200, version }
     }
 
-    fn missing(status: u16) -> Attempt {
-        Attempt::Missing { status }
+    fn missing(status: u16) -> FetchResult {
+        FetchResult::Missing { status }
     }
 
-    fn failed() -> Attempt {
-        Attempt::Failed(Failure { cause: "timed out".into(), lasting: None })
+    fn failed() -> FetchResult {
+        FetchResult::Failed(Failure { cause: "timed out".into(), permanent: None })
     }
 
     /// The record after fetches at these seconds, under these tokens.
-    fn after<const N: usize>(fetches: [(i64, &str, Attempt); N]) -> Record {
-        let step = |previous: Option<Record>, (second, token, attempt): (i64, &str, Attempt)| {
+    fn after<const N: usize>(fetches: [(i64, &str, FetchResult); N]) -> Record {
+        let step = |previous: Option<Record>, (second, token, result): (i64, &str, FetchResult)| {
             let now = Timestamp::from_second(second).unwrap();
-            Some(Record::after(previous.as_ref(), attempt, token, now, LIFETIMES))
+            Some(Record::after(previous.as_ref(), result, token, now, LIFETIMES))
         };
         fetches.into_iter().fold(None, step).unwrap()
     }
@@ -197,7 +203,7 @@ mod tests {
     fn only_confirmed_rules_get_the_long_lifetime() {
         let seconds = |record: Record| record.lifetime(LIFETIMES).as_secs();
         assert_eq!(seconds(after([(0, "a", rules())])), 3600);
-        assert_eq!(seconds(after([(0, "a", rules()), (DAY, "a", Attempt::Unchanged)])), 3600);
+        assert_eq!(seconds(after([(0, "a", rules()), (DAY, "a", FetchResult::Unchanged)])), 3600);
         assert_eq!(seconds(after([(0, "a", missing(404))])), 300);
         assert_eq!(seconds(after([(0, "a", failed())])), 300);
         assert_eq!(seconds(after([(0, "a", rules()), (DAY, "a", failed())])), 300);
@@ -211,7 +217,7 @@ mod tests {
     }
 
     #[test]
-    fn a_definite_answer_stands_in_for_thirty_days_from_its_confirmation() {
+    fn a_definite_answer_outlasts_failures_for_thirty_days_from_its_confirmation() {
         for first in [rules(), missing(404)] {
             let outage = |days| {
                 after([(0, "a", first.clone()), (DAY, "a", failed()), (days * DAY, "a", failed())])
@@ -219,15 +225,15 @@ mod tests {
             assert!(outage(29).is_stale());
             assert_eq!(outage(30).answer, None);
         }
-        let renewed = (20 * DAY, "a", Attempt::Unchanged);
+        let renewed = (20 * DAY, "a", FetchResult::Unchanged);
         assert!(after([(0, "a", rules()), renewed, (40 * DAY, "a", failed())]).is_stale());
     }
 
     #[test]
-    fn being_turned_away_does_not_replace_recent_rules() {
+    fn a_401_or_403_does_not_replace_recent_rules() {
         for status in [401, 403] {
             let then = |days| after([(0, "a", rules()), (days * DAY, "b", missing(status))]);
-            assert!(then(29).version().is_some() && !then(29).owes_try("c"));
+            assert!(then(29).version().is_some() && !then(29).should_refetch_for("c"));
             assert_eq!(then(31).version(), None);
         }
         assert_eq!(after([(0, "a", rules()), (DAY, "b", missing(404))]).version(), None);
@@ -237,11 +243,14 @@ mod tests {
     fn four_tokens_get_one_try_each_per_miss_lifetime() {
         let no = || missing(403);
         let three = after([(0, "a", no()), (1, "b", failed()), (2, "c", no())]);
-        assert_eq!(["A", "b", "c", "d"].map(|t| three.owes_try(t)), [false, false, false, true]);
+        assert_eq!(
+            ["A", "b", "c", "d"].map(|t| three.should_refetch_for(t)),
+            [false, false, false, true]
+        );
         let four = after([(0, "a", no()), (1, "b", no()), (2, "c", no()), (3, "d", no())]);
-        assert!(!four.owes_try("e"));
-        assert!(after([(0, "a", no()), (301, "b", no())]).owes_try("a"));
-        assert!(after([(0, "a", no()), (301, "a", failed())]).owes_try("b"));
-        assert!(!after([(0, "a", missing(404))]).owes_try("b"));
+        assert!(!four.should_refetch_for("e"));
+        assert!(after([(0, "a", no()), (301, "b", no())]).should_refetch_for("a"));
+        assert!(after([(0, "a", no()), (301, "a", failed())]).should_refetch_for("b"));
+        assert!(!after([(0, "a", missing(404))]).should_refetch_for("b"));
     }
 }

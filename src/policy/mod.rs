@@ -3,6 +3,7 @@
 pub mod address;
 pub mod client;
 pub mod entry;
+pub mod evaluate;
 pub mod file;
 pub mod host_index;
 pub mod pattern;

@@ -1,22 +1,25 @@
 //! The listeners, and HTTP between a client and the gate. Plain, intercepted and transparent
-//! traffic differ only in how a session comes about; from there they share one request path.
+//! traffic differ only in how a session starts; from there they share one request path.
 
-mod answer;
 mod body;
-mod census;
 mod connection;
-mod headers;
+mod counter;
+mod dispatch;
 mod hello;
+mod local;
+mod parse;
+mod rejected_streams;
 mod request;
-mod resets;
 mod serve;
 mod session;
-mod splice;
 mod stream;
+mod tunnel;
+mod warn;
 
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
@@ -25,19 +28,21 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use self::census::Census;
-use self::connection::Connection;
+use self::connection::ClientConnection;
+use self::counter::ConnectionCounter;
+use self::warn::warn_throttled;
 use crate::gate::{Gate, ListenerKind};
 use crate::tls::Authority;
 
 /// The pause after a failed accept, which mostly means that descriptors have run out.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-const LAST_CALL: Duration = Duration::from_secs(1);
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+const GRACE_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Proxy {
     gate: Arc<Gate>,
     authority: Authority,
-    census: Census,
+    counter: ConnectionCounter,
+    next_connection_id: AtomicU64,
     tasks: TaskTracker,
     /// No new connections or requests; those under way may finish.
     stopping: CancellationToken,
@@ -50,7 +55,8 @@ impl Proxy {
         Arc::new(Self {
             gate,
             authority,
-            census: Census::default(),
+            counter: ConnectionCounter::default(),
+            next_connection_id: AtomicU64::new(0),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
             stopped: CancellationToken::new(),
@@ -63,7 +69,7 @@ impl Proxy {
 
     /// Client connections that are open now.
     pub fn connections(&self) -> usize {
-        self.census.total()
+        self.counter.total()
     }
 
     /// Serves `socket` until the drain.
@@ -85,8 +91,8 @@ impl Proxy {
             let open = self.connections();
             tracing::warn!("limits.drain_timeout has passed; closing {open} connections");
             self.stopped.cancel();
-            // Long enough for what is cut off to go on record.
-            let _ = timeout(LAST_CALL, self.tasks.wait()).await;
+            // Long enough for what is cut off to be recorded.
+            let _ = timeout(GRACE_PERIOD, self.tasks.wait()).await;
         }
     }
 
@@ -102,14 +108,14 @@ impl Proxy {
             };
             match accepted {
                 Ok((tcp, peer)) => {
-                    if let Some(connection) = Connection::admit(&self, peer, kind) {
-                        connections.spawn(connection.serve(tcp));
+                    if let Some(connection) = ClientConnection::new(&self, peer, kind) {
+                        connections.spawn(dispatch::serve_connection(connection, tcp));
                     }
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    warn_now_and_then!("cannot accept connections for now: {error}");
-                    sleep(ACCEPT_PAUSE).await;
+                    warn_throttled!("cannot accept connections for now: {error}");
+                    sleep(ACCEPT_BACKOFF).await;
                 }
             }
         }
@@ -121,9 +127,9 @@ impl Proxy {
 
     /// Ends a moment after the stop begins. A client that has just been accepted gets that moment to
     /// send its request, so that a restart loses none.
-    async fn last_call(&self) {
+    async fn grace_period_over(&self) {
         self.stopping.child_token().cancelled().await;
-        sleep(LAST_CALL).await;
+        sleep(GRACE_PERIOD).await;
     }
 
     /// Runs an HTTP/2 stream as a task that the drain waits for. It ends with its connection.
@@ -131,16 +137,3 @@ impl Proxy {
         self.tasks.spawn(task);
     }
 }
-
-/// Warns at most once in ten seconds per call site, since the network decides how often it is hit.
-macro_rules! warn_now_and_then {
-    ($($message:tt)*) => {{
-        static LAST: parking_lot::Mutex<Option<tokio::time::Instant>> = parking_lot::Mutex::new(None);
-        let mut last = LAST.lock();
-        if last.is_none_or(|last| last.elapsed().as_secs() >= 10) {
-            *last = Some(tokio::time::Instant::now());
-            tracing::warn!($($message)*);
-        }
-    }};
-}
-use warn_now_and_then;

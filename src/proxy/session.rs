@@ -1,4 +1,4 @@
-//! A run of HTTP requests on one connection, and what its requests may be for.
+//! A sequence of HTTP requests on one connection, and what its requests may be for.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,17 +8,17 @@ use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep};
 
-use super::connection::Connection;
+use super::connection::ClientConnection;
 use crate::gate::Exchange;
 use crate::policy::client::Credentials;
 use crate::target::{Host, Origin};
 
 pub struct Session {
-    pub connection: Arc<Connection>,
+    pub connection: Arc<ClientConnection>,
     pub scope: Scope,
     /// From the CONNECT that led here.
     pub credentials: Option<Credentials>,
-    pub state: Mutex<State>,
+    pub state: Mutex<SessionState>,
 }
 
 pub enum Scope {
@@ -30,12 +30,12 @@ pub enum Scope {
     Port(u16),
 }
 
-pub struct State {
+pub struct SessionState {
     open_requests: usize,
     /// When the last request ended, or the session began.
     idle_since: Instant,
-    /// No request has come yet.
-    pub fresh: bool,
+    /// How many requests have come.
+    pub requests: u64,
     /// The client may still be sending something that nobody will read.
     pub unread_input: bool,
     /// The client takes the end of the connection for the end of a body.
@@ -45,30 +45,24 @@ pub struct State {
 
 /// What becomes of a connection that leaves HTTP.
 pub enum Handover {
-    Intercept { host: Host, port: u16, credentials: Option<Credentials> },
+    Intercept { origin: Origin, credentials: Option<Credentials> },
     Tunnel { host: Host, site: TcpStream, exchange: Box<Exchange> },
-    Upgrade(Upgrade),
-}
-
-/// A WebSocket that the site has accepted.
-pub struct Upgrade {
-    pub site: OnUpgrade,
-    pub exchange: Box<Exchange>,
+    WebSocket { site: OnUpgrade, exchange: Box<Exchange> },
 }
 
 /// Keeps a session from counting as idle.
-pub struct Busy(Arc<Session>);
+pub struct OpenRequest(Arc<Session>);
 
 impl Session {
     pub fn new(
-        connection: &Arc<Connection>,
+        connection: &Arc<ClientConnection>,
         scope: Scope,
         credentials: Option<Credentials>,
     ) -> Arc<Self> {
-        let state = State {
+        let state = SessionState {
             open_requests: 0,
             idle_since: Instant::now(),
-            fresh: true,
+            requests: 0,
             unread_input: false,
             http10: false,
             handover: None,
@@ -76,15 +70,20 @@ impl Session {
         Arc::new(Self { connection: connection.clone(), scope, credentials, state: state.into() })
     }
 
-    pub fn begin_request(self: &Arc<Self>) -> Busy {
+    pub fn begin_request(self: &Arc<Self>) -> OpenRequest {
         let mut state = self.state.lock();
         state.open_requests += 1;
-        state.fresh = false;
-        Busy(self.clone())
+        state.requests += 1;
+        OpenRequest(self.clone())
+    }
+
+    /// Takes effect once the current response has been written.
+    pub fn hand_over(&self, handover: Handover) {
+        self.state.lock().handover = Some(Box::new(handover));
     }
 
     /// Ends once the session has gone without a request for `span`, counted from now at the
-    /// earliest. A head that is still dripping in is no request.
+    /// earliest. A head that is still arriving is no request.
     pub async fn idle_for(&self, span: Duration) {
         let mut remaining = span;
         while !remaining.is_zero() {
@@ -98,13 +97,13 @@ impl Session {
     }
 }
 
-impl Busy {
+impl OpenRequest {
     pub fn session(&self) -> &Arc<Session> {
         &self.0
     }
 }
 
-impl Drop for Busy {
+impl Drop for OpenRequest {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         state.open_requests -= 1;

@@ -18,7 +18,7 @@ use crate::idle_timeout::IdleTimeout;
 pub struct ClientStream {
     tcp: TcpStream,
     unread: Bytes,
-    stall: IdleTimeout,
+    write_timeout: IdleTimeout,
 }
 
 /// What HTTP is spoken over: the client's socket, or TLS on it.
@@ -28,7 +28,7 @@ pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send + 'static {
 
 impl ClientStream {
     pub fn new(tcp: TcpStream, client_timeout: Duration) -> Self {
-        Self { tcp, unread: Bytes::new(), stall: IdleTimeout::new(client_timeout) }
+        Self { tcp, unread: Bytes::new(), write_timeout: IdleTimeout::new(client_timeout) }
     }
 
     /// Puts bytes back, to be read before any others.
@@ -47,14 +47,15 @@ impl ClientStream {
         Ok((self.tcp.peek(&mut byte).await? > 0).then_some(byte[0]))
     }
 
-    fn in_time(
+    fn with_write_timeout(
         &mut self,
         cx: &mut Context<'_>,
         write: Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
-        let watched = self.stall.watch(cx, write);
-        watched
-            .map(|write| write.map_err(|silent| io::Error::new(io::ErrorKind::TimedOut, silent))?)
+        let watched = self.write_timeout.watch(cx, write);
+        watched.map(|write| {
+            write.map_err(|elapsed| io::Error::new(io::ErrorKind::TimedOut, elapsed))?
+        })
     }
 }
 
@@ -97,7 +98,7 @@ impl AsyncWrite for ClientStream {
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
         let write = Pin::new(&mut self.tcp).poll_write(cx, buf);
-        self.in_time(cx, write)
+        self.with_write_timeout(cx, write)
     }
 
     fn poll_write_vectored(
@@ -118,7 +119,7 @@ impl AsyncWrite for ClientStream {
                 write => break write,
             }
         };
-        self.in_time(cx, write)
+        self.with_write_timeout(cx, write)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -20,7 +20,7 @@ const OVERHEAD: usize = 320;
 /// Larger files are parsed off the threads that serve requests.
 const PARSE_INLINE: usize = 32 * 1024;
 /// Agent lists remembered per entry; the manifest names no more.
-const MAX_ASKERS: usize = 32;
+const MAX_AGENT_LISTS: usize = 32;
 
 pub struct Entry {
     pub record: Record,
@@ -29,12 +29,12 @@ pub struct Entry {
     loaded: (Instant, Duration),
     pub(super) saved: AtomicBool,
     superseded: AtomicBool,
-    askers: Mutex<Vec<Arc<[String]>>>,
+    agent_lists: Mutex<Vec<Arc<[String]>>>,
 }
 
 /// The files in use, so that identical ones are parsed and held once.
 #[derive(Default)]
-pub(super) struct Files(Sharded<HashMap<(Resource, Sha256), Weak<PolicyFile>>>);
+pub(super) struct ParsedFiles(Sharded<HashMap<(Resource, Sha256), Weak<PolicyFile>>>);
 
 impl Entry {
     pub(super) fn new(record: Record, file: Option<Arc<PolicyFile>>, saved: bool) -> Self {
@@ -45,7 +45,7 @@ impl Entry {
             loaded: (Instant::now(), age),
             saved: saved.into(),
             superseded: false.into(),
-            askers: Mutex::default(),
+            agent_lists: Mutex::default(),
         }
     }
 
@@ -64,13 +64,13 @@ impl Entry {
         self.superseded.store(true, Relaxed);
     }
 
-    /// Whether `agents` is a list that has not asked before.
-    pub(super) fn is_new_asker(&self, agents: &Arc<[String]>) -> bool {
-        let mut askers = self.askers.lock();
-        let new = askers.len() < MAX_ASKERS && !askers.contains(agents);
+    /// Remembers that `agents` asked. False if that was known.
+    pub(super) fn insert_agents(&self, agents: &Arc<[String]>) -> bool {
+        let mut agent_lists = self.agent_lists.lock();
+        let new = agent_lists.len() < MAX_AGENT_LISTS && !agent_lists.contains(agents);
         if new {
-            askers.reserve_exact(1);
-            askers.push(agents.clone());
+            agent_lists.reserve_exact(1);
+            agent_lists.push(agents.clone());
         }
         new
     }
@@ -81,14 +81,14 @@ impl Entry {
         let validators =
             self.record.version().map_or(0, |v| text(&v.etag) + text(&v.last_modified));
         let cause = self.record.failure.as_ref().map_or(0, |failure| failure.cause.len());
-        let tokens: usize = self.record.turned_away.iter().map(String::len).sum();
+        let tokens: usize = self.record.refused_tokens.iter().map(String::len).sum();
         let file = self.file.as_deref().map_or(0, |file| OVERHEAD + file.size());
         size_of::<Self>() + OVERHEAD + validators + cause + tokens + file
     }
 }
 
-impl Files {
-    /// Gives the parsed file, or None if parsing died.
+impl ParsedFiles {
+    /// Gives the parsed file, or None if parsing panicked.
     pub async fn get(
         &self,
         resource: Resource,
@@ -119,7 +119,7 @@ mod tests {
 
     #[tokio::test]
     async fn identical_files_share_one_parsed_copy_while_any_entry_holds_it() {
-        let files = Files::default();
+        let files = ParsedFiles::default();
         let get = async |text: &'static str| {
             files.get(Resource::Robots, Sha256::of(text.as_bytes()), text.into()).await.unwrap()
         };

@@ -1,4 +1,4 @@
-//! What a flight does: look in the store, then in the fleet, and only then ask the site.
+//! Loading an entry: from the store, else from the fleet, and only then from the site.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -8,11 +8,14 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
+use super::context::FetchContext;
+use super::entry::Entry;
+use super::error::Error;
 use super::fetch::{Fetched, fetch};
-use super::{Asker, Entry, Error, RobotsCache};
+use super::{Found, RobotsCache};
 use crate::audit::{self, CacheUse, FetchOutcome};
 use crate::fleet::{Claimed, Fleet, Lease, Outage};
-use crate::policy::entry::{Attempt, Key, Record};
+use crate::policy::entry::{FetchResult, Key, Record};
 use crate::policy::file::PolicyFile;
 use crate::store::{ClearMark, Put};
 
@@ -24,21 +27,17 @@ const LEASE_POLL: Duration = Duration::from_millis(50);
 /// How many holders in a row may die before a waiting gate gives up.
 const MAX_LEASES: u32 = 3;
 
-/// The outcome of asking who else knows the file.
-enum Source {
-    Known(Arc<Entry>, CacheUse),
-    /// The site must be asked; in a fleet, under this lease.
-    Site(Option<Lease>),
+/// Whether this gate or its fleet has a fresh entry.
+enum Lookup {
+    Hit(Arc<Entry>, CacheUse),
+    /// The file must be fetched; in a fleet, under this lease.
+    Miss(Option<Lease>),
 }
 
 impl RobotsCache {
-    pub(super) async fn load(
-        &self,
-        key: &Key,
-        asker: &Asker,
-    ) -> Result<(Arc<Entry>, CacheUse), Error> {
+    pub(super) async fn load(&self, key: &Key, context: &FetchContext) -> Result<Found, Error> {
         for _ in 0..=MAX_RESTARTS {
-            if let Some(loaded) = self.try_load(key, asker).await? {
+            if let Some(loaded) = self.try_load(key, context).await? {
                 return Ok(loaded);
             }
         }
@@ -47,21 +46,17 @@ impl RobotsCache {
 
     /// None if a `cache clear` came in between: what was loaded may be the very file that the
     /// operator wanted gone.
-    async fn try_load(
-        &self,
-        key: &Key,
-        asker: &Asker,
-    ) -> Result<Option<(Arc<Entry>, CacheUse)>, Error> {
+    async fn try_load(&self, key: &Key, context: &FetchContext) -> Result<Option<Found>, Error> {
         let clears = self.clears.load(SeqCst);
-        let (mut previous, mark) = self.recall(key).await?;
-        let source = match self.backing.as_ref().and_then(|backing| backing.fleet.as_ref()) {
-            Some(fleet) => self.ask_fleet(fleet, key, asker, &mut previous).await?,
-            None => Source::of(&previous, asker),
+        let (mut previous, mark) = self.load_stored(key).await?;
+        let lookup = match self.backing.as_ref().and_then(|backing| backing.fleet.as_ref()) {
+            Some(fleet) => self.look_up_in_fleet(fleet, key, context, &mut previous).await?,
+            None => Lookup::of(&previous, context),
         };
-        let (entry, how) = match source {
-            Source::Known(entry, how) => (entry, how),
-            Source::Site(lease) => {
-                let entry = self.ask_site(key, asker, previous.as_deref()).await?;
+        let (entry, how) = match lookup {
+            Lookup::Hit(entry, how) => (entry, how),
+            Lookup::Miss(lease) => {
+                let entry = self.fetch_entry(key, context, previous.as_deref()).await?;
                 // If the server fails now, this gate still has its answer.
                 if let Some(lease) = lease
                     && lease.publish(&entry.record, bytes(&entry)).await == Ok(false)
@@ -88,39 +83,41 @@ impl RobotsCache {
     }
 
     /// The last entry that this gate had, fresh or not.
-    async fn recall(&self, key: &Key) -> Result<(Option<Arc<Entry>>, ClearMark), Error> {
+    async fn load_stored(&self, key: &Key) -> Result<(Option<Arc<Entry>>, ClearMark), Error> {
         let in_memory = self.entries.peek(key);
         let mark = *self.clear_mark.lock();
         let Some(backing) = &self.backing else { return Ok((in_memory, mark)) };
-        let Ok(lookup) = backing.store.get(key).await else { return Ok((in_memory, mark)) };
+        let Ok(stored) = backing.store.get(key).await else { return Ok((in_memory, mark)) };
         // The store may know of a clear, or of another process's fetch, that memory does not.
-        let in_memory = in_memory.filter(|_| lookup.mark <= mark);
+        let in_memory = in_memory.filter(|_| stored.mark <= mark);
         let fetched = in_memory.as_ref().map(|entry| entry.record.fetched);
-        let previous = match lookup.entry.filter(|(record, _)| Some(record.fetched) > fetched) {
-            Some((record, bytes)) => self.rebuild(key, record, bytes, true).await?,
+        let previous = match stored.entry.filter(|(record, _)| Some(record.fetched) > fetched) {
+            Some((record, bytes)) => self.new_entry(key, record, bytes, true).await?,
             None => in_memory,
         };
-        Ok((previous, lookup.mark))
+        Ok((previous, stored.mark))
     }
 
-    async fn ask_fleet(
+    async fn look_up_in_fleet(
         &self,
         fleet: &Arc<Fleet>,
         key: &Key,
-        asker: &Asker,
+        context: &FetchContext,
         previous: &mut Option<Arc<Entry>>,
-    ) -> Result<Source, Error> {
+    ) -> Result<Lookup, Error> {
         // Only the commit failed last time; the fleet has nothing to add.
-        if previous.as_ref().is_some_and(|entry| !entry.saved.load(Relaxed) && asker.accepts(entry))
+        if previous
+            .as_ref()
+            .is_some_and(|entry| !entry.saved.load(Relaxed) && context.can_use(entry))
         {
-            return Ok(Source::of(previous, asker));
+            return Ok(Lookup::of(previous, context));
         }
-        let lease_time = asker.settings.robots.fetch_timeout + LEASE_MARGIN;
+        let lease_time = context.settings.robots.fetch_timeout + LEASE_MARGIN;
         let give_up = Instant::now() + lease_time * MAX_LEASES;
         let (mut seen, mut how) = (String::new(), CacheUse::Hit);
         while Instant::now() < give_up {
             match fleet.claim(key, &seen, lease_time).await {
-                Ok(Claimed::Lease(lease)) => return Ok(Source::Site(Some(lease))),
+                Ok(Claimed::Lease(lease)) => return Ok(Lookup::Miss(Some(lease))),
                 Ok(Claimed::Busy) => {
                     how = CacheUse::Joined;
                     sleep(LEASE_POLL).await;
@@ -128,17 +125,17 @@ impl RobotsCache {
                 Ok(Claimed::Unreadable { stamp }) => seen = stamp,
                 Ok(Claimed::Entry { stamp, record, file }) => {
                     seen = stamp;
-                    match self.rebuild(key, *record, file, false).await? {
-                        Some(entry) if asker.accepts(&entry) => {
-                            return Ok(Source::Known(entry, how));
+                    match self.new_entry(key, *record, file, false).await? {
+                        Some(entry) if context.can_use(&entry) => {
+                            return Ok(Lookup::Hit(entry, how));
                         }
                         shared => *previous = shared.or(previous.take()),
                     }
                 }
                 Err(outage) => {
-                    return match Source::of(previous, asker) {
-                        Source::Site(_) if !fleet.may_act_alone() => Err(Error::Fleet(outage)),
-                        source => Ok(source),
+                    return match Lookup::of(previous, context) {
+                        Lookup::Miss(_) if !fleet.may_act_alone() => Err(Error::Fleet(outage)),
+                        lookup => Ok(lookup),
                     };
                 }
             }
@@ -146,23 +143,23 @@ impl RobotsCache {
         Err(Error::Fleet(Outage("other gates began the fetch and never finished it".into())))
     }
 
-    async fn ask_site(
+    async fn fetch_entry(
         &self,
         key: &Key,
-        asker: &Asker,
+        context: &FetchContext,
         previous: Option<&Entry>,
     ) -> Result<Arc<Entry>, Error> {
         let earlier = previous.map(|entry| &entry.record);
-        let Fetched { attempt, status, body } =
-            fetch(key, asker, earlier.and_then(Record::version)).await?;
-        let outcome = match attempt {
-            Attempt::File { .. } => FetchOutcome::Rules,
-            Attempt::Unchanged => FetchOutcome::Unchanged,
-            Attempt::Missing { .. } => FetchOutcome::Missing,
-            Attempt::Failed(_) => FetchOutcome::Unreachable,
+        let Fetched { result, status, body } =
+            fetch(key, context, earlier.and_then(Record::version)).await?;
+        let outcome = match result {
+            FetchResult::File { .. } => FetchOutcome::Rules,
+            FetchResult::Unchanged => FetchOutcome::Unchanged,
+            FetchResult::Missing { .. } => FetchOutcome::Missing,
+            FetchResult::Failed(_) => FetchOutcome::Unreachable,
         };
         let now = Timestamp::now();
-        let record = Record::after(earlier, attempt, asker.token(), now, asker.lifetimes());
+        let record = Record::after(earlier, result, context.token(), now, context.lifetimes());
         if let Some(backing) = &self.backing {
             let confirmed = record.version().filter(|_| record.failure.is_none());
             backing.audit.fetch(&audit::Fetch {
@@ -174,12 +171,12 @@ impl RobotsCache {
                 error: record.failure.as_ref().map(|failure| failure.cause.as_str()),
             });
         }
-        let entry = self.rebuild(key, record, body.or_else(|| bytes(previous?)), false).await?;
+        let entry = self.new_entry(key, record, body.or_else(|| bytes(previous?)), false).await?;
         entry.ok_or_else(|| Error::Internal("the fetched file went missing".into()))
     }
 
     /// None if the record cites a file and `bytes` has none, which must not read as "no rules".
-    async fn rebuild(
+    async fn new_entry(
         &self,
         key: &Key,
         record: Record,
@@ -216,11 +213,11 @@ impl RobotsCache {
     }
 }
 
-impl Source {
-    fn of(previous: &Option<Arc<Entry>>, asker: &Asker) -> Self {
+impl Lookup {
+    fn of(previous: &Option<Arc<Entry>>, context: &FetchContext) -> Self {
         match previous {
-            Some(entry) if asker.accepts(entry) => Self::Known(entry.clone(), CacheUse::Hit),
-            _ => Self::Site(None),
+            Some(entry) if context.can_use(entry) => Self::Hit(entry.clone(), CacheUse::Hit),
+            _ => Self::Miss(None),
         }
     }
 }

@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use nix::unistd::{getpgrp, tcgetpgrp};
 use terminal_size::{Height, Width, terminal_size_of};
 
+use crate::daemon::Stderr;
 use crate::text::clipped;
 
 const SAVE_CURSOR: &str = "\x1b7";
@@ -65,5 +66,5 @@ fn usable_size() -> Option<(u16, u16)> {
 
 /// In one write, so that the command's output does not land in the middle.
 fn write(codes: &str) {
-    let _ = io::stderr().write_all(codes.as_bytes());
+    let _ = Stderr.write_all(codes.as_bytes());
 }

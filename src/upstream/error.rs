@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use rustls::CertificateError;
@@ -37,6 +38,13 @@ impl UpstreamError {
         Self { kind, cause: cause.into() }
     }
 
+    /// The site has sent nothing for `limit`.
+    pub(super) fn read_timeout(limit: Duration) -> Self {
+        let limit = humantime::format_duration(limit);
+        let cause = format!("the site was silent for {limit} (upstream.read_timeout)");
+        Self::new(ErrorKind::ReadTimeout, cause)
+    }
+
     /// Classifies `error` by its innermost cause, and words it as "`doing`: cause".
     pub fn during(doing: &str, error: &(dyn Error + 'static)) -> Self {
         let mut kind = ErrorKind::Terminated;
@@ -45,14 +53,14 @@ impl UpstreamError {
             kind = classify(cause).unwrap_or(kind);
             innermost = cause;
         }
-        let mend = match innermost.downcast_ref() {
+        let hint = match innermost.downcast_ref() {
             Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
                 "; the site may have left out an intermediate certificate, which the gate does not \
                  fetch, or use a private CA; add that certificate to upstream.ca_file"
             }
             _ => "",
         };
-        Self::new(kind, format!("{doing}: {innermost}{mend}"))
+        Self::new(kind, format!("{doing}: {innermost}{hint}"))
     }
 }
 
@@ -80,8 +88,8 @@ impl ErrorKind {
         matches!(self, Self::DnsTimeout | Self::ConnectTimeout | Self::ReadTimeout)
     }
 
-    /// The kinds that waiting will not mend.
-    pub const LASTING: [Self; 3] = [Self::NoSuchName, Self::Certificate, Self::Loop];
+    /// The kinds that waiting will not fix.
+    pub const PERMANENT: [Self; 3] = [Self::NoSuchName, Self::Certificate, Self::Loop];
 }
 
 /// `io::Error::source` skips the error that it wraps.

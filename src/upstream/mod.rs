@@ -1,75 +1,99 @@
-//! The way to sites: resolve a name, guard its addresses, dial those very ones, pool the result.
+//! Connections to sites: resolve a name, guard its addresses, dial exactly those, pool the result.
 
+mod body;
+mod connection;
 mod dial;
 mod error;
-mod link;
+pub mod hop_by_hop;
 mod parent;
 mod pool;
+mod prepare;
+mod request;
+mod resolver;
 mod route;
+mod send;
+mod sender;
 mod tasks;
+mod tcp;
 mod upload;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use hickory_resolver::TokioResolver;
-use http::header::VIA;
-use http::{HeaderMap, HeaderValue, Version};
-use tokio_rustls::TlsConnector;
-
+pub use self::body::ResponseBody;
+pub use self::connection::{CallerId, ConnectOptions};
+use self::dial::Connectors;
 pub use self::error::{ErrorKind, UpstreamError};
-pub use self::link::{Link, SendError};
+pub use self::parent::check_not_from_parent;
 use self::pool::Pool;
-pub use self::route::{Denied, Route};
+pub use self::pool::PooledConnection;
+pub use self::prepare::via;
+pub use self::request::SiteRequest;
+use self::resolver::Resolver;
+pub use self::route::{DestinationDenied, Route};
+pub use self::send::{RetryCause, SendError};
 pub use self::upload::Upload;
 use crate::config::{self, Settings};
+use crate::policy::site::Treatment;
 use crate::target::Origin;
 use crate::tls;
 
-/// Reaches sites under one set of settings. A reload makes a new one, so no connection outlives
-/// the guard and the trust roots that admitted it.
+/// Reaches sites under one version of the settings. All versions share the pool and the resolver,
+/// which live as long as the process.
 pub struct Upstream {
-    settings: config::Upstream,
-    own_listeners: Vec<SocketAddr>,
-    /// Or why the system's resolver settings cannot be used; literals need none.
-    resolver: Result<TokioResolver, String>,
-    tls: TlsConnector,
-    tls_http1: TlsConnector,
     pool: Arc<Pool>,
-}
-
-/// What a request needs of its connection.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Need {
-    /// An upgrade exists only in HTTP/1.1.
-    pub http1: bool,
-    /// A pooled connection has just let the request down.
-    pub fresh: bool,
-}
-
-impl Need {
-    pub fn and(self, other: Self) -> Self {
-        Self { http1: self.http1 || other.http1, fresh: self.fresh || other.fresh }
-    }
+    resolver: Arc<Resolver>,
+    own_listeners: Arc<[SocketAddr]>,
+    settings: config::Upstream,
+    connectors: Arc<Connectors>,
+    /// Goes up with each reload that changes what is dialled or trusted. A connection is reused
+    /// only within the generation that made it.
+    generation: u64,
 }
 
 impl Upstream {
     /// `own_listeners` are the gate's addresses, which are never a destination.
     pub fn new(settings: &Settings, own_listeners: &[SocketAddr]) -> Result<Self, tls::Error> {
-        let tls = tls::client_config(tls::trusted_roots(settings.upstream.ca_file.as_deref())?)?;
-        let offering = |protocols: &[&[u8]]| {
-            let mut tls = tls.clone();
-            tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
-            TlsConnector::from(Arc::new(tls))
-        };
+        let roots = tls::trusted_roots(settings.upstream.ca_file.as_deref())?;
         Ok(Self {
-            settings: settings.upstream.clone(),
-            own_listeners: own_listeners.to_vec(),
-            resolver: route::system_resolver(),
-            tls: offering(&[b"h2", b"http/1.1"]),
-            tls_http1: offering(&[b"http/1.1"]),
             pool: Arc::new(Pool::new(settings.limits.idle_upstream)),
+            resolver: Arc::new(Resolver::new()),
+            own_listeners: own_listeners.into(),
+            settings: settings.upstream.clone(),
+            connectors: Arc::new(Connectors::new(roots)?),
+            generation: 0,
         })
+    }
+
+    /// The version for new settings. Nothing changes until [`Upstream::activate`].
+    pub fn reconfigured(&self, settings: &Settings) -> Result<Self, tls::Error> {
+        let (old, new) = (&self.settings, &settings.upstream);
+        let roots = tls::trusted_roots(new.ca_file.as_deref())?;
+        let same_trust = self.connectors.trust(&roots);
+        let same_routes = (&old.allow, old.allow_loopback, &old.hosts, &old.parent)
+            == (&new.allow, new.allow_loopback, &new.hosts, &new.parent);
+        Ok(Self {
+            pool: self.pool.clone(),
+            resolver: self.resolver.clone(),
+            own_listeners: self.own_listeners.clone(),
+            settings: new.clone(),
+            // New roots need a new session cache too, since resuming skips the certificate check.
+            connectors: match same_trust {
+                true => self.connectors.clone(),
+                false => Arc::new(Connectors::new(roots)?),
+            },
+            generation: self.generation + u64::from(!(same_trust && same_routes)),
+        })
+    }
+
+    /// Closes the idle connections that `settings` would not have made, and picks up changes to
+    /// the system's resolver files.
+    pub fn activate(&self, settings: &Settings) {
+        let is_blocked = |origin: &Origin| {
+            settings.site(&origin.host).is_some_and(|site| site.treatment == Treatment::Block)
+        };
+        self.pool.reconfigure(self.generation, settings.limits.idle_upstream, is_blocked);
+        self.resolver.refresh();
     }
 
     /// Gives a connection on which a request can leave at once.
@@ -77,28 +101,14 @@ impl Upstream {
         &self,
         origin: &Origin,
         route: &Route,
-        need: Need,
-    ) -> Result<Link, UpstreamError> {
-        if !need.fresh
-            && let Some(connection) = self.pool.take(origin, need.http1)
-        {
-            return Ok(Link::new(connection, self, true));
-        }
-        // Boxed, or every request's future would be as large as a TLS handshake.
-        let connection = Box::pin(self.establish(origin, route, need)).await?;
-        Ok(Link::new(connection, self, false))
-    }
-
-    /// Names the gate in a message that it received in `version`, if `upstream.via` asks for that.
-    pub fn add_via(&self, headers: &mut HeaderMap, version: Version) {
-        if self.settings.via {
-            let via = match version {
-                Version::HTTP_10 => "1.0 crawlgate",
-                Version::HTTP_2 => "2 crawlgate",
-                _ => "1.1 crawlgate",
-            };
-            headers.append(VIA, HeaderValue::from_static(via));
-        }
+        options: &ConnectOptions,
+    ) -> Result<PooledConnection, UpstreamError> {
+        let (connection, reused) = match self.pool.take(origin, self.generation, options).await {
+            Some(connection) => (connection, true),
+            // Boxed, or every request's future would be as large as a TLS handshake.
+            None => (Box::pin(self.establish(origin, route, options)).await?, false),
+        };
+        Ok(PooledConnection::new(connection, &self.pool, reused, options, &self.settings))
     }
 
     /// Closes connections that have been idle for long.

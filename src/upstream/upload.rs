@@ -1,38 +1,68 @@
 //! A request's body on its way to the site.
 
-use std::pin::Pin;
-use std::sync::Arc;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
 
-/// Notes its progress, so that a long upload does not count as the site's silence.
-pub struct Upload(Option<(Incoming, Arc<Mutex<Progress>>)>);
+/// Reports its progress, so that a long upload does not count as the site's silence. The default
+/// is no body.
+#[derive(Default)]
+pub struct Upload(Option<(Incoming, watch::Sender<Progress>)>);
 
-#[derive(Clone, Copy)]
-pub(super) struct Progress {
-    pub moved: Instant,
-    /// The client is the one who has yet to go on, or who broke off.
-    pub awaits_client: bool,
+/// Watches an [`Upload`] that hyper has taken over.
+pub(super) struct UploadProgress(watch::Receiver<Progress>);
+
+struct Progress {
+    moved: Instant,
+    awaits_client: bool,
 }
 
 impl Upload {
-    pub fn none() -> Self {
-        Self(None)
+    pub(super) fn progress(&self) -> Option<UploadProgress> {
+        self.0.as_ref().map(|(_, progress)| UploadProgress(progress.subscribe()))
+    }
+}
+
+impl UploadProgress {
+    /// Whether the client is the one who has yet to go on, or who broke off.
+    pub fn awaits_client(&self) -> bool {
+        self.0.borrow().awaits_client
     }
 
-    pub(super) fn progress(&self) -> Option<Arc<Mutex<Progress>>> {
-        self.0.as_ref().map(|(_, progress)| progress.clone())
+    /// Whether hyper is done with the body.
+    pub fn has_ended(&self) -> bool {
+        self.0.has_changed().is_err()
+    }
+
+    pub async fn ended(&self) {
+        let _ = self.0.clone().wait_for(|_| false).await;
+    }
+}
+
+/// Gives up on `future` after `limit`, counted anew whenever the upload moves.
+pub(super) async fn timeout_unless_uploading<T>(
+    limit: Duration,
+    upload: Option<&UploadProgress>,
+    future: impl Future<Output = T>,
+) -> Option<T> {
+    let (mut future, mut since) = (pin!(future), Instant::now());
+    loop {
+        if let Ok(output) = timeout_at(since + limit, &mut future).await {
+            return Some(output);
+        }
+        since = upload.map(|it| it.0.borrow().moved).filter(|&moved| moved > since)?;
     }
 }
 
 impl From<Incoming> for Upload {
     fn from(body: Incoming) -> Self {
         let progress = || Progress { moved: Instant::now(), awaits_client: false };
-        Self((!body.is_end_stream()).then(|| (body, Arc::new(Mutex::new(progress())))))
+        Self((!body.is_end_stream()).then(|| (body, watch::Sender::new(progress()))))
     }
 }
 
@@ -46,11 +76,14 @@ impl Body for Upload {
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let Some((body, progress)) = &mut self.0 else { return Poll::Ready(None) };
         let frame = Pin::new(body).poll_frame(cx);
-        let mut progress = progress.lock();
-        progress.awaits_client = matches!(frame, Poll::Pending | Poll::Ready(Some(Err(_))));
-        if frame.is_ready() {
-            progress.moved = Instant::now();
-        }
+        progress.send_if_modified(|progress| {
+            progress.awaits_client = matches!(frame, Poll::Pending | Poll::Ready(Some(Err(_))));
+            if frame.is_ready() {
+                progress.moved = Instant::now();
+            }
+            // Watchers look when their time-out ends, and need no wake-up for each chunk.
+            false
+        });
         frame
     }
 

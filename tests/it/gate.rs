@@ -149,6 +149,27 @@ async fn a_malformed_http2_request_gets_a_record_too() {
 }
 
 #[tokio::test]
+async fn an_http2_upload_that_is_shorter_than_announced_has_one_decision() {
+    let (site, mut gate) = (Site::https("").await, Gate::start(""));
+    let tls = gate.get(&site.url("/")).http2(true).tls().await;
+    let (mut sender, connection) = h2::client::handshake(tls).await.unwrap();
+    tokio::spawn(connection);
+    // The body ends with the head, or after the request has been allowed.
+    for (index, late) in [false, true].into_iter().enumerate() {
+        let request = http::Request::post(site.url("/upload")).header("content-length", "10");
+        let (response, mut body) = sender.send_request(request.body(()).unwrap(), false).unwrap();
+        if late {
+            gate.await_records("decision", index + 1).await;
+        }
+        body.send_data("short".into(), true).unwrap();
+        assert!(!response.await.is_ok_and(|response| response.status() == 200));
+        gate.await_records("decision", index + 1).await;
+    }
+    gate.stop().await;
+    assert_eq!(gate.decided("url"), [site.url("/upload"), site.url("/upload")]);
+}
+
+#[tokio::test]
 async fn a_client_that_hangs_up_at_once_still_leaves_one_decision_and_no_open_allow() {
     let (site, mut gate) = (Site::http(RULES).await, Gate::start(""));
     gate.get(&site.url("/")).await;
@@ -208,6 +229,30 @@ async fn loopback_is_reached_only_when_it_is_named_literally_or_allowed() {
         assert_eq!(refused.outcome(), (403, "destination_denied"), "{host}");
     }
     assert_eq!(site.paths(), ["/literal", "/literal"]);
+}
+
+#[tokio::test]
+async fn a_name_is_guarded_before_any_answer_from_the_cache_but_not_before_a_refusal() {
+    let (site, gate) = (Site::http(RULES).await, Gate::start(""));
+    assert_eq!(gate.get(&site.url("/")).await.status, 200);
+    gate.reload("upstream.allow = []").await;
+    for path in ["/", "/robots.txt"] {
+        assert_eq!(gate.get(&site.url(path)).await.outcome(), (403, "destination_denied"));
+    }
+    assert_eq!(gate.get(&site.url("/private")).await.outcome(), (403, "robots_disallowed"));
+}
+
+#[tokio::test]
+async fn a_literal_address_is_guarded_before_its_cached_rules_are_shown() {
+    let (site, gate) = (Site::http(RULES).await, Gate::start(""));
+    let urls = ["127.0.0.1", "localhost"].map(|host| site.url_at(host, "/private"));
+    for url in &urls {
+        assert_eq!(gate.get(url).await.outcome(), (403, "robots_disallowed"));
+    }
+    gate.reload("upstream = { allow = [], allow_loopback = false }").await;
+    for url in &urls {
+        assert_eq!(gate.get(url).await.outcome(), (403, "destination_denied"));
+    }
 }
 
 #[tokio::test]

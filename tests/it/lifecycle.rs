@@ -1,19 +1,21 @@
 //! Starting, reloading and stopping.
 
 use std::fs;
+use std::io::Write;
 
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::signal::Signal;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use crate::support::{Gate, Site, eventually, pause, read_head, reply};
+use crate::support::{Gate, Site, closed_port, eventually, pause, read_head, reply};
 
 const SLOW: &str = "User-agent: *\nCrawl-delay: 200\n";
 
 #[tokio::test]
-async fn a_start_that_cannot_work_gives_one_line_with_the_mend_and_exit_2() {
+async fn a_start_that_cannot_work_gives_one_line_with_the_fix_and_exit_2() {
     let running = Gate::start("");
-    for (settings, cause, mend) in [
+    for (settings, cause, fix) in [
         (format!("listen = \"{}\"", running.address), "in use", "name another port"),
         ("state_dir = \"site-ca.pem/state\"".into(), "site-ca.pem/state", "state"),
         ("listen = \"0.0.0.0:0\"".into(), "open proxy", "[[client]]"),
@@ -24,7 +26,7 @@ async fn a_start_that_cannot_work_gives_one_line_with_the_mend_and_exit_2() {
         let output = Gate::prepare(&settings).command().arg("serve").output().unwrap();
         let stderr = String::from_utf8(output.stderr).unwrap();
         assert_eq!((output.status.code(), stderr.lines().count()), (Some(2), 1), "{stderr}");
-        assert!(stderr.contains(cause) && stderr.contains(mend), "{stderr}");
+        assert!(stderr.contains(cause) && stderr.contains(fix), "{stderr}");
     }
 }
 
@@ -84,6 +86,30 @@ async fn a_reload_judges_queued_requests_again() {
     pause(300).await;
     gate.reload(r#"site = [{ hosts = ["a.test"], block = true }]"#).await;
     assert_eq!(queued.await.unwrap().outcome(), (403, "site_blocked"));
+}
+
+#[tokio::test]
+async fn a_stderr_that_nobody_reads_delays_neither_requests_nor_reloads_nor_a_stop() {
+    let port = closed_port();
+    let listen = format!("listen = '127.0.0.1:{port}'\n");
+    let (site, mut gate) = (Site::http("").await, Gate::prepare(&listen));
+    let (_unread, mut stderr) = std::io::pipe().unwrap();
+    let capacity = fcntl(&stderr, FcntlArg::F_GETPIPE_SZ).unwrap();
+    stderr.write_all(&vec![b'.'; capacity as usize]).unwrap();
+    gate.spawn(gate.command().arg("serve").stdout(stderr.try_clone().unwrap()).stderr(stderr));
+    gate.address.set_port(port);
+    eventually("the listener", async || TcpStream::connect(gate.address).await.ok()).await;
+    let status = async || {
+        gate.raw(format!("GET {} HTTP/1.0\r\n\r\n", site.url("/"))).await[9..12].to_owned()
+    };
+
+    // TLS to the proxy port is reported from the task that serves it.
+    gate.raw([0x16]).await;
+    assert_eq!(status().await, "200");
+    gate.configure(&format!("{listen}site = [{{ hosts = ['*'], block = true }}]"));
+    gate.signal(Signal::SIGHUP);
+    eventually("the reload", async || (status().await == "403").then_some(())).await;
+    assert!(gate.stop().await.success());
 }
 
 #[tokio::test]

@@ -99,7 +99,11 @@ async fn a_site_that_insists_on_http1_gets_it() {
         }
     });
     let url = format!("https://a.test:{}/", port.await);
-    assert_eq!(Gate::start("").get(&url).await.text(), "old way");
+    let gate = Gate::start("");
+    assert_eq!(gate.get(&url).await.text(), "old way");
+    // The fetch of robots.txt was repeated too, and has its own event.
+    let causes: Vec<_> = gate.records("retry").iter().map(|it| it["cause"].clone()).collect();
+    assert_eq!(causes, ["the site requires HTTP/1.1"]);
 }
 
 #[tokio::test]
@@ -123,6 +127,25 @@ async fn only_hop_by_hop_headers_are_removed_and_the_rest_keep_case_and_order() 
     );
     let response = Gate::start(EXEMPT).raw(request).await.replace("Connection: close\r\n", "");
     assert_eq!(response, format!("{head}\r\n{at_site}"));
+}
+
+#[tokio::test]
+async fn headers_keep_their_order_across_versions_and_host_comes_first() {
+    let gate = Gate::start("");
+    for (protocol, http2, expected) in [
+        ("h2", false, "user-agent x-a x-b x-c"),
+        ("h2", true, "user-agent x-a x-b x-c"),
+        ("http/1.1", true, "host user-agent x-a x-b x-c"),
+    ] {
+        let site = SiteBuilder { tls: Some(protocol), ..Default::default() }.start("").await;
+        let mut call = gate.get(&site.url("/")).http2(http2);
+        if !http2 {
+            call = call.header("host", &format!("a.test:{}", site.port));
+        }
+        call.header("x-a", "1").header("x-b", "2").header("x-c", "3").await;
+        let names: Vec<_> = site.pages()[0].headers.keys().map(ToString::to_string).collect();
+        assert_eq!(names.join(" "), expected);
+    }
 }
 
 #[tokio::test]

@@ -49,8 +49,6 @@ async fn a_site_that_stops_reading_does_not_keep_its_connection() {
     }
     gate.await_records("response", sites.len()).await;
     drop(uploads);
-    // New settings bring a new pool, which spares the wait for idle connections to expire.
-    gate.reload(&SETTINGS.replace("1s", "2s")).await;
     eventually("the gate to let go", async || (descriptors() <= before).then_some(())).await;
 }
 

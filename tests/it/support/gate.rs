@@ -90,6 +90,11 @@ impl Gate {
         self.address = address.unwrap_or_else(|| panic!("{}", self.stderr())).parse().unwrap();
     }
 
+    /// Starts a gate with the output that `command` gives it, and does not wait for it.
+    pub fn spawn(&mut self, command: &mut Command) {
+        self.process = Some(command.spawn().unwrap());
+    }
+
     /// The binary with this gate's settings and state.
     pub fn command(&self) -> Command {
         crawlgate(self.home.path())

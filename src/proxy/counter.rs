@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::sharded::Sharded;
 
 #[derive(Default)]
-pub struct Census {
+pub struct ConnectionCounter {
     total: AtomicUsize,
     by_owner: Sharded<HashMap<Owner, usize>>,
 }
@@ -21,7 +21,7 @@ pub enum Owner {
     Address(IpAddr),
 }
 
-impl Census {
+impl ConnectionCounter {
     pub fn total(&self) -> usize {
         self.total.load(Relaxed)
     }

@@ -4,26 +4,27 @@ use std::io::{self, Read};
 
 use bytes::Bytes;
 use flate2::bufread::{DeflateDecoder, GzDecoder, ZlibDecoder};
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use tokio::task::spawn_blocking;
 
 use crate::robots::{self, MAX_SIZE};
 
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 /// Compression can make incompressible data a little larger.
 const MAX_COMPRESSED: usize = MAX_SIZE + 64 * 1024;
+/// Each member costs a decoder's set-up, even if it is empty.
+const MAX_GZIP_MEMBERS: usize = 1024;
 
-/// Reads no more of `body` than the limit can need, and says whether that was all of it.
-pub(super) async fn read(body: &mut Incoming, encoding: &str) -> hyper::Result<(Vec<u8>, bool)> {
-    let mut raw = Vec::new();
-    while let Some(frame) = body.frame().await {
-        raw.extend_from_slice(frame?.data_ref().map_or(&[], |data| data));
-        let compressed = raw.starts_with(GZIP_MAGIC) || encoding == "deflate";
-        if raw.len() > if compressed { MAX_COMPRESSED } else { MAX_SIZE } {
-            return Ok((raw, false));
-        }
+/// How much of a body that begins with `start` can matter.
+pub(super) fn max_length(start: &[u8], encoding: &str) -> usize {
+    if is_compressed(start, encoding) { MAX_COMPRESSED } else { MAX_SIZE }
+}
+
+/// Like [`decode`], but decompresses off the threads that serve requests.
+pub(super) async fn decode_in_background(raw: Vec<u8>, encoding: String) -> io::Result<Bytes> {
+    match is_compressed(&raw, &encoding) {
+        true => spawn_blocking(move || decode(raw, &encoding)).await?,
+        false => decode(raw, &encoding),
     }
-    Ok((raw, true))
 }
 
 /// `encoding` is the Content-Encoding in lower case. For gzip the bytes decide, because sites get
@@ -49,13 +50,20 @@ pub fn decode(mut raw: Vec<u8>, encoding: &str) -> io::Result<Bytes> {
     Ok(raw.slice_ref(robots::cut(&raw)))
 }
 
+fn is_compressed(start: &[u8], encoding: &str) -> bool {
+    start.starts_with(GZIP_MAGIC) || encoding == "deflate"
+}
+
 /// Reads every member, and ignores padding after the last.
 fn gunzip(mut raw: &[u8]) -> io::Result<Vec<u8>> {
     let mut plain = Vec::new();
-    while raw.starts_with(GZIP_MAGIC) && plain.len() <= MAX_SIZE {
+    for _ in 0..MAX_GZIP_MEMBERS {
         plain.extend(inflate(GzDecoder::new(&mut raw))?);
+        if !raw.starts_with(GZIP_MAGIC) || plain.len() > MAX_SIZE {
+            return Ok(plain);
+        }
     }
-    Ok(plain)
+    Err(io::Error::other(format!("it has more than {MAX_GZIP_MEMBERS} gzip members")))
 }
 
 fn inflate(decoder: impl Read) -> io::Result<Vec<u8>> {
@@ -105,6 +113,14 @@ mod tests {
         let whole = gzip(FILE);
         assert!(decode(whole[..whole.len() - 12].to_vec(), "gzip").is_err());
         assert!(decode(vec![1, 2, 3], "br").is_err());
+    }
+
+    #[test]
+    fn gzip_members_are_limited_however_little_they_hold() {
+        let members = |empty| gzip(&[gzip(b"").repeat(empty), gzip(FILE)].concat());
+        assert_eq!(decode(members(MAX_GZIP_MEMBERS - 1), "gzip").unwrap(), FILE);
+        let error = decode(members(MAX_GZIP_MEMBERS), "gzip").unwrap_err();
+        assert_eq!(error.to_string(), "it has more than 1024 gzip members");
     }
 
     #[test]

@@ -3,40 +3,44 @@
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 use tokio::time::sleep;
 
-use super::session::Upgrade;
 use crate::gate::Exchange;
 
 const CHUNK: usize = 16 * 1024;
 
-/// Relays a WebSocket. `ahead` is what the client sent before it was told of the switch.
-pub async fn upgraded(client: impl AsyncRead + AsyncWrite, ahead: &[u8], upgrade: Upgrade) {
-    let Upgrade { site, mut exchange } = upgrade;
+/// `read_ahead` is what the client sent before it was told of the switch.
+pub async fn relay_websocket(
+    client: impl AsyncRead + AsyncWrite,
+    read_ahead: &[u8],
+    site: OnUpgrade,
+    mut exchange: Box<Exchange>,
+) {
     let (from_client, to_client) = split(client);
     match site.await {
         Ok(site) => {
-            let client = tokio::io::join(ahead.chain(from_client), to_client);
-            both_ways(client, TokioIo::new(site), exchange).await;
+            let client = tokio::io::join(read_ahead.chain(from_client), to_client);
+            relay(client, TokioIo::new(site), exchange).await;
         }
-        Err(error) => exchange.failed(format!("the upgrade failed: {error}")),
+        Err(error) => exchange.fail(format!("the upgrade failed: {error}")),
     }
 }
 
 /// Relays until both sides have closed, one fails, or neither has spoken for `limits.idle_timeout`.
-pub async fn both_ways(
+pub async fn relay(
     client: impl AsyncRead + AsyncWrite,
     site: impl AsyncRead + AsyncWrite,
     exchange: Box<Exchange>,
 ) {
-    let idle_timeout = exchange.config().settings.limits.idle_timeout;
-    let mut tally = Tally { exchange, up: AtomicU64::new(0), down: AtomicU64::new(0) };
-    let Tally { exchange, up, down } = &mut tally;
+    let idle_timeout = exchange.settings().limits.idle_timeout;
+    let mut counts = ByteCounts { exchange, up: AtomicU64::new(0), down: AtomicU64::new(0) };
+    let ByteCounts { exchange, up, down } = &mut counts;
     let ((from_client, to_client), (from_site, to_site)) = (split(client), split(site));
     let relaying = async {
-        tokio::try_join!(one_way(from_client, to_site, up), one_way(from_site, to_client, down))
+        tokio::try_join!(copy(from_client, to_site, up), copy(from_site, to_client, down))
     };
     let idle = async {
         let moved = || up.load(Relaxed) + down.load(Relaxed);
@@ -48,13 +52,13 @@ pub async fn both_ways(
     tokio::select! {
         ended = relaying => match ended {
             Ok(_) => exchange.complete(),
-            Err(error) => exchange.failed(format!("the relay broke off: {error}")),
+            Err(error) => exchange.fail(format!("the relay broke off: {error}")),
         },
-        () = idle => exchange.failed("closed after limits.idle_timeout"),
+        () = idle => exchange.fail("closed after limits.idle_timeout"),
     }
 }
 
-async fn one_way(
+async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     moved: &AtomicU64,
@@ -71,19 +75,19 @@ async fn one_way(
         to.write_all(&chunk).await?;
         to.flush().await?;
     }
-    // The other side may have gone already, which is no fault at the end.
+    // The other side may have gone already, which is no error at the end.
     let _ = to.shutdown().await;
     Ok(())
 }
 
 /// Hands the count to the exchange however the relay ends, a drain's deadline included.
-struct Tally {
+struct ByteCounts {
     exchange: Box<Exchange>,
     up: AtomicU64,
     down: AtomicU64,
 }
 
-impl Drop for Tally {
+impl Drop for ByteCounts {
     fn drop(&mut self) {
         self.exchange.count(*self.down.get_mut());
     }

@@ -9,7 +9,7 @@ use http::header::{
     X_CONTENT_TYPE_OPTIONS,
 };
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 use super::body::Body;
@@ -18,8 +18,6 @@ use crate::gate::{Description, Refused};
 use crate::robots_cache::Entry;
 use crate::text::{clipped, printable, printable_json};
 use crate::tls::Authority;
-
-pub const NOT_A_PROXY_REQUEST: &str = "this is a proxy, and the request names no site; set http_proxy and https_proxy to this address";
 
 const HELP: &str = "\
 This is crawlgate, a proxy that makes crawlers obey robots.txt.
@@ -35,7 +33,7 @@ On the gate's own machine, `crawlgate env` prints all that common clients need.
 
 const TEXT: &str = "text/plain; charset=utf-8";
 /// A rule can be as long as a file, and clients limit the size of headers.
-const LONGEST_RULE: usize = 300;
+const MAX_RULE_LENGTH: usize = 300;
 
 const REASON: HeaderName = HeaderName::from_static("crawlgate-reason");
 const ID: HeaderName = HeaderName::from_static("crawlgate-id");
@@ -43,19 +41,19 @@ const AGENT: HeaderName = HeaderName::from_static("crawlgate-agent");
 const RULE: HeaderName = HeaderName::from_static("crawlgate-rule");
 const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
 
-/// How a client wants the gate's own answers.
+/// How a client wants the gate's own responses.
 #[derive(Clone, Copy)]
-pub struct Style {
+pub struct Format {
     json: bool,
     head_only: bool,
 }
 
-impl Style {
-    pub fn of(head: &Parts) -> Self {
-        let accepts = head.headers.get(ACCEPT).and_then(|accept| accept.to_str().ok());
+impl Format {
+    pub fn of<B>(request: &Request<B>) -> Self {
+        let accepts = request.headers().get(ACCEPT).and_then(|accept| accept.to_str().ok());
         let mut types = accepts.unwrap_or_default().split([',', ';']).map(str::trim_ascii);
         let json = types.any(|it| it == "application/json" || it.ends_with("+json"));
-        Self { json, head_only: head.method == Method::HEAD }
+        Self { json, head_only: request.method() == Method::HEAD }
     }
 
     fn respond(
@@ -74,12 +72,12 @@ impl Style {
     }
 }
 
-pub fn refusal(refused: &Refused, style: Style) -> Response<Body> {
+pub fn refusal(refused: &Refused, format: Format) -> Response<Body> {
     let description = refused.refusal.describe();
     let Description { reason, status, proxy_error, retry_after, .. } = description;
-    let mut response = match style.json {
-        true => style.respond(status, "application/json", json(refused, &description).into()),
-        false => style.respond(status, TEXT, text(refused, &description).into()),
+    let mut response = match format.json {
+        true => format.respond(status, "application/json", json(refused, &description).into()),
+        false => format.respond(status, TEXT, text(refused, &description).into()),
     };
 
     let headers = response.headers_mut();
@@ -108,17 +106,17 @@ pub fn refusal(refused: &Refused, style: Style) -> Response<Body> {
 }
 
 /// A crawler's own request for robots.txt: the file, or the status that the site gave in its place.
-pub fn robots_txt(entry: &Entry, style: Style) -> Response<Body> {
+pub fn robots_txt(entry: &Entry, format: Format) -> Response<Body> {
     if let Some(file) = &entry.file {
-        return style.respond(StatusCode::OK, "text/plain", file.bytes.clone());
+        return format.respond(StatusCode::OK, "text/plain", file.bytes.clone());
     }
     let status = entry.record.answer.as_ref().and_then(|answer| answer.status.try_into().ok());
     let status = status.filter(StatusCode::is_client_error).unwrap_or(StatusCode::NOT_FOUND);
-    style.respond(status, "text/plain", Bytes::new())
+    format.respond(status, "text/plain", Bytes::new())
 }
 
-/// The answer to a request for one of the proxy port's own pages.
-pub fn own_page(head: &Parts, authority: &Authority, style: Style) -> Option<Response<Body>> {
+/// The response for one of the proxy port's own pages.
+pub fn own_page(head: &Parts, authority: &Authority, format: Format) -> Option<Response<Body>> {
     if head.uri.authority().is_some() || !matches!(head.method, Method::GET | Method::HEAD) {
         return None;
     }
@@ -127,7 +125,7 @@ pub fn own_page(head: &Parts, authority: &Authority, style: Style) -> Option<Res
         "/ca.pem" => ("application/x-pem-file", authority.pem().to_owned().into()),
         _ => return None,
     };
-    Some(style.respond(StatusCode::OK, content_type, page))
+    Some(format.respond(StatusCode::OK, content_type, page))
 }
 
 fn text(refused: &Refused, description: &Description) -> String {
@@ -144,7 +142,7 @@ fn text(refused: &Refused, description: &Description) -> String {
     line("reason:  ", description.reason.as_str());
     line("why:     ", &description.why);
     if let Some((rule, number)) = deciding_rule(refused, description.reason) {
-        let (rule, mut digits) = (clipped(rule, LONGEST_RULE), itoa::Buffer::new());
+        let (rule, mut digits) = (clipped(rule, MAX_RULE_LENGTH), itoa::Buffer::new());
         line("rule:    ", &[&rule, " (line ", digits.format(number), ")"].concat());
         line("agent:   ", refused.agent());
     }
@@ -181,10 +179,10 @@ fn deciding_rule(refused: &Refused, reason: Reason) -> Option<(&str, u32)> {
 }
 
 fn ascii(text: &str) -> String {
-    utf8_percent_encode(&clipped(text, LONGEST_RULE), CONTROLS).collect()
+    utf8_percent_encode(&clipped(text, MAX_RULE_LENGTH), CONTROLS).collect()
 }
 
-/// Rounded up, so that a client that heeds it does not come back too early.
+/// Rounded up, so that a client that obeys it does not come back too early.
 fn whole_seconds(wait: Duration) -> u64 {
     wait.as_secs().saturating_add((wait.subsec_nanos() > 0).into()).max(1)
 }
@@ -202,8 +200,8 @@ mod tests {
             ("text/html,application/xhtml+xml;q=0.9", false),
             ("*/*", false),
         ] {
-            let request = http::Request::builder().header(ACCEPT, accept).body(()).unwrap();
-            assert_eq!(Style::of(&request.into_parts().0).json, json, "{accept}");
+            let request = Request::builder().header(ACCEPT, accept).body(()).unwrap();
+            assert_eq!(Format::of(&request).json, json, "{accept}");
         }
     }
 }

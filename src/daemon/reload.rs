@@ -1,0 +1,88 @@
+//! Applying new settings to a running gate. All of it blocks, so none of it runs on a runtime
+//! thread.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::admin::Admin;
+use crate::audit::Lifecycle;
+use crate::config::Settings;
+use crate::fleet::Fleet;
+use crate::gate::Gate;
+
+#[derive(Clone)]
+pub(super) struct Reloader {
+    pub gate: Arc<Gate>,
+    pub fleet: Option<Arc<Fleet>>,
+    pub admin: Option<Arc<Admin>>,
+    /// As they were written, with `admin.listen` before it was bound.
+    pub started_with: Arc<Settings>,
+    pub own_listeners: Vec<SocketAddr>,
+    pub replaced: Arc<ReplacedSettings>,
+}
+
+/// Settings that a reload has replaced. Freeing a million hosts takes long, so it is not left to
+/// the last request that uses them.
+#[derive(Default)]
+pub(super) struct ReplacedSettings(Mutex<Vec<Arc<Settings>>>);
+
+impl Reloader {
+    /// Reports the result in the service log.
+    pub fn reload(&self, settings: anyhow::Result<Settings>) {
+        match settings.and_then(|settings| self.apply(settings)) {
+            Ok(deferred) if deferred.is_empty() => tracing::info!("reloaded the settings"),
+            Ok(deferred) => {
+                tracing::warn!(
+                    "reloaded the settings; these need a restart: {}",
+                    deferred.join(", ")
+                );
+            }
+            Err(error) => {
+                tracing::error!("the old settings stay: {error:#}");
+                // logrotate sends the same signal, and must not depend on the settings file.
+                if let Err(error) = self.gate.audit.reopen() {
+                    tracing::error!("{error}");
+                }
+            }
+        }
+        self.replaced.free_unused();
+    }
+
+    /// Gives the keys that keep their old values until a restart. On an error nothing changes.
+    fn apply(&self, mut settings: Settings) -> anyhow::Result<Vec<&'static str>> {
+        let Gate { config, audit, pacer, .. } = &*self.gate;
+        let old = config.load_full();
+        let deferred = self.started_with.needs_restart(&settings);
+        // The listeners that are open stay open, so the new settings must be safe for those.
+        settings.admin.listen = old.settings.admin.listen;
+        settings.validate()?;
+        for &address in self.own_listeners.iter().filter(|&&it| Some(it) != settings.admin.listen) {
+            settings.check_listener(address)?;
+        }
+        let new = Arc::new(old.reconfigured(settings)?);
+        audit.reopen()?;
+        audit.lifecycle(Lifecycle::Reload, &new.settings.sha256)?;
+
+        // The reload is recorded, so nothing from here on may fail.
+        audit.reconfigure(&new.settings.audit);
+        if let Some(fleet) = &self.fleet {
+            fleet.reconfigure(&new.settings.fleet);
+        }
+        if let Some(admin) = &self.admin {
+            admin.reconfigure(&new.settings);
+        }
+        config.store(new.clone());
+        pacer.interrupt();
+        new.activate();
+        self.replaced.0.lock().push(old.settings.clone());
+        Ok(deferred)
+    }
+}
+
+impl ReplacedSettings {
+    pub fn free_unused(&self) {
+        self.0.lock().retain(|settings| Arc::strong_count(settings) > 1);
+    }
+}

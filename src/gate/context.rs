@@ -1,0 +1,226 @@
+//! One request on its way through the gate.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::Method;
+use tokio::net::TcpStream;
+
+use super::Gate;
+use super::arrival::Arrival;
+use super::caller::Caller;
+use super::lookup::{Findings, PolicyRequest, SiteLookup};
+use super::outcome::Outcome;
+use super::refusal::{Refusal, Refused};
+use super::snapshot::ConfigSnapshot;
+use crate::audit::{Decision, Retry};
+use crate::config::GroupBy;
+use crate::pacing::{PacingParams, PacingRequest, Reservation, Ticket, Turn};
+use crate::policy::client::Client;
+use crate::policy::evaluate::RequestKind;
+use crate::policy::site::Treatment;
+use crate::target::Host;
+use crate::upstream::{
+    CallerId, ConnectOptions, PooledConnection, RetryCause, Route, SiteRequest, UpstreamError,
+};
+
+/// Owns the request, so what is evaluated is what is sent. It records exactly one decision: dropped
+/// before that, it records `client_gone`.
+pub struct RequestContext {
+    pub(super) gate: Arc<Gate>,
+    pub(super) arrival: Arrival,
+    pub(super) request: SiteRequest,
+    pub(super) reservation: Reservation,
+    pub(super) findings: Findings,
+    pub(super) connect_options: ConnectOptions,
+    recorded: bool,
+}
+
+/// What a request will leave on.
+pub(super) enum SiteConnection {
+    Http(PooledConnection),
+    Tunnel(TcpStream),
+    Failed(UpstreamError),
+}
+
+impl RequestContext {
+    /// A CONNECT stands for a tunnel to its target's origin.
+    pub fn new(gate: &Arc<Gate>, caller: Caller, request: SiteRequest) -> Box<Self> {
+        let arrival = Arrival::new(gate, caller);
+        Box::new(Self {
+            gate: gate.clone(),
+            reservation: Reservation::new(gate.pacer.clone(), Ticket(arrival.time, arrival.id.0)),
+            findings: Findings::default(),
+            connect_options: ConnectOptions {
+                http1_only: request.is_websocket(),
+                ..ConnectOptions::default()
+            },
+            arrival,
+            request,
+            recorded: false,
+        })
+    }
+
+    pub fn client(&self) -> Result<&Client, Refusal> {
+        self.arrival.client()
+    }
+
+    /// What the operator's `[[site]]` entry says about the target.
+    pub fn treatment(&self) -> &Treatment {
+        let site = self.config().settings.site(&self.request.target.origin.host);
+        site.map_or(&Treatment::Check, |site| &site.treatment)
+    }
+
+    /// Refuses the request without evaluating it, and records that.
+    pub fn refuse(&mut self, refusal: Refusal) -> Box<Refused> {
+        self.recorded = true;
+        self.gate.audit.refusal(&self.decision(&Outcome::refused(&refusal)));
+        self.refused(refusal)
+    }
+
+    /// Ends a CONNECT without a decision, because each request inside it gets its own.
+    pub fn intercept(mut self: Box<Self>) {
+        self.recorded = true;
+    }
+
+    pub(super) fn config(&self) -> &Arc<ConfigSnapshot> {
+        &self.arrival.config
+    }
+
+    pub(super) fn set_config(&mut self, config: Arc<ConfigSnapshot>) {
+        self.arrival.set_config(config);
+    }
+
+    pub(super) fn lookup(&mut self) -> Result<SiteLookup<'_>, Refusal> {
+        let request = PolicyRequest {
+            client: self.arrival.client()?,
+            target: &self.request.target,
+            kind: self.kind(),
+            user_agent: self.arrival.user_agent(&self.request.head),
+            from_loopback: self.arrival.caller.address.is_loopback(),
+        };
+        Ok(SiteLookup::new(request, &self.arrival.config, &self.gate.cache, &mut self.findings))
+    }
+
+    pub(super) async fn wait_for_turn(&mut self, route: &Route) -> Result<Turn, Refusal> {
+        let (origin, settings) = (&self.request.target.origin, &self.arrival.config.settings);
+        let (pacing, site) = (&settings.pacing, settings.site(&origin.host));
+        let evidence = &self.findings.evidence;
+        let agent = evidence.matched_agent.as_deref();
+        let params = PacingParams {
+            agent: agent.map_or("*".into(), |agent| agent.to_ascii_lowercase().into()),
+            crawl_delay: evidence.crawl_delay.unwrap_or_default(),
+            delay: site.and_then(|site| site.delay).unwrap_or(pacing.delay),
+            burst: pacing.burst,
+            concurrency: site.and_then(|site| site.concurrency).unwrap_or(pacing.concurrency),
+            unpaced: self.arrival.is_unpaced(&self.request.head),
+        };
+        let (group_by, group) = match (pacing.group_by, &origin.host, route.address()) {
+            (GroupBy::Domain, Host::Name(name), _) => {
+                (GroupBy::Domain, Host::Name(psl::domain_str(name).unwrap_or(name).into()))
+            }
+            (GroupBy::Ip, _, Some(address)) => (GroupBy::Ip, Host::Ip(address)),
+            (_, host, _) => (GroupBy::Host, host.clone()),
+        };
+        let request = PacingRequest {
+            origin,
+            group_by,
+            group,
+            params,
+            crawl_delay_cap: pacing.crawl_delay_cap.unwrap_or(Duration::MAX),
+            max_wait: self.arrival.client()?.max_wait,
+            max_queued: settings.limits.queued,
+            max_queued_per_host: settings.limits.queued_per_host,
+        };
+        Ok(self.reservation.turn(request).await?)
+    }
+
+    pub(super) async fn connect(&mut self, route: &Route) -> SiteConnection {
+        self.connect_options.caller = Some(CallerId {
+            connection: self.arrival.caller.connection,
+            client: self.client().ok().and_then(|client| client.name.clone()),
+        });
+        let (upstream, origin) = (&self.arrival.config.upstream, &self.request.target.origin);
+        let connected = match self.kind() {
+            RequestKind::Tunnel => {
+                Box::pin(upstream.open_stream(origin, route)).await.map(SiteConnection::Tunnel)
+            }
+            RequestKind::Read | RequestKind::Other => upstream
+                .connect(origin, route, &self.connect_options)
+                .await
+                .map(SiteConnection::Http),
+        };
+        connected.unwrap_or_else(SiteConnection::Failed)
+    }
+
+    /// Records the decision, in one write with those of the other requests that are ready now.
+    pub(super) async fn record(&mut self, outcome: Outcome) -> Result<(), Refusal> {
+        self.recorded = true;
+        Ok(self.gate.audit.decision(&self.decision(&outcome)).await?)
+    }
+
+    pub(super) async fn record_retry(
+        &mut self,
+        attempt: u32,
+        cause: &RetryCause,
+        outcome: Outcome,
+    ) -> Result<(), Refusal> {
+        let retry =
+            Retry { attempt, cause: cause.to_string().into(), decision: self.decision(&outcome) };
+        Ok(self.gate.audit.retry(&retry).await?)
+    }
+
+    /// The answer to the client, once the decision is recorded.
+    pub(super) fn refused(&mut self, refusal: Refusal) -> Box<Refused> {
+        Box::new(Refused {
+            id: self.arrival.id,
+            refusal,
+            url: Some(self.request.target.clone()),
+            matched_agent: self.findings.evidence.matched_agent.take(),
+            rule: self.findings.evidence.rule.take(),
+        })
+    }
+
+    fn kind(&self) -> RequestKind {
+        match self.request.head.method {
+            Method::CONNECT => RequestKind::Tunnel,
+            Method::GET | Method::HEAD if !self.request.is_websocket() => RequestKind::Read,
+            _ => RequestKind::Other,
+        }
+    }
+
+    fn decision<'a>(&'a self, outcome: &'a Outcome) -> Decision<'a> {
+        let Findings { agents, cache, evidence } = &self.findings;
+        let SiteRequest { head, target, .. } = &self.request;
+        Decision {
+            agents: agents[..].into(),
+            matched_agent: evidence.matched_agent.as_deref().map(Into::into),
+            rule: evidence.rule.as_ref().map(|(text, _)| text.into()),
+            rule_line: evidence.rule.as_ref().map(|(_, line)| *line),
+            robots_sha256: evidence.robots_sha256,
+            cache: *cache,
+            crawl_delay: evidence.crawl_delay,
+            signals: evidence.signals[..].into(),
+            tdmrep_sha256: evidence.tdmrep_sha256,
+            fleet_outage: self.reservation.in_fleet_outage(),
+            ..self.arrival.decision(Some(head), Some(target), outcome)
+        }
+    }
+}
+
+impl Drop for RequestContext {
+    fn drop(&mut self) {
+        if !self.recorded {
+            self.refuse(Refusal::ClientGone);
+        }
+    }
+}
+
+impl SiteConnection {
+    pub fn into_error(self) -> Option<UpstreamError> {
+        match self {
+            Self::Failed(error) => Some(error),
+            Self::Http(_) | Self::Tunnel(_) => None,
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! The I/O around one evaluation: the site's policy files, and its address.
+
+use std::sync::Arc;
+
+use http::HeaderValue;
+
+use super::outcome::Outcome;
+use super::refusal::Refusal;
+use super::snapshot::ConfigSnapshot;
+use crate::audit::CacheUse;
+use crate::config::Settings;
+use crate::policy::client::Client;
+use crate::policy::entry::{Failure, Key, Resource};
+use crate::policy::evaluate::{
+    AllowReason, Denial, Evidence, FileState, PolicyInput, RequestKind, SiteFiles, agents,
+};
+use crate::policy::site::Treatment;
+use crate::robots_cache::{Entry, FetchContext, RobotsCache};
+use crate::target::{Host, Origin, Target};
+use crate::upstream::Route;
+
+/// A request, as far as the policy is concerned with it.
+#[derive(Clone, Copy)]
+pub(super) struct PolicyRequest<'a> {
+    pub client: &'a Client,
+    pub target: &'a Target,
+    pub kind: RequestKind,
+    /// The one that the site gets.
+    pub user_agent: Option<&'a HeaderValue>,
+    /// The caller is on this machine, for `allow_loopback`.
+    pub from_loopback: bool,
+}
+
+/// What evaluating a request has found, however it ended.
+#[derive(Default)]
+pub(super) struct Findings {
+    pub agents: Arc<[String]>,
+    pub cache: Option<CacheUse>,
+    pub evidence: Evidence,
+}
+
+pub(super) struct SiteLookup<'a> {
+    pub input: PolicyInput<'a>,
+    pub evidence: &'a mut Evidence,
+    cache_use: &'a mut Option<CacheUse>,
+    origin: &'a Origin,
+    cache: &'a Arc<RobotsCache>,
+    fetch_context: FetchContext,
+    robots: Option<Arc<Entry>>,
+    tdmrep: Option<Arc<Entry>>,
+    route: Option<Route>,
+}
+
+/// A request that is not refused. `T` is the way to its site.
+pub(super) enum Allowed<T = Destination> {
+    Forward(Outcome, T),
+    Local(Arc<Entry>),
+}
+
+/// A site that has passed the address guard.
+pub(super) struct Destination {
+    pub route: Route,
+    robots: Option<Arc<Entry>>,
+}
+
+impl<'a> PolicyRequest<'a> {
+    /// Adds the settings that apply to it.
+    pub fn input(self, settings: &'a Settings, agents: &'a Arc<[String]>) -> PolicyInput<'a> {
+        let site = settings.site(&self.target.origin.host);
+        let on_unreachable = site.and_then(|site| site.on_unreachable);
+        PolicyInput {
+            path: self.target.path.as_str(),
+            kind: self.kind,
+            agents,
+            purposes: &self.client.purposes,
+            mode: self.client.mode,
+            treatment: site.map_or(&Treatment::Check, |site| &site.treatment),
+            on_unreachable: on_unreachable.unwrap_or(settings.robots.on_unreachable),
+        }
+    }
+}
+
+impl<'a> SiteLookup<'a> {
+    pub fn new(
+        request: PolicyRequest<'a>,
+        config: &'a ConfigSnapshot,
+        cache: &'a Arc<RobotsCache>,
+        findings: &'a mut Findings,
+    ) -> Self {
+        findings.agents = agents(request.client, request.user_agent);
+        findings.evidence = Evidence::default();
+        let Findings { agents, cache: cache_use, evidence } = findings;
+        let fetch_context = FetchContext {
+            settings: config.settings.clone(),
+            upstream: config.upstream.clone(),
+            user_agent: FetchContext::user_agent(request.user_agent, agents),
+            from_loopback: request.from_loopback,
+        };
+        Self {
+            input: request.input(&config.settings, agents),
+            evidence,
+            cache_use,
+            origin: &request.target.origin,
+            cache,
+            fetch_context,
+            robots: None,
+            tdmrep: None,
+            route: None,
+        }
+    }
+
+    pub fn is_literal_address(&self) -> bool {
+        matches!(self.origin.host, Host::Ip(_)) || self.origin.host.is_literal_loopback()
+    }
+
+    /// Resolves the host and applies the address guard, unless that has been done.
+    pub async fn resolve(&mut self) -> Result<(), Refusal> {
+        self.route = Some(self.take_route().await?);
+        Ok(())
+    }
+
+    pub fn files(&self) -> SiteFiles<'_> {
+        SiteFiles { robots: state(self.robots.as_deref()), tdmrep: state(self.tdmrep.as_deref()) }
+    }
+
+    /// False if memory has no fresh entry.
+    pub fn load_from_memory(&mut self, resource: Resource) -> bool {
+        let found = self.cache.get_in_memory(&self.key(resource), &self.fetch_context);
+        found.map(|found| self.insert(resource, found)).is_some()
+    }
+
+    pub async fn resolve_and_load(&mut self, resource: Resource) -> Result<(), Refusal> {
+        self.resolve().await?;
+        let found = self.cache.get(&self.key(resource), &self.fetch_context).await?;
+        self.insert(resource, found);
+        Ok(())
+    }
+
+    pub async fn resolve_and_answer(&mut self) -> Result<Allowed, Refusal> {
+        self.resolve().await?;
+        let entry = self.robots.take().expect("the policy answers only from a loaded file");
+        Ok(Allowed::Local(entry))
+    }
+
+    pub async fn resolve_and_allow(&mut self, reason: AllowReason) -> Result<Allowed, Refusal> {
+        let route = self.take_route().await?;
+        let outcome = Outcome::forwarded(reason, self.failure());
+        Ok(Allowed::Forward(outcome, Destination { route, robots: self.robots.take() }))
+    }
+
+    pub fn refusal(&self, denial: Denial) -> Refusal {
+        let next_fetch = (self.robots.as_ref().filter(|_| denial == Denial::RobotsUnreachable))
+            .map(|entry| entry.remaining(self.fetch_context.lifetimes()));
+        Refusal::of(denial, self.failure().cloned(), next_fetch.unwrap_or_default())
+    }
+
+    async fn take_route(&mut self) -> Result<Route, Refusal> {
+        let FetchContext { upstream, from_loopback, .. } = &self.fetch_context;
+        match self.route.take() {
+            Some(route) => Ok(route),
+            None => Ok(upstream.route(self.origin, *from_loopback).await?),
+        }
+    }
+
+    fn insert(&mut self, resource: Resource, (entry, how): (Arc<Entry>, CacheUse)) {
+        match resource {
+            Resource::Robots => {
+                self.cache.note_agents(self.origin, &entry, self.input.agents);
+                // A request that is evaluated again is still the one that fetched.
+                *self.cache_use = self.cache_use.filter(|_| how == CacheUse::Hit).or(Some(how));
+                self.robots = Some(entry);
+            }
+            Resource::Tdmrep => self.tdmrep = Some(entry),
+        }
+    }
+
+    fn failure(&self) -> Option<&Failure> {
+        self.robots.as_ref()?.record.failure.as_ref()
+    }
+
+    fn key(&self, resource: Resource) -> Key {
+        Key { origin: self.origin.clone(), resource }
+    }
+}
+
+impl Destination {
+    /// Whether a refetch or a `cache clear` has replaced the robots.txt that allowed the request.
+    pub fn has_new_rules(&self) -> bool {
+        self.robots.as_ref().is_some_and(|entry| entry.is_superseded())
+    }
+}
+
+impl Outcome {
+    pub fn of<T>(decided: &Result<Allowed<T>, Refusal>) -> Self {
+        match decided {
+            Ok(Allowed::Forward(outcome, _)) => outcome.clone(),
+            Ok(Allowed::Local(_)) => Self::ROBOTS_TXT,
+            Err(refusal) => Self::refused(refusal),
+        }
+    }
+}
+
+fn state(entry: Option<&Entry>) -> FileState<'_> {
+    match entry.map(|entry| (&entry.file, &entry.record.answer)) {
+        None => FileState::NotLoaded,
+        Some((Some(file), _)) => FileState::Found(file),
+        Some((None, Some(_))) => FileState::Missing,
+        Some((None, None)) => FileState::Unreachable,
+    }
+}

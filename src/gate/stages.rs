@@ -1,0 +1,92 @@
+//! The stages that a site's response goes through before its head reaches the client.
+//!
+//! A stage can read or edit the head, hold it back while it looks at the start of the body with
+//! [`ResponseBody::peek`], or end the response with a [`Refusal`]. The bytes are then counted by
+//! [`CountedBody`](super::CountedBody).
+
+use std::time::SystemTime;
+
+use http::header::{CONTENT_TYPE, VIA};
+use http::{HeaderName, Response, StatusCode};
+
+use super::exchange::Exchange;
+use super::refusal::Refusal;
+use crate::pacing::Feedback;
+use crate::policy::client::Mode;
+use crate::policy::site::Treatment;
+use crate::policy::usage;
+use crate::upstream::hop_by_hop::{self, HopByHop};
+use crate::upstream::{ErrorKind, ResponseBody, UpstreamError, via};
+
+type SiteResponse = Response<ResponseBody>;
+
+pub(super) async fn run(
+    response: &mut SiteResponse,
+    exchange: &mut Exchange,
+) -> Result<(), Refusal> {
+    give_pacing_feedback(response, exchange).await;
+    apply_opt_outs(response, exchange)?;
+    check_protocol(response, exchange)?;
+    rewrite_headers(response, exchange);
+    Ok(())
+}
+
+async fn give_pacing_feedback(response: &mut SiteResponse, exchange: &mut Exchange) {
+    let (status, headers) = (response.status(), response.headers());
+    let reservation = &mut exchange.context.reservation;
+    reservation.on_response(Feedback::of(status, headers, SystemTime::now)).await;
+
+    // These stay open for as long as they like, so they do not count towards `concurrency`.
+    let content_type = headers.get(CONTENT_TYPE).and_then(|it| it.as_bytes().get(..17));
+    let is_events = content_type.is_some_and(|it| it.eq_ignore_ascii_case(b"text/event-stream"));
+    if is_events || status == StatusCode::SWITCHING_PROTOCOLS {
+        reservation.release();
+    }
+}
+
+fn apply_opt_outs(response: &SiteResponse, exchange: &mut Exchange) -> Result<(), Refusal> {
+    let context = &exchange.context;
+    let client = context.client()?;
+    exchange.signals = usage::in_response(response.headers(), &context.findings.agents);
+    let reserving = usage::reserving(&exchange.signals, &client.purposes)
+        .filter(|_| !matches!(context.treatment(), Treatment::Exempt(_)));
+    exchange.reserved = reserving.is_some();
+    match (reserving, client.mode) {
+        (Some(signal), Mode::Enforce) => Err(Refusal::UsageReserved(signal.clone())),
+        _ => Ok(()),
+    }
+}
+
+fn check_protocol(response: &SiteResponse, exchange: &Exchange) -> Result<(), Refusal> {
+    let headers = response.headers();
+    let violation = if response.status() == StatusCode::SWITCHING_PROTOCOLS
+        && !(exchange.context.request.is_websocket() && hop_by_hop::names_websocket(headers))
+    {
+        "the site switched to a protocol that nobody asked for"
+    } else if hop_by_hop::has_unknown_transfer_coding(headers) {
+        "the site used a Transfer-Encoding that nobody offered"
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::UpstreamFailed(UpstreamError::new(ErrorKind::Protocol, violation)))
+}
+
+/// The one place where a response's headers are added or removed. The others keep their order.
+fn rewrite_headers(response: &mut SiteResponse, exchange: &Exchange) {
+    let (status, version) = (response.status(), response.version());
+    let headers = response.headers_mut();
+    let hop_by_hop = HopByHop::of(headers);
+    // A site must not be able to pass for the gate.
+    let is_dropped =
+        |name: &HeaderName| hop_by_hop.contains(name) || name.as_str().starts_with("crawlgate-");
+    if headers.keys().any(is_dropped) {
+        hop_by_hop::remove_in_order(headers, is_dropped);
+    }
+    if status == StatusCode::SWITCHING_PROTOCOLS {
+        hop_by_hop::upgrade_to_websocket(headers);
+    }
+    if exchange.settings().upstream.via {
+        headers.append(VIA, via(version));
+    }
+    *response.version_mut() = exchange.context.request.head.version;
+}

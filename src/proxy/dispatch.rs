@@ -1,0 +1,220 @@
+//! Finding out what a connection speaks, and serving that: HTTP, TLS to intercept, or a tunnel.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use http::{Method, Request};
+use socket2::SockRef;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use super::connection::ClientConnection;
+use super::request::{self, Parsed};
+use super::session::{Handover, Scope, Session};
+use super::stream::{ClientStream, Transport};
+use super::warn::warn_throttled;
+use super::{hello, parse, serve, tunnel};
+use crate::gate::{Admission, Exchange, Forwarded, ListenerKind};
+use crate::policy::client::Credentials;
+use crate::target::{Host, Origin, Scheme};
+use crate::upstream::{SiteRequest, Upload};
+
+type Connection = Arc<ClientConnection>;
+
+enum Protocol {
+    Tls,
+    Http,
+}
+
+pub async fn serve_connection(connection: Connection, tcp: TcpStream) {
+    // Only a socket that is already dead refuses this, which the first read then shows.
+    let _ = tcp.set_nodelay(true);
+    let stream = ClientStream::new(tcp, connection.limits.client_timeout);
+    // The rarer paths are boxed, or each idle connection would hold the memory that they need.
+    match connection.caller.listener {
+        ListenerKind::Proxy => serve_proxy(&connection, stream).await,
+        ListenerKind::Transparent => Box::pin(serve_transparent(&connection, stream)).await,
+    }
+}
+
+async fn serve_proxy(connection: &Connection, mut stream: ClientStream) {
+    if let Some(hello::HANDSHAKE) = first_byte(connection, &mut stream).await {
+        const HINT: &str = "a client opened with TLS, but the proxy speaks plain HTTP: give it \
+                            http:// as the proxy's scheme, in https_proxy too";
+        warn_throttled!("{HINT} (from {})", connection.caller.peer);
+        return connection.reject(None, HINT.into());
+    }
+    let session = Session::new(connection, Scope::Proxy, None);
+    let Some((handover, mut stream, read_ahead)) = serve::http1(&session, stream).await else {
+        return;
+    };
+    stream.unread(&read_ahead);
+    drop((read_ahead, session));
+    match handover {
+        Handover::Intercept { origin, credentials } => {
+            Box::pin(intercept(connection, stream, origin, credentials)).await;
+        }
+        Handover::Tunnel { host, site, exchange } => {
+            Box::pin(relay_tls(connection, stream, &host, site, exchange)).await;
+        }
+        Handover::WebSocket { site, exchange } => {
+            Box::pin(tunnel::relay_websocket(stream, &[], site, exchange)).await;
+        }
+    }
+}
+
+async fn serve_transparent(connection: &Connection, mut stream: ClientStream) {
+    let Ok(dialled) = original_destination(stream.tcp()) else { return };
+    match detect_protocol(connection, &mut stream, None).await {
+        Some(Protocol::Http) => {
+            serve::site_http1(Session::new(connection, Scope::Port(dialled.port()), None), stream)
+                .await;
+        }
+        Some(Protocol::Tls) => match server_name(connection, &mut stream).await {
+            Ok(name) => {
+                let host = name.unwrap_or(Host::Ip(dialled.ip().to_canonical()));
+                serve_redirected_tls(connection, stream, host, dialled.port()).await;
+            }
+            Err(why) => connection.reject(None, why),
+        },
+        None => {}
+    }
+}
+
+/// Acts as if a CONNECT had come first. With none to answer, a refused tunnel can only be closed.
+async fn serve_redirected_tls(
+    connection: &Connection,
+    stream: ClientStream,
+    host: Host,
+    port: u16,
+) {
+    let (mut head, body) = Request::new(Upload::default()).into_parts();
+    head.method = Method::CONNECT;
+    let connect = SiteRequest { target: parse::tunnel_target(host, port), head, body };
+    match request::open_connect(connection, None, connect) {
+        Ok(Parsed::Intercept { origin, .. }) => {
+            terminate_tls(connection, stream, origin, None).await;
+        }
+        Ok(Parsed::ForSite(context)) => {
+            if let Admission::Forward(permit) = connection.proxy.gate.admit(context).await
+                && let Ok(Forwarded::Tunnel { host, site, exchange }) = permit.send().await
+            {
+                relay_tls(connection, stream, &host, site, exchange).await;
+            }
+        }
+        Ok(Parsed::OwnPage(_)) | Err(_) => {}
+    }
+}
+
+/// Acts as the site at the far end of a CONNECT.
+async fn intercept(
+    connection: &Connection,
+    mut stream: ClientStream,
+    origin: Origin,
+    credentials: Option<Credentials>,
+) {
+    match detect_protocol(connection, &mut stream, credentials.as_ref()).await {
+        Some(Protocol::Tls) => terminate_tls(connection, stream, origin, credentials).await,
+        Some(Protocol::Http) => {
+            let scope = Scope::Origin(Origin { scheme: Scheme::Http, ..origin });
+            serve::site_http1(Session::new(connection, scope, credentials), stream).await;
+        }
+        None => {}
+    }
+}
+
+async fn terminate_tls(
+    connection: &Connection,
+    stream: ClientStream,
+    origin: Origin,
+    credentials: Option<Credentials>,
+) {
+    let Some(tls) = Box::pin(handshake(connection, stream, &origin.host)).await else { return };
+    let session = Session::new(connection, Scope::Origin(origin), credentials);
+    match tls.get_ref().1.alpn_protocol() {
+        Some(b"h2") => Box::pin(serve::site_http2(session, tls)).await,
+        _ => serve::site_http1(session, tls).await,
+    }
+}
+
+async fn handshake(
+    connection: &ClientConnection,
+    stream: ClientStream,
+    host: &Host,
+) -> Option<Box<TlsStream<ClientStream>>> {
+    let config = (connection.proxy.authority.server_config(host)).inspect_err(|error| {
+        warn_throttled!("cannot make a certificate for {host}: {error}");
+    });
+    let handshake = TlsAcceptor::from(config.ok()?).accept(stream);
+    let tls = timeout(connection.limits.handshake_timeout, handshake).await.ok()?;
+    let tls = tls.inspect_err(|error| {
+        warn_throttled!(
+            "TLS with {} for {host} failed ({error}); if the client does not trust the gate's \
+             CA, see `crawlgate env`; if it pins certificates, set tunnel in a [[site]]",
+            connection.caller.peer
+        );
+    });
+    tls.ok().map(Box::new)
+}
+
+/// Relays TLS unread, if it is for the host that was allowed.
+async fn relay_tls(
+    connection: &ClientConnection,
+    mut stream: ClientStream,
+    host: &Host,
+    site: TcpStream,
+    mut exchange: Box<Exchange>,
+) {
+    match server_name(connection, &mut stream).await {
+        Ok(Some(name)) if name == *host => {}
+        // SNI cannot name an address (RFC 6066, section 3).
+        Ok(None) if matches!(host, Host::Ip(_)) => {}
+        Ok(_) => return exchange.fail(format!("closed: the client's SNI is not {host}")),
+        Err(why) => return exchange.fail(format!("closed: {why}")),
+    }
+    tunnel::relay(stream, site, exchange).await;
+}
+
+async fn server_name(
+    connection: &ClientConnection,
+    stream: &mut ClientStream,
+) -> Result<Option<Host>, String> {
+    match timeout(connection.limits.handshake_timeout, hello::server_name(stream)).await {
+        Ok(name) => name.map_err(|error| format!("no usable TLS hello came: {error}")),
+        Err(_) => Err("no TLS hello came within limits.handshake_timeout".into()),
+    }
+}
+
+/// None if the client sends nothing, or something that is neither; that is never relayed.
+async fn detect_protocol(
+    connection: &ClientConnection,
+    stream: &mut ClientStream,
+    credentials: Option<&Credentials>,
+) -> Option<Protocol> {
+    match first_byte(connection, stream).await? {
+        hello::HANDSHAKE => Some(Protocol::Tls),
+        byte if byte.is_ascii_alphabetic() => Some(Protocol::Http),
+        _ => {
+            connection.reject(credentials.cloned(), "the client spoke neither TLS nor HTTP".into());
+            None
+        }
+    }
+}
+
+async fn first_byte(connection: &ClientConnection, stream: &mut ClientStream) -> Option<u8> {
+    tokio::select! {
+        byte = timeout(connection.limits.idle_timeout, stream.peek()) => byte.ok()?.ok()?,
+        () = Box::pin(connection.proxy.grace_period_over()) => None,
+    }
+}
+
+/// Where the client dialled before a firewall redirected it; if none did, that is here.
+fn original_destination(tcp: &TcpStream) -> io::Result<SocketAddr> {
+    let (socket, here) = (SockRef::from(tcp), tcp.local_addr()?);
+    let ipv4 = here.ip().to_canonical().is_ipv4();
+    let original = if ipv4 { socket.original_dst_v4() } else { socket.original_dst_v6() };
+    Ok(original.ok().and_then(|address| address.as_socket()).unwrap_or(here))
+}

@@ -1,0 +1,49 @@
+//! The request on whose behalf a file is looked up.
+
+use std::sync::Arc;
+
+use http::HeaderValue;
+
+use super::entry::Entry;
+use crate::config::Settings;
+use crate::policy::entry::Lifetimes;
+use crate::robots;
+use crate::upstream::Upstream;
+
+const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
+
+#[derive(Clone)]
+pub struct FetchContext {
+    pub settings: Arc<Settings>,
+    pub upstream: Arc<Upstream>,
+    pub user_agent: HeaderValue,
+    /// The caller is on this machine, for `allow_loopback`.
+    pub from_loopback: bool,
+}
+
+impl FetchContext {
+    /// The request's own, if it has one. Many sites refuse a fetch without a User-Agent, which would
+    /// read as "no rules".
+    pub fn user_agent(sent: Option<&HeaderValue>, agents: &[String]) -> HeaderValue {
+        (sent.filter(|sent| !sent.is_empty()).cloned())
+            .or_else(|| agents.first()?.try_into().ok())
+            .unwrap_or(HeaderValue::from_static(OWN_USER_AGENT))
+    }
+
+    pub fn lifetimes(&self) -> Lifetimes {
+        Lifetimes { ttl: self.settings.robots.ttl, miss_ttl: self.settings.robots.miss_ttl }
+    }
+
+    /// Whether `entry` serves this request without a fetch.
+    pub(super) fn can_use(&self, entry: &Entry) -> bool {
+        let record = &entry.record;
+        let gets_own_try =
+            !record.refused_tokens.is_empty() && record.should_refetch_for(self.token());
+        !gets_own_try && !entry.remaining(self.lifetimes()).is_zero()
+    }
+
+    /// The product token that the site sees; empty for a plain browser.
+    pub(super) fn token(&self) -> &str {
+        self.user_agent.to_str().ok().and_then(robots::product_token).unwrap_or_default()
+    }
+}

@@ -1,0 +1,128 @@
+//! A site's response body, whose start can be looked at before it is passed on.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Bytes, BytesMut};
+use http::{Method, StatusCode};
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+
+use super::error::UpstreamError;
+use super::pool::PooledConnection;
+use crate::idle_timeout::{Elapsed, IdleTimeout};
+
+type NextFrame = Option<Result<Frame<Bytes>, UpstreamError>>;
+
+/// Fails after `upstream.read_timeout` of silence. Read to its end, it gives its connection back to
+/// the pool; dropped before that, it closes the connection.
+pub struct ResponseBody {
+    incoming: Incoming,
+    /// Present until the site has sent all.
+    connection: Option<PooledConnection>,
+    idle_timeout: IdleTimeout,
+    /// What [`ResponseBody::peek`] has read ahead.
+    peeked: BytesMut,
+    /// The trailers or the error that `peek` met after those bytes.
+    peeked_end: Option<Box<Result<Frame<Bytes>, UpstreamError>>>,
+}
+
+impl ResponseBody {
+    pub(super) fn new(
+        incoming: Incoming,
+        method: &Method,
+        status: StatusCode,
+        connection: PooledConnection,
+    ) -> Self {
+        let mut body = Self {
+            incoming,
+            idle_timeout: IdleTimeout::new(connection.read_timeout),
+            connection: Some(connection),
+            peeked: BytesMut::new(),
+            peeked_end: None,
+        };
+        let has_none = method == Method::HEAD
+            || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
+        if (has_none || body.site_has_sent_all()) && status != StatusCode::SWITCHING_PROTOCOLS {
+            body.finish();
+        }
+        body
+    }
+
+    /// Whether every byte of it has been read. Unlike `is_end_stream`, this does not wait for
+    /// trailers after a known length, for which hyper does not ask.
+    pub fn is_complete(&self) -> bool {
+        self.connection.is_none() && self.peeked.is_empty()
+    }
+
+    /// Gives the start of the body: at least `length` bytes, or all if it is shorter. It reads at
+    /// most one chunk further. Nothing is lost by it, even if it is cancelled: whoever reads the
+    /// body afterwards gets the same bytes, and then any error.
+    pub async fn peek(&mut self, length: usize) -> Result<&[u8], UpstreamError> {
+        while self.peeked.len() < length && self.connection.is_some() && self.peeked_end.is_none() {
+            let Some(next) = poll_fn(|cx| self.poll_site(cx)).await else { break };
+            match next.map(Frame::into_data) {
+                Ok(Ok(data)) => self.peeked.extend_from_slice(&data),
+                Ok(Err(trailers)) => self.peeked_end = Some(Box::new(Ok(trailers))),
+                Err(error) => self.peeked_end = Some(Box::new(Err(error))),
+            }
+        }
+        match self.peeked_end.as_deref() {
+            Some(Err(error)) if self.peeked.len() < length => Err(error.clone()),
+            _ => Ok(&self.peeked),
+        }
+    }
+
+    fn poll_site(&mut self, cx: &mut Context<'_>) -> Poll<NextFrame> {
+        let polled = Pin::new(&mut self.incoming).poll_frame(cx);
+        let next = match ready!(self.idle_timeout.watch(cx, polled)) {
+            Ok(Some(Err(error))) => {
+                Err(UpstreamError::during("the site cut the response short", &error))
+            }
+            Err(Elapsed(limit)) => Err(UpstreamError::read_timeout(limit)),
+            Ok(Some(Ok(frame))) => Ok(Some(frame)),
+            Ok(None) => Ok(None),
+        };
+        // The end must be noticed with the last frame, since hyper does not poll a body after that.
+        if let Ok(frame) = &next
+            && frame.as_ref().is_none_or(|it| it.is_trailers() || self.site_has_sent_all())
+        {
+            self.finish();
+        }
+        Poll::Ready(next.transpose())
+    }
+
+    fn site_has_sent_all(&self) -> bool {
+        self.incoming.is_end_stream() || self.incoming.size_hint().exact() == Some(0)
+    }
+
+    fn finish(&mut self) {
+        if let Some(mut connection) = self.connection.take() {
+            connection.reusable = true;
+        }
+    }
+}
+
+impl Body for ResponseBody {
+    type Data = Bytes;
+    type Error = UpstreamError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<NextFrame> {
+        if !self.peeked.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.peeked).freeze()))));
+        }
+        match self.peeked_end.take() {
+            Some(end) => Poll::Ready(Some(*end)),
+            None => self.poll_site(cx),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.peeked.is_empty() && self.peeked_end.is_none() && self.incoming.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let (unread, peeked) = (self.incoming.size_hint().exact(), self.peeked.len() as u64);
+        unread.map_or_else(SizeHint::new, |unread| SizeHint::with_exact(unread + peeked))
+    }
+}

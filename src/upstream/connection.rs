@@ -1,0 +1,46 @@
+//! An open HTTP connection, and which requests may use it.
+
+use std::sync::Arc;
+
+use http::HeaderValue;
+use tokio_util::sync::DropGuard;
+
+use super::sender::Sender;
+use crate::target::Origin;
+
+pub(super) struct Connection {
+    pub origin: Origin,
+    pub sender: Sender,
+    pub peer: Peer,
+    /// Of the [`Upstream`](super::Upstream) that made it.
+    pub generation: u64,
+    /// The caller that has authenticated on it, and that alone may use it from then on.
+    pub owner: Option<CallerId>,
+    pub _tasks: DropGuard,
+}
+
+/// Who reads the requests on a connection.
+pub(super) enum Peer {
+    /// The site, directly or at the end of a tunnel.
+    Site,
+    /// An HTTP parent proxy, which takes absolute URLs.
+    Parent { authorization: Option<HeaderValue> },
+}
+
+/// What a request needs of its connection.
+#[derive(Clone, Debug, Default)]
+pub struct ConnectOptions {
+    /// For an upgrade, which exists only in HTTP/1.1, or a site that insists on that.
+    pub http1_only: bool,
+    /// Not from the pool, since a pooled connection has just failed this request.
+    pub fresh: bool,
+    /// None for the gate's own fetches.
+    pub caller: Option<CallerId>,
+}
+
+/// One `[[client]]` on one connection to the gate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CallerId {
+    pub connection: u64,
+    pub client: Option<Arc<str>>,
+}

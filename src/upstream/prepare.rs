@@ -1,0 +1,132 @@
+//! The one place where a request's headers are added, changed or removed. It runs last on every
+//! attempt, for crawlers' requests and the gate's own fetches alike.
+
+use http::header::{
+    CONNECTION, CONTENT_LENGTH, COOKIE, HOST, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING,
+    USER_AGENT, VIA,
+};
+use http::uri::Authority;
+use http::{HeaderMap, HeaderValue, Request, Uri, Version};
+use hyper::body::Body;
+
+use super::connection::{Connection, Peer};
+use super::hop_by_hop::{HopByHop, accepts_trailers, upgrade_to_websocket};
+use super::request::SiteRequest;
+use super::upload::Upload;
+
+/// More than [`prepare`] adds, so that the map never has to grow.
+const ADDED_HEADERS: usize = 8;
+
+/// What the operator's settings add to a request.
+#[derive(Clone, Copy)]
+pub(super) struct Additions<'a> {
+    /// Replaces the sender's.
+    pub user_agent: Option<&'a HeaderValue>,
+    pub via: bool,
+}
+
+/// Makes one attempt at `request`, in the form that `connection` takes. It moves the body out.
+pub(super) fn prepare(
+    request: &mut SiteRequest,
+    connection: &Connection,
+    additions: Additions<'_>,
+) -> http::Result<Request<Upload>> {
+    let (sent, http2) = (&request.head, connection.sender.is_http2());
+    let host = host(request)?;
+    let uri = uri(request, &host, connection)?;
+    let mut headers = end_to_end(&sent.headers, (!http2).then_some(host))?;
+
+    if sent.version == Version::HTTP_2 {
+        join_cookies(&mut headers)?;
+    }
+    if let Some(user_agent) = additions.user_agent {
+        headers.insert(USER_AGENT, user_agent.clone());
+    }
+    if additions.via {
+        headers.append(VIA, via(sent.version));
+    }
+
+    // The hop-by-hop headers of the gate's own hop.
+    if accepts_trailers(&sent.headers) {
+        headers.insert(TE, HeaderValue::from_static("trailers"));
+        if !http2 {
+            headers.insert(CONNECTION, HeaderValue::from_static("TE"));
+        }
+    }
+    if request.is_websocket() {
+        upgrade_to_websocket(&mut headers);
+    }
+    if !http2 && !request.body.is_end_stream() && !headers.contains_key(CONTENT_LENGTH) {
+        // Unless told, hyper takes a GET to have no body.
+        headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
+    if let Peer::Parent { authorization: Some(authorization) } = &connection.peer {
+        headers.insert(PROXY_AUTHORIZATION, authorization.clone());
+    }
+
+    let mut attempt = Request::new(std::mem::take(&mut request.body));
+    *attempt.method_mut() = sent.method.clone();
+    *attempt.uri_mut() = uri;
+    *attempt.version_mut() = if http2 { Version::HTTP_2 } else { Version::HTTP_11 };
+    *attempt.headers_mut() = headers;
+    // hyper keeps the case of header names there.
+    *attempt.extensions_mut() = sent.extensions.clone();
+    Ok(attempt)
+}
+
+/// The gate's entry in Via, for a message that it received in `version`.
+pub fn via(version: Version) -> HeaderValue {
+    HeaderValue::from_static(match version {
+        Version::HTTP_10 => "1.0 crawlgate",
+        Version::HTTP_2 => "2 crawlgate",
+        _ => "1.1 crawlgate",
+    })
+}
+
+/// The site's name as the sender spelled it. The URL wins over Host (RFC 9112, section 3.2.2).
+fn host(SiteRequest { head, target, .. }: &SiteRequest) -> http::Result<HeaderValue> {
+    let in_url = head.uri.authority().and_then(|it| it.as_str().rsplit('@').next());
+    Ok(match (in_url, head.headers.get(HOST)) {
+        (Some(in_url), header) if header.is_none_or(|header| header != in_url) => {
+            in_url.try_into()?
+        }
+        (_, Some(header)) => header.clone(),
+        (_, None) => target.origin.authority().to_string().try_into()?,
+    })
+}
+
+fn uri(request: &SiteRequest, host: &HeaderValue, connection: &Connection) -> http::Result<Uri> {
+    let (origin, path) = (&request.target.origin, request.target.path.clone());
+    let authority = match connection.peer {
+        // A parent dials what the URL names, so it gets the spelling that passed the guard.
+        Peer::Parent { .. } => origin.authority().to_string().try_into()?,
+        Peer::Site if connection.sender.is_http2() => Authority::try_from(host.as_bytes())?,
+        Peer::Site => return Ok(path.into()),
+    };
+    Uri::builder().scheme(origin.scheme.as_str()).authority(authority).path_and_query(path).build()
+}
+
+/// Copies the end-to-end headers in their order. `host` takes the place of the sender's Host, or
+/// else comes first (RFC 9110, section 7.2).
+fn end_to_end(sent: &HeaderMap, mut host: Option<HeaderValue>) -> http::Result<HeaderMap> {
+    let mut headers = HeaderMap::try_with_capacity(sent.keys_len() + ADDED_HEADERS)?;
+    if let Some(host) = host.take_if(|_| !sent.contains_key(HOST)) {
+        headers.insert(HOST, host);
+    }
+    let hop_by_hop = HopByHop::of(sent);
+    for (name, value) in sent.iter().filter(|(name, _)| !hop_by_hop.contains(name)) {
+        if let Some(value) = if name == HOST { host.take() } else { Some(value.clone()) } {
+            headers.append(name, value);
+        }
+    }
+    Ok(headers)
+}
+
+/// HTTP/2 lets a client split Cookie, and HTTP/1 does not (RFC 9113, section 8.2.3).
+fn join_cookies(headers: &mut HeaderMap) -> http::Result<()> {
+    let crumbs: Vec<&[u8]> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if crumbs.len() > 1 {
+        headers.insert(COOKIE, HeaderValue::from_bytes(&crumbs.join(&b"; "[..]))?);
+    }
+    Ok(())
+}
