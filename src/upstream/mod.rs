@@ -92,7 +92,7 @@ impl Upstream {
         let is_blocked = |origin: &Origin| {
             settings.site(&origin.host).is_some_and(|site| site.treatment == Treatment::Block)
         };
-        self.pool.reconfigure(self.generation, settings.limits.idle_upstream, is_blocked);
+        self.pool.set_generation(self.generation, is_blocked);
         self.resolver.refresh();
     }
 

@@ -23,7 +23,7 @@ pub(super) struct Pool {
     /// Oldest first. A shard holds so few that a scan beats a map of lists.
     idle: Sharded<VecDeque<(Box<Connection>, Instant)>>,
     count: AtomicUsize,
-    cap: AtomicUsize,
+    cap: usize,
     /// Connections of other generations are not taken back.
     generation: AtomicU64,
 }
@@ -48,7 +48,7 @@ pub struct PooledConnection {
 
 impl Pool {
     pub fn new(cap: usize) -> Self {
-        Self { idle: Sharded::default(), count: 0.into(), cap: cap.into(), generation: 0.into() }
+        Self { idle: Sharded::default(), count: 0.into(), cap, generation: 0.into() }
     }
 
     /// Takes the caller's own connection to `origin`, or else the shared one that was used last.
@@ -82,8 +82,7 @@ impl Pool {
     }
 
     /// Closes the connections of other generations, and those to blocked origins.
-    pub fn reconfigure(&self, generation: u64, cap: usize, is_blocked: impl Fn(&Origin) -> bool) {
-        self.cap.store(cap, Relaxed);
+    pub fn set_generation(&self, generation: u64, is_blocked: impl Fn(&Origin) -> bool) {
         self.generation.store(generation, Relaxed);
         self.retain(|it, _| it.generation == generation && !is_blocked(&it.origin));
     }
@@ -98,7 +97,7 @@ impl Pool {
             return;
         }
         idle.push_back((connection, Instant::now()));
-        if self.count.fetch_add(1, Relaxed) >= self.cap.load(Relaxed) {
+        if self.count.fetch_add(1, Relaxed) >= self.cap {
             idle.pop_front();
             self.count.fetch_sub(1, Relaxed);
         }
