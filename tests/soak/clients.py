@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from sites import DEAF, DOMAIN, PAGE, PAGES, ROBOTS, WITH_RULES, reset
 
 # Far above every time-out in the gate's settings.
-PATIENCE = 30
+SOCKET_TIMEOUT = 30
 HOSTS_PER_KIND = 2
 OPEN = ["/open", "/open/" + "a" * 2000]
 PRIVATE = ["/private", "/%70rivate", "/open/../private", "//private", "/open/..%2Fprivate"]
@@ -42,11 +42,11 @@ class Client:
 
     def __init__(self, crawl: Crawl, scheme: str) -> None:
         self.crawl, self.scheme, self.url = crawl, scheme, ""
-        self.aim(random.choice([*ROBOTS, *WITH_RULES, *["plain"] * 10]))
-        self.socket = socket.create_connection(("127.0.0.1", crawl.gate_port), PATIENCE)
+        self.set_host(random.choice([*ROBOTS, *WITH_RULES, *["plain"] * 10]))
+        self.socket = socket.create_connection(("127.0.0.1", crawl.gate_port), SOCKET_TIMEOUT)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def aim(self, kind: str, number: int | None = None) -> "Client":
+    def set_host(self, kind: str, number: int | None = None) -> "Client":
         number = random.randrange(HOSTS_PER_KIND) if number is None else number
         self.host = f"{kind}{number}.{DOMAIN}"
         self.authority = f"{self.host}:{self.crawl.site_ports[self.scheme]}"
@@ -131,7 +131,7 @@ def in_upload(client: Client) -> None:
 
 def in_unread_upload(client: Client) -> None:
     """Uploads until every buffer on the way is full."""
-    head = client.aim("plain").head(random.choice(list(DEAF)), "/open", upload=1 << 30)
+    head = client.set_host("plain").head(random.choice(list(DEAF)), "/open", upload=1 << 30)
     client.open().send(head).socket.settimeout(0.3)
     with suppress(TimeoutError):
         for _ in range(1000):
@@ -140,7 +140,7 @@ def in_unread_upload(client: Client) -> None:
 
 def in_response(client: Client) -> None:
     page = random.choice(["endless", "drip", "halfstall"])
-    client.aim("plain").open().send(client.head(page, "/open")).socket.recv(100)
+    client.set_host("plain").open().send(client.head(page, "/open")).socket.recv(100)
 
 
 def in_http2(client: Client) -> None:
@@ -154,7 +154,7 @@ def in_http2(client: Client) -> None:
 
     headers, rst_stream, settings, end_stream, end_headers, cancel = 1, 3, 4, 1, 4, b"\0\0\0\x08"
     client.scheme = "https"
-    client.aim(random.choice(list(WITH_RULES))).open(client.crawl.http2)
+    client.set_host(random.choice(list(WITH_RULES))).open(client.crawl.http2)
     client.send(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(settings, 0, 0))
     streams = range(1, 17, 2)
     for stream in streams:
@@ -181,9 +181,11 @@ STAGES: dict[str, Callable[[Client], object]] = {
     "after the head": lambda client: client.open().send(client.head()),
     "in a pipeline": lambda client: client.open().send(client.head() + client.head()),
     "in the robots.txt fetch": lambda client: (
-        client.aim(random.choice(["slow", "stall"])).open().send(client.head())
+        client.set_host(random.choice(["slow", "stall"])).open().send(client.head())
     ),
-    "in the queue": lambda client: client.aim("paced").open().send(client.head("whole", "/open")),
+    "in the queue": lambda client: (
+        client.set_host("paced").open().send(client.head("whole", "/open"))
+    ),
     "in the upload": in_upload,
     "in an upload that the site does not read": in_unread_upload,
     "in the response": in_response,
@@ -201,7 +203,7 @@ def visit(crawl: Crawl, scheme: str, stage: str, act: Callable[[Client], object]
     except TimeoutError:
         crawl.unanswered.append(f"{stage}: {client.url or client.authority}")
     except (OSError, http.client.HTTPException):
-        # The gate passes a site's fault on by closing the connection.
+        # The gate passes a site's error on by closing the connection.
         pass
     finally:
         client.socket.close()

@@ -120,7 +120,9 @@ def warm_up(crawl: Crawl) -> None:
 
     def touch(origin: tuple[str, str, int]) -> None:
         scheme, kind, n = origin
-        visit(crawl, scheme, "warm-up", lambda it: it.aim(kind, n).open().fetch("whole", "/open"))
+        visit(
+            crawl, scheme, "warm-up", lambda it: it.set_host(kind, n).open().fetch("whole", "/open")
+        )
 
     with ThreadPoolExecutor(CLIENTS) as pool:
         list(pool.map(touch, itertools.product(SCHEMES, ROBOTS, range(HOSTS_PER_KIND))))
@@ -158,7 +160,7 @@ def serves(crawl: Crawl, scheme: str) -> bool:
     statuses: list[int | None] = []
 
     def fetch(client: Client) -> None:
-        client.aim("plain").open()
+        client.set_host("plain").open()
         statuses.extend(client.fetch("whole", folder) for folder in ("/open", "/private"))
 
     visit(crawl, scheme, "last", fetch)
@@ -168,15 +170,17 @@ def serves(crawl: Crawl, scheme: str) -> bool:
 def check_log(records: list[dict[str, Any]], seen: list[str]) -> Findings:
     decisions = [record for record in records if record["event"] == "decision"]
     forwarded = [d for d in decisions if d["verdict"] == "allow" or not d["enforced"]]
-    allowed = {decision["url"] for decision in forwarded}
+    retries = [record for record in records if record["event"] == "retry"]
+    attempts = Counter(record["url"] for record in forwarded + retries)
     urls = Counter(d["url"] for d in decisions if "url" in d and d["method"] != "CONNECT")
     responses = Counter(record["id"] for record in records if record["event"] == "response")
     reasons = Counter(decision["reason"] for decision in decisions)
     reloads = sum(record["event"] == "reload" for record in records)
-    print(f"{len(seen)} requests at sites, {reloads} reloads, {len(decisions)} decisions:")
+    print(f"{len(seen)} requests at sites, {reloads} reloads, {len(retries)} retries")
+    print(f"{len(decisions)} decisions:", end=" ")
     print(", ".join(f"{count} {reason}" for reason, count in reasons.most_common()))
     return {
-        "every request at a site has a decision": [url for url in seen if url not in allowed],
+        "every request at a site has a decision or a retry": list(Counter(seen) - attempts),
         "no request has two decisions": [url for url, count in urls.items() if count > 1],
         "every forwarded request has one response": [
             f"{d['id']} {d['url']}" for d in forwarded if responses[d["id"]] != 1
