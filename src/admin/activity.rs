@@ -11,7 +11,6 @@ use serde::Serialize;
 
 use super::tally::AdminTally;
 use crate::audit::{Decision, Fetch, Id, Observer, Reason, Response, Retry, Verdict};
-use crate::config;
 use crate::sharded::Sharded;
 use crate::text::clipped;
 
@@ -51,8 +50,8 @@ pub(super) struct RecentRefusal {
     detail: Option<String>,
 }
 
-impl Activity {
-    pub fn new(_: &config::Audit) -> Self {
+impl Default for Activity {
+    fn default() -> Self {
         Self {
             tallies: Sharded::default(),
             waits: Histogram::new(BUCKETS),
@@ -60,9 +59,9 @@ impl Activity {
             refusals: Mutex::default(),
         }
     }
+}
 
-    pub(super) fn reconfigure(&self, _: &config::Audit) {}
-
+impl Activity {
     pub(super) fn tally(&self) -> AdminTally {
         let mut sum = AdminTally::default();
         self.tallies.each().for_each(|tally| sum.add(&tally));

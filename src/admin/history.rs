@@ -56,12 +56,10 @@ mod tests {
     use tokio::time::timeout;
 
     use super::*;
-    use crate::config;
 
     #[tokio::test(start_paused = true)]
     async fn the_history_stops_growing() {
-        let (history, activity) =
-            (RateHistory::default(), Activity::new(&config::Audit::default()));
+        let (history, activity) = (RateHistory::default(), Activity::default());
         let _ = timeout(Duration::from_hours(1), history.sample(&activity)).await;
         assert_eq!(history.rates().len(), STEPS);
     }

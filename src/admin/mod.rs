@@ -24,7 +24,6 @@ use tokio::task::JoinSet;
 pub use self::activity::Activity;
 use self::state::AdminState;
 pub use self::state::Sources;
-use crate::config::Settings;
 
 /// Serves until it is dropped.
 pub struct Admin {
@@ -41,10 +40,6 @@ impl Admin {
         let sampled = state.clone();
         tasks.spawn(async move { sampled.history.sample(&sampled.sources.activity).await });
         Ok(Self { state, _tasks: tasks })
-    }
-
-    pub fn reconfigure(&self, settings: &Settings) {
-        self.state.sources.activity.reconfigure(&settings.audit);
     }
 
     /// From now on the gate is not ready. Everything else is still served.

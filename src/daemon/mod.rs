@@ -104,7 +104,7 @@ impl Daemon {
         };
         let socket = bind(address, "admin.listen")?;
         settings.admin.listen = Some(socket.local_addr()?);
-        let activity = Arc::new(Activity::new(&settings.audit));
+        let activity = Arc::new(Activity::default());
         let mut daemon = Self::start(settings, listeners, Some(activity.clone())).await?;
         Arc::make_mut(&mut daemon.reloader.started_with).admin.listen = Some(address);
 

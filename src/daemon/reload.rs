@@ -70,9 +70,6 @@ impl Reloader {
         if let Some(fleet) = &self.fleet {
             fleet.reconfigure(&new.settings.fleet);
         }
-        if let Some(admin) = &self.admin {
-            admin.reconfigure(&new.settings);
-        }
         config.store(new.clone());
         pacer.interrupt();
         new.activate();
