@@ -7,6 +7,7 @@ mod support;
 mod admin;
 mod audit;
 mod audit_commands;
+mod awkward;
 mod benches;
 mod ca;
 mod cache;
