@@ -7,6 +7,7 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 
 use super::exchange::Exchange;
+use super::response_headers::rewrite_trailers;
 use crate::upstream::{ResponseBody, UpstreamError};
 
 /// A site's body, unchanged. Its exchange is recorded when it is dropped.
@@ -37,8 +38,9 @@ impl Body for CountedBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
-        let next = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if let Some(Ok(frame)) = &next {
+        let mut next = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        if let Some(Ok(frame)) = &mut next {
+            frame.trailers_mut().into_iter().for_each(rewrite_trailers);
             self.exchange.count(frame.data_ref().map_or(0, Bytes::len) as u64);
         }
         match &next {

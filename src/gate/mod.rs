@@ -11,6 +11,7 @@ mod lookup;
 mod outcome;
 mod permit;
 mod refusal;
+mod response_headers;
 mod snapshot;
 mod stages;
 

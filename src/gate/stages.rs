@@ -6,17 +6,18 @@
 
 use std::time::SystemTime;
 
-use http::header::{CONTENT_TYPE, VIA};
-use http::{HeaderName, Response, StatusCode};
+use http::header::CONTENT_TYPE;
+use http::{Response, StatusCode};
 
 use super::exchange::Exchange;
 use super::refusal::Refusal;
+use super::response_headers::rewrite_headers;
 use crate::pacing::Feedback;
 use crate::policy::client::Mode;
 use crate::policy::site::Treatment;
 use crate::policy::usage;
-use crate::upstream::hop_by_hop::{self, HopByHop};
-use crate::upstream::{ErrorKind, ResponseBody, UpstreamError, via};
+use crate::upstream::hop_by_hop;
+use crate::upstream::{ErrorKind, ResponseBody, UpstreamError};
 
 type SiteResponse = Response<ResponseBody>;
 
@@ -69,24 +70,4 @@ fn check_protocol(response: &SiteResponse, exchange: &Exchange) -> Result<(), Re
         return Ok(());
     };
     Err(Refusal::UpstreamFailed(UpstreamError::new(ErrorKind::Protocol, violation)))
-}
-
-/// The one place where a response's headers are added or removed. The others keep their order.
-fn rewrite_headers(response: &mut SiteResponse, exchange: &Exchange) {
-    let (status, version) = (response.status(), response.version());
-    let headers = response.headers_mut();
-    let hop_by_hop = HopByHop::of(headers);
-    // A site must not be able to pass for the gate.
-    let is_dropped =
-        |name: &HeaderName| hop_by_hop.contains(name) || name.as_str().starts_with("crawlgate-");
-    if headers.keys().any(is_dropped) {
-        hop_by_hop::remove_in_order(headers, is_dropped);
-    }
-    if status == StatusCode::SWITCHING_PROTOCOLS {
-        hop_by_hop::upgrade_to_websocket(headers);
-    }
-    if exchange.settings().upstream.via {
-        headers.append(VIA, via(version));
-    }
-    *response.version_mut() = exchange.context.request.head.version;
 }

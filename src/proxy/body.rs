@@ -8,7 +8,7 @@ use bytes::Bytes;
 use http::Version;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body as HttpBody, Frame, SizeHint};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
 use super::session::OpenRequest;
@@ -98,7 +98,11 @@ impl Relay {
                 next = self.frame() => next,
                 () = frames.closed() => return,
             };
-            let last = !matches!(next, Some(Ok(_)));
+            let last = next.is_none();
+            if let Some(Err(CutShort)) = next {
+                let _ = timeout(client_timeout, flush(&frames)).await;
+                return;
+            }
             match timeout(client_timeout, frames.send(next)).await {
                 Ok(Ok(())) if !last => {}
                 Ok(_) => return,
@@ -106,6 +110,22 @@ impl Relay {
             }
         }
     }
+}
+
+/// Waits until the head and the data so far have been written, since resetting a stream discards
+/// what is still queued. hyper does not say when that is, but drops each frame once it has gone.
+async fn flush(frames: &mpsc::Sender<Next>) {
+    struct Marker {
+        _written: oneshot::Sender<()>,
+    }
+    impl AsRef<[u8]> for Marker {
+        fn as_ref(&self) -> &[u8] {
+            &[]
+        }
+    }
+    let (_written, dropped) = oneshot::channel();
+    let _ = frames.send(Some(Ok(Frame::data(Bytes::from_owner(Marker { _written }))))).await;
+    let _ = dropped.await;
 }
 
 impl HttpBody for Relay {

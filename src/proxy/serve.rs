@@ -28,6 +28,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long input is read and thrown away, so that a reset does not destroy the response to it.
 const LINGER_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_STREAMS: u32 = 256;
+const URL_HINT: &str =
+    "; a URL must percent-encode angle brackets, quotes, backticks and bytes that are not UTF-8";
 
 /// Serves HTTP/1 as one site, WebSockets included.
 pub async fn site_http1(session: Arc<Session>, stream: impl Transport) {
@@ -60,7 +62,9 @@ pub async fn http1<T: Transport>(
     match (ended, handover) {
         (Ok(()), Some(handover)) => return Some((*handover, stream, read_buf)),
         (Err(error), _) if error.is_parse() => {
-            reject(session, format!("the request is not valid HTTP/1: {error}"));
+            // hyper tells its parse errors apart only in their text.
+            let hint = if error.to_string() == "invalid URI" { URL_HINT } else { "" };
+            reject(session, format!("the request is not valid HTTP/1: {error}{hint}"));
             unread_input = true;
         }
         // Only a reset tells such a client that the body was cut short.
@@ -95,7 +99,7 @@ pub async fn site_http2(session: Arc<Session>, stream: impl Transport) {
         let served = session.state.lock().requests;
         let rejected = streams.lock().take_rejected(served);
         for _ in 0..rejected {
-            reject(&session, "the request is not valid HTTP/2, or is too large".into());
+            reject(&session, format!("the request is not valid HTTP/2, or is too large{URL_HINT}"));
         }
         polled
     })

@@ -10,6 +10,7 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use super::error::UpstreamError;
 use super::pool::PooledConnection;
+use super::retry::http2_error;
 use crate::idle_timeout::{Elapsed, IdleTimeout};
 
 type NextFrame = Option<Result<Frame<Bytes>, UpstreamError>>;
@@ -76,7 +77,12 @@ impl ResponseBody {
     fn poll_site(&mut self, cx: &mut Context<'_>) -> Poll<NextFrame> {
         let polled = Pin::new(&mut self.incoming).poll_frame(cx);
         let next = match ready!(self.idle_timeout.watch(cx, polled)) {
+            // Only trailers were still to come.
+            Ok(Some(Err(_))) | Err(_) if self.connection.is_none() => Ok(None),
             Ok(Some(Err(error))) => {
+                if let (Some(connection), Some(_)) = (&self.connection, http2_error(&error)) {
+                    connection.set_http1_only(true);
+                }
                 Err(UpstreamError::during("the site cut the response short", &error))
             }
             Err(Elapsed(limit)) => Err(UpstreamError::read_timeout(limit)),

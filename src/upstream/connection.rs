@@ -30,10 +30,12 @@ pub(super) enum Peer {
 /// What a request needs of its connection.
 #[derive(Clone, Debug, Default)]
 pub struct ConnectOptions {
-    /// For an upgrade, which exists only in HTTP/1.1, or a site that insists on that.
+    /// For an upgrade, which exists only in HTTP/1.1, or a site whose HTTP/2 has failed.
     pub http1_only: bool,
-    /// Not from the pool, since a pooled connection has just failed this request.
+    /// Not from the pool, since a connection has just failed this request.
     pub fresh: bool,
+    /// The request has been repeated because the site did not process it.
+    pub was_unprocessed: bool,
     /// None for the gate's own fetches.
     pub caller: Option<CallerId>,
 }

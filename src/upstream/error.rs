@@ -27,6 +27,8 @@ pub enum ErrorKind {
     Terminated,
     ReadTimeout,
     Protocol,
+    /// The head of an HTTP/1 response cannot be parsed.
+    Malformed,
     Parent,
     Loop,
     /// The gate itself is out of descriptors or ports; the site is not to blame.
@@ -43,6 +45,23 @@ impl UpstreamError {
         let limit = humantime::format_duration(limit);
         let cause = format!("the site was silent for {limit} (upstream.read_timeout)");
         Self::new(ErrorKind::ReadTimeout, cause)
+    }
+
+    /// Why a request that was sent has no response.
+    pub(super) fn awaiting_response(error: &hyper::Error) -> Self {
+        // hyper tells its parse errors apart only in their text.
+        let what = match error.to_string() {
+            _ if !error.is_parse() => return Self::during("awaiting the response", error),
+            _ if error.is_parse_too_large() => "has too many headers, or too large ones",
+            text if text.contains("content-length") => {
+                "has a Content-Length that is not one number"
+            }
+            text if text.contains("transfer-encoding") => "is HTTP/1.0 with a Transfer-Encoding",
+            text if text.contains("header") => "has a malformed header",
+            _ => "does not begin with a valid status line",
+        };
+        let cause = format!("the site's response {what}; asking again will not help");
+        Self::new(ErrorKind::Malformed, cause)
     }
 
     /// Classifies `error` by its innermost cause, and words it as "`doing`: cause".
@@ -77,7 +96,7 @@ impl ErrorKind {
             Self::Tls => "tls_protocol_error",
             Self::Terminated => "connection_terminated",
             Self::ReadTimeout => "connection_read_timeout",
-            Self::Protocol => "http_protocol_error",
+            Self::Protocol | Self::Malformed => "http_protocol_error",
             Self::Parent => "destination_unavailable",
             Self::Loop => "proxy_loop_detected",
             Self::Exhausted => "connection_limit_reached",
@@ -89,7 +108,8 @@ impl ErrorKind {
     }
 
     /// The kinds that waiting will not fix.
-    pub const PERMANENT: [Self; 3] = [Self::NoSuchName, Self::Certificate, Self::Loop];
+    pub const PERMANENT: [Self; 4] =
+        [Self::NoSuchName, Self::Certificate, Self::Loop, Self::Malformed];
 }
 
 /// `io::Error::source` skips the error that it wraps.
@@ -109,6 +129,9 @@ fn classify(error: &(dyn Error + 'static)) -> Option<ErrorKind> {
     }
     if let Some(error) = error.downcast_ref::<hyper::Error>() {
         return error.is_parse().then_some(ErrorKind::Protocol);
+    }
+    if let Some(error) = error.downcast_ref::<h2::Error>() {
+        return error.is_library().then_some(ErrorKind::Protocol);
     }
     match Errno::from_raw(error.downcast_ref::<io::Error>()?.raw_os_error()?) {
         Errno::ECONNREFUSED => Some(ErrorKind::Refused),

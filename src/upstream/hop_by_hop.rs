@@ -57,7 +57,7 @@ pub fn has_unknown_transfer_coding(headers: &HeaderMap) -> bool {
 }
 
 /// The members of a comma-separated header.
-fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+pub fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let lists = headers.get_all(name).into_iter().map(HeaderValue::as_bytes);
     lists
         .flat_map(|list| list.split(|&byte| byte == b','))

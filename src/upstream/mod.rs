@@ -5,11 +5,13 @@ mod connection;
 mod dial;
 mod error;
 pub mod hop_by_hop;
+mod http1_origins;
 mod parent;
 mod pool;
 mod prepare;
 mod request;
 mod resolver;
+mod retry;
 mod route;
 mod send;
 mod sender;
@@ -30,8 +32,9 @@ pub use self::pool::PooledConnection;
 pub use self::prepare::via;
 pub use self::request::SiteRequest;
 use self::resolver::Resolver;
+pub use self::retry::RetryCause;
 pub use self::route::{DestinationDenied, Route};
-pub use self::send::{RetryCause, SendError};
+pub use self::send::SendError;
 pub use self::upload::Upload;
 use crate::config::{self, Settings};
 use crate::policy::site::Treatment;
@@ -103,10 +106,15 @@ impl Upstream {
         route: &Route,
         options: &ConnectOptions,
     ) -> Result<PooledConnection, UpstreamError> {
-        let (connection, reused) = match self.pool.take(origin, self.generation, options).await {
+        let mut options = options.clone();
+        options.http1_only |= self.pool.http1_origins.contains(origin);
+        let (connection, reused) = match self.pool.take(origin, self.generation, &options).await {
             Some(connection) => (connection, true),
-            // Boxed, or every request's future would be as large as a TLS handshake.
-            None => (Box::pin(self.establish(origin, route, options)).await?, false),
+            None => {
+                // Boxed, or every request's future would be as large as a TLS handshake.
+                let established = Box::pin(self.establish(origin, route, &options)).await;
+                (established.inspect_err(|_| self.pool.http1_origins.remove(origin))?, false)
+            }
         };
         Ok(PooledConnection::new(connection, &self.pool, reused, options, &self.settings))
     }

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::connection::{CallerId, ConnectOptions, Connection, Peer};
+use super::connection::{ConnectOptions, Connection, Peer};
+use super::http1_origins::Http1Origins;
 use super::upload::{UploadProgress, timeout_unless_uploading};
 use crate::config;
 use crate::sharded::Sharded;
@@ -26,6 +27,7 @@ pub(super) struct Pool {
     cap: usize,
     /// Connections of other generations are not taken back.
     generation: AtomicU64,
+    pub http1_origins: Http1Origins,
 }
 
 /// A connection that is lent to one request, and goes back to the pool when it is dropped.
@@ -40,7 +42,7 @@ pub struct PooledConnection {
     pub(super) reused: bool,
     /// No response is under way, so it can carry another request.
     pub(super) reusable: bool,
-    pub(super) caller: Option<CallerId>,
+    pub(super) options: ConnectOptions,
     pub(super) upload: Option<UploadProgress>,
     pub(super) read_timeout: Duration,
     pub(super) via: bool,
@@ -48,7 +50,13 @@ pub struct PooledConnection {
 
 impl Pool {
     pub fn new(cap: usize) -> Self {
-        Self { idle: Sharded::default(), count: 0.into(), cap, generation: 0.into() }
+        Self {
+            idle: Sharded::default(),
+            count: 0.into(),
+            cap,
+            generation: 0.into(),
+            http1_origins: Http1Origins::new(),
+        }
     }
 
     /// Takes the caller's own connection to `origin`, or else the shared one that was used last.
@@ -118,7 +126,7 @@ impl PooledConnection {
         connection: Box<Connection>,
         pool: &Arc<Pool>,
         reused: bool,
-        options: &ConnectOptions,
+        options: ConnectOptions,
         settings: &config::Upstream,
     ) -> Self {
         Self {
@@ -126,7 +134,7 @@ impl PooledConnection {
             pool: pool.clone(),
             reused,
             reusable: true,
-            caller: options.caller.clone(),
+            options,
             upload: None,
             read_timeout: settings.read_timeout,
             via: settings.via,
@@ -136,6 +144,15 @@ impl PooledConnection {
     /// Whether an HTTP parent proxy reads the request, and so could answer it itself.
     pub fn ends_at_parent(&self) -> bool {
         self.connection.as_ref().is_some_and(|it| matches!(it.peer, Peer::Parent { .. }))
+    }
+
+    /// Sets whether the origin is spoken to in HTTP/1.1 for a while.
+    pub(super) fn set_http1_only(&self, http1_only: bool) {
+        match (&self.connection, http1_only) {
+            (Some(connection), true) => self.pool.http1_origins.insert(&connection.origin),
+            (Some(connection), false) => self.pool.http1_origins.remove(&connection.origin),
+            (None, _) => {}
+        }
     }
 
     pub(super) fn get_mut(&mut self) -> &mut Connection {

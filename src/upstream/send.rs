@@ -1,17 +1,23 @@
 //! One attempt at a request, up to the head of its response.
 
+use std::time::Duration;
+
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, Version};
 use hyper::body::Body;
+use tokio::time::timeout;
 
 use super::body::ResponseBody;
-use super::connection::ConnectOptions;
 use super::error::{ErrorKind, UpstreamError};
 use super::parent::refused_by_parent;
 use super::pool::PooledConnection;
 use super::prepare::{Additions, prepare};
 use super::request::SiteRequest;
+use super::retry::{FailedAttempt, RetryCause, is_unprocessed};
 use super::upload::timeout_unless_uploading;
+
+const MAX_CHECKED_LENGTH: usize = 64 * 1024;
+const CHECK_LENGTH_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub enum SendError {
     /// The request never left or is safe to repeat, and another connection should do better.
@@ -19,15 +25,6 @@ pub enum SendError {
     Site(UpstreamError),
     /// The client stalled or broke off its upload.
     Client,
-}
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum RetryCause {
-    #[error("the site closed a pooled connection as it was reused ({0})")]
-    Closed(UpstreamError),
-    /// IIS says so for paths with Windows authentication or client certificates.
-    #[error("the site requires HTTP/1.1")]
-    Http1Required,
 }
 
 impl PooledConnection {
@@ -38,11 +35,11 @@ impl PooledConnection {
         request: &mut SiteRequest,
         user_agent: Option<&HeaderValue>,
     ) -> Result<Response<ResponseBody>, SendError> {
-        let repeatable = request.head.method.is_idempotent() && request.body.is_end_stream();
         let (additions, limit) = (Additions { user_agent, via: self.via }, self.read_timeout);
         let upload = request.body.progress();
+        let is_repeatable = request.head.method.is_idempotent() && upload.is_none();
         if authenticates_connection(&request.head.headers) {
-            self.get_mut().owner = self.caller.take();
+            self.get_mut().owner = self.options.caller.take();
         }
         self.reusable = false;
 
@@ -52,43 +49,58 @@ impl PooledConnection {
             SendError::Site(UpstreamError::new(ErrorKind::Protocol, cause))
         })?;
         let answer = connection.sender.send(attempt);
-        let mut failed = match timeout_unless_uploading(limit, upload.as_ref(), answer).await {
-            Some(Ok(response)) => {
-                let status = response.status();
-                if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED && self.ends_at_parent() {
-                    return Err(SendError::Site(refused_by_parent(status)));
-                }
-                self.upload = upload;
-                let method = &request.head.method;
-                return Ok(response.map(|body| ResponseBody::new(body, method, status, self)));
-            }
+        let response = match timeout_unless_uploading(limit, upload.as_ref(), answer).await {
+            Some(Ok(response)) => response,
             Some(Err(failed)) if failed.error().is_user() && upload.is_some() => {
                 return Err(SendError::Client);
             }
-            Some(Err(failed)) => failed,
+            Some(Err(mut failed)) => {
+                let unsent = failed.take_message().map(|unsent| request.body = unsent.into_body());
+                let is_safe = is_repeatable
+                    || unsent.is_some()
+                    || (upload.is_none() && is_unprocessed(failed.error()));
+                return Err(self.failed(failed.error(), is_safe));
+            }
             None if upload.is_some_and(|it| it.awaits_client()) => return Err(SendError::Client),
             None => return Err(SendError::Site(UpstreamError::read_timeout(limit))),
         };
 
-        let error = UpstreamError::during("awaiting the response", failed.error());
-        match failed.take_message() {
-            Some(unsent) => request.body = unsent.into_body(),
-            None if repeatable => {}
-            None => return Err(SendError::Site(error)),
+        let (method, status) = (&request.head.method, response.status());
+        if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED && self.ends_at_parent() {
+            return Err(SendError::Site(refused_by_parent(status)));
         }
-        Err(match error.kind {
-            _ if requires_http1(failed.error()) => SendError::Retry(RetryCause::Http1Required),
-            ErrorKind::Terminated if self.reused => SendError::Retry(RetryCause::Closed(error)),
-            _ => SendError::Site(error),
-        })
+        self.upload = upload;
+        let mut response = response.map(|body| ResponseBody::new(body, method, status, self));
+        if is_repeatable && response.version() == Version::HTTP_2 {
+            Box::pin(check_length(response.body_mut())).await?;
+        }
+        Ok(response)
+    }
+
+    fn failed(&mut self, source: &hyper::Error, is_safe_to_repeat: bool) -> SendError {
+        let error = UpstreamError::awaiting_response(source);
+        let (http2, reused) = (self.get_mut().sender.is_http2(), self.reused);
+        let cause =
+            FailedAttempt { error: &error, http2, reused, options: &self.options }.cause(source);
+        match &cause {
+            Some(cause) if cause.is_about_http2() => self.set_http1_only(true),
+            Some(_) => {}
+            None => self.set_http1_only(false),
+        }
+        cause.filter(|_| is_safe_to_repeat).map_or(SendError::Site(error), SendError::Retry)
     }
 }
 
-impl RetryCause {
-    /// Rules out a second failure of this kind, which bounds the attempts at three.
-    pub fn avoid_in(&self, options: &mut ConnectOptions) {
-        options.fresh = true;
-        options.http1_only |= matches!(self, Self::Http1Required);
+/// In HTTP/2 a wrong Content-Length is an error that takes the body with it, whereas HTTP/1.1 gives
+/// the bytes. A small body mostly arrives with its head, in time to repeat the request.
+async fn check_length(body: &mut ResponseBody) -> Result<(), SendError> {
+    let length = body.size_hint().exact().and_then(|length| usize::try_from(length).ok());
+    let Some(length @ 1..=MAX_CHECKED_LENGTH) = length else { return Ok(()) };
+    match timeout(CHECK_LENGTH_TIMEOUT, body.peek(length)).await {
+        Ok(Err(error)) if error.kind == ErrorKind::Protocol => {
+            Err(SendError::Retry(RetryCause::Http2Failed(error)))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -100,9 +112,4 @@ fn authenticates_connection(headers: &HeaderMap) -> bool {
             .iter()
             .any(|it| scheme.eq_ignore_ascii_case(it.as_bytes()))
     })
-}
-
-fn requires_http1(error: &hyper::Error) -> bool {
-    let reset = std::error::Error::source(error).and_then(|cause| cause.downcast_ref());
-    reset.and_then(h2::Error::reason) == Some(h2::Reason::HTTP_1_1_REQUIRED)
 }

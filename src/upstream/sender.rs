@@ -12,7 +12,7 @@ use super::tasks::Tasks;
 use super::upload::Upload;
 
 /// Sites send long runs of cookies and preload links; hyper's default is 100.
-const MAX_RESPONSE_HEADERS: usize = 256;
+const MAX_RESPONSE_HEADERS: usize = 1024;
 /// What an HTTP/2 site may send ahead of a slow reader.
 const HTTP2_WINDOW: u32 = 1024 * 1024;
 

@@ -99,9 +99,10 @@ async fn a_site_that_insists_on_http1_gets_it() {
         }
     });
     let url = format!("https://a.test:{}/", port.await);
-    let gate = Gate::start("");
+    assert_eq!(Gate::start("").get(&url).await.text(), "old way");
+    // Here it is the page that meets the demand, and not the fetch of robots.txt.
+    let gate = Gate::start(EXEMPT);
     assert_eq!(gate.get(&url).await.text(), "old way");
-    // The fetch of robots.txt was repeated too, and has its own event.
     let causes: Vec<_> = gate.records("retry").iter().map(|it| it["cause"].clone()).collect();
     assert_eq!(causes, ["the site requires HTTP/1.1"]);
 }
@@ -442,4 +443,40 @@ async fn a_silent_site_gets_504_before_the_head_and_a_cut_after_it() {
     };
     assert_eq!(silent_after("").await.unwrap().outcome(), (504, "upstream_failed"));
     assert!(silent_after("HTTP/1.1 200 OK\r\n\r\nhalf").await.is_err());
+}
+
+#[tokio::test]
+async fn a_malformed_robots_txt_response_is_502_with_no_advice_to_retry() {
+    let port = raw_site(|mut tcp| async move {
+        read_head(&mut tcp).await;
+        tcp.write_all(b"ICY 200 OK\r\n\r\n").await
+    });
+    let url = format!("http://a.test:{}/", port.await);
+    let refused = Gate::start("").get(&url).await;
+    assert_eq!((refused.outcome(), refused.header("retry-after")), ((502, "upstream_failed"), ""));
+    assert!(refused.text().contains("valid status line"), "{}", refused.text());
+}
+
+#[tokio::test]
+async fn an_http2_client_gets_one_valid_length_or_none() {
+    let gate = Gate::start(EXEMPT);
+    for (method, status, sent, relayed) in [
+        ("GET", 200, "4\r\nContent-Length: 4", "4"),
+        ("GET", 200, "4, 4", "4"),
+        ("HEAD", 200, "4\r\nContent-Length: 4", "4"),
+        ("HEAD", 200, "many", ""),
+        ("GET", 204, "4", ""),
+    ] {
+        let port = raw_site(move |tcp| async move {
+            let mut tls = site_tls("http/1.1").accept(tcp).await.unwrap();
+            read_head(&mut tls).await;
+            send(&mut tls, &format!("HTTP/1.1 {status} \r\nContent-Length: {sent}\r\n\r\npage"))
+                .await;
+        });
+        let reply =
+            gate.get(&format!("https://a.test:{}/", port.await)).method(method).http2(true).await;
+        let lengths: Vec<_> =
+            reply.headers.get_all("content-length").iter().map(|it| it.to_str().unwrap()).collect();
+        assert_eq!((reply.status, &*lengths.join("|")), (status, relayed), "{method} {sent}");
+    }
 }

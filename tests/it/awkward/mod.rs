@@ -23,6 +23,8 @@ pub struct Row {
 pub enum Expected {
     /// The page arrives whole, directly and through the gate.
     Page,
+    /// The same, with this status.
+    Status(u16),
     /// The same status and bytes arrive, and curl reports that they were cut short.
     CutShort,
     /// The page arrives directly. The gate obeys the site, and refuses with this status and reason.
@@ -90,6 +92,7 @@ impl Expected {
         let page_exists = direct.complete && direct.status == 200;
         match *self {
             Self::Page => page_exists && gated == direct,
+            Self::Status(status) => direct.complete && direct.status == status && gated == direct,
             Self::CutShort => !direct.complete && direct.status == 200 && gated == direct,
             Self::Refused(status, reason) => {
                 page_exists && (gated.status, &*gated.reason) == (status, reason)
@@ -127,6 +130,7 @@ async fn fetch_through_gate(case: Case, version: &str) -> (Fetched, String) {
     let mut curl = curl(&case);
     curl.args([version, "--proxy", &gate.address.to_string()]).arg("--cacert").arg(gate.ca_path());
     let fetched = run(curl).await;
+    drop(case.guard);
     gate.stop().await;
     (fetched, std::fs::read_to_string(gate.path("state/audit.jsonl")).unwrap())
 }

@@ -1,6 +1,7 @@
 //! A real gate, real sites and a real client, all on loopback.
 
 mod client;
+mod frames;
 mod gate;
 mod port;
 mod site;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 pub use self::client::{Call, Reply, read_head};
+pub use self::frames::{Frame, FrameSite};
 pub use self::gate::{Gate, crawlgate};
 pub use self::port::closed_port;
 pub use self::site::{Seen, Site, SiteBuilder, raw_site, reply, site_ca_pem, site_tls};
