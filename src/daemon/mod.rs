@@ -37,6 +37,7 @@ use crate::tls::Authority;
 pub struct Daemon {
     pub gate: Arc<Gate>,
     pub proxy: Arc<Proxy>,
+    admin: Option<Admin>,
     store: Store,
     reloader: Reloader,
     maintenance: JoinSet<()>,
@@ -85,12 +86,12 @@ impl Daemon {
         let reloader = Reloader {
             gate: gate.clone(),
             fleet,
-            admin: None,
             started_with,
+            admin_listen: None,
             own_listeners,
             replaced,
         };
-        Ok(Self { gate, proxy, store, reloader, maintenance })
+        Ok(Self { gate, proxy, admin: None, store, reloader, maintenance })
     }
 
     /// Also serves `admin.listen`, if it is set. The settings in force then hold the address as it
@@ -106,7 +107,7 @@ impl Daemon {
         settings.admin.listen = Some(socket.local_addr()?);
         let activity = Arc::new(Activity::default());
         let mut daemon = Self::start(settings, listeners, Some(activity.clone())).await?;
-        Arc::make_mut(&mut daemon.reloader.started_with).admin.listen = Some(address);
+        daemon.reloader.admin_listen = Some(address);
 
         let (gate, fleet, proxy) =
             (daemon.gate.clone(), daemon.reloader.fleet.clone(), daemon.proxy.clone());
@@ -115,8 +116,7 @@ impl Daemon {
             socket,
             Sources { gate, fleet, store: daemon.store.clone(), activity, connections },
         );
-        daemon.reloader.admin =
-            Some(admin.with_context(|| format!("cannot serve {address}"))?.into());
+        daemon.admin = Some(admin.with_context(|| format!("cannot serve {address}"))?);
         Ok(daemon)
     }
 
@@ -154,7 +154,7 @@ impl Daemon {
     pub async fn stop(mut self) {
         let Gate { config, pacer, audit, .. } = &*self.gate;
         let settings = config.load().settings.clone();
-        if let Some(admin) = &self.reloader.admin {
+        if let Some(admin) = &self.admin {
             admin.announce_drain();
         }
         pacer.close();

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::admin::Admin;
 use crate::audit::Lifecycle;
 use crate::config::Settings;
 use crate::fleet::Fleet;
@@ -16,9 +15,9 @@ use crate::gate::Gate;
 pub(super) struct Reloader {
     pub gate: Arc<Gate>,
     pub fleet: Option<Arc<Fleet>>,
-    pub admin: Option<Arc<Admin>>,
-    /// As they were written, with `admin.listen` before it was bound.
     pub started_with: Arc<Settings>,
+    /// `admin.listen` as it was written. The settings in force hold the address as it was bound.
+    pub admin_listen: Option<SocketAddr>,
     pub own_listeners: Vec<SocketAddr>,
     pub replaced: Arc<ReplacedSettings>,
 }
@@ -54,6 +53,9 @@ impl Reloader {
     fn apply(&self, mut settings: Settings) -> anyhow::Result<Vec<&'static str>> {
         let Gate { config, audit, pacer, .. } = &*self.gate;
         let old = config.load_full();
+        if settings.admin.listen == self.admin_listen {
+            settings.admin.listen = old.settings.admin.listen;
+        }
         let deferred = self.started_with.needs_restart(&settings);
         // The listeners that are open stay open, so the new settings must be safe for those.
         settings.admin.listen = old.settings.admin.listen;

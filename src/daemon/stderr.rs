@@ -12,7 +12,7 @@ use nix::sys::stat::{SFlag, fstat};
 const MAX_QUEUED: usize = 1024;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-static QUEUE: OnceLock<SyncSender<Message>> = OnceLock::new();
+static QUEUE: OnceLock<SyncSender<Output>> = OnceLock::new();
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
 /// Once [`BackgroundStderr`] has started, writes never wait, and are dropped if too many are queued.
@@ -21,7 +21,7 @@ pub struct Stderr;
 /// Flushes when it is dropped.
 pub struct BackgroundStderr(());
 
-enum Message {
+enum Output {
     Bytes(Vec<u8>),
     Flush(SyncSender<()>),
 }
@@ -50,7 +50,7 @@ impl Drop for BackgroundStderr {
 impl Write for Stderr {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let Some(queue) = QUEUE.get() else { return io::stderr().write(bytes) };
-        if queue.try_send(Message::Bytes(bytes.into())).is_err() {
+        if queue.try_send(Output::Bytes(bytes.into())).is_err() {
             DROPPED.fetch_add(1, Relaxed);
         }
         Ok(bytes.len())
@@ -60,15 +60,15 @@ impl Write for Stderr {
     fn flush(&mut self) -> io::Result<()> {
         let Some(queue) = QUEUE.get() else { return Ok(()) };
         let (sender, flushed) = mpsc::sync_channel(1);
-        let _ = queue.try_send(Message::Flush(sender));
+        let _ = queue.try_send(Output::Flush(sender));
         flushed.recv_timeout(FLUSH_TIMEOUT).map_err(|_| io::ErrorKind::TimedOut.into())
     }
 }
 
-fn deliver(message: Message) {
+fn deliver(message: Output) {
     let _ = match message {
-        Message::Bytes(bytes) => io::stderr().write_all(&bytes).ok(),
-        Message::Flush(flushed) => flushed.send(()).ok(),
+        Output::Bytes(bytes) => io::stderr().write_all(&bytes).ok(),
+        Output::Flush(flushed) => flushed.send(()).ok(),
     };
     if let dropped @ 1.. = DROPPED.swap(0, Relaxed) {
         tracing::warn!("{dropped} messages were dropped, since stderr was not being read");

@@ -89,7 +89,7 @@ impl Admin {
     }
 
     /// The value of one series, which is spelled as in the text format.
-    async fn metric(&self, series: &str) -> Option<f64> {
+    pub async fn metric(&self, series: &str) -> Option<f64> {
         let text = self.get("/metrics").await.body;
         text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }

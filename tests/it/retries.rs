@@ -7,8 +7,9 @@ use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
+use crate::admin::Admin;
 use crate::audit::assert_verify;
-use crate::support::{Call, Gate, Reply, raw_site, read_head};
+use crate::support::{Call, Gate, Reply, pause, raw_site, read_head};
 
 /// Serves robots.txt, and hands each request for a page to the test.
 struct ScriptedSite {
@@ -49,7 +50,7 @@ impl ScriptedSite {
     async fn first_attempt(&self, gate: &Gate, call: Call) -> (JoinHandle<Reply>, Attempt) {
         gate.get(&self.url.replace("/page", "/robots.txt")).await;
         // A connection may reach the pool a moment after its response has ended.
-        crate::support::pause(300).await;
+        pause(300).await;
         (tokio::spawn(call.into_future()), self.next().await)
     }
 
@@ -65,7 +66,7 @@ impl ScriptedSite {
 #[tokio::test]
 async fn a_retry_is_paced_and_on_record_before_the_site_sees_it() {
     let site = ScriptedSite::start("User-agent: *\nAllow: /page\nCrawl-delay: 1\n").await;
-    let (mut gate, before) = (Gate::start(""), Instant::now());
+    let (mut gate, before) = (Gate::start("admin.listen = '127.0.0.1:0'"), Instant::now());
     let (reply, first) = site.first_attempt(&gate, gate.get(&site.url)).await;
     drop(first);
     let second = site.next().await;
@@ -81,6 +82,9 @@ async fn a_retry_is_paced_and_on_record_before_the_site_sees_it() {
 
     second.0.send(()).unwrap();
     assert_eq!(reply.await.unwrap().text(), "page");
+    let admin = Admin::of(&gate);
+    assert_eq!(admin.metric("crawlgate_retries_total").await, Some(1.0));
+    assert_eq!(admin.status().await["retries"], 1);
     gate.stop().await;
     assert_eq!((gate.records("decision").len(), gate.records("response").len()), (2, 1));
     assert_verify(&gate, &["--replay"], 0, "unbroken");
