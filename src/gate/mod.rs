@@ -58,7 +58,9 @@ impl Gate {
         match (decided, recorded) {
             (Err(refusal), _) | (_, Err(refusal)) => Admission::Refuse(context.refused(refusal)),
             (Ok(Allowed::Local(entry)), _) => Admission::Local(entry),
-            (Ok(Allowed::Forward(_, site)), _) => Admission::Forward(Permit::new(context, site)),
+            (Ok(Allowed::Forward(_, connection)), _) => {
+                Admission::Forward(Permit::new(context, connection))
+            }
         }
     }
 
@@ -71,24 +73,25 @@ impl Gate {
         let mut failed_dial = None;
         loop {
             context.set_config(self.config.load_full());
-            let (outcome, site) = match check(context.lookup()?).await? {
-                Allowed::Forward(outcome, site) => (outcome, site),
+            let (outcome, destination) = match check(context.lookup()?).await? {
+                Allowed::Forward(outcome, destination) => (outcome, destination),
                 Allowed::Local(entry) => return Ok(Allowed::Local(entry)),
             };
-            if context.wait_for_turn(&site.route).await? == Turn::AfterWait {
+            if context.wait_for_turn(&destination.route).await? == Turn::AfterWait {
                 continue;
             }
             // A dial that fails takes its slot like any other, and is reported in the response.
             let connection = match failed_dial.take() {
                 Some(error) => SiteConnection::Failed(error),
-                None => context.connect(&site.route).await,
+                None => context.connect(&destination.route).await,
             };
-            if !Arc::ptr_eq(context.config(), &self.config.load()) || site.has_new_rules() {
+            if !Arc::ptr_eq(context.config(), &self.config.load()) || destination.has_new_rules() {
                 continue;
             }
             if context.reservation.slot().await? {
                 return Ok(Allowed::Forward(outcome, connection));
             }
+            // The slot is gone, so it queues again. A dial that has failed is not made twice.
             failed_dial = connection.into_error();
         }
     }
@@ -105,7 +108,7 @@ async fn check(mut site: SiteLookup<'_>) -> Result<Allowed, Refusal> {
         let action;
         (action, *site.evidence) = evaluate(&site.input, site.files());
         match action {
-            Action::Load(file) if site.load_from_memory(file) => {}
+            Action::Load(file) if site.load_from_memory(file) => continue,
             Action::Load(file) => site.resolve_and_load(file).await?,
             Action::Refuse(denial) => return Err(site.refusal(denial)),
             Action::AnswerRobotsTxt => return site.resolve_and_answer().await,
