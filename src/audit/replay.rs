@@ -44,7 +44,7 @@ pub struct Replay {
 /// What replaying one record showed.
 pub enum Finding {
     Agrees,
-    /// No stored file had a say.
+    /// The decision cites no stored file.
     NoFile,
     Redacted,
     Pruned,

@@ -65,7 +65,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     // First, so that its process inherits no blocked signals.
     let sandbox = args.isolate.then(|| Sandbox::prepare(&args.command, &args.ports)).transpose()?;
     let signals = SignalForwarder::block()?;
-    let _stderr = BackgroundStderr::start()?;
+    let stderr = BackgroundStderr::start()?;
     let folder = RunFolder::make(&settings.state_dir)?;
     let audit_log = settings.audit.path.get_or_insert_with(|| folder.audit_log()).clone();
     if settings.fleet.url.is_none() {
@@ -74,7 +74,9 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
 
     let counter = Arc::new(Counter::default());
     let crawl = Crawl { args: &args, sandbox, signals, folder: &folder, counter: &counter };
-    match daemon::runtime()?.block_on(crawl.behind_gate(settings))? {
+    let result = daemon::runtime()?.block_on(crawl.behind_gate(settings));
+    stderr.finish();
+    match result? {
         CommandResult::Ended(status) => {
             args.print_summary(&counter, &audit_log);
             Ok(run::exit_code(status).into())

@@ -1,25 +1,25 @@
 //! A running gate's stderr. A pipe or a terminal can stall, so a thread of its own writes to those.
 
 use std::io::{self, Write};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, SyncSender};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use nix::sys::stat::{SFlag, fstat};
+use parking_lot::Mutex;
 
 const MAX_QUEUED: usize = 1024;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-static QUEUE: OnceLock<SyncSender<Output>> = OnceLock::new();
+static QUEUE: Mutex<Option<SyncSender<Output>>> = Mutex::new(None);
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
-/// Once [`BackgroundStderr`] has started, writes never wait, and are dropped if too many are queued.
+/// While a [`BackgroundStderr`] runs, writes never wait, and are dropped if too many are queued.
 pub struct Stderr;
 
-/// Flushes when it is dropped.
-pub struct BackgroundStderr(());
+/// Dropping it flushes, so a reader that has stalled does not hold up an exit for long.
+pub struct BackgroundStderr(Option<JoinHandle<()>>);
 
 enum Output {
     Bytes(Vec<u8>),
@@ -29,15 +29,21 @@ enum Output {
 impl BackgroundStderr {
     /// The thread inherits the caller's signal mask.
     pub fn start() -> io::Result<Self> {
-        let file_type = SFlag::from_bits_truncate(fstat(io::stderr())?.st_mode) & SFlag::S_IFMT;
-        if file_type != SFlag::S_IFREG {
-            let (sender, receiver) = mpsc::sync_channel(MAX_QUEUED);
-            thread::Builder::new()
-                .name("stderr".into())
-                .spawn(|| receiver.into_iter().for_each(deliver))?;
-            let _ = QUEUE.set(sender);
+        if SFlag::from_bits_truncate(fstat(io::stderr())?.st_mode) & SFlag::S_IFMT == SFlag::S_IFREG
+        {
+            return Ok(Self(None));
         }
-        Ok(Self(()))
+        let (sender, receiver) = mpsc::sync_channel(MAX_QUEUED);
+        let thread = thread::Builder::new().name("stderr".into());
+        let thread = thread.spawn(|| receiver.into_iter().for_each(deliver))?;
+        *QUEUE.lock() = Some(sender);
+        Ok(Self(Some(thread)))
+    }
+
+    /// Waits for all that is queued, however long that takes. Later writes are direct.
+    pub fn finish(mut self) {
+        QUEUE.lock().take();
+        self.0.take().map(JoinHandle::join);
     }
 }
 
@@ -49,7 +55,7 @@ impl Drop for BackgroundStderr {
 
 impl Write for Stderr {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let Some(queue) = QUEUE.get() else { return io::stderr().write(bytes) };
+        let Some(queue) = QUEUE.lock().clone() else { return io::stderr().write(bytes) };
         if queue.try_send(Output::Bytes(bytes.into())).is_err() {
             DROPPED.fetch_add(1, Relaxed);
         }
@@ -58,15 +64,15 @@ impl Write for Stderr {
 
     /// Blocks until all that is queued is written, or for [`FLUSH_TIMEOUT`].
     fn flush(&mut self) -> io::Result<()> {
-        let Some(queue) = QUEUE.get() else { return Ok(()) };
+        let Some(queue) = QUEUE.lock().clone() else { return Ok(()) };
         let (sender, flushed) = mpsc::sync_channel(1);
         let _ = queue.try_send(Output::Flush(sender));
         flushed.recv_timeout(FLUSH_TIMEOUT).map_err(|_| io::ErrorKind::TimedOut.into())
     }
 }
 
-fn deliver(message: Output) {
-    let _ = match message {
+fn deliver(output: Output) {
+    let _ = match output {
         Output::Bytes(bytes) => io::stderr().write_all(&bytes).ok(),
         Output::Flush(flushed) => flushed.send(()).ok(),
     };

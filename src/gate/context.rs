@@ -33,6 +33,7 @@ pub struct RequestContext {
     pub(super) reservation: Reservation,
     pub(super) findings: Findings,
     pub(super) connect_options: ConnectOptions,
+    kind: RequestKind,
     recorded: bool,
 }
 
@@ -46,17 +47,23 @@ pub(super) enum SiteConnection {
 impl RequestContext {
     /// A CONNECT stands for a tunnel to its target's origin.
     pub fn new(gate: &Arc<Gate>, caller: Caller, request: SiteRequest) -> Box<Self> {
-        let arrival = Arrival::new(gate, caller);
+        let (arrival, is_websocket) = (Arrival::new(gate, caller), request.is_websocket());
+        let kind = match request.head.method {
+            Method::CONNECT => RequestKind::Tunnel,
+            Method::GET | Method::HEAD if !is_websocket => RequestKind::Read,
+            _ => RequestKind::Other,
+        };
         Box::new(Self {
             gate: gate.clone(),
             reservation: Reservation::new(gate.pacer.clone(), Ticket(arrival.time, arrival.id.0)),
             findings: Findings::default(),
             connect_options: ConnectOptions {
-                http1_only: request.is_websocket(),
+                http1_only: is_websocket,
                 ..ConnectOptions::default()
             },
             arrival,
             request,
+            kind,
             recorded: false,
         })
     }
@@ -71,11 +78,11 @@ impl RequestContext {
         site.map_or(&Treatment::Check, |site| &site.treatment)
     }
 
-    /// Refuses the request without evaluating it, and records that.
+    /// Refuses the request, and records that.
     pub fn refuse(&mut self, refusal: Refusal) -> Box<Refused> {
         self.recorded = true;
         self.gate.audit.refusal(&self.decision(&Outcome::refused(&refusal)));
-        self.refused(refusal)
+        self.for_client(refusal)
     }
 
     /// Ends a CONNECT without a decision, because each request inside it gets its own.
@@ -95,7 +102,7 @@ impl RequestContext {
         let request = PolicyRequest {
             client: self.arrival.client()?,
             target: &self.request.target,
-            kind: self.kind(),
+            kind: self.kind,
             user_agent: self.arrival.user_agent(&self.request.head),
             from_loopback: self.arrival.caller.address.is_loopback(),
         };
@@ -141,7 +148,7 @@ impl RequestContext {
             client: self.client().ok().and_then(|client| client.name.clone()),
         });
         let (upstream, origin) = (&self.arrival.config.upstream, &self.request.target.origin);
-        let connected = match self.kind() {
+        let connected = match self.kind {
             RequestKind::Tunnel => {
                 Box::pin(upstream.open_stream(origin, route)).await.map(SiteConnection::Tunnel)
             }
@@ -170,8 +177,8 @@ impl RequestContext {
         Ok(self.gate.audit.retry(&retry).await?)
     }
 
-    /// The answer to the client, once the decision is recorded.
-    pub(super) fn refused(&mut self, refusal: Refusal) -> Box<Refused> {
+    /// What the client is told of a refusal. This records nothing.
+    pub(super) fn for_client(&mut self, refusal: Refusal) -> Box<Refused> {
         Box::new(Refused {
             id: self.arrival.id,
             refusal,
@@ -179,14 +186,6 @@ impl RequestContext {
             matched_agent: self.findings.evidence.matched_agent.take(),
             rule: self.findings.evidence.rule.take(),
         })
-    }
-
-    fn kind(&self) -> RequestKind {
-        match self.request.head.method {
-            Method::CONNECT => RequestKind::Tunnel,
-            Method::GET | Method::HEAD if !self.request.is_websocket() => RequestKind::Read,
-            _ => RequestKind::Other,
-        }
     }
 
     fn decision<'a>(&'a self, outcome: &'a Outcome) -> Decision<'a> {

@@ -74,7 +74,7 @@ impl Exchange {
             Refusal::UpstreamFailed(error) => End::SiteFailed(error.clone()),
             other => End::Failed(other.describe().why.into_owned()),
         };
-        self.context.refused(refusal)
+        self.context.for_client(refusal)
     }
 }
 

@@ -56,7 +56,8 @@ impl Gate {
         let decided = self.decide(&mut context).await;
         let recorded = context.record(Outcome::of(&decided)).await;
         match (decided, recorded) {
-            (Err(refusal), _) | (_, Err(refusal)) => Admission::Refuse(context.refused(refusal)),
+            (Err(refusal), _) => Admission::Refuse(context.for_client(refusal)),
+            (Ok(_), Err(unrecorded)) => Admission::Refuse(context.refuse(unrecorded)),
             (Ok(Allowed::Local(entry)), _) => Admission::Local(entry),
             (Ok(Allowed::Forward(_, connection)), _) => {
                 Admission::Forward(Permit::new(context, connection))
@@ -108,7 +109,7 @@ async fn check(mut site: SiteLookup<'_>) -> Result<Allowed, Refusal> {
         let action;
         (action, *site.evidence) = evaluate(&site.input, site.files());
         match action {
-            Action::Load(file) if site.load_from_memory(file) => continue,
+            Action::Load(file) if site.load_from_memory(file) => {}
             Action::Load(file) => site.resolve_and_load(file).await?,
             Action::Refuse(denial) => return Err(site.refusal(denial)),
             Action::AnswerRobotsTxt => return site.resolve_and_answer().await,

@@ -42,7 +42,7 @@ impl Permit {
         Self { exchange: Box::new(Exchange::new(context)), connection }
     }
 
-    /// Sends the request, again if the connection lets it down, and passes the response through
+    /// Sends the request, retries it if a connection fails, and passes the response through
     /// the [`stages`].
     pub async fn send(self) -> Result<Forwarded, Box<Refused>> {
         let Self { mut exchange, mut connection } = self;

@@ -198,7 +198,10 @@ async fn a_failed_dial_has_one_decision_and_its_error_in_the_response() {
 
 #[tokio::test]
 async fn nothing_is_forwarded_while_the_log_cannot_be_written() {
-    let (site, mut gate) = (Site::http(RULES).await, Gate::prepare(r#"audit.path = "pipe""#));
+    let (site, mut gate) = (
+        Site::http(RULES).await,
+        Gate::prepare("audit.path = 'pipe'\nadmin.listen = '127.0.0.1:0'"),
+    );
     let pipe = gate.path("pipe");
     nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
     let reader = tokio::net::unix::pipe::OpenOptions::new().open_receiver(&pipe).unwrap();
@@ -209,6 +212,8 @@ async fn nothing_is_forwarded_while_the_log_cannot_be_written() {
     assert_eq!(refused.outcome(), (503, "audit_unavailable"));
     assert!(refused.text().contains(pipe.to_str().unwrap()), "{}", refused.text());
     assert_eq!(site.paths(), ["/1"]);
+    let status = crate::admin::Admin::of(&gate).status().await;
+    assert_eq!(status["refusals"][0]["reason"], "audit_unavailable", "{status}");
 }
 
 #[tokio::test]

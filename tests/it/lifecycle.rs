@@ -1,7 +1,7 @@
 //! Starting, reloading and stopping.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::signal::Signal;
@@ -110,6 +110,20 @@ async fn a_stderr_that_nobody_reads_delays_neither_requests_nor_reloads_nor_a_st
     gate.signal(Signal::SIGHUP);
     eventually("the reload", async || (status().await == "403").then_some(())).await;
     assert!(gate.stop().await.success());
+}
+
+#[tokio::test]
+async fn run_waits_for_a_slow_reader_to_take_its_last_words() {
+    let (mut reader, mut stderr) = std::io::pipe().unwrap();
+    let capacity = fcntl(&stderr, FcntlArg::F_GETPIPE_SZ).unwrap();
+    stderr.write_all(&vec![b'.'; capacity as usize]).unwrap();
+    let mut gate = Gate::prepare("");
+    gate.spawn(gate.command().args(["run", "true"]).stderr(stderr));
+    pause(3000).await;
+    let mut said = String::new();
+    reader.read_to_string(&mut said).unwrap();
+    assert!(said.contains("no request came through"), "{}", said.trim_start_matches('.'));
+    assert!(gate.exit().await.success());
 }
 
 #[tokio::test]

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::task::JoinHandle;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::admin::Admin;
 use crate::audit::assert_verify;
-use crate::support::{Call, Gate, Reply, pause, raw_site, read_head};
+use crate::support::{Call, Gate, PATIENCE, Reply, eventually, raw_site, read_head};
 
 /// Serves robots.txt, and hands each request for a page to the test.
 struct ScriptedSite {
@@ -18,7 +19,10 @@ struct ScriptedSite {
 }
 
 /// Dropping it closes the connection without a response.
-struct Attempt(oneshot::Sender<()>);
+struct Attempt {
+    answer: oneshot::Sender<()>,
+    is_on_reused_connection: bool,
+}
 
 impl ScriptedSite {
     async fn start(robots: &str) -> Self {
@@ -27,13 +31,15 @@ impl ScriptedSite {
         let port = raw_site(move |mut tcp| {
             let (sender, robots) = (sender.clone(), robots.clone());
             async move {
-                loop {
+                for before in 0.. {
                     let body = match read_head(&mut tcp).await {
-                        head if head.is_empty() => return None::<()>,
+                        head if head.is_empty() => break,
                         head if head.starts_with("GET /robots.txt") => &*robots,
                         _ => {
-                            let (attempt, answered) = oneshot::channel();
-                            sender.send(Attempt(attempt)).ok()?;
+                            let (answer, answered) = oneshot::channel();
+                            sender
+                                .send(Attempt { answer, is_on_reused_connection: before > 0 })
+                                .ok()?;
                             answered.await.map(|()| "page").ok()?
                         }
                     };
@@ -41,6 +47,7 @@ impl ScriptedSite {
                         format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len());
                     tcp.write_all(response.as_bytes()).await.ok()?;
                 }
+                Some(())
             }
         });
         Self { url: format!("http://a.test:{}/page", port.await), requests: requests.into() }
@@ -49,13 +56,19 @@ impl ScriptedSite {
     /// Makes `call`, and gives its attempt on a connection that has been used before.
     async fn first_attempt(&self, gate: &Gate, call: Call) -> (JoinHandle<Reply>, Attempt) {
         gate.get(&self.url.replace("/page", "/robots.txt")).await;
-        // A connection may reach the pool a moment after its response has ended.
-        pause(300).await;
-        (tokio::spawn(call.into_future()), self.next().await)
+        loop {
+            let (reply, attempt) = (tokio::spawn(call.clone().into_future()), self.next().await);
+            if attempt.is_on_reused_connection {
+                return (reply, attempt);
+            }
+            // The connection had yet to reach the pool.
+            attempt.answer.send(()).unwrap();
+            reply.await.unwrap();
+        }
     }
 
     async fn next(&self) -> Attempt {
-        self.requests.lock().await.recv().await.unwrap()
+        timeout(PATIENCE, self.requests.lock().await.recv()).await.unwrap().unwrap()
     }
 
     async fn saw_no_more(&self) -> bool {
@@ -70,9 +83,9 @@ async fn a_retry_is_paced_and_on_record_before_the_site_sees_it() {
     let (reply, first) = site.first_attempt(&gate, gate.get(&site.url)).await;
     drop(first);
     let second = site.next().await;
-    assert!(before.elapsed().as_millis() >= 1300);
+    assert!(before.elapsed().as_millis() >= 1000);
 
-    let (decision, retries) = (gate.records("decision").remove(1), gate.records("retry"));
+    let (decision, retries) = (gate.records("decision").pop().unwrap(), gate.records("retry"));
     let [retry] = &retries[..] else { panic!("{retries:?}") };
     for field in ["id", "url", "agents", "rule", "robots_sha256"] {
         assert!(retry[field] == decision[field] && !retry[field].is_null(), "{field}: {retry}");
@@ -80,13 +93,15 @@ async fn a_retry_is_paced_and_on_record_before_the_site_sees_it() {
     assert_eq!(retry["attempt"], 2);
     assert!(retry["cause"].as_str().unwrap().contains("closed a pooled connection"), "{retry}");
 
-    second.0.send(()).unwrap();
+    second.answer.send(()).unwrap();
     assert_eq!(reply.await.unwrap().text(), "page");
     let admin = Admin::of(&gate);
     assert_eq!(admin.metric("crawlgate_retries_total").await, Some(1.0));
     assert_eq!(admin.status().await["retries"], 1);
     gate.stop().await;
-    assert_eq!((gate.records("decision").len(), gate.records("response").len()), (2, 1));
+    let of_request =
+        |event| gate.records(event).iter().filter(|it| it["id"] == retry["id"]).count();
+    assert_eq!([of_request("decision"), of_request("response")], [1, 1]);
     assert_verify(&gate, &["--replay"], 0, "unbroken");
 }
 
@@ -111,8 +126,8 @@ async fn a_retry_is_evaluated_under_the_settings_of_its_moment() {
     drop(first);
     assert_eq!(reply.await.unwrap().outcome(), (403, "site_blocked"));
     assert!(site.saw_no_more().await && gate.records("retry").is_empty());
-    let error = gate.await_records("response", 1).await[0]["error"].to_string();
-    assert!(error.contains("blocked"), "{error}");
+    let says_why = |response: &Value| response["error"].to_string().contains("blocked");
+    eventually("its record", async || gate.records("response").into_iter().find(says_why)).await;
 }
 
 #[tokio::test]
