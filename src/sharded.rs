@@ -1,7 +1,8 @@
 //! A value split over several locks, so that work on different hosts rarely contends.
 
-use std::hash::{BuildHasher, Hash, RandomState};
+use std::hash::Hash;
 
+use ahash::RandomState;
 use parking_lot::{Mutex, MutexGuard};
 
 const SHARDS: usize = 64;

@@ -1,10 +1,10 @@
 //! The schedules of all hosts.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use ahash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 

@@ -1,7 +1,8 @@
 //! Finds the first of many host patterns that matches, without trying each.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use ahash::HashMap;
 
 use super::pattern::{HostPattern, host_text};
 use crate::target::Host;

@@ -1,5 +1,6 @@
 //! The responses that the gate writes itself: refusals, robots.txt from the cache, and its help.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 use std::time::Duration;
 
@@ -179,7 +180,7 @@ fn deciding_rule(refused: &Refused, reason: Reason) -> Option<(&str, u32)> {
 }
 
 fn ascii(text: &str) -> String {
-    utf8_percent_encode(&clipped(text, MAX_RULE_LENGTH), CONTROLS).collect()
+    Cow::from(utf8_percent_encode(&clipped(text, MAX_RULE_LENGTH), CONTROLS)).into_owned()
 }
 
 /// Rounded up, so that a client that obeys it does not come back too early.

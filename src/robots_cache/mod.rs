@@ -35,7 +35,7 @@ const SHARDS: usize = 16;
 const TYPICAL_ENTRY: u64 = 2048;
 
 pub struct RobotsCache {
-    entries: quick_cache::sync::Cache<Key, Arc<Entry>, ByHeapSize>,
+    entries: quick_cache::sync::Cache<Key, Arc<Entry>, ByHeapSize, ahash::RandomState>,
     files: ParsedFiles,
     flights: SingleFlight<Result<Found, Error>>,
     backing: Option<Backing>,

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use http::HeaderValue;
-use tokio_util::sync::DropGuard;
 
 use super::sender::Sender;
+use super::tasks::TasksGuard;
 use crate::target::Origin;
 
 pub(super) struct Connection {
@@ -16,7 +16,7 @@ pub(super) struct Connection {
     pub generation: u64,
     /// The caller that has authenticated on it, and that alone may use it from then on.
     pub owner: Option<CallerId>,
-    pub _tasks: DropGuard,
+    pub _tasks: TasksGuard,
 }
 
 /// Who reads the requests on a connection.

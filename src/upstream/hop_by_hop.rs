@@ -1,13 +1,7 @@
 //! Hop-by-hop headers (RFC 9110, section 7.6.1), which the gate relays in neither direction.
 
-use http::header::{
-    CONNECTION, CONTENT_LENGTH, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE,
-    TRANSFER_ENCODING, UPGRADE,
-};
+use http::header::{CONNECTION, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue};
-
-static ALWAYS: [HeaderName; 6] =
-    [CONNECTION, TE, TRANSFER_ENCODING, UPGRADE, PROXY_AUTHORIZATION, PROXY_AUTHENTICATE];
 
 /// The names that are hop-by-hop in one message.
 pub struct HopByHop {
@@ -18,21 +12,29 @@ pub struct HopByHop {
 
 impl HopByHop {
     pub fn of(headers: &HeaderMap) -> Self {
-        let is_option = |token: &[u8]| {
-            token.eq_ignore_ascii_case(b"keep-alive") || token.eq_ignore_ascii_case(b"close")
-        };
-        let listed = tokens(headers, CONNECTION)
-            .filter(|token| !is_option(token))
-            .filter_map(|token| HeaderName::from_bytes(token).ok().filter(|name| name != HOST));
-        Self { chunked: headers.contains_key(TRANSFER_ENCODING), listed: listed.collect() }
+        let mut found = Self { chunked: false, listed: Vec::new() };
+        for (name, value) in headers {
+            found.chunked |= name == TRANSFER_ENCODING;
+            if name == CONNECTION && !is_connection_option(value.as_bytes()) {
+                let names = members(value).filter(|member| !is_connection_option(member));
+                let names = names.filter_map(|member| HeaderName::from_bytes(member).ok());
+                found.listed.extend(names.filter(|name| name != HOST));
+            }
+        }
+        found
     }
 
     pub fn contains(&self, name: &HeaderName) -> bool {
-        ALWAYS.contains(name)
-            || matches!(name.as_str(), "keep-alive" | "proxy-connection" | "proxy-authentication-info")
+        match name.as_str() {
+            "connection" | "keep-alive" | "te" | "transfer-encoding" | "upgrade" => true,
+            "proxy-authenticate"
+            | "proxy-authentication-info"
+            | "proxy-authorization"
+            | "proxy-connection" => true,
             // Transfer-Encoding overrides it, and the two must not travel on (RFC 9112, 6.3).
-            || (self.chunked && name == CONTENT_LENGTH)
-            || self.listed.contains(name)
+            "content-length" if self.chunked => true,
+            _ => self.listed.contains(name),
+        }
     }
 }
 
@@ -58,11 +60,7 @@ pub fn has_unknown_transfer_coding(headers: &HeaderMap) -> bool {
 
 /// The members of a comma-separated header.
 pub fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
-    let lists = headers.get_all(name).into_iter().map(HeaderValue::as_bytes);
-    lists
-        .flat_map(|list| list.split(|&byte| byte == b','))
-        .map(<[u8]>::trim_ascii)
-        .filter(|it| !it.is_empty())
+    headers.get_all(name).into_iter().flat_map(members)
 }
 
 /// Rebuilds the map, because [`HeaderMap::remove`] moves the last header into the gap.
@@ -76,4 +74,13 @@ pub fn remove_in_order(headers: &mut HeaderMap, is_removed: impl Fn(&HeaderName)
             headers.append(name, value);
         }
     }
+}
+
+fn members(list: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+    let members = list.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
+    members.filter(|member| !member.is_empty())
+}
+
+fn is_connection_option(token: &[u8]) -> bool {
+    token.eq_ignore_ascii_case(b"keep-alive") || token.eq_ignore_ascii_case(b"close")
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use ahash::RandomState;
+use quick_cache::UnitWeighter;
 use quick_cache::sync::Cache;
 use tokio::time::Instant;
 
@@ -11,11 +13,17 @@ const LIFETIME: Duration = Duration::from_hours(1);
 /// An origin that is evicted early costs one more retry.
 const MAX_ORIGINS: usize = 16_384;
 
-pub(super) struct Http1Origins(Cache<Origin, Instant>);
+pub(super) struct Http1Origins(Cache<Origin, Instant, UnitWeighter, RandomState>);
 
 impl Http1Origins {
     pub fn new() -> Self {
-        Self(Cache::new(MAX_ORIGINS))
+        Self(Cache::with(
+            MAX_ORIGINS,
+            MAX_ORIGINS as u64,
+            UnitWeighter,
+            RandomState::new(),
+            Default::default(),
+        ))
     }
 
     pub fn insert(&self, origin: &Origin) {

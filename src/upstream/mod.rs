@@ -38,7 +38,7 @@ pub use self::send::SendError;
 pub use self::upload::Upload;
 use crate::config::{self, Settings};
 use crate::policy::site::Treatment;
-use crate::target::Origin;
+use crate::target::{Origin, Scheme};
 use crate::tls;
 
 /// Reaches sites under one version of the settings. All versions share the pool and the resolver,
@@ -107,7 +107,8 @@ impl Upstream {
         options: &ConnectOptions,
     ) -> Result<PooledConnection, UpstreamError> {
         let mut options = options.clone();
-        options.http1_only |= self.pool.http1_origins.contains(origin);
+        options.http1_only |=
+            origin.scheme == Scheme::Https && self.pool.http1_origins.contains(origin);
         let (connection, reused) = match self.pool.take(origin, self.generation, &options).await {
             Some(connection) => (connection, true),
             None => {

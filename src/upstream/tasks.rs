@@ -1,39 +1,46 @@
 //! The tasks that drive one connection.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::rt::Executor;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::task::AbortHandle;
 use tokio::time::sleep;
-use tokio_util::sync::{CancellationToken, DropGuard};
 
 /// What a connection that is no longer wanted gets to close in good order.
-const GRACE: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// hyper flushes before it closes, and so would wait for ever on a site that has stopped reading.
 #[derive(Clone, Default)]
-pub(super) struct Tasks(CancellationToken);
+pub(super) struct Tasks(Arc<Mutex<Vec<AbortHandle>>>);
+
+/// Dropping this ends the tasks, whatever the site does.
+pub(super) struct TasksGuard(Tasks);
 
 impl Tasks {
-    /// Dropping this ends the tasks, whatever the site does.
-    pub fn guard(&self) -> DropGuard {
-        self.0.clone().drop_guard()
+    pub fn guard(&self) -> TasksGuard {
+        TasksGuard(self.clone())
     }
 }
 
-impl<F: Future + Send + 'static> Executor<F> for Tasks {
+impl<F: Future<Output: Send> + Send + 'static> Executor<F> for Tasks {
     fn execute(&self, task: F) {
-        // The box keeps the wrapper from holding a second copy of the task's state.
-        let (task, unwanted) = (Box::pin(task), self.0.clone());
-        tokio::spawn(async move {
-            let overdue = async {
-                unwanted.cancelled().await;
-                sleep(GRACE).await;
-            };
-            tokio::select! {
-                biased;
-                _ = task => {}
-                () = overdue => {}
-            }
+        let task = tokio::spawn(task).abort_handle();
+        let mut tasks = self.0.lock();
+        tasks.retain(|task| !task.is_finished());
+        tasks.push(task);
+    }
+}
+
+impl Drop for TasksGuard {
+    fn drop(&mut self) {
+        let (Self(Tasks(tasks)), Ok(runtime)) = (self, Handle::try_current()) else { return };
+        let tasks = tasks.clone();
+        runtime.spawn(async move {
+            sleep(CLOSE_TIMEOUT).await;
+            tasks.lock().iter().for_each(AbortHandle::abort);
         });
     }
 }
