@@ -18,16 +18,16 @@ impl Sha256 {
     }
 
     /// Lower-case hex digits, without allocating.
-    pub fn hex(&self) -> [u8; 64] {
-        let mut digits = [0; 64];
-        hex::encode_to_slice(self.0, &mut digits).expect("32 bytes make 64 digits");
+    pub fn hex(&self) -> hex::Buffer<32> {
+        let mut digits = hex::Buffer::new();
+        digits.format(&self.0);
         digits
     }
 }
 
 impl fmt::Display for Sha256 {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(str::from_utf8(&self.hex()).map_err(|_| fmt::Error)?)
+        f.write_str(self.hex().as_str())
     }
 }
 
@@ -47,7 +47,7 @@ impl FromStr for Sha256 {
 
 impl Serialize for Sha256 {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(str::from_utf8(&self.hex()).expect("hex digits are ASCII"))
+        serializer.serialize_str(self.hex().as_str())
     }
 }
 

@@ -90,9 +90,13 @@ impl Origin {
 
     /// The value of a Host header for this origin.
     pub fn authority(&self) -> impl fmt::Display {
-        fmt::from_fn(|f| match self.port == self.scheme.default_port() {
-            true => fmt::Display::fmt(&self.host, f),
-            false => write!(f, "{}:{}", self.host, self.port),
+        fmt::from_fn(|f| {
+            fmt::Display::fmt(&self.host, f)?;
+            if self.port == self.scheme.default_port() {
+                return Ok(());
+            }
+            f.write_str(":")?;
+            f.write_str(itoa::Buffer::new().format(self.port))
         })
     }
 }

@@ -11,10 +11,8 @@ use crate::digest::Sha256;
 pub struct Id(pub u64);
 
 impl Id {
-    pub fn hex(self) -> [u8; 16] {
-        let mut digits = [0; 16];
-        hex::encode_to_slice(self.0.to_be_bytes(), &mut digits).expect("8 bytes make 16 digits");
-        digits
+    pub fn hex(self) -> hex::Buffer<8> {
+        hex::Buffer::new().const_format(&self.0.to_be_bytes())
     }
 }
 
@@ -31,13 +29,13 @@ impl From<&str> for Id {
 
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(str::from_utf8(&self.hex()).map_err(|_| fmt::Error)?)
+        f.write_str(self.hex().as_str())
     }
 }
 
 impl Serialize for Id {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(str::from_utf8(&self.hex()).expect("hex digits are ASCII"))
+        serializer.serialize_str(self.hex().as_str())
     }
 }
 

@@ -84,24 +84,27 @@ pub fn refusal(refused: &Refused, format: Format) -> Response<Body> {
     let headers = response.headers_mut();
     headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     headers.insert(REASON, HeaderValue::from_static(reason.as_str()));
-    let mut set = |name, value: String| {
+    let mut set = |name, value: &str| {
         if let Ok(value) = value.try_into() {
             headers.insert(name, value);
         }
     };
-    set(ID, refused.id.to_string());
-    set(PROXY_STATUS, ["crawlgate; error=", proxy_error].concat());
+    set(ID, refused.id.hex().as_str());
+    set(PROXY_STATUS, &["crawlgate; error=", proxy_error].concat());
     if let Some(wait) = retry_after {
-        set(RETRY_AFTER, whole_seconds(wait).to_string());
+        set(RETRY_AFTER, itoa::Buffer::new().format(whole_seconds(wait)));
     }
     if reason == Reason::AuthRequired {
-        set(PROXY_AUTHENTICATE, r#"Basic realm="crawlgate", charset="UTF-8""#.into());
+        set(PROXY_AUTHENTICATE, r#"Basic realm="crawlgate", charset="UTF-8""#);
     }
+    let mut set_encoded = |name, text: &str| {
+        set(name, &Cow::from(utf8_percent_encode(&clipped(text, MAX_RULE_LENGTH), CONTROLS)));
+    };
     if matches!(reason, Reason::RobotsDisallowed | Reason::RobotsUnreachable) {
-        set(AGENT, ascii(refused.agent()));
+        set_encoded(AGENT, refused.agent());
     }
     if let Some((rule, _)) = deciding_rule(refused, reason) {
-        set(RULE, ascii(rule));
+        set_encoded(RULE, rule);
     }
     response
 }
@@ -131,29 +134,27 @@ pub fn own_page(head: &Parts, authority: &Authority, format: Format) -> Option<R
 
 fn text(refused: &Refused, description: &Description) -> String {
     let mut page = String::with_capacity(512);
-    let mut line = |label: &str, value: &str| {
-        page.extend([label, &printable(value), "\n"]);
-    };
+    let mut line = |parts: &[&str]| page.extend(parts.iter().copied().chain(["\n"]));
     let mut url = String::with_capacity(128);
     let _ = match &refused.url {
         Some(target) => write!(url, "{target}"),
         None => url.write_str("this request"),
     };
-    line("crawlgate refused ", &url);
-    line("reason:  ", description.reason.as_str());
-    line("why:     ", &description.why);
+    line(&["crawlgate refused ", &printable(&url)]);
+    line(&["reason:  ", description.reason.as_str()]);
+    line(&["why:     ", &printable(&description.why)]);
     if let Some((rule, number)) = deciding_rule(refused, description.reason) {
         let (rule, mut digits) = (clipped(rule, MAX_RULE_LENGTH), itoa::Buffer::new());
-        line("rule:    ", &[&rule, " (line ", digits.format(number), ")"].concat());
-        line("agent:   ", refused.agent());
+        line(&["rule:    ", &rule, " (line ", digits.format(number), ")"]);
+        line(&["agent:   ", &printable(refused.agent())]);
     }
     if let Some(wait) = description.retry_after {
-        line("retry:   ", &format!("in {} s", whole_seconds(wait)));
+        line(&["retry:   in ", itoa::Buffer::new().format(whole_seconds(wait)), " s"]);
     }
     if let Some(setting) = description.setting {
-        line("setting: ", setting);
+        line(&["setting: ", setting]);
     }
-    let _ = writeln!(page, "id:      {}", refused.id);
+    line(&["id:      ", refused.id.hex().as_str()]);
     page
 }
 
@@ -177,10 +178,6 @@ fn json(refused: &Refused, description: &Description) -> String {
 fn deciding_rule(refused: &Refused, reason: Reason) -> Option<(&str, u32)> {
     let (rule, line) = refused.rule.as_ref().filter(|_| reason == Reason::RobotsDisallowed)?;
     Some((rule, *line))
-}
-
-fn ascii(text: &str) -> String {
-    Cow::from(utf8_percent_encode(&clipped(text, MAX_RULE_LENGTH), CONTROLS)).into_owned()
 }
 
 /// Rounded up, so that a client that obeys it does not come back too early.

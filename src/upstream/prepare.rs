@@ -14,9 +14,6 @@ use super::hop_by_hop::{HopByHop, accepts_trailers, upgrade_to_websocket};
 use super::request::SiteRequest;
 use super::upload::Upload;
 
-/// More than [`prepare`] adds, so that the map never has to grow.
-const ADDED_HEADERS: usize = 8;
-
 /// What the operator's settings add to a request.
 #[derive(Clone, Copy)]
 pub(super) struct Additions<'a> {
@@ -40,17 +37,17 @@ pub(super) fn prepare(
         join_cookies(&mut headers)?;
     }
     if let Some(user_agent) = additions.user_agent {
-        headers.insert(USER_AGENT, user_agent.clone());
+        headers.try_insert(USER_AGENT, user_agent.clone())?;
     }
     if additions.via {
-        headers.append(VIA, via(sent.version));
+        headers.try_append(VIA, via(sent.version))?;
     }
 
     // The hop-by-hop headers of the gate's own hop.
     if accepts_trailers(&sent.headers) {
-        headers.insert(TE, HeaderValue::from_static("trailers"));
+        headers.try_insert(TE, HeaderValue::from_static("trailers"))?;
         if !http2 {
-            headers.insert(CONNECTION, HeaderValue::from_static("TE"));
+            headers.try_insert(CONNECTION, HeaderValue::from_static("TE"))?;
         }
     }
     if request.is_websocket() {
@@ -58,10 +55,10 @@ pub(super) fn prepare(
     }
     if !http2 && !request.body.is_end_stream() && !headers.contains_key(CONTENT_LENGTH) {
         // Unless told, hyper takes a GET to have no body.
-        headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        headers.try_insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"))?;
     }
     if let Peer::Parent { authorization: Some(authorization) } = &connection.peer {
-        headers.insert(PROXY_AUTHORIZATION, authorization.clone());
+        headers.try_insert(PROXY_AUTHORIZATION, authorization.clone())?;
     }
 
     let mut attempt = Request::new(std::mem::take(&mut request.body));
@@ -85,13 +82,11 @@ pub fn via(version: Version) -> HeaderValue {
 
 /// The site's name as the sender spelled it. The URL wins over Host (RFC 9112, section 3.2.2).
 fn host(SiteRequest { head, target, .. }: &SiteRequest) -> http::Result<HeaderValue> {
-    let in_url = head.uri.authority().and_then(|it| it.as_str().rsplit('@').next());
-    Ok(match (in_url, head.headers.get(HOST)) {
-        (Some(in_url), header) if header.is_none_or(|header| header != in_url) => {
-            in_url.try_into()?
-        }
-        (_, Some(header)) => header.clone(),
-        (_, None) => target.origin.authority().to_string().try_into()?,
+    Ok(match (head.uri.authority().map(Authority::as_str), head.headers.get(HOST)) {
+        (None, None) => target.origin.authority().to_string().try_into()?,
+        (None, Some(header)) => header.clone(),
+        (Some(in_url), Some(header)) if header == in_url && !in_url.contains('@') => header.clone(),
+        (Some(in_url), _) => in_url.rsplit('@').next().unwrap_or_default().try_into()?,
     })
 }
 
@@ -109,14 +104,17 @@ fn uri(request: &SiteRequest, host: &HeaderValue, connection: &Connection) -> ht
 /// Copies the end-to-end headers in their order. `host` takes the place of the sender's Host, or
 /// else comes first (RFC 9110, section 7.2).
 fn end_to_end(sent: &HeaderMap, mut host: Option<HeaderValue>) -> http::Result<HeaderMap> {
-    let mut headers = HeaderMap::try_with_capacity(sent.keys_len() + ADDED_HEADERS)?;
-    if let Some(host) = host.take_if(|_| !sent.contains_key(HOST)) {
-        headers.insert(HOST, host);
-    }
     let hop_by_hop = HopByHop::of(sent);
+    if sent.get(HOST) == host.as_ref() && !sent.keys().any(|name| hop_by_hop.contains(name)) {
+        return Ok(sent.clone());
+    }
+    let mut headers = HeaderMap::try_with_capacity(sent.keys_len() + 1)?;
+    if let Some(host) = host.take_if(|_| !sent.contains_key(HOST)) {
+        headers.try_insert(HOST, host)?;
+    }
     for (name, value) in sent.iter().filter(|(name, _)| !hop_by_hop.contains(name)) {
         if let Some(value) = if name == HOST { host.take() } else { Some(value.clone()) } {
-            headers.append(name, value);
+            headers.try_append(name, value)?;
         }
     }
     Ok(headers)
@@ -126,7 +124,7 @@ fn end_to_end(sent: &HeaderMap, mut host: Option<HeaderValue>) -> http::Result<H
 fn join_cookies(headers: &mut HeaderMap) -> http::Result<()> {
     let crumbs: Vec<&[u8]> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
     if crumbs.len() > 1 {
-        headers.insert(COOKIE, HeaderValue::from_bytes(&crumbs.join(&b"; "[..]))?);
+        headers.try_insert(COOKIE, HeaderValue::from_bytes(&crumbs.join(&b"; "[..]))?)?;
     }
     Ok(())
 }

@@ -60,7 +60,7 @@ impl Backlog {
             line.extend_from_slice(br#","stream":true"#);
         }
         line.extend_from_slice(br#","prev":""#);
-        line.extend_from_slice(&prev.hash.hex());
+        line.extend_from_slice(prev.hash.hex().as_bytes());
         line.extend_from_slice(br#""}"#);
         let head = Head { seq, hash: Sha256::of(&line[start..]) };
         line.push(b'\n');

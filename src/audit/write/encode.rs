@@ -17,7 +17,7 @@ pub fn with_encoded<T>(event: &str, record: &impl Serialize, take: impl FnOnce(&
     body.extend_from_slice(event.as_bytes());
     body.push(b'"');
     let brace = body.len();
-    // Not serde_json, whose escaping of keys and URLs is a twentieth of the cost of a request.
+    // Not serde_json, whose escaping of keys and URLs is slower.
     sonic_rs::to_writer(&mut body, record).expect("a record serializes into memory");
     // Every record is an object with at least one field. The line has braces of its own.
     body[brace] = b',';

@@ -19,6 +19,11 @@ const DIRECTIVES_WITH_VALUES: [&str; 4] =
 
 /// The signals in a response's headers that are addressed to these agents.
 pub fn in_response(headers: &HeaderMap, agents: &[String]) -> Vec<Signal> {
+    // Most responses have none, and one pass over the names is cheaper than a lookup for each.
+    let is_signal = |name| [&CONTENT_USAGE, &TDM_RESERVATION, &X_ROBOTS_TAG].contains(&name);
+    if !headers.keys().any(is_signal) {
+        return Vec::new();
+    }
     let mut signals = Signals::default();
     let mut add = |name: &str, value: &str, reserves| {
         signals.add(&format!("{name}: {value}"), SignalSource::Header, None, reserves);
