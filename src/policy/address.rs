@@ -8,7 +8,12 @@ use prefix_trie::joint::JointPrefixSet;
 /// `upstream.allow`: ranges that may be dialled although they are not public.
 pub type AllowList = JointPrefixSet<IpNet>;
 
-/// Whether `ip` is a public unicast address, or inside a range that the operator allows.
+/// What names resolve to under `run --isolate`. Crawlers' own guards take it for public, yet no
+/// site is there: it belongs to AS112, a sink for stray DNS queries (RFC 7535).
+pub const ISOLATED_SITES: Ipv4Addr = Ipv4Addr::new(192, 31, 196, 1);
+
+/// Whether `ip` is a public unicast address, or inside a range that the operator allows. No range
+/// opens [`ISOLATED_SITES`].
 pub fn is_permitted(ip: IpAddr, allow: &AllowList) -> bool {
     // The kernel dials an IPv4-mapped address as IPv4, so only an IPv4 range can allow it.
     let ip = ip.to_canonical();
@@ -16,7 +21,7 @@ pub fn is_permitted(ip: IpAddr, allow: &AllowList) -> bool {
         IpAddr::V4(ip) => is_public_v4(ip),
         IpAddr::V6(ip) => is_public_v6(ip),
     };
-    is_public || allow.is_covered(&ip.into())
+    is_public || (ip != ISOLATED_SITES && allow.is_covered(&ip.into()))
 }
 
 /// IANA's IPv4 Special-Purpose Address Registry, and multicast. The few entries that it calls
@@ -143,6 +148,15 @@ mod tests {
         for ip in "2001:200:: 2001:db7:ffff:: 2001:db9:: 2620:4f:8001:: 2a00::1".split(' ') {
             assert!(permitted(ip, &[]), "{ip}");
         }
+    }
+
+    #[test]
+    fn no_range_opens_the_address_of_isolated_sites() {
+        for allow in ["0.0.0.0/0", "192.31.196.1/32", "::/0"] {
+            assert!(!permitted("192.31.196.1", &[allow]), "{allow}");
+            assert!(!permitted("::ffff:192.31.196.1", &[allow]), "{allow}");
+        }
+        assert!(permitted("192.31.196.2", &["0.0.0.0/0"]));
     }
 
     #[test]

@@ -241,9 +241,35 @@ fn names_lead_to_the_gate_however_the_machine_resolves_them() {
         let script = "for kind in hosts ahosts ahostsv4; do
                 getent $kind a.test | head -n 1 | cut -d' ' -f1
             done; find /run/ -type s";
-        assert_eq!(lines(isolated(crawlgate, &[], script)), ["127.0.0.1"; 3], "{link:?}");
+        assert_eq!(lines(isolated(crawlgate, &[], script)), ["192.31.196.1"; 3], "{link:?}");
         assert_eq!(fs::read_to_string(gate.path("etc/hosts")).unwrap(), "127.9.9.9 a.test\n");
     }
+}
+
+#[test]
+#[ignore = "needs root and user namespaces"]
+fn the_machines_own_names_stay_on_loopback() {
+    let gate = Gate::prepare("");
+    let crawlgate = after(&gate, &["--uts"], "hostname box.corp.test");
+    let script = "for name in localhost app.localhost box box.corp.test other.corp.test; do
+            getent ahosts $name | head -n 1 | cut -d' ' -f1
+        done";
+    let own = "127.0.0.1";
+    assert_eq!(lines(isolated(crawlgate, &[], script)), [own, own, own, own, "192.31.196.1"]);
+}
+
+#[test]
+#[ignore = "needs root, user namespaces, curl and ip"]
+fn the_gate_answers_on_both_addresses_and_no_route_leads_out() {
+    let gate = Gate::prepare("[[site]]\nhosts = '*'\nblock = true");
+    let script = "ip -brief -4 address | cut -d' ' -f2-; ip -4 route show table main
+        for address in 192.31.196.1 127.0.0.1; do
+            direct --connect-to ::$address: http://a.test/
+            direct --connect-to ::$address: https://a.test:8443/
+        done";
+    let printed = lines(isolated(gate.command(), &[8443], script));
+    assert_eq!(printed[0], "UNKNOWN 127.0.0.1/8 192.31.196.1/32");
+    assert_eq!(printed[1..], ["403 site_blocked"; 4]);
 }
 
 #[test]

@@ -18,7 +18,8 @@ pub struct Channel(pub OwnedFd);
 /// What the helper tells the gate.
 #[derive(Serialize, Deserialize)]
 pub enum HelperMessage {
-    /// Comes with the next socket: one for each port, then the proxy's, then the one for DNS.
+    /// Comes with the next socket: one for each port on each address, then the proxy's, then the one
+    /// for DNS.
     Socket,
     Failed(String),
     CannotRun {

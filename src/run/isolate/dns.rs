@@ -1,11 +1,13 @@
 //! The name server inside. Every name resolves to the gate, and no query goes any further.
 
-use std::net::UdpSocket;
+use std::fs;
+use std::net::{Ipv4Addr, UdpSocket};
 
 use hickory_resolver::proto::op::{Message, MessageType, Metadata, OpCode, ResponseCode};
-use hickory_resolver::proto::rr::{DNSClass, RData, Record, RecordType};
+use hickory_resolver::proto::rr::{DNSClass, Name, RData, Record, RecordType};
 
 use super::loopback::GATE_ADDRESS;
+use crate::policy::address::ISOLATED_SITES;
 
 pub const PORT: u16 = 53;
 /// The answers never change.
@@ -15,10 +17,11 @@ const MAX_QUERY_SIZE: usize = 1232;
 
 /// Answers for as long as the process lives.
 pub fn serve(socket: &UdpSocket) {
+    let hostname = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
     let mut query = [0; MAX_QUERY_SIZE];
     loop {
         if let Ok((size, peer)) = socket.recv_from(&mut query)
-            && let Some(answer) = answer(&query[..size])
+            && let Some(answer) = answer(&query[..size], hostname.trim())
         {
             // A resolver that gets no answer retries.
             let _ = socket.send_to(&answer, peer);
@@ -27,7 +30,7 @@ pub fn serve(socket: &UdpSocket) {
 }
 
 /// None for what is not a query.
-fn answer(query: &[u8]) -> Option<Vec<u8>> {
+fn answer(query: &[u8], hostname: &str) -> Option<Vec<u8>> {
     let query = Message::from_vec(query).ok()?;
     if query.metadata.message_type != MessageType::Query {
         return None;
@@ -40,7 +43,7 @@ fn answer(query: &[u8]) -> Option<Vec<u8>> {
             response.add_query(question.clone());
             // Other types get an empty answer: NXDOMAIN would deny the A record too (RFC 8020).
             if (question.query_class, question.query_type) == (DNSClass::IN, RecordType::A) {
-                let address = RData::A(GATE_ADDRESS.into());
+                let address = RData::A(address_of(&question.name, hostname).into());
                 response.add_answer(Record::from_rdata(question.name.clone(), TTL, address));
             }
         }
@@ -51,12 +54,25 @@ fn answer(query: &[u8]) -> Option<Vec<u8>> {
     response.to_vec().ok()
 }
 
+/// The machine's own names stay on 127.0.0.1, where the command's own servers listen.
+fn address_of(name: &Name, hostname: &str) -> Ipv4Addr {
+    let name = name.to_ascii();
+    let name = name.trim_end_matches('.');
+    let short_hostname = hostname.split_once('.').map_or(hostname, |(first, _)| first);
+    // Every name under `localhost` is loopback (RFC 6761, section 6.3).
+    let top_label = name.rsplit_once('.').map_or(name, |(_, last)| last);
+    let is_own = top_label.eq_ignore_ascii_case("localhost")
+        || [hostname, short_hostname].iter().any(|own| own.eq_ignore_ascii_case(name));
+    if is_own { GATE_ADDRESS } else { ISOLATED_SITES }
+}
+
 #[cfg(test)]
 mod tests {
     use hickory_resolver::proto::op::Query;
-    use hickory_resolver::proto::rr::Name;
 
     use super::*;
+
+    const HOSTNAME: &str = "Box.corp.test";
 
     fn query(name: &str, kind: RecordType) -> Message {
         let mut query = Message::query();
@@ -65,7 +81,7 @@ mod tests {
     }
 
     fn ask(query: &Message) -> Option<Message> {
-        answer(&query.to_vec().unwrap()).map(|bytes| Message::from_vec(&bytes).unwrap())
+        answer(&query.to_vec().unwrap(), HOSTNAME).map(|bytes| Message::from_vec(&bytes).unwrap())
     }
 
     #[test]
@@ -73,12 +89,23 @@ mod tests {
         let longest = format!("{0}.{0}.{0}.{1}.", "a".repeat(63), "b".repeat(61));
         for name in ["a.test.", "MiXed.Case.test.", "_under.test.", &longest] {
             let query = query(name, RecordType::A);
-            assert!(answer(&query.to_vec().unwrap()).unwrap().len() <= 512);
+            assert!(answer(&query.to_vec().unwrap(), HOSTNAME).unwrap().len() <= 512);
             let response = ask(&query).unwrap();
             assert_eq!(response.metadata.id, query.metadata.id);
             assert_eq!(response.queries[0].name.to_ascii(), name);
             let data: Vec<_> = response.answers.iter().map(|it| it.data.to_string()).collect();
-            assert_eq!(data, ["127.0.0.1"]);
+            assert_eq!(data, ["192.31.196.1"]);
+        }
+    }
+
+    #[test]
+    fn only_the_machines_own_names_are_loopback() {
+        let address = |name| address_of(&Name::from_ascii(name).unwrap(), HOSTNAME);
+        for own in ["localhost.", "app.LocalHost.", "box.", "box.corp.test."] {
+            assert_eq!(address(own), GATE_ADDRESS, "{own}");
+        }
+        for site in ["localhost.test.", "notlocalhost.", "box.test.", "corp.test."] {
+            assert_eq!(address(site), ISOLATED_SITES, "{site}");
         }
     }
 
@@ -98,7 +125,7 @@ mod tests {
         let mut message = query("a.test.", RecordType::A);
         assert_eq!(code(&message.clone().into_response()), None);
         let bytes = message.to_vec().unwrap();
-        assert!((0..bytes.len()).all(|size| answer(&bytes[..size]).is_none()));
+        assert!((0..bytes.len()).all(|size| answer(&bytes[..size], HOSTNAME).is_none()));
         message.metadata.op_code = OpCode::Status;
         assert_eq!(code(&message), Some(ResponseCode::NotImp));
     }

@@ -18,7 +18,7 @@ use nix::unistd::{close, getegid, geteuid};
 use socket2::{Domain, Socket, Type};
 
 use super::channel::{Channel, HelperMessage};
-use super::loopback::{self, GATE_ADDRESS};
+use super::loopback::{self, GATE_ADDRESS, WEB_ADDRESSES};
 use super::{dns, mounts};
 
 /// The name under which the program is the helper. A hidden subcommand would show in completions.
@@ -60,10 +60,11 @@ fn run(channel: &Channel, closed: io::Result<()>) -> anyhow::Result<io::Error> {
     drop_capabilities().context("--isolate cannot give up its capabilities")?;
 
     let hand_over = |socket: OwnedFd| channel.send(&HelperMessage::Socket, Some(socket.as_fd()));
+    let web = ports.into_iter().flat_map(|port| WEB_ADDRESSES.map(|ip| (ip, port)));
     // The proxy's port is picked last, so that it cannot be one of the others.
-    for port in ports.into_iter().chain([0]) {
+    for address in web.chain([(GATE_ADDRESS, 0)]).map(SocketAddr::from) {
         hand_over(
-            listen(port).with_context(|| format!("--isolate cannot listen on port {port}"))?,
+            listen(address).with_context(|| format!("--isolate cannot listen on {address}"))?,
         )?;
     }
     hand_over(
@@ -87,9 +88,9 @@ fn run(channel: &Channel, closed: io::Result<()>) -> anyhow::Result<io::Error> {
     Ok(command.exec())
 }
 
-fn listen(port: u16) -> io::Result<OwnedFd> {
+fn listen(address: SocketAddr) -> io::Result<OwnedFd> {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-    socket.bind(&SocketAddr::from((GATE_ADDRESS, port)).into())?;
+    socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     Ok(socket.into())
 }

@@ -21,6 +21,7 @@ use std::{io, mem, thread};
 use anyhow::{Context, bail, ensure};
 
 use self::channel::{Channel, HelperMessage};
+use self::loopback::WEB_ADDRESSES;
 use crate::gate::ListenerKind;
 
 const WEB_PORTS: [u16; 2] = [80, 443];
@@ -50,7 +51,7 @@ impl Sandbox {
         channel.send(&ports, None)?;
 
         let mut listeners = Vec::new();
-        for _ in &ports {
+        for _ in 0..ports.len() * WEB_ADDRESSES.len() {
             listeners.push((next_socket(&channel)?.into(), ListenerKind::Transparent));
         }
         let proxy = TcpListener::from(next_socket(&channel)?);
