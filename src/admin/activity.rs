@@ -8,9 +8,12 @@ use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use prometheus_client::metrics::histogram::Histogram;
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::tally::AdminTally;
-use crate::audit::{Decision, Fetch, Id, Observer, Reason, Response, Retry, Verdict};
+use crate::audit::{
+    Decision, Fetch, HandshakeFailed, Id, Observer, Reason, Response, Retry, Verdict,
+};
 use crate::sharded::Sharded;
 use crate::text::clipped;
 
@@ -30,6 +33,8 @@ pub struct Activity {
     pub(super) durations: Histogram,
     /// The newest comes first.
     refusals: Mutex<VecDeque<RecentRefusal>>,
+    /// With the fields of its record in the audit log, and its time.
+    last_handshake_failed: Mutex<Option<Value>>,
 }
 
 /// Serializes with the field names of a decision in the audit log.
@@ -57,6 +62,7 @@ impl Default for Activity {
             waits: Histogram::new(BUCKETS),
             durations: Histogram::new(BUCKETS),
             refusals: Mutex::default(),
+            last_handshake_failed: Mutex::default(),
         }
     }
 }
@@ -70,6 +76,10 @@ impl Activity {
 
     pub(super) fn refusals(&self) -> VecDeque<RecentRefusal> {
         self.refusals.lock().clone()
+    }
+
+    pub(super) fn last_handshake_failed(&self) -> Option<Value> {
+        self.last_handshake_failed.lock().clone()
     }
 
     fn thread_tally(&self) -> MutexGuard<'_, AdminTally> {
@@ -121,5 +131,12 @@ impl Observer for Activity {
 
     fn fetch(&self, fetch: &Fetch) {
         self.thread_tally().fetch(fetch);
+    }
+
+    fn handshake_failed(&self, failure: &HandshakeFailed) {
+        let mut record = json!(failure);
+        record["time"] = json!(Timestamp::now());
+        *self.last_handshake_failed.lock() = Some(record);
+        self.thread_tally().handshake_failed(failure);
     }
 }

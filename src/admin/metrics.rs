@@ -17,7 +17,7 @@ use super::health::Health;
 use super::process;
 use super::state::{AdminState, VERSION};
 use super::tally::{AdminTally, CountMap, Disposition};
-use crate::audit::{CacheUse, FetchOutcome, Verdict};
+use crate::audit::{CacheUse, FetchOutcome, HandshakeCause, Verdict};
 use crate::policy::entry::Resource;
 
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
@@ -71,7 +71,13 @@ fn requests(out: &mut MetricWriter, activity: &Activity, tally: &AdminTally) -> 
 
     let errors = tally.upstream_errors.iter().map(|(kind, &count)| ([kind.as_str()], count));
     let help = "Forwarded requests that failed on the site's side.";
-    out.counters("crawlgate_upstream_faults", help, ["fault"], errors)
+    out.counters("crawlgate_upstream_faults", help, ["fault"], errors)?;
+
+    let failed =
+        with_zeros(&tally.handshakes_failed, HandshakeCause::ALL.map(HandshakeCause::as_str));
+    let failed = failed.map(|(cause, count)| ([cause], count));
+    let help = "Clients' TLS handshakes that failed.";
+    out.counters("crawlgate_handshakes_failed", help, ["cause"], failed)
 }
 
 fn cache(out: &mut MetricWriter, state: &AdminState, tally: &AdminTally) -> fmt::Result {

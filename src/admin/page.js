@@ -71,6 +71,7 @@ function show(status) {
   const fleet = health.fleet_up === null ? [] : [`fleet server ${health.fleet_up ? "up" : "down"}`];
   $("about").textContent = [...fleet, `running for ${duration(status.uptime_s)}`, `version ${status.version}`].join(" · ");
 
+  showHandshakes(status);
   showTiles(status);
   showChart(status.rates);
   $("client-field").hidden = status.clients.length === 0;
@@ -88,6 +89,14 @@ function showState(state, label, causes) {
   $("troubles").hidden = causes.length === 0;
   fill("state", [label], String);
   fill("troubles", causes, (it) => `${it[0].toUpperCase()}${it.slice(1)}. `);
+}
+
+function showHandshakes({ handshakes_failed, last_handshake_failed: last }) {
+  $("handshakes").hidden = !last;
+  if (!last) return;
+  const count = counted(handshakes_failed, "TLS handshake with a client has", "TLS handshakes with clients have");
+  const which = `at ${new Date(last.time).toLocaleString()}, from ${last.client ?? last.peer} for ${last.host}`;
+  fill("handshakes", [`${count} failed. The last was ${which}: ${last.error}${last.hint ? `; ${last.hint}` : ""}.`], String);
 }
 
 function showTiles({ rates, decisions, retries, queued, connections, cache }) {

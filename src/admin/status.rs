@@ -33,6 +33,8 @@ pub fn snapshot(state: &AdminState) -> Value {
             "lookups": tally.cache,
         },
         "retries": tally.retries,
+        "handshakes_failed": tally.handshakes_failed.values().sum::<u64>(),
+        "last_handshake_failed": activity.last_handshake_failed(),
         "rates": state.history.rates(),
         "decisions": decisions.collect::<Value>(),
         "busy_hosts": busy.len(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::audit::{Decision, Fetch, Response, Verdict};
+use crate::audit::{Decision, Fetch, HandshakeFailed, Response, Verdict};
 
 #[derive(Debug, Default)]
 pub struct AdminTally {
@@ -15,6 +15,8 @@ pub struct AdminTally {
     pub responses: CountMap<&'static str>,
     /// By the RFC 9209 error type.
     pub upstream_errors: CountMap<String>,
+    /// By the cause.
+    pub handshakes_failed: CountMap<&'static str>,
     pub retries: u64,
     pub bytes: u64,
     pub withheld: u64,
@@ -69,6 +71,10 @@ impl AdminTally {
         count(&mut self.fetches, (fetch.resource.path(), fetch.outcome.as_str()));
     }
 
+    pub fn handshake_failed(&mut self, failure: &HandshakeFailed) {
+        count(&mut self.handshakes_failed, failure.cause.as_str());
+    }
+
     pub fn add(&mut self, other: &Self) {
         for (client, counts) in &other.decisions {
             add(self.decisions.entry(client.clone()).or_default(), counts);
@@ -77,6 +83,7 @@ impl AdminTally {
         add(&mut self.fetches, &other.fetches);
         add(&mut self.responses, &other.responses);
         add(&mut self.upstream_errors, &other.upstream_errors);
+        add(&mut self.handshakes_failed, &other.handshakes_failed);
         self.retries += other.retries;
         self.bytes += other.bytes;
         self.withheld += other.withheld;

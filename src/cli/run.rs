@@ -53,7 +53,10 @@ pub struct Args {
 }
 
 enum CommandResult {
-    Ended(ExitStatus),
+    Ended {
+        status: ExitStatus,
+        has_connected: bool,
+    },
     /// With the exit code.
     NeverStarted(u8),
 }
@@ -77,8 +80,8 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let result = daemon::runtime()?.block_on(crawl.behind_gate(settings));
     stderr.finish();
     match result? {
-        CommandResult::Ended(status) => {
-            args.print_summary(&counter, &audit_log);
+        CommandResult::Ended { status, has_connected } => {
+            args.print_summary(&counter, &audit_log, has_connected);
             Ok(run::exit_code(status).into())
         }
         CommandResult::NeverStarted(code) => {
@@ -104,7 +107,7 @@ impl Args {
         Ok(settings)
     }
 
-    fn print_summary(&self, counter: &Counter, audit_log: &Path) {
+    fn print_summary(&self, counter: &Counter, audit_log: &Path, has_connected: bool) {
         let counts = &*counter.counts();
         if !self.quiet {
             // The command may have left its last line open, as Ctrl-C does.
@@ -112,17 +115,21 @@ impl Args {
             let summary = format!("{gap}{}", Summary { counts, audit_log });
             let _ = Stderr.write_all(summary.as_bytes());
         }
-        if counts.is_empty() && self.isolate {
-            tracing::warn!(
-                "no request came through the gate, so none left; a client that ignores proxies \
-                 needs sites by name, and --port for ports other than 80 and 443"
-            );
-        } else if counts.is_empty() {
-            tracing::warn!(
-                "no request came through the gate; if the command fetched anything, it ignored \
-                 the proxy settings and went unchecked: run it with --isolate"
-            );
+        if !counts.is_empty() {
+            return;
         }
+        let explanation = if counts.handshakes_failed > 0 {
+            ", because the command's TLS handshakes with it failed"
+        } else if has_connected {
+            ", though the command connected to it; see the command's own errors"
+        } else if self.isolate {
+            ", so none left; a client that ignores proxies needs sites by name, and --port for \
+             ports other than 80 and 443"
+        } else {
+            "; if the command fetched anything, it ignored the proxy settings and went \
+             unchecked: run it with --isolate"
+        };
+        tracing::warn!("no request came through the gate{explanation}");
     }
 }
 
@@ -175,7 +182,8 @@ impl Crawl<'_> {
         };
         // Only now: a program that uses select() breaks on descriptors above the usual limit.
         daemon::raise_descriptor_limit(&daemon.gate.config.load().settings.limits);
-        Ok(CommandResult::Ended(self.supervise(child, daemon).await?))
+        let status = self.supervise(child, daemon).await?;
+        Ok(CommandResult::Ended { status, has_connected: daemon.proxy.accepted() > 0 })
     }
 
     /// Passes signals on and shows the counts until the command ends.

@@ -8,15 +8,14 @@ use http::{Method, Request};
 use socket2::SockRef;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::server::TlsStream;
 
 use super::connection::ClientConnection;
+use super::hello::BadHello;
 use super::request::{self, Parsed};
 use super::session::{Handover, Scope, Session};
 use super::stream::{ClientStream, Transport};
 use super::warn::warn_throttled;
-use super::{hello, parse, serve, tunnel};
+use super::{handshake, hello, parse, serve, tunnel};
 use crate::gate::{Admission, Exchange, Forwarded, ListenerKind};
 use crate::policy::client::Credentials;
 use crate::target::{Host, Origin, Scheme};
@@ -73,13 +72,7 @@ async fn serve_transparent(connection: &Connection, mut stream: ClientStream) {
             serve::site_http1(Session::new(connection, Scope::Port(dialled.port()), None), stream)
                 .await;
         }
-        Some(Protocol::Tls) => match server_name(connection, &mut stream).await {
-            Ok(name) => {
-                let host = name.unwrap_or(Host::Ip(dialled.ip().to_canonical()));
-                serve_redirected_tls(connection, stream, host, dialled.port()).await;
-            }
-            Err(why) => connection.reject(None, why),
-        },
+        Some(Protocol::Tls) => serve_redirected_tls(connection, stream, dialled).await,
         None => {}
     }
 }
@@ -87,10 +80,17 @@ async fn serve_transparent(connection: &Connection, mut stream: ClientStream) {
 /// Acts as if a CONNECT had come first. With none to answer, a refused tunnel can only be closed.
 async fn serve_redirected_tls(
     connection: &Connection,
-    stream: ClientStream,
-    host: Host,
-    port: u16,
+    mut stream: ClientStream,
+    dialled: SocketAddr,
 ) {
+    let (address, port) = (Host::Ip(dialled.ip().to_canonical()), dialled.port());
+    let host = match hello::server_name(&mut stream, connection.limits.handshake_timeout).await {
+        Ok(name) => name.unwrap_or(address),
+        Err(BadHello { name, error }) => {
+            error.report(connection, None, &name.unwrap_or(address), port);
+            return connection.reject(None, format!("no usable TLS hello came: {error}"));
+        }
+    };
     let (mut head, body) = Request::new(Upload::default()).into_parts();
     head.method = Method::CONNECT;
     let connect = SiteRequest { target: parse::tunnel_target(host, port), head, body };
@@ -132,32 +132,18 @@ async fn terminate_tls(
     origin: Origin,
     credentials: Option<Credentials>,
 ) {
-    let Some(tls) = Box::pin(handshake(connection, stream, &origin.host)).await else { return };
+    let tls = match Box::pin(handshake::accept(connection, stream, &origin.host)).await {
+        Ok(Some(tls)) => tls,
+        Ok(None) => return,
+        Err(error) => {
+            return error.report(connection, credentials.as_ref(), &origin.host, origin.port);
+        }
+    };
     let session = Session::new(connection, Scope::Origin(origin), credentials);
     match tls.get_ref().1.alpn_protocol() {
         Some(b"h2") => Box::pin(serve::site_http2(session, tls)).await,
         _ => serve::site_http1(session, tls).await,
     }
-}
-
-async fn handshake(
-    connection: &ClientConnection,
-    stream: ClientStream,
-    host: &Host,
-) -> Option<Box<TlsStream<ClientStream>>> {
-    let config = (connection.proxy.authority.server_config(host)).inspect_err(|error| {
-        warn_throttled!("cannot make a certificate for {host}: {error}");
-    });
-    let handshake = TlsAcceptor::from(config.ok()?).accept(stream);
-    let tls = timeout(connection.limits.handshake_timeout, handshake).await.ok()?;
-    let tls = tls.inspect_err(|error| {
-        warn_throttled!(
-            "TLS with {} for {host} failed ({error}); if the client does not trust the gate's \
-             CA, see `crawlgate env`; if it pins certificates, set tunnel in a [[site]]",
-            connection.caller.peer
-        );
-    });
-    tls.ok().map(Box::new)
 }
 
 /// Relays TLS unread, if it is for the host that was allowed.
@@ -168,24 +154,16 @@ async fn relay_tls(
     site: TcpStream,
     mut exchange: Box<Exchange>,
 ) {
-    match server_name(connection, &mut stream).await {
+    match hello::server_name(&mut stream, connection.limits.handshake_timeout).await {
         Ok(Some(name)) if name == *host => {}
         // SNI cannot name an address (RFC 6066, section 3).
         Ok(None) if matches!(host, Host::Ip(_)) => {}
         Ok(_) => return exchange.fail(format!("closed: the client's SNI is not {host}")),
-        Err(why) => return exchange.fail(format!("closed: {why}")),
+        Err(BadHello { error, .. }) => {
+            return exchange.fail(format!("closed: no usable TLS hello came: {error}"));
+        }
     }
     tunnel::relay(stream, site, exchange).await;
-}
-
-async fn server_name(
-    connection: &ClientConnection,
-    stream: &mut ClientStream,
-) -> Result<Option<Host>, String> {
-    match timeout(connection.limits.handshake_timeout, hello::server_name(stream)).await {
-        Ok(name) => name.map_err(|error| format!("no usable TLS hello came: {error}")),
-        Err(_) => Err("no TLS hello came within limits.handshake_timeout".into()),
-    }
 }
 
 /// None if the client sends nothing, or something that is neither; that is never relayed.

@@ -5,6 +5,7 @@ mod body;
 mod connection;
 mod counter;
 mod dispatch;
+mod handshake;
 mod hello;
 mod local;
 mod parse;
@@ -19,7 +20,7 @@ mod warn;
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tokio::net::TcpListener;
@@ -70,6 +71,11 @@ impl Proxy {
     /// Client connections that are open now.
     pub fn connections(&self) -> usize {
         self.counter.total()
+    }
+
+    /// Client connections that have been accepted since the start.
+    pub fn accepted(&self) -> u64 {
+        self.next_connection_id.load(Ordering::Relaxed)
     }
 
     /// Serves `socket` until the drain.

@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::audit::report::{Ranked, Tally};
-use crate::audit::{Decision, Id, Observer, Reason, Response, Retry, Verdict};
+use crate::audit::{Decision, HandshakeFailed, Id, Observer, Reason, Response, Retry, Verdict};
 use crate::text::clipped;
 
 /// URLs that are tracked for a later fetch. Refusals beyond that are only counted.
@@ -31,6 +31,11 @@ pub struct Counts {
     pub hosts: Tally<VerdictCounts, 1>,
     /// Denied and withheld requests by host, and by the rule or else the reason.
     pub by_rule: Tally<VerdictCounts, 2>,
+    pub handshakes_failed: u64,
+    /// Those handshakes by host and error.
+    pub handshake_errors: Tally<Failures, 2>,
+    /// The hint about the CA, if any of them had one.
+    pub handshake_hint: Option<&'static str>,
     /// By the hash of the whole URL, since two may differ only in what is redacted.
     pub postponed: HashMap<u64, Postponed>,
     /// Temporary refusals for which `postponed` had no room.
@@ -56,6 +61,9 @@ pub struct VerdictCounts {
     pub reported: u64,
 }
 
+#[derive(Default)]
+pub struct Failures(pub u64);
+
 /// A URL that the gate or the site refused temporarily, and that has not been fetched since.
 pub struct Postponed {
     /// Sorts by the time of refusal.
@@ -73,6 +81,9 @@ impl Default for Counter {
             retries: 0,
             hosts: Tally::with_megabytes(8),
             by_rule: Tally::with_megabytes(4),
+            handshakes_failed: 0,
+            handshake_errors: Tally::with_megabytes(1),
+            handshake_hint: None,
             postponed: HashMap::new(),
             untracked: 0,
             postponements: 0,
@@ -165,6 +176,13 @@ impl Observer for Counter {
     fn retry(&self, _: &Retry) {
         self.counts().retries += 1;
     }
+
+    fn handshake_failed(&self, failure: &HandshakeFailed) {
+        let counts = &mut *self.counts();
+        counts.handshakes_failed += 1;
+        counts.handshake_errors.at([failure.host, failure.error]).0 += 1;
+        counts.handshake_hint = counts.handshake_hint.or(failure.hint);
+    }
 }
 
 impl VerdictCounts {
@@ -187,6 +205,12 @@ impl VerdictCounts {
 impl Ranked for VerdictCounts {
     fn rank(&self) -> u64 {
         self.allowed + self.refused
+    }
+}
+
+impl Ranked for Failures {
+    fn rank(&self) -> u64 {
+        self.0
     }
 }
 

@@ -50,6 +50,7 @@ impl Display for Summary<'_> {
         writeln!(f, "crawlgate: {}", self.counts.headline())?;
         self.hosts(f)?;
         self.postponed(f)?;
+        self.handshakes(f)?;
         writeln!(f, "Audit log: {}", shell::shown(self.audit_log))
     }
 }
@@ -84,6 +85,21 @@ impl Summary<'_> {
             writeln!(f, "  and {} more", number((hosts.len() - HOSTS) as u64))?;
         }
         Ok(())
+    }
+
+    fn handshakes(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Counts { handshakes_failed, handshake_errors, handshake_hint, .. } = self.counts;
+        if *handshakes_failed == 0 {
+            return Ok(());
+        }
+        writeln!(f, "Failed TLS handshakes with the gate: {}", HumanCount(*handshakes_failed))?;
+        for ([host, error], failures) in handshake_errors.rows().take(HOSTS) {
+            writeln!(f, "  {host} ({}): {error}", HumanCount(failures.0))?;
+        }
+        if handshake_errors.len() > HOSTS {
+            writeln!(f, "  and more; the log has them as handshake_failed")?;
+        }
+        handshake_hint.map_or(Ok(()), |hint| writeln!(f, "  Hint: {hint}"))
     }
 
     fn postponed(&self, f: &mut Formatter<'_>) -> fmt::Result {

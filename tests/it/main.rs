@@ -17,6 +17,7 @@ mod crawlers;
 mod env;
 mod fleet;
 mod gate;
+mod handshakes;
 mod http2_sites;
 mod isolate;
 mod lifecycle;

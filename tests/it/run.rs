@@ -252,6 +252,33 @@ fn a_run_without_requests_points_to_isolate_even_when_quiet() {
     assert_eq!(said.lines().count(), 1);
 }
 
+#[tokio::test]
+async fn a_command_that_breaks_off_the_handshake_is_told_of_the_ca_and_not_of_the_proxy() {
+    let gate = Gate::prepare("");
+    for options in [&[][..], &["--quiet"]] {
+        let run = Run::start(&gate, options);
+        let call = run.get("https://a.test/").trusting(gate.path("site-ca.pem"));
+        call.tls_as("a.test").await.unwrap_err();
+        let said = run.finish();
+        assert!(
+            said.contains("may not trust the gate's CA") && !said.contains("ignored"),
+            "{said}"
+        );
+        assert!(said.contains("because the command's TLS handshakes with it failed"), "{said}");
+        let list = "Failed TLS handshakes with the gate: 1\n  a.test (1): the client ";
+        assert_eq!(said.contains(list), options.is_empty(), "{said}");
+    }
+}
+
+#[tokio::test]
+async fn a_command_that_only_connects_is_not_told_that_it_ignored_the_proxy() {
+    let gate = Gate::prepare("");
+    let run = Run::start(&gate, &[]);
+    run.get("https://a.test/").connect().await;
+    let said = run.finish();
+    assert!(said.contains("though the command connected") && !said.contains("ignored"), "{said}");
+}
+
 #[test]
 fn ways_round_the_gate_are_cleared_and_the_users_own_settings_kept() {
     let gate = Gate::prepare("");

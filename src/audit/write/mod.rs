@@ -42,7 +42,7 @@ use self::sink::Sink;
 use self::staged::{PIPE_TIMEOUT, Staged};
 use super::id::Id;
 use super::link::RELEASE;
-use super::record::{Decision, Fetch, Lifecycle, Response, Retry, Running};
+use super::record::{Decision, Fetch, HandshakeFailed, Lifecycle, Response, Retry, Running};
 use crate::config;
 use crate::digest::Sha256;
 
@@ -69,6 +69,7 @@ pub trait Observer: Send + Sync {
     /// A retry that could not be written is not shown.
     fn retry(&self, _retry: &Retry) {}
     fn fetch(&self, _fetch: &Fetch) {}
+    fn handshake_failed(&self, _failure: &HandshakeFailed) {}
 }
 
 impl AuditLog {
@@ -131,6 +132,12 @@ impl AuditLog {
     pub fn fetch(&self, fetch: &Fetch) {
         with_encoded(fetch.event(), fetch, |body| self.shared.appender.lock().queue(body));
         self.observers.iter().for_each(|observer| observer.fetch(fetch));
+    }
+
+    /// The line goes out with the next write.
+    pub fn handshake_failed(&self, failure: &HandshakeFailed) {
+        with_encoded("handshake_failed", failure, |body| self.shared.appender.lock().queue(body));
+        self.observers.iter().for_each(|observer| observer.handshake_failed(failure));
     }
 
     /// A start or a reload must take effect exactly if this succeeds: after an error its record

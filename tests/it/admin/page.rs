@@ -43,6 +43,15 @@ async fn the_page_follows_a_crawl_and_explains_urls() {
     page.await_text("#answer", "the URL must start with http://").await;
     assert_eq!(site.count("/open"), 0);
 
+    let distrustful =
+        gate.get(&site.url("/")).sign_in("otter", "o").trusting(gate.path("site-ca.pem"));
+    distrustful.tls_as("a.test").await.unwrap_err();
+    let notice = page.await_text("#handshakes", "1 TLS handshake with a client has failed").await;
+    assert!(
+        notice.contains("from otter for a.test") && notice.contains("the gate's CA"),
+        "{notice}"
+    );
+
     gate.stop().await;
     page.await_text("#state", "No answer").await;
     assert_eq!(page.close().await, Vec::<Value>::new());

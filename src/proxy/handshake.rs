@@ -1,0 +1,147 @@
+//! TLS with a client, and the record of a handshake that fails.
+
+use std::io;
+
+use rustls::PeerMisbehaved::ServerNameMustContainOneHostName;
+use tokio::io::AsyncBufReadExt;
+use tokio::time::{Instant, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use super::connection::ClientConnection;
+use super::stream::ClientStream;
+use super::warn::warn_throttled;
+use crate::audit::{HandshakeCause, HandshakeFailed};
+use crate::policy::client::Credentials;
+use crate::target::Host;
+
+const CA_HINT: &str = "the client may not trust the gate's CA: give it the file that `crawlgate \
+                       run` and `crawlgate env` name in SSL_CERT_FILE, or if it pins \
+                       certificates, set tunnel in a [[site]]";
+
+/// Why a handshake with a client failed.
+#[derive(Debug, thiserror::Error)]
+pub enum HandshakeError {
+    #[error("the client broke off the TLS handshake with the alert {0:?}")]
+    Alert(rustls::AlertDescription),
+    #[error("the client closed the connection during the TLS handshake")]
+    Closed,
+    #[error("the client closed the connection after the TLS handshake, without a request")]
+    NoRequest,
+    #[error("the client did not finish the TLS handshake within limits.handshake_timeout")]
+    Timeout,
+    #[error("the gate's TLS cannot take this name: a label ends or starts with a hyphen")]
+    HyphenInName,
+    #[error("the client's TLS server name (SNI) is not a valid host name")]
+    InvalidName,
+    #[error("the client's TLS is malformed, or has no version or cipher that the gate has: {0}")]
+    Protocol(rustls::Error),
+}
+
+/// Acts as `host`, and returns once the client has begun its first request. None if it never does,
+/// through no fault of the handshake.
+pub async fn accept(
+    connection: &ClientConnection,
+    stream: ClientStream,
+    host: &Host,
+) -> Result<Option<Box<TlsStream<ClientStream>>>, HandshakeError> {
+    let (limits, started) = (&connection.limits, Instant::now());
+    let config = (connection.proxy.authority.server_config(host)).inspect_err(|error| {
+        warn_throttled!("cannot make a certificate for {host}: {error}");
+    });
+    let Ok(config) = config else { return Ok(None) };
+    let handshake = timeout(limits.handshake_timeout, TlsAcceptor::from(config).accept(stream));
+    let tls = handshake.await.map_err(|_| HandshakeError::Timeout)?;
+    let mut tls = Box::new(tls.map_err(|error| HandshakeError::from(error).for_host(host))?);
+
+    let first_read = tokio::select! {
+        biased;
+        read = timeout(limits.idle_timeout, tls.fill_buf()) => read.ok(),
+        () = connection.proxy.grace_period_over() => None,
+    };
+    match first_read {
+        Some(Ok([_, ..])) => Ok(Some(tls)),
+        // Clients built on GnuTLS, such as git and wget, check the certificate only now, and hang
+        // up without an alert. One that hangs up much later had opened a spare connection.
+        Some(_) if started.elapsed() < limits.handshake_timeout => Err(HandshakeError::NoRequest),
+        _ => Ok(None),
+    }
+}
+
+impl HandshakeError {
+    /// Says what is wrong with a name that rustls refuses, if `host` shows it.
+    pub fn for_host(self, host: &Host) -> Self {
+        let has_hyphen_at_an_end = |label: &str| label.starts_with('-') || label.ends_with('-');
+        match (self, host) {
+            (Self::InvalidName, Host::Name(name)) if name.split('.').any(has_hyphen_at_an_end) => {
+                Self::HyphenInName
+            }
+            (error, _) => error,
+        }
+    }
+
+    /// Writes the `handshake_failed` record, and warns.
+    pub fn report(
+        &self,
+        connection: &ClientConnection,
+        credentials: Option<&Credentials>,
+        host: &Host,
+        port: u16,
+    ) {
+        let (gate, caller) = (&connection.proxy.gate, &connection.caller);
+        let config = gate.config.load();
+        let client = config.settings.identify(caller.address, credentials).ok();
+        let (peer, hint) = (&*caller.peer, self.hint());
+        gate.audit.handshake_failed(&HandshakeFailed {
+            client: client.and_then(|client| client.name.as_deref()),
+            peer,
+            host: &host.to_string(),
+            port,
+            cause: self.cause(),
+            error: &self.to_string(),
+            hint,
+        });
+        match hint {
+            Some(hint) => warn_throttled!("TLS with {peer} for {host} failed: {self}; {hint}"),
+            None => warn_throttled!("TLS with {peer} for {host} failed: {self}"),
+        }
+    }
+
+    fn cause(&self) -> HandshakeCause {
+        match self {
+            Self::Alert(_) => HandshakeCause::Alert,
+            Self::Closed => HandshakeCause::Closed,
+            Self::NoRequest => HandshakeCause::NoRequest,
+            Self::Timeout => HandshakeCause::Timeout,
+            Self::HyphenInName | Self::InvalidName => HandshakeCause::ServerName,
+            Self::Protocol(_) => HandshakeCause::Protocol,
+        }
+    }
+
+    fn hint(&self) -> Option<&'static str> {
+        match self {
+            Self::Alert(_) | Self::Closed | Self::NoRequest | Self::Timeout => Some(CA_HINT),
+            Self::HyphenInName | Self::InvalidName | Self::Protocol(_) => None,
+        }
+    }
+}
+
+impl From<rustls::Error> for HandshakeError {
+    fn from(error: rustls::Error) -> Self {
+        match error {
+            rustls::Error::AlertReceived(alert) => Self::Alert(alert),
+            rustls::Error::PeerMisbehaved(ServerNameMustContainOneHostName) => Self::InvalidName,
+            error => Self::Protocol(error),
+        }
+    }
+}
+
+impl From<io::Error> for HandshakeError {
+    fn from(error: io::Error) -> Self {
+        match error.downcast::<rustls::Error>() {
+            Ok(error) => error.into(),
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => Self::Timeout,
+            Err(_) => Self::Closed,
+        }
+    }
+}
