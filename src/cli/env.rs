@@ -11,7 +11,8 @@ use anyhow::{Context, anyhow};
 use nix::unistd::geteuid;
 
 use super::args::GlobalArgs;
-use crate::run::{GateInfo, Trust, Variables, fetch_ca, shell};
+use crate::config::Secret;
+use crate::run::{GateInfo, ProxyUrl, Trust, Variables, fetch_ca, shell};
 use crate::tls::CaCertificate;
 use crate::{daemon, state};
 
@@ -24,6 +25,9 @@ pub struct Args {
     /// Use the gate at this address, and trust the CA that it hands out
     #[arg(long, value_name = "HOST:PORT", value_parser = address)]
     proxy: Option<SocketAddr>,
+    /// Authenticate as this client in the settings, with its password
+    #[arg(long, value_name = "NAME")]
+    client: Option<String>,
 }
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
@@ -32,6 +36,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     if !global.overrides.is_empty() {
         global.settings()?;
     }
+    let credentials = args.client.map_or(Ok(None), |name| credentials(global, name))?;
     let (gate, state_dir) = match args.proxy {
         Some(address) => (gate_at(address)?, None),
         None => {
@@ -40,7 +45,8 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         }
     };
     let trust = Trust::new(&trust_dir(state_dir.as_deref())?, &gate.ca_pem)?;
-    io::stdout().write_all(&Variables::all(gate.address, &trust)?.script(""))?;
+    let proxy = ProxyUrl { address: gate.address, credentials };
+    io::stdout().write_all(&Variables::all(&proxy, &trust)?.script(""))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -76,6 +82,17 @@ fn overridden_state_dir(global: &GlobalArgs) -> Option<PathBuf> {
     let state_dir = |global: &GlobalArgs| Some(global.settings().ok()?.state_dir);
     let from_file = state_dir(&GlobalArgs { overrides: Vec::new(), ..global.clone() });
     state_dir(global).filter(|dir| Some(dir) != from_file.as_ref())
+}
+
+fn credentials(global: &GlobalArgs, name: String) -> anyhow::Result<Option<(String, Secret)>> {
+    let password = global.settings()?.read_password(&name, &global.overrides)?;
+    if password.is_none() {
+        tracing::warn!(
+            "the client {name:?} has no password, so the gate will go by the crawler's address, \
+             and take the first client that admits it; set `password` to select this one"
+        );
+    }
+    Ok(password.map(|password| (name, password)))
 }
 
 fn gate_at(address: SocketAddr) -> anyhow::Result<GateInfo> {

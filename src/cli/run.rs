@@ -168,7 +168,7 @@ impl Crawl<'_> {
         proxy: SocketAddr,
     ) -> anyhow::Result<CommandResult> {
         let trust = Trust::new(&self.folder.trust_dir(), daemon.proxy.authority().pem())?;
-        let variables = Variables::all(proxy, &trust)?;
+        let variables = Variables::all(&proxy.into(), &trust)?;
         if let Some(signal) = self.signals.pending_termination() {
             return Ok(CommandResult::NeverStarted(128 + signal as u8));
         }

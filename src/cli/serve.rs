@@ -113,7 +113,7 @@ fn announcement(
         // The CA alone does for all but `tunnel` sites.
         let bundle = bundle.unwrap_or_else(|_| daemon.proxy.authority().path().into());
         text.extend(b"\nPoint a crawler at it:\n");
-        text.extend(Variables::common(info.address, &bundle).script("  "));
+        text.extend(Variables::common(&info.address.into(), &bundle).script("  "));
         let all = env::invocation(global);
         text.extend(format!("\nOr, to cover wget, Java and Chromium too:\n  {all}\n").bytes());
     }

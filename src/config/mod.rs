@@ -10,6 +10,7 @@ mod files;
 mod hosts;
 mod overrides;
 mod parent;
+mod password;
 mod schema;
 mod secret;
 mod sections;

@@ -157,7 +157,7 @@ impl Settings {
         }
     }
 
-    fn client(&self, name: &str) -> Result<&Arc<Client>, Error> {
+    pub(super) fn client(&self, name: &str) -> Result<&Arc<Client>, Error> {
         self.clients.iter().find(|client| client.name.as_deref() == Some(name)).ok_or_else(|| {
             let names: Vec<_> = self.clients.iter().filter_map(|c| c.name.as_deref()).collect();
             let hint = match names.is_empty() {

@@ -1,11 +1,8 @@
 //! The files that make clients trust the gate's CA as well as all that they trusted before.
 
-use std::env;
-use std::fs::{self, File};
-use std::io::{self, Read};
-use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Context, ensure};
 use base64::Engine;
@@ -14,20 +11,23 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use x509_parser::parse_x509_certificate;
 
-use super::java;
+use super::proxy_url::ProxyUrl;
+use super::{java, wget};
 use crate::digest::Sha256;
 use crate::state;
 use crate::tls::{pem, system_roots};
 
 /// The variables by which clients take a PEM file of roots.
-pub const BUNDLE_VARIABLES: [&str; 4] =
-    ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
+pub const BUNDLE_VARIABLES: [&str; 5] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "GIT_SSL_CAINFO",
+];
 
-/// Separates the user's own wget settings from ours.
-const WGETRC_MARKER: &str = "\n# Added by crawlgate\n";
-const MAX_WGETRC_SIZE: u64 = 1 << 20;
-
-/// Each file is named after its content, so one that a shell or a crawler relies on never changes.
+/// Each file is named after its content, so one that a shell or a crawler relies on never changes,
+/// but for a client's new password.
 pub struct Trust {
     dir: PathBuf,
     ca: Vec<CertificateDer<'static>>,
@@ -53,27 +53,26 @@ impl Trust {
 
     pub fn bundle(&self) -> anyhow::Result<PathBuf> {
         let bundle: String = self.roots.iter().map(pem::encode).collect();
-        self.write("roots", "pem", bundle.as_bytes(), state::PUBLIC)
+        write(self.path("roots", "pem", bundle.as_bytes()), bundle.as_bytes(), state::PUBLIC)
     }
 
     pub fn java_store(&self) -> anyhow::Result<PathBuf> {
-        self.write("roots", "jks", &java::trust_store(&self.roots), state::PUBLIC)
+        let store = java::trust_store(&self.roots);
+        write(self.path("roots", "jks", &store), &store, state::PUBLIC)
     }
 
-    /// wget reads one file of the user's, so this holds theirs, passwords and all. It names the
-    /// proxy because settings in a file win over the variables.
-    pub fn wgetrc(&self, proxy: SocketAddr, bundle: &Path) -> anyhow::Result<PathBuf> {
-        let path = bundle.as_os_str().as_bytes();
+    pub fn wgetrc(&self, proxy: &ProxyUrl, bundle: &Path) -> anyhow::Result<PathBuf> {
         ensure!(
-            !path.contains(&b'\n'),
+            !bundle.as_os_str().as_bytes().contains(&b'\n'),
             "wget cannot be given {bundle:?}; name a --state-dir without a line break"
         );
-        let ours = format!(
-            "{WGETRC_MARKER}use_proxy = on\nhttp_proxy = http://{proxy}\n\
-             https_proxy = http://{proxy}\nno_proxy =\nca_certificate = "
-        );
-        let text = [&user_wgetrc()[..], ours.as_bytes(), path, b"\n"].concat();
-        self.write("wget", "rc", &text, state::PRIVATE)
+        let mut user = wget::user_settings();
+        if proxy.credentials.is_some() {
+            user = wget::without_proxy_user(&user);
+        }
+        // Other users can list the name, so it must not let them test guesses at the password.
+        let path = self.path("wget", "rc", &wget::settings(&user, &proxy.redacted(), bundle));
+        write(path, &wget::settings(&user, &proxy.expose(), bundle), state::PRIVATE)
     }
 
     /// The CA's public keys as Chromium names them: base64 of SHA-256, with commas between.
@@ -83,34 +82,16 @@ impl Trust {
         hashes.collect::<Vec<_>>().join(",")
     }
 
-    fn write(
-        &self,
-        stem: &str,
-        extension: &str,
-        bytes: &[u8],
-        mode: u32,
-    ) -> anyhow::Result<PathBuf> {
-        let hash = hex::encode(&Sha256::of(bytes).0[..6]);
-        let path = self.dir.join(format!("{stem}-{hash}.{extension}"));
-        if !fs::read(&path).is_ok_and(|found| found == bytes) {
-            state::replace(&path, bytes, mode)
-                .with_context(|| format!("cannot write {}", path.display()))?;
-        }
-        Ok(path)
+    fn path(&self, stem: &str, extension: &str, content: &[u8]) -> PathBuf {
+        let hash = hex::encode(&Sha256::of(content).0[..6]);
+        self.dir.join(format!("{stem}-{hash}.{extension}"))
     }
 }
 
-/// What wget would have read, less what an earlier `run` or `env` added.
-fn user_wgetrc() -> Vec<u8> {
-    let named = env::var_os("WGETRC").filter(|path| !path.is_empty()).map(PathBuf::from);
-    let mut text = Vec::new();
-    if let Some(path) = named.or_else(|| Some(env::home_dir()?.join(".wgetrc")))
-        && let Err(error) =
-            File::open(&path).and_then(|file| file.take(MAX_WGETRC_SIZE).read_to_end(&mut text))
-        && error.kind() != io::ErrorKind::NotFound
-    {
-        tracing::warn!("wget will go without the settings in {}: {error}", path.display());
+fn write(path: PathBuf, bytes: &[u8], mode: u32) -> anyhow::Result<PathBuf> {
+    if !fs::read(&path).is_ok_and(|found| found == bytes) {
+        state::replace(&path, bytes, mode)
+            .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    text.truncate(memchr::memmem::find(&text, WGETRC_MARKER.as_bytes()).unwrap_or(text.len()));
-    text
+    Ok(path)
 }

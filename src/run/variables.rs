@@ -2,11 +2,11 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::net::SocketAddr;
 use std::path::Path;
 
+use super::proxy_url::ProxyUrl;
 use super::trust::{BUNDLE_VARIABLES, Trust};
-use super::{java, shell};
+use super::{git, java, shell};
 
 /// curl and wget read the lower case, while Go prefers the upper.
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
@@ -14,16 +14,16 @@ const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "
 const BYPASS_VARIABLES: [&str; 4] = ["no_proxy", "NO_PROXY", "all_proxy", "ALL_PROXY"];
 
 pub struct Variables {
-    set: Vec<(&'static str, OsString)>,
+    set: Vec<(String, OsString)>,
     unset: Vec<String>,
 }
 
 impl Variables {
     /// What most clients need. `bundle` is a PEM file that holds the gate's CA.
-    pub fn common(proxy: SocketAddr, bundle: &Path) -> Self {
-        let proxies = PROXY_VARIABLES.map(|name| (name, format!("http://{proxy}").into()));
-        let bundles = BUNDLE_VARIABLES.map(|name| (name, bundle.into()));
-        let node = ("NODE_USE_ENV_PROXY", "1".into());
+    pub fn common(proxy: &ProxyUrl, bundle: &Path) -> Self {
+        let proxies = PROXY_VARIABLES.map(|name| (name.into(), proxy.expose().into()));
+        let bundles = BUNDLE_VARIABLES.map(|name| (name.into(), bundle.into()));
+        let node = ("NODE_USE_ENV_PROXY".into(), "1".into());
         Self {
             set: proxies.into_iter().chain(bundles).chain([node]).collect(),
             unset: BYPASS_VARIABLES.map(String::from).into(),
@@ -31,20 +31,25 @@ impl Variables {
     }
 
     /// What every client needs, fitted to this process's own environment. Writes the trust files.
-    pub fn all(proxy: SocketAddr, trust: &Trust) -> anyhow::Result<Self> {
+    pub fn all(proxy: &ProxyUrl, trust: &Trust) -> anyhow::Result<Self> {
         let bundle = trust.bundle()?;
+        // Java and Chromium get no credentials. They would send none, while the JVM prints its
+        // options on stderr, and every user can read Chromium's in the list of processes.
+        let address = proxy.address;
         let inherited_java = env::var_os("JAVA_TOOL_OPTIONS").unwrap_or_default();
+        let java = java::options(&inherited_java, address, &trust.java_store()?);
         let chromium = format!(
-            "--proxy-server=http://{proxy} --proxy-bypass-list=<-loopback> \
+            "--proxy-server=http://{address} --proxy-bypass-list=<-loopback> \
              --ignore-certificate-errors-spki-list={}",
             trust.key_hashes()
         );
         let mut variables = Self::common(proxy, &bundle);
         variables.set.extend([
-            ("WGETRC", trust.wgetrc(proxy, &bundle)?.into()),
-            ("JAVA_TOOL_OPTIONS", java::options(&inherited_java, proxy, &trust.java_store()?)),
-            ("CRAWLGATE_CHROMIUM_FLAGS", chromium.into()),
+            ("WGETRC".into(), trust.wgetrc(proxy, &bundle)?.into()),
+            ("JAVA_TOOL_OPTIONS".into(), java),
+            ("CRAWLGATE_CHROMIUM_FLAGS".into(), chromium.into()),
         ]);
+        variables.set.extend(git::variables(&proxy.expose()));
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         variables.unset.extend(inherited.filter(|name| overrides_proxy(name)));
         Ok(variables)
@@ -52,7 +57,7 @@ impl Variables {
 
     /// Each name with its new value, or with none if it is to be removed.
     pub fn changes(&self) -> impl Iterator<Item = (&str, Option<&OsStr>)> {
-        let set = self.set.iter().map(|(name, value)| (*name, Some(value.as_os_str())));
+        let set = self.set.iter().map(|(name, value)| (name.as_str(), Some(value.as_os_str())));
         set.chain(self.unset.iter().map(|name| (name.as_str(), None)))
     }
 

@@ -38,12 +38,19 @@ def with_aiohttp(url: str) -> str:
     return asyncio.run(get())
 
 
+def with_trafilatura(url: str) -> str:
+    import trafilatura
+
+    return trafilatura.fetch_url(url) or ""
+
+
 def main(library: str, start: str) -> None:
     get = {
         "urllib": with_urllib,
         "requests": with_requests,
         "httpx": with_httpx,
         "aiohttp": with_aiohttp,
+        "trafilatura": with_trafilatura,
     }[library]
     for link in re.findall(r'<a href="([^"]+)"', get(start)):
         print(get(urllib.parse.urljoin(start, link)))

@@ -9,7 +9,7 @@ node_version=26.10.0
 mkdir -p "$into"
 
 missing=
-for need in curl:curl wget:wget javac:default-jdk-headless go:golang-go node:nodejs chromium:chromium; do
+for need in curl:curl wget:wget git:git javac:default-jdk-headless go:golang-go node:nodejs chromium:chromium; do
     command -v "${need%:*}" >/dev/null || missing="$missing ${need#*:}"
 done
 python3 -c 'import ensurepip' 2>/dev/null || missing="$missing python3-venv"

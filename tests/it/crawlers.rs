@@ -2,10 +2,10 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Output};
 use std::{env, fs};
 
-use crate::support::{Gate, Site, reply};
+use crate::support::{Gate, Site, closed_port, reply};
 
 const PAGE: &str = include_str!("../../docs/crawlers.md");
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/crawlers");
@@ -31,7 +31,7 @@ macro_rules! recipes {
         #[test]
         fn every_recipe_has_a_test() {
             let headings: Vec<_> = PAGE.lines().filter_map(|it| it.strip_prefix("### ")).collect();
-            assert_eq!(headings, [$($heading),*]);
+            assert_eq!(headings, [$($heading,)* "git"]);
         }
     };
 }
@@ -44,6 +44,8 @@ recipes! {
     httpx_obeys: "httpx",
     aiohttp_obeys: "aiohttp",
     scrapy_obeys: "Scrapy",
+    trafilatura_obeys: "trafilatura",
+    crawlee_obeys: "crawlee",
     node_26_obeys: "Node 26",
     node_20_obeys: "Node 20",
     java_obeys: "Java",
@@ -64,6 +66,65 @@ async fn go_skips_the_proxy_for_loopback_and_is_caught_by_isolate() {
     let trial = Trial::new("localhost").await;
     let isolated = format!("run --isolate --port {}", trial.site.port);
     trial.assert_obeyed(&trial.run("Go", &recipe("Go").replacen("run", &isolated, 1)));
+}
+
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn git_obeys() {
+    let mut trial = Trial::new("a.test").await;
+    trial.serve_repository("/open/pages.git");
+    trial.url = "https://a.test/open/pages.git".into();
+    trial.run("git", &recipe("git"));
+    assert_eq!(fs::read_to_string(trial.gate.path("pages/page")).unwrap(), "committed\n");
+
+    trial.url = "https://a.test/private/secret.git".into();
+    let refused = trial.shell("git", &recipe("git"));
+    let said = String::from_utf8_lossy(&refused.stderr);
+    assert!(said.contains("error: 403") && said.contains(" 1    Disallow: /private\n"), "{said}");
+    assert!(trial.site.paths().iter().all(|path| path.starts_with("/open/")));
+}
+
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn clients_that_do_not_trust_the_ca_are_told_so() {
+    let trial = Trial::new("a.test").await;
+    for client in [
+        "curl --cacert site-ca.pem",
+        "env GIT_SSL_CAINFO=site-ca.pem git ls-remote",
+        "wget --ca-certificate=site-ca.pem",
+        "env SSL_CERT_FILE=site-ca.pem python crawl.py urllib",
+    ] {
+        let output = trial.shell("", &format!("crawlgate run -- {client} $URL"));
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(said.contains("Failed TLS handshakes with the gate: 1\n"), "{client}: {said}");
+        assert!(
+            said.contains("may not trust the gate's CA") && !said.contains("ignored"),
+            "{said}"
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn clients_authenticate_with_any_password_that_env_gives_them() {
+    let mut trial = Trial::new("a.test").await;
+    trial.serve_repository("/open/pages.git");
+    fs::write(trial.gate.path("password"), " it's \"$(a)\" `b` \\:@/?#%41+ü ").unwrap();
+    fs::write(trial.gate.path(".wgetrc"), "proxy_user = other\nproxy_password = other").unwrap();
+    // A request without credentials would pass too, as `local`.
+    let clients = "client = [{ name = 'otter', password_file = 'password' }, { name = 'local' }]";
+    let settings = fs::read_to_string(trial.gate.path("crawlgate.toml")).unwrap();
+    trial.gate.configure(&format!("{clients}\n{settings}"));
+    trial.gate.serve();
+    let script = r#"set -e; eval "$(crawlgate env --client otter)"
+        curl --fail "$URL"open/1; wget "$URL"open/2; git ls-remote "$URL"open/pages.git
+        for library in urllib requests httpx; do python crawl.py $library "$URL"open/3; done
+        node crawl.mjs "$URL"open/3"#;
+    trial.run("Node 26", script);
+    let decisions = fs::read_to_string(trial.gate.path("it's \"the\" state/audit.jsonl")).unwrap();
+    let decisions: Vec<_> = decisions.lines().filter(|it| it.contains(r#""decision""#)).collect();
+    assert!(decisions.len() >= 7);
+    assert!(decisions.iter().all(|it| it.contains(r#""client":"otter""#)), "{decisions:?}");
 }
 
 async fn obeys(heading: &str, host: &str) {
@@ -111,11 +172,24 @@ impl Trial {
         Self { site, gate, url }
     }
 
-    /// Gives all that the client printed or saved, and what `run` said.
-    fn run(&self, heading: &str, recipe: &str) -> (String, String) {
+    /// Serves a repository with one file, by git's "dumb" protocol, to a user whose own settings
+    /// name another proxy.
+    fn serve_repository(&self, path: &str) {
+        let settings = "[user]\nname = Otter\nemail = otter@a.test\n[http]\nproxy = 127.0.0.1:";
+        fs::write(self.gate.path(".gitconfig"), format!("{settings}{}", closed_port())).unwrap();
+        let script = "set -e; git init -q source; cd source; echo committed > page; git add page
+            git commit -qm page; git update-server-info; cd .git; find HEAD info objects -type f";
+        for file in self.run("git", script).0.lines() {
+            let content = fs::read(self.gate.path("source/.git").join(file)).unwrap();
+            let query = if file == "info/refs" { "?service=git-upload-pack" } else { "" };
+            self.site.set(&format!("{path}/{file}{query}"), reply(200, content));
+        }
+    }
+
+    fn shell(&self, heading: &str, script: &str) -> Output {
         let crawlgate = self.gate.command();
-        let output = Command::new("sh")
-            .args(["-c", recipe])
+        Command::new("sh")
+            .args(["-c", script])
             .current_dir(self.gate.path(""))
             .env_clear()
             .envs(crawlgate.get_envs().filter_map(|(name, value)| Some((name, value?))))
@@ -127,7 +201,12 @@ impl Trial {
             ])
             .env("PATH", search_path(heading))
             .output()
-            .unwrap();
+            .unwrap()
+    }
+
+    /// Gives all that the client printed or saved, and what `run` said.
+    fn run(&self, heading: &str, recipe: &str) -> (String, String) {
+        let output = self.shell(heading, recipe);
         let said = String::from_utf8_lossy(&output.stderr).into_owned();
         assert_eq!(output.status.code(), Some(if heading == "wget" { 8 } else { 0 }), "{said}");
         let saved = OPEN.map(|page| fs::read(self.gate.path(&format!("saved/a.test{page}"))));
@@ -152,8 +231,9 @@ fn search_path(heading: &str) -> OsString {
     let installed = installed.canonicalize().expect("run tests/crawlers/install.sh first");
     let first = [
         Path::new(env!("CARGO_BIN_EXE_crawlgate")).parent().unwrap().into(),
-        installed.join(if heading == "Node 26" { "node/bin" } else { "python/bin" }),
+        installed.join("python/bin"),
     ];
-    env::join_paths(first.into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap())))
-        .unwrap()
+    let node = (heading == "Node 26").then(|| installed.join("node/bin"));
+    let system = env::var_os("PATH").unwrap();
+    env::join_paths(first.into_iter().chain(node).chain(env::split_paths(&system))).unwrap()
 }

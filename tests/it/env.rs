@@ -96,6 +96,85 @@ fn a_second_eval_changes_nothing() {
 }
 
 #[tokio::test]
+async fn a_clients_password_reaches_the_variables_and_a_private_file_of_its_own() {
+    let mut gate = Gate::prepare(
+        "client = [{ name = 'otter', password_file = 'otter' }, \
+                   { name = 'heron', password_file = 'heron' }]",
+    );
+    fs::write(gate.path("otter"), " it's \"$(a)\" `b` \\:@/?#%41+ü \n").unwrap();
+    fs::write(gate.path("heron"), "fish").unwrap();
+    fs::write(gate.path(".wgetrc"), "Proxy-User = other\nuser_agent = mine\n").unwrap();
+    gate.serve();
+    let env = |args: &[&str]| exported(&gate.command().arg("env").args(args).output().unwrap());
+    let (plain, heron) = (env(&[]), env(&["--client", "heron"]));
+    // Another client's file need not be readable.
+    fs::remove_file(gate.path("heron")).unwrap();
+    let otter = env(&["--client", "otter"]);
+
+    let encoded = "%20it%27s%20%22%24%28a%29%22%20%60b%60%20%5C%3A%40%2F%3F%23%2541%2B%C3%BC%20";
+    let otters = format!("otter:{encoded}@");
+    for (environment, userinfo) in [(&plain, ""), (&heron, "heron:fish@"), (&otter, &otters)] {
+        let url = format!("http://{userinfo}{}", gate.address);
+        for name in ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"] {
+            assert_eq!(environment[name], url);
+        }
+        assert_eq!(environment["GIT_CONFIG_VALUE_0"], url.replace("%2541", "%252541"));
+        let wgetrc = fs::read_to_string(&environment["WGETRC"]).unwrap();
+        assert!(
+            wgetrc.contains(&format!("\nhttp_proxy = {url}\nhttps_proxy = {url}\n")),
+            "{wgetrc}"
+        );
+        assert_eq!(wgetrc.contains("Proxy-User"), userinfo.is_empty());
+        assert!(wgetrc.contains("user_agent = mine\n"));
+        assert_eq!(
+            fs::metadata(&environment["WGETRC"]).unwrap().permissions().mode() & 0o777,
+            0o600
+        );
+    }
+
+    // A plain `env` in the same shell leaves no password behind.
+    let again = exported(&gate.command().arg("env").envs(&heron).output().unwrap());
+    assert!(!again.values().any(|value| value.contains("fish")), "{again:?}");
+    assert!(!fs::read_to_string(&again["WGETRC"]).unwrap().contains("fish"));
+
+    // The file's name, which others can list, says nothing of the password.
+    fs::write(gate.path("heron"), "frog").unwrap();
+    assert_eq!(env(&["--client", "heron"])["WGETRC"], heron["WGETRC"]);
+    assert!(fs::read_to_string(&heron["WGETRC"]).unwrap().contains("heron:frog@"));
+}
+
+#[test]
+fn a_client_that_is_unknown_or_has_no_usable_password_is_explained() {
+    let gate = Gate::start("");
+    gate.configure("client = [{ name = 'otter', password_file = 'gone' }, { name = 'local' }]");
+    let env = |name| gate.command().args(["env", "--client", name]).output().unwrap();
+    for (name, words) in [
+        ("heron", ["no [[client]] is named \"heron\"", "choose from otter, local"]),
+        ("otter", ["password_file", "gone\": cannot read the file"]),
+    ] {
+        let output = env(name);
+        assert!(words.iter().all(|it| said(&output).contains(it)), "{output:?}");
+        assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0));
+    }
+    let output = env("local");
+    assert!(said(&output).contains("has no password"), "{output:?}");
+    assert_eq!(exported(&output)["https_proxy"], format!("http://{}", gate.address));
+}
+
+#[test]
+fn git_gets_the_bundle_and_the_proxy_after_its_own_settings() {
+    let gate = Gate::start("");
+    let own = [("COUNT", "1"), ("KEY_0", "user.name"), ("VALUE_0", "Otter")];
+    let own = own.map(|(name, value)| (format!("GIT_CONFIG_{name}"), value));
+    let environment = exported(&gate.command().arg("env").envs(own).output().unwrap());
+    assert_eq!(environment["GIT_SSL_CAINFO"], environment["SSL_CERT_FILE"]);
+    assert_eq!(environment["GIT_CONFIG_COUNT"], "2");
+    assert_eq!(environment["GIT_CONFIG_KEY_1"], "http.proxy");
+    assert_eq!(environment["GIT_CONFIG_VALUE_1"], environment["https_proxy"]);
+    assert!(!environment.contains_key("GIT_CONFIG_KEY_0"));
+}
+
+#[tokio::test]
 async fn without_a_gate_it_warns_and_still_points_at_the_setting() {
     let mut gate = Gate::start("");
     gate.kill();
