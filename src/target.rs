@@ -1,6 +1,7 @@
 //! Hosts, origins and URLs, parsed so that each has one spelling. No I/O, no clock.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 use std::sync::Arc;
@@ -16,11 +17,14 @@ pub struct Target {
 }
 
 /// Scheme, host and port: the scope of one robots.txt (RFC 9309, section 2.3).
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Eq)]
 pub struct Origin {
     pub scheme: Scheme,
     pub host: Host,
     pub port: u16,
+    /// The name was written with a trailing dot, which rules out search domains. Both spellings
+    /// are one origin, so this is not compared, hashed or shown.
+    pub trailing_dot: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -81,11 +85,15 @@ impl FromStr for Target {
 }
 
 impl Origin {
+    pub fn new(scheme: Scheme, host: Host, port: u16) -> Self {
+        Self { scheme, host, port, trailing_dot: false }
+    }
+
     /// Reads `[userinfo@]host[:port]`. The userinfo is dropped, so it can reach no log.
     pub fn parse(scheme: Scheme, authority: &str) -> Result<Self, TargetError> {
-        let (host, port) = split_authority(authority)?;
-        let port = port.unwrap_or(scheme.default_port());
-        Ok(Self { scheme, host, port })
+        let (host, port) = split_port(authority)?;
+        let (host, trailing_dot) = Host::parse_with_dot(host)?;
+        Ok(Self { scheme, host, port: port.unwrap_or(scheme.default_port()), trailing_dot })
     }
 
     /// The value of a Host header for this origin.
@@ -98,6 +106,18 @@ impl Origin {
             f.write_str(":")?;
             f.write_str(itoa::Buffer::new().format(self.port))
         })
+    }
+}
+
+impl PartialEq for Origin {
+    fn eq(&self, other: &Self) -> bool {
+        (self.scheme, &self.host, self.port) == (other.scheme, &other.host, other.port)
+    }
+}
+
+impl Hash for Origin {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.scheme, &self.host, self.port).hash(state);
     }
 }
 
@@ -145,31 +165,42 @@ impl Host {
             Self::Ip(ip) => ip.is_loopback(),
         }
     }
-}
 
-impl FromStr for Host {
-    type Err = TargetError;
-
-    fn from_str(text: &str) -> Result<Self, TargetError> {
+    /// Also tells whether it is a name with a trailing dot.
+    pub fn parse_with_dot(text: &str) -> Result<(Self, bool), TargetError> {
         if is_canonical_name(text) {
-            return Ok(Self::Name(text.into()));
+            return Ok((Self::Name(text.into()), false));
         }
         if let Ok(ip) = text.parse::<Ipv6Addr>() {
-            return Ok(Self::Ip(ip.to_canonical()));
+            return Ok((Self::Ip(ip.to_canonical()), false));
         }
         match url::Host::parse(text).map_err(|_| TargetError::Host)? {
-            url::Host::Ipv4(ip) => Ok(Self::Ip(ip.into())),
-            url::Host::Ipv6(ip) => Ok(Self::Ip(ip.to_canonical())),
-            url::Host::Domain(name) => match name.strip_suffix('.').unwrap_or(&name) {
-                name if is_dns_name(name) => Ok(Self::Name(name.into())),
+            url::Host::Ipv4(ip) => Ok((Self::Ip(ip.into()), false)),
+            url::Host::Ipv6(ip) => Ok((Self::Ip(ip.to_canonical()), false)),
+            url::Host::Domain(written) => match written.strip_suffix('.').unwrap_or(&written) {
+                name if is_dns_name(name) => Ok((Self::Name(name.into()), written.ends_with('.'))),
                 _ => Err(TargetError::Host),
             },
         }
     }
 }
 
-/// Splits `[userinfo@]host[:port]`. `Uri` reads a bad port as no port, so this does not use it.
+impl FromStr for Host {
+    type Err = TargetError;
+
+    fn from_str(text: &str) -> Result<Self, TargetError> {
+        Ok(Self::parse_with_dot(text)?.0)
+    }
+}
+
+/// Splits `[userinfo@]host[:port]`.
 pub fn split_authority(authority: &str) -> Result<(Host, Option<u16>), TargetError> {
+    let (host, port) = split_port(authority)?;
+    Ok((host.parse()?, port))
+}
+
+/// `Uri` reads a bad port as no port, so this does not use it.
+fn split_port(authority: &str) -> Result<(&str, Option<u16>), TargetError> {
     let authority = authority.rsplit_once('@').map_or(authority, |(_, rest)| rest);
     let (host, port) = match authority.rsplit_once(':') {
         Some((host, port)) if !port.contains(']') => (host, port),
@@ -183,7 +214,7 @@ pub fn split_authority(authority: &str) -> Result<(Host, Option<u16>), TargetErr
         Ok(number @ 1..) if !port.starts_with('+') => Some(number),
         _ => return Err(TargetError::Port),
     };
-    Ok((host.parse()?, port))
+    Ok((host, port))
 }
 
 /// Makes a path and query that starts with a slash and is fit to send.
@@ -254,6 +285,18 @@ mod tests {
             ("http://my_host.1a/", "http://my_host.1a/"),
         ] {
             assert_eq!(url.parse::<Target>().unwrap().to_string(), canonical);
+        }
+    }
+
+    #[test]
+    fn a_trailing_dot_is_noted_and_makes_no_other_origin() {
+        let plain: Origin = "http://a.test".parse().unwrap();
+        assert!(!plain.trailing_dot);
+        for url in ["http://a.test.", "http://A.test.:80/", "http://a.test。", "http://a.test%2E"]
+        {
+            let dotted: Origin = url.parse().unwrap();
+            assert!(dotted.trailing_dot, "{url}");
+            assert!(std::collections::HashSet::from([dotted]).contains(&plain), "{url}");
         }
     }
 

@@ -11,6 +11,8 @@ use crate::target::Host;
 pub struct Parent {
     pub kind: ParentKind,
     pub host: Host,
+    /// The name was written with one, which rules out search domains.
+    pub trailing_dot: bool,
     pub port: u16,
     /// User name and password, percent-decoded.
     pub credentials: Option<(String, Secret)>,
@@ -35,9 +37,10 @@ impl Parent {
                 ("", "") => None,
                 (user, password) => Some((decode(user)?.into(), Secret::from(&*decode(password)?))),
             };
-            let (host, port) = (url.host_str()?.parse().ok()?, url.port().unwrap_or(port));
+            let (host, trailing_dot) = Host::parse_with_dot(url.host_str()?).ok()?;
+            let port = url.port().unwrap_or(port);
             let is_bare = matches!(url.path(), "" | "/") && url.query().is_none();
-            is_bare.then_some(Self { kind, host, port, credentials })
+            is_bare.then_some(Self { kind, host, trailing_dot, port, credentials })
         })?;
         let fits = |text: &str| (1..=255).contains(&text.len());
         match (parent.kind, &parent.credentials) {

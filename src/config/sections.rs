@@ -52,6 +52,8 @@ declare_table! {
         ca_file: Option<PathBuf> = path();
         parent: Option<Parent> = get(Parent::parse);
         hosts: HostMap = map(HostEntry::parse) or HostMap::default();
+        /// For sites. A parent's own name is always tried under them.
+        search_domains: bool = get(value::flag) or true;
     }
 }
 

@@ -122,7 +122,7 @@ impl Fleet {
     }
 
     fn entry_keys(&self, Key { origin, resource }: &Key) -> [String; 2] {
-        let Origin { scheme, host, port } = origin;
+        let Origin { scheme, host, port, .. } = origin;
         let (scheme, path) = (scheme.as_str(), resource.path());
         ["entry", "lease"].map(|kind| self.key(host, format_args!("{kind}:{scheme}:{port}:{path}")))
     }

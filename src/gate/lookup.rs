@@ -131,6 +131,12 @@ impl<'a> SiteLookup<'a> {
 
     pub async fn resolve_and_load(&mut self, resource: Resource) -> Result<(), Refusal> {
         self.resolve().await?;
+        // Not for the cache: the entry is shared with the spelling that a search domain may find.
+        if self.origin.trailing_dot
+            && let Some(error) = self.route.as_ref().and_then(Route::no_such_name)
+        {
+            return Err(Refusal::UpstreamFailed(error.clone()));
+        }
         let found = self.cache.get(&self.key(resource), &self.fetch_context).await?;
         self.insert(resource, found);
         Ok(())

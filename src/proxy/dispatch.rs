@@ -93,7 +93,8 @@ async fn serve_redirected_tls(
     };
     let (mut head, body) = Request::new(Upload::default()).into_parts();
     head.method = Method::CONNECT;
-    let connect = SiteRequest { target: parse::tunnel_target(host, port), head, body };
+    let target = parse::tunnel_target(Origin::new(Scheme::Https, host, port));
+    let connect = SiteRequest { target, head, body };
     match request::open_connect(connection, None, connect) {
         Ok(Parsed::Intercept { origin, .. }) => {
             terminate_tls(connection, stream, origin, None).await;

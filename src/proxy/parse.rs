@@ -8,7 +8,7 @@ use http::uri::PathAndQuery;
 use super::session::Scope;
 use crate::config::Limits;
 use crate::gate::Refusal;
-use crate::target::{Host, Origin, Scheme, Target, split_authority};
+use crate::target::{Origin, Scheme, Target};
 use crate::upstream::hop_by_hop::has_unknown_transfer_coding;
 
 const NOT_A_PROXY_REQUEST: &str = "this is a proxy, and the request names no site; set http_proxy and https_proxy to this address";
@@ -18,8 +18,8 @@ pub fn target(head: &Parts, scope: &Scope, limits: &Limits) -> Result<Target, Re
         let Scope::Proxy = scope else {
             return Err(bad_request("CONNECT is only for the proxy itself, not for a site"));
         };
-        let (host, port) = split_authority(head.uri.authority().map_or("", |it| it.as_str()))?;
-        return Ok(tunnel_target(host, port.unwrap_or(Scheme::Https.default_port())));
+        let authority = head.uri.authority().map_or("", |it| it.as_str());
+        return Ok(tunnel_target(Origin::parse(Scheme::Https, authority)?));
     }
     if head.headers.get_all(HOST).iter().nth(1).is_some() {
         return Err(bad_request("the request has more than one Host header"));
@@ -46,8 +46,7 @@ pub fn target(head: &Parts, scope: &Scope, limits: &Limits) -> Result<Target, Re
 }
 
 /// Of the requests in a tunnel, the gate sees only the origin.
-pub fn tunnel_target(host: Host, port: u16) -> Target {
-    let origin = Origin { scheme: Scheme::Https, host, port };
+pub fn tunnel_target(origin: Origin) -> Target {
     Target { origin, path: PathAndQuery::from_static("/") }
 }
 

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use http::HeaderValue;
 
+use super::resolver::NameScope;
 use super::sender::Sender;
 use super::tasks::TasksGuard;
 use crate::target::Origin;
 
 pub(super) struct Connection {
     pub origin: Origin,
+    pub scope: NameScope,
     pub sender: Sender,
     pub peer: Peer,
     /// Of the [`Upstream`](super::Upstream) that made it.

@@ -20,7 +20,6 @@ use super::parent::parent_error;
 use super::route::{Hop, Route};
 use super::sender::Sender;
 use super::tasks::Tasks;
-use super::tcp::connect_any;
 use crate::config::Parent;
 use crate::target::{Host, Origin, Scheme};
 use crate::tls;
@@ -86,6 +85,7 @@ impl Upstream {
         Ok(Box::new(Connection {
             sender: self.with_connect_timeout(origin, handshake).await?,
             origin: origin.clone(),
+            scope: route.scope,
             peer: relay.map_or(Peer::Site, |it| Peer::Parent { authorization: it.authorization() }),
             generation: self.generation,
             owner: None,
@@ -94,8 +94,8 @@ impl Upstream {
     }
 
     async fn dial(&self, origin: &Origin, route: &Route) -> Result<TcpStream, UpstreamError> {
-        match (&route.0, &self.settings.parent) {
-            (Hop::Direct(addresses), _) => connect_any(addresses).await,
+        match (&route.hop, &self.settings.parent) {
+            (Hop::Direct(addresses), _) => addresses.connect(|late| self.may_dial(late)).await,
             (Hop::Unresolved(error), _) => Err(error.clone()),
             (Hop::Parent, Some(parent)) => {
                 parent.tunnel(self.dial_parent(parent).await?, origin).await
@@ -110,12 +110,12 @@ impl Upstream {
             ErrorKind::Exhausted => error,
             _ => parent_error(format_args!("cannot be reached: {error}")),
         };
-        let addresses = self.resolve(&parent.host, parent.port).await.map_err(blame)?;
-        if addresses.iter().any(|&address| self.is_own_listener(address)) {
+        let addresses = self.resolve_parent(parent).await.map_err(blame)?;
+        if addresses.known.iter().any(|&address| self.is_own_listener(address)) {
             let cause = "upstream.parent names this gate itself; name another proxy or remove it";
             return Err(UpstreamError::new(ErrorKind::Loop, cause));
         }
-        connect_any(&addresses).await.map_err(blame)
+        addresses.connect(|late| !self.is_own_listener(late)).await.map_err(blame)
     }
 
     async fn tls_handshake(

@@ -1,5 +1,6 @@
 //! Connections to sites: resolve a name, guard its addresses, dial exactly those, pool the result.
 
+mod addresses;
 mod body;
 mod connection;
 mod dial;
@@ -109,7 +110,8 @@ impl Upstream {
         let mut options = options.clone();
         options.http1_only |=
             origin.scheme == Scheme::Https && self.pool.http1_origins.contains(origin);
-        let (connection, reused) = match self.pool.take(origin, self.generation, &options).await {
+        let pooled = self.pool.take(origin, route.scope, self.generation, &options).await;
+        let (connection, reused) = match pooled {
             Some(connection) => (connection, true),
             None => {
                 // Boxed, or every request's future would be as large as a TLS handshake.

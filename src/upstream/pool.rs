@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout};
 
 use super::connection::{ConnectOptions, Connection, Peer};
 use super::http1_origins::Http1Origins;
+use super::resolver::NameScope;
 use super::upload::{UploadProgress, timeout_unless_uploading};
 use crate::config;
 use crate::sharded::Sharded;
@@ -63,6 +64,7 @@ impl Pool {
     pub async fn take(
         &self,
         origin: &Origin,
+        scope: NameScope,
         generation: u64,
         options: &ConnectOptions,
     ) -> Option<Box<Connection>> {
@@ -70,7 +72,7 @@ impl Pool {
             return None;
         }
         let suits = |it: &Connection| {
-            (&it.origin, it.generation) == (origin, generation)
+            (&it.origin, it.scope, it.generation) == (origin, scope, generation)
                 && !(options.http1_only && it.sender.is_http2())
         };
         let is_own = |it: &Connection| it.owner.is_some() && it.owner == options.caller;

@@ -2,21 +2,27 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::sync::Arc;
 
 use super::Upstream;
-use super::error::UpstreamError;
+use super::addresses::Addresses;
+use super::error::{ErrorKind, UpstreamError};
+use super::resolver::{NameScope, Question};
+use crate::config::Parent;
 use crate::policy::address;
 use crate::target::{Host, Origin};
 
 /// Proof that a destination has passed the address guard.
 #[derive(Clone, Debug)]
-pub struct Route(pub(super) Hop);
+pub struct Route {
+    pub(super) hop: Hop,
+    pub(super) scope: NameScope,
+}
 
 /// Where the gate dials.
 #[derive(Clone, Debug)]
 pub(super) enum Hop {
-    /// Never empty.
-    Direct(Vec<SocketAddr>),
+    Direct(Addresses),
     Parent,
     /// The name did not resolve, and a dial fails with this. Whether that matters is for the
     /// robots.txt entry to say.
@@ -34,9 +40,17 @@ pub enum DestinationDenied {
 impl Route {
     /// The address that is dialled first.
     pub fn address(&self) -> Option<IpAddr> {
-        match &self.0 {
-            Hop::Direct(addresses) => addresses.first().map(SocketAddr::ip),
+        match &self.hop {
+            Hop::Direct(addresses) => addresses.known.first().map(SocketAddr::ip),
             Hop::Parent | Hop::Unresolved(_) => None,
+        }
+    }
+
+    /// The error, if the name does not exist.
+    pub fn no_such_name(&self) -> Option<&UpstreamError> {
+        match &self.hop {
+            Hop::Unresolved(error) if error.kind == ErrorKind::NoSuchName => Some(error),
+            _ => None,
         }
     }
 }
@@ -52,29 +66,33 @@ impl Upstream {
         let Origin { host, port, .. } = origin;
         let loopback = from_loopback && self.settings.allow_loopback && host.is_literal_loopback();
         if self.settings.parent.is_some() {
-            if let Some(addresses) = literal(host, *port) {
-                self.guard(addresses, loopback)?;
+            if let HostKind::Literal(mut addresses) = HostKind::of(host, *port) {
+                self.guard(&mut addresses, loopback)?;
             }
-            return Ok(Route(Hop::Parent));
+            return Ok(Route { hop: Hop::Parent, scope: NameScope::default() });
         }
-        Ok(Route(match self.resolve(host, *port).await {
-            Ok(addresses) => Hop::Direct(self.guard(addresses, loopback)?),
-            Err(error) => Hop::Unresolved(error),
-        }))
+        let search = self.settings.search_domains && !origin.trailing_dot;
+        let (mut addresses, scope) = match self.resolve(host, *port, search).await {
+            (Ok(addresses), scope) => (addresses, scope),
+            (Err(error), scope) => return Ok(Route { hop: Hop::Unresolved(error), scope }),
+        };
+        match self.guard(&mut addresses.known, loopback) {
+            Err(denied @ DestinationDenied::NotPublic(_)) => {
+                addresses = Box::pin(addresses.late()).await.into();
+                self.guard(&mut addresses.known, loopback).map_err(|_| denied)?;
+            }
+            guarded => guarded?,
+        }
+        Ok(Route { hop: Hop::Direct(addresses), scope })
     }
 
-    /// Gives at least one address.
-    pub(super) async fn resolve(
-        &self,
-        host: &Host,
-        port: u16,
-    ) -> Result<Vec<SocketAddr>, UpstreamError> {
-        let pinned = self.settings.hosts.lookup(host, port).map(|address| vec![address]);
-        if let Some(addresses) = pinned.or_else(|| literal(host, port)) {
-            return Ok(addresses);
-        }
-        let found = Box::pin(self.resolver.lookup(host, self.settings.connect_timeout)).await?;
-        Ok(found.into_iter().map(|ip| SocketAddr::new(ip, port)).collect())
+    pub(super) async fn resolve_parent(&self, parent: &Parent) -> Result<Addresses, UpstreamError> {
+        self.resolve(&parent.host, parent.port, !parent.trailing_dot).await.0
+    }
+
+    /// The guard, for an address of a name.
+    pub(super) fn may_dial(&self, address: SocketAddr) -> bool {
+        self.guard(&mut vec![address], false).is_ok()
     }
 
     pub(super) fn is_own_listener(&self, address: SocketAddr) -> bool {
@@ -86,11 +104,28 @@ impl Upstream {
         })
     }
 
-    fn guard(
+    async fn resolve(
         &self,
-        mut found: Vec<SocketAddr>,
-        loopback: bool,
-    ) -> Result<Vec<SocketAddr>, DestinationDenied> {
+        host: &Host,
+        port: u16,
+        search: bool,
+    ) -> (Result<Addresses, UpstreamError>, NameScope) {
+        if let Some(pinned) = self.settings.hosts.lookup(host, port) {
+            return (Ok(vec![pinned].into()), NameScope::default());
+        }
+        match HostKind::of(host, port) {
+            HostKind::Literal(addresses) => (Ok(addresses.into()), NameScope::default()),
+            HostKind::Name(name) => {
+                let question = Question { name: name.clone(), search };
+                let limit = self.settings.connect_timeout;
+                let (found, scope) = self.resolver.lookup(&question, limit).await;
+                (found.map(|found| Addresses::of(found, port)), scope)
+            }
+        }
+    }
+
+    /// Keeps the addresses that may be dialled, and fails if that leaves none.
+    fn guard(&self, found: &mut Vec<SocketAddr>, loopback: bool) -> Result<(), DestinationDenied> {
         if let Some(&own) = found.iter().find(|&&address| self.is_own_listener(address)) {
             return Err(DestinationDenied::OwnListener(own));
         }
@@ -99,17 +134,26 @@ impl Upstream {
             (loopback && address.ip().is_loopback())
                 || address::is_permitted(address.ip(), &self.settings.allow)
         });
-        if found.is_empty() { Err(DestinationDenied::NotPublic(first)) } else { Ok(found) }
+        if found.is_empty() { Err(DestinationDenied::NotPublic(first)) } else { Ok(()) }
     }
 }
 
-fn literal(host: &Host, port: u16) -> Option<Vec<SocketAddr>> {
-    match host {
-        Host::Ip(ip) => Some(vec![SocketAddr::new(*ip, port)]),
-        Host::Name(_) if host.is_literal_loopback() => {
-            Some(vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()])
+/// Whether a host needs the resolver.
+enum HostKind<'a> {
+    Literal(Vec<SocketAddr>),
+    Name(&'a Arc<str>),
+}
+
+impl<'a> HostKind<'a> {
+    fn of(host: &'a Host, port: u16) -> Self {
+        match host {
+            Host::Ip(ip) => Self::Literal(vec![SocketAddr::new(*ip, port)]),
+            Host::Name(_) if host.is_literal_loopback() => Self::Literal(vec![
+                (Ipv4Addr::LOCALHOST, port).into(),
+                (Ipv6Addr::LOCALHOST, port).into(),
+            ]),
+            Host::Name(name) => Self::Name(name),
         }
-        Host::Name(_) => None,
     }
 }
 

@@ -25,6 +25,7 @@ mod limits;
 mod matcher;
 mod matcher_corpus;
 mod matcher_properties;
+mod names;
 mod opt_outs;
 mod pacing;
 mod parents;

@@ -36,7 +36,7 @@ impl Origins {
         };
         for scheme in [Scheme::Http, Scheme::Https] {
             let port = self.port.unwrap_or(scheme.default_port());
-            let likely = Origin { scheme, host: self.host.clone(), port };
+            let likely = Origin::new(scheme, self.host.clone(), port);
             if self.includes(&likely) && !origins.contains(&likely) {
                 origins.push(likely);
             }
@@ -56,7 +56,7 @@ impl FromStr for Origins {
     fn from_str(text: &str) -> Result<Self, TargetError> {
         let (start, rest) = text.split_at(text.find(['/', '?', '#']).unwrap_or(text.len()));
         if start.ends_with(':') && rest.starts_with("//") {
-            let Origin { scheme, host, port } = text.parse()?;
+            let Origin { scheme, host, port, .. } = text.parse()?;
             return Ok(Self { scheme: Some(scheme), host, port: Some(port) });
         }
         let (host, port) =

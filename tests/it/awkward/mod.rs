@@ -2,6 +2,7 @@
 //! HTTP/2. The results may differ only as the row says.
 
 mod http;
+mod names;
 mod server_names;
 
 use std::any::Any;

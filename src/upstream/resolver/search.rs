@@ -1,0 +1,143 @@
+//! One lookup: which names are tried, and how long each address family is waited for.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hickory_resolver::proto::rr::{Name, RecordType};
+use tokio::time::timeout;
+
+use super::error::LookupError;
+use super::servers::{Budget, NameServers, Records};
+
+/// How long IPv4 addresses wait for IPv6 ones (RFC 8305, section 3).
+const SHORT_WAIT: Duration = Duration::from_millis(50);
+/// How long the other family is waited for where its answer may well change the result.
+const LONG_WAIT: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(in crate::upstream) struct Question {
+    /// Lower-case, without a trailing dot.
+    pub name: Arc<str>,
+    /// Whether search domains may be tried.
+    pub search: bool,
+}
+
+/// The records of the family that had some first.
+pub(super) struct FirstFamily<'a> {
+    pub records: Records,
+    pub other: OtherFamily<'a>,
+}
+
+pub(super) enum OtherFamily<'a> {
+    Ended(Result<Records, LookupError>),
+    Late(FamilyQuery<'a>),
+}
+
+type FamilyQuery<'a> = Pin<Box<dyn Future<Output = Result<Records, LookupError>> + Send + 'a>>;
+
+pub(super) async fn look_up<'a>(
+    servers: &'a NameServers,
+    Question { name, search }: &Question,
+    budget: Budget,
+) -> Result<FirstFamily<'a>, LookupError> {
+    let config = &servers.config;
+    let domains = if *search { &config.search[..] } else { &[] };
+    let as_written = || both_families(servers, name, budget);
+    let searched = || under_domains(servers, name, domains, budget);
+
+    if name.contains('.') || domains.is_empty() {
+        return match as_written().await {
+            // A search domain's failure says nothing about a name that was meant as written.
+            Err(LookupError::NoSuchName) => searched().await.map_err(|error| match error {
+                LookupError::Exhausted(_) => error,
+                _ => LookupError::NoSuchName,
+            }),
+            found => found,
+        };
+    }
+    if !config.search_first
+        && let Ok(found) = as_written().await
+    {
+        return Ok(found);
+    }
+    match searched().await {
+        Err(error) if config.search_first && !config.no_tld_query => {
+            as_written().await.map_err(|_| error)
+        }
+        found => found,
+    }
+}
+
+async fn under_domains<'a>(
+    servers: &'a NameServers,
+    name: &str,
+    domains: &[String],
+    budget: Budget,
+) -> Result<FirstFamily<'a>, LookupError> {
+    let mut failure = LookupError::NoSuchName;
+    for domain in domains {
+        match both_families(servers, &format!("{name}.{domain}"), budget).await {
+            Err(error) if error.is_answer() => {}
+            Err(error @ LookupError::Server(..)) => failure = error,
+            ended => return ended,
+        }
+    }
+    Err(failure)
+}
+
+async fn both_families<'a>(
+    servers: &'a NameServers,
+    name: &str,
+    budget: Budget,
+) -> Result<FirstFamily<'a>, LookupError> {
+    // As bytes, since hickory refuses text with an underscore or hyphen in some places.
+    let labels = name.split('.').map(str::as_bytes);
+    let name = Name::from_labels(labels).map_err(|_| LookupError::NoSuchName)?;
+    let mut v4: FamilyQuery = Box::pin(servers.addresses(name.clone(), RecordType::A, budget));
+    if servers.config.no_aaaa {
+        return Ok(FirstFamily::after(LookupError::NoAddress, v4.await?));
+    }
+    let mut v6: FamilyQuery = Box::pin(servers.addresses(name, RecordType::AAAA, budget));
+
+    // Some servers mishandle AAAA queries (RFC 4074), so of two failures A's is the one to believe.
+    tokio::select! {
+        biased;
+        ended = &mut v4 => match ended {
+            Ok(records) => Ok(FirstFamily::awaiting(records, v6, SHORT_WAIT).await),
+            Err(LookupError::NoSuchName) => match timeout(LONG_WAIT, v6).await {
+                Ok(Ok(records)) => Ok(FirstFamily::after(LookupError::NoAddress, records)),
+                _ => Err(LookupError::NoSuchName),
+            },
+            Err(v4_error) => match v6.await {
+                Ok(records) => Ok(FirstFamily::after(v4_error, records)),
+                Err(v6_error) => Err(combine(v4_error, v6_error)),
+            },
+        },
+        ended = &mut v6 => match ended {
+            Ok(records) => Ok(FirstFamily::awaiting(records, v4, LONG_WAIT).await),
+            Err(v6_error) => match v4.await {
+                Ok(records) => Ok(FirstFamily::after(v6_error, records)),
+                Err(v4_error) => Err(combine(v4_error, v6_error)),
+            },
+        },
+    }
+}
+
+fn combine(v4: LookupError, v6: LookupError) -> LookupError {
+    if v4 == LookupError::NoAddress && !v6.is_answer() { v6 } else { v4 }
+}
+
+impl<'a> FirstFamily<'a> {
+    fn after(other: LookupError, records: Records) -> Self {
+        Self { records, other: OtherFamily::Ended(Err(other)) }
+    }
+
+    async fn awaiting(records: Records, mut other: FamilyQuery<'a>, wait: Duration) -> Self {
+        let other = match timeout(wait, &mut other).await {
+            Ok(ended) => OtherFamily::Ended(ended),
+            Err(_) => OtherFamily::Late(other),
+        };
+        Self { records, other }
+    }
+}

@@ -1,0 +1,171 @@
+//! One name's records of one type, from the name servers in their order.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use hickory_resolver::proto::op::{Message, Query, ResponseCode};
+use hickory_resolver::proto::rr::{Name, RData, Record, RecordType};
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::config::DnsConfig;
+use super::error::LookupError;
+use super::exchange::Exchange;
+
+/// How long a server counts as down after it was silent and a later one answered.
+const DOWN_FOR: Duration = Duration::from_secs(60);
+/// A server that is down is still asked first, but waited for no longer than this.
+const DOWN_TIMEOUT: Duration = Duration::from_millis(250);
+/// How many responses in a row may hold an alias and nothing about its target.
+const MAX_ALIASES: usize = 8;
+
+pub(super) struct NameServers {
+    pub config: DnsConfig,
+    servers: Vec<Server>,
+    /// For `options rotate`.
+    queries: AtomicUsize,
+}
+
+pub(super) struct Records {
+    /// Never empty.
+    pub addresses: Vec<IpAddr>,
+    pub ttl: Duration,
+}
+
+/// The time that a lookup has, for all the names that it tries.
+#[derive(Clone, Copy)]
+pub(super) struct Budget {
+    pub start: Instant,
+    pub limit: Duration,
+}
+
+struct Server {
+    address: SocketAddr,
+    health: Mutex<Health>,
+}
+
+#[derive(Default)]
+struct Health {
+    last_response: Option<Instant>,
+    down_until: Option<Instant>,
+}
+
+impl NameServers {
+    pub fn new(config: DnsConfig) -> Self {
+        let server = |&address| Server { address, health: Mutex::default() };
+        Self { servers: config.servers.iter().map(server).collect(), config, queries: 0.into() }
+    }
+
+    /// The addresses of `name`, or of the name that it is an alias for.
+    pub async fn addresses(
+        &self,
+        mut name: Name,
+        family: RecordType,
+        budget: Budget,
+    ) -> Result<Records, LookupError> {
+        let mut ttl = u32::MAX;
+        for _ in 0..MAX_ALIASES {
+            let asking = self.ask(Query::query(name, family), budget);
+            let response = timeout_at(budget.start + budget.limit, asking).await;
+            let response = response.map_err(|_| LookupError::Timeout)??;
+            if response.response_code == ResponseCode::NXDomain {
+                return Err(LookupError::NoSuchName);
+            }
+            ttl = response.answers.iter().map(|record| record.ttl).fold(ttl, u32::min);
+            let of_family = response.answers.iter().filter(|it| it.record_type() == family);
+            let addresses: Vec<_> = of_family.filter_map(|it| it.data.ip_addr()).collect();
+            if !addresses.is_empty() {
+                return Ok(Records { addresses, ttl: Duration::from_secs(ttl.into()) });
+            }
+            name = unresolved_alias(&response).ok_or(LookupError::NoAddress)?;
+        }
+        Err(LookupError::NoAddress)
+    }
+
+    /// Goes on to the next server when one fails or has had its time. A late answer still counts.
+    async fn ask(&self, query: Query, budget: Budget) -> Result<Message, LookupError> {
+        let (count, started) = (self.servers.len(), Instant::now());
+        let first = if self.config.rotate { self.queries.fetch_add(1, Relaxed) % count } else { 0 };
+        let server_at = |turn: usize| &self.servers[(first + turn) % count];
+        // Every server gets its turn within the budget.
+        let full_wait = self.config.timeout.min(budget.limit / count as u32);
+        let (mut exchanges, mut silent) = (JoinSet::new(), Vec::<&Server>::new());
+        let mut failure = LookupError::Timeout;
+
+        for turn in 0..count * self.config.attempts {
+            let server = server_at(turn);
+            let exchange = Exchange::new(server.address, query.clone(), &self.config);
+            exchanges.spawn(async move { (turn, exchange.response().await) });
+            let is_hurried = turn + 1 < count && server.is_down();
+            let wait = if is_hurried { DOWN_TIMEOUT.min(full_wait) } else { full_wait };
+
+            let answer = async {
+                while let Some(Ok((ended, response))) = exchanges.join_next().await {
+                    match server_at(ended).accept(response) {
+                        Ok(response) => return Some(response),
+                        Err(error) => failure = error,
+                    }
+                    if ended == turn {
+                        break;
+                    }
+                }
+                None
+            };
+            match timeout(wait, answer).await {
+                Ok(Some(response)) => {
+                    silent.iter().for_each(|server| server.mark_down_if_silent_since(started));
+                    return Ok(response);
+                }
+                Err(_) if !is_hurried => silent.push(server),
+                Ok(None) | Err(_) => {}
+            }
+        }
+        Err(failure)
+    }
+}
+
+impl Server {
+    /// Fails if another server should be asked.
+    fn accept(&self, response: std::io::Result<Message>) -> Result<Message, LookupError> {
+        let ip = self.address.ip();
+        let response = response.map_err(|error| LookupError::io(ip, &error))?;
+        *self.health.lock() = Health { last_response: Some(Instant::now()), down_until: None };
+        let is_referral = response.answers.is_empty()
+            && !(response.authoritative || response.recursion_available || has_soa(&response));
+        match response.response_code {
+            ResponseCode::NoError if is_referral => {
+                Err(LookupError::Server(ip, "does not offer recursion".into()))
+            }
+            ResponseCode::NoError | ResponseCode::NXDomain => Ok(response),
+            code => Err(LookupError::Server(ip, format!("answered \"{code}\""))),
+        }
+    }
+
+    fn is_down(&self) -> bool {
+        self.health.lock().down_until > Some(Instant::now())
+    }
+
+    /// One that answers other queries is only stuck on this one.
+    fn mark_down_if_silent_since(&self, since: Instant) {
+        let mut health = self.health.lock();
+        if health.last_response < Some(since) {
+            health.down_until = Some(Instant::now() + DOWN_FOR);
+        }
+    }
+}
+
+/// The end of a chain of aliases that the server did not follow. An SOA record says that it did,
+/// and found nothing (RFC 2308, section 2.2).
+fn unresolved_alias(response: &Message) -> Option<Name> {
+    let target = |record: &Record| match &record.data {
+        RData::CNAME(alias) => Some(alias.0.clone()),
+        _ => None,
+    };
+    response.answers.iter().rev().find_map(target).filter(|_| !has_soa(response))
+}
+
+fn has_soa(response: &Message) -> bool {
+    response.authorities.iter().any(|record| record.record_type() == RecordType::SOA)
+}
