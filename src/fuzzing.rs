@@ -5,14 +5,18 @@ use std::path::Path;
 
 use flate2::Compression;
 use flate2::read::GzEncoder;
-use http::{HeaderMap, HeaderValue, Uri};
+use http::header::CONTENT_ENCODING;
+use http::{HeaderMap, HeaderValue, StatusCode, Uri};
 
 use crate::audit::chain::Chain;
 use crate::audit::read::{Event, Filter, Join, Location, LogEntry, LogItem, Record};
 use crate::audit::report::Report;
+use crate::codings::{Codings, GZIP_MAGIC};
+use crate::policy::challenge::Challenge;
+use crate::policy::entry::Resource;
+use crate::policy::sniff::BodyKind;
 use crate::policy::usage::{self, Signal, Tdmrep};
 use crate::robots::{MAX_SIZE, Robots, is_token, product_token};
-use crate::robots_cache::decode;
 use crate::target::Target;
 
 /// The first line is a path. The rest is read as robots.txt, as tdmrep.json and as headers.
@@ -101,14 +105,22 @@ pub fn audit(input: &[u8]) {
 
 /// The first line is a Content-Encoding, and the rest the body of a robots.txt.
 pub fn body(input: &[u8]) {
-    let (encoding, raw) = first_line(input);
-    if let Ok(file) = decode(raw.to_vec(), &encoding) {
-        assert!(file.len() <= MAX_SIZE);
+    let (list, raw) = first_line(input);
+    let decode = |list: &str, body: &[u8], is_whole| {
+        let header = HeaderValue::try_from(list).map(|list| (CONTENT_ENCODING, list));
+        Codings::of(&header.into_iter().collect()).decode(body.to_vec(), is_whole, MAX_SIZE)
+    };
+    for is_whole in [true, false] {
+        let Ok(decoded) = decode(&list, raw, is_whole) else { continue };
+        assert!(decoded.bytes.len() <= MAX_SIZE && (is_whole || !decoded.is_whole));
+        BodyKind::of(Resource::Robots, &decoded.bytes);
+        Challenge::find(StatusCode::OK, &HeaderMap::new(), &decoded.bytes);
     }
-    if !raw.starts_with(&[0x1f, 0x8b]) && raw.len() <= MAX_SIZE {
+    if !raw.starts_with(GZIP_MAGIC) && raw.len() <= MAX_SIZE {
         let mut packed = Vec::new();
         GzEncoder::new(raw, Compression::fast()).read_to_end(&mut packed).expect("it is in memory");
-        assert_eq!(decode(packed, "gzip").ok().as_deref(), Some(raw));
+        let packed = zstd::encode_all(&*packed, 1).expect("it is in memory");
+        assert!(decode("gzip, zstd", &packed, true).is_ok_and(|decoded| decoded.bytes == raw));
     }
 }
 

@@ -45,6 +45,7 @@ mod state;
 mod policy;
 
 // Parsers, plain types and small tools.
+mod codings;
 mod digest;
 mod idle_timeout;
 pub mod robots;

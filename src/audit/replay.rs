@@ -201,6 +201,7 @@ fn compare(logged: &Decision, path: &str, files: SiteFiles<'_>) -> Result<(), St
     let input = PolicyInput {
         path,
         kind: RequestKind::Other,
+        has_authorization: false,
         agents: &logged.agents[..].into(),
         purposes: &logged.purposes,
         mode: Mode::Enforce,

@@ -7,18 +7,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use bytes::Bytes;
 use http::HeaderValue;
 
 use super::args::{GlobalArgs, PolicyArgs};
 use super::output::{FAILED, NEGATIVE, say, write_json_line};
 use crate::audit::Verdict;
+use crate::codings::Codings;
 use crate::digest::Sha256;
 use crate::gate::ConfigSnapshot;
 use crate::gate::{Explanation, Query};
 use crate::policy::entry::Resource;
 use crate::policy::file::PolicyFile;
 use crate::robots::{self, MAX_SIZE};
-use crate::robots_cache::{self, RobotsCache};
+use crate::robots_cache::RobotsCache;
 use crate::target::Target;
 use crate::text::{decode_stream, printable};
 
@@ -93,12 +95,13 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
 /// Reads a file as the gate would read it from a site.
 fn read_robots(path: &Path) -> anyhow::Result<PolicyFile> {
     let mut raw = Vec::new();
-    let bytes = std::fs::File::open(path)
+    let decoded = std::fs::File::open(path)
         .and_then(|file| file.take(2 * MAX_SIZE as u64).read_to_end(&mut raw))
-        .and_then(|_| robots_cache::decode(raw, ""))
+        .and_then(|_| Codings::default().decode(raw, true, 2 * MAX_SIZE))
         .with_context(|| {
             format!("cannot read {} as the robots.txt for --robots", path.display())
         })?;
+    let bytes = Bytes::copy_from_slice(robots::cut(&decoded.bytes));
     if lacks_user_agent(&bytes) {
         say(format_args!(
             "warning: {} has no User-agent line, so it allows everything; check that it is a \

@@ -18,6 +18,9 @@ static CLAIM: LazyLock<Script> = script!("claim.lua");
 static PUBLISH: LazyLock<Script> = script!("publish.lua");
 static ANNOUNCE_CLEAR: LazyLock<Script> = script!("announce_clear.lua");
 
+/// How long after its end an entry still tells the next gate how many fetches have failed in a row.
+const FAILURE_COUNT_KEPT: Duration = Duration::from_secs(5 * 60);
+
 pub enum Claimed {
     /// The fleet's entry, fresh or not, with its times moved to this gate's clock.
     Entry {
@@ -133,9 +136,11 @@ impl Lease {
     pub async fn publish(mut self, record: &Record, file: Option<Bytes>) -> Result<bool, Outage> {
         let json = serde_json::to_vec(record).map_err(|error| Outage(error.to_string()))?;
         // An answer is kept for as long as it may have to stand in for a failed fetch.
+        let lifetime = record.expires.duration_since(record.fetched).unsigned_abs();
         let keep = match record.answer {
             Some(_) => STALE_LIMIT,
-            None => record.expires.duration_since(record.fetched).unsigned_abs(),
+            None if record.retry_after().is_some() => lifetime + FAILURE_COUNT_KEPT,
+            None => lifetime,
         };
         let Some(mut release) = self.release.take() else { return Ok(false) };
         release.arg((json, file.as_deref().unwrap_or_default(), micros(keep)));

@@ -1,21 +1,23 @@
 //! One request on its way through the gate.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::Method;
+use http::header::AUTHORIZATION;
 use tokio::net::TcpStream;
 
 use super::Gate;
 use super::arrival::Arrival;
 use super::caller::Caller;
-use super::lookup::{Findings, PolicyRequest, SiteLookup};
+use super::lookup::{Findings, PolicyRequest, RobotsBackoff, SiteLookup};
 use super::outcome::Outcome;
 use super::refusal::{Refusal, Refused};
 use super::snapshot::ConfigSnapshot;
 use crate::audit::{Decision, Retry};
 use crate::config::GroupBy;
-use crate::pacing::{PacingParams, PacingRequest, Reservation, Ticket, Turn};
+use crate::pacing::{PacingError, PacingParams, PacingRequest, Reservation, Ticket, Turn};
 use crate::policy::client::Client;
 use crate::policy::evaluate::RequestKind;
 use crate::policy::site::Treatment;
@@ -104,9 +106,20 @@ impl RequestContext {
             target: &self.request.target,
             kind: self.kind,
             user_agent: self.arrival.user_agent(&self.request.head),
+            has_authorization: self.request.head.headers.contains_key(AUTHORIZATION),
             from_loopback: self.arrival.caller.address.is_loopback(),
         };
         Ok(SiteLookup::new(request, &self.arrival.config, &self.gate.cache, &mut self.findings))
+    }
+
+    /// Passes a Retry-After on robots.txt on to the pacer, unless an earlier request has.
+    pub(super) async fn start_robots_backoff(&mut self) {
+        let Some(RobotsBackoff { entry, address }) = &self.findings.backoff else { return };
+        let Some(wait) = entry.backoff().filter(|_| !entry.is_backoff_started()) else { return };
+        let (host, by) = (&self.request.target.origin.host, self.config().settings.pacing.group_by);
+        let (by, group) = pacing_group(by, host, *address);
+        Box::pin(self.gate.pacer.back_off(host, by, &group, wait)).await;
+        entry.set_backoff_started();
     }
 
     pub(super) async fn wait_for_turn(&mut self, route: &Route) -> Result<Turn, Refusal> {
@@ -122,13 +135,7 @@ impl RequestContext {
             concurrency: site.and_then(|site| site.concurrency).unwrap_or(pacing.concurrency),
             unpaced: self.arrival.is_unpaced(&self.request.head),
         };
-        let (group_by, group) = match (pacing.group_by, &origin.host, route.address()) {
-            (GroupBy::Domain, Host::Name(name), _) => {
-                (GroupBy::Domain, Host::Name(psl::domain_str(name).unwrap_or(name).into()))
-            }
-            (GroupBy::Ip, _, Some(address)) => (GroupBy::Ip, Host::Ip(address)),
-            (_, host, _) => (GroupBy::Host, host.clone()),
-        };
+        let (group_by, group) = pacing_group(pacing.group_by, &origin.host, route.address());
         let request = PacingRequest {
             origin,
             group_by,
@@ -139,7 +146,15 @@ impl RequestContext {
             max_queued: settings.limits.queued,
             max_queued_per_host: settings.limits.queued_per_host,
         };
-        Ok(self.reservation.turn(request).await?)
+        let turn = self.reservation.turn(request).await;
+        let failure =
+            self.findings.backoff.as_ref().and_then(|it| it.entry.record.failure.as_ref());
+        turn.map_err(|error| match (error, failure) {
+            (PacingError::TooLong(wait), Some(failure)) => {
+                Refusal::RobotsBackoff { cause: failure.cause.clone(), wait }
+            }
+            (error, _) => error.into(),
+        })
     }
 
     pub(super) async fn connect(&mut self, route: &Route) -> SiteConnection {
@@ -189,7 +204,7 @@ impl RequestContext {
     }
 
     fn decision<'a>(&'a self, outcome: &'a Outcome) -> Decision<'a> {
-        let Findings { agents, cache, evidence } = &self.findings;
+        let Findings { agents, cache, evidence, .. } = &self.findings;
         let SiteRequest { head, target, .. } = &self.request;
         Decision {
             agents: agents[..].into(),
@@ -221,5 +236,16 @@ impl SiteConnection {
             Self::Failed(error) => Some(error),
             Self::Http(_) | Self::Tunnel(_) => None,
         }
+    }
+}
+
+/// The name under which `host` is paced, and the kind of name that it is.
+fn pacing_group(by: GroupBy, host: &Host, address: Option<IpAddr>) -> (GroupBy, Host) {
+    match (by, host, address) {
+        (GroupBy::Domain, Host::Name(name), _) => {
+            (GroupBy::Domain, Host::Name(psl::domain_str(name).unwrap_or(name).into()))
+        }
+        (GroupBy::Ip, _, Some(address)) => (GroupBy::Ip, Host::Ip(address)),
+        _ => (GroupBy::Host, host.clone()),
     }
 }

@@ -93,7 +93,7 @@ impl Query<'_> {
                 unreachable!("both files are given, and no request is a read")
             }
         };
-        self.explanation(outcome, Findings { agents, cache: None, evidence })
+        self.explanation(outcome, Findings { agents, evidence, ..Findings::default() })
     }
 
     /// Of a request through a tunnel, the gate sees only the origin.
@@ -110,7 +110,14 @@ impl Query<'_> {
 
     fn request<'a>(&'a self, target: &'a Target, kind: RequestKind) -> PolicyRequest<'a> {
         let (client, user_agent) = (self.client, self.user_agent());
-        PolicyRequest { client, target, kind, user_agent, from_loopback: false }
+        PolicyRequest {
+            client,
+            target,
+            kind,
+            user_agent,
+            has_authorization: false,
+            from_loopback: false,
+        }
     }
 
     fn user_agent(&self) -> Option<&HeaderValue> {
@@ -118,7 +125,7 @@ impl Query<'_> {
     }
 
     fn explanation(&self, outcome: Outcome, findings: Findings) -> Explanation {
-        let Findings { agents, cache, evidence } = findings;
+        let Findings { agents, cache, evidence, .. } = findings;
         let (rule, rule_line) = evidence.rule.unzip();
         Explanation {
             url: self.url.to_string(),

@@ -1,5 +1,6 @@
 //! The I/O around one evaluation: the site's policy files, and its address.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use http::HeaderValue;
@@ -27,6 +28,7 @@ pub(super) struct PolicyRequest<'a> {
     pub kind: RequestKind,
     /// The one that the site gets.
     pub user_agent: Option<&'a HeaderValue>,
+    pub has_authorization: bool,
     /// The caller is on this machine, for `allow_loopback`.
     pub from_loopback: bool,
 }
@@ -37,12 +39,21 @@ pub(super) struct Findings {
     pub agents: Arc<[String]>,
     pub cache: Option<CacheUse>,
     pub evidence: Evidence,
+    pub backoff: Option<RobotsBackoff>,
+}
+
+/// A Retry-After on robots.txt that binds the request.
+pub(super) struct RobotsBackoff {
+    pub entry: Arc<Entry>,
+    /// The site's, if its name had to be resolved.
+    pub address: Option<IpAddr>,
 }
 
 pub(super) struct SiteLookup<'a> {
     pub input: PolicyInput<'a>,
     pub evidence: &'a mut Evidence,
     cache_use: &'a mut Option<CacheUse>,
+    backoff: &'a mut Option<RobotsBackoff>,
     origin: &'a Origin,
     cache: &'a Arc<RobotsCache>,
     fetch_context: FetchContext,
@@ -71,6 +82,7 @@ impl<'a> PolicyRequest<'a> {
         PolicyInput {
             path: self.target.path.as_str(),
             kind: self.kind,
+            has_authorization: self.has_authorization,
             agents,
             purposes: &self.client.purposes,
             mode: self.client.mode,
@@ -89,7 +101,8 @@ impl<'a> SiteLookup<'a> {
     ) -> Self {
         findings.agents = agents(request.client, request.user_agent);
         findings.evidence = Evidence::default();
-        let Findings { agents, cache: cache_use, evidence } = findings;
+        findings.backoff = None;
+        let Findings { agents, cache: cache_use, evidence, backoff } = findings;
         let fetch_context = FetchContext {
             settings: config.settings.clone(),
             upstream: config.upstream.clone(),
@@ -100,6 +113,7 @@ impl<'a> SiteLookup<'a> {
             input: request.input(&config.settings, agents),
             evidence,
             cache_use,
+            backoff,
             origin: &request.target.origin,
             cache,
             fetch_context,
@@ -174,6 +188,10 @@ impl<'a> SiteLookup<'a> {
                 self.cache.note_agents(self.origin, &entry, self.input.agents);
                 // A request that is evaluated again is still the one that fetched.
                 *self.cache_use = self.cache_use.filter(|_| how == CacheUse::Hit).or(Some(how));
+                if self.input.obeys_robots_retry_after() && entry.backoff().is_some() {
+                    let address = self.route.as_ref().and_then(Route::address);
+                    *self.backoff = Some(RobotsBackoff { entry: entry.clone(), address });
+                }
                 self.robots = Some(entry);
             }
             Resource::Tdmrep => self.tdmrep = Some(entry),
@@ -210,6 +228,7 @@ fn state(entry: Option<&Entry>) -> FileState<'_> {
     match entry.map(|entry| (&entry.file, &entry.record.answer)) {
         None => FileState::NotLoaded,
         Some((Some(file), _)) => FileState::Found(file),
+        Some((None, Some(answer))) if answer.status == 401 => FileState::Unauthorized,
         Some((None, Some(_))) => FileState::Missing,
         Some((None, None)) => FileState::Unreachable,
     }

@@ -74,7 +74,9 @@ impl Gate {
         let mut failed_dial = None;
         loop {
             context.set_config(self.config.load_full());
-            let (outcome, destination) = match check(context.lookup()?).await? {
+            let checked = check(context.lookup()?).await;
+            context.start_robots_backoff().await;
+            let (outcome, destination) = match checked? {
                 Allowed::Forward(outcome, destination) => (outcome, destination),
                 Allowed::Local(entry) => return Ok(Allowed::Local(entry)),
             };

@@ -24,6 +24,11 @@ pub enum Refusal {
         failure: Option<Failure>,
         retry_after: Duration,
     },
+    /// A Retry-After on robots.txt outlasts `max_wait`.
+    RobotsBackoff {
+        cause: String,
+        wait: Duration,
+    },
     UsageReserved(Signal),
     SiteBlocked,
     ClientDenied,
@@ -94,6 +99,9 @@ impl Refusal {
                 .because(format!("the site's robots.txt cannot be fetched: {cause}"))
                 .governed_by("robots.on_unreachable")
             }
+            Self::RobotsBackoff { cause, wait } => rate_limited(*wait)
+                .because(format!("the gate is backing off: asked for robots.txt, {cause}"))
+                .governed_by("pacing.max_wait"),
             Self::UsageReserved(Signal { signal, source, .. }) => denied(Reason::UsageReserved)
                 .because(format!("the site reserves this use: {signal} ({source})"))
                 .governed_by("purposes"),

@@ -8,6 +8,7 @@ use ahash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::backoff::{Feedback, MAX_PAUSE, MIN_PAUSE};
 use super::group::{GroupState, HostGroup};
 use crate::config::GroupBy;
 use crate::fleet::Fleet;
@@ -51,6 +52,27 @@ impl Pacer {
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
         self.interrupt();
+    }
+
+    /// Sends `host` nothing for `wait`, as after a 429 to a page. It applies to the group that the
+    /// host is in, or else to the one that `by` and `name` give.
+    pub async fn back_off(&self, host: &Host, by: GroupBy, name: &Host, wait: Duration) {
+        let group = loop {
+            let current = self.members.lock(host).get(host).map(|(_, group)| group.clone());
+            let live = current.filter(|group| !group.state.lock().evicted);
+            let group = live.unwrap_or_else(|| self.group(host, by, name));
+            let mut state = group.state.lock();
+            if !state.evicted {
+                state.schedule.on_response(Feedback::SlowDown(Some(wait)), Instant::now());
+                state.wake_heads();
+                self.save_soon(&group.name, state.schedule.history());
+                break group.name.clone();
+            }
+        };
+        if let Some(fleet) = &self.fleet {
+            // In an outage, each gate learns of it from the robots.txt that it fetches itself.
+            let _ = fleet.back_off(&group, Some(wait), MIN_PAUSE..=MAX_PAUSE).await;
+        }
     }
 
     /// Drops the groups that are idle and whose history can no longer delay a request.

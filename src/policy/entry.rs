@@ -5,14 +5,18 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::challenge::Challenge;
 use crate::digest::Sha256;
 use crate::target::Origin;
 
 /// How long a definite answer may be used in place of a file that cannot be fetched (RFC 9309, 2.3.1.4).
 pub const STALE_LIMIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
-/// How many User-Agent tokens may each try a site that answers the others 401 or 403.
+/// How many User-Agent tokens may each try a site that answers the others 401, 403 or a challenge.
 const MAX_TRIES: usize = 4;
+
+/// The least that an entry lives after a Retry-After. It doubles with each failure in a row.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
@@ -38,7 +42,7 @@ pub struct Record {
     /// When the latest fetch ended.
     pub fetched: Timestamp,
     pub expires: Timestamp,
-    /// The User-Agent tokens that were answered 401 or 403, while no rules are known.
+    /// The User-Agent tokens that were answered 401, 403 or a challenge, while no rules are known.
     #[serde(rename = "turned_away")]
     pub refused_tokens: Vec<String>,
 }
@@ -66,15 +70,50 @@ pub struct Failure {
     /// The RFC 9209 error type, where waiting will not help: no such name, or a bad certificate.
     #[serde(rename = "lasting")]
     pub permanent: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_after: Option<RetryAfter>,
+    /// How many fetches in a row had failed before this one.
+    #[serde(default)]
+    pub earlier_failures: u8,
+}
+
+/// What a 429 or 503 asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RetryAfter {
+    pub wait: Duration,
+    /// False if a redirect led to another host, which does not speak for this one.
+    pub from_own_host: bool,
 }
 
 /// The result of one fetch.
 #[derive(Clone, Debug, PartialEq)]
 pub enum FetchResult {
-    File { status: u16, version: Version },
+    File {
+        status: u16,
+        version: Version,
+    },
     Unchanged,
-    Missing { status: u16 },
+    /// HTML with nothing of the file in it.
+    WebPage {
+        status: u16,
+        version: Version,
+    },
+    /// A 4xx, or the last of too many redirects.
+    Missing {
+        status: u16,
+        challenge: Option<Challenge>,
+    },
+    /// A challenge with any other status.
+    Challenged(Failure),
     Failed(Failure),
+}
+
+/// What was known before a fetch.
+#[derive(Clone, Copy)]
+pub struct Previous<'a> {
+    pub record: &'a Record,
+    /// It cites a file that is what its URL says, as opposed to none or a web page.
+    pub has_rules: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -92,48 +131,96 @@ impl Resource {
     }
 }
 
+impl Failure {
+    pub fn new(cause: String) -> Self {
+        Self { cause, permanent: None, retry_after: None, earlier_failures: 0 }
+    }
+
+    /// The site has answered, but not with the file.
+    pub fn answered(status: u16, challenge: Option<Challenge>) -> Self {
+        Self::new(match challenge {
+            Some(challenge) => format!("the site answered {status} with {challenge}"),
+            None => format!("the site answered {status}"),
+        })
+    }
+
+    fn lifetime(&self, miss_ttl: Duration) -> Duration {
+        let Some(RetryAfter { wait, .. }) = self.retry_after else { return miss_ttl };
+        let pause = FIRST_PAUSE * 2_u32.saturating_pow(self.earlier_failures.into());
+        wait.max(pause.min(miss_ttl))
+    }
+}
+
+impl FetchResult {
+    /// Only a file, a 404 or a 410 replaces known rules. Anything else is a failure beside them.
+    fn against_known_rules(self) -> Self {
+        Self::Failed(match self {
+            Self::File { .. } | Self::Unchanged | Self::Missing { status: 404 | 410, .. } => {
+                return self;
+            }
+            Self::WebPage { status, .. } => {
+                Failure::new(format!("the site answered {status} with a web page, not the file"))
+            }
+            Self::Missing { status: 300..400, .. } => {
+                Failure::new("the site redirects in a loop, or too often".into())
+            }
+            Self::Missing { status, challenge } => Failure::answered(status, challenge),
+            Self::Challenged(failure) | Self::Failed(failure) => failure,
+        })
+    }
+}
+
 impl Record {
     /// The record once a fetch under the User-Agent `token` has ended, at `now`.
     pub fn after(
-        previous: Option<&Self>,
+        previous: Option<Previous<'_>>,
         result: FetchResult,
         token: &str,
         now: Timestamp,
         lifetimes: Lifetimes,
     ) -> Self {
-        let last = previous.and_then(|previous| previous.answer.clone());
-        let recent = last.clone().filter(|answer| now < later(answer.confirmed, STALE_LIMIT));
-        let has_rules = recent.as_ref().is_some_and(|answer| answer.file.is_some());
-        let was_refused = recent.as_ref().is_some_and(|it| matches!(it.status, 401 | 403));
-        let earlier_tries = previous.filter(|previous| previous.should_refetch_for(token));
-        let earlier_tries = earlier_tries.filter(|previous| now < previous.expires);
-        let mut tries = earlier_tries.map_or_else(Vec::new, |record| record.refused_tokens.clone());
+        let earlier = previous.map(|previous| previous.record);
+        let last = earlier.and_then(|record| record.answer.clone());
+        let recent = last.clone().filter(|answer| answer.can_stand_in(now));
+        let has_rules = recent.is_some() && previous.is_some_and(|previous| previous.has_rules);
+        let result = if has_rules { result.against_known_rules() } else { result };
+
+        let mut tries = earlier
+            .filter(|record| now < record.expires && record.should_refetch_for(token))
+            .map_or_else(Vec::new, |record| record.refused_tokens.clone());
+        let was_refused =
+            !tries.is_empty() || recent.as_ref().is_some_and(|it| matches!(it.status, 401 | 403));
+        let others_may_try = match &result {
+            FetchResult::Missing { status, challenge } => {
+                matches!(status, 401 | 403) || challenge.is_some()
+            }
+            FetchResult::Challenged(failure) => failure.retry_after.is_none(),
+            FetchResult::Failed(failure) => was_refused && failure.retry_after.is_none(),
+            _ => false,
+        };
         tries.push(token.to_owned());
+        let refused_tokens = if others_may_try { tries } else { Vec::new() };
 
         let definite = |status, file| Some(Answer { confirmed: now, status, file });
-        let (answer, failure, refused_tokens) = match result {
-            FetchResult::File { status, version } => {
-                (definite(status, Some(version)), None, vec![])
+        let (answer, failure) = match result {
+            FetchResult::File { status, version } | FetchResult::WebPage { status, version } => {
+                (definite(status, Some(version)), None)
             }
-            FetchResult::Unchanged => {
-                (last.and_then(|it| definite(it.status, it.file)), None, vec![])
+            FetchResult::Unchanged => (last.and_then(|it| definite(it.status, it.file)), None),
+            FetchResult::Missing { status, .. } => (definite(status, None), None),
+            FetchResult::Challenged(failure) | FetchResult::Failed(failure) => {
+                let before = earlier.and_then(|record| record.failure.as_ref());
+                let earlier_failures = before.map_or(0, |it| it.earlier_failures.saturating_add(1));
+                (recent, Some(Failure { earlier_failures, ..failure }))
             }
-            // These may be aimed at one crawler, and must not lift the rules for all.
-            FetchResult::Missing { status: status @ (401 | 403) } if has_rules => {
-                let cause = format!("the site answered {status}");
-                (recent, Some(Failure { cause, permanent: None }), vec![])
-            }
-            FetchResult::Missing { status: status @ (401 | 403) } => {
-                (definite(status, None), None, tries)
-            }
-            FetchResult::Missing { status } => (definite(status, None), None, vec![]),
-            // The stale answer is a 401 or 403, so other agents still get their own try.
-            FetchResult::Failed(failure) if was_refused => (recent, Some(failure), tries),
-            FetchResult::Failed(failure) => (recent, Some(failure), vec![]),
         };
         let mut record = Self { answer, failure, fetched: now, expires: now, refused_tokens };
         record.expires = later(now, record.configured_lifetime(lifetimes));
         record
+    }
+
+    pub fn retry_after(&self) -> Option<RetryAfter> {
+        self.failure.as_ref()?.retry_after
     }
 
     pub fn version(&self) -> Option<&Version> {
@@ -159,9 +246,17 @@ impl Record {
 
     fn configured_lifetime(&self, lifetimes: Lifetimes) -> Duration {
         match (self.version(), &self.failure) {
+            (_, Some(failure)) => failure.lifetime(lifetimes.miss_ttl),
             (Some(_), None) => lifetimes.ttl,
-            _ => lifetimes.miss_ttl,
+            (None, None) => lifetimes.miss_ttl,
         }
+    }
+}
+
+impl Answer {
+    /// Version 0.1 stores a challenge with status 202 as if it were the file.
+    fn can_stand_in(&self, now: Timestamp) -> bool {
+        now < later(self.confirmed, STALE_LIMIT) && self.status != 202
     }
 }
 
@@ -183,18 +278,37 @@ mod tests {
     }
 
     fn missing(status: u16) -> FetchResult {
-        FetchResult::Missing { status }
+        FetchResult::Missing { status, challenge: None }
     }
 
     fn failed() -> FetchResult {
-        FetchResult::Failed(Failure { cause: "timed out".into(), permanent: None })
+        FetchResult::Failed(Failure::new("timed out".into()))
+    }
+
+    fn challenged() -> FetchResult {
+        FetchResult::Challenged(Failure::answered(202, None))
+    }
+
+    fn web_page() -> FetchResult {
+        let version = Version { sha256: Sha256::of(b"<html>"), etag: None, last_modified: None };
+        FetchResult::WebPage { status: 200, version }
+    }
+
+    fn busy(seconds: u64) -> FetchResult {
+        let retry_after = RetryAfter { wait: Duration::from_secs(seconds), from_own_host: true };
+        let failure = Failure::answered(503, None);
+        FetchResult::Failed(Failure { retry_after: Some(retry_after), ..failure })
     }
 
     /// The record after fetches at these seconds, under these tokens.
-    fn after<const N: usize>(fetches: [(i64, &str, FetchResult); N]) -> Record {
+    fn after(fetches: impl IntoIterator<Item = (i64, &'static str, FetchResult)>) -> Record {
         let step = |previous: Option<Record>, (second, token, result): (i64, &str, FetchResult)| {
             let now = Timestamp::from_second(second).unwrap();
-            Some(Record::after(previous.as_ref(), result, token, now, LIFETIMES))
+            let previous = previous.as_ref().map(|record| Previous {
+                record,
+                has_rules: record.version().is_some_and(|it| it.sha256 == Sha256::of(b"rules")),
+            });
+            Some(Record::after(previous, result, token, now, LIFETIMES))
         };
         fetches.into_iter().fold(None, step).unwrap()
     }
@@ -230,13 +344,39 @@ mod tests {
     }
 
     #[test]
-    fn a_401_or_403_does_not_replace_recent_rules() {
-        for status in [401, 403] {
-            let then = |days| after([(0, "a", rules()), (days * DAY, "b", missing(status))]);
-            assert!(then(29).version().is_some() && !then(29).should_refetch_for("c"));
-            assert_eq!(then(31).version(), None);
+    fn only_a_file_a_404_or_a_410_replaces_recent_rules() {
+        let known = after([(0, "a", rules())]);
+        let then = |days, result| after([(0, "a", rules()), (days * DAY, "b", result)]);
+        let statuses = [302, 400, 401, 403, 451].map(missing);
+        for result in statuses.into_iter().chain([web_page(), challenged()]) {
+            let kept = then(29, result.clone());
+            assert!(kept.is_stale() && kept.answer == known.answer, "{result:?}");
+            assert!(!kept.should_refetch_for("c"));
+            assert_ne!(then(31, result).version(), known.version());
         }
-        assert_eq!(after([(0, "a", rules()), (DAY, "b", missing(404))]).version(), None);
+        assert_eq!(
+            [404, 410].map(|status| then(1, missing(status)).version().is_none()),
+            [true; 2]
+        );
+        assert!(!after([(0, "a", web_page()), (DAY, "a", web_page())]).is_stale());
+    }
+
+    #[test]
+    fn a_retry_after_sets_the_lifetime_unless_the_doubling_pause_is_longer() {
+        let seconds = |record: Record| record.lifetime(LIFETIMES).as_secs();
+        let in_a_row = |count, wait| seconds(after((0..count).map(|at| (at, "a", busy(wait)))));
+        assert_eq!([1, 2, 3, 9, 10, 300].map(|count| in_a_row(count, 0)), [1, 2, 4, 256, 300, 300]);
+        assert_eq!([1, 2, 3].map(|count| in_a_row(count, 3)), [3, 3, 4]);
+        assert_eq!(in_a_row(1, 7200), 7200);
+        assert_eq!(seconds(after([(0, "a", busy(1)), (1, "a", rules()), (2, "a", busy(1))])), 1);
+        assert_eq!(seconds(after([(0, "a", busy(1)), (1, "a", failed())])), 300);
+    }
+
+    #[test]
+    fn a_challenge_leaves_others_their_try_and_a_retry_after_does_not() {
+        let two = after([(0, "a", challenged()), (1, "b", failed())]);
+        assert_eq!(["a", "b", "c"].map(|it| two.should_refetch_for(it)), [false, false, true]);
+        assert!(!after([(0, "a", missing(403)), (1, "b", busy(60))]).should_refetch_for("c"));
     }
 
     #[test]

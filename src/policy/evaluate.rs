@@ -20,6 +20,8 @@ pub struct PolicyInput<'a> {
     /// With its query, as the client spelled it.
     pub path: &'a str,
     pub kind: RequestKind,
+    /// It carries credentials for the site.
+    pub has_authorization: bool,
     pub agents: &'a Arc<[String]>,
     pub purposes: &'a [Purpose],
     pub mode: Mode,
@@ -49,6 +51,8 @@ pub enum FileState<'a> {
     Found(&'a PolicyFile),
     /// The site has said that it has none.
     Missing,
+    /// Like `Missing`, but the site's answer was 401.
+    Unauthorized,
     Unreachable,
 }
 
@@ -133,7 +137,11 @@ fn apply_files(input: &PolicyInput<'_>, files: SiteFiles<'_>, evidence: &mut Evi
     let reason = match files.robots {
         FileState::NotLoaded => return Action::Load(Resource::Robots),
         FileState::Found(_) => AllowReason::RobotsAllowed,
-        FileState::Missing => AllowReason::RobotsMissing,
+        // The gate's own fetch has no credentials, so its 401 is no answer to this request.
+        FileState::Unauthorized if input.has_authorization && input.is_for_robots_txt() => {
+            return Action::Forward(AllowReason::RobotsMissing);
+        }
+        FileState::Missing | FileState::Unauthorized => AllowReason::RobotsMissing,
         FileState::Unreachable
             if input.on_unreachable == OnUnreachable::Allow && !input.is_for_robots_txt() =>
         {
@@ -184,6 +192,12 @@ fn apply_mode(action: Action, input: &PolicyInput<'_>) -> Action {
 }
 
 impl PolicyInput<'_> {
+    /// Whether a Retry-After on robots.txt backs the host off. It does not where the operator has
+    /// chosen that trouble with robots.txt stops no page.
+    pub fn obeys_robots_retry_after(&self) -> bool {
+        self.mode == Mode::Enforce && self.on_unreachable == OnUnreachable::Deny
+    }
+
     fn is_for_robots_txt(&self) -> bool {
         self.kind == RequestKind::Read
             && percent_decode_str(self.path).eq(Resource::Robots.path().bytes())
@@ -194,7 +208,7 @@ impl<'a> FileState<'a> {
     fn found(self) -> Option<&'a PolicyFile> {
         match self {
             Self::Found(file) => Some(file),
-            Self::NotLoaded | Self::Missing | Self::Unreachable => None,
+            Self::NotLoaded | Self::Missing | Self::Unauthorized | Self::Unreachable => None,
         }
     }
 }
@@ -215,6 +229,7 @@ mod tests {
         PolicyInput {
             path,
             kind: RequestKind::Read,
+            has_authorization: false,
             agents,
             purposes: &[],
             mode: Mode::Enforce,
@@ -263,7 +278,7 @@ mod tests {
     }
 
     #[test]
-    fn a_request_for_robots_txt_is_never_forwarded() {
+    fn no_lenient_setting_forwards_a_request_for_robots_txt() {
         let (rules, agents) = (file(Resource::Robots, RULES), Arc::default());
         let lenient = || PolicyInput {
             mode: Mode::Report,

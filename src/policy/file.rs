@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::entry::Resource;
+use super::sniff::BodyKind;
 use super::usage::Tdmrep;
 use crate::digest::Sha256;
 use crate::robots::Robots;
@@ -10,6 +11,7 @@ use crate::robots::Robots;
 pub struct PolicyFile {
     pub sha256: Sha256,
     pub bytes: Bytes,
+    pub kind: BodyKind,
     content: Content,
 }
 
@@ -24,7 +26,7 @@ impl PolicyFile {
             Resource::Robots => Content::Robots(Robots::parse(&bytes)),
             Resource::Tdmrep => Content::Tdmrep(Tdmrep::parse(&bytes)),
         };
-        Self { sha256, bytes, content }
+        Self { sha256, kind: BodyKind::of(resource, &bytes), bytes, content }
     }
 
     pub fn robots(&self) -> Option<&Robots> {

@@ -1,12 +1,15 @@
 //! Who may fetch what, and for how long an answer holds. No I/O, no clock.
 
 pub mod address;
+pub mod challenge;
 pub mod client;
 pub mod entry;
 pub mod evaluate;
 pub mod file;
 pub mod host_index;
 pub mod pattern;
+pub mod retry_after;
 pub mod site;
+pub mod sniff;
 pub mod usage;
 pub mod verdict;

@@ -106,6 +106,22 @@ pub fn read(file: &[u8]) -> impl Iterator<Item = Directive<'_>> {
     })
 }
 
+/// Whether a decoded file has a line of a robots.txt, or nothing but comments.
+pub fn is_robots_txt(file: &[u8]) -> bool {
+    // In a web page, "Allow cookies" and `userAgent: ua` have known keys too.
+    let has_tags = memchr(b'<', file).is_some();
+    let has_fitting_value = |Directive { key, value, .. }| match key {
+        Field::UserAgent => value == b"*",
+        Field::Allow => matches!(value, [b'/' | b'*', ..]),
+        Field::Disallow => matches!(value, [] | [b'/' | b'*', ..]),
+        Field::CrawlDelay | Field::RequestRate => matches!(value, [b'0'..=b'9' | b'.', ..]),
+        Field::Sitemap => value.starts_with(b"http") || value.starts_with(b"/"),
+        Field::Usage(_) => value.contains(&b'='),
+    };
+    read(file).any(|directive| !has_tags || has_fitting_value(directive))
+        || split_lines(file).all(|line| trim(before(b'#', line)).is_empty())
+}
+
 pub fn is_space(byte: &u8) -> bool {
     matches!(byte, b' ' | b'\t'..=b'\r')
 }

@@ -44,7 +44,7 @@ mod wildcard;
 
 pub(crate) use self::agent::{is_token, product_token};
 pub use self::lines::MAX_SIZE;
-pub(crate) use self::lines::{UsageField, cut, decode};
+pub(crate) use self::lines::{UsageField, cut, decode, is_robots_txt};
 pub use self::matcher::Robots;
 pub(crate) use self::normalize::normalize_pattern;
 pub(crate) use self::path::RequestPath;

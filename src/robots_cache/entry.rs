@@ -1,7 +1,8 @@
 //! Entries as they are held in memory, and the parsed files that they share.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -11,14 +12,15 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::digest::Sha256;
-use crate::policy::entry::{Lifetimes, Record, Resource};
+use crate::policy::entry::{Lifetimes, Previous, Record, Resource};
 use crate::policy::file::PolicyFile;
+use crate::policy::sniff::BodyKind;
 use crate::sharded::Sharded;
 
 /// Heap that an entry takes beyond its own size: key, table slots, allocator headers.
 const OVERHEAD: usize = 320;
 /// Larger files are parsed off the threads that serve requests.
-const PARSE_INLINE: usize = 32 * 1024;
+pub(super) const PARSE_INLINE: usize = 32 * 1024;
 /// Agent lists remembered per entry; the manifest names no more.
 const MAX_AGENT_LISTS: usize = 32;
 
@@ -29,6 +31,7 @@ pub struct Entry {
     loaded: (Instant, Duration),
     pub(super) saved: AtomicBool,
     superseded: AtomicBool,
+    backoff_started: AtomicBool,
     agent_lists: Mutex<Vec<Arc<[String]>>>,
 }
 
@@ -45,14 +48,29 @@ impl Entry {
             loaded: (Instant::now(), age),
             saved: saved.into(),
             superseded: false.into(),
+            backoff_started: false.into(),
             agent_lists: Mutex::default(),
         }
     }
 
     /// How long the entry stays fresh.
     pub fn remaining(&self, lifetimes: Lifetimes) -> Duration {
-        let (loaded, age) = self.loaded;
-        self.record.lifetime(lifetimes).saturating_sub(age + loaded.elapsed())
+        self.record.lifetime(lifetimes).saturating_sub(self.age())
+    }
+
+    /// What is left of a Retry-After that the file's own host gave.
+    pub fn backoff(&self) -> Option<Duration> {
+        let retry_after = self.record.retry_after().filter(|it| it.from_own_host)?;
+        retry_after.wait.checked_sub(self.age())
+    }
+
+    /// Whether the pacer has been told of [`Entry::backoff`].
+    pub fn is_backoff_started(&self) -> bool {
+        self.backoff_started.load(Acquire)
+    }
+
+    pub fn set_backoff_started(&self) {
+        self.backoff_started.store(true, Release);
     }
 
     /// Whether a newer entry or a `cache clear` has taken its place.
@@ -84,6 +102,16 @@ impl Entry {
         let tokens: usize = self.record.refused_tokens.iter().map(String::len).sum();
         let file = self.file.as_deref().map_or(0, |file| OVERHEAD + file.size());
         size_of::<Self>() + OVERHEAD + validators + cause + tokens + file
+    }
+
+    pub(super) fn as_previous(&self) -> Previous<'_> {
+        let has_rules = self.file.as_ref().is_some_and(|file| file.kind == BodyKind::PolicyFile);
+        Previous { record: &self.record, has_rules }
+    }
+
+    fn age(&self) -> Duration {
+        let (loaded, age) = self.loaded;
+        age + loaded.elapsed()
     }
 }
 

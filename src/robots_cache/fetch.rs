@@ -2,46 +2,41 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::header::{
-    ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, ETAG, IF_MODIFIED_SINCE, IF_NONE_MATCH,
-    LAST_MODIFIED, LOCATION, USER_AGENT,
+    ACCEPT, ACCEPT_ENCODING, COOKIE, IF_MODIFIED_SINCE, IF_NONE_MATCH, LOCATION, USER_AGENT,
 };
+use http::response::Parts;
 use http::uri::PathAndQuery;
-use http::{HeaderMap, HeaderName, Request, Response};
+use http::{HeaderMap, Request, Response};
 use hyper::body::Body;
 use tokio::time::timeout;
 
 use super::context::FetchContext;
-use super::decode::{decode_in_background, max_length};
+use super::cookies::CookieJar;
+use super::deadline::Deadline;
 use super::error::Error;
-use crate::digest::Sha256;
+use super::redirect;
+use super::reply::{Fetched, MAX_BODY, Reply};
+use crate::codings::{Codings, GZIP_MAGIC, MAX_OVERHEAD};
+use crate::policy::challenge::Challenge;
 use crate::policy::entry::{Failure, FetchResult, Key, Version};
 use crate::policy::site::Treatment;
 use crate::target::Target;
 use crate::upstream::{
-    ConnectOptions, ErrorKind, ResponseBody, SendError, SiteRequest, Upload, UpstreamError,
+    ConnectOptions, ErrorKind, ResponseBody, Route, SendError, SiteRequest, Upload, UpstreamError,
     check_not_from_parent,
 };
 
 const MAX_REDIRECTS: usize = 5;
-const MAX_VALIDATOR: usize = 256;
 /// An unwanted body up to this size is read, so that the page can reuse the connection.
 const MAX_DRAINED: usize = 64 * 1024;
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
 
-pub(super) struct Fetched {
-    pub result: FetchResult,
-    /// Of the last response, if there was one.
-    pub status: Option<u16>,
-    /// Present with [`FetchResult::File`].
-    pub body: Option<Bytes>,
-}
-
 struct Fetch<'a> {
     context: &'a FetchContext,
+    cookies: CookieJar,
+    /// Of the last response, if there was one.
     status: Option<u16>,
-    body: Option<Bytes>,
 }
 
 /// Fetches the file, conditionally if a version of it is `known`.
@@ -50,65 +45,52 @@ pub(super) async fn fetch(
     context: &FetchContext,
     known: Option<&Version>,
 ) -> Result<Fetched, Error> {
-    let mut fetch = Fetch { context, status: None, body: None };
+    let mut fetch = Fetch { context, cookies: CookieJar::default(), status: None };
     let limit = context.settings.robots.fetch_timeout;
-    let ended = timeout(limit, fetch.follow(key, known)).await;
-    let ended = ended.unwrap_or_else(|_| {
+    let mut deadline = Deadline::new(limit);
+    let mut ended = deadline.run(fetch.follow(key, known)).await;
+    // The site may have tired of waiting, or a time-out further down may have run out meanwhile.
+    if deadline.was_suspended() && matches!(ended, Some(Err(_))) {
+        ended = deadline.run(fetch.follow(key, known)).await;
+    }
+    let ended = ended.unwrap_or_else(|| {
         let limit = humantime::format_duration(limit);
         Err(unusable(format!("no complete answer in {limit} (robots.fetch_timeout)")))
     });
-    let result = match ended {
-        Ok(result) => result,
-        Err(UpstreamError { kind: ErrorKind::Exhausted, cause }) => {
-            return Err(Error::Internal(cause));
-        }
+    match ended {
+        Ok(reply) => reply.interpret(key.resource).await,
+        Err(UpstreamError { kind: ErrorKind::Exhausted, cause }) => Err(Error::Internal(cause)),
         Err(UpstreamError { kind, cause }) => {
             let permanent = ErrorKind::PERMANENT.contains(&kind).then(|| kind.as_str().to_owned());
-            FetchResult::Failed(Failure { cause, permanent })
+            let result = FetchResult::Failed(Failure { permanent, ..Failure::new(cause) });
+            Ok(Fetched { result, status: fetch.status, body: None })
         }
-    };
-    Ok(Fetched { result, status: fetch.status, body: fetch.body })
+    }
 }
 
 impl Fetch<'_> {
-    async fn follow(
-        &mut self,
-        key: &Key,
-        known: Option<&Version>,
-    ) -> Result<FetchResult, UpstreamError> {
+    /// Gives the first response that is no redirect, or the last of too many.
+    async fn follow(&mut self, key: &Key, known: Option<&Version>) -> Result<Reply, UpstreamError> {
         let path = PathAndQuery::from_static(key.resource.path());
         let mut target = Target { origin: key.origin.clone(), path };
         let mut from_loopback = self.context.from_loopback;
         let mut known = known.filter(|known| known.etag.is_some() || known.last_modified.is_some());
         let mut redirects = 0;
         loop {
-            let response = self.get(&target, from_loopback, known).await?;
-            let (head, body) = response.into_parts();
-            let status = head.status.as_u16();
-            self.status = Some(status);
-            if head.status.is_success() {
-                // Validators from behind a redirect could later be shown to some other file.
-                let validator = |name| validator(&head.headers, name).filter(|_| redirects == 0);
-                let (etag, last_modified) = (validator(ETAG), validator(LAST_MODIFIED));
-                let sha256 = Sha256::of(self.body.insert(read(&head.headers, body).await?));
-                return Ok(FetchResult::File {
-                    status,
-                    version: Version { sha256, etag, last_modified },
+            let (head, body) = self.get(&target, from_loopback, known).await?.into_parts();
+            self.status = Some(head.status.as_u16());
+            let (body, is_whole) = read(&head, body).await?;
+            if !redirect::is_redirect(&head) || redirects == MAX_REDIRECTS {
+                return Ok(Reply {
+                    head,
+                    body,
+                    is_whole,
+                    was_conditional: known.is_some(),
+                    was_redirected: redirects > 0,
+                    from_own_host: target.origin.host == key.origin.host,
                 });
             }
-            drain(body).await;
-            match status {
-                304 if known.is_some() => return Ok(FetchResult::Unchanged),
-                // A loop ends here too.
-                300..=303 | 307 | 308 if redirects == MAX_REDIRECTS => {
-                    return Ok(FetchResult::Missing { status });
-                }
-                300..=303 | 307 | 308 => {}
-                400..=499 if !matches!(status, 407 | 408 | 429) => {
-                    return Ok(FetchResult::Missing { status });
-                }
-                _ => return Err(unusable(format!("the site answered {status}"))),
-            }
+            self.cookies.store(&target, &head.headers);
             from_loopback &= target.origin.host.is_literal_loopback();
             target = redirect_target(&target, &head.headers)?;
             known = None;
@@ -131,18 +113,32 @@ impl Fetch<'_> {
         let mut request = self.request(target, known).map_err(|e| unusable(e.to_string()))?;
         let mut options = ConnectOptions::default();
         loop {
-            let connection = upstream.connect(origin, &route, &options).await?;
-            let ends_at_parent = connection.ends_at_parent();
-            match connection.send(&mut request, None).await {
-                Ok(response) if ends_at_parent => {
-                    return check_not_from_parent(&response).map(|()| response);
-                }
+            match self.attempt(&mut request, &route, &options).await {
                 Ok(response) => return Ok(response),
                 Err(SendError::Retry(cause)) => cause.avoid_in(&mut options),
+                Err(SendError::Site(error)) if !options.fresh && deserves_retry(&error) => {
+                    options.fresh = true;
+                }
                 Err(SendError::Site(error)) => return Err(error),
                 Err(SendError::Client) => return Err(unusable("the request broke off".into())),
             }
         }
+    }
+
+    async fn attempt(
+        &self,
+        request: &mut SiteRequest,
+        route: &Route,
+        options: &ConnectOptions,
+    ) -> Result<Response<ResponseBody>, SendError> {
+        let connection = self.context.upstream.connect(&request.target.origin, route, options);
+        let connection = connection.await.map_err(SendError::Site)?;
+        let ends_at_parent = connection.ends_at_parent();
+        let response = connection.send(request, None).await?;
+        if ends_at_parent {
+            check_not_from_parent(&response).map_err(SendError::Site)?;
+        }
+        Ok(response)
     }
 
     fn request(&self, target: &Target, known: Option<&Version>) -> http::Result<SiteRequest> {
@@ -156,23 +152,33 @@ impl Fetch<'_> {
         if let Some(date) = known.and_then(|known| known.last_modified.as_ref()) {
             request = request.header(IF_MODIFIED_SINCE, date);
         }
+        if let Some(cookies) = self.cookies.header_for(target) {
+            request = request.header(COOKIE, cookies);
+        }
         let (head, body) = request.body(Upload::default())?.into_parts();
         Ok(SiteRequest { target: target.clone(), head, body })
     }
 }
 
-/// Reads no more of `body` than the size limit can need.
-async fn read(headers: &HeaderMap, mut body: ResponseBody) -> Result<Bytes, UpstreamError> {
-    let encoding = headers.get(CONTENT_ENCODING).and_then(|value| value.to_str().ok());
-    let encoding = encoding.unwrap_or_default().trim().to_ascii_lowercase();
+/// Whether the connection failed before any answer, and not by a time-out.
+fn deserves_retry(error: &UpstreamError) -> bool {
+    !error.kind.is_timeout() && !matches!(error.kind, ErrorKind::Protocol | ErrorKind::Malformed)
+}
+
+/// Reads what may be the file, as far as the size limit can need, and says whether that was all.
+async fn read(head: &Parts, mut body: ResponseBody) -> Result<(Vec<u8>, bool), UpstreamError> {
+    if !head.status.is_success() || Challenge::find(head.status, &head.headers, &[]).is_some() {
+        drain(body).await;
+        return Ok((Vec::new(), true));
+    }
     let cut_off = |error: UpstreamError| {
         UpstreamError::new(error.kind, format!("the file was cut off: {error}"))
     };
-    let limit = max_length(body.peek(2).await.map_err(cut_off)?, &encoding);
-    let raw = body.peek(limit + 1).await.map_err(cut_off)?.to_vec();
-    drop(body);
-    (decode_in_background(raw, encoding).await)
-        .map_err(|error| unusable(format!("the file is unreadable: {error}")))
+    let is_plain = !body.peek(2).await.map_err(cut_off)?.starts_with(GZIP_MAGIC)
+        && Codings::of(&head.headers).is_empty();
+    let limit = if is_plain { MAX_BODY } else { MAX_BODY + MAX_OVERHEAD };
+    let start = body.peek(limit).await.map_err(cut_off)?;
+    Ok((start.to_vec(), start.len() < limit))
 }
 
 async fn drain(mut body: ResponseBody) {
@@ -184,15 +190,7 @@ async fn drain(mut body: ResponseBody) {
 fn redirect_target(base: &Target, headers: &HeaderMap) -> Result<Target, UpstreamError> {
     let bad = |why: &dyn std::fmt::Display| unusable(format!("a redirect leads nowhere: {why}"));
     let location = headers.get(LOCATION).ok_or_else(|| bad(&"it has no Location"))?;
-    let url = url::Url::parse(&base.to_string())
-        .and_then(|base| base.join(&String::from_utf8_lossy(location.as_bytes())))
-        .map_err(|error| bad(&error))?;
-    url.as_str().parse().map_err(|error| bad(&error))
-}
-
-fn validator(headers: &HeaderMap, name: HeaderName) -> Option<String> {
-    let value = headers.get(name)?.to_str().ok()?;
-    (value.len() <= MAX_VALIDATOR).then(|| value.to_owned())
+    redirect::resolve(base, location.as_bytes()).map_err(|error| bad(&error))
 }
 
 fn unusable(cause: String) -> UpstreamError {

@@ -11,11 +11,12 @@ use tokio::time::{Instant, sleep};
 use super::context::FetchContext;
 use super::entry::Entry;
 use super::error::Error;
-use super::fetch::{Fetched, fetch};
+use super::fetch::fetch;
+use super::reply::Fetched;
 use super::{Found, RobotsCache};
-use crate::audit::{self, CacheUse, FetchOutcome};
+use crate::audit::{self, AuditLog, CacheUse, FetchOutcome};
 use crate::fleet::{Claimed, Fleet, Lease, Outage};
-use crate::policy::entry::{FetchResult, Key, Record};
+use crate::policy::entry::{Failure, FetchResult, Key, Record};
 use crate::policy::file::PolicyFile;
 use crate::store::{ClearMark, Put};
 
@@ -149,29 +150,17 @@ impl RobotsCache {
         context: &FetchContext,
         previous: Option<&Entry>,
     ) -> Result<Arc<Entry>, Error> {
-        let earlier = previous.map(|entry| &entry.record);
-        let Fetched { result, status, body } =
-            fetch(key, context, earlier.and_then(Record::version)).await?;
-        let outcome = match result {
-            FetchResult::File { .. } => FetchOutcome::Rules,
-            FetchResult::Unchanged => FetchOutcome::Unchanged,
-            FetchResult::Missing { .. } => FetchOutcome::Missing,
-            FetchResult::Failed(_) => FetchOutcome::Unreachable,
-        };
-        let now = Timestamp::now();
-        let record = Record::after(earlier, result, context.token(), now, context.lifetimes());
+        let known = previous.and_then(|entry| entry.record.version());
+        let Fetched { result, status, body } = fetch(key, context, known).await?;
+        let (earlier, now) = (previous.map(Entry::as_previous), Timestamp::now());
+        let record =
+            Record::after(earlier, result.clone(), context.token(), now, context.lifetimes());
         if let Some(backing) = &self.backing {
-            let confirmed = record.version().filter(|_| record.failure.is_none());
-            backing.audit.fetch(&audit::Fetch {
-                resource: key.resource,
-                origin: &key.origin,
-                outcome,
-                status,
-                sha256: confirmed.map(|version| &version.sha256),
-                error: record.failure.as_ref().map(|failure| failure.cause.as_str()),
-            });
+            log_fetch(&backing.audit, key, status, &result, &record);
         }
-        let entry = self.new_entry(key, record, body.or_else(|| bytes(previous?)), false).await?;
+        // Beside a failure, the record cites the earlier file, whatever has come in its place.
+        let body = body.filter(|_| record.failure.is_none()).or_else(|| bytes(previous?));
+        let entry = self.new_entry(key, record, body, false).await?;
         entry.ok_or_else(|| Error::Internal("the fetched file went missing".into()))
     }
 
@@ -220,6 +209,38 @@ impl Lookup {
             _ => Self::Miss(None),
         }
     }
+}
+
+/// `record` is what came of `result`.
+fn log_fetch(
+    log: &AuditLog,
+    key: &Key,
+    status: Option<u16>,
+    result: &FetchResult,
+    record: &Record,
+) {
+    let outcome = match result {
+        FetchResult::WebPage { .. } if record.is_stale() => FetchOutcome::Missing,
+        FetchResult::File { .. } | FetchResult::WebPage { .. } => FetchOutcome::Rules,
+        FetchResult::Unchanged => FetchOutcome::Unchanged,
+        FetchResult::Missing { .. } => FetchOutcome::Missing,
+        FetchResult::Challenged(_) | FetchResult::Failed(_) => FetchOutcome::Unreachable,
+    };
+    let challenged = match *result {
+        FetchResult::Missing { status, challenge: challenge @ Some(_) } => {
+            Some(Failure::answered(status, challenge))
+        }
+        _ => None,
+    };
+    let confirmed = record.version().filter(|_| record.failure.is_none());
+    log.fetch(&audit::Fetch {
+        resource: key.resource,
+        origin: &key.origin,
+        outcome,
+        status,
+        sha256: confirmed.map(|version| &version.sha256),
+        error: record.failure.as_ref().or(challenged.as_ref()).map(|it| it.cause.as_str()),
+    });
 }
 
 fn bytes(entry: &Entry) -> Option<Bytes> {

@@ -2,11 +2,14 @@
 //! cached the same way.
 
 mod context;
-mod decode;
+mod cookies;
+mod deadline;
 mod entry;
 mod error;
 mod fetch;
 mod load;
+mod redirect;
+mod reply;
 mod single_flight;
 
 use std::collections::HashSet;
@@ -18,7 +21,6 @@ use quick_cache::{OptionsBuilder, Weighter};
 use tokio::task::spawn_blocking;
 
 pub use self::context::FetchContext;
-pub use self::decode::decode;
 pub use self::entry::Entry;
 use self::entry::ParsedFiles;
 pub use self::error::Error;

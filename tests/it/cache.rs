@@ -1,5 +1,9 @@
 //! The robots.txt cache, counted at the site.
 
+mod answers;
+pub mod fetch;
+mod retry_after;
+
 use std::io::Read;
 
 use tokio::io::AsyncWriteExt;

@@ -130,6 +130,19 @@ async fn three_gates_make_one_fetch_per_origin_and_keep_one_pace() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn a_retry_after_on_robots_txt_binds_every_gate() {
+    let server = Server::start().await;
+    let [first, second] = server.gates(r#"robots.miss_ttl = "20ms""#);
+    let (busy, other) = (Site::http("").await, Site::http("").await);
+    busy.set("/robots.txt", reply(429, "").header("retry-after", "3600"));
+    assert_eq!(first.get(&busy.url("/")).await.status, 503);
+    pause(30).await;
+    assert_eq!(second.get(&other.url("/")).await.outcome(), (429, "rate_limited"));
+    assert_eq!((second.get(&busy.url("/")).await.status, busy.robots_fetches()), (503, 1));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn delay_and_burst_are_shared_and_a_busy_gate_does_not_starve_another() {
     let server = Server::start().await;
     let [busy, quiet] = server.gates("pacing = { delay = \"300ms\", burst = 2 }");

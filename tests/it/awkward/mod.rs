@@ -3,6 +3,7 @@
 
 mod http;
 mod names;
+mod robots;
 mod server_names;
 
 use std::any::Any;

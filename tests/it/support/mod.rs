@@ -14,7 +14,7 @@ pub use self::client::{Call, Reply, read_head};
 pub use self::frames::{Frame, FrameSite};
 pub use self::gate::{Gate, crawlgate};
 pub use self::port::closed_port;
-pub use self::site::{Seen, Site, SiteBuilder, raw_site, reply, site_ca_pem, site_tls};
+pub use self::site::{Answer, Seen, Site, SiteBuilder, raw_site, reply, site_ca_pem, site_tls};
 
 /// Bounds every wait, so that a fault fails its test and does not hang it. No test is about it.
 pub const PATIENCE: Duration = Duration::from_secs(60);

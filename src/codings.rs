@@ -1,0 +1,300 @@
+//! Undoes a response's list of codings (RFC 9110, section 8.4), in bounded memory.
+
+use std::io::{self, Read};
+
+use brotli_decompressor::{BrotliDecoderParameter, Decompressor};
+use flate2::bufread::{DeflateDecoder, GzDecoder, ZlibDecoder};
+use http::HeaderMap;
+use http::header::{CONTENT_ENCODING, TRANSFER_ENCODING};
+
+use crate::text;
+
+pub const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
+/// How much longer than its content a compressed prefix may have to be: data that does not compress
+/// grows a little, and zstd decodes only whole blocks.
+pub const MAX_OVERHEAD: usize = 256 * 1024;
+
+/// As many as curl takes.
+const MAX_CODINGS: usize = 5;
+/// Each member costs a decoder's set-up, even if it is empty.
+const MAX_GZIP_MEMBERS: usize = 1024;
+/// 8 MiB, the most that HTTP allows (RFC 9659).
+const MAX_ZSTD_WINDOW_LOG: u32 = 23;
+
+/// In the order in which the site applied them.
+#[derive(Debug, Default)]
+pub struct Codings(Vec<Coding>);
+
+pub struct Decoded {
+    pub bytes: Vec<u8>,
+    /// False if `bytes` is only the start of the content.
+    pub is_whole: bool,
+    /// A coding that is unknown, or that the bytes were not in. Sites mislabel plain text, so the
+    /// caller has to judge whether the bytes make sense.
+    pub skipped: Option<String>,
+}
+
+#[derive(Debug, PartialEq)]
+enum Coding {
+    Gzip,
+    Deflate,
+    Brotli,
+    Zstd,
+    Unknown(String),
+}
+
+impl Codings {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let lines = [CONTENT_ENCODING, TRANSFER_ENCODING].map(|name| headers.get_all(name));
+        let names = lines.iter().flatten().flat_map(|line| line.as_bytes().split(|&it| it == b','));
+        Self(names.filter_map(Coding::named).take(MAX_CODINGS + 1).collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether decoding may take a window of up to 16 MiB, however short the body is.
+    pub fn has_large_window(&self) -> bool {
+        self.0.iter().any(|coding| matches!(coding, Coding::Brotli | Coding::Zstd))
+    }
+
+    /// Gives the first `limit` bytes of the content, or all that `body` holds. Unless it `is_whole`,
+    /// `body` may end anywhere. This can take long, so it belongs in a blocking task.
+    pub fn decode(&self, body: Vec<u8>, is_whole: bool, limit: usize) -> io::Result<Decoded> {
+        if self.0.len() > MAX_CODINGS {
+            return Err(io::Error::other(format!("it has more than {MAX_CODINGS} codings")));
+        }
+        let mut decoded = Decoded { bytes: body, is_whole, skipped: None };
+        let room = limit + MAX_OVERHEAD;
+        for coding in self.0.iter().rev() {
+            decoded.undo(coding, room)?;
+        }
+        // A file may have been saved compressed, and be served without a label.
+        for _ in 0..2 {
+            if decoded.bytes.starts_with(GZIP_MAGIC) {
+                decoded.undo(&Coding::Gzip, room)?;
+            }
+        }
+        decoded.is_whole &= decoded.bytes.len() <= limit;
+        decoded.bytes.truncate(limit);
+        Ok(decoded)
+    }
+}
+
+impl Decoded {
+    fn undo(&mut self, coding: &Coding, limit: usize) -> io::Result<()> {
+        let (input, mut output) = (&self.bytes[..], Output { bytes: Vec::new(), limit });
+        let read = match coding {
+            _ if input.is_empty() => return Ok(()),
+            // Sites mix these two up, so the bytes decide.
+            Coding::Gzip | Coding::Deflate if input.starts_with(GZIP_MAGIC) => output.gzip(input),
+            Coding::Gzip | Coding::Deflate if is_zlib(input) => {
+                output.fill(ZlibDecoder::new(input))
+            }
+            Coding::Deflate => output.fill(DeflateDecoder::new(input)),
+            Coding::Brotli => output.brotli(input),
+            Coding::Zstd => output.zstd(input),
+            Coding::Gzip | Coding::Unknown(_) => {
+                self.skipped = Some(coding.name().into());
+                return Ok(());
+            }
+        };
+        if let Err(error) = read
+            && (self.is_whole || output.bytes.is_empty())
+        {
+            return Err(io::Error::other(format!("{}: {error}", coding.name())));
+        }
+        self.is_whole &= !output.is_full();
+        self.bytes = output.bytes;
+        Ok(())
+    }
+}
+
+impl Coding {
+    /// None for a name that leaves the bytes as they are, such as a charset in the wrong header.
+    fn named(name: &[u8]) -> Option<Self> {
+        Some(match &*name.trim_ascii().to_ascii_lowercase() {
+            b"gzip" | b"x-gzip" => Self::Gzip,
+            b"deflate" => Self::Deflate,
+            b"br" => Self::Brotli,
+            b"zstd" => Self::Zstd,
+            b"" | b"identity" | b"none" | b"chunked" => return None,
+            name if encoding_rs::Encoding::for_label(name).is_some() => return None,
+            name => Self::Unknown(text::clipped(&text::lossy(name), 40).into()),
+        })
+    }
+
+    fn name(&self) -> &str {
+        match self {
+            Self::Gzip => "gzip",
+            Self::Deflate => "deflate",
+            Self::Brotli => "br",
+            Self::Zstd => "zstd",
+            Self::Unknown(name) => name,
+        }
+    }
+}
+
+/// What undoing one coding gives. It keeps what came before an error.
+struct Output {
+    bytes: Vec<u8>,
+    limit: usize,
+}
+
+impl Output {
+    /// Reads every member, and ignores padding after the last.
+    fn gzip(&mut self, mut input: &[u8]) -> io::Result<()> {
+        for _ in 0..MAX_GZIP_MEMBERS {
+            self.fill(GzDecoder::new(&mut input))?;
+            if !input.starts_with(GZIP_MAGIC) || self.is_full() {
+                return Ok(());
+            }
+        }
+        Err(io::Error::other(format!("more than {MAX_GZIP_MEMBERS} members")))
+    }
+
+    fn brotli(&mut self, input: &[u8]) -> io::Result<()> {
+        let mut decoder = Decompressor::new(input, 4096);
+        // By default it takes windows of up to 1 GiB, which are no part of RFC 7932.
+        decoder.set_parameter(BrotliDecoderParameter::BROTLI_DECODER_PARAM_LARGE_WINDOW, 0);
+        self.fill(decoder)
+    }
+
+    fn zstd(&mut self, input: &[u8]) -> io::Result<()> {
+        let mut decoder = zstd::Decoder::with_buffer(input)?;
+        decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
+        self.fill(decoder)
+    }
+
+    fn fill(&mut self, decoder: impl Read) -> io::Result<()> {
+        let room = self.limit - self.bytes.len();
+        decoder.take(room as u64).read_to_end(&mut self.bytes).map(drop)
+    }
+
+    fn is_full(&self) -> bool {
+        self.bytes.len() == self.limit
+    }
+}
+
+/// The header of RFC 1950, section 2.2, without a preset dictionary.
+fn is_zlib(bytes: &[u8]) -> bool {
+    matches!(*bytes, [method, flags, ..]
+        if method & 0x8f == 8 && flags & 0x20 == 0 && u16::from_be_bytes([method, flags]) % 31 == 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use flate2::Compression;
+    use flate2::read::{DeflateEncoder, GzEncoder, ZlibEncoder};
+
+    use super::*;
+
+    const FILE: &[u8] = b"User-agent: *\nDisallow: /shed\n";
+    const LIMIT: usize = 4096;
+
+    fn all(mut encoder: impl Read) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        encoder.read_to_end(&mut bytes).unwrap();
+        bytes
+    }
+
+    fn gzip(bytes: &[u8]) -> Vec<u8> {
+        all(GzEncoder::new(bytes, Compression::fast()))
+    }
+
+    fn zlib(bytes: &[u8]) -> Vec<u8> {
+        all(ZlibEncoder::new(bytes, Compression::fast()))
+    }
+
+    fn zstd(bytes: &[u8]) -> Vec<u8> {
+        zstd::encode_all(bytes, 1).unwrap()
+    }
+
+    /// One uncompressed meta-block, and the empty last one.
+    fn brotli(bytes: &[u8]) -> Vec<u8> {
+        let header = (bytes.len() - 1) << 4 | 1 << 20;
+        [&header.to_le_bytes()[..3], bytes, &[3]].concat()
+    }
+
+    fn codings(lines: &str) -> Codings {
+        Codings::of(&lines.lines().map(|line| (CONTENT_ENCODING, line.parse().unwrap())).collect())
+    }
+
+    fn decode(lines: &str, body: Vec<u8>) -> io::Result<Decoded> {
+        codings(lines).decode(body, true, LIMIT)
+    }
+
+    #[test]
+    fn every_wrapping_gives_the_clean_file() {
+        let skippable_frame = b"\x50\x2a\x4d\x18\x01\0\0\0x".to_vec();
+        for (list, body) in [
+            ("", FILE.to_vec()),
+            ("UTF-8", FILE.to_vec()),
+            ("", gzip(FILE)),
+            ("X-Gzip", gzip(FILE)),
+            ("gzip", gzip(&gzip(FILE))),
+            ("gzip", zlib(FILE)),
+            ("gzip", [gzip(&FILE[..9]), gzip(&FILE[9..]), b"\r\n".to_vec()].concat()),
+            ("deflate", zlib(FILE)),
+            ("deflate", all(DeflateEncoder::new(FILE, Compression::fast()))),
+            ("br", brotli(FILE)),
+            ("br", brotli(&gzip(FILE))),
+            ("zstd", [zstd(&FILE[..9]), skippable_frame, zstd(&FILE[9..])].concat()),
+            ("deflate, gzip", gzip(&zlib(FILE))),
+            ("zstd ,identity,, BR\ngzip", gzip(&brotli(&zstd(FILE)))),
+        ] {
+            let Decoded { bytes, is_whole, skipped } = decode(list, body).unwrap();
+            assert_eq!((&*bytes, is_whole, skipped), (FILE, true, None), "{list}");
+        }
+    }
+
+    #[test]
+    fn an_empty_body_is_empty_in_every_coding() {
+        assert!(decode("zstd, br, deflate, gzip", Vec::new()).unwrap().bytes.is_empty());
+    }
+
+    #[test]
+    fn a_coding_that_does_not_apply_is_reported() {
+        for name in ["gzip", "compress"] {
+            assert_eq!(decode(name, FILE.to_vec()).unwrap().skipped.as_deref(), Some(name));
+        }
+    }
+
+    #[test]
+    fn a_body_that_ends_early_is_an_error_unless_it_is_a_prefix() {
+        let bodies = [gzip(FILE), zlib(FILE), brotli(FILE), zstd(FILE)];
+        for (name, mut body) in ["gzip", "deflate", "br", "zstd"].into_iter().zip(bodies) {
+            body.truncate(body.len() - 10);
+            assert!(decode(name, body).is_err(), "{name}");
+        }
+        let start = codings("br").decode(brotli(FILE)[..13].to_vec(), false, LIMIT).unwrap();
+        assert_eq!((&*start.bytes, start.is_whole), (&FILE[..10], false));
+    }
+
+    #[test]
+    fn windows_are_bounded() {
+        let zstd_frame = |log: u8| vec![0x28, 0xb5, 0x2f, 0xfd, 0, (log - 10) << 3, 9, 0, 0, b'#'];
+        assert_eq!(decode("zstd", zstd_frame(23)).unwrap().bytes, b"#");
+        assert!(decode("zstd", zstd_frame(24)).is_err());
+        let empty_with_a_window_of_1_gib = vec![0x11, 0xde];
+        assert!(decode("br", empty_with_a_window_of_1_gib).is_err());
+    }
+
+    #[test]
+    fn codings_and_gzip_members_are_limited_however_little_they_hold() {
+        let members = |empty| gzip(&[gzip(b"").repeat(empty), gzip(FILE)].concat());
+        assert_eq!(decode("gzip", members(MAX_GZIP_MEMBERS - 1)).unwrap().bytes, FILE);
+        assert!(decode("gzip", members(MAX_GZIP_MEMBERS)).is_err());
+
+        let nested = |depth| (0..depth).fold(FILE.to_vec(), |body, _| zlib(&body));
+        assert_eq!(decode(&"deflate,".repeat(5), nested(5)).unwrap().bytes, FILE);
+        assert!(decode(&"deflate,".repeat(6), nested(6)).is_err());
+    }
+
+    #[test]
+    fn a_bomb_ends_at_the_limit() {
+        let decoded = decode("zstd, gzip", gzip(&zstd(&FILE.repeat(200_000)))).unwrap();
+        assert_eq!((decoded.bytes.len(), decoded.is_whole), (LIMIT, false));
+    }
+}

@@ -1,0 +1,89 @@
+//! Where a redirect leads (RFC 3986, section 5.2).
+//!
+//! The `url` crate would respell the path and query as a browser does, and a site that compares
+//! bytes would not know its own URL again.
+
+use http::header::LOCATION;
+use http::response::Parts;
+use percent_encoding::{CONTROLS, percent_encode};
+use url::Url;
+
+use crate::target::{Target, TargetError};
+
+pub(super) fn is_redirect(head: &Parts) -> bool {
+    match head.status.as_u16() {
+        300..=303 | 307 | 308 => true,
+        305..400 => head.headers.contains_key(LOCATION),
+        _ => false,
+    }
+}
+
+/// Only the bytes that cannot be sent are percent-encoded, each as itself in whatever charset.
+pub(super) fn resolve(base: &Target, location: &[u8]) -> Result<Target, TargetError> {
+    let location = percent_encode(location.trim_ascii(), CONTROLS).to_string();
+    let reference = location.split('#').next().unwrap_or_default();
+    let (origin, path) = (&base.origin, base.path.path());
+    let url = match reference.as_bytes() {
+        [] => base.to_string(),
+        [b'/', b'/', ..] => format!("{}:{reference}", origin.scheme.as_str()),
+        [b'/', ..] => format!("{origin}{reference}"),
+        [b'?', ..] => format!("{origin}{path}{reference}"),
+        _ if has_scheme(reference) => reference.to_owned(),
+        _ => format!("{origin}{}/{reference}", path.rsplit_once('/').unwrap_or_default().0),
+    };
+    let target: Target = url.parse().or_else(|error| {
+        // Browsers put up with too few or too many slashes before the host.
+        let repaired = Url::parse(&base.to_string()).and_then(|base| base.join(reference));
+        repaired.map_err(|_| error)?.as_str().parse()
+    })?;
+    let mut path = without_dot_segments(target.path.path());
+    path.extend(target.path.query().into_iter().flat_map(|query| ["?", query]));
+    Ok(Target { path: path.try_into().map_err(|_| TargetError::Malformed)?, ..target })
+}
+
+fn has_scheme(reference: &str) -> bool {
+    reference.split_once(':').is_some_and(|(scheme, _)| {
+        scheme.starts_with(|c: char| c.is_ascii_alphabetic())
+            && scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
+    })
+}
+
+fn without_dot_segments(path: &str) -> String {
+    let mut kept = Vec::new();
+    for segment in path.split('/').skip(1) {
+        match segment {
+            "." => {}
+            ".." => drop(kept.pop()),
+            name => kept.push(name),
+        }
+    }
+    if path.ends_with("/.") || path.ends_with("/..") {
+        kept.push("");
+    }
+    format!("/{}", kept.join("/"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_location_is_resolved_and_keeps_its_spelling() {
+        let base = "https://a.test/b/c?q".parse().unwrap();
+        for (location, url) in [
+            (&b"d"[..], "https://a.test/b/d"),
+            (b"", "https://a.test/b/c?q"),
+            (b"?r=http://x/../#part", "https://a.test/b/c?r=http://x/../"),
+            (b"../../d/./e/..", "https://a.test/d/"),
+            (b"//B.test:81", "https://b.test:81/"),
+            (b"HTTP://b.test//d?", "http://b.test//d?"),
+            (b"http:///b.test/d", "http://b.test/d"),
+            (b"/caf\xe9 x?\xff", "https://a.test/caf%E9%20x?%FF"),
+            ("//bücher.test/é".as_bytes(), "https://xn--bcher-kva.test/%C3%A9"),
+            (br"/{a}\|^%7e/%2e/?b='c'", r"https://a.test/{a}\|^%7e/%2e/?b='c'"),
+        ] {
+            assert_eq!(resolve(&base, location).unwrap().to_string(), url);
+        }
+        assert_eq!(resolve(&base, b"ftp://b.test/"), Err(TargetError::Scheme));
+    }
+}

@@ -1,0 +1,151 @@
+//! What the last response of a fetch says about the file.
+
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use http::HeaderName;
+use http::header::{CONTENT_TYPE, ETAG, LAST_MODIFIED};
+use http::response::Parts;
+use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
+
+use super::entry::PARSE_INLINE;
+use super::error::Error;
+use super::redirect::is_redirect;
+use crate::codings::{Codings, Decoded, GZIP_MAGIC};
+use crate::digest::Sha256;
+use crate::policy::challenge::Challenge;
+use crate::policy::entry::{Failure, FetchResult, Resource, RetryAfter, Version};
+use crate::policy::retry_after::retry_after;
+use crate::policy::sniff::{BodyKind, is_markup};
+use crate::robots::{self, MAX_SIZE};
+
+/// One character past the size limit, in UTF-16 too, shows whether the last line is whole.
+pub(super) const MAX_BODY: usize = MAX_SIZE + 2;
+const MAX_VALIDATOR: usize = 256;
+
+/// Bounds the memory that decoders' windows take together.
+static LARGE_WINDOWS: Semaphore = Semaphore::const_new(4);
+
+pub(super) struct Reply {
+    pub head: Parts,
+    /// As it was sent. Empty where the head shows that it is not the file.
+    pub body: Vec<u8>,
+    pub is_whole: bool,
+    pub was_conditional: bool,
+    pub was_redirected: bool,
+    pub from_own_host: bool,
+}
+
+pub(super) struct Fetched {
+    pub result: FetchResult,
+    /// Of the last response, if there was one.
+    pub status: Option<u16>,
+    /// Present where the result has a [`Version`].
+    pub body: Option<Bytes>,
+}
+
+impl Reply {
+    pub async fn interpret(self, resource: Resource) -> Result<Fetched, Error> {
+        let Parts { status, headers, .. } = &self.head;
+        let challenge = Challenge::find(*status, headers, &[]);
+        if !status.is_success() || challenge.is_some() {
+            return Ok(self.fetched(self.without_file(challenge), None));
+        }
+        let codings = Codings::of(headers);
+        let is_plain = codings.is_empty() && !self.body.starts_with(GZIP_MAGIC);
+        if is_plain && self.body.len() <= PARSE_INLINE {
+            return Ok(self.interpret_body(resource, &codings));
+        }
+        let permit = match codings.has_large_window() {
+            true => LARGE_WINDOWS.acquire().await.ok(),
+            false => None,
+        };
+        let fetched = spawn_blocking(move || self.interpret_body(resource, &codings)).await;
+        drop(permit);
+        fetched.map_err(|_| Error::Internal("the file could not be decoded".into()))
+    }
+
+    fn without_file(&self, challenge: Option<Challenge>) -> FetchResult {
+        let status = self.head.status.as_u16();
+        let mut failure = Failure::answered(status, challenge);
+        match status {
+            304 if self.was_conditional && challenge.is_none() => return FetchResult::Unchanged,
+            _ if is_redirect(&self.head) => return FetchResult::Missing { status, challenge },
+            429 | 503 => {
+                if let Some(wait) = retry_after(&self.head.headers, SystemTime::now()) {
+                    failure.cause += &format!(" and a Retry-After of {} s", wait.as_secs());
+                    let from_own_host = self.from_own_host;
+                    failure.retry_after = Some(RetryAfter { wait, from_own_host });
+                }
+            }
+            407 | 408 => {}
+            400..500 => return FetchResult::Missing { status, challenge },
+            _ => {}
+        }
+        match challenge {
+            Some(_) => FetchResult::Challenged(failure),
+            None => FetchResult::Failed(failure),
+        }
+    }
+
+    fn interpret_body(mut self, resource: Resource, codings: &Codings) -> Fetched {
+        let (file, kind) = match self.decode(resource, codings) {
+            Ok(decoded) => decoded,
+            Err(why) => {
+                let failure = Failure::new(format!("the file is unreadable: {why}"));
+                return self.fetched(FetchResult::Failed(failure), None);
+            }
+        };
+        // A comment in a robots.txt may well quote a challenge.
+        if (kind != BodyKind::PolicyFile || is_markup(&file))
+            && let Some(challenge) = Challenge::find(self.head.status, &self.head.headers, &file)
+        {
+            return self.fetched(self.without_file(Some(challenge)), None);
+        }
+        let (etag, last_modified) = (self.validator(ETAG), self.validator(LAST_MODIFIED));
+        let version = Version { sha256: Sha256::of(&file), etag, last_modified };
+        let status = self.head.status.as_u16();
+        let result = match kind {
+            BodyKind::Markup => FetchResult::WebPage { status, version },
+            BodyKind::Other if self.is_labelled_html() => FetchResult::WebPage { status, version },
+            BodyKind::PolicyFile | BodyKind::Other => FetchResult::File { status, version },
+        };
+        self.fetched(result, Some(file))
+    }
+
+    /// The bytes that are obeyed: decompressed, and cut to the size limit.
+    fn decode(
+        &mut self,
+        resource: Resource,
+        codings: &Codings,
+    ) -> Result<(Bytes, BodyKind), String> {
+        let decoded = codings.decode(std::mem::take(&mut self.body), self.is_whole, MAX_BODY);
+        let Decoded { bytes, is_whole, skipped } = decoded.map_err(|error| error.to_string())?;
+        if !is_whole && bytes.len() < MAX_BODY {
+            return Err("it is far larger compressed than plain".into());
+        }
+        let bytes = Bytes::from(bytes);
+        let file = bytes.slice_ref(robots::cut(&bytes));
+        match (BodyKind::of(resource, &file), skipped) {
+            (BodyKind::Other, Some(coding)) => Err(format!("it cannot be decoded as {coding}")),
+            (kind, _) => Ok((file, kind)),
+        }
+    }
+
+    fn is_labelled_html(&self) -> bool {
+        let value = self.head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        let media_type = value.and_then(|value| value.split(';').next()).unwrap_or_default();
+        media_type.trim().eq_ignore_ascii_case("text/html")
+    }
+
+    /// Validators from behind a redirect could later be shown to some other file.
+    fn validator(&self, name: HeaderName) -> Option<String> {
+        let value = self.head.headers.get(name)?.to_str().ok()?;
+        (!self.was_redirected && value.len() <= MAX_VALIDATOR).then(|| value.to_owned())
+    }
+
+    fn fetched(&self, result: FetchResult, body: Option<Bytes>) -> Fetched {
+        Fetched { result, status: Some(self.head.status.as_u16()), body }
+    }
+}
