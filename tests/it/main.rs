@@ -40,3 +40,4 @@ mod settings;
 mod stalled_uploads;
 mod structure;
 mod transparent;
+mod waiting;

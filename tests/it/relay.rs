@@ -480,3 +480,19 @@ async fn an_http2_client_gets_one_valid_length_or_none() {
         assert_eq!((reply.status, &*lengths.join("|")), (status, relayed), "{method} {sent}");
     }
 }
+
+#[tokio::test]
+async fn the_site_is_told_the_host_that_was_evaluated() {
+    let (site, gate) = (Site::http("").await, Gate::start(""));
+    gate.get(&site.url("/")).header("host", "other.test").await;
+    assert_eq!(site.pages()[0].header("host"), format!("a.test:{}", site.port));
+}
+
+#[tokio::test]
+async fn a_get_keeps_its_chunked_body() {
+    let (site, gate) = (Site::http("").await, Gate::start(""));
+    let head = "Connection: close\r\nTransfer-Encoding: chunked";
+    gate.raw(format!("GET {} HTTP/1.1\r\n{head}\r\n\r\n4\r\nbody\r\n0\r\n\r\n", site.url("/")))
+        .await;
+    assert_eq!(site.pages()[0].body, "body");
+}

@@ -53,6 +53,22 @@ async fn a_site_that_stops_reading_does_not_keep_its_connection() {
 }
 
 #[tokio::test]
+async fn a_connection_with_a_stuck_upload_is_not_given_to_the_next_request() {
+    let gate = Gate::start(&SETTINGS.replace("1s", "60s"));
+    let (sender, connections) = mpsc::unbounded_channel();
+    let port = raw_site(move |tcp| {
+        sender.send(()).unwrap();
+        deaf_http2(tcp, true)
+    });
+    let url = format!("https://a.test:{}/", port.await);
+    let mut upload = gate.get(&url).tls().await;
+    upload.write_all(b"POST / HTTP/1.1\r\nContent-Length: 9\r\n\r\npart").await.unwrap();
+    assert!(read_head(&mut upload).await.starts_with("HTTP/1.1 200"));
+    assert_eq!(gate.get(&url).await.status, 200);
+    assert_eq!(connections.len(), 2);
+}
+
+#[tokio::test]
 async fn an_upload_goes_on_after_the_answer_for_as_long_as_it_moves() {
     let gate = Gate::start(&SETTINGS.replace("1s", "60s"));
     let (sender, mut received) = mpsc::unbounded_channel();

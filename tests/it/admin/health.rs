@@ -119,7 +119,10 @@ async fn a_clear_is_followed_while_the_store_is_locked_and_a_new_file_is_not_cit
     let forgotten = async || admin.metric("crawlgate_cache_entries").await.filter(|&n| n == 0.0);
     eventually("the clear", forgotten).await;
 
-    assert_eq!(gate.get(&site.url("/locked")).await.outcome(), (503, "audit_unavailable"));
+    // The second finds the file in memory.
+    for _ in 0..2 {
+        assert_eq!(gate.get(&site.url("/locked")).await.outcome(), (503, "audit_unavailable"));
+    }
     drop(lock);
     await_readiness(&admin, (200, "ready")).await;
     assert_eq!(gate.get(&site.url("/free")).await.status, 200);
