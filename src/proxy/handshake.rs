@@ -3,9 +3,10 @@
 use std::io;
 
 use rustls::PeerMisbehaved::ServerNameMustContainOneHostName;
+use rustls::server::{Acceptor, ClientHello};
 use tokio::io::AsyncBufReadExt;
 use tokio::time::{Instant, timeout};
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::connection::ClientConnection;
@@ -50,9 +51,14 @@ pub async fn accept(
         warn_throttled!("cannot make a certificate for {host}: {error}");
     });
     let Ok(config) = config else { return Ok(None) };
-    let handshake = timeout(limits.handshake_timeout, TlsAcceptor::from(config).accept(stream));
-    let tls = handshake.await.map_err(|_| HandshakeError::Timeout)?;
-    let mut tls = Box::new(tls.map_err(|error| HandshakeError::from(error).for_host(host))?);
+    let handshake = async {
+        let start = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
+        let is_browser = is_from_browser(&start.client_hello());
+        io::Result::Ok((Box::new(start.into_stream(config).await?), is_browser))
+    };
+    let ended = timeout(limits.handshake_timeout, handshake).await;
+    let (mut tls, is_browser) = (ended.map_err(|_| HandshakeError::Timeout)?)
+        .map_err(|error| HandshakeError::from(error).for_host(host))?;
 
     let first_read = tokio::select! {
         biased;
@@ -63,7 +69,9 @@ pub async fn accept(
         Some(Ok([_, ..])) => Ok(Some(tls)),
         // Clients built on GnuTLS, such as git and wget, check the certificate only now, and hang
         // up without an alert. One that hangs up much later had opened a spare connection.
-        Some(_) if started.elapsed() < limits.handshake_timeout => Err(HandshakeError::NoRequest),
+        Some(_) if !is_browser && started.elapsed() < limits.handshake_timeout => {
+            Err(HandshakeError::NoRequest)
+        }
         _ => Ok(None),
     }
 }
@@ -144,4 +152,10 @@ impl From<io::Error> for HandshakeError {
             Err(_) => Self::Closed,
         }
     }
+}
+
+/// Chromium and Safari offer a GREASE cipher suite (RFC 8701). They reject a certificate with an
+/// alert, and open many connections that they never use.
+fn is_from_browser(hello: &ClientHello) -> bool {
+    hello.cipher_suites().iter().any(|&suite| u16::from(suite) & 0x0f0f == 0x0a0a)
 }

@@ -127,6 +127,18 @@ async fn clients_authenticate_with_any_password_that_env_gives_them() {
     assert!(decisions.iter().all(|it| it.contains(r#""client":"otter""#)), "{decisions:?}");
 }
 
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn a_browsers_spare_connections_are_no_failed_handshakes() {
+    let trial = Trial::new("a.test").await;
+    // The slow image keeps the page open until the spare connection is there.
+    let page = "<link rel=preconnect href=https://b.test><img src=/slow>";
+    trial.site.set("/", reply(200, page).header("content-type", "text/html"));
+    trial.site.set("/slow", reply(404, "").after(1000));
+    let (_, said) = trial.run("Chromium", &recipe("Chromium"));
+    assert!(!said.contains("without a request"), "{said}");
+}
+
 async fn obeys(heading: &str, host: &str) {
     let trial = Trial::new(host).await;
     trial.assert_obeyed(&trial.run(heading, &recipe(heading)));
