@@ -143,7 +143,12 @@ impl<'a> SiteLookup<'a> {
         found.map(|found| self.insert(resource, found)).is_some()
     }
 
-    pub async fn resolve_and_load(&mut self, resource: Resource) -> Result<(), Refusal> {
+    /// The name is resolved only if the store has no fresh entry either.
+    pub async fn load(&mut self, resource: Resource) -> Result<(), Refusal> {
+        if let Some(found) = self.cache.get_stored(&self.key(resource), &self.fetch_context).await {
+            self.insert(resource, found);
+            return Ok(());
+        }
         self.resolve().await?;
         // Not for the cache: the entry is shared with the spelling that a search domain may find.
         if self.origin.trailing_dot

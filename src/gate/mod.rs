@@ -102,7 +102,7 @@ impl Gate {
 
 /// Evaluates a request, loading the files that the policy asks for. The destination passes the
 /// address guard before anything is fetched or allowed, but a name is not resolved only to be
-/// refused by rules that are in memory.
+/// refused by rules that are cached.
 async fn check(mut site: SiteLookup<'_>) -> Result<Allowed, Refusal> {
     if site.is_literal_address() {
         site.resolve().await?;
@@ -112,7 +112,7 @@ async fn check(mut site: SiteLookup<'_>) -> Result<Allowed, Refusal> {
         (action, *site.evidence) = evaluate(&site.input, site.files());
         match action {
             Action::Load(file) if site.load_from_memory(file) => {}
-            Action::Load(file) => site.resolve_and_load(file).await?,
+            Action::Load(file) => site.load(file).await?,
             Action::Refuse(denial) => return Err(site.refusal(denial)),
             Action::AnswerRobotsTxt => return site.resolve_and_answer().await,
             Action::Forward(reason) => return site.resolve_and_allow(reason).await,

@@ -45,6 +45,18 @@ impl RobotsCache {
         Err(Error::Internal("the cache was cleared again and again during the fetch".into()))
     }
 
+    /// Brings the stored entry into memory, fresh or not, unless a load or a clear overtakes it.
+    pub(super) async fn restore(&self, key: &Key) -> Option<Arc<Entry>> {
+        let clears = self.clears.load(SeqCst);
+        let stored = self.load_stored(key).await.ok()?.0?;
+        let entry = self.entries.get_or_insert_with(key, || Ok::<_, Error>(stored)).ok()?;
+        if self.clears.load(SeqCst) != clears {
+            self.entries.remove(key);
+            return None;
+        }
+        entry.saved.load(Relaxed).then_some(entry)
+    }
+
     /// None if a `cache clear` came in between: what was loaded may be the very file that the
     /// operator wanted gone.
     async fn try_load(&self, key: &Key, context: &FetchContext) -> Result<Option<Found>, Error> {

@@ -40,6 +40,7 @@ pub struct RobotsCache {
     entries: quick_cache::sync::Cache<Key, Arc<Entry>, ByHeapSize, ahash::RandomState>,
     files: ParsedFiles,
     flights: SingleFlight<Result<Found, Error>>,
+    store_reads: SingleFlight<Option<Arc<Entry>>>,
     backing: Option<Backing>,
     /// Counts the clears that have been applied to `entries`.
     clears: AtomicU64,
@@ -75,6 +76,7 @@ impl RobotsCache {
             ),
             files: ParsedFiles::default(),
             flights: SingleFlight::new(settings.limits.robots_fetches),
+            store_reads: SingleFlight::new(settings.limits.robots_fetches),
             backing,
             clears: AtomicU64::new(0),
             clear_mark: Mutex::new(mark.unwrap_or_default()),
@@ -85,6 +87,20 @@ impl RobotsCache {
     pub fn get_in_memory(&self, key: &Key, context: &FetchContext) -> Option<Found> {
         let entry = self.entries.get(key)?;
         (entry.saved.load(Relaxed) && context.can_use(&entry)).then(|| found(entry, CacheUse::Hit))
+    }
+
+    /// Gives a fresh entry if the store has one that memory lacks. In a fleet, only
+    /// [`RobotsCache::get`] can tell whether it still holds.
+    pub async fn get_stored(self: &Arc<Self>, key: &Key, context: &FetchContext) -> Option<Found> {
+        if self.backing.as_ref()?.fleet.is_some() || self.entries.contains_key(key) {
+            return self.get_in_memory(key, context);
+        }
+        let restore = || {
+            let (cache, key) = (self.clone(), key.clone());
+            async move { cache.restore(&key).await }
+        };
+        let entry = self.store_reads.join_or_spawn(key, restore).await.ok()?.0?;
+        context.can_use(&entry).then(|| found(entry, CacheUse::Hit))
     }
 
     /// Gives a fresh entry, waiting for the one fetch if there is none.

@@ -134,10 +134,15 @@ fn a_request_that_cached_rules_refuse_makes_no_query() {
         write_etc("resolv.conf", SERVER);
         write_etc("hosts", "127.0.0.1 a.test");
         let server = name_server("127.0.0.53", |_, _| Silence).await;
-        let (gate, site) = (Gate::start(REAL_DNS), Site::http(RULES).await);
+        let (mut gate, site) = (Gate::start(REAL_DNS), Site::http(RULES).await);
         assert_eq!(gate.get(&site.url("/open")).await.status, 200);
         write_etc("hosts", "");
         gate.reload(REAL_DNS).await;
+        assert_eq!(gate.get(&site.url("/private")).await.status, 403);
+
+        // Now they are only in the store.
+        gate.stop().await;
+        gate.serve();
         assert_eq!(gate.get(&site.url("/private")).await.status, 403);
         assert_eq!(server.asked(), [""; 0]);
     });

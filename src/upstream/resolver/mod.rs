@@ -35,7 +35,7 @@ use super::error::UpstreamError;
 /// How long a known answer is used without a look at the files.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a lookup waits for that look, before it goes on with what was read last.
-const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Resolver {
     files: SystemFiles,

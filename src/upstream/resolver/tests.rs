@@ -39,6 +39,7 @@ impl Machine {
         let resolver = Arc::new(Resolver::reading(files));
         let machine = Self { resolver, network: NETWORKS.fetch_add(1, Relaxed), _etc: etc };
         machine.configure(1..=servers, settings);
+        machine.resolver.refresh();
         machine
     }
 
