@@ -31,11 +31,13 @@ pub(super) fn resolve(base: &Target, location: &[u8]) -> Result<Target, TargetEr
         _ if has_scheme(reference) => reference.to_owned(),
         _ => format!("{origin}{}/{reference}", path.rsplit_once('/').unwrap_or_default().0),
     };
-    let target: Target = url.parse().or_else(|error| {
+    let mut target: Target = url.parse().or_else(|error| {
         // Browsers put up with too few or too many slashes before the host.
         let repaired = Url::parse(&base.to_string()).and_then(|base| base.join(reference));
         repaired.map_err(|_| error)?.as_str().parse()
     })?;
+    // `url` was built from the origin as it is shown, without the dot.
+    target.origin.trailing_dot |= origin.trailing_dot && target.origin.host == origin.host;
     let mut path = without_dot_segments(target.path.path());
     path.extend(target.path.query().into_iter().flat_map(|query| ["?", query]));
     Ok(Target { path: path.try_into().map_err(|_| TargetError::Malformed)?, ..target })
@@ -85,5 +87,12 @@ mod tests {
             assert_eq!(resolve(&base, location).unwrap().to_string(), url);
         }
         assert_eq!(resolve(&base, b"ftp://b.test/"), Err(TargetError::Scheme));
+    }
+
+    #[test]
+    fn a_trailing_dot_stays_with_its_host() {
+        let base = "http://intranet./robots.txt".parse().unwrap();
+        assert!(resolve(&base, b"/r.txt").unwrap().origin.trailing_dot);
+        assert!(!resolve(&base, b"//b.test/r.txt").unwrap().origin.trailing_dot);
     }
 }
