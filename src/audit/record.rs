@@ -67,6 +67,9 @@ pub struct Decision<'a> {
     /// The operator's reason for an exemption or tunnel, or the cause of a refusal.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<Cow<'a, str>>,
+    /// The operator's reason for not verifying the site's certificate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub insecure: Option<Cow<'a, str>>,
     /// The client's declared purposes.
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub purposes: Cow<'a, [Purpose]>,
@@ -140,6 +143,21 @@ pub struct Fetch<'a> {
     pub status: Option<u16>,
     /// Logged as `robots_sha256` or `tdmrep_sha256`.
     pub sha256: Option<&'a Sha256>,
+    pub error: Option<&'a str>,
+}
+
+/// The end of a fetch of an intermediate certificate that a site left out (event `aia`).
+#[derive(Serialize)]
+pub struct Aia<'a> {
+    pub url: String,
+    /// The site whose chain names `url`.
+    pub origin: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    /// Of the file, if it holds certificates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sha256: Option<&'a Sha256>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<&'a str>,
 }
 
@@ -256,6 +274,7 @@ impl Decision<'_> {
             waited: Duration::ZERO,
             crawl_delay: None,
             detail: None,
+            insecure: None,
             purposes: Cow::Borrowed(&[]),
             signals: Cow::Borrowed(&[]),
             tdmrep_sha256: None,

@@ -134,6 +134,9 @@ fn describe(out: &mut impl Write, it: &Explanation) -> io::Result<()> {
     if let Some(detail) = &it.detail {
         line("why:", detail)?;
     }
+    if let Some(reason) = &it.insecure {
+        line("insecure:", reason)?;
+    }
     if it.robots_sha256.is_some() {
         match it.rule.as_ref().zip(it.rule_line) {
             Some((rule, number)) => line("rule:", &format!("{rule} (line {number})"))?,

@@ -42,6 +42,7 @@ declare_table! {
         block: bool = get(value::flag) or false;
         exempt: Option<Arc<str>> = get(value::reason);
         tunnel: Option<Arc<str>> = get(value::reason);
+        insecure: Option<Arc<str>> = get(value::reason);
         delay: Option<Duration> = get(duration(DELAY));
         concurrency: Option<NonZeroU32> = get(value::per_host);
         on_unreachable: Option<OnUnreachable> = get(value::on_unreachable);
@@ -90,7 +91,7 @@ fn client(table: &Table<'_>, top: &Client, names: &mut HashSet<Arc<str>>) -> Res
 }
 
 fn site(table: &Table<'_>) -> Result<Site, Error> {
-    let SiteEntry { hosts, block, exempt, tunnel, delay, concurrency, on_unreachable } =
+    let SiteEntry { hosts, block, exempt, tunnel, insecure, delay, concurrency, on_unreachable } =
         SiteEntry::read(table)?;
     let mut hosts = hosts.ok_or_else(|| {
         table.error("hosts", "this [[site]] has no hosts; add them, as in hosts = [\"*.example\"]")
@@ -111,5 +112,5 @@ fn site(table: &Table<'_>) -> Result<Site, Error> {
         (true, None, Some(_)) => return Err(both("block", "tunnel")),
         (false, Some(_), Some(_)) => return Err(both("exempt", "tunnel")),
     };
-    Ok(Site { hosts, treatment, delay, concurrency, on_unreachable })
+    Ok(Site { hosts, treatment, insecure, delay, concurrency, on_unreachable })
 }

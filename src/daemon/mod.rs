@@ -62,6 +62,7 @@ impl Daemon {
             audit.observe(observer);
         }
         let audit = Arc::new(audit);
+        config.record_aia_in(audit.clone());
         let fleet = Fleet::new(&settings.fleet)?;
         // Last, so that a start that fails has made no CA.
         let authority = Authority::open(settings)?;

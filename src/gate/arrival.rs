@@ -84,6 +84,7 @@ impl Arrival {
         let user_agent = head.map_or(self.configured_user_agent(), |head| self.user_agent(head));
         let secrets = &self.config.settings.audit.redact_query;
         let (url, redacted) = target.map(|target| audit::redact(target, secrets)).unzip();
+        let insecure = target.and_then(|it| self.config.settings.sites.insecure(&it.origin.host));
         Decision {
             client: client.and_then(|client| client.name.as_deref()).map(Into::into),
             peer: Some((*self.caller.peer).into()),
@@ -95,6 +96,7 @@ impl Arrival {
             enforced: outcome.enforced,
             waited: self.time.elapsed(),
             detail: outcome.detail.as_deref().map(Into::into),
+            insecure: insecure.map(|reason| (&**reason).into()),
             purposes: client.map_or(&[][..], |client| &client.purposes).into(),
             unpaced: head.is_some_and(|head| self.is_unpaced(head)),
             ..Decision::new(self.id, outcome.verdict, outcome.reason)

@@ -23,7 +23,8 @@ use crate::policy::evaluate::RequestKind;
 use crate::policy::site::Treatment;
 use crate::target::Host;
 use crate::upstream::{
-    CallerId, ConnectOptions, PooledConnection, RetryCause, Route, SiteRequest, UpstreamError,
+    CallerId, ConnectOptions, ErrorKind, PooledConnection, RetryCause, Route, SiteRequest,
+    UpstreamError,
 };
 
 /// Owns the request, so what is evaluated is what is sent. It records exactly one decision: dropped
@@ -157,7 +158,7 @@ impl RequestContext {
         })
     }
 
-    pub(super) async fn connect(&mut self, route: &Route) -> SiteConnection {
+    pub(super) async fn connect(&mut self, route: &Route) -> Result<SiteConnection, Refusal> {
         self.connect_options.caller = Some(CallerId {
             connection: self.arrival.caller.connection,
             client: self.client().ok().and_then(|client| client.name.clone()),
@@ -172,7 +173,10 @@ impl RequestContext {
                 .await
                 .map(SiteConnection::Http),
         };
-        connected.unwrap_or_else(SiteConnection::Failed)
+        match connected {
+            Err(error) if error.kind == ErrorKind::Exhausted => Err(Refusal::Internal(error.cause)),
+            connected => Ok(connected.unwrap_or_else(SiteConnection::Failed)),
+        }
     }
 
     /// Records the decision, in one write with those of the other requests that are ready now.

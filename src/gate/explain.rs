@@ -53,6 +53,8 @@ pub struct Explanation {
     pub crawl_delay_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub insecure: Option<Arc<str>>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     pub purposes: Arc<[Purpose]>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -74,7 +76,7 @@ impl Query<'_> {
         let request = PolicyRequest { from_loopback, ..self.request(&target, kind) };
         let mut findings = Findings::default();
         let checked = check(SiteLookup::new(request, config, cache, &mut findings)).await;
-        self.explanation(Outcome::of(&checked), findings)
+        self.explanation(&config.settings, Outcome::of(&checked), findings)
     }
 
     /// Evaluates as if `robots` were the site's only policy file. Nothing is resolved or fetched.
@@ -93,7 +95,7 @@ impl Query<'_> {
                 unreachable!("both files are given, and no request is a read")
             }
         };
-        self.explanation(outcome, Findings { agents, evidence, ..Findings::default() })
+        self.explanation(settings, outcome, Findings { agents, evidence, ..Findings::default() })
     }
 
     /// Of a request through a tunnel, the gate sees only the origin.
@@ -124,7 +126,12 @@ impl Query<'_> {
         self.client.user_agent.as_ref().or(self.user_agent)
     }
 
-    fn explanation(&self, outcome: Outcome, findings: Findings) -> Explanation {
+    fn explanation(
+        &self,
+        settings: &Settings,
+        outcome: Outcome,
+        findings: Findings,
+    ) -> Explanation {
         let Findings { agents, cache, evidence, .. } = findings;
         let (rule, rule_line) = evidence.rule.unzip();
         Explanation {
@@ -141,6 +148,7 @@ impl Query<'_> {
             cache,
             crawl_delay_ms: evidence.crawl_delay.map(audit::millis),
             detail: outcome.detail.map(Into::into),
+            insecure: settings.sites.insecure(&self.url.origin.host).cloned(),
             purposes: self.client.purposes.clone(),
             signals: evidence.signals,
             tdmrep_sha256: evidence.tdmrep_sha256,

@@ -86,7 +86,7 @@ impl Gate {
             // A dial that fails takes its slot like any other, and is reported in the response.
             let connection = match failed_dial.take() {
                 Some(error) => SiteConnection::Failed(error),
-                None => context.connect(&destination.route).await,
+                None => context.connect(&destination.route).await?,
             };
             if !Arc::ptr_eq(context.config(), &self.config.load()) || destination.has_new_rules() {
                 continue;

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use crate::audit::{Aia, AuditLog};
 use crate::config::Settings;
 use crate::tls;
 use crate::upstream::Upstream;
@@ -23,6 +24,19 @@ impl ConfigSnapshot {
     pub fn reconfigured(&self, settings: Settings) -> Result<Self, tls::Error> {
         let upstream = self.upstream.reconfigured(&settings)?;
         Ok(Self { settings: settings.into(), upstream: upstream.into() })
+    }
+
+    /// Puts the fetches of certificates on record, under this snapshot and all later ones.
+    pub fn record_aia_in(&self, audit: Arc<AuditLog>) {
+        self.upstream.observe_aia(move |fetch| {
+            audit.aia(&Aia {
+                url: fetch.url.to_string(),
+                origin: fetch.site.to_string(),
+                status: fetch.status.map(u16::from),
+                sha256: fetch.result.as_ref().ok(),
+                error: fetch.result.as_ref().err().map(|error| error.cause.as_str()),
+            });
+        });
     }
 
     /// Closes the pooled connections that these settings would not have made.

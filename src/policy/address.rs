@@ -5,6 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use prefix_trie::joint::JointPrefixSet;
 
+use crate::target::Host;
+
 /// `upstream.allow`: ranges that may be dialled although they are not public.
 pub type AllowList = JointPrefixSet<IpNet>;
 
@@ -17,11 +19,22 @@ pub const ISOLATED_SITES: Ipv4Addr = Ipv4Addr::new(192, 31, 196, 1);
 pub fn is_permitted(ip: IpAddr, allow: &AllowList) -> bool {
     // The kernel dials an IPv4-mapped address as IPv4, so only an IPv4 range can allow it.
     let ip = ip.to_canonical();
-    let is_public = match ip {
+    is_public(ip) || (ip != ISOLATED_SITES && allow.is_covered(&ip.into()))
+}
+
+pub fn is_public(ip: IpAddr) -> bool {
+    match ip.to_canonical() {
         IpAddr::V4(ip) => is_public_v4(ip),
         IpAddr::V6(ip) => is_public_v6(ip),
-    };
-    is_public || (ip != ISOLATED_SITES && allow.is_covered(&ip.into()))
+    }
+}
+
+/// As far as can be told without resolving it.
+pub fn may_be_public(host: &Host) -> bool {
+    match host {
+        Host::Ip(ip) => is_public(*ip),
+        Host::Name(_) => !host.is_literal_loopback(),
+    }
 }
 
 /// IANA's IPv4 Special-Purpose Address Registry, and multicast. The few entries that it calls

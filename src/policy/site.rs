@@ -14,6 +14,7 @@ use crate::target::Host;
 pub struct Sites {
     entries: Arc<[Site]>,
     index: Arc<HostIndex>,
+    any_insecure: bool,
 }
 
 /// One `[[site]]` entry. Where a field is `None`, the general setting applies.
@@ -21,6 +22,8 @@ pub struct Sites {
 pub struct Site {
     pub hosts: Vec<HostPattern>,
     pub treatment: Treatment,
+    /// The reason for which its certificate is not verified.
+    pub insecure: Option<Arc<str>>,
     pub delay: Option<Duration>,
     pub concurrency: Option<NonZeroU32>,
     pub on_unreachable: Option<OnUnreachable>,
@@ -49,6 +52,21 @@ impl Sites {
     pub fn first_match(&self, host: &Host) -> Option<&Site> {
         self.index.first_match(host).map(|position| &self.entries[position])
     }
+
+    /// The reason for which the certificate of `host` is not verified, if it is not.
+    pub fn insecure(&self, host: &Host) -> Option<&Arc<str>> {
+        self.any_insecure.then(|| self.first_match(host)?.insecure.as_ref())?
+    }
+
+    /// True only if the same hosts are `insecure` under both. An entry can hide those after it.
+    pub fn verifies_like(&self, other: &Self) -> bool {
+        self.insecure_patterns().eq(other.insecure_patterns())
+    }
+
+    fn insecure_patterns(&self) -> impl Iterator<Item = (&[HostPattern], bool)> {
+        let end = self.iter().rposition(|site| site.insecure.is_some()).map_or(0, |last| last + 1);
+        self[..end].iter().map(|site| (&site.hosts[..], site.insecure.is_some()))
+    }
 }
 
 impl FromIterator<Site> for Sites {
@@ -58,7 +76,8 @@ impl FromIterator<Site> for Sites {
         for (position, site) in entries.iter().enumerate() {
             site.hosts.iter().for_each(|pattern| index.insert(pattern, position));
         }
-        Self { entries, index: index.into() }
+        let any_insecure = entries.iter().any(|site| site.insecure.is_some());
+        Self { entries, index: index.into(), any_insecure }
     }
 }
 

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use http::HeaderValue;
+use jiff::Timestamp;
 
 use super::entry::Entry;
 use crate::config::Settings;
-use crate::policy::entry::Lifetimes;
+use crate::policy::entry::{Lifetimes, Record};
 use crate::robots;
-use crate::upstream::Upstream;
+use crate::upstream::{ErrorKind, Upstream};
 
 const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
 
@@ -39,7 +40,16 @@ impl FetchContext {
         let record = &entry.record;
         let gets_own_try =
             !record.refused_tokens.is_empty() && record.should_refetch_for(self.token());
-        !gets_own_try && !entry.remaining(self.lifetimes()).is_zero()
+        !gets_own_try
+            && !self.may_now_accept_certificate(record)
+            && !entry.remaining(self.lifetimes()).is_zero()
+    }
+
+    /// Whether the fetch failed on a certificate, under settings that may have trusted less.
+    fn may_now_accept_certificate(&self, record: &Record) -> bool {
+        let permanent = record.failure.as_ref().and_then(|failure| failure.permanent.as_deref());
+        permanent == Some(ErrorKind::Certificate.as_str())
+            && (record.fetched..Timestamp::now()).contains(&self.upstream.trusts_since())
     }
 
     /// The product token that the site sees; empty for a plain browser.

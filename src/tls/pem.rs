@@ -39,6 +39,12 @@ pub fn key(path: &Path, hint: &str) -> Result<PrivateKeyDer<'static>, Error> {
         .map_err(|_| Error::file(path, "holds no PEM private key", hint))
 }
 
+/// The contents of the blocks, whatever their labels. Empty if any is malformed.
+pub(super) fn blocks(bytes: &[u8]) -> Vec<Vec<u8>> {
+    let blocks = pem::parse_many(normalize(bytes)).unwrap_or_default();
+    blocks.into_iter().map(Pem::into_contents).collect()
+}
+
 /// Writes a certificate as RFC 7468 asks.
 pub fn encode(certificate: &CertificateDer) -> String {
     let config = EncodeConfig::new().set_line_ending(LineEnding::LF);
@@ -53,8 +59,9 @@ fn read(path: &Path) -> Result<Vec<u8>, Error> {
     Ok(bytes)
 }
 
-/// Trims the lines, and separates blocks that were concatenated without a newline.
+/// Trims the lines, drops blank ones, and separates blocks that were concatenated without a newline.
 fn normalize(bytes: &[u8]) -> String {
     let lines = text::decode_ascii(bytes).replace("----------", "-----\n-----");
-    lines.split(['\r', '\n']).flat_map(|line| [line.trim(), "\n"]).collect()
+    let lines = lines.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty());
+    lines.flat_map(|line| [line, "\n"]).collect()
 }

@@ -61,6 +61,11 @@ fn trusting(roots: &Path, provider: Arc<CryptoProvider>) -> ClientConfig {
     builder.with_root_certificates(store).with_no_client_auth()
 }
 
+fn site_client(ca_file: Option<&Path>) -> ClientConfig {
+    let verifier = Verifier::new(TrustedRoots::load(ca_file).unwrap(), Arc::default());
+    client_config(Arc::new(verifier)).unwrap()
+}
+
 async fn handshake(
     server: Arc<ServerConfig>,
     client: ClientConfig,
@@ -105,9 +110,7 @@ async fn the_client_accepts_a_site_only_with_its_root_and_its_name() {
     for (roots, name, valid) in
         [(root, "a.test", true), (root, "b.test", false), (none, "a.test", false)]
     {
-        let result =
-            handshake(site.clone(), client_config(trusted_roots(roots).unwrap()).unwrap(), name)
-                .await;
+        let result = handshake(site.clone(), site_client(roots), name).await;
         assert_eq!(result.is_ok(), valid, "{name}");
     }
 }
@@ -129,7 +132,7 @@ async fn a_client_that_prefers_a_costly_group_gets_a_cheap_one_and_h2() {
 async fn old_sites_with_tls_1_2_and_only_nist_curves_are_reached() {
     let site = rcgen::generate_simple_self_signed(["a.test".into()]).unwrap();
     let dir = with_pair(site.cert.pem(), "");
-    for group in [kx_group::SECP256R1, kx_group::SECP384R1] {
+    for group in [kx_group::SECP256R1, kx_group::SECP384R1, &p521::Secp521r1] {
         let provider = CryptoProvider { kx_groups: vec![group], ..(*provider()).clone() };
         let key = site.signing_key.serialize_der().try_into().unwrap();
         let server = ServerConfig::builder_with_provider(provider.into())
@@ -137,8 +140,7 @@ async fn old_sites_with_tls_1_2_and_only_nist_curves_are_reached() {
             .and_then(|b| {
                 b.with_no_client_auth().with_single_cert(vec![site.cert.der().clone()], key)
             });
-        let client =
-            client_config(trusted_roots(Some(&dir.path().join("ca.pem"))).unwrap()).unwrap();
+        let client = site_client(Some(&dir.path().join("ca.pem")));
         let client = handshake(server.unwrap().into(), client, "a.test").await.unwrap();
         assert_eq!(client.negotiated_key_exchange_group().unwrap().name(), group.name());
     }

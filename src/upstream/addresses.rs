@@ -8,27 +8,37 @@ use tokio::net::TcpStream;
 use super::error::UpstreamError;
 use super::resolver::{Found, LateAddresses};
 use super::tcp::connect_any;
+use crate::policy::address::is_public;
 
 #[derive(Clone, Debug)]
 pub(super) struct Addresses {
-    /// Never empty. To dial only some of these, make new `Addresses` from them: that leaves out the
-    /// late ones.
+    /// Never empty.
     pub known: Vec<SocketAddr>,
     /// With the port that they are dialled at.
     late: Option<(LateAddresses, u16)>,
+    public_only: bool,
 }
 
 impl Addresses {
     pub fn of(found: Found, port: u16) -> Self {
         let known = found.addresses.iter().map(|&ip| SocketAddr::new(ip, port)).collect();
-        Self { known, late: found.late.map(|late| (late, port)) }
+        Self { known, late: found.late.map(|late| (late, port)), public_only: false }
+    }
+
+    /// Leaves out those that are not public, late ones too. None if no known one is left.
+    pub fn only_public(mut self) -> Option<Self> {
+        self.known.retain(|address| is_public(address.ip()));
+        (!self.known.is_empty()).then_some(Self { public_only: true, ..self })
     }
 
     /// Waits for the addresses that are not among the known ones.
     pub async fn late(&self) -> Vec<SocketAddr> {
         let Some((late, port)) = self.late.clone() else { return Vec::new() };
         let all = late.all().await;
-        let all = all.iter().map(|&ip| SocketAddr::new(ip, port));
+        let all = all
+            .iter()
+            .filter(|&&ip| !self.public_only || is_public(ip))
+            .map(|&ip| SocketAddr::new(ip, port));
         all.filter(|address| !self.known.contains(address)).collect()
     }
 
@@ -36,7 +46,7 @@ impl Addresses {
     pub async fn connect(
         &self,
         may_dial: impl Fn(SocketAddr) -> bool,
-    ) -> Result<TcpStream, UpstreamError> {
+    ) -> Result<(TcpStream, SocketAddr), UpstreamError> {
         let mut known = pin!(connect_any(&self.known));
         if self.late.is_none() {
             return known.await;
@@ -48,11 +58,11 @@ impl Addresses {
         });
         tokio::select! {
             dialled = &mut known => match dialled {
-                Ok(stream) => Ok(stream),
+                Ok(connected) => Ok(connected),
                 Err(error) => late.await.map_err(|_| error),
             },
             dialled = &mut late => match dialled {
-                Ok(stream) => Ok(stream),
+                Ok(connected) => Ok(connected),
                 Err(_) => known.await,
             },
         }
@@ -61,6 +71,6 @@ impl Addresses {
 
 impl From<Vec<SocketAddr>> for Addresses {
     fn from(known: Vec<SocketAddr>) -> Self {
-        Self { known, late: None }
+        Self { known, late: None, public_only: false }
     }
 }

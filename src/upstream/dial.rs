@@ -1,16 +1,11 @@
 //! New connections: TCP, then TLS, then HTTP.
 
 use std::io;
-use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::net::IpAddr;
 
-use rustls::RootCertStore;
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::Upstream;
@@ -20,33 +15,26 @@ use super::parent::parent_error;
 use super::route::{Hop, Route};
 use super::sender::Sender;
 use super::tasks::Tasks;
+use super::tls_stream::SiteTlsStream;
 use crate::config::Parent;
+use crate::policy::address::{is_public, may_be_public};
 use crate::target::{Host, Origin, Scheme};
-use crate::tls;
+use crate::tls::{self, IncompleteChain};
 
-/// The TLS clients for one set of roots. They share one session cache.
-pub(super) struct Connectors {
-    roots: RootCertStore,
-    any_version: TlsConnector,
-    http1_only: TlsConnector,
+pub(super) enum DialError {
+    Failed(UpstreamError),
+    /// It has failed with `error`, but may succeed once more of `chain` is fetched.
+    IncompleteChain {
+        error: UpstreamError,
+        chain: Box<IncompleteChain>,
+        site_is_public: bool,
+    },
 }
 
-impl Connectors {
-    pub fn new(roots: RootCertStore) -> Result<Self, tls::Error> {
-        let config = tls::client_config(roots.clone())?;
-        let offering = |protocols: &[&[u8]]| {
-            let mut config = config.clone();
-            config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
-            TlsConnector::from(Arc::new(config))
-        };
-        let (any_version, http1_only) = (offering(&[b"h2", b"http/1.1"]), offering(&[b"http/1.1"]));
-        Ok(Self { roots, any_version, http1_only })
-    }
-
-    /// Whether they trust exactly these roots.
-    pub fn trust(&self, roots: &RootCertStore) -> bool {
-        self.roots.roots == roots.roots
-    }
+struct Dialled {
+    stream: TcpStream,
+    /// The site's address, unless only a parent knows it.
+    site: Option<IpAddr>,
 }
 
 impl Upstream {
@@ -56,7 +44,7 @@ impl Upstream {
         origin: &Origin,
         route: &Route,
     ) -> Result<TcpStream, UpstreamError> {
-        self.with_connect_timeout(origin, self.dial(origin, route)).await
+        Ok(self.with_connect_timeout(origin, self.dial(origin, route)).await?.stream)
     }
 
     pub(super) async fn establish(
@@ -64,23 +52,23 @@ impl Upstream {
         origin: &Origin,
         route: &Route,
         options: &ConnectOptions,
-    ) -> Result<Box<Connection>, UpstreamError> {
+    ) -> Result<Box<Connection>, DialError> {
         let relay = self.settings.parent.as_ref().filter(|parent| parent.relays(origin));
         let tasks = Tasks::default();
         let guard = tasks.guard();
         let handshake = async {
             let tcp = match relay {
-                Some(parent) => self.dial_parent(parent).await?,
+                Some(parent) => Dialled { stream: self.dial_parent(parent).await?, site: None },
                 None => self.dial(origin, route).await?,
             };
             if origin.scheme == Scheme::Http {
-                return Sender::http1(tcp, &tasks).await;
+                return Ok::<_, DialError>(Sender::http1(tcp.stream, &tasks).await?);
             }
             let tls = self.tls_handshake(tcp, &origin.host, options).await?;
-            match tls.get_ref().1.alpn_protocol() {
-                Some(b"h2") => Sender::http2(AbruptClose(tls), &tasks).await,
-                _ => Sender::http1(AbruptClose(tls), &tasks).await,
-            }
+            Ok(match tls.get_ref().1.alpn_protocol() {
+                Some(b"h2") => Sender::http2(SiteTlsStream::new(tls), &tasks).await?,
+                _ => Sender::http1(SiteTlsStream::new(tls), &tasks).await?,
+            })
         };
         Ok(Box::new(Connection {
             sender: self.with_connect_timeout(origin, handshake).await?,
@@ -93,12 +81,16 @@ impl Upstream {
         }))
     }
 
-    async fn dial(&self, origin: &Origin, route: &Route) -> Result<TcpStream, UpstreamError> {
+    async fn dial(&self, origin: &Origin, route: &Route) -> Result<Dialled, UpstreamError> {
         match (&route.hop, &self.settings.parent) {
-            (Hop::Direct(addresses), _) => addresses.connect(|late| self.may_dial(late)).await,
+            (Hop::Direct(addresses), _) => {
+                let (stream, address) = addresses.connect(|late| self.may_dial(late)).await?;
+                Ok(Dialled { stream, site: Some(address.ip()) })
+            }
             (Hop::Unresolved(error), _) => Err(error.clone()),
             (Hop::Parent, Some(parent)) => {
-                parent.tunnel(self.dial_parent(parent).await?, origin).await
+                let stream = parent.tunnel(self.dial_parent(parent).await?, origin).await?;
+                Ok(Dialled { stream, site: None })
             }
             (Hop::Parent, None) => Err(parent_error("is not set")),
         }
@@ -115,75 +107,83 @@ impl Upstream {
             let cause = "upstream.parent names this gate itself; name another proxy or remove it";
             return Err(UpstreamError::new(ErrorKind::Loop, cause));
         }
-        addresses.connect(|late| !self.is_own_listener(late)).await.map_err(blame)
+        let connected = addresses.connect(|late| !self.is_own_listener(late)).await;
+        connected.map(|(stream, _)| stream).map_err(blame)
     }
 
     async fn tls_handshake(
         &self,
-        tcp: TcpStream,
+        Dialled { stream, site }: Dialled,
         host: &Host,
         options: &ConnectOptions,
-    ) -> Result<TlsStream<TcpStream>, UpstreamError> {
-        let name = match host {
-            Host::Ip(ip) => ServerName::from(*ip),
-            Host::Name(name) => ServerName::try_from(name.to_string()).map_err(|_| {
-                UpstreamError::new(
-                    ErrorKind::Certificate,
-                    format!("no certificate can name {name}"),
-                )
-            })?,
+    ) -> Result<TlsStream<TcpStream>, DialError> {
+        let insecure = self.sites.insecure(host).is_some();
+        let connector = self.connectors.get(insecure, options.http1_only);
+        let error = match connector.connect(server_name(host)?, stream).await {
+            Ok(tls) => return Ok(tls),
+            Err(error) => error,
         };
-        let Connectors { any_version, http1_only, .. } = &*self.connectors;
-        let connector = if options.http1_only { http1_only } else { any_version };
-        (connector.connect(name, tcp).await)
-            .map_err(|error| UpstreamError::during(&format!("TLS handshake with {host}"), &error))
+        let tls_error = error.get_ref().and_then(|error| error.downcast_ref());
+        let chain = tls_error.and_then(IncompleteChain::behind).cloned().map(Box::new);
+        let error = handshake_error(host, &error);
+        let Some(chain) = chain else { return Err(error.into()) };
+        // The address that answered counts, since a name may have both kinds.
+        let site_is_public = site.map_or_else(|| may_be_public(host), is_public);
+        Err(DialError::IncompleteChain { error, chain, site_is_public })
     }
 
-    async fn with_connect_timeout<T>(
+    async fn with_connect_timeout<T, E: From<UpstreamError>>(
         &self,
         origin: &Origin,
-        connecting: impl Future<Output = Result<T, UpstreamError>>,
-    ) -> Result<T, UpstreamError> {
+        connecting: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
         let limit = self.settings.connect_timeout;
         timeout(limit, connecting).await.unwrap_or_else(|_| {
             let limit = humantime::format_duration(limit);
             let cause = format!("no connection to {origin} in {limit} (upstream.connect_timeout)");
-            Err(UpstreamError::new(ErrorKind::ConnectTimeout, cause))
+            Err(UpstreamError::new(ErrorKind::ConnectTimeout, cause).into())
         })
     }
 }
 
-/// Reads a close without close_notify as a plain end, since many sites omit it. HTTP's own framing
-/// still reveals a body that was cut short.
-struct AbruptClose(TlsStream<TcpStream>);
-
-impl AsyncRead for AbruptClose {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(cx, buf).map(|read| match read {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
-            read => read,
-        })
+impl From<UpstreamError> for DialError {
+    fn from(error: UpstreamError) -> Self {
+        Self::Failed(error)
     }
 }
 
-impl AsyncWrite for AbruptClose {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(cx, buf)
+impl From<DialError> for UpstreamError {
+    fn from(error: DialError) -> Self {
+        let (DialError::Failed(error) | DialError::IncompleteChain { error, .. }) = error;
+        error
     }
+}
 
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
+/// Of the names that [`Host`] takes, rustls refuses only those with a hyphen at an end of a label.
+fn server_name(host: &Host) -> Result<ServerName<'static>, UpstreamError> {
+    match host {
+        Host::Ip(ip) => Ok(ServerName::from(*ip)),
+        Host::Name(name) => ServerName::try_from(name.to_string()).map_err(|_| {
+            let cause = format!(
+                "{name} has a label that starts or ends with a hyphen, which the gate does not \
+                 support in TLS"
+            );
+            UpstreamError::new(ErrorKind::TlsUnsupported, cause)
+        }),
     }
+}
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
+fn handshake_error(host: &Host, error: &io::Error) -> UpstreamError {
+    let doing = format!("TLS handshake with {host}");
+    match error.kind() {
+        // It may as well be a passing fault, so it does not count as a lack of support.
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+            let cause = format!(
+                "{doing}: the site closed the connection; if it always does, it may have {}",
+                tls::OLD_CIPHERS
+            );
+            UpstreamError::new(ErrorKind::Terminated, cause)
+        }
+        _ => UpstreamError::during(&doing, error),
     }
 }

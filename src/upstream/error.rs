@@ -5,7 +5,8 @@ use std::io;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use rustls::CertificateError;
+
+use crate::tls;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{cause}")]
@@ -24,6 +25,8 @@ pub enum ErrorKind {
     ConnectTimeout,
     Certificate,
     Tls,
+    /// The site needs something of TLS that rustls lacks.
+    TlsUnsupported,
     Terminated,
     ReadTimeout,
     Protocol,
@@ -72,14 +75,7 @@ impl UpstreamError {
             kind = classify(cause).unwrap_or(kind);
             innermost = cause;
         }
-        let hint = match innermost.downcast_ref() {
-            Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
-                "; the site may have left out an intermediate certificate, which the gate does not \
-                 fetch, or use a private CA; add that certificate to upstream.ca_file"
-            }
-            _ => "",
-        };
-        Self::new(kind, format!("{doing}: {innermost}{hint}"))
+        Self::new(kind, format!("{doing}: {}", explain(innermost)))
     }
 }
 
@@ -93,7 +89,7 @@ impl ErrorKind {
             Self::Unroutable => "destination_ip_unroutable",
             Self::ConnectTimeout => "connection_timeout",
             Self::Certificate => "tls_certificate_error",
-            Self::Tls => "tls_protocol_error",
+            Self::Tls | Self::TlsUnsupported => "tls_protocol_error",
             Self::Terminated => "connection_terminated",
             Self::ReadTimeout => "connection_read_timeout",
             Self::Protocol | Self::Malformed => "http_protocol_error",
@@ -108,8 +104,8 @@ impl ErrorKind {
     }
 
     /// The kinds that waiting will not fix.
-    pub const PERMANENT: [Self; 4] =
-        [Self::NoSuchName, Self::Certificate, Self::Loop, Self::Malformed];
+    pub const PERMANENT: [Self; 5] =
+        [Self::NoSuchName, Self::Certificate, Self::TlsUnsupported, Self::Loop, Self::Malformed];
 }
 
 /// `io::Error::source` skips the error that it wraps.
@@ -120,10 +116,23 @@ fn inner<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'stati
     }
 }
 
+fn explain(error: &(dyn Error + 'static)) -> String {
+    if let Some(error) = error.downcast_ref() {
+        return tls::explain(error);
+    }
+    match error.downcast_ref().and_then(io::Error::raw_os_error).map(Errno::from_raw) {
+        Some(Errno::EMFILE) => "the gate is out of file descriptors; raise its limit \
+                                (ulimit -n, or LimitNOFILE), or lower limits.connections"
+            .into(),
+        _ => error.to_string(),
+    }
+}
+
 fn classify(error: &(dyn Error + 'static)) -> Option<ErrorKind> {
     if let Some(error) = error.downcast_ref::<rustls::Error>() {
         return Some(match error {
             rustls::Error::InvalidCertificate(_) => ErrorKind::Certificate,
+            _ if tls::unsupported(error).is_some() => ErrorKind::TlsUnsupported,
             _ => ErrorKind::Tls,
         });
     }
@@ -133,11 +142,18 @@ fn classify(error: &(dyn Error + 'static)) -> Option<ErrorKind> {
     if let Some(error) = error.downcast_ref::<h2::Error>() {
         return error.is_library().then_some(ErrorKind::Protocol);
     }
-    match Errno::from_raw(error.downcast_ref::<io::Error>()?.raw_os_error()?) {
+    let error = error.downcast_ref::<io::Error>()?;
+    let Some(code) = error.raw_os_error() else {
+        // As `SiteTlsStream` reports it.
+        return (error.kind() == io::ErrorKind::Unsupported).then_some(ErrorKind::TlsUnsupported);
+    };
+    match Errno::from_raw(code) {
         Errno::ECONNREFUSED => Some(ErrorKind::Refused),
         Errno::ENETUNREACH | Errno::EHOSTUNREACH => Some(ErrorKind::Unroutable),
         Errno::ETIMEDOUT => Some(ErrorKind::ConnectTimeout),
-        Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS => Some(ErrorKind::Exhausted),
+        Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS | Errno::ENOMEM => {
+            Some(ErrorKind::Exhausted)
+        }
         _ => None,
     }
 }

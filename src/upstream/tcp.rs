@@ -1,6 +1,7 @@
 //! A TCP connection to whichever of a host's addresses answers.
 
-use std::net::SocketAddr;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
@@ -14,7 +15,10 @@ const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 const MAX_ATTEMPTS: usize = 6;
 
 /// Races the addresses, so that one that swallows packets does not use up the whole time-out.
-pub(super) async fn connect_any(addresses: &[SocketAddr]) -> Result<TcpStream, UpstreamError> {
+/// Also gives the address that won.
+pub(super) async fn connect_any(
+    addresses: &[SocketAddr],
+) -> Result<(TcpStream, SocketAddr), UpstreamError> {
     if let [only] = addresses {
         return connect(*only).await;
     }
@@ -24,25 +28,67 @@ pub(super) async fn connect_any(addresses: &[SocketAddr]) -> Result<TcpStream, U
         .flatten()
         .take(MAX_ATTEMPTS);
     let mut attempts = JoinSet::new();
-    let mut first_error = None;
+    let mut failure = None;
     loop {
         let started = untried.next().map(|address| attempts.spawn(connect(address))).is_some();
         tokio::select! {
             ended = attempts.join_next() => match ended {
-                Some(Ok(Ok(stream))) => return Ok(stream),
-                Some(Ok(Err(error))) => first_error = first_error.or(Some(error)),
+                Some(Ok(Ok(connected))) => return Ok(connected),
+                // The site might have answered at an address that the gate could not try.
+                Some(Ok(Err(error))) if error.kind == ErrorKind::Exhausted => failure = Some(error),
+                Some(Ok(Err(error))) => failure = failure.or(Some(error)),
                 Some(Err(_)) | None => break,
             },
             () = sleep(ATTEMPT_DELAY), if started => {}
         }
     }
-    Err(first_error
-        .unwrap_or_else(|| UpstreamError::new(ErrorKind::Unroutable, "no address to dial")))
+    Err(failure.unwrap_or_else(|| UpstreamError::new(ErrorKind::Unroutable, "no address to dial")))
 }
 
-async fn connect(address: SocketAddr) -> Result<TcpStream, UpstreamError> {
+async fn connect(address: SocketAddr) -> Result<(TcpStream, SocketAddr), UpstreamError> {
     let connected = TcpStream::connect(address).await;
     connected
-        .and_then(|stream| stream.set_nodelay(true).map(|()| stream))
-        .map_err(|error| UpstreamError::during(&format!("connecting to {address}"), &error))
+        .and_then(|stream| stream.set_nodelay(true).map(|()| (stream, address)))
+        .map_err(|error| connect_error(address, &error))
+}
+
+fn connect_error(address: SocketAddr, error: &io::Error) -> UpstreamError {
+    let doing = format!("connecting to {address}");
+    let (kind, cause) = match error.kind() {
+        io::ErrorKind::AddrNotAvailable if lacks_source_address(address) => {
+            (ErrorKind::Unroutable, "this machine has no address from which to reach it")
+        }
+        io::ErrorKind::AddrNotAvailable | io::ErrorKind::AddrInUse => (
+            ErrorKind::Exhausted,
+            "the gate is out of local ports; widen net.ipv4.ip_local_port_range",
+        ),
+        _ => return UpstreamError::during(&doing, error),
+    };
+    UpstreamError::new(kind, format!("{doing}: {cause}"))
+}
+
+/// Linux gives the same error when it is out of ports and when it has no source address, as where
+/// IPv6 is off. Connecting a UDP socket needs the address but no TCP port, and sends nothing.
+fn lacks_source_address(destination: SocketAddr) -> bool {
+    let any: IpAddr = match destination {
+        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    UdpSocket::bind((any, 0)).is_ok_and(|socket| socket.connect(destination).is_err())
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::errno::Errno;
+
+    use super::*;
+
+    #[test]
+    fn a_shortage_of_descriptors_ports_or_memory_is_the_gates_own() {
+        use Errno::*;
+        for errno in [EMFILE, ENFILE, EADDRNOTAVAIL, EADDRINUSE, ENOBUFS, ENOMEM] {
+            let error = connect_error((Ipv4Addr::LOCALHOST, 9).into(), &errno.into());
+            assert_eq!(error.kind, ErrorKind::Exhausted, "{error}");
+        }
+    }
 }

@@ -37,6 +37,7 @@ mod retries;
 mod run;
 mod service;
 mod settings;
+mod site_tls;
 mod stalled_uploads;
 mod structure;
 mod transparent;

@@ -42,7 +42,7 @@ use self::sink::Sink;
 use self::staged::{PIPE_TIMEOUT, Staged};
 use super::id::Id;
 use super::link::RELEASE;
-use super::record::{Decision, Fetch, HandshakeFailed, Lifecycle, Response, Retry, Running};
+use super::record::{Aia, Decision, Fetch, HandshakeFailed, Lifecycle, Response, Retry, Running};
 use crate::config;
 use crate::digest::Sha256;
 
@@ -132,6 +132,11 @@ impl AuditLog {
     pub fn fetch(&self, fetch: &Fetch) {
         with_encoded(fetch.event(), fetch, |body| self.shared.appender.lock().queue(body));
         self.observers.iter().for_each(|observer| observer.fetch(fetch));
+    }
+
+    /// The line goes out with the next write.
+    pub fn aia(&self, fetch: &Aia) {
+        with_encoded("aia", fetch, |body| self.shared.appender.lock().queue(body));
     }
 
     /// The line goes out with the next write.

@@ -5,6 +5,7 @@ mod http;
 mod names;
 mod robots;
 mod server_names;
+mod tls;
 
 use std::any::Any;
 use std::pin::Pin;

@@ -1,0 +1,116 @@
+//! What the gate reads from a site's certificate, or from an issuer's.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use rustls::CertificateError;
+use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
+use x509_parser::oid_registry::OID_PKIX_ACCESS_DESCRIPTOR_CA_ISSUERS;
+use x509_parser::prelude::{ASN1Time, GeneralName, ParsedExtension, X509Certificate};
+
+use crate::target::Target;
+
+const MAX_ISSUER_URLS: usize = 3;
+const MAX_URL_LENGTH: usize = 1024;
+
+/// Parsed, but not verified.
+#[derive(Debug, PartialEq)]
+pub(super) struct Certificate {
+    pub der: CertificateDer<'static>,
+    pub public_key: SubjectPublicKeyInfoDer<'static>,
+    /// Where it says that its issuer's certificate is (RFC 5280, section 4.2.2.1).
+    pub issuer_urls: Vec<Target>,
+    subject: Vec<u8>,
+    issuer: Vec<u8>,
+    names: Vec<String>,
+    not_before: UnixTime,
+    not_after: UnixTime,
+}
+
+impl Certificate {
+    /// Ignores any bytes after the certificate.
+    pub fn parse(der: &[u8]) -> Option<Self> {
+        let (rest, parsed) = x509_parser::parse_x509_certificate(der).ok()?;
+        Some(Self {
+            der: der[..der.len() - rest.len()].to_vec().into(),
+            public_key: parsed.public_key().raw.to_vec().into(),
+            issuer_urls: issuer_urls(&parsed),
+            subject: parsed.subject().as_raw().into(),
+            issuer: parsed.issuer().as_raw().into(),
+            names: names(&parsed),
+            not_before: unix_time(parsed.validity().not_before),
+            not_after: unix_time(parsed.validity().not_after),
+        })
+    }
+
+    /// By name alone: no signature is checked.
+    pub fn names_as_issuer(&self, other: &Self) -> bool {
+        self.issuer == other.subject
+    }
+
+    pub fn check_dates(&self, time: UnixTime) -> Result<(), CertificateError> {
+        let Self { not_before, not_after, .. } = *self;
+        if time < not_before {
+            return Err(CertificateError::NotValidYetContext { time, not_before });
+        }
+        if time > not_after {
+            return Err(CertificateError::ExpiredContext { time, not_after });
+        }
+        Ok(())
+    }
+
+    pub fn check_name(&self, expected: &ServerName<'_>) -> Result<(), CertificateError> {
+        let host = expected.to_str();
+        let parent = host.split_once('.').filter(|_| matches!(expected, ServerName::DnsName(_)));
+        let covers = |name: &String| match (name.strip_prefix("*."), parent) {
+            (Some(domain), Some((_, parent))) => domain.eq_ignore_ascii_case(parent),
+            _ => name.eq_ignore_ascii_case(&host),
+        };
+        if self.names.iter().any(covers) {
+            return Ok(());
+        }
+        let (expected, presented) = (expected.to_owned(), self.names.clone());
+        Err(CertificateError::NotValidForNameContext { expected, presented })
+    }
+}
+
+fn issuer_urls(certificate: &X509Certificate<'_>) -> Vec<Target> {
+    let descriptions = certificate.extensions().iter().flat_map(|it| match it.parsed_extension() {
+        ParsedExtension::AuthorityInfoAccess(access) => &access.accessdescs[..],
+        _ => &[],
+    });
+    descriptions
+        .filter(|it| it.access_method == OID_PKIX_ACCESS_DESCRIPTOR_CA_ISSUERS)
+        .filter_map(|it| match it.access_location {
+            GeneralName::URI(url) if url.len() <= MAX_URL_LENGTH => url.parse().ok(),
+            _ => None,
+        })
+        .take(MAX_ISSUER_URLS)
+        .collect()
+}
+
+/// The alternative names or, as for curl, the common name where there are none.
+fn names(certificate: &X509Certificate<'_>) -> Vec<String> {
+    let extension = certificate.subject_alternative_name().ok().flatten();
+    let names: Vec<_> = (extension.iter().flat_map(|it| &it.value.general_names))
+        .filter_map(|name| match *name {
+            GeneralName::DNSName(name) => Some(name.to_owned()),
+            GeneralName::IPAddress(octets) => Some(address(octets)?.to_string()),
+            _ => None,
+        })
+        .collect();
+    if !names.is_empty() {
+        return names;
+    }
+    let common_names = certificate.subject().iter_common_name();
+    common_names.filter_map(|name| Some(name.as_str().ok()?.to_owned())).collect()
+}
+
+fn address(octets: &[u8]) -> Option<IpAddr> {
+    let v4 = <[u8; 4]>::try_from(octets).map(IpAddr::from);
+    v4.or_else(|_| <[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
+}
+
+fn unix_time(time: ASN1Time) -> UnixTime {
+    UnixTime::since_unix_epoch(Duration::from_secs(time.timestamp().try_into().unwrap_or(0)))
+}

@@ -1,0 +1,151 @@
+//! Why TLS with a site failed, in plain words.
+
+use jiff::Timestamp;
+use rustls::pki_types::UnixTime;
+use rustls::{AlertDescription, CertificateError, Error, PeerIncompatible, PeerMisbehaved};
+
+use super::verifier::{IncompleteChain, SelfSigned};
+use crate::text::clipped;
+
+pub const RENEGOTIATION: &str =
+    "the site asks for TLS renegotiation, which the gate does not support";
+/// What the sites have in common that the gate cannot agree on a cipher with.
+pub const OLD_CIPHERS: &str =
+    "only CBC ciphers, RSA key exchange, DHE or TLS below 1.2, which the gate does not support";
+
+const INSECURE: &str = "set insecure in a [[site]]";
+const NAMES_SHOWN: usize = 3;
+const MAX_NAME_WIDTH: usize = 80;
+
+/// What the site needs and the gate lacks, if that is the cause. Another try cannot end otherwise.
+pub fn unsupported(error: &Error) -> Option<String> {
+    use AlertDescription as Alert;
+    Some(match error {
+        // The alert does not say which it is.
+        Error::AlertReceived(Alert::HandshakeFailure | Alert::InsufficientSecurity)
+        | Error::PeerMisbehaved(PeerMisbehaved::SelectedUnofferedCipherSuite) => format!(
+            "the site shares no cipher with the gate, which needs ECDHE with AES-GCM or ChaCha20: \
+             it probably has {OLD_CIPHERS} (or else it wants a client certificate, or does not \
+             serve this name)"
+        ),
+        Error::AlertReceived(Alert::ProtocolVersion)
+        | Error::PeerIncompatible(PeerIncompatible::ServerDoesNotSupportTls12Or13) => {
+            "the site has only TLS below 1.2, which the gate does not support".into()
+        }
+        Error::AlertReceived(Alert::NoRenegotiation)
+        | Error::PeerMisbehaved(PeerMisbehaved::TooManyRenegotiationRequests) => {
+            RENEGOTIATION.into()
+        }
+        Error::AlertReceived(Alert::CertificateRequired) => {
+            "the site wants a client certificate, which the gate cannot present; \
+             for the crawler to present it, set tunnel and on_unreachable in a [[site]]"
+                .into()
+        }
+        _ => return None,
+    })
+}
+
+/// The cause, and the fix where the operator has one.
+pub fn explain(error: &Error) -> String {
+    if let Some(chain) = IncompleteChain::behind(error) {
+        return explain(&chain.cause);
+    }
+    match error {
+        Error::InvalidCertificate(error) => explain_certificate(error),
+        Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType) => {
+            "the answer is not TLS; the port may serve plain HTTP".into()
+        }
+        Error::AlertReceived(AlertDescription::UnrecognisedName) => {
+            "the site has no certificate for this name".into()
+        }
+        Error::AlertReceived(AlertDescription::InternalError) => {
+            "the site reports an internal error; it may have no certificate for this name".into()
+        }
+        _ => unsupported(error).unwrap_or_else(|| error.to_string()),
+    }
+}
+
+fn explain_certificate(error: &CertificateError) -> String {
+    let in_ca_file = matches!(error, CertificateError::Other(other)
+        if other.0.is::<SelfSigned>()
+            || other.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity));
+    let fix = match error {
+        CertificateError::UnknownIssuer => "add the issuer to upstream.ca_file, or ",
+        _ if in_ca_file => "add it to upstream.ca_file, or ",
+        _ => "",
+    };
+    format!("the site's certificate {}; to accept it, {fix}{INSECURE}", defect(error))
+}
+
+/// Completes "the site's certificate ...".
+fn defect(error: &CertificateError) -> String {
+    use CertificateError::*;
+    match error {
+        UnknownIssuer => "has an unknown issuer: the site uses a private CA, or has left out an \
+                          intermediate certificate"
+            .into(),
+        ExpiredContext { not_after, .. } => {
+            format!("or an issuer's expired on {}", date(*not_after))
+        }
+        NotValidYetContext { not_before, .. } => {
+            format!("or an issuer's is not valid until {}", date(*not_before))
+        }
+        Expired | NotValidYet => "is not valid at any date".into(),
+        NotValidForNameContext { expected, presented } => {
+            format!("is not for the name {}, {}", expected.to_str(), names(presented))
+        }
+        BadSignature => "has a signature that does not match, or an RSA key below 2048 bits".into(),
+        UnsupportedSignatureAlgorithmContext { .. }
+        | UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => {
+            "uses a key or signature algorithm that the gate does not accept, such as SHA-1".into()
+        }
+        InvalidPurpose | InvalidPurposeContext { .. } => "is not meant for a TLS server".into(),
+        BadEncoding => "is malformed".into(),
+        Other(other) if other.0.is::<SelfSigned>() => "is self-signed".into(),
+        Other(other) => match other.0.downcast_ref().and_then(webpki_defect) {
+            Some(defect) => defect.into(),
+            None => format!("is not valid ({other})"),
+        },
+        _ => format!("is not valid ({error})"),
+    }
+}
+
+/// For the errors that rustls has no name for.
+fn webpki_defect(error: &webpki::Error) -> Option<&'static str> {
+    use webpki::Error::*;
+    Some(match error {
+        CaUsedAsEndEntity => "is that of a CA",
+        EndEntityUsedAsCa => "was issued by a certificate that is not a CA",
+        UnsupportedCertVersion => "is older than X.509 version 3",
+        UnsupportedCriticalExtension => "has a critical extension that the gate does not know",
+        NameConstraintViolation => "has a name that its issuer may not certify",
+        PathLenConstraintViolated | MaximumPathDepthExceeded => "has too long a chain of issuers",
+        EmptyEkuExtension => "is not meant for a TLS server",
+        ExtensionValueInvalid
+        | InvalidSerialNumber
+        | MalformedDnsIdentifier
+        | MalformedExtensions
+        | MalformedNameConstraint
+        | SignatureAlgorithmMismatch => "is malformed",
+        _ => return None,
+    })
+}
+
+fn names(presented: &[String]) -> String {
+    // webpki spells them `DnsName("a.test")` and `IpAddress(::1)`.
+    let bare = |name: &String| {
+        let name = name.split_once('(').map_or(&**name, |(_, rest)| rest.trim_matches(['"', ')']));
+        clipped(name, MAX_NAME_WIDTH).into_owned()
+    };
+    let shown = presented.iter().take(NAMES_SHOWN).map(bare).collect::<Vec<_>>().join(", ");
+    match presented.len() {
+        0 => "as it lists no alternative names".into(),
+        1..=NAMES_SHOWN => format!("but for {shown}"),
+        all => format!("but for {shown} and {} more", all - NAMES_SHOWN),
+    }
+}
+
+fn date(time: UnixTime) -> Timestamp {
+    let seconds = time.as_secs().try_into().unwrap_or(i64::MAX);
+    Timestamp::from_second(seconds).unwrap_or(Timestamp::MAX)
+}

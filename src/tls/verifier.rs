@@ -1,0 +1,206 @@
+//! Which certificates of sites are accepted.
+
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{CertificateError, DigitallySignedStruct, Error, OtherError, SignatureScheme};
+use webpki::RawPublicKeyEntity;
+
+use super::certificate::Certificate;
+use super::client::provider;
+use super::intermediates::{Intermediates, Issuers};
+use super::roots::TrustedRoots;
+use crate::target::Target;
+
+/// Accepts a certificate that leads to a trusted root, through fetched intermediates if need be,
+/// or that is itself in `upstream.ca_file`.
+#[derive(Debug)]
+pub struct Verifier {
+    pub roots: TrustedRoots,
+    intermediates: Arc<Intermediates>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+/// Accepts anything, for `insecure`. The handshake's signature proves nothing about a key that is
+/// not verified, so keys that rustls cannot use pass too.
+#[derive(Debug)]
+pub struct NoVerifier;
+
+/// A chain that leads to no trusted root, but says where more of it can be fetched.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct IncompleteChain {
+    pub cause: Error,
+    /// The most promising first.
+    pub urls: Vec<Target>,
+    leaf: Arc<Certificate>,
+    sent: Vec<Arc<Certificate>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the certificate is self-signed")]
+pub(super) struct SelfSigned;
+
+impl Verifier {
+    pub fn new(roots: TrustedRoots, intermediates: Arc<Intermediates>) -> Self {
+        Self { roots, intermediates, algorithms: provider().signature_verification_algorithms }
+    }
+
+    /// Whether the intermediates fetched so far complete `chain`. If not, its cause and URLs are
+    /// brought up to date.
+    pub fn completes(&self, chain: &mut IncompleteChain, now: UnixTime) -> bool {
+        let Issuers { certificates, urls } = self.intermediates.issuers(&chain.leaf, &chain.sent);
+        let verified = ParsedCertificate::try_from(&chain.leaf.der)
+            .and_then(|leaf| self.verify_chain(&leaf, &certificates, now));
+        let Err(cause) = verified else { return true };
+        (chain.cause, chain.urls) = (cause, urls);
+        false
+    }
+
+    fn verify_chain(
+        &self,
+        leaf: &ParsedCertificate<'_>,
+        issuers: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<(), Error> {
+        let (roots, algorithms) = (&self.roots.store, self.algorithms.all);
+        verify_server_cert_signed_by_trust_anchor(leaf, roots, issuers, now, algorithms)
+    }
+
+    /// A second try at a chain that failed with `cause` as the site `sent` it.
+    fn verify_with_fetched(
+        &self,
+        leaf: &CertificateDer<'_>,
+        sent: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        now: UnixTime,
+        cause: Error,
+    ) -> Result<(), Error> {
+        let parse = |der: &CertificateDer<'_>| Certificate::parse(der).map(Arc::new);
+        let Some(leaf) = parse(leaf) else { return Err(cause) };
+        leaf.check_dates(now)?;
+        if leaf.issuer_urls.is_empty() && leaf.names_as_issuer(&leaf) {
+            return Err(other(SelfSigned));
+        }
+        // No fetch would help a certificate for another site.
+        leaf.check_name(name)?;
+        let sent = sent.iter().filter_map(parse).collect();
+        let mut chain = IncompleteChain { cause, urls: Vec::new(), leaf, sent };
+        if self.completes(&mut chain, now) {
+            return Ok(());
+        }
+        Err(if chain.urls.is_empty() { chain.cause } else { other(chain) })
+    }
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        sent: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp_response: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        if let Some(listed) = self.roots.in_ca_file(leaf) {
+            listed.check_dates(now)?;
+            listed.check_name(name)?;
+        } else {
+            let parsed = ParsedCertificate::try_from(leaf)?;
+            self.verify_chain(&parsed, sent, now)
+                .or_else(|cause| self.verify_with_fetched(leaf, sent, name, now, cause))?;
+            verify_server_name(&parsed, name)?;
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    // For a certificate in `ca_file` these two take the bare key, since webpki does not parse all
+    // such certificates: not those of X.509 version 1, for one.
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        let Some(listed) = self.roots.in_ca_file(leaf) else {
+            return crypto::verify_tls12_signature(message, leaf, signed, &self.algorithms);
+        };
+        let key = RawPublicKeyEntity::try_from(&listed.public_key).map_err(other)?;
+        (self.algorithms.mapping.iter())
+            .filter(|(scheme, _)| *scheme == signed.scheme)
+            .flat_map(|(_, algorithms)| *algorithms)
+            .any(|&algorithm| key.verify_signature(algorithm, message, signed.signature()).is_ok())
+            .then(HandshakeSignatureValid::assertion)
+            .ok_or(CertificateError::BadSignature.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        let Some(Certificate { public_key, .. }) = self.roots.in_ca_file(leaf) else {
+            return crypto::verify_tls13_signature(message, leaf, signed, &self.algorithms);
+        };
+        crypto::verify_tls13_signature_with_raw_key(message, public_key, signed, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+impl ServerCertVerifier for NoVerifier {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        provider().signature_verification_algorithms.supported_schemes()
+    }
+}
+
+impl IncompleteChain {
+    /// The chain that a handshake failed for, if that is why it failed.
+    pub fn behind(error: &Error) -> Option<&Self> {
+        match error {
+            Error::InvalidCertificate(CertificateError::Other(other)) => other.0.downcast_ref(),
+            _ => None,
+        }
+    }
+}
+
+fn other(error: impl std::error::Error + Send + Sync + 'static) -> Error {
+    CertificateError::Other(OtherError(Arc::new(error))).into()
+}
