@@ -9,7 +9,7 @@ use http::header::CONTENT_ENCODING;
 use http::{HeaderMap, HeaderValue, StatusCode, Uri};
 
 use crate::audit::chain::Chain;
-use crate::audit::read::{Event, Filter, Join, Location, LogEntry, LogItem, Record};
+use crate::audit::read::{Event, Filter, Join, Location, LogEntry, LogItem, LogRecord};
 use crate::audit::report::Report;
 use crate::codings::{Codings, GZIP_MAGIC};
 use crate::policy::challenge::Challenge;
@@ -84,7 +84,7 @@ pub fn audit(input: &[u8]) {
         (Chain::default(), Join::new(&filter), Report::default());
     let mut decisions = 0;
     for (line, number) in input.split(|&byte| byte == b'\n').zip(1..) {
-        let Ok(record) = Record::parse(line) else { continue };
+        let Ok(record) = LogRecord::parse(line) else { continue };
         decisions += u64::from(matches!(record.event, Event::Decision(_)));
         let location = Location { file: Path::new("log").into(), line: number };
         let item = LogItem::LogEntry(LogEntry { record, line: line.to_vec(), location });

@@ -180,7 +180,7 @@ pub struct HandshakeFailed<'a> {
 
 /// The fields of a [`Lifecycle`] event.
 #[derive(Serialize)]
-pub struct Running<'a> {
+pub struct LifecycleFields<'a> {
     pub version: &'a str,
     pub config_sha256: &'a Sha256,
 }

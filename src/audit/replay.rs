@@ -9,9 +9,10 @@ use quick_cache::unsync::Cache;
 use serde::Serialize;
 use serde_json::json;
 
+use super::id::Id;
 use super::link::{MASK, RELEASE};
-use super::read::{Event, Record};
-use super::{Decision, Id, Reason, Response, Verdict};
+use super::read::{Event, LogRecord};
+use super::record::{Decision, Reason, Response, Verdict};
 use crate::digest::Sha256;
 use crate::policy::client::Mode;
 use crate::policy::entry::Resource;
@@ -71,7 +72,7 @@ impl Replay {
     }
 
     /// Every decision and retry has a finding. A response has one only if it differs.
-    pub fn check(&mut self, record: &Record) -> Result<Option<Finding>, store::Error> {
+    pub fn check(&mut self, record: &LogRecord) -> Result<Option<Finding>, store::Error> {
         if let Some(version) = &record.version {
             self.other_version = (version != RELEASE).then(|| version.clone());
         }

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use super::AuditLog;
 use super::read::{
-    Filter, Join, Location, Log, LogEntry, LogItem, LogReader, LoggedRequest, Record, VerdictFilter,
+    Filter, Join, Location, Log, LogEntry, LogItem, LogReader, LogRecord, LoggedRequest,
+    VerdictFilter,
 };
 use super::report::{Report, Tally};
 use super::testing::*;
@@ -148,7 +149,7 @@ fn entry(millis: i64, fields: Value) -> LogEntry {
     record.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     let line = record.to_string().into_bytes();
     let location = Location { file: std::path::Path::new("log").into(), line: 1 };
-    LogEntry { record: Record::parse(&line).unwrap(), line, location }
+    LogEntry { record: LogRecord::parse(&line).unwrap(), line, location }
 }
 
 fn joined(entries: impl IntoIterator<Item = LogEntry>) -> (Vec<LoggedRequest>, u64) {

@@ -7,11 +7,11 @@ use http::header::USER_AGENT;
 use http::request::Parts;
 use tokio::time::Instant;
 
-use super::Gate;
 use super::caller::Caller;
 use super::outcome::Outcome;
 use super::refusal::{Refusal, Refused};
 use super::snapshot::ConfigSnapshot;
+use super::state::Gate;
 use crate::audit::{self, Decision, Id};
 use crate::policy::client::Client;
 use crate::target::Target;

@@ -8,13 +8,13 @@ use http::Method;
 use http::header::AUTHORIZATION;
 use tokio::net::TcpStream;
 
-use super::Gate;
 use super::arrival::Arrival;
 use super::caller::Caller;
 use super::lookup::{Findings, PolicyRequest, RobotsBackoff, SiteLookup};
 use super::outcome::Outcome;
 use super::refusal::{Refusal, Refused};
 use super::snapshot::ConfigSnapshot;
+use super::state::Gate;
 use crate::audit::{Decision, Retry};
 use crate::config::GroupBy;
 use crate::pacing::{PacingError, PacingParams, PacingRequest, Reservation, Ticket, Turn};

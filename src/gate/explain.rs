@@ -7,7 +7,7 @@ use http::HeaderValue;
 use http::uri::PathAndQuery;
 use serde::Serialize;
 
-use super::check;
+use super::decision::check;
 use super::lookup::{Findings, PolicyRequest, SiteLookup};
 use super::outcome::Outcome;
 use super::refusal::Refusal;

@@ -62,7 +62,7 @@ pub(super) struct SiteLookup<'a> {
     route: Option<Route>,
 }
 
-/// A request that is not refused. `T` is the way to its site.
+/// A request that is not refused. `T` is its [`Destination`], and after the wait its connection.
 pub(super) enum Allowed<T = Destination> {
     Forward(Outcome, T),
     Local(Arc<Entry>),

@@ -1,10 +1,11 @@
-//! The decision. Every request goes through [`Gate::admit`], and only the [`Permit`] that it gives
-//! can send one.
+//! Every request goes through [`Gate::admit`], in `decision.rs`, and only the permit that it
+//! gives can send one.
 
 mod arrival;
 mod body;
 mod caller;
 mod context;
+mod decision;
 mod exchange;
 mod explain;
 mod lookup;
@@ -14,108 +15,15 @@ mod refusal;
 mod response_headers;
 mod snapshot;
 mod stages;
-
-use std::sync::Arc;
-
-use arc_swap::ArcSwap;
+mod state;
 
 pub use self::body::CountedBody;
 pub use self::caller::{Caller, ListenerKind};
 pub use self::context::RequestContext;
-use self::context::SiteConnection;
+pub use self::decision::Admission;
 pub use self::exchange::Exchange;
 pub use self::explain::{Explanation, Query};
-use self::lookup::{Allowed, SiteLookup};
-use self::outcome::Outcome;
-pub use self::permit::{Forwarded, Permit};
+pub use self::permit::Forwarded;
 pub use self::refusal::{Description, Refusal, Refused};
 pub use self::snapshot::ConfigSnapshot;
-use crate::audit::AuditLog;
-use crate::pacing::{Pacer, Turn};
-use crate::policy::evaluate::{Action, evaluate};
-use crate::robots_cache::{Entry, RobotsCache};
-
-pub struct Gate {
-    pub config: ArcSwap<ConfigSnapshot>,
-    pub cache: Arc<RobotsCache>,
-    pub pacer: Arc<Pacer>,
-    pub audit: Arc<AuditLog>,
-}
-
-/// What becomes of a request.
-pub enum Admission {
-    Refuse(Box<Refused>),
-    /// The client asked for robots.txt itself, and gets it from this entry.
-    Local(Arc<Entry>),
-    Forward(Permit),
-}
-
-impl Gate {
-    /// Decides a request and records the decision. If this is cancelled, the context records that.
-    pub async fn admit(&self, mut context: Box<RequestContext>) -> Admission {
-        let decided = self.decide(&mut context).await;
-        let recorded = context.record(Outcome::of(&decided)).await;
-        match (decided, recorded) {
-            (Err(refusal), _) => Admission::Refuse(context.for_client(refusal)),
-            (Ok(_), Err(unrecorded)) => Admission::Refuse(context.refuse(unrecorded)),
-            (Ok(Allowed::Local(entry)), _) => Admission::Local(entry),
-            (Ok(Allowed::Forward(_, connection)), _) => {
-                Admission::Forward(Permit::new(context, connection))
-            }
-        }
-    }
-
-    /// Takes a request up to the moment at which it may leave. After any wait it starts over,
-    /// keeping its place in the queue, so it leaves under the rules of that moment.
-    async fn decide(
-        &self,
-        context: &mut RequestContext,
-    ) -> Result<Allowed<SiteConnection>, Refusal> {
-        let mut failed_dial = None;
-        loop {
-            context.set_config(self.config.load_full());
-            let checked = check(context.lookup()?).await;
-            context.start_robots_backoff().await;
-            let (outcome, destination) = match checked? {
-                Allowed::Forward(outcome, destination) => (outcome, destination),
-                Allowed::Local(entry) => return Ok(Allowed::Local(entry)),
-            };
-            if context.wait_for_turn(&destination.route).await? == Turn::AfterWait {
-                continue;
-            }
-            // A dial that fails takes its slot like any other, and is reported in the response.
-            let connection = match failed_dial.take() {
-                Some(error) => SiteConnection::Failed(error),
-                None => context.connect(&destination.route).await?,
-            };
-            if !Arc::ptr_eq(context.config(), &self.config.load()) || destination.has_new_rules() {
-                continue;
-            }
-            if context.reservation.slot().await? {
-                return Ok(Allowed::Forward(outcome, connection));
-            }
-            // The slot is gone, so it queues again. A dial that has failed is not made twice.
-            failed_dial = connection.into_error();
-        }
-    }
-}
-
-/// Evaluates a request, loading the files that the policy asks for. The destination passes the
-/// address guard before anything is fetched or allowed, but a name is not resolved only to be
-/// refused by rules that are cached.
-async fn check(mut site: SiteLookup<'_>) -> Result<Allowed, Refusal> {
-    if site.is_literal_address() {
-        site.resolve().await?;
-    }
-    loop {
-        let action;
-        (action, *site.evidence) = evaluate(&site.input, site.files());
-        match action {
-            Action::Load(file) if site.load_from_memory(file) => {}
-            Action::Load(file) => site.load(file).await?,
-            Action::Refuse(denial) => return Err(site.refusal(denial)),
-            Action::AnswerRobotsTxt => return site.resolve_and_answer().await,
-            Action::Forward(reason) => return site.resolve_and_allow(reason).await,
-        }
-    }
-}
+pub use self::state::Gate;

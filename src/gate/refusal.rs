@@ -90,13 +90,14 @@ impl Refusal {
             Self::RobotsUnreachable { failure, retry_after } => {
                 let cause = failure.as_ref().map_or("no answer", |failure| &failure.cause);
                 let permanent = failure.as_ref().and_then(|failure| failure.permanent.as_deref());
+                let why = format!("the site's robots.txt cannot be fetched: {cause}");
                 match ErrorKind::PERMANENT.into_iter().find(|kind| Some(kind.as_str()) == permanent)
                 {
-                    Some(kind) => bad_gateway(kind),
+                    Some(kind) => bad_gateway(kind, why),
                     None => unavailable(Reason::RobotsUnreachable, "destination_unavailable")
-                        .retry_after(*retry_after),
+                        .retry_after(*retry_after)
+                        .because(why),
                 }
-                .because(format!("the site's robots.txt cannot be fetched: {cause}"))
                 .governed_by("robots.on_unreachable")
             }
             Self::RobotsBackoff { cause, wait } => rate_limited(*wait)
@@ -136,7 +137,7 @@ impl Refusal {
             Self::BadRequest(why) => {
                 request_error(Reason::BadRequest, StatusCode::BAD_REQUEST).because(why.clone())
             }
-            Self::UpstreamFailed(error) => bad_gateway(error.kind).because(error.cause.clone()),
+            Self::UpstreamFailed(error) => bad_gateway(error.kind, error.cause.clone()),
             Self::LimitReached(setting) | Self::TooManyConnections(setting) => {
                 internal(Reason::Overloaded)
                     .because(format!("the gate has reached {setting}"))
@@ -210,10 +211,13 @@ fn internal(reason: Reason) -> Description {
     unavailable(reason, "proxy_internal_error").retry_after(DEFAULT_RETRY_AFTER)
 }
 
-fn bad_gateway(kind: ErrorKind) -> Description {
+fn bad_gateway(kind: ErrorKind, mut why: String) -> Description {
+    if matches!(kind, ErrorKind::TlsUnsupported | ErrorKind::Malformed) {
+        why.push_str("; asking again will not help");
+    }
     let status =
         if kind.is_timeout() { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::BAD_GATEWAY };
-    Description::new(Reason::UpstreamFailed, status, kind.as_str())
+    Description::new(Reason::UpstreamFailed, status, kind.as_str()).because(why)
 }
 
 impl From<DestinationDenied> for Refusal {

@@ -69,5 +69,5 @@ fn check_protocol(response: &SiteResponse, exchange: &Exchange) -> Result<(), Re
     } else {
         return Ok(());
     };
-    Err(Refusal::UpstreamFailed(UpstreamError::new(ErrorKind::Protocol, violation)))
+    Err(Refusal::UpstreamFailed(UpstreamError::new(ErrorKind::Malformed, violation)))
 }

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use super::Proxy;
 use super::counter::Owner;
+use super::state::Proxy;
 use super::warn::warn_throttled;
 use crate::config::Limits;
 use crate::gate::{Caller, ListenerKind, Refusal, RequestContext};

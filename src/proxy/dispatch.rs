@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::connection::ClientConnection;
 use super::hello::BadHello;
-use super::request::{self, Parsed};
+use super::request::{self, ParsedRequest};
 use super::session::{Handover, Scope, Session};
 use super::stream::{ClientStream, Transport};
 use super::warn::warn_throttled;
@@ -21,14 +21,12 @@ use crate::policy::client::Credentials;
 use crate::target::{Host, Origin, Scheme};
 use crate::upstream::{SiteRequest, Upload};
 
-type Connection = Arc<ClientConnection>;
-
 enum Protocol {
     Tls,
     Http,
 }
 
-pub async fn serve_connection(connection: Connection, tcp: TcpStream) {
+pub async fn serve_connection(connection: Arc<ClientConnection>, tcp: TcpStream) {
     // Only a socket that is already dead refuses this, which the first read then shows.
     let _ = tcp.set_nodelay(true);
     let stream = ClientStream::new(tcp, connection.limits.client_timeout);
@@ -39,7 +37,7 @@ pub async fn serve_connection(connection: Connection, tcp: TcpStream) {
     }
 }
 
-async fn serve_proxy(connection: &Connection, mut stream: ClientStream) {
+async fn serve_proxy(connection: &Arc<ClientConnection>, mut stream: ClientStream) {
     if let Some(hello::HANDSHAKE) = first_byte(connection, &mut stream).await {
         const HINT: &str = "a client opened with TLS, but the proxy speaks plain HTTP: give it \
                             http:// as the proxy's scheme, in https_proxy too";
@@ -65,7 +63,7 @@ async fn serve_proxy(connection: &Connection, mut stream: ClientStream) {
     }
 }
 
-async fn serve_transparent(connection: &Connection, mut stream: ClientStream) {
+async fn serve_transparent(connection: &Arc<ClientConnection>, mut stream: ClientStream) {
     let Ok(dialled) = original_destination(stream.tcp()) else { return };
     match detect_protocol(connection, &mut stream, None).await {
         Some(Protocol::Http) => {
@@ -79,7 +77,7 @@ async fn serve_transparent(connection: &Connection, mut stream: ClientStream) {
 
 /// Acts as if a CONNECT had come first. With none to answer, a refused tunnel can only be closed.
 async fn serve_redirected_tls(
-    connection: &Connection,
+    connection: &Arc<ClientConnection>,
     mut stream: ClientStream,
     dialled: SocketAddr,
 ) {
@@ -96,23 +94,23 @@ async fn serve_redirected_tls(
     let target = parse::tunnel_target(Origin::new(Scheme::Https, host, port));
     let connect = SiteRequest { target, head, body };
     match request::open_connect(connection, None, connect) {
-        Ok(Parsed::Intercept { origin, .. }) => {
+        Ok(ParsedRequest::Intercept { origin, .. }) => {
             terminate_tls(connection, stream, origin, None).await;
         }
-        Ok(Parsed::ForSite(context)) => {
+        Ok(ParsedRequest::ForSite(context)) => {
             if let Admission::Forward(permit) = connection.proxy.gate.admit(context).await
                 && let Ok(Forwarded::Tunnel { host, site, exchange }) = permit.send().await
             {
                 relay_tls(connection, stream, &host, site, exchange).await;
             }
         }
-        Ok(Parsed::OwnPage(_)) | Err(_) => {}
+        Ok(ParsedRequest::OwnPage(_)) | Err(_) => {}
     }
 }
 
 /// Acts as the site at the far end of a CONNECT.
 async fn intercept(
-    connection: &Connection,
+    connection: &Arc<ClientConnection>,
     mut stream: ClientStream,
     origin: Origin,
     credentials: Option<Credentials>,
@@ -128,7 +126,7 @@ async fn intercept(
 }
 
 async fn terminate_tls(
-    connection: &Connection,
+    connection: &Arc<ClientConnection>,
     stream: ClientStream,
     origin: Origin,
     credentials: Option<Credentials>,

@@ -31,7 +31,7 @@ pub enum HandshakeError {
     NoRequest,
     #[error("the client did not finish the TLS handshake within limits.handshake_timeout")]
     Timeout,
-    #[error("the gate's TLS cannot take this name: a label ends or starts with a hyphen")]
+    #[error("the gate's TLS cannot take this name: a label starts or ends with a hyphen")]
     HyphenInName,
     #[error("the client's TLS server name (SNI) is not a valid host name")]
     InvalidName,

@@ -18,7 +18,7 @@ use crate::target::Origin;
 use crate::upstream::SiteRequest;
 
 /// What a request turns out to be, before anything has had to wait.
-pub enum Parsed {
+pub enum ParsedRequest {
     OwnPage(Box<Response<Body>>),
     /// A CONNECT whose requests will be decided one by one.
     Intercept {
@@ -51,18 +51,18 @@ pub fn handle(
 }
 
 async fn respond(
-    parsed: Result<Parsed, Box<Refused>>,
+    parsed: Result<ParsedRequest, Box<Refused>>,
     open: OpenRequest,
     format: Format,
 ) -> Result<Response<Body>, Box<Refused>> {
     let session = open.session();
     let context = match parsed? {
-        Parsed::OwnPage(page) => return Ok(*page),
-        Parsed::Intercept { origin, credentials } => {
+        ParsedRequest::OwnPage(page) => return Ok(*page),
+        ParsedRequest::Intercept { origin, credentials } => {
             session.hand_over(Handover::Intercept { origin, credentials });
             return Ok(Response::new(Body::empty()));
         }
-        Parsed::ForSite(context) => context,
+        ParsedRequest::ForSite(context) => context,
     };
     let permit = match session.connection.proxy.gate.admit(context).await {
         Admission::Refuse(refused) => return Err(refused),
@@ -89,12 +89,12 @@ fn parse_request(
     session: &Session,
     request: Request<Incoming>,
     format: Format,
-) -> Result<Parsed, Box<Refused>> {
+) -> Result<ParsedRequest, Box<Refused>> {
     let (Session { connection, scope, .. }, (head, body)) = (session, request.into_parts());
     let (gate, authority) = (&connection.proxy.gate, connection.proxy.authority());
     let credentials = match scope {
         Scope::Proxy if let Some(page) = local::own_page(&head, authority, format) => {
-            return Ok(Parsed::OwnPage(Box::new(page)));
+            return Ok(ParsedRequest::OwnPage(Box::new(page)));
         }
         Scope::Proxy => head.headers.get(PROXY_AUTHORIZATION).map(Credentials::from_header),
         Scope::Origin(_) | Scope::Port(_) => session.credentials.clone(),
@@ -113,7 +113,7 @@ fn parse_request(
     let mut context = RequestContext::new(gate, connection.caller_with(credentials), request);
     let accepted = valid.and_then(|()| connection.authenticate(&context));
     accepted.map_err(|refusal| context.refuse(refusal))?;
-    Ok(Parsed::ForSite(context))
+    Ok(ParsedRequest::ForSite(context))
 }
 
 /// Only a CONNECT to a `tunnel` site is decided as a whole. Other refusals are given inside the
@@ -122,7 +122,7 @@ pub fn open_connect(
     connection: &ClientConnection,
     credentials: Option<Credentials>,
     connect: SiteRequest,
-) -> Result<Parsed, Box<Refused>> {
+) -> Result<ParsedRequest, Box<Refused>> {
     let (origin, caller) =
         (connect.target.origin.clone(), connection.caller_with(credentials.clone()));
     let mut context = RequestContext::new(&connection.proxy.gate, caller, connect);
@@ -131,8 +131,8 @@ pub fn open_connect(
         connection.authenticate(&context).map_err(|refusal| context.refuse(refusal))?;
     }
     if is_tunnel {
-        return Ok(Parsed::ForSite(context));
+        return Ok(ParsedRequest::ForSite(context));
     }
     context.intercept();
-    Ok(Parsed::Intercept { origin, credentials })
+    Ok(ParsedRequest::Intercept { origin, credentials })
 }

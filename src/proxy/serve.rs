@@ -20,8 +20,9 @@ use tokio::time::timeout;
 use super::body::Body;
 use super::rejected_streams::{StreamCounts, WatchFrames};
 use super::session::{Handover, Session};
+use super::state::Proxy;
 use super::stream::Transport;
-use super::{Proxy, request, tunnel};
+use super::{request, tunnel};
 
 /// What a session that is closing gets to flush its last response.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);

@@ -32,7 +32,7 @@ const MAX_REDIRECTS: usize = 5;
 const MAX_DRAINED: usize = 64 * 1024;
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
 
-struct Fetch<'a> {
+struct Fetcher<'a> {
     context: &'a FetchContext,
     cookies: CookieJar,
     /// Of the last response, if there was one.
@@ -45,7 +45,7 @@ pub(super) async fn fetch(
     context: &FetchContext,
     known: Option<&Version>,
 ) -> Result<Fetched, Error> {
-    let mut fetch = Fetch { context, cookies: CookieJar::default(), status: None };
+    let mut fetch = Fetcher { context, cookies: CookieJar::default(), status: None };
     let limit = context.settings.robots.fetch_timeout;
     let mut deadline = Deadline::new(limit);
     let mut ended = deadline.run(fetch.follow(key, known)).await;
@@ -68,7 +68,7 @@ pub(super) async fn fetch(
     }
 }
 
-impl Fetch<'_> {
+impl Fetcher<'_> {
     /// Gives the first response that is no redirect, or the last of too many.
     async fn follow(&mut self, key: &Key, known: Option<&Version>) -> Result<Reply, UpstreamError> {
         let path = PathAndQuery::from_static(key.resource.path());

@@ -13,7 +13,7 @@ use super::entry::Entry;
 use super::error::Error;
 use super::fetch::fetch;
 use super::reply::Fetched;
-use super::{Found, RobotsCache};
+use super::state::{Found, RobotsCache};
 use crate::audit::{self, AuditLog, CacheUse, FetchOutcome};
 use crate::fleet::{Claimed, Fleet, Lease, Outage};
 use crate::policy::entry::{Failure, FetchResult, Key, Record};
@@ -29,7 +29,7 @@ const LEASE_POLL: Duration = Duration::from_millis(50);
 const MAX_LEASES: u32 = 3;
 
 /// Whether this gate or its fleet has a fresh entry.
-enum Lookup {
+enum CacheLookup {
     Hit(Arc<Entry>, CacheUse),
     /// The file must be fetched; in a fleet, under this lease.
     Miss(Option<Lease>),
@@ -64,11 +64,11 @@ impl RobotsCache {
         let (mut previous, mark) = self.load_stored(key).await?;
         let lookup = match self.backing.as_ref().and_then(|backing| backing.fleet.as_ref()) {
             Some(fleet) => self.look_up_in_fleet(fleet, key, context, &mut previous).await?,
-            None => Lookup::of(&previous, context),
+            None => CacheLookup::of(&previous, context),
         };
         let (entry, how) = match lookup {
-            Lookup::Hit(entry, how) => (entry, how),
-            Lookup::Miss(lease) => {
+            CacheLookup::Hit(entry, how) => (entry, how),
+            CacheLookup::Miss(lease) => {
                 let entry = self.fetch_entry(key, context, previous.as_deref()).await?;
                 // If the server fails now, this gate still has its answer.
                 if let Some(lease) = lease
@@ -117,20 +117,20 @@ impl RobotsCache {
         key: &Key,
         context: &FetchContext,
         previous: &mut Option<Arc<Entry>>,
-    ) -> Result<Lookup, Error> {
+    ) -> Result<CacheLookup, Error> {
         // Only the commit failed last time; the fleet has nothing to add.
         if previous
             .as_ref()
             .is_some_and(|entry| !entry.saved.load(Relaxed) && context.can_use(entry))
         {
-            return Ok(Lookup::of(previous, context));
+            return Ok(CacheLookup::of(previous, context));
         }
         let lease_time = context.settings.robots.fetch_timeout + LEASE_MARGIN;
         let give_up = Instant::now() + lease_time * MAX_LEASES;
         let (mut seen, mut how) = (String::new(), CacheUse::Hit);
         while Instant::now() < give_up {
             match fleet.claim(key, &seen, lease_time).await {
-                Ok(Claimed::Lease(lease)) => return Ok(Lookup::Miss(Some(lease))),
+                Ok(Claimed::Lease(lease)) => return Ok(CacheLookup::Miss(Some(lease))),
                 Ok(Claimed::Busy) => {
                     how = CacheUse::Joined;
                     sleep(LEASE_POLL).await;
@@ -140,14 +140,14 @@ impl RobotsCache {
                     seen = stamp;
                     match self.new_entry(key, *record, file, false).await? {
                         Some(entry) if context.can_use(&entry) => {
-                            return Ok(Lookup::Hit(entry, how));
+                            return Ok(CacheLookup::Hit(entry, how));
                         }
                         shared => *previous = shared.or(previous.take()),
                     }
                 }
                 Err(outage) => {
-                    return match Lookup::of(previous, context) {
-                        Lookup::Miss(_) if !fleet.may_act_alone() => Err(Error::Fleet(outage)),
+                    return match CacheLookup::of(previous, context) {
+                        CacheLookup::Miss(_) if !fleet.may_act_alone() => Err(Error::Fleet(outage)),
                         lookup => Ok(lookup),
                     };
                 }
@@ -214,7 +214,7 @@ impl RobotsCache {
     }
 }
 
-impl Lookup {
+impl CacheLookup {
     fn of(previous: &Option<Arc<Entry>>, context: &FetchContext) -> Self {
         match previous {
             Some(entry) if context.can_use(entry) => Self::Hit(entry.clone(), CacheUse::Hit),

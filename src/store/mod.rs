@@ -47,7 +47,7 @@ pub struct Store {
 }
 
 #[derive(Debug)]
-pub struct Lookup {
+pub struct Stored {
     /// The record, and the file that it cites.
     pub entry: Option<(Record, Option<Bytes>)>,
     /// The latest clear when the entry was read, for the `put` that follows a fetch.
@@ -62,11 +62,11 @@ impl Store {
         Ok(Self { worker: Arc::new(Worker::start(database)?), mark_at_open })
     }
 
-    pub async fn get(&self, key: &Key) -> Result<Lookup, Error> {
+    pub async fn get(&self, key: &Key) -> Result<Stored, Error> {
         let key = key.clone();
         self.worker
             .read(move |db| {
-                Ok(Lookup { entry: entries::get(db, &key)?, mark: clears::latest(db)? })
+                Ok(Stored { entry: entries::get(db, &key)?, mark: clears::latest(db)? })
             })
             .await
     }

@@ -7,7 +7,7 @@ use http::header::{ACCEPT, USER_AGENT};
 use http::{Request, Response, StatusCode};
 use tokio::time::timeout;
 
-use super::Upstream;
+use super::aia_attempts::{AiaFetch, AiaRequest};
 use super::body::ResponseBody;
 use super::connection::ConnectOptions;
 use super::error::{ErrorKind, UpstreamError};
@@ -15,42 +15,25 @@ use super::pool::PooledConnection;
 use super::request::SiteRequest;
 use super::route::{Hop, Route};
 use super::send::SendError;
+use super::state::Upstream;
 use super::upload::Upload;
 use crate::digest::Sha256;
 use crate::policy::address::may_be_public;
 use crate::policy::site::Treatment;
-use crate::target::{Host, Origin, Target};
+use crate::target::{Host, Target};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_SIZE: usize = 64 * 1024;
 const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
 
-pub(super) struct AiaRequest {
-    pub url: Target,
-    /// Whose chain names the URL.
-    pub site: Origin,
-    /// The site is not known to be at a non-public address.
-    pub site_is_public: bool,
-}
-
-/// How a fetch of an issuer's certificate ended.
-pub struct AiaFetch<'a> {
-    pub url: &'a Target,
-    pub site: &'a Origin,
-    pub status: Option<StatusCode>,
-    /// The hash of the file.
-    pub result: Result<Sha256, UpstreamError>,
-}
-
 impl Upstream {
     /// Adds what it finds to the intermediates.
-    pub(super) async fn fetch_issuer<'a>(&self, request: &'a AiaRequest) -> AiaFetch<'a> {
-        let AiaRequest { url, site, .. } = request;
+    pub(super) async fn fetch_issuer(&self, request: AiaRequest) -> AiaFetch {
         let mut status = None;
         let fetch = async {
-            let response = self.get_issuer(request).await?;
+            let response = self.get_issuer(&request).await?;
             match *status.insert(response.status()) {
-                StatusCode::OK => self.keep_issuer(url, response.into_body()).await,
+                StatusCode::OK => self.keep_issuer(&request.url, response.into_body()).await,
                 status if status.is_redirection() => Err(unusable(
                     "it redirects, and the gate follows no redirect for a certificate",
                 )),
@@ -61,7 +44,7 @@ impl Upstream {
             let limit = humantime::format_duration(FETCH_TIMEOUT);
             Err(unusable(format!("no complete answer in {limit}")))
         });
-        AiaFetch { url, site, status, result }
+        AiaFetch { url: request.url, site: request.site, status, result }
     }
 
     async fn get_issuer(

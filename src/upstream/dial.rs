@@ -8,12 +8,12 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::client::TlsStream;
 
-use super::Upstream;
 use super::connection::{ConnectOptions, Connection, Peer};
 use super::error::{ErrorKind, UpstreamError};
 use super::parent::parent_error;
 use super::route::{Hop, Route};
 use super::sender::Sender;
+use super::state::Upstream;
 use super::tasks::Tasks;
 use super::tls_stream::SiteTlsStream;
 use crate::config::Parent;

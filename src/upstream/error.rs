@@ -30,7 +30,7 @@ pub enum ErrorKind {
     Terminated,
     ReadTimeout,
     Protocol,
-    /// The head of an HTTP/1 response cannot be parsed.
+    /// The head of a response cannot be parsed, or breaks the protocol.
     Malformed,
     Parent,
     Loop,
@@ -63,8 +63,7 @@ impl UpstreamError {
             text if text.contains("header") => "has a malformed header",
             _ => "does not begin with a valid status line",
         };
-        let cause = format!("the site's response {what}; asking again will not help");
-        Self::new(ErrorKind::Malformed, cause)
+        Self::new(ErrorKind::Malformed, format!("the site's response {what}"))
     }
 
     /// Classifies `error` by its innermost cause, and words it as "`doing`: cause".

@@ -4,10 +4,10 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 
-use super::Upstream;
 use super::addresses::Addresses;
 use super::error::{ErrorKind, UpstreamError};
 use super::resolver::{NameScope, Question};
+use super::state::Upstream;
 use crate::config::Parent;
 use crate::policy::address;
 use crate::target::{Host, Origin};
@@ -33,6 +33,8 @@ pub(super) enum Hop {
 pub enum DestinationDenied {
     #[error("{0} is not a public address")]
     NotPublic(IpAddr),
+    #[error("{0} only stands in for sites under run --isolate; ask for the site by its name")]
+    Placeholder(IpAddr),
     #[error("{0} is one of the gate's own listeners")]
     OwnListener(SocketAddr),
 }
@@ -77,7 +79,7 @@ impl Upstream {
             (Err(error), scope) => return Ok(Route { hop: Hop::Unresolved(error), scope }),
         };
         match self.guard(&mut addresses.known, loopback) {
-            Err(denied @ DestinationDenied::NotPublic(_)) => {
+            Err(denied @ (DestinationDenied::NotPublic(_) | DestinationDenied::Placeholder(_))) => {
                 addresses = Box::pin(addresses.late()).await.into();
                 self.guard(&mut addresses.known, loopback).map_err(|_| denied)?;
             }
@@ -134,7 +136,11 @@ impl Upstream {
             (loopback && address.ip().is_loopback())
                 || address::is_permitted(address.ip(), &self.settings.allow)
         });
-        if found.is_empty() { Err(DestinationDenied::NotPublic(first)) } else { Ok(()) }
+        match first.to_canonical() {
+            _ if !found.is_empty() => Ok(()),
+            IpAddr::V4(address::ISOLATED_SITES) => Err(DestinationDenied::Placeholder(first)),
+            _ => Err(DestinationDenied::NotPublic(first)),
+        }
     }
 }
 
@@ -161,4 +167,20 @@ impl<'a> HostKind<'a> {
 fn is_local(ip: IpAddr) -> bool {
     let foreign = |error: io::Error| error.kind() == io::ErrorKind::AddrNotAvailable;
     !UdpSocket::bind((ip, 0)).is_err_and(foreign)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Settings;
+    use crate::target::Scheme;
+
+    #[tokio::test]
+    async fn the_address_of_isolated_sites_is_not_blamed_on_upstream_allow() {
+        let settings = Settings::parse("upstream.allow = ['0.0.0.0/0']", ".".as_ref()).unwrap();
+        let upstream = Upstream::new(&settings, &[]).unwrap();
+        let origin = Origin::new(Scheme::Http, Host::Ip(address::ISOLATED_SITES.into()), 80);
+        let denied = upstream.route(&origin, true).await.unwrap_err();
+        assert!(matches!(denied, DestinationDenied::Placeholder(_)), "{denied}");
+    }
 }

@@ -21,7 +21,7 @@ admin.listen = '127.0.0.1:0'
 client = [{ name = 'otter', password = 'o' }, { name = 'local' }]
 ";
 const CA_HINT: &str = "may not trust the gate's CA";
-const HYPHEN: &str = "a label ends or starts with a hyphen";
+const HYPHEN: &str = "a label starts or ends with a hyphen";
 
 fn start(handshake_timeout: &str) -> Gate {
     Gate::start(&format!("limits.handshake_timeout = '{handshake_timeout}'{SETTINGS}"))

@@ -94,3 +94,14 @@ fn the_files_of_a_module_do_not_import_each_other_in_a_circle() {
         assert_eq!(in_cycles(imports), [""; 0], "in {module:?}");
     }
 }
+
+/// A `mod.rs` imports its files, so that would be a circle too.
+#[test]
+fn no_file_imports_from_its_mod_rs() {
+    for file in sources(&root().join("src")).iter().filter(|file| name(file) != "mod") {
+        for used in imported(file, "use super::").iter().filter(|it| !it.is_empty()) {
+            let sibling = file.with_file_name(used);
+            assert!(sibling.is_dir() || sibling.with_extension("rs").exists(), "{file:?}: {used}");
+        }
+    }
+}

@@ -9,7 +9,7 @@ use crate::audit::link::VERSION;
 use crate::audit::record::{Decision, Response, Resume, Retry, RetryCancelled, Rotate, Torn};
 use crate::digest::Sha256;
 
-pub struct Record {
+pub struct LogRecord {
     pub seq: u64,
     pub time: Timestamp,
     pub prev: Sha256,
@@ -32,7 +32,7 @@ pub enum Event {
     Other,
 }
 
-impl Record {
+impl LogRecord {
     pub fn parse(line: &[u8]) -> serde_json::Result<Self> {
         #[derive(Deserialize)]
         struct Envelope<'a> {

@@ -7,7 +7,7 @@ mod lines;
 mod reader;
 mod request;
 
-pub use self::event::{Event, Record};
+pub use self::event::{Event, LogRecord};
 pub use self::filter::{Filter, VerdictFilter};
 pub use self::join::Join;
 pub use self::lines::{Location, Log};

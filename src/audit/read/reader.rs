@@ -4,7 +4,7 @@ use std::fmt;
 
 use indicatif::ProgressBar;
 
-use super::event::{Event, Record};
+use super::event::{Event, LogRecord};
 use super::lines::{Error, LineReader, Location, Log, RawLine};
 use crate::digest::Sha256;
 
@@ -25,7 +25,7 @@ pub enum LogItem {
 
 /// A record, with its line and where that is.
 pub struct LogEntry {
-    pub record: Record,
+    pub record: LogRecord,
     pub line: Vec<u8>,
     pub location: Location,
 }
@@ -54,7 +54,7 @@ impl LogReader {
             return Ok(Some(item));
         }
         while let Some(RawLine { location, bytes, has_newline }) = self.lines.next()? {
-            let item = match Record::parse(&bytes) {
+            let item = match LogRecord::parse(&bytes) {
                 Ok(record) => LogItem::LogEntry(LogEntry { record, line: bytes, location }),
                 Err(_) if !has_newline && could_be_torn(&bytes) => LogItem::Torn(location),
                 Err(cause) => {
@@ -87,7 +87,7 @@ impl InvalidLines {
     fn classify(self, next: &LogItem) -> LogItem {
         match next {
             LogItem::LogEntry(LogEntry {
-                record: Record { event: Event::Torn(torn), prev, .. },
+                record: LogRecord { event: Event::Torn(torn), prev, .. },
                 ..
             }) if torn.lines == self.damage.lines && *prev == self.last => {
                 LogItem::Torn(self.damage.location)

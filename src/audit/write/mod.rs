@@ -42,7 +42,9 @@ use self::sink::Sink;
 use self::staged::{PIPE_TIMEOUT, Staged};
 use super::id::Id;
 use super::link::RELEASE;
-use super::record::{Aia, Decision, Fetch, HandshakeFailed, Lifecycle, Response, Retry, Running};
+use super::record::{
+    Aia, Decision, Fetch, HandshakeFailed, Lifecycle, LifecycleFields, Response, Retry,
+};
 use crate::config;
 use crate::digest::Sha256;
 
@@ -149,7 +151,7 @@ impl AuditLog {
     /// never appears. That is why a line that a full disk cut short counts as a success: it has to
     /// be finished. A stop happens either way, so its record is kept for [`Self::close`].
     pub fn lifecycle(&self, event: Lifecycle, config_sha256: &Sha256) -> Result<(), Error> {
-        let body = encoded(event.as_str(), &Running { version: RELEASE, config_sha256 });
+        let body = encoded(event.as_str(), &LifecycleFields { version: RELEASE, config_sha256 });
         let recorded = match event {
             Lifecycle::Start | Lifecycle::Reload => self.write_or_withdraw(&body),
             Lifecycle::Stop => self.write_or_keep(&body),

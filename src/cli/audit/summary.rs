@@ -5,7 +5,7 @@ use super::input::{Input, LogKind};
 use super::select;
 use crate::audit::Head;
 use crate::audit::chain::Chain;
-use crate::audit::read::{Event, Filter, Join, Record};
+use crate::audit::read::{Event, Filter, Join, LogRecord};
 use crate::audit::report::Report;
 
 /// The figures of a log, and whether its chain verifies.
@@ -29,7 +29,7 @@ impl LogSummary {
         while let Some(item) = input.reader.next()? {
             linked = linked.and_then(|()| chain.check(&item));
             let Some(entry) = input.entry_of(item) else { continue };
-            let Record { time, event, .. } = &entry.record;
+            let LogRecord { time, event, .. } = &entry.record;
             if let Event::Resume(resume) = event
                 && filter.covers(*time)
             {

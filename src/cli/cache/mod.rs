@@ -13,7 +13,7 @@ use anyhow::Context;
 use clap::Subcommand;
 
 use self::manifest::ManifestEntry;
-use self::origins::{Origins, Subject};
+use self::origins::{Origins, Selection};
 use super::args::GlobalArgs;
 use super::output::{NEGATIVE, say, write_json_line};
 use crate::config::Settings;
@@ -39,7 +39,7 @@ pub enum Command {
     Show {
         /// A URL, a bare host, or the SHA-256 of a file that the audit log cites
         #[arg(value_name = "ORIGIN")]
-        subject: Subject,
+        selection: Selection,
     },
     /// Forget entries, in running gates too, so that they are fetched again
     Clear {
@@ -56,8 +56,8 @@ pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let is_lookup = matches!(command, Command::Show { .. });
     let result = match command {
         Command::List { json } => list(dir, json, &mut out),
-        Command::Show { subject: Subject::Origins(origins) } => show(dir, &origins, &mut out),
-        Command::Show { subject: Subject::File(sha256) } => show_file(dir, &sha256, &mut out),
+        Command::Show { selection: Selection::Origins(origins) } => show(dir, &origins, &mut out),
+        Command::Show { selection: Selection::File(sha256) } => show_file(dir, &sha256, &mut out),
         Command::Clear { origins } => clear(&settings, origins.as_ref(), &mut out),
     };
     out.flush()?;

@@ -8,7 +8,7 @@ use crate::store::{self, Listing, Reader};
 use crate::target::{Host, Origin, Scheme, TargetError, split_authority};
 
 #[derive(Clone)]
-pub enum Subject {
+pub enum Selection {
     Origins(Origins),
     File(Sha256),
 }
@@ -65,7 +65,7 @@ impl FromStr for Origins {
     }
 }
 
-impl FromStr for Subject {
+impl FromStr for Selection {
     type Err = TargetError;
 
     /// A hash is one character too long to be a host name.

@@ -12,7 +12,7 @@ use super::{Case, Expected, compare, row};
 #[tokio::test]
 #[ignore = "needs curl and openssl"]
 async fn a_hyphen_at_the_end_of_a_label_is_a_stated_limit() {
-    let limit = || Expected::Limit(None, "a label ends or starts with a hyphen");
+    let limit = || Expected::Limit(None, "a label starts or ends with a hyphen");
     compare([
         row("a label that ends with a hyphen", limit(), || openssl_site("otter-.site.test")),
         row("a label that starts with a hyphen", limit(), || openssl_site("www.-otter.test")),

@@ -1,0 +1,91 @@
+//! The decision, from top to bottom.
+
+use std::sync::Arc;
+
+use super::context::{RequestContext, SiteConnection};
+use super::lookup::{Allowed, SiteLookup};
+use super::outcome::Outcome;
+use super::permit::Permit;
+use super::refusal::{Refusal, Refused};
+use super::state::Gate;
+use crate::pacing::Turn;
+use crate::policy::evaluate::{Action, evaluate};
+use crate::robots_cache::Entry;
+
+/// What becomes of a request.
+pub enum Admission {
+    Refuse(Box<Refused>),
+    /// The client asked for robots.txt itself, and gets it from this entry.
+    Local(Arc<Entry>),
+    Forward(Permit),
+}
+
+impl Gate {
+    /// Decides a request and records the decision. If this is cancelled, the context records that.
+    pub async fn admit(&self, mut context: Box<RequestContext>) -> Admission {
+        let decided = self.decide(&mut context).await;
+        let recorded = context.record(Outcome::of(&decided)).await;
+        match (decided, recorded) {
+            (Err(refusal), _) => Admission::Refuse(context.for_client(refusal)),
+            (Ok(_), Err(unrecorded)) => Admission::Refuse(context.refuse(unrecorded)),
+            (Ok(Allowed::Local(entry)), _) => Admission::Local(entry),
+            (Ok(Allowed::Forward(_, connection)), _) => {
+                Admission::Forward(Permit::new(context, connection))
+            }
+        }
+    }
+
+    /// Takes a request up to the moment at which it may leave. After any wait it starts over,
+    /// keeping its place in the queue, so it leaves under the rules of that moment.
+    pub(super) async fn decide(
+        &self,
+        context: &mut RequestContext,
+    ) -> Result<Allowed<SiteConnection>, Refusal> {
+        let mut failed_dial = None;
+        loop {
+            context.set_config(self.config.load_full());
+            let checked = check(context.lookup()?).await;
+            context.start_robots_backoff().await;
+            let (outcome, destination) = match checked? {
+                Allowed::Forward(outcome, destination) => (outcome, destination),
+                Allowed::Local(entry) => return Ok(Allowed::Local(entry)),
+            };
+            if context.wait_for_turn(&destination.route).await? == Turn::AfterWait {
+                continue;
+            }
+            // A dial that fails takes its slot like any other, and is reported in the response.
+            let connection = match failed_dial.take() {
+                Some(error) => SiteConnection::Failed(error),
+                None => context.connect(&destination.route).await?,
+            };
+            if !Arc::ptr_eq(context.config(), &self.config.load()) || destination.has_new_rules() {
+                continue;
+            }
+            if context.reservation.slot().await? {
+                return Ok(Allowed::Forward(outcome, connection));
+            }
+            // The slot is gone, so it queues again. A dial that has failed is not made twice.
+            failed_dial = connection.into_error();
+        }
+    }
+}
+
+/// Evaluates a request, loading the files that the policy asks for. The destination passes the
+/// address guard before anything is fetched or allowed, but a name is not resolved only to be
+/// refused by rules that are cached.
+pub(super) async fn check(mut site: SiteLookup<'_>) -> Result<Allowed, Refusal> {
+    if site.is_literal_address() {
+        site.resolve().await?;
+    }
+    loop {
+        let action;
+        (action, *site.evidence) = evaluate(&site.input, site.files());
+        match action {
+            Action::Load(file) if site.load_from_memory(file) => {}
+            Action::Load(file) => site.load(file).await?,
+            Action::Refuse(denial) => return Err(site.refusal(denial)),
+            Action::AnswerRobotsTxt => return site.resolve_and_answer().await,
+            Action::Forward(reason) => return site.resolve_and_allow(reason).await,
+        }
+    }
+}
