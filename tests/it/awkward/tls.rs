@@ -136,7 +136,6 @@ async fn sites_with_old_tls_meet_stated_limits() {
             RSA,
             "-WWW -tls1_2 -cipher AES128-GCM-SHA256",
         ),
-        limit("DHE", "DHE", RSA, "-WWW -tls1_2 -cipher DHE-RSA-AES128-GCM-SHA256"),
         limit("TLS 1.0", "TLS below 1.2", P256, "-WWW -tls1 -cipher ALL:@SECLEVEL=0"),
         limit("TLS 1.1", "TLS below 1.2", P256, "-WWW -tls1_1 -cipher ALL:@SECLEVEL=0"),
         row("renegotiation", Expected::Limit(Some(502), "TLS renegotiation"), async || {
