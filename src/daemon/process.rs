@@ -8,12 +8,16 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::config::Limits;
 
+/// How many tasks a busy thread polls before it looks for I/O and timers. A request takes about six
+/// polls, so tokio's 61 would let only ten share an `epoll_wait` and a write to the audit log.
+const EVENT_INTERVAL: u32 = 511;
+
 /// On one core, a scheduler without work stealing costs less per request.
 pub fn runtime() -> io::Result<Runtime> {
     let one_core = available_parallelism().is_ok_and(|cores| cores.get() == 1);
     let mut builder =
         if one_core { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-    builder.enable_all().build()
+    builder.event_interval(EVENT_INTERVAL).enable_all().build()
 }
 
 /// Takes all the descriptors that the process may have, and says so if `limits` can need more.
