@@ -120,7 +120,7 @@ impl Refusal {
             .governed_by("name and password in a [[client]]"),
             Self::DestinationDenied(why) => Description {
                 proxy_error: "destination_ip_prohibited",
-                setting: matches!(why, DestinationDenied::NotPublic(_)).then_some("upstream.allow"),
+                setting: why.setting(),
                 ..denied(Reason::DestinationDenied)
             }
             .because(why.to_string()),

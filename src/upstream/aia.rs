@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustls::pki_types::UnixTime;
 use tokio::time::{Instant, timeout_at};
 
-use super::aia_attempts::{AiaFetch, AiaRequest, Attempt};
+use super::aia_attempts::{AiaFetch, AiaRequest};
 use super::connection::{ConnectOptions, Connection};
 use super::dial::DialError;
 use super::error::{ErrorKind, UpstreamError};
@@ -55,7 +55,8 @@ impl Upstream {
             && let Some(url) = chain.urls.iter().find(|url| !tried.contains(*url)).cloned()
         {
             let request = AiaRequest { url: url.clone(), site: site.clone(), site_is_public };
-            let cause = match timeout_at(deadline, self.join_or_spawn(request)?.ended()).await {
+            let attempt = self.aia.join_or_spawn(request, |it| self.clone().fetch_issuer(it))?;
+            let cause = match timeout_at(deadline, attempt.ended()).await {
                 Ok(Ok(())) => None,
                 Ok(Err(error)) if error.kind == ErrorKind::Exhausted => return Err(error),
                 Ok(Err(error)) => Some(error.cause),
@@ -71,11 +72,5 @@ impl Upstream {
         let (failure, cause) = (failure.unwrap_or_default(), tls::explain(&chain.cause));
         let cause = format!("TLS handshake with {}: {failure}{cause}", site.host);
         Err(UpstreamError::new(ErrorKind::Certificate, cause))
-    }
-
-    fn join_or_spawn(self: &Arc<Self>, request: AiaRequest) -> Result<Attempt, UpstreamError> {
-        let upstream = self.clone();
-        self.aia
-            .join_or_spawn(request, |request| async move { upstream.fetch_issuer(request).await })
     }
 }

@@ -1,6 +1,7 @@
 //! One fetch of an issuer's certificate. Its URL comes from a certificate that is not verified, so
 //! anyone who can answer for a site can choose it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{ACCEPT, USER_AGENT};
@@ -28,7 +29,7 @@ const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
 
 impl Upstream {
     /// Adds what it finds to the intermediates.
-    pub(super) async fn fetch_issuer(&self, request: AiaRequest) -> AiaFetch {
+    pub(super) async fn fetch_issuer(self: Arc<Self>, request: AiaRequest) -> AiaFetch {
         let mut status = None;
         let fetch = async {
             let response = self.get_issuer(&request).await?;
@@ -55,8 +56,11 @@ impl Upstream {
         if self.sites.first_match(&origin.host).is_some_and(|it| it.treatment == Treatment::Block) {
             return Err(unusable(format!("a [[site]] blocks {}", origin.host)));
         }
-        let mut route = (self.route(origin, false).await)
-            .map_err(|denied| unusable(format!("{denied}; see upstream.allow")))?;
+        let mut route =
+            self.route(origin, false).await.map_err(|denied| match denied.setting() {
+                Some(setting) => unusable(format!("{denied}; see {setting}")),
+                None => unusable(denied.to_string()),
+            })?;
         if *site_is_public {
             route = public_part(route, &origin.host).ok_or_else(|| {
                 unusable("it is not at a public address, and the site may be at one")

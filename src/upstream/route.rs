@@ -39,6 +39,13 @@ pub enum DestinationDenied {
     OwnListener(SocketAddr),
 }
 
+impl DestinationDenied {
+    /// The setting that could open the address, if one can.
+    pub fn setting(self) -> Option<&'static str> {
+        matches!(self, Self::NotPublic(_)).then_some("upstream.allow")
+    }
+}
+
 impl Route {
     /// The address that is dialled first.
     pub fn address(&self) -> Option<IpAddr> {
@@ -136,8 +143,10 @@ impl Upstream {
             (loopback && address.ip().is_loopback())
                 || address::is_permitted(address.ip(), &self.settings.allow)
         });
+        if !found.is_empty() {
+            return Ok(());
+        }
         match first.to_canonical() {
-            _ if !found.is_empty() => Ok(()),
             IpAddr::V4(address::ISOLATED_SITES) => Err(DestinationDenied::Placeholder(first)),
             _ => Err(DestinationDenied::NotPublic(first)),
         }
@@ -182,5 +191,6 @@ mod tests {
         let origin = Origin::new(Scheme::Http, Host::Ip(address::ISOLATED_SITES.into()), 80);
         let denied = upstream.route(&origin, true).await.unwrap_err();
         assert!(matches!(denied, DestinationDenied::Placeholder(_)), "{denied}");
+        assert_eq!(denied.setting(), None);
     }
 }
