@@ -9,9 +9,7 @@ use super::entry::Entry;
 use crate::config::Settings;
 use crate::policy::entry::{Lifetimes, Record};
 use crate::robots;
-use crate::upstream::{ErrorKind, Upstream};
-
-const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
+use crate::upstream::{ErrorKind, OWN_USER_AGENT, Upstream};
 
 #[derive(Clone)]
 pub struct FetchContext {

@@ -13,7 +13,7 @@ use super::body::ResponseBody;
 use super::connection::ConnectOptions;
 use super::error::{ErrorKind, UpstreamError};
 use super::pool::PooledConnection;
-use super::request::SiteRequest;
+use super::request::{OWN_USER_AGENT, SiteRequest};
 use super::route::{Hop, Route};
 use super::send::SendError;
 use super::state::Upstream;
@@ -25,7 +25,6 @@ use crate::target::{Host, Target};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_SIZE: usize = 64 * 1024;
-const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
 
 impl Upstream {
     /// Adds what it finds to the intermediates.

@@ -7,6 +7,9 @@ use super::hop_by_hop::names_websocket;
 use super::upload::Upload;
 use crate::target::Target;
 
+/// For the gate's own fetches, where no crawler's applies.
+pub const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
+
 /// Each attempt is made from it by [`prepare`](super::prepare::prepare), which asks for `target`
 /// whatever path `head` holds.
 pub struct SiteRequest {
