@@ -1,5 +1,5 @@
-//! Counting the HTTP/2 requests that hyper rejects. It resets their streams and tells nobody, so
-//! the only trace is in the frames.
+//! Counting the HTTP/2 requests that hyper rejects. It resets their streams, or ends the connection
+//! if it cannot decode their headers, and tells nobody, so the only trace is in the frames.
 
 use std::io;
 use std::pin::Pin;
@@ -14,6 +14,7 @@ const PREFACE_LENGTH: usize = 24;
 const FRAME_HEADER_LENGTH: usize = 9;
 const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
+const GOAWAY: u8 = 7;
 const PROTOCOL_ERROR: u32 = 1;
 const REFUSED_STREAM: u32 = 7;
 
@@ -36,8 +37,13 @@ pub struct StreamCounts {
 
 #[derive(Debug, PartialEq)]
 enum Frame {
-    Headers { stream: u32 },
-    Reset { code: u32 },
+    Headers {
+        stream: u32,
+    },
+    /// Of one stream, or of all.
+    Reset {
+        code: u32,
+    },
 }
 
 #[derive(Default)]
@@ -96,10 +102,19 @@ impl FrameScanner {
             };
             let [high, middle, low, kind, _flags, stream @ ..] = *header;
             let length = u32::from_be_bytes([0, high, middle, low]) as usize;
-            match (kind, length, payload.try_into()) {
-                (RST_STREAM, 4, Ok(code)) => found(Frame::Reset { code: u32::from_be_bytes(code) }),
-                (RST_STREAM, 4, Err(_)) => continue,
-                (HEADERS, ..) => {
+            let end_of_code = match kind {
+                RST_STREAM => 4,
+                GOAWAY => 8,
+                _ => 0,
+            };
+            if payload.len() < length.min(end_of_code) {
+                continue;
+            }
+            match (kind, payload.last_chunk()) {
+                (RST_STREAM | GOAWAY, Some(&code)) => {
+                    found(Frame::Reset { code: u32::from_be_bytes(code) });
+                }
+                (HEADERS, _) => {
                     found(Frame::Headers { stream: u32::from_be_bytes(stream) & (u32::MAX >> 1) });
                 }
                 _ => {}
@@ -159,6 +174,14 @@ mod tests {
             written.chunks(size).for_each(|chunk| scanner.scan(chunk, |it| counts.on_outbound(it)));
             assert_eq!(counts.resets, 2, "in writes of {size}");
         }
+    }
+
+    #[test]
+    fn a_goaway_counts_by_its_code() {
+        let goaway = |code| [0, 0, 9, 7, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, code, b'x'];
+        let (mut scanner, mut counts) = (FrameScanner::default(), StreamCounts::default());
+        scanner.scan(&[goaway(0), goaway(1)].concat(), |it| counts.on_outbound(it));
+        assert_eq!(counts.resets, 1);
     }
 
     #[test]

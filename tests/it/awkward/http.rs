@@ -1,5 +1,6 @@
 //! Sites that bend HTTP.
 
+use tempfile::NamedTempFile;
 use tokio::io::AsyncWriteExt;
 
 use super::Expected::{CutShort, Limit, Page, Status};
@@ -166,6 +167,14 @@ async fn what_hyper_cannot_read_is_a_stated_limit() {
         ),
         url("angle brackets in a path", "<x>"),
         url("a quote in a query", "?q=\"x\""),
+        row("a path that is not UTF-8", Limit(None, "a URL must percent-encode"), async || {
+            // curl would percent-encode it in a URL.
+            let config = NamedTempFile::new().unwrap();
+            std::fs::write(&config, b"request-target = /caf\xe9").unwrap();
+            let curl_args = vec!["--config".into(), config.path().display().to_string()];
+            let case = answering(format!("{OK}\r\npage")).await;
+            Case { curl_args, guard: Some(Box::new(config)), ..case }
+        }),
     ])
     .await;
 }
