@@ -40,8 +40,8 @@ pub async fn handle(
     let client = select_client(&config.settings.clients, params.client.as_deref())?;
 
     let query = Query { client, url: &url, user_agent: user_agent.as_ref() };
-    let from_loopback = peer.ip().to_canonical().is_loopback();
-    timeout(FETCH_TIMEOUT, query.by_site(&config, &gate.cache, from_loopback)).await.map_err(|_| {
+    let explaining = query.by_site(&config, &gate.cache, &gate.pacer, peer.ip().to_canonical());
+    timeout(FETCH_TIMEOUT, explaining).await.map_err(|_| {
         ErrorReply::new(StatusCode::GATEWAY_TIMEOUT, "the site has not answered yet; ask again")
     })
 }

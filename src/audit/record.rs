@@ -12,8 +12,10 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::id::Id;
 use crate::digest::Sha256;
 use crate::policy::entry::Resource;
+use crate::policy::pacing::WaitCause;
 use crate::policy::usage::{Purpose, Signal};
 pub use crate::policy::verdict::{Reason, Verdict};
+use crate::robots;
 use crate::target::{Origin, Target};
 
 /// How a response's `error` starts if its request is on record as allowed, but never left.
@@ -60,6 +62,9 @@ pub struct Decision<'a> {
     pub cache: Option<CacheUse>,
     #[serde(rename = "waited_ms", default, with = "as_millis")]
     pub waited: Duration,
+    /// What most of that time went on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waited_for: Option<WaitCause>,
     /// The gap that the site asks of the matched agent, before any cap.
     #[serde(rename = "crawl_delay_ms", default, with = "as_optional_millis")]
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -84,6 +89,12 @@ pub struct Decision<'a> {
     /// The request skipped the delay under `pace_subresources = false`.
     #[serde(default, skip_serializing_if = "is_false")]
     pub unpaced: bool,
+    /// The request kept only the Crawl-delay, under `pace_subresources = "crawl-delay"`.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub subresource: bool,
+    /// What would have kept a client from hanging up in the queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hint: Option<Cow<'a, str>>,
 }
 
 /// A further attempt at a request, on record before it leaves.
@@ -123,6 +134,9 @@ pub struct Response<'a> {
     /// The site's side failed, and how: an RFC 9209 error type such as `connection_refused`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fault: Option<Cow<'a, str>>,
+    /// A header marks the response as a firewall's challenge.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub challenge: bool,
     /// Usage signals in the response's headers.
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub signals: Cow<'a, [Signal]>,
@@ -272,6 +286,7 @@ impl Decision<'_> {
             robots_sha256: None,
             cache: None,
             waited: Duration::ZERO,
+            waited_for: None,
             crawl_delay: None,
             detail: None,
             insecure: None,
@@ -280,6 +295,8 @@ impl Decision<'_> {
             tdmrep_sha256: None,
             fleet_outage: false,
             unpaced: false,
+            subresource: false,
+            hint: None,
         }
     }
 
@@ -312,6 +329,11 @@ impl Decision<'_> {
         format!("{method} {url}")
     }
 
+    /// The product token that the site sees; empty for a plain browser.
+    pub fn token(&self) -> &str {
+        self.user_agent.as_deref().and_then(robots::product_token).unwrap_or_default()
+    }
+
     /// The matched agent as people see it.
     pub fn agent(&self) -> &str {
         self.matched_agent.as_deref().unwrap_or("*")
@@ -328,10 +350,16 @@ impl Response<'_> {
             duration: Duration::ZERO,
             error: None,
             fault: None,
+            challenge: false,
             signals: Cow::Borrowed(&[]),
             reserved: false,
             withheld: false,
         }
+    }
+
+    /// Whether the site turned the crawler away; `None` if it never answered.
+    pub fn is_refusal(&self) -> Option<bool> {
+        self.status.map(|status| status == 403 || self.challenge)
     }
 }
 

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use clap::Args;
 
 use crate::config::{SecretFiles, Settings};
-use crate::policy::client::Client;
 
 /// The heading of [`GlobalArgs`] in `--help`.
 const HEADING: &str = "Settings and state";
@@ -68,9 +67,7 @@ impl PolicyArgs {
         let mut settings = global.private_settings()?;
         settings.act_as(self.client.as_deref())?;
         if !self.agents.is_empty() {
-            let with_agents =
-                |client: &Client| Client { agents: self.agents[..].into(), ..client.clone() };
-            settings.clients = settings.clients.iter().map(|client| with_agents(client)).collect();
+            settings.change_clients(|client| client.agents = self.agents[..].into());
         }
         Ok(settings)
     }

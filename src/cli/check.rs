@@ -1,6 +1,7 @@
 //! `crawlgate check`.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use crate::codings::Codings;
 use crate::digest::Sha256;
 use crate::gate::ConfigSnapshot;
 use crate::gate::{Explanation, Query};
+use crate::pacing::Pacer;
 use crate::policy::entry::Resource;
 use crate::policy::file::PolicyFile;
 use crate::robots::{self, MAX_SIZE};
@@ -48,6 +50,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     // A cache of its own: the answer is what the site says now, and no state is needed or changed.
     let cache = Arc::new(RobotsCache::new(&settings, None));
+    let pacer = Pacer::new(settings.limits.robots_fetches, None, None);
     let config = ConfigSnapshot::new(settings, &[])?;
     let client = config.settings.clients.first().context("the settings leave no client")?;
 
@@ -65,7 +68,9 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         let query = Query { client, url: &url, user_agent: args.user_agent.as_ref() };
         let explanation = match &file {
             Some(file) => query.by_file(&config.settings, file),
-            None => runtime.block_on(query.by_site(&config, &cache, true)),
+            None => {
+                runtime.block_on(query.by_site(&config, &cache, &pacer, Ipv4Addr::LOCALHOST.into()))
+            }
         };
         if explanation.verdict == Verdict::Deny {
             status = status.max(NEGATIVE);

@@ -20,6 +20,7 @@ use super::output::say;
 use crate::config::Settings;
 use crate::daemon::{self, BackgroundStderr, Daemon, Listener, Stderr};
 use crate::gate::ListenerKind;
+use crate::policy::pacing::PaceSubresources;
 use crate::run::isolate::Sandbox;
 use crate::run::shell;
 use crate::run::{
@@ -41,6 +42,9 @@ pub struct Args {
     /// With --isolate, take direct connections on this port as well as 80 and 443; may be repeated
     #[arg(long = "port", value_name = "PORT", requires = "isolate")]
     ports: Vec<u16>,
+    /// Let all that a page loads skip pacing.delay; it still keeps the site's Crawl-delay
+    #[arg(long)]
+    browser: bool,
     /// Write the audit log here [default: a new folder under `runs` in the state directory]
     #[arg(long, value_name = "FILE")]
     audit: Option<PathBuf>,
@@ -98,6 +102,10 @@ impl Args {
             "stdout belongs to the command; give --audit a file"
         );
         let mut settings = self.policy.settings(global)?;
+        if self.browser {
+            settings
+                .change_clients(|client| client.pace_subresources = PaceSubresources::CrawlDelay);
+        }
         settings.listen.clear();
         settings.transparent.clear();
         settings.admin.listen = None;

@@ -1,7 +1,7 @@
 //! The `[[client]]` and `[[site]]` entries. [`declare_table`] explains the notation.
 
-use std::collections::HashSet;
-use std::num::NonZeroU32;
+use std::collections::{HashMap, HashSet};
+use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,8 +13,9 @@ use super::declare::declare_table;
 use super::error::Error;
 use super::secret::Secret;
 use super::table::{Declared, Table};
-use super::value::{self, DELAY, WAIT, duration};
+use super::value::{self, BUDGET_PERIOD, DELAY, WAIT, duration};
 use crate::policy::client::{Admits, Client, Clients, Credentials, Mode};
+use crate::policy::pacing::{Heartbeat, PaceSubresources, SitePacing};
 use crate::policy::pattern::HostPattern;
 use crate::policy::site::{OnUnreachable, Site, Sites, Treatment};
 use crate::policy::usage::Purpose;
@@ -22,7 +23,7 @@ use crate::policy::usage::Purpose;
 declare_table! {
     pub struct ClientEntry = "client" {
         /// Required.
-        name: Option<Arc<str>> = get(value::client_name);
+        name: Option<Arc<str>> = get(value::name);
         password: Option<Secret> = secret("password_file");
         password_file: Option<PathBuf> = path();
         networks: Option<Vec<IpNet>> = non_empty_list(value::network);
@@ -31,7 +32,8 @@ declare_table! {
         purposes: Option<Arc<[Purpose]>> = list(value::purpose);
         mode: Option<Mode> = get(value::mode);
         max_wait: Option<Duration> = get(duration(WAIT));
-        pace_subresources: Option<bool> = get(value::flag);
+        pace_subresources: Option<PaceSubresources> = get(value::pace_subresources);
+        heartbeat: Option<Heartbeat> = get(value::heartbeat);
     }
 }
 
@@ -46,6 +48,13 @@ declare_table! {
         delay: Option<Duration> = get(duration(DELAY));
         concurrency: Option<NonZeroU32> = get(value::per_host);
         on_unreachable: Option<OnUnreachable> = get(value::on_unreachable);
+        group: Option<Arc<str>> = get(value::name);
+        latency_factor: Option<f64> = get(value::latency_factor);
+        max_refusals: Option<NonZeroU32> = get(value::per_host);
+        max_requests: Option<NonZeroU64> = get(value::max_requests);
+        max_bytes: Option<NonZeroU64> = get(value::max_bytes);
+        budget_period: Option<Duration> = get(duration(BUDGET_PERIOD));
+        bandwidth: Option<NonZeroU64> = get(value::bandwidth);
     }
 }
 
@@ -60,7 +69,26 @@ pub fn clients(top: &Table<'_>, implicit: Client) -> Result<Clients, Error> {
 }
 
 pub fn sites(top: &Table<'_>) -> Result<Sites, Error> {
-    top.entries(SiteEntry::KEYS.table)?.iter().map(site).collect()
+    let (mut sites, mut groups) = (Vec::new(), HashMap::<_, SitePacing>::new());
+    for table in top.entries(SiteEntry::KEYS.table)? {
+        let site = site(&table)?;
+        if let Some(name) = &site.pacing.group {
+            let group = groups.entry(name.clone()).or_default();
+            if group.budget_period.zip(site.pacing.budget_period).is_some_and(|(a, b)| a != b) {
+                let message = format!(
+                    "an earlier [[site]] gives the group {name:?} another `budget_period`; keep one"
+                );
+                return Err(table.error("budget_period", message));
+            }
+            group.tighten(&site.pacing);
+        }
+        sites.push(site);
+    }
+    let with_group_pacing = |site: Site| match &site.pacing.group {
+        Some(name) => Site { pacing: groups[name].clone(), ..site },
+        None => site,
+    };
+    Ok(sites.into_iter().map(with_group_pacing).collect())
 }
 
 fn client(table: &Table<'_>, top: &Client, names: &mut HashSet<Arc<str>>) -> Result<Client, Error> {
@@ -87,13 +115,13 @@ fn client(table: &Table<'_>, top: &Client, names: &mut HashSet<Arc<str>>) -> Res
         mode: entry.mode.unwrap_or(top.mode),
         max_wait: entry.max_wait.unwrap_or(top.max_wait),
         pace_subresources: entry.pace_subresources.unwrap_or(top.pace_subresources),
+        heartbeat: entry.heartbeat.unwrap_or(top.heartbeat),
     })
 }
 
 fn site(table: &Table<'_>) -> Result<Site, Error> {
-    let SiteEntry { hosts, block, exempt, tunnel, insecure, delay, concurrency, on_unreachable } =
-        SiteEntry::read(table)?;
-    let mut hosts = hosts.ok_or_else(|| {
+    let entry = SiteEntry::read(table)?;
+    let mut hosts = entry.hosts.ok_or_else(|| {
         table.error("hosts", "this [[site]] has no hosts; add them, as in hosts = [\"*.example\"]")
     })?;
     hosts.shrink_to_fit();
@@ -103,7 +131,7 @@ fn site(table: &Table<'_>) -> Result<Site, Error> {
             format!("a [[site]] cannot have both `{first}` and `{second}`; keep one"),
         )
     };
-    let treatment = match (block, exempt, tunnel) {
+    let treatment = match (entry.block, entry.exempt, entry.tunnel) {
         (false, None, None) => Treatment::Check,
         (true, None, None) => Treatment::Block,
         (false, Some(reason), None) => Treatment::Exempt(reason),
@@ -112,5 +140,17 @@ fn site(table: &Table<'_>) -> Result<Site, Error> {
         (true, None, Some(_)) => return Err(both("block", "tunnel")),
         (false, Some(_), Some(_)) => return Err(both("exempt", "tunnel")),
     };
-    Ok(Site { hosts, treatment, insecure, delay, concurrency, on_unreachable })
+    let pacing = SitePacing {
+        group: entry.group,
+        delay: entry.delay,
+        concurrency: entry.concurrency,
+        latency_factor: entry.latency_factor,
+        max_refusals: entry.max_refusals,
+        max_requests: entry.max_requests,
+        max_bytes: entry.max_bytes,
+        budget_period: entry.budget_period,
+        bandwidth: entry.bandwidth,
+    };
+    let (insecure, on_unreachable) = (entry.insecure, entry.on_unreachable);
+    Ok(Site { hosts, treatment, insecure, pacing, on_unreachable })
 }

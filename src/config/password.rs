@@ -28,7 +28,7 @@ fn read(file: Option<&Path>, name: &str, overrides: &[String]) -> Result<Option<
     let input = RawSettings { text, base, overrides, secret_files: SecretFiles::Read };
     let document = Document::parse(input, Settings::schema())?;
     for table in Table::top(&document)?.entries(ClientEntry::KEYS.table)? {
-        if table.get("name", value::client_name)?.as_deref() == Some(name) {
+        if table.get("name", value::name)?.as_deref() == Some(name) {
             return Ok(ClientEntry::read(&table)?.password);
         }
     }

@@ -1,7 +1,7 @@
 //! The `[tables]` of the settings file. [`declare_table`] explains the notation.
 
 use std::net::SocketAddr;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,8 +12,11 @@ use super::declare::declare_table;
 use super::hosts::{HostEntry, HostMap};
 use super::parent::Parent;
 use super::secret::Secret;
-use super::value::{self, DELAY, LIFETIME, Parsed, RETENTION, TIMEOUT, WAIT, duration, size};
+use super::value::{
+    self, BUDGET_PERIOD, DELAY, LIFETIME, Parsed, RETENTION, TIMEOUT, WAIT, duration, size,
+};
 use crate::policy::address::AllowList;
+use crate::policy::pacing::Heartbeat;
 use crate::policy::site::OnUnreachable;
 
 declare_table! {
@@ -30,13 +33,21 @@ declare_table! {
 
 declare_table! {
     pub struct Pacing = "pacing" {
-        delay: Duration = get(duration(DELAY)) or Duration::from_secs(1);
+        /// Its default is applied per host, since that of `latency_factor` depends on it.
+        delay: Option<Duration> = get(duration(DELAY));
         /// Applies to `delay`, never to Crawl-delay.
         burst: NonZeroU32 = get(value::per_host) or ONE;
         concurrency: NonZeroU32 = get(value::per_host) or TWO;
         max_wait: Duration = get(duration(WAIT)) or Duration::from_mins(5);
         group_by: GroupBy = get(GroupBy::parse) or GroupBy::Host;
         crawl_delay_cap: Option<Duration> = get(duration(WAIT));
+        heartbeat: Heartbeat = get(value::heartbeat) or Heartbeat::Auto;
+        latency_factor: Option<f64> = get(value::latency_factor);
+        max_refusals: Option<NonZeroU32> = get(value::per_host);
+        max_requests: Option<NonZeroU64> = get(value::max_requests);
+        max_bytes: Option<NonZeroU64> = get(value::max_bytes);
+        budget_period: Duration = get(duration(BUDGET_PERIOD)) or Duration::from_hours(24);
+        bandwidth: Option<NonZeroU64> = get(value::bandwidth);
     }
 }
 

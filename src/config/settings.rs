@@ -18,6 +18,7 @@ use super::table::{Declared, Table};
 use super::{files, value};
 use crate::digest::Sha256;
 use crate::policy::client::{Admits, AuthError, Client, Clients, Credentials, Mode};
+use crate::policy::pacing::PaceSubresources;
 use crate::policy::site::{Site, Sites};
 use crate::policy::usage::Purpose;
 use crate::target::Host;
@@ -33,6 +34,7 @@ declare_table! {
         agents: Arc<[String]> = list(value::agent) or [].into();
         purposes: Arc<[Purpose]> = list(value::purpose) or [].into();
         mode: Mode = get(value::mode) or Mode::Enforce;
+        pace_subresources: PaceSubresources = get(value::pace_subresources) or PaceSubresources::All;
     }
     sections {
         robots: RobotsSettings;
@@ -105,6 +107,12 @@ impl Settings {
         Ok(())
     }
 
+    pub fn change_clients(&mut self, change: impl Fn(&mut Client)) {
+        let mut clients: Vec<_> = self.clients.iter().map(|client| Client::clone(client)).collect();
+        clients.iter_mut().for_each(change);
+        self.clients = clients.into_iter().collect();
+    }
+
     /// The keys that differ in `new` and that a reload cannot apply.
     pub fn needs_restart(&self, new: &Self) -> Vec<&'static str> {
         self.restart_keys_changed(new)
@@ -153,7 +161,8 @@ impl Settings {
             user_agent: None,
             mode: self.mode,
             max_wait: self.pacing.max_wait,
-            pace_subresources: true,
+            pace_subresources: self.pace_subresources,
+            heartbeat: self.pacing.heartbeat,
         }
     }
 

@@ -217,7 +217,7 @@ fn listening_beyond_loopback_needs_a_client_that_restricts_callers() {
 fn durations_and_sizes_have_several_spellings() {
     for delay in ["1.5", "15e-1", "'1.5'", "'1.5s'", "'1500ms'", "'1s 500ms'", "'1.5 seconds'"] {
         let settings = parse(&format!("pacing.delay = {delay}"));
-        assert_eq!(settings.pacing.delay, Duration::from_millis(1500), "{delay}");
+        assert_eq!(settings.pacing.delay, Some(Duration::from_millis(1500)), "{delay}");
     }
     for size in ["1_048_576", "0x100000", "'1MiB'", "'1024 kib'"] {
         assert_eq!(parse(&format!("robots.cache_size = {size}")).robots.cache_size, 1 << 20);

@@ -1,13 +1,13 @@
 //! Parsers for the kinds of value that settings take.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytesize::ByteSize;
+use bytesize::{ByteSize, PIB};
 use http::HeaderValue;
 use ipnet::{IpNet, Ipv4Net};
 use toml::de::DeValue;
@@ -15,6 +15,7 @@ use url::Url;
 
 use super::secret::Secret;
 use crate::policy::client::Mode;
+use crate::policy::pacing::{Heartbeat, PaceSubresources};
 use crate::policy::pattern::HostPattern;
 use crate::policy::site::OnUnreachable;
 use crate::policy::usage::Purpose;
@@ -30,6 +31,8 @@ pub const WAIT: RangeInclusive<Duration> = Duration::ZERO..=days(365);
 pub const RETENTION: RangeInclusive<Duration> = Duration::from_secs(1)..=days(36_525);
 /// A day times the largest `burst` still fits the rate limiter's 64 bits of nanoseconds.
 pub const DELAY: RangeInclusive<Duration> = Duration::ZERO..=days(1);
+pub const BUDGET_PERIOD: RangeInclusive<Duration> = Duration::from_secs(1)..=days(365);
+const MAX_LATENCY_FACTOR: f64 = 100.0;
 const MAX_PER_HOST: u32 = 100_000;
 const MAX_LIMIT: u32 = 100_000_000;
 
@@ -74,6 +77,37 @@ pub fn limit(value: &DeValue<'_>) -> Parsed<usize> {
     Ok(count(value, MAX_LIMIT)?.get() as usize)
 }
 
+pub fn max_requests(value: &DeValue<'_>) -> Parsed<NonZeroU64> {
+    count(value, u32::MAX).map(Into::into)
+}
+
+pub fn max_bytes(value: &DeValue<'_>) -> Parsed<NonZeroU64> {
+    size(1..=PIB)(value)
+}
+
+/// A size, with or without `/s`.
+pub fn bandwidth(value: &DeValue<'_>) -> Parsed<NonZeroU64> {
+    let text = scalar(value).unwrap_or_default();
+    max_bytes(&DeValue::String(text.trim().trim_end_matches("/s").into()))
+        .map_err(|_| expected("bytes per second above 0, such as \"500kB\" or \"2MiB/s\"", value))
+}
+
+pub fn latency_factor(value: &DeValue<'_>) -> Parsed<f64> {
+    scalar(value)
+        .and_then(|text| text.trim().parse().ok())
+        .filter(|factor| (0.0..=MAX_LATENCY_FACTOR).contains(factor))
+        .ok_or_else(|| expected(&format!("a number from 0 to {MAX_LATENCY_FACTOR}"), value))
+}
+
+pub fn pace_subresources(value: &DeValue<'_>) -> Parsed<PaceSubresources> {
+    use PaceSubresources::{All, CrawlDelay, None};
+    flag_or(value, [All, None], ("crawl-delay", CrawlDelay))
+}
+
+pub fn heartbeat(value: &DeValue<'_>) -> Parsed<Heartbeat> {
+    flag_or(value, [Heartbeat::On, Heartbeat::Off], ("auto", Heartbeat::Auto))
+}
+
 pub fn choice<T: Copy>(value: &DeValue<'_>, choices: &[(&str, T)]) -> Parsed<T> {
     let chosen = choices.iter().find(|(name, _)| value.as_str() == Some(name));
     chosen.map(|&(_, choice)| choice).ok_or_else(|| {
@@ -100,8 +134,8 @@ pub fn agent(value: &DeValue<'_>) -> Parsed<String> {
     from_text(value, what, |text| is_token(text).then(|| text.to_owned()))
 }
 
-/// A name that needs no escaping in a proxy URL or a metric's label.
-pub fn client_name(value: &DeValue<'_>) -> Parsed<Arc<str>> {
+/// A name that needs no escaping in a proxy URL, a metric's label or a key.
+pub fn name(value: &DeValue<'_>) -> Parsed<Arc<str>> {
     let what = "a name of letters, digits, `.`, `_` and `-`";
     from_text(value, what, |text| is_token(text).then(|| text.into()))
 }
@@ -227,6 +261,14 @@ pub fn secret_url<T>(
         .ok_or_else(|| {
             format!("must be a URL such as {form}; percent-encode `/`, `?` and `#` in a password")
         })
+}
+
+fn flag_or<T>(value: &DeValue<'_>, [on, off]: [T; 2], (word, third): (&str, T)) -> Parsed<T> {
+    match value.as_bool() {
+        Some(flag) => Ok(if flag { on } else { off }),
+        None if value.as_str() == Some(word) => Ok(third),
+        None => Err(expected(&format!("true or false, without quotes, or {word:?}"), value)),
+    }
 }
 
 fn count(value: &DeValue<'_>, max: u32) -> Parsed<NonZeroU32> {

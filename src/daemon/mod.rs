@@ -12,7 +12,6 @@ pub mod systemd;
 use std::sync::Arc;
 
 use anyhow::Context;
-use arc_swap::ArcSwap;
 use tokio::sync::mpsc::Receiver;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::interval;
@@ -72,12 +71,12 @@ impl Daemon {
         }
         let backing = Backing { store: store.clone(), audit: audit.clone(), fleet: fleet.clone() };
         let cache = Arc::new(RobotsCache::new(settings, Some(backing)));
-        let pacer = Arc::new(Pacer::new(store.clone(), fleet.clone()));
-        pacer.restore(settings.pacing.group_by).await?;
+        let pacer = Pacer::new(settings.limits.robots_fetches, Some(store.clone()), fleet.clone());
+        pacer.restore().await?;
         audit.lifecycle(Lifecycle::Start, &settings.sha256)?;
 
         let started_with = settings.clone();
-        let gate = Arc::new(Gate { config: ArcSwap::from_pointee(config), cache, pacer, audit });
+        let gate = Gate::new(config, cache, pacer, audit);
         let proxy = Proxy::new(gate.clone(), authority);
         for Listener { socket, kind, address, .. } in listeners {
             proxy.listen(socket, kind).with_context(|| format!("cannot serve {address}"))?;

@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, FromRedisValue, RedisResult, Script, ScriptInvocation};
@@ -29,7 +30,7 @@ pub struct Fleet {
     prefix: String,
     pub(super) timeout: Duration,
     /// Tells this gate's leases and holds from those of others.
-    pub(super) gate_id: String,
+    gate_id: String,
     serial: AtomicU64,
     /// Absent during an outage. Only the heartbeat reconnects, so requests fail fast.
     connection: ArcSwapOption<MultiplexedConnection>,
@@ -38,7 +39,7 @@ pub struct Fleet {
     /// The server's epoch, which changes when it loses its data, and its time.
     last_heartbeat: Mutex<(String, u64)>,
     /// When the server was found emptied, in microseconds on its clock; zero if never.
-    pub(super) emptied: AtomicU64,
+    emptied: AtomicU64,
 }
 
 impl Fleet {
@@ -85,6 +86,21 @@ impl Fleet {
 
     pub fn is_up(&self) -> bool {
         self.connection.load().is_some()
+    }
+
+    /// Fails during an outage, without a call.
+    pub fn check(&self) -> Result<(), Outage> {
+        if self.is_up() { Ok(()) } else { self.connection().map(drop) }
+    }
+
+    pub fn gate_id(&self) -> &str {
+        &self.gate_id
+    }
+
+    /// When the server was last found to have lost its data, on its own clock.
+    pub fn emptied(&self) -> Option<Timestamp> {
+        let micros = self.emptied.load(Relaxed).try_into().ok().filter(|&micros| micros > 0)?;
+        Timestamp::from_microsecond(micros).ok()
     }
 
     /// Reconnects if need be, checks that the server takes writes, and returns the origins cleared
@@ -164,7 +180,7 @@ impl Fleet {
     }
 
     /// An id that is unique across the fleet.
-    pub(super) fn token(&self) -> String {
+    pub fn token(&self) -> String {
         format!("{}-{}", self.gate_id, self.serial.fetch_add(1, Relaxed))
     }
 }

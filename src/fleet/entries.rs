@@ -132,6 +132,13 @@ impl Fleet {
 }
 
 impl Lease {
+    /// Returns once the lease can be claimed again.
+    pub async fn release(mut self) {
+        if let Some(release) = self.release.take() {
+            let _ = self.fleet.run::<()>(&release).await;
+        }
+    }
+
     /// Shares what was fetched. False if the lease had gone, and nothing was stored.
     pub async fn publish(mut self, record: &Record, file: Option<Bytes>) -> Result<bool, Outage> {
         let json = serde_json::to_vec(record).map_err(|error| Outage(error.to_string()))?;

@@ -4,10 +4,10 @@
 mod client;
 mod entries;
 mod error;
+mod paces;
 mod script;
-mod slots;
 
 pub use self::client::{Fleet, HEARTBEAT};
 pub use self::entries::{Claimed, Lease};
 pub use self::error::Outage;
-pub use self::slots::{Grant, Slot, SlotRequest};
+pub use self::paces::{Hold, PaceSnapshot, PaceWrite};

@@ -16,8 +16,3 @@ pub(super) use script;
 pub fn micros(duration: Duration) -> u64 {
     duration.as_micros().try_into().unwrap_or(u64::MAX)
 }
-
-/// The scripts read an empty argument as none.
-pub fn optional_micros(duration: Option<Duration>) -> String {
-    duration.map_or_else(String::new, |duration| micros(duration).to_string())
-}

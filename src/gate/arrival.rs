@@ -14,11 +14,9 @@ use super::snapshot::ConfigSnapshot;
 use super::state::Gate;
 use crate::audit::{self, Decision, Id};
 use crate::policy::client::Client;
+use crate::policy::pacing::PaceSubresources;
 use crate::target::Target;
 use crate::text;
-
-/// The values of `Sec-Fetch-Dest` that `pace_subresources` is about.
-const SUBRESOURCES: [&str; 4] = ["image", "style", "script", "font"];
 
 pub(super) struct Arrival {
     pub id: Id,
@@ -66,11 +64,10 @@ impl Arrival {
         self.configured_user_agent().or_else(|| head.headers.get(USER_AGENT))
     }
 
-    /// Whether the request skips the delay, under `pace_subresources = false`.
-    pub fn is_unpaced(&self, head: &Parts) -> bool {
-        self.client.as_ref().is_ok_and(|client| !client.pace_subresources)
-            && (head.headers.get("sec-fetch-dest"))
-                .is_some_and(|destination| SUBRESOURCES.iter().any(|name| destination == name))
+    /// The gaps that the request keeps, under its client's `pace_subresources`.
+    pub fn gaps(&self, head: &Parts) -> PaceSubresources {
+        let setting = self.client.as_ref().map_or(PaceSubresources::All, |it| it.pace_subresources);
+        setting.for_request(&head.headers)
     }
 
     /// The fields of a decision that do not come from evaluating it.
@@ -85,6 +82,7 @@ impl Arrival {
         let secrets = &self.config.settings.audit.redact_query;
         let (url, redacted) = target.map(|target| audit::redact(target, secrets)).unzip();
         let insecure = target.and_then(|it| self.config.settings.sites.insecure(&it.origin.host));
+        let gaps = head.map(|head| self.gaps(head));
         Decision {
             client: client.and_then(|client| client.name.as_deref()).map(Into::into),
             peer: Some((*self.caller.peer).into()),
@@ -98,7 +96,8 @@ impl Arrival {
             detail: outcome.detail.as_deref().map(Into::into),
             insecure: insecure.map(|reason| (&**reason).into()),
             purposes: client.map_or(&[][..], |client| &client.purposes).into(),
-            unpaced: head.is_some_and(|head| self.is_unpaced(head)),
+            unpaced: gaps == Some(PaceSubresources::None),
+            subresource: gaps == Some(PaceSubresources::CrawlDelay),
             ..Decision::new(self.id, outcome.verdict, outcome.reason)
         }
     }

@@ -2,30 +2,38 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use http::Method;
 use http::header::AUTHORIZATION;
+use http::{Method, Version};
+use hyper::body::Body;
 use tokio::net::TcpStream;
 
 use super::arrival::Arrival;
 use super::caller::Caller;
+use super::hang_up::HangUp;
+use super::heartbeat::{Heartbeat, Interim};
 use super::lookup::{Findings, PolicyRequest, RobotsBackoff, SiteLookup};
 use super::outcome::Outcome;
+use super::pacing::PacingInput;
 use super::refusal::{Refusal, Refused};
 use super::snapshot::ConfigSnapshot;
 use super::state::Gate;
-use crate::audit::{Decision, Retry};
-use crate::config::GroupBy;
-use crate::pacing::{PacingError, PacingParams, PacingRequest, Reservation, Ticket, Turn};
+use crate::audit::{self, Decision, Retry};
+use crate::pacing::{Answer, BackoffCause, Feedback, Reservation, Ticket, Turn};
 use crate::policy::client::Client;
+use crate::policy::entry::Resource;
 use crate::policy::evaluate::RequestKind;
+use crate::policy::pacing::{PaceSubresources, WaitCause, is_subresource};
 use crate::policy::site::Treatment;
-use crate::target::Host;
+use crate::robots_cache::FetchContext;
+use crate::text::clipped;
 use crate::upstream::{
     CallerId, ConnectOptions, ErrorKind, PooledConnection, RetryCause, Route, SiteRequest,
     UpstreamError,
 };
+
+/// The URL that started a back-off is kept with it, and cut to so many characters.
+const MAX_CAUSE_URL: usize = 2048;
 
 /// Owns the request, so what is evaluated is what is sent. It records exactly one decision: dropped
 /// before that, it records `client_gone`.
@@ -36,6 +44,10 @@ pub struct RequestContext {
     pub(super) reservation: Reservation,
     pub(super) findings: Findings,
     pub(super) connect_options: ConnectOptions,
+    pub(super) heartbeat: Option<Heartbeat>,
+    /// It could have had a heartbeat, and has none.
+    lacks_heartbeat: bool,
+    has_upload: bool,
     kind: RequestKind,
     recorded: bool,
 }
@@ -58,12 +70,15 @@ impl RequestContext {
         };
         Box::new(Self {
             gate: gate.clone(),
-            reservation: Reservation::new(gate.pacer.clone(), Ticket(arrival.time, arrival.id.0)),
+            reservation: Reservation::new(gate.pacer.clone(), Ticket::new(arrival.time)),
             findings: Findings::default(),
             connect_options: ConnectOptions {
                 http1_only: is_websocket,
                 ..ConnectOptions::default()
             },
+            heartbeat: None,
+            lacks_heartbeat: false,
+            has_upload: !request.body.is_end_stream(),
             arrival,
             request,
             kind,
@@ -73,6 +88,17 @@ impl RequestContext {
 
     pub fn client(&self) -> Result<&Client, Refusal> {
         self.arrival.client()
+    }
+
+    /// Gives the request a heartbeat on `connection`, if it can have one and its client's settings
+    /// ask for that.
+    pub fn offer_heartbeat(&mut self, connection: &Arc<impl Interim + 'static>) {
+        let head = &self.request.head;
+        if head.version == Version::HTTP_11 && !self.has_upload {
+            let is_on = self.client().is_ok_and(|client| client.heartbeat.is_on(&head.headers));
+            self.heartbeat = is_on.then(|| Heartbeat::new(connection.clone()));
+            self.lacks_heartbeat = !is_on;
+        }
     }
 
     /// What the operator's `[[site]]` entry says about the target.
@@ -108,57 +134,40 @@ impl RequestContext {
             kind: self.kind,
             user_agent: self.arrival.user_agent(&self.request.head),
             has_authorization: self.request.head.headers.contains_key(AUTHORIZATION),
-            from_loopback: self.arrival.caller.address.is_loopback(),
+            caller: self.arrival.caller.address,
         };
-        Ok(SiteLookup::new(request, &self.arrival.config, &self.gate.cache, &mut self.findings))
+        let (config, cache) = (&self.arrival.config, &self.gate.cache);
+        Ok(SiteLookup::new(request, config, cache, &mut self.findings, &mut self.reservation))
     }
 
     /// Passes a Retry-After on robots.txt on to the pacer, unless an earlier request has.
     pub(super) async fn start_robots_backoff(&mut self) {
         let Some(RobotsBackoff { entry, address }) = &self.findings.backoff else { return };
         let Some(wait) = entry.backoff().filter(|_| !entry.is_backoff_started()) else { return };
-        let (host, by) = (&self.request.target.origin.host, self.config().settings.pacing.group_by);
-        let (by, group) = pacing_group(by, host, *address);
-        Box::pin(self.gate.pacer.back_off(host, by, &group, wait)).await;
+        let Ok(input) = pacing_input(&self.arrival, &self.request, *address) else { return };
+        let cause = BackoffCause {
+            status: entry.record.retry_after().and_then(|it| it.status),
+            url: format!("{}{}", input.origin, Resource::Robots.path()),
+        };
+        Box::pin(self.gate.pacer.back_off(input.fetch(), wait, cause)).await;
         entry.set_backoff_started();
     }
 
     pub(super) async fn wait_for_turn(&mut self, route: &Route) -> Result<Turn, Refusal> {
-        let (origin, settings) = (&self.request.target.origin, &self.arrival.config.settings);
-        let (pacing, site) = (&settings.pacing, settings.site(&origin.host));
-        let evidence = &self.findings.evidence;
-        let agent = evidence.matched_agent.as_deref();
-        let params = PacingParams {
-            agent: agent.map_or("*".into(), |agent| agent.to_ascii_lowercase().into()),
-            crawl_delay: evidence.crawl_delay.unwrap_or_default(),
-            delay: site.and_then(|site| site.delay).unwrap_or(pacing.delay),
-            burst: pacing.burst,
-            concurrency: site.and_then(|site| site.concurrency).unwrap_or(pacing.concurrency),
-            unpaced: self.arrival.is_unpaced(&self.request.head),
-        };
-        let (group_by, group) = pacing_group(pacing.group_by, &origin.host, route.address());
-        let request = PacingRequest {
-            origin,
-            group_by,
-            group,
-            params,
-            crawl_delay_cap: pacing.crawl_delay_cap.unwrap_or(Duration::MAX),
-            max_wait: self.arrival.client()?.max_wait,
-            max_queued: settings.limits.queued,
-            max_queued_per_host: settings.limits.queued_per_host,
-        };
-        let turn = self.reservation.turn(request).await;
-        let failure =
-            self.findings.backoff.as_ref().and_then(|it| it.entry.record.failure.as_ref());
-        turn.map_err(|error| match (error, failure) {
-            (PacingError::TooLong(wait), Some(failure)) => {
-                Refusal::RobotsBackoff { cause: failure.cause.clone(), wait }
-            }
-            (error, _) => error.into(),
-        })
+        let (input, head) =
+            (pacing_input(&self.arrival, &self.request, route.address())?, &self.request.head);
+        let request = input.page(&self.findings.evidence, self.arrival.gaps(head), || {
+            let user_agent =
+                FetchContext::user_agent(self.arrival.user_agent(head), &self.findings.agents);
+            FetchContext::token_in(&user_agent).to_ascii_lowercase()
+        });
+        self.reservation.waits.stop();
+        Ok(self.reservation.turn(&request).await?)
     }
 
     pub(super) async fn connect(&mut self, route: &Route) -> Result<SiteConnection, Refusal> {
+        self.reservation.check_before_dial(self.arrival.client()?.max_wait)?;
+        self.reservation.waits.start(WaitCause::Connect);
         self.connect_options.caller = Some(CallerId {
             connection: self.arrival.caller.connection,
             client: self.client().ok().and_then(|client| client.name.clone()),
@@ -175,14 +184,28 @@ impl RequestContext {
         };
         match connected {
             Err(error) if error.kind == ErrorKind::Exhausted => Err(Refusal::Internal(error.cause)),
-            connected => Ok(connected.unwrap_or_else(SiteConnection::Failed)),
+            connected => {
+                self.reservation.on_dial(origin, connected.is_err());
+                Ok(connected.unwrap_or_else(SiteConnection::Failed))
+            }
         }
+    }
+
+    /// Tells the pacer how an attempt has ended.
+    pub(super) async fn give_feedback(&mut self, feedback: Feedback, is_refusal: bool) {
+        let (target, secrets) =
+            (&self.request.target, &self.arrival.config.settings.audit.redact_query);
+        let url = || clipped(&audit::redact(target, secrets).0, MAX_CAUSE_URL).into_owned();
+        self.reservation
+            .on_answer(Answer { feedback, is_refusal, has_upload: self.has_upload, url })
+            .await;
     }
 
     /// Records the decision, in one write with those of the other requests that are ready now.
     pub(super) async fn record(&mut self, outcome: Outcome) -> Result<(), Refusal> {
         self.recorded = true;
-        Ok(self.gate.audit.decision(&self.decision(&outcome)).await?)
+        let written = self.gate.audit.decision(&self.decision(&outcome)).await;
+        self.on_recorded(written)
     }
 
     pub(super) async fn record_retry(
@@ -193,7 +216,8 @@ impl RequestContext {
     ) -> Result<(), Refusal> {
         let retry =
             Retry { attempt, cause: cause.to_string().into(), decision: self.decision(&outcome) };
-        Ok(self.gate.audit.retry(&retry).await?)
+        let written = self.gate.audit.retry(&retry).await;
+        self.on_recorded(written)
     }
 
     /// What the client is told of a refusal. This records nothing.
@@ -205,6 +229,23 @@ impl RequestContext {
             matched_agent: self.findings.evidence.matched_agent.take(),
             rule: self.findings.evidence.rule.take(),
         })
+    }
+
+    fn on_recorded(&mut self, written: Result<(), audit::Error>) -> Result<(), Refusal> {
+        Ok(written.inspect_err(|_| self.reservation.forfeit(true))?)
+    }
+
+    /// Tells the operator, if the client has hung up in the queue. Gives what would help.
+    fn warn_of_hang_up(&self) -> Option<String> {
+        let cause = self.reservation.waited_for().filter(|_| self.reservation.is_queued())?;
+        let head = &self.request.head;
+        let is_paced_subresource =
+            is_subresource(&head.headers) && self.arrival.gaps(head) == PaceSubresources::All;
+        let hint =
+            HangUp { cause, is_paced_subresource, lacks_heartbeat: self.lacks_heartbeat }.hint();
+        let (host, waited) = (&self.request.target.origin.host, self.arrival.time.elapsed());
+        self.gate.hang_ups.warn(host, waited, cause, &hint);
+        Some(hint)
     }
 
     fn decision<'a>(&'a self, outcome: &'a Outcome) -> Decision<'a> {
@@ -220,6 +261,7 @@ impl RequestContext {
             crawl_delay: evidence.crawl_delay,
             signals: evidence.signals[..].into(),
             tdmrep_sha256: evidence.tdmrep_sha256,
+            waited_for: self.reservation.waited_for(),
             fleet_outage: self.reservation.in_fleet_outage(),
             ..self.arrival.decision(Some(head), Some(target), outcome)
         }
@@ -229,7 +271,10 @@ impl RequestContext {
 impl Drop for RequestContext {
     fn drop(&mut self) {
         if !self.recorded {
-            self.refuse(Refusal::ClientGone);
+            let (outcome, hint) = (Outcome::refused(&Refusal::ClientGone), self.warn_of_hang_up());
+            self.gate
+                .audit
+                .refusal(&Decision { hint: hint.map(Into::into), ..self.decision(&outcome) });
         }
     }
 }
@@ -243,13 +288,17 @@ impl SiteConnection {
     }
 }
 
-/// The name under which `host` is paced, and the kind of name that it is.
-fn pacing_group(by: GroupBy, host: &Host, address: Option<IpAddr>) -> (GroupBy, Host) {
-    match (by, host, address) {
-        (GroupBy::Domain, Host::Name(name), _) => {
-            (GroupBy::Domain, Host::Name(psl::domain_str(name).unwrap_or(name).into()))
-        }
-        (GroupBy::Ip, _, Some(address)) => (GroupBy::Ip, Host::Ip(address)),
-        _ => (GroupBy::Host, host.clone()),
-    }
+fn pacing_input<'a>(
+    arrival: &'a Arrival,
+    request: &'a SiteRequest,
+    address: Option<IpAddr>,
+) -> Result<PacingInput<'a>, Refusal> {
+    let (settings, origin) = (&arrival.config.settings, &request.target.origin);
+    Ok(PacingInput {
+        settings,
+        client: arrival.client()?,
+        caller: arrival.caller.address,
+        origin,
+        address,
+    })
 }

@@ -1,5 +1,6 @@
 //! The decision, from top to bottom.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use super::context::{RequestContext, SiteConnection};
@@ -23,7 +24,7 @@ pub enum Admission {
 impl Gate {
     /// Decides a request and records the decision. If this is cancelled, the context records that.
     pub async fn admit(&self, mut context: Box<RequestContext>) -> Admission {
-        let decided = self.decide(&mut context).await;
+        let decided = self.hold(&mut context).await;
         let recorded = context.record(Outcome::of(&decided)).await;
         match (decided, recorded) {
             (Err(refusal), _) => Admission::Refuse(context.for_client(refusal)),
@@ -35,9 +36,26 @@ impl Gate {
         }
     }
 
+    /// Decides, with a heartbeat meanwhile if the request has one.
+    pub(super) async fn hold(
+        &self,
+        context: &mut RequestContext,
+    ) -> Result<Allowed<SiteConnection>, Refusal> {
+        let mut heartbeat = context.heartbeat.take();
+        let decided = {
+            let deciding = pin!(self.decide(context));
+            match &mut heartbeat {
+                Some(heartbeat) => heartbeat.during(deciding).await,
+                None => deciding.await,
+            }
+        };
+        context.heartbeat = heartbeat;
+        decided
+    }
+
     /// Takes a request up to the moment at which it may leave. After any wait it starts over,
     /// keeping its place in the queue, so it leaves under the rules of that moment.
-    pub(super) async fn decide(
+    async fn decide(
         &self,
         context: &mut RequestContext,
     ) -> Result<Allowed<SiteConnection>, Refusal> {
@@ -59,12 +77,11 @@ impl Gate {
                 None => context.connect(&destination.route).await?,
             };
             if !Arc::ptr_eq(context.config(), &self.config.load()) || destination.has_new_rules() {
-                continue;
-            }
-            if context.reservation.slot().await? {
+                context.reservation.restart();
+            } else if context.reservation.slot().await? {
                 return Ok(Allowed::Forward(outcome, connection));
             }
-            // The slot is gone, so it queues again. A dial that has failed is not made twice.
+            // A dial that has failed is not made twice.
             failed_dial = connection.into_error();
         }
     }
@@ -82,7 +99,7 @@ pub(super) async fn check(mut site: SiteLookup<'_>) -> Result<Allowed, Refusal> 
         (action, *site.evidence) = evaluate(&site.input, site.files());
         match action {
             Action::Load(file) if site.load_from_memory(file) => {}
-            Action::Load(file) => site.load(file).await?,
+            Action::Load(file) => Box::pin(site.load(file)).await?,
             Action::Refuse(denial) => return Err(site.refusal(denial)),
             Action::AnswerRobotsTxt => return site.resolve_and_answer().await,
             Action::Forward(reason) => return site.resolve_and_allow(reason).await,

@@ -16,6 +16,8 @@ pub struct Exchange {
     pub(super) signals: Vec<Signal>,
     /// One of the signals reserves a purpose of the client's.
     pub(super) reserved: bool,
+    /// The response has a challenge header.
+    pub(super) challenge: bool,
     started: Instant,
     bytes: u64,
     end: End,
@@ -37,6 +39,7 @@ impl Exchange {
             status: None,
             signals: Vec::new(),
             reserved: false,
+            challenge: false,
             started: Instant::now(),
             bytes: 0,
             end: End::Open,
@@ -56,7 +59,7 @@ impl Exchange {
     /// The response has ended normally, and no longer counts towards `concurrency`.
     pub fn complete(&mut self) {
         self.end = End::Complete;
-        self.context.reservation.release();
+        self.context.reservation.on_end(self.bytes);
     }
 
     pub fn fail(&mut self, why: impl Into<String>) {
@@ -80,6 +83,7 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
+        self.context.reservation.on_end(self.bytes);
         let (error, kind) = match &self.end {
             End::Open => (Some("the client's connection ended first"), None),
             End::Complete | End::Withheld => (None, None),
@@ -94,6 +98,7 @@ impl Drop for Exchange {
             error: error.map(Into::into),
             fault: kind.map(Into::into),
             signals: self.signals.as_slice().into(),
+            challenge: self.challenge,
             reserved: self.reserved,
             withheld: matches!(self.end, End::Withheld),
         });

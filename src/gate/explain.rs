@@ -1,11 +1,13 @@
 //! What the gate would decide about a URL, without pacing, sending or recording a request.
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
 use http::uri::PathAndQuery;
 use serde::Serialize;
+use tokio::time::Instant;
 
 use super::decision::check;
 use super::lookup::{Findings, PolicyRequest, SiteLookup};
@@ -15,6 +17,7 @@ use super::snapshot::ConfigSnapshot;
 use crate::audit::{self, CacheUse, Reason, Verdict};
 use crate::config::Settings;
 use crate::digest::Sha256;
+use crate::pacing::{Pacer, Reservation, Ticket};
 use crate::policy::client::Client;
 use crate::policy::evaluate::{Action, FileState, RequestKind, SiteFiles, agents, evaluate};
 use crate::policy::file::PolicyFile;
@@ -64,18 +67,21 @@ pub struct Explanation {
 }
 
 impl Query<'_> {
-    /// Evaluates by the site's own files, fetching them if `cache` lacks them. `from_loopback` says
-    /// that the caller is on this machine.
+    /// Evaluates by the site's own files, fetching them if `cache` lacks them. A fetch waits
+    /// its turn like that of a request from `caller`.
     pub async fn by_site(
         &self,
         config: &ConfigSnapshot,
         cache: &Arc<RobotsCache>,
-        from_loopback: bool,
+        pacer: &Arc<Pacer>,
+        caller: IpAddr,
     ) -> Explanation {
         let (target, kind) = self.as_seen_by_gate(&config.settings);
-        let request = PolicyRequest { from_loopback, ..self.request(&target, kind) };
+        let request = PolicyRequest { caller, ..self.request(&target, kind) };
         let mut findings = Findings::default();
-        let checked = check(SiteLookup::new(request, config, cache, &mut findings)).await;
+        let mut reservation = Reservation::new(pacer.clone(), Ticket::new(Instant::now()));
+        let checked =
+            check(SiteLookup::new(request, config, cache, &mut findings, &mut reservation)).await;
         self.explanation(&config.settings, Outcome::of(&checked), findings)
     }
 
@@ -118,7 +124,7 @@ impl Query<'_> {
             kind,
             user_agent,
             has_authorization: false,
-            from_loopback: false,
+            caller: Ipv4Addr::UNSPECIFIED.into(),
         }
     }
 

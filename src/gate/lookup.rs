@@ -6,17 +6,20 @@ use std::sync::Arc;
 use http::HeaderValue;
 
 use super::outcome::Outcome;
+use super::pacing::PacingInput;
 use super::refusal::Refusal;
 use super::snapshot::ConfigSnapshot;
 use crate::audit::CacheUse;
 use crate::config::Settings;
+use crate::pacing::Reservation;
 use crate::policy::client::Client;
 use crate::policy::entry::{Failure, Key, Resource};
 use crate::policy::evaluate::{
     AllowReason, Denial, Evidence, FileState, PolicyInput, RequestKind, SiteFiles, agents,
 };
+use crate::policy::pacing::WaitCause;
 use crate::policy::site::Treatment;
-use crate::robots_cache::{Entry, FetchContext, RobotsCache};
+use crate::robots_cache::{self, Entry, FetchContext, RobotsCache};
 use crate::target::{Host, Origin, Target};
 use crate::upstream::Route;
 
@@ -29,8 +32,7 @@ pub(super) struct PolicyRequest<'a> {
     /// The one that the site gets.
     pub user_agent: Option<&'a HeaderValue>,
     pub has_authorization: bool,
-    /// The caller is on this machine, for `allow_loopback`.
-    pub from_loopback: bool,
+    pub caller: IpAddr,
 }
 
 /// What evaluating a request has found, however it ended.
@@ -54,6 +56,8 @@ pub(super) struct SiteLookup<'a> {
     pub evidence: &'a mut Evidence,
     cache_use: &'a mut Option<CacheUse>,
     backoff: &'a mut Option<RobotsBackoff>,
+    pacing: PacingInput<'a>,
+    reservation: &'a mut Reservation,
     origin: &'a Origin,
     cache: &'a Arc<RobotsCache>,
     fetch_context: FetchContext,
@@ -98,6 +102,7 @@ impl<'a> SiteLookup<'a> {
         config: &'a ConfigSnapshot,
         cache: &'a Arc<RobotsCache>,
         findings: &'a mut Findings,
+        reservation: &'a mut Reservation,
     ) -> Self {
         findings.agents = agents(request.client, request.user_agent);
         findings.evidence = Evidence::default();
@@ -107,13 +112,21 @@ impl<'a> SiteLookup<'a> {
             settings: config.settings.clone(),
             upstream: config.upstream.clone(),
             user_agent: FetchContext::user_agent(request.user_agent, agents),
-            from_loopback: request.from_loopback,
+            from_loopback: request.caller.is_loopback(),
         };
         Self {
             input: request.input(&config.settings, agents),
             evidence,
             cache_use,
             backoff,
+            pacing: PacingInput {
+                settings: &config.settings,
+                client: request.client,
+                caller: request.caller,
+                origin: &request.target.origin,
+                address: None,
+            },
+            reservation,
             origin: &request.target.origin,
             cache,
             fetch_context,
@@ -145,6 +158,7 @@ impl<'a> SiteLookup<'a> {
 
     /// The name is resolved only if the store has no fresh entry either.
     pub async fn load(&mut self, resource: Resource) -> Result<(), Refusal> {
+        self.reservation.waits.start(WaitCause::Robots);
         if let Some(found) = self.cache.get_stored(&self.key(resource), &self.fetch_context).await {
             self.insert(resource, found);
             return Ok(());
@@ -156,7 +170,19 @@ impl<'a> SiteLookup<'a> {
         {
             return Err(Refusal::UpstreamFailed(error.clone()));
         }
-        let found = self.cache.get(&self.key(resource), &self.fetch_context).await?;
+        self.reservation.waits.start(WaitCause::Robots);
+        let address = self.route.as_ref().and_then(Route::address);
+        let (key, request) = (self.key(resource), PacingInput { address, ..self.pacing }.fetch());
+        let mut permit = self.reservation.try_fetch(&request);
+        let found = loop {
+            let held = permit.map(|permit| Box::new(permit) as _);
+            match self.cache.get(&key, &self.fetch_context, held).await {
+                Err(robots_cache::Error::NoPermit) => {
+                    permit = Some(self.reservation.fetch(&request).await?);
+                }
+                found => break found?,
+            }
+        };
         self.insert(resource, found);
         Ok(())
     }
@@ -181,10 +207,11 @@ impl<'a> SiteLookup<'a> {
 
     async fn take_route(&mut self) -> Result<Route, Refusal> {
         let FetchContext { upstream, from_loopback, .. } = &self.fetch_context;
-        match self.route.take() {
-            Some(route) => Ok(route),
-            None => Ok(upstream.route(self.origin, *from_loopback).await?),
+        if let Some(route) = self.route.take() {
+            return Ok(route);
         }
+        self.reservation.waits.start(WaitCause::Connect);
+        Ok(upstream.route(self.origin, *from_loopback).await?)
     }
 
     fn insert(&mut self, resource: Resource, (entry, how): (Arc<Entry>, CacheUse)) {

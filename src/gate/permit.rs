@@ -10,8 +10,9 @@ use super::exchange::Exchange;
 use super::lookup::Allowed;
 use super::refusal::{Refusal, Refused};
 use super::stages;
+use crate::pacing::Feedback;
 use crate::target::Host;
-use crate::upstream::{RetryCause, SendError};
+use crate::upstream::{ErrorKind, RetryCause, SendError};
 
 /// A request that is allowed, recorded and has its pacing slot. Only the gate makes a permit, and a
 /// permit sends only the request that it holds.
@@ -55,7 +56,7 @@ impl Permit {
                     connection.send(&mut context.request, user_agent).await
                 }
                 SiteConnection::Tunnel(site) => {
-                    context.reservation.release();
+                    context.reservation.on_stream();
                     let host = context.request.target.origin.host.clone();
                     return Ok(Forwarded::Tunnel { host, site, exchange });
                 }
@@ -65,7 +66,12 @@ impl Permit {
             let next = match sent {
                 Ok(response) => break response,
                 Err(SendError::Retry(cause)) => Box::pin(retry(context, attempt, cause)).await,
-                Err(SendError::Site(error)) => Err(Refusal::UpstreamFailed(error)),
+                Err(SendError::Site(error)) => {
+                    if matches!(error.kind, ErrorKind::ConnectTimeout | ErrorKind::ReadTimeout) {
+                        Box::pin(context.give_feedback(Feedback::Timeout, false)).await;
+                    }
+                    Err(Refusal::UpstreamFailed(error))
+                }
                 Err(SendError::Client) => {
                     Err(Refusal::BadRequest("the client's upload stalled or broke off".into()))
                 }
@@ -93,7 +99,7 @@ async fn retry(
 ) -> Result<SiteConnection, Refusal> {
     context.reservation.release();
     cause.avoid_in(&mut context.connect_options);
-    let Allowed::Forward(outcome, connection) = context.gate.clone().decide(context).await? else {
+    let Allowed::Forward(outcome, connection) = context.gate.clone().hold(context).await? else {
         return Err(Refusal::Internal("a reload has ended the site's exemption; ask again".into()));
     };
     context.record_retry(attempt, &cause, outcome).await?;

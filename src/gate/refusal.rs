@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use http::StatusCode;
 
+use super::wait_message;
 use crate::audit::{self, Id, Reason};
-use crate::pacing::PacingError;
+use crate::pacing::{LongWait, PacingError, Stop};
 use crate::policy::entry::Failure;
 use crate::policy::evaluate::Denial;
 use crate::policy::usage::Signal;
@@ -24,18 +25,14 @@ pub enum Refusal {
         failure: Option<Failure>,
         retry_after: Duration,
     },
-    /// A Retry-After on robots.txt outlasts `max_wait`.
-    RobotsBackoff {
-        cause: String,
-        wait: Duration,
-    },
     UsageReserved(Signal),
     SiteBlocked,
     ClientDenied,
     AuthRequired,
     DestinationDenied(DestinationDenied),
-    WaitTooLong(Duration),
-    HostQueueFull(Duration),
+    WaitTooLong(LongWait),
+    HostQueueFull(LongWait),
+    Stopped(Stop),
     HostMismatch,
     BadRequest(String),
     UpstreamFailed(UpstreamError),
@@ -100,9 +97,6 @@ impl Refusal {
                 }
                 .governed_by("robots.on_unreachable")
             }
-            Self::RobotsBackoff { cause, wait } => rate_limited(*wait)
-                .because(format!("the gate is backing off: asked for robots.txt, {cause}"))
-                .governed_by("pacing.max_wait"),
             Self::UsageReserved(Signal { signal, source, .. }) => denied(Reason::UsageReserved)
                 .because(format!("the site reserves this use: {signal} ({source})"))
                 .governed_by("purposes"),
@@ -124,12 +118,31 @@ impl Refusal {
                 ..denied(Reason::DestinationDenied)
             }
             .because(why.to_string()),
-            Self::WaitTooLong(wait) => rate_limited(*wait)
-                .because("at the pace that this site gets, the wait would be too long")
+            Self::WaitTooLong(wait) => too_many(Reason::RateLimited, wait.wait)
+                .because(format!("the wait would be too long: {}", wait_message::long_wait(wait)))
                 .governed_by("pacing.max_wait"),
-            Self::HostQueueFull(wait) => rate_limited(*wait)
-                .because("too many requests are waiting for this site")
+            Self::HostQueueFull(wait) => too_many(Reason::RateLimited, wait.wait)
+                .because(format!(
+                    "too many requests are waiting for this site: {}",
+                    wait_message::long_wait(wait)
+                ))
                 .governed_by("limits.queued_per_host"),
+            &Self::Stopped(Stop::RequestsSpent { max, period, retry_after }) => {
+                too_many(Reason::BudgetSpent, retry_after)
+                    .because(wait_message::requests_spent(max, period))
+                    .governed_by("max_requests")
+            }
+            &Self::Stopped(Stop::BytesSpent { max, period, retry_after }) => {
+                too_many(Reason::BudgetSpent, retry_after)
+                    .because(wait_message::bytes_spent(max, period))
+                    .governed_by("max_bytes")
+            }
+            &Self::Stopped(Stop::SiteRefusing { refusals, retry_after }) => {
+                unavailable(Reason::SiteRefusing, "destination_unavailable")
+                    .retry_after(retry_after)
+                    .because(wait_message::site_refusing(refusals, retry_after))
+                    .governed_by("max_refusals")
+            }
             Self::HostMismatch => {
                 request_error(Reason::HostMismatch, StatusCode::MISDIRECTED_REQUEST)
                     .because("the request names another host or port than its connection leads to")
@@ -199,8 +212,8 @@ fn request_error(reason: Reason, status: StatusCode) -> Description {
     Description::new(reason, status, "http_request_error")
 }
 
-fn rate_limited(wait: Duration) -> Description {
-    request_error(Reason::RateLimited, StatusCode::TOO_MANY_REQUESTS).retry_after(wait)
+fn too_many(reason: Reason, wait: Duration) -> Description {
+    request_error(reason, StatusCode::TOO_MANY_REQUESTS).retry_after(wait)
 }
 
 fn unavailable(reason: Reason, proxy_error: &'static str) -> Description {
@@ -241,7 +254,7 @@ impl From<TargetError> for Refusal {
 impl From<robots_cache::Error> for Refusal {
     fn from(error: robots_cache::Error) -> Self {
         match error {
-            robots_cache::Error::TooManyFetches => Self::LimitReached("limits.robots_fetches"),
+            robots_cache::Error::NoPermit => Self::LimitReached("limits.robots_fetches"),
             robots_cache::Error::Internal(why) => Self::Internal(why),
             robots_cache::Error::Store(why) => Self::AuditUnavailable(why),
             robots_cache::Error::Fleet(outage) => Self::FleetUnavailable(outage.0),
@@ -255,6 +268,11 @@ impl From<PacingError> for Refusal {
             PacingError::TooLong(wait) => Self::WaitTooLong(wait),
             PacingError::HostFull(wait) => Self::HostQueueFull(wait),
             PacingError::GateFull => Self::LimitReached("limits.queued"),
+            PacingError::FetchesFull => Self::LimitReached("limits.robots_fetches"),
+            PacingError::Stopped(stop) => Self::Stopped(stop),
+            PacingError::Store(why) => {
+                Self::Internal(format!("the site's budget is unknown: {why}"))
+            }
             PacingError::Closed => Self::Stopping,
             PacingError::Fleet(outage) => Self::FleetUnavailable(outage.0),
         }

@@ -13,6 +13,7 @@ use super::exchange::Exchange;
 use super::refusal::Refusal;
 use super::response_headers::rewrite_headers;
 use crate::pacing::Feedback;
+use crate::policy::challenge::Challenge;
 use crate::policy::client::Mode;
 use crate::policy::site::Treatment;
 use crate::policy::usage;
@@ -34,14 +35,17 @@ pub(super) async fn run(
 
 async fn give_pacing_feedback(response: &mut SiteResponse, exchange: &mut Exchange) {
     let (status, headers) = (response.status(), response.headers());
-    let reservation = &mut exchange.context.reservation;
-    reservation.on_response(Feedback::of(status, headers, SystemTime::now)).await;
+    exchange.challenge = Challenge::is_in(headers);
+    let is_refusal = status == StatusCode::FORBIDDEN || exchange.challenge;
+    exchange
+        .context
+        .give_feedback(Feedback::of(status, headers, SystemTime::now), is_refusal)
+        .await;
 
-    // These stay open for as long as they like, so they do not count towards `concurrency`.
     let content_type = headers.get(CONTENT_TYPE).and_then(|it| it.as_bytes().get(..17));
     let is_events = content_type.is_some_and(|it| it.eq_ignore_ascii_case(b"text/event-stream"));
     if is_events || status == StatusCode::SWITCHING_PROTOCOLS {
-        reservation.release();
+        exchange.context.reservation.on_stream();
     }
 }
 

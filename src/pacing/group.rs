@@ -1,37 +1,126 @@
 //! The hosts that share one schedule, and the requests that sleep on it.
 
-use std::collections::HashMap;
+use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::time::Instant;
 
-use super::crawl_delays::CrawlDelays;
-use super::schedule::{Schedule, Ticket};
-use crate::target::Host;
+use super::error::LongWait;
+use super::queue::QueuedRequest;
+use super::rules::{Counters, CrawlDelays, Observation};
+use super::schedule::Schedule;
+use super::waiters::Waiters;
+use crate::target::{Host, Origin, TargetError};
+
+/// No host name holds a colon, so the store and the fleet cannot take one for the other.
+const NAMED_PREFIX: &str = "group:";
+const MAX_UNREACHABLE: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum GroupName {
+    /// The host, registrable domain or address that `pacing.group_by` gives.
+    Host(Host),
+    /// The `group` of a `[[site]]`.
+    Named(Arc<str>),
+}
 
 pub struct HostGroup {
-    /// The host, registrable domain or address that `pacing.group_by` gives.
-    pub name: Host,
+    pub name: GroupName,
     pub state: Mutex<GroupState>,
+    /// Held while the gate updates the fleet's state, so that it never conflicts with itself.
+    pub updating: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
 pub struct GroupState {
     pub schedule: Schedule,
     pub crawl_delays: CrawlDelays,
-    /// Wakes each queued request.
-    pub wakers: HashMap<Ticket, Arc<Notify>>,
+    /// Read from the store by the first request that has a use for them.
+    pub counters: Option<Box<StoredCounters>>,
+    /// What the fleet has yet to be told, oldest first.
+    pub unshared: Vec<Observation>,
+    pub waiters: Waiters,
+    /// The requests that hold on to the group, whether waiting or sent.
+    pub requests: u32,
+    /// Counts the times that the waiting requests were sent back to be judged again.
+    pub interruptions: u64,
     /// Set once the pacer has dropped the group. Whoever still holds it must look it up again.
     pub evicted: bool,
+    /// The origins whose last dial failed.
+    unreachable: Vec<Origin>,
+}
+
+pub struct StoredCounters {
+    pub current: Counters,
+    /// As this process last saw them in the store.
+    pub stored: Counters,
+}
+
+impl HostGroup {
+    pub fn new(name: GroupName) -> Arc<Self> {
+        Arc::new(Self { name, state: Mutex::default(), updating: Default::default() })
+    }
 }
 
 impl GroupState {
-    /// Wakes the first request of each lane, after a change to the schedule.
-    pub fn wake_heads(&self) {
-        if !self.wakers.is_empty() {
-            let heads = self.schedule.heads().filter_map(|ticket| self.wakers.get(&ticket));
-            heads.for_each(|waker| waker.notify_one());
+    /// To be called after every change to the schedule.
+    pub fn wake_next(&mut self) {
+        if !self.schedule.queue.is_empty()
+            && let Some(next) = self.schedule.next(Instant::now())
+        {
+            self.waiters.wake(&next.request.params.client, next.request.ticket);
+        }
+    }
+
+    /// Sends every waiting request back to be judged again. Each keeps its place.
+    pub fn interrupt(&mut self) {
+        self.interruptions += 1;
+        self.waiters.wake_all();
+    }
+
+    pub fn is_unreachable(&self, origin: &Origin) -> bool {
+        self.unreachable.contains(origin)
+    }
+
+    pub fn on_dial(&mut self, origin: &Origin, has_failed: bool) {
+        self.unreachable.retain(|other| other != origin);
+        if has_failed {
+            self.unreachable.truncate(MAX_UNREACHABLE - 1);
+            self.unreachable.insert(0, origin.clone());
+        }
+    }
+
+    pub fn long_wait(&self, request: &QueuedRequest, now: Instant) -> LongWait {
+        let (wait, cause) = self.schedule.expected_wait(request, now);
+        let backoff = &self.schedule.pace.backoff;
+        let until = backoff.until.filter(|&until| until > now);
+        LongWait { wait, cause, backoff: until.map(|until| (until - now, backoff.cause.clone())) }
+    }
+
+    /// Whether the group can be dropped without letting any request go early.
+    pub fn is_expired(&self, now: Instant) -> bool {
+        self.requests == 0 && self.schedule.pace.expires() <= Some(now)
+    }
+}
+
+impl fmt::Display for GroupName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host(host) => host.fmt(f),
+            Self::Named(name) => write!(f, "{NAMED_PREFIX}{name}"),
+        }
+    }
+}
+
+impl FromStr for GroupName {
+    type Err = TargetError;
+
+    fn from_str(text: &str) -> Result<Self, TargetError> {
+        match text.strip_prefix(NAMED_PREFIX) {
+            Some(name) => Ok(Self::Named(name.into())),
+            None => text.parse().map(Self::Host),
         }
     }
 }

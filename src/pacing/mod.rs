@@ -1,17 +1,38 @@
-//! Pacing: every host's schedule, and the requests that wait on them.
+//! Pacing: when each request may leave.
+//!
+//! - `rules/` works out every gap, pause and budget. It has no I/O and no clock.
+//! - `schedule.rs` and `queue.rs` say whose turn it is at this gate, and are as pure.
+//! - `reservation.rs` takes one request through them, and does the waiting.
+//! - `ledger.rs` reserves, commits and observes: in this gate's state, which `persist.rs` keeps in
+//!   the store, and in the fleet's, which `shared/` runs the same rules on.
 
-mod backoff;
-mod crawl_delays;
+mod clocks;
+mod entry;
+mod error;
+mod fetch_permit;
+mod fetches;
 mod group;
+mod groups;
+mod ledger;
 mod pacer;
 mod persist;
-mod rate_limit;
+mod queue;
+mod request;
 mod reservation;
+mod response;
+mod rules;
 mod schedule;
+mod shared;
 #[cfg(test)]
 mod tests;
+mod waiters;
+mod waits;
 
-pub use self::backoff::Feedback;
+pub use self::error::{LongWait, PacingError};
+pub use self::group::GroupName;
 pub use self::pacer::{BusyHost, Pacer};
-pub use self::reservation::{PacingError, PacingRequest, Reservation, Turn};
-pub use self::schedule::{PacingParams, Ticket};
+pub use self::queue::Ticket;
+pub use self::request::PacingRequest;
+pub use self::reservation::{Reservation, Turn};
+pub use self::response::Answer;
+pub use self::rules::{BackoffCause, Budget, Feedback, MAX_GAP, PacingParams, RefusalLimit, Stop};

@@ -1,36 +1,37 @@
-//! The schedules of all hosts.
+//! The schedules of all hosts, and the limits that they share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use ahash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::backoff::{Feedback, MAX_PAUSE, MIN_PAUSE};
-use super::group::{GroupState, HostGroup};
-use crate::config::GroupBy;
+use super::fetches::Fetches;
+use super::group::GroupName;
+use super::groups::Groups;
+use super::ledger::Ledger;
+use super::persist;
+use super::queue::Ticket;
+use super::request::PacingRequest;
+use super::waiters::{QueueLimit, Waiter, Waiters};
 use crate::fleet::Fleet;
-use crate::sharded::Sharded;
-use crate::store::Store;
-use crate::target::Host;
+use crate::store::{self, Store};
 
-#[derive(Default)]
 pub struct Pacer {
-    /// The group of each host. A group is also listed under its own name.
-    pub(super) members: Sharded<HashMap<Host, (GroupBy, Arc<HostGroup>)>>,
-    pub(super) queued: AtomicUsize,
+    pub(super) groups: Groups,
+    pub(super) ledger: Arc<Ledger>,
+    /// Every request that waits for a turn or a fetch. Lock it after a group or `fetches`.
+    pub(super) waiters: Mutex<Waiters>,
+    pub(super) fetches: Mutex<Fetches>,
     /// Counts reloads, after which waiting requests are judged again.
     pub(super) reloads: AtomicU64,
     pub(super) closed: AtomicBool,
-    pub(super) store: Option<Store>,
-    pub(super) fleet: Option<Arc<Fleet>>,
 }
 
 /// A host that has requests waiting or is in a back-off.
 pub struct BusyHost {
-    pub host: Host,
+    pub host: GroupName,
     pub waiting: usize,
     pub in_flight: u32,
     /// What is left of its back-off.
@@ -38,14 +39,39 @@ pub struct BusyHost {
 }
 
 impl Pacer {
-    pub fn new(store: Store, fleet: Option<Arc<Fleet>>) -> Self {
-        Self { store: Some(store), fleet, ..Self::default() }
+    /// Without a store, it remembers nothing for long.
+    pub fn new(max_fetches: usize, store: Option<Store>, fleet: Option<Arc<Fleet>>) -> Arc<Self> {
+        Arc::new(Self {
+            groups: Groups::default(),
+            ledger: Arc::new(Ledger { store, fleet }),
+            waiters: Mutex::default(),
+            fetches: Fetches::new(max_fetches).into(),
+            reloads: AtomicU64::new(0),
+            closed: AtomicBool::new(false),
+        })
+    }
+
+    /// Takes up the gaps and back-offs that an earlier process has left in the store.
+    pub async fn restore(&self) -> Result<(), store::Error> {
+        let Some(store) = &self.ledger.store else { return Ok(()) };
+        persist::restore(store, &self.groups).await
+    }
+
+    /// Leaves all that it knows with the fleet and in the store.
+    pub async fn save(&self) -> Result<(), store::Error> {
+        let mut groups = Vec::new();
+        self.groups.for_each(|group| groups.push(group.clone()));
+        for group in &groups {
+            self.ledger.share(group).await;
+        }
+        let Some(store) = &self.ledger.store else { return Ok(()) };
+        persist::save_all(store, &groups).await
     }
 
     /// Sends every waiting request back to be judged again. Each keeps its place.
     pub fn interrupt(&self) {
         self.reloads.fetch_add(1, Relaxed);
-        self.for_each_group(|_, state| state.wakers.values().for_each(|it| it.notify_one()));
+        self.waiters.lock().wake_all();
     }
 
     /// From now on, a request that would have to wait is refused.
@@ -54,87 +80,46 @@ impl Pacer {
         self.interrupt();
     }
 
-    /// Sends `host` nothing for `wait`, as after a 429 to a page. It applies to the group that the
-    /// host is in, or else to the one that `by` and `name` give.
-    pub async fn back_off(&self, host: &Host, by: GroupBy, name: &Host, wait: Duration) {
-        let group = loop {
-            let current = self.members.lock(host).get(host).map(|(_, group)| group.clone());
-            let live = current.filter(|group| !group.state.lock().evicted);
-            let group = live.unwrap_or_else(|| self.group(host, by, name));
-            let mut state = group.state.lock();
-            if !state.evicted {
-                state.schedule.on_response(Feedback::SlowDown(Some(wait)), Instant::now());
-                state.wake_heads();
-                self.save_soon(&group.name, state.schedule.history());
-                break group.name.clone();
-            }
-        };
-        if let Some(fleet) = &self.fleet {
-            // In an outage, each gate learns of it from the robots.txt that it fetches itself.
-            let _ = fleet.back_off(&group, Some(wait), MIN_PAUSE..=MAX_PAUSE).await;
-        }
-    }
-
-    /// Drops the groups that are idle and whose history can no longer delay a request.
+    /// Drops the groups that are idle and can no longer delay a request.
     pub fn sweep(&self) {
-        let now = Instant::now();
-        for mut members in self.members.each() {
-            members.retain(|_, (_, group)| {
-                let mut state = group.state.lock();
-                state.evicted |= state.schedule.is_expired(now);
-                !state.evicted
-            });
-            let capacity = members.len() * 2;
-            members.shrink_to(capacity);
-        }
+        self.groups.sweep(Instant::now());
     }
 
     pub fn queued(&self) -> usize {
-        self.queued.load(Relaxed)
+        self.waiters.lock().len()
     }
 
     pub fn busy(&self) -> Vec<BusyHost> {
         let (mut busy, now) = (Vec::new(), Instant::now());
-        self.for_each_group(|name, GroupState { schedule, .. }| {
-            let backoff = schedule.backoff_until().map_or(Duration::ZERO, |until| until - now);
-            let (waiting, in_flight) = (schedule.waiting(), schedule.in_flight());
+        self.groups.for_each(|group| {
+            let schedule = &group.state.lock().schedule;
+            let backoff = schedule.pace.backoff.until.map_or(Duration::ZERO, |until| until - now);
+            let (waiting, in_flight) = (schedule.queue.len(), schedule.in_flight());
             if waiting > 0 || !backoff.is_zero() {
-                busy.push(BusyHost { host: name.clone(), waiting, in_flight, backoff });
+                busy.push(BusyHost { host: group.name.clone(), waiting, in_flight, backoff });
             }
         });
         busy
     }
 
-    /// Finds the group of `host`. A host stays in its group while that lives, though its address
-    /// may change, and takes its history along when `group_by` does.
-    pub(super) fn group(&self, host: &Host, by: GroupBy, name: &Host) -> Arc<HostGroup> {
-        let live = |(how, group): &(GroupBy, Arc<HostGroup>)| {
-            (*how == by && !group.state.lock().evicted).then(|| group.clone())
-        };
-        if let Some(group) = self.members.lock(host).get(host).and_then(live) {
-            return group;
+    /// Lists a request that must sleep among `own`, and among all of the gate's, if it is within
+    /// the limits on both.
+    pub(super) fn admit_waiter(
+        &self,
+        own: &mut Waiters,
+        request: &PacingRequest<'_>,
+        ticket: Ticket,
+    ) -> Result<Arc<Waiter>, QueueLimit> {
+        let (client, mut all) = (&request.params.client, self.waiters.lock());
+        if let Some((other, ticket)) =
+            own.make_room(client, request.max_queued_per_host, QueueLimit::Host)?
+        {
+            all.remove(&other, ticket);
         }
-        let group = match host == name {
-            true => Arc::new(HostGroup { name: name.clone(), state: Mutex::default() }),
-            false => self.group(name, by, name),
-        };
-        let mut members = self.members.lock(host);
-        if let Some(winner) = members.get(host).and_then(live) {
-            return winner;
-        }
-        if let Some((_, old)) = members.insert(host.clone(), (by, group.clone())) {
-            let history = old.state.lock().schedule.history();
-            group.state.lock().schedule.inherit(history);
-        }
-        group
-    }
-
-    pub(super) fn for_each_group(&self, mut visit: impl FnMut(&Host, &GroupState)) {
-        for members in self.members.each() {
-            for (_, (_, group)) in members.iter().filter(|(host, (_, group))| **host == group.name)
-            {
-                visit(&group.name, &group.state.lock());
-            }
-        }
+        all.make_room(client, request.max_queued, QueueLimit::Gate)?;
+        let waiter = Arc::<Waiter>::default();
+        own.insert(client, ticket, waiter.clone());
+        all.insert(client, ticket, waiter.clone());
+        Ok(waiter)
     }
 }

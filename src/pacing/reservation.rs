@@ -5,45 +5,36 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use super::backoff::{Feedback, MAX_PAUSE, MIN_PAUSE};
-use super::group::HostGroup;
+use super::entry::{Entry, Stage};
+use super::error::{LongWait, PacingError};
+use super::group::GroupState;
+use super::ledger::Slot;
 use super::pacer::Pacer;
-use super::schedule::{PacingParams, Readiness, Stage, Ticket};
-use crate::config::GroupBy;
-use crate::fleet::{self, Fleet, Grant, Outage, SlotRequest};
-use crate::target::{Host, Origin};
-
-/// A `delay` up to this has passed by the time a crashed gate is back, so it is not saved.
-const MAX_UNSAVED_DELAY: Duration = Duration::from_secs(1);
-
-/// What a request asks of the pacer.
-pub struct PacingRequest<'a> {
-    pub origin: &'a Origin,
-    pub group_by: GroupBy,
-    /// The host itself, its registrable domain or its address.
-    pub group: Host,
-    /// With the Crawl-delay that the origin itself asks for.
-    pub params: PacingParams,
-    pub crawl_delay_cap: Duration,
-    pub max_wait: Duration,
-    pub max_queued: usize,
-    pub max_queued_per_host: usize,
-}
+use super::queue::{QueuedRequest, Ticket};
+use super::request::PacingRequest;
+use super::waiters::{QueueLimit, Waiter};
+use super::waits::Waits;
+use crate::policy::pacing::WaitCause;
+use crate::target::Origin;
 
 /// A request's place in its host's queue. Dropping it frees whatever it holds, and uses no slot.
 pub struct Reservation {
-    pacer: Arc<Pacer>,
-    ticket: Ticket,
+    /// What the request has waited for, outside the queue too.
+    pub waits: Waits,
+    pub(super) pacer: Arc<Pacer>,
+    pub(super) ticket: Ticket,
     /// When the request first had to wait.
-    waiting_since: Option<Instant>,
-    entry: Option<QueueEntry>,
-    /// The fleet's permission for this gate to send next.
-    grant: Option<Grant>,
+    pub(super) waiting_since: Option<Instant>,
+    pub(super) entry: Option<Entry>,
+    /// The request is waiting for its turn to fetch robots.txt.
+    pub(super) awaits_fetch: bool,
+    slot: Option<Slot>,
+    /// How often it has had its turn and could not leave.
+    restarts: u32,
     /// The last slot was taken without the fleet's server.
-    paced_locally: bool,
+    paced_alone: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,237 +44,271 @@ pub enum Turn {
     AfterWait,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum PacingError {
-    /// The expected wait passes `max_wait`.
-    TooLong(Duration),
-    /// The host's queue is full; with the expected wait.
-    HostFull(Duration),
-    GateFull,
-    Closed,
-    Fleet(Outage),
-}
-
-struct QueueEntry {
-    group: Arc<HostGroup>,
-    params: PacingParams,
-    stage: Stage,
-    /// Present while the request counts as queued.
-    waker: Option<Arc<Notify>>,
+/// What to sleep on, and until when.
+struct Sleep {
+    waiter: Arc<Waiter>,
+    until: Instant,
+    /// It changes when the request must be judged again.
+    generation: u64,
 }
 
 impl Reservation {
     pub fn new(pacer: Arc<Pacer>, ticket: Ticket) -> Self {
-        Self { pacer, ticket, waiting_since: None, entry: None, grant: None, paced_locally: false }
+        Self {
+            waits: Waits::default(),
+            pacer,
+            ticket,
+            waiting_since: None,
+            entry: None,
+            awaits_fetch: false,
+            slot: None,
+            restarts: 0,
+            paced_alone: false,
+        }
     }
 
     /// Waits for the request's turn to connect.
-    pub async fn turn(&mut self, request: PacingRequest<'_>) -> Result<Turn, PacingError> {
+    pub async fn turn(&mut self, request: &PacingRequest<'_>) -> Result<Turn, PacingError> {
         let reloads = self.pacer.reloads.load(Relaxed);
-        self.enqueue(&request)?;
-        let Some((mut waker, mut until)) = self.poll(&request)? else { return Ok(Turn::Now) };
-        loop {
-            let _ = timeout_at(until, waker.notified()).await;
-            match self.poll(&request)? {
-                Some(sleep) if self.pacer.reloads.load(Relaxed) == reloads => {
-                    (waker, until) = sleep;
-                }
-                _ => return Ok(Turn::AfterWait),
-            }
+        let group = self.enqueue(request)?.group.clone();
+        let generation = reloads + group.state.lock().interruptions;
+        if request.params.has_counters() {
+            Box::pin(self.pacer.ledger.check(&group, &request.params)).await?;
         }
+        let mut turn = Turn::Now;
+        loop {
+            let Some(sleep) = self.poll(request, &mut group.state.lock())? else { return Ok(turn) };
+            if sleep.generation != generation {
+                return Ok(Turn::AfterWait);
+            }
+            let _ = timeout_at(sleep.until, sleep.waiter.wake.notified()).await;
+            turn = Turn::AfterWait;
+        }
+    }
+
+    /// Spares the site a dial for a request that has its turn and cannot leave.
+    pub fn check_before_dial(&mut self, max_wait: Duration) -> Result<(), PacingError> {
+        if self.restarts > 1 && self.ticket.0.elapsed() > max_wait {
+            let cause = self.waited_for().unwrap_or(WaitCause::Connect);
+            return Err(PacingError::TooLong(LongWait {
+                wait: Duration::ZERO,
+                cause,
+                backoff: None,
+            }));
+        }
+        self.pacer.ledger.check_fleet().map_err(|outage| {
+            self.forfeit(false);
+            PacingError::Fleet(outage)
+        })
+    }
+
+    /// The requests of an origin that cannot be reached take turns with the host's others.
+    pub fn on_dial(&mut self, origin: &Origin, has_failed: bool) {
+        if let Some(entry) = &mut self.entry {
+            entry.group.state.lock().on_dial(origin, has_failed);
+            entry.request.is_unreachable = has_failed;
+        }
+    }
+
+    /// The request keeps its turn, and must be judged and connected again.
+    pub fn restart(&mut self) {
+        self.restarts += 1;
     }
 
     /// With the connection ready, asks whether the request may leave now. If not, it is back in
     /// the queue at its old position.
     pub async fn slot(&mut self) -> Result<bool, PacingError> {
-        let Some(entry) = &mut self.entry else { return Ok(false) };
-        let mut deferred = None;
-        if let Some(fleet) = &self.pacer.fleet {
-            let slot_request = entry.slot_request(self.ticket);
-            self.paced_locally = false;
-            match Box::pin(fleet.slot(slot_request)).await {
-                Ok(fleet::Slot::Granted(grant)) => self.grant = Some(grant),
-                Ok(fleet::Slot::Wait(wait)) => deferred = Some(Instant::now() + wait),
-                Err(_) if fleet.may_act_alone() => self.paced_locally = true,
-                Err(outage) => return Err(PacingError::Fleet(outage)),
+        let Some(Entry { group, request, .. }) = &self.entry else { return Ok(false) };
+        if group.state.lock().schedule.is_due(&request.params, Instant::now()) {
+            match self.pacer.ledger.reserve(group, request).await {
+                Ok(slot) => self.slot = slot,
+                Err(error) => {
+                    if matches!(error, PacingError::Fleet(_)) {
+                        self.forfeit(true);
+                    }
+                    return Err(error);
+                }
             }
         }
-        let PacingParams { crawl_delay, delay, .. } = entry.params;
-        if deferred.is_none() && (!crawl_delay.is_zero() || delay > MAX_UNSAVED_DELAY) {
-            Box::pin(self.pacer.save_send(&entry.group.name, &entry.params)).await;
-        }
-        let mut state = entry.group.state.lock();
-        if let Some(until) = deferred {
-            state.schedule.defer(&entry.params, until);
-        } else if state.schedule.may_send(&entry.params, Instant::now()) {
+        let Some(entry) = &mut self.entry else { return Ok(false) };
+        let (mut state, now) = (entry.group.state.lock(), Instant::now());
+        if let Some(slot) =
+            self.slot.as_ref().filter(|_| !state.schedule.pace.backoff.is_active(now))
+        {
+            self.paced_alone = slot.is_alone;
             return Ok(true);
         }
-        self.grant = None;
-        state.schedule.leave(self.ticket, &entry.params, entry.stage);
-        state.schedule.join(self.ticket, &entry.params);
-        entry.stage = Stage::Waiting;
-        state.wake_heads();
+        entry.vacate(&mut state, &mut self.waits);
+        entry.stage = Stage::waiting(&entry.request, &mut state, now);
+        state.wake_next();
+        drop(state);
+        (self.slot, self.restarts) = (None, self.restarts + 1);
         Ok(false)
     }
 
-    /// Uses the slot: the request leaves now, and gaps count from here.
+    /// Uses the slot: the request leaves now, and gaps count from here. A dial that has failed
+    /// keeps the gaps too, but costs nothing of the budget.
     pub fn commit(&mut self) {
-        let Some(entry) = self.entry.as_mut().filter(|entry| entry.stage == Stage::Connecting)
-        else {
-            return;
-        };
-        entry.stage = Stage::Sent;
-        let QueueEntry { group, params, .. } = entry;
-        let mut state = group.state.lock();
-        state.schedule.send(params, Instant::now());
-        state.wake_heads();
-        if let Some(grant) = &mut self.grant {
-            grant.confirm();
+        let Some(slot) = self.slot.take() else { return };
+        self.use_turn();
+        if self.entry.as_ref().is_some_and(|entry| !entry.request.is_unreachable) {
+            slot.commit();
         }
     }
 
-    /// Tells the schedule how the site answered. A back-off is in force once this returns.
-    pub async fn on_response(&mut self, feedback: Feedback) {
-        let Some(QueueEntry { group, .. }) = &self.entry else { return };
-        {
-            let mut state = group.state.lock();
-            state.schedule.on_response(feedback, Instant::now());
-            if let Feedback::SlowDown(_) = feedback {
-                state.wake_heads();
-                self.pacer.save_soon(&group.name, state.schedule.history());
-            }
-        }
-        match (feedback, &self.pacer.fleet, self.grant.take()) {
-            (Feedback::SlowDown(retry_after), Some(fleet), _) => {
-                // In an outage this gate still backs off, and the others get a 429 of their own.
-                let pauses = MIN_PAUSE..=MAX_PAUSE;
-                let _ = Box::pin(fleet.back_off(&group.name, retry_after, pauses)).await;
-            }
-            (Feedback::Success, _, Some(grant)) => grant.succeeded(),
-            _ => {}
+    /// Ends the turn with a send. What keeps no gap and has no budget needs no slot for that.
+    pub(super) fn use_turn(&mut self) {
+        if let Some(entry) = &mut self.entry {
+            let (mut state, now) = (entry.group.state.lock(), Instant::now());
+            entry.stage = Stage::Sent(now);
+            state.schedule.send(&entry.request, now);
+            state.wake_next();
         }
     }
 
-    /// Stops counting towards `concurrency`, or gives up waiting. The ticket stays valid.
+    /// The request has its turn, and an outage refuses it. Those behind it wait as if it had left,
+    /// so that a short outage costs only the requests that fall due in it.
+    pub fn forfeit(&mut self, has_dialled: bool) {
+        if let Some(Entry { group, request, stage: Stage::Connecting, .. }) = &self.entry {
+            let (schedule, now) = (&mut group.state.lock().schedule, Instant::now());
+            if !schedule.queue.is_empty() {
+                schedule.pace.commit(&request.params, now);
+                schedule.queue.count_turn(request);
+            } else if has_dialled {
+                schedule.defer((now + request.params.delay, WaitCause::Delay));
+            }
+        }
+        self.release();
+    }
+
+    /// Gives up the place or the turn. The ticket stays valid.
     pub fn release(&mut self) {
-        let Some(entry) = self.entry.take() else { return };
-        let mut state = entry.group.state.lock();
-        state.schedule.leave(self.ticket, &entry.params, entry.stage);
-        if entry.waker.is_some() {
-            state.wakers.remove(&self.ticket);
-            self.pacer.queued.fetch_sub(1, Relaxed);
+        self.slot = None;
+        if let Some(entry) = self.entry.take() {
+            entry.leave(&self.pacer, &mut self.waits);
         }
-        state.wake_heads();
+    }
+
+    /// What the request has waited for the most so far, if it has waited.
+    pub fn waited_for(&self) -> Option<WaitCause> {
+        let now = Instant::now();
+        let mut waits = self.waits.stopped_at(now);
+        if let Some(entry @ Entry { stage: Stage::Waiting(_), .. }) = &self.entry {
+            waits.add(&entry.waits(&entry.group.state.lock(), now));
+        }
+        waits.largest()
+    }
+
+    /// Whether it is waiting for a turn, to be sent or to fetch robots.txt.
+    pub fn is_queued(&self) -> bool {
+        self.awaits_fetch || self.entry.as_ref().is_some_and(|entry| entry.waiter.is_some())
     }
 
     /// Whether the gate is going on without its fleet's server.
     pub fn in_fleet_outage(&self) -> bool {
-        let is_down = |fleet: &Arc<Fleet>| fleet.may_act_alone() && !fleet.is_up();
-        self.paced_locally || self.pacer.fleet.as_ref().is_some_and(is_down)
+        self.paced_alone || self.pacer.ledger.is_alone()
     }
 
     /// Joins the schedule, unless the request is already in it with the same params.
-    fn enqueue(&mut self, request: &PacingRequest<'_>) -> Result<(), PacingError> {
+    fn enqueue(&mut self, request: &PacingRequest<'_>) -> Result<&Entry, PacingError> {
         loop {
-            let group = self.pacer.group(&request.origin.host, request.group_by, &request.group);
+            let group = self.pacer.groups.find(&request.origin.host, &request.group);
             let (mut params, now) = (request.params.clone(), Instant::now());
-            let slowest = group.state.lock().crawl_delays.slowest(
-                request.origin,
-                &params.agent,
-                params.crawl_delay,
-                now,
-            );
-            params.crawl_delay = slowest.min(request.crawl_delay_cap);
-            if params.unpaced {
-                (params.delay, params.crawl_delay) = Default::default();
+            if let Some(cap) = request.crawl_delay_cap {
+                let delays = &mut group.state.lock().crawl_delays;
+                params.crawl_delay =
+                    delays.slowest(request.origin, &params.agent, params.crawl_delay, now).min(cap);
             }
-            if self.entry.as_ref().is_some_and(|entry| {
-                Arc::ptr_eq(&entry.group, &group)
-                    && entry.params == params
-                    && entry.stage != Stage::Sent
-            }) {
-                return Ok(());
+            let is_current = |it: &mut Entry| {
+                Arc::ptr_eq(&it.group, &group)
+                    && *it.request.params == params
+                    && it.sent().is_none()
+            };
+            if let Some(entry) = self.entry.take_if(is_current) {
+                return Ok(self.entry.insert(entry));
             }
             self.release();
             let mut state = group.state.lock();
             if state.evicted {
                 continue;
             }
-            if !state.schedule.has_room(&params, request.max_queued_per_host) {
-                let wait = state.schedule.expected_wait(self.ticket, &params, now);
-                return Err(PacingError::HostFull(wait));
+            let is_unreachable = state.is_unreachable(request.origin);
+            let queued =
+                QueuedRequest { ticket: self.ticket, params: params.into(), is_unreachable };
+            if !state.schedule.queue.has_room(&queued)
+                || !state.schedule.pace.has_room(&queued.params, now)
+            {
+                return Err(PacingError::HostFull(state.long_wait(&queued, now)));
             }
-            state.schedule.join(self.ticket, &params);
+            let stage = match state.schedule.try_start(&queued.params, now) {
+                true => Stage::Connecting,
+                false => Stage::waiting(&queued, &mut state, now),
+            };
+            state.requests += 1;
             drop(state);
-            self.entry = Some(QueueEntry { group, params, stage: Stage::Waiting, waker: None });
-            return Ok(());
+            return Ok(self.entry.insert(Entry { group, request: queued, stage, waiter: None }));
         }
     }
 
-    /// None once it is the request's turn; else what to sleep on, and until when.
+    /// None once it is the request's turn.
     fn poll(
         &mut self,
         request: &PacingRequest<'_>,
-    ) -> Result<Option<(Arc<Notify>, Instant)>, PacingError> {
-        let Some(entry) = self.entry.as_mut().filter(|entry| entry.stage == Stage::Waiting) else {
+        state: &mut GroupState,
+    ) -> Result<Option<Sleep>, PacingError> {
+        let Some(entry @ Entry { stage: Stage::Waiting(_), .. }) = &mut self.entry else {
             return Ok(None);
         };
-        let mut state = entry.group.state.lock();
         let now = Instant::now();
-        let readiness = state.schedule.poll(self.ticket, &entry.params, now);
-        if readiness == Readiness::Ready {
-            entry.stage = Stage::Connecting;
-            if entry.waker.take().is_some() {
-                state.wakers.remove(&self.ticket);
-                self.pacer.queued.fetch_sub(1, Relaxed);
-            }
-            state.wake_heads();
-            return Ok(None);
+        if entry.request.is_unreachable != state.is_unreachable(request.origin) {
+            entry.vacate(state, &mut self.waits);
+            entry.request.is_unreachable ^= true;
+            entry.stage = Stage::waiting(&entry.request, state, now);
         }
+        let due = match state.schedule.next(now) {
+            Some(next) if next.request.ticket != self.ticket => {
+                state.waiters.wake(&next.request.params.client, next.request.ticket);
+                None
+            }
+            Some(next) if next.at.is_none() => {
+                entry.vacate(state, &mut self.waits);
+                entry.stop_sleeping(state, &self.pacer);
+                entry.stage = Stage::Connecting;
+                state.schedule.start(&entry.request.params);
+                state.wake_next();
+                return Ok(None);
+            }
+            next => next.and_then(|next| next.at),
+        };
 
+        let deadline = *self.waiting_since.get_or_insert(now) + request.max_wait;
+        let mut long_wait = state.long_wait(&entry.request, now);
+        if now >= deadline || long_wait.wait > deadline - now {
+            if now >= deadline {
+                long_wait.cause = entry.waits(state, now).largest().unwrap_or(long_wait.cause);
+            }
+            return Err(PacingError::TooLong(long_wait));
+        }
+        let waiter = match &entry.waiter {
+            Some(waiter) => waiter.displaced.get().map_or(Ok(waiter.clone()), |&limit| Err(limit)),
+            None => self.pacer.admit_waiter(&mut state.waiters, request, self.ticket),
+        };
+        let waiter = waiter.map_err(|limit| match limit {
+            QueueLimit::Host => PacingError::HostFull(long_wait),
+            QueueLimit::Gate => PacingError::GateFull,
+        })?;
+        entry.waiter = Some(waiter.clone());
+        // Read only now that a reload or a stop would wake it.
         if self.pacer.closed.load(Relaxed) {
             return Err(PacingError::Closed);
         }
-        let deadline = *self.waiting_since.get_or_insert(now) + request.max_wait;
-        let wait = state.schedule.expected_wait(self.ticket, &entry.params, now);
-        if now >= deadline || wait > deadline - now {
-            return Err(PacingError::TooLong(wait));
-        }
-        if entry.waker.is_none() && self.pacer.queued() >= request.max_queued {
-            return Err(PacingError::GateFull);
-        }
-        let waker = entry.waker.get_or_insert_with(|| {
-            self.pacer.queued.fetch_add(1, Relaxed);
-            state.wakers.entry(self.ticket).or_default().clone()
-        });
-        let until = match readiness {
-            Readiness::At(at) => at.min(deadline),
-            Readiness::Ready | Readiness::Blocked => deadline,
-        };
-        Ok(Some((waker.clone(), until)))
+        let generation = self.pacer.reloads.load(Relaxed) + state.interruptions;
+        Ok(Some(Sleep { waiter, until: due.map_or(deadline, |due| due.min(deadline)), generation }))
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.release();
-    }
-}
-
-impl QueueEntry {
-    fn slot_request(&self, Ticket(arrived, _): Ticket) -> SlotRequest<'_> {
-        let history = self.group.state.lock().schedule.history();
-        let agent_send = history.agents.iter().find(|(agent, _)| *agent == self.params.agent);
-        SlotRequest {
-            group: &self.group.name,
-            agent: &self.params.agent,
-            crawl_delay: self.params.crawl_delay,
-            delay: self.params.delay,
-            burst: self.params.burst,
-            unpaced: self.params.unpaced,
-            waited: arrived.elapsed(),
-            since_host_send: history.last_send.map(|sent| sent.elapsed()),
-            since_agent_send: agent_send.map(|(_, sent)| sent.elapsed()),
-        }
     }
 }

@@ -39,6 +39,11 @@ impl Challenge {
             Marker::Status(marker) => status == marker,
         })
     }
+
+    /// Whether a header marks the response as a challenge. For a page, 202 is an ordinary status.
+    pub fn is_in(headers: &HeaderMap) -> bool {
+        Self::find(StatusCode::OK, headers, &[]).is_some()
+    }
 }
 
 impl fmt::Display for Challenge {

@@ -15,6 +15,7 @@ use http::HeaderValue;
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
+use super::pacing::{Heartbeat, PaceSubresources};
 use super::usage::Purpose;
 use crate::digest::Sha256;
 
@@ -40,7 +41,16 @@ pub struct Client {
     pub user_agent: Option<HeaderValue>,
     pub mode: Mode,
     pub max_wait: Duration,
-    pub pace_subresources: bool,
+    pub pace_subresources: PaceSubresources,
+    pub heartbeat: Heartbeat,
+}
+
+/// Whom a connection or a request counts against: its `[[client]]`, or where none are defined its
+/// address.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum ClientId {
+    Name(Arc<str>),
+    Address(IpAddr),
 }
 
 /// The callers that count as a client.
@@ -85,6 +95,12 @@ struct NetworkClients {
 /// Compared in constant time. The hash of a `HashMap` has a secret key, so it reveals nothing.
 #[derive(Clone, Copy, Eq)]
 struct Digest(Sha256);
+
+impl Client {
+    pub fn id(&self, address: IpAddr) -> ClientId {
+        self.name.clone().map_or(ClientId::Address(address), ClientId::Name)
+    }
+}
 
 impl Clients {
     /// The position of the first client that admits the caller.
@@ -259,7 +275,8 @@ mod tests {
             user_agent: None,
             mode: Mode::Enforce,
             max_wait: Duration::ZERO,
-            pace_subresources: true,
+            pace_subresources: PaceSubresources::All,
+            heartbeat: Heartbeat::Auto,
         };
         clients.iter().map(client).collect()
     }

@@ -80,6 +80,7 @@ pub struct Failure {
 /// What a 429 or 503 asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RetryAfter {
+    pub status: Option<u16>,
     pub wait: Duration,
     /// False if a redirect led to another host, which does not speak for this one.
     pub from_own_host: bool,
@@ -295,7 +296,8 @@ mod tests {
     }
 
     fn busy(seconds: u64) -> FetchResult {
-        let retry_after = RetryAfter { wait: Duration::from_secs(seconds), from_own_host: true };
+        let retry_after =
+            RetryAfter { status: None, wait: Duration::from_secs(seconds), from_own_host: true };
         let failure = Failure::answered(503, None);
         FetchResult::Failed(Failure { retry_after: Some(retry_after), ..failure })
     }

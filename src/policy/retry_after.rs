@@ -5,7 +5,12 @@ use std::time::{Duration, SystemTime};
 use http::HeaderMap;
 use http::header::{DATE, RETRY_AFTER};
 
-const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
+pub const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
+
+/// The statuses that start a back-off. Shopify answers 430 where others answer 429.
+pub fn asks_to_slow_down(status: u16) -> bool {
+    matches!(status, 429 | 430 | 503)
+}
 
 /// Reads seconds or any of the three date forms (RFC 9110, section 10.2.3).
 pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {

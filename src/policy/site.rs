@@ -1,11 +1,10 @@
 //! The operator's own rules for particular hosts.
 
-use std::num::NonZeroU32;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::host_index::HostIndex;
+use super::pacing::SitePacing;
 use super::pattern::HostPattern;
 use crate::target::Host;
 
@@ -24,8 +23,8 @@ pub struct Site {
     pub treatment: Treatment,
     /// The reason for which its certificate is not verified.
     pub insecure: Option<Arc<str>>,
-    pub delay: Option<Duration>,
-    pub concurrency: Option<NonZeroU32>,
+    /// The same for all entries of one `group`.
+    pub pacing: SitePacing,
     pub on_unreachable: Option<OnUnreachable>,
 }
 

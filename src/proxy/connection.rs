@@ -4,12 +4,11 @@ use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use super::counter::Owner;
 use super::state::Proxy;
 use super::warn::warn_throttled;
 use crate::config::Limits;
 use crate::gate::{Caller, ListenerKind, Refusal, RequestContext};
-use crate::policy::client::Credentials;
+use crate::policy::client::{ClientId, Credentials};
 
 /// Connections past `limits.connections` that are still accepted, to be told so.
 const MAX_OVER_LIMIT: usize = 256;
@@ -22,7 +21,7 @@ pub struct ClientConnection {
     pub caller: Caller,
     /// It was accepted only to be refused.
     over_limit: bool,
-    owner: OnceLock<Owner>,
+    owner: OnceLock<ClientId>,
 }
 
 impl ClientConnection {
@@ -60,7 +59,7 @@ impl ClientConnection {
         if self.owner.get().is_some() {
             return Ok(());
         }
-        let owner = client.name.clone().map_or(Owner::Address(self.caller.address), Owner::Client);
+        let owner = client.id(self.caller.address);
         let counter = &self.proxy.counter;
         if !counter.assign(&owner, self.limits.connections_per_client) {
             return Err(Refusal::TooManyConnections("limits.connections_per_client"));

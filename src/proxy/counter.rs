@@ -2,23 +2,15 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use crate::policy::client::ClientId;
 use crate::sharded::Sharded;
 
 #[derive(Default)]
 pub struct ConnectionCounter {
     total: AtomicUsize,
-    by_owner: Sharded<HashMap<Owner, usize>>,
-}
-
-/// Whom a connection counts against: its `[[client]]`, or where none are defined its address.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Owner {
-    Client(Arc<str>),
-    Address(IpAddr),
+    by_owner: Sharded<HashMap<ClientId, usize>>,
 }
 
 impl ConnectionCounter {
@@ -32,7 +24,7 @@ impl ConnectionCounter {
     }
 
     /// Counts an open connection against `owner`, unless that has `limit` already.
-    pub fn assign(&self, owner: &Owner, limit: usize) -> bool {
+    pub fn assign(&self, owner: &ClientId, limit: usize) -> bool {
         let mut counts = self.by_owner.lock(owner);
         let count = counts.entry(owner.clone()).or_default();
         let has_room = *count < limit;
@@ -44,7 +36,7 @@ impl ConnectionCounter {
         self.total.fetch_sub(1, Relaxed);
     }
 
-    pub fn unassign(&self, owner: Owner) {
+    pub fn unassign(&self, owner: ClientId) {
         if let Entry::Occupied(mut count) = self.by_owner.lock(&owner).entry(owner) {
             *count.get_mut() -= 1;
             if *count.get() == 0 {

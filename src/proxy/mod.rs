@@ -7,6 +7,7 @@ mod counter;
 mod dispatch;
 mod handshake;
 mod hello;
+mod interim;
 mod listener;
 mod local;
 mod parse;

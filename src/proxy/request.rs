@@ -1,6 +1,7 @@
 //! The one request path: parse, ask the gate, then forward or answer.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use http::header::{CONNECTION, PROXY_AUTHORIZATION};
 use http::{HeaderValue, Method, Request, Response, Version};
@@ -44,6 +45,8 @@ pub fn handle(
             }
             response
         });
+        // It would land inside the response.
+        session.take_continue();
         let mut state = session.state.lock();
         (state.unread_input, state.http10) = (has_body, version == Version::HTTP_10);
         Ok(response)
@@ -86,11 +89,11 @@ async fn respond(
 }
 
 fn parse_request(
-    session: &Session,
+    session: &Arc<Session>,
     request: Request<Incoming>,
     format: Format,
 ) -> Result<ParsedRequest, Box<Refused>> {
-    let (Session { connection, scope, .. }, (head, body)) = (session, request.into_parts());
+    let (Session { connection, scope, .. }, (head, body)) = (&**session, request.into_parts());
     let (gate, authority) = (&connection.proxy.gate, connection.proxy.authority());
     let credentials = match scope {
         Scope::Proxy if let Some(page) = local::own_page(&head, authority, format) => {
@@ -113,6 +116,7 @@ fn parse_request(
     let mut context = RequestContext::new(gate, connection.caller_with(credentials), request);
     let accepted = valid.and_then(|()| connection.authenticate(&context));
     accepted.map_err(|refusal| context.refuse(refusal))?;
+    context.offer_heartbeat(session);
     Ok(ParsedRequest::ForSite(context))
 }
 

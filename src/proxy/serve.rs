@@ -18,6 +18,7 @@ use tokio::io::{AsyncWriteExt, copy, sink};
 use tokio::time::timeout;
 
 use super::body::Body;
+use super::interim::InterimStream;
 use super::rejected_streams::{StreamCounts, WatchFrames};
 use super::session::{Handover, Session};
 use super::state::Proxy;
@@ -51,10 +52,13 @@ pub async fn http1<T: Transport>(
         .auto_date_header(false)
         .header_read_timeout(None)
         .max_header_size(session.connection.limits.header_size)
-        .serve_connection(TokioIo::new(stream), Handler(session.clone()));
+        .serve_connection(
+            TokioIo::new(InterimStream::new(stream, session.clone())),
+            Handler(session.clone()),
+        );
     let ended = drive(session, &mut http, http1::Connection::graceful_shutdown).await?;
     let http1::Parts { io, read_buf, .. } = http.into_parts();
-    let stream = io.into_inner();
+    let stream = io.into_inner().into_inner();
 
     let (handover, mut unread_input, http10) = {
         let mut state = session.state.lock();

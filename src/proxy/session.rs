@@ -1,6 +1,7 @@
 //! A sequence of HTTP requests on one connection, and what its requests may be for.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use hyper::upgrade::OnUpgrade;
@@ -9,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep};
 
 use super::connection::ClientConnection;
-use crate::gate::Exchange;
+use crate::gate::{Exchange, Interim};
 use crate::policy::client::Credentials;
 use crate::target::{Host, Origin};
 
@@ -19,6 +20,8 @@ pub struct Session {
     /// From the CONNECT that led here.
     pub credentials: Option<Credentials>,
     pub state: Mutex<SessionState>,
+    /// The request that is being served is owed a `100 Continue`.
+    owes_continue: AtomicBool,
 }
 
 pub enum Scope {
@@ -67,7 +70,13 @@ impl Session {
             http10: false,
             handover: None,
         };
-        Arc::new(Self { connection: connection.clone(), scope, credentials, state: state.into() })
+        Arc::new(Self {
+            connection: connection.clone(),
+            scope,
+            credentials,
+            state: state.into(),
+            owes_continue: false.into(),
+        })
     }
 
     pub fn begin_request(self: &Arc<Self>) -> OpenRequest {
@@ -75,6 +84,11 @@ impl Session {
         state.open_requests += 1;
         state.requests += 1;
         OpenRequest(self.clone())
+    }
+
+    /// Whether a `100 Continue` is owed. From here on it is not.
+    pub fn take_continue(&self) -> bool {
+        self.owes_continue.load(Relaxed) && self.owes_continue.swap(false, Relaxed)
     }
 
     /// Takes effect once the current response has been written.
@@ -94,6 +108,12 @@ impl Session {
                 _ => span,
             };
         }
+    }
+}
+
+impl Interim for Session {
+    fn send_continue(&self) {
+        self.owes_continue.store(true, Relaxed);
     }
 }
 

@@ -51,7 +51,10 @@ pub async fn relay(
     };
     tokio::select! {
         ended = relaying => match ended {
-            Ok(_) => exchange.complete(),
+            Ok(_) => {
+                exchange.count(down.swap(0, Relaxed));
+                exchange.complete();
+            }
             Err(error) => exchange.fail(format!("the relay broke off: {error}")),
         },
         () = idle => exchange.fail("closed after limits.idle_timeout"),

@@ -52,6 +52,10 @@ impl FetchContext {
 
     /// The product token that the site sees; empty for a plain browser.
     pub(super) fn token(&self) -> &str {
-        self.user_agent.to_str().ok().and_then(robots::product_token).unwrap_or_default()
+        Self::token_in(&self.user_agent)
+    }
+
+    pub fn token_in(user_agent: &HeaderValue) -> &str {
+        user_agent.to_str().ok().and_then(robots::product_token).unwrap_or_default()
     }
 }

@@ -4,7 +4,8 @@ use crate::fleet::Outage;
 
 #[derive(Clone, Debug)]
 pub enum Error {
-    TooManyFetches,
+    /// The file must be fetched, and the load was given no permit for that.
+    NoPermit,
     /// Out of descriptors, or the fetch's task panicked.
     Internal(String),
     /// The file could not be committed, so no decision may cite it.

@@ -7,7 +7,7 @@ use super::context::FetchContext;
 use super::entry::Entry;
 use super::error::Error;
 use super::single_flight::Role;
-use super::state::{Found, RobotsCache};
+use super::state::{Found, Permit, RobotsCache};
 use crate::audit::CacheUse;
 use crate::policy::entry::Key;
 
@@ -32,16 +32,23 @@ impl RobotsCache {
         context.can_use(&entry).then(|| found(entry, CacheUse::Hit))
     }
 
-    /// Gives a fresh entry, waiting for the one fetch if there is none.
-    pub async fn get(self: &Arc<Self>, key: &Key, context: &FetchContext) -> Result<Found, Error> {
+    /// Gives a fresh entry, waiting for the one fetch if there is none. It can join a fetch without
+    /// a permit, but not start one.
+    pub async fn get(
+        self: &Arc<Self>,
+        key: &Key,
+        context: &FetchContext,
+        mut permit: Permit,
+    ) -> Result<Found, Error> {
         if let Some(found) = self.get_in_memory(key, context) {
             return Ok(found);
         }
-        let load = || {
-            let (cache, key, context) = (self.clone(), key.clone(), context.clone());
-            async move { cache.load(&key, &context).await }
-        };
         loop {
+            let permit = permit.take();
+            let load = move || {
+                let (cache, key, context) = (self.clone(), key.clone(), context.clone());
+                async move { cache.load(&key, &context, permit).await }
+            };
             let (loaded, role) = self.flights.join_or_spawn(key, load).await?;
             match (loaded?, role) {
                 ((entry, _), Role::Follower)

@@ -13,7 +13,7 @@ use super::entry::Entry;
 use super::error::Error;
 use super::fetch::fetch;
 use super::reply::Fetched;
-use super::state::{Found, RobotsCache};
+use super::state::{Found, Permit, RobotsCache};
 use crate::audit::{self, AuditLog, CacheUse, FetchOutcome};
 use crate::fleet::{Claimed, Fleet, Lease, Outage};
 use crate::policy::entry::{Failure, FetchResult, Key, Record};
@@ -36,9 +36,14 @@ enum CacheLookup {
 }
 
 impl RobotsCache {
-    pub(super) async fn load(&self, key: &Key, context: &FetchContext) -> Result<Found, Error> {
+    pub(super) async fn load(
+        &self,
+        key: &Key,
+        context: &FetchContext,
+        mut permit: Permit,
+    ) -> Result<Found, Error> {
         for _ in 0..=MAX_RESTARTS {
-            if let Some(loaded) = self.try_load(key, context).await? {
+            if let Some(loaded) = self.try_load(key, context, &mut permit).await? {
                 return Ok(loaded);
             }
         }
@@ -59,15 +64,28 @@ impl RobotsCache {
 
     /// None if a `cache clear` came in between: what was loaded may be the very file that the
     /// operator wanted gone.
-    async fn try_load(&self, key: &Key, context: &FetchContext) -> Result<Option<Found>, Error> {
+    async fn try_load(
+        &self,
+        key: &Key,
+        context: &FetchContext,
+        permit: &mut Permit,
+    ) -> Result<Option<Found>, Error> {
         let clears = self.clears.load(SeqCst);
         let (mut previous, mark) = self.load_stored(key).await?;
         let lookup = match self.backing.as_ref().and_then(|backing| backing.fleet.as_ref()) {
-            Some(fleet) => self.look_up_in_fleet(fleet, key, context, &mut previous).await?,
+            Some(fleet) => {
+                self.look_up_in_fleet(fleet, key, context, &mut previous, permit).await?
+            }
             None => CacheLookup::of(&previous, context),
         };
         let (entry, how) = match lookup {
             CacheLookup::Hit(entry, how) => (entry, how),
+            CacheLookup::Miss(lease) if permit.is_none() => {
+                if let Some(lease) = lease {
+                    lease.release().await;
+                }
+                return Err(Error::NoPermit);
+            }
             CacheLookup::Miss(lease) => {
                 let entry = self.fetch_entry(key, context, previous.as_deref()).await?;
                 // If the server fails now, this gate still has its answer.
@@ -117,6 +135,7 @@ impl RobotsCache {
         key: &Key,
         context: &FetchContext,
         previous: &mut Option<Arc<Entry>>,
+        permit: &mut Permit,
     ) -> Result<CacheLookup, Error> {
         // Only the commit failed last time; the fleet has nothing to add.
         if previous
@@ -132,7 +151,7 @@ impl RobotsCache {
             match fleet.claim(key, &seen, lease_time).await {
                 Ok(Claimed::Lease(lease)) => return Ok(CacheLookup::Miss(Some(lease))),
                 Ok(Claimed::Busy) => {
-                    how = CacheUse::Joined;
+                    (how, *permit) = (CacheUse::Joined, None);
                     sleep(LEASE_POLL).await;
                 }
                 Ok(Claimed::Unreadable { stamp }) => seen = stamp,

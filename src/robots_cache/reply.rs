@@ -16,7 +16,7 @@ use crate::codings::{Codings, Decoded, GZIP_MAGIC};
 use crate::digest::Sha256;
 use crate::policy::challenge::Challenge;
 use crate::policy::entry::{Failure, FetchResult, Resource, RetryAfter, Version};
-use crate::policy::retry_after::retry_after;
+use crate::policy::retry_after::{asks_to_slow_down, retry_after};
 use crate::policy::sniff::{BodyKind, is_markup};
 use crate::robots::{self, MAX_SIZE};
 
@@ -72,11 +72,12 @@ impl Reply {
         match status {
             304 if self.was_conditional && challenge.is_none() => return FetchResult::Unchanged,
             _ if is_redirect(&self.head) => return FetchResult::Missing { status, challenge },
-            429 | 503 => {
+            _ if asks_to_slow_down(status) => {
                 if let Some(wait) = retry_after(&self.head.headers, SystemTime::now()) {
                     failure.cause += &format!(" and a Retry-After of {} s", wait.as_secs());
                     let from_own_host = self.from_own_host;
-                    failure.retry_after = Some(RetryAfter { wait, from_own_host });
+                    failure.retry_after =
+                        Some(RetryAfter { status: Some(status), wait, from_own_host });
                 }
             }
             407 | 408 => {}

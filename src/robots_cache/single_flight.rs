@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tokio::sync::{Mutex as FairMutex, Semaphore};
+use tokio::sync::{Mutex as FairMutex, OwnedSemaphorePermit, Semaphore};
 
 use super::error::Error;
 use crate::policy::entry::Key;
@@ -32,8 +32,8 @@ impl<T: Clone + Send + 'static> SingleFlight<T> {
         Self { flights: Arc::default(), capacity: Arc::new(Semaphore::new(max_tasks)) }
     }
 
-    /// Waits for the task that runs for `key`, spawning `task` if there is none. No caller can
-    /// cancel it.
+    /// Waits for the task that runs for `key`, spawning `task` if there is none, once there is
+    /// room for another. No caller can cancel it.
     pub async fn join_or_spawn<F>(
         &self,
         key: &Key,
@@ -42,21 +42,34 @@ impl<T: Clone + Send + 'static> SingleFlight<T> {
     where
         F: Future<Output = T> + Send + 'static,
     {
-        let (flight, role) = self.flight(key, task)?;
+        let running = self.flights.lock(key).get(key).cloned();
+        let (flight, role) = match running {
+            Some(flight) => {
+                drop(task);
+                (flight, Role::Follower)
+            }
+            None => {
+                let permit = self.capacity.clone().acquire_owned().await;
+                self.flight(key, task, permit.expect("the semaphore is never closed"))
+            }
+        };
         let result = flight.lock().await.clone();
         Ok((result.ok_or_else(|| Error::Internal("the fetch ended abnormally".into()))?, role))
     }
 
-    fn flight<F>(&self, key: &Key, task: impl FnOnce() -> F) -> Result<(Flight<T>, Role), Error>
+    fn flight<F>(
+        &self,
+        key: &Key,
+        task: impl FnOnce() -> F,
+        permit: OwnedSemaphorePermit,
+    ) -> (Flight<T>, Role)
     where
         F: Future<Output = T> + Send + 'static,
     {
         let mut flights = self.flights.lock(key);
         if let Some(flight) = flights.get(key) {
-            return Ok((flight.clone(), Role::Follower));
+            return (flight.clone(), Role::Follower);
         }
-        let permit =
-            self.capacity.clone().try_acquire_owned().map_err(|_| Error::TooManyFetches)?;
         let flight = Flight::default();
         let mut result = flight.clone().try_lock_owned().expect("nobody else has seen this lock");
         flights.insert(key.clone(), flight.clone());
@@ -67,7 +80,7 @@ impl<T: Clone + Send + 'static> SingleFlight<T> {
             *result = Some(task.await);
             drop((guard, permit, result));
         });
-        Ok((flight, Role::Leader))
+        (flight, Role::Leader)
     }
 }
 
@@ -114,8 +127,16 @@ mod tests {
         let leader = flights.join_or_spawn(&a, || slowly(1));
         assert!(timeout(Duration::from_secs(1), leader).await.is_err());
 
-        let over_limit = flights.join_or_spawn(&key("http://b.test"), || slowly(2)).await;
-        assert!(matches!(over_limit, Err(Error::TooManyFetches)));
         assert_eq!(flights.join_or_spawn(&a, || slowly(3)).await.unwrap(), (1, Role::Follower));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_task_past_the_limit_waits_for_room() {
+        let (flights, start) = (SingleFlight::new(1), tokio::time::Instant::now());
+        let (a, b) = (key("http://a.test"), key("http://b.test"));
+        let (a, b) =
+            (flights.join_or_spawn(&a, || slowly(1)), flights.join_or_spawn(&b, || slowly(2)));
+        assert!(matches!(tokio::join!(a, b), (Ok((1, _)), Ok((2, _)))));
+        assert_eq!(start.elapsed().as_secs(), 4);
     }
 }

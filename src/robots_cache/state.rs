@@ -21,6 +21,8 @@ use crate::target::Origin;
 /// Few enough that the largest file fits into one shard's share of the default size.
 const SHARDS: usize = 16;
 const TYPICAL_ENTRY: u64 = 2048;
+/// Loads that may wait for the store or the fleet at once. Further requests wait for those.
+const MAX_LOOKUPS: usize = 4096;
 
 pub struct RobotsCache {
     pub(super) entries: quick_cache::sync::Cache<Key, Arc<Entry>, ByHeapSize, ahash::RandomState>,
@@ -43,6 +45,9 @@ pub struct Backing {
 /// An entry, and how a request came by it.
 pub type Found = (Arc<Entry>, CacheUse);
 
+/// Whatever entitles a load to fetch. It is dropped as soon as the load has no more use for it.
+pub type Permit = Option<Box<dyn Send>>;
+
 impl RobotsCache {
     pub fn new(settings: &Settings, backing: Option<Backing>) -> Self {
         let size = settings.robots.cache_size;
@@ -61,8 +66,9 @@ impl RobotsCache {
                 Default::default(),
             ),
             files: ParsedFiles::default(),
-            flights: SingleFlight::new(settings.limits.robots_fetches),
-            store_reads: SingleFlight::new(settings.limits.robots_fetches),
+            // Each client may have one fetch past the limit, up to as many again.
+            flights: SingleFlight::new(settings.limits.robots_fetches * 2 + MAX_LOOKUPS),
+            store_reads: SingleFlight::new(MAX_LOOKUPS),
             backing,
             clears: AtomicU64::new(0),
             clear_mark: Mutex::new(mark.unwrap_or_default()),

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::audit::report::{Ranked, Tally};
+use crate::audit::report::{Ranked, RefusingHosts, Tally};
 use crate::audit::{Decision, HandshakeFailed, Id, Observer, Reason, Response, Retry, Verdict};
 use crate::text::clipped;
 
@@ -31,6 +31,11 @@ pub struct Counts {
     pub hosts: Tally<VerdictCounts, 1>,
     /// Denied and withheld requests by host, and by the rule or else the reason.
     pub by_rule: Tally<VerdictCounts, 2>,
+    /// Requests whose client hung up in the queue, by what they waited for and what would help.
+    pub hang_ups: Tally<Failures, 2>,
+    /// Requests beyond a budget, by host and what the refusal said.
+    pub over_budget: Tally<Failures, 2>,
+    pub refusing: RefusingHosts,
     pub handshakes_failed: u64,
     /// Those handshakes by host and error.
     pub handshake_errors: Tally<Failures, 2>,
@@ -51,6 +56,7 @@ struct RequestUrl {
     key: u64,
     host: String,
     url: String,
+    token: String,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -81,6 +87,9 @@ impl Default for Counter {
             retries: 0,
             hosts: Tally::with_megabytes(8),
             by_rule: Tally::with_megabytes(4),
+            hang_ups: Tally::with_megabytes(1),
+            over_budget: Tally::with_megabytes(1),
+            refusing: RefusingHosts::default(),
             handshakes_failed: 0,
             handshake_errors: Tally::with_megabytes(1),
             handshake_hint: None,
@@ -103,7 +112,9 @@ impl Counter {
         let (host, url) = (decision.host()?, decision.url.as_deref()?);
         let unmasked = decision.target.map(|target| target.path.as_str());
         let key = self.hasher.hash_one((url, unmasked));
-        Some(RequestUrl { key, host: host.into(), url: clipped(url, MAX_URL_CHARS).into_owned() })
+        let [url, token] =
+            [url, decision.token()].map(|it| clipped(it, MAX_URL_CHARS).into_owned());
+        Some(RequestUrl { key, host: host.into(), url, token })
     }
 }
 
@@ -144,6 +155,12 @@ impl Observer for Counter {
                 decision.rule.as_deref().filter(|_| decision.reason == Reason::RobotsDisallowed);
             counts.by_rule.at([host, rule.unwrap_or(decision.reason.as_str())]).add(verdicts);
         }
+        if let (Some(cause), Some(hint)) = (decision.waited_for, &decision.hint) {
+            counts.hang_ups.at([cause.as_str(), hint]).0 += 1;
+        }
+        if let (Reason::BudgetSpent, Some(detail)) = (decision.reason, &decision.detail) {
+            counts.over_budget.at([host, detail]).0 += 1;
+        }
         if let Some(page) = page {
             counts.track(decision, page);
         }
@@ -156,6 +173,7 @@ impl Observer for Counter {
         let temporary_refusal = match response.status {
             _ if response.withheld => None,
             Some(429) => Some("the site answered 429"),
+            Some(430) => Some("the site answered 430"),
             Some(503) => Some("the site answered 503"),
             _ => None,
         };
@@ -163,6 +181,9 @@ impl Observer for Counter {
             counts.untracked += u64::from(temporary_refusal.is_some());
             return;
         };
+        if let Some(is_refusal) = response.is_refusal() {
+            counts.refusing.add(&page.host, &page.token, is_refusal);
+        }
         if response.withheld {
             counts.by_rule.at([&page.host, "usage_reserved (withheld)"]).allowed += 1;
         }
@@ -220,6 +241,7 @@ fn is_temporary(reason: Reason) -> bool {
     matches!(
         reason,
         RateLimited
+            | SiteRefusing
             | RobotsUnreachable
             | Overloaded
             | AuditUnavailable

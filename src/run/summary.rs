@@ -50,6 +50,9 @@ impl Display for Summary<'_> {
         writeln!(f, "crawlgate: {}", self.counts.headline())?;
         self.hosts(f)?;
         self.postponed(f)?;
+        self.hang_ups(f)?;
+        self.budgets(f)?;
+        self.refusing_hosts(f)?;
         self.handshakes(f)?;
         writeln!(f, "Audit log: {}", shell::shown(self.audit_log))
     }
@@ -87,6 +90,32 @@ impl Summary<'_> {
         Ok(())
     }
 
+    fn hang_ups(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        for ([cause, hint], count) in self.counts.hang_ups.rows() {
+            writeln!(f, "Hung up in the queue, waiting for {cause}: {}", HumanCount(count.0))?;
+            writeln!(f, "  Hint: {hint}")?;
+        }
+        Ok(())
+    }
+
+    fn budgets(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let rows = self.counts.over_budget.rows();
+        let lines = rows
+            .map(|([host, why], count)| format!("{host} ({} refused): {why}", HumanCount(count.0)));
+        list(f, "Hosts that reached their budget:", lines)
+    }
+
+    fn refusing_hosts(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let lines = self.counts.refusing.rows().map(|([host, token], run)| {
+            let crawler = if token.is_empty() { "the crawler" } else { token };
+            format!(
+                "{host} answered {crawler} with 403 or a challenge {} times in a row",
+                HumanCount(run)
+            )
+        });
+        list(f, "Hosts that turn a crawler away, which pacing.max_refusals leaves alone:", lines)
+    }
+
     fn handshakes(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Counts { handshakes_failed, handshake_errors, handshake_hint, .. } = self.counts;
         if *handshakes_failed == 0 {
@@ -121,5 +150,18 @@ impl Summary<'_> {
             writeln!(f, "{count} more temporary refusals were not tracked; the log has them")?;
         }
         Ok(())
+    }
+}
+
+/// Writes nothing if there are no lines.
+fn list(f: &mut Formatter<'_>, title: &str, lines: impl Iterator<Item = String>) -> fmt::Result {
+    let mut lines = lines.peekable();
+    if lines.peek().is_some() {
+        writeln!(f, "{title}")?;
+    }
+    lines.by_ref().take(HOSTS).try_for_each(|line| writeln!(f, "  {line}"))?;
+    match lines.count() {
+        0 => Ok(()),
+        more => writeln!(f, "  and {} more", HumanCount(more as u64)),
     }
 }

@@ -10,9 +10,9 @@ use jiff::Timestamp;
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use rusqlite::{Connection, OpenFlags};
 
-use super::clears;
 use super::error::Error;
 use super::sql::{damage, transact};
+use super::{clears, counters};
 use crate::state;
 
 pub const FILE_NAME: &str = "store.db";
@@ -206,6 +206,7 @@ fn migrate(db: &Connection, from: i32) -> rusqlite::Result<()> {
             db.pragma_update(None, "user_version", version)
         })?;
     }
+    db.execute_batch(counters::CREATE_TABLE)?;
     db.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false).map(drop)
 }
 

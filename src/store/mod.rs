@@ -1,9 +1,11 @@
-//! What outlives a restart: entries, the files that decisions cite, and each host's pace.
+//! What outlives a restart: entries, the files that decisions cite, and each host's pace and
+//! counters.
 //!
 //! One SQLite database, which any number of gates and commands use at once. A gate holds a
 //! [`Store`]; a command uses a [`Reader`] or [`clear`].
 
 mod clears;
+mod counters;
 mod database;
 mod entries;
 mod error;
@@ -24,11 +26,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use jiff::Timestamp;
+use rusqlite::Connection;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 pub use self::clears::ClearMark;
 use self::database::Database;
 pub use self::entries::Put;
 pub use self::error::Error;
+use self::job::Work;
 pub use self::paces::PaceRow;
 pub use self::reader::{Listing, Reader};
 pub use self::remove::clear;
@@ -53,6 +59,12 @@ pub struct Stored {
     /// The latest clear when the entry was read, for the `put` that follows a fetch.
     pub mark: ClearMark,
 }
+
+/// Turns the stored counters into the new ones and the time at which they stop mattering, within
+/// one transaction.
+pub trait CounterUpdate<T>: Fn(Option<T>) -> (T, Timestamp) + Send + 'static {}
+
+impl<T, F: Fn(Option<T>) -> (T, Timestamp) + Send + 'static> CounterUpdate<T> for F {}
 
 impl Store {
     /// Opens the store, making it if need be. A damaged one is set aside.
@@ -114,17 +126,45 @@ impl Store {
 
     /// Saves a pace within moments. Never blocks.
     pub fn note_pace(&self, row: PaceRow) {
-        self.worker.note(move |db| paces::save(db, &row));
+        self.worker.note(move |db| paces::save(db, &row, Timestamp::now()));
     }
 
     /// Returns once committed.
     pub async fn save_paces(&self, rows: Vec<PaceRow>) -> Result<(), Error> {
-        self.worker.write(move |db| rows.iter().try_for_each(|row| paces::save(db, row))).await
+        let save = |db: &Connection, row: &PaceRow| paces::save(db, row, Timestamp::now());
+        self.worker.write(move |db| rows.iter().try_for_each(|row| save(db, row))).await
     }
 
     /// The paces that still matter at `now`.
     pub async fn paces(&self, now: Timestamp) -> Result<Vec<PaceRow>, Error> {
         self.worker.read(move |db| paces::current(db, now)).await
+    }
+
+    pub async fn counters<T>(&self, name: String) -> Result<Option<T>, Error>
+    where
+        T: DeserializeOwned + Send + 'static,
+    {
+        self.worker.read(move |db| counters::get(db, &name)).await
+    }
+
+    /// Updates counters within moments. Never blocks.
+    pub fn note_counters<T>(&self, name: String, update: impl CounterUpdate<T>)
+    where
+        T: Serialize + DeserializeOwned + 'static,
+    {
+        self.worker.note(update_counters(name, update));
+    }
+
+    /// Returns once committed.
+    pub async fn save_counters<T>(
+        &self,
+        name: String,
+        update: impl CounterUpdate<T>,
+    ) -> Result<(), Error>
+    where
+        T: Serialize + DeserializeOwned + 'static,
+    {
+        self.worker.write(update_counters(name, update)).await
     }
 
     /// Deletes expired rows, and files unused for longer than `keep`. It works in small
@@ -145,5 +185,15 @@ impl Store {
     /// Commits what is queued and syncs it to the disk. Later calls fail, on every handle.
     pub async fn close(&self) {
         self.worker.close().await;
+    }
+}
+
+fn update_counters<T>(name: String, update: impl CounterUpdate<T>) -> impl Work<()>
+where
+    T: Serialize + DeserializeOwned + 'static,
+{
+    move |db: &Connection| {
+        let (counters, until) = update(counters::get(db, &name)?);
+        counters::put(db, &name, &counters, until)
     }
 }

@@ -1,6 +1,8 @@
 //! Each host's last request and back-off, so that a restart grants no free request.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Result};
@@ -11,9 +13,9 @@ use super::sql::Json;
 /// A site chooses how many agents it names. The ones that sent last are kept.
 const MAX_AGENTS: usize = 64;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PaceRow {
-    /// The host, domain or address that is paced as one.
+    /// The host, domain, address or named group that is paced as one.
     pub group: String,
     pub last_send: Option<Timestamp>,
     /// The last send of each matched agent.
@@ -23,21 +25,32 @@ pub struct PaceRow {
     pub backoff_until: Option<Timestamp>,
     /// When the row stops mattering.
     pub until: Timestamp,
+    /// When it was written. Rows of 0.1.0 lack this field and those below.
+    pub saved: Option<Timestamp>,
+    /// The last back-off that the gate chose itself, which the next one doubles.
+    pub pause: Option<Duration>,
+    /// The status and URL that started the back-off.
+    pub backoff_cause: Option<(Option<u16>, String)>,
+    pub bandwidth_until: Option<Timestamp>,
+    /// Origin, matched agent, and the Crawl-delay that the origin asks of it.
+    #[serde(default)]
+    pub crawl_delays: Vec<(String, String, Duration)>,
 }
 
-/// Other gates write the same row, so of each time the later one wins.
-pub fn save(db: &Connection, row: &PaceRow) -> Result<()> {
+/// Other gates write the same row, so of each time the later one wins. A row from the future was
+/// written before the clock was set back, and is replaced.
+pub fn save(db: &Connection, row: &PaceRow, now: Timestamp) -> Result<()> {
     let stored: Option<Json<PaceRow>> = db
         .prepare_cached("SELECT pace FROM paces WHERE name = ?1")?
         .query_row([&row.group], |row| row.get(0))
         .optional()?;
-    let merged = stored.map(|Json(stored)| stored.merge(row));
-    let row = merged.as_ref().unwrap_or(row);
+    let stored = stored.map(|Json(stored)| stored).filter(|stored| stored.written() <= Some(now));
+    let row = row.clone().merge(stored.unwrap_or_default());
     db.prepare_cached(
         "INSERT INTO paces (name, until, pace) VALUES (?1, ?2, ?3)
          ON CONFLICT (name) DO UPDATE SET until = ?2, pace = ?3",
     )?
-    .execute((&row.group, row.until.as_microsecond(), Json(row)))?;
+    .execute((&row.group, row.until.as_microsecond(), Json(&row)))?;
     Ok(())
 }
 
@@ -48,18 +61,22 @@ pub fn current(db: &Connection, now: Timestamp) -> Result<Vec<PaceRow>> {
 }
 
 impl PaceRow {
-    fn merge(mut self, other: &Self) -> Self {
-        self.last_send = self.last_send.max(other.last_send);
-        self.backoff_until = self.backoff_until.max(other.backoff_until);
-        self.until = self.until.max(other.until);
-        for (agent, sent) in &other.agents {
-            match self.agents.iter_mut().find(|(known, _)| known == agent) {
-                Some((_, last)) => *last = (*last).max(*sent),
-                None => self.agents.push((agent.clone(), *sent)),
-            }
+    /// When the row was written, as far as it shows.
+    pub fn written(&self) -> Option<Timestamp> {
+        self.saved.or(self.last_send)
+    }
+
+    fn merge(mut self, stored: Self) -> Self {
+        if stored.backoff_until > self.backoff_until {
+            (self.backoff_until, self.backoff_cause) = (stored.backoff_until, stored.backoff_cause);
         }
+        self.last_send = self.last_send.max(stored.last_send);
+        self.bandwidth_until = self.bandwidth_until.max(stored.bandwidth_until);
+        self.until = self.until.max(stored.until);
+        self.agents.extend(stored.agents);
         self.agents.sort_by_key(|&(_, sent)| Reverse(sent));
-        self.agents.truncate(MAX_AGENTS);
+        let mut seen = HashSet::new();
+        self.agents.retain(|(agent, _)| seen.len() < MAX_AGENTS && seen.insert(agent.clone()));
         self
     }
 }

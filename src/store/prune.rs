@@ -40,6 +40,7 @@ pub fn sweeps(keep: Option<Duration>, now: Timestamp) -> Vec<Sweep> {
         // An expired entry still stands in for a site that cannot be reached.
         sweep("entries", "expires < ?3", STALE_LIMIT),
         sweep("paces", "until <= ?3", Duration::ZERO),
+        sweep("counters", "until <= ?3", Duration::ZERO),
         // The latest mark stays, so that marks never fall.
         sweep("clears", "id < ?3 AND id < (SELECT max(id) FROM clears)", CLEAR_RETENTION),
     ];

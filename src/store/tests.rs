@@ -34,7 +34,7 @@ fn record(file: &str, expires: Timestamp) -> Record {
 }
 
 fn pace(group: &str, until: Timestamp) -> PaceRow {
-    PaceRow { group: group.into(), last_send: None, agents: Vec::new(), backoff_until: None, until }
+    PaceRow { group: group.into(), until, ..PaceRow::default() }
 }
 
 fn new_store() -> (TempDir, Store) {

@@ -1,6 +1,7 @@
 //! Sums a log up, in bounded memory.
 
 mod gaps;
+mod refusing;
 mod tally;
 mod timeline;
 
@@ -12,6 +13,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use self::gaps::Gaps;
+pub use self::refusing::RefusingHosts;
 pub use self::tally::{Ranked, Tally};
 pub use self::timeline::{Timeline, TimelineStep};
 use super::read::{Join, LoggedRequest};
@@ -45,6 +47,7 @@ pub struct Report {
     pub exemptions: Tally<RequestCounts, 3>,
     /// By host, reason, and the rule or signal.
     pub would_refuse: Tally<RequestCounts, 3>,
+    pub refusing: RefusingHosts,
     pub gaps: Gaps,
     pub timeline: Timeline,
     pub latest: VecDeque<LoggedRequest>,
@@ -97,6 +100,7 @@ impl Default for Report {
             signals: Tally::with_megabytes(4),
             exemptions: Tally::with_megabytes(4),
             would_refuse: Tally::with_megabytes(4),
+            refusing: RefusingHosts::default(),
             gaps: Gaps::default(),
             timeline: Timeline::default(),
             latest: VecDeque::new(),
@@ -171,6 +175,9 @@ impl Report {
         self.hosts.at([host]).add(counts);
         if request.is_sent() {
             self.visited.insert(host);
+        }
+        if let Some(is_refusal) = request.response.as_ref().and_then(|it| it.is_refusal()) {
+            self.refusing.add(host, decision.token(), is_refusal);
         }
         let is_decided_by_rule = request.is_sent()
             || (decision.is_refused() && decision.reason == Reason::RobotsDisallowed);

@@ -35,11 +35,7 @@ impl<C: Ranked, const N: usize> Tally<C, N> {
     }
 
     pub fn at(&mut self, parts: [&str; N]) -> &mut C {
-        self.key.clear();
-        for part in parts {
-            self.key.push_str(&clipped(part, MAX_PART));
-            self.key.push(SEPARATOR);
-        }
+        self.set_key(parts);
         if !self.rows.contains_key(&*self.key) {
             if self.bytes > self.budget {
                 self.drop_lower_half();
@@ -48,6 +44,15 @@ impl<C: Ranked, const N: usize> Tally<C, N> {
             self.rows.insert(self.key.as_str().into(), C::default());
         }
         self.rows.get_mut(&*self.key).expect("the row was just made")
+    }
+
+    /// Like [`Self::at`], but makes no row.
+    pub fn get_mut(&mut self, parts: [&str; N]) -> Option<&mut C> {
+        if self.rows.is_empty() {
+            return None;
+        }
+        self.set_key(parts);
+        self.rows.get_mut(&*self.key)
     }
 
     /// By rank, then by key.
@@ -62,6 +67,14 @@ impl<C: Ranked, const N: usize> Tally<C, N> {
 
     pub fn len(&self) -> usize {
         self.rows.len()
+    }
+
+    fn set_key(&mut self, parts: [&str; N]) {
+        self.key.clear();
+        for part in parts {
+            self.key.push_str(&clipped(part, MAX_PART));
+            self.key.push(SEPARATOR);
+        }
     }
 
     fn drop_lower_half(&mut self) {

@@ -192,6 +192,8 @@ fn meaning(reason: Reason) -> &'static str {
         Reason::ClientDenied => "the caller may not use the gate",
         Reason::DestinationDenied => "the address is not a public one",
         Reason::RateLimited => "keeping the site's pace meant too long a wait",
+        Reason::BudgetSpent => "the operator's budget for the site was spent",
+        Reason::SiteRefusing => "the site kept turning the crawler away, and was left alone",
         Reason::AuthRequired => "the caller did not authenticate to the proxy",
         Reason::HostMismatch => "the request named two different hosts",
         Reason::BadRequest => "the request was malformed",

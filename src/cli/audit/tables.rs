@@ -100,6 +100,12 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
             "Hosts that refused everything",
             "No request was sent to these hosts: their rules refused it, or could not be read.",
         ),
+        refusing_hosts(report).named(
+            "refusing_hosts",
+            "Hosts that turned a crawler away",
+            "These hosts answered 403 or a challenge many times in a row. With pacing.max_refusals \
+             set, the gate leaves such a host alone.",
+        ),
         counts(&report.clients, [("client", "Client"), ("purposes", "Declared purposes")], VOLUME)
             .named("clients", "Clients", "The crawlers, as the operator named them."),
         counts(&report.agents, [("matched_agent", "Matched agent")], SPLIT).named(
@@ -172,7 +178,9 @@ impl Column {
     /// Figures are aligned to the right.
     pub fn is_figure(&self) -> bool {
         let is_count = VOLUME.iter().chain([&WITHHELD]).any(|figure| figure.0 == self.key);
-        is_count || self.key.ends_with("_ms") || matches!(self.key, "rule_line" | "kept")
+        is_count
+            || self.key.ends_with("_ms")
+            || matches!(self.key, "rule_line" | "kept" | "in_a_row")
     }
 }
 
@@ -198,6 +206,17 @@ fn closed_hosts(report: &Report) -> Table<'_> {
     Table::new(columns, report.closed_hosts().count(), report.hosts.is_partial, || {
         let rows = report.closed_hosts();
         Box::new(rows.map(|([host], counts)| vec![Value::Text(host), Value::Count(counts.refused)]))
+    })
+}
+
+fn refusing_hosts(report: &Report) -> Table<'_> {
+    let (columns, hosts) =
+        ([HOST, ("token", "Crawler"), ("in_a_row", "In a row")], &report.refusing);
+    Table::new(columns, hosts.rows().count(), hosts.is_partial(), || {
+        Box::new(hosts.rows().map(|([host, token], run)| {
+            let token = if token.is_empty() { Value::None } else { Value::Text(token) };
+            vec![Value::Text(host), token, Value::Count(run)]
+        }))
     })
 }
 

@@ -47,7 +47,7 @@ fn an_override_replaces_only_its_own_key_and_the_last_one_wins() {
     let overrides =
         ["pacing.delay=1", "pacing.delay=2", "mode=report", "upstream.hosts.a.test=127.0.0.2"];
     let settings = parse_with(file, &overrides).unwrap();
-    assert_eq!((settings.pacing.delay.as_secs(), settings.pacing.burst.get()), (2, 4));
+    assert_eq!((settings.pacing.delay.unwrap().as_secs(), settings.pacing.burst.get()), (2, 4));
     assert_eq!(settings.clients[0].mode, Mode::Report);
     let address = |host: &str| settings.upstream.hosts.lookup(&host.parse().unwrap(), 80).unwrap();
     assert_eq!(address("a.test").to_string(), "127.0.0.2:80");

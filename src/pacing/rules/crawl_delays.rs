@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::schedule::{LINGER, MAX_GAP};
+use super::params::{LINGER, MAX_GAP};
 use crate::target::Origin;
 
 /// Every request scans them. An origin past this still keeps its own delay.
@@ -41,6 +41,11 @@ impl CrawlDelays {
         let same_host =
             self.0.iter().filter(|it| it.origin.host == origin.host && it.agent == agent);
         same_host.map(|it| it.delay).fold(delay, Duration::max)
+    }
+
+    /// Each origin's delay for each agent.
+    pub fn iter(&self) -> impl Iterator<Item = (&Origin, &str, Duration)> {
+        self.0.iter().map(|it| (&it.origin, &*it.agent, it.delay))
     }
 }
 

@@ -1,0 +1,49 @@
+//! Hosts that keep turning a crawler away.
+
+use super::tally::{Ranked, Tally};
+
+/// A shorter run is likely to be a few dead links.
+const MIN_RUN: u64 = 5;
+
+/// By host and product token.
+pub struct RefusingHosts(Tally<Run, 2>);
+
+#[derive(Default)]
+struct Run {
+    current: u64,
+    longest: u64,
+}
+
+impl Default for RefusingHosts {
+    fn default() -> Self {
+        Self(Tally::with_megabytes(4))
+    }
+}
+
+impl RefusingHosts {
+    /// Takes each answer, in order. `token` is the product token of the User-Agent.
+    pub fn add(&mut self, host: &str, token: &str, is_refusal: bool) {
+        if is_refusal {
+            let run = self.0.at([host, token]);
+            run.current += 1;
+            run.longest = run.longest.max(run.current);
+        } else if let Some(run) = self.0.get_mut([host, token]) {
+            run.current = 0;
+        }
+    }
+
+    /// Host, token and the longest run, longest first.
+    pub fn rows(&self) -> impl Iterator<Item = ([&str; 2], u64)> {
+        self.0.rows().map(|(key, run)| (key, run.longest)).take_while(|(_, run)| *run >= MIN_RUN)
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.0.is_partial
+    }
+}
+
+impl Ranked for Run {
+    fn rank(&self) -> u64 {
+        self.longest
+    }
+}

@@ -1,0 +1,59 @@
+//! Why the pacer has refused a request, in words.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use humantime::format_duration;
+use jiff::Timestamp;
+
+use crate::pacing::{BackoffCause, LongWait};
+use crate::policy::pacing::WaitCause;
+
+/// Names the cause as `waited_for` does, and tells of a back-off if there is one.
+pub fn long_wait(LongWait { cause, backoff, .. }: &LongWait) -> String {
+    let what = match cause {
+        WaitCause::Connect => "connections to the site",
+        WaitCause::Robots => "the site's robots.txt",
+        WaitCause::Concurrency => "the requests in flight",
+        WaitCause::Latency => "a gap as long as the site's slow responses",
+        WaitCause::Delay => "the gap between requests",
+        WaitCause::CrawlDelay => "the site's Crawl-delay",
+        WaitCause::Bandwidth => "the bytes already received",
+        WaitCause::Backoff => "the end of a back-off",
+    };
+    let mut text = format!("it waits for {what} ({})", cause.as_str());
+    if let Some((left, cause)) = backoff {
+        let _ = write!(text, "; the gate is backing off until {}", end_of(*left));
+        let _ = match cause.as_deref() {
+            Some(BackoffCause { status: Some(status), url }) => {
+                write!(text, ", since the site answered {status} for {url}")
+            }
+            Some(BackoffCause { status: None, url }) => write!(text, ", since {url} timed out"),
+            None => Ok(()),
+        };
+    }
+    text
+}
+
+pub fn requests_spent(max: u64, period: Duration) -> String {
+    let unit = if max == 1 { "request" } else { "requests" };
+    format!("the site's budget of {max} {unit} in {} is spent", format_duration(period))
+}
+
+pub fn bytes_spent(max: u64, period: Duration) -> String {
+    format!("the site's budget of {} in {} is spent", ByteSize(max), format_duration(period))
+}
+
+pub fn site_refusing(refusals: u32, left: Duration) -> String {
+    format!(
+        "the site has turned this crawler away {refusals} times in a row, and is left alone until {}",
+        end_of(left)
+    )
+}
+
+/// Rounded up to the second.
+fn end_of(left: Duration) -> String {
+    let end = Timestamp::now().checked_add(left + Duration::from_millis(999));
+    format!("{:.0}", end.unwrap_or(Timestamp::MAX))
+}

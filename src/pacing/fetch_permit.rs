@@ -1,0 +1,107 @@
+//! A request's wait for its turn to fetch robots.txt.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tokio::time::{Instant, timeout_at};
+
+use super::error::PacingError;
+use super::group::GroupName;
+use super::pacer::Pacer;
+use super::queue::Ticket;
+use super::request::PacingRequest;
+use super::reservation::{Reservation, Turn};
+use crate::policy::client::ClientId;
+
+/// One of `limits.robots_fetches`, and in a group one of its `concurrency`, until it is dropped.
+pub struct FetchPermit {
+    pacer: Arc<Pacer>,
+    client: ClientId,
+    _in_group: Option<Box<Reservation>>,
+}
+
+/// Takes a request off the list of those that wait for a fetch, however its wait ends.
+struct Registration<'a>(&'a Pacer, &'a ClientId, Ticket);
+
+impl Reservation {
+    /// A permit, if one is free and the host is in no group.
+    pub fn try_fetch(&self, request: &PacingRequest<'_>) -> Option<FetchPermit> {
+        let client = &request.params.client;
+        let is_free =
+            !is_grouped(request) && self.pacer.fetches.lock().try_start(client, self.ticket);
+        is_free.then(|| FetchPermit {
+            pacer: self.pacer.clone(),
+            client: client.clone(),
+            _in_group: None,
+        })
+    }
+
+    /// Waits for a permit. The request gives up any turn that it has, which could be what it would
+    /// wait for, and keeps its ticket.
+    pub async fn fetch(&mut self, request: &PacingRequest<'_>) -> Result<FetchPermit, PacingError> {
+        self.release();
+        self.awaits_fetch = true;
+        let since = *self.waiting_since.get_or_insert_with(Instant::now);
+        let mut in_group = None;
+        if is_grouped(request) {
+            let turn = in_group.insert(Box::new(Self::new(self.pacer.clone(), self.ticket)));
+            turn.waiting_since = Some(since);
+            while turn.turn(request).await? == Turn::AfterWait {}
+            turn.use_turn();
+        }
+        self.wait_for_fetch(request, since + request.max_wait).await?;
+        self.awaits_fetch = false;
+        let client = request.params.client.clone();
+        Ok(FetchPermit { pacer: self.pacer.clone(), client, _in_group: in_group })
+    }
+
+    async fn wait_for_fetch(
+        &self,
+        request: &PacingRequest<'_>,
+        deadline: Instant,
+    ) -> Result<(), PacingError> {
+        let (pacer, client) = (&*self.pacer, &request.params.client);
+        let waiter = {
+            let mut fetches = pacer.fetches.lock();
+            if fetches.try_start(client, self.ticket) {
+                return Ok(());
+            }
+            let request = PacingRequest { max_queued_per_host: usize::MAX, ..request.clone() };
+            let admitted = pacer.admit_waiter(&mut fetches.waiters, &request, self.ticket);
+            admitted.map_err(|_| PacingError::GateFull)?
+        };
+        let _registration = Registration(pacer, client, self.ticket);
+        while !pacer.fetches.lock().try_start(client, self.ticket) {
+            if pacer.closed.load(Relaxed) {
+                return Err(PacingError::Closed);
+            }
+            if waiter.displaced.get().is_some() {
+                return Err(PacingError::GateFull);
+            }
+            let woken = timeout_at(deadline, waiter.wake.notified()).await;
+            woken.map_err(|_| PacingError::FetchesFull)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for FetchPermit {
+    fn drop(&mut self) {
+        self.pacer.fetches.lock().finish(&self.client);
+    }
+}
+
+impl Drop for Registration<'_> {
+    fn drop(&mut self) {
+        let &mut Self(pacer, client, ticket) = self;
+        let mut fetches = pacer.fetches.lock();
+        fetches.waiters.remove(client, ticket);
+        pacer.waiters.lock().remove(client, ticket);
+        fetches.wake_next();
+    }
+}
+
+/// A host that is paced alone has few files to fetch, and they wait for none of its requests.
+fn is_grouped(request: &PacingRequest<'_>) -> bool {
+    !matches!(&request.group, GroupName::Host(host) if *host == request.origin.host)
+}

@@ -1,0 +1,21 @@
+//! What a request asks of the pacer.
+
+use std::time::Duration;
+
+use super::group::GroupName;
+use super::rules::PacingParams;
+use crate::target::Origin;
+
+#[derive(Clone)]
+pub struct PacingRequest<'a> {
+    pub origin: &'a Origin,
+    pub group: GroupName,
+    /// With the Crawl-delay that the origin itself asks for.
+    pub params: PacingParams,
+    /// Zero for a request that keeps no Crawl-delay; `None` for one that knows of none, as
+    /// robots.txt has yet to be fetched.
+    pub crawl_delay_cap: Option<Duration>,
+    pub max_wait: Duration,
+    pub max_queued: usize,
+    pub max_queued_per_host: usize,
+}

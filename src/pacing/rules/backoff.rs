@@ -1,0 +1,92 @@
+//! Back-off: no requests to a host for a while after it has shown that it gets too many.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+pub const MIN_PAUSE: Duration = Duration::from_secs(1);
+pub const MAX_PAUSE: Duration = Duration::from_secs(5 * 60);
+/// The longest that a Retry-After can ask for.
+pub const MAX_BACKOFF: Duration = crate::policy::retry_after::MAX_RETRY_AFTER;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Backoff {
+    pub until: Option<Instant>,
+    /// The last pause that the gate chose itself; zero after a success.
+    pub pause: Duration,
+    /// Unknown if a gate of 0.1.0 started it.
+    pub cause: Option<Arc<BackoffCause>>,
+}
+
+/// The request that started a back-off.
+#[derive(Debug, PartialEq, Eq)]
+pub struct BackoffCause {
+    /// None for a time-out.
+    pub status: Option<u16>,
+    /// As the audit log has it.
+    pub url: String,
+}
+
+// Responses that arrive during a back-off are to requests sent before it: they neither double the
+// pause nor end the doubling.
+impl Backoff {
+    /// Lasts for `retry_after`, or else for the next of the doubling pauses.
+    pub fn start(
+        &mut self,
+        retry_after: Option<Duration>,
+        cause: &Arc<BackoffCause>,
+        now: Instant,
+    ) {
+        let wait = retry_after.unwrap_or_else(|| {
+            let pause = if self.is_active(now) { self.pause } else { self.pause.saturating_mul(2) };
+            self.pause = pause.clamp(MIN_PAUSE, MAX_PAUSE);
+            self.pause
+        });
+        if Some(now + wait) > self.until {
+            (self.until, self.cause) = (Some(now + wait), Some(cause.clone()));
+        }
+    }
+
+    /// Ends the doubling, and says whether there was any.
+    pub fn on_success(&mut self, now: Instant) -> bool {
+        !self.is_active(now) && !std::mem::take(&mut self.pause).is_zero()
+    }
+
+    /// Takes over another's doubling, and its end if that is later.
+    pub fn adopt(&mut self, other: &Self) {
+        if other.until.is_some() {
+            self.pause = other.pause;
+        }
+        if other.until > self.until {
+            (self.until, self.cause) = (other.until, other.cause.clone());
+        }
+    }
+
+    pub fn is_active(&self, now: Instant) -> bool {
+        self.until > Some(now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pause_doubles_once_per_backoff_until_a_success() {
+        let (mut backoff, mut now) = (Backoff::default(), Instant::now());
+        let cause = Arc::new(BackoffCause { status: Some(429), url: String::new() });
+        let mut pause_after = |success_first: bool| {
+            if success_first {
+                backoff.on_success(now);
+            }
+            backoff.start(None, &cause, now);
+            backoff.start(None, &cause, now);
+            backoff.on_success(now);
+            let before = std::mem::replace(&mut now, backoff.until.unwrap());
+            (now - before).as_secs()
+        };
+        assert_eq!([false; 11].map(&mut pause_after), [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]);
+        assert_eq!(pause_after(true), 1);
+    }
+}

@@ -1,0 +1,206 @@
+//! What a host has used of its budget, and the crawlers that it turns away. Both last for up to days,
+//! so their times are on the wall clock. The store and the fleet keep them as this JSON.
+
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::params::{Budget, PacingParams, RefusalLimit};
+
+const FIRST_PAUSE: Duration = Duration::from_mins(10);
+/// Also how long a run of refusals is remembered once it has no effect.
+const MAX_PAUSE: Duration = Duration::from_hours(24);
+/// How far a clock may be set back without ending a pause.
+const CLOCK_TOLERANCE: Duration = Duration::from_secs(2);
+/// Runs of refusals in one group. The oldest makes room.
+const MAX_RUNS: usize = 256;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counters {
+    /// One for each `budget_period` in use.
+    windows: Vec<Window>,
+    refusals: Vec<RefusalRun>,
+}
+
+/// Why a request is refused without a wait.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stop {
+    RequestsSpent { max: u64, period: Duration, retry_after: Duration },
+    BytesSpent { max: u64, period: Duration, retry_after: Duration },
+    SiteRefusing { refusals: u32, retry_after: Duration },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Window {
+    start: Timestamp,
+    end: Timestamp,
+    requests: u64,
+    bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct RefusalRun {
+    host: String,
+    crawler: String,
+    count: u32,
+    /// The start of the pause, or before any the last refusal.
+    since: Timestamp,
+    pause: Duration,
+}
+
+impl Counters {
+    pub fn check(&self, params: &PacingParams, now: Timestamp) -> Result<(), Stop> {
+        if let Some(limit) = &params.refusal_limit
+            && let Some(run) = self.refusals.iter().find(|run| run.has_reached(limit))
+            && let Some(retry_after) = run.remaining(now)
+        {
+            return Err(Stop::SiteRefusing { refusals: run.count, retry_after });
+        }
+        let Some(Budget { max_requests, max_bytes, period }) = params.budget else { return Ok(()) };
+        let window = self.window(Window::around(now, period));
+        let retry_after = window.end.duration_since(now).unsigned_abs();
+        match (max_requests.map(u64::from), max_bytes.map(u64::from)) {
+            (Some(max), _) if window.requests >= max => {
+                Err(Stop::RequestsSpent { max, period, retry_after })
+            }
+            (_, Some(max)) if window.bytes >= max => {
+                Err(Stop::BytesSpent { max, period, retry_after })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Counts a request that is about to leave. After a pause it is the one that is let through, so
+    /// the next pause starts now, unless the site serves it.
+    pub fn count_request(&mut self, params: &PacingParams, now: Timestamp) {
+        if let Some(limit) = &params.refusal_limit
+            && let Some(run) = self.refusals.iter_mut().find(|run| run.has_reached(limit))
+        {
+            run.pause = run.pause.saturating_mul(2).clamp(FIRST_PAUSE, MAX_PAUSE);
+            run.since = now;
+        }
+        self.update(params, now, |window| window.requests = window.requests.saturating_add(1));
+    }
+
+    /// Takes back a request that was counted at `then`, and never left.
+    pub fn uncount_request(&mut self, params: &PacingParams, then: Timestamp) {
+        let Some(budget) = params.budget else { return };
+        let counted_in = Window::around(then, budget.period);
+        if let Some(window) = self.windows.iter_mut().find(|it| it.is(&counted_in)) {
+            window.requests = window.requests.saturating_sub(1);
+        }
+    }
+
+    pub fn count_bytes(&mut self, bytes: u64, params: &PacingParams, now: Timestamp) {
+        self.update(params, now, |window| window.bytes = window.bytes.saturating_add(bytes));
+    }
+
+    /// Notes whether the site turned the crawler away, and says whether that changed anything.
+    pub fn on_answer(&mut self, is_refusal: bool, limit: &RefusalLimit, now: Timestamp) -> bool {
+        let run = self.refusals.iter().position(|run| run.is_of(limit));
+        let run = run.map(|index| self.refusals.remove(index));
+        if !is_refusal {
+            return run.is_some();
+        }
+        let mut run = run.filter(|run| run.expires() > now).unwrap_or_else(|| RefusalRun {
+            host: limit.host.clone(),
+            crawler: limit.crawler.clone(),
+            count: 0,
+            since: now,
+            pause: Duration::ZERO,
+        });
+        run.count = run.count.saturating_add(1);
+        if run.pause.is_zero() {
+            run.since = now;
+            run.pause = if run.has_reached(limit) { FIRST_PAUSE } else { Duration::ZERO };
+        }
+        self.refusals.retain(|run| run.expires() > now);
+        self.refusals.drain(..self.refusals.len().saturating_sub(MAX_RUNS - 1));
+        self.refusals.push(run);
+        true
+    }
+
+    /// Adds what another process has counted, which has turned `base` into `theirs`.
+    pub fn add_changes(&mut self, base: &Self, theirs: &Self) {
+        for &window in &theirs.windows {
+            let before = base.window(window);
+            let requests = window.requests.saturating_sub(before.requests);
+            let bytes = window.bytes.saturating_sub(before.bytes);
+            if requests > 0 || bytes > 0 {
+                let own = self.window_mut(window);
+                own.requests = own.requests.saturating_add(requests);
+                own.bytes = own.bytes.saturating_add(bytes);
+            }
+        }
+        if self.refusals == base.refusals {
+            self.refusals.clone_from(&theirs.refusals);
+        }
+    }
+
+    /// When they stop mattering.
+    pub fn expires(&self) -> Option<Timestamp> {
+        let ends = self.windows.iter().map(|window| window.end);
+        ends.chain(self.refusals.iter().map(RefusalRun::expires)).max()
+    }
+
+    fn update(&mut self, params: &PacingParams, now: Timestamp, change: impl FnOnce(&mut Window)) {
+        if let Some(budget) = params.budget {
+            self.windows.retain(|window| window.end > now);
+            change(self.window_mut(Window::around(now, budget.period)));
+        }
+    }
+
+    /// The counts for the same span of time as `like`.
+    fn window(&self, like: Window) -> Window {
+        let known = self.windows.iter().find(|window| window.is(&like));
+        known.copied().unwrap_or(Window { requests: 0, bytes: 0, ..like })
+    }
+
+    fn window_mut(&mut self, like: Window) -> &mut Window {
+        let index = self.windows.iter().position(|window| window.is(&like)).unwrap_or_else(|| {
+            self.windows.push(Window { requests: 0, bytes: 0, ..like });
+            self.windows.len() - 1
+        });
+        &mut self.windows[index]
+    }
+}
+
+impl Window {
+    /// Windows count from the Unix epoch, so a day's starts at midnight UTC.
+    fn around(now: Timestamp, period: Duration) -> Self {
+        let elapsed = now.as_nanosecond().rem_euclid(period.as_nanos().max(1) as i128);
+        let start = now.checked_sub(SignedDuration::from_nanos(elapsed as i64)).unwrap_or(now);
+        Self { start, end: later(start, period), requests: 0, bytes: 0 }
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        (self.start, self.end) == (other.start, other.end)
+    }
+}
+
+impl RefusalRun {
+    fn is_of(&self, limit: &RefusalLimit) -> bool {
+        self.host == limit.host && self.crawler == limit.crawler
+    }
+
+    fn has_reached(&self, limit: &RefusalLimit) -> bool {
+        self.count >= limit.max.get() && self.is_of(limit)
+    }
+
+    /// What is left of the pause. One that has yet to start shows that the clock has been set back,
+    /// and is over.
+    fn remaining(&self, now: Timestamp) -> Option<Duration> {
+        let left = Duration::try_from(later(self.since, self.pause).duration_since(now)).ok()?;
+        (!left.is_zero() && left <= self.pause.saturating_add(CLOCK_TOLERANCE)).then_some(left)
+    }
+
+    fn expires(&self) -> Timestamp {
+        later(later(self.since, self.pause), MAX_PAUSE)
+    }
+}
+
+fn later(at: Timestamp, by: Duration) -> Timestamp {
+    at.checked_add(by).unwrap_or(Timestamp::MAX)
+}

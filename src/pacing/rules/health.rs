@@ -1,0 +1,60 @@
+//! How a host is coping, as one gate sees it: its latency, and its run of failures.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::params::PacingParams;
+
+const MAX_LATENCY_GAP: Duration = Duration::from_secs(30);
+/// Failures in a row, on different URLs, that start a back-off.
+const MAX_FAILURES: usize = 3;
+
+#[derive(Default)]
+pub struct Health {
+    /// The smoothed time to first byte.
+    latency: Option<Duration>,
+    last_send: Option<Instant>,
+    /// Hashes of the URLs that have failed since the last success.
+    failed: Vec<u64>,
+}
+
+impl Health {
+    pub fn gap(&self, params: &PacingParams) -> Duration {
+        let latency = self.latency.filter(|_| !params.subresource).unwrap_or_default();
+        latency.mul_f64(params.latency_factor).min(MAX_LATENCY_GAP)
+    }
+
+    pub fn due(&self, params: &PacingParams) -> Option<Instant> {
+        Some(self.last_send? + Some(self.gap(params)).filter(|gap| !gap.is_zero())?)
+    }
+
+    pub fn on_send(&mut self, params: &PacingParams, now: Instant) {
+        if !params.subresource {
+            self.last_send = Some(now);
+        }
+    }
+
+    /// Each response counts as much as all before it. An error that comes quickly is no sign of
+    /// recovery.
+    pub fn measure(&mut self, first_byte: Duration, is_success: bool) {
+        if is_success || Some(first_byte) > self.latency {
+            self.latency = Some(self.latency.map_or(first_byte, |old| (old + first_byte) / 2));
+        }
+    }
+
+    pub fn on_success(&mut self) {
+        self.failed.clear();
+    }
+
+    /// Says whether the run is now long enough for a back-off.
+    pub fn on_failure(&mut self, url: &str) -> bool {
+        let mut hasher = DefaultHasher::new();
+        url.hash(&mut hasher);
+        if self.failed.len() < MAX_FAILURES && !self.failed.contains(&hasher.finish()) {
+            self.failed.push(hasher.finish());
+        }
+        self.failed.len() == MAX_FAILURES
+    }
+}

@@ -1,0 +1,77 @@
+//! What a gate has learnt about a host, as a value: it is applied to the gate's own state at once,
+//! and to the fleet's when the server is reached.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::backoff::{BackoffCause, MAX_PAUSE};
+use super::counters::Counters;
+use super::pace::Pace;
+use super::params::PacingParams;
+
+#[derive(Clone, Debug)]
+pub struct Observation {
+    pub event: Event,
+    pub params: Arc<PacingParams>,
+    pub at: Instant,
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    SlowDown {
+        retry_after: Option<Duration>,
+        cause: Arc<BackoffCause>,
+    },
+    Success,
+    /// The site has answered, perhaps by turning the crawler away.
+    Answer {
+        is_refusal: bool,
+    },
+    /// A response has ended, `duration` after its request was sent.
+    Received {
+        bytes: u64,
+        duration: Duration,
+    },
+    /// A request has been counted without the fleet.
+    Counted,
+    /// A request that was counted has not left.
+    NotSent,
+}
+
+impl Observation {
+    /// `at` is its time on the clock of `pace`. Says whether anything has changed.
+    pub fn apply_to_pace(&self, pace: &mut Pace, at: Instant) -> bool {
+        match (&self.event, self.params.bandwidth) {
+            (Event::SlowDown { retry_after, cause }, _) => {
+                pace.backoff.start(*retry_after, cause, at);
+                // The doubling must survive a crawler that comes back a while after the back-off.
+                pace.keep_until(pace.backoff.until.unwrap_or(at) + MAX_PAUSE);
+                true
+            }
+            (Event::Success, _) => pace.backoff.on_success(at),
+            (&Event::Received { bytes, duration }, Some(bandwidth)) => {
+                pace.on_received(bytes, bandwidth, at.checked_sub(duration).unwrap_or(at));
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// `at` is its time on the clock of `counters`. Says whether anything has changed.
+    pub fn apply_to_counters(&self, counters: &mut Counters, at: Timestamp) -> bool {
+        let params = &self.params;
+        match (&self.event, &params.refusal_limit) {
+            (&Event::Answer { is_refusal }, Some(limit)) => {
+                return counters.on_answer(is_refusal, limit, at);
+            }
+            (&Event::Received { bytes, .. }, _) => counters.count_bytes(bytes, params, at),
+            (Event::Counted, _) => counters.count_request(params, at),
+            (Event::NotSent, _) => counters.uncount_request(params, at),
+            _ => return false,
+        }
+        true
+    }
+}

@@ -1,0 +1,179 @@
+//! The times from which a host's gaps count. A gate, its store and its fleet each keep one.
+
+use std::num::{NonZeroU32, NonZeroU64};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::backoff::Backoff;
+use super::params::{LINGER, MAX_GAP, PacingParams};
+use super::rate_limit::Bucket;
+use crate::policy::pacing::WaitCause;
+
+/// Matched agents whose Crawl-delays may be running on one host at once.
+const MAX_AGENTS: usize = 4096;
+
+/// A time before which a request may not leave, and why.
+pub type Due = (Instant, WaitCause);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pace {
+    pub last_send: Option<Instant>,
+    pub bucket: Option<Bucket>,
+    pub backoff: Backoff,
+    /// When the bytes that have been received are within `bandwidth` again.
+    pub bandwidth_until: Option<Instant>,
+    /// Sorted by name.
+    agents: Vec<AgentSend>,
+    /// When it can be forgotten without letting any request go early.
+    expires: Option<Instant>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct AgentSend {
+    agent: Box<str>,
+    sent: Instant,
+    expires: Instant,
+}
+
+impl Pace {
+    /// The last time that holds the request back. It may have passed.
+    pub fn due(&self, params: &PacingParams, now: Instant) -> Option<Due> {
+        self.host_due(params, now).max(self.agent_due(params))
+    }
+
+    /// The part of [`Self::due`] that is the same for every agent.
+    pub fn host_due(&self, params: &PacingParams, now: Instant) -> Option<Due> {
+        let delay = self.bucket(params, now).take(NonZeroU32::MIN, now).err().flatten();
+        let times = [
+            (delay, WaitCause::Delay),
+            (params.bandwidth.and(self.bandwidth_until), WaitCause::Bandwidth),
+            (self.backoff.until, WaitCause::Backoff),
+        ];
+        times.into_iter().filter_map(|(at, cause)| Some((at?, cause))).max()
+    }
+
+    pub fn agent_due(&self, params: &PacingParams) -> Option<Due> {
+        let gap = Some(params.crawl_delay).filter(|gap| !gap.is_zero())?;
+        Some((self.agents[self.find(&params.agent).ok()?].sent + gap, WaitCause::CrawlDelay))
+    }
+
+    /// Whether `delay` and `burst` let this many requests leave now.
+    pub fn has_burst_for(&self, count: NonZeroU32, params: &PacingParams, now: Instant) -> bool {
+        self.bucket(params, now).take(count, now).is_ok()
+    }
+
+    /// Whether a send by the request's agent can be remembered.
+    pub fn has_room(&self, params: &PacingParams, now: Instant) -> bool {
+        self.agents.len() < MAX_AGENTS
+            || self.find(&params.agent).is_ok()
+            || self.agents.iter().any(|it| it.expires <= now)
+    }
+
+    /// The request leaves now, and gaps count from here.
+    pub fn commit(&mut self, params: &PacingParams, now: Instant) {
+        if params.is_unpaced() {
+            return;
+        }
+        if !params.subresource {
+            let empty = || Bucket::emptied_at(now, params.delay, params.burst);
+            let bucket =
+                self.bucket(params, now).take(NonZeroU32::MIN, now).unwrap_or_else(|_| empty());
+            self.keep_until(empty().full);
+            self.bucket = Some(bucket);
+        }
+        self.last_send = Some(now);
+        if self.find(&params.agent).is_err() {
+            self.agents.retain(|it| it.expires > now);
+        }
+        self.note_send(&params.agent, now, now + params.crawl_delay + LINGER);
+    }
+
+    /// Allows for requests that nobody recorded, and that left no later than `at`.
+    pub fn assume_sends(&mut self, params: &PacingParams, at: Instant) {
+        if !params.subresource {
+            let (known, empty) =
+                (self.bucket(params, at), Bucket::emptied_at(at, params.delay, params.burst));
+            self.bucket = Some(if known.full > empty.full { known } else { empty });
+        }
+        self.note_send(&params.agent, at, at + params.crawl_delay + LINGER);
+    }
+
+    /// Charges a response to `bandwidth`, from the time at which its request was sent.
+    pub fn on_received(&mut self, bytes: u64, bandwidth: NonZeroU64, sent: Instant) {
+        let debt = self.bandwidth_until.map_or(Duration::ZERO, |until| until - sent);
+        let seconds = debt.as_secs_f64() + bytes as f64 / bandwidth.get() as f64;
+        let until = sent + Duration::from_secs_f64(seconds.min(MAX_GAP.as_secs_f64()));
+        self.bandwidth_until = Some(until);
+        self.keep_until(until);
+    }
+
+    /// Takes the later of each time.
+    pub fn merge(&mut self, other: &Self) {
+        let recency = |pace: &Self| (pace.last_send, pace.bucket.map(|bucket| bucket.full));
+        if recency(other) > recency(self) {
+            (self.last_send, self.bucket) = (other.last_send, other.bucket);
+        }
+        for AgentSend { agent, sent, expires } in &other.agents {
+            self.note_send(agent, *sent, *expires);
+        }
+        self.merge_pauses(other);
+        self.expires = self.expires.max(other.expires);
+    }
+
+    /// Like [`Self::merge`], but for back-off and `bandwidth` alone.
+    pub fn merge_pauses(&mut self, other: &Self) {
+        self.backoff.adopt(&other.backoff);
+        self.bandwidth_until = self.bandwidth_until.max(other.bandwidth_until);
+        self.expires = self.expires.max(self.backoff.until).max(self.bandwidth_until);
+    }
+
+    /// Remembers an agent's send until `expires`, unless a later one is known.
+    pub fn note_send(&mut self, agent: &str, sent: Instant, expires: Instant) {
+        match self.find(agent) {
+            Ok(index) => {
+                let known = &mut self.agents[index];
+                (known.sent, known.expires) = (known.sent.max(sent), known.expires.max(expires));
+            }
+            Err(index) => {
+                // Most hosts only ever have one, and a broad crawl has very many hosts.
+                self.agents.reserve_exact(1);
+                self.agents.insert(index, AgentSend { agent: agent.into(), sent, expires });
+            }
+        }
+        self.expire_at(expires);
+    }
+
+    /// The last send of each matched agent.
+    pub fn sends(&self) -> impl Iterator<Item = (&str, Instant)> {
+        self.agents.iter().map(|it| (&*it.agent, it.sent))
+    }
+
+    /// Keeps it for a gap that ends `at`.
+    pub fn keep_until(&mut self, at: Instant) {
+        self.expire_at(at + LINGER);
+    }
+
+    /// Never makes it expire sooner.
+    pub fn expire_at(&mut self, at: Instant) {
+        self.expires = self.expires.max(Some(at));
+    }
+
+    pub fn expires(&self) -> Option<Instant> {
+        self.expires
+    }
+
+    /// A changed quota starts from empty, as of the last send.
+    fn bucket(&self, params: &PacingParams, now: Instant) -> Bucket {
+        let PacingParams { delay, burst, .. } = *params;
+        match (self.bucket, self.last_send) {
+            (Some(bucket), _) if bucket.is_for(delay, burst) => Bucket { delay, ..bucket },
+            (_, Some(sent)) => Bucket::emptied_at(sent, delay, burst),
+            (_, None) => Bucket { delay, burst, full: now },
+        }
+    }
+
+    fn find(&self, agent: &str) -> Result<usize, usize> {
+        self.agents.binary_search_by(|it| (*it.agent).cmp(agent))
+    }
+}

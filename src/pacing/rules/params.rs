@@ -1,0 +1,86 @@
+//! The pace and the limits that one request must keep.
+
+use std::borrow::Cow;
+use std::num::{NonZeroU32, NonZeroU64};
+use std::time::Duration;
+
+use crate::policy::client::ClientId;
+
+/// Longer gaps are clamped to this, so that no sum of times can overflow.
+pub const MAX_GAP: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+/// How long a send is remembered once no gap needs it, in case a gap is about to grow.
+pub const LINGER: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PacingParams {
+    pub client: ClientId,
+    /// The matched agent in lower case, or `*`.
+    pub agent: Cow<'static, str>,
+    /// The gap to the last request of the same agent. At most [`MAX_GAP`], like `delay`.
+    pub crawl_delay: Duration,
+    /// The gap to the last request of any agent. Zero for a subresource.
+    pub delay: Duration,
+    pub burst: NonZeroU32,
+    pub concurrency: NonZeroU32,
+    pub latency_factor: f64,
+    /// It neither keeps nor causes the gaps of `delay` and `latency_factor`.
+    pub subresource: bool,
+    /// Bytes per second.
+    pub bandwidth: Option<NonZeroU64>,
+    pub budget: Option<Budget>,
+    pub refusal_limit: Option<RefusalLimit>,
+}
+
+/// At least one of the limits is set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Budget {
+    pub max_requests: Option<NonZeroU64>,
+    pub max_bytes: Option<NonZeroU64>,
+    pub period: Duration,
+}
+
+/// How many times in a row a host may turn a crawler away.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RefusalLimit {
+    pub max: NonZeroU32,
+    pub host: String,
+    /// The product token that the site sees, in lower case.
+    pub crawler: String,
+}
+
+impl PacingParams {
+    /// Keeps nothing but back-offs and `concurrency`.
+    pub fn unpaced(client: ClientId, concurrency: NonZeroU32) -> Self {
+        Self {
+            client,
+            agent: "*".into(),
+            crawl_delay: Duration::ZERO,
+            delay: Duration::ZERO,
+            burst: NonZeroU32::MIN,
+            concurrency,
+            latency_factor: 0.0,
+            subresource: true,
+            bandwidth: None,
+            budget: None,
+            refusal_limit: None,
+        }
+    }
+
+    /// The longer of the two fixed gaps.
+    pub fn gap(&self) -> Duration {
+        self.delay.max(self.crawl_delay)
+    }
+
+    /// Whether it keeps no gap and causes none.
+    pub fn is_unpaced(&self) -> bool {
+        self.subresource && self.crawl_delay.is_zero()
+    }
+
+    pub fn has_counters(&self) -> bool {
+        self.budget.is_some() || self.refusal_limit.is_some()
+    }
+
+    pub fn counts_bytes(&self) -> bool {
+        self.bandwidth.is_some() || self.budget.is_some_and(|budget| budget.max_bytes.is_some())
+    }
+}

@@ -1,0 +1,8 @@
+//! The pacer on a paused clock, where every wait is exact.
+
+mod counters;
+mod feedback;
+mod gaps;
+mod properties;
+mod turns;
+mod visit;

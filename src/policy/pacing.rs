@@ -1,0 +1,211 @@
+//! What the operator can say about pacing, and the kinds of request that it tells apart.
+
+use std::num::{NonZeroU32, NonZeroU64};
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderMap;
+use http::header::{ACCEPT, REFERER, USER_AGENT};
+use serde::{Deserialize, Serialize};
+
+/// The products that take an unasked `100 Continue` well, and restart their time-out on it.
+const HEARTBEAT_PRODUCTS: [&str; 5] =
+    ["Python-urllib", "python-requests", "python-httpx", "aiohttp", "Wget"];
+/// The values of `Sec-Fetch-Dest` that `pace_subresources = false` is about.
+const STATIC_DESTINATIONS: [&str; 4] = ["image", "style", "script", "font"];
+const PAGE_DESTINATIONS: [&str; 3] = ["document", "iframe", "frame"];
+
+/// The pacing keys of a `[[site]]`. Where one is `None`, that of `[pacing]` applies.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SitePacing {
+    pub group: Option<Arc<str>>,
+    pub delay: Option<Duration>,
+    pub concurrency: Option<NonZeroU32>,
+    pub latency_factor: Option<f64>,
+    pub max_refusals: Option<NonZeroU32>,
+    pub max_requests: Option<NonZeroU64>,
+    pub max_bytes: Option<NonZeroU64>,
+    pub budget_period: Option<Duration>,
+    pub bandwidth: Option<NonZeroU64>,
+}
+
+/// Which gaps a page's subresources keep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PaceSubresources {
+    All,
+    CrawlDelay,
+    None,
+}
+
+/// Whether a request that is held gets `100 Continue` meanwhile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Heartbeat {
+    On,
+    Off,
+    Auto,
+}
+
+/// What a request waits for. Of two that end together, the later one here is named.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WaitCause {
+    Connect,
+    Robots,
+    Concurrency,
+    Latency,
+    Delay,
+    CrawlDelay,
+    Bandwidth,
+    Backoff,
+}
+
+impl SitePacing {
+    /// Takes the stricter value of each key that both have, and the other's where it has none.
+    pub fn tighten(&mut self, other: &Self) {
+        fn least<T: Ord>(one: Option<T>, other: Option<T>) -> Option<T> {
+            one.into_iter().chain(other).min()
+        }
+        *self = Self {
+            group: other.group.clone(),
+            delay: self.delay.max(other.delay),
+            concurrency: least(self.concurrency, other.concurrency),
+            latency_factor: self
+                .latency_factor
+                .into_iter()
+                .chain(other.latency_factor)
+                .reduce(f64::max),
+            max_refusals: least(self.max_refusals, other.max_refusals),
+            max_requests: least(self.max_requests, other.max_requests),
+            max_bytes: least(self.max_bytes, other.max_bytes),
+            budget_period: self.budget_period.max(other.budget_period),
+            bandwidth: least(self.bandwidth, other.bandwidth),
+        };
+    }
+}
+
+impl PaceSubresources {
+    /// The gaps that a request with these headers keeps. A page keeps all.
+    pub fn for_request(self, headers: &HeaderMap) -> Self {
+        let is_exempt = match self {
+            Self::All => false,
+            Self::CrawlDelay => is_subresource(headers),
+            Self::None => has_destination(headers, &STATIC_DESTINATIONS) == Some(true),
+        };
+        if is_exempt { self } else { Self::All }
+    }
+}
+
+impl Heartbeat {
+    /// `headers` are the caller's own.
+    pub fn is_on(self, headers: &HeaderMap) -> bool {
+        match self {
+            Self::On => true,
+            Self::Off => false,
+            Self::Auto => products(headers).any(|product| {
+                HEARTBEAT_PRODUCTS.iter().any(|known| product.eq_ignore_ascii_case(known))
+            }),
+        }
+    }
+}
+
+impl WaitCause {
+    pub const COUNT: usize = Self::ALL.len();
+    pub const ALL: [Self; 8] = [
+        Self::Connect,
+        Self::Robots,
+        Self::Concurrency,
+        Self::Latency,
+        Self::Delay,
+        Self::CrawlDelay,
+        Self::Bandwidth,
+        Self::Backoff,
+    ];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Connect => "connect",
+            Self::Robots => "robots",
+            Self::Concurrency => "concurrency",
+            Self::Latency => "latency",
+            Self::Delay => "delay",
+            Self::CrawlDelay => "crawl_delay",
+            Self::Bandwidth => "bandwidth",
+            Self::Backoff => "backoff",
+        }
+    }
+}
+
+/// Whether a browser asks on behalf of a page. It sends no `Sec-Fetch-Dest` over plain HTTP.
+pub fn is_subresource(headers: &HeaderMap) -> bool {
+    if let Some(is_page) = has_destination(headers, &PAGE_DESTINATIONS) {
+        return !is_page;
+    }
+    let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());
+    headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"Mozilla/"))
+        && headers.contains_key(REFERER)
+        && !accepted.any(|types| types.to_ascii_lowercase().contains("text/html"))
+}
+
+fn has_destination(headers: &HeaderMap, names: &[&str]) -> Option<bool> {
+    let destination = headers.get("sec-fetch-dest")?;
+    Some(names.iter().any(|name| destination == name))
+}
+
+/// The names in User-Agent, up to its first comment.
+fn products(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+    let text = headers.get(USER_AGENT).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let words = text.split_ascii_whitespace().take_while(|word| !word.starts_with('('));
+    words.filter_map(|word| Some(word.split_once('/')?.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn headers(lines: &str) -> HeaderMap {
+        let pairs = lines.split(" | ").filter_map(|line| line.split_once(": "));
+        pairs.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect()
+    }
+
+    #[test]
+    fn each_setting_has_its_own_idea_of_a_subresource() {
+        use PaceSubresources::{All, CrawlDelay, None};
+        for (lines, under_crawl_delay, under_false) in [
+            ("sec-fetch-dest: image", CrawlDelay, None),
+            ("sec-fetch-dest: empty", CrawlDelay, All),
+            ("sec-fetch-dest: video | accept: text/html", CrawlDelay, All),
+            ("sec-fetch-dest: document", All, All),
+            ("sec-fetch-dest: frame", All, All),
+            ("sec-fetch-dest: iframe | user-agent: Mozilla/5.0 | referer: /", All, All),
+            ("user-agent: Mozilla/5.0 | referer: / | accept: image/*", CrawlDelay, All),
+            ("user-agent: Mozilla/5.0 | referer: /", CrawlDelay, All),
+            ("user-agent: Mozilla/5.0 | referer: / | accept: */*, Text/HTML", All, All),
+            ("user-agent: Mozilla/5.0 | accept: image/*", All, All),
+            ("user-agent: Wget/1.21 | referer: / | accept: */*", All, All),
+        ] {
+            let found = [All, CrawlDelay, None].map(|it| it.for_request(&headers(lines)));
+            assert_eq!(found, [All, under_crawl_delay, under_false], "{lines}");
+        }
+    }
+
+    #[test]
+    fn auto_is_on_only_for_clients_that_are_known_to_take_it() {
+        for (agent, is_on) in [
+            ("Python-urllib/3.11", true),
+            ("python-requests/2.34.0", true),
+            ("python-httpx/0.29.0", true),
+            ("Python/3.11 aiohttp/3.14.0", true),
+            ("Wget/1.21.3 (linux-gnu)", true),
+            ("OtterBot/2.0 python-requests/2.34.0", true),
+            ("OtterBot/2.0 (like Wget/1.21)", false),
+            ("Java-http-client/17", false),
+            ("node", false),
+            ("", false),
+        ] {
+            let headers = headers(&format!("user-agent: {agent}"));
+            let found =
+                [Heartbeat::Auto, Heartbeat::On, Heartbeat::Off].map(|it| it.is_on(&headers));
+            assert_eq!(found, [is_on, true, false], "{agent}");
+        }
+    }
+}
