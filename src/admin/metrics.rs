@@ -119,7 +119,7 @@ fn load(out: &mut MetricWriter, state: &AdminState) -> fmt::Result {
     out.gauge("crawlgate_queued_requests", "Requests queued for pacing.", gate.pacer.queued())?;
     out.gauge("crawlgate_queued_requests_limit", "The setting limits.queued.", limits.queued)?;
     out.gauge("crawlgate_waiting_hosts", "Hosts with requests waiting.", waiting)?;
-    out.gauge("crawlgate_resting_hosts", "Hosts in back-off after a 429 or 503.", backing_off)
+    out.gauge("crawlgate_resting_hosts", "Hosts in a back-off.", backing_off)
 }
 
 fn health(out: &mut MetricWriter, health: &Health, tally: &AdminTally) -> fmt::Result {

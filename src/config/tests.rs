@@ -48,7 +48,7 @@ fn the_examples_in_the_example_file_are_valid() {
     let settings = parse_example(&uncommented.collect::<Vec<_>>().join("\n"));
     assert_eq!(settings.admin.token.unwrap().expose(), "hunter2");
     assert_eq!(settings.clients[0].name.as_deref(), Some("otter"));
-    assert_eq!(settings.sites.len(), 4);
+    assert_eq!(settings.sites.len(), 5);
 }
 
 #[test]
@@ -154,9 +154,45 @@ fn errors_give_the_line_the_cause_and_the_fix() {
 }
 
 #[test]
+fn a_bad_pacing_value_names_its_key_and_what_would_do() {
+    let group =
+        |period| format!("[[site]]\nhosts = 'a'\ngroup = 'g'\nbudget_period = '{period}'\n");
+    for (text, expected) in [
+        ("pace_subresources = 'delay'", "true or false, without quotes, or \"crawl-delay\""),
+        ("pacing.heartbeat = 'true'", "true or false, without quotes, or \"auto\""),
+        ("pacing.latency_factor = -1", "a number from 0 to 100"),
+        ("pacing.latency_factor = nan", "a number from 0 to 100"),
+        ("pacing.max_refusals = 0", "a whole number from 1"),
+        ("pacing.max_requests = 1.5", "a whole number from 1"),
+        ("pacing.max_bytes = 0", "a size from"),
+        ("pacing.bandwidth = '8Mbit/s'", "bytes per second"),
+        ("pacing.budget_period = 0", "a duration from 1s to 365d"),
+        ("site = [{ hosts = 'a', group = 'a b' }]", "a name of letters"),
+        (&[group("1h"), group("1d")].concat(), "line 8: an earlier [[site]] gives the group"),
+    ] {
+        assert!(error(text).contains(expected), "{}", error(text));
+    }
+}
+
+#[test]
+fn the_entries_of_a_group_get_the_strictest_of_their_pacing_keys() {
+    let settings = parse(
+        "site = [
+            { hosts = 'a', group = 'g', delay = 2, concurrency = 4, max_requests = 9 },
+            { hosts = 'b', group = 'g', delay = 1, concurrency = 3, bandwidth = '1kB/s' },
+            { hosts = 'c', group = 'other' },
+        ]",
+    );
+    let strictest = "delay = 2, concurrency = 3, max_requests = 9, bandwidth = 1000";
+    let expected = parse(&format!("site = [{{ hosts = 'a', group = 'g', {strictest} }}]"));
+    let is_strictest = settings.sites.iter().map(|site| site.pacing == expected.sites[0].pacing);
+    assert_eq!(is_strictest.collect::<Vec<_>>(), [true, true, false]);
+}
+
+#[test]
 fn only_a_near_key_is_suggested() {
     for (text, expected) in [
-        ("[[site]]\nmax_requests = 1", "; the keys of [[site]] are hosts, block, exempt, tunnel,"),
+        ("[[site]]\npriority = 1", "; the keys of [[site]] are hosts, block, exempt, tunnel,"),
         ("[pacing]\njitter = 1", "; the keys of [pacing] are delay, burst,"),
         ("[logging]", "; the top-level keys and tables are listen, transparent,"),
         ("[robots]\ntimeout = 1", "; did you mean `fetch_timeout`?"),

@@ -78,6 +78,7 @@ impl<'a> PacingInput<'a> {
                 .group
                 .clone()
                 .map_or_else(|| GroupName::Host(self.group()), GroupName::Named),
+            is_grouped: site.group.is_some() || pacing.group_by != GroupBy::Host,
             params: PacingParams::unpaced(self.client.id(self.caller), concurrency),
             crawl_delay_cap: None,
             max_wait: self.client.max_wait,

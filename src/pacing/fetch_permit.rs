@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::time::{Instant, timeout_at};
 
 use super::error::PacingError;
-use super::group::GroupName;
 use super::pacer::Pacer;
 use super::queue::Ticket;
 use super::request::PacingRequest;
@@ -28,7 +27,7 @@ impl Reservation {
     pub fn try_fetch(&self, request: &PacingRequest<'_>) -> Option<FetchPermit> {
         let client = &request.params.client;
         let is_free =
-            !is_grouped(request) && self.pacer.fetches.lock().try_start(client, self.ticket);
+            !request.is_grouped && self.pacer.fetches.lock().try_start(client, self.ticket);
         is_free.then(|| FetchPermit {
             pacer: self.pacer.clone(),
             client: client.clone(),
@@ -43,7 +42,7 @@ impl Reservation {
         self.awaits_fetch = true;
         let since = *self.waiting_since.get_or_insert_with(Instant::now);
         let mut in_group = None;
-        if is_grouped(request) {
+        if request.is_grouped {
             let turn = in_group.insert(Box::new(Self::new(self.pacer.clone(), self.ticket)));
             turn.waiting_since = Some(since);
             while turn.turn(request).await? == Turn::AfterWait {}
@@ -99,9 +98,4 @@ impl Drop for Registration<'_> {
         pacer.waiters.lock().remove(client, ticket);
         fetches.wake_next();
     }
-}
-
-/// A host that is paced alone has few files to fetch, and they wait for none of its requests.
-fn is_grouped(request: &PacingRequest<'_>) -> bool {
-    !matches!(&request.group, GroupName::Host(host) if *host == request.origin.host)
 }

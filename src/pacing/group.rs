@@ -54,8 +54,9 @@ pub struct GroupState {
 
 pub struct StoredCounters {
     pub current: Counters,
-    /// As this process last saw them in the store.
-    pub stored: Counters,
+    /// As this process last saw them in the store, to tell what others have added since. None in a
+    /// fleet, whose server does the adding.
+    pub stored: Option<Counters>,
 }
 
 impl HostGroup {

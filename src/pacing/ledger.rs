@@ -41,7 +41,10 @@ impl Ledger {
                 None => Ok(Counters::default()),
             };
             let stored = stored.map_err(|error| PacingError::Store(error.to_string()))?;
-            let counters = StoredCounters { current: stored.clone(), stored };
+            let counters = StoredCounters {
+                stored: self.fleet.is_none().then(|| stored.clone()),
+                current: stored,
+            };
             group.state.lock().counters.get_or_insert(counters.into());
         }
         if let Some(fleet) = &self.fleet

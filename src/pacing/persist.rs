@@ -90,9 +90,11 @@ fn merge_counters(group: Arc<HostGroup>) -> impl CounterUpdate<Counters> {
         let mut counters = found.unwrap_or_default();
         if let Some(StoredCounters { current, stored }) = group.state.lock().counters.as_deref_mut()
         {
-            current.add_changes(stored, &counters);
+            if let Some(stored) = stored {
+                current.add_changes(stored, &counters);
+                stored.clone_from(current);
+            }
             counters.clone_from(current);
-            stored.clone_from(current);
         }
         let until = counters.expires().unwrap_or(Timestamp::UNIX_EPOCH);
         (counters, until)

@@ -10,6 +10,9 @@ use crate::target::Origin;
 pub struct PacingRequest<'a> {
     pub origin: &'a Origin,
     pub group: GroupName,
+    /// Other hosts may be in the group. A host that is paced alone has few files to fetch, and they
+    /// wait for none of its requests.
+    pub is_grouped: bool,
     /// With the Crawl-delay that the origin itself asks for.
     pub params: PacingParams,
     /// Zero for a request that keeps no Crawl-delay; `None` for one that knows of none, as

@@ -139,6 +139,33 @@ async fn a_browsers_spare_connections_are_no_failed_handshakes() {
     assert!(!said.contains("without a request"), "{said}");
 }
 
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn clients_with_a_time_out_on_silence_outlast_a_longer_wait() {
+    let clients = [
+        "python download.py urllib",
+        "python download.py requests",
+        "python download.py httpx",
+        "python download.py aiohttp",
+        "wget --quiet --tries=1 --timeout=7 --output-document=-",
+    ];
+    let mut runs = Vec::new();
+    for client in clients {
+        let trial = Trial::new("a.test").await;
+        let script = format!(
+            "crawlgate run --set pacing.delay=9s -- {client} \"$URL\"open/1 \"$URL\"open/2"
+        );
+        runs.push(std::thread::spawn(move || trial.run("", &script)));
+    }
+    for (run, client) in runs.into_iter().zip(clients) {
+        let (got, said) = run.join().unwrap();
+        assert!(
+            got.contains("page /open/2") && said.contains("2 allowed, 0 refused"),
+            "{client}: {said}"
+        );
+    }
+}
+
 async fn obeys(heading: &str, host: &str) {
     let trial = Trial::new(host).await;
     trial.assert_obeyed(&trial.run(heading, &recipe(heading)));

@@ -1,89 +1,16 @@
 //! Several gate processes on one real server.
 
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
 use std::time::{Duration, SystemTime};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
-use redis::FromRedisValue;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use nix::sys::signal::Signal;
 
 use crate::support::{
-    Gate, Site, assert_spaced, closed_port, eventually, pause, raw_site, reply, together,
+    Gate, Server, Site, assert_spaced, closed_port, eventually, pause, reply, together,
 };
 
 const RULES: &str = "User-agent: *\nDisallow: /private\n";
 const PACED: &str = "User-agent: *\nDisallow: /private\nCrawl-delay: 0.5\n";
-
-struct Server {
-    port: u16,
-    process: Child,
-}
-
-impl Server {
-    async fn start() -> Self {
-        Self::start_at(closed_port(), &[]).await
-    }
-
-    async fn start_at(port: u16, options: &[&str]) -> Self {
-        let mut command =
-            Command::new(std::env::var("REDIS_SERVER").unwrap_or("redis-server".into()));
-        command.args(["--bind", "127.0.0.1", "--save", "", "--requirepass", "hunter2"]);
-        command.args(["--port", &port.to_string()]).args(options).stdout(Stdio::null());
-        let server = Self { port, process: command.spawn().unwrap() };
-        eventually("the server", async || server.connection().ok()).await;
-        server
-    }
-
-    fn url(&self) -> String {
-        format!("redis://:hunter2@127.0.0.1:{}", self.port)
-    }
-
-    fn connection(&self) -> redis::RedisResult<redis::Connection> {
-        redis::Client::open(self.url())?.get_connection()
-    }
-
-    fn query<T: FromRedisValue>(&self, words: &[&str]) -> T {
-        redis::cmd(words[0]).arg(&words[1..]).query(&mut self.connection().unwrap()).unwrap()
-    }
-
-    fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.process.id().try_into().unwrap()), signal).unwrap();
-    }
-
-    /// A relay to the server that holds back each reply. Gives its URL.
-    async fn slow_link(&self, millis: u64) -> String {
-        let server_port = self.port;
-        let port = raw_site(move |mut gate| async move {
-            let mut server = TcpStream::connect(("127.0.0.1", server_port)).await.unwrap();
-            let ((mut from_gate, mut to_gate), (mut from_server, mut to_server)) =
-                (gate.split(), server.split());
-            let replies = async {
-                let mut chunk = vec![0; 1 << 16];
-                while let length @ 1.. = from_server.read(&mut chunk).await? {
-                    pause(millis).await;
-                    to_gate.write_all(&chunk[..length]).await?;
-                }
-                Ok(())
-            };
-            let _ = tokio::try_join!(tokio::io::copy(&mut from_gate, &mut to_server), replies);
-        });
-        format!("redis://:hunter2@127.0.0.1:{}", port.await)
-    }
-
-    fn gates<const N: usize>(&self, settings: &str) -> [Gate; N] {
-        [(); N].map(|()| Gate::start(&format!("fleet.url = \"{}\"\n{settings}", self.url())))
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.process.kill().unwrap();
-        self.process.wait().unwrap();
-    }
-}
 
 async fn await_recovery(gate: &Gate, url: &str) {
     eventually("the gate to recover", async || (gate.get(url).await.status == 200).then_some(()))
@@ -157,33 +84,6 @@ async fn delay_and_burst_are_shared_and_a_busy_gate_does_not_starve_another() {
     let pages = site.pages();
     assert!(site.paths()[..6].contains(&"/lone".into()), "{:?}", site.paths());
     assert!(pages[9].at.duration_since(pages[0].at).unwrap() >= Duration::from_millis(8 * 285));
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn a_backoff_and_its_doubling_apply_to_every_gate() {
-    let server = Server::start().await;
-    let (gates, site) = (server.gates::<3>(""), Site::http("").await);
-    site.set("/", reply(429, ""));
-    for gate in &gates {
-        assert_eq!(gate.get(&site.url("/")).await.outcome(), (429, ""));
-    }
-    assert_spaced(&site.pages()[..2], 1000);
-    assert_spaced(&site.pages()[1..], 2000);
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn retry_after_applies_to_every_gate_and_to_subresources() {
-    let server = Server::start().await;
-    let [first, second] = server.gates(r#"client = [{ name = "b", pace_subresources = false }]"#);
-    let site = Site::http("").await;
-    site.set("/busy", reply(429, "").header("retry-after", "3600"));
-    assert_eq!(first.get(&site.url("/busy")).await.outcome(), (429, ""));
-    for destination in ["image", "document"] {
-        let reply = second.get(&site.url("/")).header("sec-fetch-dest", destination).await;
-        assert_eq!(reply.outcome(), (429, "rate_limited"), "{destination}");
-    }
 }
 
 #[tokio::test]
@@ -278,6 +178,43 @@ async fn after_the_server_comes_back_empty_a_host_waits_a_full_interval() {
     server.query::<()>(&["FLUSHALL"]);
     together([first.get(&site.url("/")), second.get(&site.url("/"))]).await;
     assert_spaced(&site.pages(), 3000);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_server_that_comes_back_empty_gets_the_budgets_from_the_gates() {
+    let server = Server::start().await;
+    let [first, second] = server.gates("pacing = { max_requests = 3, budget_period = '365d' }");
+    let site = Site::http("").await;
+    await_recovery(&second, &site.url("/")).await;
+    await_recovery(&first, &site.url("/")).await;
+    server.query::<()>(&["FLUSHALL"]);
+    await_recovery(&first, &site.url("/")).await;
+    assert_eq!(second.get(&site.url("/")).await.outcome(), (429, "budget_spent"));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_short_outage_refuses_only_the_queued_requests_that_fall_due_in_it() {
+    let server = Server::start().await;
+    let [gate] = server.gates("pacing.delay = '1s'\nadmin.listen = '127.0.0.1:0'");
+    let (site, admin) = (Site::http("").await, crate::admin::Admin::of(&gate));
+    let _calls: Vec<_> =
+        (0..200).map(|_| tokio::spawn(gate.get(&site.url("/")).attempt())).collect();
+    let queued = async || admin.status().await["queued"].as_u64().unwrap();
+    eventually("the queue", async || {
+        (queued().await > 100 && !site.pages().is_empty()).then_some(())
+    })
+    .await;
+
+    let start = SystemTime::now();
+    server.query::<()>(&["REPLICAOF", "127.0.0.1", &closed_port().to_string()]);
+    let refused = || gate.decided("reason").iter().filter(|it| *it == "fleet_unavailable").count();
+    eventually("a refusal", async || (refused() > 0).then_some(())).await;
+    server.query::<()>(&["REPLICAOF", "NO", "ONE"]);
+    let served = site.pages().len();
+    eventually("the queue to move on", async || (site.pages().len() > served).then_some(())).await;
+    assert!(refused() as u64 <= start.elapsed().unwrap().as_secs() + 2, "{}", refused());
 }
 
 #[tokio::test]

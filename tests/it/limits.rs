@@ -3,7 +3,7 @@
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::support::{Gate, Site, eventually, pause, raw_site, read_head, reply, together};
+use crate::support::{Gate, Site, eventually, pause, raw_site, read_head, together};
 
 /// A connection that has made one request and stays open.
 async fn kept_open(gate: &Gate, site: &Site) -> TcpStream {
@@ -42,18 +42,6 @@ async fn a_full_queue_refuses_at_once() {
         assert_eq!(refused.outcome(), outcome);
         assert!(refused.text().contains(&format!("limits.{limit}\n")), "{}", refused.text());
     }
-}
-
-#[tokio::test]
-async fn a_fetch_too_many_is_refused_and_not_held_against_the_site() {
-    let (slow, other) = (Site::http("").await, Site::http("").await);
-    slow.set("/robots.txt", reply(404, "").after(2000));
-    let gate = Gate::start("limits.robots_fetches = 1");
-    let first = tokio::spawn(gate.get(&slow.url("/")).into_future());
-    slow.await_request("/robots.txt").await;
-    assert_eq!(gate.get(&other.url("/")).await.outcome(), (503, "overloaded"));
-    first.await.unwrap();
-    assert_eq!(gate.get(&other.url("/")).await.status, 200);
 }
 
 #[tokio::test]

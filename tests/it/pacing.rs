@@ -1,5 +1,11 @@
 //! The pace, as the site measures it.
 
+mod browsers;
+mod causes;
+mod heartbeat;
+mod rules;
+mod turns;
+
 use std::time::{Duration, SystemTime};
 
 use tokio::io::AsyncWriteExt;
@@ -230,6 +236,87 @@ async fn no_reload_clear_or_restart_grants_a_free_slot() {
     assert_held(&gate, "a stop").await;
     gate.reload(r#"pacing = { group_by = "domain", burst = 5 }"#).await;
     assert_held(&gate, "a reload").await;
+}
+
+#[tokio::test]
+async fn the_crawl_delay_of_another_port_holds_after_a_restart() {
+    let (asking, silent) = (Site::http(&crawl_delay("3600")).await, Site::http("").await);
+    let mut gate = Gate::start("");
+    assert_eq!(gate.get(&asking.url("/")).await.status, 200);
+    gate.kill();
+    gate.serve();
+    assert_eq!(gate.get(&silent.url("/")).await.outcome(), (429, "rate_limited"));
+}
+
+#[tokio::test]
+async fn a_backoff_that_was_saved_while_the_clock_was_ahead_lasts_no_longer_than_was_asked() {
+    let (site, mut gate) = (Site::http("").await, Gate::start(""));
+    site.set("/", reply(429, "").header("retry-after", "3600"));
+    gate.get(&site.url("/")).await;
+    gate.stop().await;
+    let db = rusqlite::Connection::open(gate.path("state/store.db")).unwrap();
+    let ahead = |field| {
+        format!("'$.{field}', strftime('%Y-%m-%dT%H:%M:%fZ', pace ->> '{field}', '+30 days')")
+    };
+    let fields = ["saved", "last_send", "rest_until", "until"].map(ahead).join(", ");
+    let moved =
+        format!("UPDATE paces SET until = until + 2592000000000, pace = json_set(pace, {fields})");
+    assert_eq!(db.execute(&moved, []).unwrap(), 1);
+    for _ in 0..2 {
+        gate.serve();
+        let wait: u32 = gate.get(&site.url("/")).await.header("retry-after").parse().unwrap();
+        assert!((3000..=3600).contains(&wait), "{wait}");
+        gate.stop().await;
+    }
+    let ends: String =
+        db.query_row("SELECT pace ->> 'rest_until' FROM paces", [], |it| it.get(0)).unwrap();
+    assert!(
+        ends.parse::<jiff::Timestamp>().unwrap()
+            <= jiff::Timestamp::now() + Duration::from_hours(1)
+    );
+}
+
+#[tokio::test]
+async fn latency_spaces_requests_unless_the_operator_has_written_a_delay() {
+    for (written, is_spaced) in [
+        ("", true),
+        ("pacing.delay = '1s'", false),
+        ("site = [{ hosts = '*', delay = '1s' }]", false),
+    ] {
+        let (site, mut gate) = (Site::http("").await, Gate::prepare(""));
+        let base = "listen = '127.0.0.1:0'\npacing.burst = 9";
+        std::fs::write(
+            gate.path("crawlgate.toml"),
+            format!("state_dir = 'state'\n{base}\n{written}"),
+        )
+        .unwrap();
+        gate.serve();
+        site.set("/slow", reply(200, "").after(3000));
+        for path in ["/slow", "/", "/"] {
+            gate.get(&site.url_at("127.0.0.1", path)).await;
+        }
+        assert_eq!(gate.decided("waited_for")[2] == "latency", is_spaced, "{written}");
+    }
+}
+
+#[tokio::test]
+async fn a_queue_outlasts_a_stall_of_the_audit_pipe() {
+    let (site, mut gate) =
+        (Site::http("").await, Gate::prepare("audit.path = 'pipe'\npacing.delay = '1s'"));
+    nix::unistd::mkfifo(&gate.path("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let _unread = std::fs::File::options().read(true).write(true).open(gate.path("pipe")).unwrap();
+    gate.serve();
+    // A few of these fill the pipe.
+    let (call, start) =
+        (gate.get(&site.url(&format!("/{}", "x".repeat(15_000)))), SystemTime::now());
+    let mut calls: tokio::task::JoinSet<_> = (0..100).map(|_| call.clone().into_future()).collect();
+    let mut ended = 1;
+    while calls.join_next().await.unwrap().unwrap().outcome() != (503, "audit_unavailable") {
+        ended += 1;
+    }
+    pause(500).await;
+    ended += std::iter::from_fn(|| calls.try_join_next()).count() as u64;
+    assert!(ended <= start.elapsed().unwrap().as_secs() + 2, "{ended}");
 }
 
 #[tokio::test]

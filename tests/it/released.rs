@@ -2,6 +2,7 @@
 
 mod commands;
 mod crawl;
+mod fleet;
 mod list;
 mod pin;
 mod state;

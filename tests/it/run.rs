@@ -15,26 +15,26 @@ const ROBOTS: &str =
     "User-agent: *\nDisallow: /private\n\nUser-agent: HeronBot\nDisallow: /heron\n";
 
 /// A run whose command says where the gate is, and ends with its stdin.
-struct Run {
+pub struct Run {
     process: Child,
-    address: SocketAddr,
+    pub address: SocketAddr,
     bundle: PathBuf,
 }
 
 impl Run {
-    fn start(gate: &Gate, options: &[&str]) -> Self {
+    pub fn start(gate: &Gate, options: &[&str]) -> Self {
         let script = r#"printf '%s\n' "${https_proxy#http://}" "$SSL_CERT_FILE"; cat"#;
         let mut process = piped(&mut shell(gate, options, script));
         let [address, bundle] = read_lines(&mut process);
         Self { process, address: address.parse().unwrap(), bundle: bundle.into() }
     }
 
-    fn get(&self, url: &str) -> Call {
+    pub fn get(&self, url: &str) -> Call {
         Call::new(self.address, self.bundle.clone(), url)
     }
 
     /// Gives what it said.
-    fn finish(self) -> String {
+    pub fn finish(self) -> String {
         let output = self.process.wait_with_output().unwrap();
         assert!(output.status.success(), "{output:?}");
         stderr(&output)

@@ -102,9 +102,9 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         ),
         refusing_hosts(report).named(
             "refusing_hosts",
-            "Hosts that turned a crawler away",
-            "These hosts answered 403 or a challenge many times in a row. With pacing.max_refusals \
-             set, the gate leaves such a host alone.",
+            "Hosts that turned a crawler away, which pacing.max_refusals leaves alone",
+            "These hosts answered 403 or a challenge many times in a row. Unless that setting \
+             is used, the gate goes on sending them requests.",
         ),
         counts(&report.clients, [("client", "Client"), ("purposes", "Declared purposes")], VOLUME)
             .named("clients", "Clients", "The crawlers, as the operator named them."),

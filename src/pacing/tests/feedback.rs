@@ -55,10 +55,10 @@ async fn three_failures_in_a_row_on_different_urls_start_a_backoff_that_doubles(
 
 #[tokio::test(start_paused = true)]
 async fn a_subresource_skips_delay_and_latency_and_keeps_the_crawl_delay() {
-    let page = answered_in(2).with(|it| it.params.delay = SECOND * 3);
+    let page = answered_in(2).with(|it| it.params.delay = SECOND * 7);
     let image = answered_in(2).subresource();
     let visits = [page.clone(), page, image.clone(), image];
-    assert_eq!(send_times(&pacer(), visits).await, [0, 6, 2, 4]);
+    assert_eq!(send_times(&pacer(), visits).await, [0, 7, 2, 4]);
 
     let visits = [visit(9, 2), visit(9, 2), visit(9, 2).subresource(), visit(9, 2).subresource()];
     assert_eq!(send_times(&pacer(), visits).await, [0, 9, 2, 4]);

@@ -108,7 +108,7 @@ async fn random_crawl(pacer: &Arc<Pacer>, rng: &mut Rng) -> Vec<Served> {
             2 => visit = visit.subresource(),
             // With no response to wait for, nobody hangs up after a send that then goes unchecked.
             3 | 4 if fastest.is_zero() => {
-                (client_timeout, visit.response) = (millis(8000), fastest)
+                (client_timeout, visit.response) = (millis(8000), fastest);
             }
             5 => pacer.interrupt(),
             6 => pacer.sweep(),

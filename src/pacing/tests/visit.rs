@@ -92,6 +92,7 @@ impl Visit {
         PacingRequest {
             origin,
             group: self.group.parse().unwrap(),
+            is_grouped: origin.host.to_string() != self.group,
             params: self.params.clone(),
             crawl_delay_cap: Some(if self.params.is_unpaced() { Duration::ZERO } else { MAX_GAP }),
             max_wait: self.max_wait,

@@ -4,6 +4,7 @@ mod client;
 mod frames;
 mod gate;
 mod port;
+mod server;
 mod site;
 
 use std::time::Duration;
@@ -14,6 +15,7 @@ pub use self::client::{Call, Reply, read_head};
 pub use self::frames::{Frame, FrameSite};
 pub use self::gate::{Gate, crawlgate};
 pub use self::port::closed_port;
+pub use self::server::Server;
 pub use self::site::{Answer, Seen, Site, SiteBuilder, raw_site, reply, site_ca_pem, site_tls};
 
 /// Bounds every wait, so that a fault fails its test and does not hang it. No test is about it.

@@ -1,0 +1,237 @@
+//! One suite for the rules that a fleet shares. Each test runs on one gate alone, and again on two
+//! gates of a fleet that take its requests in turn.
+
+use std::cell::Cell;
+use std::time::{Duration, SystemTime};
+
+use crate::support::{Call, Gate, Server, Site, assert_spaced, eventually, reply, together};
+
+/// A budget's window that ends during no test but once a year.
+const YEAR: &str = "budget_period = '365d'";
+
+macro_rules! suite {
+    ($($test:ident,)*) => {
+        mod alone {
+            $(#[tokio::test]
+            async fn $test() {
+                super::$test(&super::Setup(None)).await;
+            })*
+        }
+
+        mod in_a_fleet {
+            $(#[tokio::test]
+            #[ignore = "needs redis-server"]
+            async fn $test() {
+                super::$test(&super::Setup(Some(super::Server::start().await))).await;
+            })*
+        }
+    };
+}
+
+suite! {
+    crawl_delay_and_delay_space_requests,
+    a_burst_is_followed_by_the_delay,
+    subresources_keep_the_crawl_delay_and_skip_the_delay,
+    a_backoff_doubles_whatever_asks_for_it,
+    a_backoff_holds_subresources_and_its_429_tells_what_started_it,
+    server_errors_in_a_row_start_a_backoff,
+    a_crawler_that_is_turned_away_is_paused_on_that_host_alone,
+    a_request_budget_is_exact_under_load_and_across_a_crash,
+    a_byte_budget_ends_with_the_response_that_passes_it,
+    a_spent_budget_comes_back_with_the_next_window,
+    bandwidth_holds_the_next_request,
+    a_named_group_shares_one_pace_and_one_budget,
+}
+
+struct Setup(Option<Server>);
+
+struct Gates {
+    gates: Vec<Gate>,
+    calls: Cell<usize>,
+}
+
+impl Setup {
+    fn start(&self, settings: &str) -> Gates {
+        let gates = match &self.0 {
+            Some(server) => server.gates::<2>(&format!("fleet.timeout = '30s'\n{settings}")).into(),
+            None => vec![Gate::start(settings)],
+        };
+        Gates { gates, calls: Cell::new(0) }
+    }
+}
+
+impl Gates {
+    fn get(&self, url: &str) -> Call {
+        self.gates[self.calls.replace(self.calls.get() + 1) % self.gates.len()].get(url)
+    }
+
+    /// Restarts the first gate, which has by then shared all that it has counted.
+    async fn restart_first(&mut self) {
+        self.gates[0].stop().await;
+        self.gates[0].serve();
+    }
+
+    fn crash(&mut self) {
+        for gate in &mut self.gates {
+            gate.kill();
+            gate.serve();
+        }
+    }
+}
+
+async fn crawl_delay_and_delay_space_requests(setup: &Setup) {
+    let gates = setup.start("pacing.delay = '300ms'");
+    for (host, robots, millis) in
+        [("a.test", "User-agent: *\nCrawl-delay: 0.6\n", 600), ("b.test", "", 300)]
+    {
+        let site = Site::http(robots).await;
+        together((0..4).map(|_| gates.get(&site.url_at(host, "/")))).await;
+        assert_spaced(&site.pages(), millis);
+    }
+}
+
+async fn a_burst_is_followed_by_the_delay(setup: &Setup) {
+    let (gates, site) = (setup.start("pacing = { delay = '1h', burst = 3 }"), Site::http("").await);
+    for status in [200, 200, 200, 429, 429] {
+        assert_eq!(gates.get(&site.url("/")).await.status, status);
+    }
+}
+
+async fn subresources_keep_the_crawl_delay_and_skip_the_delay(setup: &Setup) {
+    let gates = setup.start("pace_subresources = 'crawl-delay'\npacing.delay = '1h'");
+    let site = Site::http("User-agent: *\nCrawl-delay: 0.4\n").await;
+    let get = |destination| gates.get(&site.url("/")).header("sec-fetch-dest", destination);
+    assert_eq!(get("document").await.status, 200);
+    let replies = together(["image", "empty", "video", "iframe"].map(get)).await;
+    assert_eq!(replies.iter().map(|it| it.status).collect::<Vec<_>>(), [200, 200, 200, 429]);
+    assert_spaced(&site.pages(), 400);
+}
+
+async fn a_backoff_doubles_whatever_asks_for_it(setup: &Setup) {
+    let (gates, site) = (setup.start(""), Site::http("").await);
+    for answer in [reply(429, "").header("retry-after", "0"), reply(430, ""), reply(200, "")] {
+        site.set("/", answer);
+        assert_eq!(gates.get(&site.url("/")).await.outcome().1, "");
+    }
+    assert_spaced(&site.pages()[..2], 1000);
+    assert_spaced(&site.pages()[1..], 2000);
+}
+
+async fn a_backoff_holds_subresources_and_its_429_tells_what_started_it(setup: &Setup) {
+    let (gates, site) = (setup.start("pace_subresources = false"), Site::http("").await);
+    site.set("/busy?token=1", reply(503, "").header("retry-after", "3600"));
+    let asked = jiff::Timestamp::now();
+    assert_eq!(gates.get(&site.url("/busy?token=1")).await.outcome(), (503, ""));
+    for destination in ["image", "document"] {
+        let refused = gates.get(&site.url("/")).header("sec-fetch-dest", destination).await;
+        let (text, cause) =
+            (refused.text(), format!("503 for {}", site.url("/busy?token=REDACTED")));
+        assert_eq!(refused.outcome(), (429, "rate_limited"), "{destination}");
+        assert!(text.contains("(backoff)") && text.contains(&cause), "{text}");
+        let end = text.split_once("until ").unwrap().1.split_once(',').unwrap().0;
+        let length = end.parse::<jiff::Timestamp>().unwrap().duration_since(asked).as_secs();
+        assert!((3599..3720).contains(&length), "{text}");
+    }
+}
+
+async fn server_errors_in_a_row_start_a_backoff(setup: &Setup) {
+    let (gates, site) = (setup.start("pacing.latency_factor = 0.001"), Site::http("").await);
+    // The run is counted by each gate, and the back-off is shared.
+    for path in ["/1", "/2", "/3"] {
+        site.set(path, reply(500, ""));
+        assert_eq!(gates.gates[0].get(&site.url(path)).await.status, 500);
+    }
+    assert_eq!(gates.gates.last().unwrap().get(&site.url("/")).await.status, 200);
+    assert_spaced(&site.pages()[2..], 1000);
+}
+
+async fn a_crawler_that_is_turned_away_is_paused_on_that_host_alone(setup: &Setup) {
+    let (mut gates, site) = (setup.start("pacing.max_refusals = 2"), Site::http("").await);
+    site.set("/403", reply(403, ""));
+    site.set("/challenge", reply(200, "").header("cf-mitigated", "challenge"));
+    for (path, status) in [("/403", 403), ("/", 200), ("/403", 403), ("/challenge", 200)] {
+        assert_eq!(gates.get(&site.url(path)).await.outcome(), (status, ""));
+    }
+    for _ in 0..2 {
+        let refused = gates.get(&site.url("/")).await;
+        assert_eq!(refused.outcome(), (503, "site_refusing"));
+        assert!((480..=600).contains(&refused.header("retry-after").parse::<u32>().unwrap()));
+        assert_eq!(gates.get(&site.url("/")).agent("HeronBot/1").await.status, 200);
+        assert_eq!(gates.get(&site.url_at("b.test", "/")).await.status, 200);
+        // Those requests have waited for their own writes, and so for all before them.
+        gates.crash();
+    }
+}
+
+async fn a_request_budget_is_exact_under_load_and_across_a_crash(setup: &Setup) {
+    let mut gates = setup.start(&format!("pacing = {{ max_requests = 25, {YEAR} }}"));
+    let site = Site::http("User-agent: *\nDisallow: /shut\n").await;
+    together(["/shut", "/robots.txt", "/", "/"].map(|path| gates.get(&site.url(path)))).await;
+    gates.crash();
+    let replies = together((0..40).map(|_| gates.get(&site.url("/")))).await;
+    let refused: Vec<_> =
+        replies.iter().filter(|it| it.outcome() == (429, "budget_spent")).collect();
+    assert_eq!((site.pages().len(), refused.len()), (25, 17));
+
+    let year = 365 * 24 * 3600;
+    let left = year - SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() % year;
+    let retry_after: u64 = refused[0].header("retry-after").parse().unwrap();
+    assert!((left..left + 120).contains(&retry_after), "{retry_after} for {left}");
+    assert_eq!(gates.get(&site.url_at("b.test", "/")).await.status, 200);
+}
+
+async fn a_byte_budget_ends_with_the_response_that_passes_it(setup: &Setup) {
+    let mut gates = setup.start(&format!("pacing = {{ max_bytes = '25kB', {YEAR} }}"));
+    let site = Site::http("").await;
+    site.set("/", reply(200, [b'x'; 10_000]));
+    for outcome in [(200, ""), (200, ""), (200, ""), (429, "budget_spent")] {
+        assert_eq!(gates.gates[0].get(&site.url("/")).await.outcome(), outcome);
+    }
+    gates.restart_first().await;
+    for gate in &gates.gates {
+        assert!(gate.get(&site.url("/")).await.text().contains("setting: max_bytes"));
+    }
+}
+
+async fn a_spent_budget_comes_back_with_the_next_window(setup: &Setup) {
+    let gates = setup.start("pacing = { max_requests = 1, budget_period = '2s' }");
+    let site = Site::http("").await;
+    let get = async || gates.get(&site.url("/")).await.status;
+    eventually("the budget's end", async || (get().await == 429).then_some(())).await;
+    eventually("the next window", async || (get().await == 200).then_some(())).await;
+}
+
+async fn bandwidth_holds_the_next_request(setup: &Setup) {
+    let mut gates = setup.start("pacing.bandwidth = '10kB/s'");
+    let site = Site::http("").await;
+    site.set("/", reply(200, [b'x'; 5000]));
+    site.set("/large", reply(200, vec![b'x'; 10_000_000]));
+    let start = SystemTime::now();
+    for path in ["/", "/", "/large"] {
+        assert_eq!(
+            gates.gates[0].get(&site.url(path)).await.status,
+            200,
+            "bodies go at full speed"
+        );
+    }
+    assert!(site.pages()[2].at.duration_since(start).unwrap() >= Duration::from_secs(1));
+    gates.restart_first().await;
+    for gate in &gates.gates {
+        assert!(gate.get(&site.url("/")).await.text().contains("(bandwidth)"));
+    }
+}
+
+async fn a_named_group_shares_one_pace_and_one_budget(setup: &Setup) {
+    let gates = setup.start(&format!(
+        "site = [
+            {{ hosts = ['a.test'], group = 'wiki', delay = '400ms', {YEAR} }},
+            {{ hosts = ['b.test'], group = 'wiki', max_requests = 3 }},
+        ]"
+    ));
+    let site = Site::http("").await;
+    let hosts = ["a.test", "b.test", "b.test", "a.test", "a.test"];
+    together(hosts.map(|host| gates.get(&site.url_at(host, "/")))).await;
+    assert_eq!(site.pages().len(), 3);
+    assert_spaced(&site.pages(), 400);
+    assert_eq!(gates.get(&site.url_at("c.test", "/")).await.status, 200);
+}
