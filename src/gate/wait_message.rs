@@ -4,8 +4,7 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use humantime::format_duration;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::pacing::{BackoffCause, LongWait};
 use crate::policy::pacing::WaitCause;
@@ -38,11 +37,11 @@ pub fn long_wait(LongWait { cause, backoff, .. }: &LongWait) -> String {
 
 pub fn requests_spent(max: u64, period: Duration) -> String {
     let unit = if max == 1 { "request" } else { "requests" };
-    format!("the site's budget of {max} {unit} in {} is spent", format_duration(period))
+    format!("the site's budget of {max} {unit} in {} is spent", in_hours(period))
 }
 
 pub fn bytes_spent(max: u64, period: Duration) -> String {
-    format!("the site's budget of {} in {} is spent", ByteSize(max), format_duration(period))
+    format!("the site's budget of {} in {} is spent", ByteSize(max), in_hours(period))
 }
 
 pub fn site_refusing(refusals: u32, left: Duration) -> String {
@@ -50,6 +49,10 @@ pub fn site_refusing(refusals: u32, left: Duration) -> String {
         "the site has turned this crawler away {refusals} times in a row, and is left alone until {}",
         end_of(left)
     )
+}
+
+fn in_hours(period: Duration) -> String {
+    format!("{:#}", SignedDuration::try_from(period).unwrap_or(SignedDuration::MAX))
 }
 
 /// Rounded up to the second.
