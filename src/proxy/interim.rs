@@ -5,25 +5,23 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::session::Session;
-
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
-pub struct InterimStream<T> {
+pub struct InterimStream<T, F> {
     stream: T,
-    session: Arc<Session>,
+    /// Says whether a `100 Continue` is owed, which it then no longer is.
+    take_continue: F,
     /// What is left of an interim response, which must be written before anything else.
     unwritten: &'static [u8],
 }
 
-impl<T: AsyncWrite + Unpin> InterimStream<T> {
-    pub fn new(stream: T, session: Arc<Session>) -> Self {
-        Self { stream, session, unwritten: &[] }
+impl<T: AsyncWrite + Unpin, F> InterimStream<T, F> {
+    pub fn new(stream: T, take_continue: F) -> Self {
+        Self { stream, take_continue, unwritten: &[] }
     }
 
     pub fn into_inner(self) -> T {
@@ -41,7 +39,7 @@ impl<T: AsyncWrite + Unpin> InterimStream<T> {
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for InterimStream<T> {
+impl<T: AsyncRead + Unpin, F: Unpin> AsyncRead for InterimStream<T, F> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -51,7 +49,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for InterimStream<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for InterimStream<T> {
+impl<T: AsyncWrite + Unpin, F: Fn() -> bool + Unpin> AsyncWrite for InterimStream<T, F> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -73,7 +71,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for InterimStream<T> {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.session.take_continue() && self.unwritten.is_empty() {
+        if (self.take_continue)() && self.unwritten.is_empty() {
             self.unwritten = CONTINUE;
         }
         ready!(self.poll_interim(cx))?.poll_flush(cx)
@@ -81,5 +79,66 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for InterimStream<T> {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    use std::time::Duration;
+
+    use http::{Request, Response};
+    use hyper::server::conn::http1;
+    use hyper::service::service_fn;
+    use hyper_util::rt::TokioIo;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+    use tokio::time::sleep;
+
+    use super::*;
+
+    /// The pipe is smaller than an interim response, and its reader is slow.
+    #[tokio::test(start_paused = true)]
+    async fn it_lands_whole_between_two_responses_wherever_the_writes_stall() {
+        for beat_at in (0..200).step_by(3) {
+            let (owed, (server, mut client)) = (AtomicBool::new(false), duplex(8));
+            let service = service_fn(|request: Request<_>| {
+                let owed = &owed;
+                async move {
+                    if request.uri() == "/held" {
+                        owed.store(true, Relaxed);
+                        sleep(Duration::from_millis(beat_at)).await;
+                        owed.store(false, Relaxed);
+                    }
+                    http::Result::Ok(Response::new("body".repeat(10)))
+                }
+            });
+            let stream = InterimStream::new(server, || owed.swap(false, Relaxed));
+            let (mut http, mut received) = (http1::Builder::new(), Vec::new());
+            let (mut reader, mut writer) = tokio::io::split(&mut client);
+            let requests = b"GET / HTTP/1.1\r\n\r\nGET /held HTTP/1.1\r\nConnection: close\r\n\r\n";
+            let serving =
+                http.auto_date_header(false).serve_connection(TokioIo::new(stream), service);
+            let reading = async {
+                while let Ok(byte) = reader.read_u8().await {
+                    received.push(byte);
+                    sleep(Duration::from_millis(1)).await;
+                }
+            };
+            let (served, sent, ()) = tokio::join!(serving, writer.write_all(requests), reading);
+            assert!(served.is_ok() && sent.is_ok());
+
+            let text = String::from_utf8(received).unwrap();
+            let (first, second) = text.split_once(&"body".repeat(10)).unwrap();
+            let rest = second.as_bytes().strip_prefix(CONTINUE);
+            assert_eq!(first, "HTTP/1.1 200 OK\r\ncontent-length: 40\r\n\r\n");
+            assert!(
+                rest.unwrap_or(second.as_bytes()).starts_with(b"HTTP/1.1 200 OK\r\n"),
+                "{text}"
+            );
+            assert!(
+                second.ends_with(&"body".repeat(10)) && (rest.is_some() || beat_at < 100),
+                "{text}"
+            );
+        }
     }
 }

@@ -53,7 +53,7 @@ pub async fn http1<T: Transport>(
         .header_read_timeout(None)
         .max_header_size(session.connection.limits.header_size)
         .serve_connection(
-            TokioIo::new(InterimStream::new(stream, session.clone())),
+            TokioIo::new(InterimStream::new(stream, || session.take_continue())),
             Handler(session.clone()),
         );
     let ended = drive(session, &mut http, http1::Connection::graceful_shutdown).await?;

@@ -1,9 +1,9 @@
 //! `100 Continue` for requests that are held.
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
 
-use crate::support::{Gate, Site, pause, read_head, reply};
+use crate::support::{Gate, Site, read_head, reply};
 
 const CONTINUE: &str = "HTTP/1.1 100 Continue\r\n\r\n";
 const URLLIB: &str = "User-Agent: Python-urllib/3.11\r\n";
@@ -62,25 +62,4 @@ async fn only_http_1_1_without_a_body_gets_beats_and_only_as_the_settings_say() 
         let beats = beats(TcpStream::connect(gate.address).await.unwrap(), &request).await;
         assert_eq!(beats > 0, has_beat, "{settings} {request}");
     }
-}
-
-#[tokio::test]
-async fn a_beat_never_lands_inside_the_response_before_it() {
-    let (first, second) = (Site::http("").await, holding(Site::http("").await, 4000).await);
-    let gate = Gate::start("robots.fetch_timeout = '50s'");
-    let socket = TcpSocket::new_v4().unwrap();
-    socket.set_recv_buffer_size(4096).unwrap();
-    let mut stream = socket.connect(gate.address).await.unwrap();
-    // More than the sockets take, and little enough for hyper to hold the rest and go on.
-    let body = vec![b'x'; 200_000];
-    first.set("/", reply(200, &body));
-    let get = |site: &Site| format!("GET {} HTTP/1.1\r\n{URLLIB}\r\n", site.url("/"));
-    stream.write_all([get(&first), get(&second)].concat().as_bytes()).await.unwrap();
-    pause(3800).await;
-
-    while read_head(&mut stream).await == CONTINUE {}
-    let mut received = vec![0; body.len()];
-    stream.read_exact(&mut received).await.unwrap();
-    assert!(received == body);
-    assert!(beats(stream, "").await > 0);
 }
