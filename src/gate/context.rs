@@ -47,7 +47,7 @@ pub struct RequestContext {
     pub(super) heartbeat: Option<Heartbeat>,
     /// It could have had a heartbeat, and has none.
     lacks_heartbeat: bool,
-    has_upload: bool,
+    pub(super) has_upload: bool,
     kind: RequestKind,
     recorded: bool,
 }

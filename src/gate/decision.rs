@@ -78,7 +78,11 @@ impl Gate {
             };
             if !Arc::ptr_eq(context.config(), &self.config.load()) || destination.has_new_rules() {
                 context.reservation.restart();
-            } else if context.reservation.slot().await? {
+            } else if context
+                .reservation
+                .slot(!matches!(connection, SiteConnection::Failed(_)))
+                .await?
+            {
                 return Ok(Allowed::Forward(outcome, connection));
             }
             // A dial that has failed is not made twice.

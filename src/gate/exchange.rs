@@ -83,6 +83,9 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
+        if matches!(self.end, End::Open) && self.status.is_none() && !self.context.has_upload {
+            self.context.reservation.on_abandoned();
+        }
         self.context.reservation.on_end(self.bytes);
         let (error, kind) = match &self.end {
             End::Open => (Some("the client's connection ended first"), None),

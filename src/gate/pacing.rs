@@ -10,8 +10,11 @@ use crate::policy::client::Client;
 use crate::policy::evaluate::Evidence;
 use crate::policy::pacing::{PaceSubresources, SitePacing};
 use crate::target::{Host, Origin};
+use crate::text::clipped;
 
 const DEFAULT_DELAY: Duration = Duration::from_secs(1);
+/// A crawler's token is stored with its refusals, and cut to so many characters.
+const MAX_TOKEN: usize = 64;
 
 /// Who asks for what, under which settings.
 #[derive(Clone, Copy)]
@@ -53,7 +56,7 @@ impl<'a> PacingInput<'a> {
             refusal_limit: site.max_refusals.or(pacing.max_refusals).map(|max| RefusalLimit {
                 max,
                 host: self.origin.host.to_string(),
-                crawler: token(),
+                crawler: clipped(&token(), MAX_TOKEN).into(),
             }),
             ..fetch.params
         };

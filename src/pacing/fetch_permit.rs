@@ -40,7 +40,8 @@ impl Reservation {
     pub async fn fetch(&mut self, request: &PacingRequest<'_>) -> Result<FetchPermit, PacingError> {
         self.release();
         self.awaits_fetch = true;
-        let since = *self.waiting_since.get_or_insert_with(Instant::now);
+        let start = Instant::now();
+        let since = self.waiting_since.unwrap_or(start) - self.waited_before;
         let mut in_group = None;
         if request.is_grouped {
             let turn = in_group.insert(Box::new(Self::new(self.pacer.clone(), self.ticket)));
@@ -49,6 +50,10 @@ impl Reservation {
             turn.use_turn();
         }
         self.wait_for_fetch(request, since + request.max_wait).await?;
+        // The fetch itself is no wait that `max_wait` limits.
+        if self.waiting_since.is_none() {
+            self.waited_before += start.elapsed();
+        }
         self.awaits_fetch = false;
         let client = request.params.client.clone();
         Ok(FetchPermit { pacer: self.pacer.clone(), client, _in_group: in_group })

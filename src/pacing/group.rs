@@ -4,12 +4,13 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::error::LongWait;
 use super::queue::QueuedRequest;
-use super::rules::{Counters, CrawlDelays, Observation};
+use super::rules::{Counters, CrawlDelays, Observation, PacingParams};
 use super::schedule::Schedule;
 use super::waiters::Waiters;
 use crate::target::{Host, Origin, TargetError};
@@ -17,6 +18,8 @@ use crate::target::{Host, Origin, TargetError};
 /// No host name holds a colon, so the store and the fleet cannot take one for the other.
 const NAMED_PREFIX: &str = "group:";
 const MAX_UNREACHABLE: usize = 64;
+/// Observations that can wait for the fleet's server.
+const MAX_UNSHARED: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum GroupName {
@@ -52,11 +55,14 @@ pub struct GroupState {
     unreachable: Vec<Origin>,
 }
 
+#[derive(Clone)]
 pub struct StoredCounters {
     pub current: Counters,
     /// As this process last saw them in the store, to tell what others have added since. None in a
     /// fleet, whose server does the adding.
     pub stored: Option<Counters>,
+    /// They may hold counts from an outage that are in neither the fleet nor `unshared`.
+    pub may_be_ahead: bool,
 }
 
 impl HostGroup {
@@ -79,6 +85,19 @@ impl GroupState {
     pub fn interrupt(&mut self) {
         self.interruptions += 1;
         self.waiters.wake_all();
+    }
+
+    /// Whether this gate's own counters would refuse such a request.
+    pub fn is_stopped(&self, params: &PacingParams) -> bool {
+        self.counters.as_ref().is_some_and(|it| it.current.check(params, Timestamp::now()).is_err())
+    }
+
+    pub fn keep_for_fleet(&mut self, observation: Observation) {
+        if self.unshared.len() < MAX_UNSHARED {
+            self.unshared.push(observation);
+        } else if let Some(counters) = &mut self.counters {
+            counters.may_be_ahead = true;
+        }
     }
 
     pub fn is_unreachable(&self, origin: &Origin) -> bool {

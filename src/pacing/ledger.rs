@@ -16,9 +16,6 @@ use super::shared::{self, KEY_LINGER, SharedSlot, SlotRequest};
 use crate::fleet::{Fleet, Hold, Outage};
 use crate::store::Store;
 
-/// Observations of one group that can wait for the fleet's server. Later ones stay with this gate.
-const MAX_UNSHARED: usize = 1024;
-
 pub struct Ledger {
     pub store: Option<Store>,
     pub fleet: Option<Arc<Fleet>>,
@@ -44,6 +41,7 @@ impl Ledger {
             let counters = StoredCounters {
                 stored: self.fleet.is_none().then(|| stored.clone()),
                 current: stored,
+                may_be_ahead: true,
             };
             group.state.lock().counters.get_or_insert(counters.into());
         }
@@ -79,7 +77,10 @@ impl Ledger {
             if persist::must_save_send(params) {
                 Box::pin(persist::save_send(store, group, params)).await;
             }
-            if params.has_counters() {
+            // Without a budget, only the request that is let through after a pause counts.
+            if params.budget.is_some()
+                || (params.has_counters() && group.state.lock().is_stopped(params))
+            {
                 Box::pin(persist::save_counters(store, group)).await;
             }
         }
@@ -95,9 +96,9 @@ impl Ledger {
             let now = Clocks::now();
             has_new_counts =
                 observation.apply_to_counters(&mut counters.current, now.wall(observation.at));
-            if has_new_counts && counters.current.check(&observation.params, now.wall).is_err() {
-                state.interrupt();
-            }
+        }
+        if has_new_counts && state.is_stopped(&observation.params) {
+            state.interrupt();
         }
         if !has_new_pace && !has_new_counts {
             return false;
@@ -109,12 +110,13 @@ impl Ledger {
             has_new_pace.then(|| persist::note_pace(store, group, state));
             has_new_counts.then(|| persist::note_counters(store, group));
         }
-        let must_share = self.fleet.is_some() && state.unshared.len() < MAX_UNSHARED;
-        state.unshared.extend(must_share.then_some(observation));
-        must_share
+        if self.fleet.is_some() {
+            state.keep_for_fleet(observation);
+        }
+        self.fleet.is_some()
     }
 
-    /// Tells the fleet what has been observed. In an outage, that waits for the next request.
+    /// Tells the fleet what has been observed. In an outage, that waits for the server.
     pub async fn share(&self, group: &Arc<HostGroup>) {
         if let Some(fleet) = &self.fleet
             && !group.state.lock().unshared.is_empty()
@@ -127,7 +129,13 @@ impl Ledger {
 
     /// Observes, and tells the fleet in the background.
     pub fn note(self: &Arc<Self>, group: &Arc<HostGroup>, observation: Observation) {
-        if self.observe(group, observation)
+        if self.observe(group, observation) {
+            self.share_soon(group);
+        }
+    }
+
+    pub fn share_soon(self: &Arc<Self>, group: &Arc<HostGroup>) {
+        if self.fleet.as_ref().is_some_and(|fleet| fleet.is_up())
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             let (ledger, group) = (self.clone(), group.clone());
@@ -156,9 +164,9 @@ impl Ledger {
                 counters.current.check(params, now.wall).map_err(PacingError::Stopped)?;
                 counters.current.count_request(params, now.wall);
             }
-            if self.fleet.is_some() && state.unshared.len() < MAX_UNSHARED {
+            if self.fleet.is_some() {
                 let (params, at) = (params.clone(), now.monotonic);
-                state.unshared.push(Observation { event: Event::Counted, params, at });
+                state.keep_for_fleet(Observation { event: Event::Counted, params, at });
             }
         }
         let mut slot = self.slot(group, params, None);
@@ -199,10 +207,12 @@ impl Ledger {
                         .then(|| fleet.hold(&group.name, token, &params.agent, KEY_LINGER));
                     Ok(Some(ledger.slot(&group, params, hold)))
                 }
-                Some(SharedSlot::Wait(pace, retry)) => {
+                Some(SharedSlot::Wait(due, pace)) => {
                     let schedule = &mut group.state.lock().schedule;
                     schedule.pace.merge(&pace);
-                    retry.into_iter().for_each(|due| schedule.defer(due));
+                    if schedule.is_due(params, Instant::now()) {
+                        schedule.defer(due);
+                    }
                     Ok(None)
                 }
                 Some(SharedSlot::Stopped(stop)) => Err(PacingError::Stopped(stop)),
@@ -212,7 +222,7 @@ impl Ledger {
         reserving.await.unwrap_or(Err(PacingError::Closed))
     }
 
-    /// For a request that has been counted. If it was the last of the budget, the queue is told.
+    /// For a request that has been counted.
     fn slot(
         self: &Arc<Self>,
         group: &Arc<HostGroup>,
@@ -220,13 +230,8 @@ impl Ledger {
         hold: Option<Hold>,
     ) -> Slot {
         let refund = params.has_counters().then(|| {
-            let (state, now) = (&mut *group.state.lock(), Clocks::now());
-            state.schedule.pace.keep_until(now.monotonic);
-            if state.counters.as_ref().is_some_and(|it| it.current.check(params, now.wall).is_err())
-            {
-                state.interrupt();
-            }
-            let (params, at) = (params.clone(), now.monotonic);
+            let (params, at) = (params.clone(), Instant::now());
+            group.state.lock().schedule.pace.keep_until(at);
             (self.clone(), group.clone(), Observation { event: Event::NotSent, params, at })
         });
         Slot { is_alone: false, _hold: hold, refund }
@@ -234,9 +239,15 @@ impl Ledger {
 }
 
 impl Slot {
-    /// The request has left. In a fleet, gaps count from here.
+    /// The request has left. In a fleet, gaps count from here. If it was the last that may
+    /// leave, the queue is told.
     pub fn commit(mut self) {
-        self.refund = None;
+        if let Some((_, group, Observation { params, .. })) = self.refund.take() {
+            let mut state = group.state.lock();
+            if state.is_stopped(&params) {
+                state.interrupt();
+            }
+        }
     }
 }
 

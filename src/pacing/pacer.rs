@@ -80,8 +80,16 @@ impl Pacer {
         self.interrupt();
     }
 
-    /// Drops the groups that are idle and can no longer delay a request.
+    /// Drops the groups that are idle and can no longer delay a request, and tells the fleet what
+    /// it has missed in an outage.
     pub fn sweep(&self) {
+        if self.ledger.fleet.is_some() {
+            self.groups.for_each(|group| {
+                if !group.state.lock().unshared.is_empty() {
+                    self.ledger.share_soon(group);
+                }
+            });
+        }
         self.groups.sweep(Instant::now());
     }
 

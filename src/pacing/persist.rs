@@ -88,7 +88,8 @@ pub fn note_counters(store: &Store, group: &Arc<HostGroup>) {
 fn merge_counters(group: Arc<HostGroup>) -> impl CounterUpdate<Counters> {
     move |found: Option<Counters>| {
         let mut counters = found.unwrap_or_default();
-        if let Some(StoredCounters { current, stored }) = group.state.lock().counters.as_deref_mut()
+        if let Some(StoredCounters { current, stored, .. }) =
+            group.state.lock().counters.as_deref_mut()
         {
             if let Some(stored) = stored {
                 current.add_changes(stored, &counters);

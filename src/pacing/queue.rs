@@ -182,6 +182,13 @@ impl Queue {
 }
 
 impl QueuedRequest {
+    /// The same request, without what it would be counted for.
+    pub fn uncounted(&self) -> Self {
+        let params =
+            PacingParams { budget: None, refusal_limit: None, ..PacingParams::clone(&self.params) };
+        Self { params: params.into(), ..*self }
+    }
+
     fn kind(&self) -> Kind {
         let (subresource, unpaced) = (self.params.subresource, self.params.is_unpaced());
         Kind { subresource, unpaced, unreachable: self.is_unreachable }

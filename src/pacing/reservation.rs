@@ -27,6 +27,8 @@ pub struct Reservation {
     pub(super) ticket: Ticket,
     /// When the request first had to wait.
     pub(super) waiting_since: Option<Instant>,
+    /// What it had waited for fetches to start before that.
+    pub(super) waited_before: Duration,
     pub(super) entry: Option<Entry>,
     /// The request is waiting for its turn to fetch robots.txt.
     pub(super) awaits_fetch: bool,
@@ -59,6 +61,7 @@ impl Reservation {
             pacer,
             ticket,
             waiting_since: None,
+            waited_before: Duration::ZERO,
             entry: None,
             awaits_fetch: false,
             slot: None,
@@ -116,11 +119,12 @@ impl Reservation {
     }
 
     /// With the connection ready, asks whether the request may leave now. If not, it is back in
-    /// the queue at its old position.
-    pub async fn slot(&mut self) -> Result<bool, PacingError> {
+    /// the queue at its old position. A dial that has failed keeps the gaps too, but is not counted.
+    pub async fn slot(&mut self, is_connected: bool) -> Result<bool, PacingError> {
         let Some(Entry { group, request, .. }) = &self.entry else { return Ok(false) };
         if group.state.lock().schedule.is_due(&request.params, Instant::now()) {
-            match self.pacer.ledger.reserve(group, request).await {
+            let uncounted = (!is_connected).then(|| request.uncounted());
+            match self.pacer.ledger.reserve(group, uncounted.as_ref().unwrap_or(request)).await {
                 Ok(slot) => self.slot = slot,
                 Err(error) => {
                     if matches!(error, PacingError::Fleet(_)) {
@@ -146,14 +150,11 @@ impl Reservation {
         Ok(false)
     }
 
-    /// Uses the slot: the request leaves now, and gaps count from here. A dial that has failed
-    /// keeps the gaps too, but costs nothing of the budget.
+    /// Uses the slot: the request leaves now, and gaps count from here.
     pub fn commit(&mut self) {
         let Some(slot) = self.slot.take() else { return };
         self.use_turn();
-        if self.entry.as_ref().is_some_and(|entry| !entry.request.is_unreachable) {
-            slot.commit();
-        }
+        slot.commit();
     }
 
     /// Ends the turn with a send. What keeps no gap and has no budget needs no slot for that.
@@ -281,7 +282,8 @@ impl Reservation {
             next => next.and_then(|next| next.at),
         };
 
-        let deadline = *self.waiting_since.get_or_insert(now) + request.max_wait;
+        let deadline = *self.waiting_since.get_or_insert(now)
+            + request.max_wait.saturating_sub(self.waited_before);
         let mut long_wait = state.long_wait(&entry.request, now);
         if now >= deadline || long_wait.wait > deadline - now {
             if now >= deadline {

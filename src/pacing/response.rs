@@ -37,6 +37,14 @@ impl Reservation {
         }
     }
 
+    /// The client has hung up before the site answered, which would have taken at least this long.
+    pub fn on_abandoned(&mut self) {
+        if let Some(Entry { group, request, stage: Stage::Sent(sent), .. }) = &self.entry {
+            let schedule = &mut group.state.lock().schedule;
+            schedule.measure(&request.params, *sent, Instant::now(), false);
+        }
+    }
+
     /// The response may stay open for as long as it likes, so it stops counting towards
     /// `concurrency`.
     pub fn on_stream(&mut self) {
@@ -94,8 +102,7 @@ impl Entry {
         if params.latency_factor > 0.0 {
             let schedule = &mut state.schedule;
             if let Some(sent) = self.sent().filter(|_| !answer.has_upload) {
-                schedule.health.measure(now - sent, url.is_none());
-                schedule.pace.keep_until(now + schedule.health.gap(params));
+                schedule.measure(params, sent, now, url.is_none());
             }
             match (&url, feedback.status()) {
                 (None, _) => schedule.health.on_success(),

@@ -104,6 +104,18 @@ impl Schedule {
         self.in_flight -= 1;
     }
 
+    /// Takes a sample of the host's latency.
+    pub fn measure(
+        &mut self,
+        params: &PacingParams,
+        sent: Instant,
+        now: Instant,
+        is_success: bool,
+    ) {
+        self.health.measure(now - sent, is_success);
+        self.pace.keep_until(now + self.health.gap(params));
+    }
+
     pub fn defer(&mut self, due: Due) {
         self.deferred = self.deferred.max(Some(due));
         self.pace.keep_until(due.0);

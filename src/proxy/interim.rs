@@ -91,7 +91,7 @@ mod tests {
     use hyper::server::conn::http1;
     use hyper::service::service_fn;
     use hyper_util::rt::TokioIo;
-    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+    use tokio::io::{AsyncReadExt, duplex};
     use tokio::time::sleep;
 
     use super::*;
@@ -101,6 +101,10 @@ mod tests {
     async fn it_lands_whole_between_two_responses_wherever_the_writes_stall() {
         for beat_at in (0..200).step_by(3) {
             let (owed, (server, mut client)) = (AtomicBool::new(false), duplex(8));
+            // hyper goes on to the next request as soon as it has skipped a body.
+            let requests = b"PUT / HTTP/1.1\r\nContent-Length: 1\r\n\r\nxGET /held HTTP/1.1\r\nConnection: close\r\n\r\n";
+            let (unread, _open) = duplex(1);
+            let server = tokio::io::join(requests.chain(unread), server);
             let service = service_fn(|request: Request<_>| {
                 let owed = &owed;
                 async move {
@@ -114,18 +118,15 @@ mod tests {
             });
             let stream = InterimStream::new(server, || owed.swap(false, Relaxed));
             let (mut http, mut received) = (http1::Builder::new(), Vec::new());
-            let (mut reader, mut writer) = tokio::io::split(&mut client);
-            let requests = b"GET / HTTP/1.1\r\n\r\nGET /held HTTP/1.1\r\nConnection: close\r\n\r\n";
             let serving =
                 http.auto_date_header(false).serve_connection(TokioIo::new(stream), service);
             let reading = async {
-                while let Ok(byte) = reader.read_u8().await {
+                while let Ok(byte) = client.read_u8().await {
                     received.push(byte);
                     sleep(Duration::from_millis(1)).await;
                 }
             };
-            let (served, sent, ()) = tokio::join!(serving, writer.write_all(requests), reading);
-            assert!(served.is_ok() && sent.is_ok());
+            tokio::join!(serving, reading).0.unwrap();
 
             let text = String::from_utf8(received).unwrap();
             let (first, second) = text.split_once(&"body".repeat(10)).unwrap();

@@ -184,7 +184,8 @@ async fn after_the_server_comes_back_empty_a_host_waits_a_full_interval() {
 #[ignore = "needs redis-server"]
 async fn a_server_that_comes_back_empty_gets_the_budgets_from_the_gates() {
     let server = Server::start().await;
-    let [first, second] = server.gates("pacing = { max_requests = 3, budget_period = '365d' }");
+    let [first, second] = server
+        .gates("fleet.timeout = '30s'\npacing = { max_requests = 3, budget_period = '365d' }");
     let site = Site::http("").await;
     await_recovery(&second, &site.url("/")).await;
     await_recovery(&first, &site.url("/")).await;
@@ -215,6 +216,47 @@ async fn a_short_outage_refuses_only_the_queued_requests_that_fall_due_in_it() {
     let served = site.pages().len();
     eventually("the queue to move on", async || (site.pages().len() > served).then_some(())).await;
     assert!(refused() as u64 <= start.elapsed().unwrap().as_secs() + 2, "{}", refused());
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_wait_after_the_server_has_lost_its_data_is_slept_through() {
+    let server = Server::start().await;
+    let ([gate], site) = (server.gates("pacing.delay = '2s'"), Site::http("").await);
+    await_recovery(&gate, &site.url("/")).await;
+    pause(2000).await;
+    server.query::<()>(&["FLUSHALL"]);
+    await_recovery(&gate, &site.url("/")).await;
+    let stats: String = server.query(&["INFO", "commandstats"]);
+    let reads = stats.split_once("hgetall:calls=").unwrap().1.split_once(',').unwrap().0;
+    assert!(reads.parse::<u32>().unwrap() < 20, "{reads}");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn what_a_gate_has_counted_in_an_outage_is_added_to_the_fleets_budget() {
+    for is_restarted in [false, true] {
+        let server = Server::start().await;
+        let budget = "pacing = { max_requests = 4, budget_period = '365d' }";
+        let [mut gate] =
+            server.gates(&format!("fleet.timeout = '30s'\nfleet.on_outage = 'local'\n{budget}"));
+        let site = Site::http("").await;
+        gate.get(&site.url("/")).await;
+        server.query::<()>(&["REPLICAOF", "127.0.0.1", &closed_port().to_string()]);
+        together([(); 2].map(|()| gate.get(&site.url("/")))).await;
+        if is_restarted {
+            gate.stop().await;
+        }
+        server.query::<()>(&["REPLICAOF", "NO", "ONE"]);
+        if is_restarted {
+            gate.serve();
+            assert_eq!(gate.get(&site.url("/")).await.status, 200);
+        }
+        let total = format!("\"requests\":{}", if is_restarted { 4 } else { 3 });
+        let counters =
+            || server.query::<Option<String>>(&["HGET", "crawlgate:v1:{a.test}:pace", "counters"]);
+        eventually(&total, async || counters()?.contains(&total).then_some(())).await;
+    }
 }
 
 #[tokio::test]

@@ -12,7 +12,8 @@ use tokio::io::AsyncWriteExt;
 
 use crate::admin::{Admin, lock_store};
 use crate::support::{
-    Gate, Site, SiteBuilder, assert_spaced, closed_port, eventually, pause, reply, together,
+    Gate, Site, SiteBuilder, assert_spaced, await_store, closed_port, eventually, pause, reply,
+    together,
 };
 
 fn crawl_delay(seconds: &str) -> String {
@@ -243,6 +244,7 @@ async fn the_crawl_delay_of_another_port_holds_after_a_restart() {
     let (asking, silent) = (Site::http(&crawl_delay("3600")).await, Site::http("").await);
     let mut gate = Gate::start("");
     assert_eq!(gate.get(&asking.url("/")).await.status, 200);
+    await_store(&silent, |url| gate.get(url)).await;
     gate.kill();
     gate.serve();
     assert_eq!(gate.get(&silent.url("/")).await.outcome(), (429, "rate_limited"));
@@ -297,6 +299,23 @@ async fn latency_spaces_requests_unless_the_operator_has_written_a_delay() {
         }
         assert_eq!(gate.decided("waited_for")[2] == "latency", is_spaced, "{written}");
     }
+}
+
+#[tokio::test]
+async fn a_client_that_gives_up_on_a_slow_site_widens_the_gap_too() {
+    let (site, gate) =
+        (Site::http("").await, Gate::start("pacing = { latency_factor = 100, max_wait = '1s' }"));
+    site.set("/slow", reply(200, "").after(60_000));
+    let mut impatient = tokio::net::TcpStream::connect(gate.address).await.unwrap();
+    impatient
+        .write_all(format!("GET {} HTTP/1.1\r\n\r\n", site.url("/slow")).as_bytes())
+        .await
+        .unwrap();
+    site.await_request("/slow").await;
+    pause(400).await;
+    drop(impatient);
+    gate.await_records("response", 1).await;
+    assert!(gate.get(&site.url("/")).await.text().contains("(latency)"));
 }
 
 #[tokio::test]

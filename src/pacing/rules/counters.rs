@@ -86,6 +86,14 @@ impl Counters {
 
     /// Takes back a request that was counted at `then`, and never left.
     pub fn uncount_request(&mut self, params: &PacingParams, then: Timestamp) {
+        if let Some(limit) = &params.refusal_limit
+            && let Some(run) = self.refusals.iter_mut().find(|run| run.has_reached(limit))
+            && run.since <= then
+            && run.pause > FIRST_PAUSE
+        {
+            run.pause = (run.pause / 2).max(FIRST_PAUSE);
+            run.since = run.since.checked_sub(run.pause).unwrap_or(run.since);
+        }
         let Some(budget) = params.budget else { return };
         let counted_in = Window::around(then, budget.period);
         if let Some(window) = self.windows.iter_mut().find(|it| it.is(&counted_in)) {
@@ -136,6 +144,15 @@ impl Counters {
         }
         if self.refusals == base.refusals {
             self.refusals.clone_from(&theirs.refusals);
+        }
+    }
+
+    /// Takes the higher of each count.
+    pub fn raise_to(&mut self, other: &Self) {
+        for &window in &other.windows {
+            let own = self.window_mut(window);
+            (own.requests, own.bytes) =
+                (own.requests.max(window.requests), own.bytes.max(window.bytes));
         }
     }
 

@@ -110,10 +110,14 @@ impl Pace {
 
     /// Takes the later of each time.
     pub fn merge(&mut self, other: &Self) {
-        let recency = |pace: &Self| (pace.last_send, pace.bucket.map(|bucket| bucket.full));
-        if recency(other) > recency(self) {
-            (self.last_send, self.bucket) = (other.last_send, other.bucket);
-        }
+        self.bucket = match (self.bucket, other.bucket) {
+            (Some(own), Some(theirs)) if own.is_for(theirs.delay, theirs.burst) => {
+                Some(Bucket { full: own.full.max(theirs.full), ..own })
+            }
+            (own, _) if self.last_send > other.last_send => own,
+            (_, theirs) => theirs,
+        };
+        self.last_send = self.last_send.max(other.last_send);
         for AgentSend { agent, sent, expires } in &other.agents {
             self.note_send(agent, *sent, *expires);
         }

@@ -32,8 +32,8 @@ pub struct SlotRequest {
 pub enum SharedSlot {
     /// A request with a gap now has a hold, so a slow round trip cannot bring two closer.
     Granted,
-    /// With the pace that holds it back, and the time to ask again if other gates do as well.
-    Wait(Box<Pace>, Option<Due>),
+    /// With the time to ask again, and the pace, which shows why unless it is for another gate.
+    Wait(Due, Box<Pace>),
     Stopped(Stop),
 }
 
@@ -52,7 +52,7 @@ impl SharedPace {
         }
         let is_oldest =
             !self.waiting.get(&*params.agent).is_some_and(|it| it.goes_first(request, now));
-        if let Some((due, _)) = pace.due(params, now).max(retry).filter(|&(due, _)| due > now) {
+        if let Some((due, cause)) = pace.due(params, now).max(retry).filter(|&(due, _)| due > now) {
             if has_gap && is_oldest {
                 let (gate, arrived) = (request.gate.clone(), request.arrived);
                 self.waiting
@@ -60,7 +60,7 @@ impl SharedPace {
             }
             self.pace.keep_until(due);
             pace.keep_until(due);
-            return SharedSlot::Wait(pace.into(), retry);
+            return SharedSlot::Wait((due, cause), pace.into());
         }
 
         if params.has_counters() {

@@ -49,9 +49,7 @@ impl Server {
             own_send: None,
         };
         match self.update(|shared| shared.reserve(&request)) {
-            SharedSlot::Wait(pace, retry) => {
-                pace.due(params, self.now).max(retry).unwrap().0 - self.now
-            }
+            SharedSlot::Wait((due, _), _) => due - self.now,
             SharedSlot::Stopped(stop) => panic!("{stop:?}"),
             SharedSlot::Granted => {
                 self.hash.retain(|name, _| !name.starts_with("hold"));

@@ -37,16 +37,20 @@ pub async fn update<T>(
     let _updating = group.updating.lock().await;
     let (unshared, own_counters) = {
         let state = group.state.lock();
-        (state.unshared.clone(), state.counters.as_ref().map(|it| it.current.clone()))
+        (state.unshared.clone(), state.counters.clone())
     };
     let asked = Instant::now();
     let mut snapshot = fleet.read_pace(&group.name).await?;
     for _ in 0..MAX_CONFLICTS {
         let mut shared = fields::decode(&snapshot, Instant::now());
         shared.observe(&unshared, asked);
-        // They include all that is unshared, and restore a server that has lost its data.
-        if shared.counters.is_none() {
-            shared.counters = own_counters.clone().filter(|it| it.expires().is_some());
+        // The gate's own include all that is unshared, and restore a server that has lost its data.
+        match (&mut shared.counters, own_counters.as_deref()) {
+            (None, Some(own)) => {
+                shared.counters = own.current.expires().map(|_| own.current.clone());
+            }
+            (Some(counters), Some(own)) if own.may_be_ahead => counters.raise_to(&own.current),
+            _ => {}
         }
         let outcome = change(&mut shared);
         let writes = fields::changes(&shared, &snapshot);
@@ -67,7 +71,7 @@ fn adopt(state: &mut GroupState, shared: SharedPace, shared_count: usize) {
     state.unshared.drain(..shared_count);
     state.schedule.pace.merge_pauses(&shared.pace);
     if let (Some(own), Some(counters)) = (&mut state.counters, shared.counters) {
-        own.current = counters;
+        (own.current, own.may_be_ahead) = (counters, false);
         for observation in &state.unshared {
             observation.apply_to_counters(&mut own.current, shared.now.wall(observation.at));
         }

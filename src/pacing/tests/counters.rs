@@ -84,6 +84,11 @@ fn one_request_is_let_through_after_ten_minutes_doubling_to_a_day() {
         let left = pause(&counters, &params, now).unwrap();
         now += left;
         assert_eq!(pause(&counters, &params, now), None);
+        if left < DAY {
+            counters.count_request(&params, now);
+            counters.uncount_request(&params, now);
+            assert_eq!(pause(&counters, &params, now), None, "one that never left does not count");
+        }
         counters.count_request(&params, now);
         assert!(pause(&counters, &params, now).is_some(), "only one is let through");
         counters.on_answer(true, &limit, now);

@@ -124,3 +124,21 @@ async fn fetches_in_a_group_share_its_concurrency_with_pages() {
     let _page = spawn_all(&pacer, [member.clone().with(|it| it.response = SECOND * 3)]);
     assert_eq!(fetch_times(&pacer, vec![member; 2]).await, [Ok(3), Ok(13)]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_wait_for_a_fetch_counts_towards_max_wait_and_the_fetch_itself_does_not() {
+    for (max_wait, is_served) in [(13, false), (15, true)] {
+        let page = visit(24, 0).at("http://www.a.test", "a.test");
+        let page = page
+            .with(|it| (it.max_wait, it.params.concurrency) = (SECOND * max_wait, NonZeroU32::MIN));
+        let (pacer, origin) = (pacer(), page.origin.parse().unwrap());
+        let _first = spawn_all(&pacer, [page.clone().with(|it| it.response = SECOND * 4)]);
+        sleep(Duration::from_millis(1)).await;
+
+        let mut reservation = Reservation::new(pacer, Ticket::new(Instant::now()));
+        let permit = reservation.fetch(&page.clone().subresource().request(&origin)).await;
+        sleep(SECOND * 10).await;
+        drop(permit.unwrap());
+        assert_eq!(reservation.turn(&page.request(&origin)).await.is_ok(), is_served);
+    }
+}

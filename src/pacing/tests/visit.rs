@@ -119,7 +119,7 @@ impl Visit {
             if reservation.turn(&self.request(&origin)).await? == Turn::Now {
                 sleep(self.handshake).await;
                 reservation.on_dial(&origin, self.dial_fails);
-                if reservation.slot().await? {
+                if reservation.slot(!self.dial_fails).await? {
                     break;
                 }
             }

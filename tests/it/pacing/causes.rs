@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::audit::audit;
 use crate::run::Run;
-use crate::support::{Gate, Site, SiteBuilder, reply};
+use crate::support::{Gate, Site, SiteBuilder, await_store, reply};
 
 #[tokio::test]
 async fn a_wait_outside_the_queue_has_its_cause() {
@@ -65,6 +65,7 @@ async fn runs_share_a_budget_through_the_store_and_the_summary_says_where_it_end
     let (site, runs) = (Site::http("").await, [Run::start(&gate, &[]), Run::start(&gate, &[])]);
     for (run, status) in [(0, 200), (1, 200), (0, 200), (0, 429)] {
         assert_eq!(runs[run].get(&site.url("/")).await.status, status);
+        await_store(&site, |url| runs[run].get(url)).await;
     }
     let [said, _] = runs.map(Run::finish);
     assert!(said.contains("a.test (1 refused): the site's budget of 3 requests in"), "{said}");

@@ -4,7 +4,10 @@
 use std::cell::Cell;
 use std::time::{Duration, SystemTime};
 
-use crate::support::{Call, Gate, Server, Site, assert_spaced, eventually, reply, together};
+use crate::support::{
+    Call, Gate, Server, Site, assert_paced, assert_spaced, await_store, closed_port, eventually,
+    reply, together,
+};
 
 /// A budget's window that ends during no test but once a year.
 const YEAR: &str = "budget_period = '365d'";
@@ -38,6 +41,7 @@ suite! {
     a_crawler_that_is_turned_away_is_paused_on_that_host_alone,
     a_request_budget_is_exact_under_load_and_across_a_crash,
     a_byte_budget_ends_with_the_response_that_passes_it,
+    a_failed_dial_costs_nothing_of_the_budget,
     a_spent_budget_comes_back_with_the_next_window,
     bandwidth_holds_the_next_request,
     a_named_group_shares_one_pace_and_one_budget,
@@ -71,8 +75,9 @@ impl Gates {
         self.gates[0].serve();
     }
 
-    fn crash(&mut self) {
+    async fn crash(&mut self, site: &Site) {
         for gate in &mut self.gates {
+            await_store(site, |url| gate.get(url)).await;
             gate.kill();
             gate.serve();
         }
@@ -84,9 +89,9 @@ async fn crawl_delay_and_delay_space_requests(setup: &Setup) {
     for (host, robots, millis) in
         [("a.test", "User-agent: *\nCrawl-delay: 0.6\n", 600), ("b.test", "", 300)]
     {
-        let site = Site::http(robots).await;
+        let (site, start) = (Site::http(robots).await, SystemTime::now());
         together((0..4).map(|_| gates.get(&site.url_at(host, "/")))).await;
-        assert_spaced(&site.pages(), millis);
+        assert_paced(start, &site.pages(), millis);
     }
 }
 
@@ -101,10 +106,11 @@ async fn subresources_keep_the_crawl_delay_and_skip_the_delay(setup: &Setup) {
     let gates = setup.start("pace_subresources = 'crawl-delay'\npacing.delay = '1h'");
     let site = Site::http("User-agent: *\nCrawl-delay: 0.4\n").await;
     let get = |destination| gates.get(&site.url("/")).header("sec-fetch-dest", destination);
+    let start = SystemTime::now();
     assert_eq!(get("document").await.status, 200);
     let replies = together(["image", "empty", "video", "iframe"].map(get)).await;
     assert_eq!(replies.iter().map(|it| it.status).collect::<Vec<_>>(), [200, 200, 200, 429]);
-    assert_spaced(&site.pages(), 400);
+    assert_paced(start, &site.pages(), 400);
 }
 
 async fn a_backoff_doubles_whatever_asks_for_it(setup: &Setup) {
@@ -158,8 +164,7 @@ async fn a_crawler_that_is_turned_away_is_paused_on_that_host_alone(setup: &Setu
         assert!((480..=600).contains(&refused.header("retry-after").parse::<u32>().unwrap()));
         assert_eq!(gates.get(&site.url("/")).agent("HeronBot/1").await.status, 200);
         assert_eq!(gates.get(&site.url_at("b.test", "/")).await.status, 200);
-        // Those requests have waited for their own writes, and so for all before them.
-        gates.crash();
+        gates.crash(&site).await;
     }
 }
 
@@ -167,7 +172,7 @@ async fn a_request_budget_is_exact_under_load_and_across_a_crash(setup: &Setup) 
     let mut gates = setup.start(&format!("pacing = {{ max_requests = 25, {YEAR} }}"));
     let site = Site::http("User-agent: *\nDisallow: /shut\n").await;
     together(["/shut", "/robots.txt", "/", "/"].map(|path| gates.get(&site.url(path)))).await;
-    gates.crash();
+    gates.crash(&site).await;
     let replies = together((0..40).map(|_| gates.get(&site.url("/")))).await;
     let refused: Vec<_> =
         replies.iter().filter(|it| it.outcome() == (429, "budget_spent")).collect();
@@ -191,6 +196,15 @@ async fn a_byte_budget_ends_with_the_response_that_passes_it(setup: &Setup) {
     for gate in &gates.gates {
         assert!(gate.get(&site.url("/")).await.text().contains("setting: max_bytes"));
     }
+}
+
+async fn a_failed_dial_costs_nothing_of_the_budget(setup: &Setup) {
+    let budget = format!("pacing = {{ delay = '100ms', max_requests = 1, {YEAR} }}");
+    let gates = setup.start(&format!("{budget}\nsite = [{{ hosts = '*', exempt = 'ours' }}]"));
+    let (site, closed) = (Site::http("").await, format!("http://a.test:{}/", closed_port()));
+    let replies =
+        together([&closed, &closed, &closed, &site.url("/")].map(|url| gates.get(url))).await;
+    assert_eq!(replies[3].status, 200);
 }
 
 async fn a_spent_budget_comes_back_with_the_next_window(setup: &Setup) {
@@ -229,9 +243,10 @@ async fn a_named_group_shares_one_pace_and_one_budget(setup: &Setup) {
         ]"
     ));
     let site = Site::http("").await;
+    let start = SystemTime::now();
     let hosts = ["a.test", "b.test", "b.test", "a.test", "a.test"];
     together(hosts.map(|host| gates.get(&site.url_at(host, "/")))).await;
     assert_eq!(site.pages().len(), 3);
-    assert_spaced(&site.pages(), 400);
+    assert_paced(start, &site.pages(), 400);
     assert_eq!(gates.get(&site.url_at("c.test", "/")).await.status, 200);
 }

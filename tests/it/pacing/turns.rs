@@ -42,8 +42,11 @@ async fn a_client_with_a_short_max_wait_is_served_beside_one_that_fills_the_queu
         let gate = Gate::start(&format!("pacing.delay = '1s'\n{limit}\n{CLIENTS}"));
         let site = Site::http("").await;
         let greedy = gate.get(&site.url("/")).sign_in("greedy", "one");
-        let _calls: JoinSet<_> = (0..150).map(|_| greedy.clone().attempt()).collect();
-        await_queued(&gate, 95).await;
+        let mut calls: JoinSet<_> = (0..150).map(|_| greedy.clone().attempt()).collect();
+        await_queued(&gate, 60).await;
+        while !limit.is_empty() && calls.join_next().await.unwrap().unwrap().unwrap().status == 200
+        {
+        }
         let replies = together(vec![gate.get(&site.url("/")).sign_in("hasty", "two"); 3]).await;
         assert!(replies.iter().all(|reply| reply.status == 200), "{limit}: {replies:?}");
     }

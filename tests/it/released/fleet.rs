@@ -1,9 +1,10 @@
 //! A fleet in the middle of an upgrade.
 
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::{command, releases};
-use crate::support::{Gate, Server, Site, assert_spaced, reply, together};
+use crate::support::{Gate, Server, Site, assert_paced, assert_spaced, reply, together};
 
 /// A gate of each release beside one of this build, on a server of their own.
 async fn mixed_fleets(settings: &str) -> Vec<(Server, [Gate; 2])> {
@@ -33,10 +34,11 @@ async fn an_old_and_a_new_gate_keep_one_fetch_and_one_pace() {
         {
             let site = Site::http("").await;
             site.set("/robots.txt", reply(200, robots).after(300));
+            let start = SystemTime::now();
             let calls = gates.iter().cycle().take(8).map(|gate| gate.get(&site.url_at(host, "/")));
             assert!(together(calls).await.iter().all(|reply| reply.status == 200));
             assert_eq!(site.robots_fetches(), 1);
-            assert_spaced(&site.pages(), millis);
+            assert_paced(start, &site.pages(), millis);
         }
     }
 }

@@ -7,7 +7,7 @@ mod port;
 mod server;
 mod site;
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, sleep};
 
@@ -43,6 +43,12 @@ pub async fn together(calls: impl IntoIterator<Item = Call>) -> Vec<Reply> {
     replies
 }
 
+/// Returns once a gate's store has committed all that was queued for it, which the first request to
+/// an origin waits for. `get` makes that request, to `site` under a new name.
+pub async fn await_store(site: &Site, get: impl Fn(&str) -> Call) {
+    get(&site.url_at(&format!("h{}.test", fastrand::u64(..)), "/robots.txt")).await;
+}
+
 /// Asserts that the site saw these requests at least `millis` apart, less 5%.
 #[track_caller]
 pub fn assert_spaced(seen: &[Seen], millis: u64) {
@@ -52,6 +58,17 @@ pub fn assert_spaced(seen: &[Seen], millis: u64) {
         times.windows(2).map(|pair| pair[1].duration_since(pair[0]).unwrap()).collect();
     let least = Duration::from_millis(millis).mul_f64(0.95);
     assert!(!gaps.is_empty() && gaps.iter().all(|gap| *gap >= least), "gaps of {gaps:?}");
+}
+
+/// Asserts that the site has had no more than one request in `millis` since `start`. Unlike
+/// [`assert_spaced`], it holds however late the site gets to any one of them.
+#[track_caller]
+pub fn assert_paced(start: SystemTime, seen: &[Seen], millis: u64) {
+    let mut times: Vec<_> = seen.iter().map(|it| it.at.duration_since(start).unwrap()).collect();
+    times.sort();
+    let is_paced =
+        times.iter().zip(0..).all(|(time, gaps)| *time >= Duration::from_millis(millis * gaps));
+    assert!(times.len() > 1 && is_paced, "requests at {times:?}");
 }
 
 pub async fn pause(millis: u64) {
