@@ -101,7 +101,6 @@ mod tests {
     async fn it_lands_whole_between_two_responses_wherever_the_writes_stall() {
         for beat_at in (0..200).step_by(3) {
             let (owed, (server, mut client)) = (AtomicBool::new(false), duplex(8));
-            // hyper goes on to the next request as soon as it has skipped a body.
             let requests = b"PUT / HTTP/1.1\r\nContent-Length: 1\r\n\r\nxGET /held HTTP/1.1\r\nConnection: close\r\n\r\n";
             let (unread, _open) = duplex(1);
             let server = tokio::io::join(requests.chain(unread), server);
