@@ -240,7 +240,8 @@ fn a_stalled_pipe_fails_decisions_and_then_recovers_with_whole_lines() {
         decide(&log, refused, URL, Verdict::Deny, Reason::AuditUnavailable).unwrap();
         allow(&log, URL).unwrap();
         drop(log);
-        pipe.read_to_string(&mut text).unwrap();
+        // The flusher thread closes its end a moment later.
+        eventually(|| pipe.read_to_string(&mut text).is_ok());
 
         assert_eq!(text.matches(r#""event":"decision""#).count(), sent + 2);
         assert_eq!(text.contains("not sent"), is_cut);
