@@ -52,3 +52,4 @@ pub mod robots;
 mod sharded;
 mod target;
 mod text;
+mod throttle;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::id::Id;
 use crate::digest::Sha256;
+use crate::policy::challenge;
 use crate::policy::entry::Resource;
 use crate::policy::pacing::WaitCause;
 use crate::policy::usage::{Purpose, Signal};
@@ -359,7 +360,7 @@ impl Response<'_> {
 
     /// Whether the site turned the crawler away; `None` if it never answered.
     pub fn is_refusal(&self) -> Option<bool> {
-        self.status.map(|status| status == 403 || self.challenge)
+        self.status.map(|status| challenge::is_refusal(status, self.challenge))
     }
 }
 

@@ -15,7 +15,7 @@ use super::secret::Secret;
 use super::table::{Declared, Table};
 use super::value::{self, BUDGET_PERIOD, DELAY, WAIT, duration};
 use crate::policy::client::{Admits, Client, Clients, Credentials, Mode};
-use crate::policy::pacing::{Heartbeat, PaceSubresources, SitePacing};
+use crate::policy::pacing::{HeartbeatMode, PaceSubresources, SitePacing};
 use crate::policy::pattern::HostPattern;
 use crate::policy::site::{OnUnreachable, Site, Sites, Treatment};
 use crate::policy::usage::Purpose;
@@ -33,7 +33,7 @@ declare_table! {
         mode: Option<Mode> = get(value::mode);
         max_wait: Option<Duration> = get(duration(WAIT));
         pace_subresources: Option<PaceSubresources> = get(value::pace_subresources);
-        heartbeat: Option<Heartbeat> = get(value::heartbeat);
+        heartbeat: Option<HeartbeatMode> = get(value::heartbeat);
     }
 }
 

@@ -16,7 +16,7 @@ use super::value::{
     self, BUDGET_PERIOD, DELAY, LIFETIME, Parsed, RETENTION, TIMEOUT, WAIT, duration, size,
 };
 use crate::policy::address::AllowList;
-use crate::policy::pacing::Heartbeat;
+use crate::policy::pacing::HeartbeatMode;
 use crate::policy::site::OnUnreachable;
 
 declare_table! {
@@ -41,7 +41,7 @@ declare_table! {
         max_wait: Duration = get(duration(WAIT)) or Duration::from_mins(5);
         group_by: GroupBy = get(GroupBy::parse) or GroupBy::Host;
         crawl_delay_cap: Option<Duration> = get(duration(WAIT));
-        heartbeat: Heartbeat = get(value::heartbeat) or Heartbeat::Auto;
+        heartbeat: HeartbeatMode = get(value::heartbeat) or HeartbeatMode::Auto;
         latency_factor: Option<f64> = get(value::latency_factor);
         max_refusals: Option<NonZeroU32> = get(value::per_host);
         max_requests: Option<NonZeroU64> = get(value::max_requests);

@@ -15,7 +15,7 @@ use url::Url;
 
 use super::secret::Secret;
 use crate::policy::client::Mode;
-use crate::policy::pacing::{Heartbeat, PaceSubresources};
+use crate::policy::pacing::{HeartbeatMode, PaceSubresources};
 use crate::policy::pattern::HostPattern;
 use crate::policy::site::OnUnreachable;
 use crate::policy::usage::Purpose;
@@ -104,8 +104,8 @@ pub fn pace_subresources(value: &DeValue<'_>) -> Parsed<PaceSubresources> {
     flag_or(value, [All, None], ("crawl-delay", CrawlDelay))
 }
 
-pub fn heartbeat(value: &DeValue<'_>) -> Parsed<Heartbeat> {
-    flag_or(value, [Heartbeat::On, Heartbeat::Off], ("auto", Heartbeat::Auto))
+pub fn heartbeat(value: &DeValue<'_>) -> Parsed<HeartbeatMode> {
+    flag_or(value, [HeartbeatMode::On, HeartbeatMode::Off], ("auto", HeartbeatMode::Auto))
 }
 
 pub fn choice<T: Copy>(value: &DeValue<'_>, choices: &[(&str, T)]) -> Parsed<T> {

@@ -12,6 +12,7 @@ pub mod systemd;
 use std::sync::Arc;
 
 use anyhow::Context;
+use arc_swap::ArcSwap;
 use tokio::sync::mpsc::Receiver;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::interval;
@@ -76,7 +77,7 @@ impl Daemon {
         audit.lifecycle(Lifecycle::Start, &settings.sha256)?;
 
         let started_with = settings.clone();
-        let gate = Gate::new(config, cache, pacer, audit);
+        let gate = Arc::new(Gate { config: ArcSwap::from_pointee(config), cache, pacer, audit });
         let proxy = Proxy::new(gate.clone(), authority);
         for Listener { socket, kind, address, .. } in listeners {
             proxy.listen(socket, kind).with_context(|| format!("cannot serve {address}"))?;

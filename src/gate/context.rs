@@ -241,11 +241,8 @@ impl RequestContext {
         let head = &self.request.head;
         let is_paced_subresource =
             is_subresource(&head.headers) && self.arrival.gaps(head) == PaceSubresources::All;
-        let hint =
-            HangUp { cause, is_paced_subresource, lacks_heartbeat: self.lacks_heartbeat }.hint();
-        let (host, waited) = (&self.request.target.origin.host, self.arrival.time.elapsed());
-        self.gate.hang_ups.warn(host, waited, cause, &hint);
-        Some(hint)
+        let hang_up = HangUp { cause, is_paced_subresource, lacks_heartbeat: self.lacks_heartbeat };
+        Some(hang_up.report(&self.request.target.origin.host, self.arrival.time.elapsed()))
     }
 
     fn decision<'a>(&'a self, outcome: &'a Outcome) -> Decision<'a> {

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::time::Instant;
-
 use crate::policy::pacing::WaitCause;
 use crate::target::Host;
+use crate::throttle::Throttle;
 
-const WARNING_INTERVAL: Duration = Duration::from_mins(10);
+/// One for each cause.
+static WARNINGS: [Throttle; WaitCause::COUNT] =
+    [const { Throttle::new(Duration::from_mins(10)) }; WaitCause::COUNT];
 
 pub(super) struct HangUp {
     pub cause: WaitCause,
@@ -18,13 +18,21 @@ pub(super) struct HangUp {
     pub lacks_heartbeat: bool,
 }
 
-/// When the last warning was given, for each cause.
-#[derive(Default)]
-pub struct HangUpWarnings(Mutex<[Option<Instant>; WaitCause::COUNT]>);
-
 impl HangUp {
+    /// Warns, unless that has just been done for this cause, and gives the hint.
+    pub fn report(&self, host: &Host, waited: Duration) -> String {
+        let hint = self.hint();
+        if WARNINGS[self.cause as usize].allows() {
+            let (seconds, cause) = (waited.as_secs_f64(), self.cause.as_str());
+            tracing::warn!(
+                "a client hung up after {seconds:.1} s in the queue for {host}, waiting for {cause}; {hint}"
+            );
+        }
+        hint
+    }
+
     /// The flag or setting that would help.
-    pub fn hint(&self) -> String {
+    fn hint(&self) -> String {
         let setting = match self.cause {
             WaitCause::Delay | WaitCause::Latency if self.is_paced_subresource => {
                 return "a page's subresources are paced like pages: use `crawlgate run --browser`, \
@@ -48,21 +56,5 @@ impl HangUp {
         format!(
             "raise the crawler's time-out, have it ask for less at once, {heartbeat}or {setting}"
         )
-    }
-}
-
-impl HangUpWarnings {
-    pub(super) fn warn(&self, host: &Host, waited: Duration, cause: WaitCause, hint: &str) {
-        let is_due = {
-            let last = &mut self.0.lock()[cause as usize];
-            last.take_if(|last| last.elapsed() >= WARNING_INTERVAL);
-            last.is_none() && last.replace(Instant::now()).is_none()
-        };
-        if is_due {
-            let (seconds, cause) = (waited.as_secs_f64(), cause.as_str());
-            tracing::warn!(
-                "a client hung up after {seconds:.1} s in the queue for {host}, waiting for {cause}; {hint}"
-            );
-        }
     }
 }

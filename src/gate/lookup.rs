@@ -20,7 +20,7 @@ use crate::policy::evaluate::{
 use crate::policy::pacing::WaitCause;
 use crate::policy::site::Treatment;
 use crate::robots_cache::{self, Entry, FetchContext, RobotsCache};
-use crate::target::{Host, Origin, Target};
+use crate::target::{Host, Target};
 use crate::upstream::Route;
 
 /// A request, as far as the policy is concerned with it.
@@ -58,7 +58,6 @@ pub(super) struct SiteLookup<'a> {
     backoff: &'a mut Option<RobotsBackoff>,
     pacing: PacingInput<'a>,
     reservation: &'a mut Reservation,
-    origin: &'a Origin,
     cache: &'a Arc<RobotsCache>,
     fetch_context: FetchContext,
     robots: Option<Arc<Entry>>,
@@ -127,7 +126,6 @@ impl<'a> SiteLookup<'a> {
                 address: None,
             },
             reservation,
-            origin: &request.target.origin,
             cache,
             fetch_context,
             robots: None,
@@ -137,7 +135,8 @@ impl<'a> SiteLookup<'a> {
     }
 
     pub fn is_literal_address(&self) -> bool {
-        matches!(self.origin.host, Host::Ip(_)) || self.origin.host.is_literal_loopback()
+        matches!(self.pacing.origin.host, Host::Ip(_))
+            || self.pacing.origin.host.is_literal_loopback()
     }
 
     /// Resolves the host and applies the address guard, unless that has been done.
@@ -165,7 +164,7 @@ impl<'a> SiteLookup<'a> {
         }
         self.resolve().await?;
         // Not for the cache: the entry is shared with the spelling that a search domain may find.
-        if self.origin.trailing_dot
+        if self.pacing.origin.trailing_dot
             && let Some(error) = self.route.as_ref().and_then(Route::no_such_name)
         {
             return Err(Refusal::UpstreamFailed(error.clone()));
@@ -211,13 +210,13 @@ impl<'a> SiteLookup<'a> {
             return Ok(route);
         }
         self.reservation.waits.start(WaitCause::Connect);
-        Ok(upstream.route(self.origin, *from_loopback).await?)
+        Ok(upstream.route(self.pacing.origin, *from_loopback).await?)
     }
 
     fn insert(&mut self, resource: Resource, (entry, how): (Arc<Entry>, CacheUse)) {
         match resource {
             Resource::Robots => {
-                self.cache.note_agents(self.origin, &entry, self.input.agents);
+                self.cache.note_agents(self.pacing.origin, &entry, self.input.agents);
                 // A request that is evaluated again is still the one that fetched.
                 *self.cache_use = self.cache_use.filter(|_| how == CacheUse::Hit).or(Some(how));
                 if self.input.obeys_robots_retry_after() && entry.backoff().is_some() {
@@ -235,7 +234,7 @@ impl<'a> SiteLookup<'a> {
     }
 
     fn key(&self, resource: Resource) -> Key {
-        Key { origin: self.origin.clone(), resource }
+        Key { origin: self.pacing.origin.clone(), resource }
     }
 }
 

@@ -13,7 +13,7 @@ use super::exchange::Exchange;
 use super::refusal::Refusal;
 use super::response_headers::rewrite_headers;
 use crate::pacing::Feedback;
-use crate::policy::challenge::Challenge;
+use crate::policy::challenge::{self, Challenge};
 use crate::policy::client::Mode;
 use crate::policy::site::Treatment;
 use crate::policy::usage;
@@ -36,7 +36,7 @@ pub(super) async fn run(
 async fn give_pacing_feedback(response: &mut SiteResponse, exchange: &mut Exchange) {
     let (status, headers) = (response.status(), response.headers());
     exchange.challenge = Challenge::is_in(headers);
-    let is_refusal = status == StatusCode::FORBIDDEN || exchange.challenge;
+    let is_refusal = challenge::is_refusal(status.as_u16(), exchange.challenge);
     exchange
         .context
         .give_feedback(Feedback::of(status, headers, SystemTime::now), is_refusal)

@@ -10,8 +10,8 @@ use super::queue::QueuedRequest;
 use super::waiters::Waiter;
 use super::waits::Waits;
 
-/// Its owner must call [`Entry::leave`].
-pub struct Entry {
+/// Its owner must call [`QueueEntry::leave`].
+pub struct QueueEntry {
     pub group: Arc<HostGroup>,
     pub request: QueuedRequest,
     pub stage: Stage,
@@ -36,7 +36,7 @@ impl Stage {
     }
 }
 
-impl Entry {
+impl QueueEntry {
     /// When the request left, if it has.
     pub fn sent(&self) -> Option<Instant> {
         match self.stage {

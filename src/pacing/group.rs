@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::error::LongWait;
 use super::queue::QueuedRequest;
-use super::rules::{Counters, CrawlDelays, Observation, PacingParams};
+use super::rules::{Counters, CrawlDelays, Observation, PacingParams, Stop};
 use super::schedule::Schedule;
 use super::waiters::Waiters;
 use crate::target::{Host, Origin, TargetError};
@@ -82,14 +82,21 @@ impl GroupState {
     }
 
     /// Sends every waiting request back to be judged again. Each keeps its place.
-    pub fn interrupt(&mut self) {
+    fn interrupt(&mut self) {
         self.interruptions += 1;
         self.waiters.wake_all();
     }
 
-    /// Whether this gate's own counters would refuse such a request.
-    pub fn is_stopped(&self, params: &PacingParams) -> bool {
-        self.counters.as_ref().is_some_and(|it| it.current.check(params, Timestamp::now()).is_err())
+    /// Fails if this gate's own counters would refuse such a request.
+    pub fn check_counters(&self, params: &PacingParams) -> Result<(), Stop> {
+        self.counters.as_ref().map_or(Ok(()), |it| it.current.check(params, Timestamp::now()))
+    }
+
+    /// Interrupts the queue if its requests may now be refused.
+    pub fn on_counted(&mut self, params: &PacingParams) {
+        if self.check_counters(params).is_err() {
+            self.interrupt();
+        }
     }
 
     pub fn keep_for_fleet(&mut self, observation: Observation) {

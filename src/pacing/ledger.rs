@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::clocks::Clocks;
@@ -51,9 +50,7 @@ impl Ledger {
         {
             return counters.check(params, shared.now.wall).map_err(PacingError::Stopped);
         }
-        let state = group.state.lock();
-        let checked = state.counters.as_ref().map(|it| it.current.check(params, Timestamp::now()));
-        checked.unwrap_or(Ok(())).map_err(PacingError::Stopped)
+        group.state.lock().check_counters(params).map_err(PacingError::Stopped)
     }
 
     /// For a request that is due at this gate. None if the fleet has no slot for it yet; the
@@ -79,7 +76,7 @@ impl Ledger {
             }
             // Without a budget, only the request that is let through after a pause counts.
             if params.budget.is_some()
-                || (params.has_counters() && group.state.lock().is_stopped(params))
+                || (params.has_counters() && group.state.lock().check_counters(params).is_err())
             {
                 Box::pin(persist::save_counters(store, group)).await;
             }
@@ -97,8 +94,8 @@ impl Ledger {
             has_new_counts =
                 observation.apply_to_counters(&mut counters.current, now.wall(observation.at));
         }
-        if has_new_counts && state.is_stopped(&observation.params) {
-            state.interrupt();
+        if has_new_counts {
+            state.on_counted(&observation.params);
         }
         if !has_new_pace && !has_new_counts {
             return false;
@@ -243,10 +240,7 @@ impl Slot {
     /// leave, the queue is told.
     pub fn commit(mut self) {
         if let Some((_, group, Observation { params, .. })) = self.refund.take() {
-            let mut state = group.state.lock();
-            if state.is_stopped(&params) {
-                state.interrupt();
-            }
+            group.state.lock().on_counted(&params);
         }
     }
 }

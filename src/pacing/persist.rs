@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::clocks::Clocks;
 use super::group::{GroupState, HostGroup, StoredCounters};
 use super::groups::Groups;
-use super::rules::{Backoff, BackoffCause, Counters, MAX_BACKOFF, Pace, PacingParams};
+use super::rules::{Backoff, BackoffCause, Counters, Pace, PacingParams};
+use crate::policy::retry_after::MAX_RETRY_AFTER;
 use crate::store::{self, CounterUpdate, PaceRow, Store};
 
 /// How long a request waits for its send to be saved.
@@ -51,7 +52,7 @@ pub async fn save_send(store: &Store, group: &HostGroup, params: &PacingParams) 
     let row = {
         let state = group.state.lock();
         let mut pace = state.schedule.pace.clone();
-        pace.commit(params, Clocks::now().monotonic);
+        pace.commit(params, Instant::now());
         row(group, &state, &pace)
     };
     match (row, store.write_error()) {
@@ -127,7 +128,7 @@ fn read_row(row: PaceRow, state: &mut GroupState, now: Clocks) {
     pace.last_send = row.last_send.map(monotonic);
     pace.bandwidth_until = row.bandwidth_until.map(monotonic);
     pace.backoff = Backoff {
-        until: row.backoff_until.map(|until| monotonic(until).min(now.monotonic + MAX_BACKOFF)),
+        until: row.backoff_until.map(|until| monotonic(until).min(now.monotonic + MAX_RETRY_AFTER)),
         pause: row.pause.unwrap_or_default(),
         cause: row.backoff_cause.map(|(status, url)| BackoffCause { status, url }.into()),
     };

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::entry::{Entry, Stage};
+use super::entry::{QueueEntry, Stage};
 use super::error::{LongWait, PacingError};
 use super::group::GroupState;
 use super::ledger::Slot;
@@ -29,7 +29,7 @@ pub struct Reservation {
     pub(super) waiting_since: Option<Instant>,
     /// What it had waited for fetches to start before that.
     pub(super) waited_before: Duration,
-    pub(super) entry: Option<Entry>,
+    pub(super) entry: Option<QueueEntry>,
     /// The request is waiting for its turn to fetch robots.txt.
     pub(super) awaits_fetch: bool,
     slot: Option<Slot>,
@@ -121,7 +121,7 @@ impl Reservation {
     /// With the connection ready, asks whether the request may leave now. If not, it is back in
     /// the queue at its old position. A dial that has failed keeps the gaps too, but is not counted.
     pub async fn slot(&mut self, is_connected: bool) -> Result<bool, PacingError> {
-        let Some(Entry { group, request, .. }) = &self.entry else { return Ok(false) };
+        let Some(QueueEntry { group, request, .. }) = &self.entry else { return Ok(false) };
         if group.state.lock().schedule.is_due(&request.params, Instant::now()) {
             let uncounted = (!is_connected).then(|| request.uncounted());
             match self.pacer.ledger.reserve(group, uncounted.as_ref().unwrap_or(request)).await {
@@ -170,7 +170,7 @@ impl Reservation {
     /// The request has its turn, and an outage refuses it. Those behind it wait as if it had left,
     /// so that a short outage costs only the requests that fall due in it.
     pub fn forfeit(&mut self, has_dialled: bool) {
-        if let Some(Entry { group, request, stage: Stage::Connecting, .. }) = &self.entry {
+        if let Some(QueueEntry { group, request, stage: Stage::Connecting, .. }) = &self.entry {
             let (schedule, now) = (&mut group.state.lock().schedule, Instant::now());
             if !schedule.queue.is_empty() {
                 schedule.pace.commit(&request.params, now);
@@ -194,7 +194,7 @@ impl Reservation {
     pub fn waited_for(&self) -> Option<WaitCause> {
         let now = Instant::now();
         let mut waits = self.waits.stopped_at(now);
-        if let Some(entry @ Entry { stage: Stage::Waiting(_), .. }) = &self.entry {
+        if let Some(entry @ QueueEntry { stage: Stage::Waiting(_), .. }) = &self.entry {
             waits.add(&entry.waits(&entry.group.state.lock(), now));
         }
         waits.largest()
@@ -211,7 +211,7 @@ impl Reservation {
     }
 
     /// Joins the schedule, unless the request is already in it with the same params.
-    fn enqueue(&mut self, request: &PacingRequest<'_>) -> Result<&Entry, PacingError> {
+    fn enqueue(&mut self, request: &PacingRequest<'_>) -> Result<&QueueEntry, PacingError> {
         loop {
             let group = self.pacer.groups.find(&request.origin.host, &request.group);
             let (mut params, now) = (request.params.clone(), Instant::now());
@@ -220,7 +220,7 @@ impl Reservation {
                 params.crawl_delay =
                     delays.slowest(request.origin, &params.agent, params.crawl_delay, now).min(cap);
             }
-            let is_current = |it: &mut Entry| {
+            let is_current = |it: &mut QueueEntry| {
                 Arc::ptr_eq(&it.group, &group)
                     && *it.request.params == params
                     && it.sent().is_none()
@@ -247,7 +247,12 @@ impl Reservation {
             };
             state.requests += 1;
             drop(state);
-            return Ok(self.entry.insert(Entry { group, request: queued, stage, waiter: None }));
+            return Ok(self.entry.insert(QueueEntry {
+                group,
+                request: queued,
+                stage,
+                waiter: None,
+            }));
         }
     }
 
@@ -257,7 +262,7 @@ impl Reservation {
         request: &PacingRequest<'_>,
         state: &mut GroupState,
     ) -> Result<Option<Sleep>, PacingError> {
-        let Some(entry @ Entry { stage: Stage::Waiting(_), .. }) = &mut self.entry else {
+        let Some(entry @ QueueEntry { stage: Stage::Waiting(_), .. }) = &mut self.entry else {
             return Ok(None);
         };
         let now = Instant::now();

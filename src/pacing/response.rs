@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::entry::{Entry, Stage};
+use super::entry::{QueueEntry, Stage};
 use super::pacer::Pacer;
 use super::request::PacingRequest;
 use super::reservation::Reservation;
@@ -39,7 +39,7 @@ impl Reservation {
 
     /// The client has hung up before the site answered, which would have taken at least this long.
     pub fn on_abandoned(&mut self) {
-        if let Some(Entry { group, request, stage: Stage::Sent(sent), .. }) = &self.entry {
+        if let Some(QueueEntry { group, request, stage: Stage::Sent(sent), .. }) = &self.entry {
             let schedule = &mut group.state.lock().schedule;
             schedule.measure(&request.params, *sent, Instant::now(), false);
         }
@@ -92,7 +92,7 @@ impl Pacer {
     }
 }
 
-impl Entry {
+impl QueueEntry {
     /// Adds the answer to the host's health, and gives what follows for its back-off.
     fn assess(&self, answer: Answer<impl FnOnce() -> String>, now: Instant) -> Option<Event> {
         let (params, feedback) = (&self.request.params, answer.feedback);

@@ -58,6 +58,11 @@ impl fmt::Display for Challenge {
     }
 }
 
+/// Whether an answer turns the crawler away.
+pub fn is_refusal(status: u16, is_challenge: bool) -> bool {
+    status == 403 || is_challenge
+}
+
 fn has_script(html: &[u8], id: &str) -> bool {
     let is_separator = |byte: &u8| byte.is_ascii_whitespace() || b"=\"'/".contains(byte);
     let pieces = html.split(|&byte| byte == b'<').skip(1);

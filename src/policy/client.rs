@@ -15,7 +15,7 @@ use http::HeaderValue;
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
-use super::pacing::{Heartbeat, PaceSubresources};
+use super::pacing::{HeartbeatMode, PaceSubresources};
 use super::usage::Purpose;
 use crate::digest::Sha256;
 
@@ -42,7 +42,7 @@ pub struct Client {
     pub mode: Mode,
     pub max_wait: Duration,
     pub pace_subresources: PaceSubresources,
-    pub heartbeat: Heartbeat,
+    pub heartbeat: HeartbeatMode,
 }
 
 /// Whom a connection or a request counts against: its `[[client]]`, or where none are defined its
@@ -276,7 +276,7 @@ mod tests {
             mode: Mode::Enforce,
             max_wait: Duration::ZERO,
             pace_subresources: PaceSubresources::All,
-            heartbeat: Heartbeat::Auto,
+            heartbeat: HeartbeatMode::Auto,
         };
         clients.iter().map(client).collect()
     }

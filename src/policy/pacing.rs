@@ -39,7 +39,7 @@ pub enum PaceSubresources {
 
 /// Whether a request that is held gets `100 Continue` meanwhile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Heartbeat {
+pub enum HeartbeatMode {
     On,
     Off,
     Auto,
@@ -95,7 +95,7 @@ impl PaceSubresources {
     }
 }
 
-impl Heartbeat {
+impl HeartbeatMode {
     /// `headers` are the caller's own.
     pub fn is_on(self, headers: &HeaderMap) -> bool {
         match self {
@@ -203,8 +203,8 @@ mod tests {
             ("", false),
         ] {
             let headers = headers(&format!("user-agent: {agent}"));
-            let found =
-                [Heartbeat::Auto, Heartbeat::On, Heartbeat::Off].map(|it| it.is_on(&headers));
+            let found = [HeartbeatMode::Auto, HeartbeatMode::On, HeartbeatMode::Off]
+                .map(|it| it.is_on(&headers));
             assert_eq!(found, [is_on, true, false], "{agent}");
         }
     }

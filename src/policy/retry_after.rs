@@ -7,7 +7,7 @@ use http::header::{DATE, RETRY_AFTER};
 
 pub const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
 
-/// The statuses that start a back-off. Shopify answers 430 where others answer 429.
+/// The statuses that start a back-off. 430 is not registered, and counts as 429.
 pub fn asks_to_slow_down(status: u16) -> bool {
     matches!(status, 429 | 430 | 503)
 }

@@ -7,7 +7,7 @@ use super::context::FetchContext;
 use super::entry::Entry;
 use super::error::Error;
 use super::single_flight::Role;
-use super::state::{Found, Permit, RobotsCache};
+use super::state::{Found, MaybePermit, RobotsCache};
 use crate::audit::CacheUse;
 use crate::policy::entry::Key;
 
@@ -38,7 +38,7 @@ impl RobotsCache {
         self: &Arc<Self>,
         key: &Key,
         context: &FetchContext,
-        mut permit: Permit,
+        mut permit: MaybePermit,
     ) -> Result<Found, Error> {
         if let Some(found) = self.get_in_memory(key, context) {
             return Ok(found);

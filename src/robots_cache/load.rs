@@ -13,7 +13,7 @@ use super::entry::Entry;
 use super::error::Error;
 use super::fetch::fetch;
 use super::reply::Fetched;
-use super::state::{Found, Permit, RobotsCache};
+use super::state::{Found, MaybePermit, RobotsCache};
 use crate::audit::{self, AuditLog, CacheUse, FetchOutcome};
 use crate::fleet::{Claimed, Fleet, Lease, Outage};
 use crate::policy::entry::{Failure, FetchResult, Key, Record};
@@ -40,7 +40,7 @@ impl RobotsCache {
         &self,
         key: &Key,
         context: &FetchContext,
-        mut permit: Permit,
+        mut permit: MaybePermit,
     ) -> Result<Found, Error> {
         for _ in 0..=MAX_RESTARTS {
             if let Some(loaded) = self.try_load(key, context, &mut permit).await? {
@@ -68,7 +68,7 @@ impl RobotsCache {
         &self,
         key: &Key,
         context: &FetchContext,
-        permit: &mut Permit,
+        permit: &mut MaybePermit,
     ) -> Result<Option<Found>, Error> {
         let clears = self.clears.load(SeqCst);
         let (mut previous, mark) = self.load_stored(key).await?;
@@ -135,7 +135,7 @@ impl RobotsCache {
         key: &Key,
         context: &FetchContext,
         previous: &mut Option<Arc<Entry>>,
-        permit: &mut Permit,
+        permit: &mut MaybePermit,
     ) -> Result<CacheLookup, Error> {
         // Only the commit failed last time; the fleet has nothing to add.
         if previous

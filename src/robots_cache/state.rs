@@ -46,7 +46,7 @@ pub struct Backing {
 pub type Found = (Arc<Entry>, CacheUse);
 
 /// Whatever entitles a load to fetch. It is dropped as soon as the load has no more use for it.
-pub type Permit = Option<Box<dyn Send>>;
+pub type MaybePermit = Option<Box<dyn Send>>;
 
 impl RobotsCache {
     pub fn new(settings: &Settings, backing: Option<Backing>) -> Self {

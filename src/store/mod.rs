@@ -126,13 +126,12 @@ impl Store {
 
     /// Saves a pace within moments. Never blocks.
     pub fn note_pace(&self, row: PaceRow) {
-        self.worker.note(move |db| paces::save(db, &row, Timestamp::now()));
+        self.worker.note(move |db| paces::save(db, &row));
     }
 
     /// Returns once committed.
     pub async fn save_paces(&self, rows: Vec<PaceRow>) -> Result<(), Error> {
-        let save = |db: &Connection, row: &PaceRow| paces::save(db, row, Timestamp::now());
-        self.worker.write(move |db| rows.iter().try_for_each(|row| save(db, row))).await
+        self.worker.write(move |db| rows.iter().try_for_each(|row| paces::save(db, row))).await
     }
 
     /// The paces that still matter at `now`.

@@ -39,7 +39,8 @@ pub struct PaceRow {
 
 /// Other gates write the same row, so of each time the later one wins. A row from the future was
 /// written before the clock was set back, and is replaced.
-pub fn save(db: &Connection, row: &PaceRow, now: Timestamp) -> Result<()> {
+pub fn save(db: &Connection, row: &PaceRow) -> Result<()> {
+    let now = Timestamp::now();
     let stored: Option<Json<PaceRow>> = db
         .prepare_cached("SELECT pace FROM paces WHERE name = ?1")?
         .query_row([&row.group], |row| row.get(0))

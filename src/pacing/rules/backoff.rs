@@ -7,8 +7,6 @@ use tokio::time::Instant;
 
 pub const MIN_PAUSE: Duration = Duration::from_secs(1);
 pub const MAX_PAUSE: Duration = Duration::from_secs(5 * 60);
-/// The longest that a Retry-After can ask for.
-pub const MAX_BACKOFF: Duration = crate::policy::retry_after::MAX_RETRY_AFTER;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Backoff {

@@ -75,9 +75,7 @@ impl Counters {
     /// Counts a request that is about to leave. After a pause it is the one that is let through, so
     /// the next pause starts now, unless the site serves it.
     pub fn count_request(&mut self, params: &PacingParams, now: Timestamp) {
-        if let Some(limit) = &params.refusal_limit
-            && let Some(run) = self.refusals.iter_mut().find(|run| run.has_reached(limit))
-        {
+        if let Some(run) = self.run_at_limit(params) {
             run.pause = run.pause.saturating_mul(2).clamp(FIRST_PAUSE, MAX_PAUSE);
             run.since = now;
         }
@@ -86,8 +84,7 @@ impl Counters {
 
     /// Takes back a request that was counted at `then`, and never left.
     pub fn uncount_request(&mut self, params: &PacingParams, then: Timestamp) {
-        if let Some(limit) = &params.refusal_limit
-            && let Some(run) = self.refusals.iter_mut().find(|run| run.has_reached(limit))
+        if let Some(run) = self.run_at_limit(params)
             && run.since <= then
             && run.pause > FIRST_PAUSE
         {
@@ -160,6 +157,11 @@ impl Counters {
     pub fn expires(&self) -> Option<Timestamp> {
         let ends = self.windows.iter().map(|window| window.end);
         ends.chain(self.refusals.iter().map(RefusalRun::expires)).max()
+    }
+
+    fn run_at_limit(&mut self, params: &PacingParams) -> Option<&mut RefusalRun> {
+        let limit = params.refusal_limit.as_ref()?;
+        self.refusals.iter_mut().find(|run| run.has_reached(limit))
     }
 
     fn update(&mut self, params: &PacingParams, now: Timestamp, change: impl FnOnce(&mut Window)) {

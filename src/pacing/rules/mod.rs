@@ -10,7 +10,7 @@ mod pace;
 mod params;
 mod rate_limit;
 
-pub use self::backoff::{Backoff, BackoffCause, MAX_BACKOFF, MAX_PAUSE};
+pub use self::backoff::{Backoff, BackoffCause, MAX_PAUSE};
 pub use self::counters::{Counters, Stop};
 pub use self::crawl_delays::CrawlDelays;
 pub use self::feedback::Feedback;
