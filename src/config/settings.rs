@@ -12,7 +12,7 @@ use super::error::Error;
 use super::overrides::Override;
 use super::schema::Schema;
 use super::sections::{
-    Admin, Audit, Fleet, GroupBy, Limits, Pacing, RobotsSettings, Tls, Upstream,
+    Admin, Audit, Fleet, GroupBy, Identity, Limits, Pacing, RobotsSettings, Tls, Upstream,
 };
 use super::table::{Declared, Table};
 use super::{files, value};
@@ -43,6 +43,7 @@ declare_table! {
         tls: Tls;
         audit: Audit;
         admin: Admin;
+        identity: Identity;
         fleet: Fleet;
         limits: Limits;
     }

@@ -149,6 +149,10 @@ pub fn reason(value: &DeValue<'_>) -> Parsed<Arc<str>> {
     from_text(value, what, |text| non_blank_line(text).map(Arc::from))
 }
 
+pub fn line(value: &DeValue<'_>) -> Parsed<String> {
+    from_text(value, "one line of text", |text| non_blank_line(text).map(String::from))
+}
+
 pub fn user_agent(value: &DeValue<'_>) -> Parsed<HeaderValue> {
     from_text(value, "one line of ASCII such as \"OtterBot/2.0\"", |text| {
         non_blank_line(text).filter(|text| text.is_ascii())?.parse().ok()

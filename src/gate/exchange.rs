@@ -7,12 +7,14 @@ use super::context::RequestContext;
 use super::refusal::{Refusal, Refused};
 use crate::audit;
 use crate::config::Settings;
+use crate::policy::media_type::MediaType;
 use crate::policy::usage::Signal;
 use crate::upstream::UpstreamError;
 
 pub struct Exchange {
     pub(super) context: Box<RequestContext>,
     pub(super) status: Option<StatusCode>,
+    pub(super) content_type: Option<MediaType>,
     pub(super) signals: Vec<Signal>,
     /// One of the signals reserves a purpose of the client's.
     pub(super) reserved: bool,
@@ -37,6 +39,7 @@ impl Exchange {
         Self {
             context,
             status: None,
+            content_type: None,
             signals: Vec::new(),
             reserved: false,
             challenge: false,
@@ -97,6 +100,7 @@ impl Drop for Exchange {
             id: self.context.arrival.id,
             status: self.status.map(|status| status.as_u16()),
             bytes: self.bytes,
+            content_type: self.content_type.as_ref().map(|it| it.as_str().into()),
             duration: self.started.elapsed(),
             error: error.map(Into::into),
             fault: kind.map(Into::into),

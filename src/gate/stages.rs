@@ -6,7 +6,6 @@
 
 use std::time::SystemTime;
 
-use http::header::CONTENT_TYPE;
 use http::{Response, StatusCode};
 
 use super::exchange::Exchange;
@@ -15,6 +14,7 @@ use super::response_headers::rewrite_headers;
 use crate::pacing::Feedback;
 use crate::policy::challenge::{self, Challenge};
 use crate::policy::client::Mode;
+use crate::policy::media_type::MediaType;
 use crate::policy::site::Treatment;
 use crate::policy::usage;
 use crate::upstream::hop_by_hop;
@@ -26,6 +26,7 @@ pub(super) async fn run(
     response: &mut SiteResponse,
     exchange: &mut Exchange,
 ) -> Result<(), Refusal> {
+    exchange.content_type = MediaType::of(response.headers());
     give_pacing_feedback(response, exchange).await;
     apply_opt_outs(response, exchange)?;
     check_protocol(response, exchange)?;
@@ -42,8 +43,8 @@ async fn give_pacing_feedback(response: &mut SiteResponse, exchange: &mut Exchan
         .give_feedback(Feedback::of(status, headers, SystemTime::now), is_refusal)
         .await;
 
-    let content_type = headers.get(CONTENT_TYPE).and_then(|it| it.as_bytes().get(..17));
-    let is_events = content_type.is_some_and(|it| it.eq_ignore_ascii_case(b"text/event-stream"));
+    let is_events =
+        exchange.content_type.as_ref().is_some_and(|it| it.as_str() == "text/event-stream");
     if is_events || status == StatusCode::SWITCHING_PROTOCOLS {
         exchange.context.reservation.on_stream();
     }

@@ -7,6 +7,7 @@ pub mod entry;
 pub mod evaluate;
 pub mod file;
 pub mod host_index;
+pub mod media_type;
 pub mod pacing;
 pub mod pattern;
 pub mod retry_after;

@@ -1,0 +1,209 @@
+//! What the gate decided about a request, and about each further attempt at it.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::fields::{as_millis, as_optional_millis, is_false};
+use crate::audit::id::Id;
+use crate::digest::Sha256;
+use crate::policy::pacing::WaitCause;
+use crate::policy::usage::{Purpose, Signal};
+use crate::policy::verdict::{Reason, Verdict};
+use crate::robots;
+use crate::target::Target;
+
+/// The one decision of a request, on record before the request leaves.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Decision<'a> {
+    pub id: Id,
+    /// The name of the `[[client]]`, if any are defined and one matched.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client: Option<Cow<'a, str>>,
+    /// The client's address and port.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer: Option<Cow<'a, str>>,
+    /// Absent, like `url`, when the request could not be parsed that far.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<Cow<'a, str>>,
+    /// As [`redact`](crate::audit::redact) gives it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<Cow<'a, str>>,
+    /// A query value in `url` is masked.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub redacted: bool,
+    /// The URL before masking. It is never logged: observers only use it to tell apart two URLs
+    /// that differ in nothing but a masked value.
+    #[serde(skip)]
+    pub target: Option<&'a Target>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user_agent: Option<Cow<'a, str>>,
+    #[serde(default)]
+    pub agents: Cow<'a, [String]>,
+    pub matched_agent: Option<Cow<'a, str>>,
+    pub verdict: Verdict,
+    pub reason: Reason,
+    pub enforced: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule_line: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub robots_sha256: Option<Sha256>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache: Option<CacheUse>,
+    #[serde(rename = "waited_ms", default, with = "as_millis")]
+    pub waited: Duration,
+    /// What most of that time went on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waited_for: Option<WaitCause>,
+    /// The gap that the site asks of the matched agent, before any cap.
+    #[serde(rename = "crawl_delay_ms", default, with = "as_optional_millis")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub crawl_delay: Option<Duration>,
+    /// The operator's reason for an exemption or tunnel, or the cause of a refusal.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detail: Option<Cow<'a, str>>,
+    /// The operator's reason for not verifying the site's certificate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub insecure: Option<Cow<'a, str>>,
+    /// The client's declared purposes.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub purposes: Cow<'a, [Purpose]>,
+    /// Usage signals that apply to this URL and were known before the request.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub signals: Cow<'a, [Signal]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tdmrep_sha256: Option<Sha256>,
+    /// The fleet's server was unreachable and the gate acted alone.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub fleet_outage: bool,
+    /// The request skipped the delay under `pace_subresources = false`.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub unpaced: bool,
+    /// The request kept only the Crawl-delay, under `pace_subresources = "crawl-delay"`.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub subresource: bool,
+    /// What would have kept a client from hanging up in the queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hint: Option<Cow<'a, str>>,
+}
+
+/// A further attempt at a request, on record before it leaves.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Retry<'a> {
+    /// 2 for the first retry.
+    pub attempt: u32,
+    /// Why the attempt before this one failed.
+    pub cause: Cow<'a, str>,
+    /// The request as it was evaluated again for this attempt, under the same id.
+    #[serde(flatten)]
+    pub decision: Decision<'a>,
+}
+
+/// A retry that is on record did not leave after all.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RetryCancelled<'a> {
+    pub id: Id,
+    pub attempt: u32,
+    pub error: Cow<'a, str>,
+}
+
+/// How a request got its cache entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CacheUse {
+    Hit,
+    Fetched,
+    Joined,
+    /// The refetch failed, and an earlier answer is used.
+    Stale,
+}
+
+impl Decision<'_> {
+    /// An enforced decision with no other field set.
+    pub fn new(id: Id, verdict: Verdict, reason: Reason) -> Self {
+        Self {
+            id,
+            client: None,
+            peer: None,
+            method: None,
+            url: None,
+            redacted: false,
+            target: None,
+            user_agent: None,
+            agents: Cow::Borrowed(&[]),
+            matched_agent: None,
+            verdict,
+            reason,
+            enforced: true,
+            rule: None,
+            rule_line: None,
+            robots_sha256: None,
+            cache: None,
+            waited: Duration::ZERO,
+            waited_for: None,
+            crawl_delay: None,
+            detail: None,
+            insecure: None,
+            purposes: Cow::Borrowed(&[]),
+            signals: Cow::Borrowed(&[]),
+            tdmrep_sha256: None,
+            fleet_outage: false,
+            unpaced: false,
+            subresource: false,
+            hint: None,
+        }
+    }
+
+    /// Whether the request goes to its site. A crawler's own robots.txt comes from the cache.
+    pub fn is_forwarded(&self) -> bool {
+        !self.is_refused() && self.reason != Reason::RobotsTxt
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.verdict == Verdict::Deny && self.enforced
+    }
+
+    /// The URL's origin, and its path and query as the client sent them.
+    pub fn origin_and_path(&self) -> Option<(&str, &str)> {
+        let url = self.url.as_deref()?;
+        let (_, rest) = url.split_once("://")?;
+        let path = rest.find(['/', '?']).map_or("", |at| &rest[at..]);
+        Some((&url[..url.len() - path.len()], path))
+    }
+
+    pub fn host(&self) -> Option<&str> {
+        let (_, authority) = self.origin_and_path()?.0.split_once("://")?;
+        let with_port = authority.rsplit_once(':').filter(|(_, port)| !port.contains(']'));
+        Some(with_port.map_or(authority, |(host, _)| host))
+    }
+
+    /// `GET https://a.test/`, as far as it is known.
+    pub fn request(&self) -> String {
+        let [method, url] = [&self.method, &self.url].map(|part| part.as_deref().unwrap_or("-"));
+        format!("{method} {url}")
+    }
+
+    /// The product token that the site sees; empty for a plain browser.
+    pub fn token(&self) -> &str {
+        self.user_agent.as_deref().and_then(robots::product_token).unwrap_or_default()
+    }
+
+    /// The matched agent as people see it.
+    pub fn agent(&self) -> &str {
+        self.matched_agent.as_deref().unwrap_or("*")
+    }
+}
+
+impl CacheUse {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Hit => "hit",
+            Self::Fetched => "fetched",
+            Self::Joined => "joined",
+            Self::Stale => "stale",
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! How a forwarded request ended.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::fields::{as_millis, is_false};
+use crate::audit::id::Id;
+use crate::policy::challenge;
+use crate::policy::usage::Signal;
+
+/// How a response's `error` starts if its request is on record as allowed, but never left.
+pub const NOT_SENT: &str = "not sent:";
+/// A response's `error` if the operator blocked its site while it was under way.
+pub const CUT_BY_BLOCK: &str = "cut off: the operator has blocked the site";
+
+/// The end of a forwarded request, however it ends.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Response<'a> {
+    pub id: Id,
+    /// The site's status; absent if it never answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    /// Body bytes relayed to the client.
+    #[serde(default)]
+    pub bytes: u64,
+    /// The media type that the site gave, in lower case and without parameters.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content_type: Option<Cow<'a, str>>,
+    #[serde(rename = "duration_ms", default, with = "as_millis")]
+    pub duration: Duration,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Cow<'a, str>>,
+    /// The site's side failed, and how: an RFC 9209 error type such as `connection_refused`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fault: Option<Cow<'a, str>>,
+    /// A header marks the response as a firewall's challenge.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub challenge: bool,
+    /// Usage signals in the response's headers.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub signals: Cow<'a, [Signal]>,
+    /// A signal reserves one of the client's purposes.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub reserved: bool,
+    /// The client got a 403 in place of the body: `reserved`, outside report mode.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub withheld: bool,
+}
+
+impl Response<'_> {
+    /// A response with no other field set.
+    pub fn new(id: Id) -> Self {
+        Self {
+            id,
+            status: None,
+            bytes: 0,
+            content_type: None,
+            duration: Duration::ZERO,
+            error: None,
+            fault: None,
+            challenge: false,
+            signals: Cow::Borrowed(&[]),
+            reserved: false,
+            withheld: false,
+        }
+    }
+
+    /// Whether the site turned the crawler away; `None` if it never answered.
+    pub fn is_refusal(&self) -> Option<bool> {
+        self.status.map(|status| challenge::is_refusal(status, self.challenge))
+    }
+}

@@ -1,0 +1,50 @@
+//! The media type of a response (RFC 9110, section 8.3.1).
+
+use http::HeaderMap;
+use http::header::CONTENT_TYPE;
+
+/// A type and a subtype have at most 127 characters each (RFC 6838, section 4.2).
+const MAX_LENGTH: usize = 255;
+
+/// `type/subtype`, in lower case.
+#[derive(Debug, PartialEq, Eq)]
+pub struct MediaType(String);
+
+impl MediaType {
+    /// `None` without a Content-Type, or with one that is no media type.
+    pub fn of(headers: &HeaderMap) -> Option<Self> {
+        let value = headers.get(CONTENT_TYPE)?.as_bytes();
+        let essence = value.split(|byte| b";,".contains(byte)).next()?.trim_ascii();
+        let essence = str::from_utf8(essence).ok().filter(|it| it.len() <= MAX_LENGTH)?;
+        let (kind, subtype) = essence.split_once('/')?;
+        (is_name(kind) && is_name(subtype)).then(|| Self(essence.to_ascii_lowercase()))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+fn is_name(text: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"!#$&-^_.+".contains(&byte);
+    !text.is_empty() && text.bytes().all(is_allowed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parameters_and_case_are_dropped_and_nonsense_is_no_media_type() {
+        for (header, expected) in [
+            ("Text/HTML ; charset=\"ü\"", Some("text/html")),
+            ("image/svg+xml, image/svg+xml", Some("image/svg+xml")),
+            ("html", None),
+            ("text/<b>", None),
+            (&format!("text/{}", "x".repeat(MAX_LENGTH)), None),
+        ] {
+            let headers = HeaderMap::from_iter([(CONTENT_TYPE, header.parse().unwrap())]);
+            assert_eq!(MediaType::of(&headers).as_ref().map(MediaType::as_str), expected);
+        }
+    }
+}
