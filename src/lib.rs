@@ -37,8 +37,9 @@ mod upstream;
 mod store;
 mod tls;
 
-// The settings file and the state directory.
+// The settings file, the operator's overrides and the state directory.
 mod config;
+mod overrides;
 mod state;
 
 // Policy: no I/O, no clock.

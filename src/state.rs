@@ -1,4 +1,4 @@
-//! The state directory, which holds the CA, the store and by default the audit log.
+//! The state directory, which holds the CA, the store, the overrides and by default the audit log.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
@@ -15,6 +15,7 @@ pub const PRIVATE: u32 = 0o600;
 pub const PUBLIC: u32 = 0o644;
 /// Crawlers run as other users and need the CA certificate, so each file has its own mode.
 const DIRECTORY_MODE: u32 = 0o755;
+const PRIVATE_DIRECTORY_MODE: u32 = 0o700;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -69,10 +70,32 @@ pub fn open(options: &OpenOptions, path: &Path) -> io::Result<File> {
 
 /// Writes a whole file. Readers see the old file or the new one, never a part.
 pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    replace_with(path, mode, |mut file| file.write_all(bytes))
+}
+
+/// Like [`replace`], and the new file is on the disk when it returns.
+pub fn replace_durably(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    replace_with(path, mode, |mut file| file.write_all(bytes).and_then(|()| file.sync_all()))?;
+    path.parent().map_or(Ok(()), |dir| File::open(dir)?.sync_all())
+}
+
+/// Opens a directory that only its owner may enter, making it if need be.
+pub fn private_dir(path: &Path) -> io::Result<File> {
+    match DirBuilder::new().mode(PRIVATE_DIRECTORY_MODE).create(path) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => take_dir(path, PRIVATE_DIRECTORY_MODE),
+    }
+}
+
+fn replace_with(
+    path: &Path,
+    mode: u32,
+    write: impl FnOnce(File) -> io::Result<()>,
+) -> io::Result<()> {
     let new = path.with_added_extension(format!("{}.new", process::id()));
     // A crash may have left one.
     let _ = fs::remove_file(&new);
-    let written = create(&new, mode).and_then(|mut file| file.write_all(bytes));
+    let written = create(&new, mode).and_then(write);
     written.and_then(|()| fs::rename(&new, path)).inspect_err(|_| drop(fs::remove_file(&new)))
 }
 
@@ -93,10 +116,16 @@ fn make(dir: &Path) -> io::Result<()> {
         return Err(io::ErrorKind::NotADirectory.into());
     }
     DirBuilder::new().recursive(true).mode(DIRECTORY_MODE).create(dir)?;
-    // The parent's owner could have put a link in its place by now.
-    let made = OpenOptions::new().read(true).custom_flags(O_DIRECTORY | O_NOFOLLOW).open(dir)?;
-    give_to_directory_owner(&made, dir);
-    made.set_permissions(Permissions::from_mode(DIRECTORY_MODE))
+    take_dir(dir, DIRECTORY_MODE).map(drop)
+}
+
+/// Gives a directory its owner and its mode.
+fn take_dir(path: &Path, mode: u32) -> io::Result<File> {
+    // The parent's owner could have put a link in its place.
+    let dir = OpenOptions::new().read(true).custom_flags(O_DIRECTORY | O_NOFOLLOW).open(path)?;
+    give_to_directory_owner(&dir, path);
+    dir.set_permissions(Permissions::from_mode(mode))?;
+    Ok(dir)
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use http::Uri;
 use http::uri::PathAndQuery;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// What a request asks for. The path and query stay exactly as the client spelled them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -166,6 +167,16 @@ impl Host {
         }
     }
 
+    /// Whether this is `domain` or one of its subdomains.
+    pub fn is_within(&self, domain: &Self) -> bool {
+        match (self, domain) {
+            (Self::Name(name), Self::Name(domain)) => name
+                .strip_suffix(&**domain)
+                .is_some_and(|rest| rest.is_empty() || rest.ends_with('.')),
+            _ => self == domain,
+        }
+    }
+
     /// Also tells whether it is a name with a trailing dot.
     pub fn parse_with_dot(text: &str) -> Result<(Self, bool), TargetError> {
         if is_canonical_name(text) {
@@ -190,6 +201,18 @@ impl FromStr for Host {
 
     fn from_str(text: &str) -> Result<Self, TargetError> {
         Ok(Self::parse_with_dot(text)?.0)
+    }
+}
+
+impl Serialize for Host {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Host {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }
 

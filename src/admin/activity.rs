@@ -10,14 +10,15 @@ use prometheus_client::metrics::histogram::Histogram;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::tally::AdminTally;
+use super::tally::{AdminTally, failure};
 use crate::audit::{
     Decision, Fetch, HandshakeFailed, Id, Observer, Reason, Response, Retry, Verdict,
 };
 use crate::sharded::Sharded;
 use crate::text::clipped;
 
-const KEPT_REFUSALS: usize = 50;
+/// Of the refusals, and again of the failures.
+const KEPT_RECORDS: usize = 50;
 /// The characters kept of each text that comes from the network.
 const KEPT_TEXT: usize = 400;
 /// The upper bounds of a histogram's buckets, in seconds: from a cache hit to `pacing.max_wait`.
@@ -33,6 +34,7 @@ pub struct Activity {
     pub(super) durations: Histogram,
     /// The newest comes first.
     refusals: Mutex<VecDeque<RecentRefusal>>,
+    failures: Mutex<VecDeque<RecentFailure>>,
     /// With the fields of its record in the audit log, and its time.
     last_handshake_failed: Mutex<Option<Value>>,
 }
@@ -55,6 +57,17 @@ pub(super) struct RecentRefusal {
     detail: Option<String>,
 }
 
+/// A request that was allowed, and brought its client no page.
+#[derive(Clone, Serialize)]
+pub(super) struct RecentFailure {
+    time: Timestamp,
+    id: Id,
+    url: Option<String>,
+    failure: String,
+    /// The error, or the signals of a response that was withheld.
+    detail: Option<String>,
+}
+
 impl Default for Activity {
     fn default() -> Self {
         Self {
@@ -62,6 +75,7 @@ impl Default for Activity {
             waits: Histogram::new(BUCKETS),
             durations: Histogram::new(BUCKETS),
             refusals: Mutex::default(),
+            failures: Mutex::default(),
             last_handshake_failed: Mutex::default(),
         }
     }
@@ -78,6 +92,10 @@ impl Activity {
         self.refusals.lock().clone()
     }
 
+    pub(super) fn failures(&self) -> VecDeque<RecentFailure> {
+        self.failures.lock().clone()
+    }
+
     pub(super) fn last_handshake_failed(&self) -> Option<Value> {
         self.last_handshake_failed.lock().clone()
     }
@@ -87,7 +105,6 @@ impl Activity {
     }
 
     fn keep_refusal(&self, decision: &Decision) {
-        let keep = |text: &Option<Cow<str>>| Some(clipped(text.as_ref()?, KEPT_TEXT).into_owned());
         let refusal = RecentRefusal {
             time: Timestamp::now(),
             id: decision.id,
@@ -103,9 +120,16 @@ impl Activity {
             rule_line: decision.rule_line,
             detail: keep(&decision.detail),
         };
-        let mut refusals = self.refusals.lock();
-        refusals.truncate(KEPT_REFUSALS - 1);
-        refusals.push_front(refusal);
+        push_newest(&self.refusals, refusal);
+    }
+
+    fn keep_failure(&self, response: &Response, failure: String) {
+        let signals = response.signals.iter().map(|it| format!("{} ({})", it.signal, it.source));
+        let signals = response.withheld.then(|| Vec::from_iter(signals).join(", ").into());
+        let (url, detail) = (None, keep(&response.error).or(keep(&signals)));
+        let recent =
+            RecentFailure { time: Timestamp::now(), id: response.id, url, failure, detail };
+        push_newest(&self.failures, recent);
     }
 }
 
@@ -123,6 +147,9 @@ impl Observer for Activity {
     fn response(&self, response: &Response) {
         self.thread_tally().response(response);
         self.durations.observe(response.duration.as_secs_f64());
+        if let Some(failure) = failure(response) {
+            self.keep_failure(response, failure);
+        }
     }
 
     fn retry(&self, _: &Retry) {
@@ -139,4 +166,14 @@ impl Observer for Activity {
         *self.last_handshake_failed.lock() = Some(record);
         self.thread_tally().handshake_failed(failure);
     }
+}
+
+fn keep(text: &Option<Cow<str>>) -> Option<String> {
+    Some(clipped(text.as_ref()?, KEPT_TEXT).into_owned())
+}
+
+fn push_newest<T>(list: &Mutex<VecDeque<T>>, newest: T) {
+    let mut list = list.lock();
+    list.truncate(KEPT_RECORDS - 1);
+    list.push_front(newest);
 }

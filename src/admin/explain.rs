@@ -1,63 +1,156 @@
-//! `POST /explain`: what the gate would decide about a URL now.
+//! `POST /explain` and `check --live`: what the gate would decide about URLs now.
 
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Request, StatusCode};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::reply::ErrorReply;
-use crate::gate::Gate;
-use crate::gate::{Explanation, Query};
+use super::reply::{self, ErrorReply, Reply};
+use crate::config::Settings;
+use crate::gate::{Explanation, Gate, Preview, Query};
 use crate::policy::client::Client;
-use crate::target::Target;
+use crate::policy::media_type::MediaType;
+use crate::robots;
+use crate::target::{Target, TargetError};
 
 /// The longest wait for a site's files. Their fetch goes on after it.
 pub const FETCH_TIMEOUT: Duration = Duration::from_secs(45);
+/// In one array.
+pub const MAX_URLS: usize = 10_000;
+/// So many of an array's URLs may wait for the store or the fleet at once.
+const CONCURRENT_PREVIEWS: usize = 64;
 
-#[derive(Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct ExplainParams {
-    url: String,
-    client: Option<String>,
-    user_agent: Option<String>,
+pub struct ExplainParams {
+    pub url: String,
+    pub client: Option<String>,
+    /// In place of the client's.
+    #[serde(default)]
+    pub agents: Vec<String>,
+    pub user_agent: Option<String>,
+}
+
+/// [`ExplainParams`] that make sense.
+struct OwnedQuery {
+    client: Arc<Client>,
+    url: Target,
+    user_agent: Option<HeaderValue>,
 }
 
 pub async fn handle(
-    gate: &Gate,
+    gate: &Arc<Gate>,
     request: &Request<Bytes>,
-    peer: SocketAddr,
-) -> Result<Explanation, ErrorReply> {
-    let params = ExplainParams::parse(request)?;
-    let config = gate.config.load_full();
-    let url: Target = params.url.trim().parse().map_err(ErrorReply::bad_request)?;
-    let user_agent = params.user_agent.map(HeaderValue::try_from).transpose();
-    let user_agent = user_agent.or(Err(ErrorReply::bad_request("user_agent must be one line")))?;
-    let client = select_client(&config.settings.clients, params.client.as_deref())?;
+    caller: IpAddr,
+) -> Result<Reply, ErrorReply> {
+    // No page of another origin can send this type without a preflight, which is refused.
+    if MediaType::of(request.headers()).is_none_or(|it| it.as_str() != "application/json") {
+        let message = "send the body with Content-Type: application/json";
+        return Err(ErrorReply::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
+    }
+    let malformed = |error| {
+        ErrorReply::bad_request(format!(
+            r#"{error}; send {{"url": "https://…"}}, or an array of URLs"#
+        ))
+    };
+    let body = request.body().trim_ascii_start();
+    if !body.starts_with(b"[") {
+        let params = serde_json::from_slice(body).map_err(malformed)?;
+        return Ok(reply::json(&explain(gate, &params, caller).await?));
+    }
+    let items: Vec<ArrayItem> = serde_json::from_slice(body).map_err(malformed)?;
+    let previews = preview_all(gate, items.into_iter().map(Into::into).collect(), caller).await;
+    Ok(reply::json(&previews.map_err(ErrorReply::bad_request)?))
+}
 
-    let query = Query { client, url: &url, user_agent: user_agent.as_ref() };
-    let explaining = query.by_site(&config, &gate.cache, &gate.pacer, peer.ip().to_canonical());
+/// Judges each URL from what the gate knows, as if it were the next request. A URL that cannot be
+/// read gets an error in its place.
+pub async fn preview_all(
+    gate: &Arc<Gate>,
+    urls: Vec<ExplainParams>,
+    caller: IpAddr,
+) -> Result<Vec<Preview>, String> {
+    if urls.len() > MAX_URLS {
+        return Err(format!("these are more than {MAX_URLS} URLs; send them in parts"));
+    }
+    let config = gate.config.load_full();
+    let tasks = urls.chunks(urls.len().div_ceil(CONCURRENT_PREVIEWS).max(1)).map(|chunk| {
+        let (gate, config, chunk) = (gate.clone(), config.clone(), chunk.to_vec());
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            let mut previews = Vec::new();
+            for params in chunk {
+                previews.push(match params.resolve(&config.settings)? {
+                    Ok(query) => query.as_query().preview(&gate, &config, caller).await,
+                    Err(error) => Preview::Invalid { url: params.url, error: error.to_string() },
+                });
+            }
+            Ok::<_, String>(previews)
+        }))
+    });
+    let mut previews = Vec::new();
+    for task in Vec::from_iter(tasks) {
+        previews.extend(task.await.map_err(|error| error.to_string())??);
+    }
+    Ok(previews)
+}
+
+/// Unlike a preview, this fetches the files that the gate lacks.
+async fn explain(
+    gate: &Gate,
+    params: &ExplainParams,
+    caller: IpAddr,
+) -> Result<Explanation, ErrorReply> {
+    let config = gate.config.load_full();
+    let query = params.resolve(&config.settings).map_err(ErrorReply::bad_request)?;
+    let query = query.map_err(ErrorReply::bad_request)?;
+    let query = query.as_query();
+    let explaining = query.by_site(&config, &gate.cache, &gate.pacer, caller);
     timeout(FETCH_TIMEOUT, explaining).await.map_err(|_| {
         ErrorReply::new(StatusCode::GATEWAY_TIMEOUT, "the site has not answered yet; ask again")
     })
 }
 
-impl ExplainParams {
-    fn parse(request: &Request<Bytes>) -> Result<Self, ErrorReply> {
-        // No page of another origin can send this type without a preflight, which is refused.
-        let content_type = request.headers().get(CONTENT_TYPE).and_then(|it| it.to_str().ok());
-        let media_type = content_type.and_then(|it| it.split(';').next()).unwrap_or_default();
-        if !media_type.trim().eq_ignore_ascii_case("application/json") {
-            let message = "send the body with Content-Type: application/json";
-            return Err(ErrorReply::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "an item is neither a URL nor such an object")]
+enum ArrayItem {
+    Url(String),
+    Params(ExplainParams),
+}
+
+impl From<ArrayItem> for ExplainParams {
+    fn from(item: ArrayItem) -> Self {
+        match item {
+            ArrayItem::Url(url) => Self { url, ..Self::default() },
+            ArrayItem::Params(params) => params,
         }
-        serde_json::from_slice(request.body()).map_err(|error| {
-            ErrorReply::bad_request(format!(r#"{error}; send {{"url": "https://…"}}"#))
-        })
+    }
+}
+
+impl ExplainParams {
+    /// The outer error is in who asks, and the inner one in the URL.
+    fn resolve(&self, settings: &Settings) -> Result<Result<OwnedQuery, TargetError>, String> {
+        let mut client = select_client(&settings.clients, self.client.as_deref())?.clone();
+        if !self.agents.iter().all(|agent| robots::is_token(agent)) {
+            return Err("agents must be product tokens, as in OtterBot".into());
+        }
+        if !self.agents.is_empty() {
+            Arc::make_mut(&mut client).agents = self.agents[..].into();
+        }
+        let user_agent =
+            self.user_agent.as_ref().map(|it| HeaderValue::from_bytes(it.as_bytes())).transpose();
+        let user_agent = user_agent.or(Err("user_agent must be one line"))?;
+        Ok(self.url.trim().parse().map(|url| OwnedQuery { client, url, user_agent }))
+    }
+}
+
+impl OwnedQuery {
+    fn as_query(&self) -> Query<'_> {
+        Query { client: &self.client, url: &self.url, user_agent: self.user_agent.as_ref() }
     }
 }
 
@@ -65,16 +158,16 @@ impl ExplainParams {
 fn select_client<'a>(
     clients: &'a [Arc<Client>],
     name: Option<&str>,
-) -> Result<&'a Client, ErrorReply> {
+) -> Result<&'a Arc<Client>, String> {
     let client = match (clients, name) {
         ([only], None) => Some(only),
         _ => clients.iter().find(|client| client.name.as_deref() == name),
     };
-    client.map(Arc::as_ref).ok_or_else(|| {
+    client.ok_or_else(|| {
         let names: Vec<_> = clients.iter().filter_map(|client| client.name.as_deref()).collect();
-        ErrorReply::bad_request(match names.is_empty() {
+        match names.is_empty() {
             true => "the settings have no [[client]]; leave client out".to_owned(),
             false => format!("client must be one of {}", names.join(", ")),
-        })
+        }
     })
 }

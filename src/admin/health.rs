@@ -3,11 +3,11 @@
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::state::{AdminState, Sources};
+use super::state::Sources;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Health {
     pub state: HealthState,
     /// Each cause of a state other than ready, in words.
@@ -21,7 +21,7 @@ pub struct Health {
 }
 
 /// From best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum HealthState {
     Ready,
@@ -30,9 +30,9 @@ pub enum HealthState {
 }
 
 impl Health {
-    pub fn of(admin: &AdminState) -> Self {
-        let Sources { gate, fleet, store, .. } = &admin.sources;
-        let draining = admin.draining.load(Relaxed);
+    pub fn of(sources: &Sources) -> Self {
+        let Sources { gate, fleet, store, .. } = sources;
+        let draining = sources.draining.load(Relaxed);
         let audit_up = gate.audit.is_healthy();
         let fleet_up = fleet.as_ref().map(|fleet| fleet.is_up());
         let store_error = store.write_error();
@@ -61,6 +61,9 @@ impl Health {
                 HealthState::Degraded,
                 &format!("the store cannot be written: {}", error.summary()),
             );
+        }
+        if let Some(error) = &*sources.overrides_error.lock() {
+            report(HealthState::Degraded, error);
         }
         Self { state, causes, draining, audit_up, store_up: store_error.is_none(), fleet_up }
     }

@@ -34,11 +34,11 @@ struct Scrape(Arc<AdminState>);
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (out, state) = (&mut MetricWriter(encoder), &*self.0);
-        let tally = state.sources.activity.tally();
-        requests(out, &state.sources.activity, &tally)?;
+        let tally = state.activity.tally();
+        requests(out, &state.activity, &tally)?;
         cache(out, state, &tally)?;
         load(out, state)?;
-        health(out, &Health::of(state), &tally)?;
+        health(out, &Health::of(&state.sources), &tally)?;
         process(out, state)
     }
 }
@@ -108,8 +108,8 @@ fn load(out: &mut MetricWriter, state: &AdminState) -> fmt::Result {
     let gate = &state.sources.gate;
     let (config, busy) = (gate.config.load_full(), gate.pacer.busy());
     let limits = &config.settings.limits;
-    let waiting = busy.iter().filter(|host| host.waiting > 0).count();
-    let backing_off = busy.iter().filter(|host| !host.backoff.is_zero()).count();
+    let waiting = busy.iter().filter(|host| host.queue.is_some()).count();
+    let backing_off = busy.iter().filter(|host| host.backoff.is_some()).count();
     out.gauge("crawlgate_connections", "Open client connections.", (state.sources.connections)())?;
     out.gauge(
         "crawlgate_connections_limit",
@@ -135,7 +135,7 @@ fn health(out: &mut MetricWriter, health: &Health, tally: &AdminTally) -> fmt::R
 fn process(out: &mut MetricWriter, state: &AdminState) -> fmt::Result {
     let build = out.0.encode_descriptor("crawlgate_build", "The release.", None, MetricType::Info);
     build?.encode_info(&[("version", VERSION)])?;
-    let started = state.started.as_duration().as_secs_f64();
+    let started = state.sources.started.as_duration().as_secs_f64();
     out.gauge("process_start_time_seconds", "When the gate started, in Unix time.", started)?;
     if let Some(seconds) = process::cpu_seconds() {
         out.counter("process_cpu_seconds", "User and system CPU time.", seconds)?;

@@ -76,9 +76,11 @@ function show(status) {
   showChart(status.rates);
   $("client-field").hidden = status.clients.length === 0;
   fill("client", status.clients, (name) => element("option", "", name));
-  $("hosts-note").textContent = busy_hosts > hosts.length ? `the busiest ${hosts.length} of ${number(busy_hosts)}` : "";
+  $("hosts-note").textContent = busy_hosts > hosts.length ? `showing ${hosts.length} of ${number(busy_hosts)}` : "";
   fill("hosts", hosts, hostRow);
+  fill("overrides", status.overrides, overrideRow);
   fill("decisions", status.decisions.sort((a, b) => b.count - a.count), decisionRow);
+  if (!$("hold-failures").checked) fill("failures", status.failures, failureRow);
   if (!$("hold").checked) fill("refusals", status.refusals, refusalRow);
 }
 
@@ -99,9 +101,10 @@ function showHandshakes({ handshakes_failed, last_handshake_failed: last }) {
   fill("handshakes", [`${count} failed. The last was ${which}: ${last.error}${last.hint ? `; ${last.hint}` : ""}.`], String);
 }
 
-function showTiles({ rates, decisions, retries, queued, connections, cache }) {
+function showTiles({ rates, decisions, retries, waiting, connections, cache, failure_counts }) {
   const recent = rates.slice(-RECENT_STEPS);
-  const total = (fate) => sum(decisions.filter((it) => it.fate === fate).map((it) => it.count));
+  const count = (matches) => sum(decisions.filter(matches).map((it) => it.count));
+  const total = (fate) => count((it) => fateOf(it.fate, it.reason) === fate);
   const tile = (id, figure, note) => {
     $(id).textContent = figure;
     $(`${id}-note`).textContent = note;
@@ -109,12 +112,17 @@ function showTiles({ rates, decisions, retries, queued, connections, cache }) {
   const mean = (fate) => (recent.length ? rate(sum(recent.map((it) => it[fate])) / recent.length) : "–");
   const reported = total("reported") ? `; ${number(total("reported"))} more reported` : "";
   const retried = retries ? `; ${counted(retries, "retry", "retries")}` : "";
+  const gone = total("gone") ? `; ${number(total("gone"))} more hung up` : "";
+  const cached = count((it) => it.reason === "robots_txt");
+  const answered = cached ? `, ${number(cached)} of them robots.txt from the cache` : "";
+  const failures = Object.entries(failure_counts).sort(([, a], [, b]) => b - a);
   const lookups = sum(Object.values(cache.lookups));
   const hits = lookups ? `${Math.floor((100 * (cache.lookups.hit ?? 0)) / lookups)}%` : "–";
 
-  tile("allowed", mean("allowed"), `${number(total("allowed"))} in all${retried}`);
-  tile("refused", mean("refused"), `${number(total("refused"))} in all${reported}`);
-  tile("queued", number(queued), `${counted(connections, "connection", "connections")} open`);
+  tile("allowed", mean("allowed"), `${number(total("allowed"))} in all${answered}${retried}`);
+  tile("refused", mean("refused"), `${number(total("refused"))} in all${reported}${gone}`);
+  tile("failed", number(sum(failures.map(([, count]) => count))), failures.map(([kind, count]) => `${number(count)} ${kind}`).join(", "));
+  tile("queued", number(waiting), `${counted(connections, "connection", "connections")} open`);
   tile("cache", hits, `${counted(cache.entries, "entry", "entries")}, ${size(cache.bytes)}`);
   $("reported-key").hidden = !reported;
 }
@@ -135,12 +143,48 @@ function showChart(rates) {
   }
 }
 
-function hostRow({ host, waiting, in_flight, rest_s }) {
+function hostRow({ host, cause, detail, left_ms, waiting, in_flight, gap_ms, latency_ms, budget }) {
+  const isStopped = left_ms !== null;
+  const used = budget && [
+    budget.max_requests && `${number(budget.requests)} of ${number(budget.max_requests)}`,
+    budget.max_bytes && `${size(budget.bytes)} of ${size(budget.max_bytes)}`,
+  ];
   return element("tr", "",
-    element("td", "", host),
-    element("td", "figure", number(waiting)),
-    element("td", "figure", number(in_flight)),
-    rest_s ? element("td", "figure refused", duration(Math.ceil(rest_s))) : element("td", "figure", "–"));
+    element("td", "name whole", host),
+    element("td", "whole", element("span", `badge ${isStopped ? "refused" : "allowed"}`, cause), element("small", "", detail)),
+    figure("Left", isStopped && duration(Math.ceil(left_ms / 1000))),
+    figure("Waiting", number(waiting)),
+    figure("In flight", number(in_flight)),
+    figure("Gap", gap_ms !== null && `${number(gap_ms / 1000, 2)} s`),
+    figure("Latency", latency_ms !== null && `${number(latency_ms / 1000, 2)} s`),
+    figure("Budget", used?.filter(Boolean).join(", ")));
+}
+
+// The label shows where a narrow screen has no room for the table's heading.
+function figure(label, text) {
+  const cell = element("td", text ? "figure" : "figure none", text || "–");
+  cell.dataset.label = label;
+  return cell;
+}
+
+function overrideRow({ domain, action, path, delay_ms, reason, user, issued, until }) {
+  const what = path ?? (delay_ms ? `${number(delay_ms / 1000, 3)} s between requests` : "every path");
+  const end = until ? new Date(until).toLocaleString() : "it is lifted";
+  return element("tr", "",
+    element("td", "name", domain, element("small", "", what)),
+    element("td", "", element("span", "badge refused", action)),
+    element("td", "whole", reason, element("small", "", `by ${user} on ${new Date(issued).toLocaleString()}, until ${end}`)));
+}
+
+function failureRow({ time, id, url, failure, detail }) {
+  return element("tr", "",
+    timeCell(time, id),
+    element("td", "", element("span", "badge failed", failure)),
+    element("td", "whole", element("code", "", url ?? ""), element("small", "", detail ?? "")));
+}
+
+function timeCell(time, id) {
+  return element("td", "tight", new Date(time).toLocaleTimeString(), element("small", "", element("code", "", id)));
 }
 
 function decisionRow({ client, fate, reason, count }) {
@@ -153,22 +197,27 @@ function decisionRow({ client, fate, reason, count }) {
 function refusalRow(it) {
   const target = it.url ? `${it.method} ${it.url}` : it.method ?? "(not a request)";
   return element("tr", "",
-    element("td", "tight", new Date(it.time).toLocaleTimeString(), element("small", "", element("code", "", it.id))),
+    timeCell(it.time, it.id),
     element("td", "", reasonBadge(it.enforced ? "refused" : "reported", it.reason)),
-    element("td", "", element("code", "", target), element("small", "", it.detail ?? `${rule(it)}, for ${it.matched_agent ?? "*"}`)),
+    element("td", "whole", element("code", "", target), element("small", "", it.detail ?? `${rule(it)}, for ${it.matched_agent ?? "*"}`)),
     element("td", "from", it.client ?? it.peer, element("small", "", it.user_agent ?? "")));
 }
 
 function reasonBadge(fate, reason) {
   const note = fate === "reported" ? [element("small", "reported", "forwarded by report mode")] : [];
-  return element("div", "", element("span", `badge ${fate}`, reason), ...note);
+  return element("div", "", element("span", `badge ${fateOf(fate, reason)}`, reason), ...note);
+}
+
+// A client that hung up was refused nothing.
+function fateOf(fate, reason) {
+  return reason === "client_gone" ? "gone" : fate;
 }
 
 async function explain(event) {
   event.preventDefault();
   const url = $("url").value.trim();
   const params = {
-    url: url.includes("://") ? url : `https://${url}`,
+    url: /^[a-z][a-z\d+.-]*:\/\//i.test(url) ? url : `https://${url}`,
     client: $("client").value || undefined,
     user_agent: $("user-agent").value || undefined,
   };

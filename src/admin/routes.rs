@@ -34,7 +34,7 @@ pub async fn handle(
     Ok(match authorize(request, gate.config.load().settings.admin.token.as_ref())? {
         Endpoint::File(content_type, text) => reply::content(content_type, text),
         Endpoint::Healthz => reply::text(StatusCode::OK, "ok"),
-        Endpoint::Readyz => match Health::of(state) {
+        Endpoint::Readyz => match Health::of(&state.sources) {
             health if health.is_ready() => reply::text(StatusCode::OK, health),
             health => reply::text(StatusCode::SERVICE_UNAVAILABLE, health),
         },
@@ -45,11 +45,17 @@ pub async fn handle(
         Endpoint::Status => {
             scan_hosts(state, |state| reply::json(&status::snapshot(state))).await?
         }
-        Endpoint::Explain => reply::json(&explain::handle(gate, request, peer).await?),
+        Endpoint::Explain => explain::handle(gate, request, peer.ip().to_canonical()).await?,
     })
 }
 
-fn authorize(request: &Request<Bytes>, token: Option<&Secret>) -> Result<Endpoint, ErrorReply> {
+/// Whether the request may bring a whole array of URLs.
+pub fn takes_large_body<B>(state: &AdminState, request: &Request<B>) -> bool {
+    let config = state.sources.gate.config.load();
+    matches!(authorize(request, config.settings.admin.token.as_ref()), Ok(Endpoint::Explain))
+}
+
+fn authorize<B>(request: &Request<B>, token: Option<&Secret>) -> Result<Endpoint, ErrorReply> {
     access::check_addressing(request, token)?;
     let route = Endpoint::from_path(request.uri().path()).ok_or_else(|| {
         ErrorReply::new(StatusCode::NOT_FOUND, "no such page; try /, /healthz, /readyz or /metrics")

@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -26,6 +26,8 @@ const MAX_CONNECTIONS: usize = 128;
 /// Room for the cookies that other programs on localhost leave in a browser.
 const MAX_HEAD_SIZE: usize = 32 << 10;
 const MAX_BODY_SIZE: usize = 64 << 10;
+/// For an array of URLs.
+const MAX_LARGE_BODY_SIZE: usize = 4 << 20;
 /// For the head to arrive, and again for the body.
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// Also ends a caller that does not read its answer.
@@ -69,17 +71,23 @@ async fn handle(
     request: Request<Incoming>,
     peer: SocketAddr,
 ) -> Result<Reply, Infallible> {
-    let reply = async { routes::handle(state, &read(request).await?, peer).await };
+    let may_be_large =
+        request.body().size_hint().upper().is_none_or(|size| size > MAX_BODY_SIZE as u64);
+    let (limit, _permit) = match may_be_large && routes::takes_large_body(state, &request) {
+        true => (MAX_LARGE_BODY_SIZE, state.large_bodies.acquire().await.ok()),
+        false => (MAX_BODY_SIZE, None),
+    };
+    let reply = async { routes::handle(state, &read(request, limit).await?, peer).await };
     Ok(reply.await.unwrap_or_else(ErrorReply::into_reply))
 }
 
 /// Even a request that will be refused is read first: closing on unread input resets the answer.
-async fn read(request: Request<Incoming>) -> Result<Request<Bytes>, ErrorReply> {
+async fn read(request: Request<Incoming>, limit: usize) -> Result<Request<Bytes>, ErrorReply> {
     let (head, body) = request.into_parts();
-    match timeout(READ_TIMEOUT, Limited::new(body, MAX_BODY_SIZE).collect()).await {
+    match timeout(READ_TIMEOUT, Limited::new(body, limit).collect()).await {
         Ok(Ok(body)) => Ok(Request::from_parts(head, body.to_bytes())),
         Ok(Err(error)) if error.is::<LengthLimitError>() => {
-            let message = format!("the body is over {MAX_BODY_SIZE} bytes");
+            let message = format!("the body is over {limit} bytes");
             Err(ErrorReply::new(StatusCode::PAYLOAD_TOO_LARGE, message))
         }
         Ok(Err(error)) => Err(ErrorReply::bad_request(error)),

@@ -1,8 +1,8 @@
-//! CountMap of what the gate has done. No key comes from the network, so their number is bounded.
+//! Counts of what the gate has done. No key comes from the network, so their number is bounded.
 
 use std::collections::BTreeMap;
 
-use crate::audit::{Decision, Fetch, HandshakeFailed, Response, Verdict};
+use crate::audit::{CUT_BY_BLOCK, Decision, Fetch, HandshakeFailed, Reason, Response, Verdict};
 
 #[derive(Debug, Default)]
 pub struct AdminTally {
@@ -15,6 +15,8 @@ pub struct AdminTally {
     pub responses: CountMap<&'static str>,
     /// By the RFC 9209 error type.
     pub upstream_errors: CountMap<String>,
+    /// Allowed requests that brought their client no page, by [`failure`].
+    pub failures: CountMap<String>,
     /// By the cause.
     pub handshakes_failed: CountMap<&'static str>,
     pub retries: u64,
@@ -63,6 +65,9 @@ impl AdminTally {
         if let Some(error_type) = &response.fault {
             count(&mut self.upstream_errors, error_type.to_string());
         }
+        if let Some(failure) = failure(response) {
+            count(&mut self.failures, failure);
+        }
         self.bytes += response.bytes;
         self.withheld += u64::from(response.withheld);
     }
@@ -83,6 +88,7 @@ impl AdminTally {
         add(&mut self.fetches, &other.fetches);
         add(&mut self.responses, &other.responses);
         add(&mut self.upstream_errors, &other.upstream_errors);
+        add(&mut self.failures, &other.failures);
         add(&mut self.handshakes_failed, &other.handshakes_failed);
         self.retries += other.retries;
         self.bytes += other.bytes;
@@ -97,9 +103,12 @@ impl AdminTally {
         })
     }
 
+    /// A client that hung up was refused nothing, and is left out.
     pub fn total(&self, disposition: Disposition) -> u64 {
         self.decision_counts()
-            .filter(|(_, kind, _)| kind.disposition == disposition)
+            .filter(|(_, kind, _)| {
+                kind.disposition == disposition && kind.reason != Reason::ClientGone.as_str()
+            })
             .map(|(.., count)| count)
             .sum()
     }
@@ -113,6 +122,18 @@ impl Disposition {
             (Verdict::Deny, false) => Self::Reported,
         }
     }
+}
+
+/// How an allowed request came to bring its client no page, or not a whole one.
+pub fn failure(response: &Response) -> Option<String> {
+    Some(match (&response.fault, response.status, &response.error) {
+        _ if response.withheld => "withheld".into(),
+        (Some(error_type), ..) => error_type.to_string(),
+        (_, Some(status @ (429 | 500..600)), _) => format!("http_{status}"),
+        (.., Some(error)) if error.ends_with(CUT_BY_BLOCK) => "cut_by_block".into(),
+        (.., Some(_)) => "interrupted".into(),
+        (.., None) => return None,
+    })
 }
 
 fn count<K: Ord>(counts: &mut CountMap<K>, key: K) {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::config::{SecretFiles, Settings};
+use crate::config::{GateLocation, NamedFiles, Settings};
 
 /// The heading of [`GlobalArgs`] in `--help`.
 const HEADING: &str = "Settings and state";
@@ -21,7 +21,7 @@ pub struct GlobalArgs {
     /// Override a setting with a TOML value or bare text, as in pacing.delay=200ms; may be repeated
     // Not parsed here, because clap's errors quote the argument, which may hold a secret.
     #[arg(long = "set", global = true, value_name = "KEY=VALUE", help_heading = HEADING)]
-    pub overrides: Vec<String>,
+    pub set_args: Vec<String>,
 }
 
 /// Whose policy applies, for the commands that act for one crawler.
@@ -29,42 +29,52 @@ pub struct GlobalArgs {
 pub struct PolicyArgs {
     /// Obey the rules for this product token; repeat it, most specific first
     #[arg(long = "agent", value_name = "TOKEN", value_parser = product_token)]
-    agents: Vec<String>,
+    pub agents: Vec<String>,
     /// Use the policy of this client in the settings
     #[arg(long, value_name = "NAME")]
-    client: Option<String>,
+    pub client: Option<String>,
 }
 
 impl GlobalArgs {
-    /// The settings for a command that authenticates nobody.
+    /// The settings for a command that judges no request.
     pub fn settings(&self) -> anyhow::Result<Settings> {
-        self.load(SecretFiles::Skip)
+        self.load(NamedFiles::None)
     }
 
     /// The settings for a private crawl, which keeps out of the service's files.
     pub fn private_settings(&self) -> anyhow::Result<Settings> {
-        let mut settings = self.settings()?;
+        self.load_private(NamedFiles::None)
+    }
+
+    /// The settings for a gate that authenticates its callers.
+    pub fn settings_with_secrets(&self) -> anyhow::Result<Settings> {
+        self.load(NamedFiles::All)
+    }
+
+    /// Where gates and their overrides are, even if the settings are otherwise wrong.
+    pub fn location(&self) -> anyhow::Result<GateLocation> {
+        let (file, state_dir) = (self.config.as_deref(), self.state_dir.as_deref());
+        Ok(GateLocation::find(file, state_dir, &self.set_args)?)
+    }
+
+    fn load_private(&self, named_files: NamedFiles) -> anyhow::Result<Settings> {
+        let mut settings = self.load(named_files)?;
         if self.config.is_none() {
             settings.avoid_service_files(self.state_dir.is_some())?;
         }
         Ok(settings)
     }
 
-    /// The settings for a gate that authenticates its callers.
-    pub fn settings_with_secrets(&self) -> anyhow::Result<Settings> {
-        self.load(SecretFiles::Read)
-    }
-
-    fn load(&self, secret_files: SecretFiles) -> anyhow::Result<Settings> {
+    fn load(&self, named_files: NamedFiles) -> anyhow::Result<Settings> {
         let (file, state_dir) = (self.config.as_deref(), self.state_dir.as_deref());
-        Ok(crate::config::load(file, state_dir, &self.overrides, secret_files)?)
+        Ok(crate::config::load(file, state_dir, &self.set_args, named_files)?)
     }
 }
 
 impl PolicyArgs {
     /// The settings, with this policy as their one client.
     pub fn settings(&self, global: &GlobalArgs) -> anyhow::Result<Settings> {
-        let mut settings = global.private_settings()?;
+        let mut settings = global.load_private(NamedFiles::HostLists)?;
         settings.act_as(self.client.as_deref())?;
         if !self.agents.is_empty() {
             settings.change_clients(|client| client.agents = self.agents[..].into());

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use clap::Subcommand;
 
 use super::args::GlobalArgs;
+use super::output::warn;
 use crate::text::printable;
 
 #[derive(Subcommand)]
@@ -17,6 +18,7 @@ pub enum Command {
 pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let Command::Check = command;
     let settings = global.settings_with_secrets()?;
+    settings.warnings.iter().for_each(warn);
     let mut out = io::stdout().lock();
     match &settings.file {
         Some(file) => writeln!(out, "settings: {} (valid)", file.display())?,

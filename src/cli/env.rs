@@ -11,13 +11,10 @@ use anyhow::{Context, anyhow};
 use nix::unistd::geteuid;
 
 use super::args::GlobalArgs;
-use crate::config::Secret;
+use crate::config::{SERVICE_STATE, Secret};
 use crate::run::{GateInfo, ProxyUrl, Trust, Variables, fetch_ca, shell};
 use crate::tls::CaCertificate;
 use crate::{daemon, state};
-
-/// Where the service keeps its state.
-const SERVICE_STATE: &str = "/var/lib/crawlgate";
 
 #[derive(clap::Args)]
 #[command(after_help = "Use it as: eval \"$(crawlgate env)\"")]
@@ -33,7 +30,7 @@ pub struct Args {
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     daemon::log_to_stderr(tracing::Level::WARN);
     // A running gate is found even without valid settings, which would hide a mistyped `--set`.
-    if !global.overrides.is_empty() {
+    if !global.set_args.is_empty() {
         global.settings()?;
     }
     let credentials = args.client.map_or(Ok(None), |name| credentials(global, name))?;
@@ -76,16 +73,16 @@ pub fn invocation(global: &GlobalArgs) -> String {
 
 /// The state directory, if the settings without `--set` give another or are not valid.
 fn overridden_state_dir(global: &GlobalArgs) -> Option<PathBuf> {
-    if global.overrides.is_empty() {
+    if global.set_args.is_empty() {
         return None;
     }
     let state_dir = |global: &GlobalArgs| Some(global.settings().ok()?.state_dir);
-    let from_file = state_dir(&GlobalArgs { overrides: Vec::new(), ..global.clone() });
+    let from_file = state_dir(&GlobalArgs { set_args: Vec::new(), ..global.clone() });
     state_dir(global).filter(|dir| Some(dir) != from_file.as_ref())
 }
 
 fn credentials(global: &GlobalArgs, name: String) -> anyhow::Result<Option<(String, Secret)>> {
-    let password = global.settings()?.read_password(&name, &global.overrides)?;
+    let password = global.settings()?.read_password(&name, &global.set_args)?;
     if password.is_none() {
         tracing::warn!(
             "the client {name:?} has no password, so the gate will go by the crawler's address, \

@@ -6,11 +6,15 @@ mod ca;
 mod cache;
 mod check;
 mod config;
+mod control;
 mod env;
 mod manual;
 mod output;
 mod run;
 mod serve;
+mod site;
+mod status;
+mod table;
 
 use std::io;
 use std::iter::successors;
@@ -41,6 +45,13 @@ enum Command {
     Env(env::Args),
     /// Explain what the gate would decide about URLs
     Check(check::Args),
+    /// Block, slow or resume a site at once, in running gates and later ones
+    #[command(subcommand)]
+    Site(site::Command),
+    /// Show a running gate's health, and why hosts are held back
+    Status(status::Args),
+    /// Make a running gate read its settings again
+    Reload,
     /// Work with the settings file
     #[command(subcommand)]
     Config(config::Command),
@@ -67,7 +78,7 @@ pub fn main() -> ExitCode {
     if crate::run::isolate::helper::is_called() {
         return crate::run::isolate::helper::main();
     }
-    let Cli { global, command } = Cli::parse_with_overrides();
+    let Cli { global, command } = Cli::parse_with_set_args();
     match dispatch(command, &global) {
         Ok(code) => code,
         // The reader of our output has all it wants, as in `crawlgate audit log | head`.
@@ -82,8 +93,8 @@ pub fn main() -> ExitCode {
 impl Cli {
     /// Of a global flag that is given both before and after a subcommand, clap keeps only the later
     /// values. So `--set` is parsed as a flag of each command, and gathered from all of them.
-    fn parse_with_overrides() -> Self {
-        const ID: &str = "overrides";
+    fn parse_with_set_args() -> Self {
+        const ID: &str = "set_args";
         fn add_to_subcommands(command: clap::Command, flag: &clap::Arg) -> clap::Command {
             command.mut_subcommands(|inner| add_to_subcommands(inner.arg(flag), flag))
         }
@@ -94,7 +105,7 @@ impl Cli {
             add_to_subcommands(command, &flag.expect("it is declared above")).get_matches();
         let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
         let levels = successors(Some(&matches), |level| Some(level.subcommand()?.1));
-        cli.global.overrides =
+        cli.global.set_args =
             levels.filter_map(|level| level.get_many(ID)).flatten().cloned().collect();
         cli
     }
@@ -106,6 +117,9 @@ fn dispatch(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         Command::Run(args) => run::run(args, global),
         Command::Env(args) => env::run(args, global),
         Command::Check(args) => check::run(args, global),
+        Command::Site(command) => site::run(command, global),
+        Command::Status(args) => status::run(args, global),
+        Command::Reload => control::reload(global),
         Command::Config(command) => config::run(command, global),
         Command::Ca(command) => ca::run(command, global),
         Command::Cache(command) => cache::run(command, global),

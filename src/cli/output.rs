@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use crate::text::printable_json;
+use crate::text::{printable, printable_json};
 
 /// Exit status of a negative answer: a URL that is disallowed, a log that does not verify.
 pub const NEGATIVE: u8 = 1;
@@ -15,6 +15,10 @@ pub const FAILED: u8 = 2;
 /// Writes a message to stderr. A failed write does not change the exit status.
 pub fn say(message: impl Display) {
     let _ = writeln!(io::stderr(), "crawlgate: {message}");
+}
+
+pub fn warn(message: impl Display) {
+    say(format_args!("warning: {}", printable(&message.to_string())));
 }
 
 pub fn write_json_line(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {

@@ -164,7 +164,7 @@ impl Crawl<'_> {
                 (socket.local_addr()?, vec![Listener::new(socket, ListenerKind::Proxy)?])
             }
         };
-        let daemon = Daemon::start(settings, listeners, Some(self.counter.clone())).await?;
+        let daemon = Daemon::start(settings, listeners, Some(self.counter.clone()), None).await?;
         let result = self.run_command(&daemon, proxy).await;
         daemon.stop().await;
         result

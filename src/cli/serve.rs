@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
 
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
 use super::args::GlobalArgs;
@@ -54,12 +54,13 @@ async fn serve(
     global: GlobalArgs,
 ) -> anyhow::Result<()> {
     // Before anybody is told that the gate is ready, and so may signal it.
-    let commands = daemon::commands_from_signals()?;
+    let (sender, commands) = mpsc::channel(1);
+    daemon::forward_signals(&sender)?;
 
     let addresses: Vec<_> =
         listeners.iter().filter(|it| !it.isolated).map(|it| (it.address, it.kind)).collect();
     let state_dir = settings.state_dir.clone();
-    let daemon = Daemon::start_with_admin(settings, listeners).await?;
+    let daemon = Daemon::start_with_admin(settings, listeners, sender).await?;
     daemon::raise_descriptor_limit(&daemon.gate.config.load().settings.limits);
     let info = publish_info(&daemon, &addresses, &state_dir);
     announce(&daemon, announcement(&daemon, &addresses, info.as_ref(), &global)).await;

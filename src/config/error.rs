@@ -4,20 +4,20 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 /// One line that gives the location, the cause and the fix. It never holds a secret.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub struct Error {
     location: Location,
     message: String,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 enum Location {
     File {
         path: Option<PathBuf>,
         line: Option<usize>,
     },
     /// The key of a `--set`.
-    Override(String),
+    SetArg(String),
 }
 
 impl Error {
@@ -29,32 +29,39 @@ impl Error {
         Self { location: Location::File { path: None, line: Some(line) }, message: message.into() }
     }
 
-    pub(super) fn in_override(key: &str, message: impl Into<String>) -> Self {
-        Self { location: Location::Override(key.to_owned()), message: message.into() }
+    pub(super) fn in_set_arg(key: &str, message: impl Into<String>) -> Self {
+        Self { location: Location::SetArg(key.to_owned()), message: message.into() }
     }
 
-    /// Names the settings file, unless the error is in an override.
+    /// Names the settings file, unless the error is in a `--set` or in another file.
     pub(super) fn in_file(mut self, file: Option<&Path>) -> Self {
-        if let Location::File { path, .. } = &mut self.location {
+        if let Location::File { path: path @ None, .. } = &mut self.location {
             *path = file.map(Path::to_owned);
         }
         self
+    }
+
+    /// Where it is, for the message of another.
+    pub(super) fn location(&self) -> String {
+        match &self.location {
+            Location::File { path, line } => match (path, line) {
+                (Some(path), Some(line)) => format!("{}:{line}", path.display()),
+                (Some(path), None) => path.display().to_string(),
+                (None, Some(line)) => format!("line {line}"),
+                (None, None) => String::new(),
+            },
+            Location::SetArg(key) => format!("--set {key}").trim_end().into(),
+        }
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let location = match &self.location {
-            Location::File { path, line } => match (path, line) {
-                (Some(path), Some(line)) => format!("{}:{line}: ", path.display()),
-                (Some(path), None) => format!("{}: ", path.display()),
-                (None, Some(line)) => format!("line {line}: "),
-                (None, None) => String::new(),
-            },
-            Location::Override(key) => format!("{}: ", format!("--set {key}").trim_end()),
-        };
+        let location = self.location();
+        let text = [location.as_str(), if location.is_empty() { "" } else { ": " }, &self.message]
+            .concat();
         // Keys and paths may hold line breaks or terminal escapes.
-        location.chars().chain(self.message.chars()).try_for_each(|c| match c.is_control() {
+        text.chars().try_for_each(|c| match c.is_control() {
             true => write!(f, "{}", c.escape_default()),
             false => write!(f, "{c}"),
         })

@@ -10,6 +10,8 @@ use super::error::Error;
 use crate::text;
 
 pub const SYSTEM_SETTINGS: &str = "/etc/crawlgate/crawlgate.toml";
+/// Where the service keeps its state.
+pub const SERVICE_STATE: &str = "/var/lib/crawlgate";
 /// Enough for a block list of a million hosts, and a bound for a path that names a device.
 const MAX_MIB: u64 = 64;
 
@@ -47,10 +49,14 @@ pub fn absolute(path: &Path) -> Result<PathBuf, Error> {
 
 /// The error gives the cause and the fix, but not the path.
 pub fn read(path: &Path) -> Result<Vec<u8>, String> {
+    read_up_to(path, MAX_MIB)
+}
+
+pub fn read_up_to(path: &Path, max_mib: u64) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
-    match File::open(path).and_then(|file| file.take(MAX_MIB << 20).read_to_end(&mut bytes)) {
-        Ok(size) if (size as u64) < MAX_MIB << 20 => Ok(bytes),
-        Ok(_) => Err(format!("the file is not under {MAX_MIB} MiB; check the path")),
+    match File::open(path).and_then(|file| file.take(max_mib << 20).read_to_end(&mut bytes)) {
+        Ok(size) if (size as u64) < max_mib << 20 => Ok(bytes),
+        Ok(_) => Err(format!("the file is not under {max_mib} MiB; check the path")),
         Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Err(format!(
             "cannot read the file: {cause}; let this user read it, or run as its owner"
         )),

@@ -1,63 +1,70 @@
 //! The settings: finding the file, applying `--set`, and refusing what is unsafe or makes no sense.
 //!
-//! Each setting is declared once, in `settings.rs`, `sections.rs` or `entries.rs`.
+//! Each setting is declared once, in `settings.rs`, `sections.rs`, `entries.rs` or `sites.rs`.
 
 mod declare;
 mod document;
 mod entries;
 mod error;
 mod files;
+mod host_list;
 mod hosts;
-mod overrides;
+mod location;
 mod parent;
 mod password;
 mod schema;
 mod secret;
 mod sections;
 mod service;
+mod set_args;
 mod settings;
+mod shadowed;
+mod sites;
+mod source;
 mod table;
 #[cfg(test)]
 mod tests;
 mod value;
 
-use std::env;
 use std::path::Path;
 
-use self::document::RawSettings;
+pub use self::document::NamedFiles;
 pub use self::error::Error;
+pub use self::files::SERVICE_STATE;
+pub use self::location::GateLocation;
 pub use self::parent::{Parent, ParentKind};
-pub use self::secret::{Secret, SecretFiles};
+pub use self::secret::Secret;
 pub use self::sections::*;
 pub use self::settings::Settings;
+use self::source::SettingsFile;
+pub use self::value::parse_duration;
 use crate::digest::Sha256;
 
 /// Finds, reads and validates the settings, given `--config`, `--state-dir` and each `--set`.
 pub fn load(
     file: Option<&Path>,
     state_dir: Option<&Path>,
-    overrides: &[String],
-    secret_files: SecretFiles,
+    set_args: &[String],
+    named_files: NamedFiles,
 ) -> Result<Settings, Error> {
     let state_dir = state_dir.map(files::absolute).transpose()?;
-    let file = file.map(Path::to_owned).or_else(|| files::find_settings(env::var_os));
-    let file = file.as_deref().map(files::absolute).transpose()?;
-    let in_file = |error: Error| error.in_file(file.as_deref());
-    let bytes = file.as_deref().map_or(Ok(Vec::new()), files::read);
-    let bytes = bytes.map_err(|cause| in_file(Error::new(cause)))?;
-    let text = &files::decode(&bytes);
-    let sha256 = digest(bytes, overrides);
-    let base = file.as_deref().and_then(Path::parent).unwrap_or(Path::new("/"));
-    let input = RawSettings { text, base, overrides, secret_files };
-    let settings = Settings::from_input(input, state_dir).map_err(in_file)?;
-    Ok(Settings { file, sha256, ..settings })
+    let file = SettingsFile::find(file)?;
+    let settings = Settings::from_input(file.input(set_args, named_files), state_dir);
+    let settings = settings.map_err(|error| file.blame(error))?;
+    Ok(Settings {
+        warnings: settings.warnings.iter().map(|it| file.blame(it.clone())).collect(),
+        file_state_dir: settings.file_state_dir.clone().or(file.service_state_dir()),
+        sha256: digest(file.bytes, set_args, &settings.host_lists),
+        file: file.path,
+        ..settings
+    })
 }
 
 /// No argument can hold a NUL, so it separates them without ambiguity.
-fn digest(mut file: Vec<u8>, overrides: &[String]) -> Sha256 {
-    for argument in overrides {
+fn digest(mut file: Vec<u8>, set_args: &[String], host_lists: &[Sha256]) -> Sha256 {
+    for part in set_args.iter().cloned().chain(host_lists.iter().map(Sha256::to_string)) {
         file.push(0);
-        file.extend(argument.as_bytes());
+        file.extend(part.as_bytes());
     }
     Sha256::of(&file)
 }

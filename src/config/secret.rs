@@ -6,14 +6,6 @@ use std::fmt;
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret(String);
 
-/// Whether to open `password_file` and `token_file`, which most users may not read.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum SecretFiles {
-    Read,
-    /// For commands that authenticate nobody. Each such secret is replaced by a random one.
-    Skip,
-}
-
 impl Secret {
     /// Replaces a secret that was not read, so that it matches nothing that a caller can send.
     pub(super) fn random() -> Option<Self> {

@@ -7,15 +7,16 @@ use std::sync::Arc;
 
 use super::declare::declare_table;
 use super::document::{Document, RawSettings};
-use super::entries::{self, ClientEntry, SiteEntry};
+use super::entries::{self, ClientEntry};
 use super::error::Error;
-use super::overrides::Override;
 use super::schema::Schema;
 use super::sections::{
     Admin, Audit, Fleet, GroupBy, Identity, Limits, Pacing, RobotsSettings, Tls, Upstream,
 };
+use super::set_args::SetArg;
+use super::sites::{self, SiteEntry};
 use super::table::{Declared, Table};
-use super::{files, value};
+use super::{files, shadowed, value};
 use crate::digest::Sha256;
 use crate::policy::client::{Admits, AuthError, Client, Clients, Credentials, Mode};
 use crate::policy::pacing::PaceSubresources;
@@ -54,7 +55,14 @@ declare_table! {
         file: Option<PathBuf>;
         /// The keys that `--set` gave, without their values.
         overridden: Vec<String>;
-        /// Of the file's bytes as they are on disk, then a NUL and the text of each `--set`.
+        /// The state directory that the file names, or the service's. Its overrides bind a gate
+        /// that keeps its own state elsewhere.
+        file_state_dir: Option<PathBuf>;
+        /// What is valid, and yet does not do what it says.
+        warnings: Vec<Error>;
+        /// The digest of each `hosts_file`.
+        host_lists: Vec<Sha256>;
+        /// Of the file's bytes as they are on disk, then a NUL before each `--set` and `host_lists`.
         sha256: Sha256;
     }
 }
@@ -63,9 +71,9 @@ impl Settings {
     /// Reads and validates settings whose relative paths start from `base`.
     #[cfg(test)]
     pub fn parse(text: &str, base: &std::path::Path) -> Result<Self, Error> {
-        let secret_files = super::secret::SecretFiles::Read;
+        let named_files = super::document::NamedFiles::All;
         let settings =
-            Self::from_input(RawSettings { text, base, overrides: &[], secret_files }, None)?;
+            Self::from_input(RawSettings { text, base, set_args: &[], named_files }, None)?;
         Ok(Self { sha256: Sha256::of(text.as_bytes()), ..settings })
     }
 
@@ -143,9 +151,14 @@ impl Settings {
             unset if unset.as_os_str().is_empty() => files::find_state_dir(env::var_os)?,
             dir => dir,
         };
-        settings.sites = entries::sites(&top)?;
+        settings.file_state_dir.clone_from(&document.file_state_dir);
+        let (sites, sources) = sites::read(&top)?;
+        settings.warnings = shadowed::warnings(&sites, &sources);
+        settings.host_lists =
+            sources.iter().filter_map(|it| Some(it.list.as_ref()?.sha256)).collect();
+        settings.sites = sites;
         settings.clients = entries::clients(&top, settings.implicit_client())?;
-        settings.overridden = document.overrides.iter().map(Override::key).collect();
+        settings.overridden = document.set_args.iter().map(SetArg::key).collect();
         let Some((key, message)) = settings.conflict() else { return Ok(settings) };
         Err(match key.split_once('.') {
             Some((section, key)) => top.section(section)?.error(key, message),

@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::document::Document;
+use super::document::{Document, NamedFiles};
 use super::error::Error;
 use super::files;
-use super::overrides::Override;
 use super::schema::{TableKeys, dotted};
-use super::secret::{Secret, SecretFiles};
+use super::secret::Secret;
+use super::set_args::SetArg;
 use super::value::{self, Parsed};
 
 /// A struct that `declare_table!` made.
@@ -38,7 +38,12 @@ pub struct Table<'a> {
 
 impl<'a> Table<'a> {
     pub fn top(document: &'a Document<'a>) -> Result<Self, Error> {
-        Self { document, name: "", offset: 0, pairs: Some(&document.root) }.reject_unknown_keys()
+        Self::unchecked_top(document).reject_unknown_keys()
+    }
+
+    /// For reading a few keys, whatever is wrong with the others.
+    pub fn unchecked_top(document: &'a Document<'a>) -> Self {
+        Self { document, name: "", offset: 0, pairs: Some(&document.root) }
     }
 
     /// A `[name]` table.
@@ -107,7 +112,7 @@ impl<'a> Table<'a> {
         })?;
         let mut entries: Vec<_> =
             pairs.iter().map(|(name, item)| ([self.name, key, name.get_ref()], item)).collect();
-        entries.sort_by_key(|(path, _)| self.document.override_of(path).is_none());
+        entries.sort_by_key(|(path, _)| self.document.set_arg_of(path).is_none());
         let entries = entries.into_iter().map(|(path @ [.., name], item)| {
             parse(name, item.get_ref()).map_err(|cause| {
                 self.document.error(&path, item.span().start, self.about(key, &cause))
@@ -118,7 +123,7 @@ impl<'a> Table<'a> {
 
     /// A relative path starts from the settings file, or in a `--set` from the working directory.
     pub fn path(&self, key: &str) -> Result<Option<PathBuf>, Error> {
-        let base = self.override_of(key).map_or(self.document.input.base, |_| Path::new(""));
+        let base = self.set_arg_of(key).map_or(self.document.input.base, |_| Path::new(""));
         self.get(key, |value| value::path(value, base))
     }
 
@@ -138,7 +143,7 @@ impl<'a> Table<'a> {
                 Err(self
                     .error(file_key, format!("`{key}` and `{file_key}` are both set; remove one")))
             }
-            (None, Some(_)) if self.document.input.secret_files == SecretFiles::Skip => {
+            (None, Some(_)) if !self.opens(NamedFiles::All) => {
                 let secret = Secret::random();
                 secret.map(Some).ok_or_else(|| Error::new("the system gives no random numbers"))
             }
@@ -148,9 +153,21 @@ impl<'a> Table<'a> {
         }
     }
 
+    pub fn opens(&self, files: NamedFiles) -> bool {
+        self.document.input.named_files >= files
+    }
+
     /// An error at the line of `key`, or of the table's header if the key is not there.
     pub fn error(&self, key: &str, message: impl Into<String>) -> Error {
         self.error_at(key, self.value(key).map_or(self.offset, |it| it.span().start), message)
+    }
+
+    /// An error at the line of one item of the list `key`.
+    pub fn item_error(&self, key: &str, index: usize, message: impl Into<String>) -> Error {
+        match self.value(key).and_then(|list| list.get_ref().as_array()?.get(index)) {
+            Some(item) => self.error_at(key, item.span().start, message),
+            None => self.error(key, message),
+        }
     }
 
     fn value(&self, key: &str) -> Option<&'a Spanned<DeValue<'a>>> {
@@ -175,7 +192,7 @@ impl<'a> Table<'a> {
 
     fn wrong_form(&self, name: &str, value: &Spanned<DeValue<'_>>) -> Error {
         let schema = &self.document.schema;
-        let hint = match (self.override_of(name), schema.is_repeated(name)) {
+        let hint = match (self.set_arg_of(name), schema.is_repeated(name)) {
             (None, _) => format!("put its keys under a line {}", schema.header(name)),
             (Some(_), true) => format!("write --set '{name}=[{{ key = \"value\" }}]'"),
             (Some(_), false) => format!("write --set {name}.KEY=VALUE"),
@@ -190,7 +207,7 @@ impl<'a> Table<'a> {
             .min_by_key(|key| key.span().start);
         let Some(unknown) = unknown else { return Ok(self) };
         let key = unknown.get_ref();
-        let hint = schema.hint(self.name, key, self.override_of(key).is_some());
+        let hint = schema.hint(self.name, key, self.set_arg_of(key).is_some());
         let message = format!("unknown key `{}`; {hint}", dotted(self.name, key));
         Err(self.error_at(key, unknown.span().start, message))
     }
@@ -204,12 +221,12 @@ impl<'a> Table<'a> {
         format!("`{}` {cause}", dotted(self.name, key))
     }
 
-    fn override_of(&self, key: &str) -> Option<&'a Override<'a>> {
-        self.document.override_of(&self.key_path(key))
+    fn set_arg_of(&self, key: &str) -> Option<&'a SetArg<'a>> {
+        self.document.set_arg_of(&self.key_path(key))
     }
 
     fn bare_text(&self, key: &str) -> Option<&'a str> {
-        self.override_of(key)?.bare_text(&self.key_path(key))
+        self.set_arg_of(key)?.bare_text(&self.key_path(key))
     }
 
     fn key_path<'k>(&self, key: &'k str) -> Vec<&'k str> {

@@ -1,7 +1,7 @@
-mod overrides;
+mod set_args;
 
-use std::fs;
 use std::time::Duration;
+use std::{env, fs};
 
 use super::*;
 use crate::policy::client::Mode;
@@ -393,7 +393,7 @@ fn settings_and_password_files_load_however_they_were_saved() {
                 let bytes = save("# é\n[[client]]\nname = 'a'\npassword_file = 'pw'\n");
                 fs::write(&file, &bytes).unwrap();
                 fs::write(dir.path().join("pw"), save("pä ss \n")).unwrap();
-                let settings = load(Some(&file), Some(dir.path()), &[], SecretFiles::Read).unwrap();
+                let settings = load(Some(&file), Some(dir.path()), &[], NamedFiles::All).unwrap();
                 let expected = Admits::Password(Credentials::new("a", "pä ss "));
                 assert_eq!(settings.clients[0].admits, expected);
                 assert_eq!(settings.sha256, Sha256::of(&bytes));
@@ -427,10 +427,10 @@ fn a_skipped_secret_file_is_not_opened_and_leaves_no_secret_to_guess() {
     let text = "listen = '0.0.0.0:1'\nadmin = { listen = '0.0.0.0:2', token_file = 'absent' }\n\
                 client = [{ name = 'a', password_file = 'absent' }]";
     fs::write(&file, text).unwrap();
-    let with = |secret_files| load(Some(&file), Some(dir.path()), &[], secret_files);
-    assert!(with(SecretFiles::Read).unwrap_err().to_string().contains("absent"));
+    let with = |named_files| load(Some(&file), Some(dir.path()), &[], named_files);
+    assert!(with(NamedFiles::All).unwrap_err().to_string().contains("absent"));
 
-    let [first, second] = [(); 2].map(|()| with(SecretFiles::Skip).unwrap());
+    let [first, second] = [(); 2].map(|()| with(NamedFiles::None).unwrap());
     assert!(matches!(first.clients[0].admits, Admits::Password(_)));
     assert_ne!(first.clients[0].admits, second.clients[0].admits);
     assert_ne!(first.admin.token, second.admin.token);

@@ -17,7 +17,7 @@ use super::secret::Secret;
 use crate::policy::client::Mode;
 use crate::policy::pacing::{HeartbeatMode, PaceSubresources};
 use crate::policy::pattern::HostPattern;
-use crate::policy::site::OnUnreachable;
+use crate::policy::site::{Block, OnUnreachable};
 use crate::policy::usage::Purpose;
 use crate::robots::is_token;
 
@@ -42,16 +42,20 @@ pub fn flag(value: &DeValue<'_>) -> Parsed<bool> {
 
 pub fn duration(range: RangeInclusive<Duration>) -> impl Fn(&DeValue<'_>) -> Parsed<Duration> {
     move |value| {
-        let text = scalar(value).unwrap_or_default();
-        let duration = match text.trim().parse::<f64>() {
-            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-            Err(_) => humantime::parse_duration(&text).ok(),
-        };
+        let duration = scalar(value).and_then(|text| parse_duration(&text));
         duration.filter(|duration| range.contains(duration)).ok_or_else(|| {
             let (min, max) = (format_duration(*range.start()), format_duration(*range.end()));
             let form = "such as \"90s\", \"5m\" or a number of seconds";
             expected(&format!("a duration from {min} to {max}, {form}"), value)
         })
+    }
+}
+
+/// `5m`, or a number of seconds.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    match text.trim().parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
     }
 }
 
@@ -147,6 +151,21 @@ pub fn word(value: &DeValue<'_>) -> Parsed<String> {
 pub fn reason(value: &DeValue<'_>) -> Parsed<Arc<str>> {
     let what = "the reason to put on record, in one line such as \"our own site\"";
     from_text(value, what, |text| non_blank_line(text).map(Arc::from))
+}
+
+pub fn block(value: &DeValue<'_>) -> Parsed<Option<Block>> {
+    if let Some(flag) = value.as_bool() {
+        return Ok(flag.then_some(Block::Setting(None)));
+    }
+    // As a reason, "false" would block.
+    let is_flag = |text: &str| {
+        ["true", "false", "yes", "no", "on", "off"].iter().any(|it| it.eq_ignore_ascii_case(text))
+    };
+    let what = "true or false, without quotes, or a reason such as \"the owner asked\"";
+    let reason = from_text(value, what, |text| {
+        non_blank_line(text).filter(|it| !is_flag(it)).map(Arc::from)
+    })?;
+    Ok(Some(Block::Setting(Some(reason))))
 }
 
 pub fn line(value: &DeValue<'_>) -> Parsed<String> {

@@ -3,26 +3,28 @@
 use std::io;
 
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc::{self, Receiver};
+use tokio::sync::{mpsc, oneshot};
 
-#[derive(Clone, Copy, Debug)]
+use super::reload::ReloadOutcome;
+
 pub enum Command {
-    Reload,
+    /// With where to report the outcome, besides the service log.
+    Reload(Option<oneshot::Sender<ReloadOutcome>>),
     Stop,
 }
 
 /// Turns SIGHUP, SIGTERM and SIGINT into commands from now on.
-pub fn commands_from_signals() -> io::Result<Receiver<Command>> {
-    let (sender, receiver) = mpsc::channel(1);
-    for (kind, command) in [
-        (SignalKind::hangup(), Command::Reload),
-        (SignalKind::terminate(), Command::Stop),
-        (SignalKind::interrupt(), Command::Stop),
-    ] {
-        let (mut signal, sender) = (signal(kind)?, sender.clone());
+pub fn forward_signals(commands: &mpsc::Sender<Command>) -> io::Result<()> {
+    let signals: [(_, fn() -> Command); 3] = [
+        (SignalKind::hangup(), || Command::Reload(None)),
+        (SignalKind::terminate(), || Command::Stop),
+        (SignalKind::interrupt(), || Command::Stop),
+    ];
+    for (kind, command) in signals {
+        let (mut signal, commands) = (signal(kind)?, commands.clone());
         tokio::spawn(async move {
-            while signal.recv().await.is_some() && sender.send(command).await.is_ok() {}
+            while signal.recv().await.is_some() && commands.send(command()).await.is_ok() {}
         });
     }
-    Ok(receiver)
+    Ok(())
 }

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
 
+use super::overrides::{OVERRIDE_POLL, OverrideFollower};
 use super::reload::ReplacedSettings;
 use crate::fleet::{self, Fleet};
 use crate::gate::Gate;
@@ -20,13 +21,15 @@ pub(super) fn start(
     store: &Store,
     fleet: Option<&Arc<Fleet>>,
     replaced: &Arc<ReplacedSettings>,
+    overrides: &Arc<OverrideFollower>,
 ) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(sweep(gate.clone(), replaced.clone()));
     tasks.spawn(follow_clears(gate.clone()));
+    tasks.spawn(follow_overrides(overrides.clone()));
     tasks.spawn(prune(gate.clone(), store.clone()));
     if let Some(fleet) = fleet {
-        tasks.spawn(follow_fleet(gate.clone(), fleet.clone()));
+        tasks.spawn(follow_fleet(gate.clone(), fleet.clone(), overrides.clone()));
     }
     tasks
 }
@@ -54,6 +57,14 @@ async fn follow_clears(gate: Arc<Gate>) {
     }
 }
 
+async fn follow_overrides(overrides: Arc<OverrideFollower>) {
+    loop {
+        sleep(OVERRIDE_POLL).await;
+        // It reports its own errors.
+        let _ = overrides.follow_files().await;
+    }
+}
+
 async fn prune(gate: Arc<Gate>, store: Store) {
     loop {
         let keep = gate.config.load().settings.audit.keep;
@@ -64,9 +75,12 @@ async fn prune(gate: Arc<Gate>, store: Store) {
     }
 }
 
-async fn follow_fleet(gate: Arc<Gate>, fleet: Arc<Fleet>) {
+async fn follow_fleet(gate: Arc<Gate>, fleet: Arc<Fleet>, overrides: Arc<OverrideFollower>) {
     loop {
         sleep(fleet::HEARTBEAT).await;
-        gate.cache.evict(fleet.heartbeat().await.unwrap_or_default()).await;
+        let cleared = fleet.heartbeat().await.unwrap_or_default();
+        // An outage has been reported.
+        let _ = overrides.follow_fleet(&fleet).await;
+        gate.cache.evict(cleared).await;
     }
 }

@@ -1,25 +1,33 @@
 //! A running gate: its parts wired together, its reload and its stop.
 
 mod command;
+mod control;
 mod listener;
 mod logging;
 mod maintenance;
+mod overrides;
 mod process;
 mod reload;
 mod stderr;
 pub mod systemd;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
-use tokio::sync::mpsc::Receiver;
+use jiff::Timestamp;
+use tokio::sync::mpsc::{Receiver, Sender};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::interval;
 
-pub use self::command::{Command, commands_from_signals};
+pub use self::command::{Command, forward_signals};
+pub use self::control::{ControlClient, GateKind};
+use self::control::{ControlServer, Controls};
 pub use self::listener::{Listener, bind};
 pub use self::logging::log_to_stderr;
+pub use self::overrides::OVERRIDE_POLL;
+use self::overrides::OverrideFollower;
 pub use self::process::{raise_descriptor_limit, runtime};
 use self::reload::Reloader;
 pub use self::stderr::{BackgroundStderr, Stderr};
@@ -28,6 +36,7 @@ use crate::audit::{AuditLog, Lifecycle, Observer};
 use crate::config::Settings;
 use crate::fleet::Fleet;
 use crate::gate::{ConfigSnapshot, Gate};
+use crate::overrides::OverrideSources;
 use crate::pacing::Pacer;
 use crate::proxy::Proxy;
 use crate::robots_cache::{Backing, RobotsCache};
@@ -37,26 +46,32 @@ use crate::tls::Authority;
 pub struct Daemon {
     pub gate: Arc<Gate>,
     pub proxy: Arc<Proxy>,
+    sources: Arc<Sources>,
     admin: Option<Admin>,
-    store: Store,
+    control: Option<ControlServer>,
     reloader: Reloader,
     maintenance: JoinSet<()>,
 }
 
 impl Daemon {
     /// Opens the state and serves `listeners`. `observer` is shown every record of the audit log.
+    /// `crawlgate reload` goes to `commands`.
     pub async fn start(
         settings: Settings,
         listeners: Vec<Listener>,
         observer: Option<Arc<dyn Observer>>,
+        commands: Option<Sender<Command>>,
     ) -> anyhow::Result<Self> {
         let reachable = listeners.iter().filter(|listener| !listener.isolated);
         let own_listeners: Vec<_> =
             reachable.map(|listener| listener.address).chain(settings.admin.listen).collect();
         let config = ConfigSnapshot::new(settings, &own_listeners)?;
         let settings = &config.settings;
+        settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
         let store = Store::open(&settings.state_dir)?;
+        let overrides =
+            OverrideSources::read(&settings.state_dir, settings.file_state_dir.as_deref())?;
         let mut audit = AuditLog::open(&settings.audit_path(), &settings.audit)?;
         if let Some(observer) = observer {
             audit.observe(observer);
@@ -78,12 +93,33 @@ impl Daemon {
 
         let started_with = settings.clone();
         let gate = Arc::new(Gate { config: ArcSwap::from_pointee(config), cache, pacer, audit });
+        let overrides = OverrideFollower::start(gate.clone(), overrides).await;
+        if let Some(fleet) = &fleet {
+            let _ = overrides.follow_fleet(fleet).await;
+        }
         let proxy = Proxy::new(gate.clone(), authority);
         for Listener { socket, kind, address, .. } in listeners {
             proxy.listen(socket, kind).with_context(|| format!("cannot serve {address}"))?;
         }
         let replaced = Arc::default();
-        let maintenance = maintenance::start(&gate, &store, fleet.as_ref(), &replaced);
+        let maintenance = maintenance::start(&gate, &store, fleet.as_ref(), &replaced, &overrides);
+        let counted = proxy.clone();
+        let sources = Arc::new(Sources {
+            gate: gate.clone(),
+            fleet: fleet.clone(),
+            store,
+            connections: Box::new(move || counted.connections()),
+            started: Timestamp::now(),
+            draining: false.into(),
+            overrides_error: overrides.error.clone(),
+        });
+        let controls = Controls { sources: sources.clone(), overrides, commands };
+        let control = ControlServer::start(&started_with.state_dir, controls).inspect_err(|error| {
+            tracing::warn!(
+                "`status`, `reload` and `check --live` cannot reach this gate, for want of a socket in {}: {error}",
+                started_with.state_dir.display()
+            );
+        });
         let reloader = Reloader {
             gate: gate.clone(),
             fleet,
@@ -92,7 +128,7 @@ impl Daemon {
             own_listeners,
             replaced,
         };
-        Ok(Self { gate, proxy, admin: None, store, reloader, maintenance })
+        Ok(Self { gate, proxy, sources, admin: None, control: control.ok(), reloader, maintenance })
     }
 
     /// Also serves `admin.listen`, if it is set. The settings in force then hold the address as it
@@ -100,23 +136,18 @@ impl Daemon {
     pub async fn start_with_admin(
         mut settings: Settings,
         listeners: Vec<Listener>,
+        commands: Sender<Command>,
     ) -> anyhow::Result<Self> {
         let Some(address) = settings.admin.listen else {
-            return Self::start(settings, listeners, None).await;
+            return Self::start(settings, listeners, None, Some(commands)).await;
         };
         let socket = bind(address, "admin.listen")?;
         settings.admin.listen = Some(socket.local_addr()?);
         let activity = Arc::new(Activity::default());
-        let mut daemon = Self::start(settings, listeners, Some(activity.clone())).await?;
+        let mut daemon =
+            Self::start(settings, listeners, Some(activity.clone()), Some(commands)).await?;
         daemon.reloader.admin_listen = Some(address);
-
-        let (gate, fleet, proxy) =
-            (daemon.gate.clone(), daemon.reloader.fleet.clone(), daemon.proxy.clone());
-        let connections = Box::new(move || proxy.connections());
-        let admin = Admin::serve(
-            socket,
-            Sources { gate, fleet, store: daemon.store.clone(), activity, connections },
-        );
+        let admin = Admin::serve(socket, daemon.sources.clone(), activity);
         daemon.admin = Some(admin.with_context(|| format!("cannot serve {address}"))?);
         Ok(daemon)
     }
@@ -129,12 +160,15 @@ impl Daemon {
     ) {
         let obey = async {
             systemd::ready(&self.status());
-            while let Some(Command::Reload) = commands.recv().await {
+            while let Some(Command::Reload(reply)) = commands.recv().await {
                 systemd::reloading();
                 let (reloader, read_settings) = (self.reloader.clone(), read_settings.clone());
                 // A panic has been reported by the time it shows here.
-                let _ = spawn_blocking(move || reloader.reload(read_settings())).await;
+                let outcome = spawn_blocking(move || reloader.reload(read_settings())).await;
                 systemd::ready(&self.status());
+                if let Some((reply, outcome)) = reply.zip(outcome.ok()) {
+                    let _ = reply.send(outcome);
+                }
             }
         };
         let feed_watchdog = async {
@@ -155,16 +189,15 @@ impl Daemon {
     pub async fn stop(mut self) {
         let Gate { config, pacer, audit, .. } = &*self.gate;
         let settings = config.load().settings.clone();
-        if let Some(admin) = &self.admin {
-            admin.announce_drain();
-        }
+        self.sources.draining.store(true, Relaxed);
         pacer.close();
         self.proxy.drain(settings.limits.drain_timeout).await;
+        drop(self.control);
         self.maintenance.shutdown().await;
         if let Err(error) = pacer.save().await {
             tracing::warn!("the pace of recent hosts is not saved: {error}");
         }
-        self.store.close().await;
+        self.sources.store.close().await;
         let audit = audit.clone();
         let _ = spawn_blocking(move || {
             if let Err(error) = audit.lifecycle(Lifecycle::Stop, &settings.sha256) {
@@ -179,7 +212,7 @@ impl Daemon {
     fn status(&self) -> String {
         let state = if !self.gate.audit.is_healthy() {
             "The audit log cannot be written"
-        } else if self.store.write_error().is_some() {
+        } else if self.sources.store.write_error().is_some() {
             "The store cannot be written"
         } else if self.reloader.fleet.as_ref().is_some_and(|fleet| !fleet.is_up()) {
             "The fleet's server is unavailable"

@@ -1,10 +1,12 @@
 //! Applying new settings to a running gate. All of it blocks, so none of it runs on a runtime
 //! thread.
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::audit::Lifecycle;
 use crate::config::Settings;
@@ -22,24 +24,40 @@ pub(super) struct Reloader {
     pub replaced: Arc<ReplacedSettings>,
 }
 
+/// The error says why the old settings stay.
+pub type ReloadOutcome = Result<Reloaded, String>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Reloaded {
+    /// The keys that keep their old values.
+    pub needs_restart: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
 /// Settings that a reload has replaced. Freeing a million hosts takes long, so it is not left to
 /// the last request that uses them.
 #[derive(Default)]
 pub(super) struct ReplacedSettings(Mutex<Vec<Arc<Settings>>>);
 
 impl Reloader {
-    /// Reports the result in the service log.
-    pub fn reload(&self, settings: anyhow::Result<Settings>) {
-        match settings.and_then(|settings| self.apply(settings)) {
-            Ok(deferred) if deferred.is_empty() => tracing::info!("reloaded the settings"),
-            Ok(deferred) => {
-                tracing::warn!(
-                    "reloaded the settings; these need a restart: {}",
-                    deferred.join(", ")
-                );
+    /// Also reports the outcome in the service log.
+    pub fn reload(&self, settings: anyhow::Result<Settings>) -> ReloadOutcome {
+        let outcome = settings.and_then(|settings| {
+            let warnings = settings.warnings.iter().map(ToString::to_string).collect();
+            let needs_restart = self.apply(settings)?.into_iter().map(Into::into).collect();
+            Ok(Reloaded { needs_restart, warnings })
+        });
+        let outcome = outcome.map_err(|error| format!("the old settings stay: {error:#}"));
+        match &outcome {
+            Ok(reloaded) => {
+                reloaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+                match reloaded.needs_restart.is_empty() {
+                    true => tracing::info!("{reloaded}"),
+                    false => tracing::warn!("{reloaded}"),
+                }
             }
             Err(error) => {
-                tracing::error!("the old settings stay: {error:#}");
+                tracing::error!("{error}");
                 // logrotate sends the same signal, and must not depend on the settings file.
                 if let Err(error) = self.gate.audit.reopen() {
                     tracing::error!("{error}");
@@ -47,6 +65,7 @@ impl Reloader {
             }
         }
         self.replaced.free_unused();
+        outcome
     }
 
     /// Gives the keys that keep their old values until a restart. On an error nothing changes.
@@ -77,6 +96,16 @@ impl Reloader {
         new.activate();
         self.replaced.0.lock().push(old.settings.clone());
         Ok(deferred)
+    }
+}
+
+impl fmt::Display for Reloaded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("reloaded the settings")?;
+        match self.needs_restart.is_empty() {
+            true => Ok(()),
+            false => write!(f, "; these need a restart: {}", self.needs_restart.join(", ")),
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 mod client;
 mod entries;
 mod error;
+mod overrides;
 mod paces;
 mod script;
 

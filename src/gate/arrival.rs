@@ -14,6 +14,7 @@ use super::snapshot::ConfigSnapshot;
 use super::state::Gate;
 use crate::audit::{self, Decision, Id};
 use crate::policy::client::Client;
+use crate::policy::overrides::Overrides;
 use crate::policy::pacing::PaceSubresources;
 use crate::target::Target;
 use crate::text;
@@ -23,6 +24,7 @@ pub(super) struct Arrival {
     pub time: Instant,
     pub caller: Caller,
     pub config: Arc<ConfigSnapshot>,
+    pub overrides: Arc<Overrides>,
     /// Under `config`.
     client: Result<Arc<Client>, Refusal>,
 }
@@ -40,14 +42,22 @@ impl Arrival {
     pub fn new(gate: &Gate, caller: Caller) -> Self {
         let config = gate.config.load_full();
         let client = caller.identify(&config.settings);
-        Self { id: gate.audit.next_id(), time: Instant::now(), caller, config, client }
+        let (id, overrides) = (gate.audit.next_id(), config.overrides().current());
+        Self { id, time: Instant::now(), caller, config, overrides, client }
     }
 
-    pub fn set_config(&mut self, config: Arc<ConfigSnapshot>) {
-        if !Arc::ptr_eq(&config, &self.config) {
-            self.client = self.caller.identify(&config.settings);
-            self.config = config;
+    /// Takes up the settings and overrides that are in force now.
+    pub fn refresh(&mut self, gate: &Gate) {
+        if !self.is_current(gate) {
+            self.config = gate.config.load_full();
+            self.overrides = self.config.overrides().current();
+            self.client = self.caller.identify(&self.config.settings);
         }
+    }
+
+    pub fn is_current(&self, gate: &Gate) -> bool {
+        Arc::ptr_eq(&self.config, &gate.config.load())
+            && self.config.overrides().is_current(&self.overrides)
     }
 
     pub fn client(&self) -> Result<&Client, Refusal> {
@@ -64,10 +74,15 @@ impl Arrival {
         self.configured_user_agent().or_else(|| head.headers.get(USER_AGENT))
     }
 
-    /// The gaps that the request keeps, under its client's `pace_subresources`.
-    pub fn gaps(&self, head: &Parts) -> PaceSubresources {
-        let setting = self.client.as_ref().map_or(PaceSubresources::All, |it| it.pace_subresources);
-        setting.for_request(&head.headers)
+    /// The gaps that the request keeps: those of its client's `pace_subresources`, or all if an
+    /// override slows its host.
+    pub fn gaps(&self, head: &Parts, target: &Target) -> PaceSubresources {
+        match &self.client {
+            Ok(client) if self.overrides.delay(&target.origin.host).is_none() => {
+                client.pace_subresources.for_request(&head.headers)
+            }
+            _ => PaceSubresources::All,
+        }
     }
 
     /// The fields of a decision that do not come from evaluating it.
@@ -82,7 +97,7 @@ impl Arrival {
         let secrets = &self.config.settings.audit.redact_query;
         let (url, redacted) = target.map(|target| audit::redact(target, secrets)).unzip();
         let insecure = target.and_then(|it| self.config.settings.sites.insecure(&it.origin.host));
-        let gaps = head.map(|head| self.gaps(head));
+        let gaps = head.zip(target).map(|(head, target)| self.gaps(head, target));
         Decision {
             client: client.and_then(|client| client.name.as_deref()).map(Into::into),
             peer: Some((*self.caller.peer).into()),

@@ -8,20 +8,27 @@ use hyper::body::{Body, Frame, SizeHint};
 
 use super::exchange::Exchange;
 use super::response_headers::rewrite_trailers;
-use crate::upstream::{ResponseBody, UpstreamError};
+use crate::audit::CUT_BY_BLOCK;
+use crate::policy::site::Block;
+use crate::upstream::{ErrorKind, ResponseBody, UpstreamError};
 
 /// A site's body, unchanged. Its exchange is recorded when it is dropped.
 pub struct CountedBody {
     body: ResponseBody,
     exchange: Box<Exchange>,
+    /// None once it has cut the body.
+    blocked: Option<Blocked>,
 }
 
+/// Ends once an override blocks a request.
+pub(super) type Blocked = Pin<Box<dyn Future<Output = Block> + Send + Sync>>;
+
 impl CountedBody {
-    pub(super) fn new(body: ResponseBody, mut exchange: Box<Exchange>) -> Self {
+    pub(super) fn new(body: ResponseBody, mut exchange: Box<Exchange>, blocked: Blocked) -> Self {
         if body.is_complete() {
             exchange.complete();
         }
-        Self { body, exchange }
+        Self { body, exchange, blocked: Some(blocked) }
     }
 
     /// Records why the body is given up.
@@ -38,6 +45,13 @@ impl Body for CountedBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
+        if !self.body.is_complete()
+            && self.blocked.as_mut().is_none_or(|it| it.as_mut().poll(cx).is_ready())
+        {
+            self.blocked = None;
+            self.exchange.fail(CUT_BY_BLOCK);
+            return Poll::Ready(Some(Err(UpstreamError::new(ErrorKind::Protocol, CUT_BY_BLOCK))));
+        }
         let mut next = ready!(Pin::new(&mut self.body).poll_frame(cx));
         if let Some(Ok(frame)) = &mut next {
             frame.trailers_mut().into_iter().for_each(rewrite_trailers);

@@ -24,8 +24,7 @@ use crate::policy::client::Client;
 use crate::policy::entry::Resource;
 use crate::policy::evaluate::RequestKind;
 use crate::policy::pacing::{PaceSubresources, WaitCause, is_subresource};
-use crate::policy::site::Treatment;
-use crate::robots_cache::FetchContext;
+use crate::policy::site::{Block, Treatment};
 use crate::text::clipped;
 use crate::upstream::{
     CallerId, ConnectOptions, ErrorKind, PooledConnection, RetryCause, Route, SiteRequest,
@@ -123,8 +122,11 @@ impl RequestContext {
         &self.arrival.config
     }
 
-    pub(super) fn set_config(&mut self, config: Arc<ConfigSnapshot>) {
-        self.arrival.set_config(config);
+    /// Ends once an override blocks the request. It costs little until it is polled.
+    pub(super) fn blocked(&self) -> impl Future<Output = Block> + Send + Sync + use<> {
+        let (config, target, kind) =
+            (self.config().clone(), self.request.target.clone(), self.kind);
+        async move { config.overrides().blocked(|it| it.treatment(&target, kind)).await }
     }
 
     pub(super) fn lookup(&mut self) -> Result<SiteLookup<'_>, Refusal> {
@@ -135,6 +137,7 @@ impl RequestContext {
             user_agent: self.arrival.user_agent(&self.request.head),
             has_authorization: self.request.head.headers.contains_key(AUTHORIZATION),
             caller: self.arrival.caller.address,
+            overrides: &self.arrival.overrides,
         };
         let (config, cache) = (&self.arrival.config, &self.gate.cache);
         Ok(SiteLookup::new(request, config, cache, &mut self.findings, &mut self.reservation))
@@ -148,6 +151,7 @@ impl RequestContext {
         let cause = BackoffCause {
             status: entry.record.retry_after().and_then(|it| it.status),
             url: format!("{}{}", input.origin, Resource::Robots.path()),
+            time: entry.record.fetched,
         };
         Box::pin(self.gate.pacer.back_off(input.fetch(), wait, cause)).await;
         entry.set_backoff_started();
@@ -156,11 +160,9 @@ impl RequestContext {
     pub(super) async fn wait_for_turn(&mut self, route: &Route) -> Result<Turn, Refusal> {
         let (input, head) =
             (pacing_input(&self.arrival, &self.request, route.address())?, &self.request.head);
-        let request = input.page(&self.findings.evidence, self.arrival.gaps(head), || {
-            let user_agent =
-                FetchContext::user_agent(self.arrival.user_agent(head), &self.findings.agents);
-            FetchContext::token_in(&user_agent).to_ascii_lowercase()
-        });
+        let Findings { evidence, agents, .. } = &self.findings;
+        let gaps = self.arrival.gaps(head, &self.request.target);
+        let request = input.page(evidence, agents, gaps, self.arrival.user_agent(head));
         self.reservation.waits.stop();
         Ok(self.reservation.turn(&request).await?)
     }
@@ -238,9 +240,11 @@ impl RequestContext {
     /// Tells the operator, if the client has hung up in the queue. Gives what would help.
     fn warn_of_hang_up(&self) -> Option<String> {
         let cause = self.reservation.waited_for().filter(|_| self.reservation.is_queued())?;
-        let head = &self.request.head;
-        let is_paced_subresource =
-            is_subresource(&head.headers) && self.arrival.gaps(head) == PaceSubresources::All;
+        let is_paced_subresource = is_subresource(&self.request.head.headers)
+            && self.client().is_ok_and(|it| {
+                it.pace_subresources.for_request(&self.request.head.headers)
+                    == PaceSubresources::All
+            });
         let hang_up = HangUp { cause, is_paced_subresource, lacks_heartbeat: self.lacks_heartbeat };
         Some(hang_up.report(&self.request.target.origin.host, self.arrival.time.elapsed()))
     }
@@ -293,6 +297,7 @@ fn pacing_input<'a>(
     let (settings, origin) = (&arrival.config.settings, &request.target.origin);
     Ok(PacingInput {
         settings,
+        overrides: &arrival.overrides,
         client: arrival.client()?,
         caller: arrival.caller.address,
         origin,

@@ -36,14 +36,21 @@ impl Gate {
         }
     }
 
-    /// Decides, with a heartbeat meanwhile if the request has one.
+    /// Decides, with a heartbeat meanwhile if the request has one. A block ends any wait at once.
     pub(super) async fn hold(
         &self,
         context: &mut RequestContext,
     ) -> Result<Allowed<SiteConnection>, Refusal> {
         let mut heartbeat = context.heartbeat.take();
         let decided = {
-            let deciding = pin!(self.decide(context));
+            let blocked = context.blocked();
+            let deciding = pin!(async {
+                tokio::select! {
+                    biased;
+                    decided = self.decide(context) => decided,
+                    block = blocked => Err(Refusal::SiteBlocked(block)),
+                }
+            });
             match &mut heartbeat {
                 Some(heartbeat) => heartbeat.during(deciding).await,
                 None => deciding.await,
@@ -61,7 +68,7 @@ impl Gate {
     ) -> Result<Allowed<SiteConnection>, Refusal> {
         let mut failed_dial = None;
         loop {
-            context.set_config(self.config.load_full());
+            context.arrival.refresh(self);
             let checked = check(context.lookup()?).await;
             context.start_robots_backoff().await;
             let (outcome, destination) = match checked? {
@@ -76,7 +83,7 @@ impl Gate {
                 Some(error) => SiteConnection::Failed(error),
                 None => context.connect(&destination.route).await?,
             };
-            if !Arc::ptr_eq(context.config(), &self.config.load()) || destination.has_new_rules() {
+            if !context.arrival.is_current(self) || destination.has_new_rules() {
                 context.reservation.restart();
             } else if context
                 .reservation

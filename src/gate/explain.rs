@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use http::HeaderValue;
 use http::uri::PathAndQuery;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::decision::check;
@@ -21,6 +21,7 @@ use crate::pacing::{Pacer, Reservation, Ticket};
 use crate::policy::client::Client;
 use crate::policy::evaluate::{Action, FileState, RequestKind, SiteFiles, agents, evaluate};
 use crate::policy::file::PolicyFile;
+use crate::policy::overrides::Overrides;
 use crate::policy::site::Treatment;
 use crate::policy::usage::{Purpose, Signal};
 use crate::robots_cache::RobotsCache;
@@ -34,7 +35,7 @@ pub struct Query<'a> {
 }
 
 /// Serializes with the field names of a decision in the audit log.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Explanation {
     pub url: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -58,9 +59,9 @@ pub struct Explanation {
     pub detail: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub insecure: Option<Arc<str>>,
-    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub purposes: Arc<[Purpose]>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub signals: Vec<Signal>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tdmrep_sha256: Option<Sha256>,
@@ -77,7 +78,8 @@ impl Query<'_> {
         caller: IpAddr,
     ) -> Explanation {
         let (target, kind) = self.as_seen_by_gate(&config.settings);
-        let request = PolicyRequest { caller, ..self.request(&target, kind) };
+        let overrides = config.overrides().current();
+        let request = PolicyRequest { caller, ..self.request(&target, kind, &overrides) };
         let mut findings = Findings::default();
         let mut reservation = Reservation::new(pacer.clone(), Ticket::new(Instant::now()));
         let checked =
@@ -86,14 +88,15 @@ impl Query<'_> {
     }
 
     /// Evaluates as if `robots` were the site's only policy file. Nothing is resolved or fetched.
-    pub fn by_file(&self, settings: &Settings, robots: &PolicyFile) -> Explanation {
+    pub fn by_file(&self, config: &ConfigSnapshot, robots: &PolicyFile) -> Explanation {
+        let (settings, overrides) = (&*config.settings, config.overrides().current());
         let (target, kind) = self.as_seen_by_gate(settings);
         // With no cache to answer from, a request for robots.txt is one like any other.
         let kind = if kind == RequestKind::Read { RequestKind::Other } else { kind };
         let agents = agents(self.client, self.user_agent());
         let files = SiteFiles { robots: FileState::Found(robots), tdmrep: FileState::Missing };
         let (action, evidence) =
-            evaluate(&self.request(&target, kind).input(settings, &agents), files);
+            evaluate(&self.request(&target, kind, &overrides).input(settings, &agents), files);
         let outcome = match action {
             Action::Forward(reason) => Outcome::forwarded(reason, None),
             Action::Refuse(denial) => Outcome::refused(&Refusal::of(denial, None, Duration::ZERO)),
@@ -105,7 +108,7 @@ impl Query<'_> {
     }
 
     /// Of a request through a tunnel, the gate sees only the origin.
-    fn as_seen_by_gate(&self, settings: &Settings) -> (Target, RequestKind) {
+    pub(super) fn as_seen_by_gate(&self, settings: &Settings) -> (Target, RequestKind) {
         let origin = &self.url.origin;
         match settings.site(&origin.host).map(|site| &site.treatment) {
             Some(Treatment::Tunnel(_)) if origin.scheme == Scheme::Https => {
@@ -116,7 +119,12 @@ impl Query<'_> {
         }
     }
 
-    fn request<'a>(&'a self, target: &'a Target, kind: RequestKind) -> PolicyRequest<'a> {
+    pub(super) fn request<'a>(
+        &'a self,
+        target: &'a Target,
+        kind: RequestKind,
+        overrides: &'a Overrides,
+    ) -> PolicyRequest<'a> {
         let (client, user_agent) = (self.client, self.user_agent());
         PolicyRequest {
             client,
@@ -125,6 +133,7 @@ impl Query<'_> {
             user_agent,
             has_authorization: false,
             caller: Ipv4Addr::UNSPECIFIED.into(),
+            overrides,
         }
     }
 
@@ -132,7 +141,7 @@ impl Query<'_> {
         self.client.user_agent.as_ref().or(self.user_agent)
     }
 
-    fn explanation(
+    pub(super) fn explanation(
         &self,
         settings: &Settings,
         outcome: Outcome,

@@ -17,6 +17,7 @@ use crate::policy::entry::{Failure, Key, Resource};
 use crate::policy::evaluate::{
     AllowReason, Denial, Evidence, FileState, PolicyInput, RequestKind, SiteFiles, agents,
 };
+use crate::policy::overrides::Overrides;
 use crate::policy::pacing::WaitCause;
 use crate::policy::site::Treatment;
 use crate::robots_cache::{self, Entry, FetchContext, RobotsCache};
@@ -33,6 +34,7 @@ pub(super) struct PolicyRequest<'a> {
     pub user_agent: Option<&'a HeaderValue>,
     pub has_authorization: bool,
     pub caller: IpAddr,
+    pub overrides: &'a Overrides,
 }
 
 /// What evaluating a request has found, however it ended.
@@ -78,10 +80,12 @@ pub(super) struct Destination {
 }
 
 impl<'a> PolicyRequest<'a> {
-    /// Adds the settings that apply to it.
+    /// Adds the override and the settings that apply to it.
     pub fn input(self, settings: &'a Settings, agents: &'a Arc<[String]>) -> PolicyInput<'a> {
         let site = settings.site(&self.target.origin.host);
         let on_unreachable = site.and_then(|site| site.on_unreachable);
+        let treatment =
+            self.overrides.treatment(self.target, self.kind).or(site.map(|site| &site.treatment));
         PolicyInput {
             path: self.target.path.as_str(),
             kind: self.kind,
@@ -89,7 +93,7 @@ impl<'a> PolicyRequest<'a> {
             agents,
             purposes: &self.client.purposes,
             mode: self.client.mode,
-            treatment: site.map_or(&Treatment::Check, |site| &site.treatment),
+            treatment: treatment.unwrap_or(&Treatment::Check),
             on_unreachable: on_unreachable.unwrap_or(settings.robots.on_unreachable),
         }
     }
@@ -120,6 +124,7 @@ impl<'a> SiteLookup<'a> {
             backoff,
             pacing: PacingInput {
                 settings: &config.settings,
+                overrides: request.overrides,
                 client: request.client,
                 caller: request.caller,
                 origin: &request.target.origin,
@@ -155,11 +160,16 @@ impl<'a> SiteLookup<'a> {
         found.map(|found| self.insert(resource, found)).is_some()
     }
 
+    /// False if the store has no fresh entry.
+    pub async fn load_from_store(&mut self, resource: Resource) -> bool {
+        let found = self.cache.get_stored(&self.key(resource), &self.fetch_context).await;
+        found.map(|found| self.insert(resource, found)).is_some()
+    }
+
     /// The name is resolved only if the store has no fresh entry either.
     pub async fn load(&mut self, resource: Resource) -> Result<(), Refusal> {
         self.reservation.waits.start(WaitCause::Robots);
-        if let Some(found) = self.cache.get_stored(&self.key(resource), &self.fetch_context).await {
-            self.insert(resource, found);
+        if self.load_from_store(resource).await {
             return Ok(());
         }
         self.resolve().await?;
@@ -175,7 +185,10 @@ impl<'a> SiteLookup<'a> {
         let mut permit = self.reservation.try_fetch(&request);
         let found = loop {
             let held = permit.map(|permit| Box::new(permit) as _);
-            match self.cache.get(&key, &self.fetch_context, held).await {
+            let waiting = self.reservation.await_robots(&key.origin.host);
+            let found = self.cache.get(&key, &self.fetch_context, held).await;
+            drop(waiting);
+            match found {
                 Err(robots_cache::Error::NoPermit) => {
                     permit = Some(self.reservation.fetch(&request).await?);
                 }
@@ -194,8 +207,12 @@ impl<'a> SiteLookup<'a> {
 
     pub async fn resolve_and_allow(&mut self, reason: AllowReason) -> Result<Allowed, Refusal> {
         let route = self.take_route().await?;
-        let outcome = Outcome::forwarded(reason, self.failure());
+        let outcome = self.allow(reason);
         Ok(Allowed::Forward(outcome, Destination { route, robots: self.robots.take() }))
+    }
+
+    pub fn allow(&self, reason: AllowReason) -> Outcome {
+        Outcome::forwarded(reason, self.failure())
     }
 
     pub fn refusal(&self, denial: Denial) -> Refusal {

@@ -2,13 +2,18 @@
 
 use std::borrow::Cow;
 use std::net::IpAddr;
+use std::num::NonZeroU32;
 use std::time::Duration;
+
+use http::HeaderValue;
 
 use crate::config::{GroupBy, Settings};
 use crate::pacing::{Budget, GroupName, MAX_GAP, PacingParams, PacingRequest, RefusalLimit};
 use crate::policy::client::Client;
 use crate::policy::evaluate::Evidence;
+use crate::policy::overrides::Overrides;
 use crate::policy::pacing::{PaceSubresources, SitePacing};
+use crate::robots_cache::FetchContext;
 use crate::target::{Host, Origin};
 use crate::text::clipped;
 
@@ -20,6 +25,7 @@ const MAX_TOKEN: usize = 64;
 #[derive(Clone, Copy)]
 pub(super) struct PacingInput<'a> {
     pub settings: &'a Settings,
+    pub overrides: &'a Overrides,
     pub client: &'a Client,
     pub caller: IpAddr,
     pub origin: &'a Origin,
@@ -28,13 +34,18 @@ pub(super) struct PacingInput<'a> {
 }
 
 impl<'a> PacingInput<'a> {
-    /// For a crawler's request. `token` gives the product token that the site sees, in lower case.
+    /// For a crawler's request. `user_agent` is the one that the site gets.
     pub fn page(
         self,
         evidence: &Evidence,
+        agents: &[String],
         gaps: PaceSubresources,
-        token: impl FnOnce() -> String,
+        user_agent: Option<&HeaderValue>,
     ) -> PacingRequest<'a> {
+        let token = || {
+            FetchContext::token_in(&FetchContext::user_agent(user_agent, agents))
+                .to_ascii_lowercase()
+        };
         let (pacing, site) = (&self.settings.pacing, self.site());
         let fetch = self.request(&site);
         let (delay, subresource) = (site.delay.or(pacing.delay), gaps != PaceSubresources::All);
@@ -44,11 +55,13 @@ impl<'a> PacingInput<'a> {
         let max_bytes = site.max_bytes.or(pacing.max_bytes);
         let period = site.budget_period.unwrap_or(pacing.budget_period);
         let agent = evidence.matched_agent.as_deref();
+        let delay = if subresource { Duration::ZERO } else { delay.unwrap_or(DEFAULT_DELAY) };
+        let slowed = self.overrides.delay(&self.origin.host).map(|it| it.min(MAX_GAP));
         let params = PacingParams {
             agent: agent.map_or("*".into(), |agent| agent.to_ascii_lowercase().into()),
             crawl_delay: evidence.crawl_delay.unwrap_or_default(),
-            delay: if subresource { Duration::ZERO } else { delay.unwrap_or(DEFAULT_DELAY) },
-            burst: pacing.burst,
+            delay: delay.max(slowed.unwrap_or_default()),
+            burst: slowed.map_or(pacing.burst, |_| NonZeroU32::MIN),
             latency_factor: site.latency_factor.or(pacing.latency_factor).unwrap_or(default_factor),
             subresource,
             bandwidth: site.bandwidth.or(pacing.bandwidth),
@@ -57,6 +70,7 @@ impl<'a> PacingInput<'a> {
                 max,
                 host: self.origin.host.to_string(),
                 crawler: clipped(&token(), MAX_TOKEN).into(),
+                resumed: fetch.resumed,
             }),
             ..fetch.params
         };
@@ -84,6 +98,7 @@ impl<'a> PacingInput<'a> {
             is_grouped: site.group.is_some() || pacing.group_by != GroupBy::Host,
             params: PacingParams::unpaced(self.client.id(self.caller), concurrency),
             crawl_delay_cap: None,
+            resumed: self.overrides.resumed(&self.origin.host),
             max_wait: self.client.max_wait,
             max_queued: limits.queued,
             max_queued_per_host: limits.queued_per_host,

@@ -4,15 +4,17 @@ use http::{Response, StatusCode};
 use hyper::upgrade::OnUpgrade;
 use tokio::net::TcpStream;
 
-use super::body::CountedBody;
+use super::body::{Blocked, CountedBody};
 use super::context::{RequestContext, SiteConnection};
 use super::exchange::Exchange;
 use super::lookup::Allowed;
 use super::refusal::{Refusal, Refused};
 use super::stages;
+use crate::audit::{CUT_BY_BLOCK, NOT_SENT};
 use crate::pacing::Feedback;
+use crate::policy::site::Block;
 use crate::target::Host;
-use crate::upstream::{ErrorKind, RetryCause, SendError};
+use crate::upstream::{ErrorKind, ResponseBody, RetryCause, SendError};
 
 /// A request that is allowed, recorded and has its pacing slot. Only the gate makes a permit, and a
 /// permit sends only the request that it holds.
@@ -37,6 +39,11 @@ pub enum Forwarded {
     },
 }
 
+enum Reached {
+    Response(Response<ResponseBody>),
+    Tunnel(TcpStream),
+}
+
 impl Permit {
     pub(super) fn new(mut context: Box<RequestContext>, connection: SiteConnection) -> Self {
         context.reservation.commit();
@@ -44,50 +51,88 @@ impl Permit {
     }
 
     /// Sends the request, retries it if a connection fails, and passes the response through
-    /// the [`stages`].
+    /// the [`stages`]. An override that blocks it cuts it at any point.
     pub async fn send(self) -> Result<Forwarded, Box<Refused>> {
-        let Self { mut exchange, mut connection } = self;
-        let mut attempt = 1;
-        let mut response = loop {
-            let context = &mut *exchange.context;
-            let sent = match connection {
-                SiteConnection::Http(connection) => {
-                    let user_agent = context.arrival.configured_user_agent();
-                    connection.send(&mut context.request, user_agent).await
-                }
-                SiteConnection::Tunnel(site) => {
-                    context.reservation.on_stream();
-                    let host = context.request.target.origin.host.clone();
-                    return Ok(Forwarded::Tunnel { host, site, exchange });
-                }
-                SiteConnection::Failed(error) => Err(SendError::Site(error)),
-            };
-            attempt += 1;
-            let next = match sent {
-                Ok(response) => break response,
-                Err(SendError::Retry(cause)) => Box::pin(retry(context, attempt, cause)).await,
-                Err(SendError::Site(error)) => {
-                    if matches!(error.kind, ErrorKind::ConnectTimeout | ErrorKind::ReadTimeout) {
-                        Box::pin(context.give_feedback(Feedback::Timeout, false)).await;
-                    }
-                    Err(Refusal::UpstreamFailed(error))
-                }
-                Err(SendError::Client) => {
-                    Err(Refusal::BadRequest("the client's upload stalled or broke off".into()))
-                }
-            };
-            connection = next.map_err(|refusal| exchange.refuse(refusal))?;
+        let Self { mut exchange, connection } = self;
+        let mut blocked: Blocked = Box::pin(exchange.blocked());
+        let mut has_left = false;
+        let reached = tokio::select! {
+            biased;
+            block = &mut blocked => Err(Refusal::SiteBlocked(block)),
+            reached = async {
+                has_left = true;
+                reach_site(&mut exchange, connection).await
+            } => reached,
         };
-
-        exchange.status = Some(response.status());
-        let staged = stages::run(&mut response, &mut exchange).await;
-        staged.map_err(|refusal| exchange.refuse(refusal))?;
-        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let site = hyper::upgrade::on(&mut response);
-            return Ok(Forwarded::WebSocket { head: response.map(drop), site, exchange });
+        match reached {
+            Ok(Reached::Response(mut response))
+                if response.status() == StatusCode::SWITCHING_PROTOCOLS =>
+            {
+                let site = hyper::upgrade::on(&mut response);
+                Ok(Forwarded::WebSocket { head: response.map(drop), site, exchange })
+            }
+            Ok(Reached::Response(response)) => Ok(Forwarded::Response(
+                response.map(|body| CountedBody::new(body, exchange, blocked)),
+            )),
+            Ok(Reached::Tunnel(site)) => {
+                let host = exchange.context.request.target.origin.host.clone();
+                Ok(Forwarded::Tunnel { host, site, exchange })
+            }
+            Err(refusal @ Refusal::SiteBlocked(_)) => {
+                exchange.fail(if has_left {
+                    CUT_BY_BLOCK.into()
+                } else {
+                    format!("{NOT_SENT} {CUT_BY_BLOCK}")
+                });
+                Err(exchange.context.for_client(refusal))
+            }
+            Err(refusal) => Err(exchange.refuse(refusal)),
         }
-        Ok(Forwarded::Response(response.map(|body| CountedBody::new(body, exchange))))
     }
+}
+
+impl Exchange {
+    /// Ends once an override blocks the request.
+    pub fn blocked(&self) -> impl Future<Output = Block> + Send + Sync + use<> {
+        self.context.blocked()
+    }
+}
+
+async fn reach_site(
+    exchange: &mut Exchange,
+    mut connection: SiteConnection,
+) -> Result<Reached, Refusal> {
+    let (context, mut attempt) = (&mut *exchange.context, 1);
+    let mut response = loop {
+        let sent = match connection {
+            SiteConnection::Http(connection) => {
+                let user_agent = context.arrival.configured_user_agent();
+                connection.send(&mut context.request, user_agent).await
+            }
+            SiteConnection::Tunnel(site) => {
+                context.reservation.on_stream();
+                return Ok(Reached::Tunnel(site));
+            }
+            SiteConnection::Failed(error) => Err(SendError::Site(error)),
+        };
+        attempt += 1;
+        connection = match sent {
+            Ok(response) => break response,
+            Err(SendError::Retry(cause)) => Box::pin(retry(context, attempt, cause)).await?,
+            Err(SendError::Site(error)) => {
+                if matches!(error.kind, ErrorKind::ConnectTimeout | ErrorKind::ReadTimeout) {
+                    Box::pin(context.give_feedback(Feedback::Timeout, false)).await;
+                }
+                return Err(Refusal::UpstreamFailed(error));
+            }
+            Err(SendError::Client) => {
+                return Err(Refusal::BadRequest("the client's upload stalled or broke off".into()));
+            }
+        };
+    };
+    exchange.status = Some(response.status());
+    stages::run(&mut response, exchange).await?;
+    Ok(Reached::Response(response))
 }
 
 /// The site may have seen the attempt that failed, so the next one is evaluated, paced and recorded

@@ -10,6 +10,7 @@ use crate::audit::{self, Id, Reason};
 use crate::pacing::{LongWait, PacingError, Stop};
 use crate::policy::entry::Failure;
 use crate::policy::evaluate::Denial;
+use crate::policy::site::Block;
 use crate::policy::usage::Signal;
 use crate::robots_cache;
 use crate::target::{Target, TargetError};
@@ -26,7 +27,7 @@ pub enum Refusal {
         retry_after: Duration,
     },
     UsageReserved(Signal),
-    SiteBlocked,
+    SiteBlocked(Block),
     ClientDenied,
     AuthRequired,
     DestinationDenied(DestinationDenied),
@@ -71,7 +72,7 @@ impl Refusal {
     /// `failure` and `retry_after` matter only where robots.txt is unreachable.
     pub(super) fn of(denial: Denial, failure: Option<Failure>, retry_after: Duration) -> Self {
         match denial {
-            Denial::SiteBlocked => Self::SiteBlocked,
+            Denial::SiteBlocked(block) => Self::SiteBlocked(block),
             Denial::NoLongerTunnel => Self::NoLongerTunnel,
             Denial::RobotsDisallowed => Self::RobotsDisallowed,
             Denial::RobotsUnreachable => Self::RobotsUnreachable { failure, retry_after },
@@ -100,9 +101,7 @@ impl Refusal {
             Self::UsageReserved(Signal { signal, source, .. }) => denied(Reason::UsageReserved)
                 .because(format!("the site reserves this use: {signal} ({source})"))
                 .governed_by("purposes"),
-            Self::SiteBlocked => denied(Reason::SiteBlocked)
-                .because("the operator has blocked this site")
-                .governed_by("block in a [[site]]"),
+            Self::SiteBlocked(block) => blocked(block),
             Self::ClientDenied => denied(Reason::ClientDenied)
                 .because("no client may use the gate from this address")
                 .governed_by("networks in a [[client]]"),
@@ -208,6 +207,16 @@ fn denied(reason: Reason) -> Description {
     Description::new(reason, StatusCode::FORBIDDEN, "http_request_denied")
 }
 
+fn blocked(block: &Block) -> Description {
+    const WHY: &str = "the operator has blocked this site";
+    let (reason, setting) = match block {
+        Block::Setting(reason) => (reason.as_ref(), "block in a [[site]]"),
+        Block::Override(reason) => (Some(reason), "an override; see `crawlgate site list`"),
+    };
+    let why = reason.map_or(Cow::from(WHY), |reason| format!("{WHY}: {reason}").into());
+    denied(Reason::SiteBlocked).because(why).governed_by(setting)
+}
+
 fn request_error(reason: Reason, status: StatusCode) -> Description {
     Description::new(reason, status, "http_request_error")
 }
@@ -256,6 +265,7 @@ impl From<robots_cache::Error> for Refusal {
         match error {
             robots_cache::Error::NoPermit => Self::LimitReached("limits.robots_fetches"),
             robots_cache::Error::Internal(why) => Self::Internal(why),
+            robots_cache::Error::Blocked(block) => Self::SiteBlocked(block),
             robots_cache::Error::Store(why) => Self::AuditUnavailable(why),
             robots_cache::Error::Fleet(outage) => Self::FleetUnavailable(outage.0),
         }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use crate::audit::{Aia, AuditLog};
 use crate::config::Settings;
+use crate::overrides::LiveOverrides;
+use crate::policy::overrides::OverrideSet;
 use crate::tls;
 use crate::upstream::Upstream;
 
@@ -41,7 +43,18 @@ impl ConfigSnapshot {
 
     /// Closes the pooled connections that these settings would not have made.
     pub fn activate(&self) {
-        self.upstream.activate(&self.settings);
+        self.upstream.activate();
+    }
+
+    /// They outlive every snapshot.
+    pub fn overrides(&self) -> &LiveOverrides {
+        &self.upstream.overrides
+    }
+
+    /// Puts overrides in force, which cuts the requests that they block.
+    pub fn apply_overrides(&self, set: OverrideSet) {
+        self.overrides().replace(set);
+        self.upstream.close_blocked();
     }
 
     /// Closes the pooled connections that have been idle for long.

@@ -1,6 +1,5 @@
 //! Why the pacer has refused a request, in words.
 
-use std::fmt::Write;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -11,7 +10,15 @@ use crate::policy::pacing::WaitCause;
 
 /// Names the cause as `waited_for` does, and tells of a back-off if there is one.
 pub fn long_wait(LongWait { cause, backoff, .. }: &LongWait) -> String {
-    let what = match cause {
+    let waits = format!("it waits for {} ({})", awaited(*cause), cause.as_str());
+    match backoff {
+        Some((left, cause)) => format!("{waits}; {}", backing_off(*left, cause.as_deref())),
+        None => waits,
+    }
+}
+
+pub fn awaited(cause: WaitCause) -> &'static str {
+    match cause {
         WaitCause::Connect => "connections to the site",
         WaitCause::Robots => "the site's robots.txt",
         WaitCause::Concurrency => "the requests in flight",
@@ -20,19 +27,18 @@ pub fn long_wait(LongWait { cause, backoff, .. }: &LongWait) -> String {
         WaitCause::CrawlDelay => "the site's Crawl-delay",
         WaitCause::Bandwidth => "the bytes already received",
         WaitCause::Backoff => "the end of a back-off",
-    };
-    let mut text = format!("it waits for {what} ({})", cause.as_str());
-    if let Some((left, cause)) = backoff {
-        let _ = write!(text, "; the gate is backing off until {}", end_of(*left));
-        let _ = match cause.as_deref() {
-            Some(BackoffCause { status: Some(status), url }) => {
-                write!(text, ", since the site answered {status} for {url}")
-            }
-            Some(BackoffCause { status: None, url }) => write!(text, ", since {url} timed out"),
-            None => Ok(()),
-        };
     }
-    text
+}
+
+pub fn backing_off(left: Duration, cause: Option<&BackoffCause>) -> String {
+    let since = match cause {
+        Some(BackoffCause { status: Some(status), url, .. }) => {
+            format!(", since the site answered {status} for {url}")
+        }
+        Some(BackoffCause { status: None, url, .. }) => format!(", since {url} timed out"),
+        None => String::new(),
+    };
+    format!("the gate is backing off until {}{since}", end_of(left))
 }
 
 pub fn requests_spent(max: u64, period: Duration) -> String {

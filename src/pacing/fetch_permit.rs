@@ -10,7 +10,9 @@ use super::pacer::Pacer;
 use super::queue::Ticket;
 use super::request::PacingRequest;
 use super::reservation::{Reservation, Turn};
+use super::robots_waits::RobotsWait;
 use crate::policy::client::ClientId;
+use crate::target::Host;
 
 /// One of `limits.robots_fetches`, and in a group one of its `concurrency`, until it is dropped.
 pub struct FetchPermit {
@@ -23,6 +25,11 @@ pub struct FetchPermit {
 struct Registration<'a>(&'a Pacer, &'a ClientId, Ticket);
 
 impl Reservation {
+    /// Shows the request as waiting for the host's robots.txt, until the result is dropped.
+    pub fn await_robots(&self, host: &Host) -> RobotsWait {
+        self.pacer.robots_waits.add(host)
+    }
+
     /// A permit, if one is free and the host is in no group.
     pub fn try_fetch(&self, request: &PacingRequest<'_>) -> Option<FetchPermit> {
         let client = &request.params.client;
@@ -75,6 +82,7 @@ impl Reservation {
             admitted.map_err(|_| PacingError::GateFull)?
         };
         let _registration = Registration(pacer, client, self.ticket);
+        let _waiting = self.await_robots(&request.origin.host);
         while !pacer.fetches.lock().try_start(client, self.ticket) {
             if pacer.closed.load(Relaxed) {
                 return Err(PacingError::Closed);

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::error::LongWait;
 use super::queue::QueuedRequest;
-use super::rules::{Counters, CrawlDelays, Observation, PacingParams, Stop};
+use super::rules::{BudgetUse, Counters, CrawlDelays, Observation, PacingParams, Stop};
 use super::schedule::Schedule;
 use super::waiters::Waiters;
 use crate::target::{Host, Origin, TargetError};
@@ -51,8 +51,20 @@ pub struct GroupState {
     pub interruptions: u64,
     /// Set once the pacer has dropped the group. Whoever still holds it must look it up again.
     pub evicted: bool,
+    /// Why the last request was refused, or the next one will be. It is only shown.
+    pub pause: Option<Box<Pause>>,
+    /// Those of the page that started a back-off. They are only shown.
+    pub held_params: Option<Arc<PacingParams>>,
     /// The origins whose last dial failed.
     unreachable: Vec<Origin>,
+}
+
+/// A spent budget, or a site that is being left alone.
+pub struct Pause {
+    pub stop: Stop,
+    pub since: Instant,
+    pub params: PacingParams,
+    pub budget: Option<BudgetUse>,
 }
 
 #[derive(Clone)]
@@ -94,9 +106,41 @@ impl GroupState {
 
     /// Interrupts the queue if its requests may now be refused.
     pub fn on_counted(&mut self, params: &PacingParams) {
-        if self.check_counters(params).is_err() {
+        let checked = self.check_counters(params);
+        if checked.is_err() {
             self.interrupt();
         }
+        let budget = self.budget(params);
+        self.note_check(params, &checked, || budget);
+    }
+
+    /// What this gate's own counters have of the budget.
+    pub fn budget(&self, params: &PacingParams) -> Option<BudgetUse> {
+        self.counters.as_ref()?.current.used_of(params, Timestamp::now())
+    }
+
+    /// Keeps `pause` up. One crawler's success does not end another's.
+    pub fn note_check(
+        &mut self,
+        params: &PacingParams,
+        checked: &Result<(), Stop>,
+        budget: impl FnOnce() -> Option<BudgetUse>,
+    ) {
+        if let Err(stop) = checked {
+            let (stop, params) = (stop.clone(), params.clone());
+            self.pause =
+                Some(Pause { stop, since: Instant::now(), params, budget: budget() }.into());
+        } else {
+            self.pause
+                .take_if(|it| !it.is_refusal() || it.params.refusal_limit == params.refusal_limit);
+        }
+    }
+
+    /// Says whether a resume at `time` is news, and if so forgets the pause that it ends.
+    pub fn resume(&mut self, time: Timestamp) -> bool {
+        let is_news = self.schedule.pace.backoff.resumed < Some(time);
+        self.pause.take_if(|pause| is_news && pause.is_refusal());
+        is_news
     }
 
     pub fn keep_for_fleet(&mut self, observation: Observation) {
@@ -129,6 +173,17 @@ impl GroupState {
     /// Whether the group can be dropped without letting any request go early.
     pub fn is_expired(&self, now: Instant) -> bool {
         self.requests == 0 && self.schedule.pace.expires() <= Some(now)
+    }
+}
+
+impl Pause {
+    /// What is left of it, if anything.
+    pub fn remaining(&self, now: Instant) -> Option<Stop> {
+        self.stop.clone().after(now - self.since)
+    }
+
+    fn is_refusal(&self) -> bool {
+        matches!(self.stop, Stop::SiteRefusing { .. })
     }
 }
 

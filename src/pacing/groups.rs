@@ -9,6 +9,9 @@ use super::group::{GroupName, HostGroup};
 use crate::sharded::Sharded;
 use crate::target::Host;
 
+/// Idle groups that stay in memory only so that `status` can list their pauses.
+const MAX_PAUSED: usize = 10_000;
+
 #[derive(Default)]
 pub struct Groups(Sharded<HashMap<GroupName, Listing>>);
 
@@ -61,17 +64,26 @@ impl Groups {
         live(&self.0.lock(&name).get(&name)?.joined)
     }
 
+    /// Like [`Self::find`], but it changes nothing, and so may find none.
+    pub fn peek(&self, host: &Host, name: &GroupName) -> Option<Arc<HostGroup>> {
+        self.of(host).or_else(|| live(&self.0.lock(name).get(name)?.named))
+    }
+
     /// Drops the groups that are idle and can no longer delay a request.
     pub fn sweep(&self, now: Instant) {
-        let is_dead = |group: &mut Arc<HostGroup>| {
+        let mut paused = 0;
+        let mut is_dead = |group: &mut Arc<HostGroup>| {
             let mut state = group.state.lock();
-            state.evicted |= state.is_expired(now);
+            let is_paused =
+                state.pause.as_ref().is_some_and(|pause| pause.remaining(now).is_some());
+            paused += usize::from(is_paused);
+            state.evicted |= state.is_expired(now) && !(is_paused && paused <= MAX_PAUSED);
             state.evicted
         };
         for mut listings in self.0.each() {
             listings.retain(|_, Listing { named, joined }| {
-                named.take_if(is_dead);
-                joined.take_if(is_dead);
+                named.take_if(&mut is_dead);
+                joined.take_if(&mut is_dead);
                 named.is_some() || joined.is_some()
             });
             let capacity = listings.len() * 2;

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::clocks::Clocks;
@@ -10,6 +11,7 @@ use super::error::PacingError;
 use super::group::{HostGroup, StoredCounters};
 use super::persist;
 use super::queue::QueuedRequest;
+use super::request::PacingRequest;
 use super::rules::{Counters, Event, Observation, PacingParams};
 use super::shared::{self, KEY_LINGER, SharedSlot, SlotRequest};
 use crate::fleet::{Fleet, Hold, Outage};
@@ -31,6 +33,14 @@ pub struct Slot {
 impl Ledger {
     /// Fails if the budget is spent or the site is being left alone.
     pub async fn check(&self, group: &HostGroup, params: &PacingParams) -> Result<(), PacingError> {
+        let (counters, now) = self.counters(group).await?;
+        let checked = counters.check(params, now);
+        group.state.lock().note_check(params, &checked, || counters.used_of(params, now));
+        checked.map_err(PacingError::Stopped)
+    }
+
+    /// The counters that decide, and the time on their clock.
+    pub async fn counters(&self, group: &HostGroup) -> Result<(Counters, Timestamp), PacingError> {
         if group.state.lock().counters.is_none() {
             let stored = match &self.store {
                 Some(store) => persist::load_counters(store, group).await,
@@ -48,9 +58,29 @@ impl Ledger {
             && let Ok(shared) = shared::read(fleet, group).await
             && let Some(counters) = shared.counters
         {
-            return counters.check(params, shared.now.wall).map_err(PacingError::Stopped);
+            return Ok((counters, shared.now.wall));
         }
-        group.state.lock().check_counters(params).map_err(PacingError::Stopped)
+        let own = group.state.lock().counters.as_ref().map(|it| it.current.clone());
+        Ok((own.unwrap_or_default(), Timestamp::now()))
+    }
+
+    /// Takes over what the fleet's other gates have sent. In an outage, the gate's own state stands.
+    pub async fn refresh(&self, group: &HostGroup) {
+        if let Some(fleet) = &self.fleet
+            && let Ok(shared) = shared::read(fleet, group).await
+        {
+            group.state.lock().schedule.pace.merge(&shared.pace);
+        }
+    }
+
+    /// Ends the group's back-off, if the request's host has been resumed since that began.
+    pub fn resume(self: &Arc<Self>, group: &Arc<HostGroup>, request: &PacingRequest<'_>) {
+        if let Some(time) = request.resumed
+            && group.state.lock().resume(time)
+        {
+            let (event, params) = (Event::Resumed(time), request.params.clone().into());
+            self.note(group, Observation { event, params, at: Instant::now() });
+        }
     }
 
     /// For a request that is due at this gate. None if the fleet has no slot for it yet; the
@@ -96,6 +126,9 @@ impl Ledger {
         }
         if has_new_counts {
             state.on_counted(&observation.params);
+        }
+        if matches!(observation.event, Event::SlowDown { .. }) && !observation.params.subresource {
+            state.held_params = Some(observation.params.clone());
         }
         if !has_new_pace && !has_new_counts {
             return false;

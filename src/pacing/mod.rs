@@ -13,6 +13,7 @@ mod fetch_permit;
 mod fetches;
 mod group;
 mod groups;
+mod inspect;
 mod ledger;
 mod pacer;
 mod persist;
@@ -20,6 +21,7 @@ mod queue;
 mod request;
 mod reservation;
 mod response;
+mod robots_waits;
 mod rules;
 mod schedule;
 mod shared;
@@ -30,9 +32,12 @@ mod waits;
 
 pub use self::error::{LongWait, PacingError};
 pub use self::group::GroupName;
-pub use self::pacer::{BusyHost, Pacer};
+pub use self::inspect::HostState;
+pub use self::pacer::Pacer;
 pub use self::queue::Ticket;
 pub use self::request::PacingRequest;
 pub use self::reservation::{Reservation, Turn};
 pub use self::response::Answer;
-pub use self::rules::{BackoffCause, Budget, Feedback, MAX_GAP, PacingParams, RefusalLimit, Stop};
+pub use self::rules::{
+    BackoffCause, Budget, BudgetUse, Feedback, MAX_GAP, PacingParams, RefusalLimit, Stop,
+};

@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::fetches::Fetches;
-use super::group::GroupName;
 use super::groups::Groups;
 use super::ledger::Ledger;
 use super::persist;
 use super::queue::Ticket;
 use super::request::PacingRequest;
+use super::robots_waits::RobotsWaits;
 use super::waiters::{QueueLimit, Waiter, Waiters};
 use crate::fleet::Fleet;
 use crate::store::{self, Store};
@@ -24,18 +23,10 @@ pub struct Pacer {
     /// Every request that waits for a turn or a fetch. Lock it after a group or `fetches`.
     pub(super) waiters: Mutex<Waiters>,
     pub(super) fetches: Mutex<Fetches>,
-    /// Counts reloads, after which waiting requests are judged again.
+    pub(super) robots_waits: Arc<RobotsWaits>,
+    /// Counts reloads and overrides, after which waiting requests are judged again.
     pub(super) reloads: AtomicU64,
     pub(super) closed: AtomicBool,
-}
-
-/// A host that has requests waiting or is in a back-off.
-pub struct BusyHost {
-    pub host: GroupName,
-    pub waiting: usize,
-    pub in_flight: u32,
-    /// What is left of its back-off.
-    pub backoff: Duration,
 }
 
 impl Pacer {
@@ -45,6 +36,7 @@ impl Pacer {
             groups: Groups::default(),
             ledger: Arc::new(Ledger { store, fleet }),
             waiters: Mutex::default(),
+            robots_waits: Arc::default(),
             fetches: Fetches::new(max_fetches).into(),
             reloads: AtomicU64::new(0),
             closed: AtomicBool::new(false),
@@ -74,6 +66,13 @@ impl Pacer {
         self.waiters.lock().wake_all();
     }
 
+    /// Ends a back-off now, as the host's next request would.
+    pub fn resume(&self, request: &PacingRequest<'_>) {
+        if let Some(group) = self.groups.peek(&request.origin.host, &request.group) {
+            self.ledger.resume(&group, request);
+        }
+    }
+
     /// From now on, a request that would have to wait is refused.
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
@@ -95,19 +94,6 @@ impl Pacer {
 
     pub fn queued(&self) -> usize {
         self.waiters.lock().len()
-    }
-
-    pub fn busy(&self) -> Vec<BusyHost> {
-        let (mut busy, now) = (Vec::new(), Instant::now());
-        self.groups.for_each(|group| {
-            let schedule = &group.state.lock().schedule;
-            let backoff = schedule.pace.backoff.until.map_or(Duration::ZERO, |until| until - now);
-            let (waiting, in_flight) = (schedule.queue.len(), schedule.in_flight());
-            if waiting > 0 || !backoff.is_zero() {
-                busy.push(BusyHost { host: group.name.clone(), waiting, in_flight, backoff });
-            }
-        });
-        busy
     }
 
     /// Lists a request that must sleep among `own`, and among all of the gate's, if it is within

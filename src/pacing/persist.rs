@@ -116,6 +116,8 @@ fn row(group: &HostGroup, state: &GroupState, pace: &Pace) -> Option<PaceRow> {
         backoff_until: pace.backoff.until.map(wall),
         pause: Some(pace.backoff.pause),
         backoff_cause: pace.backoff.cause.as_ref().map(|cause| (cause.status, cause.url.clone())),
+        backoff_began: pace.backoff.cause.as_ref().map(|cause| cause.time),
+        resumed: pace.backoff.resumed,
         bandwidth_until: pace.bandwidth_until.map(wall),
         crawl_delays: delays.map(|(at, agent, gap)| (at.to_string(), agent.into(), gap)).collect(),
     })
@@ -127,10 +129,12 @@ fn read_row(row: PaceRow, state: &mut GroupState, now: Clocks) {
     let (pace, expires) = (&mut state.schedule.pace, monotonic(row.until));
     pace.last_send = row.last_send.map(monotonic);
     pace.bandwidth_until = row.bandwidth_until.map(monotonic);
+    let time = row.backoff_began.unwrap_or_default();
     pace.backoff = Backoff {
         until: row.backoff_until.map(|until| monotonic(until).min(now.monotonic + MAX_RETRY_AFTER)),
         pause: row.pause.unwrap_or_default(),
-        cause: row.backoff_cause.map(|(status, url)| BackoffCause { status, url }.into()),
+        cause: row.backoff_cause.map(|(status, url)| BackoffCause { status, url, time }.into()),
+        resumed: row.resumed,
     };
     pace.expire_at(expires);
     for (agent, sent) in row.agents {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use super::group::GroupName;
 use super::rules::PacingParams;
 use crate::target::Origin;
@@ -18,6 +20,8 @@ pub struct PacingRequest<'a> {
     /// Zero for a request that keeps no Crawl-delay; `None` for one that knows of none, as
     /// robots.txt has yet to be fetched.
     pub crawl_delay_cap: Option<Duration>,
+    /// When the operator last ended the back-off of its host.
+    pub resumed: Option<Timestamp>,
     pub max_wait: Duration,
     pub max_queued: usize,
     pub max_queued_per_host: usize,

@@ -214,6 +214,7 @@ impl Reservation {
     fn enqueue(&mut self, request: &PacingRequest<'_>) -> Result<&QueueEntry, PacingError> {
         loop {
             let group = self.pacer.groups.find(&request.origin.host, &request.group);
+            self.pacer.ledger.resume(&group, request);
             let (mut params, now) = (request.params.clone(), Instant::now());
             if let Some(cap) = request.crawl_delay_cap {
                 let delays = &mut group.state.lock().crawl_delays;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::entry::{QueueEntry, Stage};
@@ -75,6 +76,9 @@ impl Pacer {
     /// Sends the request's host nothing for `wait`, as after a 429 to a page. It applies to the
     /// group that the host is in, or else to the one that the request names.
     pub async fn back_off(&self, request: PacingRequest<'_>, wait: Duration, cause: BackoffCause) {
+        if Some(cause.time) <= request.resumed {
+            return;
+        }
         let (host, at) = (&request.origin.host, Instant::now());
         let group = loop {
             let group =
@@ -122,7 +126,8 @@ impl QueueEntry {
             Feedback::Failure(_) | Feedback::Timeout if is_failing => None,
             Feedback::Failure(_) | Feedback::Timeout => return None,
         };
-        let cause = Arc::new(BackoffCause { status: feedback.status(), url: url? });
+        let cause =
+            Arc::new(BackoffCause { status: feedback.status(), url: url?, time: Timestamp::now() });
         Some(Event::SlowDown { retry_after, cause })
     }
 }

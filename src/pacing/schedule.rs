@@ -149,6 +149,18 @@ impl Schedule {
         }
     }
 
+    /// How long a request would wait if it came now, and for what. None if it could leave.
+    pub fn preview(&self, request: &QueuedRequest, now: Instant) -> Option<(Duration, WaitCause)> {
+        let wait = self.expected_wait(request, now);
+        (!wait.0.is_zero() || self.obstacle(&request.params, now).is_some()).then_some(wait)
+    }
+
+    /// The oldest request at the head of the queue, and what it waits for.
+    pub fn oldest(&self, now: Instant) -> Option<(&QueuedRequest, WaitCause)> {
+        let (_, oldest) = self.queue.heads().min_by_key(|(_, it)| it.ticket)?;
+        Some((oldest, self.obstacle(&oldest.params, now).unwrap_or(WaitCause::Connect)))
+    }
+
     pub fn in_flight(&self) -> u32 {
         self.in_flight
     }

@@ -10,7 +10,7 @@ use percent_encoding::percent_decode_str;
 use super::client::{Client, Mode};
 use super::entry::Resource;
 use super::file::PolicyFile;
-use super::site::{OnUnreachable, Treatment};
+use super::site::{Block, OnUnreachable, Treatment};
 use super::usage::{self, Purpose, Signal};
 use crate::digest::Sha256;
 use crate::{robots, text};
@@ -83,7 +83,7 @@ pub enum AllowReason {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Denial {
-    SiteBlocked,
+    SiteBlocked(Block),
     /// A reload ended the site's `tunnel` while a CONNECT to it waited.
     NoLongerTunnel,
     RobotsDisallowed,
@@ -103,11 +103,11 @@ pub struct Evidence {
     pub signals: Vec<Signal>,
 }
 
-/// Applies the operator's `[[site]]` entry, then robots.txt, then the opt-outs.
+/// Applies the operator's override or `[[site]]` entry, then robots.txt, then the opt-outs.
 pub fn evaluate(input: &PolicyInput<'_>, files: SiteFiles<'_>) -> (Action, Evidence) {
     let mut evidence = Evidence::default();
     let action = match (input.treatment, input.kind) {
-        (Treatment::Block, _) => Action::Refuse(Denial::SiteBlocked),
+        (Treatment::Block(block), _) => Action::Refuse(Denial::SiteBlocked(block.clone())),
         (Treatment::Tunnel(why), RequestKind::Tunnel) => {
             match apply_files(input, files, &mut evidence) {
                 Action::Forward(_) => Action::Forward(AllowReason::Tunnel(why.clone())),
@@ -218,6 +218,7 @@ mod tests {
     use super::FileState::{Found, Missing, NotLoaded, Unreachable};
     use super::*;
 
+    const BLOCK: Block = Block::Setting(None);
     const RULES: &str = "User-agent: *\nDisallow: /private\nCrawl-delay: 2\n";
     const RESERVED: &str = r#"[{"location": "/", "tdm-reservation": 1}]"#;
 
@@ -254,8 +255,11 @@ mod tests {
         );
         let search = PolicyInput { purposes: &[Purpose::Search], ..get("/", &agents) };
         assert_eq!(action(search, Missing, NotLoaded), Action::Forward(AllowReason::RobotsMissing));
-        let blocked = PolicyInput { treatment: &Treatment::Block, ..training("/") };
-        assert_eq!(action(blocked, NotLoaded, NotLoaded), Action::Refuse(Denial::SiteBlocked));
+        let blocked = PolicyInput { treatment: &Treatment::Block(BLOCK), ..training("/") };
+        assert_eq!(
+            action(blocked, NotLoaded, NotLoaded),
+            Action::Refuse(Denial::SiteBlocked(BLOCK))
+        );
     }
 
     #[test]
@@ -271,8 +275,8 @@ mod tests {
         assert_eq!(reported("/", Unreachable), Denial::RobotsUnreachable);
         assert!(matches!(reported("/", Found(&rules)), Denial::UsageReserved(_)));
 
-        let blocked = PolicyInput { treatment: &Treatment::Block, ..report("/") };
-        assert_eq!(action(blocked, Missing, Missing), Action::Refuse(Denial::SiteBlocked));
+        let blocked = PolicyInput { treatment: &Treatment::Block(BLOCK), ..report("/") };
+        assert_eq!(action(blocked, Missing, Missing), Action::Refuse(Denial::SiteBlocked(BLOCK)));
         let connect = PolicyInput { kind: RequestKind::Tunnel, ..report("/") };
         assert_eq!(action(connect, Missing, Missing), Action::Refuse(Denial::NoLongerTunnel));
     }

@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use ahash::HashMap;
 
-use super::pattern::{HostPattern, host_text};
+use super::pattern::{HostPattern, host_text, name_and_parents};
 use crate::target::Host;
 
-/// Maps host patterns to positions in a list. Exact hosts, `*.suffix` and `*` cost one hash lookup
-/// per label of the host. Only the other globs are scanned.
+/// Maps host patterns to positions in a list. Exact hosts, domains, `*.suffix` and `*` cost one
+/// hash lookup per label of the host. Only the other globs are scanned.
 #[derive(Debug, Default, PartialEq)]
 pub struct HostIndex {
     exact: HashMap<Host, usize>,
     suffixes: HashMap<Arc<str>, usize>,
+    domains: HashMap<Arc<str>, usize>,
     any: Option<usize>,
     globs: Vec<(HostPattern, usize)>,
 }
@@ -23,6 +24,7 @@ impl HostIndex {
         match pattern {
             HostPattern::Exact(host) => _ = self.exact.entry(host.clone()).or_insert(position),
             HostPattern::Suffix(end) => _ = self.suffixes.entry(end.clone()).or_insert(position),
+            HostPattern::Domain(name) => _ = self.domains.entry(name.clone()).or_insert(position),
             HostPattern::Any => _ = self.any.get_or_insert(position),
             HostPattern::Glob(_) => self.globs.push((pattern.clone(), position)),
         }
@@ -30,23 +32,45 @@ impl HostIndex {
 
     /// The lowest position among the patterns that match `host`.
     pub fn first_match(&self, host: &Host) -> Option<usize> {
-        let indexed = [self.exact.get(host).copied(), self.first_suffix(host), self.any];
-        let indexed = indexed.into_iter().flatten().min();
+        let by_ending = self.has_endings().then(|| self.first_by_ending(&host_text(host)));
+        let indexed = [self.exact.get(host).copied(), by_ending.flatten()];
+        self.first_of(indexed, |glob| glob.matches(host))
+    }
+
+    /// The lowest position among the patterns that [cover](HostPattern::covers) `pattern`.
+    pub fn first_covering(&self, pattern: &HostPattern) -> Option<usize> {
+        let by_ending = match pattern {
+            HostPattern::Exact(host) => return self.first_match(host),
+            HostPattern::Domain(name) => return self.first_match(&Host::Name(name.clone())),
+            HostPattern::Glob(_) => return None,
+            HostPattern::Suffix(suffix) => self.first_by_ending(suffix),
+            HostPattern::Any => None,
+        };
+        self.first_of([by_ending], |glob| glob.covers(pattern))
+    }
+
+    /// The lowest of `indexed`, `*` and the globs that `matches` picks.
+    fn first_of(
+        &self,
+        indexed: impl IntoIterator<Item = Option<usize>>,
+        matches: impl Fn(&HostPattern) -> bool,
+    ) -> Option<usize> {
+        let indexed = indexed.into_iter().chain([self.any]).flatten().min();
         (self.globs.iter())
             .take_while(|(_, position)| indexed.is_none_or(|indexed| *position < indexed))
-            .find_map(|(glob, position)| glob.matches(host).then_some(*position))
+            .find_map(|(glob, position)| matches(glob).then_some(*position))
             .or(indexed)
     }
 
-    fn first_suffix(&self, host: &Host) -> Option<usize> {
-        if self.suffixes.is_empty() {
-            return None;
-        }
-        let text = host_text(host);
-        text.match_indices('.')
-            .filter_map(|(dot, _)| self.suffixes.get(&text[dot..]))
-            .min()
-            .copied()
+    fn has_endings(&self) -> bool {
+        !self.suffixes.is_empty() || !self.domains.is_empty()
+    }
+
+    fn first_by_ending(&self, text: &str) -> Option<usize> {
+        let suffixes =
+            text.match_indices('.').filter_map(|(dot, _)| self.suffixes.get(&text[dot..]));
+        let domains = name_and_parents(text).filter_map(|name| self.domains.get(name));
+        suffixes.chain(domains).min().copied()
     }
 }
 
@@ -70,11 +94,19 @@ mod tests {
         for _ in 0..2000 {
             let patterns: Vec<HostPattern> = (0..rng.usize(..12))
                 .map(|_| random_text(&mut rng, &["a", "b", "ab", "*", "*", "*b", "a*"], &addresses))
-                .map(|text| text.parse().unwrap())
+                .enumerate()
+                .map(|(at, text)| match text.parse().unwrap() {
+                    HostPattern::Exact(host) if at % 3 == 0 => HostPattern::domain(host),
+                    pattern => pattern,
+                })
                 .collect();
             // Two patterns to a position, as in an entry with several hosts.
             let mut index = HostIndex::default();
             patterns.iter().enumerate().for_each(|(at, pattern)| index.insert(pattern, at / 2));
+            for pattern in &patterns {
+                let scanned = patterns.iter().position(|other| other.covers(pattern));
+                assert_eq!(index.first_covering(pattern), scanned.map(|at| at / 2), "{patterns:?}");
+            }
             for _ in 0..20 {
                 let host = random_text(&mut rng, &["a", "b", "ab"], &addresses[..3]);
                 let host = host.parse().unwrap();

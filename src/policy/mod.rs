@@ -3,11 +3,13 @@
 pub mod address;
 pub mod challenge;
 pub mod client;
+pub mod domain;
 pub mod entry;
 pub mod evaluate;
 pub mod file;
 pub mod host_index;
 pub mod media_type;
+pub mod overrides;
 pub mod pacing;
 pub mod pattern;
 pub mod retry_after;

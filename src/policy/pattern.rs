@@ -1,6 +1,8 @@
 //! Host patterns: a host, or a glob in which `*` stands for any text, dots included.
 
 use std::borrow::Cow;
+use std::fmt;
+use std::iter::successors;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -12,6 +14,8 @@ pub enum HostPattern {
     Exact(Host),
     /// `*.example`, kept as `.example`.
     Suffix(Arc<str>),
+    /// A name and all below it, as a `hosts_file` lists them.
+    Domain(Arc<str>),
     /// `*`.
     Any,
     /// Boxed, because a block list holds a million patterns and few of this kind.
@@ -35,12 +39,31 @@ pub enum PatternError {
 }
 
 impl HostPattern {
+    /// The host, and for a name its subdomains.
+    pub fn domain(host: Host) -> Self {
+        match host {
+            Host::Name(name) => Self::Domain(name),
+            address => Self::Exact(address),
+        }
+    }
+
     pub fn matches(&self, host: &Host) -> bool {
         match self {
             Self::Exact(exact) => exact == host,
-            Self::Suffix(suffix) => host_text(host).ends_with(&**suffix),
-            Self::Any => true,
-            Self::Glob(glob) => glob.matches(&host_text(host)),
+            _ => self.matches_text(&host_text(host)),
+        }
+    }
+
+    /// Whether this matches every host that `other` does, or for a domain the name itself. It is
+    /// never said of a glob.
+    pub fn covers(&self, other: &Self) -> bool {
+        match other {
+            Self::Exact(host) => self.matches(host),
+            Self::Domain(name) => self.matches(&Host::Name(name.clone())),
+            // Only a star matches a star.
+            Self::Suffix(suffix) => self.matches_text(&format!("*{suffix}")),
+            Self::Any => self.matches_text("*"),
+            Self::Glob(_) => false,
         }
     }
 
@@ -49,10 +72,22 @@ impl HostPattern {
         match self {
             Self::Exact(_) => usize::MAX,
             Self::Suffix(suffix) => suffix.len(),
+            Self::Domain(name) => name.len(),
             Self::Any => 0,
             Self::Glob(glob) => {
                 glob.middle.iter().chain([&glob.prefix, &glob.suffix]).map(String::len).sum()
             }
+        }
+    }
+
+    /// False for an exact host, which is not compared as text.
+    fn matches_text(&self, text: &str) -> bool {
+        match self {
+            Self::Exact(_) => false,
+            Self::Suffix(suffix) => text.ends_with(&**suffix),
+            Self::Domain(name) => name_and_parents(text).any(|it| it == &**name),
+            Self::Any => true,
+            Self::Glob(glob) => glob.matches(text),
         }
     }
 }
@@ -79,6 +114,21 @@ impl FromStr for HostPattern {
     }
 }
 
+impl fmt::Display for HostPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exact(host) => host.fmt(f),
+            Self::Suffix(suffix) => write!(f, "*{suffix}"),
+            Self::Domain(name) => f.write_str(name),
+            Self::Any => f.write_str("*"),
+            Self::Glob(glob) => {
+                f.write_str(&glob.prefix)?;
+                glob.middle.iter().chain([&glob.suffix]).try_for_each(|it| write!(f, "*{it}"))
+            }
+        }
+    }
+}
+
 impl Glob {
     fn matches(&self, text: &str) -> bool {
         text.strip_suffix(&self.suffix)
@@ -96,6 +146,11 @@ pub(super) fn host_text(host: &Host) -> Cow<'_, str> {
         Host::Name(name) => Cow::Borrowed(name),
         Host::Ip(ip) => Cow::Owned(ip.to_string()),
     }
+}
+
+/// `a.b.test`, `b.test` and `test`.
+pub(super) fn name_and_parents(name: &str) -> impl Iterator<Item = &str> {
+    successors(Some(name), |name| Some(name.split_once('.')?.1))
 }
 
 fn canonical_label(label: &str) -> Result<String, PatternError> {

@@ -19,6 +19,7 @@ pub struct Sites {
 /// One `[[site]]` entry. Where a field is `None`, the general setting applies.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Site {
+    /// Those of `hosts`, then those of `hosts_file`.
     pub hosts: Vec<HostPattern>,
     pub treatment: Treatment,
     /// The reason for which its certificate is not verified.
@@ -32,11 +33,19 @@ pub struct Site {
 pub enum Treatment {
     /// Requests are checked against robots.txt, as for any other host.
     Check,
-    Block,
+    Block(Block),
     /// robots.txt is not consulted, for the reason given.
     Exempt(Arc<str>),
     /// TLS is relayed without interception, for the reason given.
     Tunnel(Arc<str>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Block {
+    /// `block` in a `[[site]]`, with its reason if it gives one.
+    Setting(Option<Arc<str>>),
+    /// `crawlgate site block`, with its reason.
+    Override(Arc<str>),
 }
 
 /// What a request gets when robots.txt cannot be fetched and no earlier copy is cached.
@@ -46,10 +55,31 @@ pub enum OnUnreachable {
     Allow,
 }
 
+impl Site {
+    pub fn is_blocked(&self) -> bool {
+        matches!(self.treatment, Treatment::Block(_))
+    }
+}
+
 impl Sites {
     /// The first entry with a pattern that matches `host`.
     pub fn first_match(&self, host: &Host) -> Option<&Site> {
         self.index.first_match(host).map(|position| &self.entries[position])
+    }
+
+    pub fn blocks(&self, host: &Host) -> bool {
+        self.first_match(host).is_some_and(Site::is_blocked)
+    }
+
+    /// Each pattern that an earlier entry makes unreachable: the positions of its entry, of the
+    /// pattern in that, and of the earlier entry.
+    pub fn shadowed(&self) -> impl Iterator<Item = (usize, usize, usize)> {
+        self.iter().enumerate().skip(1).flat_map(move |(entry, site)| {
+            site.hosts.iter().enumerate().filter_map(move |(index, pattern)| {
+                let earlier = self.index.first_covering(pattern).filter(|&it| it < entry)?;
+                Some((entry, index, earlier))
+            })
+        })
     }
 
     /// The reason for which the certificate of `host` is not verified, if it is not.

@@ -8,6 +8,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 use tokio::time::sleep;
 
+use crate::audit::CUT_BY_BLOCK;
 use crate::gate::Exchange;
 
 const CHUNK: usize = 16 * 1024;
@@ -29,7 +30,8 @@ pub async fn relay_websocket(
     }
 }
 
-/// Relays until both sides have closed, one fails, or neither has spoken for `limits.idle_timeout`.
+/// Relays until both sides have closed, one fails, neither has spoken for `limits.idle_timeout`, or
+/// an override blocks the site.
 pub async fn relay(
     client: impl AsyncRead + AsyncWrite,
     site: impl AsyncRead + AsyncWrite,
@@ -50,6 +52,8 @@ pub async fn relay(
         }
     };
     tokio::select! {
+        biased;
+        _ = exchange.blocked() => exchange.fail(CUT_BY_BLOCK),
         ended = relaying => match ended {
             Ok(_) => {
                 exchange.count(down.swap(0, Relaxed));

@@ -20,7 +20,6 @@ use super::reply::{Fetched, MAX_BODY, Reply};
 use crate::codings::{Codings, GZIP_MAGIC, MAX_OVERHEAD};
 use crate::policy::challenge::Challenge;
 use crate::policy::entry::{Failure, FetchResult, Key, Version};
-use crate::policy::site::Treatment;
 use crate::target::Target;
 use crate::upstream::{
     ConnectOptions, ErrorKind, ResponseBody, Route, SendError, SiteRequest, Upload, UpstreamError,
@@ -104,9 +103,11 @@ impl Fetcher<'_> {
         from_loopback: bool,
         known: Option<&Version>,
     ) -> Result<Response<ResponseBody>, UpstreamError> {
-        let (FetchContext { settings, upstream, .. }, origin) = (self.context, &target.origin);
-        if settings.site(&origin.host).is_some_and(|site| site.treatment == Treatment::Block) {
-            return Err(unusable(format!("a redirect leads to {origin}, which a [[site]] blocks")));
+        let (upstream, origin) = (&self.context.upstream, &target.origin);
+        if upstream.is_blocked(&origin.host) {
+            return Err(unusable(format!(
+                "a redirect leads to {origin}, which the operator blocks"
+            )));
         }
         let route = (upstream.route(origin, from_loopback).await)
             .map_err(|denied| unusable(format!("{origin} may not be reached: {denied}")))?;

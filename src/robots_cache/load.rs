@@ -16,8 +16,9 @@ use super::reply::Fetched;
 use super::state::{Found, MaybePermit, RobotsCache};
 use crate::audit::{self, AuditLog, CacheUse, FetchOutcome};
 use crate::fleet::{Claimed, Fleet, Lease, Outage};
-use crate::policy::entry::{Failure, FetchResult, Key, Record};
+use crate::policy::entry::{Failure, FetchResult, Key, Record, Version};
 use crate::policy::file::PolicyFile;
+use crate::policy::site::Treatment;
 use crate::store::{ClearMark, Put};
 
 /// How often a load starts over because the cache was cleared under it.
@@ -182,7 +183,8 @@ impl RobotsCache {
         previous: Option<&Entry>,
     ) -> Result<Arc<Entry>, Error> {
         let known = previous.and_then(|entry| entry.record.version());
-        let Fetched { result, status, body } = fetch(key, context, known).await?;
+        let Fetched { result, status, body } =
+            self.fetch_unless_blocked(key, context, known).await?;
         let (earlier, now) = (previous.map(Entry::as_previous), Timestamp::now());
         let record =
             Record::after(earlier, result.clone(), context.token(), now, context.lifetimes());
@@ -193,6 +195,34 @@ impl RobotsCache {
         let body = body.filter(|_| record.failure.is_none()).or_else(|| bytes(previous?));
         let entry = self.new_entry(key, record, body, false).await?;
         entry.ok_or_else(|| Error::Internal("the fetched file went missing".into()))
+    }
+
+    async fn fetch_unless_blocked(
+        &self,
+        key: &Key,
+        context: &FetchContext,
+        known: Option<&Version>,
+    ) -> Result<Fetched, Error> {
+        let (overrides, host) = (&context.upstream.overrides, &key.origin.host);
+        if let Some(Treatment::Block(block)) = overrides.current().host_treatment(host) {
+            return Err(Error::Blocked(block.clone()));
+        }
+        let block = tokio::select! {
+            biased;
+            block = overrides.blocked(|it| it.host_treatment(host)) => block,
+            fetched = fetch(key, context, known) => return fetched,
+        };
+        if let Some(backing) = &self.backing {
+            backing.audit.fetch(&audit::Fetch {
+                resource: key.resource,
+                origin: &key.origin,
+                outcome: FetchOutcome::Unreachable,
+                status: None,
+                sha256: None,
+                error: Some(audit::CUT_BY_BLOCK),
+            });
+        }
+        Err(Error::Blocked(block))
     }
 
     /// None if the record cites a file and `bytes` has none, which must not read as "no rules".

@@ -31,6 +31,9 @@ pub struct PaceRow {
     pub pause: Option<Duration>,
     /// The status and URL that started the back-off.
     pub backoff_cause: Option<(Option<u16>, String)>,
+    pub backoff_began: Option<Timestamp>,
+    /// When the operator last ended the back-off.
+    pub resumed: Option<Timestamp>,
     pub bandwidth_until: Option<Timestamp>,
     /// Origin, matched agent, and the Crawl-delay that the origin asks of it.
     #[serde(default)]
@@ -68,8 +71,10 @@ impl PaceRow {
     }
 
     fn merge(mut self, stored: Self) -> Self {
-        if stored.backoff_until > self.backoff_until {
+        let is_ended = self.resumed > stored.resumed && stored.backoff_began <= self.resumed;
+        if stored.backoff_until > self.backoff_until && !is_ended {
             (self.backoff_until, self.backoff_cause) = (stored.backoff_until, stored.backoff_cause);
+            self.backoff_began = stored.backoff_began;
         }
         self.last_send = self.last_send.max(stored.last_send);
         self.bandwidth_until = self.bandwidth_until.max(stored.bandwidth_until);

@@ -20,7 +20,6 @@ use super::state::Upstream;
 use super::upload::Upload;
 use crate::digest::Sha256;
 use crate::policy::address::may_be_public;
-use crate::policy::site::Treatment;
 use crate::target::{Host, Target};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -52,8 +51,8 @@ impl Upstream {
         AiaRequest { url, site_is_public, .. }: &AiaRequest,
     ) -> Result<Response<ResponseBody>, UpstreamError> {
         let origin = &url.origin;
-        if self.sites.first_match(&origin.host).is_some_and(|it| it.treatment == Treatment::Block) {
-            return Err(unusable(format!("a [[site]] blocks {}", origin.host)));
+        if self.is_blocked(&origin.host) {
+            return Err(unusable(format!("the operator has blocked {}", origin.host)));
         }
         let mut route =
             self.route(origin, false).await.map_err(|denied| match denied.setting() {

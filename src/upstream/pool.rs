@@ -91,10 +91,14 @@ impl Pool {
         is_ready.then_some(connection)
     }
 
-    /// Closes the connections of other generations, and those to blocked origins.
-    pub fn set_generation(&self, generation: u64, is_blocked: impl Fn(&Origin) -> bool) {
+    /// Closes the connections of other generations.
+    pub fn set_generation(&self, generation: u64) {
         self.generation.store(generation, Relaxed);
-        self.retain(|it, _| it.generation == generation && !is_blocked(&it.origin));
+        self.retain(|it, _| it.generation == generation);
+    }
+
+    pub fn close(&self, is_unwanted: impl Fn(&Origin) -> bool) {
+        self.retain(|it, _| !is_unwanted(&it.origin));
     }
 
     pub fn sweep(&self) {

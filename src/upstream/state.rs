@@ -10,18 +10,20 @@ use super::connectors::Connectors;
 use super::pool::Pool;
 use super::resolver::Resolver;
 use crate::config::{self, Settings};
-use crate::policy::site::{Sites, Treatment};
-use crate::target::Origin;
+use crate::overrides::LiveOverrides;
+use crate::policy::site::Sites;
+use crate::target::Host;
 use crate::tls::{self, Intermediates, TrustedRoots};
 
-/// Reaches sites under one version of the settings. All versions share the pool and the resolver,
-/// which live as long as the process.
+/// Reaches sites under one version of the settings. All versions share the pool, the resolver and
+/// the overrides, which live as long as the process.
 pub struct Upstream {
     pub(super) pool: Arc<Pool>,
     pub(super) resolver: Arc<Resolver>,
     pub(super) own_listeners: Arc<[SocketAddr]>,
     pub(super) settings: config::Upstream,
     pub(super) sites: Sites,
+    pub overrides: LiveOverrides,
     pub(super) connectors: Arc<Connectors>,
     pub(super) intermediates: Arc<Intermediates>,
     pub(super) aia: Arc<AiaAttempts>,
@@ -38,6 +40,7 @@ impl Upstream {
         Ok(Self {
             pool: Arc::new(Pool::new(settings.limits.idle_upstream)),
             resolver: Arc::new(Resolver::new()),
+            overrides: LiveOverrides::default(),
             own_listeners: own_listeners.into(),
             settings: settings.upstream.clone(),
             sites: settings.sites.clone(),
@@ -58,6 +61,7 @@ impl Upstream {
         Ok(Self {
             pool: self.pool.clone(),
             resolver: self.resolver.clone(),
+            overrides: self.overrides.clone(),
             own_listeners: self.own_listeners.clone(),
             settings: new.clone(),
             sites: settings.sites.clone(),
@@ -71,13 +75,21 @@ impl Upstream {
         })
     }
 
-    /// Closes the idle connections that `settings` would not have made, and picks up changes to
+    /// Whether a `[[site]]` or an override blocks every path of the host.
+    pub fn is_blocked(&self, host: &Host) -> bool {
+        self.sites.blocks(host) || self.overrides.current().host_treatment(host).is_some()
+    }
+
+    /// Closes the idle connections to blocked hosts.
+    pub fn close_blocked(&self) {
+        self.pool.close(|origin| self.is_blocked(&origin.host));
+    }
+
+    /// Closes the idle connections that these settings would not have made, and picks up changes to
     /// the system's resolver files.
-    pub fn activate(&self, settings: &Settings) {
-        let is_blocked = |origin: &Origin| {
-            settings.site(&origin.host).is_some_and(|site| site.treatment == Treatment::Block)
-        };
-        self.pool.set_generation(self.generation, is_blocked);
+    pub fn activate(&self) {
+        self.pool.set_generation(self.generation);
+        self.close_blocked();
         self.aia.forget();
         self.resolver.refresh();
     }

@@ -8,6 +8,7 @@ mod fetch;
 mod fields;
 mod handshake;
 mod lifecycle;
+mod overrides;
 mod response;
 
 pub use self::decision::*;
@@ -15,5 +16,6 @@ pub use self::fetch::*;
 pub use self::fields::millis;
 pub use self::handshake::*;
 pub use self::lifecycle::*;
+pub use self::overrides::*;
 pub use self::response::*;
 pub use crate::policy::verdict::{Reason, Verdict};

@@ -43,7 +43,8 @@ use self::staged::{PIPE_TIMEOUT, Staged};
 use super::id::Id;
 use super::link::RELEASE;
 use super::record::{
-    Aia, Decision, Fetch, HandshakeFailed, Lifecycle, LifecycleFields, Response, Retry,
+    Aia, Decision, Fetch, HandshakeFailed, Lifecycle, LifecycleFields, OverrideChange, Response,
+    Retry,
 };
 use crate::config;
 use crate::digest::Sha256;
@@ -51,7 +52,8 @@ use crate::digest::Sha256;
 /// How long a slow reader of a pipe has, at the end, to take what is left.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// An open audit log. Only `lifecycle`, `reopen` and `close` block on anything but a file write.
+/// An open audit log. Only `lifecycle`, `override_changed`, `reopen` and `close` block on anything
+/// but a file write.
 pub struct AuditLog {
     shared: Arc<Shared>,
     next_id: AtomicU64,
@@ -145,6 +147,11 @@ impl AuditLog {
     pub fn handshake_failed(&self, failure: &HandshakeFailed) {
         with_encoded("handshake_failed", failure, |body| self.shared.appender.lock().queue(body));
         self.observers.iter().for_each(|observer| observer.handshake_failed(failure));
+    }
+
+    /// An override takes effect whether or not its line can be written. This blocks until it is.
+    pub fn override_changed(&self, change: &OverrideChange) -> Result<(), Error> {
+        self.write_or_keep(&encoded("override", change)).map_err(|cause| self.shared.error(cause))
     }
 
     /// A start or a reload must take effect exactly if this succeeds: after an error its record

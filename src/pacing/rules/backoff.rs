@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use tokio::time::Instant;
 
 pub const MIN_PAUSE: Duration = Duration::from_secs(1);
@@ -15,6 +16,9 @@ pub struct Backoff {
     pub pause: Duration,
     /// Unknown if a gate of 0.1.0 started it.
     pub cause: Option<Arc<BackoffCause>>,
+    /// When the operator last ended it. Other gates, the store and the fleet may still have the old
+    /// one, which is then not taken over.
+    pub resumed: Option<Timestamp>,
 }
 
 /// The request that started a back-off.
@@ -24,6 +28,7 @@ pub struct BackoffCause {
     pub status: Option<u16>,
     /// As the audit log has it.
     pub url: String,
+    pub time: Timestamp,
 }
 
 // Responses that arrive during a back-off are to requests sent before it: they neither double the
@@ -53,12 +58,31 @@ impl Backoff {
 
     /// Takes over another's doubling, and its end if that is later.
     pub fn adopt(&mut self, other: &Self) {
+        if other.began_before(self.resumed) {
+            return;
+        }
         if other.until.is_some() {
             self.pause = other.pause;
         }
         if other.until > self.until {
             (self.until, self.cause) = (other.until, other.cause.clone());
         }
+    }
+
+    /// Ends it and its doubling, unless it began after `at`. False if that has been done already.
+    pub fn resume(&mut self, at: Timestamp) -> bool {
+        if self.resumed >= Some(at) {
+            return false;
+        }
+        if self.cause.is_none() || self.began_before(Some(at)) {
+            *self = Self::default();
+        }
+        self.resumed = Some(at);
+        true
+    }
+
+    pub fn began_before(&self, time: Option<Timestamp>) -> bool {
+        self.cause.as_ref().is_some_and(|cause| Some(cause.time) <= time)
     }
 
     pub fn is_active(&self, now: Instant) -> bool {
@@ -70,10 +94,33 @@ impl Backoff {
 mod tests {
     use super::*;
 
+    fn cause_at(second: i64) -> Arc<BackoffCause> {
+        let time = Timestamp::from_second(second).unwrap();
+        Arc::new(BackoffCause { status: Some(429), url: String::new(), time })
+    }
+
+    #[test]
+    fn a_resume_ends_what_began_before_it_wherever_that_comes_from() {
+        let (now, resumed) = (Instant::now(), cause_at(10).time);
+        let [old, new] = [5, 15].map(|second| {
+            let mut backoff = Backoff::default();
+            backoff.start(Some(MAX_PAUSE), &cause_at(second), now);
+            backoff
+        });
+        let is_active_after_resume = |mut backoff: Backoff, other: &Backoff| {
+            assert!(backoff.resume(resumed) && !backoff.resume(resumed));
+            backoff.adopt(other);
+            backoff.is_active(now)
+        };
+        assert!(!is_active_after_resume(old.clone(), &old));
+        assert!(is_active_after_resume(old.clone(), &new));
+        assert!(is_active_after_resume(new, &old));
+    }
+
     #[test]
     fn the_pause_doubles_once_per_backoff_until_a_success() {
         let (mut backoff, mut now) = (Backoff::default(), Instant::now());
-        let cause = Arc::new(BackoffCause { status: Some(429), url: String::new() });
+        let cause = cause_at(0);
         let mut pause_after = |success_first: bool| {
             if success_first {
                 backoff.on_success(now);

@@ -1,6 +1,7 @@
 //! What a host has used of its budget, and the crawlers that it turns away. Both last for up to days,
 //! so their times are on the wall clock. The store and the fleet keep them as this JSON.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
@@ -30,6 +31,16 @@ pub enum Stop {
     RequestsSpent { max: u64, period: Duration, retry_after: Duration },
     BytesSpent { max: u64, period: Duration, retry_after: Duration },
     SiteRefusing { refusals: u32, retry_after: Duration },
+}
+
+/// What a host has used of its budget in the current period.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BudgetUse {
+    pub requests: u64,
+    pub max_requests: Option<NonZeroU64>,
+    pub bytes: u64,
+    pub max_bytes: Option<NonZeroU64>,
+    pub until: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +83,22 @@ impl Counters {
         }
     }
 
+    /// Like [`Self::check`], for whichever crawler the host has turned away.
+    pub fn check_any_crawler(&self, params: &PacingParams, now: Timestamp) -> Result<(), Stop> {
+        for RefusalRun { crawler, .. } in &self.refusals {
+            let limit = params.refusal_limit.clone();
+            let refusal_limit = limit.map(|it| RefusalLimit { crawler: crawler.clone(), ..it });
+            self.check(&PacingParams { refusal_limit, ..params.clone() }, now)?;
+        }
+        self.check(params, now)
+    }
+
+    pub fn used_of(&self, params: &PacingParams, now: Timestamp) -> Option<BudgetUse> {
+        let Budget { max_requests, max_bytes, period } = params.budget?;
+        let Window { requests, bytes, end, .. } = self.window(Window::around(now, period));
+        Some(BudgetUse { requests, max_requests, bytes, max_bytes, until: end })
+    }
+
     /// Counts a request that is about to leave. After a pause it is the one that is let through, so
     /// the next pause starts now, unless the site serves it.
     pub fn count_request(&mut self, params: &PacingParams, now: Timestamp) {
@@ -109,13 +136,16 @@ impl Counters {
         if !is_refusal {
             return run.is_some();
         }
-        let mut run = run.filter(|run| run.expires() > now).unwrap_or_else(|| RefusalRun {
-            host: limit.host.clone(),
-            crawler: limit.crawler.clone(),
-            count: 0,
-            since: now,
-            pause: Duration::ZERO,
-        });
+        let mut run =
+            run.filter(|run| run.counts(limit) && run.expires() > now).unwrap_or_else(|| {
+                RefusalRun {
+                    host: limit.host.clone(),
+                    crawler: limit.crawler.clone(),
+                    count: 0,
+                    since: now,
+                    pause: Duration::ZERO,
+                }
+            });
         run.count = run.count.saturating_add(1);
         if run.pause.is_zero() {
             run.since = now;
@@ -186,6 +216,25 @@ impl Counters {
     }
 }
 
+impl Stop {
+    pub fn retry_after(&self) -> Duration {
+        match *self {
+            Self::RequestsSpent { retry_after, .. }
+            | Self::BytesSpent { retry_after, .. }
+            | Self::SiteRefusing { retry_after, .. } => retry_after,
+        }
+    }
+
+    /// The same stop once `elapsed` has passed, unless it is then over.
+    pub fn after(mut self, elapsed: Duration) -> Option<Self> {
+        let (Self::RequestsSpent { retry_after, .. }
+        | Self::BytesSpent { retry_after, .. }
+        | Self::SiteRefusing { retry_after, .. }) = &mut self;
+        *retry_after = retry_after.checked_sub(elapsed)?;
+        Some(self)
+    }
+}
+
 impl Window {
     /// Windows count from the Unix epoch, so a day's starts at midnight UTC.
     fn around(now: Timestamp, period: Duration) -> Self {
@@ -205,7 +254,11 @@ impl RefusalRun {
     }
 
     fn has_reached(&self, limit: &RefusalLimit) -> bool {
-        self.count >= limit.max.get() && self.is_of(limit)
+        self.count >= limit.max.get() && self.is_of(limit) && self.counts(limit)
+    }
+
+    fn counts(&self, limit: &RefusalLimit) -> bool {
+        Some(self.since) > limit.resumed
     }
 
     /// What is left of the pause. One that has yet to start shows that the clock has been set back,

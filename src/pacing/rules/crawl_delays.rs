@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::params::{LINGER, MAX_GAP};
-use crate::target::Origin;
+use crate::target::{Host, Origin};
 
 /// Every request scans them. An origin past this still keeps its own delay.
 const MAX_DELAYS: usize = 256;
@@ -38,9 +38,13 @@ impl CrawlDelays {
             self.0.reserve_exact(1);
             self.0.push(OriginDelay { origin, agent, delay, expires: now + delay + LINGER });
         }
-        let same_host =
-            self.0.iter().filter(|it| it.origin.host == origin.host && it.agent == agent);
-        same_host.map(|it| it.delay).fold(delay, Duration::max)
+        delay.max(self.on_host(&origin.host, agent))
+    }
+
+    /// The longest that any of the host's origins is known to ask of `agent`.
+    pub fn on_host(&self, host: &Host, agent: &str) -> Duration {
+        let same_host = self.0.iter().filter(|it| it.origin.host == *host && it.agent == agent);
+        same_host.map(|it| it.delay).max().unwrap_or_default()
     }
 
     /// Each origin's delay for each agent.

@@ -21,6 +21,10 @@ pub struct Health {
 }
 
 impl Health {
+    pub fn latency(&self) -> Option<Duration> {
+        self.latency
+    }
+
     pub fn gap(&self, params: &PacingParams) -> Duration {
         let latency = self.latency.filter(|_| !params.subresource).unwrap_or_default();
         latency.mul_f64(params.latency_factor).min(MAX_LATENCY_GAP)

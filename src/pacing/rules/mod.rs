@@ -11,7 +11,7 @@ mod params;
 mod rate_limit;
 
 pub use self::backoff::{Backoff, BackoffCause, MAX_PAUSE};
-pub use self::counters::{Counters, Stop};
+pub use self::counters::{BudgetUse, Counters, Stop};
 pub use self::crawl_delays::CrawlDelays;
 pub use self::feedback::Feedback;
 pub use self::health::Health;

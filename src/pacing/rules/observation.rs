@@ -26,6 +26,8 @@ pub enum Event {
         cause: Arc<BackoffCause>,
     },
     Success,
+    /// The operator has ended the back-off, at this time.
+    Resumed(Timestamp),
     /// The site has answered, perhaps by turning the crawler away.
     Answer {
         is_refusal: bool,
@@ -52,6 +54,7 @@ impl Observation {
                 true
             }
             (Event::Success, _) => pace.backoff.on_success(at),
+            (&Event::Resumed(time), _) => pace.backoff.resume(time),
             (&Event::Received { bytes, duration }, Some(bandwidth)) => {
                 pace.on_received(bytes, bandwidth, at.checked_sub(duration).unwrap_or(at));
                 true

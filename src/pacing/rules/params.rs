@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use crate::policy::client::ClientId;
 
 /// Longer gaps are clamped to this, so that no sum of times can overflow.
@@ -46,6 +48,8 @@ pub struct RefusalLimit {
     pub host: String,
     /// The product token that the site sees, in lower case.
     pub crawler: String,
+    /// When the operator last resumed the host. Refusals up to then do not count.
+    pub resumed: Option<Timestamp>,
 }
 
 impl PacingParams {

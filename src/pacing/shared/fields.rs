@@ -15,6 +15,7 @@
 //! |---|---|
 //! | `at` | when it was last written |
 //! | `cause` | `REST STATUS URL` of the back-off that ends at `REST` |
+//! | `began` | when that back-off began, on the clock of the gate that started it |
 //! | `bandwidth` | when the bytes received are within `bandwidth` again |
 //! | `counters` | budgets and refusals, as JSON |
 
@@ -56,8 +57,10 @@ pub fn decode(snapshot: &PaceSnapshot, received: Instant) -> SharedPace {
         until: time("rest"),
         pause: text("pause").and_then(duration).unwrap_or_default(),
         cause: (cause.and_then(|cause| cause.split_once(' '))).map(|(status, url)| {
-            BackoffCause { status: status.parse().ok(), url: url.into() }.into()
+            let time = text("began").and_then(timestamp).unwrap_or_default();
+            BackoffCause { status: status.parse().ok(), url: url.into(), time }.into()
         }),
+        resumed: None,
     };
     for (agent, sent) in prefixed("last:") {
         instant(sent).into_iter().for_each(|sent| pace.note_send(agent, sent, received));
@@ -85,7 +88,8 @@ pub fn decode(snapshot: &PaceSnapshot, received: Instant) -> SharedPace {
 pub fn changes(shared: &SharedPace, snapshot: &PaceSnapshot) -> Vec<PaceWrite> {
     let (old, new) = (&snapshot.fields, encode(shared));
     let is_removed = |name: &&String| {
-        (*name == "pause" || name.starts_with("next:")) && !new.contains_key(*name)
+        (matches!(name.as_str(), "rest" | "pause" | "cause" | "began") || name.starts_with("next:"))
+            && !new.contains_key(*name)
     };
     let removed = old.keys().filter(is_removed).map(|name| (name.clone(), String::new()));
     let changed = new.clone().into_iter().filter(|(name, value)| old.get(name) != Some(value));
@@ -116,6 +120,7 @@ fn encode(shared: &SharedPace) -> Fields {
         ("rest", backoff.until.map(time)),
         ("pause", (!backoff.pause.is_zero()).then(|| backoff.pause.as_micros().to_string())),
         ("cause", cause),
+        ("began", backoff.cause.as_ref().map(|it| it.time.as_microsecond().to_string())),
         ("hold", shared.hold.as_ref().map(|(until, _)| time(*until))),
         ("holder", shared.hold.as_ref().map(|(_, token)| token.clone())),
         ("emptied", shared.unrecorded.map(time)),

@@ -10,18 +10,22 @@ use super::state::SharedPace;
 use crate::fleet::{Fleet, Outage};
 use crate::pacing::clocks::Clocks;
 use crate::pacing::group::{GroupState, HostGroup};
-use crate::pacing::rules::{Counters, Observation};
+use crate::pacing::rules::{Backoff, Counters, Observation};
 
 /// Each is another gate's success, so the fleet as a whole moves on.
 const MAX_CONFLICTS: usize = 16;
 
 pub async fn read(fleet: &Fleet, group: &HostGroup) -> Result<SharedPace, Outage> {
-    let shared = fields::decode(&fleet.read_pace(&group.name).await?, Instant::now());
+    let mut shared = fields::decode(&fleet.read_pace(&group.name).await?, Instant::now());
     if shared.is_from_future {
         // Or every reading would begin its pauses anew.
         update(fleet, group, |_| ()).await?;
     }
     let mut state = group.state.lock();
+    // This gate's update for a resume may still be on its way.
+    if shared.pace.backoff.began_before(state.schedule.pace.backoff.resumed) {
+        shared.pace.backoff = Backoff::default();
+    }
     state.schedule.pace.merge_pauses(&shared.pace);
     state.wake_next();
     Ok(shared)

@@ -28,6 +28,7 @@ fn refusals(host: &str, crawler: &str) -> (PacingParams, RefusalLimit) {
         max: NonZeroU32::new(2).unwrap(),
         host: host.into(),
         crawler: crawler.into(),
+        resumed: None,
     };
     (PacingParams { refusal_limit: Some(limit.clone()), ..visit(0, 0).params }, limit)
 }

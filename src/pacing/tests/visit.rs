@@ -95,6 +95,7 @@ impl Visit {
             is_grouped: origin.host.to_string() != self.group,
             params: self.params.clone(),
             crawl_delay_cap: Some(if self.params.is_unpaced() { Duration::ZERO } else { MAX_GAP }),
+            resumed: None,
             max_wait: self.max_wait,
             max_queued: self.max_queued.0,
             max_queued_per_host: self.max_queued.1,

@@ -1,11 +1,12 @@
 //! `--set KEY=VALUE`.
 
 use super::*;
+use crate::config::document::RawSettings;
 
-fn parse_with(text: &str, overrides: &[&str]) -> Result<Settings, Error> {
-    let overrides: Vec<_> = overrides.iter().map(ToString::to_string).collect();
-    let (base, secret_files) = (Path::new("/base"), SecretFiles::Read);
-    Settings::from_input(RawSettings { text, base, overrides: &overrides, secret_files }, None)
+fn parse_with(text: &str, set_args: &[&str]) -> Result<Settings, Error> {
+    let set_args: Vec<_> = set_args.iter().map(ToString::to_string).collect();
+    let (base, named_files) = (Path::new("/base"), NamedFiles::All);
+    Settings::from_input(RawSettings { text, base, set_args: &set_args, named_files }, None)
 }
 
 #[test]
@@ -44,9 +45,9 @@ fn an_override_means_what_its_line_in_the_file_would() {
 fn an_override_replaces_only_its_own_key_and_the_last_one_wins() {
     let file = "[pacing]\ndelay = 'bad'\nburst = 4\n[[client]]\nname = 'a'\n\
         [upstream.hosts]\n'A.test' = '127.0.0.1'\n'b.test' = '127.0.0.1'";
-    let overrides =
+    let set_args =
         ["pacing.delay=1", "pacing.delay=2", "mode=report", "upstream.hosts.a.test=127.0.0.2"];
-    let settings = parse_with(file, &overrides).unwrap();
+    let settings = parse_with(file, &set_args).unwrap();
     assert_eq!((settings.pacing.delay.unwrap().as_secs(), settings.pacing.burst.get()), (2, 4));
     assert_eq!(settings.clients[0].mode, Mode::Report);
     let address = |host: &str| settings.upstream.hosts.lookup(&host.parse().unwrap(), 80).unwrap();

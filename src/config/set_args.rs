@@ -9,7 +9,7 @@ use super::error::Error;
 use super::schema::Schema;
 
 /// One `--set` argument. The value may be a secret.
-pub struct Override<'a> {
+pub struct SetArg<'a> {
     /// A table, a key in it and an entry of that key, as far as they are given.
     path: Vec<&'a str>,
     text: &'a str,
@@ -17,10 +17,10 @@ pub struct Override<'a> {
     toml: Option<DeValue<'a>>,
 }
 
-impl<'a> Override<'a> {
+impl<'a> SetArg<'a> {
     pub fn parse(argument: &'a str) -> Result<Self, Error> {
         // The argument is not quoted: with its `=` mistyped, any part of it may be a secret.
-        let malformed = || Error::in_override("", "write KEY=VALUE, as in pacing.delay=200ms");
+        let malformed = || Error::in_set_arg("", "write KEY=VALUE, as in pacing.delay=200ms");
         let (key, text) = argument.split_once('=').ok_or_else(malformed)?;
         // The third part is a host, which keeps its dots even if a shell has taken its quotes.
         let path: Vec<_> =
@@ -84,11 +84,11 @@ impl<'a> Override<'a> {
     }
 
     pub fn error(&self, message: impl Into<String>) -> Error {
-        Error::in_override(&self.key(), message)
+        Error::in_set_arg(&self.key(), message)
     }
 }
 
-/// Errors name the override, so its values need no position.
+/// Errors name the argument, so its values need no position.
 fn unspanned<T>(value: T) -> Spanned<T> {
     Spanned::new(0..0, value)
 }

@@ -1,0 +1,87 @@
+//! What `crawlgate status` shows, and the status page too.
+
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::health::Health;
+use super::state::{Sources, VERSION};
+use crate::gate::HostStatus;
+use crate::pacing::HostState;
+use crate::policy::overrides::Override;
+use crate::target::Host;
+
+#[derive(Serialize, Deserialize)]
+pub struct GateStatus {
+    pub version: String,
+    pub uptime_s: u64,
+    pub health: Health,
+    pub connections: usize,
+    /// Requests that count towards `limits.queued`.
+    pub queued: usize,
+    /// Those, and the requests that wait for a fetch of robots.txt.
+    pub waiting: usize,
+    /// How many there are, of which `hosts` may hold only some.
+    pub busy_hosts: usize,
+    pub hosts: Vec<HostStatus>,
+    /// The blocks and slow-downs in force.
+    pub overrides: Vec<Override>,
+}
+
+impl GateStatus {
+    /// With up to `limit` hosts of each kind, so that many queues hide no back-off, nor the other
+    /// way round. It visits every host.
+    pub fn of(sources: &Sources, limit: usize) -> Self {
+        let mut busy = sources.gate.pacer.busy();
+        let (busy_hosts, waiting) = (busy.len(), busy.iter().map(HostState::waiting).sum());
+        // Ties go by name, so that rows keep their places from one refresh to the next.
+        busy.sort_by_cached_key(|it| {
+            (HoldKind::of(it), Reverse(it.waiting()), it.host.to_string())
+        });
+        let mut shown = [0; 4];
+        busy.retain(|it| {
+            let count = &mut shown[HoldKind::of(it) as usize];
+            *count += 1;
+            *count <= limit
+        });
+        let overrides = sources.gate.config.load().overrides().current();
+        Self {
+            version: VERSION.into(),
+            uptime_s: Timestamp::now().duration_since(sources.started).unsigned_abs().as_secs(),
+            health: Health::of(sources),
+            connections: (sources.connections)(),
+            queued: sources.gate.pacer.queued(),
+            waiting,
+            busy_hosts,
+            hosts: busy.into_iter().map(HostStatus::from).collect(),
+            overrides: overrides.set().restrictions().into_iter().cloned().collect(),
+        }
+    }
+
+    /// With only this host, and the overrides that cover it.
+    pub fn narrowed(mut self, host: &Host, status: HostStatus) -> Self {
+        self.overrides.retain(|it| host.is_within(&it.domain));
+        Self { hosts: vec![status], ..self }
+    }
+}
+
+/// In the order in which they are listed.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum HoldKind {
+    Backoff,
+    Robots,
+    Pause,
+    Queue,
+}
+
+impl HoldKind {
+    fn of(host: &HostState) -> Self {
+        match host {
+            HostState { pause: Some(_), .. } => Self::Pause,
+            HostState { backoff: Some(_), .. } => Self::Backoff,
+            HostState { awaiting_robots: 1.., .. } => Self::Robots,
+            _ => Self::Queue,
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! `crawlgate check`.
+
+mod print;
+
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use http::HeaderValue;
+
+use self::print::Printer;
+use super::args::{GlobalArgs, PolicyArgs};
+use super::control::running_gate;
+use super::output::say;
+use crate::admin::{ExplainParams, MAX_URLS};
+use crate::codings::Codings;
+use crate::daemon;
+use crate::digest::Sha256;
+use crate::gate::{ConfigSnapshot, Preview, Query};
+use crate::overrides::OverrideSources;
+use crate::pacing::Pacer;
+use crate::policy::entry::Resource;
+use crate::policy::file::PolicyFile;
+use crate::robots::{self, MAX_SIZE};
+use crate::robots_cache::RobotsCache;
+use crate::target::Target;
+use crate::text::{decode_stream, lossy, printable};
+
+/// The bytes of input that go to a running gate at once.
+const BATCH_SIZE: usize = 64 << 10;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The URLs to check; `-` reads them from stdin, one per line
+    #[arg(required = true, value_name = "URL")]
+    urls: Vec<String>,
+    #[command(flatten)]
+    policy: PolicyArgs,
+    /// The crawler's User-Agent header, which names the agent if none is configured
+    #[arg(long, value_name = "UA", value_parser = header_value)]
+    user_agent: Option<HeaderValue>,
+    /// Use this robots.txt, and contact no site
+    #[arg(long, value_name = "FILE")]
+    robots: Option<PathBuf>,
+    /// Ask the running gate, which adds the wait; it fetches nothing, so an origin can be unknown
+    #[arg(long, conflicts_with = "robots")]
+    live: bool,
+    /// One JSON object per URL, with the field names of the audit log
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
+    daemon::log_to_stderr(tracing::Level::WARN);
+    let mut printer =
+        Printer { out: BufWriter::new(io::stdout().lock()), json: args.json, status: 0 };
+    match args.live {
+        true => ask_gate(&args, global, &mut printer)?,
+        false => ask_sites(&args, global, &mut printer)?,
+    }
+    Ok(printer.status.into())
+}
+
+fn ask_gate(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow::Result<()> {
+    let mut gate = running_gate(global)?;
+    let params = ExplainParams {
+        url: String::new(),
+        client: args.policy.client.clone(),
+        agents: args.policy.agents.clone(),
+        user_agent: args.user_agent.as_ref().map(|it| lossy(it.as_bytes()).into()),
+    };
+    for_each_batch(&args.urls, |urls| {
+        let urls = urls.into_iter().map(|url| ExplainParams { url, ..params.clone() });
+        gate.preview(urls.collect())?.iter().try_for_each(|it| printer.preview(it))?;
+        Ok(printer.out.flush()?)
+    })
+}
+
+fn ask_sites(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow::Result<()> {
+    let settings = args.policy.settings(global)?;
+    let overrides = OverrideSources::read(&settings.state_dir, settings.file_state_dir.as_deref())?;
+    let file = args.robots.as_deref().map(read_robots).transpose()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // A cache of its own: the answer is what the site says now, and no state is needed or changed.
+    let cache = Arc::new(RobotsCache::new(&settings, None));
+    let pacer = Pacer::new(settings.limits.robots_fetches, None, None);
+    let config = ConfigSnapshot::new(settings, &[])?;
+    config.apply_overrides(overrides.in_force());
+    let client = config.settings.clients.first().context("the settings leave no client")?;
+
+    let explain = |url: Target| {
+        let query = Query { client, url: &url, user_agent: args.user_agent.as_ref() };
+        match &file {
+            Some(file) => query.by_file(&config, file),
+            None => {
+                runtime.block_on(query.by_site(&config, &cache, &pacer, Ipv4Addr::LOCALHOST.into()))
+            }
+        }
+    };
+    for_each_batch(&args.urls, |urls| {
+        for url in urls {
+            match url.parse().map(explain) {
+                Ok(explanation) => printer.explanation(&explanation, &explanation)?,
+                Err(error) => {
+                    printer.preview(&Preview::Invalid { url, error: error.to_string() })?
+                }
+            }
+            printer.out.flush()?;
+        }
+        Ok(())
+    })
+}
+
+/// A batch never waits for more input, so a scheduler can ask through a pipe, line by line.
+fn for_each_batch(
+    arguments: &[String],
+    mut check: impl FnMut(Vec<String>) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let mut check_all =
+        |urls: &[String]| urls.chunks(MAX_URLS).try_for_each(|it| check(it.to_vec()));
+    for (index, urls) in arguments.split(|url| url == "-").enumerate() {
+        if index > 0 {
+            let mut input =
+                BufReader::with_capacity(BATCH_SIZE, decode_stream(io::stdin().lock())?);
+            while let Some(urls) = read_batch(&mut input)? {
+                check_all(&urls)?;
+            }
+        }
+        check_all(urls)?;
+    }
+    Ok(())
+}
+
+/// One line, and those after it that have arrived whole. None at the end.
+fn read_batch(input: &mut BufReader<impl Read>) -> anyhow::Result<Option<Vec<String>>> {
+    let mut bytes = Vec::new();
+    while input.read_until(b'\n', &mut bytes)? > 0 && input.buffer().contains(&b'\n') {}
+    ensure!(!bytes.contains(&0), "stdin is not text; save the list as UTF-8");
+    let text = String::from_utf8_lossy(&bytes);
+    let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}').trim());
+    Ok((!bytes.is_empty()).then(|| lines.filter(|line| !line.is_empty()).map(Into::into).collect()))
+}
+
+/// Reads a file as the gate would read it from a site.
+fn read_robots(path: &Path) -> anyhow::Result<PolicyFile> {
+    let mut raw = Vec::new();
+    let decoded = std::fs::File::open(path)
+        .and_then(|file| file.take(2 * MAX_SIZE as u64).read_to_end(&mut raw))
+        .and_then(|_| Codings::default().decode(raw, true, 2 * MAX_SIZE))
+        .with_context(|| {
+            format!("cannot read {} as the robots.txt for --robots", path.display())
+        })?;
+    let bytes = Bytes::copy_from_slice(robots::cut(&decoded.bytes));
+    if lacks_user_agent(&bytes) {
+        say(format_args!(
+            "warning: {} has no User-agent line, so it allows everything; check that it is a \
+             robots.txt",
+            printable(&path.to_string_lossy())
+        ));
+    }
+    Ok(PolicyFile::parse(Resource::Robots, Sha256::of(&bytes), bytes))
+}
+
+/// A blank file is a usual way to allow everything. Like the matcher, this takes misspelled keys
+/// and looks behind HTML tags.
+fn lacks_user_agent(file: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(&robots::decode(file)).to_ascii_lowercase();
+    let is_user_agent = |line: &str| {
+        ["user-agent", "useragent", "user agent"].iter().any(|key| line.trim().starts_with(key))
+    };
+    !text.trim().is_empty() && !text.split(['\n', '\r', '>']).any(is_user_agent)
+}
+
+/// It may hold any bytes but controls, as a crawler's own may.
+fn header_value(text: &str) -> Result<HeaderValue, &'static str> {
+    HeaderValue::from_bytes(text.as_bytes()).or(Err("write it on one line"))
+}

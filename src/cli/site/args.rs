@@ -1,0 +1,138 @@
+//! The arguments of `crawlgate site`.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use clap::Subcommand;
+
+use crate::config::parse_duration;
+use crate::policy::domain;
+use crate::run::shell;
+use crate::target::Host;
+use crate::text::printable;
+
+/// The characters of a reason or a path. A reason goes into every refusal and its record.
+const MAX_TEXT: usize = 1000;
+const DELAY: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_hours(24);
+const LASTING: RangeInclusive<Duration> =
+    Duration::from_millis(1)..=Duration::from_hours(24 * 3653);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Refuse all requests to a domain and its subdomains, and cut those under way
+    Block {
+        #[command(flatten)]
+        site: Site,
+        /// Only the paths that this matches as a Disallow rule
+        #[arg(long, value_name = "PREFIX", value_parser = path)]
+        path: Option<String>,
+        #[command(flatten)]
+        lasting: Lasting,
+    },
+    /// Keep a longer gap between the requests to each host of a domain
+    Slow {
+        #[command(flatten)]
+        site: Site,
+        /// The least gap, as in 10s; a longer one from the settings or the site still applies
+        #[arg(long, value_name = "DURATION", value_parser = delay)]
+        delay: Duration,
+        #[command(flatten)]
+        lasting: Lasting,
+    },
+    /// End the blocks and slow-downs of a domain and its subdomains
+    Lift {
+        #[command(flatten)]
+        site: Site,
+    },
+    /// End a host's back-off or site_refusing pause; its Crawl-delay stays
+    Resume {
+        /// A name or a URL
+        #[arg(value_parser = domain::host_of)]
+        host: Host,
+        #[command(flatten)]
+        why: Why,
+    },
+    /// List the blocks and slow-downs in force
+    List {
+        /// Print a line of JSON for each
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Site {
+    /// A name, an address or a site's URL
+    #[arg(value_parser = whole_domain)]
+    pub domain: Host,
+    #[command(flatten)]
+    pub why: Why,
+}
+
+#[derive(clap::Args)]
+pub struct Why {
+    /// Why, for the audit log; crawlers and this machine's users can read it
+    #[arg(long, value_name = "TEXT", value_parser = reason)]
+    pub reason: String,
+}
+
+#[derive(clap::Args)]
+pub struct Lasting {
+    /// End it after this long, as in 2h or 30d [default: when it is lifted]
+    #[arg(long = "for", value_name = "DURATION", value_parser = lasting)]
+    pub duration: Option<Duration>,
+}
+
+fn whole_domain(text: &str) -> Result<Host, String> {
+    let (host, path) = domain::split(text).map_err(|error| error.to_string())?;
+    if domain::is_public_suffix(&host) {
+        return Err(format!(
+            "{host} is a public suffix, shared by unrelated sites; name one of them, as in \
+             example.{host}"
+        ));
+    }
+    if !path.is_empty() {
+        let path = shell::shown(format!("/{}", path.trim_start_matches('/')));
+        return Err(format!(
+            "this URL has a path; write {host} for the whole site, or `site block {host} --path {}` \
+             for that part",
+            printable(&path)
+        ));
+    }
+    Ok(host)
+}
+
+fn path(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    if !text.starts_with(['/', '*']) || text.contains(|c: char| c.is_control() || c == '#') {
+        return Err(
+            "write it as in a Disallow rule: /private or /*.pdf$, on one line and with no #".into(),
+        );
+    }
+    bounded(text)
+}
+
+fn reason(text: &str) -> Result<String, String> {
+    match text.trim() {
+        "" => Err("say why, as in --reason 'the owner asked by mail'".into()),
+        text => bounded(text),
+    }
+}
+
+fn bounded(text: &str) -> Result<String, String> {
+    match text.chars().count() {
+        ..=MAX_TEXT => Ok(text.into()),
+        _ => Err(format!("keep it to {MAX_TEXT} characters")),
+    }
+}
+
+fn delay(text: &str) -> Result<Duration, &'static str> {
+    parse_duration(text)
+        .filter(|it| DELAY.contains(it))
+        .ok_or("write a duration from 1ms to 24h, as in 10s")
+}
+
+fn lasting(text: &str) -> Result<Duration, &'static str> {
+    let duration = parse_duration(text).filter(|it| LASTING.contains(it));
+    duration.ok_or("write a duration of up to 10 years, as in 90m, 2h or 30d")
+}

@@ -1,0 +1,90 @@
+//! `crawlgate status`.
+
+use std::io::{self, BufWriter, Write};
+use std::process::ExitCode;
+
+use bytesize::ByteSize;
+
+use super::args::GlobalArgs;
+use super::control::running_gate;
+use super::output::{NEGATIVE, write_json_line};
+use super::table::{rounded, write_overrides, write_table};
+use crate::admin::GateStatus;
+use crate::gate::HostStatus;
+use crate::pacing::BudgetUse;
+use crate::policy::domain;
+use crate::target::Host;
+use crate::text::printable;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Show only this host, whether or not it is held back
+    #[arg(value_parser = domain::host_of)]
+    host: Option<Host>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
+    let status = running_gate(global)?.status(args.host.clone())?;
+    let mut out = BufWriter::new(io::stdout().lock());
+    match args.json {
+        true => write_json_line(&mut out, &status)?,
+        false => describe(&mut out, &status, args.host.is_some())?,
+    }
+    out.flush()?;
+    Ok(if status.health.is_ready() { ExitCode::SUCCESS } else { NEGATIVE.into() })
+}
+
+fn describe(out: &mut impl Write, status: &GateStatus, is_one_host: bool) -> io::Result<()> {
+    let GateStatus { version, health, connections, waiting, busy_hosts, hosts, .. } = status;
+    for line in health.to_string().lines() {
+        writeln!(out, "{}", printable(line))?;
+    }
+    let uptime = rounded(status.uptime_s.saturating_mul(1000));
+    writeln!(
+        out,
+        "version {version}, up {uptime}; connections: {connections}, requests waiting: {waiting}\n"
+    )?;
+    if hosts.is_empty() {
+        writeln!(out, "No host has requests waiting, or is in a back-off or a pause.")?;
+    } else {
+        let heading = ["HOST", "CAUSE", "LEFT", "QUEUE", "IN FLIGHT", "GAP", "LATENCY", "BUDGET"];
+        write_table(out, heading, hosts.iter().map(row))?;
+    }
+    if !is_one_host && *busy_hosts > hosts.len() {
+        writeln!(out, "and {} more; `crawlgate status HOST` shows any", busy_hosts - hosts.len())?;
+    }
+    let explained = hosts.iter().filter(|it| is_one_host || it.left_ms.is_some());
+    for (index, HostStatus { host, detail, .. }) in explained.enumerate() {
+        let detail =
+            detail.as_deref().unwrap_or("no request is waiting, and it is in no back-off or pause");
+        writeln!(out, "{}{host}: {}", if index == 0 { "\n" } else { "" }, printable(detail))?;
+    }
+    if !status.overrides.is_empty() {
+        writeln!(out)?;
+        write_overrides(out, &status.overrides)?;
+    }
+    Ok(())
+}
+
+fn row(it: &HostStatus) -> [String; 8] {
+    [
+        Some(it.host.clone()),
+        it.cause.clone(),
+        it.left_ms.map(rounded),
+        Some(it.waiting.to_string()),
+        Some(it.in_flight.to_string()),
+        it.gap_ms.map(rounded),
+        it.latency_ms.map(rounded),
+        it.budget.map(budget),
+    ]
+    .map(|cell| cell.unwrap_or("-".into()))
+}
+
+fn budget(BudgetUse { requests, max_requests, bytes, max_bytes, .. }: BudgetUse) -> String {
+    let requests = max_requests.map(|max| format!("{requests} of {max}"));
+    let bytes = max_bytes.map(|max| format!("{} of {}", ByteSize(bytes), ByteSize(max.get())));
+    Vec::from_iter(requests.into_iter().chain(bytes)).join(", ")
+}

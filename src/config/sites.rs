@@ -1,0 +1,110 @@
+//! The `[[site]]` entries. [`declare_table`] explains the notation.
+
+use std::collections::HashMap;
+use std::num::{NonZeroU32, NonZeroU64};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::declare::declare_table;
+use super::document::NamedFiles;
+use super::error::Error;
+use super::host_list::HostList;
+use super::shadowed::SiteSource;
+use super::table::{Declared, Table};
+use super::value::{self, BUDGET_PERIOD, DELAY, duration};
+use crate::policy::pacing::SitePacing;
+use crate::policy::pattern::HostPattern;
+use crate::policy::site::{Block, OnUnreachable, Site, Sites, Treatment};
+
+declare_table! {
+    pub struct SiteEntry = "site" {
+        /// Required, unless there is a `hosts_file`.
+        hosts: Option<Vec<HostPattern>> = non_empty_list(value::host_pattern);
+        hosts_file: Option<PathBuf> = path();
+        block: Option<Block> = get(value::block) or None;
+        exempt: Option<Arc<str>> = get(value::reason);
+        tunnel: Option<Arc<str>> = get(value::reason);
+        insecure: Option<Arc<str>> = get(value::reason);
+        delay: Option<Duration> = get(duration(DELAY));
+        concurrency: Option<NonZeroU32> = get(value::per_host);
+        on_unreachable: Option<OnUnreachable> = get(value::on_unreachable);
+        group: Option<Arc<str>> = get(value::name);
+        latency_factor: Option<f64> = get(value::latency_factor);
+        max_refusals: Option<NonZeroU32> = get(value::per_host);
+        max_requests: Option<NonZeroU64> = get(value::max_requests);
+        max_bytes: Option<NonZeroU64> = get(value::max_bytes);
+        budget_period: Option<Duration> = get(duration(BUDGET_PERIOD));
+        bandwidth: Option<NonZeroU64> = get(value::bandwidth);
+    }
+}
+
+/// The entries, and where each was written.
+pub fn read<'a>(top: &Table<'a>) -> Result<(Sites, Vec<SiteSource<'a>>), Error> {
+    let (mut sites, mut sources) = (Vec::new(), Vec::new());
+    let mut groups = HashMap::<_, SitePacing>::new();
+    for table in top.entries(SiteEntry::KEYS.table)? {
+        let (site, list) = site(&table)?;
+        if let Some(name) = &site.pacing.group {
+            let group = groups.entry(name.clone()).or_default();
+            if group.budget_period.zip(site.pacing.budget_period).is_some_and(|(a, b)| a != b) {
+                let message = format!(
+                    "an earlier [[site]] gives the group {name:?} another `budget_period`; keep one"
+                );
+                return Err(table.error("budget_period", message));
+            }
+            group.tighten(&site.pacing);
+        }
+        sites.push(site);
+        sources.push(SiteSource { table, list });
+    }
+    let with_group_pacing = |site: Site| match &site.pacing.group {
+        Some(name) => Site { pacing: groups[name].clone(), ..site },
+        None => site,
+    };
+    Ok((sites.into_iter().map(with_group_pacing).collect(), sources))
+}
+
+fn site(table: &Table<'_>) -> Result<(Site, Option<HostList>), Error> {
+    let entry = SiteEntry::read(table)?;
+    if entry.hosts.is_none() && entry.hosts_file.is_none() {
+        let message =
+            "this [[site]] has no hosts; add them, as in hosts = [\"*.example\"], or a hosts_file";
+        return Err(table.error("hosts", message));
+    }
+    let mut hosts = entry.hosts.unwrap_or_default();
+    let list = entry.hosts_file.filter(|_| table.opens(NamedFiles::HostLists)).map(|path| {
+        let unreadable = |cause| format!("`site.hosts_file` {path:?}: {cause}");
+        HostList::read(&path, &mut hosts, |cause| table.error("hosts_file", unreadable(cause)))
+    });
+    let list = list.transpose()?;
+    hosts.shrink_to_fit();
+    let both = |first, second| {
+        table.error(
+            second,
+            format!("a [[site]] cannot have both `{first}` and `{second}`; keep one"),
+        )
+    };
+    let treatment = match (entry.block, entry.exempt, entry.tunnel) {
+        (None, None, None) => Treatment::Check,
+        (Some(block), None, None) => Treatment::Block(block),
+        (None, Some(reason), None) => Treatment::Exempt(reason),
+        (None, None, Some(reason)) => Treatment::Tunnel(reason),
+        (Some(_), Some(_), _) => return Err(both("block", "exempt")),
+        (Some(_), None, Some(_)) => return Err(both("block", "tunnel")),
+        (None, Some(_), Some(_)) => return Err(both("exempt", "tunnel")),
+    };
+    let pacing = SitePacing {
+        group: entry.group,
+        delay: entry.delay,
+        concurrency: entry.concurrency,
+        latency_factor: entry.latency_factor,
+        max_refusals: entry.max_refusals,
+        max_requests: entry.max_requests,
+        max_bytes: entry.max_bytes,
+        budget_period: entry.budget_period,
+        bandwidth: entry.bandwidth,
+    };
+    let (insecure, on_unreachable) = (entry.insecure, entry.on_unreachable);
+    Ok((Site { hosts, treatment, insecure, pacing, on_unreachable }, list))
+}

@@ -1,0 +1,115 @@
+//! A gate's side of the control socket.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::directory::{BoundSocket, ControlDir, GateKind};
+use super::protocol::{ControlRequest, MAX_REQUEST_SIZE};
+use crate::admin::{GateStatus, Sources, preview_all};
+use crate::daemon::command::Command;
+use crate::daemon::overrides::OverrideFollower;
+use crate::daemon::reload::ReloadOutcome;
+use crate::target::Host;
+
+/// Further callers wait to be accepted.
+const MAX_CONNECTIONS: usize = 256;
+/// Of each kind of host that is held back.
+const MAX_HOSTS: usize = 1000;
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// Serves until it is dropped.
+pub struct ControlServer {
+    _socket: BoundSocket,
+    _task: AbortOnDropHandle<()>,
+}
+
+pub struct Controls {
+    pub sources: Arc<Sources>,
+    pub overrides: Arc<OverrideFollower>,
+    /// None for the private gate of a `run`, whose settings are fixed.
+    pub commands: Option<mpsc::Sender<Command>>,
+}
+
+impl ControlServer {
+    pub fn start(state_dir: &Path, controls: Controls) -> io::Result<Self> {
+        let kind = if controls.commands.is_some() { GateKind::Serve } else { GateKind::Run };
+        let (listener, socket) = ControlDir::bind(state_dir, kind)?;
+        listener.set_nonblocking(true)?;
+        let task = tokio::spawn(accept(UnixListener::from_std(listener)?, controls.into()));
+        Ok(Self { _socket: socket, _task: AbortOnDropHandle::new(task) })
+    }
+}
+
+async fn accept(listener: UnixListener, controls: Arc<Controls>) {
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+                Ok((stream, _)) => drop(connections.spawn(serve(stream, controls.clone()))),
+                Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
+            },
+            // A caller that disconnects harms only itself.
+            Some(_) = connections.join_next() => {}
+        }
+    }
+}
+
+async fn serve(stream: UnixStream, controls: Arc<Controls>) -> io::Result<()> {
+    let mut stream = BufReader::new(stream);
+    loop {
+        let mut line = Vec::new();
+        (&mut stream).take(MAX_REQUEST_SIZE).read_until(b'\n', &mut line).await?;
+        if !line.ends_with(b"\n") {
+            return Ok(());
+        }
+        let answer = match serde_json::from_slice(&line) {
+            Ok(ControlRequest::Reload) => encode(controls.reload().await),
+            Ok(ControlRequest::Status(host)) => encode(controls.status(host).await),
+            Ok(ControlRequest::Preview(urls)) => {
+                encode(preview_all(&controls.sources.gate, urls, Ipv4Addr::LOCALHOST.into()).await)
+            }
+            Ok(ControlRequest::ApplyOverrides) => encode(controls.overrides.follow_files().await),
+            Err(error) => encode::<()>(Err(format!(
+                "the gate does not understand this command ({error}); restart it after an upgrade"
+            ))),
+        };
+        stream.write_all(&answer?).await?;
+    }
+}
+
+fn encode<T: Serialize>(answer: Result<T, String>) -> serde_json::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(&answer)?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+impl Controls {
+    async fn reload(&self) -> ReloadOutcome {
+        let commands =
+            self.commands.as_ref().ok_or("a `run` keeps the settings that it began with")?;
+        let (reply, outcome) = oneshot::channel();
+        // If it is not taken, `reply` is dropped.
+        let _ = commands.send(Command::Reload(Some(reply))).await;
+        outcome.await.or(Err("the gate is stopping"))?
+    }
+
+    async fn status(&self, host: Option<Host>) -> Result<GateStatus, String> {
+        let sources = self.sources.clone();
+        let status = spawn_blocking(move || GateStatus::of(&sources, MAX_HOSTS)).await;
+        let status = status.map_err(|error| error.to_string())?;
+        let Some(host) = host else { return Ok(status) };
+        let of_host = self.sources.gate.host_status(&host).await;
+        Ok(status.narrowed(&host, of_host.map_err(|refusal| refusal.describe().why)?))
+    }
+}

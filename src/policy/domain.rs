@@ -1,0 +1,36 @@
+//! Sites as people type them: a name, an address, or a URL with or without its scheme.
+
+use crate::target::{Host, split_authority};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("write a name such as shop.example, or a site's URL")]
+pub struct NotASite;
+
+pub fn host_of(text: &str) -> Result<Host, NotASite> {
+    Ok(split(text)?.0)
+}
+
+/// The host, and the path and query after it, which are empty for a site's front page. `*.` or `.`
+/// before a name is dropped.
+pub fn split(text: &str) -> Result<(Host, &str), NotASite> {
+    let text = text.trim().split('#').next().unwrap_or_default();
+    let has_scheme = text.split_once('/').is_some_and(|(before, _)| before.ends_with(':'));
+    let url = if has_scheme { text.split_once("://").ok_or(NotASite)?.1 } else { text };
+    let (authority, path) = url.split_at(url.find(['/', '?']).unwrap_or(url.len()));
+    let authority =
+        ["*.", "."].iter().find_map(|it| authority.strip_prefix(it)).unwrap_or(authority);
+    let host = authority.parse().or_else(|_| split_authority(authority).map(|(host, _)| host));
+    match host.or(Err(NotASite))? {
+        // A range, of which only the first address would be matched.
+        Host::Ip(_) if text.parse::<ipnet::IpNet>().is_ok() => Err(NotASite),
+        // A number, which a resolver would take for an address.
+        Host::Ip(_) if !authority.contains(['.', ':']) => Err(NotASite),
+        host => Ok((host, if path == "/" { "" } else { path })),
+    }
+}
+
+/// Whether unrelated owners can register names directly below it, as below `co.uk` and `github.io`.
+pub fn is_public_suffix(host: &Host) -> bool {
+    let Host::Name(name) = host else { return false };
+    psl::suffix(name.as_bytes()).is_some_and(|it| it.is_known() && it.as_bytes() == name.as_bytes())
+}
