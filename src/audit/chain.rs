@@ -17,6 +17,8 @@ pub struct Chain {
     pub found_another_chain: bool,
     /// A `rotate` record says that the first file begins where it does.
     start_is_announced: bool,
+    /// It also says that the records before were not rotated out, but lost.
+    starts_emptied: bool,
     is_stream: bool,
     follows_torn: bool,
 }
@@ -44,6 +46,24 @@ impl Chain {
                  lines before it were removed, or it was changed",
                 before.seq + 1
             )),
+        }
+    }
+
+    /// After the last item of all a log's files: whether records that the gate wrote are gone.
+    /// `saved` is the head that its last clean stop left.
+    pub fn check_whole(&self, saved: Option<Head>) -> Result<(), String> {
+        let last = self.head().seq;
+        match (&self.start, saved) {
+            (Some((location, before)), _) if self.starts_emptied => Err(format!(
+                "{location}: the records up to {} are missing: the log was emptied or deleted, \
+                 with no rotated copy beside it",
+                before.seq
+            )),
+            (_, Some(Head { seq, .. })) if seq > last => Err(format!(
+                "the gate last stopped at record {seq}, but the log ends at {last}: its tail is \
+                 missing"
+            )),
+            _ => Ok(()),
         }
     }
 
@@ -77,7 +97,9 @@ impl Chain {
             }
         }
         if let (Event::Rotate(rotate), Some((_, start))) = (&record.event, &self.start) {
-            self.start_is_announced |= rotate.first_seq == start.seq + 1;
+            let is_about_start = rotate.first_seq == start.seq + 1;
+            self.start_is_announced |= is_about_start;
+            self.starts_emptied |= is_about_start && record.emptied && start.seq > 0;
         }
         self.records += 1;
         self.last = Some((location.clone(), Head { seq: record.seq, hash: Sha256::of(line) }));

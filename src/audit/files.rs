@@ -47,6 +47,16 @@ pub fn has_files(path: &Path) -> bool {
     path.try_exists().unwrap_or(true) || rotated(path).is_ok_and(|files| !files.is_empty())
 }
 
+/// Where a clean stop leaves the chain's head. Hidden, so that `audit.jsonl*` names log files only.
+pub fn head_path(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.head", path.file_name().unwrap_or_default().display()))
+}
+
+/// The head of the log at `path` when its gate last stopped cleanly.
+pub fn saved_head(path: &Path) -> Option<Head> {
+    fs::read_to_string(head_path(path)).ok()?.parse().ok()
+}
+
 /// Whether `path` is a file with records in it.
 pub fn is_log(path: &Path) -> bool {
     path.is_file() && matches!(first_seq(path), Ok(Some(_)))

@@ -15,7 +15,7 @@ pub mod testing;
 mod tests;
 mod write;
 
-pub use files::{has_files, is_log, log_in};
+pub use files::{has_files, is_log, log_in, saved_head};
 pub use id::Id;
 pub use link::Head;
 pub use record::*;

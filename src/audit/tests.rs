@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::AuditLog;
 use super::read::{
-    Filter, Join, Location, Log, LogEntry, LogItem, LogReader, LogRecord, LoggedRequest,
-    VerdictFilter,
+    Disposition, Filter, Join, Location, Log, LogEntry, LogItem, LogReader, LogRecord,
+    LoggedRequest, VerdictFilter,
 };
 use super::report::{Report, Tally};
 use super::testing::*;
@@ -169,13 +169,15 @@ fn report(entries: impl IntoIterator<Item = LogEntry>) -> Report {
 }
 
 fn filtered_report(filter: Filter, entries: impl IntoIterator<Item = LogEntry>) -> Report {
-    let (mut join, mut report) = (Join::new(&filter), Report::default());
+    let hosts = filter.hosts_only();
+    let (mut join, mut report) = (Join::new(&hosts), Report::new(filter));
     for entry in entries {
         join.add(entry);
         report.take_from(&mut join);
     }
     join.finish();
     report.take_from(&mut join);
+    report.finish();
     report
 }
 
@@ -205,7 +207,7 @@ fn a_slow_response_is_found_but_requests_that_never_end_are_let_go() {
 }
 
 #[test]
-fn gaps_are_between_paced_requests_that_share_host_and_agent() {
+fn gaps_are_between_sent_requests_that_share_host_and_agent() {
     let paced = |millis, mut fields: Value| {
         fields["crawl_delay_ms"] = 1000.into();
         entry(millis, fields)
@@ -222,16 +224,18 @@ fn gaps_are_between_paced_requests_that_share_host_and_agent() {
         paced(3000, json!({})),
     ]);
     let rows = report.gaps.table.rows();
-    let rows: Vec<_> =
-        rows.map(|([host, agent, _], gap)| (host, agent, gap.smallest_ms, gap.is_kept())).collect();
+    let rows: Vec<_> = rows
+        .map(|([host, agent, _], row)| (host, agent, row.gap.smallest_ms, row.is_kept()))
+        .collect();
     assert_eq!(
         rows,
         [
+            ("a.test", "*", Some(200), Some(false)),
             ("a.test", "OtterBot", Some(500), Some(false)),
-            ("a.test", "*", Some(1200), Some(true)),
             ("b.test", "*", None, None),
         ]
     );
+    assert_eq!(["a.test", "b.test"].map(|host| report.gaps.overall_ms(host)), [Some(100), None]);
 }
 
 #[test]
@@ -239,9 +243,9 @@ fn a_request_that_never_left_is_neither_sent_nor_part_of_a_gap() {
     let paced = |millis| entry(millis, json!({ "crawl_delay_ms": 1000, "rule": "Allow: /" }));
     let unsent = entry(5, json!({ "event": "response", "error": "not sent: the client hung up" }));
     let report = report([paced(0), paced(5), paced(1000), unsent]);
-    assert_eq!((report.totals.requests, report.totals.forwarded, report.unsent), (3, 2, 1));
-    let (_, gap) = report.gaps.table.rows().next().unwrap();
-    assert_eq!((gap.requests, gap.smallest_ms, gap.early), (2, Some(1000), 0));
+    let unsent = report.dispositions.get(Disposition::Unsent);
+    assert_eq!((report.totals.requests, report.totals.forwarded, unsent), (3, 2, 1));
+    assert_eq!(gap_of(&report), (2, Some(1000), 0));
     assert_eq!(report.statuses.rows().map(|(key, _)| key).collect::<Vec<_>>(), [["unknown"]]);
 }
 
@@ -252,8 +256,7 @@ fn a_request_that_comes_out_late_keeps_its_place_among_the_gaps() {
     let others = (10..50).flat_map(|id| [bulky(id), response(id)]);
     let report =
         report([paced(1), paced(4), response(4)].into_iter().chain(others).chain([response(1)]));
-    let (_, gap) = report.gaps.table.rows().next().unwrap();
-    assert_eq!((gap.smallest_ms, gap.early), (Some(3), 1));
+    assert_eq!(gap_of(&report), (2, Some(3), 1));
 }
 
 fn paced(millis: i64) -> LogEntry {
@@ -274,8 +277,8 @@ fn retry_cancelled(id: i64) -> LogEntry {
 
 /// The attempts in the gaps, the smallest gap, and how many came too soon.
 fn gap_of(report: &Report) -> (u64, Option<u64>, u64) {
-    let (_, gap) = report.gaps.table.rows().next().unwrap();
-    (gap.requests, gap.smallest_ms, gap.early)
+    let (_, row) = report.gaps.table.rows().next().unwrap();
+    (row.gap.attempts, row.gap.smallest_ms, row.early)
 }
 
 #[test]
@@ -295,16 +298,16 @@ fn spellings_of_one_agent_share_a_gap() {
 fn a_retry_counts_in_the_gaps_at_its_own_time_but_not_as_a_request() {
     let report = report([paced(0), paced(1000), retry(1300, 0), response(0), paced(2000)]);
     assert_eq!(gap_of(&report), (4, Some(300), 2));
-    assert_eq!((report.totals.requests, report.totals.forwarded, report.retries), (3, 3, 1));
+    assert_eq!((report.totals.requests, report.totals.forwarded, report.totals.retries), (3, 3, 1));
 }
 
 #[test]
 fn a_cancelled_retry_counts_nowhere_and_its_request_is_still_sent() {
     let unsent = entry(0, json!({ "event": "response", "error": "not sent: e" }));
     let cancelled = report([paced(0), retry(5, 0), retry_cancelled(0), response(0)]);
-    assert_eq!((gap_of(&cancelled), cancelled.retries), ((1, None, 0), 0));
+    assert_eq!((gap_of(&cancelled), cancelled.totals.retries), ((1, None, 0), 0));
     let retried = report([paced(0), retry(5, 0), unsent]);
-    assert_eq!((retried.totals.forwarded, retried.unsent), (1, 0));
+    assert_eq!((retried.totals.sent, retried.dispositions.get(Disposition::Unsent)), (1, 0));
 }
 
 #[test]
@@ -319,15 +322,33 @@ fn a_retry_of_a_parked_request_keeps_its_place_and_can_be_cancelled() {
 }
 
 #[test]
-fn a_filter_that_hides_a_request_hides_its_retries() {
+fn a_filter_hides_a_request_and_its_retries_from_the_counts_but_not_from_the_gaps() {
     let by_id = Filter { ids: vec!["9".into()], ..Filter::default() };
     let by_response = Filter { verdict: Some(VerdictFilter::Withheld), ..Filter::default() };
-    for filter in [by_id, by_response] {
+    let by_time = Filter { since: Some(paced(9).record.time), ..Filter::default() };
+    for filter in [by_id, by_response, by_time] {
         let withheld = entry(9, json!({ "event": "response", "withheld": true }));
-        let report =
-            filtered_report(filter, [paced(0), retry(5, 0), paced(9), response(0), withheld]);
-        assert_eq!((gap_of(&report), report.retries), ((1, None, 0), 0));
+        let elsewhere = entry(1, json!({ "url": "http://b.test/", "crawl_delay_ms": 1000 }));
+        let entries = [paced(0), elsewhere, retry(5, 0), paced(9), response(0), withheld];
+        let report = filtered_report(filter, entries);
+        assert_eq!((report.totals.requests, report.totals.retries), (1, 0));
+        assert_eq!(gap_of(&report), (3, Some(4), 2));
+        assert_eq!((report.gaps.table.len(), report.gaps.hosts.len()), (1, 1));
     }
+}
+
+#[test]
+fn an_attempt_that_got_no_connection_is_neither_sent_nor_part_of_a_gap() {
+    let failed = |id| entry(id, json!({ "event": "response", "fault": "connection_refused" }));
+    let report = report([paced(0), retry(3, 0), failed(0), paced(5), failed(5), paced(1000)]);
+    assert_eq!(gap_of(&report), (2, Some(1000), 0));
+    assert_eq!((report.totals.sent, report.totals.retries, report.totals.other()), (2, 0, 1));
+}
+
+#[test]
+fn a_delay_is_not_called_kept_where_the_logs_of_two_gates_overlap() {
+    let report = report([0, 2000, 100, 2100].map(paced));
+    assert_eq!(report.gaps.table.rows().next().unwrap().1.is_kept(), None);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use serde::{Deserialize, de};
 use crate::audit::link::VERSION;
 use crate::audit::record::{Decision, Response, Resume, Retry, RetryCancelled, Rotate, Torn};
 use crate::digest::Sha256;
+use crate::policy::entry::Resource;
 
 pub struct LogRecord {
     pub seq: u64,
@@ -15,6 +16,8 @@ pub struct LogRecord {
     pub prev: Sha256,
     /// The first record that a run wrote to a pipe or device, which begins a chain of its own.
     pub stream: bool,
+    /// A `rotate` record in a file that was emptied or deleted, with no copy beside it.
+    pub emptied: bool,
     /// The release that wrote this record and those after it.
     pub version: Option<String>,
     pub event: Event,
@@ -25,11 +28,21 @@ pub enum Event {
     Retry(Box<Retry<'static>>),
     RetryCancelled(RetryCancelled<'static>),
     Response(Response<'static>),
+    OwnFetch(OwnFetch),
     Start,
     Rotate(Rotate<'static>),
     Torn(Torn),
     Resume(Resume),
     Other,
+}
+
+/// A `robots`, `tdmrep` or `aia` record.
+#[derive(Deserialize)]
+pub struct OwnFetch {
+    /// What was first asked for.
+    pub url: String,
+    /// Of the last response.
+    pub status: Option<u16>,
 }
 
 impl LogRecord {
@@ -44,10 +57,13 @@ impl LogRecord {
             prev: Sha256,
             #[serde(default)]
             stream: bool,
+            #[serde(default)]
+            emptied: bool,
             version: Option<String>,
         }
         let line = str::from_utf8(line).map_err(de::Error::custom)?;
-        let Envelope { v, seq, time, event, prev, stream, version } = serde_json::from_str(line)?;
+        let Envelope { v, seq, time, event, prev, stream, emptied, version } =
+            serde_json::from_str(line)?;
         if v != VERSION {
             return Err(de::Error::custom(format_args!("format {v} needs a later crawlgate")));
         }
@@ -56,12 +72,27 @@ impl LogRecord {
             "retry" => Event::Retry(serde_json::from_str(line)?),
             "retry_cancelled" => Event::RetryCancelled(serde_json::from_str(line)?),
             "response" => Event::Response(serde_json::from_str(line)?),
+            "robots" => Event::OwnFetch(OwnFetch::parse(line, Resource::Robots)?),
+            "tdmrep" => Event::OwnFetch(OwnFetch::parse(line, Resource::Tdmrep)?),
+            "aia" => Event::OwnFetch(serde_json::from_str(line)?),
             "start" => Event::Start,
             "rotate" => Event::Rotate(serde_json::from_str(line)?),
             "torn" => Event::Torn(serde_json::from_str(line)?),
             "resume" => Event::Resume(serde_json::from_str(line)?),
             _ => Event::Other,
         };
-        Ok(Self { seq, time, prev, stream, version, event })
+        Ok(Self { seq, time, prev, stream, emptied, version, event })
+    }
+}
+
+impl OwnFetch {
+    fn parse(line: &str, resource: Resource) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Fields {
+            origin: String,
+            status: Option<u16>,
+        }
+        let Fields { origin, status } = serde_json::from_str(line)?;
+        Ok(Self { url: origin + resource.path(), status })
     }
 }

@@ -1,5 +1,7 @@
 //! Selects requests.
 
+use std::ops::RangeInclusive;
+
 use jiff::Timestamp;
 use serde::Deserialize;
 
@@ -8,22 +10,26 @@ use crate::audit::id::Id;
 use crate::audit::record::{Decision, Reason, Verdict};
 
 /// A request must meet every condition that is set, and one value of each list.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Filter {
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
     /// Spelled as in a logged URL. `*.a.test` stands for the names below `a.test`.
     pub hosts: Vec<String>,
+    /// Each stands for itself and the names below it.
+    pub domains: Vec<String>,
     pub clients: Vec<String>,
     pub verdict: Option<VerdictFilter>,
     pub reasons: Vec<Reason>,
+    /// Of the site's response.
+    pub statuses: Vec<RangeInclusive<u16>>,
     pub ids: Vec<String>,
     /// Part of the URL.
     pub url: Option<String>,
 }
 
 /// A logged verdict, or one of the two cases that the log's table tells apart.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum VerdictFilter {
     Allow,
@@ -33,8 +39,31 @@ pub enum VerdictFilter {
 }
 
 impl Filter {
+    /// The filter that takes every request to the same hosts.
+    pub fn hosts_only(&self) -> Self {
+        Self { hosts: self.hosts.clone(), domains: self.domains.clone(), ..Self::default() }
+    }
+
+    pub fn names_hosts(&self) -> bool {
+        !self.hosts.is_empty() || !self.domains.is_empty()
+    }
+
+    /// Whether it may hide some of the requests to a host that it takes.
+    pub fn is_narrower_than_hosts(&self) -> bool {
+        *self != self.hosts_only()
+    }
+
+    pub fn covers_host(&self, host: &str) -> bool {
+        one_of(&self.hosts, |pattern| matches_host(pattern, host))
+            && one_of(&self.domains, |domain| is_within(domain, host))
+    }
+
     pub fn covers(&self, time: Timestamp) -> bool {
         self.since.is_none_or(|since| since <= time) && self.until.is_none_or(|until| time < until)
+    }
+
+    pub fn matches(&self, request: &LoggedRequest) -> bool {
+        self.may_match(request.time, &request.decision) && self.matches_end(request)
     }
 
     /// The test of a decision whose response is not known yet.
@@ -42,9 +71,7 @@ impl Filter {
         let may_be_reserved = decision.is_forwarded() && !decision.purposes.is_empty();
         let url = decision.url.as_deref().unwrap_or_default();
         self.covers(time)
-            && one_of(&self.hosts, |name| {
-                decision.host().is_some_and(|host| matches_host(name, host))
-            })
+            && (!self.names_hosts() || decision.host().is_some_and(|host| self.covers_host(host)))
             && one_of(&self.clients, |client| decision.client.as_deref() == Some(client))
             && self.verdict.is_none_or(|verdict| match verdict {
                 VerdictFilter::Allow => decision.verdict == Verdict::Allow,
@@ -61,6 +88,9 @@ impl Filter {
     pub fn matches_end(&self, request: &LoggedRequest) -> bool {
         let is_reserved = request.response.as_ref().is_some_and(|response| response.reserved);
         self.matches_reason(request.decision.reason, is_reserved)
+            && one_of(&self.statuses, |range| {
+                request.status().is_some_and(|it| range.contains(&it))
+            })
             && match self.verdict {
                 Some(VerdictFilter::Reported) => request.is_reported(),
                 Some(VerdictFilter::Withheld) => request.is_withheld(),
@@ -92,4 +122,8 @@ fn one_of<T>(values: &[T], test: impl FnMut(&T) -> bool) -> bool {
 
 fn matches_host(pattern: &str, host: &str) -> bool {
     pattern.strip_prefix('*').map_or(pattern == host, |suffix| host.ends_with(suffix))
+}
+
+fn is_within(domain: &str, host: &str) -> bool {
+    host.strip_suffix(domain).is_some_and(|labels| labels.is_empty() || labels.ends_with('.'))
 }

@@ -97,7 +97,7 @@ impl<'a> Join<'a> {
     }
 
     /// `on_sent` sees each attempt that was sent, retries included, in the order of the log. So
-    /// it sees a slow request before that has its response.
+    /// it sees a slow request before that has its response, which the filter may then rule out.
     pub fn pop_with(
         &mut self,
         mut on_sent: impl FnMut(Timestamp, &Decision),
@@ -155,7 +155,13 @@ impl<'a> Join<'a> {
 
     fn add_response(&mut self, response: Response<'static>) {
         let id = response.id;
-        self.update(id, |request| request.response = Some(response));
+        let unsent_retry = self.update(id, |request| {
+            request.response = Some(response);
+            request.retries.last().filter(|_| request.last_connect_failed()).map(|it| it.position)
+        });
+        if let Some(position) = unsent_retry.flatten() {
+            self.ordered.take(position);
+        }
         let position = self.awaited.remove(&id);
         if let Some(Queued::Request(request)) = position.and_then(|it| self.parked.take(it)) {
             self.release(request);
@@ -178,7 +184,7 @@ impl<'a> Join<'a> {
         match queued {
             Queued::Retry { time, decision, .. } => on_sent(time, &decision),
             Queued::Request(request) => {
-                if request.is_sent() && self.filter.matches_end(&request) {
+                if request.is_sent() {
                     on_sent(request.time, &request.decision);
                 }
                 match is_open {
@@ -197,13 +203,10 @@ impl<'a> Join<'a> {
         true
     }
 
-    /// Lets a request out, or drops it with its retries if the filter rules it out.
+    /// Lets a request out, unless the filter rules it out.
     fn release(&mut self, request: LoggedRequest) {
         if self.filter.matches_end(&request) {
-            return self.ready.push_back(request);
-        }
-        for retry in request.retries {
-            self.ordered.take(retry.position);
+            self.ready.push_back(request);
         }
     }
 }

@@ -12,4 +12,4 @@ pub use self::filter::{Filter, VerdictFilter};
 pub use self::join::Join;
 pub use self::lines::{Location, Log};
 pub use self::reader::{LogEntry, LogItem, LogReader};
-pub use self::request::{LoggedRequest, SentRetry};
+pub use self::request::{Disposition, LoggedRequest, SentRetry};

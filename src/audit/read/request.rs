@@ -3,10 +3,23 @@
 use std::borrow::Cow;
 
 use jiff::Timestamp;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::audit::record::{Decision, NOT_SENT, Reason, Response};
 use crate::policy::usage::{self, Signal};
+
+/// The values of a response's `fault` that mean that no connection was made.
+const CONNECT_FAULTS: [&str; 9] = [
+    "dns_error",
+    "dns_timeout",
+    "connection_refused",
+    "connection_timeout",
+    "destination_ip_unroutable",
+    "destination_unavailable",
+    "proxy_loop_detected",
+    "tls_certificate_error",
+    "tls_protocol_error",
+];
 
 /// A request from its decision to its end.
 pub struct LoggedRequest {
@@ -14,7 +27,7 @@ pub struct LoggedRequest {
     pub decision: Box<Decision<'static>>,
     /// The decision as it was logged.
     pub line: Vec<u8>,
-    /// The further attempts that were sent.
+    /// The further attempts that were made.
     pub retries: Vec<SentRetry>,
     pub response: Option<Response<'static>>,
 }
@@ -30,9 +43,76 @@ pub struct SentRetry {
     pub(super) position: u64,
 }
 
+/// What became of a request. Each has exactly one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Disposition {
+    /// The only one that the site's own log has.
+    Sent,
+    Refused,
+    /// The client hung up before the decision.
+    HungUp,
+    /// A crawler asked for robots.txt, and the gate answered.
+    FromCache,
+    /// Let through, but no connection to the site could be made.
+    ConnectFailed,
+    /// On record as let through, but stopped before it left.
+    Unsent,
+}
+
+impl Disposition {
+    pub const ALL: [Self; 6] = [
+        Self::Sent,
+        Self::Refused,
+        Self::HungUp,
+        Self::FromCache,
+        Self::ConnectFailed,
+        Self::Unsent,
+    ];
+}
+
 impl LoggedRequest {
+    pub fn disposition(&self) -> Disposition {
+        match &self.decision {
+            decision if decision.reason == Reason::ClientGone => Disposition::HungUp,
+            decision if decision.is_refused() => Disposition::Refused,
+            decision if !decision.is_forwarded() => Disposition::FromCache,
+            _ if self.why_unsent().is_some() => Disposition::Unsent,
+            _ if self.retries.is_empty() && self.last_connect_failed() => {
+                Disposition::ConnectFailed
+            }
+            _ => Disposition::Sent,
+        }
+    }
+
     pub fn is_sent(&self) -> bool {
-        self.decision.is_forwarded() && self.why_unsent().is_none()
+        self.disposition() == Disposition::Sent
+    }
+
+    /// Whether the gate sent it, or tried to connect for it.
+    pub fn is_attempted(&self) -> bool {
+        matches!(self.disposition(), Disposition::Sent | Disposition::ConnectFailed)
+    }
+
+    /// Whether its last attempt got no connection to the site.
+    pub fn last_connect_failed(&self) -> bool {
+        let fault = self.response.as_ref().and_then(|response| response.fault.as_deref());
+        self.status().is_none() && fault.is_some_and(|fault| CONNECT_FAULTS.contains(&fault))
+    }
+
+    /// How many of its retries got a connection.
+    pub fn retries_sent(&self) -> u64 {
+        (self.retries.len() as u64).saturating_sub(self.last_connect_failed().into())
+    }
+
+    /// The site's status, if it answered.
+    pub fn status(&self) -> Option<u16> {
+        self.response.as_ref()?.status
+    }
+
+    /// The body bytes that the client got.
+    pub fn bytes(&self) -> u64 {
+        self.response.as_ref().map_or(0, |response| response.bytes)
     }
 
     /// Why a request whose allow is on record never left.

@@ -168,16 +168,11 @@ impl Decision<'_> {
 
     /// The URL's origin, and its path and query as the client sent them.
     pub fn origin_and_path(&self) -> Option<(&str, &str)> {
-        let url = self.url.as_deref()?;
-        let (_, rest) = url.split_once("://")?;
-        let path = rest.find(['/', '?']).map_or("", |at| &rest[at..]);
-        Some((&url[..url.len() - path.len()], path))
+        split_url(self.url.as_deref()?)
     }
 
     pub fn host(&self) -> Option<&str> {
-        let (_, authority) = self.origin_and_path()?.0.split_once("://")?;
-        let with_port = authority.rsplit_once(':').filter(|(_, port)| !port.contains(']'));
-        Some(with_port.map_or(authority, |(host, _)| host))
+        host_of(self.url.as_deref()?)
     }
 
     /// `GET https://a.test/`, as far as it is known.
@@ -206,4 +201,17 @@ impl CacheUse {
             Self::Stale => "stale",
         }
     }
+}
+
+/// The host of a logged URL or origin.
+pub fn host_of(url: &str) -> Option<&str> {
+    let (_, authority) = split_url(url)?.0.split_once("://")?;
+    let with_port = authority.rsplit_once(':').filter(|(_, port)| !port.contains(']'));
+    Some(with_port.map_or(authority, |(host, _)| host))
+}
+
+fn split_url(url: &str) -> Option<(&str, &str)> {
+    let (_, rest) = url.split_once("://")?;
+    let path = rest.find(['/', '?']).map_or("", |at| &rest[at..]);
+    Some((&url[..url.len() - path.len()], path))
 }

@@ -1,4 +1,4 @@
-//! The smallest gap between requests, against the delay that the site asked for.
+//! The smallest gap between the requests that a site got, against the delay that it asked for.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -16,25 +16,46 @@ const TOLERANCE_MS: u64 = 10;
 
 pub struct Gaps {
     /// By host, matched agent and delay.
-    pub table: Tally<Gap, 3>,
+    pub table: Tally<DelayGap, 3>,
+    /// Over all crawlers, with or without a delay.
+    pub hosts: Tally<HostGap, 1>,
     /// The last request, by a hash of host and agent: the newer generation, then the older.
     last: [HashMap<u64, Timestamp>; 2],
     hasher: RandomState,
 }
 
+/// The smallest gap in a series of attempts.
 #[derive(Default)]
 pub struct Gap {
-    pub delay_ms: u64,
-    pub requests: u64,
+    pub attempts: u64,
     pub smallest_ms: Option<u64>,
-    /// Requests that came sooner than the delay.
+    /// When that gap ended.
+    pub smallest_at: Timestamp,
+    /// Time ran backwards, as with the logs of two gates, so a smaller gap may have been missed.
+    pub is_unordered: bool,
+}
+
+#[derive(Default)]
+pub struct DelayGap {
+    pub gap: Gap,
+    pub delay_ms: u64,
+    /// Attempts that came sooner than the delay.
     pub early: u64,
+    /// Subresources that the gate did not hold for the delay.
+    pub unpaced: u64,
+}
+
+#[derive(Default)]
+pub struct HostGap {
+    pub gap: Gap,
+    last: Option<Timestamp>,
 }
 
 impl Default for Gaps {
     fn default() -> Self {
         Self {
             table: Tally::with_megabytes(8),
+            hosts: Tally::with_megabytes(20),
             last: Default::default(),
             hasher: RandomState::new(),
         }
@@ -44,23 +65,22 @@ impl Default for Gaps {
 impl Gaps {
     /// Takes each attempt that was sent, in the order of the log.
     pub fn add(&mut self, time: Timestamp, decision: &Decision) {
-        let (Some(host), Some(delay_ms @ 1..)) =
-            (decision.host(), decision.crawl_delay.map(millis))
-        else {
-            return;
-        };
-        if decision.unpaced {
-            return;
-        }
+        let Some(host) = decision.host() else { return };
+        let overall = self.hosts.at([host]);
+        overall.gap.add(overall.last.replace(time), time);
+
+        let Some(delay_ms @ 1..) = decision.crawl_delay.map(millis) else { return };
         let before = self.swap_last(host, decision.agent(), time);
-        let gap = self.table.at([host, decision.agent(), itoa::Buffer::new().format(delay_ms)]);
-        gap.delay_ms = delay_ms;
-        gap.requests += 1;
-        // A negative gap is a clock that was set back, or the log of another gate.
-        if let Some(Ok(ms)) = before.map(|then| time.duration_since(then).as_millis().try_into()) {
-            gap.smallest_ms = Some(gap.smallest_ms.map_or(ms, |smallest| smallest.min(ms)));
-            gap.early += u64::from(ms < delay_ms.saturating_sub(TOLERANCE_MS));
-        }
+        let row = self.table.at([host, decision.agent(), itoa::Buffer::new().format(delay_ms)]);
+        row.delay_ms = delay_ms;
+        row.unpaced += u64::from(decision.unpaced);
+        let gap_ms = row.gap.add(before, time);
+        row.early += u64::from(gap_ms.is_some_and(|ms| row.is_too_short(ms)));
+    }
+
+    /// The smallest gap at `host` over all crawlers.
+    pub fn overall_ms(&self, host: &str) -> Option<u64> {
+        self.hosts.get([host])?.gap.smallest_ms
     }
 
     fn swap_last(&mut self, host: &str, agent: &str, time: Timestamp) -> Option<Timestamp> {
@@ -75,15 +95,46 @@ impl Gaps {
 }
 
 impl Gap {
-    /// Unknown after a single request.
+    /// Gives the gap since `before`, in milliseconds.
+    fn add(&mut self, before: Option<Timestamp>, time: Timestamp) -> Option<u64> {
+        self.attempts += 1;
+        let gap = time.duration_since(before?);
+        if gap.is_negative() {
+            self.is_unordered = true;
+            return None;
+        }
+        let ms = millis(gap.unsigned_abs());
+        if self.smallest_ms.is_none_or(|smallest| ms < smallest) {
+            (self.smallest_ms, self.smallest_at) = (Some(ms), time);
+        }
+        Some(ms)
+    }
+}
+
+impl DelayGap {
+    /// Unknown after a single request, and where a gap may have been missed.
     pub fn is_kept(&self) -> Option<bool> {
-        self.smallest_ms.map(|_| self.early == 0)
+        match self.early {
+            0 => self.gap.smallest_ms.filter(|_| !self.gap.is_unordered).map(|_| true),
+            _ => Some(false),
+        }
+    }
+
+    pub fn is_too_short(&self, gap_ms: u64) -> bool {
+        gap_ms < self.delay_ms.saturating_sub(TOLERANCE_MS)
     }
 }
 
 /// The smallest gaps, relative to their delay, come first.
-impl Ranked for Gap {
+impl Ranked for DelayGap {
     fn rank(&self) -> u64 {
-        self.smallest_ms.map_or(0, |ms| (self.delay_ms.saturating_mul(1000) / (ms + 1)).max(1))
+        let rank = |ms: u64| (self.delay_ms.saturating_mul(1000) / (ms + 1)).max(1);
+        self.gap.smallest_ms.map_or(0, rank)
+    }
+}
+
+impl Ranked for HostGap {
+    fn rank(&self) -> u64 {
+        self.gap.attempts
     }
 }

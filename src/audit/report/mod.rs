@@ -1,34 +1,41 @@
 //! Sums a log up, in bounded memory.
 
+mod counts;
+mod domains;
 mod gaps;
+mod lost;
+mod opt_outs;
 mod refusing;
+mod scratch;
 mod tally;
 mod timeline;
 
 use std::borrow::Cow;
-use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 
 use jiff::Timestamp;
-use serde::Serialize;
 
-use self::gaps::Gaps;
+pub use self::counts::RequestCounts;
+use self::counts::{DispositionCounts, FetchCount, WaitCounts};
+pub use self::domains::DomainTotals;
+pub use self::gaps::{DelayGap, Gaps};
+pub use self::lost::LostUrls;
+use self::opt_outs::SignalEffect;
 pub use self::refusing::RefusingHosts;
+pub use self::scratch::ScratchDb;
 pub use self::tally::{Ranked, Tally};
 pub use self::timeline::{Timeline, TimelineStep};
-use super::read::{Join, LoggedRequest};
-use super::record::{Decision, Reason};
-use crate::policy::usage::{self, Purpose, Signal};
-
-/// How many of the last requests are kept to show.
-const LATEST: usize = 100;
-/// Bounds their memory. No record within the default limits on URLs and headers is this long.
-const MAX_KEPT_LINE: usize = 128 << 10;
+use super::read::{Event, Filter, Join, LogRecord, LoggedRequest};
+use super::record::{Reason, host_of, millis};
+use crate::policy::usage::{Purpose, Signal};
 
 pub struct Report {
+    /// Selects the requests that are counted, and the hosts whose gaps are given.
+    pub filter: Filter,
     /// The first and last decision.
     pub period: Option<(Timestamp, Timestamp)>,
     pub totals: RequestCounts,
+    pub dispositions: DispositionCounts,
     /// By name and declared purposes.
     pub clients: Tally<RequestCounts, 2>,
     pub hosts: Tally<RequestCounts, 1>,
@@ -40,42 +47,30 @@ pub struct Report {
     pub rules: Tally<RequestCounts, 3>,
     /// By origin and SHA-256.
     pub files: Tally<RequestCounts, 2>,
-    /// By host, signal, source and the purposes reserved. A request counts as refused, withheld
-    /// or to be refused only under the signals that reserve one of its own purposes.
+    /// By host, signal, source and the purposes reserved. A request counts as refused or withheld
+    /// only under the signals that reserve one of its own purposes.
     pub signals: Tally<RequestCounts, 4>,
     /// By host, reason and the operator's reason.
     pub exemptions: Tally<RequestCounts, 3>,
     /// By host, reason, and the rule or signal.
     pub would_refuse: Tally<RequestCounts, 3>,
+    /// By host and `waited_for`.
+    pub waits: Tally<WaitCounts, 2>,
+    /// The gate's own fetches, by URL and status.
+    pub own_fetches: Tally<FetchCount, 2>,
     pub refusing: RefusingHosts,
     pub gaps: Gaps,
     pub timeline: Timeline,
-    pub latest: VecDeque<LoggedRequest>,
     /// Requests that skipped pacing, and those judged without the fleet.
     pub unpaced: u64,
     pub fleet_outage: u64,
-    /// Further attempts that were sent. They count in the gaps, but not as requests.
-    pub retries: u64,
-    /// Requests whose allow is on record, but which never left.
-    pub unsent: u64,
+    /// Requests that were sent without a check of the site's certificate.
+    pub insecure: u64,
+    /// Requests that were sent, and to which the log has no answer.
+    pub unanswered: u64,
     /// Records that the gate could not write.
     pub unrecorded: u64,
     visited: HostSet,
-}
-
-#[derive(Clone, Copy, Default, Serialize)]
-pub struct RequestCounts {
-    pub requests: u64,
-    pub forwarded: u64,
-    pub refused: u64,
-    /// Forwarded only because of report mode.
-    pub would_refuse: u64,
-    /// Forwarded, but the body was kept from the crawler.
-    pub withheld: u64,
-    pub bytes: u64,
-    /// Refused by the site's own rules, not for the gate's or the operator's reasons.
-    #[serde(skip)]
-    refused_by_site: u64,
 }
 
 /// A set of hosts that may hold some that were never put in, but loses none.
@@ -87,8 +82,10 @@ struct HostSet {
 impl Default for Report {
     fn default() -> Self {
         Self {
+            filter: Filter::default(),
             period: None,
             totals: RequestCounts::default(),
+            dispositions: DispositionCounts::default(),
             clients: Tally::with_megabytes(1),
             hosts: Tally::with_megabytes(20),
             agents: Tally::with_megabytes(1),
@@ -100,14 +97,15 @@ impl Default for Report {
             signals: Tally::with_megabytes(4),
             exemptions: Tally::with_megabytes(4),
             would_refuse: Tally::with_megabytes(4),
+            waits: Tally::with_megabytes(4),
+            own_fetches: Tally::with_megabytes(4),
             refusing: RefusingHosts::default(),
             gaps: Gaps::default(),
             timeline: Timeline::default(),
-            latest: VecDeque::new(),
             unpaced: 0,
             fleet_outage: 0,
-            retries: 0,
-            unsent: 0,
+            insecure: 0,
+            unanswered: 0,
             unrecorded: 0,
             visited: HostSet { bits: vec![0; 8 << 20], hasher: RandomState::new() },
         }
@@ -115,23 +113,73 @@ impl Default for Report {
 }
 
 impl Report {
-    /// Adds the requests that `join` has ready.
-    pub fn take_from(&mut self, join: &mut Join) {
-        while let Some(request) = join.pop_with(|time, decision| self.gaps.add(time, decision)) {
-            self.add(request);
+    pub fn new(filter: Filter) -> Self {
+        Self { filter, ..Self::default() }
+    }
+
+    /// Adds and returns the next request that `join` has ready and the filter takes. The gaps need
+    /// all of a host's requests, so `join` must filter by [`Filter::hosts_only`].
+    pub fn take_next(&mut self, join: &mut Join) -> Option<LoggedRequest> {
+        loop {
+            let request = join.pop_with(|time, decision| self.gaps.add(time, decision))?;
+            if self.filter.matches(&request) {
+                self.add(&request);
+                return Some(request);
+            }
         }
     }
 
-    fn add(&mut self, request: LoggedRequest) {
+    /// Adds all the requests that `join` has ready.
+    #[cfg(any(test, fuzzing))]
+    pub fn take_from(&mut self, join: &mut Join) {
+        while self.take_next(join).is_some() {}
+    }
+
+    /// Takes what the records that belong to no request have to say.
+    pub fn observe(&mut self, record: &LogRecord) {
+        match &record.event {
+            _ if !self.filter.covers(record.time) => {}
+            Event::Resume(resume) => {
+                self.unrecorded = self.unrecorded.saturating_add(resume.unrecorded);
+            }
+            Event::OwnFetch(fetch)
+                if host_of(&fetch.url).is_some_and(|host| self.filter.covers_host(host)) =>
+            {
+                let status = fetch.status.map_or("no answer".into(), |status| status.to_string());
+                self.own_fetches.at([&fetch.url, &status]).0 += 1;
+            }
+            _ => {}
+        }
+    }
+
+    /// Drops the gaps and fetches of the hosts of which the filter took no request.
+    pub fn finish(&mut self) {
+        if !self.filter.is_narrower_than_hosts() {
+            return;
+        }
+        let is_selected = |host: &str| self.hosts.get([host]).is_some();
+        self.gaps.table.retain(|[host, ..]| is_selected(host));
+        self.gaps.hosts.retain(|[host]| is_selected(host));
+        self.own_fetches.retain(|[url, _]| host_of(url).is_some_and(is_selected));
+        self.gaps.table.is_partial |= self.hosts.is_partial;
+        self.gaps.hosts.is_partial |= self.hosts.is_partial;
+        self.own_fetches.is_partial |= self.hosts.is_partial;
+    }
+
+    fn add(&mut self, request: &LoggedRequest) {
         let (time, decision) = (request.time, &request.decision);
         let (first, last) = self.period.unwrap_or((time, time));
         self.period = Some((first.min(time), last.max(time)));
         self.fleet_outage += u64::from(decision.fleet_outage);
-        self.retries += request.retries.len() as u64;
-        self.unpaced += u64::from(decision.unpaced && request.is_sent());
-        self.unsent += u64::from(request.why_unsent().is_some());
+        if request.is_sent() {
+            self.unpaced += u64::from(decision.unpaced);
+            self.insecure += u64::from(decision.insecure.is_some());
+            self.unanswered +=
+                u64::from(request.status().is_none() && decision.reason != Reason::Tunnel);
+        }
 
-        let counts = RequestCounts::of(&request);
+        let counts = RequestCounts::of(request);
+        self.dispositions.add(request.disposition());
         self.totals.add(counts);
         let step = self.timeline.at(time);
         step.allowed += counts.forwarded - counts.would_refuse;
@@ -144,17 +192,10 @@ impl Report {
         self.agents.at([decision.agent()]).add(counts);
         self.user_agents.at([or_blank(&decision.user_agent)]).add(counts);
         self.reasons.at([decision.reason.as_str()]).add(counts);
-        if request.is_sent() {
+        if request.is_attempted() {
             self.statuses.at([&request.status_text()]).add(counts);
         }
-        self.add_to_host(&request, counts);
-
-        if request.line.len() <= MAX_KEPT_LINE {
-            self.latest.push_back(request);
-        }
-        if self.latest.len() > LATEST {
-            self.latest.pop_front();
-        }
+        self.add_to_host(request, counts);
     }
 
     /// Hosts whose own rules refused requests, and to which none was sent.
@@ -173,13 +214,16 @@ impl Report {
         };
         let reason = decision.reason.as_str();
         self.hosts.at([host]).add(counts);
-        if request.is_sent() {
+        if request.is_attempted() {
             self.visited.insert(host);
+        }
+        if let waited_ms @ 1.. = millis(decision.waited) {
+            self.waits.at([host, decision.waited_for.map_or("", |it| it.as_str())]).add(waited_ms);
         }
         if let Some(is_refusal) = request.response.as_ref().and_then(|it| it.is_refusal()) {
             self.refusing.add(host, decision.token(), is_refusal);
         }
-        let is_decided_by_rule = request.is_sent()
+        let is_decided_by_rule = request.is_attempted()
             || (decision.is_refused() && decision.reason == Reason::RobotsDisallowed);
         if let Some(rule) = decision.rule.as_ref().filter(|_| is_decided_by_rule) {
             let line = decision.rule_line.unwrap_or_default().to_string();
@@ -196,61 +240,17 @@ impl Report {
             self.would_refuse.at([host, reason, request.explanation()]).add(counts);
         }
         for signal in request.signals() {
-            self.add_signal(host, signal, decision, counts);
+            self.add_signal(host, signal, SignalEffect::of(signal, request));
         }
     }
 
-    fn add_signal(
-        &mut self,
-        host: &str,
-        signal: &Signal,
-        decision: &Decision,
-        mut counts: RequestCounts,
-    ) {
-        let reserves = usage::reserving(std::slice::from_ref(signal), &decision.purposes).is_some();
-        if !reserves {
-            counts = RequestCounts { would_refuse: 0, withheld: 0, ..counts };
-        }
-        if decision.reason != Reason::UsageReserved || !reserves {
-            counts.refused = 0;
-        }
+    fn add_signal(&mut self, host: &str, signal: &Signal, effect: SignalEffect) {
         let key =
             [host, &signal.signal, &signal.source.to_string(), &comma_separated(&signal.reserves)];
-        self.signals.at(key).add(counts);
-    }
-}
-
-impl RequestCounts {
-    fn of(request: &LoggedRequest) -> Self {
-        use Reason::{RobotsDisallowed, RobotsUnreachable, UsageReserved};
-        let decision = &request.decision;
-        let is_by_site =
-            matches!(decision.reason, RobotsDisallowed | RobotsUnreachable | UsageReserved);
-        Self {
-            requests: 1,
-            forwarded: request.is_sent().into(),
-            refused: decision.is_refused().into(),
-            would_refuse: (request.is_sent() && request.is_reported()).into(),
-            withheld: request.is_withheld().into(),
-            bytes: request.response.as_ref().map_or(0, |response| response.bytes),
-            refused_by_site: (decision.is_refused() && is_by_site).into(),
-        }
-    }
-
-    fn add(&mut self, other: Self) {
-        self.requests += other.requests;
-        self.forwarded += other.forwarded;
-        self.refused += other.refused;
-        self.would_refuse += other.would_refuse;
-        self.withheld += other.withheld;
-        self.bytes = self.bytes.saturating_add(other.bytes);
-        self.refused_by_site += other.refused_by_site;
-    }
-}
-
-impl Ranked for RequestCounts {
-    fn rank(&self) -> u64 {
-        self.requests
+        let counts = self.signals.at(key);
+        counts.requests += 1;
+        counts.refused += u64::from(effect == SignalEffect::Refused);
+        counts.withheld += u64::from(effect == SignalEffect::Withheld);
     }
 }
 

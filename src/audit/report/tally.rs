@@ -35,7 +35,7 @@ impl<C: Ranked, const N: usize> Tally<C, N> {
     }
 
     pub fn at(&mut self, parts: [&str; N]) -> &mut C {
-        self.set_key(parts);
+        write_key(&mut self.key, parts);
         if !self.rows.contains_key(&*self.key) {
             if self.bytes > self.budget {
                 self.drop_lower_half();
@@ -51,30 +51,30 @@ impl<C: Ranked, const N: usize> Tally<C, N> {
         if self.rows.is_empty() {
             return None;
         }
-        self.set_key(parts);
+        write_key(&mut self.key, parts);
         self.rows.get_mut(&*self.key)
+    }
+
+    pub fn get(&self, parts: [&str; N]) -> Option<&C> {
+        let mut key = String::new();
+        write_key(&mut key, parts);
+        self.rows.get(&*key)
+    }
+
+    /// Drops the rows whose key fails the test.
+    pub fn retain(&mut self, test: impl Fn([&str; N]) -> bool) {
+        self.rows.retain(|key, _| test(split_key(key)));
     }
 
     /// By rank, then by key.
     pub fn rows(&self) -> impl Iterator<Item = ([&str; N], &C)> {
         let mut rows: Vec<_> = self.rows.iter().collect();
         rows.sort_unstable_by_key(|&(key, row)| (Reverse(row.rank()), key));
-        rows.into_iter().map(|(key, row)| {
-            let mut parts = key.split(SEPARATOR);
-            (std::array::from_fn(|_| parts.next().unwrap_or_default()), row)
-        })
+        rows.into_iter().map(|(key, row)| (split_key(key), row))
     }
 
     pub fn len(&self) -> usize {
         self.rows.len()
-    }
-
-    fn set_key(&mut self, parts: [&str; N]) {
-        self.key.clear();
-        for part in parts {
-            self.key.push_str(&clipped(part, MAX_PART));
-            self.key.push(SEPARATOR);
-        }
     }
 
     fn drop_lower_half(&mut self) {
@@ -86,4 +86,17 @@ impl<C: Ranked, const N: usize> Tally<C, N> {
         self.rows.extend(rows);
         self.is_partial = true;
     }
+}
+
+fn write_key<const N: usize>(key: &mut String, parts: [&str; N]) {
+    key.clear();
+    for part in parts {
+        key.push_str(&clipped(part, MAX_PART));
+        key.push(SEPARATOR);
+    }
+}
+
+fn split_key<const N: usize>(key: &str) -> [&str; N] {
+    let mut parts = key.split(SEPARATOR);
+    std::array::from_fn(|_| parts.next().unwrap_or_default())
 }

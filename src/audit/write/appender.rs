@@ -5,8 +5,10 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
+use serde::Serialize;
 use tokio::sync::oneshot;
 
 use super::backlog::{Backlog, ENVELOPE_SIZE};
@@ -192,10 +194,11 @@ impl Appender {
         // What the old file does not take goes into the new one.
         self.flush();
         let head = self.written_head();
+        let was_deleted = self.sink.file.metadata().is_ok_and(|old| old.nlink() == 0);
         (self.sink, self.size, self.is_deleted) = (Arc::new(sink), size, false);
         self.backlog.rewind();
         if size == 0 {
-            self.push_rotate(head.seq + 1);
+            self.push_rotate(head.seq + 1, was_deleted && self.has_no_copy());
         }
         Ok(head)
     }
@@ -210,7 +213,8 @@ impl Appender {
         let first_seq = if size == 0 { None } else { files::first_seq(path)? };
         self.size = size;
         self.backlog.rewind();
-        self.push_rotate(first_seq.unwrap_or_else(|| self.written_head().seq + 1));
+        let first_seq = first_seq.unwrap_or_else(|| self.written_head().seq + 1);
+        self.push_rotate(first_seq, self.has_no_copy());
         Ok(true)
     }
 
@@ -250,7 +254,7 @@ impl Appender {
             self.backlog.push(&encoded("torn", &Torn { lines, after: whole.hash }));
         }
         if tail.head.is_none() && whole.seq > 0 {
-            self.push_rotate(whole.seq + 1);
+            self.push_rotate(whole.seq + 1, self.has_no_copy());
         }
         self.write_file()
     }
@@ -289,8 +293,24 @@ impl Appender {
         true
     }
 
-    fn push_rotate(&mut self, first_seq: u64) {
-        self.backlog.push(&encoded("rotate", &Rotate { version: Some(RELEASE.into()), first_seq }));
+    /// Whether no rotated file lies beside the log. If one does, the chain itself shows any gap.
+    fn has_no_copy(&self) -> bool {
+        self.sink
+            .path
+            .as_ref()
+            .is_some_and(|path| files::rotated(path).is_ok_and(|it| it.is_empty()))
+    }
+
+    fn push_rotate(&mut self, first_seq: u64, emptied: bool) {
+        #[derive(Serialize)]
+        struct Fields<'a> {
+            #[serde(flatten)]
+            rotate: Rotate<'a>,
+            #[serde(skip_serializing_if = "std::ops::Not::not")]
+            emptied: bool,
+        }
+        let rotate = Rotate { version: Some(RELEASE.into()), first_seq };
+        self.backlog.push(&encoded("rotate", &Fields { rotate, emptied }));
     }
 }
 

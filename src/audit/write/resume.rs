@@ -1,10 +1,10 @@
 //! Finds where an earlier run left the chain.
 
 use std::borrow::Cow;
-use std::fs::{self, File, OpenOptions};
+use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::audit::files;
 use crate::audit::link::{Head, MAX_LINE};
@@ -60,7 +60,7 @@ impl Tail {
 /// The head of a log whose current file has no record: the later of the last rotated record and
 /// the saved head. A crash leaves the saved head out of date, and archiving takes files away.
 pub fn head_elsewhere(path: &Path) -> io::Result<Head> {
-    let saved = fs::read_to_string(head_path(path)).ok().and_then(|text| text.parse().ok());
+    let saved = files::saved_head(path);
     let rotated = files::rotated(path)?.into_iter();
     let newest = rotated.filter_map(|file| Some((files::first_seq(&file).ok()??, file))).max();
     let last = newest.map(|(_, file)| last_record(&file)).transpose()?.flatten();
@@ -70,12 +70,7 @@ pub fn head_elsewhere(path: &Path) -> io::Result<Head> {
 pub fn save_head(path: &Path, head: Head) -> io::Result<()> {
     let mut options = OpenOptions::new();
     options.write(true).truncate(true).mode(0o640);
-    state::open(&options, &head_path(path))?.write_all(format!("{head}\n").as_bytes())
-}
-
-/// Hidden, so that `audit.jsonl*` names log files only.
-fn head_path(path: &Path) -> PathBuf {
-    path.with_file_name(format!(".{}.head", path.file_name().unwrap_or_default().display()))
+    state::open(&options, &files::head_path(path))?.write_all(format!("{head}\n").as_bytes())
 }
 
 fn last_record(path: &Path) -> io::Result<Option<Head>> {

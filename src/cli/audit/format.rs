@@ -1,5 +1,7 @@
 //! Numbers and times as the audit commands print them.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 
 /// `12,345`.
@@ -15,4 +17,9 @@ pub fn counted(count: u64, noun: &str) -> String {
 /// `2026-03-01 09:30:00`.
 pub fn date_time(time: Timestamp) -> String {
     time.strftime("%F %T").to_string()
+}
+
+/// `1.250 s`.
+pub fn seconds(millis: u64) -> String {
+    format!("{:.3} s", Duration::from_millis(millis).as_secs_f64())
 }

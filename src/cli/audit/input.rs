@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::fs;
+use std::iter;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -9,8 +10,11 @@ use anyhow::{bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::civil::DateTime;
 
-use crate::audit::read::{Log, LogEntry, LogItem, LogReader};
-use crate::audit::{has_files, log_in};
+use super::format::counted;
+use super::select;
+use crate::audit::chain::Chain;
+use crate::audit::read::{Filter, Join, Log, LogEntry, LogItem, LogReader, LoggedRequest};
+use crate::audit::{Head, has_files, log_in, saved_head};
 use crate::cli::args::GlobalArgs;
 use crate::cli::output::{NEGATIVE, say};
 use crate::text::printable;
@@ -38,6 +42,10 @@ pub struct Input {
     pub kind: LogKind,
     pub reader: LogReader,
     pub progress: ProgressBar,
+    /// It is all the files of one log, not a choice of them.
+    is_whole: bool,
+    /// Read before the log is, so that a gate that stops meanwhile cannot put it ahead.
+    saved_head: Option<Head>,
     is_damaged: bool,
 }
 
@@ -54,8 +62,39 @@ impl Input {
         };
         let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")?;
         let progress = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
+        let (is_whole, saved_head) = match &log {
+            Log::Live(path) => (true, saved_head(&path.canonicalize().unwrap_or(path.clone()))),
+            Log::Files(_) => (false, None),
+        };
         let reader = LogReader::open(log, follow, progress.clone())?;
-        Ok(Self { kind, reader, progress, is_damaged: false })
+        Ok(Self { kind, reader, progress, is_whole, saved_head, is_damaged: false })
+    }
+
+    /// Reads the log to its end, and gives `visit` each request that `filter` takes.
+    pub fn for_each_request(
+        &mut self,
+        filter: &Filter,
+        mut visit: impl FnMut(&LoggedRequest) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let mut drain =
+            |join: &mut Join| iter::from_fn(|| join.pop()).try_for_each(|it| visit(&it));
+        let mut join = Join::new(filter);
+        while let Some(item) = self.reader.next()? {
+            if let Some(entry) = self.entry_of(item) {
+                join.add(entry);
+                drain(&mut join)?;
+            }
+        }
+        join.finish();
+        drain(&mut join)?;
+        self.progress.finish_and_clear();
+        self.warn_of_abandoned(&join);
+        Ok(())
+    }
+
+    /// Whether the log's directory shows that records are missing from `chain`, read to its end.
+    pub fn check_whole(&self, chain: &Chain) -> Result<(), String> {
+        if self.is_whole { chain.check_whole(self.saved_head) } else { Ok(()) }
     }
 
     /// Warns of a line that is not a record.
@@ -69,6 +108,22 @@ impl Input {
             }
         }
         None
+    }
+
+    pub fn warn_of_abandoned(&self, join: &Join) {
+        if join.abandoned > 0 {
+            let requests = counted(join.abandoned, "request");
+            self.warn(format_args!(
+                "too many were open at once to find the response of {requests}; narrow the filter"
+            ));
+        }
+    }
+
+    /// A mistyped filter must not pass for a site that got no requests.
+    pub fn warn_of_no_match(&self, filter: &Filter, matched: u64) {
+        if matched == 0 && *filter != Filter::default() {
+            self.warn(select::no_match(filter));
+        }
     }
 
     pub fn warn(&self, message: impl Display) {

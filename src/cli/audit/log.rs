@@ -11,8 +11,10 @@ use serde::Serialize;
 use super::format::counted;
 use super::input::{FileArgs, Input};
 use super::select::Selection;
+use super::spreadsheet::CsvWriter;
 use crate::audit::millis;
-use crate::audit::read::{Join, LoggedRequest, SentRetry, VerdictFilter};
+use crate::audit::read::{Filter, Join, LoggedRequest, SentRetry, VerdictFilter};
+use crate::audit::report::LostUrls;
 use crate::cli::args::GlobalArgs;
 use crate::policy::usage::Signal;
 use crate::text::{clipped, printable, printable_json};
@@ -32,6 +34,9 @@ pub struct Args {
     /// Print CSV
     #[arg(long, conflicts_with = "json")]
     csv: bool,
+    /// Print the GET URLs that failed or were refused for the moment, and were not fetched afterwards
+    #[arg(long, conflicts_with_all = ["follow", "json", "csv"])]
+    lost: bool,
     #[command(flatten)]
     selection: Selection,
 }
@@ -39,7 +44,39 @@ pub struct Args {
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let filter = args.selection.filter()?;
     let mut input = Input::open(args.files, args.follow, global)?;
-    let mut out = RowWriter::start(args.json, args.csv)?;
+    match args.lost {
+        true => print_lost(&mut input, &filter)?,
+        false => {
+            let out = RowWriter::start(args.json, args.csv)?;
+            print_requests(&mut input, &filter, out, args.follow)?;
+        }
+    }
+    Ok(input.exit_code())
+}
+
+fn print_lost(input: &mut Input, filter: &Filter) -> anyhow::Result<()> {
+    let (mut lost, mut matched) = (LostUrls::new(filter)?, 0);
+    input.for_each_request(&filter.hosts_only(), |request| {
+        matched += u64::from(filter.matches(request));
+        Ok(lost.add(request)?)
+    })?;
+    input.warn_of_no_match(filter, matched);
+    if lost.redacted > 0 {
+        let requests = counted(lost.redacted, "lost request");
+        input.warn(format_args!("left out {requests} whose URL is redacted (audit.redact_query)"));
+    }
+    let mut out = BufWriter::new(io::stdout().lock());
+    lost.for_each(|url| Ok(writeln!(out, "{}", printable(&url))?))?;
+    Ok(out.flush()?)
+}
+
+fn print_requests(
+    input: &mut Input,
+    filter: &Filter,
+    mut out: RowWriter,
+    follow: bool,
+) -> anyhow::Result<()> {
+    let mut matched = 0;
     // A bar and rows cannot share a terminal, so there the bar ends at the first row.
     let shares_terminal = io::stdout().is_terminal();
     let progress = input.progress.clone();
@@ -48,18 +85,19 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
             if shares_terminal && !progress.is_finished() {
                 progress.finish_and_clear();
             }
+            matched += 1;
             out.write(&request)?;
         }
         if flush { out.flush() } else { Ok(()) }
     };
 
-    let mut join = Join::new(&filter);
+    let mut join = Join::new(filter);
     loop {
         while let Some(item) = input.reader.next()? {
             if let Some(entry) = input.entry_of(item) {
                 join.add(entry);
                 // A followed pipe never reaches an end at which to flush.
-                print(&mut join, args.follow && !input.reader.is_following())?;
+                print(&mut join, follow && !input.reader.is_following())?;
             }
         }
         input.progress.finish_and_clear();
@@ -73,19 +111,15 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     }
     join.finish();
     print(&mut join, true)?;
-    if join.abandoned > 0 {
-        let requests = counted(join.abandoned, "request");
-        input.warn(format_args!(
-            "too many were open at once to find the response of {requests}; narrow the filter"
-        ));
-    }
-    Ok(input.exit_code())
+    input.warn_of_abandoned(&join);
+    input.warn_of_no_match(filter, matched);
+    Ok(())
 }
 
 enum RowWriter {
     Table(Stdout),
     Json(Stdout),
-    Csv(Box<csv::Writer<Stdout>>),
+    Csv(Box<CsvWriter<Stdout>>),
 }
 
 type Stdout = BufWriter<io::StdoutLock<'static>>;
@@ -113,7 +147,7 @@ const CSV_COLUMNS: [CsvColumn; 26] = [
     ("crawl_delay_ms", |row| cell(row.decision.crawl_delay.map(millis))),
     ("detail", |row| cell(row.decision.detail.as_ref())),
     ("signals", |row| row.signals().map(|seen| &*seen.signal).collect::<Vec<_>>().join("; ")),
-    ("status", |row| cell(row.response.as_ref().and_then(|response| response.status))),
+    ("status", |row| cell(row.status())),
     ("bytes", |row| cell(row.response.as_ref().map(|response| response.bytes))),
     ("duration_ms", |row| cell(row.response.as_ref().map(|response| millis(response.duration)))),
     ("error", |row| cell(row.response.as_ref().and_then(|response| response.error.as_ref()))),
@@ -128,9 +162,8 @@ impl RowWriter {
             return Ok(Self::Json(out));
         }
         if csv {
-            let mut out = Box::new(csv::Writer::from_writer(out));
-            out.write_record(CSV_COLUMNS.map(|(title, _)| title)).map_err(io_error)?;
-            return Ok(Self::Csv(out));
+            let titles = CSV_COLUMNS.map(|(title, _)| title);
+            return Ok(Self::Csv(CsvWriter::with_header(out, titles)?.into()));
         }
         let titles = ["TIME (UTC)", "ID", "CLIENT", "AGENT", "VERDICT", "REASON", "STATUS"];
         write_table_row(&mut out, titles, "REQUEST")?;
@@ -141,10 +174,7 @@ impl RowWriter {
         match self {
             Self::Table(out) => write_table(out, request),
             Self::Json(out) => write_json(out, request),
-            Self::Csv(out) => {
-                let cells = CSV_COLUMNS.map(|(_, value)| escape_formula(value(request)));
-                out.write_record(cells).map_err(io_error)
-            }
+            Self::Csv(out) => out.write_row(CSV_COLUMNS.map(|(_, value)| value(request))),
         }
     }
 
@@ -205,6 +235,7 @@ fn write_json(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
     struct ResponseFields<'a> {
         status: Option<u16>,
         bytes: u64,
+        content_type: Option<&'a str>,
         duration_ms: u64,
         error: Option<&'a str>,
         fault: Option<&'a str>,
@@ -215,6 +246,7 @@ fn write_json(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
     let response = request.response.as_ref().map(|response| ResponseFields {
         status: response.status,
         bytes: response.bytes,
+        content_type: response.content_type.as_deref(),
         duration_ms: millis(response.duration),
         error: response.error.as_deref(),
         fault: response.fault.as_deref(),
@@ -229,20 +261,6 @@ fn write_json(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
             writeln!(out, "{},{}", printable_json(unclosed), printable_json(&joined[1..]))
         }
         _ => writeln!(out, "{}", printable_json(line.trim())),
-    }
-}
-
-/// A spreadsheet would run a cell that starts like a formula.
-fn escape_formula(cell: String) -> String {
-    let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@']);
-    format!("{}{}", if is_formula { "'" } else { "" }, printable(&cell))
-}
-
-/// Keeps the kind, by which a closed pipe is told from a failure.
-fn io_error(error: csv::Error) -> io::Error {
-    match error.kind() {
-        csv::ErrorKind::Io(cause) => io::Error::new(cause.kind(), error),
-        _ => error.into(),
     }
 }
 

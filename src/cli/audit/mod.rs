@@ -1,14 +1,21 @@
 //! `crawlgate audit`: filters, summarizes and verifies the log.
 
 mod format;
+mod highlights;
 mod input;
+mod json;
+mod listing;
 mod log;
 mod page;
 mod report;
 mod select;
+mod spreadsheet;
 mod summary;
+mod table;
 mod tables;
+mod terminal;
 mod verify;
+mod wording;
 
 use std::process::ExitCode;
 
@@ -20,7 +27,7 @@ use super::args::GlobalArgs;
 pub enum Command {
     /// List requests, each with its response
     Log(log::Args),
-    /// Sum the log up, for the terminal, as JSON or as an HTML page
+    /// Sum the log up, for the terminal, as JSON, as an HTML page or as CSV by domain
     Report(report::Args),
     /// Check that no line was changed, removed or moved
     Verify(verify::Args),

@@ -1,5 +1,6 @@
 //! The options that select requests.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyhow::bail;
@@ -23,6 +24,9 @@ pub struct Selection {
     /// To this host, on any port; *.example.com means the names below example.com
     #[arg(long, value_parser = host)]
     host: Vec<String>,
+    /// To this name or any name below it
+    #[arg(long, value_parser = domain)]
+    domain: Vec<String>,
     /// From this [[client]]
     #[arg(long, value_name = "NAME")]
     client: Vec<String>,
@@ -32,6 +36,9 @@ pub struct Selection {
     /// With this reason, such as robots_disallowed
     #[arg(long, value_parser = named::<Reason>)]
     reason: Vec<Reason>,
+    /// That the site answered with this status, such as 404 or 5xx
+    #[arg(long, value_parser = status)]
+    status: Vec<RangeInclusive<u16>>,
     /// With this id, as in a Crawlgate-Id header
     #[arg(long)]
     id: Vec<String>,
@@ -46,35 +53,52 @@ impl Selection {
             since,
             until,
             host: hosts,
+            domain: domains,
             client: clients,
             verdict,
             reason: reasons,
+            status: statuses,
             id: ids,
             url,
         } = self;
         if let Some((since, until)) = since.zip(until).filter(|(since, until)| since > until) {
             bail!("--since ({since:.0}) is later than --until ({until:.0}); swap them");
         }
-        Ok(Filter { since, until, hosts, clients, verdict, reasons, ids, url })
+        Ok(Filter { since, until, hosts, domains, clients, verdict, reasons, statuses, ids, url })
     }
 }
 
 /// The filter in words, or nothing if it matches everything.
 pub fn describe(filter: &Filter) -> String {
     let reasons: Vec<_> = filter.reasons.iter().map(|reason| reason.as_str()).collect();
+    let statuses: Vec<_> = filter.statuses.iter().map(status_text).collect();
     let text = |time: Option<Timestamp>| time.map(|time| format!("{time:.0}")).unwrap_or_default();
     let conditions = [
         ("to", filter.hosts.join(" or ")),
+        ("to the domain", filter.domains.join(" or ")),
         ("from client", filter.clients.join(" or ")),
         ("since", text(filter.since)),
         ("before", text(filter.until)),
         ("with verdict", filter.verdict.map_or("", VerdictFilter::as_str).into()),
         ("with reason", reasons.join(" or ")),
+        ("with status", statuses.join(" or ")),
         ("with id", filter.ids.join(" or ")),
         ("with a URL that contains", filter.url.clone().unwrap_or_default()),
     ];
     let set = conditions.iter().filter(|(_, value)| !value.is_empty());
     set.map(|(words, value)| format!("{words} {value}")).collect::<Vec<_>>().join(", ")
+}
+
+/// What to say when a filter took no request.
+pub fn no_match(filter: &Filter) -> String {
+    let hint = match filter.hosts.iter().any(|host| !host.starts_with('*')) {
+        true => " Check the spelling; --domain also takes the names below a host.",
+        false => "",
+    };
+    match describe(filter).as_str() {
+        "" => "The log has no requests.".into(),
+        scope => format!("Nothing matched: the log has no request {scope}.{hint}"),
+    }
 }
 
 fn time(text: &str) -> Result<Timestamp, &'static str> {
@@ -94,6 +118,26 @@ fn host(text: &str) -> Result<String, TargetError> {
     let host =
         name.parse().or_else(|_: TargetError| split_authority(name).map(|(host, _)| host))?;
     Ok(format!("{wildcard}{host}"))
+}
+
+fn domain(text: &str) -> Result<String, TargetError> {
+    host(text.trim_start_matches(['*', '.']))
+}
+
+/// A status, or a class of them.
+fn status(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let bound = |digits| text.to_ascii_lowercase().replace("xx", digits).parse::<u16>().ok();
+    match bound("00").zip(bound("99")) {
+        Some((first @ 100..1000, last)) if first == last || last - first == 99 => Ok(first..=last),
+        _ => Err("expected a status such as 404, or a class such as 5xx"),
+    }
+}
+
+fn status_text(range: &RangeInclusive<u16>) -> String {
+    match range.len() {
+        1 => range.start().to_string(),
+        _ => format!("{}xx", range.start() / 100),
+    }
 }
 
 /// Reads a value by its name in the log. The error lists the names.
@@ -116,6 +160,14 @@ mod tests {
         }
         assert!(time("2h").unwrap() < time("1h").unwrap());
         assert!(time("yesterday").is_err());
+    }
+
+    #[test]
+    fn a_status_is_a_code_or_a_class() {
+        assert_eq!((status("404"), status("5XX")), (Ok(404..=404), Ok(500..=599)));
+        for text in ["", "5", "50x", "xx5", "0xx", "5xxx", "1000", "ok"] {
+            assert!(status(text).is_err(), "{text}");
+        }
     }
 
     #[test]

@@ -1,16 +1,22 @@
 //! One pass over a log, from which every form of the report is made.
 
+use std::iter;
+
 use super::format::number;
+use super::highlights::{self, Highlight};
 use super::input::{Input, LogKind};
+use super::listing::Listing;
 use super::select;
 use crate::audit::Head;
 use crate::audit::chain::Chain;
-use crate::audit::read::{Event, Filter, Join, LogRecord};
+use crate::audit::read::{Disposition, Filter, Join};
 use crate::audit::report::Report;
 
 /// The figures of a log, and whether its chain verifies.
 pub struct LogSummary {
     pub report: Report,
+    pub listing: Listing,
+    pub operator: Operator,
     /// The filter, in words.
     pub scope: String,
     /// The head of the whole log, or what is wrong with its chain.
@@ -21,33 +27,66 @@ pub struct LogSummary {
     pub caveats: Vec<String>,
 }
 
+/// Who ran the crawl, from `[identity]`.
+#[derive(Default, serde::Serialize)]
+pub struct Operator {
+    pub name: Option<String>,
+    pub contact: Option<String>,
+}
+
 impl LogSummary {
-    pub fn read(input: &mut Input, filter: &Filter) -> anyhow::Result<Self> {
-        let (mut report, mut join, mut chain) =
-            (Report::default(), Join::new(filter), Chain::default());
-        let mut linked = Ok(());
+    pub fn read(input: &mut Input, filter: &Filter, operator: Operator) -> anyhow::Result<Self> {
+        let mut report = Report::new(filter.clone());
+        let mut listing = Listing::new(filter.names_hosts());
+        let mut drain = |report: &mut Report, join: &mut Join| {
+            iter::from_fn(|| report.take_next(join)).try_for_each(|request| listing.add(&request))
+        };
+        let hosts = filter.hosts_only();
+        let (mut join, mut chain, mut linked) = (Join::new(&hosts), Chain::default(), Ok(()));
         while let Some(item) = input.reader.next()? {
             linked = linked.and_then(|()| chain.check(&item));
             let Some(entry) = input.entry_of(item) else { continue };
-            let LogRecord { time, event, .. } = &entry.record;
-            if let Event::Resume(resume) = event
-                && filter.covers(*time)
-            {
-                report.unrecorded = report.unrecorded.saturating_add(resume.unrecorded);
-            }
+            report.observe(&entry.record);
             join.add(entry);
-            report.take_from(&mut join);
+            drain(&mut report, &mut join)?;
         }
         join.finish();
-        report.take_from(&mut join);
+        drain(&mut report, &mut join)?;
+        report.finish();
         input.progress.finish_and_clear();
+        input.warn_of_no_match(filter, report.totals.requests);
+        let verified = linked.and_then(|()| chain.check_start()).and(input.check_whole(&chain));
         Ok(Self {
             caveats: caveats(&report, &chain, join.abandoned),
             report,
+            listing,
+            operator,
             scope: select::describe(filter),
             has_several_chains: chain.found_another_chain && input.kind == LogKind::Named,
-            chain: linked.and_then(|()| chain.check_start()).map(|()| chain.head()),
+            chain: verified.map(|()| chain.head()),
         })
+    }
+
+    pub fn highlights(&self) -> Vec<Highlight> {
+        let about_log = match &self.chain {
+            _ if self.report.totals.requests == 0 => Some(select::no_match(&self.report.filter)),
+            Ok(_) => None,
+            Err(_) if self.has_several_chains => {
+                Some("These figures come from several logs, which were not verified.".into())
+            }
+            Err(_) => Some("The log does not verify, so these figures may be wrong.".into()),
+        };
+        about_log.map(Highlight::warning).into_iter().chain(highlights::of(&self.report)).collect()
+    }
+}
+
+impl Operator {
+    /// Nothing if the settings name nobody.
+    pub fn in_words(&self) -> Option<String> {
+        let parts = [("Operator", &self.name), ("Contact", &self.contact)];
+        let parts =
+            parts.iter().filter_map(|(title, it)| Some(format!("{title}: {}", it.as_ref()?)));
+        parts.reduce(|name, contact| format!("{name}. {contact}"))
     }
 }
 
@@ -57,14 +96,24 @@ fn caveats(report: &Report, chain: &Chain, abandoned: u64) -> Vec<String> {
         (earlier, "Records from before these files, pruned or not read"),
         (report.unrecorded, "Records lost while the log could not be written and the gate refused"),
         (
-            report.unsent,
+            report.dispositions.get(Disposition::Unsent),
             "Requests that were let through but never left, and count as neither sent nor refused",
         ),
-        (report.retries, "Retries, which were sent on top of these requests and count in the gaps"),
-        (report.unpaced, "Subresources sent without a pause, and left out of the gaps"),
+        (
+            report.unanswered,
+            "Requests sent with no answer on record, which the site's log may lack",
+        ),
+        (
+            report.totals.retries,
+            "Retries, which were sent on top of these requests and count in the gaps",
+        ),
+        (report.unpaced, "Subresources sent without a pause, which count in the gaps"),
         (report.fleet_outage, "Requests judged while the gate was cut off from its fleet"),
         (abandoned, "Responses not looked for, because too many requests were open at once"),
     ];
     let present = caveats.into_iter().filter(|&(count, _)| count > 0);
-    present.map(|(count, what)| format!("{what}: {}.", number(count))).collect()
+    let gaps = (report.filter.is_narrower_than_hosts() && report.gaps.hosts.len() > 0).then(|| {
+        "Gaps are judged on all of a host's requests in the log, whatever the filter.".into()
+    });
+    present.map(|(count, what)| format!("{what}: {}.", number(count))).chain(gaps).collect()
 }

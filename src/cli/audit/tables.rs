@@ -1,63 +1,54 @@
 //! The report as tables, from which the terminal, JSON and HTML forms are all made.
 
-use std::time::Duration;
-
-use bytesize::ByteSize;
-use serde::Serialize;
-
-use super::format::number;
+use super::table::{JSON_ONLY, Table, Value};
+use crate::audit::read::Disposition;
 use crate::audit::report::{Report, RequestCounts, Tally};
-
-pub struct Table<'a> {
-    /// Its name in JSON.
-    pub key: &'static str,
-    pub title: &'static str,
-    /// For a reader who does not know the gate.
-    pub about: &'static str,
-    pub columns: Vec<Column>,
-    pub len: usize,
-    /// The table outgrew its memory, so rows are missing and figures may be too low.
-    pub is_partial: bool,
-    rows: Box<dyn Fn() -> Rows<'a> + 'a>,
-}
-
-pub struct Column {
-    pub key: &'static str,
-    pub title: &'static str,
-}
-
-#[derive(Serialize)]
-#[serde(untagged)]
-pub enum Value<'a> {
-    Text(&'a str),
-    Count(u64),
-    Bytes(u64),
-    Millis(u64),
-    Kept(bool),
-    None,
-}
-
-type Rows<'a> = Box<dyn Iterator<Item = Vec<Value<'a>>> + 'a>;
 
 /// A column of counts.
 #[derive(Clone, Copy)]
 struct Figure(&'static str, &'static str, fn(&RequestCounts) -> Value<'static>);
 
 const REQUESTS: Figure = Figure("requests", "Requests", |counts| Value::Count(counts.requests));
-const FORWARDED: Figure = Figure("forwarded", "Sent", |counts| Value::Count(counts.forwarded));
+const FORWARDED: Figure = Figure("forwarded", JSON_ONLY, |counts| Value::Count(counts.forwarded));
+const DENIED: Figure = Figure("refused", JSON_ONLY, |counts| Value::Count(counts.refused));
+const SENT: Figure = Figure("sent", "Sent", |counts| Value::Count(counts.sent));
+const REFUSED_BY_GATE: Figure =
+    Figure("refused_by_gate", "Refused", |counts| Value::Count(counts.refused_by_gate));
+const OTHER: Figure = Figure("other", "Other", |counts| Value::Count(counts.other()));
+const RETRIES: Figure = Figure("retries", "Retries", |counts| Value::Count(counts.retries));
 const REFUSED: Figure = Figure("refused", "Refused", |counts| Value::Count(counts.refused));
 const WITHHELD: Figure = Figure("withheld", "Withheld", |counts| Value::Count(counts.withheld));
 const BYTES: Figure = Figure("bytes", "Received", |counts| Value::Bytes(counts.bytes));
-const SPLIT: &[Figure] = &[REQUESTS, FORWARDED, REFUSED];
-const VOLUME: &[Figure] = &[REQUESTS, FORWARDED, REFUSED, BYTES];
+const SPLIT: &[Figure] = &[REQUESTS, FORWARDED, DENIED, SENT, REFUSED_BY_GATE, OTHER];
+const VOLUME: &[Figure] =
+    &[REQUESTS, FORWARDED, DENIED, SENT, REFUSED_BY_GATE, OTHER, RETRIES, BYTES];
 
 const HOST: (&str, &str) = ("host", "Host");
 const REASON: (&str, &str) = ("reason", "Reason");
 
+/// The parts of the total. Only sent and refused are given when there were none.
+pub fn dispositions(report: &Report) -> impl Iterator<Item = (Disposition, u64)> {
+    let counts = Disposition::ALL.into_iter().map(|it| (it, report.dispositions.get(it)));
+    counts
+        .filter(|(it, count)| *count > 0 || matches!(it, Disposition::Sent | Disposition::Refused))
+}
+
 /// In the order in which a site's owner would ask.
 pub fn of(report: &Report) -> Vec<Table<'_>> {
     vec![
-        counts(&report.hosts, [HOST], VOLUME).named("hosts", "Hosts", ""),
+        counts(&report.hosts, [HOST], VOLUME).named(
+            "hosts",
+            "Hosts",
+            "A host's own log has the requests that were sent, and their retries. The others never \
+             reached it: the crawler hung up, the gate answered with its copy of robots.txt, or no \
+             connection was made.",
+        ),
+        own_fetches(report).named(
+            "own_fetches",
+            "The gate's own fetches",
+            "These are in no other figure, and keep no gap. One that was redirected or retried \
+             counts once, with its last status.",
+        ),
         counts(&report.would_refuse, [HOST, REASON, ("ground", "Rule or signal")], &[REQUESTS]).named(
             "would_refuse",
             "What report mode would have refused",
@@ -77,11 +68,23 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
             "The lines of robots.txt that matched. A URL that no rule matches is allowed. A request \
              that was stopped for another cause, such as the pace, is not counted here: see Reasons.",
         ),
-        gaps(report).named(
+        crawl_delays(report).named(
             "crawl_delays",
             "Crawl-delay",
-            "The pause that robots.txt asks for, and the smallest gap between two requests sent \
-             under it, over all crawlers behind the gate. A retry counts as one more.",
+            "The pause that robots.txt asks of each agent, the smallest gap between that agent's \
+             requests, and the smallest over all crawlers. Retries and subresources count.",
+        ),
+        host_gaps(report).named(
+            "gaps",
+            "Smallest gaps",
+            "The shortest time between two requests that a host got from any of the crawlers, \
+             retries and subresources included.",
+        ),
+        waits(report).named(
+            "waits",
+            "Where the time went",
+            "How long the gate held requests, by what each waited for longest. Requests that wait \
+             side by side each count in full.",
         ),
         counts(
             &report.signals,
@@ -118,7 +121,7 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         counts(&report.statuses, [("status", "Status")], &[REQUESTS, BYTES]).named(
             "statuses",
             "Responses",
-            "How the requests that were sent ended; unknown means that the log does not say.",
+            "How the requests that were let through ended; unknown means that the log does not say.",
         ),
         counts(&report.files, [("origin", "Origin"), ("robots_sha256", "SHA-256")], &[REQUESTS]).named(
             "robots_files",
@@ -126,62 +129,6 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
             "Compare a hash with that of your own file: sha256sum robots.txt.",
         ),
     ]
-}
-
-impl<'a> Table<'a> {
-    pub fn rows(&self) -> Rows<'a> {
-        (self.rows)()
-    }
-
-    /// What a reader of the first `shown` rows must know about the rest.
-    pub fn remainder(&self, shown: usize) -> String {
-        let more = match self.len.saturating_sub(shown) {
-            0 => String::new(),
-            more => format!("{} more not shown. ", number(more as u64)),
-        };
-        let partial = match self.is_partial {
-            true => "There were too many rows to keep, so the figures cover only part of the log.",
-            false => "",
-        };
-        format!("{more}{partial}").trim_end().into()
-    }
-
-    fn new(
-        columns: impl IntoIterator<Item = (&'static str, &'static str)>,
-        len: usize,
-        is_partial: bool,
-        rows: impl Fn() -> Rows<'a> + 'a,
-    ) -> Self {
-        let columns = columns.into_iter().map(|(key, title)| Column { key, title }).collect();
-        Self { key: "", title: "", about: "", columns, len, is_partial, rows: Box::new(rows) }
-    }
-
-    fn named(self, key: &'static str, title: &'static str, about: &'static str) -> Self {
-        Self { key, title, about, ..self }
-    }
-}
-
-impl Value<'_> {
-    pub fn text(&self) -> String {
-        match *self {
-            Self::Text(text) => text.into(),
-            Self::Count(count) => number(count),
-            Self::Bytes(bytes) => ByteSize(bytes).to_string(),
-            Self::Millis(millis) => format!("{:.3} s", Duration::from_millis(millis).as_secs_f64()),
-            Self::Kept(is_kept) => if is_kept { "yes" } else { "NO" }.into(),
-            Self::None => "-".into(),
-        }
-    }
-}
-
-impl Column {
-    /// Figures are aligned to the right.
-    pub fn is_figure(&self) -> bool {
-        let is_count = VOLUME.iter().chain([&WITHHELD]).any(|figure| figure.0 == self.key);
-        is_count
-            || self.key.ends_with("_ms")
-            || matches!(self.key, "rule_line" | "kept" | "in_a_row")
-    }
 }
 
 fn counts<'a, const N: usize>(
@@ -202,10 +149,12 @@ fn counts<'a, const N: usize>(
 }
 
 fn closed_hosts(report: &Report) -> Table<'_> {
-    let columns = [HOST, (REFUSED.0, REFUSED.1)];
+    let columns = [HOST, (DENIED.0, DENIED.1), (REFUSED_BY_GATE.0, REFUSED_BY_GATE.1)];
     Table::new(columns, report.closed_hosts().count(), report.hosts.is_partial, || {
         let rows = report.closed_hosts();
-        Box::new(rows.map(|([host], counts)| vec![Value::Text(host), Value::Count(counts.refused)]))
+        Box::new(rows.map(|([host], counts)| {
+            vec![Value::Text(host), DENIED.2(counts), REFUSED_BY_GATE.2(counts)]
+        }))
     })
 }
 
@@ -214,31 +163,86 @@ fn refusing_hosts(report: &Report) -> Table<'_> {
         ([HOST, ("token", "Crawler"), ("in_a_row", "In a row")], &report.refusing);
     Table::new(columns, hosts.rows().count(), hosts.is_partial(), || {
         Box::new(hosts.rows().map(|([host, token], run)| {
-            let token = if token.is_empty() { Value::None } else { Value::Text(token) };
-            vec![Value::Text(host), token, Value::Count(run)]
+            vec![Value::Text(host), Value::text_or_none(token), Value::Count(run)]
         }))
     })
 }
 
-fn gaps(report: &Report) -> Table<'_> {
+fn crawl_delays(report: &Report) -> Table<'_> {
     let columns = [
         HOST,
         ("matched_agent", "Matched agent"),
-        (FORWARDED.0, FORWARDED.1),
+        ("forwarded", "Sent"),
+        ("unpaced", "Skipped it"),
         ("crawl_delay_ms", "Asked for"),
-        ("smallest_gap_ms", "Smallest gap"),
+        ("smallest_gap_ms", "Agent's gap"),
+        ("smallest_overall_gap_ms", "Gap over all"),
         ("kept", "Kept"),
     ];
-    let tally = &report.gaps.table;
-    Table::new(columns, tally.len(), tally.is_partial, || {
-        Box::new(tally.rows().map(|([host, agent, _], gap)| {
+    let gaps = &report.gaps;
+    Table::new(columns, gaps.table.len(), gaps.table.is_partial, || {
+        Box::new(gaps.table.rows().map(|([host, agent, _], row)| {
             vec![
                 Value::Text(host),
                 Value::Text(agent),
-                Value::Count(gap.requests),
-                Value::Millis(gap.delay_ms),
+                Value::Count(row.gap.attempts),
+                Value::Count(row.unpaced),
+                Value::Millis(row.delay_ms),
+                row.gap.smallest_ms.map_or(Value::None, Value::Millis),
+                gaps.overall_ms(host).map_or(Value::None, Value::Millis),
+                row.is_kept().map_or(Value::None, Value::Kept),
+            ]
+        }))
+    })
+}
+
+fn host_gaps(report: &Report) -> Table<'_> {
+    let columns = [
+        HOST,
+        ("attempts", "Sent"),
+        ("smallest_gap_ms", "Smallest gap"),
+        ("smallest_gap_at", "At (UTC)"),
+    ];
+    let hosts = &report.gaps.hosts;
+    Table::new(columns, hosts.len(), hosts.is_partial, || {
+        Box::new(hosts.rows().map(|([host], row)| {
+            let gap = &row.gap;
+            vec![
+                Value::Text(host),
+                Value::Count(gap.attempts),
                 gap.smallest_ms.map_or(Value::None, Value::Millis),
-                gap.is_kept().map_or(Value::None, Value::Kept),
+                gap.smallest_ms.map_or(Value::None, |_| Value::Time(gap.smallest_at)),
+            ]
+        }))
+    })
+}
+
+fn own_fetches(report: &Report) -> Table<'_> {
+    let columns = [("url", "URL"), ("status", "Status"), ("fetches", "Fetches")];
+    let fetches = &report.own_fetches;
+    Table::new(columns, fetches.len(), fetches.is_partial, || {
+        Box::new(fetches.rows().map(|([url, status], count)| {
+            vec![Value::Text(url), Value::Text(status), Value::Count(count.0)]
+        }))
+    })
+}
+
+fn waits(report: &Report) -> Table<'_> {
+    let columns = [
+        HOST,
+        ("waited_for", "Waited for"),
+        ("requests", "Requests"),
+        ("waited_ms", "In all"),
+        ("longest_ms", "Longest"),
+    ];
+    Table::new(columns, report.waits.len(), report.waits.is_partial, || {
+        Box::new(report.waits.rows().map(|([host, cause], waits)| {
+            vec![
+                Value::Text(host),
+                Value::text_or_none(cause),
+                Value::Count(waits.requests),
+                Value::Millis(waits.total_ms),
+                Value::Millis(waits.longest_ms),
             ]
         }))
     })

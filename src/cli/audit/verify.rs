@@ -30,7 +30,7 @@ pub struct Args {
     /// A head that the gate wrote to its service log, which the chain must pass through
     #[arg(long, value_name = "SEQ:HASH")]
     head: Vec<Head>,
-    /// Accept a log that begins anywhere, such as the kept part of a gate's stdout
+    /// Accept a log that begins or ends anywhere, such as the kept part of a gate's stdout
     #[arg(long)]
     excerpt: bool,
 }
@@ -63,7 +63,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     match broken {
         Some(error) => out.fail(error),
         None => {
-            report_chain(&chain, args.excerpt, &mut out);
+            report_chain(&chain, &input, args.excerpt, &mut out);
             heads.report(&chain, &mut out);
         }
     }
@@ -77,9 +77,10 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn report_chain(chain: &Chain, is_excerpt: bool, out: &mut VerifyOutput) {
+fn report_chain(chain: &Chain, input: &Input, is_excerpt: bool, out: &mut VerifyOutput) {
     let Some((location, before)) = &chain.start else { return out.fail("the log has no records") };
-    if let (Err(error), false) = (chain.check_start(), is_excerpt) {
+    let is_complete = chain.check_start().and_then(|()| input.check_whole(chain));
+    if let (Err(error), false) = (is_complete, is_excerpt) {
         return out.fail(format!("{error} (--excerpt accepts a log that was cut on purpose)"));
     }
     if before.seq > 0 {

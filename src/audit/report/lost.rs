@@ -1,0 +1,118 @@
+//! The URLs that a crawl lost and could still get.
+
+use std::hash::{BuildHasher, RandomState};
+
+use super::scratch::{ScratchDb, ScratchError};
+use crate::audit::read::{Disposition, Filter, LoggedRequest};
+use crate::audit::record::{CUT_BY_BLOCK, Reason, Response};
+
+/// Times are in microseconds. They, not the order of lines, say what came afterwards, because the
+/// logs of several runs or gates may be read in any order. A fetch has no `crawler`: it counts
+/// for all.
+const SCHEMA: &str = "
+    CREATE TABLE losses (url TEXT, crawler INTEGER, time INTEGER);
+    CREATE TABLE answers (url TEXT, crawler INTEGER, time INTEGER);";
+
+const DROP_ANSWERED: &str = "
+    CREATE TABLE lost AS
+        SELECT url, crawler, min(time) AS first, max(time) AS last FROM losses GROUP BY url, crawler;
+    CREATE INDEX lost_by_url ON lost (url);
+    DELETE FROM lost WHERE rowid IN (
+        SELECT lost.rowid FROM answers CROSS JOIN lost USING (url)
+        WHERE answers.time >= lost.last AND ifnull(answers.crawler = lost.crawler, true)
+    );";
+
+pub struct LostUrls<'a> {
+    filter: &'a Filter,
+    db: ScratchDb,
+    hasher: RandomState,
+    /// Lost requests whose URL is masked. The log cannot tell which URLs they were, nor whether
+    /// they were fetched afterwards.
+    pub redacted: u64,
+}
+
+/// What a request means for its URL.
+enum Fate {
+    Lost,
+    Fetched,
+    /// Asking again would get this crawler the same refusal.
+    Forbidden,
+}
+
+impl<'a> LostUrls<'a> {
+    /// `filter` selects the losses. A later fetch counts whether it matches or not.
+    pub fn new(filter: &'a Filter) -> Result<Self, ScratchError> {
+        Ok(Self { filter, db: ScratchDb::create(SCHEMA)?, hasher: RandomState::new(), redacted: 0 })
+    }
+
+    pub fn add(&mut self, request: &LoggedRequest) -> Result<(), ScratchError> {
+        let decision = &request.decision;
+        let (Some("GET"), Some(url), Some(fate)) =
+            (decision.method.as_deref(), decision.url.as_deref(), Fate::of(request))
+        else {
+            return Ok(());
+        };
+        let crawler = self.hasher.hash_one((&decision.client, &decision.agents)).cast_signed();
+        let start = request.time.as_microsecond();
+        let duration = request.response.as_ref().map_or(0, |it| it.duration.as_micros());
+        let end = start.saturating_add(duration.try_into().unwrap_or(i64::MAX));
+        let answer = "INSERT INTO answers VALUES (?, ?, ?)";
+        match fate {
+            Fate::Lost if !self.filter.matches(request) => {}
+            Fate::Lost if decision.redacted => self.redacted += 1,
+            Fate::Lost => {
+                self.db.insert("INSERT INTO losses VALUES (?, ?, ?)", (url, crawler, start))?;
+            }
+            Fate::Fetched => self.db.insert(answer, (url, None::<i64>, end))?,
+            Fate::Forbidden => self.db.insert(answer, (url, crawler, end))?,
+        }
+        Ok(())
+    }
+
+    /// Gives each URL once, in the order in which they were first lost.
+    pub fn for_each(self, visit: impl FnMut(String) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        self.db.execute_batch(DROP_ANSWERED)?;
+        let query = "SELECT url FROM lost GROUP BY url ORDER BY min(first), url";
+        self.db.for_each(query, |row| row.get(0), visit)
+    }
+}
+
+impl Fate {
+    /// `None` if the request says nothing about its URL.
+    fn of(request: &LoggedRequest) -> Option<Self> {
+        match request.disposition() {
+            Disposition::Refused => Self::of_refusal(request.decision.reason),
+            Disposition::FromCache => Some(Self::Fetched),
+            // With no response, it was in flight when the gate was killed.
+            _ => Some(request.response.as_ref().map_or(Self::Lost, Self::of_response)),
+        }
+    }
+
+    fn of_refusal(reason: Reason) -> Option<Self> {
+        match reason {
+            Reason::RobotsUnreachable
+            | Reason::RateLimited
+            | Reason::SiteRefusing
+            | Reason::UpstreamFailed
+            | Reason::Overloaded
+            | Reason::AuditUnavailable
+            | Reason::FleetUnavailable => Some(Self::Lost),
+            Reason::RobotsDisallowed
+            | Reason::UsageReserved
+            | Reason::SiteBlocked
+            | Reason::DestinationDenied => Some(Self::Forbidden),
+            _ => None,
+        }
+    }
+
+    fn of_response(response: &Response) -> Self {
+        match response.status {
+            _ if response.error.as_deref() == Some(CUT_BY_BLOCK) => Self::Forbidden,
+            None | Some(429 | 430 | 500..600) => Self::Lost,
+            _ if response.withheld => Self::Forbidden,
+            // Only a page needs its whole body. The status of a redirect or a 404 says all.
+            Some(200..300) if response.error.is_some() => Self::Lost,
+            _ => Self::Fetched,
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! What became of the opt-outs that a request met. Every form of the report counts them here.
+
+use std::slice;
+
+use crate::audit::read::LoggedRequest;
+use crate::audit::record::Reason;
+use crate::policy::usage::{self, Signal};
+
+/// What one usage signal did to one request, from the weakest effect to the strongest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SignalEffect {
+    /// It reserves nothing, so it is no opt-out.
+    Permits,
+    /// It reserves no purpose of the client's, or something else stopped the request.
+    Seen,
+    /// It reserves the client's purpose, but report mode or an exemption let the request through.
+    Overridden,
+    Withheld,
+    Refused,
+}
+
+impl SignalEffect {
+    pub fn of(signal: &Signal, request: &LoggedRequest) -> Self {
+        let decision = &request.decision;
+        match usage::reserving(slice::from_ref(signal), &decision.purposes) {
+            None if signal.reserves.is_empty() => Self::Permits,
+            Some(_) if decision.is_refused() && decision.reason == Reason::UsageReserved => {
+                Self::Refused
+            }
+            Some(_) if request.is_withheld() => Self::Withheld,
+            Some(_) if request.is_sent() => Self::Overridden,
+            _ => Self::Seen,
+        }
+    }
+
+    /// The strongest effect among a request's signals.
+    pub fn on(request: &LoggedRequest) -> Self {
+        request.signals().map(|signal| Self::of(signal, request)).max().unwrap_or(Self::Permits)
+    }
+
+    pub fn is_opt_out(self) -> bool {
+        self != Self::Permits
+    }
+
+    /// Whether it kept the content from the crawler.
+    pub fn is_honoured(self) -> bool {
+        matches!(self, Self::Withheld | Self::Refused)
+    }
+}

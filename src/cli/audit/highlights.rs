@@ -1,0 +1,140 @@
+//! The first lines of a report: what was not kept or not checked, and then what was.
+
+use std::collections::HashSet;
+
+use serde::Serialize;
+
+use super::format::{counted, seconds};
+use crate::audit::Reason;
+use crate::audit::report::{DelayGap, Gaps, Report, RequestCounts};
+
+#[derive(Serialize)]
+pub struct Highlight {
+    pub needs_attention: bool,
+    pub text: String,
+}
+
+impl Highlight {
+    pub fn warning(text: impl Into<String>) -> Self {
+        Self { needs_attention: true, text: text.into() }
+    }
+
+    fn note(text: impl Into<String>) -> Self {
+        Self { needs_attention: false, text: text.into() }
+    }
+}
+
+pub fn of(report: &Report) -> Vec<Highlight> {
+    let with_reason = |reason: Reason| -> RequestCounts {
+        report.reasons.get([reason.as_str()]).copied().unwrap_or_default()
+    };
+    let exceptions = [
+        (
+            report.totals.would_refuse,
+            "# would have been refused, but for the operator's report mode.",
+        ),
+        (with_reason(Reason::SiteExempt).sent, "# went unchecked, under the operator's exemption."),
+        (
+            with_reason(Reason::Tunnel).sent,
+            "# opened a tunnel. What passed inside was not checked, paced or counted.",
+        ),
+        (
+            with_reason(Reason::RobotsUnreachable).sent,
+            "# went out while robots.txt could not be read.",
+        ),
+        (report.insecure, "# went out with the site's certificate unchecked."),
+        (report.fleet_outage, "# could not be paced together with the operator's other gates."),
+    ];
+    let stops = [
+        (
+            with_reason(Reason::RobotsDisallowed).refused,
+            "The gate stopped # that robots.txt disallows.",
+        ),
+        (
+            with_reason(Reason::UsageReserved).refused + report.totals.withheld,
+            "The gate denied # for content that the site reserves from the crawler's purpose.",
+        ),
+    ];
+    let sentence = |(count, text): (u64, &str)| {
+        (count > 0).then(|| text.replace('#', &counted(count, "request")))
+    };
+    let gaps = &report.gaps;
+    let pace = [unpaced(gaps), too_soon(gaps), too_soon_together(gaps), unchecked_gaps(gaps)];
+    let warnings = pace.into_iter().flatten().chain(exceptions.into_iter().filter_map(sentence));
+    let notes = kept(gaps).into_iter().chain(stops.into_iter().filter_map(sentence));
+    warnings.map(Highlight::warning).chain(notes.map(Highlight::note)).collect()
+}
+
+fn unpaced(gaps: &Gaps) -> Option<String> {
+    let rows = delays_where(gaps, |_, row| row.unpaced > 0);
+    let hosts = name_hosts(&rows)?;
+    let requests = counted(rows.iter().map(|(_, row)| row.unpaced).sum(), "request");
+    Some(format!(
+        "{requests} to {hosts} for images, styles, scripts or fonts skipped the Crawl-delay, by \
+         the operator's choice."
+    ))
+}
+
+fn too_soon(gaps: &Gaps) -> Option<String> {
+    let rows = delays_where(gaps, |_, row| row.early > 0);
+    let (hosts, (host, worst)) = (name_hosts(&rows)?, rows.first()?);
+    let requests = counted(rows.iter().map(|(_, row)| row.early).sum(), "request");
+    Some(format!(
+        "{requests} to {hosts} came sooner than a Crawl-delay asks. {host} asks for {}, and its \
+         smallest gap was {}.",
+        seconds(worst.delay_ms),
+        seconds(gaps.overall_ms(host).or(worst.gap.smallest_ms)?),
+    ))
+}
+
+/// Each agent has a Crawl-delay of its own, but the site sees them all.
+fn too_soon_together(gaps: &Gaps) -> Option<String> {
+    let missed: HashSet<_> =
+        delays_where(gaps, |_, row| row.early > 0).into_iter().map(|(host, _)| host).collect();
+    let rows = delays_where(gaps, |host, row| {
+        !missed.contains(host) && gaps.overall_ms(host).is_some_and(|ms| row.is_too_short(ms))
+    });
+    let (hosts, (host, row)) = (name_hosts(&rows)?, rows.first()?);
+    Some(format!(
+        "Over all crawlers, requests to {hosts} were closer than the Crawl-delay, which the gate \
+         keeps for each agent apart. {host} asks for {}, and its smallest gap was {}.",
+        seconds(row.delay_ms),
+        seconds(gaps.overall_ms(host)?),
+    ))
+}
+
+fn unchecked_gaps(gaps: &Gaps) -> Option<String> {
+    let cause = if gaps.hosts.rows().any(|(_, row)| row.gap.is_unordered) {
+        "the records are not in order of time, as when they come from several gates"
+    } else if gaps.table.is_partial || gaps.hosts.is_partial {
+        "there were too many hosts, and a report for one host has room"
+    } else {
+        return None;
+    };
+    Some(format!("Not every gap between requests was checked: {cause}."))
+}
+
+/// Nothing, unless a gap was measured and all were checked.
+fn kept(gaps: &Gaps) -> Option<String> {
+    let verdicts: HashSet<_> = gaps.table.rows().filter_map(|(_, row)| row.is_kept()).collect();
+    let is_kept = verdicts == HashSet::from([true]) && unchecked_gaps(gaps).is_none();
+    is_kept.then(|| match too_soon_together(gaps) {
+        Some(_) => "Each agent by itself kept its Crawl-delay.".into(),
+        None => "Requests were as far apart as each Crawl-delay asks.".into(),
+    })
+}
+
+/// Hosts with their rows, the worst first.
+fn delays_where(gaps: &Gaps, test: impl Fn(&str, &DelayGap) -> bool) -> Vec<(&str, &DelayGap)> {
+    let rows = gaps.table.rows().map(|([host, ..], row)| (host, row));
+    rows.filter(|(host, row)| test(host, row)).collect()
+}
+
+/// `a.test and 2 other hosts`, or nothing if there are none.
+fn name_hosts(rows: &[(&str, &DelayGap)]) -> Option<String> {
+    let (first, _) = rows.first()?;
+    Some(match rows.iter().map(|(host, _)| host).collect::<HashSet<_>>().len() - 1 {
+        0 => (*first).into(),
+        others => format!("{first} and {}", counted(others as u64, "other host")),
+    })
+}

@@ -1,0 +1,130 @@
+//! A table of the report, in no particular form.
+
+use bytesize::ByteSize;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::format::{date_time, number, seconds};
+
+/// The title of a column that people are not shown, because others say it better.
+pub const JSON_ONLY: &str = "";
+
+const FIGURES: [&str; 15] = [
+    "requests",
+    "forwarded",
+    "sent",
+    "refused",
+    "refused_by_gate",
+    "other",
+    "withheld",
+    "retries",
+    "bytes",
+    "attempts",
+    "unpaced",
+    "fetches",
+    "rule_line",
+    "kept",
+    "in_a_row",
+];
+
+pub struct Table<'a> {
+    /// Its name in JSON.
+    pub key: &'static str,
+    pub title: &'static str,
+    /// For a reader who does not know the gate.
+    pub about: &'static str,
+    pub columns: Vec<Column>,
+    pub len: usize,
+    /// The table outgrew its memory, so rows are missing and figures may be too low.
+    pub is_partial: bool,
+    rows: Box<dyn Fn() -> Rows<'a> + 'a>,
+}
+
+pub struct Column {
+    pub key: &'static str,
+    pub title: &'static str,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Value<'a> {
+    Text(&'a str),
+    Count(u64),
+    Bytes(u64),
+    Millis(u64),
+    Time(Timestamp),
+    Kept(bool),
+    None,
+}
+
+pub type Rows<'a> = Box<dyn Iterator<Item = Vec<Value<'a>>> + 'a>;
+
+impl<'a> Table<'a> {
+    pub fn rows(&self) -> Rows<'a> {
+        (self.rows)()
+    }
+
+    pub fn shown_columns(&self) -> impl Iterator<Item = &Column> {
+        self.columns.iter().filter(|column| column.title != JSON_ONLY)
+    }
+
+    /// The rows, with the values of [`Self::shown_columns`].
+    pub fn shown_rows(&self) -> impl Iterator<Item = Vec<Value<'a>>> {
+        self.rows().map(|row| {
+            let cells = row.into_iter().zip(&self.columns);
+            cells.filter(|(_, column)| column.title != JSON_ONLY).map(|(value, _)| value).collect()
+        })
+    }
+
+    /// What a reader of the first `shown` rows must know about the rest.
+    pub fn remainder(&self, shown: usize) -> String {
+        let more = match self.len.saturating_sub(shown) {
+            0 => String::new(),
+            more => format!("{} more not shown. ", number(more as u64)),
+        };
+        let partial = match self.is_partial {
+            true => "There were too many rows to keep, so the figures cover only part of the log.",
+            false => "",
+        };
+        format!("{more}{partial}").trim_end().into()
+    }
+
+    pub fn new(
+        columns: impl IntoIterator<Item = (&'static str, &'static str)>,
+        len: usize,
+        is_partial: bool,
+        rows: impl Fn() -> Rows<'a> + 'a,
+    ) -> Self {
+        let columns = columns.into_iter().map(|(key, title)| Column { key, title }).collect();
+        Self { key: "", title: "", about: "", columns, len, is_partial, rows: Box::new(rows) }
+    }
+
+    pub fn named(self, key: &'static str, title: &'static str, about: &'static str) -> Self {
+        Self { key, title, about, ..self }
+    }
+}
+
+impl<'a> Value<'a> {
+    pub fn text_or_none(text: &'a str) -> Self {
+        if text.is_empty() { Self::None } else { Self::Text(text) }
+    }
+
+    pub fn text(&self) -> String {
+        match *self {
+            Self::Text(text) => text.into(),
+            Self::Count(count) => number(count),
+            Self::Bytes(bytes) => ByteSize(bytes).to_string(),
+            Self::Millis(millis) => seconds(millis),
+            Self::Time(time) => date_time(time),
+            Self::Kept(is_kept) => if is_kept { "yes" } else { "NO" }.into(),
+            Self::None => "-".into(),
+        }
+    }
+}
+
+impl Column {
+    /// Figures are aligned to the right.
+    pub fn is_figure(&self) -> bool {
+        self.key.ends_with("_ms") || FIGURES.contains(&self.key)
+    }
+}

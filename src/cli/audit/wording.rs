@@ -1,0 +1,43 @@
+//! The log's terms, for a reader who does not know the gate.
+
+use crate::audit::Reason;
+use crate::audit::read::Disposition;
+
+/// Follows a count of requests.
+pub fn label(disposition: Disposition) -> &'static str {
+    match disposition {
+        Disposition::Sent => "sent",
+        Disposition::Refused => "refused",
+        Disposition::HungUp => "hung up by the crawler",
+        Disposition::FromCache => "answered from the cache",
+        Disposition::ConnectFailed => "could not connect",
+        Disposition::Unsent => "let through but not sent",
+    }
+}
+
+pub fn meaning(reason: Reason) -> &'static str {
+    match reason {
+        Reason::RobotsAllowed => "robots.txt allows the URL",
+        Reason::RobotsMissing => "the site has no robots.txt",
+        Reason::RobotsTxt => "a crawler asked for robots.txt, and got the gate's copy",
+        Reason::SiteExempt => "the operator exempted the site from checks",
+        Reason::Tunnel => "a connection was passed through unread",
+        Reason::RobotsUnreachable => "robots.txt could not be read",
+        Reason::RobotsDisallowed => "robots.txt disallows the URL",
+        Reason::SiteBlocked => "the operator blocked the site",
+        Reason::UsageReserved => "the site reserves the crawler's declared purpose",
+        Reason::ClientDenied => "the caller may not use the gate",
+        Reason::DestinationDenied => "the address is not a public one",
+        Reason::RateLimited => "keeping the site's pace meant too long a wait",
+        Reason::BudgetSpent => "the operator's budget for the site was spent",
+        Reason::SiteRefusing => "the site kept turning the crawler away, and was left alone",
+        Reason::AuthRequired => "the caller did not authenticate to the proxy",
+        Reason::HostMismatch => "the request named two different hosts",
+        Reason::BadRequest => "the request was malformed",
+        Reason::UpstreamFailed => "the site could not be reached",
+        Reason::Overloaded => "the gate was at one of its limits",
+        Reason::AuditUnavailable => "the audit log could not be written",
+        Reason::FleetUnavailable => "the gate could not agree a pace with its fleet",
+        Reason::ClientGone => "the crawler hung up while it waited",
+    }
+}
