@@ -27,6 +27,7 @@ declare_table! {
         agents: Option<Arc<[String]>> = non_empty_list(value::agent);
         user_agent: Option<HeaderValue> = get(value::user_agent);
         purposes: Option<Arc<[Purpose]>> = list(value::purpose);
+        page_signals: Option<bool> = get(value::flag);
         mode: Option<Mode> = get(value::mode);
         max_wait: Option<Duration> = get(duration(WAIT));
         pace_subresources: Option<PaceSubresources> = get(value::pace_subresources);
@@ -64,6 +65,7 @@ fn client(table: &Table<'_>, top: &Client, names: &mut HashSet<Arc<str>>) -> Res
         },
         agents: entry.agents.unwrap_or_else(|| top.agents.clone()),
         purposes: entry.purposes.unwrap_or_else(|| top.purposes.clone()),
+        page_signals: entry.page_signals.unwrap_or(top.page_signals),
         user_agent: entry.user_agent,
         mode: entry.mode.unwrap_or(top.mode),
         max_wait: entry.max_wait.unwrap_or(top.max_wait),

@@ -34,6 +34,7 @@ declare_table! {
         state_dir: PathBuf = path() or PathBuf::new(), restart;
         agents: Arc<[String]> = list(value::agent) or [].into();
         purposes: Arc<[Purpose]> = list(value::purpose) or [].into();
+        page_signals: bool = get(value::flag) or true;
         mode: Mode = get(value::mode) or Mode::Enforce;
         pace_subresources: PaceSubresources = get(value::pace_subresources) or PaceSubresources::All;
     }
@@ -172,6 +173,7 @@ impl Settings {
             admits: Admits::Everyone,
             agents: self.agents.clone(),
             purposes: self.purposes.clone(),
+            page_signals: self.page_signals,
             user_agent: None,
             mode: self.mode,
             max_wait: self.pacing.max_wait,

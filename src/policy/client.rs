@@ -37,6 +37,8 @@ pub struct Client {
     /// Most specific first. When empty, the token is read from each request's User-Agent.
     pub agents: Arc<[String]>,
     pub purposes: Arc<[Purpose]>,
+    /// Whether HTML pages are scanned for meta tags, where a purpose calls for it.
+    pub page_signals: bool,
     /// Replaces the caller's User-Agent.
     pub user_agent: Option<HeaderValue>,
     pub mode: Mode,
@@ -276,6 +278,7 @@ mod tests {
             mode: Mode::Enforce,
             max_wait: Duration::ZERO,
             pace_subresources: PaceSubresources::All,
+            page_signals: true,
             heartbeat: HeartbeatMode::Auto,
         };
         clients.iter().map(client).collect()
