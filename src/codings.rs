@@ -59,6 +59,16 @@ impl Codings {
         self.0.iter().any(|coding| matches!(coding, Coding::Brotli | Coding::Zstd))
     }
 
+    /// Gives a reader that decodes only as far as it is read, if the body is plain or in gzip alone.
+    /// It may end or fail where [`Codings::decode`] would go on.
+    pub fn reader<'a>(&self, body: &'a [u8]) -> Option<Box<dyn Read + 'a>> {
+        match (&self.0[..], body.starts_with(GZIP_MAGIC)) {
+            ([], false) => Some(Box::new(body)),
+            ([Coding::Gzip], true) => Some(Box::new(GzDecoder::new(body))),
+            _ => None,
+        }
+    }
+
     /// Gives the first `limit` bytes of the content, or all that `body` holds. Unless it `is_whole`,
     /// `body` may end anywhere. This can take long, so it belongs in a blocking task.
     pub fn decode(&self, body: Vec<u8>, is_whole: bool, limit: usize) -> io::Result<Decoded> {

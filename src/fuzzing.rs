@@ -5,7 +5,7 @@ use std::path::Path;
 
 use flate2::Compression;
 use flate2::read::GzEncoder;
-use http::header::CONTENT_ENCODING;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, StatusCode, Uri};
 
 use crate::audit::chain::Chain;
@@ -14,10 +14,14 @@ use crate::audit::report::Report;
 use crate::codings::{Codings, GZIP_MAGIC};
 use crate::policy::challenge::Challenge;
 use crate::policy::entry::Resource;
+use crate::policy::media_type::MediaType;
 use crate::policy::sniff::BodyKind;
-use crate::policy::usage::{self, Signal, Tdmrep};
+use crate::policy::usage::{self, Notice, Page, ScanEnd, Signal, Tdmrep};
 use crate::robots::{MAX_SIZE, Robots, is_token, product_token};
 use crate::target::Target;
+
+const USAGE_HEADERS: [&str; 6] =
+    ["content-signal", "content-usage", "crawler-price", "link", "tdm-reservation", "x-robots-tag"];
 
 /// The first line is a path. The rest is read as robots.txt, as tdmrep.json and as headers.
 pub fn robots(input: &[u8]) {
@@ -35,16 +39,18 @@ pub fn robots(input: &[u8]) {
     robots.sitemaps().for_each(assert_printable);
 
     let tdmrep = Tdmrep::parse(file);
-    assert_loggable(&usage::before_request(Some(&robots), Some(&tdmrep), &agents, &path));
+    let signals = usage::before_request(Some(&robots), Some(&tdmrep), &agents, &path);
+    assert_loggable(&signals, &usage::licenses(&robots));
 
     let mut headers = HeaderMap::new();
     let values = file.split(|&byte| byte == b'\n').filter_map(|v| HeaderValue::from_bytes(v).ok());
     for value in values {
-        for name in ["content-usage", "tdm-reservation", "x-robots-tag"] {
+        for name in USAGE_HEADERS {
             headers.append(name, value.clone());
         }
     }
-    assert_loggable(&usage::in_response(&headers, &agents));
+    let (signals, notices) = usage::in_response(StatusCode::PAYMENT_REQUIRED, &headers, &agents);
+    assert_loggable(&signals, &notices);
 }
 
 /// A URL, as a person writes it and as a client sends it.
@@ -124,6 +130,29 @@ pub fn body(input: &[u8]) {
     }
 }
 
+/// The first line is a Content-Encoding, the second a Content-Type, and the rest the body of a page.
+pub fn page(input: &[u8]) {
+    let (codings, rest) = first_line(input);
+    let (content_type, body) = first_line(rest);
+    let fields = [(CONTENT_ENCODING, &codings), (CONTENT_TYPE, &content_type)].into_iter();
+    let headers = fields.filter_map(|(name, value)| Some((name, value.parse().ok()?))).collect();
+    let agents = ["OtterBot".to_owned(), "b".to_owned()].into();
+    let page =
+        MediaType::of(&headers).and_then(|it| Page::of(StatusCode::OK, &it, &headers, &agents));
+    let Some(page) = page else { return };
+
+    let (whole, half) = (page.scan(body, true), page.scan(&body[..body.len() / 2], false));
+    for scan in [&whole, &half].into_iter().chain(&page.scan_quickly(body)) {
+        assert_loggable(&scan.signals, &scan.notices);
+        // How a page is cut into chunks must not change what it says. A decoder that meets damage
+        // loses some of the text before it.
+        if codings.is_empty() && !body.starts_with(GZIP_MAGIC) {
+            assert!(whole.signals.starts_with(&scan.signals));
+            assert!(scan.end != ScanEnd::BodyTag || *scan == whole);
+        }
+    }
+}
+
 fn first_line(input: &[u8]) -> (String, &[u8]) {
     let mut parts = input.splitn(2, |&byte| byte == b'\n');
     let first = String::from_utf8_lossy(parts.next().unwrap_or_default());
@@ -136,7 +165,8 @@ fn assert_printable(text: &str) {
 }
 
 #[track_caller]
-fn assert_loggable(signals: &[Signal]) {
-    assert!(signals.len() <= 16, "{signals:?}");
+fn assert_loggable(signals: &[Signal], notices: &[Notice]) {
+    assert!(signals.len() <= 16 && notices.len() <= 16, "{signals:?} {notices:?}");
+    notices.iter().filter_map(|notice| notice.value.as_deref()).for_each(assert_printable);
     signals.iter().for_each(|signal| assert_printable(&signal.signal));
 }

@@ -11,13 +11,14 @@ from pathlib import Path
 import broad
 import fleet
 import lists
+import pages
 import peers
 import tools
 from report import describe_machine
 from rig import Failure, Rig
 from rivals import RIVALS
 
-SUITES = {"peers": peers, "broad": broad, "lists": lists, "fleet": fleet}
+SUITES = {"peers": peers, "broad": broad, "lists": lists, "pages": pages, "fleet": fleet}
 EVERYTHING = [*SUITES, "matcher"]
 WORKLOADS = [name for suite in SUITES.values() for name in suite.NAMES]
 CORPUS = tools.ROOT.parent / "shared/robots/real.jsonl"

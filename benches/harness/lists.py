@@ -4,10 +4,9 @@ from argparse import Namespace
 from base64 import b64encode
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import median
 
 from report import MIB, Goals, number, progress, say, table
-from rig import Load, Rig, Sample, Server, cpu_ratios
+from rig import Load, Rig, Server, cpu_ratios, microseconds
 from sites import SMALL, Sites, drop_rotated_logs, gate, gate_version
 
 SHORT = 10
@@ -105,7 +104,3 @@ def compare(
     costs = [microseconds(samples[name]) for name in servers]
     memory = [long.memory() / MIB, long.peak_memory() / MIB]
     return [title, *map(number, [*costs, start_seconds, *memory])]
-
-
-def microseconds(samples: list[Sample]) -> float:
-    return median(sample.cpu_each for sample in samples) * 1e6

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 CORES = sorted(os.sched_getaffinity(0))
 LOAD_CORE, PROXY_CORE = CORES[0], CORES[-1]
@@ -226,6 +227,11 @@ class Generator:
 def cpu_ratios(samples: Sequence[Sample], others: Sequence[Sample]) -> list[float]:
     """CPU per request as a multiple of the other proxy's, round by round."""
     return [a.cpu_each / b.cpu_each for a, b in zip(samples, others, strict=True)]
+
+
+def microseconds(samples: Sequence[Sample]) -> float:
+    """The median CPU per request."""
+    return median(sample.cpu_each for sample in samples) * 1e6
 
 
 def free_port() -> int:

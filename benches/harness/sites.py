@@ -16,6 +16,8 @@ PAGES = {
     "/private/page.html": 1024,
 }
 SMALL, LARGE, INDEX, NEWS, PRIVATE = PAGES
+# The files in this folder are served as gzipped pages.
+GZIPPED = "/docs/gzip/"
 
 FOLDERS = "account admin api/internal basket cgi-bin checkout drafts login preview private search"
 PARAMETERS = "filter order print replytocom sessionid sort utm_source"
@@ -46,9 +48,7 @@ class Sites:
         names = ["localhost", *(f"*.s{digit}.test" for digit in DIGITS)]
         leaf = certificate(home, "site", self.site_ca, names)
         for path, size in PAGES.items():
-            file = home / f"pages{path}"
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(b"x" * size)
+            self.add_page(path, b"x" * size)
 
         self.ports = [free_port() for _ in DIGITS]
         self.tls_ports = [free_port() for _ in DIGITS]
@@ -69,9 +69,15 @@ class Sites:
                 ssl_certificate_key {leaf.with_suffix(".key")};
                 root pages;
                 access_log off;
+                location {GZIPPED} {{ add_header Content-Encoding gzip; }}
                 location = /robots.txt {{ access_log fetches tick; return 200 "{ROBOTS}"; }}
             }}"""
         self.server = nginx(rig, http, self.ports[0], LOAD_CORE)
+
+    def add_page(self, path: str, body: bytes) -> None:
+        file = self.home / f"pages{path}"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(body)
 
     def robots_fetches(self) -> int:
         return (self.home / "fetches").stat().st_size

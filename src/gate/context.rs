@@ -261,6 +261,7 @@ impl RequestContext {
             cache: *cache,
             crawl_delay: evidence.crawl_delay,
             signals: evidence.signals[..].into(),
+            notices: evidence.notices[..].into(),
             tdmrep_sha256: evidence.tdmrep_sha256,
             waited_for: self.reservation.waited_for(),
             fleet_outage: self.reservation.in_fleet_outage(),

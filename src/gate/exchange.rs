@@ -8,7 +8,7 @@ use super::refusal::{Refusal, Refused};
 use crate::audit;
 use crate::config::Settings;
 use crate::policy::media_type::MediaType;
-use crate::policy::usage::Signal;
+use crate::policy::usage::{Notice, Signal, Unscanned};
 use crate::upstream::UpstreamError;
 
 pub struct Exchange {
@@ -16,6 +16,11 @@ pub struct Exchange {
     pub(super) status: Option<StatusCode>,
     pub(super) content_type: Option<MediaType>,
     pub(super) signals: Vec<Signal>,
+    pub(super) notices: Vec<Notice>,
+    pub(super) unscanned: Option<Unscanned>,
+    pub(super) scanning_off: bool,
+    /// Bytes read for a scan, which the site has sent even if the client never gets them.
+    pub(super) held: u64,
     /// One of the signals reserves a purpose of the client's.
     pub(super) reserved: bool,
     /// The response has a challenge header.
@@ -41,6 +46,10 @@ impl Exchange {
             status: None,
             content_type: None,
             signals: Vec::new(),
+            notices: Vec::new(),
+            unscanned: None,
+            scanning_off: false,
+            held: 0,
             reserved: false,
             challenge: false,
             started: Instant::now(),
@@ -89,7 +98,7 @@ impl Drop for Exchange {
         if matches!(self.end, End::Open) && self.status.is_none() && !self.context.has_upload {
             self.context.reservation.on_abandoned();
         }
-        self.context.reservation.on_end(self.bytes);
+        self.context.reservation.on_end(self.bytes.max(self.held));
         let (error, kind) = match &self.end {
             End::Open => (Some("the client's connection ended first"), None),
             End::Complete | End::Withheld => (None, None),
@@ -105,6 +114,9 @@ impl Drop for Exchange {
             error: error.map(Into::into),
             fault: kind.map(Into::into),
             signals: self.signals.as_slice().into(),
+            notices: self.notices.as_slice().into(),
+            unscanned: self.unscanned,
+            scanning_off: self.scanning_off,
             challenge: self.challenge,
             reserved: self.reserved,
             withheld: matches!(self.end, End::Withheld),

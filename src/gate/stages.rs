@@ -4,6 +4,8 @@
 //! [`ResponseBody::peek`], or end the response with a [`Refusal`]. The bytes are then counted by
 //! [`CountedBody`](super::CountedBody).
 
+mod hold;
+
 use std::time::SystemTime;
 
 use http::{Response, StatusCode};
@@ -16,7 +18,7 @@ use crate::policy::challenge::{self, Challenge};
 use crate::policy::client::Mode;
 use crate::policy::media_type::MediaType;
 use crate::policy::site::Treatment;
-use crate::policy::usage;
+use crate::policy::usage::{self, Page};
 use crate::upstream::hop_by_hop;
 use crate::upstream::{ErrorKind, ResponseBody, UpstreamError};
 
@@ -28,8 +30,9 @@ pub(super) async fn run(
 ) -> Result<(), Refusal> {
     exchange.content_type = MediaType::of(response.headers());
     give_pacing_feedback(response, exchange).await;
-    apply_opt_outs(response, exchange)?;
+    apply_header_opt_outs(response, exchange)?;
     check_protocol(response, exchange)?;
+    apply_page_opt_outs(response, exchange).await?;
     rewrite_headers(response, exchange);
     Ok(())
 }
@@ -50,10 +53,44 @@ async fn give_pacing_feedback(response: &mut SiteResponse, exchange: &mut Exchan
     }
 }
 
-fn apply_opt_outs(response: &SiteResponse, exchange: &mut Exchange) -> Result<(), Refusal> {
+fn apply_header_opt_outs(response: &SiteResponse, exchange: &mut Exchange) -> Result<(), Refusal> {
+    let agents = &exchange.context.findings.agents;
+    (exchange.signals, exchange.notices) =
+        usage::in_response(response.status(), response.headers(), agents);
+    refuse_if_reserved(exchange)
+}
+
+/// The pacer has had its feedback, so the time for which a page is held is not put down to its site.
+async fn apply_page_opt_outs(
+    response: &mut SiteResponse,
+    exchange: &mut Exchange,
+) -> Result<(), Refusal> {
     let context = &exchange.context;
     let client = context.client()?;
-    exchange.signals = usage::in_response(response.headers(), &context.findings.agents);
+    if !usage::includes_mining(&client.purposes) || response.body().is_complete() {
+        return Ok(());
+    }
+    let page = exchange.content_type.as_ref().and_then(|media_type| {
+        Page::of(response.status(), media_type, response.headers(), &context.findings.agents)
+    });
+    let Some(page) = page.filter(|_| !matches!(context.treatment(), Treatment::Exempt(_))) else {
+        return Ok(());
+    };
+    if !client.page_signals {
+        exchange.scanning_off = true;
+        return Ok(());
+    }
+    let (scan, unscanned) = Box::pin(hold::scan(page, response.body_mut())).await;
+    exchange.signals.extend(scan.signals);
+    exchange.notices.extend(scan.notices);
+    exchange.unscanned = unscanned;
+    exchange.held = response.body().peeked().len() as u64;
+    refuse_if_reserved(exchange)
+}
+
+fn refuse_if_reserved(exchange: &mut Exchange) -> Result<(), Refusal> {
+    let context = &exchange.context;
+    let client = context.client()?;
     let reserving = usage::reserving(&exchange.signals, &client.purposes)
         .filter(|_| !matches!(context.treatment(), Treatment::Exempt(_)));
     exchange.reserved = reserving.is_some();

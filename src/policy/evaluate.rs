@@ -11,7 +11,7 @@ use super::client::{Client, Mode};
 use super::entry::Resource;
 use super::file::PolicyFile;
 use super::site::{Block, OnUnreachable, Treatment};
-use super::usage::{self, Purpose, Signal};
+use super::usage::{self, Notice, Purpose, Signal};
 use crate::digest::Sha256;
 use crate::{robots, text};
 
@@ -101,6 +101,7 @@ pub struct Evidence {
     pub crawl_delay: Option<Duration>,
     pub tdmrep_sha256: Option<Sha256>,
     pub signals: Vec<Signal>,
+    pub notices: Vec<Notice>,
 }
 
 /// Applies the operator's override or `[[site]]` entry, then robots.txt, then the opt-outs.
@@ -157,6 +158,7 @@ fn apply_files(input: &PolicyInput<'_>, files: SiteFiles<'_>, evidence: &mut Evi
         evidence.matched_agent = verdict.matched_agent().map(str::to_owned);
         evidence.rule = verdict.rule().map(|rule| (rule.text().into(), rule.line()));
         evidence.crawl_delay = verdict.crawl_delay();
+        evidence.notices = usage::licenses(robots);
         if !verdict.is_allowed() {
             evidence.signals = usage::before_request(Some(robots), None, agents, path);
             return Action::Refuse(Denial::RobotsDisallowed);

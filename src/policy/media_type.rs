@@ -25,6 +25,13 @@ impl MediaType {
     }
 }
 
+/// The value of the first `; name=value` in a header's text, without its quotes.
+pub fn parameter<'a>(header: &'a str, name: &str) -> Option<&'a str> {
+    let mut pairs = header.split([';', ',']).filter_map(|pair| pair.split_once('='));
+    let (_, value) = pairs.find(|(key, _)| key.trim().eq_ignore_ascii_case(name))?;
+    Some(value.trim().trim_matches('"'))
+}
+
 fn is_name(text: &str) -> bool {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"!#$&-^_.+".contains(&byte);
     !text.is_empty() && text.bytes().all(is_allowed)

@@ -80,6 +80,10 @@ impl Span {
         self.start as usize..self.end as usize
     }
 
+    pub fn is_empty(self) -> bool {
+        self.start == self.end
+    }
+
     pub fn of(self, text: &str) -> &[u8] {
         &text.as_bytes()[self.range()]
     }

@@ -23,6 +23,7 @@ pub enum Field {
     CrawlDelay,
     RequestRate,
     Sitemap,
+    License,
     Usage(UsageField),
 }
 
@@ -42,6 +43,7 @@ const KEYS: &[(&str, Field)] = &[
     ("request-rate", Field::RequestRate),
     ("content-signal", Field::Usage(UsageField::ContentSignal)),
     ("content-usage", Field::Usage(UsageField::ContentUsage)),
+    ("license", Field::License),
     ("useragent", Field::UserAgent),
     ("user agent", Field::UserAgent),
     ("dissallow", Field::Disallow),
@@ -102,7 +104,8 @@ pub fn read(file: &[u8]) -> impl Iterator<Item = Directive<'_>> {
         let (_, key) = *KEYS.iter().find(|(name, _)| {
             key.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name.as_bytes()))
         })?;
-        Some(Directive { number, key, value })
+        // `License: MIT` is no line of a robots.txt.
+        (key != Field::License || is_url(value)).then_some(Directive { number, key, value })
     })
 }
 
@@ -115,7 +118,9 @@ pub fn is_robots_txt(file: &[u8]) -> bool {
         Field::Allow => matches!(value, [b'/' | b'*', ..]),
         Field::Disallow => matches!(value, [] | [b'/' | b'*', ..]),
         Field::CrawlDelay | Field::RequestRate => matches!(value, [b'0'..=b'9' | b'.', ..]),
-        Field::Sitemap => value.starts_with(b"http") || value.starts_with(b"/"),
+        Field::Sitemap => is_url(value),
+        // Page templates state their own licence in just this form.
+        Field::License => false,
         Field::Usage(_) => value.contains(&b'='),
     };
     read(file).any(|directive| !has_tags || has_fitting_value(directive))
@@ -124,6 +129,10 @@ pub fn is_robots_txt(file: &[u8]) -> bool {
 
 pub fn is_space(byte: &u8) -> bool {
     matches!(byte, b' ' | b'\t'..=b'\r')
+}
+
+fn is_url(value: &[u8]) -> bool {
+    value.starts_with(b"http") || value.starts_with(b"/")
 }
 
 fn utf16_reader(file: &[u8]) -> Option<fn([u8; 2]) -> u16> {

@@ -11,14 +11,18 @@ use super::wildcard::{WildcardSearch, WorkCounter};
 /// A parsed robots.txt, which serves every agent.
 #[derive(Clone, Debug, Default)]
 pub struct Robots {
-    /// Every string of the file, end to end, so that a cached file costs three allocations.
+    /// Every string of the file, end to end, so that a cached file costs few allocations.
     pub(super) text: Box<str>,
     /// Sorted for [`Robots::named`].
     pub(super) names: Box<[AgentName]>,
     /// Group after group, each sorted for [`index::candidates`].
     pub(super) entries: Box<[PatternEntry]>,
+    /// The usage lines, in groups of their own, sorted likewise.
+    pub(super) usage: Box<[PatternEntry]>,
     /// One URL a line.
     pub(super) sitemaps: Span,
+    /// The same.
+    pub(super) licenses: Span,
 }
 
 impl Robots {
@@ -54,8 +58,14 @@ impl Robots {
         self.text[self.sitemaps.range()].lines()
     }
 
+    /// The values of the License lines, which name RSL licences, in file order.
+    pub(crate) fn licenses(&self) -> impl Iterator<Item = &str> {
+        self.text[self.licenses.range()].lines()
+    }
+
     pub(crate) fn heap_size(&self) -> usize {
-        self.text.len() + size_of_val(&*self.names) + size_of_val(&*self.entries)
+        let entries = size_of_val(&*self.entries) + size_of_val(&*self.usage);
+        self.text.len() + size_of_val(&*self.names) + entries
     }
 
     pub(super) fn matched_agent<'a>(&self, agents: &'a [impl AsRef<str>]) -> Option<&'a str> {

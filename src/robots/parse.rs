@@ -29,8 +29,11 @@ struct Builder {
     text: String,
     names: Vec<AgentName>,
     entries: Vec<PatternEntry>,
+    usage: Vec<PatternEntry>,
     sitemaps: String,
+    licenses: String,
     group: OpenGroup,
+    usage_group: UsageGroup,
     run: AgentRun,
 }
 
@@ -39,9 +42,17 @@ struct Builder {
 struct OpenGroup {
     first_name: usize,
     first_rule: usize,
-    usage: Vec<PatternEntry>,
     has_agent: bool,
     has_rule: bool,
+}
+
+/// The part of that group which shares its usage lines. They count as rules in
+/// draft-ietf-aipref-attach, so a user-agent line after one starts a new group, for them alone.
+#[derive(Default)]
+struct UsageGroup {
+    first_name: usize,
+    first_line: usize,
+    has_line: bool,
 }
 
 /// The latest unbroken run of user-agent lines, which owns the delays below it.
@@ -56,7 +67,9 @@ impl Builder {
     fn add(&mut self, Directive { number, key, value }: Directive) {
         match key {
             Field::UserAgent => self.add_agent(value),
-            Field::Sitemap => self.add_sitemap(value),
+            Field::Sitemap => push_url(&mut self.sitemaps, value),
+            // To parsers that do not know the key, it breaks no run of user-agent lines.
+            Field::License => return self.add_license(value),
             _ if !self.group.has_agent => {}
             Field::Allow => self.add_allow(number, value),
             Field::Disallow => self.add_rule(number, "Disallow", value),
@@ -73,6 +86,8 @@ impl Builder {
         }
         if self.group.has_rule {
             self.end_group();
+        } else if self.usage_group.has_line {
+            self.end_usage_group();
         }
         self.group.has_agent = true;
         for token in agent::named_by(value) {
@@ -109,9 +124,10 @@ impl Builder {
     }
 
     fn add_usage(&mut self, line: u32, field: UsageField, value: &[u8]) {
+        self.usage_group.has_line = true;
         if value.len() <= usage::MAX_VALUE_SIZE {
             let entry = self.entry(line, field.name(), value, usage::path_of(value));
-            self.group.usage.push(entry);
+            self.usage.push(entry);
         }
     }
 
@@ -119,10 +135,9 @@ impl Builder {
         self.run.delay_nanos = self.run.delay_nanos.max(nanos.unwrap_or(0));
     }
 
-    fn add_sitemap(&mut self, url: &[u8]) {
-        if !url.is_empty() {
-            push_readable(&mut self.sitemaps, url);
-            self.sitemaps.push('\n');
+    fn add_license(&mut self, url: &[u8]) {
+        if url.len() <= usage::MAX_VALUE_SIZE {
+            push_url(&mut self.licenses, url);
         }
     }
 
@@ -155,14 +170,22 @@ impl Builder {
         }
     }
 
+    fn end_usage_group(&mut self) {
+        let lines = Span::new(self.usage_group.first_line..self.usage.len());
+        index::sort_and_link(&mut self.usage[lines.range()], &self.text);
+        for name in &mut self.names[self.usage_group.first_name..] {
+            name.usage = lines;
+        }
+        let (first_name, first_line) = (self.names.len(), self.usage.len());
+        self.usage_group = UsageGroup { first_name, first_line, has_line: false };
+    }
+
     fn end_group(&mut self) {
+        self.end_usage_group();
         let rules = Span::new(self.group.first_rule..self.entries.len());
-        self.entries.append(&mut self.group.usage);
-        let usage = Span::new(rules.range().end..self.entries.len());
         index::sort_and_link(&mut self.entries[rules.range()], &self.text);
-        index::sort_and_link(&mut self.entries[usage.range()], &self.text);
         for name in &mut self.names[self.group.first_name..] {
-            (name.rules, name.usage) = (rules, usage);
+            name.rules = rules;
         }
         let (first_name, first_rule) = (self.names.len(), self.entries.len());
         self.group = OpenGroup { first_name, first_rule, ..OpenGroup::default() };
@@ -171,28 +194,50 @@ impl Builder {
     fn finish(mut self) -> Robots {
         self.end_run();
         self.end_group();
-        let Self { mut text, mut names, entries, sitemaps, .. } = self;
+        let Self { mut text, mut names, entries, usage, sitemaps, licenses, .. } = self;
+        sort_names(&mut names, &text);
 
-        let token = |name: &AgentName| (name.token.range().len(), name.token.of(&text));
-        names.sort_unstable_by_key(|name| (token(name), name.token.start));
-        // A group that repeats a name must not be searched once for each repeat.
-        names.dedup_by(|name, kept| {
-            let repeats =
-                token(name) == token(kept) && (name.rules, name.usage) == (kept.rules, kept.usage);
-            if repeats {
-                kept.delay_nanos = kept.delay_nanos.max(name.delay_nanos);
-            }
-            repeats
+        let [sitemaps, licenses] = [sitemaps, licenses].map(|urls| {
+            text.push_str(&urls);
+            Span::new(text.len() - urls.len()..text.len())
         });
-
-        let sitemaps_at = text.len();
-        text.push_str(&sitemaps);
         // Copied, not shrunk in place, which would leave a hole in the heap after each cached file.
         Robots {
-            sitemaps: Span::new(sitemaps_at..text.len()),
             text: text.as_str().into(),
             names: names.as_slice().into(),
             entries: entries.as_slice().into(),
+            usage: usage.as_slice().into(),
+            sitemaps,
+            licenses,
         }
     }
+}
+
+fn push_url(list: &mut String, url: &[u8]) {
+    if !url.is_empty() {
+        push_readable(list, url);
+        list.push('\n');
+    }
+}
+
+/// A group that repeats a name must not be searched once for each repeat. So a repeat keeps only
+/// the lines that are new, and is dropped if there are none.
+fn sort_names(names: &mut Vec<AgentName>, text: &str) {
+    let token = |name: &AgentName| (name.token.range().len(), name.token.of(text));
+    names.sort_unstable_by_key(|name| (token(name), name.token.start));
+    for at in (1..names.len()).rev() {
+        let (earlier, name) = (names[at - 1], &mut names[at]);
+        if token(name) == token(&earlier) {
+            let if_new = |own, other| if own == other { Span::default() } else { own };
+            name.rules = if_new(name.rules, earlier.rules);
+            name.usage = if_new(name.usage, earlier.usage);
+        }
+    }
+    names.dedup_by(|name, kept| {
+        let is_spare = token(name) == token(kept) && name.rules.is_empty() && name.usage.is_empty();
+        if is_spare {
+            kept.delay_nanos = kept.delay_nanos.max(name.delay_nanos);
+        }
+        is_spare
+    });
 }

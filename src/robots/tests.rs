@@ -88,4 +88,26 @@ fn no_file_takes_more_than_ten_times_its_size() {
 fn a_group_that_repeats_a_name_is_searched_once() {
     let file = "User-agent: a\nUser-agent: A\nCrawl-delay: 2\n".repeat(1000) + "Disallow: /";
     assert_eq!(Robots::parse(file.as_bytes()).named("a").count(), 1);
+
+    let file = "User-agent: a\nUser-agent: a\nContent-Usage: x\n".repeat(1000) + "Disallow: /";
+    let robots = Robots::parse(file.as_bytes());
+    assert_eq!(robots.named("a").count(), 1000);
+    assert_eq!(robots.named("a").filter(|name| !name.rules.is_empty()).count(), 1);
+}
+
+#[test]
+fn usage_and_license_lines_move_no_verdict_or_delay() {
+    let robots = Robots::parse(
+        b"User-agent: a\nContent-Usage: train-ai=n\nUser-agent: b\nLicense: /terms.xml\n\
+          User-agent: c\nCrawl-delay: 2\nDisallow: /",
+    );
+    assert!(["a", "b", "c"].iter().all(|agent| !robots.check(&[agent], "/").is_allowed()));
+    assert!(robots.check(&["b"], "/").crawl_delay().is_some());
+}
+
+#[test]
+fn a_license_line_in_a_web_page_does_not_make_it_a_robots_txt() {
+    assert!(is_robots_txt(b"License: https://a.test/terms.xml"));
+    assert!(!is_robots_txt(b"<html><!--\nLicense: https://a.test/terms\n-->"));
+    assert!(!is_robots_txt(b"License: MIT"));
 }

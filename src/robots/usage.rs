@@ -32,7 +32,7 @@ impl Robots {
         mut each_form: impl FnMut(&[UsageLine<'a>]),
     ) {
         let obeyed = self.applicable_names(agents, self.matched_agent(agents));
-        let groups = obeyed.map(|name| &self.entries[name.usage.range()]);
+        let groups = obeyed.map(|name| &self.usage[name.usage.range()]);
         if groups.clone().all(<[_]>::is_empty) {
             return;
         }

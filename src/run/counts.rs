@@ -26,6 +26,8 @@ pub struct Counts {
     pub failed: u64,
     /// Allowed, but the response reserved the client's purpose.
     pub withheld: u64,
+    /// Pages that passed without being read to the end of their head.
+    pub unscanned: u64,
     /// Further attempts at allowed requests.
     pub retries: u64,
     pub hosts: Tally<VerdictCounts, 1>,
@@ -84,6 +86,7 @@ impl Default for Counter {
             total: VerdictCounts::default(),
             failed: 0,
             withheld: 0,
+            unscanned: 0,
             retries: 0,
             hosts: Tally::with_megabytes(8),
             by_rule: Tally::with_megabytes(4),
@@ -170,6 +173,7 @@ impl Observer for Counter {
         let counts = &mut *self.counts();
         counts.failed += u64::from(response.fault.is_some());
         counts.withheld += u64::from(response.withheld);
+        counts.unscanned += u64::from(response.unscanned.is_some());
         let temporary_refusal = match response.status {
             _ if response.withheld => None,
             Some(429) => Some("the site answered 429"),

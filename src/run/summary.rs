@@ -33,6 +33,7 @@ impl Counts {
             (self.total.reported, "only by report mode"),
             (self.failed, "failed"),
             (self.withheld, "withheld"),
+            (self.unscanned, "unscanned"),
             (self.retries, if self.retries == 1 { "retry" } else { "retries" }),
         ];
         let details: Vec<_> = (details.into_iter().filter(|(count, _)| *count > 0))

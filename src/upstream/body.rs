@@ -1,6 +1,7 @@
 //! A site's response body, whose start can be looked at before it is passed on.
 
 use std::future::poll_fn;
+use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -23,7 +24,7 @@ pub struct ResponseBody {
     connection: Option<PooledConnection>,
     idle_timeout: IdleTimeout,
     /// What [`ResponseBody::peek`] has read ahead.
-    peeked: BytesMut,
+    peeked: Bytes,
     /// The trailers or the error that `peek` met after those bytes.
     peeked_end: Option<Box<Result<Frame<Bytes>, UpstreamError>>>,
 }
@@ -39,7 +40,7 @@ impl ResponseBody {
             incoming,
             idle_timeout: IdleTimeout::new(connection.read_timeout),
             connection: Some(connection),
-            peeked: BytesMut::new(),
+            peeked: Bytes::new(),
             peeked_end: None,
         };
         let has_none = method == Method::HEAD
@@ -63,7 +64,7 @@ impl ResponseBody {
         while self.peeked.len() < length && self.connection.is_some() && self.peeked_end.is_none() {
             let Some(next) = poll_fn(|cx| self.poll_site(cx)).await else { break };
             match next.map(Frame::into_data) {
-                Ok(Ok(data)) => self.peeked.extend_from_slice(&data),
+                Ok(Ok(data)) => self.append(data),
                 Ok(Err(trailers)) => self.peeked_end = Some(Box::new(Ok(trailers))),
                 Err(error) => self.peeked_end = Some(Box::new(Err(error))),
             }
@@ -72,6 +73,32 @@ impl ResponseBody {
             Some(Err(error)) if self.peeked.len() < length => Err(error.clone()),
             _ => Ok(&self.peeked),
         }
+    }
+
+    /// What [`ResponseBody::peek`] has read so far.
+    pub fn peeked(&self) -> &Bytes {
+        &self.peeked
+    }
+
+    /// Whether that is all of the body.
+    pub fn has_peeked_all(&self) -> bool {
+        self.connection.is_none()
+    }
+
+    /// Whether the body fails after that.
+    pub fn has_peeked_error(&self) -> bool {
+        matches!(self.peeked_end.as_deref(), Some(Err(_)))
+    }
+
+    /// The first chunk is often all that is looked at, so it is not copied.
+    fn append(&mut self, chunk: Bytes) {
+        self.peeked = if self.peeked.is_empty() {
+            chunk
+        } else {
+            let mut joined = BytesMut::from(mem::take(&mut self.peeked));
+            joined.extend_from_slice(&chunk);
+            joined.freeze()
+        };
     }
 
     fn poll_site(&mut self, cx: &mut Context<'_>) -> Poll<NextFrame> {
@@ -115,7 +142,7 @@ impl Body for ResponseBody {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<NextFrame> {
         if !self.peeked.is_empty() {
-            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.peeked).freeze()))));
+            return Poll::Ready(Some(Ok(Frame::data(mem::take(&mut self.peeked)))));
         }
         match self.peeked_end.take() {
             Some(end) => Poll::Ready(Some(*end)),

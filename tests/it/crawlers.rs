@@ -171,7 +171,7 @@ async fn obeys(heading: &str, host: &str) {
     trial.assert_obeyed(&trial.run(heading, &recipe(heading)));
 }
 
-fn recipe(heading: &str) -> String {
+pub fn recipe(heading: &str) -> String {
     let (_, section) = PAGE.split_once(&format!("### {heading}\n\n```sh\n")).unwrap();
     let (recipe, _) = section.split_once("\n```").unwrap();
     match heading {
@@ -226,21 +226,7 @@ impl Trial {
     }
 
     fn shell(&self, heading: &str, script: &str) -> Output {
-        let crawlgate = self.gate.command();
-        Command::new("sh")
-            .args(["-c", script])
-            .current_dir(self.gate.path(""))
-            .env_clear()
-            .envs(crawlgate.get_envs().filter_map(|(name, value)| Some((name, value?))))
-            .envs([
-                ("URL", &*self.url),
-                ("no_proxy", "*"),
-                ("NO_PROXY", "*"),
-                ("GOTOOLCHAIN", "local"),
-            ])
-            .env("PATH", search_path(heading))
-            .output()
-            .unwrap()
+        shell(&self.gate, &self.url, heading, script)
     }
 
     /// Gives all that the client printed or saved, and what `run` said.
@@ -262,6 +248,19 @@ impl Trial {
         assert!(said.contains(" 3    Disallow: /private\n"), "the client must have tried:\n{said}");
         assert_eq!(self.site.robots_fetches(), 1);
     }
+}
+
+/// Runs a script in the gate's home, with the installed clients on its path.
+pub fn shell(gate: &Gate, url: &str, heading: &str, script: &str) -> Output {
+    Command::new("sh")
+        .args(["-c", script])
+        .current_dir(gate.path(""))
+        .env_clear()
+        .envs(gate.command().get_envs().filter_map(|(name, value)| Some((name, value?))))
+        .envs([("URL", url), ("no_proxy", "*"), ("NO_PROXY", "*"), ("GOTOOLCHAIN", "local")])
+        .env("PATH", search_path(heading))
+        .output()
+        .unwrap()
 }
 
 fn search_path(heading: &str) -> OsString {

@@ -1,5 +1,11 @@
 //! Usage signals, from the site to the report.
 
+mod holding;
+mod nginx;
+mod pages;
+
+use serde_json::json;
+
 use crate::support::{Gate, Site, reply};
 
 const CLIENTS: &str = r#"
@@ -16,7 +22,8 @@ const KNOWN_BEFORE: [(&str, &str, &str); 3] = [
     ("OtterBot/2", "/usage/1", "Content-Usage"),
     ("OtterBot/2", "/tdm/1", "tdm-reservation"),
 ];
-const IN_HEADERS: [(&str, &str); 4] = [
+const IN_HEADERS: [(&str, &str); 5] = [
+    ("Content-Signal", "search=yes, ai-train=no"),
     ("Content-Usage", "train-ai=n"),
     ("tdm-reservation", "1"),
     ("X-Robots-Tag", "noai"),
@@ -62,7 +69,7 @@ async fn each_signal_refuses_training_and_leaves_search_alone_and_the_report_say
     let withheld = gate.records("response").into_iter().filter(|it| it["withheld"] == true);
     assert_eq!(
         withheld.map(|it| it["signals"][0]["source"].clone()).collect::<Vec<_>>(),
-        ["header"; 4]
+        ["header"; 5]
     );
     let report = gate.command().args(["audit", "report"]).output().unwrap();
     let report = String::from_utf8(report.stdout).unwrap();
@@ -80,7 +87,7 @@ async fn without_a_purpose_nothing_is_refused_or_fetched_but_signals_are_logged(
     }
     assert_eq!(site.count(TDMREP), 0);
     assert_eq!(gate.records("decision")[0]["signals"][0]["source"], "robots.txt");
-    assert_eq!(gate.await_records("response", 7).await[6]["signals"][0]["source"], "header");
+    assert_eq!(gate.await_records("response", 8).await[7]["signals"][0]["source"], "header");
 }
 
 #[tokio::test]
@@ -95,11 +102,44 @@ async fn report_mode_and_exemptions_let_reserved_pages_through() {
     }
     let first = &gate.records("decision")[0];
     assert_eq!((&first["reason"], &first["enforced"]), (&"usage_reserved".into(), &false.into()));
-    let responses = gate.await_records("response", 14).await;
+    let responses = gate.await_records("response", 16).await;
     assert_eq!(
         responses.iter().filter(|it| it["reserved"] == true && it["withheld"] != true).count(),
-        4
+        5
     );
+}
+
+#[tokio::test]
+async fn notices_are_logged_apart_from_signals_and_refuse_nothing() {
+    let site = Site::http("License: https://a.test/site.xml\nUser-agent: *\nAllow: /").await;
+    let page = "<meta name=robots content=noarchive><link type=application/rsl+xml href=/page.xml>";
+    let page = reply(200, page).header("content-type", "text/html");
+    let link = r#"</header.xml>; rel="license"; type="application/rsl+xml""#;
+    site.set("/page", page.header("x-robots-tag", "noindex").header("link", link));
+    site.set("/paid", reply(402, "").header("crawler-price", "USD 0.01"));
+
+    let mut gate = Gate::start(r#"purposes = ["search", "ai-train"]"#);
+    assert_eq!(gate.get(&site.url("/page")).await.status, 200);
+    gate.await_records("response", 1).await;
+    assert_eq!(gate.get(&site.url("/paid")).await.header("crawler-price"), "USD 0.01");
+    gate.stop().await;
+
+    let (decisions, responses) = (gate.records("decision"), gate.records("response"));
+    assert_eq!(
+        json!([decisions[0]["notices"], responses[0]["notices"], responses[1]["notices"]]),
+        json!([
+            [{ "kind": "license", "source": "robots.txt", "value": "https://a.test/site.xml" }],
+            [
+                { "kind": "noindex", "source": "header" },
+                { "kind": "license", "source": "header", "value": "/header.xml" },
+                { "kind": "noarchive", "source": "meta" },
+                { "kind": "license", "source": "meta", "value": "/page.xml" },
+            ],
+            [{ "kind": "price", "source": "header", "value": "USD 0.01" }],
+        ])
+    );
+    assert!(decisions.iter().chain(&responses).all(|record| record["signals"].is_null()));
+    assert_eq!(site.paths(), ["/page", "/paid"]);
 }
 
 #[tokio::test]

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from sites import DEAF, DOMAIN, PAGE, PAGES, ROBOTS, WITH_RULES, reset
+from sites import DEAF, DOMAIN, HEAD_BOMB, PAGE, PAGES, RESERVING, ROBOTS, WITH_RULES, reset
 
 # Far above every time-out in the gate's settings.
 SOCKET_TIMEOUT = 30
@@ -35,6 +35,7 @@ class Crawl:
     stages: Counter[str] = field(default_factory=Counter)
     unanswered: list[str] = field(default_factory=list)
     garbled: list[str] = field(default_factory=list)
+    reserved: list[str] = field(default_factory=list)
 
 
 class Client:
@@ -100,10 +101,13 @@ class Client:
         self.send(self.head(page, folder, upload) + b"u" * upload)
         with http.client.HTTPResponse(self.socket) as response:
             response.begin()
-            if "/endless/" in self.url:
-                response.read(1 << 20)
+            page = self.url.split("/")[-2]
+            if page in RESERVING and response.status == 200:
+                self.crawl.reserved.append(self.url)
+            if "endless" in page:
+                response.read(100 if page == "endlessdrip" else 1 << 20)
                 return None
-            if response.read() != PAGE and response.status == 200:
+            if response.read() not in (PAGE, HEAD_BOMB) and response.status == 200:
                 self.crawl.garbled.append(self.url)
             return None if response.will_close else response.status
 
@@ -141,6 +145,11 @@ def in_unread_upload(client: Client) -> None:
 def in_response(client: Client) -> None:
     page = random.choice(["endless", "drip", "halfstall"])
     client.set_host("plain").open().send(client.head(page, "/open")).socket.recv(100)
+
+
+def in_scan(client: Client) -> None:
+    page = random.choice(["endlesshead", "endlessdrip", "headstall", "headbomb"])
+    client.set_host("plain").open().send(client.head(page, "/open"))
 
 
 def in_http2(client: Client) -> None:
@@ -188,6 +197,7 @@ STAGES: dict[str, Callable[[Client], object]] = {
     ),
     "in the upload": in_upload,
     "in an upload that the site does not read": in_unread_upload,
+    "while the page is held": in_scan,
     "in the response": in_response,
     "in HTTP/2": in_http2,
     "at the end": to_the_end,

@@ -14,6 +14,7 @@ from sites import DOMAIN
 SETTINGS = """
 listen = "127.0.0.1:0"
 state_dir = "state"
+purposes = ["ai-train"]
 robots = {{ ttl = "3s", miss_ttl = "1s", fetch_timeout = "2s" }}
 pacing = {{ delay = "0s", concurrency = {concurrency}, max_wait = "2s" }}
 audit = {{ rotate_size = "1MiB" }}

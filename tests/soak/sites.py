@@ -16,10 +16,14 @@ from typing import Any
 from urllib.parse import unquote
 
 DOMAIN = "soak.test"
-PAGE = b"0123456789abcdef" * 2048
+HEAD = b"<head>" + b"<link rel=next href=/a>" * 100
+PAGE = HEAD + b"<body>" + b"0123456789abcdef" * 2048
+RESERVED = HEAD + b"<meta name=robots content=noai><body>"
+HTML, GZIP = "Content-Type: text/html", "Content-Encoding: gzip"
 RULES = b"User-agent: *\nDisallow: /private\n"
 FILLER = b"# nothing\n" * 6400
 BOMB = gzip.compress(RULES + FILLER * 1000, 1)
+HEAD_BOMB = gzip.compress(HEAD * 20_000)
 WILDCARDS = b"".join(b"Disallow: /*a*%d*a*b$\n" % n for n in range(5000))
 
 Act = Callable[["Site"], None]
@@ -84,6 +88,8 @@ class Site(BaseHTTPRequestHandler):
         self.path = self.requestline.split()[1]
         if self.path == "/robots.txt":
             return ROBOTS[kind](self)
+        if self.path == "/.well-known/tdmrep.json":
+            return self.whole(b"", status=404)
         url = f"{'https' if self.server.tls else 'http'}://{host}{self.path}"
         self.server.seen.append(url)
         if not allows(kind, self.path):
@@ -108,25 +114,25 @@ class Site(BaseHTTPRequestHandler):
     def whole(self, body: bytes, *fields: str, status: int = 200) -> None:
         self.head(f"Content-Length: {len(body)}", *fields, status=status).send(body)
 
-    def half(self, body: bytes) -> "Site":
-        return self.head(f"Content-Length: {len(body)}").send(body[: len(body) // 2])
+    def half(self, body: bytes, *fields: str) -> "Site":
+        return self.head(f"Content-Length: {len(body)}", *fields).send(body[: len(body) // 2])
 
     def chunks(self, *chunks: bytes) -> "Site":
         return self.send(b"".join(b"%x\r\n%s\r\n" % (len(chunk), chunk) for chunk in chunks))
 
-    def chunked(self, first: bytes) -> "Site":
-        return self.head("Transfer-Encoding: chunked").chunks(first)
+    def chunked(self, first: bytes, *fields: str) -> "Site":
+        return self.head("Transfer-Encoding: chunked", *fields).chunks(first)
 
     def last_chunk(self) -> None:
         self.chunks(b"")
 
-    def endless(self, first: bytes, then: bytes, pause: float = 0) -> None:
-        self.chunked(first)
+    def endless(self, first: bytes, then: bytes, *fields: str, pause: float = 0) -> None:
+        self.chunked(first, *fields)
         while True:
             self.pause(pause).chunks(then)
 
-    def drip(self, body: bytes) -> None:
-        self.head(f"Content-Length: {len(body)}")
+    def drip(self, body: bytes, *fields: str) -> None:
+        self.head(f"Content-Length: {len(body)}", *fields)
         for at in range(20):
             self.pause(0.02).send(body[at : at + 1])
         self.send(body[20:])
@@ -156,8 +162,8 @@ WITH_RULES: dict[str, Act] = {
     "drip": lambda site: site.drip(RULES),
     "endless": lambda site: site.endless(RULES, FILLER),
     "endlessline": lambda site: site.endless(RULES, b"x" * 65536),
-    "bomb": lambda site: site.whole(BOMB, "Content-Encoding: gzip"),
-    "twobombs": lambda site: site.whole(gzip.compress(BOMB, 1), "Content-Encoding: gzip"),
+    "bomb": lambda site: site.whole(BOMB, GZIP),
+    "twobombs": lambda site: site.whole(gzip.compress(BOMB, 1), GZIP),
     "wildcards": lambda site: site.whole(RULES + WILDCARDS),
     "flaky": lambda site: random.choice([ROBOTS["plain"], *UNREACHABLE.values()])(site),
 }
@@ -169,7 +175,7 @@ UNREACHABLE: dict[str, Act] = {
     "cutchunks": lambda site: site.chunked(b"User-agent: *\n").close(),
     "halfstall": lambda site: site.half(RULES).stall(),
     "trickle": lambda site: site.endless(RULES, b"\n", pause=0.1),
-    "badgzip": lambda site: site.whole(BOMB[:200], "Content-Encoding: gzip"),
+    "badgzip": lambda site: site.whole(BOMB[:200], GZIP),
     "noise": lambda site: site.send(b"\0not HTTP\r\n\r\n").stall(),
     "error": lambda site: site.whole(RULES, status=500),
 }
@@ -185,7 +191,13 @@ DEAF: dict[str, Act] = {
     "early": lambda site: site.head("Content-Length: 0", status=413).stall(),
     "earlyhalf": lambda site: site.half(PAGE).stall(),
 }
-# If one of these ends well for a client, the body is PAGE.
+# No client may get one of these.
+RESERVING: dict[str, Act] = {
+    "noai": lambda site: site.whole(gzip.compress(RESERVED), HTML, GZIP),
+    "noaidrip": lambda site: site.drip(RESERVED, HTML),
+    "noaiendless": lambda site: site.endless(HEAD * 50 + RESERVED, PAGE, HTML),
+}
+# If one of these ends well for a client, the body is PAGE, or else HEAD_BOMB.
 PAGES: dict[str, Act] = {
     "whole": lambda site: site.whole(PAGE),
     "chunked": lambda site: site.chunked(PAGE).last_chunk(),
@@ -200,6 +212,14 @@ PAGES: dict[str, Act] = {
     "halfstall": lambda site: site.half(PAGE).stall(),
     "halfreset": lambda site: site.half(PAGE).reset(),
     "noise": lambda site: site.send(b"\0not HTTP\r\n\r\n").stall(),
+    "html": lambda site: site.whole(PAGE, HTML),
+    "htmldrip": lambda site: site.drip(PAGE, HTML),
+    "headcut": lambda site: site.half(HEAD, HTML).close(),
+    "headstall": lambda site: site.half(HEAD, HTML).stall(),
+    "headbomb": lambda site: site.whole(HEAD_BOMB, HTML, GZIP),
+    "endlesshead": lambda site: site.endless(HEAD, HEAD * 10, HTML),
+    "endlessdrip": lambda site: site.endless(HEAD, b" ", HTML, pause=0.1),
+    **RESERVING,
     **DEAF,
 }
 

@@ -109,6 +109,7 @@ def soak(gate: Gate, seconds: float, keep_alive: float) -> Findings:
         "memory does not grow": [f"{grown} KiB more after wave 2"] * (grown > MEMORY_SLACK_KIB),
         "no client waits for ever": crawl.unanswered,
         "no broken page passes as whole": crawl.garbled,
+        "no reserved page passes": crawl.reserved,
         "the gate still serves": unserved,
         "the gate stops cleanly": [f"exit status {status}"] * bool(status),
         "every stage was reached": [stage for stage in STAGES if not crawl.stages[stage]],
@@ -179,6 +180,9 @@ def check_log(records: list[dict[str, Any]], seen: list[str]) -> Findings:
     print(f"{len(seen)} requests at sites, {reloads} reloads, {len(retries)} retries")
     print(f"{len(decisions)} decisions:", end=" ")
     print(", ".join(f"{count} {reason}" for reason, count in reasons.most_common()))
+    unscanned = Counter(record["unscanned"] for record in records if "unscanned" in record)
+    withheld = sum("withheld" in record for record in records)
+    print(f"{withheld} pages withheld; unscanned: {dict(unscanned)}")
     return {
         "every request at a site has a decision or a retry": list(Counter(seen) - attempts),
         "no request has two decisions": [url for url, count in urls.items() if count > 1],

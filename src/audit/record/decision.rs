@@ -9,7 +9,7 @@ use super::fields::{as_millis, as_optional_millis, is_false};
 use crate::audit::id::Id;
 use crate::digest::Sha256;
 use crate::policy::pacing::WaitCause;
-use crate::policy::usage::{Purpose, Signal};
+use crate::policy::usage::{Notice, Purpose, Signal};
 use crate::policy::verdict::{Reason, Verdict};
 use crate::robots;
 use crate::target::Target;
@@ -74,6 +74,9 @@ pub struct Decision<'a> {
     /// Usage signals that apply to this URL and were known before the request.
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub signals: Cow<'a, [Signal]>,
+    /// The licences that robots.txt names.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub notices: Cow<'a, [Notice]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tdmrep_sha256: Option<Sha256>,
     /// The fleet's server was unreachable and the gate acted alone.
@@ -149,6 +152,7 @@ impl Decision<'_> {
             insecure: None,
             purposes: Cow::Borrowed(&[]),
             signals: Cow::Borrowed(&[]),
+            notices: Cow::Borrowed(&[]),
             tdmrep_sha256: None,
             fleet_outage: false,
             unpaced: false,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::fields::{as_millis, is_false};
 use crate::audit::id::Id;
 use crate::policy::challenge;
-use crate::policy::usage::Signal;
+use crate::policy::usage::{Notice, Signal, Unscanned};
 
 /// How a response's `error` starts if its request is on record as allowed, but never left.
 pub const NOT_SENT: &str = "not sent:";
@@ -38,9 +38,18 @@ pub struct Response<'a> {
     /// A header marks the response as a firewall's challenge.
     #[serde(default, skip_serializing_if = "is_false")]
     pub challenge: bool,
-    /// Usage signals in the response's headers.
+    /// Usage signals in the response's headers, and in the page's meta tags.
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub signals: Cow<'a, [Signal]>,
+    /// What else those say.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub notices: Cow<'a, [Notice]>,
+    /// Why the page passed without being read to the end of its head.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unscanned: Option<Unscanned>,
+    /// The page would have been scanned, but for `page_signals = false`.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub scanning_off: bool,
     /// A signal reserves one of the client's purposes.
     #[serde(default, skip_serializing_if = "is_false")]
     pub reserved: bool,
@@ -62,6 +71,9 @@ impl Response<'_> {
             fault: None,
             challenge: false,
             signals: Cow::Borrowed(&[]),
+            notices: Cow::Borrowed(&[]),
+            unscanned: None,
+            scanning_off: false,
             reserved: false,
             withheld: false,
         }

@@ -1,15 +1,20 @@
-//! Usage signals in a response's headers.
+//! Usage signals and notices in a response's headers.
 
 use std::borrow::Cow;
 
-use http::header::{CONTENT_TYPE, HeaderMap, HeaderName};
+use http::StatusCode;
+use http::header::{CONTENT_TYPE, HeaderMap, HeaderName, LINK};
 
+use super::notice::{self, Notice, Notices};
 use super::signal::{Signal, SignalSource, Signals};
 use super::vocabulary;
+use crate::policy::media_type::parameter;
 use crate::robots::is_token;
 use crate::text;
 
+static CONTENT_SIGNAL: HeaderName = HeaderName::from_static("content-signal");
 static CONTENT_USAGE: HeaderName = HeaderName::from_static("content-usage");
+static CRAWLER_PRICE: HeaderName = HeaderName::from_static("crawler-price");
 static TDM_RESERVATION: HeaderName = HeaderName::from_static("tdm-reservation");
 static X_ROBOTS_TAG: HeaderName = HeaderName::from_static("x-robots-tag");
 
@@ -17,17 +22,32 @@ static X_ROBOTS_TAG: HeaderName = HeaderName::from_static("x-robots-tag");
 const DIRECTIVES_WITH_VALUES: [&str; 4] =
     ["max-snippet", "max-image-preview", "max-video-preview", "unavailable_after"];
 
-/// The signals in a response's headers that are addressed to these agents.
-pub fn in_response(headers: &HeaderMap, agents: &[String]) -> Vec<Signal> {
+/// What a response's headers say to these agents.
+pub fn in_response(
+    status: StatusCode,
+    headers: &HeaderMap,
+    agents: &[String],
+) -> (Vec<Signal>, Vec<Notice>) {
     // Most responses have none, and one pass over the names is cheaper than a lookup for each.
-    let is_signal = |name| [&CONTENT_USAGE, &TDM_RESERVATION, &X_ROBOTS_TAG].contains(&name);
-    if !headers.keys().any(is_signal) {
-        return Vec::new();
+    let names =
+        [&CONTENT_SIGNAL, &CONTENT_USAGE, &CRAWLER_PRICE, &LINK, &TDM_RESERVATION, &X_ROBOTS_TAG];
+    match headers.keys().any(|name| names.contains(&name)) {
+        true => (signals(headers, agents), notices(status, headers, agents)),
+        false => Default::default(),
     }
+}
+
+fn signals(headers: &HeaderMap, agents: &[String]) -> Vec<Signal> {
     let mut signals = Signals::default();
     let mut add = |name: &str, value: &str, reserves| {
         signals.add(&format!("{name}: {value}"), SignalSource::Header, None, reserves);
     };
+
+    for value in values(headers, &CONTENT_SIGNAL) {
+        if let Some(reserves) = vocabulary::content_signal(&value) {
+            add("Content-Signal", &value, reserves);
+        }
+    }
 
     // Several lines make one dictionary (RFC 9651, section 4.2).
     let usage = values(headers, &CONTENT_USAGE).collect::<Vec<_>>().join(", ");
@@ -54,6 +74,27 @@ pub fn in_response(headers: &HeaderMap, agents: &[String]) -> Vec<Signal> {
     signals.into_vec()
 }
 
+fn notices(status: StatusCode, headers: &HeaderMap, agents: &[String]) -> Vec<Notice> {
+    let mut notices = Notices::new(SignalSource::Header);
+    for value in values(headers, &X_ROBOTS_TAG) {
+        directives(&value, agents).for_each(|directive| notices.add_directive(directive));
+    }
+    // `<url>; rel="license"; type="application/rsl+xml", <url>; …` (RFC 8288, section 3).
+    for value in values(headers, &LINK) {
+        for (url, parameters) in value.split('<').filter_map(|link| link.split_once('>')) {
+            if parameter(parameters, "type").is_some_and(notice::is_rsl) {
+                notices.add_license(url);
+            }
+        }
+    }
+    if status == StatusCode::PAYMENT_REQUIRED
+        && let Some(price) = values(headers, &CRAWLER_PRICE).next()
+    {
+        notices.add_price(&price);
+    }
+    notices.into_vec()
+}
+
 fn values<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = Cow<'a, str>> {
     headers.get_all(name).into_iter().map(|value| text::lossy(value.as_bytes()))
 }
@@ -73,7 +114,7 @@ fn directives<'a>(line: &'a str, agents: &[String]) -> impl Iterator<Item = &'a 
         }
         applies.then_some(directive)
     });
-    applicable.flat_map(str::split_whitespace)
+    applicable.flat_map(vocabulary::directives)
 }
 
 fn is_agent_name(name: &str) -> bool {

@@ -1,6 +1,10 @@
 //! The opt-outs that sites publish beside Allow and Disallow.
 
 mod headers;
+mod html;
+mod meta;
+mod notice;
+mod page;
 mod purpose;
 mod robots_txt;
 mod signal;
@@ -10,10 +14,14 @@ mod tests;
 mod vocabulary;
 
 pub use self::headers::in_response;
+pub use self::notice::Notice;
+pub use self::page::{Extent, Page, Scan, ScanEnd, Unscanned};
 pub use self::purpose::Purpose;
+pub use self::robots_txt::licenses;
 use self::signal::Signals;
 pub use self::signal::{Signal, reserving};
 pub use self::tdmrep::Tdmrep;
+pub use self::vocabulary::includes_mining;
 use crate::robots::Robots;
 
 /// The signals in a site's policy files that cover a URL, in any form that a server may give it.

@@ -1,5 +1,6 @@
-//! The Content-Signal and Content-Usage lines of robots.txt.
+//! The Content-Signal, Content-Usage and License lines of robots.txt.
 
+use super::notice::{MAX_LICENSES, Notice, Notices};
 use super::signal::{SignalSource, Signals};
 use super::vocabulary;
 use crate::robots::{Robots, UsageField, UsageLine};
@@ -15,6 +16,13 @@ pub fn add_signals(
         add_longest(signals, lines, UsageField::ContentSignal);
         add_longest(signals, lines, UsageField::ContentUsage);
     });
+}
+
+/// The RSL licences that a file names, in whichever group.
+pub fn licenses(robots: &Robots) -> Vec<Notice> {
+    let mut notices = Notices::new(SignalSource::RobotsTxt);
+    robots.licenses().take(MAX_LICENSES).for_each(|url| notices.add_license(url));
+    notices.into_vec()
 }
 
 /// Of one field's lines, those with the longest path apply, each on its own. A line that says

@@ -31,11 +31,23 @@ pub enum SignalSource {
     Tdmrep,
     #[serde(rename = "header")]
     Header,
+    /// A `<meta>` or `<link>` tag of the page.
+    #[serde(rename = "meta")]
+    Meta,
 }
 
 /// The first signal that reserves one of the purposes. No signal lifts another's reservation.
 pub fn reserving<'a>(signals: &'a [Signal], purposes: &[Purpose]) -> Option<&'a Signal> {
     signals.iter().find(|signal| signal.reserves.iter().any(|purpose| purposes.contains(purpose)))
+}
+
+/// A site's text as one short line.
+pub fn loggable(text: &str) -> String {
+    let mut chars = text.chars().map(|c| if c.is_control() { ' ' } else { c });
+    let mut line = String::with_capacity(text.len().min(MAX_SIGNAL_CHARS));
+    line.extend(chars.by_ref().take(MAX_SIGNAL_CHARS));
+    line.extend(chars.next().map(|_| '…'));
+    line
 }
 
 impl fmt::Display for SignalSource {
@@ -44,6 +56,7 @@ impl fmt::Display for SignalSource {
             Self::RobotsTxt => "robots.txt",
             Self::Tdmrep => "tdmrep.json",
             Self::Header => "header",
+            Self::Meta => "meta",
         })
     }
 }
@@ -64,11 +77,7 @@ impl Signals {
         if self.0.len() >= MAX_SIGNALS && !reserves.iter().any(is_new) {
             return;
         }
-        let mut chars = text.chars().map(|c| if c.is_control() { ' ' } else { c });
-        let mut signal = String::with_capacity(text.len().min(MAX_SIGNAL_CHARS));
-        signal.extend(chars.by_ref().take(MAX_SIGNAL_CHARS));
-        signal.extend(chars.next().map(|_| '…'));
-        let signal = Signal { signal, source, line, reserves };
+        let signal = Signal { signal: loggable(text), source, line, reserves };
         if !self.0.contains(&signal) {
             self.0.push(signal);
         }

@@ -1,4 +1,7 @@
-use http::HeaderMap;
+mod pages;
+
+use http::{HeaderMap, StatusCode};
+use serde_json::json;
 
 use super::Purpose::{AiInput, AiTrain, Search};
 use super::signal::{MAX_SIGNAL_CHARS, MAX_SIGNALS, SignalSource};
@@ -21,12 +24,25 @@ fn in_tdmrep(file: impl AsRef<[u8]>, path: &str) -> Vec<Signal> {
     before_request(None, Some(&Tdmrep::parse(file.as_ref())), &otter(), path)
 }
 
-fn in_headers(lines: &str) -> Vec<Signal> {
+fn headers(lines: &str) -> HeaderMap {
     let mut headers = HeaderMap::new();
     for (name, value) in lines.split('|').map(|line| line.split_once(": ").unwrap()) {
         headers.append(name.parse::<http::HeaderName>().unwrap(), value.parse().unwrap());
     }
-    in_response(&headers, &otter())
+    headers
+}
+
+fn in_headers(lines: &str) -> Vec<Signal> {
+    in_response(StatusCode::OK, &headers(lines), &otter()).0
+}
+
+/// Each as `kind` or `kind value`.
+fn shown(notices: &[Notice]) -> Vec<String> {
+    let show = |notice: &Notice| {
+        let kind = json!(notice.kind).as_str().unwrap().to_owned();
+        notice.value.iter().fold(kind, |kind, value| format!("{kind} {value}"))
+    };
+    notices.iter().map(show).collect()
 }
 
 fn reserved(signals: &[Signal]) -> Vec<Purpose> {
@@ -106,10 +122,28 @@ fn only_the_obeyed_groups_count_and_all_of_them_do() {
         (format!("User-agent: *|{no}|Allow: /|User-agent: *|Disallow: /x"), &[AiTrain][..]),
         (format!("User-agent: *|{no}|Allow: /|User-agent: OtterBot|Allow: /"), NOTHING),
         (format!("User-agent: Heron|{no}|Allow: /|User-agent: *|Allow: /"), NOTHING),
-        (format!("User-agent: Heron|{no}|User-agent: OtterBot|Allow: /"), &[AiTrain]),
+        (format!("User-agent: Heron|{no}|User-agent: OtterBot|Allow: /"), NOTHING),
         (format!("{no}|User-agent: *|Allow: /"), NOTHING),
     ] {
         assert_eq!(reserved(&in_robots(&file, "/")), expected, "{file}");
+    }
+}
+
+#[test]
+fn a_user_agent_line_after_a_usage_line_starts_a_new_group() {
+    let (no, yes) = ("Content-Usage: train-ai=n", "Content-Usage: /news/ train-ai=y");
+    let too_long = format!("Content-Usage: {}", "x".repeat(2000));
+    for (file, expected) in [
+        (format!("User-agent: *|{no}|User-agent: FriendBot|{yes}"), &[AiTrain][..]),
+        (format!("User-agent: *|{no}|User-agent: OtterBot|{yes}"), NOTHING),
+        (format!("User-agent: *|{no}|User-agent: OtterBot|Content-Usage: train-ai=y"), NOTHING),
+        (format!("User-agent: OtterBot|Content-Signal: search=yes|User-agent: *|{no}"), NOTHING),
+        (format!("User-agent: OtterBot|{too_long}|User-agent: *|{no}"), NOTHING),
+        (format!("User-agent: OtterBot|Crawl-delay: 1|User-agent: Heron|{no}"), &[AiTrain]),
+        (format!("User-agent: Heron|{yes}|User-agent: OtterBot|Allow: /|{no}"), &[AiTrain]),
+        (format!("User-agent: *|Content-Usage: search=n|User-agent: *|{no}"), &[Search, AiTrain]),
+    ] {
+        assert_eq!(reserved(&in_robots(&file, "/news/1")), expected, "{file}");
     }
 }
 
@@ -166,6 +200,9 @@ fn headers_reserve_what_is_addressed_to_us() {
         ("Content-Type: text/html", NOTHING),
         ("Content-Usage: train-ai=n|Content-Usage: search=n", &[Search, AiTrain]),
         ("Content-Usage: train-ai=n,,", NOTHING),
+        ("Content-Signal: search=yes, AI-Train=no", &[AiTrain]),
+        ("Content-Signal: search=no|Content-Signal: ai-input=no", &[Search, AiInput]),
+        ("Content-Signal: ai-train=yes", NOTHING),
         ("TDM-Reservation: 1", MINING),
         ("tdm-reservation: 0|tdm-reservation: 1", MINING),
         ("tdm-reservation: 1, 1", MINING),
@@ -188,11 +225,41 @@ fn headers_reserve_what_is_addressed_to_us() {
 }
 
 #[test]
+fn notices_in_headers_are_no_signals() {
+    let rsl = r#"rel="license"; TYPE="application/rsl+xml""#;
+    for (status, lines, expected) in [
+        (200, "X-Robots-Tag: NoIndex,nofollow|X-Robots-Tag: noindex", &["noindex", "nofollow"][..]),
+        (200, "X-Robots-Tag: heron: noindex, otterbot: none noarchive", &["none", "noarchive"]),
+        (200, "X-Robots-Tag: max-image-preview: none", &[]),
+        (200, &format!("Link: </a>; type=text/css, </b,c>; {rsl}, </d>"), &["license /b,c"]),
+        (200, "Link: </terms>; rel=license", &[]),
+        (402, "Crawler-Price: USD 0.01", &["price USD 0.01"]),
+        (200, "Crawler-Price: USD 0.01", &[]),
+    ] {
+        let (signals, notices) = in_response(status.try_into().unwrap(), &headers(lines), &otter());
+        assert_eq!(shown(&notices), expected, "{lines}");
+        assert_eq!(signals, []);
+    }
+}
+
+#[test]
+fn the_first_licenses_in_robots_txt_are_noticed_wherever_they_stand() {
+    let file = "license: https://a.test/1\nLicense: MIT\nUser-agent: Heron\nLicense: /2 # why\n\
+        License: /3\nLicense: /4\nLicense: /5";
+    assert_eq!(
+        shown(&licenses(&Robots::parse(file.as_bytes()))),
+        ["license https://a.test/1", "license /2", "license /3", "license /4"]
+    );
+}
+
+#[test]
 fn names_are_shown_as_they_are_logged() {
     for purpose in [Search, AiInput, AiTrain] {
         assert_eq!(serde_json::to_value(purpose).unwrap(), purpose.to_string());
     }
-    for source in [SignalSource::RobotsTxt, SignalSource::Tdmrep, SignalSource::Header] {
+    for source in
+        [SignalSource::RobotsTxt, SignalSource::Tdmrep, SignalSource::Header, SignalSource::Meta]
+    {
         assert_eq!(serde_json::to_value(source).unwrap(), source.to_string());
     }
 }

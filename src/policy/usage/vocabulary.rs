@@ -1,6 +1,8 @@
 //! The words in which sites reserve a purpose. The specifications are drafts: when they rename a
 //! category, this table is the one thing to change.
 
+use std::iter;
+
 use sfv::{Dictionary, ListEntry, Parser};
 
 use super::purpose::Purpose::{self, AiInput, AiTrain, Search};
@@ -55,6 +57,20 @@ pub fn content_usage(preferences: &str) -> Option<Vec<Purpose>> {
 /// What an opt-out that names no purpose reserves, if it is set.
 pub fn mining(is_set: bool) -> Vec<Purpose> {
     VOCABULARY.iter().filter(|term| is_set && term.is_mining).map(|term| term.purpose).collect()
+}
+
+/// Whether such an opt-out would reserve one of these purposes.
+pub fn includes_mining(purposes: &[Purpose]) -> bool {
+    VOCABULARY.iter().any(|term| term.is_mining && purposes.contains(&term.purpose))
+}
+
+/// The words of one comma-separated item in X-Robots-Tag or a robots meta tag.
+pub fn directives(item: &str) -> impl Iterator<Item = &str> + Clone {
+    let words = item.split_whitespace();
+    // In `max-image-preview: none`, the second word is a value.
+    iter::zip(iter::once("").chain(words.clone()), words)
+        .filter(|(before, _)| !before.eq_ignore_ascii_case("max-image-preview:"))
+        .map(|(_, word)| word)
 }
 
 fn reserved(is_reserved: impl Fn(&Term) -> Option<bool>) -> Option<Vec<Purpose>> {
