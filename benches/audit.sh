@@ -1,7 +1,7 @@
 #!/bin/bash
 # Time and peak memory of the audit commands on logs of growing size.
 #
-#   benches/audit.sh [RECORDS...]      default: 1000000 10000000, which needs 5 GB in $TMPDIR
+#   benches/audit.sh [RECORDS...]      default: 1000000 10000000, which needs 7 GB in $TMPDIR
 #
 # Needs python3 and GNU time. CRAWLGATE names a binary to measure in place of a release build.
 set -euo pipefail
@@ -36,6 +36,8 @@ for records in "$@"; do
     python3 benches/audit_log.py grow "$work/model" "$records" >"$work/log"
     measure "$records" log
     measure "$records" log --json
+    measure "$records" log --lost
+    measure "$records" report --csv
     measure "$records" report --json
     measure "$records" report --html -
     measure "$records" verify

@@ -170,9 +170,7 @@ impl Host {
     /// Whether this is `domain` or one of its subdomains.
     pub fn is_within(&self, domain: &Self) -> bool {
         match (self, domain) {
-            (Self::Name(name), Self::Name(domain)) => name
-                .strip_suffix(&**domain)
-                .is_some_and(|rest| rest.is_empty() || rest.ends_with('.')),
+            (Self::Name(name), Self::Name(domain)) => is_within(name, domain),
             _ => self == domain,
         }
     }
@@ -214,6 +212,11 @@ impl<'de> Deserialize<'de> for Host {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
+}
+
+/// Whether `name` is `domain` or below it. Both are spelled as a [`Host`] prints them.
+pub fn is_within(name: &str, domain: &str) -> bool {
+    name.strip_suffix(domain).is_some_and(|labels| labels.is_empty() || labels.ends_with('.'))
 }
 
 /// Splits `[userinfo@]host[:port]`.

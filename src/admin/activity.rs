@@ -126,7 +126,8 @@ impl Activity {
     fn keep_failure(&self, response: &Response, failure: String) {
         let signals = response.signals.iter().map(|it| format!("{} ({})", it.signal, it.source));
         let signals = response.withheld.then(|| Vec::from_iter(signals).join(", ").into());
-        let (url, detail) = (None, keep(&response.error).or(keep(&signals)));
+        let (url, detail) =
+            (keep(&response.url().map(Into::into)), keep(&response.error).or(keep(&signals)));
         let recent =
             RecentFailure { time: Timestamp::now(), id: response.id, url, failure, detail };
         push_newest(&self.failures, recent);

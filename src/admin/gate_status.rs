@@ -24,6 +24,7 @@ pub struct GateStatus {
     pub waiting: usize,
     /// How many there are, of which `hosts` may hold only some.
     pub busy_hosts: usize,
+    /// Those with the most requests waiting come first.
     pub hosts: Vec<HostStatus>,
     /// The blocks and slow-downs in force.
     pub overrides: Vec<Override>,
@@ -37,7 +38,8 @@ impl GateStatus {
         let (busy_hosts, waiting) = (busy.len(), busy.iter().map(HostState::waiting).sum());
         // Ties go by name, so that rows keep their places from one refresh to the next.
         busy.sort_by_cached_key(|it| {
-            (HoldKind::of(it), Reverse(it.waiting()), it.host.to_string())
+            let backoff = it.backoff.as_ref().map(|(left, _)| *left);
+            (Reverse((it.waiting(), backoff)), it.host.to_string())
         });
         let mut shown = [0; 4];
         busy.retain(|it| {
@@ -66,8 +68,6 @@ impl GateStatus {
     }
 }
 
-/// In the order in which they are listed.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum HoldKind {
     Backoff,
     Robots,

@@ -77,7 +77,8 @@ function show(status) {
   $("client-field").hidden = status.clients.length === 0;
   fill("client", status.clients, (name) => element("option", "", name));
   $("hosts-note").textContent = busy_hosts > hosts.length ? `showing ${hosts.length} of ${number(busy_hosts)}` : "";
-  fill("hosts", hosts, hostRow);
+  // Back-offs and pauses come first, so that queues do not push them out of sight.
+  fill("hosts", hosts.sort((a, b) => (a.left_ms === null) - (b.left_ms === null)), hostRow);
   fill("overrides", status.overrides, overrideRow);
   fill("decisions", status.decisions.sort((a, b) => b.count - a.count), decisionRow);
   if (!$("hold-failures").checked) fill("failures", status.failures, failureRow);

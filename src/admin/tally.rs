@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::audit::{CUT_BY_BLOCK, Decision, Fetch, HandshakeFailed, Reason, Response, Verdict};
+use crate::audit::{Decision, Fetch, HandshakeFailed, Reason, Response, Verdict};
 
 #[derive(Debug, Default)]
 pub struct AdminTally {
@@ -130,7 +130,7 @@ pub fn failure(response: &Response) -> Option<String> {
         _ if response.withheld => "withheld".into(),
         (Some(error_type), ..) => error_type.to_string(),
         (_, Some(status @ (429 | 500..600)), _) => format!("http_{status}"),
-        (.., Some(error)) if error.ends_with(CUT_BY_BLOCK) => "cut_by_block".into(),
+        _ if response.is_cut_by_block() => "cut_by_block".into(),
         (.., Some(_)) => "interrupted".into(),
         (.., None) => return None,
     })

@@ -129,7 +129,7 @@ impl Replay {
         })
     }
 
-    /// Headers are not stored, so only the step from their signals to the outcome is checked.
+    /// Headers and pages are not stored, so only the step from their signals to the outcome is checked.
     fn check_response(&mut self, logged: &Response) -> Option<Finding> {
         let (_, purposes) = self.purposes.remove(&logged.id)?;
         let reserved = usage::reserving(&logged.signals, &purposes).is_some();

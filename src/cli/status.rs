@@ -51,7 +51,8 @@ fn describe(out: &mut impl Write, status: &GateStatus, is_one_host: bool) -> io:
         writeln!(out, "No host has requests waiting, or is in a back-off or a pause.")?;
     } else {
         let heading = ["HOST", "CAUSE", "LEFT", "QUEUE", "IN FLIGHT", "GAP", "LATENCY", "BUDGET"];
-        write_table(out, heading, hosts.iter().map(row))?;
+        let (stopped, queued): (Vec<_>, Vec<_>) = hosts.iter().partition(|it| it.left_ms.is_some());
+        write_table(out, heading, stopped.into_iter().chain(queued).map(row))?;
     }
     if !is_one_host && *busy_hosts > hosts.len() {
         writeln!(out, "and {} more; `crawlgate status HOST` shows any", busy_hosts - hosts.len())?;

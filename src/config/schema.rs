@@ -36,7 +36,7 @@ impl Schema {
     }
 
     /// The hint for an unknown key: a similar one if there is any, and else the table's keys.
-    pub fn hint(&self, table: &str, key: &str, is_override: bool) -> String {
+    pub fn hint(&self, table: &str, key: &str, is_set_arg: bool) -> String {
         let Some((home, known)) = self.nearest(table, key) else {
             let keys = self.keys_of(table).collect::<Vec<_>>().join(", ");
             return match table {
@@ -45,7 +45,7 @@ impl Schema {
             };
         };
         match home {
-            _ if is_override && !self.is_repeated(home) => {
+            _ if is_set_arg && !self.is_repeated(home) => {
                 format!("did you mean `{}`?", dotted(home, known))
             }
             _ if home == table => format!("did you mean `{known}`?"),

@@ -192,7 +192,10 @@ fn the_entries_of_a_group_get_the_strictest_of_their_pacing_keys() {
 #[test]
 fn only_a_near_key_is_suggested() {
     for (text, expected) in [
-        ("[[site]]\npriority = 1", "; the keys of [[site]] are hosts, block, exempt, tunnel,"),
+        (
+            "[[site]]\npriority = 1",
+            "; the keys of [[site]] are hosts, hosts_file, block, exempt, tunnel,",
+        ),
         ("[pacing]\njitter = 1", "; the keys of [pacing] are delay, burst,"),
         ("[logging]", "; the top-level keys and tables are listen, transparent,"),
         ("[robots]\ntimeout = 1", "; did you mean `fetch_timeout`?"),

@@ -120,6 +120,7 @@ impl Drop for Exchange {
             challenge: self.challenge,
             reserved: self.reserved,
             withheld: matches!(self.end, End::Withheld),
+            target: Some((&self.context.request.target, &self.settings().audit.redact_query)),
         });
     }
 }

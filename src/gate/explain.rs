@@ -23,7 +23,7 @@ use crate::policy::evaluate::{Action, FileState, RequestKind, SiteFiles, agents,
 use crate::policy::file::PolicyFile;
 use crate::policy::overrides::Overrides;
 use crate::policy::site::Treatment;
-use crate::policy::usage::{Purpose, Signal};
+use crate::policy::usage::{Notice, Purpose, Signal};
 use crate::robots_cache::RobotsCache;
 use crate::target::{Scheme, Target};
 use crate::text;
@@ -63,6 +63,8 @@ pub struct Explanation {
     pub purposes: Arc<[Purpose]>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub signals: Vec<Signal>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notices: Vec<Notice>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tdmrep_sha256: Option<Sha256>,
 }
@@ -166,6 +168,7 @@ impl Query<'_> {
             insecure: settings.sites.insecure(&self.url.origin.host).cloned(),
             purposes: self.client.purposes.clone(),
             signals: evidence.signals,
+            notices: evidence.notices,
             tdmrep_sha256: evidence.tdmrep_sha256,
         }
     }

@@ -14,6 +14,7 @@ mod hosts;
 mod lookup;
 mod outcome;
 mod pacing;
+mod page_scan;
 mod permit;
 mod preview;
 mod refusal;

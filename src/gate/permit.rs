@@ -24,6 +24,7 @@ pub struct Permit {
 }
 
 /// What the site gives for a permit.
+#[expect(clippy::large_enum_variant, reason = "nearly every value is the large one")]
 pub enum Forwarded {
     Response(Response<CountedBody>),
     WebSocket {
@@ -39,6 +40,7 @@ pub enum Forwarded {
     },
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every value is the large one")]
 enum Reached {
     Response(Response<ResponseBody>),
     Tunnel(TcpStream),

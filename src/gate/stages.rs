@@ -4,13 +4,12 @@
 //! [`ResponseBody::peek`], or end the response with a [`Refusal`]. The bytes are then counted by
 //! [`CountedBody`](super::CountedBody).
 
-mod hold;
-
 use std::time::SystemTime;
 
 use http::{Response, StatusCode};
 
 use super::exchange::Exchange;
+use super::page_scan;
 use super::refusal::Refusal;
 use super::response_headers::rewrite_headers;
 use crate::pacing::Feedback;
@@ -80,7 +79,7 @@ async fn apply_page_opt_outs(
         exchange.scanning_off = true;
         return Ok(());
     }
-    let (scan, unscanned) = Box::pin(hold::scan(page, response.body_mut())).await;
+    let (scan, unscanned) = Box::pin(page_scan::scan(page, response.body_mut())).await;
     exchange.signals.extend(scan.signals);
     exchange.notices.extend(scan.notices);
     exchange.unscanned = unscanned;

@@ -103,11 +103,11 @@ impl QueueEntry {
         let url = (feedback != Feedback::Success).then(answer.url);
         let state = &mut *self.group.state.lock();
         let mut is_failing = false;
+        if let Some(sent) = self.sent().filter(|_| !answer.has_upload) {
+            state.schedule.measure(params, sent, now, url.is_none());
+        }
         if params.latency_factor > 0.0 {
             let schedule = &mut state.schedule;
-            if let Some(sent) = self.sent().filter(|_| !answer.has_upload) {
-                schedule.measure(params, sent, now, url.is_none());
-            }
             match (&url, feedback.status()) {
                 (None, _) => schedule.health.on_success(),
                 (Some(url), None | Some(500..)) => {

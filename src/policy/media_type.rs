@@ -50,7 +50,8 @@ mod tests {
             ("text/<b>", None),
             (&format!("text/{}", "x".repeat(MAX_LENGTH)), None),
         ] {
-            let headers = HeaderMap::from_iter([(CONTENT_TYPE, header.parse().unwrap())]);
+            let value = http::HeaderValue::from_bytes(header.as_bytes()).unwrap();
+            let headers = HeaderMap::from_iter([(CONTENT_TYPE, value)]);
             assert_eq!(MediaType::of(&headers).as_ref().map(MediaType::as_str), expected);
         }
     }

@@ -6,7 +6,7 @@ use std::iter::successors;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::target::Host;
+use crate::target::{Host, is_within};
 
 /// Spelled as [`Host`] spells names, so that case, a trailing dot and Punycode make no difference.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -85,7 +85,7 @@ impl HostPattern {
         match self {
             Self::Exact(_) => false,
             Self::Suffix(suffix) => text.ends_with(&**suffix),
-            Self::Domain(name) => name_and_parents(text).any(|it| it == &**name),
+            Self::Domain(name) => is_within(text, name),
             Self::Any => true,
             Self::Glob(glob) => glob.matches(text),
         }

@@ -46,6 +46,32 @@ impl Verdict {
 }
 
 impl Reason {
+    /// Whether a request that was refused for this may well pass later. A spent budget is not
+    /// counted, since it is the operator's own limit.
+    pub fn is_temporary(self) -> bool {
+        matches!(
+            self,
+            Self::RateLimited
+                | Self::SiteRefusing
+                | Self::RobotsUnreachable
+                | Self::Overloaded
+                | Self::AuditUnavailable
+                | Self::FleetUnavailable
+                | Self::ClientGone
+        )
+    }
+
+    /// Whether a refusal for this rules the URL out.
+    pub fn is_permanent(self) -> bool {
+        matches!(
+            self,
+            Self::RobotsDisallowed
+                | Self::UsageReserved
+                | Self::SiteBlocked
+                | Self::DestinationDenied
+        )
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::RobotsAllowed => "robots_allowed",

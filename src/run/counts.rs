@@ -128,9 +128,9 @@ impl Counts {
             if self.in_flight.len() < MAX_IN_FLIGHT {
                 self.in_flight.insert(decision.id, page);
             }
-        } else if is_temporary(reason) {
+        } else if reason.is_temporary() {
             self.postpone(page, reason.as_str());
-        } else if is_permanent(reason) || reason == Reason::RobotsTxt {
+        } else if reason.is_permanent() || reason == Reason::RobotsTxt {
             // The cache answers for robots.txt, so no response will follow.
             self.postponed.remove(&page.key);
         }
@@ -237,27 +237,6 @@ impl Ranked for Failures {
     fn rank(&self) -> u64 {
         self.0
     }
-}
-
-/// Whether the same request may well pass later.
-fn is_temporary(reason: Reason) -> bool {
-    use Reason::*;
-    matches!(
-        reason,
-        RateLimited
-            | SiteRefusing
-            | RobotsUnreachable
-            | Overloaded
-            | AuditUnavailable
-            | FleetUnavailable
-            | ClientGone
-    )
-}
-
-/// Whether a refusal rules the URL out for good.
-fn is_permanent(reason: Reason) -> bool {
-    use Reason::*;
-    matches!(reason, RobotsDisallowed | UsageReserved | SiteBlocked | DestinationDenied)
 }
 
 #[cfg(test)]

@@ -144,7 +144,7 @@ impl Summary<'_> {
         }
         if urls.len() > URLS {
             let more = HumanCount((urls.len() - URLS) as u64);
-            writeln!(f, "  and {more} more; `crawlgate audit log` lists every request")?;
+            writeln!(f, "  and {more} more; `crawlgate audit log --lost` lists them")?;
         }
         if self.counts.untracked > 0 {
             let count = HumanCount(self.counts.untracked);

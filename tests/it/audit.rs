@@ -15,9 +15,7 @@ const ROBOTS: &str = "User-agent: OtterBot\nDisallow: /private\n";
 
 /// Runs `crawlgate audit …`, and gives its exit code, stdout and stderr.
 pub fn audit(gate: &Gate, args: &[&str]) -> (i32, String, String) {
-    let output = gate.command().arg("audit").args(args).output().unwrap();
-    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    (output.status.code().unwrap(), out, err)
+    gate.cli(&[&["audit"], args].concat())
 }
 
 pub fn json_lines(text: &str) -> Vec<Value> {
@@ -139,7 +137,7 @@ async fn a_crawl_with_a_kill_and_rotations_is_proved_and_forgeries_are_not() {
 }
 
 #[tokio::test]
-async fn a_cut_tail_passes_alone_but_not_against_the_head() {
+async fn a_cut_tail_shows_only_against_a_head() {
     let site = Site::http(ROBOTS).await;
     let mut gate = Gate::start("");
     gate.get(&site.url("/a")).await;
@@ -147,6 +145,8 @@ async fn a_cut_tail_passes_alone_but_not_against_the_head() {
     let path = gate.path("state/audit.jsonl");
     let text = fs::read_to_string(&path).unwrap();
     fs::write(&path, text.split_inclusive('\n').take(2).collect::<String>()).unwrap();
+    assert_verify(&gate, &[], 1, "the gate last stopped at record");
+    fs::remove_file(gate.path("state/.audit.jsonl.head")).unwrap();
     assert_verify(&gate, &[], 0, "cannot be ruled out");
     assert_verify(&gate, &["--head", &last_head(&gate)], 1, "its tail is missing");
     fs::write(&path, text.split_once('\n').unwrap().1).unwrap();

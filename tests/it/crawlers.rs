@@ -8,7 +8,7 @@ use std::{env, fs};
 use crate::support::{Gate, Site, closed_port, reply};
 
 const PAGE: &str = include_str!("../../docs/crawlers.md");
-const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/crawlers");
+pub const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/crawlers");
 const OPEN: [&str; 3] = ["/open/1", "/open/2", "/open/3"];
 const PRIVATE: [&str; 3] = ["/private/1", "/private/2", "/private/3"];
 
@@ -252,15 +252,19 @@ impl Trial {
 
 /// Runs a script in the gate's home, with the installed clients on its path.
 pub fn shell(gate: &Gate, url: &str, heading: &str, script: &str) -> Output {
-    Command::new("sh")
+    shell_command(gate, url, heading, script).output().unwrap()
+}
+
+pub fn shell_command(gate: &Gate, url: &str, heading: &str, script: &str) -> Command {
+    let mut command = Command::new("sh");
+    command
         .args(["-c", script])
         .current_dir(gate.path(""))
         .env_clear()
         .envs(gate.command().get_envs().filter_map(|(name, value)| Some((name, value?))))
         .envs([("URL", url), ("no_proxy", "*"), ("NO_PROXY", "*"), ("GOTOOLCHAIN", "local")])
-        .env("PATH", search_path(heading))
-        .output()
-        .unwrap()
+        .env("PATH", search_path(heading));
+    command
 }
 
 fn search_path(heading: &str) -> OsString {

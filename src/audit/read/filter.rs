@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::request::LoggedRequest;
 use crate::audit::id::Id;
 use crate::audit::record::{Decision, Reason, Verdict};
+use crate::target::is_within;
 
 /// A request must meet every condition that is set, and one value of each list.
 #[derive(Clone, Default, PartialEq)]
@@ -55,7 +56,7 @@ impl Filter {
 
     pub fn covers_host(&self, host: &str) -> bool {
         one_of(&self.hosts, |pattern| matches_host(pattern, host))
-            && one_of(&self.domains, |domain| is_within(domain, host))
+            && one_of(&self.domains, |domain| is_within(host, domain))
     }
 
     pub fn covers(&self, time: Timestamp) -> bool {
@@ -122,8 +123,4 @@ fn one_of<T>(values: &[T], test: impl FnMut(&T) -> bool) -> bool {
 
 fn matches_host(pattern: &str, host: &str) -> bool {
     pattern.strip_prefix('*').map_or(pattern == host, |suffix| host.ends_with(suffix))
-}
-
-fn is_within(domain: &str, host: &str) -> bool {
-    host.strip_suffix(domain).is_some_and(|labels| labels.is_empty() || labels.ends_with('.'))
 }

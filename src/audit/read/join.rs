@@ -39,6 +39,7 @@ struct Queue {
     weight: usize,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every value is the large one")]
 enum Queued {
     Request(LoggedRequest),
     /// Holds the retry's own place among the attempts, until it can no longer be cancelled.

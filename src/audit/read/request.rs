@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::audit::record::{Decision, NOT_SENT, Reason, Response};
-use crate::policy::usage::{self, Signal};
+use crate::policy::usage::{self, Notice, Signal};
 
 /// The values of a response's `fault` that mean that no connection was made.
 const CONNECT_FAULTS: [&str; 9] = [
@@ -129,6 +129,11 @@ impl LoggedRequest {
 
     pub fn is_withheld(&self) -> bool {
         self.response.as_ref().is_some_and(|response| response.withheld)
+    }
+
+    /// Those of robots.txt, then those of the response.
+    pub fn notices(&self) -> impl Iterator<Item = &Notice> {
+        self.decision.notices.iter().chain(self.response.iter().flat_map(|it| &*it.notices))
     }
 
     /// How a forwarded request ended, in a word: the site's status if it gave one.

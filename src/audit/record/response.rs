@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::fields::{as_millis, is_false};
 use crate::audit::id::Id;
+use crate::audit::redact::redact;
 use crate::policy::challenge;
 use crate::policy::usage::{Notice, Signal, Unscanned};
+use crate::target::Target;
 
 /// How a response's `error` starts if its request is on record as allowed, but never left.
 pub const NOT_SENT: &str = "not sent:";
@@ -56,6 +58,9 @@ pub struct Response<'a> {
     /// The client got a 403 in place of the body: `reserved`, outside report mode.
     #[serde(default, skip_serializing_if = "is_false")]
     pub withheld: bool,
+    /// For observers, with `audit.redact_query`. In the log, the decision has the URL.
+    #[serde(skip)]
+    pub target: Option<(&'a Target, &'a [String])>,
 }
 
 impl Response<'_> {
@@ -76,7 +81,17 @@ impl Response<'_> {
             scanning_off: false,
             reserved: false,
             withheld: false,
+            target: None,
         }
+    }
+
+    /// The URL as its decision has it.
+    pub fn url(&self) -> Option<String> {
+        self.target.map(|(target, secrets)| redact(target, secrets).0)
+    }
+
+    pub fn is_cut_by_block(&self) -> bool {
+        self.error.as_ref().is_some_and(|error| error.ends_with(CUT_BY_BLOCK))
     }
 
     /// Whether the site turned the crawler away; `None` if it never answered.

@@ -2,6 +2,7 @@
 
 use serde::{Serialize, Serializer};
 
+use super::opt_outs::MissedScan;
 use super::tally::Ranked;
 use crate::audit::read::{Disposition, LoggedRequest};
 use crate::audit::record::Reason;
@@ -44,6 +45,14 @@ pub struct WaitCounts {
 
 #[derive(Default)]
 pub struct FetchCount(pub u64);
+
+/// The totals of each [`MissedScan`].
+#[derive(Default)]
+pub struct MissedScans {
+    pub failed: u64,
+    pub turned_off: u64,
+    pub no_content_type: u64,
+}
 
 impl RequestCounts {
     pub(super) fn of(request: &LoggedRequest) -> Self {
@@ -105,6 +114,16 @@ impl WaitCounts {
         self.requests += 1;
         self.total_ms = self.total_ms.saturating_add(waited_ms);
         self.longest_ms = self.longest_ms.max(waited_ms);
+    }
+}
+
+impl MissedScans {
+    pub(super) fn add(&mut self, missed: MissedScan) {
+        *match missed {
+            MissedScan::Failed(_) => &mut self.failed,
+            MissedScan::TurnedOff => &mut self.turned_off,
+            MissedScan::NoContentType => &mut self.no_content_type,
+        } += 1;
     }
 }
 

@@ -6,19 +6,21 @@ use jiff::Timestamp;
 use rusqlite::Row;
 use rusqlite::types::{FromSqlError, ValueRef};
 
-use super::opt_outs::SignalEffect;
+use super::opt_outs::{MissedScan, SignalEffect};
 use super::scratch::{ScratchDb, ScratchError};
 use crate::audit::read::LoggedRequest;
 use crate::audit::record::Reason;
+use crate::policy::usage::SignalSource;
 
 const SCHEMA: &str = "
     CREATE TABLE requests (
         domain TEXT, time INTEGER, sent INTEGER, bytes INTEGER, content TEXT,
-        disallowed INTEGER, opted_out INTEGER, honoured INTEGER, overridden INTEGER
+        disallowed INTEGER, opted_out INTEGER, honoured INTEGER, overridden INTEGER,
+        in_meta INTEGER, unscanned INTEGER, notices TEXT, status INTEGER
     );";
 
 /// Each column's name, and the SQL that gives it for a domain.
-const COLUMNS: [(&str, &str); 18] = [
+const COLUMNS: [(&str, &str); 26] = [
     ("domain", "domain"),
     ("requests", "count(*)"),
     ("sent", "sum(sent)"),
@@ -37,6 +39,14 @@ const COLUMNS: [(&str, &str); 18] = [
     ("opt_outs_seen", "sum(opted_out)"),
     ("opt_outs_honoured", "sum(honoured)"),
     ("opt_outs_overridden", "sum(overridden)"),
+    ("opt_outs_in_meta_tags", "sum(in_meta)"),
+    ("pages_unscanned", "sum(unscanned)"),
+    ("noindex", "sum(notices GLOB '*noindex*')"),
+    ("nofollow", "sum(notices GLOB '*nofollow*')"),
+    ("none", "sum(notices GLOB '*none*')"),
+    ("noarchive", "sum(notices GLOB '*noarchive*')"),
+    ("license", "sum(notices GLOB '*license*')"),
+    ("payment_required", "sum(status IS 402)"),
 ];
 
 pub struct DomainTotals(ScratchDb);
@@ -65,8 +75,12 @@ impl DomainTotals {
             effect.is_opt_out(),
             effect.is_honoured(),
             effect == SignalEffect::Overridden,
+            request.signals().any(|it| it.source == SignalSource::Meta && !it.reserves.is_empty()),
+            MissedScan::of(request).is_some(),
+            Vec::from_iter(request.notices().map(|it| it.kind.as_str())).join(" "),
+            request.status(),
         );
-        self.0.insert("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+        self.0.insert("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
     }
 
     /// Gives the cells of each domain's row, from the most bytes to the fewest.

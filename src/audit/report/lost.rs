@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use super::scratch::{ScratchDb, ScratchError};
 use crate::audit::read::{Disposition, Filter, LoggedRequest};
-use crate::audit::record::{CUT_BY_BLOCK, Reason, Response};
+use crate::audit::record::{Reason, Response};
 
 /// Times are in microseconds. They, not the order of lines, say what came afterwards, because the
 /// logs of several runs or gates may be read in any order. A fetch has no `crawler`: it counts
@@ -90,24 +90,15 @@ impl Fate {
 
     fn of_refusal(reason: Reason) -> Option<Self> {
         match reason {
-            Reason::RobotsUnreachable
-            | Reason::RateLimited
-            | Reason::SiteRefusing
-            | Reason::UpstreamFailed
-            | Reason::Overloaded
-            | Reason::AuditUnavailable
-            | Reason::FleetUnavailable => Some(Self::Lost),
-            Reason::RobotsDisallowed
-            | Reason::UsageReserved
-            | Reason::SiteBlocked
-            | Reason::DestinationDenied => Some(Self::Forbidden),
+            _ if reason.is_temporary() || reason == Reason::UpstreamFailed => Some(Self::Lost),
+            _ if reason.is_permanent() => Some(Self::Forbidden),
             _ => None,
         }
     }
 
     fn of_response(response: &Response) -> Self {
         match response.status {
-            _ if response.error.as_deref() == Some(CUT_BY_BLOCK) => Self::Forbidden,
+            _ if response.is_cut_by_block() => Self::Forbidden,
             None | Some(429 | 430 | 500..600) => Self::Lost,
             _ if response.withheld => Self::Forbidden,
             // Only a page needs its whole body. The status of a redirect or a 404 says all.

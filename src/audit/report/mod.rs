@@ -16,18 +16,18 @@ use std::hash::{BuildHasher, RandomState};
 use jiff::Timestamp;
 
 pub use self::counts::RequestCounts;
-use self::counts::{DispositionCounts, FetchCount, WaitCounts};
+use self::counts::{DispositionCounts, FetchCount, MissedScans, WaitCounts};
 pub use self::domains::DomainTotals;
 pub use self::gaps::{DelayGap, Gaps};
 pub use self::lost::LostUrls;
-use self::opt_outs::SignalEffect;
+use self::opt_outs::{MissedScan, SignalEffect};
 pub use self::refusing::RefusingHosts;
 pub use self::scratch::ScratchDb;
 pub use self::tally::{Ranked, Tally};
 pub use self::timeline::{Timeline, TimelineStep};
 use super::read::{Event, Filter, Join, LogRecord, LoggedRequest};
 use super::record::{Reason, host_of, millis};
-use crate::policy::usage::{Purpose, Signal};
+use crate::policy::usage::{Notice, Purpose, Signal, includes_mining};
 
 pub struct Report {
     /// Selects the requests that are counted, and the hosts whose gaps are given.
@@ -50,6 +50,13 @@ pub struct Report {
     /// By host, signal, source and the purposes reserved. A request counts as refused or withheld
     /// only under the signals that reserve one of its own purposes.
     pub signals: Tally<RequestCounts, 4>,
+    /// By host, kind, source and value.
+    pub notices: Tally<RequestCounts, 4>,
+    /// Pages whose meta tags were not all read, by host and cause.
+    pub unscanned: Tally<RequestCounts, 2>,
+    pub missed_scans: MissedScans,
+    /// Requests that were sent for a client without a purpose for which pages are scanned.
+    pub without_ai_purpose: u64,
     /// By host, reason and the operator's reason.
     pub exemptions: Tally<RequestCounts, 3>,
     /// By host, reason, and the rule or signal.
@@ -95,6 +102,10 @@ impl Default for Report {
             rules: Tally::with_megabytes(8),
             files: Tally::with_megabytes(4),
             signals: Tally::with_megabytes(4),
+            notices: Tally::with_megabytes(4),
+            unscanned: Tally::with_megabytes(2),
+            missed_scans: MissedScans::default(),
+            without_ai_purpose: 0,
             exemptions: Tally::with_megabytes(4),
             would_refuse: Tally::with_megabytes(4),
             waits: Tally::with_megabytes(4),
@@ -173,6 +184,7 @@ impl Report {
         self.fleet_outage += u64::from(decision.fleet_outage);
         if request.is_sent() {
             self.unpaced += u64::from(decision.unpaced);
+            self.without_ai_purpose += u64::from(!includes_mining(&decision.purposes));
             self.insecure += u64::from(decision.insecure.is_some());
             self.unanswered +=
                 u64::from(request.status().is_none() && decision.reason != Reason::Tunnel);
@@ -239,8 +251,20 @@ impl Report {
             let reason = if decision.enforced { Reason::UsageReserved.as_str() } else { reason };
             self.would_refuse.at([host, reason, request.explanation()]).add(counts);
         }
+        self.add_opt_outs(host, request, counts);
+    }
+
+    fn add_opt_outs(&mut self, host: &str, request: &LoggedRequest, counts: RequestCounts) {
         for signal in request.signals() {
             self.add_signal(host, signal, SignalEffect::of(signal, request));
+        }
+        for Notice { kind, source, value } in request.notices() {
+            let value = value.as_deref().unwrap_or_default();
+            self.notices.at([host, kind.as_str(), &source.to_string(), value]).add(counts);
+        }
+        if let Some(missed) = MissedScan::of(request) {
+            self.unscanned.at([host, missed.as_str()]).add(counts);
+            self.missed_scans.add(missed);
         }
     }
 

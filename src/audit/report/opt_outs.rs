@@ -1,10 +1,11 @@
-//! What became of the opt-outs that a request met. Every form of the report counts them here.
+//! What became of the opt-outs that a request met, and which it may have missed. Every form of the
+//! report counts them here.
 
 use std::slice;
 
 use crate::audit::read::LoggedRequest;
 use crate::audit::record::Reason;
-use crate::policy::usage::{self, Signal};
+use crate::policy::usage::{self, Signal, Unscanned};
 
 /// What one usage signal did to one request, from the weakest effect to the strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,6 +18,15 @@ pub enum SignalEffect {
     Overridden,
     Withheld,
     Refused,
+}
+
+/// Why content reached a crawler with an AI purpose, although its meta tags were not all read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MissedScan {
+    Failed(Unscanned),
+    TurnedOff,
+    /// The site gave none, or the record is from a release that logged none and scanned no page.
+    NoContentType,
 }
 
 impl SignalEffect {
@@ -45,5 +55,29 @@ impl SignalEffect {
     /// Whether it kept the content from the crawler.
     pub fn is_honoured(self) -> bool {
         matches!(self, Self::Withheld | Self::Refused)
+    }
+}
+
+impl MissedScan {
+    pub fn of(request: &LoggedRequest) -> Option<Self> {
+        let (decision, response) = (&request.decision, request.response.as_ref()?);
+        let may_be_page = matches!(response.status, Some(200..300)) && response.bytes > 0;
+        let is_checked = !matches!(decision.reason, Reason::SiteExempt | Reason::Tunnel);
+        match response.unscanned {
+            Some(cause) => Some(Self::Failed(cause)),
+            None if response.scanning_off => Some(Self::TurnedOff),
+            None if response.content_type.is_none() && may_be_page && is_checked => {
+                usage::includes_mining(&decision.purposes).then_some(Self::NoContentType)
+            }
+            None => None,
+        }
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Failed(cause) => cause.as_str(),
+            Self::TurnedOff => "scanning_off",
+            Self::NoContentType => "no_content_type",
+        }
     }
 }

@@ -42,6 +42,20 @@ pub fn of(report: &Report) -> Vec<Highlight> {
             with_reason(Reason::RobotsUnreachable).sent,
             "# went out while robots.txt could not be read.",
         ),
+        (
+            report.missed_scans.failed,
+            "# got a page that passed unscanned: it could not be read to the end of its head, so an \
+             opt-out in a meta tag may have been missed.",
+        ),
+        (
+            report.missed_scans.turned_off,
+            "# got a page whose meta tags were not read, since the operator turned scanning off \
+             (page_signals).",
+        ),
+        (
+            report.missed_scans.no_content_type,
+            "# got content whose meta tags were not read, since the log has no content type for it.",
+        ),
         (report.insecure, "# went out with the site's certificate unchecked."),
         (report.fleet_outage, "# could not be paced together with the operator's other gates."),
     ];

@@ -16,7 +16,7 @@ use crate::audit::millis;
 use crate::audit::read::{Filter, Join, LoggedRequest, SentRetry, VerdictFilter};
 use crate::audit::report::LostUrls;
 use crate::cli::args::GlobalArgs;
-use crate::policy::usage::Signal;
+use crate::policy::usage::{Notice, Signal, Unscanned};
 use crate::text::{clipped, printable, printable_json};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -126,7 +126,7 @@ type Stdout = BufWriter<io::StdoutLock<'static>>;
 
 type CsvColumn = (&'static str, fn(&LoggedRequest) -> String);
 
-const CSV_COLUMNS: [CsvColumn; 26] = [
+const CSV_COLUMNS: [CsvColumn; 29] = [
     ("time", |row| format!("{:.6}", row.time)),
     ("id", |row| row.decision.id.to_string()),
     ("client", |row| cell(row.decision.client.as_ref())),
@@ -153,6 +153,9 @@ const CSV_COLUMNS: [CsvColumn; 26] = [
     ("error", |row| cell(row.response.as_ref().and_then(|response| response.error.as_ref()))),
     ("withheld", |row| cell(row.response.as_ref().map(|response| response.withheld))),
     ("retries", |row| row.retries.len().to_string()),
+    ("content_type", |row| cell(row.response.as_ref().and_then(|it| it.content_type.as_ref()))),
+    ("notices", |row| Vec::from_iter(row.notices().map(Notice::to_string)).join("; ")),
+    ("unscanned", |row| cell(row.response.as_ref().and_then(|it| Some(it.unscanned?.as_str())))),
 ];
 
 impl RowWriter {
@@ -240,6 +243,9 @@ fn write_json(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
         error: Option<&'a str>,
         fault: Option<&'a str>,
         response_signals: &'a [Signal],
+        response_notices: &'a [Notice],
+        unscanned: Option<Unscanned>,
+        scanning_off: bool,
         reserved: bool,
         withheld: bool,
     }
@@ -251,6 +257,9 @@ fn write_json(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
         error: response.error.as_deref(),
         fault: response.fault.as_deref(),
         response_signals: &response.signals,
+        response_notices: &response.notices,
+        unscanned: response.unscanned,
+        scanning_off: response.scanning_off,
         reserved: response.reserved,
         withheld: response.withheld,
     });

@@ -108,6 +108,11 @@ fn caveats(report: &Report, chain: &Chain, abandoned: u64) -> Vec<String> {
             "Retries, which were sent on top of these requests and count in the gaps",
         ),
         (report.unpaced, "Subresources sent without a pause, which count in the gaps"),
+        (
+            report.without_ai_purpose,
+            "Requests sent for a crawler that declares neither ai-train nor ai-input, whose pages \
+             are not scanned for meta tags",
+        ),
         (report.fleet_outage, "Requests judged while the gate was cut off from its fleet"),
         (abandoned, "Responses not looked for, because too many requests were open at once"),
     ];
@@ -115,5 +120,8 @@ fn caveats(report: &Report, chain: &Chain, abandoned: u64) -> Vec<String> {
     let gaps = (report.filter.is_narrower_than_hosts() && report.gaps.hosts.len() > 0).then(|| {
         "Gaps are judged on all of a host's requests in the log, whatever the filter.".into()
     });
-    present.map(|(count, what)| format!("{what}: {}.", number(count))).chain(gaps).collect()
+    let metadata = (report.totals.sent > 0)
+        .then(|| "Opt-outs in the metadata inside images and documents are not looked at.".into());
+    let counted = present.map(|(count, what)| format!("{what}: {}.", number(count)));
+    counted.chain(gaps).chain(metadata).collect()
 }

@@ -95,8 +95,24 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
             "signals",
             "Usage signals",
             "What sites say their content may be used for. A signal stops only a crawler whose \
-             declared purpose it reserves. One in a response's header comes too late to stop the \
-             request, so the content is withheld from the crawler.",
+             declared purpose it reserves. One in a response's header or a page's meta tag comes \
+             too late to stop the request, so the content is withheld from the crawler.",
+        ),
+        counts(
+            &report.notices,
+            [HOST, ("kind", "Notice"), ("source", "Found in"), ("value", "Licence or price")],
+            &[REQUESTS],
+        )
+        .named(
+            "notices",
+            "Notices, which refuse nothing",
+            "A crawler must be able to read these, so they are only logged. The gate pays nobody \
+             and fetches no licence.",
+        ),
+        counts(&report.unscanned, [HOST, ("cause", "Cause")], &[REQUESTS, BYTES]).named(
+            "unscanned",
+            "Pages that passed unscanned",
+            "These reached a crawler with an AI purpose, and their meta tags were not all read.",
         ),
         closed_hosts(report).named(
             "closed_hosts",

@@ -106,7 +106,7 @@ fn ask_sites(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow:
             match url.parse().map(explain) {
                 Ok(explanation) => printer.explanation(&explanation, &explanation)?,
                 Err(error) => {
-                    printer.preview(&Preview::Invalid { url, error: error.to_string() })?
+                    printer.preview(&Preview::Invalid { url, error: error.to_string() })?;
                 }
             }
             printer.out.flush()?;

@@ -77,5 +77,8 @@ fn describe(out: &mut impl Write, it: &Explanation) -> io::Result<()> {
     if let Some(millis) = it.crawl_delay_ms {
         line("delay:", &humantime::format_duration(Duration::from_millis(millis)).to_string())?;
     }
-    it.signals.iter().try_for_each(|it| line("signal:", &format!("{} ({})", it.signal, it.source)))
+    for it in &it.signals {
+        line("signal:", &format!("{} ({})", it.signal, it.source))?;
+    }
+    it.notices.iter().try_for_each(|it| line("notice:", &format!("{it} ({})", it.source)))
 }

@@ -145,7 +145,7 @@ fn list(out: &mut impl Write, publisher: &mut Publisher, json: bool) -> anyhow::
     match set.restrictions() {
         all if json => all.iter().try_for_each(|it| write_json_line(out, it))?,
         all if all.is_empty() => {
-            say(format_args!("{} has no overrides", publisher.state_dir().display()))
+            say(format_args!("{} has no overrides", publisher.state_dir().display()));
         }
         all => write_overrides(out, all)?,
     }

@@ -10,7 +10,7 @@ fn parse_with(text: &str, set_args: &[&str]) -> Result<Settings, Error> {
 }
 
 #[test]
-fn an_override_means_what_its_line_in_the_file_would() {
+fn a_set_arg_means_what_its_line_in_the_file_would() {
     for (argument, line) in [
         ("pacing.delay=200ms", "pacing.delay = '200ms'"),
         (" pacing.delay = 0.2 ", "pacing.delay = '200ms'"),
@@ -42,7 +42,7 @@ fn an_override_means_what_its_line_in_the_file_would() {
 }
 
 #[test]
-fn an_override_replaces_only_its_own_key_and_the_last_one_wins() {
+fn a_set_arg_replaces_only_its_own_key_and_the_last_one_wins() {
     let file = "[pacing]\ndelay = 'bad'\nburst = 4\n[[client]]\nname = 'a'\n\
         [upstream.hosts]\n'A.test' = '127.0.0.1'\n'b.test' = '127.0.0.1'";
     let set_args =
@@ -56,7 +56,7 @@ fn an_override_replaces_only_its_own_key_and_the_last_one_wins() {
 }
 
 #[test]
-fn a_token_and_a_token_file_override_each_other() {
+fn a_token_and_a_token_file_replace_each_other() {
     let settings = parse_with("admin.token_file = 'absent'", &["admin.token=new"]).unwrap();
     assert_eq!(settings.admin.token.unwrap().expose(), "new");
 
@@ -68,14 +68,14 @@ fn a_token_and_a_token_file_override_each_other() {
 }
 
 #[test]
-fn a_path_in_an_override_starts_from_the_working_directory() {
+fn a_path_in_a_set_arg_starts_from_the_working_directory() {
     let settings = parse_with("tls.ca_cert = 'c'", &["tls.ca_key=k"]).unwrap();
     assert_eq!(settings.tls.ca_cert.unwrap(), Path::new("/base/c"));
     assert_eq!(settings.tls.ca_key.unwrap(), env::current_dir().unwrap().join("k"));
 }
 
 #[test]
-fn an_error_in_an_override_names_its_key_in_place_of_a_line() {
+fn an_error_in_a_set_arg_names_its_key_in_place_of_a_line() {
     for (argument, expected) in [
         ("pacing.delay=soon", "`pacing.delay` must be a duration"),
         ("pacing.delay=", "`pacing.delay` must be a duration"),
@@ -106,7 +106,7 @@ fn an_error_in_an_override_names_its_key_in_place_of_a_line() {
 }
 
 #[test]
-fn an_error_in_the_file_keeps_its_line_beside_an_override() {
+fn an_error_in_the_file_keeps_its_line_beside_a_set_arg() {
     for (text, argument) in [
         ("[pacing]\nburst = 0", "pacing.delay=1"),
         ("[pacing]\ndealy = 0", "pacing.delay=1"),
@@ -118,7 +118,7 @@ fn an_error_in_the_file_keeps_its_line_beside_an_override() {
 }
 
 #[test]
-fn an_error_in_an_override_shows_no_secret() {
+fn an_error_in_a_set_arg_shows_no_secret() {
     for argument in [
         "4711",
         "admin.token:4711",

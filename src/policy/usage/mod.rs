@@ -19,7 +19,7 @@ pub use self::page::{Extent, Page, Scan, ScanEnd, Unscanned};
 pub use self::purpose::Purpose;
 pub use self::robots_txt::licenses;
 use self::signal::Signals;
-pub use self::signal::{Signal, reserving};
+pub use self::signal::{Signal, SignalSource, reserving};
 pub use self::tdmrep::Tdmrep;
 pub use self::vocabulary::includes_mining;
 use crate::robots::Robots;

@@ -1,5 +1,7 @@
 //! What a site says that is logged and never refused, because the crawler must be able to read it.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use super::signal::{SignalSource, loggable};
@@ -7,12 +9,8 @@ use super::signal::{SignalSource, loggable};
 /// From one source. With this limit, a site cannot choose the size of a record.
 pub const MAX_LICENSES: usize = 4;
 
-const DIRECTIVES: [(&str, NoticeKind); 4] = [
-    ("noindex", NoticeKind::Noindex),
-    ("nofollow", NoticeKind::Nofollow),
-    ("none", NoticeKind::None),
-    ("noarchive", NoticeKind::Noarchive),
-];
+const DIRECTIVES: [NoticeKind; 4] =
+    [NoticeKind::Noindex, NoticeKind::Nofollow, NoticeKind::None, NoticeKind::Noarchive];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Notice {
@@ -42,6 +40,27 @@ pub struct Notices {
     list: Vec<Notice>,
 }
 
+impl NoticeKind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Noindex => "noindex",
+            Self::Nofollow => "nofollow",
+            Self::None => "none",
+            Self::Noarchive => "noarchive",
+            Self::License => "license",
+            Self::Price => "price",
+        }
+    }
+}
+
+/// `noindex`, or `price USD 0.01`.
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.kind.as_str())?;
+        self.value.iter().try_for_each(|value| write!(f, " {value}"))
+    }
+}
+
 impl Notices {
     pub fn new(source: SignalSource) -> Self {
         Self { source, list: Vec::new() }
@@ -49,7 +68,8 @@ impl Notices {
 
     /// Ignores a directive that is no notice.
     pub fn add_directive(&mut self, directive: &str) {
-        if let Some(&(_, kind)) = DIRECTIVES.iter().find(|it| it.0.eq_ignore_ascii_case(directive))
+        if let Some(kind) =
+            DIRECTIVES.into_iter().find(|it| it.as_str().eq_ignore_ascii_case(directive))
         {
             self.add(kind, None);
         }

@@ -148,6 +148,19 @@ impl Page {
     }
 }
 
+impl Unscanned {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::TooLong => "too_long",
+            Self::Timeout => "timeout",
+            Self::Range => "range",
+            Self::CutShort => "cut_short",
+            Self::Undecodable => "undecodable",
+            Self::Busy => "busy",
+        }
+    }
+}
+
 impl Extent {
     fn of(status: StatusCode, headers: &HeaderMap) -> Self {
         if status != StatusCode::PARTIAL_CONTENT {

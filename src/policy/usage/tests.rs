@@ -1,7 +1,6 @@
 mod pages;
 
 use http::{HeaderMap, StatusCode};
-use serde_json::json;
 
 use super::Purpose::{AiInput, AiTrain, Search};
 use super::signal::{MAX_SIGNAL_CHARS, MAX_SIGNALS, SignalSource};
@@ -36,13 +35,8 @@ fn in_headers(lines: &str) -> Vec<Signal> {
     in_response(StatusCode::OK, &headers(lines), &otter()).0
 }
 
-/// Each as `kind` or `kind value`.
 fn shown(notices: &[Notice]) -> Vec<String> {
-    let show = |notice: &Notice| {
-        let kind = json!(notice.kind).as_str().unwrap().to_owned();
-        notice.value.iter().fold(kind, |kind, value| format!("{kind} {value}"))
-    };
-    notices.iter().map(show).collect()
+    notices.iter().map(Notice::to_string).collect()
 }
 
 fn reserved(signals: &[Signal]) -> Vec<Purpose> {

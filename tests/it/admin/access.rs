@@ -146,7 +146,7 @@ async fn requests_that_are_too_large_or_malformed_are_refused() {
     let (_gate, admin) = start("");
     assert_eq!(admin.with("Cookie", &"x".repeat(30 << 10)).get("/healthz").await.status, 200);
     assert_eq!(admin.with("Cookie", &"x".repeat(33 << 10)).get("/healthz").await.status, 431);
-    assert_eq!(admin.explain(json!({ "url": "x".repeat(64 << 10) })).await.status, 413);
+    assert_eq!(admin.explain(json!({ "url": "x".repeat(4 << 20) })).await.status, 413);
     assert_eq!(admin.raw("\x16\x03\x01 hello\r\n\r\n").await.status, 400);
     assert_eq!(admin.send("DELETE", "/metrics", "").await.status, 405);
     assert_eq!(admin.send("HEAD", "/healthz", "").await.outcome(), (200, ""));

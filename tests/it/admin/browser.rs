@@ -81,6 +81,17 @@ impl Browser {
         self.call("Runtime.evaluate", params).await["result"]["value"].take()
     }
 
+    /// Gives what is hard to read on a phone: elements that are wider than their place, and text
+    /// with less contrast than WCAG's level AA asks.
+    pub async fn flaws_on_a_phone(&mut self, color_scheme: &str) -> Value {
+        let screen =
+            json!({ "width": 390, "height": 844, "deviceScaleFactor": 1, "mobile": false });
+        self.call("Emulation.setDeviceMetricsOverride", screen).await;
+        let features = json!([{ "name": "prefers-color-scheme", "value": color_scheme }]);
+        self.call("Emulation.setEmulatedMedia", json!({ "features": features })).await;
+        self.evaluate(include_str!("legibility.js")).await
+    }
+
     /// What a person sees of an element; empty if it is absent or hidden.
     pub async fn text(&mut self, selector: &str) -> String {
         let element = format!("document.querySelector({selector:?})");

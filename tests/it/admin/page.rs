@@ -1,6 +1,6 @@
 //! The status page, as a person uses it.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::browser::Browser;
 use super::{LISTEN, ROBOTS, start};
@@ -22,7 +22,8 @@ async fn the_page_follows_a_crawl_and_explains_urls() {
     for path in ["/a", "/b", "/private?token=hunter2", "/busy"] {
         gate.get(&site.url(path)).sign_in("otter", "o").await;
     }
-    page.await_text("#hosts", "a.test\t0\t0\t").await;
+    page.await_text("#hosts", "since the site answered 429").await;
+    page.await_text("#failures", "/busy").await;
     let decisions = page.await_text("#decisions", "otter\t3").await;
     assert!(decisions.trim().starts_with("robots_allowed"), "{decisions}");
     page.await_text("#refusals", "/private?token=REDACTED").await;
@@ -39,6 +40,9 @@ async fn the_page_follows_a_crawl_and_explains_urls() {
     page.evaluate("document.querySelector('#client').value = 'trial'").await;
     page.submit("#url", &site.url("/open").replace("https://", "")).await;
     page.await_text("#answer", "Forwarded only by report mode").await;
+    page.submit("#user-agent", "OtterBot/2.0 (Zürich)").await;
+    page.submit("#url", &site.url("/open?next=https://a.test/").replacen("https://", "", 1)).await;
+    page.await_text("#answer", "Allowed").await;
     page.submit("#url", "ftp://a.test/").await;
     page.await_text("#answer", "the URL must start with http://").await;
     assert_eq!(site.count("/open"), 0);
@@ -75,6 +79,9 @@ async fn strangers_text_stays_text() {
     let answer = page.await_text("#answer", "Refused").await;
     assert!(answer.contains(&rule), "{answer}");
 
+    gate.stdout(&["site", "block", "b.test", "--reason", MARKUP]);
+    page.await_text("#overrides", MARKUP).await;
+
     let intruded = "'owned' in window || !!document.querySelector('main :is(img, script)')";
     assert_eq!(page.evaluate(intruded).await, false);
     let slip = "try { document.body.innerHTML = '<b>'; 'parsed' } catch (error) { error.name }";
@@ -107,4 +114,36 @@ async fn the_page_asks_for_the_token_and_again_when_it_changes() {
     page.await_text("#state", "Signed out").await;
     assert_eq!(page.text("main").await, "");
     assert_eq!(page.close().await, Vec::<Value>::new());
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn the_status_page_and_the_report_are_legible_on_a_phone() {
+    let (gate, admin) = start("purposes = ['ai-train']\npacing.max_requests = 1000");
+    let site = Site::http(&format!("{ROBOTS}Crawl-delay: 0.1\nLicense: /terms.xml")).await;
+    site.set("/art", reply(200, "").header("x-robots-tag", "noai"));
+    site.set("/busy", reply(429, "").header("retry-after", "7200"));
+    let (host, long) =
+        (format!("{}.test", "w".repeat(60)), format!("/private/{}", "x".repeat(200)));
+    for path in ["/", "/art", &long, "/busy"] {
+        gate.get(&site.url_at(&host, path)).agent(&format!("OtterBot/{long}")).await;
+    }
+    gate.site(&format!("block {host} --path {long}"));
+    gate.stdout(&["audit", "report", "--domain", &host, "--html", "report.html"]);
+
+    for (url, last) in [
+        (format!("http://{}/", admin.address), "#overrides"),
+        (format!("file://{}", gate.path("report.html").display()), "body"),
+    ] {
+        let mut page = Browser::open(&url).await;
+        page.await_text(last, &host).await;
+        for color_scheme in ["light", "dark"] {
+            assert_eq!(
+                page.flaws_on_a_phone(color_scheme).await,
+                json!([]),
+                "{url} {color_scheme}"
+            );
+        }
+        assert_eq!(page.close().await, Vec::<Value>::new());
+    }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{LISTEN, ROBOTS, start};
-use crate::support::{Site, eventually, reply};
+use crate::support::{Site, eventually, reply, together};
 
 #[tokio::test]
 async fn refusals_are_shown_as_the_audit_log_has_them() {
@@ -102,5 +102,52 @@ async fn a_question_that_makes_no_sense_is_told_why() {
     ] {
         let answer = admin.explain(question).await;
         assert!(answer.status == 400 && answer.body.contains(why), "{answer:?}");
+    }
+}
+
+#[tokio::test]
+async fn failures_after_an_allow_are_shown() {
+    let ((gate, admin), site) = (start("purposes = ['ai-train']"), Site::http("").await);
+    site.set("/art", reply(200, "").header("x-robots-tag", "noai"));
+    site.set("/error?token=hunter2", reply(502, ""));
+    for path in ["/", "/art", "/error?token=hunter2"] {
+        gate.get(&site.url(path)).await;
+    }
+    let has_both = async || Some(admin.status().await).filter(|it| it["failures"][1].is_object());
+    let status = eventually("the failures", has_both).await;
+    assert_eq!(status["failure_counts"], json!({ "withheld": 1, "http_502": 1 }));
+    assert!(status["failures"].to_string().contains("/error?token=REDACTED"), "{status}");
+}
+
+#[tokio::test]
+async fn many_queues_hide_no_back_off() {
+    let ((gate, admin), site) = (start(""), Site::http("User-agent: *\nCrawl-delay: 200").await);
+    site.set("/busy", reply(429, "").header("retry-after", "3600"));
+    gate.get(&site.url("/busy")).await;
+    let calls = || (0..55).map(|number| gate.get(&site.url_at(&format!("h{number}.test"), "/")));
+    together(calls()).await;
+    tokio::spawn(together(Vec::from_iter(calls())));
+    gate.await_waiting(55).await;
+    let status = admin.status().await;
+    assert_eq!(
+        (&status["busy_hosts"], &status["hosts"][50]["cause"]),
+        (&json!(56), &json!("backoff"))
+    );
+}
+
+#[tokio::test]
+async fn explain_takes_an_array_and_then_fetches_nothing() {
+    let ((gate, admin), site) = (start(""), Site::http(ROBOTS).await);
+    gate.get(&site.url("/")).await;
+    let private = json!({ "url": site.url("/private"), "user_agent": "OtterBot/2.0 (Zürich)" });
+    let urls = json!([site.url("/"), private, site.url_at("b.test", "/"), "ftp://a.test/"]);
+    let rows = admin.explain(urls).await.json();
+    assert_eq!(
+        json!([rows[0]["wait_ms"], rows[1]["verdict"], rows[2]["verdict"], rows[3]["url"]]),
+        json!([0, "deny", "unknown", "ftp://a.test/"])
+    );
+    assert_eq!(site.robots_fetches(), 1);
+    for (count, status) in [(10_000, 200), (10_001, 400)] {
+        assert_eq!(admin.explain(json!(vec![site.url("/"); count])).await.status, status);
     }
 }

@@ -5,10 +5,8 @@ use std::process::{Child, Command};
 
 use tokio::net::TcpStream;
 
-use crate::crawlers::{recipe, shell};
+use crate::crawlers::{PROGRAMS, recipe, shell};
 use crate::support::{Gate, closed_port, eventually};
-
-const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/crawlers");
 
 struct Nginx(Child);
 

@@ -197,7 +197,7 @@ async fn a_block_stops_the_fetch_until_it_is_lifted() {
     let authority = Authority::new().await;
     let gate = authority.gate("site = [{ hosts = 'ca.test', block = true }]");
     let site = authority.site(&[&authority.url("/ca")]).await;
-    assert_fails_for_good(&gate.get(&site.url("/")).await, "a [[site]] blocks ca.test");
+    assert_fails_for_good(&gate.get(&site.url("/")).await, "the operator has blocked ca.test");
     assert!(authority.server.seen().is_empty());
     gate.reload("").await;
     assert_eq!(gate.get(&site.url_at("b.test", "/")).await.status, 200);

@@ -100,6 +100,38 @@ impl Gate {
         crawlgate(self.home.path())
     }
 
+    /// Runs a command beside the gate, and gives its exit code, stdout and stderr.
+    pub fn cli(&self, args: &[&str]) -> (i32, String, String) {
+        let output = self.command().args(args).output().unwrap();
+        let [out, err] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+        (output.status.code().unwrap(), out, err)
+    }
+
+    /// The stdout of a command that must succeed.
+    #[track_caller]
+    pub fn stdout(&self, args: &[&str]) -> String {
+        let (code, out, err) = self.cli(args);
+        assert_eq!(code, 0, "{args:?}: {out}{err}");
+        out
+    }
+
+    /// Runs `crawlgate site WORDS` with a reason.
+    #[track_caller]
+    pub fn site(&self, words: &str) -> String {
+        let words = Vec::from_iter(words.split(' '));
+        self.stdout(&[&["site"], &*words, &["--reason", "the owner asked"]].concat())
+    }
+
+    /// `crawlgate status --json`.
+    pub fn status(&self) -> Value {
+        self.stdout(&["status", "--json"]).parse().unwrap()
+    }
+
+    pub async fn await_waiting(&self, requests: usize) {
+        let are_waiting = async || (self.status()["waiting"] == requests).then_some(());
+        eventually(&format!("{requests} waiting requests"), are_waiting).await;
+    }
+
     /// A file in the gate's home; its state is under `state/`.
     pub fn path(&self, name: &str) -> PathBuf {
         self.home.path().join(name)

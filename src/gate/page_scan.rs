@@ -33,7 +33,7 @@ struct SlotPool {
 /// Gives what the page says, as far as it could be read, and why that was not all of its head.
 pub async fn scan(page: Page, body: &mut ResponseBody) -> (Scan, Option<Unscanned>) {
     let now = Instant::now();
-    let mut hold = Hold {
+    let mut held = HeldPage {
         page: Arc::new(page),
         body,
         scan: Scan::default(),
@@ -41,11 +41,11 @@ pub async fn scan(page: Page, body: &mut ResponseBody) -> (Scan, Option<Unscanne
         next_scan: now,
         waited: Duration::ZERO,
     };
-    let unscanned = hold.run().await.err();
-    (hold.scan, unscanned)
+    let unscanned = held.run().await.err();
+    (held.scan, unscanned)
 }
 
-struct Hold<'a> {
+struct HeldPage<'a> {
     page: Arc<Page>,
     body: &'a mut ResponseBody,
     /// The latest.
@@ -56,7 +56,7 @@ struct Hold<'a> {
     waited: Duration,
 }
 
-impl Hold<'_> {
+impl HeldPage<'_> {
     async fn run(&mut self) -> Result<(), Unscanned> {
         if self.page.extent == Extent::LaterRange {
             return Err(Unscanned::Range);

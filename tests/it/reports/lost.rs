@@ -1,0 +1,63 @@
+//! `audit log --lost`, and the filters that go with it.
+
+use crate::support::{Gate, Site, closed_port, reply};
+
+#[tokio::test]
+async fn lost_urls_are_those_that_may_still_be_got_each_listed_once() {
+    let mut gate = Gate::start(
+        "upstream.read_timeout = '2s'
+        pacing.budget_period = '365d'
+        site = [{ hosts = ['spent.test'], max_requests = 1 }]",
+    );
+    let site = Site::http("User-agent: *\nDisallow: /private").await;
+    for path in ["/error", "/mended", "/posted", "/error?token=secret"] {
+        site.set(path, reply(500, ""));
+    }
+    site.set("/gone", reply(404, ""));
+    site.set("/hangs", reply(200, "").after(3_600_000));
+    site.set("/busy", reply(429, "").header("retry-after", "3600"));
+    let lost = [
+        site.url("/error"),
+        site.url_at("slow.test", "/hangs"),
+        site.url_at("www.busy.test", "/busy"),
+        site.url_at("www.busy.test", "/refused-meanwhile"),
+        format!("http://down.test:{}/", closed_port()),
+    ];
+    let not_lost = ["/mended", "/gone", "/private", "/error?token=secret"].map(|it| site.url(it));
+    let spent = ["/1", "/2"].map(|path| site.url_at("spent.test", path));
+    for url in [&lost[..], &not_lost, &spent, &lost[..1]].concat() {
+        gate.get(&url).await;
+    }
+    gate.get(&site.url("/posted")).method("POST").await;
+    site.set("/mended", reply(200, ""));
+    gate.get(&site.url("/mended")).await;
+    gate.stop().await;
+
+    let (code, out, said) = gate.cli(&["audit", "log", "--lost"]);
+    assert_eq!((code, out), (0, lost.join("\n") + "\n"));
+    assert!(said.contains("left out 1 lost request whose URL is redacted"), "{said}");
+    for (filter, expected) in [
+        (["--domain", "busy.test"], &lost[2..4]),
+        (["--status", "429"], &lost[2..3]),
+        (["--status", "5xx"], &lost[..1]),
+        (["--domain", "sy.test"], &[]),
+    ] {
+        let out = gate.stdout(&[&["audit", "log", "--lost"], &filter[..]].concat());
+        assert_eq!(Vec::from_iter(out.lines()), expected, "{filter:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_request_is_lost_if_its_crawler_hung_up_or_the_gate_was_killed() {
+    let (mut gate, site) = (Gate::start(""), Site::http("User-agent: *\nCrawl-delay: 200").await);
+    site.set("/in-flight", reply(200, "").after(3_600_000));
+    tokio::spawn(gate.get(&site.url("/in-flight")).attempt());
+    site.await_request("/in-flight").await;
+    let queued = tokio::spawn(gate.get(&site.url("/queued")).attempt());
+    gate.await_waiting(1).await;
+    queued.abort();
+    gate.await_records("decision", 2).await;
+    gate.kill();
+    let out = gate.stdout(&["audit", "log", "--lost"]);
+    assert_eq!(Vec::from_iter(out.lines()), ["/in-flight", "/queued"].map(|it| site.url(it)));
+}
