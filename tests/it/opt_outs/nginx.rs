@@ -78,7 +78,7 @@ async fn gets_reserved_pages_only_for_search(command: &str) {
     let expected = fs::read_to_string(gate.path("site/expected")).unwrap();
     assert_eq!(expected.lines().count(), 45);
 
-    for purpose in ["ai-train", "search"] {
+    for purpose in ["search", "ai-train"] {
         gate.configure(&format!(
             r#"purposes = ["{purpose}"]
             upstream.hosts = {{ "a.test:443" = "127.0.0.1:{port}" }}

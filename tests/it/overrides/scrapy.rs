@@ -10,7 +10,10 @@ use crate::support::{Gate, Site, closed_port, eventually, reply};
 
 /// Keeps its port, so that the crawler finds it again after a restart.
 fn start_gate(delay: &str) -> Gate {
-    Gate::start(&format!("listen = '127.0.0.1:{}'\npacing.delay = '{delay}'", closed_port()))
+    Gate::start(&format!(
+        "listen = '127.0.0.1:{}'\npacing = {{ delay = '{delay}', max_wait = '3h' }}",
+        closed_port()
+    ))
 }
 
 fn crawl(gate: &Gate, urls: &str, options: &str) -> Child {
