@@ -166,6 +166,18 @@ test -s /home/alice/.local/state/crawlgate/ca.pem -a -s /root/.local/state/crawl
 is "$(wc -l <$log)" "$lines"
 ok "run keeps to its user's own state"
 
+crawlgate status | grep -x ready >/dev/null
+is "$(crawlgate reload)" 'reloaded the settings'
+fails as_alice crawlgate status 2>/dev/null
+fails as_alice crawlgate site block site.test --reason 'not hers to say' 2>/dev/null
+crawlgate site block site.test --reason 'the owner asked' >/dev/null
+is "$(get /page)" 403
+as_alice crawlgate run --quiet -- curl -sS $site/page | grep 'the owner asked' >/dev/null
+systemctl restart crawlgate
+is "$(get /page)" 403
+crawlgate site lift site.test --reason 'the owner agreed' >/dev/null
+ok "only root asks the service or blocks a site, and a block binds every user's run"
+
 administer() {
     crawlgate cache list | grep site.test >/dev/null
     crawlgate audit verify --replay >/dev/null
