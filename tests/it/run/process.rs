@@ -118,7 +118,8 @@ fn the_command_is_told_to_end_when_run_is_killed() {
     let mut run = piped(&mut shell(&gate, &[], &format!("trap 'echo told; exit' TERM; {IDLE}")));
     assert_eq!(read_lines(&mut run), ["ready"]);
     run.kill().unwrap();
-    assert_eq!(stdout(&run.wait_with_output().unwrap()), "told\n");
+    // Linux may repeat the signal, as the command passes from one dying thread to the next.
+    assert_eq!(stdout(&run.wait_with_output().unwrap()).lines().next(), Some("told"));
 }
 
 #[tokio::test]
