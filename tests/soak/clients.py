@@ -105,7 +105,7 @@ class Client:
             if page in RESERVING and response.status == 200:
                 self.crawl.reserved.append(self.url)
             if "endless" in page:
-                response.read(100 if page == "endlessdrip" else 1 << 20)
+                response.read(1 << 20)
                 return None
             if response.read() not in (PAGE, HEAD_BOMB) and response.status == 200:
                 self.crawl.garbled.append(self.url)
@@ -148,7 +148,7 @@ def in_response(client: Client) -> None:
 
 
 def in_scan(client: Client) -> None:
-    page = random.choice(["endlesshead", "endlessdrip", "headstall", "headbomb"])
+    page = random.choice(["endlesshead", "headdrip", "headstall", "headbomb"])
     client.set_host("plain").open().send(client.head(page, "/open"))
 
 

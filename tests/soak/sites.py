@@ -137,6 +137,13 @@ class Site(BaseHTTPRequestHandler):
             self.pause(0.02).send(body[at : at + 1])
         self.send(body[20:])
 
+    def drip_head(self) -> None:
+        """Outlasts the gate's wait for a head. It breaks off, or a silent client would keep it."""
+        self.chunked(HEAD, HTML)
+        for _ in range(110):
+            self.pause(0.1).chunks(b" ")
+        self.close()
+
     def pause(self, seconds: float) -> "Site":
         time.sleep(seconds)
         return self
@@ -218,7 +225,7 @@ PAGES: dict[str, Act] = {
     "headstall": lambda site: site.half(HEAD, HTML).stall(),
     "headbomb": lambda site: site.whole(HEAD_BOMB, HTML, GZIP),
     "endlesshead": lambda site: site.endless(HEAD, HEAD * 10, HTML),
-    "endlessdrip": lambda site: site.endless(HEAD, b" ", HTML, pause=0.1),
+    "headdrip": lambda site: site.drip_head(),
     **RESERVING,
     **DEAF,
 }
