@@ -26,7 +26,7 @@ SETTLING_SECONDS = 50
 # With no leak, the level after a wave wanders between 27 and 35 MiB.
 MEMORY_SLACK_KIB = 8 * 1024
 # Above this, the gate leaks or its allocator ignores `gate.MALLOC`, which makes the growth noise.
-IDLE_MEMORY_KIB = 44 * 1024
+IDLE_MEMORY_KIB = 40 * 1024
 
 # What went wrong, by check. A check whose list is empty has passed.
 Findings = dict[str, list[str]]

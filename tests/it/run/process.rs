@@ -115,11 +115,12 @@ fn gives_ctrl_c_once(gate: &Gate, options: &[&str]) {
 #[test]
 fn the_command_is_told_to_end_when_run_is_killed() {
     let gate = Gate::prepare("");
-    let mut run = piped(&mut shell(&gate, &[], &format!("trap 'echo told; exit' TERM; {IDLE}")));
+    // Linux may repeat the signal, as the command passes from one dying thread to the next.
+    let script = format!(r#"trap 'trap "" TERM; echo told; exit' TERM; {IDLE}"#);
+    let mut run = piped(&mut shell(&gate, &[], &script));
     assert_eq!(read_lines(&mut run), ["ready"]);
     run.kill().unwrap();
-    // Linux may repeat the signal, as the command passes from one dying thread to the next.
-    assert_eq!(stdout(&run.wait_with_output().unwrap()).lines().next(), Some("told"));
+    assert_eq!(stdout(&run.wait_with_output().unwrap()), "told\n");
 }
 
 #[tokio::test]
