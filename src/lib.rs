@@ -33,6 +33,9 @@ mod audit;
 mod fleet;
 mod upstream;
 
+// The operator's keys and signatures.
+mod identity;
+
 // What outlives a gate: robots.txt files, paces and the CA.
 mod store;
 mod tls;

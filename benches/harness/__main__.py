@@ -13,12 +13,20 @@ import fleet
 import lists
 import pages
 import peers
+import signing
 import tools
 from report import describe_machine
 from rig import Failure, Rig
 from rivals import RIVALS
 
-SUITES = {"peers": peers, "broad": broad, "lists": lists, "pages": pages, "fleet": fleet}
+SUITES = {
+    "peers": peers,
+    "broad": broad,
+    "lists": lists,
+    "pages": pages,
+    "signing": signing,
+    "fleet": fleet,
+}
 EVERYTHING = [*SUITES, "matcher"]
 WORKLOADS = [name for suite in SUITES.values() for name in suite.NAMES]
 CORPUS = tools.ROOT.parent / "shared/robots/real.jsonl"

@@ -18,6 +18,7 @@ PAGES = {
 SMALL, LARGE, INDEX, NEWS, PRIVATE = PAGES
 # The files in this folder are served as gzipped pages.
 GZIPPED = "/docs/gzip/"
+SIGNED_ONLY = "/docs/signed"
 
 FOLDERS = "account admin api/internal basket cgi-bin checkout drafts login preview private search"
 PARAMETERS = "filter order print replytocom sessionid sort utm_source"
@@ -70,6 +71,10 @@ class Sites:
                 root pages;
                 access_log off;
                 location {GZIPPED} {{ add_header Content-Encoding gzip; }}
+                location = {SIGNED_ONLY} {{
+                    if ($http_signature = "") {{ return 403; }}
+                    return 200 "signed";
+                }}
                 location = /robots.txt {{ access_log fetches tick; return 200 "{ROBOTS}"; }}
             }}"""
         self.server = nginx(rig, http, self.ports[0], LOAD_CORE)

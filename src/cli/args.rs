@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::output::warn;
 use crate::config::{GateLocation, NamedFiles, Settings};
 
 /// The heading of [`GlobalArgs`] in `--help`.
@@ -76,6 +77,7 @@ impl PolicyArgs {
     pub fn settings(&self, global: &GlobalArgs) -> anyhow::Result<Settings> {
         let mut settings = global.load_private(NamedFiles::HostLists)?;
         settings.act_as(self.client.as_deref())?;
+        settings.avoid_service_key().inspect(|warning| warn(warning));
         if !self.agents.is_empty() {
             settings.change_clients(|client| client.agents = self.agents[..].into());
         }

@@ -7,6 +7,7 @@ use clap::Subcommand;
 
 use super::args::GlobalArgs;
 use super::output::warn;
+use crate::identity::Keyring;
 use crate::text::printable;
 
 #[derive(Subcommand)]
@@ -18,6 +19,7 @@ pub enum Command {
 pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let Command::Check = command;
     let settings = global.settings_with_secrets()?;
+    Keyring::load(&settings)?;
     settings.warnings.iter().for_each(warn);
     let mut out = io::stdout().lock();
     match &settings.file {

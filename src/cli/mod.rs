@@ -8,6 +8,7 @@ mod check;
 mod config;
 mod control;
 mod env;
+mod identity;
 mod manual;
 mod output;
 mod run;
@@ -58,6 +59,9 @@ enum Command {
     /// Print the CA certificate that crawlers must trust, creating it if necessary
     #[command(subcommand)]
     Ca(ca::Command),
+    /// Make and publish the key that proves to sites who crawls (Web Bot Auth)
+    #[command(subcommand)]
+    Identity(identity::Command),
     /// Read and clear the robots.txt store
     #[command(subcommand)]
     Cache(cache::Command),
@@ -122,6 +126,7 @@ fn dispatch(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         Command::Reload => control::reload(global),
         Command::Config(command) => config::run(command, global),
         Command::Ca(command) => ca::run(command, global),
+        Command::Identity(command) => identity::run(command, global),
         Command::Cache(command) => cache::run(command, global),
         Command::Audit(command) => audit::run(command, global),
         Command::Man => manual::man(Cli::command()),

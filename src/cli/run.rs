@@ -9,6 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
+use clap::ValueEnum;
+use clap::builder::PossibleValue;
+use http::HeaderValue;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use tokio::task::spawn_blocking;
@@ -17,10 +20,11 @@ use tokio::time::{MissedTickBehavior, interval};
 use super::args::{GlobalArgs, PolicyArgs};
 use super::env;
 use super::output::say;
-use crate::config::Settings;
+use crate::config::{self, Settings};
 use crate::daemon::{self, BackgroundStderr, Daemon, Listener, Stderr};
 use crate::gate::ListenerKind;
 use crate::policy::pacing::PaceSubresources;
+use crate::policy::usage::Purpose;
 use crate::run::isolate::Sandbox;
 use crate::run::shell;
 use crate::run::{
@@ -36,6 +40,12 @@ const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
 pub struct Args {
     #[command(flatten)]
     policy: PolicyArgs,
+    /// Send this User-Agent in place of the command's own
+    #[arg(long, value_name = "UA", value_parser = user_agent)]
+    user_agent: Option<HeaderValue>,
+    /// Refuse the pages that sites reserve against this use; may be repeated
+    #[arg(long = "purpose", value_name = "PURPOSE")]
+    purposes: Vec<Purpose>,
     /// Leave the command no way out but the gate, so that it is checked even if it ignores proxies
     #[arg(long)]
     isolate: bool,
@@ -102,10 +112,17 @@ impl Args {
             "stdout belongs to the command; give --audit a file"
         );
         let mut settings = self.policy.settings(global)?;
-        if self.browser {
-            settings
-                .change_clients(|client| client.pace_subresources = PaceSubresources::CrawlDelay);
-        }
+        settings.change_clients(|client| {
+            if let Some(user_agent) = &self.user_agent {
+                client.user_agent = Some(user_agent.clone());
+            }
+            if !self.purposes.is_empty() {
+                client.purposes = self.purposes[..].into();
+            }
+            if self.browser {
+                client.pace_subresources = PaceSubresources::CrawlDelay;
+            }
+        });
         settings.listen.clear();
         settings.transparent.clear();
         settings.admin.listen = None;
@@ -220,6 +237,20 @@ impl Crawl<'_> {
             }
         }
     }
+}
+
+impl ValueEnum for Purpose {
+    fn value_variants<'a>() -> &'a [Self] {
+        &Self::ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(self.as_str().into())
+    }
+}
+
+fn user_agent(text: &str) -> Result<HeaderValue, String> {
+    config::parse_user_agent(text).ok_or_else(|| format!("give {}", config::USER_AGENT_FORM))
 }
 
 fn warn_of_other_gates(gate: Option<SocketAddr>, folder: &RunFolder, global: &GlobalArgs) {

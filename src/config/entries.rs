@@ -10,6 +10,7 @@ use ipnet::IpNet;
 
 use super::declare::declare_table;
 use super::error::Error;
+use super::identity::ClientIdentity;
 use super::secret::Secret;
 use super::table::{Declared, Table};
 use super::value::{self, WAIT, duration};
@@ -26,6 +27,8 @@ declare_table! {
         networks: Option<Vec<IpNet>> = non_empty_list(value::network);
         agents: Option<Arc<[String]>> = non_empty_list(value::agent);
         user_agent: Option<HeaderValue> = get(value::user_agent);
+        identity: Option<ClientIdentity> = inline();
+        sign: Option<bool> = get(value::flag);
         purposes: Option<Arc<[Purpose]>> = list(value::purpose);
         page_signals: Option<bool> = get(value::flag);
         mode: Option<Mode> = get(value::mode);
@@ -54,6 +57,12 @@ fn client(table: &Table<'_>, top: &Client, names: &mut HashSet<Arc<str>>) -> Res
         let message = format!("an earlier [[client]] is also named {name:?}; rename one");
         return Err(table.error("name", message));
     }
+    let own_identity = entry.identity.map(|it| it.signing(table)).transpose()?;
+    let identity = own_identity.or_else(|| top.identity.clone());
+    if entry.sign == Some(true) && identity.is_none() {
+        let message = "`sign = true` needs a key; set `url` and `key_file` under [identity]";
+        return Err(table.error("sign", message));
+    }
     let credentials = entry.password.map(|it| Credentials::new(&name, it.expose()));
     Ok(Client {
         name: Some(name),
@@ -66,7 +75,8 @@ fn client(table: &Table<'_>, top: &Client, names: &mut HashSet<Arc<str>>) -> Res
         agents: entry.agents.unwrap_or_else(|| top.agents.clone()),
         purposes: entry.purposes.unwrap_or_else(|| top.purposes.clone()),
         page_signals: entry.page_signals.unwrap_or(top.page_signals),
-        user_agent: entry.user_agent,
+        user_agent: entry.user_agent.or_else(|| top.user_agent.clone()),
+        identity: identity.filter(|_| entry.sign != Some(false)),
         mode: entry.mode.unwrap_or(top.mode),
         max_wait: entry.max_wait.unwrap_or(top.max_wait),
         pace_subresources: entry.pace_subresources.unwrap_or(top.pace_subresources),

@@ -1,6 +1,7 @@
 //! The settings: finding the file, applying `--set`, and refusing what is unsafe or makes no sense.
 //!
-//! Each setting is declared once, in `settings.rs`, `sections.rs`, `entries.rs` or `sites.rs`.
+//! Each setting is declared once, in `settings.rs`, `sections.rs`, `identity.rs`, `entries.rs` or
+//! `sites.rs`.
 
 mod declare;
 mod document;
@@ -9,6 +10,7 @@ mod error;
 mod files;
 mod host_list;
 mod hosts;
+mod identity;
 mod location;
 mod parent;
 mod password;
@@ -37,7 +39,7 @@ pub use self::secret::Secret;
 pub use self::sections::*;
 pub use self::settings::Settings;
 use self::source::SettingsFile;
-pub use self::value::parse_duration;
+pub use self::value::{USER_AGENT_FORM, parse_duration, parse_user_agent};
 use crate::digest::Sha256;
 
 /// Finds, reads and validates the settings, given `--config`, `--state-dir` and each `--set`.

@@ -12,11 +12,13 @@ pub struct Schema {
     pub tables: Vec<TableKeys>,
     /// Each `[[table]]`.
     pub repeated: Vec<TableKeys>,
+    /// Each table that is the value of a key, under that key's full name.
+    pub inline: Vec<TableKeys>,
 }
 
 impl Schema {
     pub fn all(&self) -> impl Iterator<Item = &TableKeys> {
-        self.tables.iter().chain(&self.repeated)
+        self.tables.iter().chain(&self.repeated).chain(&self.inline)
     }
 
     pub fn has_key(&self, table: &str, key: &str) -> bool {
@@ -67,8 +69,8 @@ impl Schema {
     /// The names of the other tables count as keys of the top level.
     fn keys_of(&self, table: &str) -> impl Iterator<Item = &'static str> {
         let own = self.all().filter(move |it| it.table == table).flat_map(|it| it.keys).copied();
-        let nested = self.all().filter(move |it| table.is_empty() && !it.table.is_empty());
-        own.chain(nested.map(|it| it.table))
+        let nested = self.tables.iter().chain(&self.repeated).map(|it| it.table);
+        own.chain(nested.filter(move |name| table.is_empty() && !name.is_empty()))
     }
 }
 

@@ -96,14 +96,6 @@ declare_table! {
 }
 
 declare_table! {
-    /// Who runs the crawl, as reports tell a site's owner.
-    pub struct Identity = "identity" {
-        name: Option<String> = get(value::line);
-        contact: Option<String> = get(value::line);
-    }
-}
-
-declare_table! {
     pub struct Fleet = "fleet" {
         url: Option<Secret> = get(value::fleet_url), restart;
         on_outage: OnOutage = get(OnOutage::parse) or OnOutage::Deny;

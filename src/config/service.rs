@@ -1,9 +1,10 @@
-//! Lets a private gate use the system service's settings, but not its state directory or CA.
+//! Lets a private gate use the system service's settings, but not its state directory or keys.
 
 use std::env;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use nix::errno::Errno;
 use nix::unistd::{AccessFlags, User, access, geteuid};
 
 use super::error::Error;
@@ -17,7 +18,7 @@ impl Settings {
     /// For a private gate that found the machine's settings: keeps their policy, but gives up the
     /// state directory and the CA where they belong to another user, unless a flag named them.
     pub fn avoid_service_files(&mut self, keep_state_dir: bool) -> Result<(), Error> {
-        if self.file.as_deref() != Some(Path::new(files::SYSTEM_SETTINGS)) {
+        if !self.is_of_service() {
             return Ok(());
         }
         let keep_state_dir = keep_state_dir || self.is_overridden("state_dir");
@@ -29,6 +30,31 @@ impl Settings {
             self.tls = Tls::default();
         }
         Ok(())
+    }
+
+    /// For a private gate with its one client: goes unsigned if the key is not this user's to read,
+    /// unless a flag named it. Gives the warning.
+    pub fn avoid_service_key(&mut self) -> Option<String> {
+        let key_file = self.clients.first()?.identity.as_ref()?.key_file.clone();
+        let cause = access(&key_file, AccessFlags::R_OK).err()?;
+        // systemd's credentials exist only while the service runs.
+        let is_of_another = cause == Errno::EACCES || self.is_of_service();
+        let is_named = self.overridden.iter().any(|key| key == "identity.key_file")
+            && self.identity.key_file.as_ref() == Some(&key_file);
+        if !is_of_another || is_named {
+            return None;
+        }
+        self.change_clients(|client| client.identity = None);
+        Some(format!(
+            "requests go unsigned, since this user cannot read the signing key {}: {}; crawl \
+             through the gate that holds it, or give your own with --set identity.key_file=FILE",
+            key_file.display(),
+            cause.desc()
+        ))
+    }
+
+    fn is_of_service(&self) -> bool {
+        self.file.as_deref() == Some(Path::new(files::SYSTEM_SETTINGS))
     }
 }
 

@@ -5,13 +5,16 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use http::HeaderValue;
+
 use super::declare::declare_table;
 use super::document::{Document, RawSettings};
 use super::entries::{self, ClientEntry};
 use super::error::Error;
+use super::identity::{ClientIdentity, Identity};
 use super::schema::Schema;
 use super::sections::{
-    Admin, Audit, Fleet, GroupBy, Identity, Limits, Pacing, RobotsSettings, Tls, Upstream,
+    Admin, Audit, Fleet, GroupBy, Limits, Pacing, RobotsSettings, Tls, Upstream,
 };
 use super::set_args::SetArg;
 use super::sites::{self, SiteEntry};
@@ -19,6 +22,7 @@ use super::table::{Declared, Table};
 use super::{files, shadowed, value};
 use crate::digest::Sha256;
 use crate::policy::client::{Admits, AuthError, Client, Clients, Credentials, Mode};
+use crate::policy::identity::SignatureAgent;
 use crate::policy::pacing::PaceSubresources;
 use crate::policy::site::{Site, Sites};
 use crate::policy::usage::Purpose;
@@ -33,6 +37,7 @@ declare_table! {
         /// Loading replaces the empty default with the directory that the environment gives.
         state_dir: PathBuf = path() or PathBuf::new(), restart;
         agents: Arc<[String]> = list(value::agent) or [].into();
+        user_agent: Option<HeaderValue> = get(value::user_agent);
         purposes: Arc<[Purpose]> = list(value::purpose) or [].into();
         page_signals: bool = get(value::flag) or true;
         mode: Mode = get(value::mode) or Mode::Enforce;
@@ -102,6 +107,13 @@ impl Settings {
         self.sites.first_match(host)
     }
 
+    /// The form in which `host` gets signatures, or None if it gets none.
+    pub fn signature_agent(&self, host: &Host) -> Option<SignatureAgent> {
+        let (site, general) = (self.site(host), self.identity.signature_agent);
+        site.is_none_or(Site::is_signed_for)
+            .then(|| site.and_then(|site| site.signature_agent).unwrap_or(general))
+    }
+
     /// Where the audit log goes; `-` is stdout.
     pub fn audit_path(&self) -> PathBuf {
         self.audit.path.clone().unwrap_or_else(|| self.state_dir.join("audit.jsonl"))
@@ -137,6 +149,7 @@ impl Settings {
         Schema {
             tables: [&[Self::KEYS], Self::SECTIONS].concat(),
             repeated: vec![ClientEntry::KEYS, SiteEntry::KEYS],
+            inline: vec![ClientIdentity::KEYS],
         }
     }
 
@@ -167,14 +180,16 @@ impl Settings {
         })
     }
 
-    fn implicit_client(&self) -> Client {
+    /// The policy of the top level.
+    pub fn implicit_client(&self) -> Client {
         Client {
             name: None,
             admits: Admits::Everyone,
             agents: self.agents.clone(),
             purposes: self.purposes.clone(),
             page_signals: self.page_signals,
-            user_agent: None,
+            user_agent: self.user_agent.clone(),
+            identity: self.identity.signing(),
             mode: self.mode,
             max_wait: self.pacing.max_wait,
             pace_subresources: self.pace_subresources,
@@ -182,7 +197,7 @@ impl Settings {
         }
     }
 
-    pub(super) fn client(&self, name: &str) -> Result<&Arc<Client>, Error> {
+    pub fn client(&self, name: &str) -> Result<&Arc<Client>, Error> {
         self.clients.iter().find(|client| client.name.as_deref() == Some(name)).ok_or_else(|| {
             let names: Vec<_> = self.clients.iter().filter_map(|c| c.name.as_deref()).collect();
             let hint = match names.is_empty() {
@@ -196,12 +211,17 @@ impl Settings {
 
     /// The first broken rule that spans several keys: the key to blame, and the message.
     fn conflict(&self) -> Option<(&'static str, String)> {
-        let needs =
-            |key, other| Some((key, format!("`{key}` needs `{other}`; set both or neither")));
-        match (&self.tls.ca_cert, &self.tls.ca_key) {
-            (Some(_), None) => return needs("tls.ca_cert", "tls.ca_key"),
-            (None, Some(_)) => return needs("tls.ca_key", "tls.ca_cert"),
-            _ => {}
+        let Self { tls, identity, .. } = self;
+        for pair in [
+            [("tls.ca_cert", tls.ca_cert.is_some()), ("tls.ca_key", tls.ca_key.is_some())],
+            [
+                ("identity.url", identity.url.is_some()),
+                ("identity.key_file", identity.key_file.is_some()),
+            ],
+        ] {
+            if let [(key, true), (other, false)] | [(other, false), (key, true)] = pair {
+                return Some((key, format!("`{key}` needs `{other}`; set both or neither")));
+            }
         }
         let listeners = (self.listen.iter().map(|&address| ("listen", address)))
             .chain(self.transparent.iter().map(|&address| ("transparent", address)))

@@ -13,6 +13,7 @@ use super::host_list::HostList;
 use super::shadowed::SiteSource;
 use super::table::{Declared, Table};
 use super::value::{self, BUDGET_PERIOD, DELAY, duration};
+use crate::policy::identity::SignatureAgent;
 use crate::policy::pacing::SitePacing;
 use crate::policy::pattern::HostPattern;
 use crate::policy::site::{Block, OnUnreachable, Site, Sites, Treatment};
@@ -26,6 +27,8 @@ declare_table! {
         exempt: Option<Arc<str>> = get(value::reason);
         tunnel: Option<Arc<str>> = get(value::reason);
         insecure: Option<Arc<str>> = get(value::reason);
+        sign: bool = get(value::flag) or true;
+        signature_agent: Option<SignatureAgent> = get(value::signature_agent);
         delay: Option<Duration> = get(duration(DELAY));
         concurrency: Option<NonZeroU32> = get(value::per_host);
         on_unreachable: Option<OnUnreachable> = get(value::on_unreachable);
@@ -105,6 +108,6 @@ fn site(table: &Table<'_>) -> Result<(Site, Option<HostList>), Error> {
         budget_period: entry.budget_period,
         bandwidth: entry.bandwidth,
     };
-    let (insecure, on_unreachable) = (entry.insecure, entry.on_unreachable);
-    Ok((Site { hosts, treatment, insecure, pacing, on_unreachable }, list))
+    let SiteEntry { insecure, on_unreachable, sign, signature_agent, .. } = entry;
+    Ok((Site { hosts, treatment, insecure, pacing, on_unreachable, sign, signature_agent }, list))
 }

@@ -61,6 +61,16 @@ impl<'a> Table<'a> {
         entries.iter().map(|entry| self.nested(name, entry)).collect()
     }
 
+    /// A table that is the value of a key.
+    pub fn inline<T: Declared>(&self, key: &str) -> Result<Option<T>, Error> {
+        let Some(value) = self.value(key) else { return Ok(None) };
+        if value.get_ref().as_table().is_none() {
+            let what = format!("a table with the keys {}", T::KEYS.keys.join(", "));
+            return Err(self.error(key, self.about(key, &value::expected(&what, value.get_ref()))));
+        }
+        T::read(&self.nested(T::KEYS.table, value)?).map(Some)
+    }
+
     /// A single value.
     pub fn get<T>(
         &self,
@@ -121,10 +131,12 @@ impl<'a> Table<'a> {
         entries.collect::<Result<_, _>>().map(Some)
     }
 
-    /// A relative path starts from the settings file, or in a `--set` from the working directory.
     pub fn path(&self, key: &str) -> Result<Option<PathBuf>, Error> {
-        let base = self.set_arg_of(key).map_or(self.document.input.base, |_| Path::new(""));
-        self.get(key, |value| value::path(value, base))
+        self.get(key, |value| value::path(value, self.base(key)))
+    }
+
+    pub fn paths(&self, key: &str) -> Result<Option<Vec<PathBuf>>, Error> {
+        self.list(key, |value| value::path(value, self.base(key)))
     }
 
     /// A path, or `-`.
@@ -172,6 +184,11 @@ impl<'a> Table<'a> {
 
     fn value(&self, key: &str) -> Option<&'a Spanned<DeValue<'a>>> {
         self.pairs?.get(key)
+    }
+
+    /// A relative path starts from the settings file, or in a `--set` from the working directory.
+    fn base(&self, key: &str) -> &Path {
+        self.set_arg_of(key).map_or(self.document.input.base, |_| Path::new(""))
     }
 
     fn parse<T>(
@@ -230,7 +247,7 @@ impl<'a> Table<'a> {
     }
 
     fn key_path<'k>(&self, key: &'k str) -> Vec<&'k str> {
-        if self.name.is_empty() { vec![key] } else { vec![self.name, key] }
+        self.name.split_terminator('.').chain([key]).collect()
     }
 }
 

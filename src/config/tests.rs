@@ -75,6 +75,7 @@ fn every_key_is_read_and_no_value_makes_it_panic() {
             ("", _) => String::new(),
             ("client", _) if key != "name" => "[[client]]\nname = 'a'".into(),
             ("site", _) if key != "hosts" => "[[site]]\nhosts = 'a'".into(),
+            ("client.identity", _) => "[[client]]\nname = 'a'\n[client.identity]".into(),
             _ => Settings::schema().header(table),
         };
         let line = format!("line {}: ", header.lines().count().max(1) + 1);

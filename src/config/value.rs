@@ -15,6 +15,7 @@ use url::Url;
 
 use super::secret::Secret;
 use crate::policy::client::Mode;
+use crate::policy::identity::SignatureAgent;
 use crate::policy::pacing::{HeartbeatMode, PaceSubresources};
 use crate::policy::pattern::HostPattern;
 use crate::policy::site::{Block, OnUnreachable};
@@ -32,6 +33,7 @@ pub const RETENTION: RangeInclusive<Duration> = Duration::from_secs(1)..=days(36
 /// A day times the largest `burst` still fits the rate limiter's 64 bits of nanoseconds.
 pub const DELAY: RangeInclusive<Duration> = Duration::ZERO..=days(1);
 pub const BUDGET_PERIOD: RangeInclusive<Duration> = Duration::from_secs(1)..=days(365);
+pub const USER_AGENT_FORM: &str = "one line of ASCII such as \"OtterBot/2.0\"";
 const MAX_LATENCY_FACTOR: f64 = 100.0;
 const MAX_PER_HOST: u32 = 100_000;
 const MAX_LIMIT: u32 = 100_000_000;
@@ -129,8 +131,11 @@ pub fn on_unreachable(value: &DeValue<'_>) -> Parsed<OnUnreachable> {
 }
 
 pub fn purpose(value: &DeValue<'_>) -> Parsed<Purpose> {
-    use Purpose::{AiInput, AiTrain, Search};
-    choice(value, &[("search", Search), ("ai-input", AiInput), ("ai-train", AiTrain)])
+    choice(value, &Purpose::ALL.map(|purpose| (purpose.as_str(), purpose)))
+}
+
+pub fn signature_agent(value: &DeValue<'_>) -> Parsed<SignatureAgent> {
+    choice(value, &[("string", SignatureAgent::String), ("dictionary", SignatureAgent::Dictionary)])
 }
 
 pub fn agent(value: &DeValue<'_>) -> Parsed<String> {
@@ -173,9 +178,11 @@ pub fn line(value: &DeValue<'_>) -> Parsed<String> {
 }
 
 pub fn user_agent(value: &DeValue<'_>) -> Parsed<HeaderValue> {
-    from_text(value, "one line of ASCII such as \"OtterBot/2.0\"", |text| {
-        non_blank_line(text).filter(|text| text.is_ascii())?.parse().ok()
-    })
+    from_text(value, USER_AGENT_FORM, parse_user_agent)
+}
+
+pub fn parse_user_agent(text: &str) -> Option<HeaderValue> {
+    non_blank_line(text).filter(|text| text.is_ascii())?.parse().ok()
 }
 
 pub fn path(value: &DeValue<'_>, base: &Path) -> Parsed<PathBuf> {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use http::HeaderValue;
 use http::header::USER_AGENT;
 use http::request::Parts;
+use http::{HeaderValue, Method};
 use tokio::time::Instant;
 
 use super::caller::Caller;
@@ -13,6 +13,7 @@ use super::refusal::{Refusal, Refused};
 use super::snapshot::ConfigSnapshot;
 use super::state::Gate;
 use crate::audit::{self, Decision, Id};
+use crate::identity::{self, Signing};
 use crate::policy::client::Client;
 use crate::policy::overrides::Overrides;
 use crate::policy::pacing::PaceSubresources;
@@ -74,6 +75,12 @@ impl Arrival {
         self.configured_user_agent().or_else(|| head.headers.get(USER_AGENT))
     }
 
+    /// How the gate signs the request, if it does.
+    pub fn signing(&self, head: &Parts, target: &Target) -> Option<Signing<'_>> {
+        let signing = self.config.signing(self.client.as_ref().ok()?, &target.origin)?;
+        (head.method != Method::CONNECT && !identity::is_signed(&head.headers)).then_some(signing)
+    }
+
     /// The gaps that the request keeps: those of its client's `pace_subresources`, or all if an
     /// override slows its host.
     pub fn gaps(&self, head: &Parts, target: &Target) -> PaceSubresources {
@@ -98,6 +105,7 @@ impl Arrival {
         let (url, redacted) = target.map(|target| audit::redact(target, secrets)).unzip();
         let insecure = target.and_then(|it| self.config.settings.sites.insecure(&it.origin.host));
         let gaps = head.zip(target).map(|(head, target)| self.gaps(head, target));
+        let signing = head.zip(target).and_then(|(head, target)| self.signing(head, target));
         Decision {
             client: client.and_then(|client| client.name.as_deref()).map(Into::into),
             peer: Some((*self.caller.peer).into()),
@@ -106,6 +114,7 @@ impl Arrival {
             redacted: redacted.unwrap_or_default(),
             target,
             user_agent: user_agent.map(|it| text::lossy(it.as_bytes())),
+            signed_by: signing.filter(|_| outcome.is_forwarded()).map(|it| it.key_id().into()),
             enforced: outcome.enforced,
             waited: self.time.elapsed(),
             detail: outcome.detail.as_deref().map(Into::into),

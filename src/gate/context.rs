@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
-use http::{Method, Version};
+use http::{Method, Response, Version};
 use hyper::body::Body;
 use tokio::net::TcpStream;
 
@@ -18,7 +18,9 @@ use super::pacing::PacingInput;
 use super::refusal::{Refusal, Refused};
 use super::snapshot::ConfigSnapshot;
 use super::state::Gate;
+use super::unnamed::warn_if_unnamed;
 use crate::audit::{self, Decision, Retry};
+use crate::identity::Signing;
 use crate::pacing::{Answer, BackoffCause, Feedback, Reservation, Ticket, Turn};
 use crate::policy::client::Client;
 use crate::policy::entry::Resource;
@@ -27,8 +29,8 @@ use crate::policy::pacing::{PaceSubresources, WaitCause, is_subresource};
 use crate::policy::site::{Block, Treatment};
 use crate::text::clipped;
 use crate::upstream::{
-    CallerId, ConnectOptions, ErrorKind, PooledConnection, RetryCause, Route, SiteRequest,
-    UpstreamError,
+    CallerId, ConnectOptions, ErrorKind, Identification, PooledConnection, ResponseBody,
+    RetryCause, Route, SendError, SiteRequest, UpstreamError,
 };
 
 /// The URL that started a back-off is kept with it, and cut to so many characters.
@@ -162,7 +164,8 @@ impl RequestContext {
             (pacing_input(&self.arrival, &self.request, route.address())?, &self.request.head);
         let Findings { evidence, agents, .. } = &self.findings;
         let gaps = self.arrival.gaps(head, &self.request.target);
-        let request = input.page(evidence, agents, gaps, self.arrival.user_agent(head));
+        let key_id = self.arrival.signing(head, &self.request.target).map(Signing::key_id);
+        let request = input.page(evidence, agents, gaps, self.arrival.user_agent(head), key_id);
         self.reservation.waits.stop();
         Ok(self.reservation.turn(&request).await?)
     }
@@ -191,6 +194,20 @@ impl RequestContext {
                 Ok(connected.unwrap_or_else(SiteConnection::Failed))
             }
         }
+    }
+
+    /// Makes one attempt.
+    pub(super) fn send(
+        &mut self,
+        connection: PooledConnection,
+    ) -> impl Future<Output = Result<Response<ResponseBody>, SendError>> {
+        let Self { arrival, request, .. } = self;
+        if let Ok(client) = arrival.client() {
+            warn_if_unnamed(client, arrival.user_agent(&request.head));
+        }
+        let signing = arrival.signing(&request.head, &request.target);
+        connection
+            .send(request, Identification { user_agent: arrival.configured_user_agent(), signing })
     }
 
     /// Tells the pacer how an attempt has ended.

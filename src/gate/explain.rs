@@ -40,6 +40,8 @@ pub struct Explanation {
     pub url: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user_agent: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signed_by: Option<String>,
     pub agents: Arc<[String]>,
     pub matched_agent: Option<String>,
     pub verdict: Verdict,
@@ -86,7 +88,7 @@ impl Query<'_> {
         let mut reservation = Reservation::new(pacer.clone(), Ticket::new(Instant::now()));
         let checked =
             check(SiteLookup::new(request, config, cache, &mut findings, &mut reservation)).await;
-        self.explanation(&config.settings, Outcome::of(&checked), findings)
+        self.explanation(config, Outcome::of(&checked), findings)
     }
 
     /// Evaluates as if `robots` were the site's only policy file. Nothing is resolved or fetched.
@@ -106,7 +108,7 @@ impl Query<'_> {
                 unreachable!("both files are given, and no request is a read")
             }
         };
-        self.explanation(settings, outcome, Findings { agents, evidence, ..Findings::default() })
+        self.explanation(config, outcome, Findings { agents, evidence, ..Findings::default() })
     }
 
     /// Of a request through a tunnel, the gate sees only the origin.
@@ -143,9 +145,15 @@ impl Query<'_> {
         self.client.user_agent.as_ref().or(self.user_agent)
     }
 
+    /// Of the key that would sign the request.
+    pub(super) fn key_id<'a>(&self, config: &'a ConfigSnapshot) -> Option<&'a str> {
+        let signing = config.signing(self.client, &self.url.origin)?;
+        (self.as_seen_by_gate(&config.settings).1 != RequestKind::Tunnel).then(|| signing.key_id())
+    }
+
     pub(super) fn explanation(
         &self,
-        settings: &Settings,
+        config: &ConfigSnapshot,
         outcome: Outcome,
         findings: Findings,
     ) -> Explanation {
@@ -154,6 +162,7 @@ impl Query<'_> {
         Explanation {
             url: self.url.to_string(),
             user_agent: self.user_agent().map(|it| text::lossy(it.as_bytes()).into()),
+            signed_by: self.key_id(config).filter(|_| outcome.is_forwarded()).map(Into::into),
             agents,
             matched_agent: evidence.matched_agent,
             verdict: outcome.verdict,
@@ -165,7 +174,7 @@ impl Query<'_> {
             cache,
             crawl_delay_ms: evidence.crawl_delay.map(audit::millis),
             detail: outcome.detail.map(Into::into),
-            insecure: settings.sites.insecure(&self.url.origin.host).cloned(),
+            insecure: config.settings.sites.insecure(&self.url.origin.host).cloned(),
             purposes: self.client.purposes.clone(),
             signals: evidence.signals,
             notices: evidence.notices,

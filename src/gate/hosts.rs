@@ -98,5 +98,5 @@ fn any_request<'a>(
 ) -> PacingRequest<'a> {
     let (client, caller) = (&settings.clients[0], Ipv4Addr::LOCALHOST.into());
     let input = PacingInput { settings, overrides, client, caller, origin, address: None };
-    input.page(&Evidence::default(), &[], PaceSubresources::All, None)
+    input.page(&Evidence::default(), &[], PaceSubresources::All, None, None)
 }

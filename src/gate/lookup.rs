@@ -111,10 +111,13 @@ impl<'a> SiteLookup<'a> {
         findings.evidence = Evidence::default();
         findings.backoff = None;
         let Findings { agents, cache: cache_use, evidence, backoff } = findings;
+        let signer = (config.keyring.signer(request.client))
+            .filter(|_| config.settings.signature_agent(&request.target.origin.host).is_some());
         let fetch_context = FetchContext {
             settings: config.settings.clone(),
             upstream: config.upstream.clone(),
             user_agent: FetchContext::user_agent(request.user_agent, agents),
+            signer: signer.cloned(),
             from_loopback: request.caller.is_loopback(),
         };
         Self {

@@ -22,6 +22,7 @@ mod response_headers;
 mod snapshot;
 mod stages;
 mod state;
+mod unnamed;
 mod wait_message;
 
 pub use self::body::CountedBody;

@@ -11,13 +11,13 @@ use crate::config::{GroupBy, Settings};
 use crate::pacing::{Budget, GroupName, MAX_GAP, PacingParams, PacingRequest, RefusalLimit};
 use crate::policy::client::Client;
 use crate::policy::evaluate::Evidence;
+use crate::policy::identity::crawler_name;
 use crate::policy::overrides::Overrides;
-use crate::policy::pacing::{PaceSubresources, SitePacing};
+use crate::policy::pacing::{DEFAULT_DELAY, PaceSubresources, SitePacing};
 use crate::robots_cache::FetchContext;
 use crate::target::{Host, Origin};
 use crate::text::clipped;
 
-const DEFAULT_DELAY: Duration = Duration::from_secs(1);
 /// A crawler's token is stored with its refusals, and cut to so many characters.
 const MAX_TOKEN: usize = 64;
 
@@ -34,13 +34,14 @@ pub(super) struct PacingInput<'a> {
 }
 
 impl<'a> PacingInput<'a> {
-    /// For a crawler's request. `user_agent` is the one that the site gets.
+    /// For a crawler's request. `user_agent` and `key_id` are those that the site gets.
     pub fn page(
         self,
         evidence: &Evidence,
         agents: &[String],
         gaps: PaceSubresources,
         user_agent: Option<&HeaderValue>,
+        key_id: Option<&str>,
     ) -> PacingRequest<'a> {
         let token = || {
             FetchContext::token_in(&FetchContext::user_agent(user_agent, agents))
@@ -69,7 +70,7 @@ impl<'a> PacingInput<'a> {
             refusal_limit: site.max_refusals.or(pacing.max_refusals).map(|max| RefusalLimit {
                 max,
                 host: self.origin.host.to_string(),
-                crawler: clipped(&token(), MAX_TOKEN).into(),
+                crawler: crawler_name(&clipped(&token(), MAX_TOKEN), key_id).into(),
                 resumed: fetch.resumed,
             }),
             ..fetch.params

@@ -107,10 +107,7 @@ async fn reach_site(
     let (context, mut attempt) = (&mut *exchange.context, 1);
     let mut response = loop {
         let sent = match connection {
-            SiteConnection::Http(connection) => {
-                let user_agent = context.arrival.configured_user_agent();
-                connection.send(&mut context.request, user_agent).await
-            }
+            SiteConnection::Http(connection) => context.send(connection).await,
             SiteConnection::Tunnel(site) => {
                 context.reservation.on_stream();
                 return Ok(Reached::Tunnel(site));

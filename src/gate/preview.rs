@@ -87,6 +87,7 @@ impl Query<'_> {
                     &findings.agents,
                     PaceSubresources::All,
                     request.user_agent,
+                    self.key_id(config),
                 );
                 gate.pacer
                     .preview(&request)
@@ -106,7 +107,7 @@ impl Query<'_> {
             }
         };
         Preview::Known {
-            explanation: self.explanation(settings, outcome, findings).into(),
+            explanation: self.explanation(config, outcome, findings).into(),
             wait_ms: wait.map(audit::millis),
             waiting_for: waiting_for.map(Into::into),
         }

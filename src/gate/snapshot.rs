@@ -5,27 +5,38 @@ use std::sync::Arc;
 
 use crate::audit::{Aia, AuditLog};
 use crate::config::Settings;
+use crate::identity::{Keyring, Signing};
 use crate::overrides::LiveOverrides;
+use crate::policy::client::Client;
 use crate::policy::overrides::OverrideSet;
-use crate::tls;
+use crate::target::Origin;
 use crate::upstream::Upstream;
 
 pub struct ConfigSnapshot {
     pub settings: Arc<Settings>,
     /// Private to the gate, so that nothing above it can reach a site without a permit.
     pub(super) upstream: Arc<Upstream>,
+    pub(super) keyring: Keyring,
 }
 
 impl ConfigSnapshot {
-    pub fn new(settings: Settings, own_listeners: &[SocketAddr]) -> Result<Self, tls::Error> {
-        let upstream = Upstream::new(&settings, own_listeners)?;
-        Ok(Self { settings: settings.into(), upstream: upstream.into() })
+    pub fn new(settings: Settings, own_listeners: &[SocketAddr]) -> anyhow::Result<Self> {
+        Self::with_upstream(Upstream::new(&settings, own_listeners)?, settings)
     }
 
     /// The snapshot for new settings, which shares this one's connection pool and resolver.
-    pub fn reconfigured(&self, settings: Settings) -> Result<Self, tls::Error> {
-        let upstream = self.upstream.reconfigured(&settings)?;
-        Ok(Self { settings: settings.into(), upstream: upstream.into() })
+    pub fn reconfigured(&self, settings: Settings) -> anyhow::Result<Self> {
+        Self::with_upstream(self.upstream.reconfigured(&settings)?, settings)
+    }
+
+    fn with_upstream(upstream: Upstream, settings: Settings) -> anyhow::Result<Self> {
+        let keyring = Keyring::load(&settings)?;
+        Ok(Self { settings: settings.into(), upstream: upstream.into(), keyring })
+    }
+
+    /// How a client's requests to an origin are signed, if they are.
+    pub(super) fn signing(&self, client: &Client, origin: &Origin) -> Option<Signing<'_>> {
+        self.keyring.signer(client)?.signing(&self.settings, origin)
     }
 
     /// Puts the fetches of certificates on record, under this snapshot and all later ones.

@@ -15,6 +15,7 @@ use http::HeaderValue;
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
+use super::identity::SigningIdentity;
 use super::pacing::{HeartbeatMode, PaceSubresources};
 use super::usage::Purpose;
 use crate::digest::Sha256;
@@ -41,6 +42,8 @@ pub struct Client {
     pub page_signals: bool,
     /// Replaces the caller's User-Agent.
     pub user_agent: Option<HeaderValue>,
+    /// None if its requests go unsigned.
+    pub identity: Option<Arc<SigningIdentity>>,
     pub mode: Mode,
     pub max_wait: Duration,
     pub pace_subresources: PaceSubresources,
@@ -275,6 +278,7 @@ mod tests {
             agents: [].into(),
             purposes: [].into(),
             user_agent: None,
+            identity: None,
             mode: Mode::Enforce,
             max_wait: Duration::ZERO,
             pace_subresources: PaceSubresources::All,

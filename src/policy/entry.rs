@@ -6,13 +6,15 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::challenge::Challenge;
+use super::identity::share_a_key;
 use crate::digest::Sha256;
 use crate::target::Origin;
 
 /// How long a definite answer may be used in place of a file that cannot be fetched (RFC 9309, 2.3.1.4).
 pub const STALE_LIMIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
-/// How many User-Agent tokens may each try a site that answers the others 401, 403 or a challenge.
+/// How many crawlers may each try a site that answers the others 401, 403 or a challenge: so many
+/// unsigned ones, and so many for each key.
 const MAX_TRIES: usize = 4;
 
 /// The least that an entry lives after a Retry-After. It doubles with each failure in a row.
@@ -42,9 +44,10 @@ pub struct Record {
     /// When the latest fetch ended.
     pub fetched: Timestamp,
     pub expires: Timestamp,
-    /// The User-Agent tokens that were answered 401, 403 or a challenge, while no rules are known.
+    /// The [crawlers](super::identity::crawler_name) that were answered 401, 403 or a challenge,
+    /// while no rules are known.
     #[serde(rename = "turned_away")]
-    pub refused_tokens: Vec<String>,
+    pub refused_crawlers: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -172,11 +175,11 @@ impl FetchResult {
 }
 
 impl Record {
-    /// The record once a fetch under the User-Agent `token` has ended, at `now`.
+    /// The record once a fetch for `crawler` has ended, at `now`.
     pub fn after(
         previous: Option<Previous<'_>>,
         result: FetchResult,
-        token: &str,
+        crawler: &str,
         now: Timestamp,
         lifetimes: Lifetimes,
     ) -> Self {
@@ -187,8 +190,8 @@ impl Record {
         let result = if has_rules { result.against_known_rules() } else { result };
 
         let mut tries = earlier
-            .filter(|record| now < record.expires && record.should_refetch_for(token))
-            .map_or_else(Vec::new, |record| record.refused_tokens.clone());
+            .filter(|record| now < record.expires && record.should_refetch_for(crawler))
+            .map_or_else(Vec::new, |record| record.refused_crawlers.clone());
         let was_refused =
             !tries.is_empty() || recent.as_ref().is_some_and(|it| matches!(it.status, 401 | 403));
         let others_may_try = match &result {
@@ -199,8 +202,8 @@ impl Record {
             FetchResult::Failed(failure) => was_refused && failure.retry_after.is_none(),
             _ => false,
         };
-        tries.push(token.to_owned());
-        let refused_tokens = if others_may_try { tries } else { Vec::new() };
+        tries.push(crawler.to_owned());
+        let refused_crawlers = if others_may_try { tries } else { Vec::new() };
 
         let definite = |status, file| Some(Answer { confirmed: now, status, file });
         let (answer, failure) = match result {
@@ -215,7 +218,7 @@ impl Record {
                 (recent, Some(Failure { earlier_failures, ..failure }))
             }
         };
-        let mut record = Self { answer, failure, fetched: now, expires: now, refused_tokens };
+        let mut record = Self { answer, failure, fetched: now, expires: now, refused_crawlers };
         record.expires = later(now, record.configured_lifetime(lifetimes));
         record
     }
@@ -233,10 +236,12 @@ impl Record {
         self.answer.is_some() && self.failure.is_some()
     }
 
-    /// Whether `token` gets a fetch of its own, though the record is fresh.
-    pub fn should_refetch_for(&self, token: &str) -> bool {
-        (1..MAX_TRIES).contains(&self.refused_tokens.len())
-            && !self.refused_tokens.iter().any(|tried| tried.eq_ignore_ascii_case(token))
+    /// Whether `crawler` gets a fetch of its own, though the record is fresh.
+    pub fn should_refetch_for(&self, crawler: &str) -> bool {
+        let tries = &self.refused_crawlers;
+        !tries.is_empty()
+            && tries.iter().filter(|tried| share_a_key(tried, crawler)).count() < MAX_TRIES
+            && !tries.iter().any(|tried| tried.eq_ignore_ascii_case(crawler))
     }
 
     /// Counted from `fetched`. Settings that have changed since can shorten it.

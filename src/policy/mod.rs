@@ -8,6 +8,7 @@ pub mod entry;
 pub mod evaluate;
 pub mod file;
 pub mod host_index;
+pub mod identity;
 pub mod media_type;
 pub mod overrides;
 pub mod pacing;

@@ -8,6 +8,9 @@ use http::HeaderMap;
 use http::header::{ACCEPT, REFERER, USER_AGENT};
 use serde::{Deserialize, Serialize};
 
+/// Between two requests to a host, where the settings give no `delay`.
+pub const DEFAULT_DELAY: Duration = Duration::from_secs(1);
+
 /// The products that take an unasked `100 Continue` well, and restart their time-out on it.
 const HEARTBEAT_PRODUCTS: [&str; 5] =
     ["Python-urllib", "python-requests", "python-httpx", "aiohttp", "Wget"];

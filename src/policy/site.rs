@@ -4,6 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::host_index::HostIndex;
+use super::identity::SignatureAgent;
 use super::pacing::SitePacing;
 use super::pattern::HostPattern;
 use crate::target::Host;
@@ -27,6 +28,8 @@ pub struct Site {
     /// The same for all entries of one `group`.
     pub pacing: SitePacing,
     pub on_unreachable: Option<OnUnreachable>,
+    pub sign: bool,
+    pub signature_agent: Option<SignatureAgent>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,6 +61,11 @@ pub enum OnUnreachable {
 impl Site {
     pub fn is_blocked(&self) -> bool {
         matches!(self.treatment, Treatment::Block(_))
+    }
+
+    /// Whoever answers for an `insecure` site could use a signature at the real one.
+    pub fn is_signed_for(&self) -> bool {
+        self.sign && self.insecure.is_none()
     }
 }
 

@@ -26,6 +26,12 @@ pub fn product_token(user_agent: &str) -> Option<&str> {
         .or_else(|| robot_in_comment(user_agent))
 }
 
+/// Whether a User-Agent header holds `token` as a word of its own.
+pub fn mentions(user_agent: &[u8], token: &str) -> bool {
+    let mut words = user_agent.split(|&byte| !is_token_byte(byte));
+    words.any(|word| word.eq_ignore_ascii_case(token.as_bytes()))
+}
+
 /// The tokens that the value of a user-agent line names.
 ///
 /// RFC 9309, section 2.2.1, has no digits or dots in a token. They count in a second reading, so

@@ -1,5 +1,6 @@
 //! The request on whose behalf a file is looked up.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use http::HeaderValue;
@@ -7,8 +8,11 @@ use jiff::Timestamp;
 
 use super::entry::Entry;
 use crate::config::Settings;
+use crate::identity::{Signer, Signing};
 use crate::policy::entry::{Lifetimes, Record};
+use crate::policy::identity::crawler_name;
 use crate::robots;
+use crate::target::Origin;
 use crate::upstream::{ErrorKind, OWN_USER_AGENT, Upstream};
 
 #[derive(Clone)]
@@ -16,6 +20,9 @@ pub struct FetchContext {
     pub settings: Arc<Settings>,
     pub upstream: Arc<Upstream>,
     pub user_agent: HeaderValue,
+    /// None if the site gets no signatures. Its plain HTTP origin has one all the same, since that
+    /// mostly redirects to HTTPS.
+    pub signer: Option<Arc<Signer>>,
     /// The caller is on this machine, for `allow_loopback`.
     pub from_loopback: bool,
 }
@@ -37,7 +44,7 @@ impl FetchContext {
     pub(super) fn can_use(&self, entry: &Entry) -> bool {
         let record = &entry.record;
         let gets_own_try =
-            !record.refused_tokens.is_empty() && record.should_refetch_for(self.token());
+            !record.refused_crawlers.is_empty() && record.should_refetch_for(&self.crawler());
         !gets_own_try
             && !self.may_now_accept_certificate(record)
             && !entry.remaining(self.lifetimes()).is_zero()
@@ -50,11 +57,16 @@ impl FetchContext {
             && (record.fetched..Timestamp::now()).contains(&self.upstream.trusts_since())
     }
 
-    /// The product token that the site sees; empty for a plain browser.
-    pub(super) fn token(&self) -> &str {
-        Self::token_in(&self.user_agent)
+    pub(super) fn signing(&self, origin: &Origin) -> Option<Signing<'_>> {
+        self.signer.as_ref()?.signing(&self.settings, origin)
     }
 
+    /// Whom the site sees.
+    pub(super) fn crawler(&self) -> Cow<'_, str> {
+        crawler_name(Self::token_in(&self.user_agent), self.signer.as_ref().map(|it| it.key.id()))
+    }
+
+    /// The product token; empty for a plain browser.
     pub fn token_in(user_agent: &HeaderValue) -> &str {
         user_agent.to_str().ok().and_then(robots::product_token).unwrap_or_default()
     }

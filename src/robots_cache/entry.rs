@@ -99,7 +99,7 @@ impl Entry {
         let validators =
             self.record.version().map_or(0, |v| text(&v.etag) + text(&v.last_modified));
         let cause = self.record.failure.as_ref().map_or(0, |failure| failure.cause.len());
-        let tokens: usize = self.record.refused_tokens.iter().map(String::len).sum();
+        let tokens: usize = self.record.refused_crawlers.iter().map(String::len).sum();
         let file = self.file.as_deref().map_or(0, |file| OVERHEAD + file.size());
         size_of::<Self>() + OVERHEAD + validators + cause + tokens + file
     }

@@ -22,8 +22,8 @@ use crate::policy::challenge::Challenge;
 use crate::policy::entry::{Failure, FetchResult, Key, Version};
 use crate::target::Target;
 use crate::upstream::{
-    ConnectOptions, ErrorKind, ResponseBody, Route, SendError, SiteRequest, Upload, UpstreamError,
-    check_not_from_parent,
+    ConnectOptions, ErrorKind, Identification, ResponseBody, Route, SendError, SiteRequest, Upload,
+    UpstreamError, check_not_from_parent,
 };
 
 const MAX_REDIRECTS: usize = 5;
@@ -135,7 +135,9 @@ impl Fetcher<'_> {
         let connection = self.context.upstream.connect(&request.target.origin, route, options);
         let connection = connection.await.map_err(SendError::Site)?;
         let ends_at_parent = connection.ends_at_parent();
-        let response = connection.send(request, None).await?;
+        let signing = self.context.signing(&request.target.origin);
+        let response =
+            connection.send(request, Identification { user_agent: None, signing }).await?;
         if ends_at_parent {
             check_not_from_parent(&response).map_err(SendError::Site)?;
         }

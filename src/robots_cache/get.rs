@@ -52,7 +52,7 @@ impl RobotsCache {
             let (loaded, role) = self.flights.join_or_spawn(key, load).await?;
             match (loaded?, role) {
                 ((entry, _), Role::Follower)
-                    if entry.record.should_refetch_for(context.token()) => {}
+                    if entry.record.should_refetch_for(&context.crawler()) => {}
                 ((entry, CacheUse::Fetched), Role::Follower) => {
                     return Ok(found(entry, CacheUse::Joined));
                 }

@@ -187,7 +187,7 @@ impl RobotsCache {
             self.fetch_unless_blocked(key, context, known).await?;
         let (earlier, now) = (previous.map(Entry::as_previous), Timestamp::now());
         let record =
-            Record::after(earlier, result.clone(), context.token(), now, context.lifetimes());
+            Record::after(earlier, result.clone(), &context.crawler(), now, context.lifetimes());
         if let Some(backing) = &self.backing {
             log_fetch(&backing.audit, key, status, &result, &record);
         }

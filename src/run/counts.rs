@@ -58,7 +58,7 @@ struct RequestUrl {
     key: u64,
     host: String,
     url: String,
-    token: String,
+    crawler: String,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -115,9 +115,9 @@ impl Counter {
         let (host, url) = (decision.host()?, decision.url.as_deref()?);
         let unmasked = decision.target.map(|target| target.path.as_str());
         let key = self.hasher.hash_one((url, unmasked));
-        let [url, token] =
-            [url, decision.token()].map(|it| clipped(it, MAX_URL_CHARS).into_owned());
-        Some(RequestUrl { key, host: host.into(), url, token })
+        let [url, crawler] =
+            [url, &decision.crawler()].map(|it| clipped(it, MAX_URL_CHARS).into_owned());
+        Some(RequestUrl { key, host: host.into(), url, crawler })
     }
 }
 
@@ -186,7 +186,7 @@ impl Observer for Counter {
             return;
         };
         if let Some(is_refusal) = response.is_refusal() {
-            counts.refusing.add(&page.host, &page.token, is_refusal);
+            counts.refusing.add(&page.host, &page.crawler, is_refusal);
         }
         if response.withheld {
             counts.by_rule.at([&page.host, "usage_reserved (withheld)"]).allowed += 1;

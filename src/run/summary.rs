@@ -107,8 +107,8 @@ impl Summary<'_> {
     }
 
     fn refusing_hosts(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let lines = self.counts.refusing.rows().map(|([host, token], run)| {
-            let crawler = if token.is_empty() { "the crawler" } else { token };
+        let lines = self.counts.refusing.rows().map(|([host, crawler], run)| {
+            let crawler = if crawler.is_empty() { "the crawler" } else { crawler };
             format!(
                 "{host} answered {crawler} with 403 or a challenge {} times in a row",
                 HumanCount(run)

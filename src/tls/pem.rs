@@ -47,8 +47,15 @@ pub(super) fn blocks(bytes: &[u8]) -> Vec<Vec<u8>> {
 
 /// Writes a certificate as RFC 7468 asks.
 pub fn encode(certificate: &CertificateDer) -> String {
-    let config = EncodeConfig::new().set_line_ending(LineEnding::LF);
-    pem::encode_config(&Pem::new("CERTIFICATE", certificate.to_vec()), config)
+    encode_block("CERTIFICATE", certificate)
+}
+
+pub fn encode_key(pkcs8: &[u8]) -> String {
+    encode_block("PRIVATE KEY", pkcs8)
+}
+
+fn encode_block(label: &str, der: &[u8]) -> String {
+    pem::encode_config(&Pem::new(label, der), EncodeConfig::new().set_line_ending(LineEnding::LF))
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, Error> {

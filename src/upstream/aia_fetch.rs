@@ -13,6 +13,7 @@ use super::body::ResponseBody;
 use super::connection::ConnectOptions;
 use super::error::{ErrorKind, UpstreamError};
 use super::pool::PooledConnection;
+use super::prepare::Identification;
 use super::request::{OWN_USER_AGENT, SiteRequest};
 use super::route::{Hop, Route};
 use super::send::SendError;
@@ -74,11 +75,13 @@ impl Upstream {
         let connection =
             PooledConnection::new(connection, &self.pool, false, options, &self.settings);
         let mut request = SiteRequest { target: url.clone(), head, body };
-        connection.send(&mut request, None).await.map_err(|error| match error {
-            SendError::Site(error) => error,
-            SendError::Retry(cause) => unusable(cause.to_string()),
-            SendError::Client => unusable("the request broke off"),
-        })
+        connection.send(&mut request, Identification::default()).await.map_err(
+            |error| match error {
+                SendError::Site(error) => error,
+                SendError::Retry(cause) => unusable(cause.to_string()),
+                SendError::Client => unusable("the request broke off"),
+            },
+        )
     }
 
     async fn keep_issuer(

@@ -32,7 +32,7 @@ pub use self::connection::{CallerId, ConnectOptions};
 pub use self::error::{ErrorKind, UpstreamError};
 pub use self::parent::check_not_from_parent;
 pub use self::pool::PooledConnection;
-pub use self::prepare::via;
+pub use self::prepare::{Identification, via};
 pub use self::request::{OWN_USER_AGENT, SiteRequest};
 pub use self::retry::RetryCause;
 pub use self::route::{DestinationDenied, Route};

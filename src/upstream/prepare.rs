@@ -13,34 +13,40 @@ use super::connection::{Connection, Peer};
 use super::hop_by_hop::{HopByHop, accepts_trailers, upgrade_to_websocket};
 use super::request::SiteRequest;
 use super::upload::Upload;
+use crate::identity::Signing;
 
-/// What the operator's settings add to a request.
-#[derive(Clone, Copy)]
-pub(super) struct Additions<'a> {
+/// How the operator's settings have a request name its crawler.
+#[derive(Clone, Copy, Default)]
+pub struct Identification<'a> {
     /// Replaces the sender's.
     pub user_agent: Option<&'a HeaderValue>,
-    pub via: bool,
+    pub signing: Option<Signing<'a>>,
 }
 
 /// Makes one attempt at `request`, in the form that `connection` takes. It moves the body out.
 pub(super) fn prepare(
     request: &mut SiteRequest,
     connection: &Connection,
-    additions: Additions<'_>,
-) -> http::Result<Request<Upload>> {
+    Identification { user_agent, signing }: Identification<'_>,
+    adds_via: bool,
+) -> anyhow::Result<Request<Upload>> {
     let (sent, http2) = (&request.head, connection.sender.is_http2());
     let host = host(request)?;
     let uri = uri(request, &host, connection)?;
+    let authority = signing.map(|_| Authority::try_from(host.as_bytes())).transpose()?;
     let mut headers = end_to_end(&sent.headers, (!http2).then_some(host))?;
 
     if sent.version == Version::HTTP_2 {
         join_cookies(&mut headers)?;
     }
-    if let Some(user_agent) = additions.user_agent {
+    if let Some(user_agent) = user_agent {
         headers.try_insert(USER_AGENT, user_agent.clone())?;
     }
-    if additions.via {
+    if adds_via {
         headers.try_append(VIA, via(sent.version))?;
+    }
+    if let Some((signing, authority)) = signing.zip(authority) {
+        signing.sign(&mut headers, &authority)?;
     }
 
     // The hop-by-hop headers of the gate's own hop.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, HeaderValue, Response, StatusCode, Version};
+use http::{HeaderMap, Response, StatusCode, Version};
 use hyper::body::Body;
 use tokio::time::timeout;
 
@@ -11,7 +11,7 @@ use super::body::ResponseBody;
 use super::error::{ErrorKind, UpstreamError};
 use super::parent::refused_by_parent;
 use super::pool::PooledConnection;
-use super::prepare::{Additions, prepare};
+use super::prepare::{Identification, prepare};
 use super::request::SiteRequest;
 use super::retry::{FailedAttempt, RetryCause, is_unprocessed};
 use super::upload::timeout_unless_uploading;
@@ -28,14 +28,13 @@ pub enum SendError {
 }
 
 impl PooledConnection {
-    /// Sends `request`, with `user_agent` in place of its own if one is given. After
-    /// [`SendError::Retry`] the request is whole again.
+    /// Sends `request`. After [`SendError::Retry`] it is whole again.
     pub async fn send(
         mut self,
         request: &mut SiteRequest,
-        user_agent: Option<&HeaderValue>,
+        identification: Identification<'_>,
     ) -> Result<Response<ResponseBody>, SendError> {
-        let (additions, limit) = (Additions { user_agent, via: self.via }, self.read_timeout);
+        let (via, limit) = (self.via, self.read_timeout);
         let upload = request.body.progress();
         let is_repeatable = request.head.method.is_idempotent() && upload.is_none();
         if authenticates_connection(&request.head.headers) {
@@ -44,10 +43,11 @@ impl PooledConnection {
         self.reusable = false;
 
         let connection = self.get_mut();
-        let attempt = prepare(request, connection, additions).map(Box::new).map_err(|error| {
-            let cause = format!("cannot address the request: {error}");
-            SendError::Site(UpstreamError::new(ErrorKind::Protocol, cause))
-        })?;
+        let attempt =
+            prepare(request, connection, identification, via).map(Box::new).map_err(|error| {
+                let cause = format!("cannot address the request: {error}");
+                SendError::Site(UpstreamError::new(ErrorKind::Protocol, cause))
+            })?;
         let answer = connection.sender.send(attempt);
         let response = match timeout_unless_uploading(limit, upload.as_ref(), answer).await {
             Some(Ok(response)) => response,

@@ -20,6 +20,7 @@ mod fleet;
 mod gate;
 mod handshakes;
 mod http2_sites;
+mod identity;
 mod isolate;
 mod lifecycle;
 mod limits;

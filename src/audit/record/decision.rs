@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::fields::{as_millis, as_optional_millis, is_false};
 use crate::audit::id::Id;
 use crate::digest::Sha256;
+use crate::policy::identity::crawler_name;
 use crate::policy::pacing::WaitCause;
 use crate::policy::usage::{Notice, Purpose, Signal};
 use crate::policy::verdict::{Reason, Verdict};
@@ -39,6 +40,9 @@ pub struct Decision<'a> {
     pub target: Option<&'a Target>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user_agent: Option<Cow<'a, str>>,
+    /// The id of the key that the gate signs the request with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signed_by: Option<Cow<'a, str>>,
     #[serde(default)]
     pub agents: Cow<'a, [String]>,
     pub matched_agent: Option<Cow<'a, str>>,
@@ -136,6 +140,7 @@ impl Decision<'_> {
             redacted: false,
             target: None,
             user_agent: None,
+            signed_by: None,
             agents: Cow::Borrowed(&[]),
             matched_agent: None,
             verdict,
@@ -185,9 +190,10 @@ impl Decision<'_> {
         format!("{method} {url}")
     }
 
-    /// The product token that the site sees; empty for a plain browser.
-    pub fn token(&self) -> &str {
-        self.user_agent.as_deref().and_then(robots::product_token).unwrap_or_default()
+    /// Whom the site sees; empty for a plain, unsigned browser.
+    pub fn crawler(&self) -> Cow<'_, str> {
+        let token = self.user_agent.as_deref().and_then(robots::product_token);
+        crawler_name(token.unwrap_or_default(), self.signed_by.as_deref())
     }
 
     /// The matched agent as people see it.

@@ -233,7 +233,7 @@ impl Report {
             self.waits.at([host, decision.waited_for.map_or("", |it| it.as_str())]).add(waited_ms);
         }
         if let Some(is_refusal) = request.response.as_ref().and_then(|it| it.is_refusal()) {
-            self.refusing.add(host, decision.token(), is_refusal);
+            self.refusing.add(host, &decision.crawler(), is_refusal);
         }
         let is_decided_by_rule = request.is_attempted()
             || (decision.is_refused() && decision.reason == Reason::RobotsDisallowed);

@@ -5,7 +5,7 @@ use super::tally::{Ranked, Tally};
 /// A shorter run is likely to be a few dead links.
 const MIN_RUN: u64 = 5;
 
-/// By host and product token.
+/// By host and crawler.
 pub struct RefusingHosts(Tally<Run, 2>);
 
 #[derive(Default)]
@@ -21,18 +21,18 @@ impl Default for RefusingHosts {
 }
 
 impl RefusingHosts {
-    /// Takes each answer, in order. `token` is the product token of the User-Agent.
-    pub fn add(&mut self, host: &str, token: &str, is_refusal: bool) {
+    /// Takes each answer, in order.
+    pub fn add(&mut self, host: &str, crawler: &str, is_refusal: bool) {
         if is_refusal {
-            let run = self.0.at([host, token]);
+            let run = self.0.at([host, crawler]);
             run.current += 1;
             run.longest = run.longest.max(run.current);
-        } else if let Some(run) = self.0.get_mut([host, token]) {
+        } else if let Some(run) = self.0.get_mut([host, crawler]) {
             run.current = 0;
         }
     }
 
-    /// Host, token and the longest run, longest first.
+    /// Host, crawler and the longest run, longest first.
     pub fn rows(&self) -> impl Iterator<Item = ([&str; 2], u64)> {
         self.0.rows().map(|(key, run)| (key, run.longest)).take_while(|(_, run)| *run >= MIN_RUN)
     }

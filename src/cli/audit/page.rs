@@ -33,7 +33,7 @@ pub fn render(summary: &LogSummary, top: usize, csv: Option<String>) -> askama::
 }
 
 #[derive(Template)]
-#[template(path = "page.html", config = "src/cli/audit/askama.toml")]
+#[template(path = "audit/page.html", config = "src/cli/askama.toml")]
 struct HtmlReport<'a> {
     summary: &'a LogSummary,
     report: &'a Report,

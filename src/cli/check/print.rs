@@ -67,6 +67,9 @@ fn describe(out: &mut impl Write, it: &Explanation) -> io::Result<()> {
     if let Some(reason) = &it.insecure {
         line("insecure:", reason)?;
     }
+    if let Some(key_id) = &it.signed_by {
+        line("key:", key_id)?;
+    }
     if it.robots_sha256.is_some() {
         match it.rule.as_ref().zip(it.rule_line) {
             Some((rule, number)) => line("rule:", &format!("{rule} (line {number})"))?,

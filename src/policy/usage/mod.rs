@@ -21,7 +21,7 @@ pub use self::robots_txt::licenses;
 use self::signal::Signals;
 pub use self::signal::{Signal, SignalSource, reserving};
 pub use self::tdmrep::Tdmrep;
-pub use self::vocabulary::includes_mining;
+pub use self::vocabulary::{includes_mining, reservations};
 use crate::robots::Robots;
 
 /// The signals in a site's policy files that cover a URL, in any form that a server may give it.

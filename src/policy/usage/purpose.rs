@@ -13,12 +13,20 @@ pub enum Purpose {
     AiTrain,
 }
 
-impl fmt::Display for Purpose {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
+impl Purpose {
+    pub const ALL: [Self; 3] = [Self::Search, Self::AiInput, Self::AiTrain];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
             Self::Search => "search",
             Self::AiInput => "ai-input",
             Self::AiTrain => "ai-train",
-        })
+        }
+    }
+}
+
+impl fmt::Display for Purpose {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
     }
 }

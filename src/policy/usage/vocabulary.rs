@@ -26,6 +26,16 @@ const VOCABULARY: [Term; 3] = [
     },
 ];
 
+/// The lines with which a site reserves `purpose`, as it would write them.
+pub fn reservations(purpose: Purpose) -> impl Iterator<Item = String> {
+    VOCABULARY.iter().filter(move |term| term.purpose == purpose).flat_map(|term| {
+        [
+            format!("Content-Signal: {}=no", term.content_signal),
+            format!("Content-Usage: {}=n", term.content_usage),
+        ]
+    })
+}
+
 /// What `search=yes, ai-train=no` reserves, or `None` if it holds nothing that we understand.
 /// The format has no grammar, so case and spacing are free and a malformed pair is skipped.
 pub fn content_signal(preferences: &str) -> Option<Vec<Purpose>> {

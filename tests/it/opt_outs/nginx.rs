@@ -1,61 +1,19 @@
 //! Real crawlers, and a real server with pages in every encoding.
 
 use std::fs;
-use std::process::{Child, Command};
-
-use tokio::net::TcpStream;
 
 use crate::crawlers::{PROGRAMS, recipe, shell};
-use crate::support::{Gate, closed_port, eventually};
+use crate::support::{Gate, Nginx, closed_port};
 
-struct Nginx(Child);
-
-impl Nginx {
-    /// Serves `site/` in the gate's home over HTTPS, as `a.test`.
-    async fn start(gate: &Gate, port: u16) -> Self {
-        let script = format!(
-            "set -e; cp '{PROGRAMS}'/*.py .; python meta_site.py site
-            openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=a.test \
-                -addext subjectAltName=DNS:a.test -addext basicConstraints=CA:FALSE \
-                -keyout site.key -out site-ca.pem"
-        );
-        let prepared = shell(gate, "", "", &script);
-        assert!(prepared.status.success(), "{}", String::from_utf8_lossy(&prepared.stderr));
-
-        let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-            .map(|kind| format!("{kind}_temp_path temp;"))
-            .concat();
-        let settings = format!(
-            r#"daemon off; master_process off; pid nginx.pid; events {{}}
-            http {{
-                {temporary}
-                access_log off;
-                map $uri $coding {{ ~^/(gzip|deflate|br|zstd)/ $1; }}
-                server {{
-                    listen 127.0.0.1:{port} ssl;
-                    ssl_certificate site-ca.pem;
-                    ssl_certificate_key site.key;
-                    root site;
-                    default_type text/html;
-                    add_header Content-Encoding $coding;
-                    location ~ /utf-16be/ {{ default_type "text/html; charset=utf-16be"; }}
-                }}
-            }}"#
-        );
-        fs::write(gate.path("nginx.conf"), settings).unwrap();
-        let mut command = Command::new("/usr/sbin/nginx");
-        command.arg("-p").arg(gate.path("")).args(["-c", "nginx.conf", "-e", "nginx.log"]);
-        let nginx = Self(command.spawn().unwrap());
-        eventually("nginx", async || TcpStream::connect(("127.0.0.1", port)).await.ok()).await;
-        nginx
-    }
-}
-
-impl Drop for Nginx {
-    fn drop(&mut self) {
-        self.0.kill().unwrap();
-        self.0.wait().unwrap();
-    }
+/// Serves the pages of `meta_site.py`.
+async fn start_nginx(gate: &Gate, port: u16) -> Nginx {
+    let script = format!("cp '{PROGRAMS}'/*.py . && python meta_site.py site");
+    let prepared = shell(gate, "", "", &script);
+    assert!(prepared.status.success(), "{}", String::from_utf8_lossy(&prepared.stderr));
+    let server = r#"default_type text/html;
+        add_header Content-Encoding $coding;
+        location ~ /utf-16be/ { default_type "text/html; charset=utf-16be"; }"#;
+    Nginx::start(gate, port, "map $uri $coding { ~^/(gzip|deflate|br|zstd)/ $1; }", server).await
 }
 
 #[tokio::test]
@@ -74,7 +32,7 @@ async fn chromium_gets_reserved_pages_only_for_search() {
 
 async fn gets_reserved_pages_only_for_search(command: &str) {
     let (port, gate) = (closed_port(), Gate::prepare(""));
-    let _nginx = Nginx::start(&gate, port).await;
+    let _nginx = start_nginx(&gate, port).await;
     let expected = fs::read_to_string(gate.path("site/expected")).unwrap();
     assert_eq!(expected.lines().count(), 45);
 

@@ -56,6 +56,7 @@ fn spellings(usage: &str) -> Vec<String> {
         "KEY=VALUE" => vec!["mode=report"],
         "PORT" | "ROWS" => vec!["80"],
         "PREFIX" => vec!["/private"],
+        "PURPOSE" => vec!["search", "ai-input", "ai-train"],
         "REASON" => vec!["robots_disallowed"],
         "SEQ:HASH" => vec!["1:0000000000000000000000000000000000000000000000000000000000000000"],
         "SHELL" => vec!["bash", "elvish", "fish", "powershell", "zsh"],

@@ -3,6 +3,7 @@
 mod client;
 mod frames;
 mod gate;
+mod nginx;
 mod port;
 mod server;
 mod site;
@@ -14,6 +15,7 @@ use tokio::time::{Instant, sleep};
 pub use self::client::{Call, Reply, read_head};
 pub use self::frames::{Frame, FrameSite};
 pub use self::gate::{Gate, crawlgate};
+pub use self::nginx::Nginx;
 pub use self::port::closed_port;
 pub use self::server::Server;
 pub use self::site::{Answer, Seen, Site, SiteBuilder, raw_site, reply, site_ca_pem, site_tls};

@@ -1,0 +1,111 @@
+//! The page for site owners. Every claim on it is read from the settings.
+
+use std::sync::Arc;
+
+use askama::Template;
+use humantime::format_duration;
+
+use super::folder::MARK;
+use crate::config::Settings;
+use crate::identity::Key;
+use crate::policy::client::{Client, Mode};
+use crate::policy::evaluate::agents;
+use crate::policy::identity::DIRECTORY_PATH;
+use crate::policy::pacing::{DEFAULT_DELAY, PaceSubresources};
+use crate::policy::site::{OnUnreachable, Site, Treatment};
+use crate::policy::usage::{Purpose, includes_mining, reservations};
+use crate::target::Origin;
+
+#[derive(Template)]
+#[template(path = "identity/page.html", config = "src/cli/askama.toml")]
+struct OwnersPage<'a> {
+    settings: &'a Settings,
+    origin: &'a Origin,
+    keys: &'a [Key],
+    crawlers: Vec<Crawler<'a>>,
+}
+
+/// As far as a site can tell it from the others.
+#[derive(PartialEq)]
+struct Crawler<'a> {
+    user_agent: Option<&'a str>,
+    tokens: Arc<[String]>,
+    purposes: &'a [Purpose],
+    obeys: bool,
+    reads_meta_tags: bool,
+    pace_subresources: PaceSubresources,
+}
+
+pub fn render(
+    settings: &Settings,
+    origin: &Origin,
+    clients: &[&Client],
+    keys: &[Key],
+) -> askama::Result<String> {
+    let mut crawlers = Vec::new();
+    for crawler in clients.iter().copied().map(Crawler::of) {
+        if !crawlers.contains(&crawler) {
+            crawlers.push(crawler);
+        }
+    }
+    OwnersPage { settings, origin, keys, crawlers }.render()
+}
+
+impl<'a> Crawler<'a> {
+    fn of(client: &'a Client) -> Self {
+        Self {
+            user_agent: client.user_agent.as_ref().and_then(|it| it.to_str().ok()),
+            tokens: agents(client, client.user_agent.as_ref()),
+            purposes: &client.purposes,
+            obeys: client.mode == Mode::Enforce,
+            reads_meta_tags: client.page_signals,
+            pace_subresources: client.pace_subresources,
+        }
+    }
+}
+
+impl OwnersPage<'_> {
+    fn any_site(&self, test: impl Fn(&Site) -> bool) -> bool {
+        self.settings.sites.iter().any(|site| !site.is_blocked() && test(site))
+    }
+
+    fn has_unchecked_sites(&self) -> bool {
+        self.any_site(|site| site.treatment != Treatment::Check)
+    }
+
+    fn has_unsigned_sites(&self) -> bool {
+        self.any_site(|site| {
+            !site.is_signed_for() || matches!(site.treatment, Treatment::Tunnel(_))
+        })
+    }
+
+    fn has_sites_with_own_pace(&self) -> bool {
+        self.any_site(|site| site.pacing.delay.is_some() || site.pacing.concurrency.is_some())
+    }
+
+    fn may_crawl_when_unreachable(&self) -> bool {
+        self.settings.robots.on_unreachable == OnUnreachable::Allow
+            || self.any_site(|site| site.on_unreachable == Some(OnUnreachable::Allow))
+    }
+
+    fn robots_lifetime(&self) -> String {
+        format_duration(self.settings.robots.ttl.max(self.settings.robots.miss_ttl)).to_string()
+    }
+
+    fn delay(&self) -> Option<String> {
+        let delay = self.settings.pacing.delay.unwrap_or(DEFAULT_DELAY);
+        (!delay.is_zero()).then(|| format_duration(delay).to_string())
+    }
+
+    fn crawl_delay_cap(&self) -> Option<String> {
+        self.settings.pacing.crawl_delay_cap.map(|cap| format_duration(cap).to_string())
+    }
+}
+
+fn in_words(purpose: &Purpose) -> &'static str {
+    match purpose {
+        Purpose::Search => "building a search index",
+        Purpose::AiInput => "giving pages to an AI model as input",
+        Purpose::AiTrain => "training AI models",
+    }
+}

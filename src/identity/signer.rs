@@ -1,0 +1,121 @@
+//! Signing a request.
+
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::uri::Authority;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use jiff::Timestamp;
+
+use super::error::Error;
+use super::key::Key;
+use super::signature::MessageSignature;
+use crate::config::Settings;
+use crate::policy::identity::{DIRECTORY_PATH, IdentityUrl, SignatureAgent};
+use crate::target::{Origin, Scheme};
+
+/// For so long, whoever sees a signature can use it at the same host.
+const LIFETIME: Duration = Duration::from_mins(1);
+const LABEL: &str = "sig1";
+const SIGNATURE: HeaderName = HeaderName::from_static("signature");
+const SIGNATURE_INPUT: HeaderName = HeaderName::from_static("signature-input");
+const SIGNATURE_AGENT: HeaderName = HeaderName::from_static("signature-agent");
+
+/// A key, and the URL under which it is published.
+pub struct Signer {
+    pub key: Key,
+    pub(super) url: IdentityUrl,
+}
+
+/// How requests to one origin are signed.
+#[derive(Clone, Copy)]
+pub struct Signing<'a> {
+    pub(super) signer: &'a Signer,
+    pub(super) form: SignatureAgent,
+}
+
+/// What differs between two signatures for one authority. Times are Unix seconds.
+pub(super) struct Parameters<'a> {
+    pub label: &'a str,
+    pub created: i64,
+    pub expires: i64,
+    pub nonce: &'a str,
+}
+
+/// Whether the sender has signed a request itself.
+pub fn is_signed(headers: &HeaderMap) -> bool {
+    headers.contains_key(SIGNATURE) || headers.contains_key(SIGNATURE_INPUT)
+}
+
+impl Signer {
+    /// None where requests go unsigned.
+    pub fn signing(&self, settings: &Settings, origin: &Origin) -> Option<Signing<'_>> {
+        let form = settings.signature_agent(&origin.host)?;
+        (origin.scheme == Scheme::Https).then_some(Signing { signer: self, form })
+    }
+}
+
+impl<'a> Signing<'a> {
+    pub fn key_id(self) -> &'a str {
+        self.signer.key.id()
+    }
+
+    /// Adds a signature that holds from now on. `authority` is spelled as the site gets it.
+    pub fn sign(self, headers: &mut HeaderMap, authority: &Authority) -> Result<(), Error> {
+        let mut nonce = [0; 64];
+        aws_lc_rs::rand::fill(&mut nonce)?;
+        let created = Timestamp::now().as_second();
+        let expires = created.saturating_add_unsigned(LIFETIME.as_secs());
+        let nonce = &STANDARD.encode(nonce);
+        self.sign_with(headers, authority, Parameters { label: LABEL, created, expires, nonce })
+    }
+
+    pub(super) fn sign_with(
+        self,
+        headers: &mut HeaderMap,
+        authority: &Authority,
+        Parameters { label, created, expires, nonce }: Parameters<'_>,
+    ) -> Result<(), Error> {
+        let (Signer { key, url }, id) = (self.signer, self.key_id());
+        let (agent, covered_as, header) = match self.form {
+            SignatureAgent::String => {
+                let agent = format!("\"{}\"", url.origin);
+                (agent.clone(), "\"signature-agent\"".to_owned(), agent)
+            }
+            SignatureAgent::Dictionary => {
+                let path = if url.has_path { DIRECTORY_PATH } else { "" };
+                let agent = format!("\"{}{path}\"", url.origin);
+                let header = format!("{label}={agent}");
+                (agent, format!("\"signature-agent\";key=\"{label}\""), header)
+            }
+        };
+        let parameters = format!(
+            "created={created};keyid=\"{id}\";alg=\"ed25519\";expires={expires};\
+             nonce=\"{nonce}\";tag=\"web-bot-auth\""
+        );
+        let components = [("\"@authority\"", &*normalized(authority)), (&*covered_as, &*agent)];
+        let signed = MessageSignature::new(key, label, components, &parameters)?;
+        Ok(insert(headers, header, signed)?)
+    }
+}
+
+/// RFC 9421, section 2.2.3.
+fn normalized(authority: &Authority) -> String {
+    let host = authority.host().to_ascii_lowercase();
+    match authority.port_u16().filter(|&port| port != Scheme::Https.default_port()) {
+        Some(port) => format!("{host}:{port}"),
+        None => host,
+    }
+}
+
+fn insert(headers: &mut HeaderMap, agent: String, signed: MessageSignature) -> http::Result<()> {
+    headers.try_insert(SIGNATURE_AGENT, agent.try_into()?)?;
+    for (name, value) in [(SIGNATURE_INPUT, signed.input), (SIGNATURE, signed.signature)] {
+        let mut value = HeaderValue::try_from(value)?;
+        // It never recurs, and would only push others out of HTTP/2's header table.
+        value.set_sensitive(true);
+        headers.try_insert(name, value)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,48 @@
+//! Who a crawler is to a site: its product token, and the Web Bot Auth identity that signs for it.
+
+use std::borrow::Cow;
+use std::path::PathBuf;
+
+use crate::target::Origin;
+
+/// Where a verifier looks for the keys of an origin.
+pub const DIRECTORY_PATH: &str = "/.well-known/http-message-signatures-directory";
+const BEFORE_KEY: &str = "(key ";
+
+/// A signing key, and where sites find its public half.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SigningIdentity {
+    pub url: IdentityUrl,
+    pub key_file: PathBuf,
+    /// Published beside the key, and never used for a request.
+    pub previous_keys: Vec<PathBuf>,
+}
+
+/// The HTTPS origin that serves a key directory.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct IdentityUrl {
+    pub origin: Origin,
+    /// It was written with [`DIRECTORY_PATH`].
+    pub has_path: bool,
+}
+
+/// The form of the Signature-Agent header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SignatureAgent {
+    String,
+    Dictionary,
+}
+
+/// The name under which a site's refusals are counted: `OtterBot`, or `OtterBot (key ID)`.
+pub fn crawler_name<'a>(token: &'a str, key_id: Option<&str>) -> Cow<'a, str> {
+    match key_id {
+        Some(id) => format!("{token} {BEFORE_KEY}{id})").trim_start().to_owned().into(),
+        None => token.into(),
+    }
+}
+
+/// Whether two results of [`crawler_name`] have the same key, or both none.
+pub fn share_a_key(one: &str, other: &str) -> bool {
+    let [one, other] = [one, other].map(|name| name.split_once(BEFORE_KEY).map(|(_, id)| id));
+    one == other
+}
