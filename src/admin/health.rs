@@ -34,7 +34,6 @@ impl Health {
         let Sources { gate, fleet, store, .. } = sources;
         let draining = sources.draining.load(Relaxed);
         let audit_up = gate.audit.is_healthy();
-        let fleet_up = fleet.as_ref().map(|fleet| fleet.is_up());
         let store_error = store.write_error();
 
         let (mut state, mut causes) = (HealthState::Ready, Vec::new());
@@ -48,13 +47,30 @@ impl Health {
         if !audit_up {
             report(HealthState::NotReady, "the audit log cannot be written");
         }
-        if fleet_up == Some(false) {
-            let outage = "the fleet's server is unavailable";
-            match fleet.as_ref().is_some_and(|fleet| fleet.may_act_alone()) {
-                true => report(HealthState::Degraded, &format!("{outage}; this gate paces alone")),
-                false => report(HealthState::NotReady, outage),
+        let fleet_up = fleet.as_ref().map(|fleet| {
+            let (health, is_alone) = (fleet.health(), fleet.may_act_alone());
+            let outage = match (health.is_up(), health.shards_down) {
+                (false, _) => "the fleet's server is unavailable".to_owned(),
+                (true, down) => {
+                    format!("the fleet is without {down} of its {} shards", health.shards)
+                }
+            };
+            match (health.shards_down, is_alone) {
+                (0, _) => {}
+                (_, true) => {
+                    report(HealthState::Degraded, &format!("{outage}; this gate paces alone"));
+                }
+                _ if health.is_up() => report(HealthState::Degraded, &outage),
+                _ => report(HealthState::NotReady, &outage),
             }
-        }
+            if health.is_full {
+                report(
+                    HealthState::Degraded,
+                    "the fleet's server is full, and drops shared entries",
+                );
+            }
+            health.is_up()
+        });
         if let Some(error) = &store_error {
             // Origins whose files are stored are still served, so the gate is worth routing to.
             report(

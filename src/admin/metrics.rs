@@ -18,6 +18,7 @@ use super::process;
 use super::state::{AdminState, VERSION};
 use super::tally::{AdminTally, CountMap, Disposition};
 use crate::audit::{CacheUse, FetchOutcome, HandshakeCause, Verdict};
+use crate::fleet::FleetHealth;
 use crate::policy::entry::Resource;
 
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
@@ -38,7 +39,10 @@ impl Collector for Scrape {
         requests(out, &state.activity, &tally)?;
         cache(out, state, &tally)?;
         load(out, state)?;
-        health(out, &Health::of(&state.sources), &tally)?;
+        health(out, &Health::of(&state.sources))?;
+        if let Some(shared) = &state.sources.fleet {
+            fleet(out, &shared.health(), &tally)?;
+        }
         process(out, state)
     }
 }
@@ -122,12 +126,20 @@ fn load(out: &mut MetricWriter, state: &AdminState) -> fmt::Result {
     out.gauge("crawlgate_resting_hosts", "Hosts in a back-off.", backing_off)
 }
 
-fn health(out: &mut MetricWriter, health: &Health, tally: &AdminTally) -> fmt::Result {
+fn health(out: &mut MetricWriter, health: &Health) -> fmt::Result {
     out.flag("crawlgate_ready", "Whether /readyz answers 200.", health.is_ready())?;
     out.flag("crawlgate_draining", "Whether the gate is stopping.", health.draining)?;
-    out.flag("crawlgate_audit_up", "Whether the audit log can be written.", health.audit_up)?;
-    let Some(fleet_up) = health.fleet_up else { return Ok(()) };
-    out.flag("crawlgate_fleet_up", "Whether the fleet's server is usable.", fleet_up)?;
+    out.flag("crawlgate_audit_up", "Whether the audit log can be written.", health.audit_up)
+}
+
+fn fleet(out: &mut MetricWriter, health: &FleetHealth, tally: &AdminTally) -> fmt::Result {
+    out.flag("crawlgate_fleet_up", "Whether any of the fleet's shards is usable.", health.is_up())?;
+    out.gauge("crawlgate_fleet_shards_down", "Shards that are not usable.", health.shards_down)?;
+    out.flag(
+        "crawlgate_fleet_full",
+        "Whether a shard was full in the last minute.",
+        health.is_full,
+    )?;
     let help = "Decisions made alone while the fleet's server was unavailable.";
     out.counter("crawlgate_fleet_outage_decisions", help, tally.fleet_outage)
 }

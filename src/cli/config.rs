@@ -7,6 +7,7 @@ use clap::Subcommand;
 
 use super::args::GlobalArgs;
 use super::output::warn;
+use crate::fleet::Fleet;
 use crate::identity::Keyring;
 use crate::text::printable;
 
@@ -20,6 +21,7 @@ pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let Command::Check = command;
     let settings = global.settings_with_secrets()?;
     Keyring::load(&settings)?;
+    Fleet::new(&settings.fleet)?;
     settings.warnings.iter().for_each(warn);
     let mut out = io::stdout().lock();
     match &settings.file {

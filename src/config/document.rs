@@ -25,7 +25,7 @@ pub struct RawSettings<'a> {
 pub enum NamedFiles {
     /// For commands that judge no request.
     None,
-    /// `hosts_file`.
+    /// `hosts_file` and `parent_password_file`.
     HostLists,
     /// Also `password_file` and `token_file`, which most users may not read. Where they are not
     /// opened, each such secret is replaced by a random one.

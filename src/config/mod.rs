@@ -39,6 +39,7 @@ pub use self::secret::Secret;
 pub use self::sections::*;
 pub use self::settings::Settings;
 use self::source::SettingsFile;
+pub use self::table::read_secret;
 pub use self::value::{USER_AGENT_FORM, parse_duration, parse_user_agent};
 use crate::digest::Sha256;
 

@@ -16,6 +16,7 @@ use super::value::{
     self, BUDGET_PERIOD, DELAY, LIFETIME, Parsed, RETENTION, TIMEOUT, WAIT, duration, size,
 };
 use crate::policy::address::AllowList;
+use crate::policy::entry::STALE_LIMIT;
 use crate::policy::pacing::HeartbeatMode;
 use crate::policy::site::OnUnreachable;
 
@@ -61,7 +62,8 @@ declare_table! {
         /// The longest time without data, not the total time.
         read_timeout: Duration = get(duration(TIMEOUT)) or Duration::from_secs(60);
         ca_file: Option<PathBuf> = path();
-        parent: Option<Parent> = get(Parent::parse);
+        parent: Option<Parent> = parent("parent_password_file");
+        parent_password_file: Option<PathBuf> = path();
         hosts: HostMap = map(HostEntry::parse) or HostMap::default();
         /// For sites. A parent's own name is always tried under them.
         search_domains: bool = get(value::flag) or true;
@@ -97,10 +99,18 @@ declare_table! {
 
 declare_table! {
     pub struct Fleet = "fleet" {
-        url: Option<Secret> = get(value::fleet_url), restart;
+        /// One server, nodes of a Cluster, or sentinels.
+        url: Option<Vec<Secret>> = get(value::fleet_urls), restart;
+        /// The name under which the sentinels know the primary.
+        sentinel: Option<String> = get(value::word), restart;
+        password_file: Option<PathBuf> = path(), restart;
         on_outage: OnOutage = get(OnOutage::parse) or OnOutage::Deny;
         prefix: String = get(value::word) or "crawlgate".into(), restart;
         ca_file: Option<PathBuf> = path(), restart;
+        cert_file: Option<PathBuf> = path(), restart;
+        key_file: Option<PathBuf> = path(), restart;
+        /// The longest that an entry stays on the server.
+        keep: Duration = get(duration(RETENTION)) or STALE_LIMIT;
         timeout: Duration = get(duration(TIMEOUT)) or Duration::from_secs(1), restart;
     }
 }

@@ -211,12 +211,16 @@ impl Settings {
 
     /// The first broken rule that spans several keys: the key to blame, and the message.
     fn conflict(&self) -> Option<(&'static str, String)> {
-        let Self { tls, identity, .. } = self;
+        let Self { tls, identity, fleet, .. } = self;
         for pair in [
             [("tls.ca_cert", tls.ca_cert.is_some()), ("tls.ca_key", tls.ca_key.is_some())],
             [
                 ("identity.url", identity.url.is_some()),
                 ("identity.key_file", identity.key_file.is_some()),
+            ],
+            [
+                ("fleet.cert_file", fleet.cert_file.is_some()),
+                ("fleet.key_file", fleet.key_file.is_some()),
             ],
         ] {
             if let [(key, true), (other, false)] | [(other, false), (key, true)] = pair {

@@ -159,10 +159,14 @@ impl<'a> Table<'a> {
                 let secret = Secret::random();
                 secret.map(Some).ok_or_else(|| Error::new("the system gives no random numbers"))
             }
-            (None, Some(path)) => read_secret(&path).map(Some).map_err(|cause| {
-                self.error(file_key, self.about(file_key, &format!("{path:?}: {cause}")))
-            }),
+            (None, Some(path)) => self.secret_in(file_key, &path).map(Some),
         }
+    }
+
+    /// The secret in the file at `path`, which `key` names.
+    pub fn secret_in(&self, key: &str, path: &Path) -> Result<Secret, Error> {
+        read_secret(path)
+            .map_err(|cause| self.error(key, self.about(key, &format!("{path:?}: {cause}"))))
     }
 
     pub fn opens(&self, files: NamedFiles) -> bool {
@@ -234,7 +238,7 @@ impl<'a> Table<'a> {
     }
 
     /// Starts a message with the key's full name.
-    fn about(&self, key: &str, cause: &str) -> String {
+    pub fn about(&self, key: &str, cause: &str) -> String {
         format!("`{}` {cause}", dotted(self.name, key))
     }
 
@@ -251,7 +255,8 @@ impl<'a> Table<'a> {
     }
 }
 
-fn read_secret(path: &Path) -> Result<Secret, String> {
+/// The error gives the cause and the fix, but not the path.
+pub fn read_secret(path: &Path) -> Result<Secret, String> {
     let text = files::decode(&files::read(path)?);
     value::secret_text(text.trim_end_matches('\n')).map_err(|cause| format!("its content {cause}"))
 }

@@ -237,7 +237,16 @@ pub fn secret_text(text: &str) -> Parsed<Secret> {
     }
 }
 
-pub fn fleet_url(value: &DeValue<'_>) -> Parsed<Secret> {
+/// One URL or a list. Unlike other lists, a single one may hold a comma, in its password.
+pub fn fleet_urls(value: &DeValue<'_>) -> Parsed<Vec<Secret>> {
+    match value.as_array() {
+        Some(urls) if urls.is_empty() => Err("is empty; list at least one".into()),
+        Some(urls) => urls.iter().map(|url| fleet_url(url.get_ref())).collect(),
+        None => fleet_url(value).map(|url| vec![url]),
+    }
+}
+
+fn fleet_url(value: &DeValue<'_>) -> Parsed<Secret> {
     secret_url(value, "\"redis://host:6379/0\" or \"rediss://host:6379/0\"", |url| {
         let database = url.path().trim_matches('/');
         let is_valid = matches!(url.scheme(), "redis" | "rediss")

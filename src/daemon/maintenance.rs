@@ -78,9 +78,9 @@ async fn prune(gate: Arc<Gate>, store: Store) {
 async fn follow_fleet(gate: Arc<Gate>, fleet: Arc<Fleet>, overrides: Arc<OverrideFollower>) {
     loop {
         sleep(fleet::HEARTBEAT).await;
-        let cleared = fleet.heartbeat().await.unwrap_or_default();
+        fleet.heartbeat().await;
         // An outage has been reported.
         let _ = overrides.follow_fleet(&fleet).await;
-        gate.cache.evict(cleared).await;
+        gate.cache.evict(fleet.take_cleared()).await;
     }
 }

@@ -83,7 +83,7 @@ impl Daemon {
         let authority = Authority::open(settings)?;
         if let Some(fleet) = &fleet {
             // A server that is unavailable is reported, and tried again from here on.
-            let _ = fleet.heartbeat().await;
+            fleet.heartbeat().await;
         }
         let backing = Backing { store: store.clone(), audit: audit.clone(), fleet: fleet.clone() };
         let cache = Arc::new(RobotsCache::new(settings, Some(backing)));

@@ -9,7 +9,7 @@ use tokio::sync::Mutex as AsyncMutex;
 use tokio::task::spawn_blocking;
 
 use crate::audit::OverrideChange;
-use crate::fleet::{Fleet, Outage};
+use crate::fleet::{Fleet, Outage, OverrideStamps};
 use crate::gate::Gate;
 use crate::overrides::OverrideSources;
 use crate::policy::overrides::{OverrideAction, OverrideSet};
@@ -22,8 +22,8 @@ pub(super) struct OverrideFollower {
     sources: Arc<AsyncMutex<OverrideSources>>,
     /// Why the last attempt to read or write a file failed, if it did.
     pub error: Arc<Mutex<Option<String>>>,
-    /// The fleet's stamp and the gate's own overrides, as they were at their last exchange.
-    exchanged: Mutex<(String, Arc<OverrideSet>)>,
+    /// The fleet's stamps and the gate's own overrides, as they were at their last exchange.
+    exchanged: Mutex<(OverrideStamps, Arc<OverrideSet>)>,
 }
 
 impl OverrideFollower {
@@ -42,12 +42,12 @@ impl OverrideFollower {
 
     pub async fn follow_fleet(&self, fleet: &Fleet) -> Result<(), Outage> {
         let own = self.sources.lock().await.own();
-        let (stamp, exchanged) = self.exchanged.lock().clone();
-        if Arc::ptr_eq(&own, &exchanged) && !fleet.has_new_overrides(&stamp).await? {
+        let (stamps, exchanged) = self.exchanged.lock().clone();
+        if Arc::ptr_eq(&own, &exchanged) && !fleet.has_new_overrides(&stamps).await? {
             return Ok(());
         }
-        let (merged, stamp) = fleet.exchange_overrides(&own).await?;
-        *self.exchanged.lock() = (stamp, own);
+        let (merged, stamps) = fleet.exchange_overrides(&own).await?;
+        *self.exchanged.lock() = (stamps, own);
         // They are in force even if they cannot be written, which `error` shows.
         let _ = self.update(Some(merged)).await;
         Ok(())

@@ -7,5 +7,7 @@ if stamp and stamp ~= seen then
   local found = redis.call('HMGET', entry, 'at', 'record', 'file')
   return { 'entry', stamp, math.max(0, now - (tonumber(found[1]) or 0)), found[2] or '', found[3] or '' }
 end
-local won = redis.call('SET', lease, token, 'NX', 'PX', lease_millis)
-return { won and 'lease' or 'busy', '', 0, '', '' }
+write_even_if_full('HDEL', entry)
+-- A Cluster's client repeats a call whose reply was lost.
+redis.call('SET', lease, token, 'NX', 'PX', lease_millis)
+return { redis.call('GET', lease) == token and 'lease' or 'busy', '', 0, '', '' }

@@ -1,186 +1,186 @@
-//! The connection to the fleet's server, and the heartbeat that restores it.
+//! A gate's membership of a fleet, and its calls to the servers.
 
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use arc_swap::ArcSwapOption;
+use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, FromRedisValue, RedisResult, Script, ScriptInvocation};
-use tokio::time::timeout;
+use redis::{FromRedisValue, RedisResult};
+use tokio::time::Instant;
 
+use super::discovery::Discovery;
 use super::error::{Error, Outage};
-use super::script::script;
+use super::script::Call;
+use super::servers::{Servers, within};
+use super::shard_map::ShardMap;
 use crate::config::{self, OnOutage};
 use crate::target::Origin;
+use crate::throttle::Throttle;
 
-/// How often [`Fleet::heartbeat`] is due.
-pub const HEARTBEAT: Duration = Duration::from_millis(200);
 /// The version of the keys and their contents.
 const KEY_VERSION: &str = "v1";
-/// Connecting takes several round trips: TCP, TLS and authentication.
-const CONNECT_ROUND_TRIPS: u32 = 3;
-
-static HEARTBEAT_SCRIPT: LazyLock<Script> = script!("heartbeat.lua");
+/// How long a server still counts as full. Each eviction makes room for a moment.
+const FULL_FOR: Duration = Duration::from_secs(60);
 
 pub struct Fleet {
-    client: Client,
+    pub(super) servers: Arc<Servers>,
+    pub(super) settings: ArcSwap<config::Fleet>,
+    pub(super) discovery: tokio::sync::Mutex<Discovery>,
+    pub(super) map: ArcSwap<ShardMap>,
+    /// A call got no answer, so one of the Cluster's connections may be dead.
+    pub(super) has_timed_out: AtomicBool,
+    pub(super) news: Mutex<News>,
     prefix: String,
-    pub(super) timeout: Duration,
     /// Tells this gate's leases and holds from those of others.
     gate_id: String,
     serial: AtomicU64,
-    /// Absent during an outage. Only the heartbeat reconnects, so requests fail fast.
-    connection: ArcSwapOption<MultiplexedConnection>,
-    last_outage: Mutex<Option<Outage>>,
-    act_alone: AtomicBool,
-    /// The server's epoch, which changes when it loses its data, and its time.
-    last_heartbeat: Mutex<(String, u64)>,
-    /// When the server was found emptied, in microseconds on its clock; zero if never.
-    emptied: AtomicU64,
+    error_warning: Throttle,
+}
+
+/// What the heartbeats have brought.
+#[derive(Default)]
+pub(super) struct News {
+    /// By tag, a shard's count of heartbeats and its time, as of the last one.
+    pub last_beats: HashMap<String, (u64, u64)>,
+    /// The clears that the gate has yet to apply. None stands for all origins.
+    pub cleared: Vec<Option<Origin>>,
+    /// When the gate last heard of any clear.
+    pub last_clear: Timestamp,
+    pub last_full: Option<Instant>,
+}
+
+pub struct FleetHealth {
+    pub shards: usize,
+    pub shards_down: usize,
+    pub is_full: bool,
 }
 
 impl Fleet {
     /// None without `fleet.url`. The first [`Fleet::heartbeat`] connects.
     pub fn new(settings: &config::Fleet) -> Result<Option<Arc<Self>>, Error> {
-        let Some(url) = &settings.url else { return Ok(None) };
-        // The redis crate builds its TLS settings on the process's default provider.
-        let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        let mut client = Client::open(url.expose()).map_err(|e| Error::Url(e.to_string()))?;
-        if let Some(path) = &settings.ca_file {
-            let unusable = |cause: &dyn std::fmt::Display| {
-                Error::Roots(format!("{}: {cause}", path.display()))
-            };
-            let root_cert = Some(std::fs::read(path).map_err(|error| unusable(&error))?);
-            let roots = redis::TlsCertificates { client_tls: None, root_cert };
-            client = Client::build_with_tls(url.expose(), roots).map_err(|e| unusable(&e))?;
-        }
+        let Some([first, others @ ..]) = settings.url.as_deref() else { return Ok(None) };
+        let servers = Arc::new(Servers::new(first, others, settings)?);
+        let sentinels = settings.sentinel.as_deref().map(|name| servers.sentinel_clients(name));
+        let sentinels = sentinels.transpose().map_err(|error| Error::Url(error.to_string()))?;
         let mut gate_id = [0; 8];
         aws_lc_rs::rand::fill(&mut gate_id).map_err(|_| Error::Random)?;
-        let fleet = Self {
-            client,
+        Ok(Some(Arc::new(Self {
+            settings: ArcSwap::from_pointee(settings.clone()),
+            discovery: Discovery::new(servers.clone(), sentinels.unwrap_or_default()).into(),
+            map: ArcSwap::from_pointee(ShardMap::single(servers.seeds[0].clone())),
+            servers,
+            has_timed_out: AtomicBool::new(false),
+            news: Mutex::default(),
             prefix: format!("{}:{KEY_VERSION}", settings.prefix),
-            timeout: settings.timeout,
             gate_id: hex::encode(gate_id),
             serial: AtomicU64::new(0),
-            connection: ArcSwapOption::empty(),
-            last_outage: Mutex::default(),
-            act_alone: AtomicBool::new(false),
-            last_heartbeat: Mutex::default(),
-            emptied: AtomicU64::new(0),
-        };
-        fleet.reconfigure(settings);
-        Ok(Some(Arc::new(fleet)))
+            error_warning: Throttle::new(Duration::from_secs(60)),
+        })))
     }
 
-    pub fn reconfigure(&self, settings: &config::Fleet) {
-        self.act_alone.store(matches!(settings.on_outage, OnOutage::Local), Relaxed);
+    /// Takes up the keys that a reload can change.
+    pub fn reconfigure(&self, &config::Fleet { on_outage, keep, .. }: &config::Fleet) {
+        let current = config::Fleet::clone(&self.settings.load());
+        self.settings.store(config::Fleet { on_outage, keep, ..current }.into());
     }
 
     /// Whether `on_outage` lets the gate go on without the server.
     pub fn may_act_alone(&self) -> bool {
-        self.act_alone.load(Relaxed)
+        self.settings.load().on_outage == OnOutage::Local
     }
 
+    /// Fails, without a call, while the shard that holds `group` is down.
+    pub fn check(&self, group: impl Display) -> Result<(), Outage> {
+        self.map.load().shard_of(&self.key(group, ""))?.connection().map(drop)
+    }
+
+    /// Whether any shard is up.
     pub fn is_up(&self) -> bool {
-        self.connection.load().is_some()
+        self.map.load().shards.iter().any(|shard| shard.is_up())
     }
 
-    /// Fails during an outage, without a call.
-    pub fn check(&self) -> Result<(), Outage> {
-        if self.is_up() { Ok(()) } else { self.connection().map(drop) }
+    pub fn health(&self) -> FleetHealth {
+        let shards = &self.map.load().shards;
+        FleetHealth {
+            shards: shards.len(),
+            shards_down: shards.iter().filter(|shard| !shard.is_up()).count(),
+            is_full: self.is_full(),
+        }
     }
 
     pub fn gate_id(&self) -> &str {
         &self.gate_id
     }
 
-    /// When the server was last found to have lost its data, on its own clock.
-    pub fn emptied(&self) -> Option<Timestamp> {
-        let micros = self.emptied.load(Relaxed).try_into().ok().filter(|&micros| micros > 0)?;
-        Timestamp::from_microsecond(micros).ok()
+    /// An id that is unique across the fleet.
+    pub fn token(&self) -> String {
+        format!("{}-{}", self.gate_id, self.serial.fetch_add(1, Relaxed))
     }
 
-    /// Reconnects if need be, checks that the server takes writes, and returns the origins cleared
-    /// since the last heartbeat; None stands for all.
-    pub async fn heartbeat(&self) -> Result<Vec<Option<Origin>>, Outage> {
-        let current = self.connection.load_full();
-        let mut connection = match &current {
-            Some(connection) => (**connection).clone(),
-            None => self.connect().await?,
-        };
-        let (epoch, since) = self.last_heartbeat.lock().clone();
-        let mut call = HEARTBEAT_SCRIPT.key(self.key("fleet", "state"));
-        call.key(self.key("fleet", "clears")).arg(epoch).arg(self.token()).arg(since);
-        let (epoch, now, emptied, cleared): (String, u64, u64, Vec<String>) =
-            self.with_timeout(self.timeout, call.invoke_async(&mut connection)).await?;
-        *self.last_heartbeat.lock() = (epoch, now);
-        self.emptied.store(emptied, Relaxed);
-        if current.is_none() {
-            self.connection.store(Some(Arc::new(connection)));
-            if self.last_outage.lock().take().is_some() {
-                tracing::info!("the fleet's server is back");
-            }
-        }
-        Ok(cleared.iter().map(|origin| origin.parse().ok()).collect())
+    pub(super) fn is_full(&self) -> bool {
+        self.news.lock().last_full.is_some_and(|at| at.elapsed() < FULL_FOR)
     }
 
-    async fn connect(&self) -> Result<MultiplexedConnection, Outage> {
-        let config =
-            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let connecting = self.client.get_multiplexed_async_connection_with_config(&config);
-        self.with_timeout(self.timeout * CONNECT_ROUND_TRIPS, connecting).await
-    }
-
-    pub(super) fn connection(&self) -> Result<MultiplexedConnection, Outage> {
-        self.connection.load().as_deref().cloned().ok_or_else(|| {
-            self.last_outage.lock().clone().unwrap_or_else(|| Outage("not connected yet".into()))
-        })
-    }
-
-    pub(super) async fn run<T: FromRedisValue>(
-        &self,
-        script: &ScriptInvocation<'_>,
-    ) -> Result<T, Outage> {
-        self.with_timeout(self.timeout, script.invoke_async(&mut self.connection()?)).await
+    /// A failure is this call's alone. Whether the shard is down is for the heartbeat to find.
+    pub(super) async fn run<T: FromRedisValue>(&self, call: &Call) -> Result<T, Outage> {
+        let mut route = self.map.load().route(call.key())?;
+        self.finish(call.key(), route.call(call)).await
     }
 
     /// Makes a call that no request waits for. If it is lost, the fleet errs on the slow side.
-    pub(super) fn run_detached(self: &Arc<Self>, call: ScriptInvocation<'static>) {
+    pub(super) fn run_detached(self: &Arc<Self>, call: Call) {
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             let fleet = self.clone();
             runtime.spawn(async move { fleet.run::<()>(&call).await });
         }
     }
 
-    /// Any failure ends the connection: after a failover the same address leads to a new primary,
-    /// while the old connection stays with a read-only or silent one.
-    pub(super) async fn with_timeout<T>(
+    /// Makes the call for each shard's tag, and gives the replies by tag. Fails if there is none.
+    pub(super) async fn run_on_each_shard<T: FromRedisValue>(
         &self,
-        limit: Duration,
+        call: impl Fn(&str) -> Call,
+    ) -> Result<Vec<(String, T)>, Outage> {
+        let (mut replies, mut outage) = (Vec::new(), None);
+        for shard in &self.map.load_full().shards {
+            match self.run(&call(&shard.tag)).await {
+                Ok(reply) => replies.push((shard.tag.clone(), reply)),
+                Err(error) => outage = Some(error),
+            }
+        }
+        outage.filter(|_| replies.is_empty()).map_or(Ok(replies), Err)
+    }
+
+    /// Waits for a call about `key`, for at most `fleet.timeout`.
+    pub(super) async fn finish<T>(
+        &self,
+        key: &str,
         call: impl Future<Output = RedisResult<T>>,
     ) -> Result<T, Outage> {
-        let outage = Outage(match timeout(limit, call).await {
-            Ok(Ok(value)) => return Ok(value),
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => format!("no answer in {} (fleet.timeout)", humantime::format_duration(limit)),
-        });
-        self.connection.store(None);
-        if self.last_outage.lock().replace(outage.clone()).is_none() {
-            tracing::warn!("the fleet's server is unavailable: {outage}");
-        }
-        Err(outage)
+        within(self.servers.timeout, call).await.map_err(|error| {
+            self.has_timed_out.fetch_or(error.is_timeout(), Relaxed);
+            if error.code().is_none() {
+                return error.into();
+            }
+            if self.error_warning.allows() {
+                tracing::warn!("the fleet's server refused a call about {key}: {error}");
+            }
+            Outage(format!("{key}: {error}"))
+        })
     }
 
     /// Keys with one `tag` land on one shard, so a script may use them together.
-    pub(super) fn key(&self, tag: impl std::fmt::Display, name: impl std::fmt::Display) -> String {
+    pub(super) fn key(&self, tag: impl Display, name: impl Display) -> String {
         format!("{}:{{{tag}}}:{name}", self.prefix)
     }
+}
 
-    /// An id that is unique across the fleet.
-    pub fn token(&self) -> String {
-        format!("{}-{}", self.gate_id, self.serial.fetch_add(1, Relaxed))
+impl FleetHealth {
+    /// Whether any shard is up.
+    pub fn is_up(&self) -> bool {
+        self.shards_down < self.shards
     }
 }

@@ -5,21 +5,22 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use redis::{Script, ScriptInvocation};
+use tokio::time::{sleep, timeout};
 
 use super::client::Fleet;
 use super::error::Outage;
-use super::script::{micros, script};
+use super::script::{Call, Script, micros, script};
 use crate::digest::Sha256;
-use crate::policy::entry::{Key, Record, Resource, STALE_LIMIT};
-use crate::target::Origin;
+use crate::policy::entry::{Key, Record, STALE_LIMIT};
 
 static CLAIM: LazyLock<Script> = script!("claim.lua");
 static PUBLISH: LazyLock<Script> = script!("publish.lua");
-static ANNOUNCE_CLEAR: LazyLock<Script> = script!("announce_clear.lua");
 
 /// How long after its end an entry still tells the next gate how many fetches have failed in a row.
 const FAILURE_COUNT_KEPT: Duration = Duration::from_secs(5 * 60);
+/// How long an entry waits for a server that is away, which covers a failover.
+const PUBLISH_PATIENCE: Duration = Duration::from_secs(60);
+const PUBLISH_RETRY: Duration = Duration::from_millis(100);
 
 pub enum Claimed {
     /// The fleet's entry, fresh or not, with its times moved to this gate's clock.
@@ -39,8 +40,10 @@ pub enum Claimed {
 /// The exclusive right to fetch one file. It ends when it is published, dropped or timed out.
 pub struct Lease {
     fleet: Arc<Fleet>,
-    /// The call that ends it, still without an entry.
-    release: Option<ScriptInvocation<'static>>,
+    keys: [String; 2],
+    token: String,
+    taken: Timestamp,
+    has_ended: bool,
 }
 
 impl Fleet {
@@ -51,9 +54,8 @@ impl Fleet {
         seen: &str,
         lease_time: Duration,
     ) -> Result<Claimed, Outage> {
-        let (keys, token) = (self.entry_keys(key), self.token());
-        let mut call = CLAIM.key(&keys);
-        call.arg((seen, &token, micros(lease_time) / 1000));
+        let (keys, token, taken) = (self.entry_keys(key), self.token(), Timestamp::now());
+        let call = CLAIM.call(keys.clone(), (seen, &token, micros(lease_time) / 1000));
         let (kind, stamp, age, record, file): (String, String, u64, Vec<u8>, Vec<u8>) =
             self.run(&call).await?;
         Ok(match kind.as_str() {
@@ -65,101 +67,79 @@ impl Fleet {
                 None => Claimed::Unreadable { stamp },
             },
             "lease" => {
-                let mut release = PUBLISH.key(&keys);
-                release.arg(token);
-                Claimed::Lease(Lease { fleet: self.clone(), release: Some(release) })
+                Claimed::Lease(Lease { fleet: self.clone(), keys, token, taken, has_ended: false })
             }
             _ => Claimed::Busy,
         })
-    }
-
-    /// Clears these origins, or all, on the server and in every gate. Leases go too, so that a
-    /// fetch in flight does not bring an old file back.
-    pub async fn clear(&self, origins: Option<&[Origin]>) -> Result<(), Outage> {
-        self.heartbeat().await?;
-        let Some(origins) = origins else {
-            self.unlink_matching("lease:*").await?;
-            self.unlink_matching("entry:*").await?;
-            return self.announce_clear("*").await;
-        };
-        for origin in origins {
-            for resource in [Resource::Robots, Resource::Tdmrep] {
-                let [entry, lease] = self.entry_keys(&Key { origin: origin.clone(), resource });
-                self.unlink(&[lease, entry]).await?;
-            }
-            self.announce_clear(&origin.to_string()).await?;
-        }
-        Ok(())
-    }
-
-    async fn announce_clear(&self, origin: &str) -> Result<(), Outage> {
-        self.run(ANNOUNCE_CLEAR.key(self.key("fleet", "clears")).arg(origin)).await
-    }
-
-    async fn unlink_matching(&self, name: &str) -> Result<(), Outage> {
-        let pattern = self.key("*", name);
-        let mut cursor = 0;
-        loop {
-            let mut scan = redis::cmd("SCAN");
-            scan.arg((cursor, "MATCH", &pattern, "COUNT", 1000));
-            let (next, keys): (u64, Vec<String>) =
-                self.with_timeout(self.timeout, scan.query_async(&mut self.connection()?)).await?;
-            self.unlink(&keys).await?;
-            if next == 0 {
-                return Ok(());
-            }
-            cursor = next;
-        }
-    }
-
-    /// One command a key, since they may be on different shards.
-    async fn unlink(&self, keys: &[String]) -> Result<(), Outage> {
-        if keys.is_empty() {
-            return Ok(());
-        }
-        let mut batch = redis::pipe();
-        for key in keys {
-            batch.unlink(key).ignore();
-        }
-        self.with_timeout(self.timeout, batch.query_async(&mut self.connection()?)).await
-    }
-
-    fn entry_keys(&self, Key { origin, resource }: &Key) -> [String; 2] {
-        let Origin { scheme, host, port, .. } = origin;
-        let (scheme, path) = (scheme.as_str(), resource.path());
-        ["entry", "lease"].map(|kind| self.key(host, format_args!("{kind}:{scheme}:{port}:{path}")))
     }
 }
 
 impl Lease {
     /// Returns once the lease can be claimed again.
     pub async fn release(mut self) {
-        if let Some(release) = self.release.take() {
-            let _ = self.fleet.run::<()>(&release).await;
-        }
+        self.has_ended = true;
+        let _ = self.fleet.run::<()>(&self.release_call()).await;
     }
 
-    /// Shares what was fetched. False if the lease had gone, and nothing was stored.
-    pub async fn publish(mut self, record: &Record, file: Option<Bytes>) -> Result<bool, Outage> {
+    /// Whether the fleet may lack `record` because it was cleared, and not because it was lost.
+    pub async fn may_have_cleared(&self, record: &Record) -> bool {
+        self.fleet.has_clear_since(&self.keys[0], record.fetched).await.unwrap_or(true)
+    }
+
+    /// Shares an entry, once the server is back if it is away. False if the cache has been cleared
+    /// during the lease, and nothing was stored.
+    pub async fn publish(mut self, record: &Record, file: Option<Bytes>) -> bool {
+        self.has_ended = true;
+        let file = file.unwrap_or_default();
+        if let Ok(is_current) = self.try_publish(record, &file).await {
+            return is_current;
+        }
+        let record = record.clone();
+        tokio::spawn(timeout(PUBLISH_PATIENCE, async move {
+            while self.try_publish(&record, &file).await.is_err() {
+                sleep(PUBLISH_RETRY).await;
+            }
+        }));
+        true
+    }
+
+    async fn try_publish(&self, record: &Record, file: &[u8]) -> Result<bool, Outage> {
         let json = serde_json::to_vec(record).map_err(|error| Outage(error.to_string()))?;
-        // An answer is kept for as long as it may have to stand in for a failed fetch.
-        let lifetime = record.expires.duration_since(record.fetched).unsigned_abs();
-        let keep = match record.answer {
-            Some(_) => STALE_LIMIT,
-            None if record.retry_after().is_some() => lifetime + FAILURE_COUNT_KEPT,
-            None => lifetime,
+        let age = micros(Timestamp::now().duration_since(record.fetched).unsigned_abs());
+        let keep = micros(time_to_keep(record).min(self.fleet.settings.load().keep));
+        let as_holder = |holder: &str| {
+            PUBLISH.call(self.keys.clone(), (holder, &self.token, age, &json, file, keep))
         };
-        let Some(mut release) = self.release.take() else { return Ok(false) };
-        release.arg((json, file.as_deref().unwrap_or_default(), micros(keep)));
-        self.fleet.run(&release).await
+        if self.fleet.run(&as_holder(&self.token)).await? {
+            return Ok(true);
+        }
+        if self.fleet.has_clear_since(&self.keys[0], self.taken).await? {
+            return Ok(false);
+        }
+        // The lease has run out, or was lost in a failover.
+        self.fleet.run::<()>(&as_holder("")).await.map(|()| true)
+    }
+
+    fn release_call(&self) -> Call {
+        PUBLISH.call(self.keys.clone(), &self.token)
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(release) = self.release.take() {
-            self.fleet.run_detached(release);
+        if !self.has_ended {
+            self.fleet.run_detached(self.release_call());
         }
+    }
+}
+
+/// An answer is of use for as long as it may have to stand in for a failed fetch.
+fn time_to_keep(record: &Record) -> Duration {
+    let lifetime = record.expires.duration_since(record.fetched).unsigned_abs();
+    match record.answer {
+        Some(_) => STALE_LIMIT,
+        None if record.retry_after().is_some() => lifetime + FAILURE_COUNT_KEPT,
+        None => lifetime,
     }
 }
 

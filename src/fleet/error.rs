@@ -1,6 +1,10 @@
 //! Why a fleet cannot be joined, and why its server cannot be used.
 
-/// Why the server cannot be used. It never holds the URL, which may hold a password.
+use redis::RedisError;
+
+use crate::tls;
+
+/// Why a server cannot be used. It never holds the URL, which may hold a password.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Outage(pub String);
@@ -9,8 +13,22 @@ pub struct Outage(pub String);
 pub enum Error {
     #[error("fleet.url is unusable ({0}); write it as redis://[user:password@]host:port[/db]")]
     Url(String),
-    #[error("cannot use fleet.ca_file ({0}); it must be a readable PEM file of CA certificates")]
-    Roots(String),
+    #[error("the URLs of fleet.url differ in scheme, user, password or database; make them agree")]
+    MixedUrls,
+    #[error("fleet.url has a password, and fleet.password_file is set too; remove one")]
+    TwoPasswords,
+    #[error("cannot use fleet.password_file {0}")]
+    Password(String),
+    #[error("cannot use fleet.{0}: {1}")]
+    File(&'static str, tls::Error),
+    #[error("cannot use fleet.ca_file or fleet.cert_file ({0}); they need a rediss:// URL")]
+    Tls(String),
     #[error("the system gives no random numbers, which a gate needs to name itself in a fleet")]
     Random,
+}
+
+impl From<RedisError> for Outage {
+    fn from(error: RedisError) -> Self {
+        Self(error.to_string())
+    }
 }

@@ -1,17 +1,35 @@
--- Notices that the server has lost its data, and lists the clears since the caller's last heartbeat.
+-- Notices that the server is full or has lost data, and lists the clears since the caller's last
+-- heartbeat. It writes, so a replica fails here.
 local state, clears = KEYS[1], KEYS[2]
-local known_epoch, new_epoch, since = ARGV[1], ARGV[2], ARGV[3]
+local seen, since, has_reconnected, overlap = tonumber(ARGV[1]), ARGV[2], ARGV[3] == '1', ARGV[4]
 
--- A write, so that a replica or a full server fails here.
-redis.call('HSETNX', state, 'epoch', new_epoch)
-keep_for(state, 30 * DAY)
-local epoch = redis.call('HGET', state, 'epoch')
-if known_epoch ~= '' and known_epoch ~= epoch then
-  redis.call('HSETNX', state, 'emptied', digits(now))
+local probe = redis.pcall('HINCRBY', state, 'beats', 0)
+local is_full = type(probe) == 'table' and probe.err:find('OOM') ~= nil
+write_even_if_full('HDEL', state)
+
+-- A snapshot or a replica can lack a send that came after the last heartbeat, so every other
+-- process counts as having lost data. Where that cannot be told, every new connection does.
+local info = redis.pcall('INFO', 'server')
+local process = type(info) == 'string' and info:match('run_id:(%x+)')
+local beats, last_process = unpack(redis.call('HMGET', state, 'beats', 'process'))
+local is_other_process = has_reconnected
+if process and last_process then
+  is_other_process = process ~= last_process
 end
+beats = tonumber(beats) or 0
+if is_other_process or beats < seen then
+  redis.call('HSET', state, 'emptied', digits(now + overlap))
+end
+beats = math.max(beats, seen) + 1
+redis.call('HSET', state, 'beats', digits(beats))
+if process then
+  redis.call('HSET', state, 'process', process)
+end
+keep_for(state, 30 * DAY)
 
 local cleared = {}
 if since ~= '0' then
   cleared = redis.call('ZRANGEBYSCORE', clears, '(' .. since, '+inf')
 end
-return { epoch, now, tonumber(redis.call('HGET', state, 'emptied')) or 0, cleared }
+local emptied = tonumber(redis.call('HGET', state, 'emptied')) or 0
+return { beats, now, emptied, is_full and 1 or 0, cleared }

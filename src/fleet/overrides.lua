@@ -5,6 +5,7 @@
 local members, stamp = KEYS[1], KEYS[2]
 local seen, token, additions = ARGV[1], ARGV[2], tonumber(ARGV[3])
 
+write_even_if_full('SREM', members)
 local changes = 0
 for i = 4, #ARGV do
   changes = changes + redis.call(i < 4 + additions and 'SADD' or 'SREM', members, ARGV[i])

@@ -7,11 +7,10 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use redis::{Script, ScriptInvocation};
 
 use super::client::Fleet;
 use super::error::Outage;
-use super::script::{micros, script};
+use super::script::{Call, Script, micros, script};
 
 static SWAP: LazyLock<Script> = script!("swap.lua");
 static SENT: LazyLock<Script> = script!("sent.lua");
@@ -23,6 +22,9 @@ pub struct PaceSnapshot {
     /// On the server's clock.
     pub now: Timestamp,
     pub fields: BTreeMap<String, String>,
+    /// The latest that a send may have been lost with the server's data. After a failover, that can
+    /// be a moment ahead.
+    pub emptied: Option<Timestamp>,
 }
 
 /// A change to one field. An empty value stands for none.
@@ -36,7 +38,7 @@ pub struct PaceWrite {
 /// Keeps other gates from a host until it is dropped, which records a send at that moment.
 pub struct Hold {
     fleet: Arc<Fleet>,
-    sent: Option<ScriptInvocation<'static>>,
+    sent: Option<Call>,
 }
 
 impl Fleet {
@@ -58,7 +60,7 @@ impl Fleet {
 
     /// How long after a read a hold must last: that reply, the write, and the send.
     pub fn hold_time(&self) -> Duration {
-        self.timeout * 2 + HOLD_MARGIN
+        self.servers.timeout * 2 + HOLD_MARGIN
     }
 
     /// The hold that has been written under `token`. Without one, it only records the send.
@@ -69,8 +71,8 @@ impl Fleet {
         agent: &str,
         keep: Duration,
     ) -> Hold {
-        let mut sent = SENT.key(self.key(group, "pace"));
-        sent.arg((token.unwrap_or_default(), agent, micros(keep)));
+        let args = (token.unwrap_or_default(), agent, micros(keep));
+        let sent = SENT.call([self.key(group, "pace")], args);
         Hold { fleet: self.clone(), sent: Some(sent) }
     }
 
@@ -80,14 +82,15 @@ impl Fleet {
         writes: &[PaceWrite],
         keep: Duration,
     ) -> Result<(bool, PaceSnapshot), Outage> {
-        let mut call = SWAP.key(self.key(group, "pace"));
-        call.arg(micros(keep));
-        for PaceWrite { field, expected, value } in writes {
-            call.arg((field, expected.as_deref().unwrap_or("*"), value));
-        }
+        let writes =
+            writes.iter().map(|it| (&it.field, it.expected.as_deref().unwrap_or("*"), &it.value));
+        let call = SWAP.call([self.key(group, "pace")], (micros(keep), Vec::from_iter(writes)));
         let (is_written, now, fields) = self.run(&call).await?;
         let now = Timestamp::from_microsecond(now).map_err(|error| Outage(error.to_string()))?;
-        Ok((is_written, PaceSnapshot { now, fields }))
+        let map = self.map.load();
+        let emptied = map.emptied(map.shard_of(call.key())?).try_into().ok().filter(|&it| it > 0);
+        let emptied = emptied.and_then(|micros| Timestamp::from_microsecond(micros).ok());
+        Ok((is_written, PaceSnapshot { now, fields, emptied }))
     }
 }
 

@@ -15,3 +15,9 @@ local function keep_for(key, duration)
   end
 end
 
+-- A full server refuses a script's first write if that could take memory, and none after it. So
+-- this begins with one that removes nothing. It fails on a replica, whose data may be old.
+local function write_even_if_full(remove_member, key)
+  redis.call(remove_member, key, '')
+end
+

@@ -1,14 +1,16 @@
--- Ends a lease, and stores the entry if there is one. A lease that has gone, by its time or by
--- `cache clear`, stores nothing.
+-- Ends a lease, and stores the entry if there is one and the server has room. Returns whether the
+-- lease was the caller's. An empty holder stands for a lease that nobody has.
 local entry, lease = KEYS[1], KEYS[2]
-local token, record, file, keep = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
+local holder, stamp, age, record, file, keep = unpack(ARGV)
 
-if redis.call('GET', lease) ~= token then
+if (redis.call('GET', lease) or '') ~= holder then
   return 0
 end
 if record then
-  redis.call('HSET', entry, 'stamp', token, 'at', digits(now), 'record', record, 'file', file)
-  redis.call('PEXPIRE', entry, digits(math.ceil(keep / 1000)))
+  local stored = redis.pcall('HSET', entry, 'stamp', stamp, 'at', digits(now - age), 'record', record, 'file', file)
+  if type(stored) == 'number' then
+    redis.call('PEXPIRE', entry, digits(math.ceil(keep / 1000)))
+  end
 end
 redis.call('DEL', lease)
 return 1

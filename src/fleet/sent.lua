@@ -1,6 +1,7 @@
 -- Records a send at this moment. With a token it ends that hold, whose times it moves to now.
 local key, token, agent, keep = KEYS[1], ARGV[1], ARGV[2], tonumber(ARGV[3])
 
+write_even_if_full('HDEL', key)
 local state = redis.call('HMGET', key, 'holder', 'last', 'full')
 if token == '' then
   redis.call('HDEL', key, 'quota')

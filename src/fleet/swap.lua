@@ -5,11 +5,8 @@
 -- or '*' for any, and the new value. An empty value stands for no field.
 local key, keep = KEYS[1], tonumber(ARGV[1])
 
+write_even_if_full('HDEL', key)
 local is_current = #ARGV > 1
-if not is_current then
-  -- A write that changes nothing, so that a replica fails in place of giving old data.
-  redis.call('HDEL', key, '')
-end
 for i = 2, #ARGV, 3 do
   is_current = is_current and (ARGV[i + 1] == '*' or ARGV[i + 1] == (redis.call('HGET', key, ARGV[i]) or ''))
 end

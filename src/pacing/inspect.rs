@@ -68,7 +68,7 @@ impl Pacer {
         &self,
         request: &PacingRequest<'_>,
     ) -> Result<Option<(Duration, WaitCause)>, PacingError> {
-        self.ledger.check_fleet().map_err(PacingError::Fleet)?;
+        self.ledger.check_fleet(&request.group).map_err(PacingError::Fleet)?;
         let (group, mut params) = (self.refreshed(request).await, request.params.clone());
         if params.has_counters() {
             let (counters, now) = self.ledger.counters(&group).await?;

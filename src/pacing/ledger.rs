@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::clocks::Clocks;
 use super::error::PacingError;
-use super::group::{HostGroup, StoredCounters};
+use super::group::{GroupName, HostGroup, StoredCounters};
 use super::persist;
 use super::queue::QueuedRequest;
 use super::request::PacingRequest;
@@ -165,7 +165,7 @@ impl Ledger {
     }
 
     pub fn share_soon(self: &Arc<Self>, group: &Arc<HostGroup>) {
-        if self.fleet.as_ref().is_some_and(|fleet| fleet.is_up())
+        if self.fleet.as_ref().is_some_and(|fleet| fleet.check(&group.name).is_ok())
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             let (ledger, group) = (self.clone(), group.clone());
@@ -173,12 +173,13 @@ impl Ledger {
         }
     }
 
-    /// Fails if the gate must not send for want of its fleet.
-    pub fn check_fleet(&self) -> Result<(), Outage> {
-        self.fleet.as_ref().filter(|fleet| !fleet.may_act_alone()).map_or(Ok(()), |it| it.check())
+    /// Fails if the gate must not send to `group` for want of its fleet.
+    pub fn check_fleet(&self, group: &GroupName) -> Result<(), Outage> {
+        let fleet = self.fleet.as_ref().filter(|fleet| !fleet.may_act_alone());
+        fleet.map_or(Ok(()), |fleet| fleet.check(group))
     }
 
-    /// Whether the gate is going on without its fleet's server.
+    /// Whether the gate is going on without any of its fleet's servers.
     pub fn is_alone(&self) -> bool {
         self.fleet.as_ref().is_some_and(|fleet| fleet.may_act_alone() && !fleet.is_up())
     }
@@ -216,7 +217,6 @@ impl Ledger {
             gate: fleet.gate_id().into(),
             token: fleet.token(),
             hold_time: fleet.hold_time(),
-            emptied: fleet.emptied(),
             own_send: group.state.lock().schedule.pace.last_send,
         };
         let (ledger, fleet, group) = (self.clone(), fleet.clone(), group.clone());

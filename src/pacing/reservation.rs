@@ -99,7 +99,8 @@ impl Reservation {
                 backoff: None,
             }));
         }
-        self.pacer.ledger.check_fleet().map_err(|outage| {
+        let Some(entry) = &self.entry else { return Ok(()) };
+        self.pacer.ledger.check_fleet(&entry.group.name).map_err(|outage| {
             self.forfeit(false);
             PacingError::Fleet(outage)
         })

@@ -89,9 +89,8 @@ impl RobotsCache {
             }
             CacheLookup::Miss(lease) => {
                 let entry = self.fetch_entry(key, context, previous.as_deref()).await?;
-                // If the server fails now, this gate still has its answer.
                 if let Some(lease) = lease
-                    && lease.publish(&entry.record, bytes(&entry)).await == Ok(false)
+                    && !lease.publish(&entry.record, bytes(&entry)).await
                 {
                     return Ok(None);
                 }
@@ -150,7 +149,18 @@ impl RobotsCache {
         let (mut seen, mut how) = (String::new(), CacheUse::Hit);
         while Instant::now() < give_up {
             match fleet.claim(key, &seen, lease_time).await {
-                Ok(Claimed::Lease(lease)) => return Ok(CacheLookup::Miss(Some(lease))),
+                Ok(Claimed::Lease(lease)) => {
+                    let Some(own) = previous.as_ref().filter(|it| context.can_use(it)) else {
+                        return Ok(CacheLookup::Miss(Some(lease)));
+                    };
+                    if lease.may_have_cleared(&own.record).await {
+                        return Ok(CacheLookup::Miss(Some(lease)));
+                    }
+                    // The server has lost the entry, or had no room for it.
+                    if lease.publish(&own.record, bytes(own)).await {
+                        return Ok(CacheLookup::Hit(own.clone(), how));
+                    }
+                }
                 Ok(Claimed::Busy) => {
                     (how, *permit) = (CacheUse::Joined, None);
                     sleep(LEASE_POLL).await;
@@ -162,7 +172,10 @@ impl RobotsCache {
                         Some(entry) if context.can_use(&entry) => {
                             return Ok(CacheLookup::Hit(entry, how));
                         }
-                        shared => *previous = shared.or(previous.take()),
+                        shared => {
+                            let known = previous.take().into_iter().chain(shared);
+                            *previous = known.max_by_key(|entry| entry.record.fetched);
+                        }
                     }
                 }
                 Err(outage) => {

@@ -54,6 +54,14 @@ pub fn encode_key(pkcs8: &[u8]) -> String {
     encode_block("PRIVATE KEY", pkcs8)
 }
 
+pub fn encode_any_key(key: &PrivateKeyDer) -> String {
+    match key {
+        PrivateKeyDer::Pkcs1(_) => encode_block("RSA PRIVATE KEY", key.secret_der()),
+        PrivateKeyDer::Sec1(_) => encode_block("EC PRIVATE KEY", key.secret_der()),
+        _ => encode_key(key.secret_der()),
+    }
+}
+
 fn encode_block(label: &str, der: &[u8]) -> String {
     pem::encode_config(&Pem::new(label, der), EncodeConfig::new().set_line_ending(LineEnding::LF))
 }

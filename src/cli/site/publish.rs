@@ -88,7 +88,7 @@ impl Publisher {
         let fleet = fleet.and_then(|settings| Ok(Fleet::new(&settings)?)).transpose()?;
         Some(fleet.and_then(|fleet| {
             let exchange = async {
-                fleet.heartbeat().await?;
+                fleet.heartbeat().await;
                 fleet.exchange_overrides(&self.sources.own()).await
             };
             let (merged, _) =

@@ -80,6 +80,7 @@ pub fn decode(snapshot: &PaceSnapshot, received: Instant) -> SharedPace {
         is_from_future: clocks.wall > now.wall,
         hold: time("hold").zip(text("holder").map(String::from)),
         unrecorded: time("emptied"),
+        emptied: snapshot.emptied.map(|at| now.monotonic(at)),
         waiting: waiting.collect(),
     }
 }

@@ -4,10 +4,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::state::{SharedPace, WaitingRequest};
+use crate::fleet::FAILOVER_OVERLAP;
 use crate::pacing::rules::{Due, Pace, PacingParams, Stop};
 use crate::policy::pacing::WaitCause;
 
@@ -23,8 +23,6 @@ pub struct SlotRequest {
     pub gate: String,
     pub token: String,
     pub hold_time: Duration,
-    /// When the server was last found to have lost its data.
-    pub emptied: Option<Timestamp>,
     /// This gate's last request to the host.
     pub own_send: Option<Instant>,
 }
@@ -85,15 +83,19 @@ impl SharedPace {
         let times = [
             is_lost.then_some(now),
             self.unrecorded,
-            request.emptied.map(|at| self.now.monotonic(at)),
+            self.emptied,
             self.hold.as_ref().map(|(until, _)| *until),
         ];
         times.into_iter().flatten().filter(|&at| at <= now).max()
     }
 
-    /// When to ask again, if another gate is sending or has an older request that is due.
+    /// When to ask again, if another gate is sending, may still be using a replaced server, or has
+    /// an older request that is due.
     fn other_gates_until(&self, request: &SlotRequest) -> Option<Instant> {
         let now = self.now.monotonic;
+        if let Some(until) = self.emptied.filter(|&at| now < at && at <= now + FAILOVER_OVERLAP) {
+            return Some(until);
+        }
         if self.hold.as_ref().is_some_and(|(until, _)| *until > now) {
             let held_for = self.pace.last_send.map_or(Duration::ZERO, |sent| now - sent);
             return Some(now + RETRY_INTERVAL.max(held_for.min(request.hold_time) / 4));

@@ -21,6 +21,8 @@ pub struct SharedPace {
     pub hold: Option<(Instant, String)>,
     /// The latest time at which a request may have left without being recorded.
     pub unrecorded: Option<Instant>,
+    /// The same for all of the shard's hosts, after it has lost data.
+    pub emptied: Option<Instant>,
     /// The oldest request that is waiting, by matched agent.
     pub waiting: BTreeMap<String, WaitingRequest>,
 }

@@ -28,7 +28,7 @@ impl Server {
     }
 
     fn update<T>(&mut self, change: impl FnOnce(&mut SharedPace) -> T) -> T {
-        let snapshot = PaceSnapshot { now: self.wall, fields: self.hash.clone() };
+        let snapshot = PaceSnapshot { now: self.wall, fields: self.hash.clone(), emptied: None };
         let mut shared = fields::decode(&snapshot, self.now);
         let outcome = change(&mut shared);
         self.hash
@@ -45,7 +45,6 @@ impl Server {
             gate: "gate".into(),
             token: "token".into(),
             hold_time: Duration::from_secs(3),
-            emptied: None,
             own_send: None,
         };
         match self.update(|shared| shared.reserve(&request)) {

@@ -1,0 +1,142 @@
+//! Finding the primaries: from the sentinels, or from any node's list of slots.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::cluster::NodeAddress;
+use redis::sentinel::SentinelClient;
+use redis::{FromRedisValue, Value};
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use super::error::Outage;
+use super::servers::{Servers, address_of, within};
+use super::shard_map::{Layout, ShardMap, SlotRange};
+
+/// How often the sentinels are asked while the primary answers. It may have been replaced.
+pub const SENTINEL_POLL: Duration = Duration::from_secs(1);
+
+pub struct Discovery {
+    servers: Arc<Servers>,
+    /// Empty without `fleet.sentinel`. The one that last worked comes first.
+    sentinels: Vec<SentinelClient>,
+    sentinels_asked: Instant,
+}
+
+impl Discovery {
+    pub fn new(servers: Arc<Servers>, sentinels: Vec<SentinelClient>) -> Self {
+        Self { servers, sentinels, sentinels_asked: Instant::now() }
+    }
+
+    /// None if there is no reason to ask.
+    pub async fn layout(&mut self, known: &ShardMap) -> Result<Option<Layout>, Outage> {
+        let up = known.shards.iter().find_map(|it| Some((&it.address, it.connection().ok()?)));
+        if !self.sentinels.is_empty() {
+            if up.is_some() && self.sentinels_asked.elapsed() < SENTINEL_POLL {
+                return Ok(None);
+            }
+            self.sentinels_asked = Instant::now();
+            return self.ask_sentinels().await.map(|primary| Some(Layout::Single(primary)));
+        }
+        if let Some((address, connection)) = up {
+            if matches!(known.layout, Layout::Single(_)) {
+                return Ok(None);
+            }
+            if let Ok(layout) = ask(&self.servers, address, connection).await {
+                return Ok(Some(layout));
+            }
+        }
+        self.ask_any_node(&known.layout).await.map(Some)
+    }
+
+    async fn ask_sentinels(&mut self) -> Result<NodeAddress, Outage> {
+        let mut causes = Vec::new();
+        for (index, sentinel) in self.sentinels.iter_mut().enumerate() {
+            match within(self.servers.connect_timeout(), sentinel.async_get_client()).await {
+                Ok(client) => {
+                    self.sentinels.swap(0, index);
+                    return Ok(address_of(client.get_connection_info()));
+                }
+                Err(error) => causes.push(error.to_string()),
+            }
+        }
+        causes.dedup();
+        let causes = causes.join("; ");
+        Err(Outage(format!("the sentinels name no usable primary for fleet.sentinel: {causes}")))
+    }
+
+    /// Takes the first answer, so that a silent node delays nothing.
+    async fn ask_any_node(&self, known: &Layout) -> Result<Layout, Outage> {
+        let mut nodes: HashSet<_> = self.servers.seeds.iter().collect();
+        if let Layout::Cluster(ranges) = known {
+            nodes.extend(ranges.iter().flat_map(|it| it.replicas.iter().chain([&it.primary])));
+        }
+        let mut answers = JoinSet::new();
+        for address in nodes {
+            let (servers, address) = (self.servers.clone(), address.clone());
+            answers.spawn(async move {
+                let answer = match servers.connect(&address).await {
+                    Ok(connection) => ask(&servers, &address, connection).await,
+                    Err(error) => Err(error.into()),
+                };
+                answer.map_err(|outage| Outage(format!("{address}: {outage}")))
+            });
+        }
+        let mut outage = Outage("no server answers".into());
+        while let Some(Ok(answer)) = answers.join_next().await {
+            match answer {
+                Ok(layout) => return Ok(layout),
+                Err(cause) => outage = cause,
+            }
+        }
+        Err(outage)
+    }
+}
+
+async fn ask(
+    servers: &Servers,
+    address: &NodeAddress,
+    mut connection: MultiplexedConnection,
+) -> Result<Layout, Outage> {
+    let command = redis::cmd("CLUSTER").arg("SLOTS").take();
+    let asking = command.query_async::<Vec<Vec<Value>>>(&mut connection);
+    match within(servers.timeout, asking).await {
+        Ok(reply) => {
+            let mut ranges: Vec<_> =
+                reply.iter().filter_map(|it| slot_range(it, address)).collect();
+            ranges.sort_by_key(|range| *range.slots.start());
+            match ranges.is_empty() {
+                true => Err(Outage("the Cluster has assigned no slots".into())),
+                false => Ok(Layout::Cluster(ranges)),
+            }
+        }
+        Err(error) if error.code().is_none() => Err(error.into()),
+        Err(_) if servers.seeds == [address.clone()] => Ok(Layout::Single(address.clone())),
+        Err(error) => Err(Outage(format!(
+            "it does not answer as a node of a Cluster ({error}); give fleet.url one address, or \
+             set fleet.sentinel"
+        ))),
+    }
+}
+
+/// The first and last slot, the primary, then the replicas.
+fn slot_range(reply: &[Value], asked: &NodeAddress) -> Option<SlotRange> {
+    let [first, last, primary, replicas @ ..] = reply else { return None };
+    let node = |node: &Value| {
+        let [host, port, ..] = node.as_sequence()? else { return None };
+        // A node that does not know its own address leaves it out.
+        let host = parse::<String>(host).filter(|host| !host.is_empty());
+        Some(NodeAddress::new(host.as_deref().unwrap_or(asked.host()), parse(port)?))
+    };
+    Some(SlotRange {
+        slots: parse(first)?..=parse(last)?,
+        primary: node(primary)?,
+        replicas: replicas.iter().filter_map(node).collect(),
+    })
+}
+
+fn parse<T: FromRedisValue>(value: &Value) -> Option<T> {
+    T::from_redis_value_ref(value).ok()
+}
