@@ -97,7 +97,7 @@ pub fn audit(input: &[u8]) {
         // A broken chain is an answer like any other.
         let _ = (chain.check(&item), chain.check_start());
         if let LogItem::LogEntry(entry) = item {
-            join.add(entry);
+            join.add(0, entry);
             report.take_from(&mut join);
         }
     }

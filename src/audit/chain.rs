@@ -117,7 +117,7 @@ fn explain(before: &Location, head: Head, location: &Location, claimed: Head) ->
     } else if claimed == Head::default() {
         format!(
             "{location}: a new chain begins here, after record {}; if these are different runs or \
-             gates, verify each by itself",
+             gates, verify each by itself, or name their folders",
             head.seq
         )
     } else if found > due {

@@ -156,7 +156,7 @@ fn joined(entries: impl IntoIterator<Item = LogEntry>) -> (Vec<LoggedRequest>, u
     let filter = Filter::default();
     let (mut join, mut requests) = (Join::new(&filter), Vec::new());
     for entry in entries {
-        join.add(entry);
+        join.add(0, entry);
         requests.extend(std::iter::from_fn(|| join.pop()));
     }
     join.finish();
@@ -172,7 +172,7 @@ fn filtered_report(filter: Filter, entries: impl IntoIterator<Item = LogEntry>) 
     let hosts = filter.hosts_only();
     let (mut join, mut report) = (Join::new(&hosts), Report::new(filter));
     for entry in entries {
-        join.add(entry);
+        join.add(0, entry);
         report.take_from(&mut join);
     }
     join.finish();
@@ -400,7 +400,7 @@ fn a_host_that_was_visited_is_not_closed_after_its_row_was_dropped() {
     let (mut join, mut report) = (Join::new(&filter), Report::default());
     report.hosts = Tally::with_megabytes(0);
     for entry in [entry(1, json!({})), response(1), refused("b.test"), refused("a.test")] {
-        join.add(entry);
+        join.add(0, entry);
         report.take_from(&mut join);
     }
     let (host, counts) = report.hosts.rows().next().unwrap();

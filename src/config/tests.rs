@@ -23,7 +23,7 @@ fn error(text: &str) -> String {
 /// Parses beside the secret files that the examples name.
 fn parse_example(text: &str) -> Settings {
     let dir = tempfile::tempdir().unwrap();
-    for file in ["otter.password", "news.password", "admin.token"] {
+    for file in ["otter.password", "news.password", "parent.password", "admin.token"] {
         fs::write(dir.path().join(file), "hunter2\n").unwrap();
     }
     Settings::parse(text, dir.path()).unwrap()
@@ -369,7 +369,8 @@ fn every_key_that_the_manual_marks_needs_a_restart() {
         "listen = 'localhost:1'\ntransparent = 'localhost:2'\nstate_dir = 's'\n\
          robots.cache_size = '1MiB'\ntls = { ca_cert = 'c', ca_key = 'k' }\naudit.path = '-'\n\
          admin.listen = 'localhost:3'\nlimits = { robots_fetches = 1, idle_upstream = 1 }\n\
-         fleet = { url = 'redis://a', prefix = 'p', ca_file = 'c', timeout = 2 }",
+         [fleet]\nurl = 'redis://a'\nprefix = 'p'\nca_file = 'c'\ntimeout = 2\nsentinel = 's'\n\
+         password_file = 'p'\ncert_file = 'c'\nkey_file = 'k'",
     );
     let keys = parse("").needs_restart(&new);
     let names: Vec<_> = keys.iter().filter_map(|key| key.rsplit('.').next()).collect();

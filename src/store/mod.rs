@@ -36,7 +36,7 @@ pub use self::entries::Put;
 pub use self::error::Error;
 use self::job::Work;
 pub use self::paces::PaceRow;
-pub use self::reader::{Listing, Reader};
+pub use self::reader::{Listing, Reader, is_in};
 pub use self::remove::clear;
 use self::worker::Worker;
 use crate::policy::entry::{Key, Record};

@@ -130,3 +130,8 @@ fn is_archived(path: &Path) -> bool {
         && path.parent().is_some_and(|dir| access(dir, AccessFlags::W_OK).is_err())
         && !database::beside(path, "-wal").exists()
 }
+
+/// Whether `folder` holds a store.
+pub fn is_in(folder: &Path) -> bool {
+    folder.join(database::FILE_NAME).exists()
+}

@@ -1,5 +1,8 @@
 //! Several gate processes on one real server.
 
+mod failover;
+mod servers;
+
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 

@@ -53,6 +53,24 @@ async fn pages_and_robots_txt_go_through_a_parent_on_loopback_which_resolves_nam
 }
 
 #[tokio::test]
+async fn a_parents_password_can_come_from_a_file() {
+    let parent = Gate::start("client = [{ name = 'me', password = 'se/cret' }]");
+    let settings = |user: &str| {
+        let url = format!("http://{user}@{}", parent.address);
+        format!("upstream = {{ parent = '{url}', parent_password_file = 'password' }}")
+    };
+    let (mut gate, site) = (Gate::prepare(&settings("me:other")), Site::http(RULES).await);
+    std::fs::write(gate.path("password"), "se/cret\r\n").unwrap();
+    assert!(gate.cli(&["config", "check"]).2.contains("a user and no password"));
+
+    gate.configure(&settings("me"));
+    gate.serve();
+    assert_eq!(gate.get(&site.url("/open")).await.status, 200);
+    assert_eq!(gate.cli(&["check", &site.url("/open")]).0, 0);
+    assert_eq!(parent.decided("client"), ["me"; 3]);
+}
+
+#[tokio::test]
 async fn a_parents_own_refusal_does_not_pass_for_a_missing_robots_txt() {
     for (status, mark, value, outcome) in [
         (407, "x-any", "", (503, "robots_unreachable")),

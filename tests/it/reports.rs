@@ -1,6 +1,7 @@
 //! What reports claim, beside the log of the site itself.
 
 mod domains;
+mod gates;
 mod lost;
 
 use std::fs;

@@ -155,9 +155,11 @@ async fn audit_commands_find_the_newest_run_and_take_folders() {
 
     fs::rename(&logs[0], format!("{}.1", logs[0])).unwrap();
     assert_verify(&gate, &[first], 0, "unbroken");
-    assert_verify(&gate, &[first, second], 1, "different runs or gates, verify each by itself");
+    assert_verify(&gate, &["--replay", first, second], 0, "each of the 2 logs verifies");
+    let files = [&*format!("{}.1", logs[0]), &logs[1]];
+    assert_verify(&gate, &files, 1, "different runs or gates, verify each by itself");
     for form in [&["report"][..], &["report", "--html", "-"]] {
-        let report = audit(&gate, &[form, &[first, second]].concat()).1;
+        let report = audit(&gate, &[form, &files].concat()).1;
         assert!(report.contains("verify each by itself"), "{report}");
         assert!(!report.contains("does not verify") && !report.contains("unbroken"), "{report}");
     }

@@ -22,11 +22,9 @@ pub struct Join<'a> {
     filter: &'a Filter,
     ordered: Queue,
     parked: Queue,
-    /// The positions of forwarded requests that have no response yet.
-    awaited: HashMap<Id, u64>,
+    /// The positions of forwarded requests whose response may still come, by log and id.
+    awaited: HashMap<(usize, Id), u64>,
     last_position: u64,
-    /// No response will come for the positions up to this one.
-    expired: u64,
     ready: VecDeque<LoggedRequest>,
     /// How many were given up on for lack of room.
     pub abandoned: u64,
@@ -44,6 +42,7 @@ enum Queued {
     Request(LoggedRequest),
     /// Holds the retry's own place among the attempts, until it can no longer be cancelled.
     Retry {
+        log: usize,
         time: Timestamp,
         decision: Box<Decision<'static>>,
         weight: usize,
@@ -58,50 +57,46 @@ impl<'a> Join<'a> {
             parked: Queue::default(),
             awaited: HashMap::new(),
             last_position: 0,
-            expired: 0,
             ready: VecDeque::new(),
             abandoned: 0,
         }
     }
 
-    /// Call [`Self::pop`] until it has no more before adding the next entry.
-    pub fn add(&mut self, LogEntry { record, line, .. }: LogEntry) {
+    /// `log` tells apart logs that are read together. Call [`Self::pop`] until it has no more
+    /// before adding the next entry.
+    pub fn add(&mut self, log: usize, LogEntry { record, line, .. }: LogEntry) {
         match record.event {
             Event::Decision(decision) if self.filter.may_match(record.time, &decision) => {
-                self.add_decision(record.time, decision, line);
+                self.add_decision(log, record.time, decision, line);
             }
-            Event::Retry(retry) => self.add_retry(record.time, *retry, line.len()),
-            Event::RetryCancelled(cancelled) => self.cancel_retry(&cancelled),
-            Event::Response(response) => self.add_response(response),
-            Event::Start => self.finish(),
+            Event::Retry(retry) => self.add_retry(log, record.time, *retry, line.len()),
+            Event::RetryCancelled(cancelled) => self.cancel_retry(log, &cancelled),
+            Event::Response(response) => self.add_response(log, response),
+            Event::Start => self.give_up(|other| other == log),
             _ => {}
         }
     }
 
     /// Lets every finished request out, without waiting for earlier ones.
     pub fn release_finished(&mut self) {
-        while self.advance(|_, _| {}) {}
+        while self.advance(|_, _, _| {}) {}
     }
 
-    /// No response will come for the decisions so far: the log has ended, or their gate has.
+    /// No response will come for the decisions so far: the logs have ended.
     pub fn finish(&mut self) {
-        self.awaited.clear();
-        self.expired = self.last_position;
-        while let Some((_, Queued::Request(request))) = self.parked.take_first() {
-            self.release(request);
-        }
+        self.give_up(|_| true);
     }
 
     /// The next request that matches the filter.
     pub fn pop(&mut self) -> Option<LoggedRequest> {
-        self.pop_with(|_, _| {})
+        self.pop_with(|_, _, _| {})
     }
 
     /// `on_sent` sees each attempt that was sent, retries included, in the order of the log. So
     /// it sees a slow request before that has its response, which the filter may then rule out.
     pub fn pop_with(
         &mut self,
-        mut on_sent: impl FnMut(Timestamp, &Decision),
+        mut on_sent: impl FnMut(usize, Timestamp, &Decision),
     ) -> Option<LoggedRequest> {
         while self.ready.is_empty() {
             let (&position, first) = self.ordered.by_position.first_key_value()?;
@@ -115,38 +110,56 @@ impl<'a> Join<'a> {
 
     /// Whether the request's response may still come.
     fn is_open(&self, position: u64, queued: &Queued) -> bool {
-        position > self.expired
-            && match queued {
-                Queued::Request(it) => it.response.is_none() && it.decision.is_forwarded(),
-                Queued::Retry { decision, .. } => self.awaited.contains_key(&decision.id),
-            }
+        match queued {
+            Queued::Request(it) => self.awaited.get(&(it.log, it.decision.id)) == Some(&position),
+            Queued::Retry { log, decision, .. } => self.awaited.contains_key(&(*log, decision.id)),
+        }
     }
 
-    fn add_decision(&mut self, time: Timestamp, decision: Box<Decision<'static>>, line: Vec<u8>) {
+    /// Stops waiting for responses in the logs whose gate has ended.
+    fn give_up(&mut self, has_ended: impl Fn(usize) -> bool) {
+        self.awaited.retain(|&(log, _), _| !has_ended(log));
+        let parked = self.parked.by_position.iter();
+        let ended = parked.filter(|(_, it)| matches!(it, Queued::Request(it) if has_ended(it.log)));
+        for position in Vec::from_iter(ended.map(|(&position, _)| position)) {
+            if let Some(Queued::Request(request)) = self.parked.take(position) {
+                self.release(request);
+            }
+        }
+    }
+
+    fn add_decision(
+        &mut self,
+        log: usize,
+        time: Timestamp,
+        decision: Box<Decision<'static>>,
+        line: Vec<u8>,
+    ) {
         self.last_position += 1;
         if decision.is_forwarded() {
-            self.awaited.insert(decision.id, self.last_position);
+            self.awaited.insert((log, decision.id), self.last_position);
         }
-        let request = LoggedRequest { time, decision, line, retries: Vec::new(), response: None };
+        let request =
+            LoggedRequest { log, time, decision, line, retries: Vec::new(), response: None };
         self.ordered.put(self.last_position, Queued::Request(request));
     }
 
-    fn add_retry(&mut self, time: Timestamp, retry: Retry<'static>, length: usize) {
+    fn add_retry(&mut self, log: usize, time: Timestamp, retry: Retry<'static>, length: usize) {
         let Retry { attempt, cause, decision } = retry;
         if !decision.is_forwarded() {
             return;
         }
         self.last_position += 1;
         let sent = SentRetry { time, attempt, cause: cause.into(), position: self.last_position };
-        if self.update(decision.id, |request| request.retries.push(sent)).is_some() {
+        if self.update((log, decision.id), |request| request.retries.push(sent)).is_some() {
             let weight = 1024 + length + 64 * decision.agents.len();
-            let queued = Queued::Retry { time, decision: decision.into(), weight };
+            let queued = Queued::Retry { log, time, decision: decision.into(), weight };
             self.ordered.put(self.last_position, queued);
         }
     }
 
-    fn cancel_retry(&mut self, cancelled: &RetryCancelled) {
-        let retry = self.update(cancelled.id, |request| {
+    fn cancel_retry(&mut self, log: usize, cancelled: &RetryCancelled) {
+        let retry = self.update((log, cancelled.id), |request| {
             request.retries.pop_if(|retry| retry.attempt == cancelled.attempt)
         });
         if let Some(retry) = retry.flatten() {
@@ -154,8 +167,8 @@ impl<'a> Join<'a> {
         }
     }
 
-    fn add_response(&mut self, response: Response<'static>) {
-        let id = response.id;
+    fn add_response(&mut self, log: usize, response: Response<'static>) {
+        let id = (log, response.id);
         let unsent_retry = self.update(id, |request| {
             request.response = Some(response);
             request.retries.last().filter(|_| request.last_connect_failed()).map(|it| it.position)
@@ -170,7 +183,11 @@ impl<'a> Join<'a> {
     }
 
     /// Changes the request that awaits the response to `id`, if there is one.
-    fn update<T>(&mut self, id: Id, change: impl FnOnce(&mut LoggedRequest) -> T) -> Option<T> {
+    fn update<T>(
+        &mut self,
+        id: (usize, Id),
+        change: impl FnOnce(&mut LoggedRequest) -> T,
+    ) -> Option<T> {
         let position = *self.awaited.get(&id)?;
         match self.parked.by_position.contains_key(&position) {
             true => self.parked.update(position, change),
@@ -179,14 +196,14 @@ impl<'a> Join<'a> {
     }
 
     /// Takes the first attempt out of the ordered queue, if there is one.
-    fn advance(&mut self, on_sent: impl FnOnce(Timestamp, &Decision)) -> bool {
+    fn advance(&mut self, on_sent: impl FnOnce(usize, Timestamp, &Decision)) -> bool {
         let Some((position, queued)) = self.ordered.take_first() else { return false };
         let is_open = self.is_open(position, &queued);
         match queued {
-            Queued::Retry { time, decision, .. } => on_sent(time, &decision),
+            Queued::Retry { log, time, decision, .. } => on_sent(log, time, &decision),
             Queued::Request(request) => {
                 if request.is_sent() {
-                    on_sent(request.time, &request.decision);
+                    on_sent(request.log, request.time, &request.decision);
                 }
                 match is_open {
                     true => self.parked.put(position, Queued::Request(request)),
@@ -197,7 +214,7 @@ impl<'a> Join<'a> {
         while self.parked.weight > BUDGET
             && let Some((_, Queued::Request(oldest))) = self.parked.take_first()
         {
-            self.awaited.remove(&oldest.decision.id);
+            self.awaited.remove(&(oldest.log, oldest.decision.id));
             self.abandoned += 1;
             self.release(oldest);
         }

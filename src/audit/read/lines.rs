@@ -13,6 +13,7 @@ use indicatif::ProgressBar;
 use crate::audit::files;
 
 /// Which files to read.
+#[derive(Clone)]
 pub enum Log {
     /// The file that a gate writes, after those rotated out of it.
     Live(PathBuf),
@@ -82,7 +83,7 @@ impl LineReader {
             }
         };
         let sizes = log_files.iter().filter_map(|file| fs::metadata(&file.path).ok());
-        progress.set_length(sizes.map(|metadata| metadata.len()).sum());
+        progress.inc_length(sizes.map(|metadata| metadata.len()).sum());
         let newest = log_files.iter().filter_map(|file| file.first_seq).max();
         Ok(Self {
             queue: log_files.into(),

@@ -23,6 +23,8 @@ const CONNECT_FAULTS: [&str; 9] = [
 
 /// A request from its decision to its end.
 pub struct LoggedRequest {
+    /// Which of the logs that are read together has it.
+    pub log: usize,
     pub time: Timestamp,
     pub decision: Box<Decision<'static>>,
     /// The decision as it was logged.

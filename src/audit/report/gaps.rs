@@ -1,4 +1,5 @@
 //! The smallest gap between the requests that a site got, against the delay that it asked for.
+//! Only gaps within one log are judged, since two logs may have two clocks.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -19,7 +20,7 @@ pub struct Gaps {
     pub table: Tally<DelayGap, 3>,
     /// Over all crawlers, with or without a delay.
     pub hosts: Tally<HostGap, 1>,
-    /// The last request, by a hash of host and agent: the newer generation, then the older.
+    /// The last request, by a hash of log, host and agent: the newer generation, then the older.
     last: [HashMap<u64, Timestamp>; 2],
     hasher: RandomState,
 }
@@ -31,7 +32,7 @@ pub struct Gap {
     pub smallest_ms: Option<u64>,
     /// When that gap ended.
     pub smallest_at: Timestamp,
-    /// Time ran backwards, as with the logs of two gates, so a smaller gap may have been missed.
+    /// Time ran backwards, as in files of two gates, so a smaller gap may have been missed.
     pub is_unordered: bool,
 }
 
@@ -43,12 +44,17 @@ pub struct DelayGap {
     pub early: u64,
     /// Subresources that the gate did not hold for the delay.
     pub unpaced: u64,
+    last_log: Option<usize>,
+    is_in_several_logs: bool,
 }
 
 #[derive(Default)]
 pub struct HostGap {
     pub gap: Gap,
-    last: Option<Timestamp>,
+    /// The smallest gap from one log to another, in milliseconds, and when it ended.
+    pub between_logs: Option<(u64, Timestamp)>,
+    /// With its log.
+    last: Option<(usize, Timestamp)>,
 }
 
 impl Default for Gaps {
@@ -63,16 +69,16 @@ impl Default for Gaps {
 }
 
 impl Gaps {
-    /// Takes each attempt that was sent, in the order of the log.
-    pub fn add(&mut self, time: Timestamp, decision: &Decision) {
+    /// Takes each attempt that was sent, in the order of its log.
+    pub fn add(&mut self, log: usize, time: Timestamp, decision: &Decision) {
         let Some(host) = decision.host() else { return };
-        let overall = self.hosts.at([host]);
-        overall.gap.add(overall.last.replace(time), time);
+        self.add_to_host(log, host, time);
 
         let Some(delay_ms @ 1..) = decision.crawl_delay.map(millis) else { return };
-        let before = self.swap_last(host, decision.agent(), time);
+        let before = self.swap_last(log, host, Some(decision.agent()), time);
         let row = self.table.at([host, decision.agent(), itoa::Buffer::new().format(delay_ms)]);
         row.delay_ms = delay_ms;
+        row.is_in_several_logs |= row.last_log.replace(log).is_some_and(|last| last != log);
         row.unpaced += u64::from(decision.unpaced);
         let gap_ms = row.gap.add(before, time);
         row.early += u64::from(gap_ms.is_some_and(|ms| row.is_too_short(ms)));
@@ -83,8 +89,35 @@ impl Gaps {
         self.hosts.get([host])?.gap.smallest_ms
     }
 
-    fn swap_last(&mut self, host: &str, agent: &str, time: Timestamp) -> Option<Timestamp> {
-        let key = self.hasher.hash_one((host, agent.to_ascii_lowercase()));
+    /// Hosts that are in several logs, with [`HostGap::between_logs`].
+    pub fn between_logs(&self) -> impl Iterator<Item = (&str, u64, Timestamp)> {
+        self.hosts
+            .rows()
+            .filter_map(|([host], row)| row.between_logs.map(|(ms, at)| (host, ms, at)))
+    }
+
+    fn add_to_host(&mut self, log: usize, host: &str, time: Timestamp) {
+        let row = self.hosts.at([host]);
+        match row.last.replace((log, time)) {
+            Some((other, before)) if other != log => {
+                let gap = (millis(time.duration_since(before).unsigned_abs()), time);
+                row.between_logs = Some(row.between_logs.map_or(gap, |smallest| smallest.min(gap)));
+                self.swap_last(other, host, None, before);
+                let before = self.swap_last(log, host, None, time);
+                self.hosts.at([host]).gap.add(before, time)
+            }
+            last => row.gap.add(last.map(|(_, before)| before), time),
+        };
+    }
+
+    fn swap_last(
+        &mut self,
+        log: usize,
+        host: &str,
+        agent: Option<&str>,
+        time: Timestamp,
+    ) -> Option<Timestamp> {
+        let key = self.hasher.hash_one((log, host, agent.map(str::to_ascii_lowercase)));
         if self.last[0].len() >= GENERATION {
             self.last.swap(0, 1);
             self.last[0].clear();
@@ -112,9 +145,10 @@ impl Gap {
 }
 
 impl DelayGap {
-    /// Unknown after a single request, and where a gap may have been missed.
+    /// Unknown after a single request, and where a gap may have been missed or lies between logs.
     pub fn is_kept(&self) -> Option<bool> {
         match self.early {
+            0 if self.is_in_several_logs => None,
             0 => self.gap.smallest_ms.filter(|_| !self.gap.is_unordered).map(|_| true),
             _ => Some(false),
         }

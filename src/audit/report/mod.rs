@@ -132,7 +132,8 @@ impl Report {
     /// all of a host's requests, so `join` must filter by [`Filter::hosts_only`].
     pub fn take_next(&mut self, join: &mut Join) -> Option<LoggedRequest> {
         loop {
-            let request = join.pop_with(|time, decision| self.gaps.add(time, decision))?;
+            let request =
+                join.pop_with(|log, time, decision| self.gaps.add(log, time, decision))?;
             if self.filter.matches(&request) {
                 self.add(&request);
                 return Some(request);

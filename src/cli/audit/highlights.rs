@@ -75,7 +75,10 @@ pub fn of(report: &Report) -> Vec<Highlight> {
     let gaps = &report.gaps;
     let pace = [unpaced(gaps), too_soon(gaps), too_soon_together(gaps), unchecked_gaps(gaps)];
     let warnings = pace.into_iter().flatten().chain(exceptions.into_iter().filter_map(sentence));
-    let notes = kept(gaps).into_iter().chain(stops.into_iter().filter_map(sentence));
+    let notes = between_gates(gaps)
+        .or_else(|| kept(gaps))
+        .into_iter()
+        .chain(stops.into_iter().filter_map(sentence));
     warnings.map(Highlight::warning).chain(notes.map(Highlight::note)).collect()
 }
 
@@ -119,13 +122,22 @@ fn too_soon_together(gaps: &Gaps) -> Option<String> {
 
 fn unchecked_gaps(gaps: &Gaps) -> Option<String> {
     let cause = if gaps.hosts.rows().any(|(_, row)| row.gap.is_unordered) {
-        "the records are not in order of time, as when they come from several gates"
+        "the records are not in order of time, as when files of several gates are mixed"
     } else if gaps.table.is_partial || gaps.hosts.is_partial {
         "there were too many hosts, and a report for one host has room"
     } else {
         return None;
     };
     Some(format!("Not every gap between requests was checked: {cause}."))
+}
+
+fn between_gates(gaps: &Gaps) -> Option<String> {
+    let is_shared = |host: &str| gaps.hosts.get([host]).is_some_and(|it| it.between_logs.is_some());
+    let hosts = name_hosts(&delays_where(gaps, |host, _| is_shared(host)))?;
+    Some(format!(
+        "Requests to {hosts} came from several gates. Their clocks may differ, so these logs cannot \
+         show whether the Crawl-delay held from one gate to another."
+    ))
 }
 
 /// Nothing, unless a gap was measured and all were checked.

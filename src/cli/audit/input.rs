@@ -1,5 +1,6 @@
-//! Finds and opens the log that a command reads.
+//! Finds and opens the logs that a command reads.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::fs;
 use std::iter;
@@ -13,7 +14,7 @@ use jiff::civil::DateTime;
 use super::format::counted;
 use super::select;
 use crate::audit::chain::Chain;
-use crate::audit::read::{Filter, Join, Log, LogEntry, LogItem, LogReader, LoggedRequest};
+use crate::audit::read::{Filter, Join, Log, LogEntry, LogItem, LoggedRequest, MergedLogs};
 use crate::audit::{Head, has_files, log_in, saved_head};
 use crate::cli::args::GlobalArgs;
 use crate::cli::output::{NEGATIVE, say};
@@ -23,7 +24,7 @@ pub const TORN: &str = "a line torn by a crash or a full disk";
 
 #[derive(clap::Args)]
 pub struct FileArgs {
-    /// Log files in any order, gzipped or not, or a folder that holds audit.jsonl; `-` is stdin
+    /// Log files in any order, gzipped or not, or folders that each hold a gate's audit.jsonl; `-` is stdin
     /// [default: the gate's log with its rotated files, or else the newest run's]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -37,40 +38,47 @@ pub enum LogKind {
     Named,
 }
 
-/// A log being read, with the progress bar and the messages that go to stderr meanwhile.
+/// The logs to read, with the progress bar and the messages that go to stderr meanwhile.
 pub struct Input {
     pub kind: LogKind,
-    pub reader: LogReader,
+    /// One, or one for each folder if only folders are named.
+    pub logs: Vec<InputLog>,
     pub progress: ProgressBar,
-    /// It is all the files of one log, not a choice of them.
-    is_whole: bool,
-    /// Read before the log is, so that a gate that stops meanwhile cannot put it ahead.
-    saved_head: Option<Head>,
     is_damaged: bool,
 }
 
+pub struct InputLog {
+    pub log: Log,
+    /// The folder that was named.
+    pub folder: Option<PathBuf>,
+    /// Read before the log is, so that a gate that stops meanwhile cannot put it ahead.
+    saved_head: Option<Head>,
+}
+
 impl Input {
-    pub fn open(
-        FileArgs { files }: FileArgs,
-        follow: bool,
-        global: &GlobalArgs,
-    ) -> anyhow::Result<Self> {
-        let (kind, log) = match &files[..] {
-            [] => default_log(global)?,
-            [folder] if folder.is_dir() => (LogKind::Named, Log::Live(log_in(folder))),
-            _ => (LogKind::Named, Log::Files(files)),
+    pub fn find(FileArgs { mut files }: FileArgs, global: &GlobalArgs) -> anyhow::Result<Self> {
+        let (kind, logs) = if files.is_empty() {
+            let (kind, log) = default_log(global)?;
+            (kind, vec![InputLog::new(log, None)])
+        } else if files.iter().all(|path| path.is_dir()) {
+            let mut seen = HashSet::new();
+            files.retain(|folder| seen.insert(folder.canonicalize().unwrap_or(folder.clone())));
+            let log = |folder: PathBuf| InputLog::new(Log::Live(log_in(&folder)), Some(folder));
+            (LogKind::Named, files.into_iter().map(log).collect())
+        } else {
+            (LogKind::Named, vec![InputLog::new(Log::Files(files), None)])
         };
         let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")?;
         let progress = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
-        let (is_whole, saved_head) = match &log {
-            Log::Live(path) => (true, saved_head(&path.canonicalize().unwrap_or(path.clone()))),
-            Log::Files(_) => (false, None),
-        };
-        let reader = LogReader::open(log, follow, progress.clone())?;
-        Ok(Self { kind, reader, progress, is_whole, saved_head, is_damaged: false })
+        Ok(Self { kind, logs, progress, is_damaged: false })
     }
 
-    /// Reads the log to its end, and gives `visit` each request that `filter` takes.
+    pub fn merged(&self, follow: bool) -> anyhow::Result<MergedLogs> {
+        let logs: Vec<_> = self.logs.iter().map(|it| it.log.clone()).collect();
+        Ok(MergedLogs::open(&logs, follow, self.progress.clone())?)
+    }
+
+    /// Reads the logs to their end, and gives `visit` each request that `filter` takes.
     pub fn for_each_request(
         &mut self,
         filter: &Filter,
@@ -78,10 +86,10 @@ impl Input {
     ) -> anyhow::Result<()> {
         let mut drain =
             |join: &mut Join| iter::from_fn(|| join.pop()).try_for_each(|it| visit(&it));
-        let mut join = Join::new(filter);
-        while let Some(item) = self.reader.next()? {
+        let (mut logs, mut join) = (self.merged(false)?, Join::new(filter));
+        while let Some((log, item)) = logs.next()? {
             if let Some(entry) = self.entry_of(item) {
-                join.add(entry);
+                join.add(log, entry);
                 drain(&mut join)?;
             }
         }
@@ -90,11 +98,6 @@ impl Input {
         self.progress.finish_and_clear();
         self.warn_of_abandoned(&join);
         Ok(())
-    }
-
-    /// Whether the log's directory shows that records are missing from `chain`, read to its end.
-    pub fn check_whole(&self, chain: &Chain) -> Result<(), String> {
-        if self.is_whole { chain.check_whole(self.saved_head) } else { Ok(()) }
     }
 
     /// Warns of a line that is not a record.
@@ -132,6 +135,27 @@ impl Input {
 
     pub fn exit_code(&self) -> ExitCode {
         if self.is_damaged { ExitCode::from(NEGATIVE) } else { ExitCode::SUCCESS }
+    }
+}
+
+impl InputLog {
+    fn new(log: Log, folder: Option<PathBuf>) -> Self {
+        let saved_head = match &log {
+            Log::Live(path) => saved_head(&path.canonicalize().unwrap_or(path.clone())),
+            Log::Files(_) => None,
+        };
+        Self { log, folder, saved_head }
+    }
+
+    /// Whether it is all the files of one log, not a choice of them.
+    pub fn is_whole(&self) -> bool {
+        matches!(self.log, Log::Live(_))
+    }
+
+    /// Whether `chain`, read to its end, or the log's directory shows that records are missing.
+    pub fn check_complete(&self, chain: &Chain) -> Result<(), String> {
+        chain.check_start()?;
+        if self.is_whole() { chain.check_whole(self.saved_head) } else { Ok(()) }
     }
 }
 

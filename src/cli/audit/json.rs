@@ -22,10 +22,12 @@ impl Serialize for LogSummary {
         map.serialize_entry("retries", &report.totals.retries)?;
         map.serialize_entry("identity", &self.operator)?;
         map.serialize_entry("highlights", &self.highlights())?;
-        map.serialize_entry("head", &self.chain.as_ref().ok().map(Head::to_string))?;
+        let heads: Vec<_> = self.heads.iter().flatten().map(Head::to_string).collect();
+        map.serialize_entry("head", &heads.first().filter(|_| heads.len() == 1))?;
+        map.serialize_entry("heads", &heads)?;
         map.serialize_entry(
             "chain_error",
-            &self.chain.as_ref().err().map(|error| printable(error)),
+            &self.heads.as_ref().err().map(|error| printable(error)),
         )?;
         map.serialize_entry("caveats", &self.caveats)?;
         for table in &tables {

@@ -13,7 +13,7 @@ use super::input::{FileArgs, Input};
 use super::select::Selection;
 use super::spreadsheet::CsvWriter;
 use crate::audit::millis;
-use crate::audit::read::{Filter, Join, LoggedRequest, SentRetry, VerdictFilter};
+use crate::audit::read::{Filter, Join, LoggedRequest, MergedLogs, SentRetry, VerdictFilter};
 use crate::audit::report::LostUrls;
 use crate::cli::args::GlobalArgs;
 use crate::policy::usage::{Notice, Signal, Unscanned};
@@ -43,12 +43,13 @@ pub struct Args {
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let filter = args.selection.filter()?;
-    let mut input = Input::open(args.files, args.follow, global)?;
+    let mut input = Input::find(args.files, global)?;
     match args.lost {
         true => print_lost(&mut input, &filter)?,
         false => {
+            let logs = input.merged(args.follow)?;
             let out = RowWriter::start(args.json, args.csv)?;
-            print_requests(&mut input, &filter, out, args.follow)?;
+            print_requests(&mut input, logs, &filter, out, args.follow)?;
         }
     }
     Ok(input.exit_code())
@@ -72,6 +73,7 @@ fn print_lost(input: &mut Input, filter: &Filter) -> anyhow::Result<()> {
 
 fn print_requests(
     input: &mut Input,
+    mut logs: MergedLogs,
     filter: &Filter,
     mut out: RowWriter,
     follow: bool,
@@ -93,21 +95,21 @@ fn print_requests(
 
     let mut join = Join::new(filter);
     loop {
-        while let Some(item) = input.reader.next()? {
+        while let Some((log, item)) = logs.next()? {
             if let Some(entry) = input.entry_of(item) {
-                join.add(entry);
+                join.add(log, entry);
                 // A followed pipe never reaches an end at which to flush.
-                print(&mut join, follow && !input.reader.is_following())?;
+                print(&mut join, follow && !logs.is_following())?;
             }
         }
         input.progress.finish_and_clear();
-        if !input.reader.is_following() {
+        if !logs.is_following() {
             break;
         }
         join.release_finished();
         print(&mut join, true)?;
         thread::sleep(POLL_INTERVAL);
-        input.reader.refresh()?;
+        logs.refresh()?;
     }
     join.finish();
     print(&mut join, true)?;

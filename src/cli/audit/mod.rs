@@ -1,5 +1,6 @@
 //! `crawlgate audit`: filters, summarizes and verifies the log.
 
+mod findings;
 mod format;
 mod highlights;
 mod input;
@@ -7,6 +8,7 @@ mod json;
 mod listing;
 mod log;
 mod page;
+mod replay;
 mod report;
 mod select;
 mod spreadsheet;

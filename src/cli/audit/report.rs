@@ -48,7 +48,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         );
     }
     let filter = args.selection.filter()?;
-    let mut input = Input::open(args.files, false, global)?;
+    let mut input = Input::find(args.files, global)?;
     let mut out = BufWriter::new(io::stdout().lock());
     if args.csv {
         write_domains(out, &mut input, &filter)?;

@@ -4,7 +4,7 @@ use std::iter;
 
 use super::format::number;
 use super::highlights::{self, Highlight};
-use super::input::{Input, LogKind};
+use super::input::{Input, InputLog};
 use super::listing::Listing;
 use super::select;
 use crate::audit::Head;
@@ -19,8 +19,8 @@ pub struct LogSummary {
     pub operator: Operator,
     /// The filter, in words.
     pub scope: String,
-    /// The head of the whole log, or what is wrong with its chain.
-    pub chain: Result<Head, String>,
+    /// The head of each whole log, or what is wrong with the first chain that does not verify.
+    pub heads: Result<Vec<Head>, String>,
     /// The check failed because the named files hold more than one chain.
     pub has_several_chains: bool,
     /// What limits the figures, a sentence each.
@@ -42,12 +42,14 @@ impl LogSummary {
             iter::from_fn(|| report.take_next(join)).try_for_each(|request| listing.add(&request))
         };
         let hosts = filter.hosts_only();
-        let (mut join, mut chain, mut linked) = (Join::new(&hosts), Chain::default(), Ok(()));
-        while let Some(item) = input.reader.next()? {
-            linked = linked.and_then(|()| chain.check(&item));
+        let (mut logs, mut join) = (input.merged(false)?, Join::new(&hosts));
+        let mut chains: Vec<_> = input.logs.iter().map(|_| Chain::default()).collect();
+        let mut linked = Ok(());
+        while let Some((log, item)) = logs.next()? {
+            linked = linked.and_then(|()| chains[log].check(&item));
             let Some(entry) = input.entry_of(item) else { continue };
             report.observe(&entry.record);
-            join.add(entry);
+            join.add(log, entry);
             drain(&mut report, &mut join)?;
         }
         join.finish();
@@ -55,20 +57,22 @@ impl LogSummary {
         report.finish();
         input.progress.finish_and_clear();
         input.warn_of_no_match(filter, report.totals.requests);
-        let verified = linked.and_then(|()| chain.check_start()).and(input.check_whole(&chain));
+        let checked = || iter::zip(&input.logs, &chains);
+        let head = |(log, chain)| head_of(log, chain, chains.len() > 1);
         Ok(Self {
-            caveats: caveats(&report, &chain, join.abandoned),
+            caveats: caveats(&report, &chains, join.abandoned),
             report,
             listing,
             operator,
             scope: select::describe(filter),
-            has_several_chains: chain.found_another_chain && input.kind == LogKind::Named,
-            chain: verified.map(|()| chain.head()),
+            has_several_chains: checked()
+                .any(|(log, chain)| chain.found_another_chain && !log.is_whole()),
+            heads: linked.and_then(|()| checked().map(head).collect()),
         })
     }
 
     pub fn highlights(&self) -> Vec<Highlight> {
-        let about_log = match &self.chain {
+        let about_log = match &self.heads {
             _ if self.report.totals.requests == 0 => Some(select::no_match(&self.report.filter)),
             Ok(_) => None,
             Err(_) if self.has_several_chains => {
@@ -90,8 +94,17 @@ impl Operator {
     }
 }
 
-fn caveats(report: &Report, chain: &Chain, abandoned: u64) -> Vec<String> {
-    let earlier = chain.start.as_ref().map_or(0, |(_, before)| before.seq);
+fn head_of(log: &InputLog, chain: &Chain, is_one_of_several: bool) -> Result<Head, String> {
+    match (log.check_complete(chain), log.folder.as_ref().filter(|_| is_one_of_several)) {
+        (Ok(()), _) => Ok(chain.head()),
+        (Err(error), Some(folder)) => Err(format!("in {}, {error}", folder.display())),
+        (Err(error), None) => Err(error),
+    }
+}
+
+fn caveats(report: &Report, chains: &[Chain], abandoned: u64) -> Vec<String> {
+    let starts = chains.iter().filter_map(|chain| chain.start.as_ref());
+    let earlier = starts.fold(0, |sum: u64, (_, before)| sum.saturating_add(before.seq));
     let caveats = [
         (earlier, "Records from before these files, pruned or not read"),
         (report.unrecorded, "Records lost while the log could not be written and the gate refused"),

@@ -80,6 +80,13 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
             "The shortest time between two requests that a host got from any of the crawlers, \
              retries and subresources included.",
         ),
+        gaps_between_gates(report).named(
+            "gaps_between_gates",
+            "Gaps between gates",
+            "The shortest time between requests to a host from two different gates. It compares two \
+             clocks, which may differ, so it shows neither that a Crawl-delay was kept nor that it was \
+             broken. The other tables have the gaps within each gate.",
+        ),
         waits(report).named(
             "waits",
             "Where the time went",
@@ -209,6 +216,16 @@ fn crawl_delays(report: &Report) -> Table<'_> {
                 row.is_kept().map_or(Value::None, Value::Kept),
             ]
         }))
+    })
+}
+
+fn gaps_between_gates(report: &Report) -> Table<'_> {
+    let columns = [HOST, ("smallest_gap_ms", "Smallest gap"), ("smallest_gap_at", "At (UTC)")];
+    let gaps = &report.gaps;
+    let len = gaps.between_logs().count();
+    Table::new(columns, len, len > 0 && gaps.hosts.is_partial, || {
+        let row = |(host, ms, at)| vec![Value::Text(host), Value::Millis(ms), Value::Time(at)];
+        Box::new(gaps.between_logs().map(row))
     })
 }
 

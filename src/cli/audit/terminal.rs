@@ -18,8 +18,12 @@ pub fn write(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Resu
     for line in highlights.chain(summary.operator.in_words()) {
         writeln!(out, "{}", printable(&line))?;
     }
-    match &summary.chain {
-        Ok(head) => writeln!(out, "The chain is unbroken up to {head}")?,
+    match summary.heads.as_deref() {
+        Ok([head]) => writeln!(out, "The chain is unbroken up to {head}")?,
+        Ok(heads) => {
+            writeln!(out, "The chains of all {} logs are unbroken, up to", heads.len())?;
+            heads.iter().try_for_each(|head| writeln!(out, "  {head}"))?;
+        }
         Err(error) if summary.has_several_chains => {
             writeln!(out, "Not verified, as the files hold several chains: {}", printable(error))?;
         }

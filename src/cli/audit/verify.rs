@@ -1,24 +1,20 @@
 //! `crawlgate audit verify`.
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use jiff::Timestamp;
-
-use super::format::{counted, number};
-use super::input::{FileArgs, Input, LogKind, TORN};
+use super::findings::{FindingList, VerifyOutput};
+use super::format::counted;
+use super::input::{FileArgs, Input, InputLog, LogKind, TORN};
+use super::replay::ReplayResults;
 use crate::audit::Head;
 use crate::audit::chain::Chain;
-use crate::audit::read::{Event, Location, LogEntry, LogItem};
-use crate::audit::replay::{Finding, Replay};
+use crate::audit::read::{LogItem, LogReader};
 use crate::cli::args::GlobalArgs;
 use crate::cli::output::NEGATIVE;
+use crate::config::Settings;
 use crate::digest::Sha256;
-use crate::text::{clipped, printable};
-
-/// How many lines of one kind are listed. The others are only counted.
-const MAX_LISTED: usize = 20;
+use crate::text::printable;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,41 +31,34 @@ pub struct Args {
     excerpt: bool,
 }
 
-pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
-    let mut input = Input::open(args.files, false, global)?;
-    let mut replay = args.replay.then(|| ReplayResults::new(global, input.kind)).transpose()?;
-    let mut chain = Chain::default();
-    let mut heads = Heads::new(args.head);
-    let mut torn = FindingList::default();
-    let mut broken = None;
-    while let Some(item) = input.reader.next()? {
-        if let Err(error) = chain.check(&item) {
-            broken = Some(error);
-            break;
-        }
-        match (&item, &mut replay) {
-            (LogItem::LogEntry(entry), Some(replay)) => replay.add(entry)?,
-            (LogItem::Torn(location), _) => {
-                torn.add(location, &format!("{TORN}; it is not a record"));
-            }
-            _ => {}
-        }
-        heads.observe(&chain);
-    }
-    input.progress.finish_and_clear();
+/// What holds for every log that is checked.
+struct Verifier {
+    input: Input,
+    /// None without `--replay`.
+    replay_with: Option<Settings>,
+    /// A folder's own store is used, unless `--state-dir` names another for the only log.
+    uses_own_stores: bool,
+    is_excerpt: bool,
+}
 
-    let mut out = VerifyOutput::default();
-    torn.report(|line| out.note(line));
-    match broken {
-        Some(error) => out.fail(error),
-        None => {
-            report_chain(&chain, &input, args.excerpt, &mut out);
-            heads.report(&chain, &mut out);
-        }
-    }
-    if let Some(replay) = replay {
-        replay.report(&mut out);
-    }
+pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
+    let input = Input::find(args.files, global)?;
+    let replay_with = args.replay.then(|| match input.kind {
+        LogKind::NewestRun => global.private_settings(),
+        LogKind::Gate | LogKind::Named => global.settings(),
+    });
+    let uses_own_stores = input.logs.len() > 1 || global.state_dir.is_none();
+    let verifier = Verifier {
+        input,
+        replay_with: replay_with.transpose()?,
+        uses_own_stores,
+        is_excerpt: args.excerpt,
+    };
+    let out = match &verifier.input.logs[..] {
+        [log] => verifier.verify(log, &mut Heads::new(&args.head))?,
+        _ => verifier.verify_each(&args.head)?,
+    };
+    verifier.input.progress.finish_and_clear();
     // A reader that has gone must not turn a failure into success.
     match io::stdout().write_all(out.text.as_bytes()) {
         _ if out.has_failed => Ok(ExitCode::from(NEGATIVE)),
@@ -77,10 +66,70 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn report_chain(chain: &Chain, input: &Input, is_excerpt: bool, out: &mut VerifyOutput) {
+impl Verifier {
+    /// Each of `heads` must be in one of the logs.
+    fn verify_each(&self, heads: &[Head]) -> anyhow::Result<VerifyOutput> {
+        let (mut all, mut missing, mut failed) = (VerifyOutput::default(), heads.to_vec(), 0);
+        for log in &self.input.logs {
+            let mut heads = Heads { may_be_elsewhere: true, ..Heads::new(heads) };
+            let out = self.verify(log, &mut heads)?;
+            missing.retain(|head| !heads.given.contains(&(*head, Some(head.hash))));
+            failed += u64::from(out.has_failed);
+            let folder = log.folder.as_deref().unwrap_or("-".as_ref()).to_string_lossy();
+            all.text += &format!("{}:\n{}\n", printable(&folder), out.text);
+        }
+        for head in missing {
+            all.fail(format!(
+                "no log passes through the head {head}: one was changed, cut or left out"
+            ));
+        }
+        let logs = self.input.logs.len();
+        match failed {
+            0 => all.pass(format!("each of the {logs} logs verifies by itself")),
+            _ => all.fail(format!("{failed} of the {logs} logs did not verify")),
+        }
+        Ok(all)
+    }
+
+    fn verify(&self, log: &InputLog, heads: &mut Heads) -> anyhow::Result<VerifyOutput> {
+        let mut reader = LogReader::open(log.log.clone(), false, self.input.progress.clone())?;
+        let folder = log.folder.as_deref().filter(|_| self.uses_own_stores);
+        let mut replay = self.replay_with.as_ref().map(|it| ReplayResults::new(it, folder));
+        let (mut chain, mut torn, mut broken) = (Chain::default(), FindingList::default(), None);
+        while let Some(item) = reader.next()? {
+            if let Err(error) = chain.check(&item) {
+                broken = Some(error);
+                break;
+            }
+            match (&item, &mut replay) {
+                (LogItem::LogEntry(entry), Some(replay)) => replay.add(entry)?,
+                (LogItem::Torn(location), _) => {
+                    torn.add(location, &format!("{TORN}; it is not a record"));
+                }
+                _ => {}
+            }
+            heads.observe(&chain);
+        }
+
+        let mut out = VerifyOutput::default();
+        torn.report(|line| out.note(line));
+        match broken {
+            Some(error) => out.fail(error),
+            None => {
+                report_chain(&chain, log, self.is_excerpt, &mut out);
+                heads.report(&chain, &mut out);
+            }
+        }
+        if let Some(replay) = replay {
+            replay.report(&mut out);
+        }
+        Ok(out)
+    }
+}
+
+fn report_chain(chain: &Chain, log: &InputLog, is_excerpt: bool, out: &mut VerifyOutput) {
     let Some((location, before)) = &chain.start else { return out.fail("the log has no records") };
-    let is_complete = chain.check_start().and_then(|()| input.check_whole(chain));
-    if let (Err(error), false) = (is_complete, is_excerpt) {
+    if let (Err(error), false) = (log.check_complete(chain), is_excerpt) {
         return out.fail(format!("{error} (--excerpt accepts a log that was cut on purpose)"));
     }
     if before.seq > 0 {
@@ -97,17 +146,22 @@ fn report_chain(chain: &Chain, input: &Input, is_excerpt: bool, out: &mut Verify
     out.pass(format!("the chain of {records} is unbroken; its head is {}", chain.head()));
 }
 
-/// The heads that the operator gave, each with the hash that the log has for that record.
-struct Heads(Vec<(Head, Option<Sha256>)>);
+/// The heads that the operator gave.
+struct Heads {
+    /// Each with the hash that the log has for that record.
+    given: Vec<(Head, Option<Sha256>)>,
+    /// One that this log lacks may be another's.
+    may_be_elsewhere: bool,
+}
 
 impl Heads {
-    fn new(heads: Vec<Head>) -> Self {
-        Self(heads.into_iter().map(|head| (head, None)).collect())
+    fn new(heads: &[Head]) -> Self {
+        Self { given: heads.iter().map(|&head| (head, None)).collect(), may_be_elsewhere: false }
     }
 
     fn observe(&mut self, chain: &Chain) {
         let seen = chain.head();
-        for (head, found) in &mut self.0 {
+        for (head, found) in &mut self.given {
             // A stream's chain may begin anew, and pass the same number again.
             if head.seq == seen.seq && chain.records > 0 && *found != Some(head.hash) {
                 *found = Some(seen.hash);
@@ -115,12 +169,15 @@ impl Heads {
         }
     }
 
-    fn report(&self, chain: &Chain, out: &mut VerifyOutput) {
+    fn report(&mut self, chain: &Chain, out: &mut VerifyOutput) {
         let last = chain.head().seq;
-        if self.0.is_empty() {
+        if self.may_be_elsewhere {
+            self.given.retain(|(head, found)| *found == Some(head.hash));
+        }
+        if self.given.is_empty() {
             out.note("without --head, a cut tail or a rewritten chain cannot be ruled out");
         }
-        for &(Head { seq, hash }, found) in &self.0 {
+        for &(Head { seq, hash }, found) in &self.given {
             match found {
                 Some(found) if found == hash && seq == last => {
                     out.pass(format!("the head given is record {seq}, the last"));
@@ -137,133 +194,5 @@ impl Heads {
                 None => out.fail(format!("the head given is record {seq}, before these files start")),
             }
         }
-    }
-}
-
-/// A replay and its findings.
-struct ReplayResults {
-    replay: Replay,
-    agreed: u64,
-    agreed_retries: u64,
-    skipped: BTreeMap<&'static str, u64>,
-    lost: FindingList,
-    differences: FindingList,
-    from_other_versions: FindingList,
-}
-
-impl ReplayResults {
-    fn new(global: &GlobalArgs, kind: LogKind) -> anyhow::Result<Self> {
-        let settings = match kind {
-            LogKind::NewestRun => global.private_settings()?,
-            LogKind::Gate | LogKind::Named => global.settings()?,
-        };
-        let kept_since =
-            settings.audit.keep.and_then(|keep| Timestamp::now().checked_sub(keep).ok());
-        Ok(Self {
-            replay: Replay::new(settings.state_dir, kept_since),
-            agreed: 0,
-            agreed_retries: 0,
-            skipped: BTreeMap::new(),
-            lost: FindingList::default(),
-            differences: FindingList::default(),
-            from_other_versions: FindingList::default(),
-        })
-    }
-
-    fn add(&mut self, LogEntry { record, location, .. }: &LogEntry) -> anyhow::Result<()> {
-        let mut skip = |why| *self.skipped.entry(why).or_default() += 1;
-        match self.replay.check(record)? {
-            None => {}
-            Some(Finding::Agrees) if matches!(record.event, Event::Retry(_)) => {
-                self.agreed_retries += 1;
-            }
-            Some(Finding::Agrees) => self.agreed += 1,
-            Some(Finding::NoFile) => skip("no file had a say"),
-            Some(Finding::Redacted) => skip("the URL is redacted"),
-            Some(Finding::Pruned) => skip("the file was pruned after audit.keep"),
-            Some(Finding::Lost(file)) => {
-                self.lost.add(location, &format!("the store has no file {file}"));
-            }
-            Some(Finding::Differs(difference)) => self.differences.add(location, &difference),
-            Some(Finding::DiffersFromVersion(difference, version)) => {
-                let difference = format!("written by another version, {version}: {difference}");
-                self.from_other_versions.add(location, &difference);
-            }
-        }
-        Ok(())
-    }
-
-    fn report(&self, out: &mut VerifyOutput) {
-        for (why, &count) in &self.skipped {
-            out.note(format!("replay skipped {}: {why}", counted(count, "decision")));
-        }
-        self.from_other_versions.report(|line| out.note(line));
-        self.differences.report(|line| out.fail(line));
-        self.lost.report(|line| out.fail(line));
-        if self.lost.count > 0 {
-            out.fail(format!(
-                "replay could not check {} for lack of the files cited; check that --state-dir is \
-                 that of the gate that wrote the log",
-                counted(self.lost.count, "decision")
-            ));
-        }
-        let retries = match self.agreed_retries {
-            0 => String::new(),
-            1 => " and 1 retry".into(),
-            count => format!(" and {} retries", number(count)),
-        };
-        let agreed = format!("replay agrees with {}{retries}", counted(self.agreed, "decision"));
-        match self.differences.count {
-            0 if self.lost.count > 0 => out.note(agreed),
-            0 => out.pass(agreed),
-            count => out.fail(format!("{agreed} and differs from {}", number(count))),
-        }
-    }
-}
-
-/// Findings of one kind.
-#[derive(Default)]
-struct FindingList {
-    first: Vec<String>,
-    count: u64,
-}
-
-impl FindingList {
-    fn add(&mut self, location: &Location, finding: &str) {
-        self.count += 1;
-        if self.first.len() < MAX_LISTED {
-            self.first.push(format!("{location}: {}", clipped(finding, 1000)));
-        }
-    }
-
-    fn report(&self, print: impl FnMut(String)) {
-        let more = self.count - self.first.len() as u64;
-        let more = (more > 0).then(|| format!("and {} more of that kind", number(more)));
-        self.first.iter().cloned().chain(more).for_each(print);
-    }
-}
-
-#[derive(Default)]
-struct VerifyOutput {
-    text: String,
-    has_failed: bool,
-}
-
-impl VerifyOutput {
-    fn pass(&mut self, finding: impl AsRef<str>) {
-        self.add("ok", finding.as_ref());
-    }
-
-    fn note(&mut self, finding: impl AsRef<str>) {
-        self.add("note", finding.as_ref());
-    }
-
-    fn fail(&mut self, finding: impl AsRef<str>) {
-        self.has_failed = true;
-        self.add("FAILED", finding.as_ref());
-    }
-
-    fn add(&mut self, label: &str, finding: &str) {
-        self.text += &format!("{label}: {}\n", printable(finding));
     }
 }

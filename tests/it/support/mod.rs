@@ -1,6 +1,7 @@
 //! A real gate, real sites and a real client, all on loopback.
 
 mod client;
+mod cluster;
 mod frames;
 mod gate;
 mod nginx;
@@ -13,6 +14,7 @@ use std::time::{Duration, SystemTime};
 use tokio::time::{Instant, sleep};
 
 pub use self::client::{Call, Reply, read_head};
+pub use self::cluster::{Cluster, Sentinels, hosts_in};
 pub use self::frames::{Frame, FrameSite};
 pub use self::gate::{Gate, crawlgate};
 pub use self::nginx::Nginx;

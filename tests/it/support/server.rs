@@ -5,6 +5,7 @@ use std::process::{Child, Command, Stdio};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use redis::FromRedisValue;
+use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -12,7 +13,10 @@ use super::{Gate, closed_port, eventually, pause, raw_site};
 
 pub struct Server {
     pub port: u16,
+    command: Command,
     process: Child,
+    password: &'static str,
+    _folder: TempDir,
 }
 
 impl Server {
@@ -21,25 +25,57 @@ impl Server {
     }
 
     pub async fn start_at(port: u16, options: &[&str]) -> Self {
+        Self::spawn(port, "save ''\nrequirepass hunter2\n", options, "hunter2").await
+    }
+
+    pub async fn sentinel(settings: &str) -> Self {
+        Self::spawn(closed_port(), settings, &["--sentinel"], "").await
+    }
+
+    async fn spawn(port: u16, settings: &str, options: &[&str], password: &'static str) -> Self {
+        let folder = TempDir::new().unwrap();
+        let file = folder.path().join("server.conf");
+        std::fs::write(&file, format!("bind 127.0.0.1\nport {port}\n{settings}")).unwrap();
         let mut command =
             Command::new(std::env::var("REDIS_SERVER").unwrap_or("redis-server".into()));
-        command.args(["--bind", "127.0.0.1", "--save", "", "--requirepass", "hunter2"]);
-        command.args(["--port", &port.to_string()]).args(options).stdout(Stdio::null());
-        let server = Self { port, process: command.spawn().unwrap() };
-        eventually("the server", async || server.connection().ok()).await;
+        command.arg(file).args(options).current_dir(&folder).stdout(Stdio::null());
+        let process = command.spawn().unwrap();
+        let server = Self { port, command, process, password, _folder: folder };
+        server.await_start().await;
         server
     }
 
-    pub fn url(&self) -> String {
-        format!("redis://:hunter2@127.0.0.1:{}", self.port)
+    /// It comes back with its last snapshot, if it has one.
+    pub async fn crash_and_restart(&mut self) {
+        self.kill();
+        self.process = self.command.spawn().unwrap();
+        self.await_start().await;
     }
 
-    fn connection(&self) -> redis::RedisResult<redis::Connection> {
-        redis::Client::open(self.url())?.get_connection()
+    async fn await_start(&self) {
+        eventually("the server", async || self.try_query::<()>(&["PING"]).ok()).await;
+    }
+
+    fn kill(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+    }
+
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://:{}@{}", self.password, self.address())
+    }
+
+    pub fn try_query<T: FromRedisValue>(&self, words: &[&str]) -> redis::RedisResult<T> {
+        let mut connection = redis::Client::open(self.url())?.get_connection()?;
+        redis::cmd(words[0]).arg(&words[1..]).query(&mut connection)
     }
 
     pub fn query<T: FromRedisValue>(&self, words: &[&str]) -> T {
-        redis::cmd(words[0]).arg(&words[1..]).query(&mut self.connection().unwrap()).unwrap()
+        self.try_query(words).unwrap()
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -73,7 +109,6 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.process.kill().unwrap();
-        self.process.wait().unwrap();
+        self.kill();
     }
 }

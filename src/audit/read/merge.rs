@@ -1,0 +1,95 @@
+//! Reads the logs of several gates or runs side by side, in order of time.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use indicatif::ProgressBar;
+use jiff::Timestamp;
+
+use super::lines::{Error, Log};
+use super::reader::{LogItem, LogReader};
+
+pub struct MergedLogs {
+    sources: Vec<Source>,
+    /// The time of each log's next item, with the log's index.
+    due: BinaryHeap<Reverse<(Timestamp, usize)>>,
+    follow: bool,
+    progress: ProgressBar,
+}
+
+struct Source {
+    log: Log,
+    /// Open only from its first record's turn to its end: there may be more logs than a process
+    /// may hold files.
+    reader: Option<LogReader>,
+    next: Option<LogItem>,
+}
+
+impl MergedLogs {
+    pub fn open(logs: &[Log], follow: bool, progress: ProgressBar) -> Result<Self, Error> {
+        let source = |log: &Log| Source { log: log.clone(), reader: None, next: None };
+        let sources = logs.iter().map(source).collect();
+        let mut merged = Self { sources, due: BinaryHeap::new(), follow, progress };
+        if let [only] = &mut merged.sources[..] {
+            only.reader = Some(LogReader::open(only.log.clone(), follow, merged.progress.clone())?);
+            return Ok(merged);
+        }
+        for (index, log) in logs.iter().enumerate() {
+            let first = LogReader::open(log.clone(), false, ProgressBar::hidden())?.next()?;
+            merged.due.push(Reverse((first.as_ref().map_or(Timestamp::MIN, time_of), index)));
+        }
+        Ok(merged)
+    }
+
+    /// The next item that has been written so far, with the index of its log.
+    pub fn next(&mut self) -> Result<Option<(usize, LogItem)>, Error> {
+        // A single log may be a pipe, in which looking ahead would hold a record back.
+        if let [Source { reader: Some(reader), .. }] = &mut self.sources[..] {
+            return Ok(reader.next()?.map(|item| (0, item)));
+        }
+        while let Some(Reverse((_, index))) = self.due.pop() {
+            let item = self.sources[index].next.take();
+            self.look_ahead(index)?;
+            if let Some(item) = item {
+                return Ok(Some((index, item)));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn is_following(&self) -> bool {
+        self.sources.iter().any(|it| it.reader.as_ref().is_some_and(LogReader::is_following))
+    }
+
+    /// When following, looks for what has come since the end was reached.
+    pub fn refresh(&mut self) -> Result<(), Error> {
+        self.due.clear();
+        for (index, source) in self.sources.iter_mut().enumerate() {
+            if let Some(reader) = &mut source.reader {
+                reader.refresh()?;
+                self.due.push(Reverse((Timestamp::MIN, index)));
+            }
+        }
+        Ok(())
+    }
+
+    fn look_ahead(&mut self, index: usize) -> Result<(), Error> {
+        let source = &mut self.sources[index];
+        let mut reader = match source.reader.take() {
+            Some(reader) => reader,
+            None => LogReader::open(source.log.clone(), self.follow, self.progress.clone())?,
+        };
+        source.next = reader.next()?;
+        self.due.extend(source.next.as_ref().map(|item| Reverse((time_of(item), index))));
+        source.reader = (source.next.is_some() || reader.is_following()).then_some(reader);
+        Ok(())
+    }
+}
+
+/// A line that is not a record has no time, and goes at once.
+fn time_of(item: &LogItem) -> Timestamp {
+    match item {
+        LogItem::LogEntry(entry) => entry.record.time,
+        LogItem::Torn(_) | LogItem::Damaged(_) => Timestamp::MIN,
+    }
+}
