@@ -35,6 +35,7 @@ pub fn dispositions(report: &Report) -> impl Iterator<Item = (Disposition, u64)>
 
 /// In the order in which a site's owner would ask.
 pub fn of(report: &Report) -> Vec<Table<'_>> {
+    let has_several_gates = report.gaps.between_logs().next().is_some();
     vec![
         counts(&report.hosts, [HOST], VOLUME).named(
             "hosts",
@@ -70,13 +71,13 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         ),
         crawl_delays(report).named(
             "crawl_delays",
-            "Crawl-delay",
+            if has_several_gates { "Crawl-delay within each gate" } else { "Crawl-delay" },
             "The pause that robots.txt asks of each agent, the smallest gap between that agent's \
              requests, and the smallest over all crawlers. Retries and subresources count.",
         ),
         host_gaps(report).named(
             "gaps",
-            "Smallest gaps",
+            if has_several_gates { "Smallest gaps within each gate" } else { "Smallest gaps" },
             "The shortest time between two requests that a host got from any of the crawlers, \
              retries and subresources included.",
         ),

@@ -21,7 +21,7 @@ pub fn write(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Resu
     match summary.heads.as_deref() {
         Ok([head]) => writeln!(out, "The chain is unbroken up to {head}")?,
         Ok(heads) => {
-            writeln!(out, "The chains of all {} logs are unbroken, up to", heads.len())?;
+            writeln!(out, "Each of the {} chains is unbroken, up to", heads.len())?;
             heads.iter().try_for_each(|head| writeln!(out, "  {head}"))?;
         }
         Err(error) if summary.has_several_chains => {
