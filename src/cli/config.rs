@@ -7,6 +7,7 @@ use clap::Subcommand;
 
 use super::args::GlobalArgs;
 use super::output::warn;
+use crate::config;
 use crate::fleet::Fleet;
 use crate::identity::Keyring;
 use crate::text::printable;
@@ -21,7 +22,8 @@ pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let Command::Check = command;
     let settings = global.settings_with_secrets()?;
     Keyring::load(&settings)?;
-    Fleet::new(&settings.fleet)?;
+    // No `ca_file` is opened here, so settings that name one can be checked on another machine.
+    Fleet::new(&config::Fleet { ca_file: None, ..settings.fleet.clone() })?;
     settings.warnings.iter().for_each(warn);
     let mut out = io::stdout().lock();
     match &settings.file {

@@ -182,7 +182,7 @@ async fn verify_takes_a_head_as_printed_and_tells_a_lost_file_from_a_difference(
 
     let mut other = Gate::start("");
     other.stop().await;
-    let log = gate.path("state");
+    let log = gate.path("state/audit.jsonl");
     let (code, out, err) = audit(&other, &["verify", "--replay", log.to_str().unwrap()]);
     assert!(code == 1 && out.contains("could not check 7 decisions"), "{out}{err}");
     assert!(!out.contains("differs"), "{out}");

@@ -148,10 +148,11 @@ fn wrong_settings_name_their_fix() {
             "url = 'rediss://a', cert_file = 'site-ca.pem', key_file = 'site-ca.pem'",
             "no PEM private key",
         ),
-        ("url = 'redis://a', ca_file = 'site-ca.pem'", "rediss://"),
     ] {
         let (code, _, said) =
             Gate::prepare(&format!("fleet = {{ {settings} }}")).cli(&["config", "check"]);
         assert!(code == 2 && said.contains(fix) && !said.contains("hunter2"), "{settings}: {said}");
     }
+    let gate = Gate::prepare("fleet = { url = 'redis://a', ca_file = 'site-ca.pem' }");
+    assert!(gate.cli(&["serve"]).2.contains("they need a rediss:// URL"));
 }
