@@ -186,6 +186,7 @@ fn the_page_says_what_the_settings_say() {
         ("purposes = 'ai-train'", "&lt;meta name="),
         ("mode = 'report'", "It does not obey them"),
         ("pacing = { delay = '3s', burst = 4 }", "at least 3s apart after a burst of up to 4"),
+        ("fleet.url = 'redis://a.test'", "64 at a time from each of the operator's gates"),
         ("pacing.crawl_delay_cap = '10s'", "Crawl-delay is kept, up to 10s"),
         ("pace_subresources = false", "whatever the Crawl-delay"),
         ("robots.ttl = '2h'", "after at most 2h"),
