@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 
 use super::state::Sources;
+use crate::fleet::FleetHealth;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Health {
@@ -34,6 +35,8 @@ impl Health {
         let Sources { gate, fleet, store, .. } = sources;
         let draining = sources.draining.load(Relaxed);
         let audit_up = gate.audit.is_healthy();
+        let fleet_health = fleet.as_ref().map(|fleet| fleet.health());
+        let fleet_up = fleet_health.as_ref().map(FleetHealth::is_up);
         let store_error = store.write_error();
 
         let (mut state, mut causes) = (HealthState::Ready, Vec::new());
@@ -47,21 +50,9 @@ impl Health {
         if !audit_up {
             report(HealthState::NotReady, "the audit log cannot be written");
         }
-        let fleet_up = fleet.as_ref().map(|fleet| {
-            let (health, is_alone) = (fleet.health(), fleet.may_act_alone());
-            let outage = match (health.is_up(), health.shards_down) {
-                (false, _) => "the fleet's server is unavailable".to_owned(),
-                (true, down) => {
-                    format!("the fleet is without {down} of its {} shards", health.shards)
-                }
-            };
-            match (health.shards_down, is_alone) {
-                (0, _) => {}
-                (_, true) => {
-                    report(HealthState::Degraded, &format!("{outage}; this gate paces alone"));
-                }
-                _ if health.is_up() => report(HealthState::Degraded, &outage),
-                _ => report(HealthState::NotReady, &outage),
+        if let Some((fleet, health)) = fleet.as_ref().zip(fleet_health.as_ref()) {
+            if let Some((at_best, cause)) = fleet_outage(health, fleet.may_act_alone()) {
+                report(at_best, &cause);
             }
             if health.is_full {
                 report(
@@ -69,8 +60,7 @@ impl Health {
                     "the fleet's server is full, and drops shared entries",
                 );
             }
-            health.is_up()
-        });
+        }
         if let Some(error) = &store_error {
             // Origins whose files are stored are still served, so the gate is worth routing to.
             report(
@@ -87,6 +77,21 @@ impl Health {
     pub fn is_ready(&self) -> bool {
         self.state != HealthState::NotReady
     }
+}
+
+fn fleet_outage(health: &FleetHealth, may_act_alone: bool) -> Option<(HealthState, String)> {
+    let (state, outage) = match health.shards_down {
+        0 => return None,
+        down if health.is_up() => (
+            HealthState::Degraded,
+            format!("the fleet is without {down} of its {} shards", health.shards),
+        ),
+        _ => (HealthState::NotReady, "the fleet's server is unavailable".into()),
+    };
+    Some(match may_act_alone {
+        true => (HealthState::Degraded, format!("{outage}; this gate paces alone")),
+        false => (state, outage),
+    })
 }
 
 impl fmt::Display for Health {

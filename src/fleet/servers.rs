@@ -188,7 +188,7 @@ fn certificates(settings: &config::Fleet) -> Result<Option<TlsCertificates>, Err
             .map_err(|error| Error::File("key_file", error))?;
         client_tls = Some(ClientTlsConfig {
             client_cert: read("cert_file", certificate, "name the gate's client certificate")?,
-            client_key: pem::encode_any_key(&key).into_bytes(),
+            client_key: pem::encode_key(&key).into_bytes(),
         });
     }
     let is_set = root_cert.is_some() || client_tls.is_some();

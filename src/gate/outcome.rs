@@ -45,9 +45,8 @@ impl Outcome {
         Self { verdict: Verdict::Deny, reason, enforced: true, detail }
     }
 
-    /// Whether the request goes to its site.
     pub fn is_forwarded(&self) -> bool {
-        (self.verdict == Verdict::Allow || !self.enforced) && self.reason != Reason::RobotsTxt
+        self.verdict.forwards(self.reason, self.enforced)
     }
 
     const fn allow(reason: Reason, detail: Option<Cow<'static, str>>) -> Self {

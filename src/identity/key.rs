@@ -7,6 +7,7 @@ use std::path::Path;
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair, Signature};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use rustls::pki_types::PrivateKeyDer;
 
 use super::error::{Error, MAKE_ONE};
 use crate::digest::Sha256;
@@ -34,7 +35,7 @@ impl Key {
     pub fn create(path: &Path) -> Result<Self, Error> {
         let pair = Ed25519KeyPair::generate()?;
         // Many versions of OpenSSL cannot read PKCS#8 v2.
-        let pem = tls::pem::encode_key(pair.to_pkcs8v1()?.as_ref());
+        let pem = tls::pem::encode_key(&PrivateKeyDer::Pkcs8(pair.to_pkcs8v1()?.as_ref().into()));
         let failed = |cause: io::Error| match cause.kind() {
             io::ErrorKind::AlreadyExists => Error::Exists(path.into()),
             _ => Error::Unwritable { path: path.into(), cause },

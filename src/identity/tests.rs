@@ -7,6 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use http::HeaderMap;
 use jiff::Timestamp;
+use rustls::pki_types::PrivateKeyDer;
 
 use super::error::Error;
 use super::key::TEST_KEY_ID;
@@ -79,7 +80,8 @@ fn the_test_key_is_refused_in_either_version_of_pkcs8() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("key");
     for der in [test_pair().to_pkcs8v1(), test_pair().to_pkcs8()] {
-        fs::write(&path, tls::pem::encode_key(der.unwrap().as_ref())).unwrap();
+        fs::write(&path, tls::pem::encode_key(&PrivateKeyDer::Pkcs8(der.unwrap().as_ref().into())))
+            .unwrap();
         assert!(matches!(Key::read(&path), Err(Error::TestKey(_))));
     }
 }

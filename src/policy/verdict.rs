@@ -37,6 +37,12 @@ pub enum Reason {
 }
 
 impl Verdict {
+    /// Whether a request with this verdict goes to its site. A crawler's own robots.txt comes from
+    /// the cache.
+    pub fn forwards(self, reason: Reason, enforced: bool) -> bool {
+        (self == Self::Allow || !enforced) && reason != Reason::RobotsTxt
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Allow => "allow",

@@ -149,18 +149,17 @@ impl RobotsCache {
         let (mut seen, mut how) = (String::new(), CacheUse::Hit);
         while Instant::now() < give_up {
             match fleet.claim(key, &seen, lease_time).await {
-                Ok(Claimed::Lease(lease)) => {
-                    let Some(own) = previous.as_ref().filter(|it| context.can_use(it)) else {
-                        return Ok(CacheLookup::Miss(Some(lease)));
-                    };
-                    if lease.may_have_cleared(&own.record).await {
-                        return Ok(CacheLookup::Miss(Some(lease)));
-                    }
+                Ok(Claimed::Lease(lease)) => match previous {
                     // The server has lost the entry, or had no room for it.
-                    if lease.publish(&own.record, bytes(own)).await {
-                        return Ok(CacheLookup::Hit(own.clone(), how));
+                    Some(own)
+                        if context.can_use(own) && !lease.may_have_cleared(&own.record).await =>
+                    {
+                        if lease.publish(&own.record, bytes(own)).await {
+                            return Ok(CacheLookup::Hit(own.clone(), how));
+                        }
                     }
-                }
+                    _ => return Ok(CacheLookup::Miss(Some(lease))),
+                },
                 Ok(Claimed::Busy) => {
                     (how, *permit) = (CacheUse::Joined, None);
                     sleep(LEASE_POLL).await;

@@ -50,16 +50,13 @@ pub fn encode(certificate: &CertificateDer) -> String {
     encode_block("CERTIFICATE", certificate)
 }
 
-pub fn encode_key(pkcs8: &[u8]) -> String {
-    encode_block("PRIVATE KEY", pkcs8)
-}
-
-pub fn encode_any_key(key: &PrivateKeyDer) -> String {
-    match key {
-        PrivateKeyDer::Pkcs1(_) => encode_block("RSA PRIVATE KEY", key.secret_der()),
-        PrivateKeyDer::Sec1(_) => encode_block("EC PRIVATE KEY", key.secret_der()),
-        _ => encode_key(key.secret_der()),
-    }
+pub fn encode_key(key: &PrivateKeyDer) -> String {
+    let label = match key {
+        PrivateKeyDer::Pkcs1(_) => "RSA PRIVATE KEY",
+        PrivateKeyDer::Sec1(_) => "EC PRIVATE KEY",
+        _ => "PRIVATE KEY",
+    };
+    encode_block(label, key.secret_der())
 }
 
 fn encode_block(label: &str, der: &[u8]) -> String {

@@ -166,9 +166,8 @@ impl Decision<'_> {
         }
     }
 
-    /// Whether the request goes to its site. A crawler's own robots.txt comes from the cache.
     pub fn is_forwarded(&self) -> bool {
-        !self.is_refused() && self.reason != Reason::RobotsTxt
+        self.verdict.forwards(self.reason, self.enforced)
     }
 
     pub fn is_refused(&self) -> bool {

@@ -89,6 +89,10 @@ impl Gaps {
         self.hosts.get([host])?.gap.smallest_ms
     }
 
+    pub fn hosts_in_several_logs(&self) -> usize {
+        self.hosts.values().filter(|row| row.between_logs.is_some()).count()
+    }
+
     /// Hosts that are in several logs, with [`HostGap::between_logs`].
     pub fn between_logs(&self) -> impl Iterator<Item = (&str, u64, Timestamp)> {
         self.hosts

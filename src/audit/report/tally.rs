@@ -73,6 +73,11 @@ impl<C: Ranked, const N: usize> Tally<C, N> {
         rows.into_iter().map(|(key, row)| (split_key(key), row))
     }
 
+    /// In no order, and so without the cost of [`Self::rows`].
+    pub fn values(&self) -> impl Iterator<Item = &C> {
+        self.rows.values()
+    }
+
     pub fn len(&self) -> usize {
         self.rows.len()
     }

@@ -35,7 +35,7 @@ pub fn dispositions(report: &Report) -> impl Iterator<Item = (Disposition, u64)>
 
 /// In the order in which a site's owner would ask.
 pub fn of(report: &Report) -> Vec<Table<'_>> {
-    let has_several_gates = report.gaps.between_logs().next().is_some();
+    let has_several_gates = report.gaps.hosts_in_several_logs() > 0;
     vec![
         counts(&report.hosts, [HOST], VOLUME).named(
             "hosts",
@@ -223,7 +223,7 @@ fn crawl_delays(report: &Report) -> Table<'_> {
 fn gaps_between_gates(report: &Report) -> Table<'_> {
     let columns = [HOST, ("smallest_gap_ms", "Smallest gap"), ("smallest_gap_at", "At (UTC)")];
     let gaps = &report.gaps;
-    let len = gaps.between_logs().count();
+    let len = gaps.hosts_in_several_logs();
     Table::new(columns, len, len > 0 && gaps.hosts.is_partial, || {
         let row = |(host, ms, at)| vec![Value::Text(host), Value::Millis(ms), Value::Time(at)];
         Box::new(gaps.between_logs().map(row))
