@@ -1,4 +1,4 @@
-# Make the files in secrets/ first, as docs/containers.md shows. Then: kubectl apply -k .
+# Make the files in secrets/ first, as docs/deployment.md shows. Then: kubectl apply -k .
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: crawlgate

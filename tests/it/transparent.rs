@@ -1,4 +1,4 @@
-//! The listener for redirected traffic, and the firewall rules in docs/transparent.md.
+//! The listener for redirected traffic, and the firewall rules in docs/isolation.md.
 
 mod firewall;
 

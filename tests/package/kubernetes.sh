@@ -35,7 +35,7 @@ kubectl() {
 }
 await kubectl get --raw /readyz
 
-# The steps of docs/containers.md.
+# The steps of docs/deployment.md.
 /run/crawlgate-binary --config /dev/null ca path --state-dir manifests/secrets
 for name in crawler valkey admin; do printf %s "$(openssl rand -hex 16)" >"manifests/secrets/$name"; done
 kubectl apply --kustomize manifests --validate=strict --warnings-as-errors

@@ -1,4 +1,4 @@
-//! From a name to its addresses, as the system's files configure it. `docs/names.md` compares this
+//! From a name to its addresses, as the system's files configure it. `docs/compatibility.md` compares this
 //! with glibc.
 
 mod cache;
