@@ -112,7 +112,7 @@ fn make(dir: &Path) -> io::Result<()> {
     if dir.is_dir() {
         return Ok(());
     }
-    if dir.exists() && !dir.is_dir() {
+    if dir.exists() {
         return Err(io::ErrorKind::NotADirectory.into());
     }
     DirBuilder::new().recursive(true).mode(DIRECTORY_MODE).create(dir)?;

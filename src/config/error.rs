@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 /// One line that gives the location, the cause and the fix. It never holds a secret.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub struct Error {
-    location: Location,
+    location: ErrorLocation,
     message: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum Location {
+enum ErrorLocation {
     File {
         path: Option<PathBuf>,
         line: Option<usize>,
@@ -22,20 +22,23 @@ enum Location {
 
 impl Error {
     pub(super) fn new(message: impl Into<String>) -> Self {
-        Self { location: Location::File { path: None, line: None }, message: message.into() }
+        Self { location: ErrorLocation::File { path: None, line: None }, message: message.into() }
     }
 
     pub(super) fn at_line(line: usize, message: impl Into<String>) -> Self {
-        Self { location: Location::File { path: None, line: Some(line) }, message: message.into() }
+        Self {
+            location: ErrorLocation::File { path: None, line: Some(line) },
+            message: message.into(),
+        }
     }
 
     pub(super) fn in_set_arg(key: &str, message: impl Into<String>) -> Self {
-        Self { location: Location::SetArg(key.to_owned()), message: message.into() }
+        Self { location: ErrorLocation::SetArg(key.to_owned()), message: message.into() }
     }
 
     /// Names the settings file, unless the error is in a `--set` or in another file.
     pub(super) fn in_file(mut self, file: Option<&Path>) -> Self {
-        if let Location::File { path: path @ None, .. } = &mut self.location {
+        if let ErrorLocation::File { path: path @ None, .. } = &mut self.location {
             *path = file.map(Path::to_owned);
         }
         self
@@ -44,13 +47,13 @@ impl Error {
     /// Where it is, for the message of another.
     pub(super) fn location(&self) -> String {
         match &self.location {
-            Location::File { path, line } => match (path, line) {
+            ErrorLocation::File { path, line } => match (path, line) {
                 (Some(path), Some(line)) => format!("{}:{line}", path.display()),
                 (Some(path), None) => path.display().to_string(),
                 (None, Some(line)) => format!("line {line}"),
                 (None, None) => String::new(),
             },
-            Location::SetArg(key) => format!("--set {key}").trim_end().into(),
+            ErrorLocation::SetArg(key) => format!("--set {key}").trim_end().into(),
         }
     }
 }

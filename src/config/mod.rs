@@ -1,11 +1,12 @@
 //! The settings: finding the file, applying `--set`, and refusing what is unsafe or makes no sense.
 //!
-//! Each setting is declared once, in `settings.rs`, `sections.rs`, `identity.rs`, `entries.rs` or
+//! Each setting is declared once, in `settings.rs`, `sections.rs`, `identity.rs`, `clients.rs` or
 //! `sites.rs`.
 
+mod clients;
 mod declare;
 mod document;
-mod entries;
+
 mod error;
 mod files;
 mod host_list;

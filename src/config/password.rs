@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use super::clients::ClientEntry;
 use super::document::{Document, NamedFiles};
-use super::entries::ClientEntry;
 use super::error::Error;
 use super::secret::Secret;
 use super::settings::Settings;

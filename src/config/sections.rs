@@ -84,7 +84,7 @@ declare_table! {
         path: Option<PathBuf> = path_or_stdout(), restart;
         rotate_size: u64 = get(size(KIB..=TIB)) or 256 * MIB;
         /// Query parameters whose values are masked.
-        redact_query: Vec<String> = list(value::word) or secret_parameters();
+        redact_query: Vec<String> = list(value::line) or secret_parameters();
         keep: Option<Duration> = get(duration(RETENTION));
     }
 }
@@ -102,10 +102,10 @@ declare_table! {
         /// One server, nodes of a Cluster, or sentinels.
         url: Option<Vec<Secret>> = get(value::fleet_urls), restart;
         /// The name under which the sentinels know the primary.
-        sentinel: Option<String> = get(value::word), restart;
+        sentinel: Option<String> = get(value::line), restart;
         password_file: Option<PathBuf> = path(), restart;
         on_outage: OnOutage = get(OnOutage::parse) or OnOutage::Deny;
-        prefix: String = get(value::word) or "crawlgate".into(), restart;
+        prefix: String = get(value::line) or "crawlgate".into(), restart;
         ca_file: Option<PathBuf> = path(), restart;
         cert_file: Option<PathBuf> = path(), restart;
         key_file: Option<PathBuf> = path(), restart;

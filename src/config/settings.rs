@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use http::HeaderValue;
 
+use super::clients::{self, ClientEntry};
 use super::declare::declare_table;
 use super::document::{Document, RawSettings};
-use super::entries::{self, ClientEntry};
 use super::error::Error;
 use super::identity::{ClientIdentity, Identity};
 use super::schema::Schema;
@@ -171,7 +171,7 @@ impl Settings {
         settings.host_lists =
             sources.iter().filter_map(|it| Some(it.list.as_ref()?.sha256)).collect();
         settings.sites = sites;
-        settings.clients = entries::clients(&top, settings.implicit_client())?;
+        settings.clients = clients::read(&top, settings.implicit_client())?;
         settings.overridden = document.set_args.iter().map(SetArg::key).collect();
         let Some((key, message)) = settings.conflict() else { return Ok(settings) };
         Err(match key.split_once('.') {

@@ -149,7 +149,7 @@ pub fn name(value: &DeValue<'_>) -> Parsed<Arc<str>> {
     from_text(value, what, |text| is_token(text).then(|| text.into()))
 }
 
-pub fn word(value: &DeValue<'_>) -> Parsed<String> {
+pub fn line(value: &DeValue<'_>) -> Parsed<String> {
     from_text(value, "one line of text in quotes", |text| non_blank_line(text).map(String::from))
 }
 
@@ -171,10 +171,6 @@ pub fn block(value: &DeValue<'_>) -> Parsed<Option<Block>> {
         non_blank_line(text).filter(|it| !is_flag(it)).map(Arc::from)
     })?;
     Ok(Some(Block::Setting(Some(reason))))
-}
-
-pub fn line(value: &DeValue<'_>) -> Parsed<String> {
-    from_text(value, "one line of text", |text| non_blank_line(text).map(String::from))
 }
 
 pub fn user_agent(value: &DeValue<'_>) -> Parsed<HeaderValue> {

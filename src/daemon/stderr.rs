@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 const MAX_QUEUED: usize = 1024;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-static QUEUE: Mutex<Option<SyncSender<Output>>> = Mutex::new(None);
+static QUEUE: Mutex<Option<SyncSender<Queued>>> = Mutex::new(None);
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
 /// While a [`BackgroundStderr`] runs, writes never wait, and are dropped if too many are queued.
@@ -21,7 +21,7 @@ pub struct Stderr;
 /// Dropping it flushes, so a reader that has stalled does not hold up an exit for long.
 pub struct BackgroundStderr(Option<JoinHandle<()>>);
 
-enum Output {
+enum Queued {
     Bytes(Vec<u8>),
     Flush(SyncSender<()>),
 }
@@ -56,7 +56,7 @@ impl Drop for BackgroundStderr {
 impl Write for Stderr {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let Some(queue) = QUEUE.lock().clone() else { return io::stderr().write(bytes) };
-        if queue.try_send(Output::Bytes(bytes.into())).is_err() {
+        if queue.try_send(Queued::Bytes(bytes.into())).is_err() {
             DROPPED.fetch_add(1, Relaxed);
         }
         Ok(bytes.len())
@@ -66,15 +66,15 @@ impl Write for Stderr {
     fn flush(&mut self) -> io::Result<()> {
         let Some(queue) = QUEUE.lock().clone() else { return Ok(()) };
         let (sender, flushed) = mpsc::sync_channel(1);
-        let _ = queue.try_send(Output::Flush(sender));
+        let _ = queue.try_send(Queued::Flush(sender));
         flushed.recv_timeout(FLUSH_TIMEOUT).map_err(|_| io::ErrorKind::TimedOut.into())
     }
 }
 
-fn deliver(output: Output) {
-    let _ = match output {
-        Output::Bytes(bytes) => io::stderr().write_all(&bytes).ok(),
-        Output::Flush(flushed) => flushed.send(()).ok(),
+fn deliver(queued: Queued) {
+    let _ = match queued {
+        Queued::Bytes(bytes) => io::stderr().write_all(&bytes).ok(),
+        Queued::Flush(flushed) => flushed.send(()).ok(),
     };
     if let dropped @ 1.. = DROPPED.swap(0, Relaxed) {
         tracing::warn!("{dropped} messages were dropped, since stderr was not being read");

@@ -19,7 +19,7 @@ static PUBLISH: LazyLock<Script> = script!("publish.lua");
 /// How long after its end an entry still tells the next gate how many fetches have failed in a row.
 const FAILURE_COUNT_KEPT: Duration = Duration::from_secs(5 * 60);
 /// How long an entry waits for a server that is away, which covers a failover.
-const PUBLISH_PATIENCE: Duration = Duration::from_secs(60);
+const PUBLISH_TIMEOUT: Duration = Duration::from_secs(60);
 const PUBLISH_RETRY: Duration = Duration::from_millis(100);
 
 pub enum Claimed {
@@ -95,7 +95,7 @@ impl Lease {
             return is_current;
         }
         let record = record.clone();
-        tokio::spawn(timeout(PUBLISH_PATIENCE, async move {
+        tokio::spawn(timeout(PUBLISH_TIMEOUT, async move {
             while self.try_publish(&record, &file).await.is_err() {
                 sleep(PUBLISH_RETRY).await;
             }

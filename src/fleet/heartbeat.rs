@@ -14,7 +14,7 @@ use super::discovery::SENTINEL_POLL;
 use super::error::Outage;
 use super::script::{Script, micros, script};
 use super::servers::within;
-use super::shard::{Route, Shard};
+use super::shard::{Shard, ShardRoute};
 use super::shard_map::{Layout, ShardMap};
 use crate::target::Origin;
 
@@ -112,7 +112,7 @@ impl Fleet {
             self.settings.load().sentinel.as_ref().map_or(0, |_| micros(FAILOVER_OVERLAP));
         let keys = ["state", "clears"].map(|name| self.key(&shard.tag, name));
         let call = BEAT.call(keys, (last_beat, has_reconnected, overlap));
-        let mut route = Route::Direct(connection.clone());
+        let mut route = ShardRoute::Direct(connection.clone());
         let (beats, now, emptied, is_full, cleared): (u64, u64, u64, bool, Vec<String>) =
             within(self.servers.timeout, route.call(&call)).await?;
 

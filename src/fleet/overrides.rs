@@ -18,14 +18,14 @@ static OVERRIDES: LazyLock<Script> = script!("overrides.lua");
 pub struct OverrideStamps(HashMap<String, String>);
 
 /// A set's stamp and its members.
-type Reply = (String, Vec<String>);
+type StampedSet = (String, Vec<String>);
 
 impl Fleet {
     /// Whether any shard's overrides have changed since [`Self::exchange_overrides`] gave `stamps`.
     pub async fn has_new_overrides(&self, stamps: &OverrideStamps) -> Result<bool, Outage> {
         let seen = |tag: &str| stamps.0.get(tag).map_or("", String::as_str);
         let call = |tag: &str| self.change_overrides(tag, seen(tag), &[], &[]);
-        let replies = self.run_on_each_shard::<Reply>(call).await?;
+        let replies = self.run_on_each_shard::<StampedSet>(call).await?;
         Ok(replies.iter().any(|(tag, (stamp, _))| stamp != seen(tag)))
     }
 
@@ -35,7 +35,7 @@ impl Fleet {
         own: &OverrideSet,
     ) -> Result<(OverrideSet, OverrideStamps), Outage> {
         let read = |tag: &str| self.change_overrides(tag, "", &[], &[]);
-        let replies = self.run_on_each_shard::<Reply>(read).await?;
+        let replies = self.run_on_each_shard::<StampedSet>(read).await?;
         let mut merged = own.clone();
         merged.merge(replies.iter().flat_map(|(_, (_, members))| members).filter_map(parse));
         merged.expire(Timestamp::now());

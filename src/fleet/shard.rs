@@ -34,7 +34,7 @@ enum State {
     Down(Outage),
 }
 
-pub enum Route {
+pub enum ShardRoute {
     Direct(MultiplexedConnection),
     /// Begins at this node, and follows the Cluster's redirections.
     Cluster(ClusterConnection, NodeAddress),
@@ -85,7 +85,7 @@ impl Shard {
     }
 }
 
-impl Route {
+impl ShardRoute {
     pub async fn call<T: FromRedisValue>(&mut self, call: &Call) -> RedisResult<T> {
         match self.send(call.by_hash()).await {
             Err(error) if error.code() == Some("NOSCRIPT") => self.send(call.with_source()).await,

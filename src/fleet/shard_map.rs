@@ -10,7 +10,7 @@ use redis::cluster_async::ClusterConnection;
 use redis::cluster_routing::Slot;
 
 use super::error::Outage;
-use super::shard::{Route, Shard};
+use super::shard::{Shard, ShardRoute};
 
 /// The tag of a single server, and the one that gates of 0.1.0 use.
 const FIRST_TAG: &str = "fleet";
@@ -89,12 +89,12 @@ impl ShardMap {
     }
 
     /// Fails while the key's shard is down.
-    pub fn route(&self, key: &str) -> Result<Route, Outage> {
+    pub fn route(&self, key: &str) -> Result<ShardRoute, Outage> {
         let shard = self.shard_of(key)?;
         let connection = shard.connection()?;
         Ok(match &self.cluster {
-            Some(cluster) => Route::Cluster(cluster.clone(), shard.address.clone()),
-            None => Route::Direct(connection),
+            Some(cluster) => ShardRoute::Cluster(cluster.clone(), shard.address.clone()),
+            None => ShardRoute::Direct(connection),
         })
     }
 

@@ -40,7 +40,7 @@ impl Key {
             io::ErrorKind::AlreadyExists => Error::Exists(path.into()),
             _ => Error::Unwritable { path: path.into(), cause },
         };
-        let mut file = state::create(path, 0o600).map_err(failed)?;
+        let mut file = state::create(path, state::PRIVATE).map_err(failed)?;
         (file.write_all(pem.as_bytes()).and_then(|()| file.sync_all()))
             .inspect_err(|_| drop(fs::remove_file(path)))
             .map_err(failed)?;

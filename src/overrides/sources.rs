@@ -9,13 +9,13 @@ use super::file::{Error, OverrideFile, Stamp};
 use crate::policy::overrides::OverrideSet;
 
 pub struct OverrideSources {
-    own: Source,
+    own: FollowedFile,
     /// Those of the directory that the settings name, if that is another. They are obeyed, but
     /// neither copied nor passed on.
-    inherited: Option<Source>,
+    inherited: Option<FollowedFile>,
 }
 
-struct Source {
+struct FollowedFile {
     file: OverrideFile,
     /// It has all that the file ever had, so deleting that ends no block in a running gate.
     set: Arc<OverrideSet>,
@@ -29,8 +29,8 @@ impl OverrideSources {
     pub fn read(state_dir: &Path, file_state_dir: Option<&Path>) -> Result<Self, Error> {
         let inherited = file_state_dir.filter(|dir| *dir != state_dir);
         Ok(Self {
-            own: Source::read(state_dir)?,
-            inherited: inherited.map(Source::read).transpose()?,
+            own: FollowedFile::read(state_dir)?,
+            inherited: inherited.map(FollowedFile::read).transpose()?,
         })
     }
 
@@ -54,7 +54,7 @@ impl OverrideSources {
     }
 }
 
-impl Source {
+impl FollowedFile {
     /// A directory that is closed to this user may well hold no overrides, so it is only a warning.
     fn read(dir: &Path) -> Result<Self, Error> {
         let file = OverrideFile::new(dir);

@@ -29,10 +29,10 @@ pub struct QueuedRequest {
 }
 
 #[derive(Default)]
-pub struct Queue {
+pub struct HostQueue {
     lanes: Vec<Lane>,
     /// Who has had turns, the latest last, with the number of that turn.
-    recent: Vec<(ClientId, Kind, u64)>,
+    recent: Vec<(ClientId, TurnKind, u64)>,
 }
 
 /// Lower goes first: the number of its client's last turn, then its age.
@@ -41,7 +41,7 @@ pub type Rank = (u64, Ticket);
 /// Each kind of a client's requests takes turns of its own, so that neither a page's images nor
 /// dials that time out can starve the rest.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Kind {
+struct TurnKind {
     subresource: bool,
     unpaced: bool,
     unreachable: bool,
@@ -68,7 +68,7 @@ impl Ticket {
     }
 }
 
-impl Queue {
+impl HostQueue {
     pub fn is_empty(&self) -> bool {
         self.lanes.is_empty()
     }
@@ -189,9 +189,9 @@ impl QueuedRequest {
         Self { params: params.into(), ..*self }
     }
 
-    fn kind(&self) -> Kind {
+    fn kind(&self) -> TurnKind {
         let (subresource, unpaced) = (self.params.subresource, self.params.is_unpaced());
-        Kind { subresource, unpaced, unreachable: self.is_unreachable }
+        TurnKind { subresource, unpaced, unreachable: self.is_unreachable }
     }
 }
 

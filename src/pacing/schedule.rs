@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::queue::{Queue, QueuedRequest};
+use super::queue::{HostQueue, QueuedRequest};
 use super::rules::{Due, Health, Pace, PacingParams};
 use crate::policy::pacing::WaitCause;
 
@@ -19,7 +19,7 @@ use crate::policy::pacing::WaitCause;
 pub struct Schedule {
     pub pace: Pace,
     pub health: Health,
-    pub queue: Queue,
+    pub queue: HostQueue,
     connecting: Vec<Arc<PacingParams>>,
     /// Requests that are connecting or sent.
     in_flight: u32,
@@ -28,7 +28,7 @@ pub struct Schedule {
 }
 
 /// The one waiting request that has to be awake.
-pub struct Next {
+pub struct NextTurn {
     pub request: QueuedRequest,
     /// When it must ask again; `None` if it may have its turn now.
     pub at: Option<Instant>,
@@ -46,7 +46,7 @@ impl Schedule {
 
     /// The request that may have its turn, or else the first that time alone can make due. It must
     /// be asked again after every change.
-    pub fn next(&mut self, now: Instant) -> Option<Next> {
+    pub fn next(&mut self, now: Instant) -> Option<NextTurn> {
         let heads: Vec<_> = self.queue.heads().collect();
         let causes: Vec<_> = heads.iter().map(|(_, it)| self.obstacle(&it.params, now)).collect();
         // A request yields to one before it that only the host holds back, or laxer params could
@@ -68,7 +68,7 @@ impl Schedule {
                 timed.filter(|(at, _)| *at > now).min_by_key(|(at, it)| (*at, it.ticket))?;
             Some((Some(at), request))
         });
-        let next = next.map(|(at, request)| Next { request: request.clone(), at });
+        let next = next.map(|(at, request)| NextTurn { request: request.clone(), at });
         self.queue.set_causes(causes, now);
         next
     }

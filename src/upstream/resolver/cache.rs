@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout};
 use super::config::DnsConfig;
 use super::error::LookupError;
 use super::search::{FirstFamily, OtherFamily, Question, look_up};
-use super::servers::{Budget, NameServers, Records};
+use super::servers::{NameServers, Records, TimeLimit};
 
 const CACHE_BYTES: u64 = 8 << 20;
 /// What an entry takes beside its name and addresses.
@@ -29,8 +29,8 @@ const MAX_LOOKUPS: usize = 16 * 1024;
 
 pub(super) struct DnsCache {
     servers: NameServers,
-    entries: Cache<Question, Entry, BySize>,
-    lookups: Mutex<HashMap<Question, Progress>>,
+    entries: Cache<Question, DnsEntry, BySize>,
+    lookups: Mutex<HashMap<Question, LookupProgress>>,
 }
 
 pub(in crate::upstream) struct Found {
@@ -41,22 +41,22 @@ pub(in crate::upstream) struct Found {
 
 /// Stands for the addresses of a family that has yet to answer.
 #[derive(Clone, Debug)]
-pub(in crate::upstream) struct LateAddresses(Progress);
+pub(in crate::upstream) struct LateAddresses(LookupProgress);
 
 #[derive(Clone, Debug)]
-struct Entry {
+struct DnsEntry {
     addresses: Result<Arc<[IpAddr]>, LookupError>,
     expires: Instant,
 }
 
 /// Closed when the lookup has ended.
-type Progress = watch::Receiver<Stage>;
+type LookupProgress = watch::Receiver<LookupStage>;
 
 #[derive(Clone, Debug)]
-enum Stage {
+enum LookupStage {
     Asking,
     OneFamily(Arc<[IpAddr]>),
-    Ended(Entry),
+    Ended(DnsEntry),
 }
 
 impl DnsCache {
@@ -82,14 +82,16 @@ impl DnsCache {
         limit: Duration,
     ) -> Result<Found, LookupError> {
         let mut progress = self.join_or_spawn(question, limit)?;
-        let _ = progress.wait_for(|stage| !matches!(stage, Stage::Asking)).await;
+        let _ = progress.wait_for(|stage| !matches!(stage, LookupStage::Asking)).await;
         let stage = progress.borrow().clone();
         match stage {
-            Stage::Asking => Err(LookupError::Exhausted("the lookup ended abnormally".into())),
-            Stage::OneFamily(addresses) => {
+            LookupStage::Asking => {
+                Err(LookupError::Exhausted("the lookup ended abnormally".into()))
+            }
+            LookupStage::OneFamily(addresses) => {
                 Ok(Found { addresses, late: Some(LateAddresses(progress)) })
             }
-            Stage::Ended(entry) => entry.addresses.map(Found::from),
+            LookupStage::Ended(entry) => entry.addresses.map(Found::from),
         }
     }
 
@@ -97,41 +99,46 @@ impl DnsCache {
         self: &Arc<Self>,
         question: &Question,
         limit: Duration,
-    ) -> Result<Progress, LookupError> {
+    ) -> Result<LookupProgress, LookupError> {
         let (mut lookups, start) = (self.lookups.lock(), Instant::now());
         if let Some(progress) = lookups.get(question).filter(|it| it.has_changed().is_ok()) {
             return Ok(progress.clone());
         }
         // A lookup may have ended since the caller asked the cache.
         if let Some(entry) = self.entries.get(question).filter(|entry| start < entry.expires) {
-            return Ok(watch::channel(Stage::Ended(entry)).1);
+            return Ok(watch::channel(LookupStage::Ended(entry)).1);
         }
         if lookups.len() >= MAX_LOOKUPS {
             return Err(LookupError::Exhausted("too many names are being looked up".into()));
         }
-        let (stage, progress) = watch::channel(Stage::Asking);
+        let (stage, progress) = watch::channel(LookupStage::Asking);
         lookups.insert(question.clone(), progress.clone());
-        tokio::spawn(self.clone().run(question.clone(), Budget { start, limit }, stage));
+        tokio::spawn(self.clone().run(question.clone(), TimeLimit { start, total: limit }, stage));
         Ok(progress)
     }
 
-    async fn run(self: Arc<Self>, question: Question, budget: Budget, stage: watch::Sender<Stage>) {
-        let entry = match look_up(&self.servers, &question, budget).await {
+    async fn run(
+        self: Arc<Self>,
+        question: Question,
+        time_limit: TimeLimit,
+        stage: watch::Sender<LookupStage>,
+    ) {
+        let entry = match look_up(&self.servers, &question, time_limit).await {
             Ok(FirstFamily { records, other: OtherFamily::Ended(other) }) => {
-                Entry::found(records, other)
+                DnsEntry::found(records, other)
             }
             Ok(FirstFamily { records, other: OtherFamily::Late(other) }) => {
-                stage.send_replace(Stage::OneFamily(sorted(records.addresses.clone())));
+                stage.send_replace(LookupStage::OneFamily(sorted(records.addresses.clone())));
                 let other = timeout(LATE_TIMEOUT, other).await;
-                Entry::found(records, other.unwrap_or(Err(LookupError::Timeout)))
+                DnsEntry::found(records, other.unwrap_or(Err(LookupError::Timeout)))
             }
-            Err(error) => Entry { addresses: Err(error), expires: Instant::now() + FAILURE_TTL },
+            Err(error) => DnsEntry { addresses: Err(error), expires: Instant::now() + FAILURE_TTL },
         };
         if !matches!(entry.addresses, Err(LookupError::Exhausted(_))) {
             self.entries.insert(question.clone(), entry.clone());
         }
         self.lookups.lock().remove(&question);
-        stage.send_replace(Stage::Ended(entry));
+        stage.send_replace(LookupStage::Ended(entry));
     }
 }
 
@@ -144,14 +151,14 @@ impl From<Arc<[IpAddr]>> for Found {
 impl LateAddresses {
     /// Waits for the lookup to end, and gives the addresses of both families.
     pub async fn all(mut self) -> Arc<[IpAddr]> {
-        match self.0.wait_for(|stage| matches!(stage, Stage::Ended(_))).await.as_deref() {
-            Ok(Stage::Ended(Entry { addresses: Ok(addresses), .. })) => addresses.clone(),
+        match self.0.wait_for(|stage| matches!(stage, LookupStage::Ended(_))).await.as_deref() {
+            Ok(LookupStage::Ended(DnsEntry { addresses: Ok(addresses), .. })) => addresses.clone(),
             _ => Arc::default(),
         }
     }
 }
 
-impl Entry {
+impl DnsEntry {
     fn found(Records { mut addresses, ttl }: Records, other: Result<Records, LookupError>) -> Self {
         let other_ttl = match other {
             Ok(other) => {
@@ -176,8 +183,8 @@ fn sorted(mut addresses: Vec<IpAddr>) -> Arc<[IpAddr]> {
 #[derive(Clone)]
 struct BySize;
 
-impl Weighter<Question, Entry> for BySize {
-    fn weight(&self, question: &Question, entry: &Entry) -> u64 {
+impl Weighter<Question, DnsEntry> for BySize {
+    fn weight(&self, question: &Question, entry: &DnsEntry) -> u64 {
         let addresses = entry.addresses.as_deref().map_or(0, size_of_val);
         (ENTRY_BYTES + question.name.len() + addresses) as u64
     }

@@ -20,13 +20,13 @@ const MAX_DATAGRAM: usize = 4096;
 /// When a datagram is first sent again. The pause doubles from there.
 const RESEND_AFTER: Duration = Duration::from_secs(1);
 
-pub(super) struct Exchange {
+pub(super) struct DnsExchange {
     server: SocketAddr,
     request: Message,
     tcp_only: bool,
 }
 
-impl Exchange {
+impl DnsExchange {
     pub fn new(server: SocketAddr, query: Query, config: &DnsConfig) -> Self {
         let mut request = Message::query();
         request.metadata.recursion_desired = true;

@@ -8,7 +8,7 @@ use hickory_resolver::proto::rr::{Name, RecordType};
 use tokio::time::timeout;
 
 use super::error::LookupError;
-use super::servers::{Budget, NameServers, Records};
+use super::servers::{NameServers, Records, TimeLimit};
 
 /// How long IPv4 addresses wait for IPv6 ones (RFC 8305, section 3).
 const SHORT_WAIT: Duration = Duration::from_millis(50);
@@ -39,12 +39,12 @@ type FamilyQuery<'a> = Pin<Box<dyn Future<Output = Result<Records, LookupError>>
 pub(super) async fn look_up<'a>(
     servers: &'a NameServers,
     Question { name, search }: &Question,
-    budget: Budget,
+    time_limit: TimeLimit,
 ) -> Result<FirstFamily<'a>, LookupError> {
     let config = &servers.config;
     let domains = if *search { &config.search[..] } else { &[] };
-    let as_written = || both_families(servers, name, budget);
-    let searched = || under_domains(servers, name, domains, budget);
+    let as_written = || both_families(servers, name, time_limit);
+    let searched = || under_domains(servers, name, domains, time_limit);
 
     if name.contains('.') || domains.is_empty() {
         return match as_written().await {
@@ -73,11 +73,11 @@ async fn under_domains<'a>(
     servers: &'a NameServers,
     name: &str,
     domains: &[String],
-    budget: Budget,
+    time_limit: TimeLimit,
 ) -> Result<FirstFamily<'a>, LookupError> {
     let mut failure = LookupError::NoSuchName;
     for domain in domains {
-        match both_families(servers, &format!("{name}.{domain}"), budget).await {
+        match both_families(servers, &format!("{name}.{domain}"), time_limit).await {
             Err(error) if error.is_answer() => {}
             Err(error @ LookupError::Server(..)) => failure = error,
             ended => return ended,
@@ -89,16 +89,16 @@ async fn under_domains<'a>(
 async fn both_families<'a>(
     servers: &'a NameServers,
     name: &str,
-    budget: Budget,
+    time_limit: TimeLimit,
 ) -> Result<FirstFamily<'a>, LookupError> {
     // As bytes, since hickory refuses text with an underscore or hyphen in some places.
     let labels = name.split('.').map(str::as_bytes);
     let name = Name::from_labels(labels).map_err(|_| LookupError::NoSuchName)?;
-    let mut v4: FamilyQuery = Box::pin(servers.addresses(name.clone(), RecordType::A, budget));
+    let mut v4: FamilyQuery = Box::pin(servers.addresses(name.clone(), RecordType::A, time_limit));
     if servers.config.no_aaaa {
         return Ok(FirstFamily::after(LookupError::NoAddress, v4.await?));
     }
-    let mut v6: FamilyQuery = Box::pin(servers.addresses(name, RecordType::AAAA, budget));
+    let mut v6: FamilyQuery = Box::pin(servers.addresses(name, RecordType::AAAA, time_limit));
 
     // Some servers mishandle AAAA queries (RFC 4074), so of two failures A's is the one to believe.
     tokio::select! {

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::config::DnsConfig;
 use super::error::LookupError;
-use super::exchange::Exchange;
+use super::exchange::DnsExchange;
 
 /// How long a server counts as down after it was silent and a later one answered.
 const DOWN_FOR: Duration = Duration::from_secs(60);
@@ -36,18 +36,18 @@ pub(super) struct Records {
 
 /// The time that a lookup has, for all the names that it tries.
 #[derive(Clone, Copy)]
-pub(super) struct Budget {
+pub(super) struct TimeLimit {
     pub start: Instant,
-    pub limit: Duration,
+    pub total: Duration,
 }
 
 struct Server {
     address: SocketAddr,
-    health: Mutex<Health>,
+    health: Mutex<ServerHealth>,
 }
 
 #[derive(Default)]
-struct Health {
+struct ServerHealth {
     last_response: Option<Instant>,
     down_until: Option<Instant>,
 }
@@ -63,12 +63,12 @@ impl NameServers {
         &self,
         mut name: Name,
         family: RecordType,
-        budget: Budget,
+        time_limit: TimeLimit,
     ) -> Result<Records, LookupError> {
         let mut ttl = u32::MAX;
         for _ in 0..MAX_ALIASES {
-            let asking = self.ask(Query::query(name, family), budget);
-            let response = timeout_at(budget.start + budget.limit, asking).await;
+            let asking = self.ask(Query::query(name, family), time_limit);
+            let response = timeout_at(time_limit.start + time_limit.total, asking).await;
             let response = response.map_err(|_| LookupError::Timeout)??;
             if response.response_code == ResponseCode::NXDomain {
                 return Err(LookupError::NoSuchName);
@@ -85,18 +85,18 @@ impl NameServers {
     }
 
     /// Goes on to the next server when one fails or has had its time. A late answer still counts.
-    async fn ask(&self, query: Query, budget: Budget) -> Result<Message, LookupError> {
+    async fn ask(&self, query: Query, time_limit: TimeLimit) -> Result<Message, LookupError> {
         let (count, started) = (self.servers.len(), Instant::now());
         let first = if self.config.rotate { self.queries.fetch_add(1, Relaxed) % count } else { 0 };
         let server_at = |turn: usize| &self.servers[(first + turn) % count];
-        // Every server gets its turn within the budget.
-        let full_wait = self.config.timeout.min(budget.limit / count as u32);
+        // Every server gets its turn within the time limit.
+        let full_wait = self.config.timeout.min(time_limit.total / count as u32);
         let (mut exchanges, mut silent) = (JoinSet::new(), Vec::<&Server>::new());
         let mut failure = LookupError::Timeout;
 
         for turn in 0..count * self.config.attempts {
             let server = server_at(turn);
-            let exchange = Exchange::new(server.address, query.clone(), &self.config);
+            let exchange = DnsExchange::new(server.address, query.clone(), &self.config);
             exchanges.spawn(async move { (turn, exchange.response().await) });
             let is_hurried = turn + 1 < count && server.is_down();
             let wait = if is_hurried { DOWN_TIMEOUT.min(full_wait) } else { full_wait };
@@ -131,7 +131,8 @@ impl Server {
     fn accept(&self, response: std::io::Result<Message>) -> Result<Message, LookupError> {
         let ip = self.address.ip();
         let response = response.map_err(|error| LookupError::io(ip, &error))?;
-        *self.health.lock() = Health { last_response: Some(Instant::now()), down_until: None };
+        *self.health.lock() =
+            ServerHealth { last_response: Some(Instant::now()), down_until: None };
         let is_referral = response.answers.is_empty()
             && !(response.authoritative || response.recursion_available || has_soa(&response));
         match response.response_code {

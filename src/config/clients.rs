@@ -39,7 +39,7 @@ declare_table! {
 }
 
 /// `implicit` holds the top-level values, and is the one client when there are no entries.
-pub fn clients(top: &Table<'_>, implicit: Client) -> Result<Clients, Error> {
+pub fn read(top: &Table<'_>, implicit: Client) -> Result<Clients, Error> {
     let tables = top.entries(ClientEntry::KEYS.table)?;
     if tables.is_empty() {
         return Ok(Clients::from_iter([implicit]));
