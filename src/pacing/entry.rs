@@ -66,19 +66,19 @@ impl QueueEntry {
         }
     }
 
-    pub fn stop_sleeping(&mut self, state: &mut GroupState, pacer: &Pacer) {
-        if self.waiter.take().is_some() {
+    /// Takes the request off the group's and the gate's lists of those that sleep.
+    pub fn unlist_waiter(&self, state: &mut GroupState, pacer: &Pacer) {
+        if self.waiter.is_some() {
             let QueuedRequest { ticket, params, .. } = &self.request;
             state.waiters.remove(&params.client, *ticket);
             pacer.waiters.lock().remove(&params.client, *ticket);
         }
     }
 
-    pub fn leave(mut self, pacer: &Pacer, waits: &mut Waits) {
-        let group = self.group.clone();
-        let state = &mut *group.state.lock();
+    pub fn leave(self, pacer: &Pacer, waits: &mut Waits) {
+        let state = &mut *self.group.state.lock();
         self.vacate(state, waits);
-        self.stop_sleeping(state, pacer);
+        self.unlist_waiter(state, pacer);
         state.requests -= 1;
         state.wake_next();
     }

@@ -1,6 +1,6 @@
 //! `limits.robots_fetches`: how many fetches run at once, and whose is next.
 
-use std::collections::HashMap;
+use ahash::HashMap;
 
 use super::queue::Ticket;
 use super::waiters::Waiters;

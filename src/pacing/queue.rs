@@ -115,10 +115,17 @@ impl HostQueue {
     pub fn count_turn(&mut self, request: &QueuedRequest) {
         let (client, kind) = (&request.params.client, request.kind());
         let turn = self.recent.last().map_or(1, |(.., turn)| turn + 1);
-        self.recent.retain(|(other, their_kind, _)| (other, *their_kind) != (client, kind));
-        self.recent.drain(..self.recent.len().saturating_sub(MAX_RECENT - 1));
-        self.recent.reserve_exact(1);
-        self.recent.push((client.clone(), kind, turn));
+        match self.recent.last_mut() {
+            Some((last, last_kind, last_turn)) if (&*last, *last_kind) == (client, kind) => {
+                *last_turn = turn;
+            }
+            _ => {
+                self.recent.retain(|(other, their_kind, _)| (other, *their_kind) != (client, kind));
+                self.recent.drain(..self.recent.len().saturating_sub(MAX_RECENT - 1));
+                self.recent.reserve_exact(1);
+                self.recent.push((client.clone(), kind, turn));
+            }
+        }
         if let Some((lane, client)) = self.position(request) {
             self.lanes[lane].clients[client].last_turn = turn;
         }

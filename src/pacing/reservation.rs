@@ -73,7 +73,11 @@ impl Reservation {
     /// Waits for the request's turn to connect.
     pub async fn turn(&mut self, request: &PacingRequest<'_>) -> Result<Turn, PacingError> {
         let reloads = self.pacer.reloads.load(Relaxed);
-        let group = self.enqueue(request)?.group.clone();
+        let entry = self.enqueue(request)?;
+        if matches!(entry.stage, Stage::Connecting) && !request.params.has_counters() {
+            return Ok(Turn::Now);
+        }
+        let group = entry.group.clone();
         let generation = reloads + group.state.lock().interruptions;
         if request.params.has_counters() {
             Box::pin(self.pacer.ledger.check(&group, &request.params)).await?;
@@ -136,15 +140,15 @@ impl Reservation {
             }
         }
         let Some(entry) = &mut self.entry else { return Ok(false) };
-        let (mut state, now) = (entry.group.state.lock(), Instant::now());
-        if let Some(slot) =
-            self.slot.as_ref().filter(|_| !state.schedule.pace.backoff.is_active(now))
+        let mut state = entry.group.state.lock();
+        if let Some(slot) = &self.slot
+            && state.schedule.pace.backoff.until.is_none_or(|until| until <= Instant::now())
         {
             self.paced_alone = slot.is_alone;
             return Ok(true);
         }
         entry.vacate(&mut state, &mut self.waits);
-        entry.stage = Stage::waiting(&entry.request, &mut state, now);
+        entry.stage = Stage::waiting(&entry.request, &mut state, Instant::now());
         state.wake_next();
         drop(state);
         (self.slot, self.restarts) = (None, self.restarts + 1);
@@ -193,10 +197,10 @@ impl Reservation {
 
     /// What the request has waited for the most so far, if it has waited.
     pub fn waited_for(&self) -> Option<WaitCause> {
-        let now = Instant::now();
-        let mut waits = self.waits.stopped_at(now);
+        let mut waits = self.waits.clone();
+        waits.stop();
         if let Some(entry @ QueueEntry { stage: Stage::Waiting(_), .. }) = &self.entry {
-            waits.add(&entry.waits(&entry.group.state.lock(), now));
+            waits.add(&entry.waits(&entry.group.state.lock(), Instant::now()));
         }
         waits.largest()
     }
@@ -280,7 +284,8 @@ impl Reservation {
             }
             Some(next) if next.at.is_none() => {
                 entry.vacate(state, &mut self.waits);
-                entry.stop_sleeping(state, &self.pacer);
+                entry.unlist_waiter(state, &self.pacer);
+                entry.waiter = None;
                 entry.stage = Stage::Connecting;
                 state.schedule.start(&entry.request.params);
                 state.wake_next();

@@ -29,7 +29,9 @@ impl Waits {
     }
 
     pub fn stop(&mut self) {
-        self.switch(None, Instant::now());
+        if self.running.is_some() {
+            self.switch(None, Instant::now());
+        }
     }
 
     pub fn stopped_at(&self, now: Instant) -> Self {

@@ -26,8 +26,8 @@ impl Health {
     }
 
     pub fn gap(&self, params: &PacingParams) -> Duration {
-        let latency = self.latency.filter(|_| !params.subresource).unwrap_or_default();
-        latency.mul_f64(params.latency_factor).min(MAX_LATENCY_GAP)
+        let latency = self.latency.filter(|_| !params.subresource && params.latency_factor > 0.0);
+        latency.map_or(Duration::ZERO, |it| it.mul_f64(params.latency_factor).min(MAX_LATENCY_GAP))
     }
 
     pub fn due(&self, params: &PacingParams) -> Option<Instant> {

@@ -76,10 +76,9 @@ impl Pace {
             return;
         }
         if !params.subresource {
-            let empty = || Bucket::emptied_at(now, params.delay, params.burst);
-            let bucket =
-                self.bucket(params, now).take(NonZeroU32::MIN, now).unwrap_or_else(|_| empty());
-            self.keep_until(empty().full);
+            let empty = Bucket::emptied_at(now, params.delay, params.burst);
+            let bucket = self.bucket(params, now).take(NonZeroU32::MIN, now).unwrap_or(empty);
+            self.keep_until(empty.full);
             self.bucket = Some(bucket);
         }
         self.last_send = Some(now);

@@ -59,6 +59,9 @@ impl Bucket {
 
 /// governor counts nanoseconds in 64 bits, which a whole burst must fit with room to spare.
 fn cells(delay: Duration, burst: NonZeroU32) -> NonZeroU32 {
+    if burst == NonZeroU32::MIN {
+        return burst;
+    }
     let most = MAX_GAP.as_nanos() / delay.as_nanos().max(1);
     NonZeroU32::new(most.min(burst.get().into()) as u32).unwrap_or(NonZeroU32::MIN)
 }
