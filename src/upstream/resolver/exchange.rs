@@ -1,13 +1,14 @@
 //! One query to one name server. hickory's client does not connect its UDP socket, so it takes a
 //! closed port for silence.
 
-use std::io;
+use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use hickory_resolver::proto::op::{Edns, Header, Message, MessageType, Query, ResponseCode};
 use hickory_resolver::proto::serialize::binary::BinDecodable;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
@@ -68,10 +69,14 @@ impl DnsExchange {
     }
 
     async fn receive(&self, socket: &UdpSocket) -> io::Result<Option<Message>> {
-        let mut buffer = vec![0; MAX_DATAGRAM];
+        // The buffer is not held while waiting, as thousands of queries may be.
+        let read = || {
+            let mut buffer = [0; MAX_DATAGRAM];
+            let length = (&*SockRef::from(socket)).read(&mut buffer)?;
+            Ok(buffer[..length].to_vec())
+        };
         loop {
-            let length = socket.recv(&mut buffer).await?;
-            let datagram = &buffer[..length];
+            let datagram = &socket.async_io(Interest::READABLE | Interest::ERROR, read).await?;
             // A truncated response may end in the middle of a record.
             if Header::from_bytes(datagram)
                 .is_ok_and(|it| it.id == self.request.id && it.truncation)
