@@ -5,7 +5,7 @@ use std::hash::Hash;
 use ahash::RandomState;
 use parking_lot::{Mutex, MutexGuard};
 
-const SHARDS: usize = 64;
+pub const SHARDS: usize = 64;
 
 pub struct Sharded<T> {
     shards: Box<[Mutex<T>]>,

@@ -170,6 +170,17 @@ impl GroupState {
         LongWait { wait, cause, backoff: until.map(|until| (until - now, backoff.cause.clone())) }
     }
 
+    pub fn is_paused(&self, now: Instant) -> bool {
+        self.pause.as_ref().is_some_and(|pause| pause.remaining(now).is_some())
+    }
+
+    /// Whether it knows something that the store or the fleet has yet to be told.
+    pub fn has_unsaved_counts(&self) -> bool {
+        let is_ahead =
+            |it: &StoredCounters| it.stored.as_ref().is_some_and(|stored| *stored != it.current);
+        !self.unshared.is_empty() || self.counters.as_deref().is_some_and(is_ahead)
+    }
+
     /// Whether the group can be dropped without letting any request go early.
     pub fn is_expired(&self, now: Instant) -> bool {
         self.requests == 0 && self.schedule.pace.expires() <= Some(now)

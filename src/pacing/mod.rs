@@ -3,6 +3,7 @@
 //! - `rules/` works out every gap, pause and budget. It has no I/O and no clock.
 //! - `schedule.rs` and `queue.rs` say whose turn it is at this gate, and are as pure.
 //! - `reservation.rs` takes one request through them, and does the waiting.
+//! - `groups.rs` finds a host's state, which `summary.rs` shrinks when there are many.
 //! - `ledger.rs` reserves, commits and observes: in this gate's state, which `persist.rs` keeps in
 //!   the store, and in the fleet's, which `shared/` runs the same rules on.
 
@@ -25,6 +26,7 @@ mod robots_waits;
 mod rules;
 mod schedule;
 mod shared;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod waiters;

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 
 use super::clocks::Clocks;
 use super::group::{GroupState, HostGroup, StoredCounters};
-use super::groups::Groups;
+use super::groups::{Groups, MAX_WHOLE};
 use super::rules::{Backoff, BackoffCause, Counters, Pace, PacingParams};
 use crate::policy::retry_after::MAX_RETRY_AFTER;
 use crate::store::{self, CounterUpdate, PaceRow, Store};
@@ -22,7 +22,10 @@ const MAX_UNSAVED_DELAY: Duration = Duration::from_secs(1);
 
 pub async fn restore(store: &Store, groups: &Groups) -> Result<(), store::Error> {
     let now = Clocks::now();
-    for row in store.paces(now.wall).await? {
+    for (count, row) in (1..).zip(store.paces(now.wall).await?) {
+        if count % MAX_WHOLE == 0 {
+            groups.sweep(now.monotonic);
+        }
         let Ok(name) = row.group.parse() else { continue };
         let (group, is_from_future) = (groups.named(&name), row.written() > Some(now.wall));
         let state = &mut group.state.lock();

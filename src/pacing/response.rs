@@ -90,6 +90,8 @@ impl Pacer {
                 break group;
             }
         };
+        // Now, since a summary could not tell later that this back-off came after the resume.
+        self.ledger.resume(&group, &request);
         let event = Event::SlowDown { retry_after: Some(wait), cause: cause.into() };
         self.ledger.observe(&group, Observation { event, params: request.params.into(), at });
         self.ledger.share(&group).await;

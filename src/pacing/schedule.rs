@@ -161,6 +161,10 @@ impl Schedule {
         Some((oldest, self.obstacle(&oldest.params, now).unwrap_or(WaitCause::Connect)))
     }
 
+    pub fn is_deferred(&self, now: Instant) -> bool {
+        !is_past(self.deferred, now)
+    }
+
     pub fn in_flight(&self) -> u32 {
         self.in_flight
     }

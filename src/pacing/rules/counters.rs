@@ -153,6 +153,7 @@ impl Counters {
         }
         self.refusals.retain(|run| run.expires() > now);
         self.refusals.drain(..self.refusals.len().saturating_sub(MAX_RUNS - 1));
+        self.refusals.reserve_exact(1);
         self.refusals.push(run);
         true
     }
@@ -209,6 +210,8 @@ impl Counters {
 
     fn window_mut(&mut self, like: Window) -> &mut Window {
         let index = self.windows.iter().position(|window| window.is(&like)).unwrap_or_else(|| {
+            // Most hosts only ever have one, and a broad crawl has very many hosts.
+            self.windows.reserve_exact(1);
             self.windows.push(Window { requests: 0, bytes: 0, ..like });
             self.windows.len() - 1
         });

@@ -21,6 +21,19 @@ pub struct Health {
 }
 
 impl Health {
+    /// Which URLs have failed is not known, so any further failure adds to the run.
+    pub fn from_summary(
+        latency: Option<Duration>,
+        last_send: Option<Instant>,
+        failures: usize,
+    ) -> Self {
+        Self { latency, last_send, failed: vec![0; failures] }
+    }
+
+    pub fn failures(&self) -> usize {
+        self.failed.len()
+    }
+
     pub fn latency(&self) -> Option<Duration> {
         self.latency
     }

@@ -4,5 +4,6 @@ mod counters;
 mod feedback;
 mod gaps;
 mod properties;
+mod summaries;
 mod turns;
 mod visit;
