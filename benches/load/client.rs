@@ -64,12 +64,14 @@ impl<'a> Client<'a> {
         let stream = self.stream.as_mut().expect("a request was just sent");
         let head = read_head(stream, &mut self.buffer).await?;
         ensure!(head.status == self.options.status, "got {}", self.buffer.escape_ascii());
-        let end = head.length + head.body_size.context("no Content-Length")?;
-        self.buffer.reserve(end.saturating_sub(self.buffer.len()));
-        while self.buffer.len() < end {
-            ensure!(stream.read_buf(&mut self.buffer).await? > 0, "the body was cut short");
-        }
-        let size = self.buffer.len() - head.length;
+        let size = if self.options.chunked {
+            ensure!(head.body_size.is_none(), "got a Content-Length");
+            read_chunks(stream, &mut self.buffer, head.length).await?
+        } else {
+            let end = head.length + head.body_size.context("no Content-Length")?;
+            fill(stream, &mut self.buffer, end).await?;
+            self.buffer.len() - head.length
+        };
         ensure!(Some(size) == self.options.size.or(head.body_size), "got {size} bytes");
         if head.closes {
             self.close().await;
@@ -128,6 +130,39 @@ impl<'a> Client<'a> {
         let stream = tls.connect(ServerName::try_from(host.to_owned())?, socket).await?;
         Ok(Either::Right(Box::new(stream.into())))
     }
+}
+
+/// Reads the chunked body that begins at `start`, and returns its size. Trailers are an error.
+async fn read_chunks(
+    stream: &mut Stream,
+    buffer: &mut Vec<u8>,
+    mut start: usize,
+) -> anyhow::Result<usize> {
+    let mut total = 0;
+    loop {
+        let parsed = httparse::parse_chunk_size(&buffer[start..]).ok().context("a bad chunk")?;
+        let httparse::Status::Complete((line, size)) = parsed else {
+            fill(stream, buffer, buffer.len() + 1).await?;
+            continue;
+        };
+        let size = usize::try_from(size)?;
+        start += line + size + 2;
+        fill(stream, buffer, start).await?;
+        ensure!(buffer[..start].ends_with(b"\r\n"), "a chunk runs past its size");
+        if size == 0 {
+            return Ok(total);
+        }
+        total += size;
+    }
+}
+
+/// Reads until `buffer` holds at least `length` bytes.
+async fn fill(stream: &mut Stream, buffer: &mut Vec<u8>, length: usize) -> anyhow::Result<()> {
+    buffer.reserve(length.saturating_sub(buffer.len()));
+    while buffer.len() < length {
+        ensure!(stream.read_buf(buffer).await? > 0, "the body was cut short");
+    }
+    Ok(())
 }
 
 async fn read_head(

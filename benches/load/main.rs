@@ -41,6 +41,9 @@ struct Options {
     /// Of each body; unset, any complete body will do
     #[arg(long)]
     size: Option<usize>,
+    /// Each body must come in chunks, with no Content-Length
+    #[arg(long, requires = "size")]
+    chunked: bool,
     #[arg(long)]
     connections: usize,
     /// No visit starts after this long
