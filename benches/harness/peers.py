@@ -1,38 +1,16 @@
 """The gate beside other proxies: cost per request and per idle connection."""
 
+import time
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from statistics import median
 
-from report import KIB, MIB, Goals, number, progress, say, table
-from rig import Rig, Sample, Server, cpu_ratios
-from rivals import RIVALS, Rival
-from sites import LARGE, PRIVATE, SMALL, Sites, drop_rotated_logs, gate, gate_version
+import rivals
+from report import KIB, MIB, Figures, Goals, number, progress, say, table
+from rig import Rig, Sample, Server, cpu_ratios, turns
+from rivals import GATE, Rival
+from sites import SMALL, Sites, drop_rotated_logs
+from workloads import STORE_SECONDS, WORKLOADS, Workload
 
-GATE = Rival("crawlgate", lambda: "", "", lambda rig, sites, _: gate(rig, sites))
-BASELINE = "baseline"
-
-
-@dataclass
-class Workload:
-    title: str
-    path: str
-    # The most CPU that the gate may use, as a multiple of a peer's.
-    goals: dict[str, float]
-    tls: bool = False
-    reconnect: bool = False
-
-
-RELAY = {"nginx": 1.3, "Traffic Server": 0.8, "Squid": 0.4}
-WORKLOADS = {
-    "small": Workload("1 KB", SMALL, RELAY),
-    "large": Workload("100 KB", LARGE, RELAY),
-    "refused": Workload("refused", PRIVATE, {"nginx": 1.6, "Traffic Server": 0.8}),
-    "https": Workload("HTTPS 1 KB", SMALL, {"Squid": 0.35, "mitmproxy": 0.03}, tls=True),
-    "connect": Workload("CONNECT and handshake", SMALL, {"Squid": 0.1}, tls=True, reconnect=True),
-}
 # Whether it is over TLS, and the goal in KiB.
 IDLE = {"idle": (False, 20), "idle-tls": (True, 32)}
 NAMES = [*WORKLOADS, *IDLE]
@@ -42,70 +20,90 @@ FIGURES: dict[str, Callable[[Sample], float]] = {
     "Requests per second": lambda sample: sample.rate,
     "p99, ms": lambda sample: sample.p99 * 1e3,
 }
+RATIOS = "The gate's CPU per request ÷ the peer's"
 
 
 def run(rig: Rig, options: Namespace) -> None:
-    rivals = [RIVALS[name] for name in options.peers]
-    if options.baseline:
-        rivals.insert(0, baseline(options.baseline.resolve()))
+    proxies = rivals.proxies(rig.gate, options.peers, options.baseline)
+    runs = f"{options.runs} runs, each the median of " if options.runs > 1 else ""
     say("## Beside other proxies")
     say(
-        ", ".join([gate_version(rig), *(rival.version() for rival in rivals)])
-        + f". Medians of {options.rounds} rounds of {options.seconds} s."
+        ", ".join(proxy.version() for proxy in proxies)
+        + f". Medians and ranges of {runs}{options.rounds} rounds of {options.seconds} s."
     )
     if "nginx" in options.peers:
-        say("nginx cannot intercept: its TLS figures are for TLS ended directly, with no CONNECT.")
-    sites, goals = Sites(rig), Goals()
+        say("nginx ends TLS directly, with no CONNECT, and speaks HTTP/1.1 to every site.")
+    goals = Goals()
     if workloads := [it for name, it in WORKLOADS.items() if name in options.workloads]:
-        with rig.inner() as servers:
-            requests(servers, sites, [GATE, *rivals], workloads, options, goals)
-    idle(rig, sites, [GATE, *rivals], options, goals)
+        figures = Figures.of_runs(
+            [whole_run(rig, proxies, workloads, options) for _ in range(options.runs)]
+        )
+        figures.print()
+        for workload in workloads:
+            for peer, limit in workload.goals.items():
+                if ratios := figures.cells.get((RATIOS, workload.title, peer)):
+                    goals.add_ratios(f"{workload.title}: CPU ÷ {peer}", ratios, limit)
+    idle(rig, Sites(rig), proxies, options, goals)
     goals.print()
 
 
-def baseline(program: Path) -> Rival:
-    """Another build of crawlgate, with the same settings."""
+def whole_run(
+    outer: Rig, proxies: list[Rival], workloads: list[Workload], options: Namespace
+) -> Figures:
+    figures = Figures()
+    with outer.inner() as rig:
+        sites = Sites(rig)
+        servers = {proxy.name: proxy.serve(rig, sites) for proxy in proxies}
+        for workload in workloads:
+            samples = compare(rig, sites, workload.among(proxies), servers, workload, options)
+            for proxy in workload.among(proxies):
+                own = samples[proxy.name]
+                for title, figure in FIGURES.items():
+                    figures.cells[title, workload.title, proxy.name] = list(map(figure, own))
+                if proxy.name != GATE:
+                    ratios = cpu_ratios(samples[GATE][:: proxy.every], own)
+                    figures.cells[RATIOS, workload.title, proxy.name] = ratios
+        for name, server in servers.items():
+            figures.cells["Memory, MiB", "after all rounds", name] = [server.memory() / MIB]
+    return figures
 
-    def start(rig: Rig, sites: Sites, _: str) -> Server:
-        return gate(rig.enter_context(Rig(program, rig.load)), sites)
 
-    return Rival(BASELINE, lambda: str(program), "--version", start)
-
-
-def requests(
+def compare(
     rig: Rig,
     sites: Sites,
     proxies: list[Rival],
-    workloads: list[Workload],
+    servers: dict[str, Server],
+    workload: Workload,
     options: Namespace,
-    goals: Goals,
-) -> None:
-    servers = {it.name: start(rig.enter_context(rig.inner()), sites, it) for it in proxies}
-    samples: dict[str, dict[str, list[Sample]]] = {}
-    for workload in workloads:
-        load = {**sites.one(workload.path, workload.tls), "reconnect": workload.reconnect}
-        names = [it.name for it in proxies if it.has_tls or not workload.tls]
-        progress(f"{workload.title}: {', '.join(names)}")
-        row = samples[workload.title] = rig.interleave(
-            {name: servers[name] for name in names},
-            load,
-            options.rounds,
-            options.seconds,
-            drop_rotated_logs,
-        )
-        for name, limit in {BASELINE: 1, **workload.goals}.items():
-            if name in row:
-                ratios = cpu_ratios(row[GATE.name], row[name])
-                goals.add_ratios(f"{workload.title}: CPU ÷ {name}", ratios, limit)
+) -> dict[str, list[Sample]]:
+    every = {proxy.name: proxy.every for proxy in proxies}
+    progress(f"{workload.title}: {', '.join(every)}")
+    for name in every:
+        workload.prepare(rig, sites, servers[name])
+    samples: dict[str, list[Sample]] = {name: [] for name in every}
+    for index, names in enumerate(turns(list(every), options.rounds)):
+        due = {name: servers[name] for name in names if index % every[name] == 0}
+        for name, sample in one_round(rig, sites, due, workload, options.seconds).items():
+            samples[name].append(sample)
+    return samples
 
-    for title, figure in FIGURES.items():
-        rows = [
-            [what, *(number(median(map(figure, row[it]))) if it in row else "" for it in servers)]
-            for what, row in samples.items()
-        ]
-        table(title, ["workload", *servers], rows)
-    memory = [number(server.memory() / MIB) for server in servers.values()]
-    table("Memory after all rounds, MiB", list(servers), [memory])
+
+def one_round(
+    rig: Rig, sites: Sites, servers: dict[str, Server], workload: Workload, seconds: float
+) -> dict[str, Sample]:
+    samples, cpu_at_end = {}, {}
+    for name, server in servers.items():
+        fetches = sites.robots_fetches()
+        samples[name] = rig.measure(server, workload.load(sites), seconds)
+        cpu_at_end[name] = server.cpu()
+        workload.check_fetches(name, sites.robots_fetches() - fetches, samples[name].requests)
+        drop_rotated_logs(server)
+    if workload.new_origins:
+        time.sleep(STORE_SECONDS)
+        for name, server in servers.items():
+            server.settle()
+            samples[name].cpu += server.cpu() - cpu_at_end[name]
+    return samples
 
 
 def idle(rig: Rig, sites: Sites, proxies: list[Rival], options: Namespace, goals: Goals) -> None:
@@ -118,7 +116,7 @@ def idle(rig: Rig, sites: Sites, proxies: list[Rival], options: Namespace, goals
             if proxy.has_tls or not tls
         }
         rows.append([kind, *(number(sizes[it.name]) if it.name in sizes else "" for it in proxies)])
-        goals.add(f"KiB per idle connection, {kind}", sizes[GATE.name], limit)
+        goals.add(f"KiB per idle connection, {kind}", sizes[GATE], limit)
     table("Memory per idle connection, KiB", ["connection", *(it.name for it in proxies)], rows)
 
 
@@ -127,12 +125,8 @@ def idle_bytes(rig: Rig, sites: Sites, proxy: Rival, tls: bool, connections: int
     connections = min(connections, proxy.most_idle or connections)
     progress(f"{connections:,} idle {'TLS' if tls else 'plain'} connections: {proxy.name}")
     with rig.inner() as inner:
-        server, load = start(inner, sites, proxy), sites.one(SMALL, tls)
+        server, load = proxy.serve(inner, sites), sites.one(SMALL, tls)
         with rig.holding(server, load):
             before = server.memory()
             with rig.holding(server, {**load, "connections": connections}):
                 return (server.memory() - before) / connections
-
-
-def start(rig: Rig, sites: Sites, proxy: Rival) -> Server:
-    return proxy.start(rig, sites, proxy.program())

@@ -37,10 +37,42 @@ class Goals:
         self.rows.append([what, f"{number(figure)} {note}".strip(), number(limit), verdict])
 
     def add_ratios(self, what: str, ratios: Sequence[float], limit: float) -> None:
-        self.add(what, median(ratios), limit, f"({number(min(ratios))} to {number(max(ratios))})")
+        self.add(what, median(ratios), limit, spread(ratios))
 
     def print(self) -> None:
         table("Goals", ["figure", "measured", "at most", "goal"], self.rows)
+
+
+class Figures:
+    """Tables whose cells each hold the values of several rounds, or of several runs."""
+
+    def __init__(self) -> None:
+        # By title, row and column.
+        self.cells: dict[tuple[str, str, str], list[float]] = {}
+
+    @staticmethod
+    def of_runs(runs: Sequence["Figures"]) -> "Figures":
+        """The median of each run, or the rounds themselves if there is only one run."""
+        if len(runs) == 1:
+            return runs[0]
+        whole = Figures()
+        whole.cells = {key: [median(run.cells[key]) for run in runs] for key in runs[0].cells}
+        return whole
+
+    def print(self) -> None:
+        for title in dict.fromkeys(title for title, _, _ in self.cells):
+            cells = {
+                (row, column): f"{number(median(values))} {spread(values)}".strip()
+                for (of, row, column), values in self.cells.items()
+                if of == title
+            }
+            rows, columns = (dict.fromkeys(names) for names in zip(*cells))
+            lines = [[row, *(cells.get((row, it), "") for it in columns)] for row in rows]
+            table(title, ["", *columns], lines)
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"({number(min(values))} to {number(max(values))})" if len(values) > 1 else ""
 
 
 def number(value: float) -> str:

@@ -101,9 +101,10 @@ class Sample:
 class Rig(ExitStack):
     """Owns a temporary folder and the servers in it, and clears them away on exit."""
 
-    def __init__(self, gate: Path, load: Path) -> None:
+    def __init__(self, gate: Path, load: Path, wrapper: Sequence[str] = ()) -> None:
+        """`wrapper` is a command that the servers run under."""
         super().__init__()
-        self.gate, self.load = gate, load
+        self.gate, self.load, self.wrapper = gate, load, wrapper
         # /tmp is often in memory, and the logs belong on a disk.
         parent = os.environ.get("TMPDIR", "/var/tmp")
         self.home = Path(tempfile.mkdtemp(prefix="crawlgate-bench-", dir=parent))
@@ -122,7 +123,7 @@ class Rig(ExitStack):
         output = self.home / f"{name}-{port}.out"
         with output.open("w") as file:
             process = subprocess.Popen(
-                ["taskset", "-c", str(core), *command],
+                ["taskset", "-c", str(core), *self.wrapper, *command],
                 cwd=self.home,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
@@ -159,14 +160,11 @@ class Rig(ExitStack):
         clean_up: Callable[[Server], None],
     ) -> dict[str, list[Sample]]:
         """Measures the proxies in turns, and calls `clean_up` on each after its turn."""
-        names = list(proxies)
-        samples: dict[str, list[Sample]] = {name: [] for name in names}
-        for _ in range(rounds):
+        samples: dict[str, list[Sample]] = {name: [] for name in proxies}
+        for names in turns(list(proxies), rounds):
             for name in names:
                 samples[name].append(self.measure(proxies[name], load, seconds))
                 clean_up(proxies[name])
-            # So that a drift in the machine's speed favours nobody.
-            names.reverse()
         return samples
 
     @contextmanager
@@ -222,6 +220,11 @@ class Generator:
         if line := self.output.readline():
             return line
         raise Failure(f"the load failed: {self.command!r}")
+
+
+def turns(names: list[str], rounds: int) -> list[list[str]]:
+    """The order of each round. It reverses, so that a drift in speed favours nobody."""
+    return [names[::-1] if index % 2 else names for index in range(rounds)]
 
 
 def cpu_ratios(samples: Sequence[Sample], others: Sequence[Sample]) -> list[float]:

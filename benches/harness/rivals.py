@@ -4,17 +4,18 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import sites
 from rig import PROXY_CORE, Rig, Server, free_port, version
 from sites import Sites
-from tools import debian, pypi
+from tools import build_release, debian, pypi
 
 # Squid and Traffic Server refuse to run as root.
 USER = "nobody" if os.geteuid() == 0 else None
+GATE, BASELINE = "crawlgate", "baseline"
 
 
 @dataclass
@@ -26,9 +27,32 @@ class Rival:
     has_tls: bool = True
     # For one so slow that thousands of connections would take minutes to open.
     most_idle: int | None = None
+    # It takes a turn in one round of this many.
+    every: int = 1
 
     def version(self) -> str:
         return version(self.name, self.program(), self.version_flag)
+
+    def serve(self, rig: Rig, origin: Sites, wrapper: Sequence[str] = ()) -> Server:
+        """Starts it in a folder of its own, to end with `rig`."""
+        own = rig.enter_context(Rig(rig.gate, rig.load, wrapper))
+        return self.start(own, origin, self.program())
+
+
+def proxies(gate: Path, peers: Collection[str], baseline: Path | None) -> list[Rival]:
+    """The gate, and then its peers."""
+    if not baseline and BASELINE in peers:
+        baseline = build_release()
+    builds = [crawlgate(GATE, gate), *([crawlgate(BASELINE, baseline)] if baseline else [])]
+    return builds + [rival for name, rival in RIVALS.items() if name in peers]
+
+
+def crawlgate(name: str, build: Path) -> Rival:
+    def start(rig: Rig, origin: Sites, program: str) -> Server:
+        rig.gate = Path(program)
+        return sites.gate(rig, origin)
+
+    return Rival(name, lambda: str(build.resolve()), "--version", start)
 
 
 def nginx(rig: Rig, origin: Sites, _: str) -> Server:
@@ -44,10 +68,16 @@ def nginx(rig: Rig, origin: Sites, _: str) -> Server:
         proxy_buffers 4 64k;
         upstream plain {{ server 127.0.0.1:{origin.ports[0]}; {keep} }}
         upstream secure {{ server 127.0.0.1:{origin.tls_ports[0]}; {keep} }}
+        upstream unpooled {{ {" ".join(f"server 127.0.0.1:{it};" for it in origin.ports)} }}
         server {{
             listen 127.0.0.1:{port} backlog=4096;
             location /private/ {{ return 403; }}
             location / {{ proxy_pass http://plain; }}
+        }}
+        server {{
+            listen 127.0.0.1:{port};
+            server_name *.test;
+            location / {{ proxy_pass http://unpooled; }}
         }}
         server {{
             listen 127.0.0.1:{tls_port} backlog=4096 ssl;
@@ -162,9 +192,18 @@ RIVALS = {
         "--version",
         traffic_server,
         has_tls=False,
+        every=3,
     ),
-    "squid": Rival("Squid", lambda: debian("squid", "squid-openssl"), "-v", squid),
+    "squid": Rival(
+        "Squid", lambda: debian("squid", "squid-openssl"), "-v", squid, most_idle=1000, every=3
+    ),
     "mitmproxy": Rival(
-        "mitmproxy", lambda: pypi("mitmdump", "mitmproxy"), "--version", mitmproxy, most_idle=500
+        "mitmproxy",
+        lambda: pypi("mitmdump", "mitmproxy"),
+        "--version",
+        mitmproxy,
+        most_idle=500,
+        every=3,
     ),
 }
+PEERS = [BASELINE, *RIVALS]

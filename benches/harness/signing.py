@@ -4,7 +4,7 @@ import subprocess
 from argparse import Namespace
 from statistics import median
 
-from report import Goals, number, say, table
+from report import Goals, number, say, spread, table
 from rig import Failure, Rig, microseconds
 from sites import SIGNED_ONLY, SMALL, Sites, drop_rotated_logs, gate, gate_version
 
@@ -35,6 +35,6 @@ def run(rig: Rig, options: Namespace) -> None:
         microseconds([signed]) - microseconds([unsigned])
         for signed, unsigned in zip(*samples.values(), strict=True)
     ]
-    goals, spread = Goals(), f"({number(min(added))} to {number(max(added))})"
-    goals.add("CPU that a signature adds, µs", median(added), GOAL_MICROSECONDS, spread)
+    goals = Goals()
+    goals.add("CPU that a signature adds, µs", median(added), GOAL_MICROSECONDS, spread(added))
     goals.print()

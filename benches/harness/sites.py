@@ -18,6 +18,8 @@ PAGES = {
 SMALL, LARGE, INDEX, NEWS, PRIVATE = PAGES
 # The files in this folder are served as gzipped pages.
 GZIPPED = "/docs/gzip/"
+# The same, with no Content-Length.
+STREAMED = "/docs/streamed/"
 SIGNED_ONLY = "/docs/signed"
 
 FOLDERS = "account admin api/internal basket cgi-bin checkout drafts login preview private search"
@@ -53,8 +55,11 @@ class Sites:
 
         self.ports = [free_port() for _ in DIGITS]
         self.tls_ports = [free_port() for _ in DIGITS]
+        # Here a STREAMED page is refused to HTTP/1.1.
+        self.h2_port = free_port()
         listen = [f"listen 127.0.0.1:{port} backlog=4096;" for port in self.ports]
         listen += [f"listen 127.0.0.1:{port} backlog=4096 ssl;" for port in self.tls_ports]
+        listen += [f"listen 127.0.0.1:{self.h2_port} backlog=4096 ssl http2;"]
         http = rf"""
             geo $dollar {{ default "$"; }}
             map $host $own_lines {{
@@ -62,6 +67,7 @@ class Sites:
                 ~\.s0\.test$ "";
                 default "Disallow: /$host/\nSitemap: https://$host/sitemap.xml\n";
             }}
+            map $server_port:$server_protocol $needs_h2 {{ {self.h2_port}:HTTP/1.1 1; }}
             log_format tick "";
             open_file_cache max=16;
             server {{
@@ -71,6 +77,12 @@ class Sites:
                 root pages;
                 access_log off;
                 location {GZIPPED} {{ add_header Content-Encoding gzip; }}
+                location {STREAMED} {{
+                    if ($needs_h2) {{ return 505; }}
+                    add_header Content-Encoding gzip;
+                    # A filter that drops the length, and costs less than compressing would.
+                    ssi on;
+                }}
                 location = {SIGNED_ONLY} {{
                     if ($http_signature = "") {{ return 403; }}
                     return 200 "signed";
@@ -83,6 +95,9 @@ class Sites:
         file = self.home / f"pages{path}"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(body)
+
+    def has_page(self, path: str) -> bool:
+        return (self.home / f"pages{path}").exists()
 
     def robots_fetches(self) -> int:
         return (self.home / "fetches").stat().st_size
@@ -145,6 +160,7 @@ def nginx(rig: Rig, http: str, port: int, core: int) -> Server:
     kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
     (rig.home / "nginx.conf").write_text(f"""
         daemon off;
+        master_process {"off" if rig.wrapper else "on"};
         pid nginx.pid;
         events {{ worker_connections 8192; }}
         http {{

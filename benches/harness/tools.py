@@ -4,12 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+from report import progress
 from rig import Failure
 
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
+RELEASE = ROOT / "tests/released/0.1.0"
 TIMEOUT = 3600
 
 
@@ -23,8 +26,29 @@ def build_load() -> Path:
     return TARGET / "release/load"
 
 
-def cargo(verb: str, manifest: str, *args: str) -> None:
-    command = ["cargo", verb, "--manifest-path", manifest, "--target-dir", str(TARGET), *args]
+def build_release() -> Path | None:
+    """An optimised build of RELEASE, made once, or None if the history lacks its commit."""
+    commit = (RELEASE / "commit").read_text().strip()
+    program = TARGET / "baseline" / commit / "crawlgate"
+    if program.exists():
+        return program
+    try:
+        git = ["git", "archive", commit]
+        archive = subprocess.run(git, cwd=ROOT, check=True, capture_output=True).stdout
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        progress(f"Skipping the baseline: git cannot find {commit:.7}, release {RELEASE.name}.")
+        return None
+    program.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=program.parent) as source:
+        subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+        # In TARGET, it would replace the gate.
+        target = Path(source, "target")
+        cargo("build", f"{source}/Cargo.toml", "--release", "--locked", target=target)
+        return (target / "release/crawlgate").rename(program)
+
+
+def cargo(verb: str, manifest: str, *args: str, target: Path = TARGET) -> None:
+    command = ["cargo", verb, "--manifest-path", manifest, "--target-dir", str(target), *args]
     subprocess.run(command, cwd=ROOT, check=True, timeout=TIMEOUT)
 
 

@@ -1,0 +1,19 @@
+"""The main ratios of `peers`, against nginx and the baseline only."""
+
+from argparse import Namespace
+
+import peers
+from rig import Rig
+from rivals import BASELINE
+from workloads import WORKLOADS
+
+NAMES = [name for name in WORKLOADS if name != "connect"]
+PEERS = [BASELINE, "nginx"]
+
+
+def run(rig: Rig, options: Namespace) -> None:
+    fewer = {
+        "workloads": [name for name in NAMES if name in options.workloads],
+        "peers": [name for name in PEERS if name in options.peers],
+    }
+    peers.run(rig, Namespace(**vars(options) | fewer))

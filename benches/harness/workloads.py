@@ -1,0 +1,89 @@
+"""The requests on which the gate is compared with its peers."""
+
+import gzip
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import count
+
+from markup import Writer
+from rig import Failure, Load, Rig, Server
+from rivals import BASELINE, GATE, Rival
+from sites import LARGE, PRIVATE, SMALL, STREAMED, Sites
+
+# The store syncs a second after it writes.
+STORE_SECONDS = 1.1
+# More than limits.idle_upstream.
+POOL_FILLING_ORIGINS = 1100
+BATCHES = count()
+
+
+@dataclass
+class Workload:
+    title: str
+    load: Callable[[Sites], Load]
+    # The most CPU that the gate may use, as a multiple of a peer's.
+    goals: dict[str, float] = field(default_factory=dict)
+    tls: bool = False
+    # Each request is the first to its origin.
+    new_origins: bool = False
+    # The proxies that take part, if not all.
+    only: Collection[str] | None = None
+
+    def among(self, proxies: Iterable[Rival]) -> list[Rival]:
+        able = [proxy for proxy in proxies if proxy.has_tls or not self.tls]
+        return [proxy for proxy in able if self.only is None or proxy.name in self.only]
+
+    def prepare(self, rig: Rig, sites: Sites, proxy: Server) -> None:
+        """Fills the pool, so that each new origin also pays for closing a connection."""
+        if self.new_origins:
+            rig.measure(proxy, new_origins(sites, origins=POOL_FILLING_ORIGINS), 60)
+
+    def check_fetches(self, proxy: str, fetches: int, requests: int) -> None:
+        if self.new_origins and proxy in (GATE, BASELINE) and fetches != requests:
+            raise Failure(f"{proxy} fetched {fetches:,} robots.txt files for {requests:,} origins")
+
+
+def new_origins(sites: Sites, tls: bool = False, origins: int = 10**9) -> Load:
+    """No two calls name the same origin."""
+    return sites.many(origins, [SMALL], tls, prefix=f"new{next(BATCHES)}-")
+
+
+def streamed_page(sites: Sites) -> Load:
+    path = f"{STREAMED}page.html"
+    if not sites.has_page(path):
+        sites.add_page(path, article())
+    answer = {"paths": path, "size": len(article()), "chunked": True}
+    return {**sites.one(SMALL, tls=True), "origin": f"localhost:{sites.h2_port}", **answer}
+
+
+@cache
+def article() -> bytes:
+    return gzip.compress(Writer().page(len, "index, follow"), 6, mtime=0)
+
+
+WORKLOADS = {
+    "small": Workload("1 KB", lambda sites: sites.one(SMALL), {"nginx": 1.15}),
+    "large": Workload("100 KB", lambda sites: sites.one(LARGE), {"nginx": 1.15}),
+    "refused": Workload("refused", lambda sites: sites.one(PRIVATE), {"nginx": 1.3}),
+    "https": Workload(
+        "HTTPS 1 KB", lambda sites: sites.one(SMALL, tls=True), {"nginx": 1}, tls=True
+    ),
+    "h2": Workload("HTTP/2 site, gzip", streamed_page, tls=True, only=[GATE, BASELINE, "nginx"]),
+    "connect": Workload(
+        "CONNECT and handshake",
+        lambda sites: {**sites.one(SMALL, tls=True), "reconnect": True},
+        tls=True,
+    ),
+    "origin": Workload(
+        "new origin", new_origins, {"nginx": 2.2}, new_origins=True, only=[GATE, BASELINE, "nginx"]
+    ),
+    "origin-https": Workload(
+        "new origin, HTTPS",
+        lambda sites: new_origins(sites, tls=True),
+        {BASELINE: 0.75},
+        tls=True,
+        new_origins=True,
+        only=[GATE, BASELINE],
+    ),
+}
