@@ -12,6 +12,7 @@ import broad
 import fleet
 import instructions
 import lists
+import memory
 import pages
 import peers
 import quick
@@ -26,6 +27,7 @@ SUITES = {
     "quick": quick,
     "instructions": instructions,
     "broad": broad,
+    "memory": memory,
     "lists": lists,
     "pages": pages,
     "signing": signing,

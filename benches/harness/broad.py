@@ -5,25 +5,27 @@ from itertools import pairwise
 from math import ceil
 from statistics import median
 
+from footprint import Footprint
 from report import MIB, Goals, number, progress, say, table
 from rig import Failure, Rig
-from sites import INDEX, NEWS, SMALL, Sites, drop_rotated_logs, gate, gate_version
+from sites import SMALL, Sites, drop_rotated_logs, gate, gate_version
 
 # A crawl's size as a multiple of --origins, and whether it is over HTTPS.
 CRAWLS = {"crawl": (1, False), "crawl-10x": (10, False), "crawl-https": (1, True)}
 NAMES = [*CRAWLS, "slow"]
 
-PATHS = [INDEX, SMALL, NEWS]
+# They are counted for every host, and never reached.
+BUDGETS = 'pacing.max_requests = 10000\npacing.max_bytes = "1GB"'
 CACHE_MIB = 256
 # limits.idle_upstream, both ends of the 64 requests in flight, and the gate's own files.
 MOST_DESCRIPTORS = 1024 + 2 * 64 + 128
-CRAWL_SECONDS = 1200
+CRAWL_SECONDS = 1800
 WAITING_PER_HOST = 20
 
 
 def run(rig: Rig, options: Namespace) -> None:
     say("## A broad crawl")
-    say(f"{gate_version(rig)}. Each origin has a robots.txt and {len(PATHS)} pages of 1 KB.")
+    say(f"{gate_version(rig)}. Each origin has a robots.txt and one page of 1 KB. Budgets are on.")
     sites, goals = Sites(rig), Goals()
     costs, rows = {}, []
     for name, (scale, tls) in CRAWLS.items():
@@ -44,16 +46,11 @@ def run(rig: Rig, options: Namespace) -> None:
 def crawl(rig: Rig, sites: Sites, origins: int, tls: bool, goals: Goals) -> tuple[float, list[str]]:
     title = f"{origins:,} over {'HTTPS' if tls else 'HTTP'}"
     progress(title)
-    server = gate(rig, sites, more=f'robots.cache_size = "{CACHE_MIB}MiB"')
-    descriptors = [server.descriptors()]
-
-    def watch() -> None:
-        descriptors.append(server.descriptors())
-        drop_rotated_logs(server)
-
+    server = gate(rig, sites, more=f'robots.cache_size = "{CACHE_MIB}MiB"\n{BUDGETS}')
+    footprint = Footprint(server, CACHE_MIB)
     fetches = sites.robots_fetches()
-    sample = rig.measure(server, sites.many(origins, PATHS, tls), CRAWL_SECONDS, watch)
-    if sample.requests != origins * len(PATHS):
+    sample = rig.measure(server, sites.many(origins, [SMALL], tls), CRAWL_SECONDS, footprint.watch)
+    if sample.requests != origins:
         raise Failure(f"{title} took over {CRAWL_SECONDS} s; lower --origins")
     if (fetches := sites.robots_fetches() - fetches) != origins:
         raise Failure(f"{title} made {fetches:,} robots.txt fetches")
@@ -61,10 +58,10 @@ def crawl(rig: Rig, sites: Sites, origins: int, tls: bool, goals: Goals) -> tupl
     cost, memory = sample.cpu / origins, server.peak_memory() / MIB
     files = [it for it in server.home.glob("state/*") if not it.name.startswith("audit")]
     store = sum(file.stat().st_size for file in files) / MIB
-    goals.add(f"{title}: peak RSS, MiB", memory, CACHE_MIB + 128)
-    goals.add(f"{title}: peak descriptors", max(descriptors), MOST_DESCRIPTORS)
+    goals.add(f"{title}: peak RSS, MiB", memory, footprint.limit_mib())
+    goals.add(f"{title}: peak descriptors", footprint.descriptors, MOST_DESCRIPTORS)
     rate = origins / sample.seconds
-    figures = [cost * 1e6, rate, sample.p99 * 1e3, memory, max(descriptors), store]
+    figures = [cost * 1e6, rate, sample.p99 * 1e3, memory, footprint.descriptors, store]
     return cost, [title, *map(number, figures)]
 
 

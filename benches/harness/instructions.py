@@ -14,13 +14,15 @@ from rig import TIMEOUT, Failure, Rig, Server
 from rivals import BASELINE, GATE
 from sites import Sites
 from tools import debian
-from workloads import STORE_SECONDS, WORKLOADS, Workload
+from workloads import STORE_SECONDS, WORKLOADS, Workload, overfill_pool
 
 NAMES = list(WORKLOADS)
 PEERS = [BASELINE, "nginx"]
-USUAL_REQUESTS = 2048
+# Handshakes are slow under callgrind, and each connection needs two.
+CONNECTIONS = 16
+USUAL_REQUESTS = 1024
 # Fewer, where a request takes many more instructions.
-REQUESTS = {"large": 1024, "h2": 512, "connect": 128, "origin": 512, "origin-https": 128}
+REQUESTS = {"large": 512, "h2": 256, "connect": 64, "origin": 256, "origin-https": 64}
 COUNTS, RATIOS = "Instructions per request", "The gate's instructions ÷ the peer's"
 
 
@@ -30,7 +32,7 @@ def run(rig: Rig, options: Namespace) -> None:
     say("## Instructions")
     say(", ".join(proxy.version() for proxy in proxies) + ". User space only, all threads.")
     sites, figures = Sites(rig), Figures()
-    callgrind = [debian("valgrind", "valgrind"), "--tool=callgrind", "--instr-atstart=no"]
+    callgrind = [debian("valgrind", "valgrind"), "--tool=callgrind"]
     callgrind += ["--callgrind-out-file=callgrind.out", f"--vgdb-prefix={rig.home}/vgdb"]
     servers = {proxy.name: proxy.serve(rig, sites, callgrind) for proxy in proxies}
     for name in (name for name in NAMES if name in options.workloads):
@@ -54,23 +56,32 @@ def profile(
     rig: Rig, sites: Sites, proxy: str, server: Server, workload: Workload, requests: int
 ) -> Path:
     """Callgrind's output for exactly `requests` requests, and the work that they put off."""
-    workload.prepare(rig, sites, server)
-    load = workload.load(sites)
-    warming = int(str(load["connections"])) if load["warm"] else 0
-    load = {**load, "visits": warming + requests, "seconds": TIMEOUT}
+    warm_up(rig, sites, server, workload)
+    load = {**workload.load(sites), "connections": CONNECTIONS, "seconds": TIMEOUT}
+    load["visits"] = requests + (CONNECTIONS if load["warm"] else 0)
     with rig.generator(server, load) as generator:
         finish(server, workload)
         fetches = sites.robots_fetches()
-        command(rig, server, "instrumentation on")
         command(rig, server, "zero")
         if json.loads(generator.run(TIMEOUT, lambda: None))["requests"] != requests:
             raise Failure(f"{proxy} took over {TIMEOUT} s for {requests} requests")
         finish(server, workload)
         command(rig, server, "dump")
-        command(rig, server, "instrumentation off")
     workload.check_fetches(proxy, sites.robots_fetches() - fetches, requests)
     [file] = server.home.glob("callgrind.out.*")
     return file
+
+
+def warm_up(rig: Rig, sites: Sites, server: Server, workload: Workload) -> None:
+    """Fills the pool of connections to sites, so that none is opened needlessly while counting."""
+    load = workload.load(sites)
+    if workload.new_origins:
+        command(rig, server, "instrumentation off")
+        overfill_pool(rig, sites, server)
+        command(rig, server, "instrumentation on")
+    elif not load.get("reconnect"):
+        spare = CONNECTIONS * 3 // 2
+        rig.measure(server, {**load, "connections": spare, "visits": 4 * spare}, TIMEOUT)
 
 
 def finish(server: Server, workload: Workload) -> None:

@@ -9,7 +9,7 @@ from report import KIB, MIB, Figures, Goals, number, progress, say, table
 from rig import Rig, Sample, Server, cpu_ratios, turns
 from rivals import GATE, Rival
 from sites import SMALL, Sites, drop_rotated_logs
-from workloads import STORE_SECONDS, WORKLOADS, Workload
+from workloads import STORE_SECONDS, WORKLOADS, Workload, overfill_pool
 
 # Whether it is over TLS, and the goal in KiB.
 IDLE = {"idle": (False, 20), "idle-tls": (True, 32)}
@@ -20,6 +20,7 @@ FIGURES: dict[str, Callable[[Sample], float]] = {
     "Requests per second": lambda sample: sample.rate,
     "p99, ms": lambda sample: sample.p99 * 1e3,
 }
+MEMORY = "Memory after the rounds, MiB"
 RATIOS = "The gate's CPU per request ÷ the peer's"
 
 
@@ -63,8 +64,9 @@ def whole_run(
                 if proxy.name != GATE:
                     ratios = cpu_ratios(samples[GATE][:: proxy.every], own)
                     figures.cells[RATIOS, workload.title, proxy.name] = ratios
-        for name, server in servers.items():
-            figures.cells["Memory, MiB", "after all rounds", name] = [server.memory() / MIB]
+            if not workload.new_origins:
+                for name, server in servers.items():
+                    figures.cells[MEMORY, "before any new origin", name] = [server.memory() / MIB]
     return figures
 
 
@@ -78,8 +80,9 @@ def compare(
 ) -> dict[str, list[Sample]]:
     every = {proxy.name: proxy.every for proxy in proxies}
     progress(f"{workload.title}: {', '.join(every)}")
-    for name in every:
-        workload.prepare(rig, sites, servers[name])
+    if workload.new_origins:
+        for name in every:
+            overfill_pool(rig, sites, servers[name])
     samples: dict[str, list[Sample]] = {name: [] for name in every}
     for index, names in enumerate(turns(list(every), options.rounds)):
         due = {name: servers[name] for name in names if index % every[name] == 0}

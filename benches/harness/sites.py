@@ -10,16 +10,17 @@ from tools import debian
 PAGES = {
     "/docs/2031/small.html": 1024,
     "/docs/2031/large.html": 100 * 1024,
-    "/docs/index.html": 1024,
-    "/news/today.html": 1024,
+    "/docs/2031/huge.html": 2_000_000,
     # Served like any other, so that a proxy which fails to refuse it is found out.
     "/private/page.html": 1024,
 }
-SMALL, LARGE, INDEX, NEWS, PRIVATE = PAGES
+SMALL, LARGE, HUGE, PRIVATE = PAGES
 # The files in this folder are served as gzipped pages.
 GZIPPED = "/docs/gzip/"
 # The same, with no Content-Length.
 STREAMED = "/docs/streamed/"
+# This page, if added, is the robots.txt of each host with "huge" in its name.
+HUGE_ROBOTS = "/huge-robots.txt"
 SIGNED_ONLY = "/docs/signed"
 
 FOLDERS = "account admin api/internal basket cgi-bin checkout drafts login preview private search"
@@ -87,7 +88,12 @@ class Sites:
                     if ($http_signature = "") {{ return 403; }}
                     return 200 "signed";
                 }}
-                location = /robots.txt {{ access_log fetches tick; return 200 "{ROBOTS}"; }}
+                location = /robots.txt {{
+                    access_log fetches tick;
+                    if ($host ~ huge) {{ rewrite ^ {HUGE_ROBOTS} last; }}
+                    return 200 "{ROBOTS}";
+                }}
+                location = {HUGE_ROBOTS} {{ access_log fetches tick; ssi on; ssi_types *; }}
             }}"""
         self.server = nginx(rig, http, self.ports[0], LOAD_CORE)
 
@@ -136,7 +142,9 @@ def gate(
     (rig.home / "crawlgate.toml").write_text(f"""
         listen = "127.0.0.1:{port}"
         state_dir = "state"
-        pacing = {{ delay = "{delay}", concurrency = 1000, max_wait = "4h" }}
+        pacing.delay = "{delay}"
+        pacing.concurrency = 1000
+        pacing.max_wait = "4h"
         tls.ca_cert = "{sites.proxy_ca}"
         tls.ca_key = "{sites.proxy_ca.with_suffix(".key")}"
         upstream.ca_file = "{sites.site_ca}"

@@ -34,11 +34,6 @@ class Workload:
         able = [proxy for proxy in proxies if proxy.has_tls or not self.tls]
         return [proxy for proxy in able if self.only is None or proxy.name in self.only]
 
-    def prepare(self, rig: Rig, sites: Sites, proxy: Server) -> None:
-        """Fills the pool, so that each new origin also pays for closing a connection."""
-        if self.new_origins:
-            rig.measure(proxy, new_origins(sites, origins=POOL_FILLING_ORIGINS), 60)
-
     def check_fetches(self, proxy: str, fetches: int, requests: int) -> None:
         if self.new_origins and proxy in (GATE, BASELINE) and fetches != requests:
             raise Failure(f"{proxy} fetched {fetches:,} robots.txt files for {requests:,} origins")
@@ -47,6 +42,11 @@ class Workload:
 def new_origins(sites: Sites, tls: bool = False, origins: int = 10**9) -> Load:
     """No two calls name the same origin."""
     return sites.many(origins, [SMALL], tls, prefix=f"new{next(BATCHES)}-")
+
+
+def overfill_pool(rig: Rig, sites: Sites, proxy: Server) -> None:
+    """Afterwards each new origin also pays for closing an idle connection, as in a long crawl."""
+    rig.measure(proxy, new_origins(sites, origins=POOL_FILLING_ORIGINS), 60)
 
 
 def streamed_page(sites: Sites) -> Load:
