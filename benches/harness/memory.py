@@ -71,10 +71,9 @@ def cached_file(trial: Trial, options: Namespace, goals: Goals) -> None:
     goals.add("500 KB robots.txt: files not in memory", 1 - trial.metric("cache_entries"), 0)
     trial.visit(1, SMALL, "usual")
     fetches = trial.sites.robots_fetches()
-    loads = [
-        {**trial.sites.many(1, [SMALL], prefix=prefix), "visits": None, "warm": True}
-        for prefix in ["huge", "usual"]
-    ]
+    # Requests on several connections would share each reading of the file.
+    steady = {"connections": 1, "visits": None, "warm": True}
+    loads = [{**trial.sites.many(1, [SMALL], prefix=it), **steady} for it in ["huge", "usual"]]
     rounds = [
         [trial.rig.measure(trial.gate, it, options.seconds, trial.footprint.watch) for it in loads]
         for _ in range(options.rounds)
