@@ -11,6 +11,7 @@ cp ../../Cargo.lock .
 for target in "${targets[@]}"; do
     mkdir -p "corpus/$target"
     # A sanitizer would need nightly Rust, and the parsers have no unsafe code.
-    cargo fuzz run --fuzz-dir . --dev --sanitizer none "$target" "corpus/$target" "seeds/$target" \
+    cargo fuzz run --fuzz-dir . --release --debug-assertions --sanitizer none \
+        "$target" "corpus/$target" "seeds/$target" \
         -- -max_total_time="$seconds" -timeout=10 -print_final_stats=1
 done
