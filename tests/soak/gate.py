@@ -1,33 +1,21 @@
 """The binary under test, in a directory of its own."""
 
+import http.client
 import json
 import os
 import re
 import signal
+import ssl
 import subprocess
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sites import DOMAIN
+from daemon import ReservedPort
+from settings import Settings
+from waiting import DEADLINE_SECONDS
 
-SETTINGS = """
-listen = "127.0.0.1:0"
-state_dir = "state"
-purposes = ["ai-train"]
-robots = {{ ttl = "3s", miss_ttl = "1s", fetch_timeout = "2s" }}
-pacing = {{ delay = "0s", concurrency = {concurrency}, max_wait = "2s" }}
-audit = {{ rotate_size = "1MiB" }}
-limits = {{ idle_timeout = "2s", handshake_timeout = "2s", client_timeout = "1s" }}
-
-[upstream]
-allow = ["127.0.0.1/32"]
-hosts = {{ "*" = "127.0.0.1" }}
-ca_file = "site.pem"
-connect_timeout = "{connect_timeout}s"
-read_timeout = "1s"
-"""
-VARIANTS = [SETTINGS.format(concurrency=c, connect_timeout=t) for c in (16, 8) for t in (2, 3)]
 # With these, mimalloc gives freed memory back at once, so the resident size follows what is in use.
 MALLOC = {
     "MIMALLOC_PURGE_DELAY": "0",
@@ -35,8 +23,10 @@ MALLOC = {
     "MIMALLOC_PAGE_FULL_RETAIN": "0",
 }
 
+Record = dict[str, Any]
 
-@dataclass
+
+@dataclass(order=True)
 class Level:
     descriptors: int
     memory_kib: int
@@ -45,24 +35,18 @@ class Level:
         return f"{self.descriptors} descriptors, {self.memory_kib} KiB"
 
 
-def make_site_certificate(home: Path) -> None:
-    command = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 "
-        f"-subj /CN={DOMAIN} -addext subjectAltName=DNS:*.{DOMAIN} "
-        "-addext basicConstraints=CA:FALSE -keyout site.key -out site.pem"
-    )
-    subprocess.run(command.split(), cwd=home, check=True, capture_output=True)
-
-
 class Gate:
-    def __init__(self, binary: Path, home: Path) -> None:
-        self.home = home
-        self.command = [str(binary), "--config", str(home / "crawlgate.toml")]
-        self.configure(VARIANTS[0])
+    def __init__(self, binary: Path, home: Path, settings: Settings) -> None:
+        self.binary, self.home, self.name, self.settings = binary, home, home.name, settings
+        self.admin_port = ReservedPort()
+        home.mkdir()
+        # Commands read a copy, which stays valid while the gate's own file is broken.
+        for name in "crawlgate.toml", "commands.toml":
+            (home / name).write_text(settings.variant(self.admin_port.number))
         with (home / "stderr").open("w") as stderr:
             self.process = subprocess.Popen(
-                [*self.command, "serve"],
-                env={"SSL_CERT_FILE": str(home / "site.pem"), **MALLOC},
+                [binary, "--config", home / "crawlgate.toml", "serve"],
+                env={"SSL_CERT_FILE": str(home.parent / "site.pem"), **MALLOC},
                 stdout=subprocess.PIPE,
                 stderr=stderr,
             )
@@ -72,26 +56,43 @@ class Gate:
             self.process.kill()
             raise SystemExit(f"the gate did not start:\n{self.stderr()}")
         self.port = int(greeting[1])
+        self.http1 = ssl.create_default_context(cafile=home / "state/ca.pem")
+        self.http2 = ssl.create_default_context(cafile=home / "state/ca.pem")
+        self.http2.set_alpn_protocols(["h2"])
 
-    def configure(self, settings: str) -> None:
-        (self.home / "next.toml").write_text(settings)
+    def reload(self, is_broken: bool = False) -> None:
+        text = "not TOML" if is_broken else self.settings.variant(self.admin_port.number)
+        (self.home / "next.toml").write_text(text)
         (self.home / "next.toml").replace(self.home / "crawlgate.toml")
-
-    def reload(self, settings: str) -> None:
-        self.configure(settings)
         self.process.send_signal(signal.SIGHUP)
+
+    def run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        command = [str(self.binary), "--config", str(self.home / "commands.toml"), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
 
     def stop(self) -> int:
         self.process.terminate()
         try:
-            return self.process.wait(60)
+            return self.process.wait(DEADLINE_SECONDS)
         except subprocess.TimeoutExpired:
             self.process.kill()
             return self.process.wait()
 
-    def level(self) -> Level:
+    def readiness(self) -> int | None:
+        """The status of /readyz."""
+        admin = http.client.HTTPConnection("127.0.0.1", self.admin_port.number, DEADLINE_SECONDS)
+        with suppress(OSError), closing(admin):
+            admin.request("GET", "/readyz")
+            return admin.getresponse().status
+        return None
+
+    def assert_alive(self) -> None:
         if self.process.poll() is not None:
-            raise SystemExit(f"the gate died ({self.process.returncode}):\n{self.stderr()[-2000:]}")
+            status, stderr = self.process.returncode, self.stderr()[-2000:]
+            raise SystemExit(f"the gate in {self.home} died ({status}):\n{stderr}")
+
+    def level(self) -> Level:
+        self.assert_alive()
         proc = Path("/proc", str(self.process.pid))
         memory = (proc / "status").read_text().split("RssAnon:")[1].split()[0]
         return Level(len(os.listdir(proc / "fd")), int(memory))
@@ -102,10 +103,22 @@ class Gate:
     def panics(self) -> list[str]:
         return re.findall(r"panicked.*\n?.*", self.stderr())
 
-    def records(self) -> list[dict[str, Any]]:
-        files = (self.home / "state").glob("audit.jsonl*")
-        return [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
+    def log_files(self) -> list[Path]:
+        """Oldest first. A rotation may take the last one away at any time."""
+        state = self.home / "state"
+        return [*sorted(state.glob("audit.jsonl.*")), state / "audit.jsonl"]
 
-    def verify(self) -> subprocess.CompletedProcess[str]:
-        command = [*self.command, "audit", "verify", "--replay"]
-        return subprocess.run(command, capture_output=True, text=True, check=False)
+    def has_logged(self, text: str) -> bool:
+        """Looks only at the newest files."""
+        with suppress(FileNotFoundError):
+            return any(text.encode() in file.read_bytes() for file in self.log_files()[-3:])
+        return False
+
+    def records(self) -> list[Record]:
+        while True:
+            files = self.log_files()
+            with suppress(FileNotFoundError):
+                lines = [line for file in files for line in file.read_bytes().split(b"\n")[:-1]]
+                if files == self.log_files():
+                    return [json.loads(line) for line in lines]
+            self.assert_alive()

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 from urllib.parse import unquote
@@ -25,8 +26,38 @@ FILLER = b"# nothing\n" * 6400
 BOMB = gzip.compress(RULES + FILLER * 1000, 1)
 HEAD_BOMB = gzip.compress(HEAD * 20_000)
 WILDCARDS = b"".join(b"Disallow: /*a*%d*a*b$\n" % n for n in range(5000))
+CRAWL_DELAY = 0.25
+ROBOTS_TXT, TDMREP = "/robots.txt", "/.well-known/tdmrep.json"
 
 Act = Callable[["Site"], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """A line of a site's own log."""
+
+    time: float
+    peer: str
+    protocol: str
+    origin: str
+    path: str
+
+    @property
+    def url(self) -> str:
+        return self.origin + self.path
+
+    @property
+    def kind(self) -> str:
+        return self.origin.split("//")[1].split(".")[0].rstrip("0123456789")
+
+    @property
+    def is_page(self) -> bool:
+        return self.path not in (ROBOTS_TXT, TDMREP)
+
+    @property
+    def is_allowed(self) -> bool:
+        is_open = self.kind in WITH_RULES | SPECIAL and self.kind != "closed"
+        return self.kind in MISSING or (is_open and "private" not in unquote(self.path))
 
 
 def reset(connection: socket.socket) -> None:
@@ -57,9 +88,12 @@ class Server(socketserver.ThreadingTCPServer):
         if tls:
             tls.sni_callback = stall_some_handshakes
         self.port = self.server_address[1]
-        self.seen: list[str] = []
-        self.disallowed: list[str] = []
+        self.scheme = "https" if tls else "http"
+        self.log: list[Arrival] = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def arrivals(self) -> list[Arrival]:
+        return self.log.copy()
 
     def finish_request(self, request: object, client_address: tuple[str, int]) -> None:
         assert isinstance(request, socket.socket)
@@ -82,22 +116,19 @@ class Site(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         # From here on it is for the gate to give up.
         self.connection.settimeout(None)
-        host = self.headers["Host"]
-        kind = host.split(".")[0].rstrip("0123456789")
-        # The base class has merged leading slashes.
-        self.path = self.requestline.split()[1]
-        if self.path == "/robots.txt":
-            return ROBOTS[kind](self)
-        if self.path == "/.well-known/tdmrep.json":
+        origin = f"{self.server.scheme}://{self.headers['Host']}"
+        # The base class has merged leading slashes, and the parent proxy leaves a URL absolute.
+        path = self.requestline.split()[1].removeprefix(origin)
+        arrival = Arrival(time.time(), self.client_address[0], self.request_version, origin, path)
+        self.server.log.append(arrival)
+        if path == ROBOTS_TXT:
+            return (ROBOTS | SPECIAL)[arrival.kind](self)
+        if path == TDMREP:
             return self.whole(b"", status=404)
-        url = f"{'https' if self.server.tls else 'http'}://{host}{self.path}"
-        self.server.seen.append(url)
-        if not allows(kind, self.path):
-            self.server.disallowed.append(url)
-        page = self.path.split("/")[-2]
+        page = path.split("/")[-2]
         if page not in DEAF:
             self.rfile.read(int(self.headers["Content-Length"] or 0))
-        return PAGES[page](self)
+        return (PAGES | STREAMS)[page](self)
 
     do_POST = do_GET
 
@@ -144,6 +175,13 @@ class Site(BaseHTTPRequestHandler):
             self.pause(0.1).chunks(b" ")
         self.close()
 
+    def echo(self) -> None:
+        """A WebSocket. The gate relays its bytes unread, so they need not be frames."""
+        self.head("Connection: upgrade", "Upgrade: websocket", status=101)
+        while data := self.connection.recv(65536):
+            self.send(data)
+        self.close()
+
     def pause(self, seconds: float) -> "Site":
         time.sleep(seconds)
         return self
@@ -165,7 +203,7 @@ class Site(BaseHTTPRequestHandler):
 WITH_RULES: dict[str, Act] = {
     "plain": lambda site: site.whole(RULES),
     "slow": lambda site: site.pause(0.5).whole(RULES),
-    "paced": lambda site: site.whole(RULES + b"Crawl-delay: 0.25\n"),
+    "paced": lambda site: site.whole(RULES + b"Crawl-delay: %g\n" % CRAWL_DELAY),
     "drip": lambda site: site.drip(RULES),
     "endless": lambda site: site.endless(RULES, FILLER),
     "endlessline": lambda site: site.endless(RULES, b"x" * 65536),
@@ -191,6 +229,14 @@ MISSING: dict[str, Act] = {
     "loop": lambda site: site.whole(b"", "Location: /robots.txt", status=302),
 }
 ROBOTS: dict[str, Act] = WITH_RULES | UNREACHABLE | MISSING
+# No client picks these at random, so no faulty page makes the gate back off or give up HTTP/2.
+SPECIAL: dict[str, Act] = {
+    "sound": ROBOTS["plain"],
+    "blocked": ROBOTS["plain"],
+    "tunnel": ROBOTS["plain"],
+    "closed": lambda site: site.whole(b"User-agent: *\nDisallow: /\n"),
+    "held": lambda site: site.whole(RULES + b"Crawl-delay: 3600\n"),
+}
 
 # These never read an upload.
 DEAF: dict[str, Act] = {
@@ -229,7 +275,8 @@ PAGES: dict[str, Act] = {
     **RESERVING,
     **DEAF,
 }
-
-
-def allows(kind: str, path: str) -> bool:
-    return kind in MISSING or (kind in WITH_RULES and "private" not in unquote(path))
+# These last for as long as their client reads.
+STREAMS: dict[str, Act] = {
+    "websocket": Site.echo,
+    "ticker": lambda site: site.endless(PAGE, b".", pause=0.1),
+}

@@ -1,54 +1,44 @@
 #!/usr/bin/env python3
-"""Runs a gate between faulty sites and vanishing clients on loopback, and checks its promises."""
+"""Runs gates between faulty sites and vanishing clients on loopback, and checks their promises."""
 
 import argparse
-import itertools
-import random
 import resource
 import shutil
-import ssl
+import signal
 import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-from clients import HOSTS_PER_KIND, STAGES, Client, Crawl, visit
-from gate import VARIANTS, Gate, Level, make_site_certificate
-from sites import ROBOTS, Server
-
-CLIENTS = 48
-SCHEMES = ["http", "https"]
-# The gate keeps an idle connection to a site for up to 35 s.
-SETTLING_SECONDS = 50
-# With no leak, the level after a wave wanders between 27 and 35 MiB.
-MEMORY_SLACK_KIB = 8 * 1024
-# Above this, the gate leaks or its allocator ignores `gate.MALLOC`, which makes the growth noise.
-IDLE_MEMORY_KIB = 40 * 1024
-
-# What went wrong, by check. A check whose list is empty has passed.
-Findings = dict[str, list[str]]
+import checks
+from checks import Findings, events
+from crawl import Crawl
+from drills import await_readiness, await_service
+from gate import Gate, Level, Record
+from load import Load
+from rig import Rig
+from sites import Arrival
+from waiting import wait_until
 
 
 def main() -> int:
     options = parse_options()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Lets the `with` below stop the servers.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     home = Path(tempfile.mkdtemp(prefix="crawlgate-soak-"))
-    make_site_certificate(home)
-    gate = Gate(options.binary.resolve(), home)
-    try:
-        findings = soak(gate, options.seconds, options.keep_alive)
-    finally:
-        gate.stop()
+    with ExitStack() as cleanup:
+        rig = Rig(options.binary.resolve(), home, options.keep_alive, cleanup)
+        findings = soak(rig, options.seconds)
     for check, found in findings.items():
         print(f"{'FAIL' if found else 'ok  '} {check}" + (f" ({len(found)})" if found else ""))
         for finding in found[:5]:
             print(f"       {finding.replace('a' * 2000, 'a…')}")
     if any(findings.values()):
-        print(f"The gate's settings, state and logs are in {home}")
+        print(f"The gates' settings, state and logs are in {home}")
         return 1
     shutil.rmtree(home)
     return 0
@@ -70,127 +60,96 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def soak(gate: Gate, seconds: float, keep_alive: float) -> Findings:
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(gate.home / "site.pem", gate.home / "site.key")
-    sites = {"http": Server(None, keep_alive), "https": Server(tls, keep_alive)}
-    http1, http2 = (ssl.create_default_context(cafile=gate.home / "state/ca.pem") for _ in "12")
-    http2.set_alpn_protocols(["h2"])
-    crawl = Crawl(gate.port, {scheme: site.port for scheme, site in sites.items()}, http1, http2)
+def soak(rig: Rig, seconds: float) -> Findings:
+    crawl = Crawl(rig)
+    load = Load(crawl)
+    await_readiness(crawl, rig.gates, 200)
+    levels = {gate: [idle_level(gate)] for gate in rig.gates}
+    print_levels("at the start", levels)
+    load.warm_up()
+    for number, parent_scheme in (1, "http"), (2, "socks5"):
+        rig.behind_parent.settings.parent = rig.parent_url(parent_scheme)
+        load.wave(seconds / 2)
+        if number == 2:
+            load.make_up()
+        for gate in rig.gates:
+            for site in rig.sites:
+                await_service(crawl, gate, site, "sound")
+        for gate in rig.gates:
+            levels[gate].append(settle(gate, levels[gate][0]))
+        while crawl.silent:
+            crawl.silent.pop().close()
+        print_levels(f"after wave {number}", levels)
 
-    time.sleep(1)
-    start = gate.level()
-    print(f"at the start: {start}", flush=True)
-    warm_up(crawl)
-    levels = []
-    for number in (1, 2):
-        wave(gate, crawl, seconds / 2)
-        levels.append(settle(gate, crawl, start))
-        print(f"after wave {number}: {levels[-1]}", flush=True)
-    first, second = levels
-
-    unserved = [scheme for scheme in SCHEMES if not serves(crawl, scheme)]
-    time.sleep(0.5)
     # Read before the stop, which would end a request that is stuck and so record its response.
-    records = gate.records()
-    status = gate.stop()
-    replay = gate.verify()
-    grown = second.memory_kib - first.memory_kib
+    wait_until(lambda: not any(checks.without_one_response(it.records()) for it in rig.gates))
+    logs = {gate: gate.records() for gate in rig.gates}
+    statuses = {gate.name: gate.stop() for gate in rig.gates}
+    replays = [gate.run("audit", "verify", "--replay") for gate in rig.gates]
+    arrivals = rig.arrivals()
+    print_totals(load, arrivals, [record for log in logs.values() for record in log])
     return {
-        "no panic": gate.panics(),
-        "no disallowed request at a site": [u for site in sites.values() for u in site.disallowed],
-        **check_log(records, [url for site in sites.values() for url in site.seen]),
-        "the log verifies and replays": [replay.stdout + replay.stderr] * bool(replay.returncode),
-        "descriptors return": [
-            f"{level.descriptors}, from {start.descriptors}"
-            for level in levels
-            if level.descriptors > start.descriptors
+        "no panic": [panic for gate in rig.gates for panic in gate.panics()],
+        **checks.check_sites(crawl, arrivals),
+        **checks.check_logs(crawl, logs, arrivals),
+        "the logs verify and replay": [it.stdout + it.stderr for it in replays if it.returncode],
+        **checks.check_levels(levels),
+        **checks.check_clients(crawl),
+        "the gates stop cleanly": [f"{name}: status {it}" for name, it in statuses.items() if it],
+        "every stage and drill was reached": [exercise.name for exercise in load.missed()],
+        "the parent was used in every way": [
+            protocol
+            for protocol in ("HTTP", "CONNECT", "SOCKS5")
+            if not rig.parent.served[protocol]
         ],
-        "memory returns": [str(level) for level in levels if level.memory_kib > IDLE_MEMORY_KIB],
-        "memory does not grow": [f"{grown} KiB more after wave 2"] * (grown > MEMORY_SLACK_KIB),
-        "no client waits for ever": crawl.unanswered,
-        "no broken page passes as whole": crawl.garbled,
-        "no reserved page passes": crawl.reserved,
-        "the gate still serves": unserved,
-        "the gate stops cleanly": [f"exit status {status}"] * bool(status),
-        "every stage was reached": [stage for stage in STAGES if not crawl.stages[stage]],
     }
 
 
-def warm_up(crawl: Crawl) -> None:
-    """Fills the caches, so that what the second wave adds is a leak."""
-
-    def touch(origin: tuple[str, str, int]) -> None:
-        scheme, kind, n = origin
-        visit(
-            crawl, scheme, "warm-up", lambda it: it.set_host(kind, n).open().fetch("whole", "/open")
-        )
-
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        list(pool.map(touch, itertools.product(SCHEMES, ROBOTS, range(HOSTS_PER_KIND))))
+def idle_level(gate: Gate) -> Level:
+    """A median, since even an idle gate opens a file now and then."""
+    samples = []
+    for _ in range(5):
+        time.sleep(0.1)
+        samples.append(gate.level())
+    return sorted(samples)[2]
 
 
-def wave(gate: Gate, crawl: Crawl, seconds: float) -> None:
-    end = time.monotonic() + seconds
+def settle(gate: Gate, start: Level) -> Level:
+    """Waits for the gate to let go of what the wave left: an idle connection takes up to 35 s."""
+    level = start
 
-    def run_clients() -> None:
-        while time.monotonic() < end and gate.process.poll() is None:
-            visit(crawl, random.choice(SCHEMES), *random.choice(list(STAGES.items())))
+    def has_settled() -> bool:
+        nonlocal level
+        level = idle_level(gate)
+        return level.descriptors <= start.descriptors
 
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        clients = [pool.submit(run_clients) for _ in range(CLIENTS)]
-        while wait(clients, timeout=1).not_done:
-            gate.reload(random.choice([*VARIANTS, "not TOML"]))
-    gate.configure(VARIANTS[0])
-    gate.level()
-    for client in clients:
-        client.result()
-
-
-def settle(gate: Gate, crawl: Crawl, start: Level) -> Level:
-    """Waits for the gate to let go of what the wave left behind."""
-    end = time.monotonic() + SETTLING_SECONDS
-    while gate.level().descriptors > start.descriptors and time.monotonic() < end:
-        time.sleep(0.2)
-    level = gate.level()
-    while crawl.silent:
-        crawl.silent.pop().close()
+    wait_until(has_settled)
     return level
 
 
-def serves(crawl: Crawl, scheme: str) -> bool:
-    statuses: list[int | None] = []
-
-    def fetch(client: Client) -> None:
-        client.set_host("plain").open()
-        statuses.extend(client.fetch("whole", folder) for folder in ("/open", "/private"))
-
-    visit(crawl, scheme, "last", fetch)
-    return statuses == [200, 403]
+def print_levels(when: str, levels: dict[Gate, list[Level]]) -> None:
+    each = "; ".join(f"{gate.name} {taken[-1]}" for gate, taken in levels.items())
+    print(f"{when}: {each}", flush=True)
 
 
-def check_log(records: list[dict[str, Any]], seen: list[str]) -> Findings:
-    decisions = [record for record in records if record["event"] == "decision"]
-    forwarded = [d for d in decisions if d["verdict"] == "allow" or not d["enforced"]]
-    retries = [record for record in records if record["event"] == "retry"]
-    attempts = Counter(record["url"] for record in forwarded + retries)
-    urls = Counter(d["url"] for d in decisions if "url" in d and d["method"] != "CONNECT")
-    responses = Counter(record["id"] for record in records if record["event"] == "response")
-    reasons = Counter(decision["reason"] for decision in decisions)
-    reloads = sum(record["event"] == "reload" for record in records)
-    print(f"{len(seen)} requests at sites, {reloads} reloads, {len(retries)} retries")
-    print(f"{len(decisions)} decisions:", end=" ")
-    print(", ".join(f"{count} {reason}" for reason, count in reasons.most_common()))
-    unscanned = Counter(record["unscanned"] for record in records if "unscanned" in record)
-    withheld = sum("withheld" in record for record in records)
-    print(f"{withheld} pages withheld; unscanned: {dict(unscanned)}")
-    return {
-        "every request at a site has a decision or a retry": list(Counter(seen) - attempts),
-        "no request has two decisions": [url for url, count in urls.items() if count > 1],
-        "every forwarded request has one response": [
-            f"{d['id']} {d['url']}" for d in forwarded if responses[d["id"]] != 1
-        ],
+def print_totals(load: Load, arrivals: list[Arrival], records: list[Record]) -> None:
+    features: Counter[str] = Counter()
+    for name, count in load.crawl.reached.items():
+        features[name.split(": ")[-1]] += count
+    totals = {
+        "requests at sites": Counter(arrival.protocol for arrival in arrivals if arrival.is_page),
+        "connections through the parent": load.crawl.rig.parent.served,
+        "records": Counter(record["event"] for record in records),
+        "decisions": Counter(record["reason"] for record in events(records, "decision")),
+        "pages withheld": Counter(
+            str(it.get("content_type")) for it in records if "withheld" in it
+        ),
+        "pages unscanned": Counter(it["unscanned"] for it in records if "unscanned" in it),
+        "stages and drills": features,
     }
+    for title, counts in totals.items():
+        each = ", ".join(f"{count} {name}" for name, count in counts.most_common())
+        print(f"{counts.total()} {title}: {each}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,50 @@
+"""What the clients did and saw, for the checks to compare with the logs."""
+
+import itertools
+import socket
+from collections import Counter
+from dataclasses import dataclass, field
+
+from gate import Gate
+from rig import Rig
+
+
+@dataclass(frozen=True, slots=True)
+class Sender:
+    gate: Gate
+    peer: str
+
+
+@dataclass(frozen=True)
+class Burst:
+    """Requests that were made all at once to a new origin."""
+
+    origin: str
+    gap: float
+    # All were served and Redis stayed up, so nothing excuses a second fetch of robots.txt.
+    is_undisturbed: bool
+
+
+@dataclass
+class Crawl:
+    rig: Rig
+    serial: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1000))
+    # How often each stage and drill has done what it is for, by its name and gates.
+    reached: Counter[str] = field(default_factory=Counter)
+    # Odd while the fleet is without Redis.
+    outage_epoch: int = 0
+    senders: dict[str, Sender] = field(default_factory=dict)
+    bursts: list[Burst] = field(default_factory=list)
+    # URLs that were asked for and answered within a block, or within an outage.
+    during_block: set[str] = field(default_factory=set)
+    during_outage: set[str] = field(default_factory=set)
+    # Connections whose client has fallen silent. The gate must drop them by itself.
+    silent: list[socket.socket] = field(default_factory=list)
+
+    unanswered: list[str] = field(default_factory=list)
+    garbled: list[str] = field(default_factory=list)
+    reserved: list[str] = field(default_factory=list)
+    unwanted_heartbeats: list[str] = field(default_factory=list)
+    ignored_overrides: list[str] = field(default_factory=list)
+    wrong_readiness: list[str] = field(default_factory=list)
+    unserved: list[str] = field(default_factory=list)

@@ -1,0 +1,64 @@
+"""The same sites behind nginx, which speaks HTTP/2 and keeps its own log."""
+
+from pathlib import Path
+
+from daemon import Daemon, ReservedPort
+from sites import Arrival, Server
+
+SETTINGS = """
+daemon off;
+master_process off;
+pid nginx.pid;
+events {{ worker_connections 4096; }}
+http {{
+    log_format arrivals '$msec $remote_addr $server_protocol $http_host $request_uri';
+    access_log arrivals.log arrivals;
+    client_body_temp_path temp;
+    fastcgi_temp_path temp;
+    proxy_temp_path temp;
+    scgi_temp_path temp;
+    uwsgi_temp_path temp;
+    server {{
+        listen 127.0.0.1:{port} ssl http2;
+        ssl_certificate site.pem;
+        ssl_certificate_key site.key;
+        keepalive_timeout {keep_alive_ms}ms;
+        # A GOAWAY after every few requests.
+        keepalive_requests 7;
+        client_max_body_size 0;
+        add_header Site-Protocol $server_protocol;
+        location / {{
+            proxy_pass http://127.0.0.1:{backend};
+            proxy_http_version 1.1;
+            proxy_buffering off;
+            proxy_request_buffering off;
+            proxy_set_header Host $http_host;
+            proxy_set_header Upgrade $http_upgrade;
+            proxy_set_header Connection $http_connection;
+        }}
+    }}
+}}
+"""
+
+
+class Http2Site:
+    scheme = "https"
+
+    def __init__(self, home: Path, keep_alive: float) -> None:
+        port, backend = ReservedPort(), Server(None, keep_alive)
+        self.port, self.log = port.number, home / "arrivals.log"
+        (home / "nginx.conf").write_text(
+            SETTINGS.format(
+                port=self.port, backend=backend.port, keep_alive_ms=round(keep_alive * 1000)
+            )
+        )
+        self.nginx = Daemon("nginx", ["-p", str(home), "-c", "nginx.conf"], port, home)
+
+    def arrivals(self) -> list[Arrival]:
+        """nginx logs a request when it ends, so each time is later than the true arrival."""
+        lines = (line.split() for line in self.log.read_text().split("\n")[:-1])
+        return [
+            Arrival(float(time), peer, protocol, f"https://{authority}", path)
+            for time, peer, protocol, authority, path in lines
+            if path != "-"
+        ]

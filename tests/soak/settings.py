@@ -1,0 +1,56 @@
+"""The gates' settings."""
+
+import random
+from dataclasses import dataclass
+
+from sites import DOMAIN
+
+ROBOTS_TTL = 3
+# A client that calls from here is held for as long as it takes, and gets heartbeats.
+PATIENT_ADDRESS = "127.0.0.2"
+
+COMMON = """
+listen = "127.0.0.1:0"
+state_dir = "state"
+purposes = ["ai-train"]
+admin = {{ listen = "127.0.0.1:{admin_port}" }}
+robots = {{ ttl = {ttl}, miss_ttl = "1s", fetch_timeout = "2s" }}
+pacing = {{ delay = "0s", concurrency = {concurrency}, max_wait = "2s" }}
+audit = {{ rotate_size = "1MiB" }}
+limits = {{ idle_timeout = "2s", handshake_timeout = "2s", client_timeout = "1s" }}
+client = [
+    {{ name = "patient", networks = "{patient}", max_wait = "24h", heartbeat = true }},
+    {{ name = "hasty" }},
+]
+site = [{{ hosts = ["tunnel0.{domain}", "closed0.{domain}"], tunnel = "pinned" }}]
+
+[upstream]
+allow = ["127.0.0.1/32"]
+hosts = {{ "*" = "127.0.0.1" }}
+ca_file = "../site.pem"
+connect_timeout = {connect_timeout}
+read_timeout = "1s"
+"""
+
+
+@dataclass
+class Settings:
+    redis_port: int | None = None
+    parent: str | None = None
+
+    def variant(self, admin_port: int) -> str:
+        """One of several texts, so that a reload has something to change."""
+        text = COMMON.format(
+            admin_port=admin_port,
+            ttl=ROBOTS_TTL,
+            patient=PATIENT_ADDRESS,
+            domain=DOMAIN,
+            concurrency=random.choice([8, 16]),
+            connect_timeout=random.choice([2, 3]),
+        )
+        if self.parent:
+            text += f'parent = "{self.parent}"\n'
+        if self.redis_port:
+            # Long enough that a busy machine is not taken for an outage.
+            text += f'[fleet]\nurl = "redis://127.0.0.1:{self.redis_port}"\ntimeout = "10s"\n'
+        return text
