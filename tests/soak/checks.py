@@ -20,7 +20,8 @@ CLOCK_SLACK = 0.02
 Findings = dict[str, list[str]]
 
 
-def check_sites(crawl: Crawl, arrivals: list[Arrival]) -> Findings:
+def check_sites(crawl: Crawl, records: list[Record], arrivals: list[Arrival]) -> Findings:
+    failed = {it["origin"] for it in events(records, "robots") if it["outcome"] == "unreachable"}
     pages = [arrival for arrival in arrivals if arrival.is_page]
     urls = {page.url for page in pages}
     by_origin = defaultdict(list)
@@ -44,7 +45,7 @@ def check_sites(crawl: Crawl, arrivals: list[Arrival]) -> Findings:
         "one robots.txt fetch per lifetime": [
             finding
             for burst in crawl.bursts
-            if burst.is_undisturbed
+            if burst.is_undisturbed and burst.origin not in failed
             for finding in early_refetch(by_origin[burst.origin])
         ],
     }

@@ -21,7 +21,7 @@ class Burst:
 
     origin: str
     gap: float
-    # All were served and Redis stayed up, so nothing excuses a second fetch of robots.txt.
+    # All were served and Redis stayed up, whose restart would excuse a second fetch.
     is_undisturbed: bool
 
 

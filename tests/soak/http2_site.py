@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from daemon import Daemon, ReservedPort
-from sites import Arrival, Server
+from sites import DOMAIN, Arrival, Server
 
 SETTINGS = """
 daemon off;
@@ -56,9 +56,9 @@ class Http2Site:
 
     def arrivals(self) -> list[Arrival]:
         """nginx logs a request when it ends, so each time is later than the true arrival."""
-        lines = (line.split() for line in self.log.read_text().split("\n")[:-1])
+        lines = (line.split(" ") for line in self.log.read_text().split("\n")[:-1])
         return [
             Arrival(float(time), peer, protocol, f"https://{authority}", path)
             for time, peer, protocol, authority, path in lines
-            if path != "-"
+            if path.startswith("/") and DOMAIN in authority
         ]

@@ -18,7 +18,8 @@ from stages import STAGES, run_stage
 from waiting import wait_until
 
 CLIENTS = 48
-MAKE_UP_SECONDS = 120
+# For each origin, and for each exercise.
+WARM_UP_SECONDS, MAKE_UP_SECONDS = 20, 120
 
 
 @dataclass
@@ -45,13 +46,14 @@ class Load:
             for gates in ([rig.alone], rig.fleet)
             for drill in kinds
         ]
-        self.outage = Exercise("outage", partial(drills.outage, crawl, rig.fleet), pause=6)
+        self.outage = Exercise("outage", partial(drills.outage, crawl, rig.fleet), pause=4)
 
     def warm_up(self) -> None:
         """Fills the caches, so that what the second wave adds is a leak."""
 
         def load_rules(gate: Gate, site: str, kind: str) -> None:
-            wait_until(lambda: get(self.crawl, gate, site, kind, 0, "/private").status == 403)
+            refuse = partial(get, self.crawl, gate, site, kind, 0, "/private")
+            wait_until(lambda: refuse().status == 403, WARM_UP_SECONDS)
 
         rig = self.crawl.rig
         origins = itertools.product(rig.gates, rig.sites, WITH_RULES.keys() - {"flaky"})
@@ -59,7 +61,7 @@ class Load:
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda origin: load_rules(*origin), origins))
 
-    def wave(self, seconds: float) -> None:
+    def wave(self, seconds: float, has_outages: bool) -> None:
         over = threading.Event()
 
         def run_client() -> None:
@@ -70,7 +72,7 @@ class Load:
             while not over.wait(drill.pause):
                 self.run(drill)
 
-        every_drill = [*self.drills, self.outage]
+        every_drill = [*self.drills, self.outage] if has_outages else self.drills
         end = time.monotonic() + seconds
         with ThreadPoolExecutor(CLIENTS + len(every_drill)) as pool:
             try:

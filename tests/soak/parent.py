@@ -34,7 +34,6 @@ class Relay(socketserver.StreamRequestHandler):
             first = self.read(1)
             protocol, port, read_ahead = self.greet_socks() if first == b"\5" else self.greet(first)
             site.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            site.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             site.bind((PARENT_ADDRESS, 0))
             site.connect(("127.0.0.1", port))
             site.sendall(read_ahead)

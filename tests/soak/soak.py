@@ -69,7 +69,8 @@ def soak(rig: Rig, seconds: float) -> Findings:
     load.warm_up()
     for number, parent_scheme in (1, "http"), (2, "socks5"):
         rig.behind_parent.settings.parent = rig.parent_url(parent_scheme)
-        load.wave(seconds / 2)
+        # Outages come in the second wave, where what they leak shows as growth.
+        load.wave(seconds / 2, has_outages=number == 2)
         if number == 2:
             load.make_up()
         for gate in rig.gates:
@@ -87,10 +88,11 @@ def soak(rig: Rig, seconds: float) -> Findings:
     statuses = {gate.name: gate.stop() for gate in rig.gates}
     replays = [gate.run("audit", "verify", "--replay") for gate in rig.gates]
     arrivals = rig.arrivals()
-    print_totals(load, arrivals, [record for log in logs.values() for record in log])
+    records = [record for log in logs.values() for record in log]
+    print_totals(load, arrivals, records)
     return {
         "no panic": [panic for gate in rig.gates for panic in gate.panics()],
-        **checks.check_sites(crawl, arrivals),
+        **checks.check_sites(crawl, records, arrivals),
         **checks.check_logs(crawl, logs, arrivals),
         "the logs verify and replay": [it.stdout + it.stderr for it in replays if it.returncode],
         **checks.check_levels(levels),
