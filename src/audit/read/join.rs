@@ -4,8 +4,9 @@
 //! parked, and comes out when its response does. When too many are parked, the oldest comes out
 //! without a response.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
+use ahash::HashMap;
 use jiff::Timestamp;
 
 use super::event::Event;
@@ -55,7 +56,7 @@ impl<'a> Join<'a> {
             filter,
             ordered: Queue::default(),
             parked: Queue::default(),
-            awaited: HashMap::new(),
+            awaited: HashMap::default(),
             last_position: 0,
             ready: VecDeque::new(),
             abandoned: 0,

@@ -1,9 +1,7 @@
 //! The smallest gap between the requests that a site got, against the delay that it asked for.
 //! Only gaps within one log are judged, since two logs may have two clocks.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
-
+use ahash::{HashMap, RandomState};
 use jiff::Timestamp;
 
 use super::tally::{Ranked, Tally};

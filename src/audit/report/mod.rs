@@ -3,6 +3,7 @@
 mod counts;
 mod domains;
 mod gaps;
+mod host_set;
 mod lost;
 mod opt_outs;
 mod refusing;
@@ -11,7 +12,6 @@ mod tally;
 mod timeline;
 
 use std::borrow::Cow;
-use std::hash::{BuildHasher, RandomState};
 
 use jiff::Timestamp;
 
@@ -19,6 +19,7 @@ pub use self::counts::RequestCounts;
 use self::counts::{DispositionCounts, FetchCount, MissedScans, WaitCounts};
 pub use self::domains::DomainTotals;
 pub use self::gaps::{DelayGap, Gaps};
+use self::host_set::HostSet;
 pub use self::lost::LostUrls;
 use self::opt_outs::{MissedScan, SignalEffect};
 pub use self::refusing::RefusingHosts;
@@ -80,12 +81,6 @@ pub struct Report {
     visited: HostSet,
 }
 
-/// A set of hosts that may hold some that were never put in, but loses none.
-struct HostSet {
-    bits: Vec<u8>,
-    hasher: RandomState,
-}
-
 impl Default for Report {
     fn default() -> Self {
         Self {
@@ -118,7 +113,7 @@ impl Default for Report {
             insecure: 0,
             unanswered: 0,
             unrecorded: 0,
-            visited: HostSet { bits: vec![0; 8 << 20], hasher: RandomState::new() },
+            visited: HostSet::default(),
         }
     }
 }
@@ -239,11 +234,11 @@ impl Report {
         let is_decided_by_rule = request.is_attempted()
             || (decision.is_refused() && decision.reason == Reason::RobotsDisallowed);
         if let Some(rule) = decision.rule.as_ref().filter(|_| is_decided_by_rule) {
-            let line = decision.rule_line.unwrap_or_default().to_string();
-            self.rules.at([host, rule, &line]).add(counts);
+            let line = decision.rule_line.unwrap_or_default();
+            self.rules.at([host, rule, itoa::Buffer::new().format(line)]).add(counts);
         }
         if let Some(sha256) = decision.robots_sha256 {
-            self.files.at([origin, &sha256.to_string()]).add(counts);
+            self.files.at([origin, sha256.hex().as_str()]).add(counts);
         }
         if matches!(decision.reason, Reason::SiteExempt | Reason::Tunnel) {
             self.exemptions.at([host, reason, or_blank(&decision.detail)]).add(counts);
@@ -276,23 +271,6 @@ impl Report {
         counts.requests += 1;
         counts.refused += u64::from(effect == SignalEffect::Refused);
         counts.withheld += u64::from(effect == SignalEffect::Withheld);
-    }
-}
-
-impl HostSet {
-    fn insert(&mut self, host: &str) {
-        let (byte, bit) = self.position(host);
-        self.bits[byte] |= bit;
-    }
-
-    fn may_contain(&self, host: &str) -> bool {
-        let (byte, bit) = self.position(host);
-        self.bits[byte] & bit != 0
-    }
-
-    fn position(&self, host: &str) -> (usize, u8) {
-        let hash = self.hasher.hash_one(host) as usize;
-        (hash / 8 % self.bits.len(), 1 << (hash % 8))
     }
 }
 

@@ -1,7 +1,8 @@
 //! Sums by key, in bounded memory.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+
+use ahash::HashMap;
 
 use crate::text::clipped;
 
@@ -31,7 +32,7 @@ pub struct Tally<C, const N: usize> {
 impl<C: Ranked, const N: usize> Tally<C, N> {
     pub fn with_megabytes(megabytes: usize) -> Self {
         let budget = megabytes << 20;
-        Self { rows: HashMap::new(), bytes: 0, budget, is_partial: false, key: String::new() }
+        Self { rows: HashMap::default(), bytes: 0, budget, is_partial: false, key: String::new() }
     }
 
     pub fn at(&mut self, parts: [&str; N]) -> &mut C {

@@ -121,7 +121,7 @@ fn too_soon_together(gaps: &Gaps) -> Option<String> {
 }
 
 fn unchecked_gaps(gaps: &Gaps) -> Option<String> {
-    let cause = if gaps.hosts.rows().any(|(_, row)| row.gap.is_unordered) {
+    let cause = if gaps.hosts.values().any(|row| row.gap.is_unordered) {
         "the records are not in order of time, as when files of several gates are mixed"
     } else if gaps.table.is_partial || gaps.hosts.is_partial {
         "there were too many hosts, and a report for one host has room"
@@ -142,7 +142,7 @@ fn between_gates(gaps: &Gaps) -> Option<String> {
 
 /// Nothing, unless a gap was measured and all were checked.
 fn kept(gaps: &Gaps) -> Option<String> {
-    let verdicts: HashSet<_> = gaps.table.rows().filter_map(|(_, row)| row.is_kept()).collect();
+    let verdicts: HashSet<_> = gaps.table.values().filter_map(DelayGap::is_kept).collect();
     let is_kept = verdicts == HashSet::from([true]) && unchecked_gaps(gaps).is_none();
     is_kept.then(|| match too_soon_together(gaps) {
         Some(_) => "Each agent by itself kept its Crawl-delay.".into(),
