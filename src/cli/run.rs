@@ -26,9 +26,8 @@ use crate::gate::ListenerKind;
 use crate::policy::pacing::PaceSubresources;
 use crate::policy::usage::Purpose;
 use crate::run::isolate::Sandbox;
-use crate::run::shell;
 use crate::run::{
-    self, Counter, RunFolder, SignalForwarder, StatusLine, Summary, Trust, Variables,
+    self, Counter, RunFolder, SignalForwarder, StatusLine, Summary, Trust, Variables, shell,
 };
 
 /// The exit codes that a shell gives for a command that does not start.
@@ -198,7 +197,7 @@ impl Crawl<'_> {
             return Ok(CommandResult::NeverStarted(128 + signal as u8));
         }
         let started = match self.sandbox.take() {
-            Some(sandbox) => sandbox.start(variables.changes()),
+            Some(sandbox) => sandbox.start(&variables),
             None => self.signals.spawn(&self.args.command, &variables),
         };
         let child = match started {

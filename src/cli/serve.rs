@@ -94,7 +94,7 @@ fn announcement(
     info: Option<&GateInfo>,
     global: &GlobalArgs,
 ) -> Vec<u8> {
-    let audit_path = daemon.gate.config.load().settings.audit_path();
+    let settings = &daemon.gate.config.load().settings;
     let ca_path = daemon.proxy.authority().path().display();
     let mut text = String::new();
     for (address, kind) in addresses {
@@ -103,13 +103,13 @@ fn announcement(
             ListenerKind::Transparent => format!("Redirected traffic is taken on {address}\n"),
         };
     }
-    if let Some(address) = daemon.gate.config.load().settings.admin.listen {
+    if let Some(address) = settings.admin.listen {
         text += &format!("Status page and metrics: http://{address}\n");
     }
-    text += &format!("CA certificate: {ca_path}\nAudit log: {}\n", audit_path.display());
+    text += &format!("CA certificate: {ca_path}\nAudit log: {}\n", settings.audit_path().display());
     let mut text = text.into_bytes();
     if let Some(info) = info {
-        let trust_dir = daemon.gate.config.load().settings.state_dir.join("trust");
+        let trust_dir = settings.state_dir.join("trust");
         let bundle = Trust::new(&trust_dir, &info.ca_pem).and_then(|trust| trust.bundle());
         // The CA alone does for all but `tunnel` sites.
         let bundle = bundle.unwrap_or_else(|_| daemon.proxy.authority().path().into());

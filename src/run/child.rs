@@ -54,12 +54,7 @@ impl SignalForwarder {
     pub fn spawn(&self, words: &[OsString], variables: &Variables) -> io::Result<Child> {
         let (program, arguments) = words.split_first().ok_or(io::ErrorKind::NotFound)?;
         let mut command = Command::new(program);
-        for (name, value) in variables.changes() {
-            match value {
-                Some(value) => command.env(name, value),
-                None => command.env_remove(name),
-            };
-        }
+        variables.apply_to(&mut command);
         let mask = self.inherited_mask;
         let prepare = move || Ok(set_pdeathsig(SIGTERM).and_then(|()| mask.thread_set_mask())?);
         #[allow(unsafe_code, reason = "only the forked child can set its own mask")]

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::audit::report::{Ranked, RefusingHosts, Tally};
+use crate::audit::report::{Count, Ranked, RefusingHosts, Tally};
 use crate::audit::{Decision, HandshakeFailed, Id, Observer, Reason, Response, Retry, Verdict};
 use crate::text::clipped;
 
@@ -34,13 +34,13 @@ pub struct Counts {
     /// Denied and withheld requests by host, and by the rule or else the reason.
     pub by_rule: Tally<VerdictCounts, 2>,
     /// Requests whose client hung up in the queue, by what they waited for and what would help.
-    pub hang_ups: Tally<Failures, 2>,
+    pub hang_ups: Tally<Count, 2>,
     /// Requests beyond a budget, by host and what the refusal said.
-    pub over_budget: Tally<Failures, 2>,
+    pub over_budget: Tally<Count, 2>,
     pub refusing: RefusingHosts,
     pub handshakes_failed: u64,
     /// Those handshakes by host and error.
-    pub handshake_errors: Tally<Failures, 2>,
+    pub handshake_errors: Tally<Count, 2>,
     /// The hint about the CA, if any of them had one.
     pub handshake_hint: Option<&'static str>,
     /// By the hash of the whole URL, since two may differ only in what is redacted.
@@ -68,9 +68,6 @@ pub struct VerdictCounts {
     /// Those of the allowed that only report mode let through.
     pub reported: u64,
 }
-
-#[derive(Default)]
-pub struct Failures(pub u64);
 
 /// A URL that the gate or the site refused temporarily, and that has not been fetched since.
 pub struct Postponed {
@@ -230,12 +227,6 @@ impl VerdictCounts {
 impl Ranked for VerdictCounts {
     fn rank(&self) -> u64 {
         self.allowed + self.refused
-    }
-}
-
-impl Ranked for Failures {
-    fn rank(&self) -> u64 {
-        self.0
     }
 }
 

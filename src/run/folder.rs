@@ -6,8 +6,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use jiff::Timestamp;
+use jiff::civil::DateTime;
 
+use crate::audit::{has_files, log_in};
 use crate::state;
+
+const RUNS: &str = "runs";
+/// A folder is named for the second in which its run began, with `-2` and so on after the first.
+const STAMP: &str = "%Y%m%dT%H%M%SZ";
 
 /// When it is dropped only the audit log stays, if that is here.
 pub struct RunFolder {
@@ -20,7 +26,7 @@ pub struct RunFolder {
 
 impl RunFolder {
     pub fn make(state_dir: &Path) -> anyhow::Result<Self> {
-        let runs = state_dir.join("runs");
+        let runs = state_dir.join(RUNS);
         state::prepare(state_dir)?;
         state::prepare(&runs)?;
         // Runs that start together must not take each other's probe for a running one.
@@ -28,8 +34,20 @@ impl RunFolder {
         Self::make_in(&runs).with_context(|| format!("cannot make a folder in {}", runs.display()))
     }
 
+    /// The log of the newest run that has left one.
+    pub fn newest_log(state_dir: &Path) -> Option<PathBuf> {
+        let folders = fs::read_dir(state_dir.join(RUNS)).ok()?.flatten();
+        let logs = folders.filter_map(|folder| {
+            let name = folder.file_name().into_string().ok()?;
+            let (stamp, count) = name.split_once('-').unwrap_or((&name, "1"));
+            let second = DateTime::strptime(STAMP, stamp).ok()?;
+            Some(((second, count.parse::<u64>().ok()?), log_in(&folder.path())))
+        });
+        logs.filter(|(_, log)| has_files(log)).max().map(|(_, log)| log)
+    }
+
     pub fn audit_log(&self) -> PathBuf {
-        self.path.join("audit.jsonl")
+        log_in(&self.path)
     }
 
     pub fn trust_dir(&self) -> PathBuf {
@@ -48,7 +66,7 @@ impl RunFolder {
         let has_other_runs = running_lock.try_lock().is_err();
         running_lock.lock_shared()?;
 
-        let stamp = Timestamp::now().strftime("%Y%m%dT%H%M%SZ").to_string();
+        let stamp = Timestamp::now().strftime(STAMP).to_string();
         let (mut path, mut count) = (runs.join(&stamp), 1);
         while let Err(error) = fs::create_dir(&path) {
             if error.kind() != ErrorKind::AlreadyExists {

@@ -1,8 +1,11 @@
 //! The environment variables that send clients through a gate.
 
 use std::env;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::path::Path;
+use std::process::Command;
+
+use serde::{Deserialize, Serialize};
 
 use super::proxy_url::ProxyUrl;
 use super::trust::{BUNDLE_VARIABLES, Trust};
@@ -13,6 +16,7 @@ const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "
 /// Each of these would let some requests bypass the gate silently.
 const BYPASS_VARIABLES: [&str; 4] = ["no_proxy", "NO_PROXY", "all_proxy", "ALL_PROXY"];
 
+#[derive(Serialize, Deserialize)]
 pub struct Variables {
     set: Vec<(String, OsString)>,
     unset: Vec<String>,
@@ -55,10 +59,13 @@ impl Variables {
         Ok(variables)
     }
 
-    /// Each name with its new value, or with none if it is to be removed.
-    pub fn changes(&self) -> impl Iterator<Item = (&str, Option<&OsStr>)> {
-        let set = self.set.iter().map(|(name, value)| (name.as_str(), Some(value.as_os_str())));
-        set.chain(self.unset.iter().map(|name| (name.as_str(), None)))
+    pub fn apply_to(&self, command: &mut Command) {
+        for (name, value) in &self.set {
+            command.env(name, value);
+        }
+        for name in &self.unset {
+            command.env_remove(name);
+        }
     }
 
     /// Commands for a POSIX shell, one a line. The semicolons are for an `eval` without quotes,

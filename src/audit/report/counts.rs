@@ -43,9 +43,6 @@ pub struct WaitCounts {
     pub longest_ms: u64,
 }
 
-#[derive(Default)]
-pub struct FetchCount(pub u64);
-
 /// The totals of each [`MissedScan`].
 #[derive(Default)]
 pub struct MissedScans {
@@ -136,11 +133,5 @@ impl Ranked for RequestCounts {
 impl Ranked for WaitCounts {
     fn rank(&self) -> u64 {
         self.total_ms
-    }
-}
-
-impl Ranked for FetchCount {
-    fn rank(&self) -> u64 {
-        self.0
     }
 }

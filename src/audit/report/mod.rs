@@ -16,7 +16,7 @@ use std::borrow::Cow;
 use jiff::Timestamp;
 
 pub use self::counts::RequestCounts;
-use self::counts::{DispositionCounts, FetchCount, MissedScans, WaitCounts};
+use self::counts::{DispositionCounts, MissedScans, WaitCounts};
 pub use self::domains::DomainTotals;
 pub use self::gaps::{DelayGap, Gaps};
 use self::host_set::HostSet;
@@ -24,7 +24,7 @@ pub use self::lost::LostUrls;
 use self::opt_outs::{MissedScan, SignalEffect};
 pub use self::refusing::RefusingHosts;
 pub use self::scratch::ScratchDb;
-pub use self::tally::{Ranked, Tally};
+pub use self::tally::{Count, Ranked, Tally};
 pub use self::timeline::{Timeline, TimelineStep};
 use super::read::{Event, Filter, Join, LogRecord, LoggedRequest};
 use super::record::{Reason, host_of, millis};
@@ -65,7 +65,7 @@ pub struct Report {
     /// By host and `waited_for`.
     pub waits: Tally<WaitCounts, 2>,
     /// The gate's own fetches, by URL and status.
-    pub own_fetches: Tally<FetchCount, 2>,
+    pub own_fetches: Tally<Count, 2>,
     pub refusing: RefusingHosts,
     pub gaps: Gaps,
     pub timeline: Timeline,

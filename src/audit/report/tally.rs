@@ -19,6 +19,10 @@ pub trait Ranked: Default {
     fn rank(&self) -> u64;
 }
 
+/// A row that only counts.
+#[derive(Default)]
+pub struct Count(pub u64);
+
 /// A table whose keys have `N` parts. When it is full it drops its lower half, so that a row's
 /// figures may then be too low, and [`Self::is_partial`] says so.
 pub struct Tally<C, const N: usize> {
@@ -91,6 +95,12 @@ impl<C: Ranked, const N: usize> Tally<C, N> {
         self.bytes = rows.iter().map(|(key, _)| ROW_BYTES + key.len()).sum();
         self.rows.extend(rows);
         self.is_partial = true;
+    }
+}
+
+impl Ranked for Count {
+    fn rank(&self) -> u64 {
+        self.0
     }
 }
 

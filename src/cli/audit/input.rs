@@ -2,14 +2,12 @@
 
 use std::collections::HashSet;
 use std::fmt::Display;
-use std::fs;
 use std::iter;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use jiff::civil::DateTime;
 
 use super::format::counted;
 use super::select;
@@ -18,6 +16,7 @@ use crate::audit::read::{Filter, Join, Log, LogEntry, LogItem, LoggedRequest, Me
 use crate::audit::{Head, has_files, log_in, saved_head};
 use crate::cli::args::GlobalArgs;
 use crate::cli::output::{NEGATIVE, say};
+use crate::run::RunFolder;
 use crate::text::printable;
 
 pub const TORN: &str = "a line torn by a crash or a full disk";
@@ -166,7 +165,7 @@ fn default_log(global: &GlobalArgs) -> anyhow::Result<(LogKind, Log)> {
         return Ok((LogKind::Gate, Log::Live(path)));
     }
     let absent = format!("there is no gate's log at {}", path.display());
-    let Some(log) = newest_run_log(&global.private_settings()?.state_dir) else {
+    let Some(log) = RunFolder::newest_log(&global.private_settings()?.state_dir) else {
         bail!(
             "{absent}, and no run has left one; name the log's files, or give the --config or \
              --state-dir that the gate had"
@@ -174,16 +173,4 @@ fn default_log(global: &GlobalArgs) -> anyhow::Result<(LogKind, Log)> {
     };
     say(printable(&format!("{absent}; reading the newest run's, {}", log.display())));
     Ok((LogKind::NewestRun, Log::Live(log)))
-}
-
-/// A run's folder is named for the second in which it began, with `-2` and so on after the first.
-fn newest_run_log(state_dir: &Path) -> Option<PathBuf> {
-    let folders = fs::read_dir(state_dir.join("runs")).ok()?.flatten();
-    let logs = folders.filter_map(|folder| {
-        let name = folder.file_name().into_string().ok()?;
-        let (stamp, count) = name.split_once('-').unwrap_or((&name, "1"));
-        let second = DateTime::strptime("%Y%m%dT%H%M%SZ", stamp).ok()?;
-        Some(((second, count.parse::<u64>().ok()?), log_in(&folder.path())))
-    });
-    logs.filter(|(_, log)| has_files(log)).max().map(|(_, log)| log)
 }

@@ -15,7 +15,7 @@ use http::HeaderValue;
 use self::print::Printer;
 use super::args::{GlobalArgs, PolicyArgs};
 use super::control::running_gate;
-use super::output::say;
+use super::output::warn;
 use crate::admin::{ExplainParams, MAX_URLS};
 use crate::codings::Codings;
 use crate::daemon;
@@ -28,7 +28,7 @@ use crate::policy::file::PolicyFile;
 use crate::robots::{self, MAX_SIZE};
 use crate::robots_cache::RobotsCache;
 use crate::target::Target;
-use crate::text::{decode_stream, lossy, printable};
+use crate::text::{decode_stream, lossy};
 
 /// The bytes of input that go to a running gate at once.
 const BATCH_SIZE: usize = 64 << 10;
@@ -156,10 +156,9 @@ fn read_robots(path: &Path) -> anyhow::Result<PolicyFile> {
         })?;
     let bytes = Bytes::copy_from_slice(robots::cut(&decoded.bytes));
     if lacks_user_agent(&bytes) {
-        say(format_args!(
-            "warning: {} has no User-agent line, so it allows everything; check that it is a \
-             robots.txt",
-            printable(&path.to_string_lossy())
+        warn(format_args!(
+            "{} has no User-agent line, so it allows everything; check that it is a robots.txt",
+            path.display()
         ));
     }
     Ok(PolicyFile::parse(Resource::Robots, Sha256::of(&bytes), bytes))

@@ -1,7 +1,6 @@
 //! The process that makes the namespaces and then becomes the command. Its arguments are the
 //! command, and its stdin is the channel to the gate.
 
-use std::ffi::OsString;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -20,15 +19,13 @@ use socket2::{Domain, Socket, Type};
 use super::channel::{Channel, HelperMessage};
 use super::loopback::{self, GATE_ADDRESS, WEB_ADDRESSES};
 use super::{dns, mounts};
+use crate::run::variables::Variables;
 
 /// The name under which the program is the helper. A hidden subcommand would show in completions.
 pub(super) const NAME: &str = "crawlgate-isolate";
 
 /// Crawlers open connections in bursts. The kernel caps this at `net.core.somaxconn`.
 const BACKLOG: i32 = 8192;
-
-/// Environment variables with their new values; `None` removes one.
-pub(super) type EnvChanges = Vec<(OsString, Option<OsString>)>;
 
 /// Whether this process was started as the helper.
 pub fn is_called() -> bool {
@@ -71,16 +68,11 @@ fn run(channel: &Channel, closed: io::Result<()>) -> anyhow::Result<io::Error> {
         UdpSocket::bind((GATE_ADDRESS, dns::PORT)).context("--isolate cannot serve DNS")?.into(),
     )?;
 
-    let (changes, stdin) = channel.receive::<EnvChanges>()?.context("the gate has gone")?;
+    let (variables, stdin) = channel.receive::<Variables>()?.context("the gate has gone")?;
     let mut words = env::args_os().skip(1);
     let mut command = Command::new(words.next().context("no command was given")?);
     command.args(words).stdin(stdin.context("no stdin was given")?);
-    for (name, value) in changes {
-        match value {
-            Some(value) => command.env(name, value),
-            None => command.env_remove(name),
-        };
-    }
+    variables.apply_to(&mut command);
     // Without the gate the command would crawl on against closed ports.
     prctl::set_pdeathsig(Signal::SIGTERM)?;
     // The gate blocks the signals that it passes on, and a mask is inherited.

@@ -22,6 +22,7 @@ use anyhow::{Context, bail, ensure};
 
 use self::channel::{Channel, HelperMessage};
 use self::loopback::WEB_ADDRESSES;
+use super::variables::Variables;
 use crate::gate::ListenerKind;
 
 const WEB_PORTS: [u16; 2] = [80, 443];
@@ -71,18 +72,13 @@ impl Sandbox {
         mem::take(&mut self.listeners)
     }
 
-    /// Runs the command with this process's standard streams and environment, but for `changes`, in
-    /// which `None` removes a variable. The child is the command itself, and a command that cannot
-    /// be run gives the error that [`Command::spawn`] would.
-    pub fn start(
-        self,
-        changes: impl IntoIterator<Item = (impl Into<OsString>, Option<impl Into<OsString>>)>,
-    ) -> io::Result<Child> {
+    /// Runs the command with this process's standard streams and environment, but for `variables`.
+    /// The child is the command itself, and a command that cannot be run gives the error that
+    /// [`Command::spawn`] would.
+    pub fn start(self, variables: &Variables) -> io::Result<Child> {
         let Self { mut helper, channel, dns, .. } = self;
         thread::Builder::new().name("dns".into()).spawn(move || dns::serve(&dns))?;
-        let changes: helper::EnvChanges =
-            changes.into_iter().map(|(name, value)| (name.into(), value.map(Into::into))).collect();
-        channel.send(&changes, Some(io::stdin().as_fd()))?;
+        channel.send(variables, Some(io::stdin().as_fd()))?;
 
         let error = match channel.receive()? {
             // The far end closes as the command takes the helper's place.
