@@ -6,18 +6,14 @@ use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
 
-use serde::Serialize;
-
 use super::format::counted;
 use super::input::{FileArgs, Input};
+use super::log_rows::RowWriter;
 use super::select::Selection;
-use super::spreadsheet::CsvWriter;
-use crate::audit::millis;
-use crate::audit::read::{Filter, Join, LoggedRequest, MergedLogs, SentRetry, VerdictFilter};
+use crate::audit::read::{Filter, Join, MergedLogs};
 use crate::audit::report::LostUrls;
 use crate::cli::args::GlobalArgs;
-use crate::policy::usage::{Notice, Signal, Unscanned};
-use crate::text::{clipped, printable, printable_json};
+use crate::text::printable;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -116,165 +112,4 @@ fn print_requests(
     input.warn_of_abandoned(&join);
     input.warn_of_no_match(filter, matched);
     Ok(())
-}
-
-enum RowWriter {
-    Table(Stdout),
-    Json(Stdout),
-    Csv(Box<CsvWriter<Stdout>>),
-}
-
-type Stdout = BufWriter<io::StdoutLock<'static>>;
-
-type CsvColumn = (&'static str, fn(&LoggedRequest) -> String);
-
-const CSV_COLUMNS: [CsvColumn; 29] = [
-    ("time", |row| format!("{:.6}", row.time)),
-    ("id", |row| row.decision.id.to_string()),
-    ("client", |row| cell(row.decision.client.as_ref())),
-    ("peer", |row| cell(row.decision.peer.as_ref())),
-    ("method", |row| cell(row.decision.method.as_ref())),
-    ("url", |row| cell(row.decision.url.as_ref())),
-    ("user_agent", |row| cell(row.decision.user_agent.as_ref())),
-    ("agents", |row| row.decision.agents.join(" ")),
-    ("matched_agent", |row| row.decision.agent().into()),
-    ("verdict", |row| row.decision.verdict.as_str().into()),
-    ("reason", |row| row.decision.reason.as_str().into()),
-    ("enforced", |row| row.decision.enforced.to_string()),
-    ("rule", |row| cell(row.decision.rule.as_ref())),
-    ("rule_line", |row| cell(row.decision.rule_line)),
-    ("robots_sha256", |row| cell(row.decision.robots_sha256)),
-    ("cache", |row| cell(row.decision.cache.map(|cache| cache.as_str()))),
-    ("waited_ms", |row| millis(row.decision.waited).to_string()),
-    ("crawl_delay_ms", |row| cell(row.decision.crawl_delay.map(millis))),
-    ("detail", |row| cell(row.decision.detail.as_ref())),
-    ("signals", |row| row.signals().map(|seen| &*seen.signal).collect::<Vec<_>>().join("; ")),
-    ("status", |row| cell(row.status())),
-    ("bytes", |row| cell(row.response.as_ref().map(|response| response.bytes))),
-    ("duration_ms", |row| cell(row.response.as_ref().map(|response| millis(response.duration)))),
-    ("error", |row| cell(row.response.as_ref().and_then(|response| response.error.as_ref()))),
-    ("withheld", |row| cell(row.response.as_ref().map(|response| response.withheld))),
-    ("retries", |row| row.retries.len().to_string()),
-    ("content_type", |row| cell(row.response.as_ref().and_then(|it| it.content_type.as_ref()))),
-    ("notices", |row| Vec::from_iter(row.notices().map(Notice::to_string)).join("; ")),
-    ("unscanned", |row| cell(row.response.as_ref().and_then(|it| Some(it.unscanned?.as_str())))),
-];
-
-impl RowWriter {
-    fn start(json: bool, csv: bool) -> io::Result<Self> {
-        let mut out = BufWriter::new(io::stdout().lock());
-        if json {
-            return Ok(Self::Json(out));
-        }
-        if csv {
-            let titles = CSV_COLUMNS.map(|(title, _)| title);
-            return Ok(Self::Csv(CsvWriter::with_header(out, titles)?.into()));
-        }
-        let titles = ["TIME (UTC)", "ID", "CLIENT", "AGENT", "VERDICT", "REASON", "STATUS"];
-        write_table_row(&mut out, titles, "REQUEST")?;
-        Ok(Self::Table(out))
-    }
-
-    fn write(&mut self, request: &LoggedRequest) -> io::Result<()> {
-        match self {
-            Self::Table(out) => write_table(out, request),
-            Self::Json(out) => write_json(out, request),
-            Self::Csv(out) => out.write_row(CSV_COLUMNS.map(|(_, value)| value(request))),
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        match self {
-            Self::Table(out) | Self::Json(out) => out.flush(),
-            Self::Csv(out) => out.flush(),
-        }
-    }
-}
-
-fn write_table(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
-    let decision = &request.decision;
-    let verdict = if request.is_reported() {
-        VerdictFilter::Reported.as_str()
-    } else if request.is_withheld() {
-        VerdictFilter::Withheld.as_str()
-    } else {
-        decision.verdict.as_str()
-    };
-    let cells = [
-        &request.time.strftime("%F %T%.3f").to_string(),
-        &decision.id.to_string(),
-        decision.client.as_deref().unwrap_or("-"),
-        decision.agent(),
-        verdict,
-        decision.reason.as_str(),
-        &request.status_text(),
-    ];
-    let retries = request.retries.iter().map(|retry| format!("retried: {}", retry.cause));
-    let notes = iter::once(request.explanation().to_owned()).chain(retries);
-    let notes: Vec<_> = notes.filter(|note| !note.is_empty()).collect();
-    let description = match notes.is_empty() {
-        true => decision.request(),
-        false => format!("{}  ({})", decision.request(), notes.join("; ")),
-    };
-    write_table_row(out, cells, &description)
-}
-
-/// Rows are printed as they come, so the widths are fixed.
-fn write_table_row(out: &mut impl Write, cells: [&str; 7], request: &str) -> io::Result<()> {
-    for (cell, width) in cells.into_iter().zip([23, 16, 10, 12, 8, 18, 7]) {
-        write!(out, "{:width$} ", clipped(cell, 32))?;
-    }
-    writeln!(out, "{}", printable(request))
-}
-
-/// The decision's own line goes out as it is, with any fields that this release does not know.
-fn write_json(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
-    #[derive(Serialize)]
-    struct Joined<'a> {
-        #[serde(skip_serializing_if = "<[_]>::is_empty")]
-        retries: &'a [SentRetry],
-        #[serde(flatten)]
-        response: Option<ResponseFields<'a>>,
-    }
-    #[derive(Serialize)]
-    struct ResponseFields<'a> {
-        status: Option<u16>,
-        bytes: u64,
-        content_type: Option<&'a str>,
-        duration_ms: u64,
-        error: Option<&'a str>,
-        fault: Option<&'a str>,
-        response_signals: &'a [Signal],
-        response_notices: &'a [Notice],
-        unscanned: Option<Unscanned>,
-        scanning_off: bool,
-        reserved: bool,
-        withheld: bool,
-    }
-    let response = request.response.as_ref().map(|response| ResponseFields {
-        status: response.status,
-        bytes: response.bytes,
-        content_type: response.content_type.as_deref(),
-        duration_ms: millis(response.duration),
-        error: response.error.as_deref(),
-        fault: response.fault.as_deref(),
-        response_signals: &response.signals,
-        response_notices: &response.notices,
-        unscanned: response.unscanned,
-        scanning_off: response.scanning_off,
-        reserved: response.reserved,
-        withheld: response.withheld,
-    });
-    let joined = serde_json::to_string(&Joined { retries: &request.retries, response })?;
-    let line = String::from_utf8_lossy(&request.line);
-    match line.trim().strip_suffix('}') {
-        Some(unclosed) if joined != "{}" => {
-            writeln!(out, "{},{}", printable_json(unclosed), printable_json(&joined[1..]))
-        }
-        _ => writeln!(out, "{}", printable_json(line.trim())),
-    }
-}
-
-fn cell(value: Option<impl ToString>) -> String {
-    value.map(|value| value.to_string()).unwrap_or_default()
 }

@@ -7,6 +7,7 @@ mod input;
 mod json;
 mod listing;
 mod log;
+mod log_rows;
 mod page;
 mod replay;
 mod report;
