@@ -8,7 +8,7 @@ use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
 use super::activity::Activity;
-use super::tally::Disposition;
+use super::tally::DecisionEffect;
 
 const STEP: Duration = Duration::from_secs(2);
 const STEPS: usize = 150;
@@ -36,8 +36,9 @@ impl RateHistory {
             let since = Instant::now();
             sleep(STEP).await;
             let (tally, seconds) = (activity.tally(), since.elapsed().as_secs_f32());
-            let totals = [Disposition::Allowed, Disposition::Refused, Disposition::Reported]
-                .map(|it| tally.total(it));
+            let totals =
+                [DecisionEffect::Allowed, DecisionEffect::Refused, DecisionEffect::Reported]
+                    .map(|it| tally.total(it));
             let [allowed, refused, reported] =
                 std::array::from_fn(|it| (totals[it] - counted[it]) as f32 / seconds);
             counted = totals;

@@ -16,7 +16,7 @@ use super::activity::Activity;
 use super::health::Health;
 use super::process;
 use super::state::{AdminState, VERSION};
-use super::tally::{AdminTally, CountMap, Disposition};
+use super::tally::{AdminTally, CountMap, DecisionEffect};
 use crate::audit::{CacheUse, FetchOutcome, HandshakeCause, Verdict};
 use crate::fleet::FleetHealth;
 use crate::policy::entry::Resource;
@@ -56,8 +56,8 @@ impl fmt::Debug for Scrape {
 fn requests(out: &mut MetricWriter, activity: &Activity, tally: &AdminTally) -> fmt::Result {
     let decisions = tally.decision_counts().map(|(client, kind, count)| {
         let verdict =
-            if kind.disposition == Disposition::Allowed { Verdict::Allow } else { Verdict::Deny };
-        let enforced = if kind.disposition == Disposition::Reported { "false" } else { "true" };
+            if kind.effect == DecisionEffect::Allowed { Verdict::Allow } else { Verdict::Deny };
+        let enforced = if kind.effect == DecisionEffect::Reported { "false" } else { "true" };
         ([client, verdict.as_str(), kind.reason, enforced], count)
     });
     let labels = ["client", "verdict", "reason", "enforced"];

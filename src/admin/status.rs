@@ -23,7 +23,7 @@ pub fn snapshot(state: &AdminState) -> PageStatus {
         config.settings.clients.iter().filter_map(|it| it.name.as_ref()).collect();
     let decisions = tally.decision_counts().map(|(client, kind, count)| {
         let client = Some(client).filter(|name| !name.is_empty());
-        json!({ "client": client, "fate": kind.disposition, "reason": kind.reason, "count": count })
+        json!({ "client": client, "fate": kind.effect, "reason": kind.reason, "count": count })
     });
     let activity = json!({
         "clients": clients,

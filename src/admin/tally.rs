@@ -29,13 +29,13 @@ pub type CountMap<K> = BTreeMap<K, u64>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DecisionKind {
-    pub disposition: Disposition,
+    pub effect: DecisionEffect,
     pub reason: &'static str,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Disposition {
+pub enum DecisionEffect {
     Allowed,
     Refused,
     /// Denied, and forwarded anyway in report mode.
@@ -45,10 +45,8 @@ pub enum Disposition {
 impl AdminTally {
     pub fn decision(&mut self, decision: &Decision) {
         let client = decision.client.as_deref().unwrap_or_default();
-        let kind = DecisionKind {
-            disposition: Disposition::of(decision),
-            reason: decision.reason.as_str(),
-        };
+        let kind =
+            DecisionKind { effect: DecisionEffect::of(decision), reason: decision.reason.as_str() };
         // `entry` would copy the name for every request.
         match self.decisions.get_mut(client) {
             Some(counts) => count(counts, kind),
@@ -104,17 +102,17 @@ impl AdminTally {
     }
 
     /// A client that hung up was refused nothing, and is left out.
-    pub fn total(&self, disposition: Disposition) -> u64 {
+    pub fn total(&self, effect: DecisionEffect) -> u64 {
         self.decision_counts()
             .filter(|(_, kind, _)| {
-                kind.disposition == disposition && kind.reason != Reason::ClientGone.as_str()
+                kind.effect == effect && kind.reason != Reason::ClientGone.as_str()
             })
             .map(|(.., count)| count)
             .sum()
     }
 }
 
-impl Disposition {
+impl DecisionEffect {
     fn of(decision: &Decision) -> Self {
         match (decision.verdict, decision.enforced) {
             (Verdict::Allow, _) => Self::Allowed,

@@ -37,7 +37,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let (gate, state_dir) = match args.proxy {
         Some(address) => (gate_at(address)?, None),
         None => {
-            let (gate, dir) = running_gate(global).map_or_else(|| configured_gate(global), Ok)?;
+            let (gate, dir) = published_gate(global).map_or_else(|| configured_gate(global), Ok)?;
             (gate, Some(dir))
         }
     };
@@ -49,7 +49,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
 
 /// The gate that runs with this state directory, or else the service, and its directory. The
 /// settings of a service may hold passwords, so they need not be readable.
-pub fn running_gate(global: &GlobalArgs) -> Option<(GateInfo, PathBuf)> {
+pub fn published_gate(global: &GlobalArgs) -> Option<(GateInfo, PathBuf)> {
     let settings = global.state_dir.is_none().then(|| global.settings().ok()).flatten();
     let is_explicit = global.state_dir.is_some()
         || settings.as_ref().is_some_and(|it| it.is_overridden("state_dir"))

@@ -77,7 +77,7 @@ enum CommandResult {
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     daemon::log_to_stderr(tracing::Level::WARN);
     let mut settings = args.settings(global)?;
-    let neighbour = env::running_gate(global);
+    let neighbour = env::published_gate(global);
     // First, so that its process inherits no blocked signals.
     let sandbox = args.isolate.then(|| Sandbox::prepare(&args.command, &args.ports)).transpose()?;
     let signals = SignalForwarder::block()?;

@@ -10,14 +10,14 @@ use super::lines::{Error, Log};
 use super::reader::{LogItem, LogReader};
 
 pub struct MergedLogs {
-    sources: Vec<Source>,
+    inputs: Vec<MergeInput>,
     /// The time of each log's next item, with the log's index.
     due: BinaryHeap<Reverse<(Timestamp, usize)>>,
     follow: bool,
     progress: ProgressBar,
 }
 
-struct Source {
+struct MergeInput {
     log: Log,
     /// Open only from its first record's turn to its end: there may be more logs than a process
     /// may hold files.
@@ -27,10 +27,10 @@ struct Source {
 
 impl MergedLogs {
     pub fn open(logs: &[Log], follow: bool, progress: ProgressBar) -> Result<Self, Error> {
-        let source = |log: &Log| Source { log: log.clone(), reader: None, next: None };
-        let sources = logs.iter().map(source).collect();
-        let mut merged = Self { sources, due: BinaryHeap::new(), follow, progress };
-        if let [only] = &mut merged.sources[..] {
+        let input = |log: &Log| MergeInput { log: log.clone(), reader: None, next: None };
+        let inputs = logs.iter().map(input).collect();
+        let mut merged = Self { inputs, due: BinaryHeap::new(), follow, progress };
+        if let [only] = &mut merged.inputs[..] {
             only.reader = Some(LogReader::open(only.log.clone(), follow, merged.progress.clone())?);
             return Ok(merged);
         }
@@ -44,11 +44,11 @@ impl MergedLogs {
     /// The next item that has been written so far, with the index of its log.
     pub fn next(&mut self) -> Result<Option<(usize, LogItem)>, Error> {
         // A single log may be a pipe, in which looking ahead would hold a record back.
-        if let [Source { reader: Some(reader), .. }] = &mut self.sources[..] {
+        if let [MergeInput { reader: Some(reader), .. }] = &mut self.inputs[..] {
             return Ok(reader.next()?.map(|item| (0, item)));
         }
         while let Some(Reverse((_, index))) = self.due.pop() {
-            let item = self.sources[index].next.take();
+            let item = self.inputs[index].next.take();
             self.look_ahead(index)?;
             if let Some(item) = item {
                 return Ok(Some((index, item)));
@@ -58,14 +58,14 @@ impl MergedLogs {
     }
 
     pub fn is_following(&self) -> bool {
-        self.sources.iter().any(|it| it.reader.as_ref().is_some_and(LogReader::is_following))
+        self.inputs.iter().any(|it| it.reader.as_ref().is_some_and(LogReader::is_following))
     }
 
     /// When following, looks for what has come since the end was reached.
     pub fn refresh(&mut self) -> Result<(), Error> {
         self.due.clear();
-        for (index, source) in self.sources.iter_mut().enumerate() {
-            if let Some(reader) = &mut source.reader {
+        for (index, input) in self.inputs.iter_mut().enumerate() {
+            if let Some(reader) = &mut input.reader {
                 reader.refresh()?;
                 self.due.push(Reverse((Timestamp::MIN, index)));
             }
@@ -74,14 +74,14 @@ impl MergedLogs {
     }
 
     fn look_ahead(&mut self, index: usize) -> Result<(), Error> {
-        let source = &mut self.sources[index];
-        let mut reader = match source.reader.take() {
+        let input = &mut self.inputs[index];
+        let mut reader = match input.reader.take() {
             Some(reader) => reader,
-            None => LogReader::open(source.log.clone(), self.follow, self.progress.clone())?,
+            None => LogReader::open(input.log.clone(), self.follow, self.progress.clone())?,
         };
-        source.next = reader.next()?;
-        self.due.extend(source.next.as_ref().map(|item| Reverse((time_of(item), index))));
-        source.reader = (source.next.is_some() || reader.is_following()).then_some(reader);
+        input.next = reader.next()?;
+        self.due.extend(input.next.as_ref().map(|item| Reverse((time_of(item), index))));
+        input.reader = (input.next.is_some() || reader.is_following()).then_some(reader);
         Ok(())
     }
 }

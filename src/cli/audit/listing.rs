@@ -23,7 +23,7 @@ const MAX_URL_CHARS: usize = 16 << 10;
 const MAX_TEXT_CHARS: usize = 300;
 
 /// The latest requests. A complete listing keeps the earlier ones too, on disk.
-pub struct Listing {
+pub struct RequestListing {
     latest: VecDeque<ListedRequest>,
     earlier: Option<ScratchDb>,
     pub is_complete: bool,
@@ -61,7 +61,7 @@ const CSV_COLUMNS: [CsvColumn; 10] = [
     ("why", |row| row.why.clone()),
 ];
 
-impl Listing {
+impl RequestListing {
     pub fn new(is_complete: bool) -> Self {
         Self { latest: VecDeque::new(), earlier: None, is_complete }
     }
@@ -112,7 +112,7 @@ impl Listing {
     }
 }
 
-impl Serialize for Listing {
+impl Serialize for RequestListing {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut rows = serializer.serialize_seq(None)?;
         // The serializer's own error is passed on as it is, since it tells of a closed pipe.

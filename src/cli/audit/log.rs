@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::format::counted;
 use super::input::{FileArgs, Input};
 use super::log_rows::RowWriter;
-use super::select::Selection;
+use super::select::FilterArgs;
 use crate::audit::read::{Filter, Join, MergedLogs};
 use crate::audit::report::LostUrls;
 use crate::cli::args::GlobalArgs;
@@ -34,11 +34,11 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["follow", "json", "csv"])]
     lost: bool,
     #[command(flatten)]
-    selection: Selection,
+    filter: FilterArgs,
 }
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
-    let filter = args.selection.filter()?;
+    let filter = args.filter.into_filter()?;
     let mut input = Input::find(args.files, global)?;
     match args.lost {
         true => print_lost(&mut input, &filter)?,

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 
 use super::input::{FileArgs, Input};
-use super::select::Selection;
+use super::select::FilterArgs;
 use super::spreadsheet::CsvWriter;
 use super::summary::{LogSummary, Operator};
 use super::{page, terminal};
@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "ROWS")]
     top: Option<usize>,
     #[command(flatten)]
-    selection: Selection,
+    filter: FilterArgs,
 }
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
@@ -47,7 +47,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
             path.display()
         );
     }
-    let filter = args.selection.filter()?;
+    let filter = args.filter.into_filter()?;
     let mut input = Input::find(args.files, global)?;
     let mut out = BufWriter::new(io::stdout().lock());
     if args.csv {

@@ -14,7 +14,7 @@ use crate::target::{Origin, TargetError, split_authority};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
-pub struct Selection {
+pub struct FilterArgs {
     /// From this time on: 2026-03-01, 2026-03-01T09:30:00 (UTC unless it has an offset), or 2h (ago)
     #[arg(long, value_name = "TIME", value_parser = time)]
     since: Option<Timestamp>,
@@ -47,8 +47,8 @@ pub struct Selection {
     url: Option<String>,
 }
 
-impl Selection {
-    pub fn filter(self) -> anyhow::Result<Filter> {
+impl FilterArgs {
+    pub fn into_filter(self) -> anyhow::Result<Filter> {
         let Self {
             since,
             until,

@@ -5,7 +5,7 @@ use std::iter;
 use super::format::number;
 use super::highlights::{self, Highlight};
 use super::input::{Input, InputLog};
-use super::listing::Listing;
+use super::listing::RequestListing;
 use super::select;
 use crate::audit::Head;
 use crate::audit::chain::Chain;
@@ -15,7 +15,7 @@ use crate::audit::report::Report;
 /// The figures of a log, and whether its chain verifies.
 pub struct LogSummary {
     pub report: Report,
-    pub listing: Listing,
+    pub listing: RequestListing,
     pub operator: Operator,
     /// The filter, in words.
     pub scope: String,
@@ -37,7 +37,7 @@ pub struct Operator {
 impl LogSummary {
     pub fn read(input: &mut Input, filter: &Filter, operator: Operator) -> anyhow::Result<Self> {
         let mut report = Report::new(filter.clone());
-        let mut listing = Listing::new(filter.names_hosts());
+        let mut listing = RequestListing::new(filter.names_hosts());
         let mut drain = |report: &mut Report, join: &mut Join| {
             iter::from_fn(|| report.take_next(join)).try_for_each(|request| listing.add(&request))
         };

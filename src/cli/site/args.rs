@@ -14,7 +14,7 @@ use crate::text::printable;
 /// The characters of a reason or a path. A reason goes into every refusal and its record.
 const MAX_TEXT: usize = 1000;
 const DELAY: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_hours(24);
-const LASTING: RangeInclusive<Duration> =
+const LIFETIME: RangeInclusive<Duration> =
     Duration::from_millis(1)..=Duration::from_hours(24 * 3653);
 
 #[derive(Subcommand)]
@@ -22,27 +22,27 @@ pub enum Command {
     /// Refuse all requests to a domain and its subdomains, and cut those under way
     Block {
         #[command(flatten)]
-        site: Site,
+        site: SiteArgs,
         /// Only the paths that this matches as a Disallow rule
         #[arg(long, value_name = "PREFIX", value_parser = path)]
         path: Option<String>,
         #[command(flatten)]
-        lasting: Lasting,
+        expiry: ExpiryArgs,
     },
     /// Keep a longer gap between the requests to each host of a domain
     Slow {
         #[command(flatten)]
-        site: Site,
+        site: SiteArgs,
         /// The least gap, as in 10s; a longer one from the settings or the site still applies
         #[arg(long, value_name = "DURATION", value_parser = delay)]
         delay: Duration,
         #[command(flatten)]
-        lasting: Lasting,
+        expiry: ExpiryArgs,
     },
     /// End the blocks and slow-downs of a domain and its subdomains
     Lift {
         #[command(flatten)]
-        site: Site,
+        site: SiteArgs,
     },
     /// End a host's back-off or site_refusing pause; its Crawl-delay stays
     Resume {
@@ -50,7 +50,7 @@ pub enum Command {
         #[arg(value_parser = domain::host_of)]
         host: Host,
         #[command(flatten)]
-        why: Why,
+        why: ReasonArgs,
     },
     /// List the blocks and slow-downs in force
     List {
@@ -61,25 +61,25 @@ pub enum Command {
 }
 
 #[derive(clap::Args)]
-pub struct Site {
+pub struct SiteArgs {
     /// A name, an address or a site's URL
     #[arg(value_parser = whole_domain)]
     pub domain: Host,
     #[command(flatten)]
-    pub why: Why,
+    pub why: ReasonArgs,
 }
 
 #[derive(clap::Args)]
-pub struct Why {
+pub struct ReasonArgs {
     /// Why, for the audit log; crawlers and this machine's users can read it
     #[arg(long, value_name = "TEXT", value_parser = reason)]
     pub reason: String,
 }
 
 #[derive(clap::Args)]
-pub struct Lasting {
+pub struct ExpiryArgs {
     /// End it after this long, as in 2h or 30d [default: when it is lifted]
-    #[arg(long = "for", value_name = "DURATION", value_parser = lasting)]
+    #[arg(long = "for", value_name = "DURATION", value_parser = lifetime)]
     pub duration: Option<Duration>,
 }
 
@@ -132,7 +132,7 @@ fn delay(text: &str) -> Result<Duration, &'static str> {
         .ok_or("write a duration from 1ms to 24h, as in 10s")
 }
 
-fn lasting(text: &str) -> Result<Duration, &'static str> {
-    let duration = parse_duration(text).filter(|it| LASTING.contains(it));
+fn lifetime(text: &str) -> Result<Duration, &'static str> {
+    let duration = parse_duration(text).filter(|it| LIFETIME.contains(it));
     duration.ok_or("write a duration of up to 10 years, as in 90m, 2h or 30d")
 }

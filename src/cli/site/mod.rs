@@ -28,21 +28,21 @@ pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let mut publisher = Publisher::open(location)?;
     let out = &mut io::stdout().lock();
     match command {
-        Command::Block { site, path, lasting } => {
+        Command::Block { site, path, expiry } => {
             let block = new_override(
                 site.domain,
                 OverrideAction::Block { path },
                 site.why.reason,
-                lasting.duration,
+                expiry.duration,
             )?;
             restrict(out, &mut publisher, block)
         }
-        Command::Slow { site, delay, lasting } => {
+        Command::Slow { site, delay, expiry } => {
             let action = OverrideAction::Slow { delay_ms: millis(delay) };
             restrict(
                 out,
                 &mut publisher,
-                new_override(site.domain, action, site.why.reason, lasting.duration)?,
+                new_override(site.domain, action, site.why.reason, expiry.duration)?,
             )
         }
         Command::Lift { site } => lift(out, &mut publisher, site.domain, site.why.reason),
@@ -56,7 +56,7 @@ fn restrict(
     publisher: &mut Publisher,
     new: Override,
 ) -> anyhow::Result<ExitCode> {
-    let reach = publisher.publish(new.clone())?;
+    let propagation = publisher.publish(new.clone())?;
     let hosts = match &new.domain {
         Host::Name(name) => format!("{name} and its subdomains"),
         address => address.to_string(),
@@ -80,7 +80,7 @@ fn restrict(
     {
         writeln!(out, "This does not cover the rest of {parent}.")?;
     }
-    let code = reach.report(out)?;
+    let code = propagation.report(out)?;
     write_related(
         out,
         &publisher.in_force(),
@@ -108,10 +108,10 @@ fn lift(
         ));
     } else {
         let action = OverrideAction::Lift { ends: ended.iter().map(|it| it.id.clone()).collect() };
-        let reach = publisher.publish(new_override(domain.clone(), action, reason, None)?)?;
+        let propagation = publisher.publish(new_override(domain.clone(), action, reason, None)?)?;
         writeln!(out, "Lifted:")?;
         write_overrides(out, ended)?;
-        code = reach.report(out)?;
+        code = propagation.report(out)?;
     }
     write_related(out, &publisher.in_force(), &domain, "Still in force there:")?;
     Ok(code)
@@ -124,7 +124,7 @@ fn resume(
     reason: String,
 ) -> anyhow::Result<ExitCode> {
     let before = publisher.host_status(&host);
-    let reach =
+    let propagation =
         publisher.publish(new_override(host.clone(), OverrideAction::Resume, reason, None)?)?;
     writeln!(
         out,
@@ -134,7 +134,7 @@ fn resume(
         let detail = before.detail.filter(|_| before.left_ms.is_some());
         writeln!(out, "Before: {}.", printable(detail.as_deref().unwrap_or("it was in neither")))?;
     }
-    let code = reach.report(out)?;
+    let code = propagation.report(out)?;
     write_related(out, &publisher.in_force(), &host, "Still in force there:")?;
     Ok(code)
 }

@@ -28,7 +28,7 @@ pub struct Publisher {
 }
 
 /// How far an override has got.
-pub struct Reach {
+pub struct Propagation {
     state_dir: String,
     /// The answer of each gate that runs on the state directory.
     gates: Vec<anyhow::Result<()>>,
@@ -64,7 +64,7 @@ impl Publisher {
     }
 
     /// Fails only if it cannot be saved.
-    pub fn publish(&mut self, new: Override) -> anyhow::Result<Reach> {
+    pub fn publish(&mut self, new: Override) -> anyhow::Result<Propagation> {
         let (_, saved) = self.sources.sync(Some(OverrideSet::from_iter([new])));
         saved.context("nothing has changed (for a service's state, use sudo)")?;
         let gates = match ControlClient::all(self.state_dir()) {
@@ -73,7 +73,7 @@ impl Publisher {
         };
         let fleet = self.exchange_with_fleet();
         thread::sleep(PROPAGATION_DELAY);
-        Ok(Reach { state_dir: self.state_dir().display().to_string(), gates, fleet })
+        Ok(Propagation { state_dir: self.state_dir().display().to_string(), gates, fleet })
     }
 
     /// As the newest gate on the state directory sees it.
@@ -100,7 +100,7 @@ impl Publisher {
     }
 }
 
-impl Reach {
+impl Propagation {
     /// Gives the command's exit status: a failure, if a gate may not have the override yet.
     pub fn report(self, out: &mut impl Write) -> io::Result<ExitCode> {
         let Self { state_dir, gates, fleet } = self;
