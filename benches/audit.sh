@@ -1,45 +1,92 @@
 #!/bin/bash
-# Time and peak memory of the audit commands on logs of growing size.
+# CPU time per record and peak memory of the audit commands, on a small log and a large one.
 #
-#   benches/audit.sh [RECORDS...]      default: 1000000 10000000, which needs 7 GB in $TMPDIR
+#   benches/audit.sh [-c COMMAND]... [SMALL LARGE]
 #
-# Needs python3 and GNU time. CRAWLGATE names a binary to measure in place of a release build.
+# -c chooses a command, as in -c verify -c 'report --json'; the default is all of them. The sizes
+# are in records: 1000000 and 10000000 by default, which needs 7 GB in $TMPDIR.
+# Needs python3, taskset and GNU time. CRAWLGATE names a binary to measure in place of a release build.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+export LC_ALL=C
 
-if [ -z "${CRAWLGATE:-}" ]; then
-    cargo build --release --locked
-    CRAWLGATE=target/release/crawlgate
-fi
+usage() {
+    echo "usage: $0 [-c COMMAND]... [SMALL LARGE]" >&2
+    exit 2
+}
+
+commands=()
+while getopts c: option; do
+    [ "$option" = c ] || usage
+    commands+=("$OPTARG")
+done
+shift $((OPTIND - 1))
+[ ${#commands[@]} -gt 0 ] || commands=(
+    log 'log --json' 'log --lost'
+    report 'report --csv' 'report --json' 'report --html -'
+    verify 'verify --replay'
+)
 [ $# -gt 0 ] || set -- 1000000 10000000
+[[ $* =~ ^[1-9][0-9]*\ [1-9][0-9]*$ ]] && [ "$1" -lt "$2" ] || usage
+small=$1 large=$2
+
+benches=$(dirname "$0")
+if [ -z "${CRAWLGATE:-}" ]; then
+    (cd "$benches/.." && cargo build --release --locked)
+    CRAWLGATE=$benches/../target/release/crawlgate
+fi
 
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+trap 'jobs -pr | xargs -r kill; rm -rf "$work"' EXIT
 printf '[pacing]\ndelay = "0s"\n' >"$work/crawlgate.toml"
 gate=("$CRAWLGATE" --config "$work/crawlgate.toml" --state-dir "$work/state")
+core=$(python3 -c 'import os; print(max(os.sched_getaffinity(0)))')
 
+# Starts a command on a log in the background. It appends user and system seconds and peak KiB to
+# the log's .times file.
+start() {
+    local log=$work/$1 words
+    read -ra words <<<"$2"
+    # Both logs come from the disk. Otherwise only the small one would stay in the page cache, and
+    # the large one alone would pay the system time of reading.
+    dd if="$log" iflag=nocache count=0 status=none
+    timeout 30m taskset -c "$core" /usr/bin/time -a -o "$log.times" -f '%U %S %M' \
+        "${gate[@]}" audit "${words[@]}" "$log" >/dev/null &
+}
+
+# On a shared machine, even CPU time drifts from minute to minute. So the small log is read again
+# and again while the large one is, on the same core, and the drift is the same for both.
 measure() {
-    local records=$1
-    shift
-    timeout 30m /usr/bin/time -o "$work/time" -f '%e %M' \
-        "${gate[@]}" audit "$@" "$work/log" >/dev/null
-    awk -v records="$records" -v command="$*" \
-        '{ printf "%-16s %10d %8.1f %10.2f %9.0f\n", command, records, $1, $1 * 1e6 / records, $2 / 1024 }' \
-        "$work/time"
+    local command=$1 large_run
+    rm -f "$work"/*.times
+    start "$large" "$command"
+    large_run=$!
+    until
+        start "$small" "$command"
+        wait $! || exit
+        ! kill -0 "$large_run" 2>/dev/null
+    do :; done
+    wait "$large_run"
+    for records in "$small" "$large"; do
+        awk -v records="$records" '
+            { user += $1; kernel += $2; if ($3 > peak) peak = $3 }
+            END { scale = 1e6 / (NR * records); print records, NR, user * scale, kernel * scale, peak / 1024 }
+        ' "$work/$records.times"
+    done | awk -v command="$command" '
+        { cpu = $3 + $4; ratio = first ? sprintf("%.2f", cpu / first) : "-"; first = cpu }
+        { printf "%-16s %9d %5d %7.2f %7.2f %7.2f %6s %9.0f\n", command, $1, $2, $3, $4, cpu, ratio, $5 }
+    '
 }
 
 # A real request gives the store a file to replay against, and the generator its model records.
-"${gate[@]}" run --agent OtterBot --audit "$work/model" -- python3 benches/audit_log.py crawl
+"${gate[@]}" run --quiet --agent OtterBot --user-agent OtterBot/1.0 --audit "$work/model" -- \
+    python3 "$benches/audit_log.py" crawl
+python3 "$benches/audit_log.py" grow "$work/model" "$large" >"$work/$large"
+head -n "$small" "$work/$large" >"$work/$small"
+# Only pages that have been written out can be dropped from the cache.
+sync "$work/$small" "$work/$large"
 
-printf '%-16s %10s %8s %10s %9s\n' command records seconds us/record 'peak MiB'
-for records in "$@"; do
-    python3 benches/audit_log.py grow "$work/model" "$records" >"$work/log"
-    measure "$records" log
-    measure "$records" log --json
-    measure "$records" log --lost
-    measure "$records" report --csv
-    measure "$records" report --json
-    measure "$records" report --html -
-    measure "$records" verify
-    measure "$records" verify --replay
+echo 'CPU time in microseconds per record'
+printf '%-16s %9s %5s %7s %7s %7s %6s %9s\n' command records runs user system total ratio 'peak MiB'
+for command in "${commands[@]}"; do
+    measure "$command"
 done

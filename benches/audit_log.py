@@ -4,6 +4,7 @@ crawl               fetches one page from a site of its own, through $http_proxy
 grow MODEL RECORDS  prints a chained log of that many records, shaped like those in MODEL
 """
 
+import functools
 import hashlib
 import http.client
 import itertools
@@ -18,6 +19,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 ROBOTS = b"User-agent: *\nAllow: /page\nDisallow: /\nCrawl-delay: 1\n"
+START = datetime(2026, 1, 1, tzinfo=UTC)
 
 
 class Site(BaseHTTPRequestHandler):
@@ -43,23 +45,36 @@ def crawl() -> None:
         sys.exit(f"the gate answered {response.status}")
 
 
-def records(model: Path) -> Iterator[dict[str, object]]:
+def template(record: dict[str, object], **fields: str) -> bytes:
+    """The record as a line, with a % placeholder for its seq, time, id, any fields, and prev."""
+    varying = {"seq": "SEQ", "time": "%s.%03d000Z", "id": "%016x", "prev": "%s"}
+    line = json.dumps(record | varying | fields, separators=(",", ":"))
+    return line.replace('"SEQ"', "%d").encode()
+
+
+def records(model: Path) -> Iterator[tuple[bytes, tuple[int, ...]]]:
     """A hard case for memory: a new host every second request, and one in ten never ends."""
     by_event = {it["event"]: it for it in map(json.loads, model.read_text().splitlines())}
+    decision = template(by_event["decision"], url="https://www.host-%d.example/page/%d")
+    response = template(by_event["response"])
     for n in itertools.count():
-        url = f"https://www.host-{n // 2}.example/page/{n}"
-        yield by_event["decision"] | {"id": f"{n:016x}", "url": url}
+        yield decision, (n, n // 2, n)
         if n % 10:
-            yield by_event["response"] | {"id": f"{n:016x}"}
+            yield response, (n,)
+
+
+@functools.lru_cache(maxsize=1)
+def timestamp(second: int) -> bytes:
+    return f"{START + timedelta(seconds=second):%FT%T}".encode()
 
 
 def grow(model: Path, count: int) -> None:
-    start, prev = datetime(2026, 1, 1, tzinfo=UTC), "0" * 64
-    for seq, record in enumerate(itertools.islice(records(model), count), start=1):
-        time = (start + timedelta(milliseconds=seq)).isoformat()
-        line = json.dumps(record | {"seq": seq, "time": time, "prev": prev}, separators=(",", ":"))
-        prev = hashlib.sha256(line.encode()).hexdigest()
-        print(line)
+    prev = b"0" * 64
+    with open(sys.stdout.fileno(), "wb", buffering=1 << 20, closefd=False) as out:
+        for seq, (form, values) in enumerate(itertools.islice(records(model), count), start=1):
+            line = form % (seq, timestamp(seq // 1000), seq % 1000, *values, prev)
+            prev = hashlib.sha256(line).hexdigest().encode()
+            out.write(line + b"\n")
 
 
 if __name__ == "__main__":
