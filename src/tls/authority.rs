@@ -11,16 +11,16 @@ use rcgen::{
     KeyUsagePurpose, SanType,
 };
 use rustls::ServerConfig;
-use rustls::crypto::CryptoProvider;
-use rustls::crypto::aws_lc_rs::{default_provider, kx_group, sign};
+use rustls::crypto::aws_lc_rs::{kx_group, sign};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::server::{NoServerSessionStorage, ResolvesServerCertUsingSni};
 use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 use time::{Duration, OffsetDateTime};
 use x509_parser::parse_x509_certificate;
 
-use super::ca::{CLOCK_SKEW, CaCertificate, random_serial};
+use super::ca::{CLOCK_SKEW, CaCertificate, generate_key, random_serial};
 use super::error::Error;
+use super::provider::provider_with;
 use crate::config::Settings;
 use crate::target::Host;
 
@@ -57,7 +57,7 @@ impl Authority {
         let key = ca.load_key()?;
         let issuer =
             Issuer::from_ca_cert_der(&ca.chain[0], key).map_err(|_| unsupported_subject(&ca))?;
-        let leaf_key = KeyPair::generate().map_err(Error::Certificate)?;
+        let leaf_key = generate_key().map_err(Error::Certificate)?;
         let leaf_signer =
             sign::any_ecdsa_type(&PrivatePkcs8KeyDer::from(leaf_key.serialized_der()).into())
                 .map_err(Error::Config)?;
@@ -142,12 +142,12 @@ impl Authority {
 fn template() -> Result<ServerConfig, rustls::Error> {
     // The client's order decides, and some put P-384 first, at several times the cost. Every client
     // has one of these two (RFC 8446, section 9.1).
-    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
-    let provider = Arc::new(CryptoProvider { kx_groups, ..default_provider() });
+    let provider = provider_with(vec![kx_group::X25519, kx_group::SECP256R1]);
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_cert_resolver(Arc::new(ResolvesServerCertUsingSni::new()));
+    config.ignore_client_order = true;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     // Resuming would save one signature, for a lock that every core takes in every handshake.
     config.session_storage = Arc::new(NoServerSessionStorage {});

@@ -187,9 +187,14 @@ pub fn random_serial() -> Result<SerialNumber, rcgen::Error> {
     Ok(SerialNumber::from_slice(&serial))
 }
 
+/// rcgen's default is P-384, which takes six times as long to sign with.
+pub(super) fn generate_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 /// A new certificate and its key, as PEM.
 fn generate() -> Result<(String, String), rcgen::Error> {
-    let (key, serial, now) = (KeyPair::generate()?, random_serial()?, OffsetDateTime::now_utc());
+    let (key, serial, now) = (generate_key()?, random_serial()?, OffsetDateTime::now_utc());
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     // Clients look a CA up by name, and may trust those of several gates.

@@ -6,10 +6,11 @@ use rustls::ClientConfig;
 use rustls::client::Resumption;
 use rustls::client::danger::ServerCertVerifier;
 use rustls::crypto::CryptoProvider;
-use rustls::crypto::aws_lc_rs::{default_provider, kx_group};
+use rustls::crypto::aws_lc_rs::kx_group;
 
 use super::error::Error;
 use super::p521::Secp521r1;
+use super::provider::provider_with;
 
 /// Sites whose sessions can be resumed. A crawl returns to a site soon or not at all, and each one
 /// remembered costs a copy of its certificate chain.
@@ -32,6 +33,5 @@ pub fn client_config(verifier: Arc<dyn ServerCertVerifier>) -> Result<ClientConf
 /// A key is made for the first group in every handshake, so that is the cheapest. The others are
 /// for sites that lack it.
 pub fn provider() -> Arc<CryptoProvider> {
-    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1, &Secp521r1];
-    Arc::new(CryptoProvider { kx_groups, ..default_provider() })
+    provider_with(vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1, &Secp521r1])
 }

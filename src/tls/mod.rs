@@ -9,6 +9,7 @@ mod explain;
 mod intermediates;
 mod p521;
 pub mod pem;
+mod provider;
 mod roots;
 #[cfg(test)]
 mod tests;

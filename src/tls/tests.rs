@@ -129,6 +129,20 @@ async fn a_client_that_prefers_a_costly_group_gets_a_cheap_one_and_h2() {
 }
 
 #[tokio::test]
+async fn both_keys_are_p256_and_the_gate_chooses_aes_128() {
+    let (_dir, authority) = new_authority();
+    let client = trusting(authority.path(), rustls::crypto::aws_lc_rs::default_provider().into());
+    let server = authority.server_config(&host("a.test")).unwrap();
+    let client = handshake(server, client, "a.test").await.unwrap();
+    let suite = client.negotiated_cipher_suite().unwrap().suite();
+    assert_eq!(suite, rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
+    let bits =
+        |der| parse_x509_certificate(der).unwrap().1.public_key().parsed().unwrap().key_size();
+    let chain = client.peer_certificates().unwrap();
+    assert_eq!([bits(&chain[0]), bits(&chain[1])], [256, 256]);
+}
+
+#[tokio::test]
 async fn old_sites_with_tls_1_2_and_only_nist_curves_are_reached() {
     let site = rcgen::generate_simple_self_signed(["a.test".into()]).unwrap();
     let dir = with_pair(site.cert.pem(), "");
