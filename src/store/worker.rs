@@ -1,19 +1,23 @@
 //! The thread that owns the connection, and runs whatever has queued up as one transaction.
+//!
+//! Waking it costs more than a job does, so the queue does not: callers do, once for many jobs.
 
+use std::mem;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
-use std::thread;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::thread::{self, Thread};
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, oneshot};
+use tokio::task::yield_now;
 use tokio::time::Instant;
 
 use super::database::{self, Database};
 use super::error::Error;
 use super::job::{self, Job, Work};
-use super::write_queue::{MAX_BATCH, WriteError, WriteQueue};
+use super::write_queue::{MAX_BATCH, NOTE_DELAY, WriteError, WriteQueue};
 
 /// Reads that may be queued, and as many writes. Further callers wait their turn.
 pub const MAX_CALLS: usize = 1024;
@@ -24,6 +28,9 @@ const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Worker {
     /// Bounded by a semaphore for each kind of job, so that no kind can crowd out another.
     queue: Sender<Message>,
+    thread: Thread,
+    /// The thread will look at the queue within [`NOTE_DELAY`], without being woken.
+    is_polling: Arc<AtomicBool>,
     reads: Arc<Semaphore>,
     writes: Arc<Semaphore>,
     notes: Arc<Semaphore>,
@@ -44,11 +51,14 @@ impl Worker {
         let (queue, messages) = mpsc::channel();
         let (committed, commits) = mpsc::sync_channel(1);
         let (synced, write_error) = (path.clone(), WriteError::default());
-        let error = write_error.clone();
+        let (error, is_polling) = (write_error.clone(), Arc::<AtomicBool>::default());
+        let inbox = Inbox { messages, is_polling: is_polling.clone() };
         spawn("store-sync", &path, move || sync_after(&commits, &synced))?;
-        spawn("store", &path, move || serve(database, error, &messages, &committed))?;
+        let thread = spawn("store", &path, move || serve(database, error, &inbox, &committed))?;
         Ok(Self {
             queue,
+            thread,
+            is_polling,
             reads: Arc::new(Semaphore::new(MAX_CALLS)),
             writes: Arc::new(Semaphore::new(MAX_CALLS)),
             notes: Arc::new(Semaphore::new(MAX_NOTES)),
@@ -75,6 +85,9 @@ impl Worker {
             return;
         };
         let _ = self.queue.send(Message::Write(job::note(work, permit)));
+        if !self.is_polling.swap(true, Ordering::SeqCst) {
+            self.thread.unpark();
+        }
     }
 
     pub fn write_error(&self) -> Option<Error> {
@@ -83,8 +96,13 @@ impl Worker {
 
     pub async fn close(&self) {
         let (closing, closed) = oneshot::channel();
-        let _ = self.queue.send(Message::Close(closing));
+        self.send_close(closing);
         let _ = closed.await;
+    }
+
+    fn send_close(&self, closing: oneshot::Sender<()>) {
+        let _ = self.queue.send(Message::Close(closing));
+        self.thread.unpark();
     }
 
     async fn call<T: Send + 'static>(
@@ -96,26 +114,56 @@ impl Worker {
         let permit = Arc::clone(limit).acquire_owned().await.map_err(|_| Error::Closed)?;
         let (job, result) = job::call(work, permit);
         self.queue.send(kind(job)).map_err(|_| Error::Closed)?;
+        // The other tasks that are ready add their jobs first. If this one is cancelled meanwhile,
+        // its job runs at the next wake-up, within a second.
+        yield_now().await;
+        if result.is_empty() {
+            self.thread.unpark();
+        }
         result.await.map_err(|_| Error::Closed)?
     }
 }
 
-fn serve(
-    mut database: Database,
-    error: WriteError,
-    messages: &Receiver<Message>,
-    committed: &SyncSender<()>,
-) {
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.send_close(oneshot::channel().0);
+    }
+}
+
+/// The thread's end of the queue.
+struct Inbox {
+    messages: Receiver<Message>,
+    is_polling: Arc<AtomicBool>,
+}
+
+impl Inbox {
+    /// Gives the next batch, which is empty only once `due` has come.
+    fn receive(&self, due: Instant) -> Vec<Message> {
+        let mut has_polled = false;
+        loop {
+            let batch: Vec<_> = self.messages.try_iter().take(MAX_BATCH).collect();
+            let wait = due - Instant::now();
+            if !batch.is_empty() || wait.is_zero() {
+                return batch;
+            }
+            if !self.is_polling.load(Ordering::SeqCst) {
+                thread::park_timeout(wait);
+            } else if mem::replace(&mut has_polled, true) {
+                self.is_polling.swap(false, Ordering::SeqCst);
+            } else {
+                thread::park_timeout(wait.min(NOTE_DELAY));
+            }
+        }
+    }
+}
+
+fn serve(mut database: Database, error: WriteError, inbox: &Inbox, committed: &SyncSender<()>) {
     let mut writes = WriteQueue::new(error, Instant::now());
     let (mut reads, mut closers) = (Vec::new(), Vec::new());
     while closers.is_empty() {
-        let first = match messages.recv_timeout(writes.due() - Instant::now()) {
-            Ok(message) => Some(message),
-            Err(RecvTimeoutError::Timeout) => None,
-            Err(RecvTimeoutError::Disconnected) => break,
-        };
+        let batch = inbox.receive(writes.due());
         let now = Instant::now();
-        for message in first.into_iter().chain(messages.try_iter()).take(MAX_BATCH) {
+        for message in batch {
             match message {
                 Message::Read(job) => reads.push(job),
                 Message::Write(job) => writes.push(job, now),
@@ -148,8 +196,9 @@ fn sync_after(commits: &Receiver<()>, path: &Path) {
     }
 }
 
-fn spawn(name: &str, path: &Path, body: impl FnOnce() + Send + 'static) -> Result<(), Error> {
-    thread::Builder::new().name(name.into()).spawn(body).map(drop).map_err(|error| {
+fn spawn(name: &str, path: &Path, body: impl FnOnce() + Send + 'static) -> Result<Thread, Error> {
+    let spawned = thread::Builder::new().name(name.into()).spawn(body);
+    spawned.map(|handle| handle.thread().clone()).map_err(|error| {
         let hint = "raise the limit on threads";
         Error::Unusable { path: path.into(), cause: error.to_string(), hint }
     })

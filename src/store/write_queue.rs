@@ -19,7 +19,7 @@ use super::job::Job;
 /// Jobs in one transaction, which bounds how long other processes wait for the write lock.
 pub const MAX_BATCH: usize = 256;
 /// How long a note waits for a commit to share.
-const NOTE_DELAY: Duration = Duration::from_millis(10);
+pub const NOTE_DELAY: Duration = Duration::from_millis(10);
 /// How often a store without writes is tested.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// About the largest file that a gate stores.
