@@ -54,11 +54,6 @@ impl Codings {
         self.0.is_empty()
     }
 
-    /// Whether decoding may take a window of up to 16 MiB, however short the body is.
-    pub fn has_large_window(&self) -> bool {
-        self.0.iter().any(|coding| matches!(coding, Coding::Brotli | Coding::Zstd))
-    }
-
     /// Gives a reader that decodes only as far as it is read, if the body is plain or in gzip alone.
     /// It may end or fail where [`Codings::decode`] would go on.
     pub fn reader<'a>(&self, body: &'a [u8]) -> Option<Box<dyn Read + 'a>> {
@@ -67,6 +62,20 @@ impl Codings {
             ([Coding::Gzip], true) => Some(Box::new(GzDecoder::new(body))),
             _ => None,
         }
+    }
+
+    /// Gives the content of a whole `body` if that is quick: both are within `limit`, and it is
+    /// plain or one gzip member.
+    pub fn decode_short(&self, mut body: &[u8], limit: usize) -> Option<Vec<u8>> {
+        let mut output = Output { bytes: Vec::new(), limit: limit + 1 };
+        match (&self.0[..], body.starts_with(GZIP_MAGIC)) {
+            _ if body.len() > limit => return None,
+            ([], false) => return Some(body.to_vec()),
+            ([] | [Coding::Gzip], true) => output.fill(GzDecoder::new(&mut body)).ok()?,
+            _ => return None,
+        }
+        (body.is_empty() && !output.is_full() && !output.bytes.starts_with(GZIP_MAGIC))
+            .then_some(output.bytes)
     }
 
     /// Gives the first `limit` bytes of the content, or all that `body` holds. Unless it `is_whole`,
@@ -225,6 +234,19 @@ mod tests {
     fn brotli(bytes: &[u8]) -> Vec<u8> {
         let header = (bytes.len() - 1) << 4 | 1 << 20;
         [&header.to_le_bytes()[..3], bytes, &[3]].concat()
+    }
+
+    #[test]
+    fn only_a_short_file_that_is_plain_or_one_gzip_member_is_decoded_at_once() {
+        let short = |list, body: &[u8]| codings(list).decode_short(body, LIMIT);
+        for (list, body) in [("", FILE), ("gzip", &gzip(FILE)), ("", &gzip(FILE))] {
+            assert_eq!(short(list, body).as_deref(), Some(FILE));
+        }
+        let (long, packed) = ([b'#'; LIMIT + 1], gzip(FILE));
+        for body in [&gzip(&long), &gzip(&packed), &packed.repeat(2), &packed[..20], FILE] {
+            assert_eq!(short("gzip", body), None);
+        }
+        assert_eq!((short("", &long), short("zstd", &zstd(FILE))), (None, None));
     }
 
     fn codings(lines: &str) -> Codings {

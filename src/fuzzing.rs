@@ -112,10 +112,15 @@ pub fn audit(input: &[u8]) {
 /// The first line is a Content-Encoding, and the rest the body of a robots.txt.
 pub fn body(input: &[u8]) {
     let (list, raw) = first_line(input);
-    let decode = |list: &str, body: &[u8], is_whole| {
+    let codings = |list: &str| {
         let header = HeaderValue::try_from(list).map(|list| (CONTENT_ENCODING, list));
-        Codings::of(&header.into_iter().collect()).decode(body.to_vec(), is_whole, MAX_SIZE)
+        Codings::of(&header.into_iter().collect())
     };
+    let decode =
+        |list: &str, body: &[u8], is_whole| codings(list).decode(body.to_vec(), is_whole, MAX_SIZE);
+    if let Some(short) = codings(&list).decode_short(raw, 1024) {
+        assert!(decode(&list, raw, true).is_ok_and(|decoded| decoded.bytes == short));
+    }
     for is_whole in [true, false] {
         let Ok(decoded) = decode(&list, raw, is_whole) else { continue };
         assert!(decoded.bytes.len() <= MAX_SIZE && (is_whole || !decoded.is_whole));

@@ -5,6 +5,12 @@
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// mimalloc would keep freed memory for seconds, in which a burst of large files piles it up.
+const PURGE_DELAY_MS: std::ffi::c_long = 10;
+
 fn main() -> std::process::ExitCode {
+    if std::env::var_os("MIMALLOC_PURGE_DELAY").is_none() {
+        mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MS);
+    }
     crawlgate::cli::main()
 }

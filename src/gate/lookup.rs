@@ -20,7 +20,7 @@ use crate::policy::evaluate::{
 use crate::policy::overrides::Overrides;
 use crate::policy::pacing::WaitCause;
 use crate::policy::site::Treatment;
-use crate::robots_cache::{self, Entry, FetchContext, RobotsCache};
+use crate::robots_cache::{self, Entry, FetchContext, RobotsCache, Superseded};
 use crate::target::{Host, Target};
 use crate::upstream::Route;
 
@@ -76,7 +76,7 @@ pub(super) enum Allowed<T = Destination> {
 /// A site that has passed the address guard.
 pub(super) struct Destination {
     pub route: Route,
-    robots: Option<Arc<Entry>>,
+    superseded: Option<Superseded>,
 }
 
 impl<'a> PolicyRequest<'a> {
@@ -171,6 +171,8 @@ impl<'a> SiteLookup<'a> {
 
     /// The name is resolved only if the store has no fresh entry either.
     pub async fn load(&mut self, resource: Resource) -> Result<(), Refusal> {
+        // It is not held in memory while tdmrep.json is fetched.
+        self.robots.take_if(|entry| entry.is_large());
         self.reservation.waits.start(WaitCause::Robots);
         if self.load_from_store(resource).await {
             return Ok(());
@@ -209,9 +211,10 @@ impl<'a> SiteLookup<'a> {
     }
 
     pub async fn resolve_and_allow(&mut self, reason: AllowReason) -> Result<Allowed, Refusal> {
-        let route = self.take_route().await?;
         let outcome = self.allow(reason);
-        Ok(Allowed::Forward(outcome, Destination { route, robots: self.robots.take() }))
+        let superseded = self.robots.as_ref().map(|entry| entry.superseded());
+        (self.robots, self.tdmrep) = (None, None);
+        Ok(Allowed::Forward(outcome, Destination { route: self.take_route().await?, superseded }))
     }
 
     pub fn allow(&self, reason: AllowReason) -> Outcome {
@@ -261,7 +264,7 @@ impl<'a> SiteLookup<'a> {
 impl Destination {
     /// Whether a refetch or a `cache clear` has replaced the robots.txt that allowed the request.
     pub fn has_new_rules(&self) -> bool {
-        self.robots.as_ref().is_some_and(|entry| entry.is_superseded())
+        self.superseded.as_ref().is_some_and(Superseded::is_set)
     }
 }
 

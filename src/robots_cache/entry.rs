@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::large_files::{SMALL_FILE, blocking};
 use crate::digest::Sha256;
 use crate::policy::entry::{Lifetimes, Previous, Record, Resource};
 use crate::policy::file::PolicyFile;
@@ -18,9 +19,7 @@ use crate::policy::sniff::BodyKind;
 use crate::sharded::Sharded;
 
 /// Heap that an entry takes beyond its own size: key, table slots, allocator headers.
-const OVERHEAD: usize = 320;
-/// Larger files are parsed off the threads that serve requests.
-pub(super) const PARSE_INLINE: usize = 32 * 1024;
+const OVERHEAD: usize = 344;
 /// Agent lists remembered per entry; the manifest names no more.
 const MAX_AGENT_LISTS: usize = 32;
 
@@ -30,10 +29,15 @@ pub struct Entry {
     /// Freshness runs on the monotonic clock, from the age that the record had when it was loaded.
     loaded: (Instant, Duration),
     pub(super) saved: AtomicBool,
-    superseded: AtomicBool,
+    superseded: Superseded,
     backoff_started: AtomicBool,
     agent_lists: Mutex<Vec<Arc<[String]>>>,
 }
+
+/// Whether a newer entry or a `cache clear` has taken an entry's place. A request that waits holds
+/// this, and not the entry, whose file would then stay in memory beyond `cache_size`.
+#[derive(Clone, Default)]
+pub struct Superseded(Arc<AtomicBool>);
 
 /// The files in use, so that identical ones are parsed and held once.
 #[derive(Default)]
@@ -47,7 +51,7 @@ impl Entry {
             file,
             loaded: (Instant::now(), age),
             saved: saved.into(),
-            superseded: false.into(),
+            superseded: Superseded::default(),
             backoff_started: false.into(),
             agent_lists: Mutex::default(),
         }
@@ -73,13 +77,16 @@ impl Entry {
         self.backoff_started.store(true, Release);
     }
 
-    /// Whether a newer entry or a `cache clear` has taken its place.
-    pub fn is_superseded(&self) -> bool {
-        self.superseded.load(Relaxed)
+    pub fn is_large(&self) -> bool {
+        self.file.as_ref().is_some_and(|file| file.bytes.len() > SMALL_FILE)
+    }
+
+    pub fn superseded(&self) -> Superseded {
+        self.superseded.clone()
     }
 
     pub(super) fn supersede(&self) {
-        self.superseded.store(true, Relaxed);
+        self.superseded.0.store(true, Relaxed);
     }
 
     /// Remembers that `agents` asked. False if that was known.
@@ -115,6 +122,12 @@ impl Entry {
     }
 }
 
+impl Superseded {
+    pub fn is_set(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
 impl ParsedFiles {
     /// Gives the parsed file, or None if parsing panicked.
     pub async fn get(
@@ -127,11 +140,11 @@ impl ParsedFiles {
         if let Some(file) = self.0.lock(&key).get(&key).and_then(Weak::upgrade) {
             return Some(file);
         }
-        let inline = bytes.len() <= PARSE_INLINE;
+        let inline = bytes.len() <= SMALL_FILE;
         // The copy leaves behind whatever larger buffer the bytes are a slice of.
         let parse =
             move || Arc::new(PolicyFile::parse(resource, sha256, Bytes::copy_from_slice(&bytes)));
-        let file = if inline { parse() } else { tokio::task::spawn_blocking(parse).await.ok()? };
+        let file = if inline { parse() } else { blocking(parse).await? };
         self.0.lock(&key).insert(key, Arc::downgrade(&file));
         Some(file)
     }

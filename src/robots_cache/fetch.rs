@@ -15,6 +15,7 @@ use super::context::FetchContext;
 use super::cookies::CookieJar;
 use super::deadline::Deadline;
 use super::error::Error;
+use super::large_files::{SMALL_FILE, Slot};
 use super::redirect;
 use super::reply::{Fetched, MAX_BODY, Reply};
 use crate::codings::{Codings, GZIP_MAGIC, MAX_OVERHEAD};
@@ -33,6 +34,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
 
 struct Fetcher<'a> {
     context: &'a FetchContext,
+    slot: &'a Slot,
     cookies: CookieJar,
     /// Of the last response, if there was one.
     status: Option<u16>,
@@ -43,10 +45,11 @@ pub(super) async fn fetch(
     key: &Key,
     context: &FetchContext,
     known: Option<&Version>,
+    slot: &Slot,
 ) -> Result<Fetched, Error> {
-    let mut fetch = Fetcher { context, cookies: CookieJar::default(), status: None };
+    let mut fetch = Fetcher { context, slot, cookies: CookieJar::default(), status: None };
     let limit = context.settings.robots.fetch_timeout;
-    let mut deadline = Deadline::new(limit);
+    let mut deadline = Deadline::new(limit, slot);
     let mut ended = deadline.run(fetch.follow(key, known)).await;
     // The site may have tired of waiting, or a time-out further down may have run out meanwhile.
     if deadline.was_suspended() && matches!(ended, Some(Err(_))) {
@@ -57,7 +60,7 @@ pub(super) async fn fetch(
         Err(unusable(format!("no complete answer in {limit} (robots.fetch_timeout)")))
     });
     match ended {
-        Ok(reply) => reply.interpret(key.resource).await,
+        Ok(reply) => reply.interpret(key.resource, slot).await,
         Err(UpstreamError { kind: ErrorKind::Exhausted, cause }) => Err(Error::Internal(cause)),
         Err(UpstreamError { kind, cause }) => {
             let permanent = ErrorKind::PERMANENT.contains(&kind).then(|| kind.as_str().to_owned());
@@ -78,7 +81,7 @@ impl Fetcher<'_> {
         loop {
             let (head, body) = self.get(&target, from_loopback, known).await?.into_parts();
             self.status = Some(head.status.as_u16());
-            let (body, is_whole) = read(&head, body).await?;
+            let (body, is_whole) = read(&head, body, self.slot).await?;
             if !redirect::is_redirect(&head) || redirects == MAX_REDIRECTS {
                 return Ok(Reply {
                     head,
@@ -169,7 +172,11 @@ fn deserves_retry(error: &UpstreamError) -> bool {
 }
 
 /// Reads what may be the file, as far as the size limit can need, and says whether that was all.
-async fn read(head: &Parts, mut body: ResponseBody) -> Result<(Vec<u8>, bool), UpstreamError> {
+async fn read(
+    head: &Parts,
+    mut body: ResponseBody,
+    slot: &Slot,
+) -> Result<(Vec<u8>, bool), UpstreamError> {
     if !head.status.is_success() || Challenge::find(head.status, &head.headers, &[]).is_some() {
         drain(body).await;
         return Ok((Vec::new(), true));
@@ -177,6 +184,11 @@ async fn read(head: &Parts, mut body: ResponseBody) -> Result<(Vec<u8>, bool), U
     let cut_off = |error: UpstreamError| {
         UpstreamError::new(error.kind, format!("the file was cut off: {error}"))
     };
+    if body.size_hint().lower() > SMALL_FILE as u64
+        || body.peek(SMALL_FILE + 1).await.map_err(cut_off)?.len() > SMALL_FILE
+    {
+        slot.acquire().await;
+    }
     let is_plain = !body.peek(2).await.map_err(cut_off)?.starts_with(GZIP_MAGIC)
         && Codings::of(&head.headers).is_empty();
     let limit = if is_plain { MAX_BODY } else { MAX_BODY + MAX_OVERHEAD };

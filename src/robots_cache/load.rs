@@ -12,6 +12,7 @@ use super::context::FetchContext;
 use super::entry::Entry;
 use super::error::Error;
 use super::fetch::fetch;
+use super::large_files::{SMALL_FILE, Slot};
 use super::reply::Fetched;
 use super::state::{Found, MaybePermit, RobotsCache};
 use crate::audit::{self, AuditLog, CacheUse, FetchOutcome};
@@ -19,7 +20,7 @@ use crate::fleet::{Claimed, Fleet, Lease, Outage};
 use crate::policy::entry::{Failure, FetchResult, Key, Record, Version};
 use crate::policy::file::PolicyFile;
 use crate::policy::site::Treatment;
-use crate::store::{ClearMark, Put};
+use crate::store::{self, ClearMark, Put, Store, Stored};
 
 /// How often a load starts over because the cache was cleared under it.
 const MAX_RESTARTS: usize = 3;
@@ -54,7 +55,8 @@ impl RobotsCache {
     /// Brings the stored entry into memory, fresh or not, unless a load or a clear overtakes it.
     pub(super) async fn restore(&self, key: &Key) -> Option<Arc<Entry>> {
         let clears = self.clears.load(SeqCst);
-        let stored = self.load_stored(key).await.ok()?.0?;
+        let slot = Slot::default();
+        let stored = self.load_stored(key, &slot).await.ok()?.0?;
         let entry = self.entries.get_or_insert_with(key, || Ok::<_, Error>(stored)).ok()?;
         if self.clears.load(SeqCst) != clears {
             self.entries.remove(key);
@@ -72,10 +74,11 @@ impl RobotsCache {
         permit: &mut MaybePermit,
     ) -> Result<Option<Found>, Error> {
         let clears = self.clears.load(SeqCst);
-        let (mut previous, mark) = self.load_stored(key).await?;
+        let slot = Slot::default();
+        let (mut previous, mark) = self.load_stored(key, &slot).await?;
         let lookup = match self.backing.as_ref().and_then(|backing| backing.fleet.as_ref()) {
             Some(fleet) => {
-                self.look_up_in_fleet(fleet, key, context, &mut previous, permit).await?
+                Box::pin(self.look_up_in_fleet(fleet, key, context, &mut previous, permit)).await?
             }
             None => CacheLookup::of(&previous, context),
         };
@@ -88,7 +91,7 @@ impl RobotsCache {
                 return Err(Error::NoPermit);
             }
             CacheLookup::Miss(lease) => {
-                let entry = self.fetch_entry(key, context, previous.as_deref()).await?;
+                let entry = self.fetch_entry(key, context, previous.as_deref(), &slot).await?;
                 if let Some(lease) = lease
                     && !lease.publish(&entry.record, bytes(&entry)).await
                 {
@@ -114,11 +117,17 @@ impl RobotsCache {
     }
 
     /// The last entry that this gate had, fresh or not.
-    async fn load_stored(&self, key: &Key) -> Result<(Option<Arc<Entry>>, ClearMark), Error> {
+    async fn load_stored(
+        &self,
+        key: &Key,
+        slot: &Slot,
+    ) -> Result<(Option<Arc<Entry>>, ClearMark), Error> {
         let in_memory = self.entries.peek(key);
         let mark = *self.clear_mark.lock();
         let Some(backing) = &self.backing else { return Ok((in_memory, mark)) };
-        let Ok(stored) = backing.store.get(key).await else { return Ok((in_memory, mark)) };
+        let Ok(stored) = read_store(&backing.store, key, slot).await else {
+            return Ok((in_memory, mark));
+        };
         // The store may know of a clear, or of another process's fetch, that memory does not.
         let in_memory = in_memory.filter(|_| stored.mark <= mark);
         let fetched = in_memory.as_ref().map(|entry| entry.record.fetched);
@@ -193,10 +202,11 @@ impl RobotsCache {
         key: &Key,
         context: &FetchContext,
         previous: Option<&Entry>,
+        slot: &Slot,
     ) -> Result<Arc<Entry>, Error> {
         let known = previous.and_then(|entry| entry.record.version());
         let Fetched { result, status, body } =
-            self.fetch_unless_blocked(key, context, known).await?;
+            self.fetch_unless_blocked(key, context, known, slot).await?;
         let (earlier, now) = (previous.map(Entry::as_previous), Timestamp::now());
         let record =
             Record::after(earlier, result.clone(), &context.crawler(), now, context.lifetimes());
@@ -214,6 +224,7 @@ impl RobotsCache {
         key: &Key,
         context: &FetchContext,
         known: Option<&Version>,
+        slot: &Slot,
     ) -> Result<Fetched, Error> {
         let (overrides, host) = (&context.upstream.overrides, &key.origin.host);
         if let Some(Treatment::Block(block)) = overrides.current().host_treatment(host) {
@@ -222,7 +233,7 @@ impl RobotsCache {
         let block = tokio::select! {
             biased;
             block = overrides.blocked(|it| it.host_treatment(host)) => block,
-            fetched = fetch(key, context, known) => return fetched,
+            fetched = fetch(key, context, known, slot) => return fetched,
         };
         if let Some(backing) = &self.backing {
             backing.audit.fetch(&audit::Fetch {
@@ -282,6 +293,15 @@ impl CacheLookup {
             _ => Self::Miss(None),
         }
     }
+}
+
+async fn read_store(store: &Store, key: &Key, slot: &Slot) -> Result<Stored, store::Error> {
+    let stored = store.get(key, SMALL_FILE).await?;
+    if !matches!(&stored.entry, Some((record, None)) if record.version().is_some()) {
+        return Ok(stored);
+    }
+    slot.acquire().await;
+    store.get(key, usize::MAX).await
 }
 
 /// `record` is what came of `result`.

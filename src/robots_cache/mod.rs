@@ -8,6 +8,7 @@ mod entry;
 mod error;
 mod fetch;
 mod get;
+mod large_files;
 mod load;
 mod redirect;
 mod reply;
@@ -15,6 +16,6 @@ mod single_flight;
 mod state;
 
 pub use self::context::FetchContext;
-pub use self::entry::Entry;
+pub use self::entry::{Entry, Superseded};
 pub use self::error::Error;
 pub use self::state::{Backing, RobotsCache};

@@ -6,13 +6,11 @@ use bytes::Bytes;
 use http::HeaderName;
 use http::header::{CONTENT_TYPE, ETAG, LAST_MODIFIED};
 use http::response::Parts;
-use tokio::sync::Semaphore;
-use tokio::task::spawn_blocking;
 
-use super::entry::PARSE_INLINE;
 use super::error::Error;
+use super::large_files::{SMALL_FILE, Slot, blocking};
 use super::redirect::is_redirect;
-use crate::codings::{Codings, Decoded, GZIP_MAGIC};
+use crate::codings::{Codings, Decoded};
 use crate::digest::Sha256;
 use crate::policy::challenge::Challenge;
 use crate::policy::entry::{Failure, FetchResult, Resource, RetryAfter, Version};
@@ -23,9 +21,6 @@ use crate::robots::{self, MAX_SIZE};
 /// One character past the size limit, in UTF-16 too, shows whether the last line is whole.
 pub(super) const MAX_BODY: usize = MAX_SIZE + 2;
 const MAX_VALIDATOR: usize = 256;
-
-/// Bounds the memory that decoders' windows take together.
-static LARGE_WINDOWS: Semaphore = Semaphore::const_new(4);
 
 pub(super) struct Reply {
     pub head: Parts,
@@ -46,24 +41,20 @@ pub(super) struct Fetched {
 }
 
 impl Reply {
-    pub async fn interpret(self, resource: Resource) -> Result<Fetched, Error> {
+    pub async fn interpret(mut self, resource: Resource, slot: &Slot) -> Result<Fetched, Error> {
         let Parts { status, headers, .. } = &self.head;
         let challenge = Challenge::find(*status, headers, &[]);
         if !status.is_success() || challenge.is_some() {
             return Ok(self.fetched(self.without_file(challenge), None));
         }
         let codings = Codings::of(headers);
-        let is_plain = codings.is_empty() && !self.body.starts_with(GZIP_MAGIC);
-        if is_plain && self.body.len() <= PARSE_INLINE {
-            return Ok(self.interpret_body(resource, &codings));
+        if let Some(plain) = codings.decode_short(&self.body, SMALL_FILE) {
+            self.body = plain;
+            return Ok(self.interpret_body(resource, &Codings::default()));
         }
-        let permit = match codings.has_large_window() {
-            true => LARGE_WINDOWS.acquire().await.ok(),
-            false => None,
-        };
-        let fetched = spawn_blocking(move || self.interpret_body(resource, &codings)).await;
-        drop(permit);
-        fetched.map_err(|_| Error::Internal("the file could not be decoded".into()))
+        slot.acquire().await;
+        let fetched = blocking(move || self.interpret_body(resource, &codings)).await;
+        fetched.ok_or_else(|| Error::Internal("the file could not be decoded".into()))
     }
 
     fn without_file(&self, challenge: Option<Challenge>) -> FetchResult {

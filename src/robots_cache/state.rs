@@ -18,8 +18,9 @@ use crate::policy::entry::Key;
 use crate::store::{self, ClearMark, Store};
 use crate::target::Origin;
 
-/// Few enough that the largest file fits into one shard's share of the default size.
-const SHARDS: usize = 16;
+const MAX_SHARDS: u64 = 16;
+/// An entry that is larger than its shard is not kept, so each has room for the largest.
+const MIN_SHARD_SIZE: u64 = 16 << 20;
 const TYPICAL_ENTRY: u64 = 2048;
 /// Loads that may wait for the store or the fleet at once. Further requests wait for those.
 const MAX_LOOKUPS: usize = 4096;
@@ -51,8 +52,10 @@ pub type MaybePermit = Option<Box<dyn Send>>;
 impl RobotsCache {
     pub fn new(settings: &Settings, backing: Option<Backing>) -> Self {
         let size = settings.robots.cache_size;
+        // quick_cache would round the number up to a power of two.
+        let shards = 1 << (size / MIN_SHARD_SIZE).clamp(1, MAX_SHARDS).ilog2();
         let options = OptionsBuilder::new()
-            .shards(SHARDS)
+            .shards(shards)
             .weight_capacity(size)
             .estimated_items_capacity((size / TYPICAL_ENTRY).max(1) as usize)
             .build()

@@ -21,7 +21,7 @@ pub enum Put {
     Cleared,
 }
 
-pub fn get(db: &Connection, key: &Key) -> Result<Option<(Record, Option<Bytes>)>> {
+pub fn get(db: &Connection, key: &Key, max_file: usize) -> Result<Option<(Record, Option<Bytes>)>> {
     let record: Option<Json<Record>> = db
         .prepare_cached(
             "SELECT record FROM entries WHERE origin = ?1 AND path = ?2 AND record IS NOT NULL",
@@ -30,6 +30,14 @@ pub fn get(db: &Connection, key: &Key) -> Result<Option<(Record, Option<Bytes>)>
         .optional()?;
     let Some(Json(record)) = record else { return Ok(None) };
     let Some(version) = record.version() else { return Ok(Some((record, None))) };
+    let is_too_large = db
+        .prepare_cached(
+            "SELECT 1 FROM files JOIN bodies USING (id) WHERE sha256 = ?1 AND length(body) > ?2",
+        )?
+        .exists((version.sha256.0, i64::try_from(max_file).unwrap_or(i64::MAX)))?;
+    if is_too_large {
+        return Ok(Some((record, None)));
+    }
     let file = file(db, &version.sha256)?.ok_or_else(|| damage("an entry's file is missing"))?;
     Ok(Some((record, Some(file.into()))))
 }

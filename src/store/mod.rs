@@ -74,11 +74,12 @@ impl Store {
         Ok(Self { worker: Arc::new(Worker::start(database)?), mark_at_open })
     }
 
-    pub async fn get(&self, key: &Key) -> Result<Stored, Error> {
+    /// Leaves out a file of more than `max_file` bytes.
+    pub async fn get(&self, key: &Key, max_file: usize) -> Result<Stored, Error> {
         let key = key.clone();
         self.worker
             .read(move |db| {
-                Ok(Stored { entry: entries::get(db, &key)?, mark: clears::latest(db)? })
+                Ok(Stored { entry: entries::get(db, &key, max_file)?, mark: clears::latest(db)? })
             })
             .await
     }

@@ -46,13 +46,13 @@ fn new_store() -> (TempDir, Store) {
 /// Stores a file as a fetch does.
 async fn fetch(store: &Store, host: &str, file: &str, expires: Timestamp) {
     let (key, record) = (key(host), record(file, expires));
-    let mark = store.get(&key).await.unwrap().mark;
+    let mark = store.get(&key, usize::MAX).await.unwrap().mark;
     let put = store.put(&key, &record, Some(file.to_owned().into()), mark).await;
     assert_eq!(put.unwrap(), Put::Stored);
 }
 
 async fn has_entry(store: &Store, host: &str) -> bool {
-    store.get(&key(host)).await.unwrap().entry.is_some()
+    store.get(&key(host), usize::MAX).await.unwrap().entry.is_some()
 }
 
 async fn eventually(condition: impl Fn() -> bool) {
@@ -88,13 +88,13 @@ async fn an_entry_and_its_file_outlive_the_gate() {
     let (dir, store) = new_store();
     fetch(&store, "a.test", RULES, day(1)).await;
     store.close().await;
-    assert!(matches!(store.get(&key("a.test")).await, Err(Error::Closed)));
+    assert!(matches!(store.get(&key("a.test"), usize::MAX).await, Err(Error::Closed)));
 
     let store = Store::open(dir.path()).unwrap();
-    let entry = store.get(&key("a.test")).await.unwrap().entry;
+    let entry = store.get(&key("a.test"), usize::MAX).await.unwrap().entry;
     assert_eq!(entry, Some((record(RULES, day(1)), Some(RULES.into()))));
     let tdmrep = Key { resource: Resource::Tdmrep, ..key("a.test") };
-    assert_eq!(store.get(&tdmrep).await.unwrap().entry, None);
+    assert_eq!(store.get(&tdmrep, usize::MAX).await.unwrap().entry, None);
 }
 
 #[tokio::test]
@@ -151,7 +151,7 @@ async fn a_fetch_in_flight_during_a_clear_keeps_its_file_but_not_its_entry() {
     for cleared in [Some(origin), None] {
         let (dir, store) = new_store();
         fetch(&store, "a.test", "old", day(1)).await;
-        let before = store.get(&key("a.test")).await.unwrap().mark;
+        let before = store.get(&key("a.test"), usize::MAX).await.unwrap().mark;
         assert_eq!(clear(dir.path(), cleared.as_ref().map(std::slice::from_ref)).unwrap(), 1);
 
         let late = async |host| {
@@ -244,11 +244,11 @@ async fn pruning_reaches_every_dead_pace_and_all_old_marks_but_the_latest() {
     for _ in 0..3 {
         clear(dir.path(), None).unwrap();
     }
-    let mark = store.get(&key("a.test")).await.unwrap().mark;
+    let mark = store.get(&key("a.test"), usize::MAX).await.unwrap().mark;
 
     store.prune(None, now).await.unwrap();
     assert_eq!((rows(&dir, "paces"), rows(&dir, "clears")), (prune::STEP * 2, 1));
-    assert_eq!(store.get(&key("a.test")).await.unwrap().mark, mark);
+    assert_eq!(store.get(&key("a.test"), usize::MAX).await.unwrap().mark, mark);
 }
 
 #[tokio::test]

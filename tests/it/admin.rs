@@ -33,7 +33,7 @@ pub struct Answer {
     pub body: String,
 }
 
-fn start(settings: &str) -> (Gate, Admin) {
+pub fn start(settings: &str) -> (Gate, Admin) {
     let gate = Gate::start(&format!("{LISTEN}{settings}"));
     let admin = Admin::of(&gate);
     (gate, admin)

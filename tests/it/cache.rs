@@ -2,6 +2,7 @@
 
 mod answers;
 pub mod fetch;
+mod large_files;
 mod retry_after;
 
 use std::io::Read;
