@@ -102,7 +102,10 @@ impl ResponseBody {
     }
 
     fn poll_site(&mut self, cx: &mut Context<'_>) -> Poll<NextFrame> {
-        let polled = Pin::new(&mut self.incoming).poll_frame(cx);
+        let polled = match &mut self.connection {
+            Some(connection) => connection.get_mut().sender.poll_body(cx, &mut self.incoming),
+            None => Pin::new(&mut self.incoming).poll_frame(cx),
+        };
         let next = match ready!(self.idle_timeout.watch(cx, polled)) {
             // Only trailers were still to come.
             Ok(Some(Err(_))) | Err(_) if self.connection.is_none() => Ok(None),

@@ -6,7 +6,6 @@ use http::HeaderValue;
 
 use super::resolver::NameScope;
 use super::sender::Sender;
-use super::tasks::TasksGuard;
 use crate::target::Origin;
 
 pub(super) struct Connection {
@@ -18,7 +17,6 @@ pub(super) struct Connection {
     pub generation: u64,
     /// The caller that has authenticated on it, and that alone may use it from then on.
     pub owner: Option<CallerId>,
-    pub _tasks: TasksGuard,
 }
 
 /// Who reads the requests on a connection.

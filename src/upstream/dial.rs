@@ -2,11 +2,13 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::pin::{Pin, pin};
 
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::client::TlsStream;
+use tokio_util::either::Either;
 
 use super::connection::{ConnectOptions, Connection, Peer};
 use super::error::{ErrorKind, UpstreamError};
@@ -14,7 +16,6 @@ use super::parent::parent_error;
 use super::route::{Hop, Route};
 use super::sender::Sender;
 use super::state::Upstream;
-use super::tasks::Tasks;
 use super::tls_stream::SiteTlsStream;
 use crate::config::Parent;
 use crate::policy::address::{is_public, may_be_public};
@@ -44,7 +45,7 @@ impl Upstream {
         origin: &Origin,
         route: &Route,
     ) -> Result<TcpStream, UpstreamError> {
-        Ok(self.with_connect_timeout(origin, self.dial(origin, route)).await?.stream)
+        Ok(self.with_connect_timeout(origin, pin!(self.dial(origin, route))).await?.stream)
     }
 
     pub(super) async fn establish(
@@ -54,22 +55,22 @@ impl Upstream {
         options: &ConnectOptions,
     ) -> Result<Box<Connection>, DialError> {
         let relay = self.settings.parent.as_ref().filter(|parent| parent.relays(origin));
-        let tasks = Tasks::default();
-        let guard = tasks.guard();
-        let handshake = async {
+        let handshake = pin!(async {
             let tcp = match relay {
                 Some(parent) => Dialled { stream: self.dial_parent(parent).await?, site: None },
                 None => self.dial(origin, route).await?,
             };
             if origin.scheme == Scheme::Http {
-                return Ok::<_, DialError>(Sender::http1(tcp.stream, &tasks).await?);
+                return Ok::<_, DialError>(Sender::http1(Either::Left(tcp.stream)).await?);
             }
             let tls = self.tls_handshake(tcp, &origin.host, options).await?;
-            Ok(match tls.get_ref().1.alpn_protocol() {
-                Some(b"h2") => Sender::http2(SiteTlsStream::new(tls), &tasks).await?,
-                _ => Sender::http1(SiteTlsStream::new(tls), &tasks).await?,
+            let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
+            let tls = Box::new(SiteTlsStream::new(tls));
+            Ok(match is_http2 {
+                true => Box::pin(Sender::http2(tls)).await?,
+                false => Sender::http1(Either::Right(tls)).await?,
             })
-        };
+        });
         Ok(Box::new(Connection {
             sender: self.with_connect_timeout(origin, handshake).await?,
             origin: origin.clone(),
@@ -77,7 +78,6 @@ impl Upstream {
             peer: relay.map_or(Peer::Site, |it| Peer::Parent { authorization: it.authorization() }),
             generation: self.generation,
             owner: None,
-            _tasks: guard,
         }))
     }
 
@@ -135,7 +135,7 @@ impl Upstream {
     async fn with_connect_timeout<T, E: From<UpstreamError>>(
         &self,
         origin: &Origin,
-        connecting: impl Future<Output = Result<T, E>>,
+        connecting: Pin<&mut impl Future<Output = Result<T, E>>>,
     ) -> Result<T, E> {
         let limit = self.settings.connect_timeout;
         timeout(limit, connecting).await.unwrap_or_else(|_| {

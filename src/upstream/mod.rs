@@ -9,6 +9,7 @@ mod connect;
 mod connection;
 mod connectors;
 mod dial;
+mod driver;
 mod error;
 pub mod hop_by_hop;
 mod http1_origins;

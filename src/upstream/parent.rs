@@ -10,10 +10,11 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio_socks::TargetAddr;
 use tokio_socks::tcp::Socks5Stream;
+use tokio_util::either::Either;
 
+use super::driver::Http1Stream;
 use super::error::{ErrorKind, UpstreamError};
 use super::sender::Sender;
-use super::tasks::Tasks;
 use super::upload::Upload;
 use crate::config::{Parent, ParentKind};
 use crate::target::{Host, Origin, Scheme};
@@ -82,17 +83,17 @@ async fn http_connect(
         request = request.header(PROXY_AUTHORIZATION, authorization);
     }
     let request = Box::new(request.body(Upload::default()).map_err(failed)?);
-    let response = Sender::http1(stream, &Tasks::default())
-        .await?
-        .send(request)
-        .await
-        .map_err(|e| failed(e.error()))?;
+    let mut sender = Sender::http1(Either::Left(stream)).await?;
+    sender.run_in_background();
+    let response = sender.send(request).await.map_err(|e| failed(e.error()))?;
     if !response.status().is_success() {
         return Err(refused_by_parent(response.status()));
     }
-    match hyper::upgrade::on(response).await.map_err(failed)?.downcast::<TokioIo<TcpStream>>() {
+    let upgraded = hyper::upgrade::on(response).await.map_err(failed)?;
+    let parts = upgraded.downcast::<TokioIo<Http1Stream>>();
+    match parts.map(|parts| (parts.io.into_inner(), parts.read_buf)) {
         // In TLS the client speaks first, so nothing can have been read ahead.
-        Ok(parts) if parts.read_buf.is_empty() => Ok(parts.io.into_inner()),
+        Ok((Either::Left(stream), read_ahead)) if read_ahead.is_empty() => Ok(stream),
         _ => Err(parent_error("sent stray bytes after its answer to CONNECT")),
     }
 }

@@ -18,8 +18,10 @@ use crate::target::Origin;
 /// Shorter than the keep-alive time of most servers and NAT tables.
 const MAX_IDLE: Duration = Duration::from_secs(30);
 /// How long a connection may take to get ready for the next request after a response has ended.
-/// Its task, on another thread, may be a step behind the body's reader.
+/// If it has a task, that may be a step behind the body's reader.
 const READY_TIMEOUT: Duration = Duration::from_secs(1);
+/// So many idle connections may keep their buffers, which saves growing them for each response.
+const MAX_LARGE_BUFFERS: usize = 96;
 
 pub(super) struct Pool {
     /// Oldest first. A shard holds so few that a scan beats a map of lists.
@@ -76,19 +78,24 @@ impl Pool {
                 && !(options.http1_only && it.sender.is_http2())
         };
         let is_own = |it: &Connection| it.owner.is_some() && it.owner == options.caller;
-        let is_free = |it: &Connection| it.owner.is_none() && it.sender.is_ready();
-        let (mut connection, _) = {
+        let is_free = |it: &Connection| it.owner.is_none() && it.sender.was_ready();
+        let take_next = || {
             let mut idle = self.idle.lock(origin);
             let own = idle.iter().rposition(|(it, _)| is_own(it) && suits(it));
             let index =
                 own.or_else(|| idle.iter().rposition(|(it, _)| suits(it) && is_free(it)))?;
             self.count.fetch_sub(1, Relaxed);
-            idle.remove(index)?
+            idle.remove(index)
         };
-        let sender = &mut connection.sender;
-        let is_ready = sender.is_ready()
-            || Box::pin(timeout(READY_TIMEOUT, sender.becomes_ready())).await == Ok(true);
-        is_ready.then_some(connection)
+        loop {
+            let (mut connection, _) = take_next()?;
+            let sender = &mut connection.sender;
+            if sender.is_ready()
+                || Box::pin(timeout(READY_TIMEOUT, sender.becomes_ready())).await == Ok(true)
+            {
+                return Some(connection);
+            }
+        }
     }
 
     /// Closes the connections of other generations.
@@ -105,23 +112,28 @@ impl Pool {
         self.retain(|it, idle| idle < if it.sender.is_ready() { MAX_IDLE } else { READY_TIMEOUT });
     }
 
-    fn put(&self, connection: Box<Connection>) {
+    fn put(&self, mut connection: Box<Connection>) {
+        if self.count.load(Relaxed) >= MAX_LARGE_BUFFERS {
+            connection.sender.shrink();
+        }
         let mut idle = self.idle.lock(&connection.origin);
         if connection.generation != self.generation.load(Relaxed) {
             return;
         }
         idle.push_back((connection, Instant::now()));
         if self.count.fetch_add(1, Relaxed) >= self.cap {
-            idle.pop_front();
+            let oldest = idle.pop_front();
             self.count.fetch_sub(1, Relaxed);
+            // It is closed outside the lock.
+            drop((idle, oldest));
         }
     }
 
     /// `keep` is also told how long the connection has been idle.
-    fn retain(&self, keep: impl Fn(&Connection, Duration) -> bool) {
+    fn retain(&self, keep: impl Fn(&mut Connection, Duration) -> bool) {
         for mut idle in self.idle.each() {
             let before = idle.len();
-            idle.retain(|(connection, since)| keep(connection, since.elapsed()));
+            idle.retain_mut(|(connection, since)| keep(connection, since.elapsed()));
             self.count.fetch_sub(before - idle.len(), Relaxed);
         }
     }
@@ -171,7 +183,9 @@ impl Drop for PooledConnection {
         let Some(mut connection) = self.connection.take().filter(|_| self.reusable) else { return };
         let upload = self.upload.take();
         // An owner's next request must find its connection, so `take` is left to wait for that.
-        let is_idle = connection.sender.is_ready() || connection.owner.is_some();
+        let is_idle = connection.sender.was_ready()
+            || connection.sender.is_ready()
+            || connection.owner.is_some();
         if is_idle && upload.as_ref().is_none_or(UploadProgress::has_ended) {
             return self.pool.put(connection);
         }

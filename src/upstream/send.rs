@@ -43,6 +43,9 @@ impl PooledConnection {
         self.reusable = false;
 
         let connection = self.get_mut();
+        if upload.is_some() || request.is_websocket() {
+            connection.sender.run_in_background();
+        }
         let attempt =
             prepare(request, connection, identification, via).map(Box::new).map_err(|error| {
                 let cause = format!("cannot address the request: {error}");

@@ -1,32 +1,46 @@
 //! hyper's HTTP/1 and HTTP/2 clients behind one type.
 
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
 use http::{Request, Response};
-use hyper::body::Incoming;
+use hyper::body::{Body, Frame, Incoming};
 use hyper::client::conn::{TrySendError, http1, http2};
 use hyper::rt::Executor;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
 
+use super::driver::{Driver, Http1Stream, without_waker};
 use super::error::UpstreamError;
-use super::tasks::Tasks;
+use super::tasks::TasksGuard;
+use super::tls_stream::SiteTlsStream;
 use super::upload::Upload;
 
 /// Sites send long runs of cookies and preload links; hyper's default is 100.
 const MAX_RESPONSE_HEADERS: usize = 1024;
+/// The size of the read buffer that hyper starts with.
+const FIRST_BUFFER: usize = 8 * 1024;
 /// What an HTTP/2 site may send ahead of a slow reader.
 const HTTP2_WINDOW: u32 = 1024 * 1024;
 
-pub(super) enum Sender {
+/// `requests` must be dropped before `driver`, which then closes the connection.
+pub(super) struct Sender {
+    requests: SendRequest,
+    driver: Driver,
+    tasks: TasksGuard,
+    /// Bytes of bodies since hyper's read buffer was new.
+    received: usize,
+}
+
+enum SendRequest {
     Http1(http1::SendRequest<Upload>),
     Http2(http2::SendRequest<Upload>),
 }
 
 impl Sender {
-    pub async fn http1(
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        tasks: &Tasks,
-    ) -> Result<Self, UpstreamError> {
-        let (mut sender, connection) = http1::Builder::new()
+    pub async fn http1(stream: Http1Stream) -> Result<Self, UpstreamError> {
+        let (sender, connection) = http1::Builder::new()
             // Most requests are a head alone, for which send(2) is cheaper.
             .writev(false)
             .preserve_header_case(true)
@@ -38,45 +52,51 @@ impl Sender {
             .handshake(TokioIo::new(stream))
             .await
             .map_err(handshake_error)?;
-        // Its errors reach the request or the body that they concern.
-        tasks.execute(connection.with_upgrades());
-        sender.ready().await.map_err(handshake_error)?;
-        Ok(Self::Http1(sender))
+        let mut this =
+            Self::new(SendRequest::Http1(sender), Driver::new(connection), TasksGuard::default());
+        this.ready().await.map_err(handshake_error)?;
+        Ok(this)
     }
 
-    pub async fn http2(
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        tasks: &Tasks,
-    ) -> Result<Self, UpstreamError> {
-        let (sender, connection) = http2::Builder::new(tasks.clone())
+    pub async fn http2(stream: Box<SiteTlsStream>) -> Result<Self, UpstreamError> {
+        let tasks = TasksGuard::default();
+        let (sender, connection) = http2::Builder::new(tasks.executor().clone())
             .initial_stream_window_size(HTTP2_WINDOW)
             .initial_connection_window_size(HTTP2_WINDOW)
             .max_header_list_size(256 * 1024)
             .handshake(TokioIo::new(stream))
             .await
             .map_err(handshake_error)?;
-        tasks.execute(connection);
-        Ok(Self::Http2(sender))
+        tasks.executor().execute(connection);
+        Ok(Self::new(SendRequest::Http2(sender), Driver::default(), tasks))
     }
 
     pub fn is_http2(&self) -> bool {
-        matches!(self, Self::Http2(_))
+        matches!(self.requests, SendRequest::Http2(_))
     }
 
     /// Whether a request could leave now.
-    pub fn is_ready(&self) -> bool {
-        match self {
-            Self::Http1(sender) => sender.is_ready(),
-            Self::Http2(sender) => !sender.is_closed(),
+    pub fn is_ready(&mut self) -> bool {
+        self.driver.catch_up();
+        self.was_ready()
+    }
+
+    /// The same, as of the last I/O.
+    pub fn was_ready(&self) -> bool {
+        match &self.requests {
+            SendRequest::Http1(sender) => sender.is_ready(),
+            SendRequest::Http2(sender) => !sender.is_closed(),
         }
     }
 
     /// Waits until a request could leave. False if the connection closes instead.
     pub async fn becomes_ready(&mut self) -> bool {
-        match self {
-            Self::Http1(sender) => sender.ready().await.is_ok(),
-            Self::Http2(sender) => !sender.is_closed(),
-        }
+        self.ready().await.is_ok()
+    }
+
+    /// For an upload or an upgrade, which must go on while nobody reads the response.
+    pub fn run_in_background(&mut self) {
+        self.driver.spawn(self.tasks.executor());
     }
 
     /// Requests travel in boxes, or each future on the way would hold a copy.
@@ -84,9 +104,50 @@ impl Sender {
         &mut self,
         request: Box<Request<Upload>>,
     ) -> Result<Response<Incoming>, TrySendError<Request<Upload>>> {
-        match self {
-            Self::Http1(sender) => sender.try_send_request(*request).await,
-            Self::Http2(sender) => sender.try_send_request(*request).await,
+        match &mut self.requests {
+            SendRequest::Http1(sender) => {
+                let mut response = pin!(sender.try_send_request(*request));
+                poll_fn(|cx| self.driver.poll_with(cx, |cx| response.as_mut().poll(cx))).await
+            }
+            SendRequest::Http2(sender) => sender.try_send_request(*request).await,
+        }
+    }
+
+    /// Polls the body of a response that came on this connection.
+    pub fn poll_body(
+        &mut self,
+        cx: &mut Context<'_>,
+        body: &mut Incoming,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let next = ready!(self.driver.poll_with(cx, |cx| Pin::new(&mut *body).poll_frame(cx)));
+        if let Some(Ok(frame)) = &next {
+            self.received = self.received.saturating_add(frame.data_ref().map_or(0, Bytes::len));
+        }
+        Poll::Ready(next)
+    }
+
+    /// hyper's read buffer grows to 400 KiB, and never shrinks on an idle connection. This starts
+    /// hyper anew on the same stream, which sends nothing and does not wait.
+    pub fn shrink(&mut self) {
+        if self.received > FIRST_BUFFER
+            && self.is_ready()
+            && let Some(stream) = self.driver.take_stream()
+            && let Poll::Ready(Ok(new)) = pin!(Self::http1(stream)).poll(&mut without_waker())
+        {
+            *self = new;
+        }
+    }
+
+    fn new(requests: SendRequest, driver: Driver, tasks: TasksGuard) -> Self {
+        Self { requests, driver, tasks, received: 0 }
+    }
+
+    async fn ready(&mut self) -> hyper::Result<()> {
+        match &mut self.requests {
+            SendRequest::Http1(sender) => {
+                poll_fn(|cx| self.driver.poll_with(cx, |cx| sender.poll_ready(cx))).await
+            }
+            SendRequest::Http2(sender) => sender.ready().await,
         }
     }
 }

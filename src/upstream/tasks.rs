@@ -1,4 +1,4 @@
-//! The tasks that drive one connection.
+//! The tasks of one connection, if it has any.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,11 +17,12 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 pub(super) struct Tasks(Arc<Mutex<Vec<AbortHandle>>>);
 
 /// Dropping this ends the tasks, whatever the site does.
+#[derive(Default)]
 pub(super) struct TasksGuard(Tasks);
 
-impl Tasks {
-    pub fn guard(&self) -> TasksGuard {
-        TasksGuard(self.clone())
+impl TasksGuard {
+    pub fn executor(&self) -> &Tasks {
+        &self.0
     }
 }
 
@@ -36,7 +37,11 @@ impl<F: Future<Output: Send> + Send + 'static> Executor<F> for Tasks {
 
 impl Drop for TasksGuard {
     fn drop(&mut self) {
-        let (Self(Tasks(tasks)), Ok(runtime)) = (self, Handle::try_current()) else { return };
+        let Self(Tasks(tasks)) = self;
+        if tasks.lock().is_empty() {
+            return;
+        }
+        let Ok(runtime) = Handle::try_current() else { return };
         let tasks = tasks.clone();
         runtime.spawn(async move {
             sleep(CLOSE_TIMEOUT).await;

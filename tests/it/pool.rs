@@ -8,7 +8,7 @@ use http::Response;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use crate::support::{Call, Gate, Site, eventually, pause, raw_site, read_head, site_tls};
+use crate::support::{Call, Gate, Site, eventually, pause, raw_site, read_head, reply, site_tls};
 
 const EXEMPT: &str = r#"site = [{ hosts = ["*"], exempt = "a test" }]"#;
 
@@ -44,6 +44,45 @@ async fn an_http2_response_without_a_length_is_complete_and_frees_its_connection
         assert!(response["error"].is_null(), "{method}: {response}");
     }
     assert_eq!(connections.load(SeqCst), 1);
+}
+
+/// Beyond 96 idle connections, the gate gives up their buffers.
+#[tokio::test]
+async fn connections_that_carried_large_pages_are_reused_in_a_crowded_pool() {
+    let (gate, page) = (Gate::start(""), "x".repeat(300_000));
+    let mut sites = Vec::new();
+    for _ in 0..110 {
+        let site = Site::http("").await;
+        site.set("/large", reply(200, &page));
+        assert_eq!(gate.get(&site.url("/large")).await.text().len(), page.len());
+        sites.push(site);
+    }
+    for site in &sites[100..] {
+        assert_eq!(gate.get(&site.url("/large")).await.text().len(), page.len());
+        assert!(site.seen().iter().all(|it| it.connection == site.seen()[0].connection));
+    }
+}
+
+#[tokio::test]
+async fn an_idle_connection_that_the_site_has_closed_costs_no_attempt() {
+    let (closed, mut closes) = tokio::sync::mpsc::unbounded_channel();
+    let port = raw_site(move |mut stream| {
+        let closed = closed.clone();
+        async move {
+            read_head(&mut stream).await;
+            stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok").await.unwrap();
+            pause(50).await;
+            drop(stream);
+            closed.send(()).unwrap();
+        }
+    });
+    let (url, gate) = (format!("http://127.0.0.1:{}", port.await), Gate::start(""));
+    for (method, path) in [("GET", "/robots.txt"), ("POST", "/a"), ("POST", "/b")] {
+        assert_eq!(gate.get(&format!("{url}{path}")).method(method).await.text(), "ok");
+        closes.recv().await;
+        pause(200).await;
+    }
+    assert!(gate.records("retry").is_empty());
 }
 
 #[tokio::test]
