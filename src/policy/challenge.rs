@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderName, StatusCode};
 
 /// The first that matches names the challenge.
 const CHALLENGES: [Challenge; 5] = [
@@ -42,7 +42,14 @@ impl Challenge {
 
     /// Whether a header marks the response as a challenge. For a page, 202 is an ordinary status.
     pub fn is_in(headers: &HeaderMap) -> bool {
-        Self::find(StatusCode::OK, headers, &[]).is_some()
+        // One pass over the names is cheaper than a lookup for each marker.
+        let is_marker = |name: &HeaderName| {
+            CHALLENGES.iter().any(|challenge| match challenge.marker {
+                Marker::Header(marker) | Marker::HeaderValue(marker, _) => name.as_str() == marker,
+                Marker::ScriptId(_) | Marker::Status(_) => false,
+            })
+        };
+        headers.keys().any(is_marker) && Self::find(StatusCode::OK, headers, &[]).is_some()
     }
 }
 
