@@ -47,7 +47,7 @@ pub use self::lines::MAX_SIZE;
 pub(crate) use self::lines::{UsageField, cut, decode, is_robots_txt};
 pub use self::matcher::Robots;
 pub(crate) use self::normalize::normalize_pattern;
-pub(crate) use self::path::RequestPath;
+pub(crate) use self::path::{RequestPath, remove_dot_segments};
 pub(crate) use self::usage::UsageLine;
 pub use self::verdict::{Rule, Verdict};
 pub(crate) use self::wildcard::{WildcardSearch, WorkCounter};

@@ -112,7 +112,7 @@ fn resolve(path: &[u8], query: &[u8]) -> ResolvedPath {
 }
 
 /// RFC 3986, section 5.2.4.
-fn remove_dot_segments(path: &[u8]) -> Vec<u8> {
+pub fn remove_dot_segments(path: &[u8]) -> Vec<u8> {
     let mut resolved = Vec::with_capacity(path.len());
     for segment in segments(path) {
         match segment {

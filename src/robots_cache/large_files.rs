@@ -8,7 +8,7 @@ use tokio::task::spawn_blocking;
 /// A file up to this size needs no slot, and is parsed on the thread that serves the request.
 pub(super) const SMALL_FILE: usize = 32 * 1024;
 
-/// A large file takes about 2 MiB, with its buffers or its parsed form.
+/// A file of 500 KB takes about 2 MiB, with its buffers or its parsed form.
 static SLOTS: Semaphore = Semaphore::const_new(24);
 /// Bounds the threads that decode and parse, and the memory that decoders' windows take.
 static BLOCKING_TASKS: Semaphore = Semaphore::const_new(4);

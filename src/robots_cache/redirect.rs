@@ -8,6 +8,7 @@ use http::response::Parts;
 use percent_encoding::{CONTROLS, percent_encode};
 use url::Url;
 
+use crate::robots::remove_dot_segments;
 use crate::target::{Target, TargetError};
 
 pub(super) fn is_redirect(head: &Parts) -> bool {
@@ -38,8 +39,8 @@ pub(super) fn resolve(base: &Target, location: &[u8]) -> Result<Target, TargetEr
     })?;
     // `url` was built from the origin as it is shown, without the dot.
     target.origin.trailing_dot |= origin.trailing_dot && target.origin.host == origin.host;
-    let mut path = without_dot_segments(target.path.path());
-    path.extend(target.path.query().into_iter().flat_map(|query| ["?", query]));
+    let mut path = remove_dot_segments(target.path.path().as_bytes());
+    path.extend(target.path.query().into_iter().flat_map(|query| "?".bytes().chain(query.bytes())));
     Ok(Target { path: path.try_into().map_err(|_| TargetError::Malformed)?, ..target })
 }
 
@@ -48,21 +49,6 @@ fn has_scheme(reference: &str) -> bool {
         scheme.starts_with(|c: char| c.is_ascii_alphabetic())
             && scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
     })
-}
-
-fn without_dot_segments(path: &str) -> String {
-    let mut kept = Vec::new();
-    for segment in path.split('/').skip(1) {
-        match segment {
-            "." => {}
-            ".." => drop(kept.pop()),
-            name => kept.push(name),
-        }
-    }
-    if path.ends_with("/.") || path.ends_with("/..") {
-        kept.push("");
-    }
-    format!("/{}", kept.join("/"))
 }
 
 #[cfg(test)]

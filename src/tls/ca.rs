@@ -187,7 +187,7 @@ pub fn random_serial() -> Result<SerialNumber, rcgen::Error> {
     Ok(SerialNumber::from_slice(&serial))
 }
 
-/// rcgen's default is P-384, which takes six times as long to sign with.
+/// rcgen's default is P-384, which takes five times as long to sign with.
 pub(super) fn generate_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
