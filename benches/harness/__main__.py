@@ -1,4 +1,4 @@
-"""Measures crawlgate on loopback and prints Markdown. docs/benchmarks.md has the method."""
+"""Measures crawlgate on loopback and prints Markdown. docs/performance.md has the method."""
 
 import argparse
 import resource
