@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use http::{HeaderMap, HeaderName, StatusCode};
+use http::{HeaderMap, StatusCode};
 
 /// The first that matches names the challenge.
 const CHALLENGES: [Challenge; 5] = [
@@ -30,8 +30,11 @@ enum Marker {
 impl Challenge {
     /// `html` is the body if that has been read and is a web page, and else empty.
     pub fn find(status: StatusCode, headers: &HeaderMap, html: &[u8]) -> Option<Self> {
+        // A lookup by text would parse and hash the name, which costs more than comparing a few.
+        let has = |name| headers.keys().any(|key| key.as_str() == name);
         CHALLENGES.into_iter().find(|challenge| match challenge.marker {
-            Marker::Header(name) => headers.contains_key(name),
+            Marker::Header(name) | Marker::HeaderValue(name, _) if !has(name) => false,
+            Marker::Header(_) => true,
             Marker::HeaderValue(name, value) => (headers.get_all(name).iter())
                 .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
                 .any(|item| item.trim_ascii().eq_ignore_ascii_case(value.as_bytes())),
@@ -42,14 +45,7 @@ impl Challenge {
 
     /// Whether a header marks the response as a challenge. For a page, 202 is an ordinary status.
     pub fn is_in(headers: &HeaderMap) -> bool {
-        // One pass over the names is cheaper than a lookup for each marker.
-        let is_marker = |name: &HeaderName| {
-            CHALLENGES.iter().any(|challenge| match challenge.marker {
-                Marker::Header(marker) | Marker::HeaderValue(marker, _) => name.as_str() == marker,
-                Marker::ScriptId(_) | Marker::Status(_) => false,
-            })
-        };
-        headers.keys().any(is_marker) && Self::find(StatusCode::OK, headers, &[]).is_some()
+        Self::find(StatusCode::OK, headers, &[]).is_some()
     }
 }
 
