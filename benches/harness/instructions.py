@@ -11,13 +11,12 @@ from pathlib import Path
 import rivals
 from report import Figures, progress, say
 from rig import TIMEOUT, Failure, Rig, Server
-from rivals import BASELINE, GATE
+from rivals import GATE, MAIN_PEERS
 from sites import Sites
 from tools import debian
 from workloads import STORE_SECONDS, WORKLOADS, Workload, overfill_pool
 
 NAMES = list(WORKLOADS)
-PEERS = [BASELINE, "nginx"]
 # Handshakes are slow under callgrind, and each connection needs two.
 CONNECTIONS = 16
 USUAL_REQUESTS = 1024
@@ -27,7 +26,7 @@ COUNTS, RATIOS = "Instructions per request", "The gate's instructions ÷ the pee
 
 
 def run(rig: Rig, options: Namespace) -> None:
-    peers = [name for name in PEERS if name in options.peers]
+    peers = [name for name in MAIN_PEERS if name in options.peers]
     proxies = rivals.proxies(rig.gate, peers, options.baseline)
     say("## Instructions")
     say(", ".join(proxy.version() for proxy in proxies) + ". User space only, all threads.")

@@ -207,3 +207,4 @@ RIVALS = {
     ),
 }
 PEERS = [BASELINE, *RIVALS]
+MAIN_PEERS = [BASELINE, "nginx"]
