@@ -6,7 +6,6 @@
 mod clients;
 mod declare;
 mod document;
-
 mod error;
 mod files;
 mod host_list;

@@ -171,7 +171,7 @@ impl<'a> SiteLookup<'a> {
 
     /// The name is resolved only if the store has no fresh entry either.
     pub async fn load(&mut self, resource: Resource) -> Result<(), Refusal> {
-        // It is not held in memory while tdmrep.json is fetched.
+        // A large robots.txt is not held in memory while tdmrep.json is fetched.
         self.robots.take_if(|entry| entry.is_large());
         self.reservation.waits.start(WaitCause::Robots);
         if self.load_from_store(resource).await {

@@ -1,5 +1,5 @@
-//! From a name to its addresses, as the system's files configure it. `docs/compatibility.md` compares this
-//! with glibc.
+//! From a name to its addresses, as the system's files configure it. `docs/compatibility.md`
+//! compares this with glibc.
 
 mod cache;
 mod config;
