@@ -13,7 +13,7 @@ resources:
 images:
   # Set newName to where you have pushed the image.
   - name: crawlgate
-    newTag: 0.2.0
+    newTag: 0.3.0
 
 configMapGenerator:
   - name: gate-settings

@@ -3,6 +3,7 @@
 mod commands;
 mod crawl;
 mod fleet;
+mod fleet_keys;
 mod list;
 mod pin;
 mod state;
@@ -10,6 +11,8 @@ mod state;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
+
+use jiff::{SignedDuration, Timestamp};
 
 use self::list::List;
 use crate::support::Gate;
@@ -48,10 +51,44 @@ fn releases() -> Vec<PathBuf> {
     releases
 }
 
+/// The releases that pin `file`, which is of a format that the first ones lack.
+fn releases_with(file: &str) -> Vec<PathBuf> {
+    let releases: Vec<_> = releases().into_iter().filter(|it| it.join(file).exists()).collect();
+    assert!(!releases.is_empty(), "no release has {file}");
+    releases
+}
+
+/// Moves each quoted RFC 3339 time in `json`.
+fn shift_json(json: &str, by: SignedDuration) -> String {
+    let shift =
+        |text: &str| text.parse().map_or(text.into(), |at: Timestamp| (at + by).to_string());
+    json.split('"').map(shift).collect::<Vec<_>>().join("\"")
+}
+
+/// Moves a budget's counts into the current period. Periods start at fixed times, so a count that
+/// is moved like other times would belong to none.
+fn into_current_period(counters: &str) -> String {
+    let mut counters: serde_json::Value = counters.parse().unwrap();
+    for window in counters["windows"].as_array_mut().unwrap() {
+        let second = |field: &str| window[field].as_str()?.parse().map(Timestamp::as_second).ok();
+        let period = second("end").unwrap() - second("start").unwrap();
+        let start = Timestamp::now().as_second() / period * period;
+        for (field, second) in [("start", start), ("end", start + period)] {
+            window[field] = Timestamp::from_second(second).unwrap().to_string().into();
+        }
+    }
+    counters.to_string()
+}
+
 /// Each line of `list` is a whole settings file.
 fn assert_settings_accepted(binary: &Path, list: &Path) {
     let gate = Gate::prepare("");
     fs::write(gate.path("secret"), "secret\n").unwrap();
+    fs::write(gate.path("hosts.txt"), "# asked\nshop.test\n0.0.0.0 ads.test\n").unwrap();
+    for key in ["otter.key", "old.key"] {
+        stdout(binary, &gate, &format!("identity keygen {key}"));
+    }
+    stdout(binary, &gate, "ca path");
     let check = |settings: &str| {
         fs::write(gate.path("crawlgate.toml"), settings).unwrap();
         run(binary, &gate, "config check")

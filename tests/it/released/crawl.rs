@@ -16,6 +16,14 @@ pub const SHOP_ROBOTS: &str = "User-agent: OtterBot\nDisallow: /cart\nAllow: /ca
                                Sitemap: http://shop.test/map.xml\n";
 pub const SHOP_ETAG: &str = "\"v1\"";
 pub const SHOP_TDMREP: &str = r#"[{"location": "/reserved/", "tdm-reservation": 1}]"#;
+pub const ORDERS: [&str; 6] = [
+    "block ordered.test",
+    "block partly.test --path /cart",
+    "slow slowed.test --delay 24h",
+    "block lifted.test",
+    "lift lifted.test",
+    "resume resumed.test",
+];
 /// RFC 9309 makes this one group, and draft-ietf-aipref-attach two.
 const NEWS_ROBOTS: &str = "User-agent: *\nContent-Usage: train-ai=n\n\
                            User-agent: FriendBot\nContent-Usage: /news/ train-ai=y\n";
@@ -28,7 +36,11 @@ const SITES: &str = "site = [
     { hosts = ['ours.test', 'closed.test'], exempt = 'our own site' },
     { hosts = '*queue.test', exempt = 'our own site', delay = '4m' },
     { hosts = 'b.test', tunnel = 'its client pins the certificate' },
+    { hosts = 'closed-door.test', max_refusals = 1 },
+    { hosts = 'self-signed.test', insecure = 'its certificate cannot be renewed' },
 ]";
+/// The period is long, so that a crawl and the tests of its state hardly ever span two.
+pub const BUDGET_SITE: &str = "{ hosts = 'budget.test', max_requests = 1, budget_period = '365d' }";
 
 #[derive(Default)]
 pub struct Emitted {
@@ -50,9 +62,12 @@ pub async fn run(binary: &Path) -> (Gate, Emitted) {
     let base = settings(&changing).await;
     let with = |more: &str| format!("{base}\n{CLIENTS}\n{more}");
     let mut crawl = Crawl { gate: Gate::prepare(&with("")), emitted: Emitted::default() };
+    stdout(binary, &crawl.gate, "identity keygen otter.key");
     crawl.serve(binary);
     crawl.fetch_pages().await;
     crawl.misbehave().await;
+    crawl.meet_limits().await;
+    crawl.give_orders(binary).await;
     crawl.gate.reload(&with("robots.ttl = '1s'")).await;
     crawl.outlive_an_entry(&changing).await;
     crawl.gate.reload(&with("")).await;
@@ -79,6 +94,9 @@ pub async fn run(binary: &Path) -> (Gate, Emitted) {
     assert!(crawl.gate.stop().await.success());
 
     let Crawl { gate, mut emitted } = crawl;
+    for line in stdout(binary, &gate, "site list --json").lines() {
+        emitted.json_output.add_json("site list --json", "", &line.parse().unwrap());
+    }
     for record in records(&gate.path("state")) {
         emitted.audit.add_json(record["event"].as_str().unwrap(), "", &record);
     }
@@ -95,6 +113,12 @@ async fn settings(changing: &Site) -> String {
     shop.set("/robots.txt", reply(200, SHOP_ROBOTS).header("etag", SHOP_ETAG));
     shop.set("/.well-known/tdmrep.json", reply(200, SHOP_TDMREP));
     shop.set("/photo", reply(200, "").header("x-robots-tag", "noai"));
+    let page = r#"<meta name="robots" content="noai, noindex"><body>"#;
+    shop.set("/essay", reply(200, page).header("content-type", "text/html"));
+    let range = reply(206, "<p>").header("content-range", "bytes 3-5/9");
+    shop.set("/part", range.header("content-type", "text/html"));
+    empty.set("/busy", reply(429, "").header("retry-after", "86400"));
+    empty.set("/forbidden", reply(403, "").header("cf-mitigated", "challenge"));
     down.set("/robots.txt", reply(500, ""));
     let (late, secure) = (Site::http("").await, Site::https("").await);
     late.set("/robots.txt", reply(404, "").after(300));
@@ -109,12 +133,15 @@ async fn settings(changing: &Site) -> String {
         ("a.test", secure.port),
         ("b.test", secure.port),
         ("c.test", secure.port),
+        ("self-signed.test", secure.port),
         ("*.test", empty.port),
     ];
     let hosts = ports.map(|(host, port)| format!("'{host}' = '127.0.0.1:{port}'")).join(", ");
+    let sites = SITES.replace("\n]", &format!("{BUDGET_SITE}]"));
     format!(
         "upstream.hosts = {{ {hosts}, 'admin.test' = '127.0.0.1' }}\nadmin.listen = '127.0.0.1:0'\n\
-         audit.rotate_size = '12KiB'\nlimits.queued = 1\n{SITES}"
+         audit.rotate_size = '12KiB'\nlimits.queued = 1\n{sites}\n\
+         identity = {{ url = 'https://bot.test', key_file = 'otter.key' }}"
     )
 }
 
@@ -138,7 +165,7 @@ impl Crawl {
 
     async fn fetch_pages(&mut self) {
         for path in
-            ["/cart/help", "/cart", "/robots.txt", "/reserved/1", "/photo", "/?token=secret"]
+            "/cart/help /cart /robots.txt /reserved/1 /photo /essay /part /?token=secret".split(' ')
         {
             self.get(&format!("http://shop.test{path}")).await;
         }
@@ -151,6 +178,8 @@ impl Crawl {
         self.send(self.call("https://b.test/").trusting(self.gate.path("site-ca.pem"))).await;
         // The site's certificate does not have this name.
         self.get("https://c.test/").await;
+        self.get("https://a.test/signed").await;
+        self.get("https://self-signed.test/").await;
 
         let (mut hosts, state) = (1.., self.gate.path("state"));
         eventually("two requests to share a fetch", async || {
@@ -166,6 +195,28 @@ impl Crawl {
         self.send(self.call("https://a.test/").header("host", "shop.test")).await;
         self.get("ftp://shop.test/").await;
         self.get(&format!("http://admin.test:{}/", Admin::of(&self.gate).address.port())).await;
+    }
+
+    /// Leaves a spent budget, a back-off and a pause for refusals.
+    async fn meet_limits(&mut self) {
+        for url in ["budget.test/", "busy.test/busy", "closed-door.test/forbidden"] {
+            self.get(&format!("http://{url}")).await;
+            self.get(&format!("http://{url}")).await;
+        }
+    }
+
+    /// Leaves an override of each kind.
+    async fn give_orders(&mut self, binary: &Path) {
+        self.get("http://resumed.test/busy").await;
+        for order in ORDERS {
+            stdout(binary, &self.gate, &format!("site {order} --reason asked"));
+        }
+        self.get("http://ordered.test/").await;
+        let status = stdout(binary, &self.gate, "status --json").parse().unwrap();
+        self.emitted.json_output.add_json("status --json", "", &status);
+        let live = "check --live --json --client otter http://shop.test/cart/help";
+        let preview = stdout(binary, &self.gate, live).parse().unwrap();
+        self.emitted.json_output.add_json("check --live --json", "", &preview);
     }
 
     async fn outlive_an_entry(&mut self, site: &Site) {

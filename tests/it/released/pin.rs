@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use super::state::OUTPUTS;
-use super::{THIS_BUILD, assert_settings_accepted, commands, crawl, files_in, stdout};
+use super::{THIS_BUILD, assert_settings_accepted, commands, crawl, files_in, fleet_keys, stdout};
 
 /// Without the script's variables, this pins the current build into a temporary folder.
 #[tokio::test]
-#[ignore = "run by tests/released/pin.sh"]
+#[ignore = "needs redis-server; run by tests/released/pin.sh"]
 async fn pin_a_release() {
     let scratch = tempfile::tempdir().unwrap();
     fs::write(scratch.path().join("settings.txt"), "").unwrap();
@@ -34,13 +34,14 @@ async fn pin_a_release() {
     }
     for file in files_in(&gate.path("state")) {
         let name = file.file_name().unwrap().to_str().unwrap();
-        if name == "store.db" || name.contains("audit.jsonl") {
+        if ["store.db", "overrides.json"].contains(&name) || name.contains("audit.jsonl") {
             keep(&format!("state/{name}"), &fs::read(&file).unwrap());
         }
     }
     for (name, list) in emitted.files().into_iter().chain([("commands.txt", &commands)]) {
         keep(name, list.to_string().as_bytes());
     }
+    keep(fleet_keys::FILE, fleet_keys::dump(&binary).await.as_bytes());
     for (name, arguments) in OUTPUTS {
         keep(name, stdout(&binary, &gate, arguments).as_bytes());
     }

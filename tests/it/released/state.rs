@@ -8,8 +8,10 @@ use jiff::{SignedDuration, Timestamp};
 use rusqlite::Connection;
 use serde_json::{Value, json};
 
-use super::crawl::{SHOP_ETAG, SHOP_ROBOTS, SHOP_TDMREP};
-use super::{THIS_BUILD, files_in, records, releases, run};
+use super::crawl::{BUDGET_SITE, SHOP_ETAG, SHOP_ROBOTS, SHOP_TDMREP};
+use super::{
+    THIS_BUILD, files_in, into_current_period, records, releases, releases_with, run, shift_json,
+};
 use crate::support::{Gate, Site, eventually, reply};
 
 /// The files that hold what the release printed for its own state, and the commands.
@@ -81,6 +83,29 @@ async fn fresh_entries_and_a_saved_pace_are_used_without_a_fetch() {
 }
 
 #[tokio::test]
+async fn saved_overrides_budgets_and_pauses_still_bind() {
+    for release in releases_with("state/overrides.json") {
+        let site = Site::http("").await;
+        let mut gate = resume(&release, SignedDuration::ZERO, &site);
+        for (url, outcome) in [
+            ("ordered.test/", (403, "site_blocked")),
+            ("partly.test/cart", (403, "site_blocked")),
+            ("partly.test/", (200, "")),
+            ("lifted.test/", (200, "")),
+            ("slowed.test/", (200, "")),
+            ("slowed.test/", (429, "rate_limited")),
+            ("budget.test/", (429, "budget_spent")),
+            ("busy.test/", (429, "rate_limited")),
+            ("resumed.test/", (200, "")),
+            ("closed-door.test/", (503, "site_refusing")),
+        ] {
+            assert_eq!(gate.get(&format!("http://{url}")).await.outcome(), outcome, "{url}");
+        }
+        stop_and_replay(&release, &mut gate).await;
+    }
+}
+
+#[tokio::test]
 async fn an_expired_entry_is_revalidated_and_a_pruned_one_is_fetched_again() {
     for release in releases() {
         for days in [2, 4000] {
@@ -146,7 +171,9 @@ fn copy_of(release: &Path, settings: &str) -> Gate {
 /// Serves on a copy whose store looks as if the release had stopped `ago`. Every host is `site`.
 fn resume(release: &Path, ago: SignedDuration, site: &Site) -> Gate {
     let hosts = format!("upstream.hosts = {{ '*.test' = '127.0.0.1:{}' }}", site.port);
-    let mut gate = copy_of(release, &format!("purposes = 'ai-train'\n{hosts}"));
+    let sites =
+        format!("site = [{BUDGET_SITE}, {{ hosts = 'closed-door.test', max_refusals = 1 }}]");
+    let mut gate = copy_of(release, &format!("purposes = 'ai-train'\n{hosts}\n{sites}"));
     let stop = records(&release.join("state")).pop().unwrap();
     let stopped: Timestamp = stop["time"].as_str().unwrap().parse().unwrap();
     shift_times(&gate.path("state/store.db"), (Timestamp::now() - ago).duration_since(stopped));
@@ -157,17 +184,24 @@ fn resume(release: &Path, ago: SignedDuration, site: &Site) -> Gate {
 /// Moves every time in a store of schema 1, and changes nothing else in it.
 fn shift_times(store: &Path, by: SignedDuration) {
     let (db, micros) = (Connection::open(store).unwrap(), i64::try_from(by.as_micros()).unwrap());
-    for (table, column) in [("entries", "expires"), ("files", "used_until"), ("paces", "until")] {
+    let exists = |table: &str| db.table_exists(None, table).unwrap();
+    let times = [
+        ("entries", "expires"),
+        ("files", "used_until"),
+        ("paces", "until"),
+        ("counters", "until"),
+    ];
+    for (table, column) in times.into_iter().filter(|(table, _)| exists(table)) {
         db.execute(&format!("UPDATE {table} SET {column} = {column} + ?1"), [micros]).unwrap();
     }
-    let shift =
-        |text: &str| text.parse().map_or(text.into(), |at: Timestamp| (at + by).to_string());
-    for (table, column) in [("entries", "record"), ("paces", "pace")] {
+    let documents = [("entries", "record"), ("paces", "pace"), ("counters", "counters")];
+    for (table, column) in documents.into_iter().filter(|(table, _)| exists(table)) {
         let select = format!("SELECT id, {column} FROM {table} WHERE {column} IS NOT NULL");
         let mut select = db.prepare(&select).unwrap();
         let rows = select.query_map([], |row| Ok((row.get(0)?, row.get(1)?))).unwrap();
         for (id, json) in rows.map(Result::unwrap).collect::<Vec<(i64, String)>>() {
-            let json = json.split('"').map(shift).collect::<Vec<_>>().join("\"");
+            let json = shift_json(&json, by);
+            let json = if table == "counters" { into_current_period(&json) } else { json };
             let update = format!("UPDATE {table} SET {column} = ?1 WHERE id = ?2");
             db.execute(&update, (json, id)).unwrap();
         }
