@@ -1,6 +1,6 @@
 //! Undoes a response's list of codings (RFC 9110, section 8.4), in bounded memory.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use brotli_decompressor::{BrotliDecoderParameter, Decompressor};
 use flate2::bufread::{DeflateDecoder, GzDecoder, ZlibDecoder};
@@ -16,10 +16,13 @@ pub const MAX_OVERHEAD: usize = 256 * 1024;
 
 /// As many as curl takes.
 const MAX_CODINGS: usize = 5;
-/// Each member costs a decoder's set-up, even if it is empty.
+/// Each member costs a decoder's set-up, even if it is empty. This many are read for each MiB that
+/// may be decoded.
 const MAX_GZIP_MEMBERS: usize = 1024;
 /// 8 MiB, the most that HTTP allows (RFC 9659).
 const MAX_ZSTD_WINDOW_LOG: u32 = 23;
+/// The decoders of a reader all live at once, and their windows may take so many MiB together.
+const MAX_WINDOW_MIB: u32 = 32;
 
 /// In the order in which the site applied them.
 #[derive(Debug, Default)]
@@ -54,14 +57,51 @@ impl Codings {
         self.0.is_empty()
     }
 
-    /// Gives a reader that decodes only as far as it is read, if the body is plain or in gzip alone.
-    /// It may end or fail where [`Codings::decode`] would go on.
-    pub fn reader<'a>(&self, body: &'a [u8]) -> Option<Box<dyn Read + 'a>> {
-        match (&self.0[..], body.starts_with(GZIP_MAGIC)) {
-            ([], false) => Some(Box::new(body)),
-            ([Coding::Gzip], true) => Some(Box::new(GzDecoder::new(body))),
-            _ => None,
+    /// Whether decoding takes little time and memory for each byte that it gives.
+    pub fn is_quick(&self) -> bool {
+        matches!(self.0[..], [] | [Coding::Gzip | Coding::Deflate])
+    }
+
+    /// The most that the windows of a reader's decoders take, in MiB.
+    pub fn window_mib(&self) -> u32 {
+        self.0.iter().map(Coding::window_mib).sum::<u32>().min(MAX_WINDOW_MIB + 1)
+    }
+
+    /// Gives a reader that decodes only as far as it is read, and whether it has skipped an unknown
+    /// coding. No decoder is given much more than `limit` bytes.
+    pub fn reader<'a>(
+        &self,
+        body: impl BufRead + 'a,
+        limit: u64,
+    ) -> io::Result<(Box<dyn Read + 'a>, bool)> {
+        if self.0.len() > MAX_CODINGS || self.window_mib() > MAX_WINDOW_MIB {
+            return Err(io::Error::other("it has too many codings"));
         }
+        let (mut reader, mut has_skipped) = (Box::new(body) as Box<dyn Read>, false);
+        // A page may have been saved compressed, and be served without a label.
+        for coding in self.0.iter().rev().map(Some).chain([None]) {
+            let mut start = Vec::new();
+            reader.by_ref().take(2).read_to_end(&mut start)?;
+            let (is_gzip, is_zlib) = (start == GZIP_MAGIC, is_zlib(&start));
+            let input = io::Cursor::new(start).chain(reader);
+            let buffered = |input| BufReader::new(Read::take(input, limit + MAX_OVERHEAD as u64));
+            reader = match coding {
+                None | Some(Coding::Gzip | Coding::Deflate) if is_gzip => {
+                    Box::new(GzipMembers::new(buffered(input), limit))
+                }
+                Some(Coding::Gzip | Coding::Deflate) if is_zlib => {
+                    Box::new(ZlibDecoder::new(buffered(input)))
+                }
+                Some(Coding::Deflate) => Box::new(DeflateDecoder::new(buffered(input))),
+                Some(Coding::Brotli) => Box::new(brotli_decoder(buffered(input))),
+                Some(Coding::Zstd) => Box::new(zstd_decoder(buffered(input))?),
+                None | Some(Coding::Gzip | Coding::Unknown(_)) => {
+                    has_skipped |= matches!(coding, Some(Coding::Unknown(_)));
+                    Box::new(input)
+                }
+            };
+        }
+        Ok((reader, has_skipped))
     }
 
     /// Gives the content of a whole `body` if that is quick: both are within `limit`, and it is
@@ -107,13 +147,15 @@ impl Decoded {
         let read = match coding {
             _ if input.is_empty() => return Ok(()),
             // Sites mix these two up, so the bytes decide.
-            Coding::Gzip | Coding::Deflate if input.starts_with(GZIP_MAGIC) => output.gzip(input),
+            Coding::Gzip | Coding::Deflate if input.starts_with(GZIP_MAGIC) => {
+                output.fill(GzipMembers::new(input, limit as u64))
+            }
             Coding::Gzip | Coding::Deflate if is_zlib(input) => {
                 output.fill(ZlibDecoder::new(input))
             }
             Coding::Deflate => output.fill(DeflateDecoder::new(input)),
-            Coding::Brotli => output.brotli(input),
-            Coding::Zstd => output.zstd(input),
+            Coding::Brotli => output.fill(brotli_decoder(input)),
+            Coding::Zstd => output.fill(zstd_decoder(input)?),
             Coding::Gzip | Coding::Unknown(_) => {
                 self.skipped = Some(coding.name().into());
                 return Ok(());
@@ -144,6 +186,14 @@ impl Coding {
         })
     }
 
+    fn window_mib(&self) -> u32 {
+        match self {
+            Self::Brotli => 16,
+            Self::Zstd => 1 << (MAX_ZSTD_WINDOW_LOG - 20),
+            Self::Gzip | Self::Deflate | Self::Unknown(_) => 0,
+        }
+    }
+
     fn name(&self) -> &str {
         match self {
             Self::Gzip => "gzip",
@@ -155,6 +205,38 @@ impl Coding {
     }
 }
 
+/// Reads every member of a gzip body, and ignores padding after the last.
+struct GzipMembers<R> {
+    /// None after the last.
+    member: Option<GzDecoder<R>>,
+    left: u64,
+}
+
+impl<R: BufRead> GzipMembers<R> {
+    fn new(input: R, limit: u64) -> Self {
+        let left = MAX_GZIP_MEMBERS as u64 * (limit >> 20).max(1) - 1;
+        Self { member: Some(GzDecoder::new(input)), left }
+    }
+}
+
+impl<R: BufRead> Read for GzipMembers<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while let Some(member) = &mut self.member {
+            let length = member.read(buffer)?;
+            if length > 0 || buffer.is_empty() {
+                return Ok(length);
+            }
+            let has_next = member.get_mut().fill_buf()?.first() == GZIP_MAGIC.first();
+            let input = self.member.take().filter(|_| has_next).map(GzDecoder::into_inner);
+            if has_next {
+                self.left = self.left.checked_sub(1).ok_or(io::Error::other("too many members"))?;
+            }
+            self.member = input.map(GzDecoder::new);
+        }
+        Ok(0)
+    }
+}
+
 /// What undoing one coding gives. It keeps what came before an error.
 struct Output {
     bytes: Vec<u8>,
@@ -162,30 +244,6 @@ struct Output {
 }
 
 impl Output {
-    /// Reads every member, and ignores padding after the last.
-    fn gzip(&mut self, mut input: &[u8]) -> io::Result<()> {
-        for _ in 0..MAX_GZIP_MEMBERS {
-            self.fill(GzDecoder::new(&mut input))?;
-            if !input.starts_with(GZIP_MAGIC) || self.is_full() {
-                return Ok(());
-            }
-        }
-        Err(io::Error::other(format!("more than {MAX_GZIP_MEMBERS} members")))
-    }
-
-    fn brotli(&mut self, input: &[u8]) -> io::Result<()> {
-        let mut decoder = Decompressor::new(input, 4096);
-        // By default it takes windows of up to 1 GiB, which are no part of RFC 7932.
-        decoder.set_parameter(BrotliDecoderParameter::BROTLI_DECODER_PARAM_LARGE_WINDOW, 0);
-        self.fill(decoder)
-    }
-
-    fn zstd(&mut self, input: &[u8]) -> io::Result<()> {
-        let mut decoder = zstd::Decoder::with_buffer(input)?;
-        decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
-        self.fill(decoder)
-    }
-
     fn fill(&mut self, decoder: impl Read) -> io::Result<()> {
         let room = self.limit - self.bytes.len();
         decoder.take(room as u64).read_to_end(&mut self.bytes).map(drop)
@@ -194,6 +252,19 @@ impl Output {
     fn is_full(&self) -> bool {
         self.bytes.len() == self.limit
     }
+}
+
+fn brotli_decoder<R: Read>(input: R) -> Decompressor<R> {
+    let mut decoder = Decompressor::new(input, 4096);
+    // By default it takes windows of up to 1 GiB, which are no part of RFC 7932.
+    decoder.set_parameter(BrotliDecoderParameter::BROTLI_DECODER_PARAM_LARGE_WINDOW, 0);
+    decoder
+}
+
+fn zstd_decoder<R: BufRead>(input: R) -> io::Result<zstd::Decoder<'static, R>> {
+    let mut decoder = zstd::Decoder::with_buffer(input)?;
+    decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
+    Ok(decoder)
 }
 
 /// The header of RFC 1950, section 2.2, without a preset dictionary.

@@ -10,20 +10,29 @@ use http::{HeaderMap, HeaderValue, StatusCode, Uri};
 
 use crate::audit::chain::Chain;
 use crate::audit::read::{Event, Filter, Join, Location, LogEntry, LogItem, LogRecord};
+use crate::audit::redact;
 use crate::audit::report::Report;
 use crate::codings::{Codings, GZIP_MAGIC};
 use crate::policy::challenge::Challenge;
 use crate::policy::entry::Resource;
 use crate::policy::media_type::MediaType;
+use crate::policy::secrets::SecretNames;
 use crate::policy::sniff::BodyKind;
-use crate::policy::usage::{self, Notice, Page, ScanEnd, Signal, Tdmrep};
+use crate::policy::usage::{self, Notice, OptOutFiles, Page, ScanEnd, Signal, Tdmrep};
 use crate::robots::{MAX_SIZE, Robots, is_token, product_token};
 use crate::target::Target;
 
-const USAGE_HEADERS: [&str; 6] =
-    ["content-signal", "content-usage", "crawler-price", "link", "tdm-reservation", "x-robots-tag"];
+const USAGE_HEADERS: [&str; 7] = [
+    "content-signal",
+    "content-usage",
+    "crawler-price",
+    "link",
+    "robots-tag",
+    "tdm-reservation",
+    "x-robots-tag",
+];
 
-/// The first line is a path. The rest is read as robots.txt, as tdmrep.json and as headers.
+/// The first line is a path. The rest is read as each policy file, and as headers.
 pub fn robots(input: &[u8]) {
     let (path, file) = first_line(input);
     let agents = ["OtterBot".to_owned(), "b".to_owned()];
@@ -39,7 +48,9 @@ pub fn robots(input: &[u8]) {
     robots.sitemaps().for_each(assert_printable);
 
     let tdmrep = Tdmrep::parse(file);
-    let signals = usage::before_request(Some(&robots), Some(&tdmrep), &agents, &path);
+    let ai_txt = Robots::parse_ai_txt(file);
+    let files = OptOutFiles { robots: Some(&robots), tdmrep: Some(&tdmrep), ai_txt: Some(&ai_txt) };
+    let signals = files.signals(&agents, &path);
     assert_loggable(&signals, &usage::licenses(&robots));
 
     let mut headers = HeaderMap::new();
@@ -57,6 +68,8 @@ pub fn robots(input: &[u8]) {
 pub fn target(input: &[u8]) {
     if let Ok(target) = String::from_utf8_lossy(input).parse::<Target>() {
         let url = target.to_string();
+        let (logged, is_masked) = redact(&target, &SecretNames::default());
+        assert!(is_masked || logged == url);
         assert_eq!(url.parse().as_ref(), Ok(&target));
         assert_eq!(url.parse().ok().map(|uri| Target::from_uri(&uri)), Some(Ok(target)));
     }
@@ -142,19 +155,20 @@ pub fn page(input: &[u8]) {
     let fields = [(CONTENT_ENCODING, &codings), (CONTENT_TYPE, &content_type)].into_iter();
     let headers = fields.filter_map(|(name, value)| Some((name, value.parse().ok()?))).collect();
     let agents = ["OtterBot".to_owned(), "b".to_owned()].into();
-    let page =
-        MediaType::of(&headers).and_then(|it| Page::of(StatusCode::OK, &it, &headers, &agents));
+    let page = Page::of(StatusCode::OK, MediaType::of(&headers).as_ref(), &headers, &agents);
     let Some(page) = page else { return };
 
-    let (whole, half) = (page.scan(body, true), page.scan(&body[..body.len() / 2], false));
-    for scan in [&whole, &half].into_iter().chain(&page.scan_quickly(body)) {
+    let (whole, half) = (page.scan(body), page.scan(&body[..body.len() / 2]));
+    let streamed = page.scan_stream(body);
+    assert!(page.scan_quickly(body).is_none_or(|quick| quick == whole));
+    for scan in [&whole, &half, &streamed] {
         assert_loggable(&scan.signals, &scan.notices);
-        // How a page is cut into chunks must not change what it says. A decoder that meets damage
-        // loses some of the text before it.
-        if codings.is_empty() && !body.starts_with(GZIP_MAGIC) {
-            assert!(whole.signals.starts_with(&scan.signals));
-            assert!(scan.end != ScanEnd::BodyTag || *scan == whole);
-        }
+    }
+    // Neither the search for words nor the way a page arrives may change what it says. A decoder
+    // that meets damage loses some of the text before it.
+    if codings.is_empty() && !body.starts_with(GZIP_MAGIC) {
+        assert!(whole.signals.starts_with(&half.signals));
+        assert_eq!(whole.has_reservation(), streamed.end == ScanEnd::Reservation);
     }
 }
 

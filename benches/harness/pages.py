@@ -1,4 +1,4 @@
-"""The cost of scanning a gzipped page's head for meta tags."""
+"""The cost of scanning a gzipped page for meta tags."""
 
 import gzip
 from argparse import Namespace

@@ -21,7 +21,7 @@ use crate::policy::evaluate::{
 };
 use crate::policy::file::PolicyFile;
 use crate::policy::site::{OnUnreachable, Treatment};
-use crate::policy::usage::{self, Purpose};
+use crate::policy::usage::{self, ContentUse, Intent, Purpose};
 use crate::store;
 
 /// The memory for parsed files.
@@ -37,7 +37,7 @@ pub struct Replay {
     kept_since: Option<Timestamp>,
     /// None where the store lacks the file.
     parsed: Cache<(Resource, Sha256), Option<Rc<PolicyFile>>, ByHeapSize>,
-    purposes: Cache<Id, Vec<Purpose>>,
+    intents: Cache<Id, (Vec<Purpose>, Option<ContentUse>)>,
     /// The release that wrote the current records, if it is not this one.
     other_version: Option<String>,
 }
@@ -66,7 +66,7 @@ impl Replay {
             store: None,
             kept_since,
             parsed: Cache::with_weighter(PARSED_BYTES, ByHeapSize),
-            purposes: Cache::new(IN_FLIGHT),
+            intents: Cache::new(IN_FLIGHT),
             other_version: None,
         }
     }
@@ -90,16 +90,19 @@ impl Replay {
         logged: &Decision,
     ) -> Result<Finding, store::Error> {
         if logged.is_forwarded()
-            && !logged.purposes.is_empty()
+            && !logged.intent().is_empty()
             && logged.reason != Reason::SiteExempt
         {
-            self.purposes.insert(logged.id, logged.purposes.to_vec());
+            self.intents.insert(logged.id, (logged.purposes.to_vec(), logged.content_use));
         }
         if let Err(contradiction) = check_coherence(logged) {
             return Ok(self.differs(contradiction));
         }
-        let cited =
-            [(Resource::Robots, logged.robots_sha256), (Resource::Tdmrep, logged.tdmrep_sha256)];
+        let cited = [
+            (Resource::Robots, logged.robots_sha256),
+            (Resource::Tdmrep, logged.tdmrep_sha256),
+            (Resource::AiTxt, logged.ai_txt_sha256),
+        ];
         if cited.iter().all(|(_, sha256)| sha256.is_none()) {
             return Ok(Finding::NoFile);
         }
@@ -107,7 +110,7 @@ impl Replay {
         if logged.redacted && path.contains(MASK) {
             return Ok(Finding::Redacted);
         }
-        let mut files = [None, None];
+        let mut files = [None, None, None];
         for (file, (resource, sha256)) in files.iter_mut().zip(cited) {
             let Some(sha256) = sha256 else { continue };
             *file = match self.file(resource, sha256)? {
@@ -118,10 +121,10 @@ impl Replay {
                 found => found,
             };
         }
-        let [robots, tdmrep] = files
+        let [robots, tdmrep, ai_txt] = files
             .each_ref()
             .map(|file| file.as_deref().map_or(FileState::Missing, FileState::Found));
-        Ok(match compare(logged, path, SiteFiles { robots, tdmrep }) {
+        Ok(match compare(logged, path, SiteFiles { tdmrep, ai_txt, ..SiteFiles::only(robots) }) {
             Ok(()) => Finding::Agrees,
             Err(difference) => {
                 self.differs(format!("{}: {difference}", logged.url.as_deref().unwrap_or("no URL")))
@@ -131,8 +134,9 @@ impl Replay {
 
     /// Headers and pages are not stored, so only the step from their signals to the outcome is checked.
     fn check_response(&mut self, logged: &Response) -> Option<Finding> {
-        let (_, purposes) = self.purposes.remove(&logged.id)?;
-        let reserved = usage::reserving(&logged.signals, &purposes).is_some();
+        let (_, (purposes, content_use)) = self.intents.remove(&logged.id)?;
+        let intent = Intent { purposes: &purposes, content_use };
+        let reserved = usage::reserving(&logged.signals, intent).is_some();
         same("reserved", logged.reserved, reserved).err().map(|difference| self.differs(difference))
     }
 
@@ -178,7 +182,7 @@ fn check_coherence(logged: &Decision) -> Result<(), String> {
         _ => Verdict::Deny,
     };
     same("verdict", logged.verdict.as_str(), verdict.as_str())?;
-    let is_reserved = usage::reserving(&logged.signals, &logged.purposes).is_some();
+    let is_reserved = usage::reserving(&logged.signals, logged.intent()).is_some();
     match logged.reason {
         RobotsAllowed | RobotsDisallowed if logged.robots_sha256.is_none() => {
             Err(format!("the reason is {reason}, but no robots.txt is cited"))
@@ -199,12 +203,14 @@ fn check_coherence(logged: &Decision) -> Result<(), String> {
 /// Evaluates the request again. The operator's settings are not stored, so it is what the site's
 /// files say that is compared.
 fn compare(logged: &Decision, path: &str, files: SiteFiles<'_>) -> Result<(), String> {
+    // The kind matters only for a crawler's own read of robots.txt, which no opt-out covers.
+    let is_read =
+        matches!(logged.method.as_deref(), Some("GET" | "HEAD")) && logged.signals.is_empty();
     let input = PolicyInput {
         path,
-        kind: RequestKind::Other,
-        has_authorization: false,
+        kind: if is_read { RequestKind::Read } else { RequestKind::Other },
         agents: &logged.agents[..].into(),
-        purposes: &logged.purposes,
+        intent: logged.intent(),
         mode: Mode::Enforce,
         treatment: &Treatment::Check,
         on_unreachable: OnUnreachable::Deny,

@@ -16,7 +16,7 @@ use super::table::{Declared, Table};
 use super::value::{self, WAIT, duration};
 use crate::policy::client::{Admits, Client, Clients, Credentials, Mode};
 use crate::policy::pacing::{HeartbeatMode, PaceSubresources};
-use crate::policy::usage::Purpose;
+use crate::policy::usage::{ContentUse, Purpose};
 
 declare_table! {
     pub struct ClientEntry = "client" {
@@ -30,6 +30,7 @@ declare_table! {
         identity: Option<ClientIdentity> = inline();
         sign: Option<bool> = get(value::flag);
         purposes: Option<Arc<[Purpose]>> = list(value::purpose);
+        content_use: Option<ContentUse> = get(value::content_use);
         page_signals: Option<bool> = get(value::flag);
         mode: Option<Mode> = get(value::mode);
         max_wait: Option<Duration> = get(duration(WAIT));
@@ -74,6 +75,7 @@ fn client(table: &Table<'_>, top: &Client, names: &mut HashSet<Arc<str>>) -> Res
         },
         agents: entry.agents.unwrap_or_else(|| top.agents.clone()),
         purposes: entry.purposes.unwrap_or_else(|| top.purposes.clone()),
+        content_use: entry.content_use.or(top.content_use),
         page_signals: entry.page_signals.unwrap_or(top.page_signals),
         user_agent: entry.user_agent.or_else(|| top.user_agent.clone()),
         identity: identity.filter(|_| entry.sign != Some(false)),

@@ -18,6 +18,7 @@ use super::value::{
 use crate::policy::address::AllowList;
 use crate::policy::entry::STALE_LIMIT;
 use crate::policy::pacing::HeartbeatMode;
+use crate::policy::secrets::SecretNames;
 use crate::policy::site::OnUnreachable;
 
 declare_table! {
@@ -83,9 +84,8 @@ declare_table! {
         /// `-` is stdout.
         path: Option<PathBuf> = path_or_stdout(), restart;
         rotate_size: u64 = get(size(KIB..=TIB)) or 256 * MIB;
-        /// Query parameters whose values are masked.
-        redact_query: Vec<String> = list(value::line) or secret_parameters();
-        keep: Option<Duration> = get(duration(RETENTION));
+        redact_query: SecretNames = list(value::line) or SecretNames::default();
+        keep: Option<Duration> = get(value::retention);
     }
 }
 
@@ -163,12 +163,3 @@ impl OnOutage {
 
 const ONE: NonZeroU32 = NonZeroU32::MIN;
 const TWO: NonZeroU32 = ONE.saturating_add(1);
-
-/// Names that carry credentials nearly wherever they occur. `key` and `code` do not, and a masked
-/// URL cannot be replayed.
-fn secret_parameters() -> Vec<String> {
-    let names = "access_token api_key apikey auth_token client_secret id_token passwd password \
-        refresh_token secret sig signature token X-Amz-Credential X-Amz-Security-Token \
-        X-Amz-Signature X-Goog-Credential X-Goog-Signature";
-    names.split(' ').map(String::from).collect()
-}

@@ -25,7 +25,7 @@ use crate::policy::client::{Admits, AuthError, Client, Clients, Credentials, Mod
 use crate::policy::identity::SignatureAgent;
 use crate::policy::pacing::PaceSubresources;
 use crate::policy::site::{Site, Sites};
-use crate::policy::usage::Purpose;
+use crate::policy::usage::{ContentUse, Purpose};
 use crate::target::Host;
 
 declare_table! {
@@ -39,6 +39,7 @@ declare_table! {
         agents: Arc<[String]> = list(value::agent) or [].into();
         user_agent: Option<HeaderValue> = get(value::user_agent);
         purposes: Arc<[Purpose]> = list(value::purpose) or [].into();
+        content_use: Option<ContentUse> = get(value::content_use);
         page_signals: bool = get(value::flag) or true;
         mode: Mode = get(value::mode) or Mode::Enforce;
         pace_subresources: PaceSubresources = get(value::pace_subresources) or PaceSubresources::All;
@@ -168,6 +169,7 @@ impl Settings {
         settings.file_state_dir.clone_from(&document.file_state_dir);
         let (sites, sources) = sites::read(&top)?;
         settings.warnings = shadowed::warnings(&sites, &sources);
+        settings.warnings.extend(sources.iter().filter_map(|it| it.list.as_ref()?.warning.clone()));
         settings.host_lists =
             sources.iter().filter_map(|it| Some(it.list.as_ref()?.sha256)).collect();
         settings.sites = sites;
@@ -187,6 +189,7 @@ impl Settings {
             admits: Admits::Everyone,
             agents: self.agents.clone(),
             purposes: self.purposes.clone(),
+            content_use: self.content_use,
             page_signals: self.page_signals,
             user_agent: self.user_agent.clone(),
             identity: self.identity.signing(),

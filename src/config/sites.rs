@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::declare::declare_table;
 use super::document::NamedFiles;
 use super::error::Error;
-use super::host_list::HostList;
+use super::host_list::{Effect, HostList};
 use super::shadowed::SiteSource;
 use super::table::{Declared, Table};
 use super::value::{self, BUDGET_PERIOD, DELAY, duration};
@@ -75,10 +75,29 @@ fn site(table: &Table<'_>) -> Result<(Site, Option<HostList>), Error> {
             "this [[site]] has no hosts; add them, as in hosts = [\"*.example\"], or a hosts_file";
         return Err(table.error("hosts", message));
     }
+    let exempts = [&entry.exempt, &entry.tunnel, &entry.insecure].iter().any(|it| it.is_some())
+        || entry.on_unreachable == Some(OnUnreachable::Allow);
+    let effect = match (&entry.block, exempts) {
+        (Some(_), _) => Effect::Blocks,
+        (None, true) => Effect::Exempts,
+        (None, false) => Effect::Other,
+    };
     let mut hosts = entry.hosts.unwrap_or_default();
+    if effect == Effect::Exempts
+        && let Some(index) = hosts.iter().position(HostPattern::is_open_ended)
+    {
+        let message = format!(
+            "\"{}\" also matches names that anyone can register, and would exempt those; list the \
+             domains instead",
+            hosts[index]
+        );
+        return Err(table.item_error("hosts", index, message));
+    }
     let list = entry.hosts_file.filter(|_| table.opens(NamedFiles::HostLists)).map(|path| {
         let unreadable = |cause| format!("`site.hosts_file` {path:?}: {cause}");
-        HostList::read(&path, &mut hosts, |cause| table.error("hosts_file", unreadable(cause)))
+        HostList::read(&path, effect, &mut hosts, |cause| {
+            table.error("hosts_file", unreadable(cause))
+        })
     });
     let list = list.transpose()?;
     hosts.shrink_to_fit();

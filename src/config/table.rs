@@ -255,8 +255,9 @@ impl<'a> Table<'a> {
     }
 }
 
-/// The error gives the cause and the fix, but not the path.
+/// Spaces around the secret are dropped, since nobody sees them in an editor. The error gives the
+/// cause and the fix, but not the path.
 pub fn read_secret(path: &Path) -> Result<Secret, String> {
     let text = files::decode(&files::read(path)?);
-    value::secret_text(text.trim_end_matches('\n')).map_err(|cause| format!("its content {cause}"))
+    value::secret_text(text.trim()).map_err(|cause| format!("its content {cause}"))
 }

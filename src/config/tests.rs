@@ -399,7 +399,7 @@ fn settings_and_password_files_load_however_they_were_saved() {
                 fs::write(&file, &bytes).unwrap();
                 fs::write(dir.path().join("pw"), save("pä ss \n")).unwrap();
                 let settings = load(Some(&file), Some(dir.path()), &[], NamedFiles::All).unwrap();
-                let expected = Admits::Password(Credentials::new("a", "pä ss "));
+                let expected = Admits::Password(Credentials::new("a", "pä ss"));
                 assert_eq!(settings.clients[0].admits, expected);
                 assert_eq!(settings.sha256, Sha256::of(&bytes));
             }

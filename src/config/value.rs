@@ -19,7 +19,7 @@ use crate::policy::identity::SignatureAgent;
 use crate::policy::pacing::{HeartbeatMode, PaceSubresources};
 use crate::policy::pattern::HostPattern;
 use crate::policy::site::{Block, OnUnreachable};
-use crate::policy::usage::Purpose;
+use crate::policy::usage::{ContentUse, Purpose};
 use crate::robots::is_token;
 
 /// The error completes a sentence that starts with the key: "must be true or false".
@@ -50,6 +50,19 @@ pub fn duration(range: RangeInclusive<Duration>) -> impl Fn(&DeValue<'_>) -> Par
             let form = "such as \"90s\", \"5m\" or a number of seconds";
             expected(&format!("a duration from {min} to {max}, {form}"), value)
         })
+    }
+}
+
+/// A time after which records are deleted. `30` or `6m` may mean days or months, and read as
+/// seconds or minutes they would delete nearly everything.
+pub fn retention(value: &DeValue<'_>) -> Parsed<Duration> {
+    let text = scalar(value).unwrap_or_default();
+    match text.trim().trim_end_matches('m').trim_end().parse::<f64>() {
+        Ok(_) => Err(expected(
+            "a duration with a clear unit, as in \"30d\", \"6months\" or \"90min\"",
+            value,
+        )),
+        Err(_) => duration(RETENTION)(value),
     }
 }
 
@@ -134,6 +147,10 @@ pub fn purpose(value: &DeValue<'_>) -> Parsed<Purpose> {
     choice(value, &Purpose::ALL.map(|purpose| (purpose.as_str(), purpose)))
 }
 
+pub fn content_use(value: &DeValue<'_>) -> Parsed<ContentUse> {
+    choice(value, &ContentUse::ALL.map(|level| (level.as_str(), level)))
+}
+
 pub fn signature_agent(value: &DeValue<'_>) -> Parsed<SignatureAgent> {
     choice(value, &[("string", SignatureAgent::String), ("dictionary", SignatureAgent::Dictionary)])
 }
@@ -153,9 +170,14 @@ pub fn line(value: &DeValue<'_>) -> Parsed<String> {
     from_text(value, "one line of text in quotes", |text| non_blank_line(text).map(String::from))
 }
 
+/// The reason for an exception. Any text turns the exception on, so text that says "no" is refused.
 pub fn reason(value: &DeValue<'_>) -> Parsed<Arc<str>> {
     let what = "the reason to put on record, in one line such as \"our own site\"";
-    from_text(value, what, |text| non_blank_line(text).map(Arc::from))
+    let reason = from_text(value, what, |text| non_blank_line(text).map(Arc::<str>::from))?;
+    match says_no(&reason) {
+        true => Err(format!("would be turned on by {reason:?}; remove the key, or give a reason")),
+        false => Ok(reason),
+    }
 }
 
 pub fn block(value: &DeValue<'_>) -> Parsed<Option<Block>> {
@@ -164,7 +186,7 @@ pub fn block(value: &DeValue<'_>) -> Parsed<Option<Block>> {
     }
     // As a reason, "false" would block.
     let is_flag = |text: &str| {
-        ["true", "false", "yes", "no", "on", "off"].iter().any(|it| it.eq_ignore_ascii_case(text))
+        says_no(text) || ["true", "yes", "on"].iter().any(|it| it.eq_ignore_ascii_case(text))
     };
     let what = "true or false, without quotes, or a reason such as \"the owner asked\"";
     let reason = from_text(value, what, |text| {
@@ -304,6 +326,15 @@ fn flag_or<T>(value: &DeValue<'_>, [on, off]: [T; 2], (word, third): (&str, T)) 
         None if value.as_str() == Some(word) => Ok(third),
         None => Err(expected(&format!("true or false, without quotes, or {word:?}"), value)),
     }
+}
+
+fn says_no(text: &str) -> bool {
+    const NO: [&str; 14] = [
+        "", "0", "disable", "disabled", "f", "false", "n", "n/a", "never", "nil", "no", "none",
+        "null", "off",
+    ];
+    let word = text.trim_matches(|c: char| c.is_ascii_punctuation() || c.is_whitespace());
+    NO.iter().any(|no| no.eq_ignore_ascii_case(word))
 }
 
 fn count(value: &DeValue<'_>, max: u32) -> Parsed<NonZeroU32> {

@@ -78,7 +78,7 @@ impl Fleet {
 
     async fn unlink_origins(&self, origins: &[Origin]) -> Result<(), Outage> {
         for origin in origins {
-            for resource in [Resource::Robots, Resource::Tdmrep] {
+            for resource in Resource::ALL {
                 let [entry, lease] = self.entry_keys(&Key { origin: origin.clone(), resource });
                 let mut route = self.map.load().route(&entry)?;
                 let unlink = redis::cmd("UNLINK").arg((&entry, lease)).take();

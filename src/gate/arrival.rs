@@ -1,6 +1,7 @@
 //! What is known of a request from the moment it arrives, even if it cannot be parsed.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::header::USER_AGENT;
 use http::request::Parts;
@@ -40,6 +41,14 @@ impl Gate {
 }
 
 impl Arrival {
+    /// Refuses and records the request for `target` to which this one would lead its client.
+    pub fn refuse_next(&self, gate: &Gate, target: Target, refusal: Refusal) -> Box<Refused> {
+        let (id, outcome) = (gate.audit.next_id(), Outcome::refused(&refusal));
+        let decision = self.decision(None, Some(&target), &outcome);
+        gate.audit.refusal(&Decision { id, waited: Duration::ZERO, ..decision });
+        Box::new(Refused { id, refusal, url: Some(target), matched_agent: None, rule: None })
+    }
+
     pub fn new(gate: &Gate, caller: Caller) -> Self {
         let config = gate.config.load_full();
         let client = caller.identify(&config.settings);
@@ -120,6 +129,7 @@ impl Arrival {
             detail: outcome.detail.as_deref().map(Into::into),
             insecure: insecure.map(|reason| (&**reason).into()),
             purposes: client.map_or(&[][..], |client| &client.purposes).into(),
+            content_use: client.and_then(|client| client.content_use),
             unpaced: gaps == Some(PaceSubresources::None),
             subresource: gaps == Some(PaceSubresources::CrawlDelay),
             ..Decision::new(self.id, outcome.verdict, outcome.reason)

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use http::header::AUTHORIZATION;
 use http::{Method, Response, Version};
 use hyper::body::Body;
 use tokio::net::TcpStream;
@@ -137,7 +136,7 @@ impl RequestContext {
             target: &self.request.target,
             kind: self.kind,
             user_agent: self.arrival.user_agent(&self.request.head),
-            has_authorization: self.request.head.headers.contains_key(AUTHORIZATION),
+            headers: Some(&self.request.head.headers),
             caller: self.arrival.caller.address,
             overrides: &self.arrival.overrides,
         };
@@ -280,6 +279,8 @@ impl RequestContext {
             signals: evidence.signals[..].into(),
             notices: evidence.notices[..].into(),
             tdmrep_sha256: evidence.tdmrep_sha256,
+            ai_txt_sha256: evidence.ai_txt_sha256,
+            unreachable: evidence.unreachable[..].into(),
             waited_for: self.reservation.waited_for(),
             fleet_outage: self.reservation.in_fleet_outage(),
             ..self.arrival.decision(Some(head), Some(target), outcome)

@@ -1,7 +1,6 @@
 //! The decision, from top to bottom.
 
 use std::pin::pin;
-use std::sync::Arc;
 
 use super::context::{RequestContext, SiteConnection};
 use super::lookup::{Allowed, SiteLookup};
@@ -11,13 +10,13 @@ use super::refusal::{Refusal, Refused};
 use super::state::Gate;
 use crate::pacing::Turn;
 use crate::policy::evaluate::{Action, evaluate};
-use crate::robots_cache::Entry;
+use crate::robots_cache::RobotsReply;
 
 /// What becomes of a request.
 pub enum Admission {
     Refuse(Box<Refused>),
-    /// The client asked for robots.txt itself, and gets it from this entry.
-    Local(Arc<Entry>),
+    /// The client asked for robots.txt itself, and gets it from the cache.
+    Local(Box<RobotsReply>),
     Forward(Permit),
 }
 
@@ -29,7 +28,7 @@ impl Gate {
         match (decided, recorded) {
             (Err(refusal), _) => Admission::Refuse(context.for_client(refusal)),
             (Ok(_), Err(unrecorded)) => Admission::Refuse(context.refuse(unrecorded)),
-            (Ok(Allowed::Local(entry)), _) => Admission::Local(entry),
+            (Ok(Allowed::Local(reply)), _) => Admission::Local(reply),
             (Ok(Allowed::Forward(_, connection)), _) => {
                 Admission::Forward(Permit::new(context, connection))
             }
@@ -73,7 +72,7 @@ impl Gate {
             context.start_robots_backoff().await;
             let (outcome, destination) = match checked? {
                 Allowed::Forward(outcome, destination) => (outcome, destination),
-                Allowed::Local(entry) => return Ok(Allowed::Local(entry)),
+                Allowed::Local(reply) => return Ok(Allowed::Local(reply)),
             };
             if context.wait_for_turn(&destination.route).await? == Turn::AfterWait {
                 continue;

@@ -7,9 +7,11 @@ use super::context::RequestContext;
 use super::refusal::{Refusal, Refused};
 use crate::audit;
 use crate::config::Settings;
+use crate::policy::client::Mode;
 use crate::policy::media_type::MediaType;
-use crate::policy::usage::{Notice, Signal, Unscanned};
-use crate::upstream::UpstreamError;
+use crate::policy::site::Treatment;
+use crate::policy::usage::{self, Notice, Scan, ScanEnd, Signal, Unscanned};
+use crate::upstream::{ErrorKind, UpstreamError};
 
 pub struct Exchange {
     pub(super) context: Box<RequestContext>,
@@ -18,6 +20,7 @@ pub struct Exchange {
     pub(super) signals: Vec<Signal>,
     pub(super) notices: Vec<Notice>,
     pub(super) unscanned: Option<Unscanned>,
+    pub(super) sniffed: bool,
     pub(super) scanning_off: bool,
     /// Bytes read for a scan, which the site has sent even if the client never gets them.
     pub(super) held: u64,
@@ -35,6 +38,8 @@ enum End {
     Open,
     Complete,
     Withheld,
+    /// The page was streaming when its reservation was found.
+    CutAtReservation,
     SiteFailed(UpstreamError),
     Failed(String),
 }
@@ -48,6 +53,7 @@ impl Exchange {
             signals: Vec::new(),
             notices: Vec::new(),
             unscanned: None,
+            sniffed: false,
             scanning_off: false,
             held: 0,
             reserved: false,
@@ -82,8 +88,55 @@ impl Exchange {
         self.end = End::SiteFailed(error);
     }
 
+    /// Takes what a scan has found, and fails if the page must not pass.
+    pub(super) fn add_scan(&mut self, scan: Scan, is_cut_short: bool) -> Result<(), Refusal> {
+        // The scan of a stream begins again at the top of the page.
+        let signals =
+            Vec::from_iter(scan.signals.into_iter().filter(|it| !self.signals.contains(it)));
+        let notices =
+            Vec::from_iter(scan.notices.into_iter().filter(|it| !self.notices.contains(it)));
+        self.signals.extend(signals);
+        self.notices.extend(notices);
+        self.refuse_if_reserved()?;
+        self.unscanned = match scan.end {
+            _ if self.reserved => None,
+            ScanEnd::NotHtml | ScanEnd::Undecided => None,
+            ScanEnd::Unreadable if self.context.client()?.mode == Mode::Enforce => {
+                let cause =
+                    "the page is in a coding that the gate cannot read to look for opt-outs";
+                let kind = if is_cut_short { ErrorKind::Protocol } else { ErrorKind::Malformed };
+                return Err(Refusal::UpstreamFailed(UpstreamError::new(kind, cause)));
+            }
+            ScanEnd::SizeLimit => Some(Unscanned::TooLong),
+            _ if is_cut_short => Some(Unscanned::CutShort),
+            ScanEnd::Damage | ScanEnd::Unreadable => Some(Unscanned::Undecodable),
+            ScanEnd::Input | ScanEnd::Reservation => self.unscanned,
+        };
+        Ok(())
+    }
+
+    pub(super) fn refuse_if_reserved(&mut self) -> Result<(), Refusal> {
+        let client = self.context.client()?;
+        let reserving = usage::reserving(&self.signals, client.intent())
+            .filter(|_| !matches!(self.context.treatment(), Treatment::Exempt(_)));
+        self.reserved = reserving.is_some();
+        match (reserving, client.mode) {
+            (Some(signal), Mode::Enforce) => Err(Refusal::UsageReserved(signal.clone())),
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends an exchange whose head the client has, so that it is too late for `refusal`.
+    pub(super) fn cut(&mut self, refusal: Refusal) {
+        self.refuse(refusal);
+        if matches!(self.end, End::Withheld) {
+            self.end = End::CutAtReservation;
+        }
+    }
+
     /// Ends the exchange with a response of the gate's own in place of the site's.
     pub(super) fn refuse(&mut self, refusal: Refusal) -> Box<Refused> {
+        self.unscanned = None;
         self.end = match &refusal {
             Refusal::UsageReserved(_) if self.reserved => End::Withheld,
             Refusal::UpstreamFailed(error) => End::SiteFailed(error.clone()),
@@ -102,6 +155,7 @@ impl Drop for Exchange {
         let (error, kind) = match &self.end {
             End::Open => (Some("the client's connection ended first"), None),
             End::Complete | End::Withheld => (None, None),
+            End::CutAtReservation => (Some("cut off: the page reserves this use"), None),
             End::SiteFailed(error) => (Some(error.cause.as_str()), Some(error.kind.as_str())),
             End::Failed(why) => (Some(why.as_str()), None),
         };
@@ -116,10 +170,11 @@ impl Drop for Exchange {
             signals: self.signals.as_slice().into(),
             notices: self.notices.as_slice().into(),
             unscanned: self.unscanned,
+            sniffed: self.sniffed,
             scanning_off: self.scanning_off,
             challenge: self.challenge,
             reserved: self.reserved,
-            withheld: matches!(self.end, End::Withheld),
+            withheld: matches!(self.end, End::Withheld | End::CutAtReservation),
             target: Some((&self.context.request.target, &self.settings().audit.redact_query)),
         });
     }

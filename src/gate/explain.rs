@@ -23,7 +23,7 @@ use crate::policy::evaluate::{Action, FileState, RequestKind, SiteFiles, agents,
 use crate::policy::file::PolicyFile;
 use crate::policy::overrides::Overrides;
 use crate::policy::site::Treatment;
-use crate::policy::usage::{Notice, Purpose, Signal};
+use crate::policy::usage::{ContentUse, Notice, Purpose, Signal, SignalSource};
 use crate::robots_cache::RobotsCache;
 use crate::target::{Scheme, Target};
 use crate::text;
@@ -63,12 +63,18 @@ pub struct Explanation {
     pub insecure: Option<Arc<str>>,
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub purposes: Arc<[Purpose]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content_use: Option<ContentUse>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub signals: Vec<Signal>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notices: Vec<Notice>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tdmrep_sha256: Option<Sha256>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ai_txt_sha256: Option<Sha256>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unreachable: Vec<SignalSource>,
 }
 
 impl Query<'_> {
@@ -98,14 +104,14 @@ impl Query<'_> {
         // With no cache to answer from, a request for robots.txt is one like any other.
         let kind = if kind == RequestKind::Read { RequestKind::Other } else { kind };
         let agents = agents(self.client, self.user_agent());
-        let files = SiteFiles { robots: FileState::Found(robots), tdmrep: FileState::Missing };
+        let files = SiteFiles::only(FileState::Found(robots));
         let (action, evidence) =
             evaluate(&self.request(&target, kind, &overrides).input(settings, &agents), files);
         let outcome = match action {
             Action::Forward(reason) => Outcome::forwarded(reason, None),
             Action::Refuse(denial) => Outcome::refused(&Refusal::of(denial, None, Duration::ZERO)),
             Action::AnswerRobotsTxt | Action::Load(_) => {
-                unreachable!("both files are given, and no request is a read")
+                unreachable!("all files are given, and no request is a read")
             }
         };
         self.explanation(config, outcome, Findings { agents, evidence, ..Findings::default() })
@@ -135,7 +141,7 @@ impl Query<'_> {
             target,
             kind,
             user_agent,
-            has_authorization: false,
+            headers: None,
             caller: Ipv4Addr::UNSPECIFIED.into(),
             overrides,
         }
@@ -176,9 +182,12 @@ impl Query<'_> {
             detail: outcome.detail.map(Into::into),
             insecure: config.settings.sites.insecure(&self.url.origin.host).cloned(),
             purposes: self.client.purposes.clone(),
+            content_use: self.client.content_use,
             signals: evidence.signals,
             notices: evidence.notices,
             tdmrep_sha256: evidence.tdmrep_sha256,
+            ai_txt_sha256: evidence.ai_txt_sha256,
+            unreachable: evidence.unreachable,
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue};
 
 use super::outcome::Outcome;
 use super::pacing::PacingInput;
@@ -17,12 +17,15 @@ use crate::policy::entry::{Failure, Key, Resource};
 use crate::policy::evaluate::{
     AllowReason, Denial, Evidence, FileState, PolicyInput, RequestKind, SiteFiles, agents,
 };
+use crate::policy::loopback;
 use crate::policy::overrides::Overrides;
 use crate::policy::pacing::WaitCause;
 use crate::policy::site::Treatment;
-use crate::robots_cache::{self, Entry, FetchContext, RobotsCache, Superseded};
+use crate::robots_cache::{
+    self, Entry, FetchContext, RobotsCache, RobotsReply, SiteCredentials, Superseded,
+};
 use crate::target::{Host, Target};
-use crate::upstream::Route;
+use crate::upstream::{DestinationDenied, Route};
 
 /// A request, as far as the policy is concerned with it.
 #[derive(Clone, Copy)]
@@ -32,7 +35,8 @@ pub(super) struct PolicyRequest<'a> {
     pub kind: RequestKind,
     /// The one that the site gets.
     pub user_agent: Option<&'a HeaderValue>,
-    pub has_authorization: bool,
+    /// None where there is only a URL to explain.
+    pub headers: Option<&'a HeaderMap>,
     pub caller: IpAddr,
     pub overrides: &'a Overrides,
 }
@@ -64,13 +68,15 @@ pub(super) struct SiteLookup<'a> {
     fetch_context: FetchContext,
     robots: Option<Arc<Entry>>,
     tdmrep: Option<Arc<Entry>>,
+    ai_txt: Option<Arc<Entry>>,
+    headers: Option<&'a HeaderMap>,
     route: Option<Route>,
 }
 
 /// A request that is not refused. `T` is its [`Destination`], and after the wait its connection.
 pub(super) enum Allowed<T = Destination> {
     Forward(Outcome, T),
-    Local(Arc<Entry>),
+    Local(Box<RobotsReply>),
 }
 
 /// A site that has passed the address guard.
@@ -89,9 +95,8 @@ impl<'a> PolicyRequest<'a> {
         PolicyInput {
             path: self.target.path.as_str(),
             kind: self.kind,
-            has_authorization: self.has_authorization,
             agents,
-            purposes: &self.client.purposes,
+            intent: self.client.intent(),
             mode: self.client.mode,
             treatment: treatment.unwrap_or(&Treatment::Check),
             on_unreachable: on_unreachable.unwrap_or(settings.robots.on_unreachable),
@@ -113,15 +118,20 @@ impl<'a> SiteLookup<'a> {
         let Findings { agents, cache: cache_use, evidence, backoff } = findings;
         let signer = (config.keyring.signer(request.client))
             .filter(|_| config.settings.signature_agent(&request.target.origin.host).is_some());
+        let input = request.input(&config.settings, agents);
+        let credentials = request.headers.and_then(|headers| {
+            SiteCredentials::of(headers, request.client.name.as_ref(), || input.is_for_robots_txt())
+        });
         let fetch_context = FetchContext {
             settings: config.settings.clone(),
             upstream: config.upstream.clone(),
             user_agent: FetchContext::user_agent(request.user_agent, agents),
             signer: signer.cloned(),
             from_loopback: request.caller.is_loopback(),
+            credentials,
         };
         Self {
-            input: request.input(&config.settings, agents),
+            input,
             evidence,
             cache_use,
             backoff,
@@ -138,6 +148,8 @@ impl<'a> SiteLookup<'a> {
             fetch_context,
             robots: None,
             tdmrep: None,
+            ai_txt: None,
+            headers: request.headers,
             route: None,
         }
     }
@@ -154,7 +166,12 @@ impl<'a> SiteLookup<'a> {
     }
 
     pub fn files(&self) -> SiteFiles<'_> {
-        SiteFiles { robots: state(self.robots.as_deref()), tdmrep: state(self.tdmrep.as_deref()) }
+        let context = &self.fetch_context;
+        let [robots, tdmrep, ai_txt] = [&self.robots, &self.tdmrep, &self.ai_txt]
+            .map(|entry| entry.as_ref().map_or(FileState::NotLoaded, |it| it.state(context)));
+        let varies_by_caller = self.input.is_for_robots_txt()
+            && self.robots.as_ref().is_some_and(|entry| entry.varies_for(context));
+        SiteFiles { robots, tdmrep, ai_txt, varies_by_caller }
     }
 
     /// False if memory has no fresh entry.
@@ -171,7 +188,7 @@ impl<'a> SiteLookup<'a> {
 
     /// The name is resolved only if the store has no fresh entry either.
     pub async fn load(&mut self, resource: Resource) -> Result<(), Refusal> {
-        // A large robots.txt is not held in memory while tdmrep.json is fetched.
+        // A large robots.txt is not held in memory while another file is fetched.
         self.robots.take_if(|entry| entry.is_large());
         self.reservation.waits.start(WaitCause::Robots);
         if self.load_from_store(resource).await {
@@ -207,13 +224,13 @@ impl<'a> SiteLookup<'a> {
     pub async fn resolve_and_answer(&mut self) -> Result<Allowed, Refusal> {
         self.resolve().await?;
         let entry = self.robots.take().expect("the policy answers only from a loaded file");
-        Ok(Allowed::Local(entry))
+        Ok(Allowed::Local(entry.reply_for(&self.fetch_context).into()))
     }
 
     pub async fn resolve_and_allow(&mut self, reason: AllowReason) -> Result<Allowed, Refusal> {
         let outcome = self.allow(reason);
         let superseded = self.robots.as_ref().map(|entry| entry.superseded());
-        (self.robots, self.tdmrep) = (None, None);
+        (self.robots, self.tdmrep, self.ai_txt) = (None, None, None);
         Ok(Allowed::Forward(outcome, Destination { route: self.take_route().await?, superseded }))
     }
 
@@ -232,6 +249,9 @@ impl<'a> SiteLookup<'a> {
         if let Some(route) = self.route.take() {
             return Ok(route);
         }
+        if let Some(site) = self.headers.and_then(|it| loopback::led_by(self.pacing.origin, it)) {
+            return Err(DestinationDenied::LedToLoopback(site).into());
+        }
         self.reservation.waits.start(WaitCause::Connect);
         Ok(upstream.route(self.pacing.origin, *from_loopback).await?)
     }
@@ -246,9 +266,12 @@ impl<'a> SiteLookup<'a> {
                     let address = self.route.as_ref().and_then(Route::address);
                     *self.backoff = Some(RobotsBackoff { entry: entry.clone(), address });
                 }
+                // A site that shows robots.txt to all has no reason to hide its opt-out files.
+                self.fetch_context.credentials.take_if(|_| entry.record.restriction.is_none());
                 self.robots = Some(entry);
             }
             Resource::Tdmrep => self.tdmrep = Some(entry),
+            Resource::AiTxt => self.ai_txt = Some(entry),
         }
     }
 
@@ -275,15 +298,5 @@ impl Outcome {
             Ok(Allowed::Local(_)) => Self::ROBOTS_TXT,
             Err(refusal) => Self::refused(refusal),
         }
-    }
-}
-
-fn state(entry: Option<&Entry>) -> FileState<'_> {
-    match entry.map(|entry| (&entry.file, &entry.record.answer)) {
-        None => FileState::NotLoaded,
-        Some((Some(file), _)) => FileState::Found(file),
-        Some((None, Some(answer))) if answer.status == 401 => FileState::Unauthorized,
-        Some((None, Some(_))) => FileState::Missing,
-        Some((None, None)) => FileState::Unreachable,
     }
 }

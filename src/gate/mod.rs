@@ -19,9 +19,11 @@ mod permit;
 mod preview;
 mod refusal;
 mod response_headers;
+mod scan_room;
 mod snapshot;
 mod stages;
 mod state;
+mod stream_scan;
 mod unnamed;
 mod wait_message;
 

@@ -1,136 +1,161 @@
-//! Holds a response back while the head of its page arrives, within bounds of time and memory.
+//! Holds a response back until its page has been scanned, so that a reservation gives a clean 403.
+//!
+//! A page is read to its end and scanned once. One that is slow is also scanned now and then as far
+//! as it has come, so that a tag near its top is refused early. A page that is too large or too slow
+//! to hold is released with a [`StreamScan`], which cuts it at a reservation. A page that finds no
+//! room for any of this is refused.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::policy::usage::{Extent, Page, Scan, ScanEnd, Unscanned};
+use super::refusal::Refusal;
+use super::scan_room::{BLOCKING_SCANS, HELD, Owner, RESERVE, Room, STREAMS};
+use super::stream_scan::StreamScan;
+use crate::policy::usage::{Page, Scan, ScanEnd};
 use crate::upstream::ResponseBody;
 
-/// How long a site has to send the head.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a page may wait for its turns, in all. That time is not the site's.
-const TURN_TIMEOUT: Duration = Duration::from_secs(30);
-const MIN_SCAN_INTERVAL: Duration = Duration::from_millis(10);
+/// How much of a body is held, as the site sends it.
+const MAX_HELD: usize = 8 << 20;
+/// How much of a body needs no room, since any connection may buffer as much.
+const FREE_SIZE: usize = 32 << 10;
+/// How long a site has to send a page that is held. The page may wait as long again for room.
+const MAX_HOLD_TIME: Duration = Duration::from_secs(30);
+/// When a page that has not ended is first scanned. Each later scan waits four times as long.
+const FIRST_SCAN: Duration = Duration::from_secs(1);
 
-/// A page takes a small slot, and changes it for a large one if its head does not fit. So pages
-/// that drip or never end must come in thousands before an ordinary one waits. Each pool is 64 MiB.
-static POOLS: [SlotPool; 2] = [
-    SlotPool { slot_size: 32 * 1024, slots: Semaphore::const_new(2048) },
-    SlotPool { slot_size: Page::MAX_BODY, slots: Semaphore::const_new(128) },
-];
-/// Bounds the threads that scan, and the memory that their decoders' windows take.
-static BLOCKING_SCANS: Semaphore = Semaphore::const_new(4);
+/// What a page says as far as it was held, and the scan of its rest if it was not held to its end.
+pub type Scanned = (Scan, Option<StreamScan>);
 
-struct SlotPool {
-    slot_size: usize,
-    slots: Semaphore,
-}
-
-/// Gives what the page says, as far as it could be read, and why that was not all of its head.
-pub async fn scan(page: Page, body: &mut ResponseBody) -> (Scan, Option<Unscanned>) {
-    let now = Instant::now();
-    let mut held = HeldPage {
-        page: Arc::new(page),
-        body,
-        scan: Scan::default(),
-        started: now,
-        next_scan: now,
-        waited: Duration::ZERO,
-    };
-    let unscanned = held.run().await.err();
-    (held.scan, unscanned)
-}
-
-struct HeldPage<'a> {
+pub struct HeldPage<'a> {
     page: Arc<Page>,
     body: &'a mut ResponseBody,
-    /// The latest.
-    scan: Scan,
+    owner: Owner,
     started: Instant,
-    next_scan: Instant,
-    /// For turns.
+    hold_time: Duration,
+    /// The time spent waiting for room, which is not the site's.
     waited: Duration,
+    rooms: Vec<Room>,
+    /// How many bytes those rooms allow.
+    allowed: usize,
 }
 
-impl HeldPage<'_> {
-    async fn run(&mut self) -> Result<(), Unscanned> {
-        if self.page.extent == Extent::LaterRange {
-            return Err(Unscanned::Range);
+impl<'a> HeldPage<'a> {
+    /// `max_wait` is the client's, and shortens the time for which the page is held.
+    pub fn new(page: Page, body: &'a mut ResponseBody, owner: Owner, max_wait: Duration) -> Self {
+        Self {
+            page: page.into(),
+            body,
+            owner,
+            started: Instant::now(),
+            hold_time: max_wait.clamp(FIRST_SCAN, MAX_HOLD_TIME),
+            waited: Duration::ZERO,
+            rooms: Vec::new(),
+            allowed: FREE_SIZE,
         }
-        let mut _slot;
-        for pool in &POOLS {
-            _slot = self.take_turn(&pool.slots).await?;
-            while self.body.peeked().len() < pool.slot_size {
-                self.read_more(pool.slot_size).await;
-                self.scan = self.scan_again().await?;
-                if let Some(result) = self.result() {
-                    return result;
-                }
+    }
+
+    pub async fn scan(mut self) -> Result<Scanned, Refusal> {
+        let mut is_undecided = self.page.must_sniff();
+        let mut next_scan = FIRST_SCAN;
+        let scanned = loop {
+            let length = self.body.peeked().len();
+            let wanted = if is_undecided { MAX_HELD.min(2 * length + 1) } else { MAX_HELD };
+            self.read(wanted, next_scan.min(self.hold_time)).await?;
+            let mut scan = self.scan_held().await?;
+            let is_full = self.body.peeked().len() >= MAX_HELD;
+            let is_settled = match scan.end {
+                _ if self.has_ended() || scan.has_reservation() => true,
+                ScanEnd::NotHtml | ScanEnd::SizeLimit => true,
+                // A decoder also fails on a body that has only begun.
+                ScanEnd::Unreadable => is_full,
+                _ => false,
+            };
+            if is_settled {
+                break (scan, None);
+            }
+            if is_full || self.site_time() >= self.hold_time {
+                scan.end = ScanEnd::Input;
+                break (scan, Some(self.stream().await?));
+            }
+            is_undecided &= scan.end == ScanEnd::Undecided;
+            if self.site_time() >= next_scan {
+                next_scan *= 4;
+            }
+        };
+        if !self.rooms.is_empty() {
+            self.body.keep_with_peeked(self.rooms);
+        }
+        Ok(scanned)
+    }
+
+    /// Reads until `wanted` bytes are held, the body ends, or the site has had so much time.
+    async fn read(&mut self, wanted: usize, site_time: Duration) -> Result<(), Refusal> {
+        while self.body.peeked().len() < wanted && !self.has_ended() {
+            if self.body.peeked().len() >= self.allowed {
+                self.grow().await?;
+            }
+            let deadline = self.started + self.waited + site_time;
+            // The body keeps its own error, for `has_ended` and for the client.
+            if timeout_at(deadline, self.body.peek(wanted.min(self.allowed))).await.is_err() {
+                break;
             }
         }
-        Err(Unscanned::TooLong)
+        Ok(())
     }
 
-    /// Each scan starts from the top. To keep their number small however the bytes are spread, the
-    /// next one waits until they have doubled, or the time so far has grown by a quarter.
-    async fn read_more(&mut self, limit: usize) {
-        let (length, deadline) = (self.body.peeked().len(), self.deadline());
-        // The body keeps its error, and `result` reads the clock.
-        let _ = timeout_at(deadline, self.body.peek(length + 1)).await;
-        let _ =
-            timeout_at(deadline.min(self.next_scan), self.body.peek(limit.min(2 * length))).await;
-        let now = Instant::now();
-        self.next_scan = now + MIN_SCAN_INTERVAL.max((now - self.started - self.waited) / 4);
+    /// Takes room for a quarter more than is held, so a site that stalls keeps little that it has
+    /// not filled.
+    async fn grow(&mut self) -> Result<(), Refusal> {
+        let (length, owner) = (self.body.peeked().len(), self.owner);
+        let wanted = length + FREE_SIZE.max(length / 4);
+        let kib = (wanted - self.allowed).div_ceil(1024) as u32;
+        let taking = async {
+            tokio::select! {
+                biased;
+                room = HELD.take(owner, kib) => (room, wanted),
+                room = RESERVE.take(owner, 1) => (room, MAX_HELD),
+            }
+        };
+        let (room, allowed) = self.wait_for(taking).await?;
+        self.rooms.push(room);
+        self.allowed = allowed;
+        Ok(())
     }
 
-    async fn scan_again(&mut self) -> Result<Scan, Unscanned> {
+    async fn scan_held(&mut self) -> Result<Scan, Refusal> {
         if let Some(scan) = self.page.scan_quickly(self.body.peeked()) {
             return Ok(scan);
         }
-        let permit = self.take_turn(&BLOCKING_SCANS).await?;
+        let room = self.wait_for(BLOCKING_SCANS.take(self.owner, 1)).await?;
         let (page, bytes) = (self.page.clone(), self.body.peeked().clone());
-        let is_whole = self.body.has_peeked_all();
-        // The task keeps the permit, since it runs on if the client hangs up.
+        // The task keeps the room, since it runs on if the client hangs up.
         let scanning = spawn_blocking(move || {
-            let _permit = permit;
-            page.scan(&bytes, is_whole)
+            let _room = room;
+            page.scan(&bytes)
         });
-        scanning.await.map_err(|_| Unscanned::Undecodable)
+        scanning.await.map_err(|_| Refusal::Internal("the page's scan ended abnormally".into()))
     }
 
-    /// `None` while more of the page may come and change it.
-    fn result(&self) -> Option<Result<(), Unscanned>> {
-        let is_reserved = self.scan.signals.iter().any(|signal| !signal.reserves.is_empty());
-        let has_all = self.body.has_peeked_all();
-        Some(match self.scan.end {
-            ScanEnd::BodyTag => Ok(()),
-            // Nothing further on could lift it.
-            _ if is_reserved => Ok(()),
-            ScanEnd::SizeLimit => Err(Unscanned::TooLong),
-            _ if has_all && self.page.extent == Extent::FirstRange => Err(Unscanned::Range),
-            ScanEnd::Undecodable if has_all => Err(Unscanned::Undecodable),
-            ScanEnd::Input if has_all => Ok(()),
-            _ if self.body.has_peeked_error() => Err(Unscanned::CutShort),
-            _ if Instant::now() >= self.deadline() => Err(Unscanned::Timeout),
-            _ => return None,
-        })
+    async fn stream(&mut self) -> Result<StreamScan, Refusal> {
+        let room = self.wait_for(STREAMS.take(self.owner, 1 + self.page.decoder_mib())).await?;
+        Ok(StreamScan::start(self.page.clone(), room))
     }
 
-    async fn take_turn(
-        &mut self,
-        permits: &'static Semaphore,
-    ) -> Result<SemaphorePermit<'static>, Unscanned> {
+    async fn wait_for<T>(&mut self, room: impl Future<Output = T>) -> Result<T, Refusal> {
         let start = Instant::now();
-        let permit = timeout(TURN_TIMEOUT.saturating_sub(self.waited), permits.acquire()).await;
+        let room = timeout(self.hold_time.saturating_sub(self.waited), room).await;
         self.waited += start.elapsed();
-        permit.ok().and_then(Result::ok).ok_or(Unscanned::Busy)
+        room.or(Err(Refusal::NoRoomToScan))
     }
 
-    fn deadline(&self) -> Instant {
-        self.started + self.waited + HEAD_TIMEOUT
+    fn has_ended(&self) -> bool {
+        self.body.has_peeked_all() || self.body.has_peeked_error()
+    }
+
+    fn site_time(&self) -> Duration {
+        self.started.elapsed().saturating_sub(self.waited)
     }
 }

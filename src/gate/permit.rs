@@ -10,11 +10,13 @@ use super::exchange::Exchange;
 use super::lookup::Allowed;
 use super::refusal::{Refusal, Refused};
 use super::stages;
+use super::stream_scan::StreamScan;
 use crate::audit::{CUT_BY_BLOCK, NOT_SENT};
 use crate::pacing::Feedback;
+use crate::policy::loopback;
 use crate::policy::site::Block;
-use crate::target::Host;
-use crate::upstream::{ErrorKind, ResponseBody, RetryCause, SendError};
+use crate::target::{Host, Target};
+use crate::upstream::{DestinationDenied, ErrorKind, ResponseBody, RetryCause, SendError};
 
 /// A request that is allowed, recorded and has its pacing slot. Only the gate makes a permit, and a
 /// permit sends only the request that it holds.
@@ -42,7 +44,9 @@ pub enum Forwarded {
 
 #[expect(clippy::large_enum_variant, reason = "nearly every value is the large one")]
 enum Reached {
-    Response(Response<ResponseBody>),
+    Response(Response<ResponseBody>, Option<StreamScan>),
+    /// A redirect to this URL on loopback. Many clients would follow it without asking the gate.
+    RedirectToLoopback(Target),
     Tunnel(TcpStream),
 }
 
@@ -67,15 +71,21 @@ impl Permit {
             } => reached,
         };
         match reached {
-            Ok(Reached::Response(mut response))
+            Ok(Reached::Response(mut response, _))
                 if response.status() == StatusCode::SWITCHING_PROTOCOLS =>
             {
                 let site = hyper::upgrade::on(&mut response);
                 Ok(Forwarded::WebSocket { head: response.map(drop), site, exchange })
             }
-            Ok(Reached::Response(response)) => Ok(Forwarded::Response(
-                response.map(|body| CountedBody::new(body, exchange, blocked)),
+            Ok(Reached::Response(response, scan)) => Ok(Forwarded::Response(
+                response.map(|body| CountedBody::new(body, exchange, blocked, scan)),
             )),
+            Ok(Reached::RedirectToLoopback(target)) => {
+                exchange.complete();
+                let RequestContext { gate, arrival, request, .. } = &*exchange.context;
+                let denied = DestinationDenied::LedToLoopback(request.target.origin.host.clone());
+                Err(arrival.refuse_next(gate, target, denied.into()))
+            }
             Ok(Reached::Tunnel(site)) => {
                 let host = exchange.context.request.target.origin.host.clone();
                 Ok(Forwarded::Tunnel { host, site, exchange })
@@ -129,9 +139,11 @@ async fn reach_site(
             }
         };
     };
+    let redirect =
+        loopback::redirect(&context.request.target, response.status(), response.headers());
     exchange.status = Some(response.status());
-    stages::run(&mut response, exchange).await?;
-    Ok(Reached::Response(response))
+    let scan = stages::run(&mut response, exchange).await?;
+    Ok(redirect.map_or(Reached::Response(response, scan), Reached::RedirectToLoopback))
 }
 
 /// The site may have seen the attempt that failed, so the next one is evaluated, paced and recorded

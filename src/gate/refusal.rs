@@ -40,6 +40,8 @@ pub enum Refusal {
     /// With the setting that was reached.
     LimitReached(&'static str),
     TooManyConnections(&'static str),
+    /// A page could not be scanned for opt-outs in time, and must not pass unread.
+    NoRoomToScan,
     Stopping,
     NoLongerTunnel,
     Internal(String),
@@ -98,9 +100,11 @@ impl Refusal {
                 }
                 .governed_by("robots.on_unreachable")
             }
-            Self::UsageReserved(Signal { signal, source, .. }) => denied(Reason::UsageReserved)
-                .because(format!("the site reserves this use: {signal} ({source})"))
-                .governed_by("purposes"),
+            Self::UsageReserved(Signal { signal, source, content_use, .. }) => {
+                denied(Reason::UsageReserved)
+                    .because(format!("the site reserves this use: {signal} ({source})"))
+                    .governed_by(content_use.map_or("purposes", |_| "purposes; content_use"))
+            }
             Self::SiteBlocked(block) => blocked(block),
             Self::ClientDenied => denied(Reason::ClientDenied)
                 .because("no client may use the gate from this address")
@@ -155,6 +159,9 @@ impl Refusal {
                     .because(format!("the gate has reached {setting}"))
                     .governed_by(setting)
             }
+            Self::NoRoomToScan => internal(Reason::Overloaded)
+                .because("too many large or slow pages are being scanned for opt-outs")
+                .governed_by("page_signals"),
             Self::Stopping => internal(Reason::Overloaded).because("the gate is stopping"),
             Self::NoLongerTunnel => internal(Reason::Overloaded)
                 .because("the site stopped being a tunnel while this waited; connect again")

@@ -8,13 +8,17 @@ use jiff::{SignedDuration, Timestamp};
 use crate::pacing::{BackoffCause, LongWait};
 use crate::policy::pacing::WaitCause;
 
-/// Names the cause as `waited_for` does, and tells of a back-off if there is one.
+/// Names the cause as `waited_for` does, and tells of a back-off if there is one. The URL that
+/// started the back-off is left out, since it may be another caller's.
 pub fn long_wait(LongWait { cause, backoff, .. }: &LongWait) -> String {
     let waits = format!("it waits for {} ({})", awaited(*cause), cause.as_str());
-    match backoff {
-        Some((left, cause)) => format!("{waits}; {}", backing_off(*left, cause.as_deref())),
-        None => waits,
-    }
+    let Some((left, cause)) = backoff else { return waits };
+    let since = match cause.as_deref().map(|cause| cause.status) {
+        Some(Some(status)) => format!(", since a request was answered {status}"),
+        Some(None) => ", since a request timed out".into(),
+        None => String::new(),
+    };
+    format!("{waits}; {}{since}", backing_off(*left, None))
 }
 
 pub fn awaited(cause: WaitCause) -> &'static str {
@@ -30,6 +34,7 @@ pub fn awaited(cause: WaitCause) -> &'static str {
     }
 }
 
+/// With a `cause`, this is for the operator alone.
 pub fn backing_off(left: Duration, cause: Option<&BackoffCause>) -> String {
     let since = match cause {
         Some(BackoffCause { status: Some(status), url, .. }) => {

@@ -1,15 +1,18 @@
 //! Challenges: what a firewall answers in a site's place, to see whether the client is a browser.
 
-use std::fmt;
+use std::{fmt, iter};
 
 use http::{HeaderMap, StatusCode};
+use memchr::{memchr, memchr_iter, memmem};
 
 /// The first that matches names the challenge.
-const CHALLENGES: [Challenge; 5] = [
+const CHALLENGES: [Challenge; 7] = [
     Challenge { by: "Cloudflare", marker: Marker::HeaderValue("cf-mitigated", "challenge") },
     Challenge { by: "AWS WAF", marker: Marker::Header("x-amzn-waf-action") },
     Challenge { by: "Vercel", marker: Marker::Header("x-vercel-mitigated") },
     Challenge { by: "Anubis", marker: Marker::ScriptId("anubis_challenge") },
+    Challenge { by: "Sucuri", marker: Marker::InScript("sucuri_cloudproxy_js") },
+    Challenge { by: "Imperva", marker: Marker::OnlyContent("/_Incapsula_Resource") },
     Challenge { by: "a firewall", marker: Marker::Status(StatusCode::ACCEPTED) },
 ];
 
@@ -24,6 +27,11 @@ enum Marker {
     Header(&'static str),
     HeaderValue(&'static str, &'static str),
     ScriptId(&'static str),
+    /// Text inside a script.
+    InScript(&'static str),
+    /// The address of a frame, or of a script in a page that has nothing else. The firewall adds
+    /// that script to ordinary pages too.
+    OnlyContent(&'static str),
     Status(StatusCode),
 }
 
@@ -38,7 +46,9 @@ impl Challenge {
             Marker::HeaderValue(name, value) => (headers.get_all(name).iter())
                 .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
                 .any(|item| item.trim_ascii().eq_ignore_ascii_case(value.as_bytes())),
-            Marker::ScriptId(id) => has_script(html, id),
+            Marker::ScriptId(id) => tags(html).any(|it| it.is("script") && it.has("id", id)),
+            Marker::InScript(text) => tags(html).any(|it| it.is("script") && holds(it.after, text)),
+            Marker::OnlyContent(url) => is_only_content(html, url),
             Marker::Status(marker) => status == marker,
         })
     }
@@ -53,9 +63,11 @@ impl fmt::Display for Challenge {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "a challenge from {}", self.by)?;
         match self.marker {
-            Marker::Header(name) | Marker::HeaderValue(name, _) | Marker::ScriptId(name) => {
-                write!(f, " ({name})")
-            }
+            Marker::Header(name)
+            | Marker::HeaderValue(name, _)
+            | Marker::ScriptId(name)
+            | Marker::InScript(name)
+            | Marker::OnlyContent(name) => write!(f, " ({name})"),
             Marker::Status(_) => Ok(()),
         }
     }
@@ -66,15 +78,61 @@ pub fn is_refusal(status: u16, is_challenge: bool) -> bool {
     status == 403 || is_challenge
 }
 
-fn has_script(html: &[u8], id: &str) -> bool {
-    let is_separator = |byte: &u8| byte.is_ascii_whitespace() || b"=\"'/".contains(byte);
-    let pieces = html.split(|&byte| byte == b'<').skip(1);
-    pieces.filter_map(|piece| piece.split(|&byte| byte == b'>').next()).any(|tag| {
-        let words = || tag.split(is_separator).filter(|word| !word.is_empty());
-        words().next().is_some_and(|element| element.eq_ignore_ascii_case(b"script"))
-            && (words().zip(words().skip(1)))
-                .any(|(name, value)| name.eq_ignore_ascii_case(b"id") && value == id.as_bytes())
+/// A tag as it is written, and the text that follows it.
+struct Tag<'a> {
+    inside: &'a [u8],
+    after: &'a [u8],
+}
+
+impl Tag<'_> {
+    fn words(&self) -> impl Iterator<Item = &[u8]> {
+        let is_separator = |byte: &u8| byte.is_ascii_whitespace() || b"=\"'".contains(byte);
+        self.inside.split(is_separator).filter(|word| !word.is_empty())
+    }
+
+    fn is(&self, element: &str) -> bool {
+        self.words().next().is_some_and(|name| name.eq_ignore_ascii_case(element.as_bytes()))
+    }
+
+    fn attribute(&self, name: &str) -> Option<&[u8]> {
+        self.words().skip_while(|word| !word.eq_ignore_ascii_case(name.as_bytes())).nth(1)
+    }
+
+    fn has(&self, name: &str, value: &str) -> bool {
+        self.attribute(name) == Some(value.as_bytes())
+    }
+}
+
+/// A script's text runs to its end tag, and any other text to the next tag.
+fn tags(mut html: &[u8]) -> impl Iterator<Item = Tag<'_>> {
+    iter::from_fn(move || {
+        let rest = &html[memchr(b'<', html)? + 1..];
+        let (inside, rest) = rest.split_at(memchr(b'>', rest)?);
+        let tag = Tag { inside, after: &rest[1..] };
+        let ends_text = |&at: &usize| {
+            let name = tag.after.get(at + 1..at + "</script".len());
+            !tag.is("script") || name.is_some_and(|name| name.eq_ignore_ascii_case(b"/script"))
+        };
+        let length = memchr_iter(b'<', tag.after).find(ends_text).unwrap_or(tag.after.len());
+        html = &tag.after[length..];
+        Some(Tag { after: &tag.after[..length], ..tag })
     })
+}
+
+fn is_only_content(html: &[u8], url: &str) -> bool {
+    let loads_it = |tag: &Tag| tag.attribute("src").is_some_and(|src| holds(src, url));
+    let is_content = |tag: Tag| {
+        let is_shown = !["script", "style", "title", "noscript"].into_iter().any(|it| tag.is(it));
+        (is_shown && !tag.after.trim_ascii().is_empty())
+            || (tag.attribute("src").is_some() && !loads_it(&tag))
+    };
+    tags(html).any(|tag| tag.is("iframe") && loads_it(&tag))
+        || (tags(html).any(|tag| loads_it(&tag))
+            && (holds(html, "Incapsula incident ID") || !tags(html).any(is_content)))
+}
+
+fn holds(bytes: &[u8], text: &str) -> bool {
+    memmem::find(bytes, text.as_bytes()).is_some()
 }
 
 #[cfg(test)]
@@ -91,6 +149,12 @@ mod tests {
             (r#"<script data-id="anubis_challenge">"#, false),
             (r#"<h2 id="anubis_challenge">"#, false),
             (r#"<script>let id = "anubis_challenge"</script>"#, false),
+            ("<title>Wait</title><script>for(;a<b;);var sucuri_cloudproxy_js='';</script>", true),
+            ("<p>How sucuri_cloudproxy_js works", false),
+            ("<meta name=robots>\n<script src='/_Incapsula_Resource?a=1'>\n</script><body>", true),
+            ("<script src=/a></script><p>No<iframe src='/_Incapsula_Resource?b'></iframe>", true),
+            ("<h1>Hello</h1><script src='/_Incapsula_Resource?a=1' async></script>", false),
+            ("<script src=/app.js></script><script src=/_Incapsula_Resource></script>", false),
         ] {
             let found = Challenge::find(StatusCode::OK, &HeaderMap::new(), html.as_bytes());
             assert_eq!(found.is_some(), is_challenge, "{html}");

@@ -17,7 +17,7 @@ use prefix_trie::joint::JointPrefixMap;
 
 use super::identity::SigningIdentity;
 use super::pacing::{HeartbeatMode, PaceSubresources};
-use super::usage::Purpose;
+use super::usage::{ContentUse, Intent, Purpose};
 use crate::digest::Sha256;
 
 /// The clients in the order of the file, indexed by address and credentials. Cheap to clone.
@@ -38,6 +38,7 @@ pub struct Client {
     /// Most specific first. When empty, the token is read from each request's User-Agent.
     pub agents: Arc<[String]>,
     pub purposes: Arc<[Purpose]>,
+    pub content_use: Option<ContentUse>,
     /// Whether HTML pages are scanned for meta tags, where a purpose calls for it.
     pub page_signals: bool,
     /// Replaces the caller's User-Agent.
@@ -102,6 +103,10 @@ struct NetworkClients {
 struct Digest(Sha256);
 
 impl Client {
+    pub fn intent(&self) -> Intent<'_> {
+        Intent { purposes: &self.purposes, content_use: self.content_use }
+    }
+
     pub fn id(&self, address: IpAddr) -> ClientId {
         self.name.clone().map_or(ClientId::Address(address), ClientId::Name)
     }
@@ -277,6 +282,7 @@ mod tests {
             admits: admits.clone(),
             agents: [].into(),
             purposes: [].into(),
+            content_use: None,
             user_agent: None,
             identity: None,
             mode: Mode::Enforce,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::challenge::Challenge;
 use super::identity::share_a_key;
+use super::restriction::{CredentialsId, Restriction, TryOutcome};
 use crate::digest::Sha256;
 use crate::target::Origin;
 
@@ -32,6 +33,7 @@ pub struct Key {
 pub enum Resource {
     Robots,
     Tdmrep,
+    AiTxt,
 }
 
 /// A cache entry as it is stored and shared. At least one of `answer` and `failure` is set.
@@ -48,6 +50,9 @@ pub struct Record {
     /// while no rules are known.
     #[serde(rename = "turned_away")]
     pub refused_crawlers: Vec<String>,
+    /// Set if the site kept the file from the latest fetch without credentials.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restriction: Option<Box<Restriction>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,6 +70,9 @@ pub struct Version {
     pub sha256: Sha256,
     pub etag: Option<String>,
     pub last_modified: Option<String>,
+    /// The site showed it only to a crawler's credentials.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_private: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -127,11 +135,21 @@ pub struct Lifetimes {
 }
 
 impl Resource {
+    pub const ALL: [Self; 3] = [Self::Robots, Self::Tdmrep, Self::AiTxt];
+
     pub fn path(self) -> &'static str {
         match self {
             Self::Robots => "/robots.txt",
             Self::Tdmrep => "/.well-known/tdmrep.json",
+            Self::AiTxt => "/ai.txt",
         }
+    }
+}
+
+impl Version {
+    /// A public version of a file, without validators.
+    pub fn of(file: &[u8]) -> Self {
+        Self { sha256: Sha256::of(file), etag: None, last_modified: None, is_private: false }
     }
 }
 
@@ -218,9 +236,71 @@ impl Record {
                 (recent, Some(Failure { earlier_failures, ..failure }))
             }
         };
-        let mut record = Self { answer, failure, fetched: now, expires: now, refused_crawlers };
+        let mut record = Self {
+            answer,
+            failure,
+            fetched: now,
+            expires: now,
+            refused_crawlers,
+            restriction: None,
+        };
         record.expires = later(now, record.configured_lifetime(lifetimes));
         record
+    }
+
+    /// Notes that the fetch which made this record was not shown the file. The tries with
+    /// credentials in `earlier` still count, unless it has expired.
+    pub fn restrict(&mut self, mut restriction: Restriction, earlier: Option<&Self>) {
+        let fresh = earlier.filter(|earlier| self.fetched < earlier.expires);
+        if let Some(earlier) = fresh.and_then(|it| it.restriction.as_ref()) {
+            restriction.tries.clone_from(&earlier.tries);
+        }
+        self.restriction = Some(restriction.into());
+    }
+
+    /// The record once a fetch with a crawler's credentials has ended, at `now`. A result that
+    /// `is_restricted` says no more than the fetch without them did.
+    pub fn after_try(
+        previous: Previous<'_>,
+        (result, is_restricted): (FetchResult, bool),
+        credentials: CredentialsId,
+        now: Timestamp,
+        lifetimes: Lifetimes,
+    ) -> Self {
+        let earlier = previous.record;
+        let anew = |result| Self::after(Some(previous), result, "", now, lifetimes);
+        let unchanged =
+            || Self { fetched: now, expires: earlier.expires.max(now), ..earlier.clone() };
+        let (mut record, outcome) = match result {
+            FetchResult::File { status, version } if !is_restricted => {
+                let version =
+                    Version { etag: None, last_modified: None, is_private: true, ..version };
+                (anew(FetchResult::File { status, version }), TryOutcome::Shown)
+            }
+            FetchResult::Failed(_) | FetchResult::Challenged(_) if !is_restricted => {
+                let refused_crawlers = earlier.refused_crawlers.clone();
+                (Self { refused_crawlers, ..anew(result) }, TryOutcome::Failed)
+            }
+            // Behind its challenge, the site has no such file. A page is not kept, since it may be
+            // the crawler's own account.
+            FetchResult::WebPage { status, .. }
+            | FetchResult::Missing { status: status @ (404 | 410), .. }
+                if earlier.answer.is_none() =>
+            {
+                (anew(FetchResult::Missing { status, challenge: None }), TryOutcome::NotShown)
+            }
+            _ => (unchanged(), TryOutcome::NotShown),
+        };
+        let mut restriction = earlier.restriction.clone().unwrap_or_default();
+        restriction.tries.push((credentials, outcome));
+        record.restriction = Some(restriction);
+        record
+    }
+
+    /// Whether these credentials get a fetch of their own, though the record is fresh.
+    pub fn should_try(&self, credentials: &CredentialsId) -> bool {
+        self.retry_after().is_none()
+            && self.restriction.as_ref().is_some_and(|it| it.should_try(credentials))
     }
 
     pub fn retry_after(&self) -> Option<RetryAfter> {
@@ -279,8 +359,7 @@ mod tests {
     const DAY: i64 = 24 * 3600;
 
     fn rules() -> FetchResult {
-        let version = Version { sha256: Sha256::of(b"rules"), etag: None, last_modified: None };
-        FetchResult::File { status: 200, version }
+        FetchResult::File { status: 200, version: Version::of(b"rules") }
     }
 
     fn missing(status: u16) -> FetchResult {
@@ -296,8 +375,7 @@ mod tests {
     }
 
     fn web_page() -> FetchResult {
-        let version = Version { sha256: Sha256::of(b"<html>"), etag: None, last_modified: None };
-        FetchResult::WebPage { status: 200, version }
+        FetchResult::WebPage { status: 200, version: Version::of(b"<html>") }
     }
 
     fn busy(seconds: u64) -> FetchResult {

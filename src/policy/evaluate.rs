@@ -11,7 +11,7 @@ use super::client::{Client, Mode};
 use super::entry::Resource;
 use super::file::PolicyFile;
 use super::site::{Block, OnUnreachable, Treatment};
-use super::usage::{self, Notice, Purpose, Signal};
+use super::usage::{self, Intent, Notice, OptOutFiles, Purpose, Signal, SignalSource};
 use crate::digest::Sha256;
 use crate::{robots, text};
 
@@ -20,10 +20,8 @@ pub struct PolicyInput<'a> {
     /// With its query, as the client spelled it.
     pub path: &'a str,
     pub kind: RequestKind,
-    /// It carries credentials for the site.
-    pub has_authorization: bool,
     pub agents: &'a Arc<[String]>,
-    pub purposes: &'a [Purpose],
+    pub intent: Intent<'a>,
     pub mode: Mode,
     pub treatment: &'a Treatment,
     pub on_unreachable: OnUnreachable,
@@ -43,6 +41,9 @@ pub enum RequestKind {
 pub struct SiteFiles<'a> {
     pub robots: FileState<'a>,
     pub tdmrep: FileState<'a>,
+    pub ai_txt: FileState<'a>,
+    /// The site may show this request's credentials another robots.txt than the one that is known.
+    pub varies_by_caller: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -51,8 +52,6 @@ pub enum FileState<'a> {
     Found(&'a PolicyFile),
     /// The site has said that it has none.
     Missing,
-    /// Like `Missing`, but the site's answer was 401.
-    Unauthorized,
     Unreachable,
 }
 
@@ -100,6 +99,9 @@ pub struct Evidence {
     pub rule: Option<(String, u32)>,
     pub crawl_delay: Option<Duration>,
     pub tdmrep_sha256: Option<Sha256>,
+    pub ai_txt_sha256: Option<Sha256>,
+    /// The opt-out files that could not be fetched, and so count as absent.
+    pub unreachable: Vec<SignalSource>,
     pub signals: Vec<Signal>,
     pub notices: Vec<Notice>,
 }
@@ -127,7 +129,7 @@ pub fn agents(client: &Client, user_agent: Option<&HeaderValue>) -> Arc<[String]
     match user_agent.filter(|_| client.agents.is_empty()) {
         Some(header) => {
             let header = text::lossy(header.as_bytes());
-            robots::product_token(&header).map(str::to_owned).into_iter().collect()
+            robots::product_tokens(&header).map(str::to_owned).collect()
         }
         None => client.agents.clone(),
     }
@@ -138,11 +140,7 @@ fn apply_files(input: &PolicyInput<'_>, files: SiteFiles<'_>, evidence: &mut Evi
     let reason = match files.robots {
         FileState::NotLoaded => return Action::Load(Resource::Robots),
         FileState::Found(_) => AllowReason::RobotsAllowed,
-        // The gate's own fetch has no credentials, so its 401 is no answer to this request.
-        FileState::Unauthorized if input.has_authorization && input.is_for_robots_txt() => {
-            return Action::Forward(AllowReason::RobotsMissing);
-        }
-        FileState::Missing | FileState::Unauthorized => AllowReason::RobotsMissing,
+        FileState::Missing => AllowReason::RobotsMissing,
         FileState::Unreachable
             if input.on_unreachable == OnUnreachable::Allow && !input.is_for_robots_txt() =>
         {
@@ -160,27 +158,54 @@ fn apply_files(input: &PolicyInput<'_>, files: SiteFiles<'_>, evidence: &mut Evi
         evidence.crawl_delay = verdict.crawl_delay();
         evidence.notices = usage::licenses(robots);
         if !verdict.is_allowed() {
-            evidence.signals = usage::before_request(Some(robots), None, agents, path);
+            evidence.signals = OptOutFiles { robots: Some(robots), ..OptOutFiles::default() }
+                .signals(agents, path);
             return Action::Refuse(Denial::RobotsDisallowed);
         }
     }
-    if input.is_for_robots_txt() {
-        return Action::AnswerRobotsTxt;
+    match input.is_for_robots_txt() {
+        true if files.varies_by_caller => Action::Forward(reason),
+        true => Action::AnswerRobotsTxt,
+        false => apply_opt_outs(input, files, evidence).unwrap_or(Action::Forward(reason)),
     }
+}
 
-    let tdmrep = match files.tdmrep {
-        // tdmrep.json says nothing about search, so it is not fetched for that alone.
-        _ if input.purposes.iter().all(|purpose| *purpose == Purpose::Search) => None,
-        FileState::NotLoaded => return Action::Load(Resource::Tdmrep),
-        loaded => loaded.found(),
-    };
-    evidence.tdmrep_sha256 = tdmrep.map(|file| file.sha256);
-    evidence.signals =
-        usage::before_request(robots, tdmrep.and_then(PolicyFile::tdmrep), agents, path);
-    match usage::reserving(&evidence.signals, input.purposes) {
-        Some(signal) => Action::Refuse(Denial::UsageReserved(signal.clone())),
-        None => Action::Forward(reason),
+/// `None` if no file reserves the request. A file is loaded only for a purpose that it can reserve,
+/// and ai.txt only while nothing else has.
+fn apply_opt_outs(
+    input: &PolicyInput<'_>,
+    files: SiteFiles<'_>,
+    evidence: &mut Evidence,
+) -> Option<Action> {
+    let (agents, path, intent) = (&input.agents[..], input.path, input.intent);
+    let robots = files.robots.found().and_then(PolicyFile::robots);
+    let mut consulted = OptOutFiles { robots, ..OptOutFiles::default() };
+    if usage::includes_mining(intent.purposes) {
+        match files.tdmrep {
+            FileState::NotLoaded => return Some(Action::Load(Resource::Tdmrep)),
+            FileState::Unreachable => evidence.unreachable.push(SignalSource::Tdmrep),
+            FileState::Missing => {}
+            FileState::Found(file) => {
+                (consulted.tdmrep, evidence.tdmrep_sha256) = (file.tdmrep(), Some(file.sha256));
+            }
+        }
     }
+    evidence.signals = consulted.signals(agents, path);
+    if intent.purposes.contains(&Purpose::AiTrain)
+        && usage::reserving(&evidence.signals, intent).is_none()
+    {
+        match files.ai_txt {
+            FileState::NotLoaded => return Some(Action::Load(Resource::AiTxt)),
+            FileState::Unreachable => evidence.unreachable.push(SignalSource::AiTxt),
+            FileState::Missing => {}
+            FileState::Found(file) => {
+                (consulted.ai_txt, evidence.ai_txt_sha256) = (file.robots(), Some(file.sha256));
+                evidence.signals = consulted.signals(agents, path);
+            }
+        }
+    }
+    let signal = usage::reserving(&evidence.signals, intent)?;
+    Some(Action::Refuse(Denial::UsageReserved(signal.clone())))
 }
 
 /// Report mode forwards what the site's own files would refuse.
@@ -200,9 +225,17 @@ impl PolicyInput<'_> {
         self.mode == Mode::Enforce && self.on_unreachable == OnUnreachable::Deny
     }
 
-    fn is_for_robots_txt(&self) -> bool {
+    pub fn is_for_robots_txt(&self) -> bool {
         self.kind == RequestKind::Read
             && percent_decode_str(self.path).eq(Resource::Robots.path().bytes())
+    }
+}
+
+impl<'a> SiteFiles<'a> {
+    /// The files of a site that has no other than robots.txt.
+    pub fn only(robots: FileState<'a>) -> Self {
+        let missing = FileState::Missing;
+        Self { robots, tdmrep: missing, ai_txt: missing, varies_by_caller: false }
     }
 }
 
@@ -210,7 +243,7 @@ impl<'a> FileState<'a> {
     fn found(self) -> Option<&'a PolicyFile> {
         match self {
             Self::Found(file) => Some(file),
-            Self::NotLoaded | Self::Missing | Self::Unauthorized | Self::Unreachable => None,
+            Self::NotLoaded | Self::Missing | Self::Unreachable => None,
         }
     }
 }
@@ -232,30 +265,34 @@ mod tests {
         PolicyInput {
             path,
             kind: RequestKind::Read,
-            has_authorization: false,
             agents,
-            purposes: &[],
+            intent: Intent::default(),
             mode: Mode::Enforce,
             treatment: &Treatment::Check,
             on_unreachable: OnUnreachable::Deny,
         }
     }
 
+    fn intent(purposes: &[Purpose]) -> Intent<'_> {
+        Intent { purposes, content_use: None }
+    }
+
     fn action(input: PolicyInput<'_>, robots: FileState<'_>, tdmrep: FileState<'_>) -> Action {
-        evaluate(&input, SiteFiles { robots, tdmrep }).0
+        evaluate(&input, SiteFiles { tdmrep, ..SiteFiles::only(robots) }).0
     }
 
     #[test]
     fn a_file_is_asked_for_only_when_the_verdict_depends_on_it() {
         let (rules, agents) = (file(Resource::Robots, RULES), Arc::default());
-        let training = |path| PolicyInput { purposes: &[Purpose::AiTrain], ..get(path, &agents) };
+        let training =
+            |path| PolicyInput { intent: intent(&[Purpose::AiTrain]), ..get(path, &agents) };
         assert_eq!(action(training("/"), NotLoaded, NotLoaded), Action::Load(Resource::Robots));
         assert_eq!(action(training("/"), Found(&rules), NotLoaded), Action::Load(Resource::Tdmrep));
         assert_eq!(
             action(training("/private"), Found(&rules), NotLoaded),
             Action::Refuse(Denial::RobotsDisallowed)
         );
-        let search = PolicyInput { purposes: &[Purpose::Search], ..get("/", &agents) };
+        let search = PolicyInput { intent: intent(&[Purpose::Search]), ..get("/", &agents) };
         assert_eq!(action(search, Missing, NotLoaded), Action::Forward(AllowReason::RobotsMissing));
         let blocked = PolicyInput { treatment: &Treatment::Block(BLOCK), ..training("/") };
         assert_eq!(
@@ -267,8 +304,8 @@ mod tests {
     #[test]
     fn report_mode_forwards_what_the_site_refuses_and_not_what_the_operator_does() {
         let (rules, tdmrep) = (file(Resource::Robots, RULES), file(Resource::Tdmrep, RESERVED));
-        let (agents, purposes) = (Arc::default(), &[Purpose::AiTrain]);
-        let report = |path| PolicyInput { mode: Mode::Report, purposes, ..get(path, &agents) };
+        let (agents, intent) = (Arc::default(), intent(&[Purpose::AiTrain]));
+        let report = |path| PolicyInput { mode: Mode::Report, intent, ..get(path, &agents) };
         let reported = |path, robots| match action(report(path), robots, Found(&tdmrep)) {
             Action::Forward(AllowReason::ReportMode(denial)) => denial,
             other => panic!("{other:?}"),
@@ -302,7 +339,7 @@ mod tests {
     #[test]
     fn a_refusal_comes_with_its_evidence() {
         let (rules, agents) = (file(Resource::Robots, RULES), Arc::default());
-        let files = SiteFiles { robots: Found(&rules), tdmrep: NotLoaded };
+        let files = SiteFiles::only(Found(&rules));
         let (_, evidence) = evaluate(&get("/private/a", &agents), files);
         assert_eq!(evidence.rule, Some(("Disallow: /private".into(), 2)));
         assert_eq!(evidence.robots_sha256, Some(rules.sha256));

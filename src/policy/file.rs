@@ -1,4 +1,4 @@
-//! A robots.txt or tdmrep.json, parsed.
+//! A robots.txt, tdmrep.json or ai.txt, parsed.
 
 use bytes::Bytes;
 
@@ -24,11 +24,13 @@ impl PolicyFile {
     pub fn parse(resource: Resource, sha256: Sha256, bytes: Bytes) -> Self {
         let content = match resource {
             Resource::Robots => Content::Robots(Robots::parse(&bytes)),
+            Resource::AiTxt => Content::Robots(Robots::parse_ai_txt(&bytes)),
             Resource::Tdmrep => Content::Tdmrep(Tdmrep::parse(&bytes)),
         };
         Self { sha256, kind: BodyKind::of(resource, &bytes), bytes, content }
     }
 
+    /// The rules of a robots.txt or an ai.txt.
     pub fn robots(&self) -> Option<&Robots> {
         match &self.content {
             Content::Robots(robots) => Some(robots),

@@ -11,13 +11,17 @@ const MAX_LENGTH: usize = 255;
 pub struct MediaType(String);
 
 impl MediaType {
-    /// `None` without a Content-Type, or with one that is no media type.
+    /// `None` without a Content-Type, or with one that is no media type. Of several, the last
+    /// counts, as in a browser (Fetch Standard, "extract a MIME type").
     pub fn of(headers: &HeaderMap) -> Option<Self> {
-        let value = headers.get(CONTENT_TYPE)?.as_bytes();
-        let essence = value.split(|byte| b";,".contains(byte)).next()?.trim_ascii();
-        let essence = str::from_utf8(essence).ok().filter(|it| it.len() <= MAX_LENGTH)?;
-        let (kind, subtype) = essence.split_once('/')?;
-        (is_name(kind) && is_name(subtype)).then(|| Self(essence.to_ascii_lowercase()))
+        let lines = headers.get_all(CONTENT_TYPE).into_iter();
+        let values = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
+        values.rev().find_map(|value| {
+            let essence = value.split(|&byte| byte == b';').next()?.trim_ascii();
+            let essence = str::from_utf8(essence).ok().filter(|it| it.len() <= MAX_LENGTH)?;
+            let (kind, subtype) = essence.split_once('/')?;
+            (is_name(kind) && is_name(subtype)).then(|| Self(essence.to_ascii_lowercase()))
+        })
     }
 
     pub fn as_str(&self) -> &str {
@@ -46,6 +50,7 @@ mod tests {
         for (header, expected) in [
             ("Text/HTML ; charset=\"ü\"", Some("text/html")),
             ("image/svg+xml, image/svg+xml", Some("image/svg+xml")),
+            ("text/plain, text/html, */*", Some("text/html")),
             ("html", None),
             ("text/<b>", None),
             (&format!("text/{}", "x".repeat(MAX_LENGTH)), None),

@@ -67,6 +67,13 @@ impl HostPattern {
         }
     }
 
+    /// Whether it names the start of a host and leaves the domain open, as `shop.*` does. A range of
+    /// addresses such as `10.2.*` does not count.
+    pub fn is_open_ended(&self) -> bool {
+        matches!(self, Self::Glob(glob) if glob.suffix.is_empty()
+            && glob.middle.iter().chain([&glob.prefix]).any(|it| it.contains(char::is_alphabetic)))
+    }
+
     /// Greater for a pattern that spells out more of the host.
     pub fn specificity(&self) -> usize {
         match self {

@@ -1,6 +1,7 @@
 //! Whether the bytes at a policy file's URL are such a file at all.
 
 use super::entry::Resource;
+use super::usage::Tdmrep;
 use crate::robots;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,10 +14,9 @@ pub enum BodyKind {
 
 impl BodyKind {
     pub fn of(resource: Resource, body: &[u8]) -> Self {
-        let text = robots::decode(body);
         let is_file = match resource {
-            Resource::Robots => robots::is_robots_txt(&text),
-            Resource::Tdmrep => matches!(text.trim_ascii_start(), [] | [b'[', ..]),
+            Resource::Robots | Resource::AiTxt => robots::is_robots_txt(&robots::decode(body)),
+            Resource::Tdmrep => Tdmrep::is_file(body),
         };
         match is_file {
             true => Self::PolicyFile,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{
     ACCEPT, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, PROXY_AUTHENTICATE, RETRY_AFTER,
-    X_CONTENT_TYPE_OPTIONS,
+    WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
 };
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
@@ -16,7 +16,7 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 use super::body::Body;
 use crate::audit::Reason;
 use crate::gate::{Description, Refused};
-use crate::robots_cache::Entry;
+use crate::robots_cache::RobotsReply;
 use crate::text::{clipped, printable, printable_json};
 use crate::tls::Authority;
 
@@ -110,13 +110,12 @@ pub fn refusal(refused: &Refused, format: Format) -> Response<Body> {
 }
 
 /// A crawler's own request for robots.txt: the file, or the status that the site gave in its place.
-pub fn robots_txt(entry: &Entry, format: Format) -> Response<Body> {
-    if let Some(file) = &entry.file {
-        return format.respond(StatusCode::OK, "text/plain", file.bytes.clone());
+pub fn robots_txt(reply: RobotsReply, format: Format) -> Response<Body> {
+    let mut response = format.respond(reply.status, "text/plain", reply.file);
+    for challenge in reply.authenticate.into_iter().filter_map(|it| it.try_into().ok()) {
+        response.headers_mut().append(WWW_AUTHENTICATE, challenge);
     }
-    let status = entry.record.answer.as_ref().and_then(|answer| answer.status.try_into().ok());
-    let status = status.filter(StatusCode::is_client_error).unwrap_or(StatusCode::NOT_FOUND);
-    format.respond(status, "text/plain", Bytes::new())
+    response
 }
 
 /// The response for one of the proxy port's own pages.

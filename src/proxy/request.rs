@@ -69,7 +69,7 @@ async fn respond(
     };
     let permit = match session.connection.proxy.gate.admit(context).await {
         Admission::Refuse(refused) => return Err(refused),
-        Admission::Local(entry) => return Ok(local::robots_txt(&entry, format)),
+        Admission::Local(reply) => return Ok(local::robots_txt(*reply, format)),
         Admission::Forward(permit) => permit,
     };
     Ok(match permit.send().await? {

@@ -11,19 +11,51 @@ const BROWSER_PRODUCTS: &[&str] = &[
     "YaBrowser", "Ubuntu",
 ];
 
+/// HTTP libraries and tools, which put their own product before that of the crawler using them.
+#[rustfmt::skip]
+const LIBRARIES: &[&str] = &[
+    "aiohttp", "Apache-HttpClient", "Apache-HttpAsyncClient", "axios", "Bun", "colly", "curl",
+    "Dart", "Deno", "Faraday", "Go-http-client", "go-resty", "got", "Guzzle", "GuzzleHttp",
+    "hackney", "http.rb", "HTTPie", "HTTParty", "httpx", "Java", "Java-http-client", "Jersey",
+    "Jetty", "Ktor", "ktor-client", "libcurl", "libfetch", "libwww-perl", "lua-resty-http",
+    "Mechanize", "Mojolicious", "node", "node-fetch", "Node.js", "okhttp", "PHP", "PycURL",
+    "Python", "python-httpx", "python-requests", "Python-urllib", "python-urllib3", "ReactorNetty",
+    "reqwest", "rest-client", "RestSharp", "Ruby", "Scrapy", "Typhoeus", "undici", "ureq", "urllib3",
+    "Wget", "WWW-Mechanize",
+];
+
+/// What those libraries list after themselves: their system, and what they were built with.
+#[rustfmt::skip]
+const PLATFORMS: &[&str] = &[
+    "BoringSSL", "brotli", "c-ares", "CPython", "Darwin", "GnuTLS", "libidn", "libidn2", "libpsl",
+    "LibreSSL", "librtmp", "libssh", "libssh2", "Linux", "Lua", "nghttp2", "nghttp3", "ngx_lua",
+    "NSS", "OpenLDAP", "OpenSSL", "Perl", "Schannel", "SecureTransport", "Windows", "zlib", "zstd",
+];
+
 pub fn is_token(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(is_token_byte)
 }
 
 /// The crawler that a User-Agent header announces. A plain browser's header has none.
 pub fn product_token(user_agent: &str) -> Option<&str> {
+    product_tokens(user_agent).next()
+}
+
+/// That crawler, and then the HTTP library that stands before it in the header, if one does. Sites
+/// write rules for both.
+pub fn product_tokens(user_agent: &str) -> impl Iterator<Item = &str> {
     let first = leading_token(user_agent.trim_start());
-    if !first.is_empty() && !is_browser(first) {
-        return Some(first);
-    }
-    after_compatible(user_agent)
-        .or_else(|| outside_comments(user_agent))
-        .or_else(|| robot_in_comment(user_agent))
+    let tokens = if first.is_empty() || is_in(BROWSER_PRODUCTS, first) {
+        let name = after_compatible(user_agent)
+            .or_else(|| outside_comments(user_agent).next())
+            .or_else(|| robot_in_comment(user_agent));
+        [name, None]
+    } else if is_in(LIBRARIES, first) {
+        [after_library(user_agent), Some(first)]
+    } else {
+        [Some(first), None]
+    };
+    tokens.into_iter().flatten()
 }
 
 /// Whether a User-Agent header holds `token` as a word of its own.
@@ -56,9 +88,9 @@ fn after_compatible(user_agent: &str) -> Option<&str> {
 }
 
 /// `Mozilla/5.0 (X11; Linux x86_64) Safari/537.36 OtterBot/2.0`
-fn outside_comments(user_agent: &str) -> Option<&str> {
+fn outside_comments(user_agent: &str) -> impl Iterator<Item = &str> {
     let mut depth = 0_usize;
-    user_agent.split_inclusive([' ', '(', ')']).find_map(|word| {
+    user_agent.split_inclusive([' ', '(', ')']).filter_map(move |word| {
         let is_outside = depth == 0;
         match word.bytes().last() {
             Some(b'(') => depth += 1,
@@ -73,13 +105,24 @@ fn outside_comments(user_agent: &str) -> Option<&str> {
 /// devices, so only a product that calls itself a robot counts.
 fn robot_in_comment(user_agent: &str) -> Option<&str> {
     let products = user_agent.split([';', '(']).filter_map(|item| item.trim().split_once('/'));
-    products.map(|(name, _version)| name).filter(|name| is_token(name)).find(|name| {
-        ["bot", "crawler", "spider"].iter().any(|kind| {
-            name.len()
-                .checked_sub(kind.len())
-                .is_some_and(|at| name[at..].eq_ignore_ascii_case(kind))
-        })
-    })
+    products.map(|(name, _version)| name).find(|name| is_token(name) && is_robot(name))
+}
+
+/// `http.rb/5.1.1 (Otterdon/4.2.0)` or `okhttp/4.12 Otterdon`. In a comment, a name counts if it
+/// has a version, calls itself a robot or stands before a link. That leaves out `(linux-gnu)`.
+fn after_library(user_agent: &str) -> Option<&str> {
+    let words = user_agent.split([' ', ';', ',', '(', ')']).filter(|word| !word.is_empty());
+    let products = words.clone().zip(words.skip(1).chain([""])).filter_map(|(word, next)| {
+        let has_version = |name: &str| word[name.len()..].starts_with('/');
+        crawler(word)
+            .filter(|name| has_version(name) || is_robot(name) || next.starts_with("+http"))
+    });
+    let names = after_compatible(user_agent).into_iter().chain(products);
+    let is_own = |name: &&str| {
+        let is_version = name.strip_prefix('v').is_some_and(|it| it.starts_with(char::is_numeric));
+        !is_version && !is_in(LIBRARIES, name) && !is_in(PLATFORMS, name)
+    };
+    names.chain(outside_comments(user_agent)).find(is_own)
 }
 
 /// The token that starts `text`, unless it is a browser's, a number, a URL or a mail address.
@@ -87,11 +130,17 @@ fn crawler(text: &str) -> Option<&str> {
     let token = leading_token(text);
     let is_name = token.contains(|c: char| c.is_ascii_alphabetic())
         && !text[token.len()..].starts_with([':', '@']);
-    (is_name && !is_browser(token)).then_some(token)
+    (is_name && !is_in(BROWSER_PRODUCTS, token)).then_some(token)
 }
 
-fn is_browser(token: &str) -> bool {
-    BROWSER_PRODUCTS.iter().any(|product| product.eq_ignore_ascii_case(token))
+fn is_robot(token: &str) -> bool {
+    ["bot", "crawler", "spider"].iter().any(|kind| {
+        token.len().checked_sub(kind.len()).is_some_and(|at| token[at..].eq_ignore_ascii_case(kind))
+    })
+}
+
+fn is_in(products: &[&str], token: &str) -> bool {
+    products.iter().any(|product| product.eq_ignore_ascii_case(token))
 }
 
 fn leading_token(text: &str) -> &str {

@@ -119,6 +119,11 @@ impl PatternEntry {
         self.pattern.of(text)
     }
 
+    /// A star at the very end changes nothing, and is not counted.
+    pub fn has_wildcard(&self, text: &str) -> bool {
+        self.pattern(text).windows(2).any(|pair| pair[0] == b'*' && pair[1] != b'*')
+    }
+
     /// Finishes the match of one of the [`candidates`]. `None` if the search has given up.
     pub fn matches(&self, text: &str, search: &mut WildcardSearch) -> Option<bool> {
         search.matches_past_head(self.pattern(text), self.head as usize)

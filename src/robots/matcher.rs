@@ -3,8 +3,10 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use memchr::memmem;
+
 use super::index::{self, AgentName, PatternEntry, Span};
-use super::path::RequestPath;
+use super::path::{RequestPath, ResolvedPath};
 use super::verdict::{Rule, Verdict};
 use super::wildcard::{WildcardSearch, WorkCounter};
 
@@ -19,10 +21,20 @@ pub struct Robots {
     pub(super) entries: Box<[PatternEntry]>,
     /// The usage lines, in groups of their own, sorted likewise.
     pub(super) usage: Box<[PatternEntry]>,
+    /// The usage lines above the first group, which address every agent.
+    pub(super) common_usage: Span,
     /// One URL a line.
     pub(super) sitemaps: Span,
     /// The same.
     pub(super) licenses: Span,
+}
+
+/// Which rules a form of the path is judged by.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rules {
+    All,
+    /// For `%2F` read as a slash. `Disallow: /*/*/` is about depth, and not about `/wiki/AC%2FDC`.
+    NoWildcardDisallow,
 }
 
 impl Robots {
@@ -102,21 +114,32 @@ impl Robots {
         path: &RequestPath,
     ) -> Option<&'a PatternEntry> {
         let mut work = WorkCounter::default();
-        let mut best_for = |form: &[u8]| self.longest_match(obeyed.clone(), form, &mut work);
+        let mut best_for =
+            |form: &[u8], rules| self.longest_match(obeyed.clone(), form, rules, &mut work);
         let refuses = |entry: &&PatternEntry| !entry.allows(&self.text);
+        // An Allow that spells a sign shows that the sign means something to the site.
+        let spells = |allow: Option<&PatternEntry>, sign: &[u8]| {
+            allow.is_some_and(|rule| memmem::find(rule.pattern(&self.text), sign).is_some())
+        };
 
-        let as_sent = best_for(path.normalized());
+        let as_sent = best_for(path.normalized(), Rules::All);
         if as_sent.as_ref().is_some_and(refuses) {
             return as_sent;
         }
-        for resolved in path.resolved() {
-            match best_for(&resolved.slashes_kept) {
+        for ResolvedPath { slashes_kept, slashes_merged, assumes } in path.resolved() {
+            if (assumes.parameters && spells(as_sent, b";"))
+                || (assumes.encoded_slashes && spells(as_sent, b"%2F"))
+            {
+                continue;
+            }
+            let rules =
+                if assumes.encoded_slashes { Rules::NoWildcardDisallow } else { Rules::All };
+            match best_for(&slashes_kept, rules) {
                 Some(entry) if refuses(&entry) => return Some(entry),
-                // The site has shown that repeated slashes mean something to it.
-                Some(entry) if entry.pattern(&self.text).windows(2).any(|s| s == b"//") => continue,
+                allow if spells(allow, b"//") => continue,
                 _ => {}
             }
-            let refusal = resolved.slashes_merged.iter().filter_map(|f| best_for(f)).find(refuses);
+            let refusal = slashes_merged.iter().filter_map(|it| best_for(it, rules)).find(refuses);
             if refusal.is_some() {
                 return refusal;
             }
@@ -129,6 +152,7 @@ impl Robots {
         &'a self,
         obeyed: impl Iterator<Item = &'a AgentName>,
         form: &[u8],
+        rules: Rules,
         work: &mut WorkCounter,
     ) -> Option<&'a PatternEntry> {
         if form == b"/robots.txt" {
@@ -141,7 +165,8 @@ impl Robots {
         let mut best = None;
         for name in obeyed {
             for rule in index::candidates(&self.entries[name.rules.range()], text, form) {
-                if best.is_none_or(|best| rank(rule) > rank(best))
+                if (rules == Rules::All || rule.allows(text) || !rule.has_wildcard(text))
+                    && best.is_none_or(|best| rank(rule) > rank(best))
                     && rule.matches(text, &mut search).unwrap_or(!rule.allows(text))
                 {
                     best = Some(rule);

@@ -42,7 +42,7 @@ mod usage;
 mod verdict;
 mod wildcard;
 
-pub(crate) use self::agent::{is_token, mentions, product_token};
+pub(crate) use self::agent::{is_token, mentions, product_token, product_tokens};
 pub use self::lines::MAX_SIZE;
 pub(crate) use self::lines::{UsageField, cut, decode, is_robots_txt};
 pub use self::matcher::Robots;

@@ -17,19 +17,23 @@ impl Robots {
     ///
     /// [`MAX_SIZE`](lines::MAX_SIZE) is the caller's to apply. This reads up to 256 MiB.
     pub fn parse(file: &[u8]) -> Self {
-        let file = lines::decode(lines::cut_at(file, SIZE_LIMIT));
-        let mut builder = Builder { text: String::with_capacity(file.len()), ..Builder::default() };
-        lines::read(&file).for_each(|line| builder.add(line));
-        builder.finish()
+        Builder::default().read(file)
+    }
+
+    /// Reads an ai.txt, in which rules above the first group address every agent.
+    pub(crate) fn parse_ai_txt(file: &[u8]) -> Self {
+        Builder { keeps_ungrouped_rules: true, ..Builder::default() }.read(file)
     }
 }
 
 #[derive(Default)]
 struct Builder {
+    keeps_ungrouped_rules: bool,
     text: String,
     names: Vec<AgentName>,
     entries: Vec<PatternEntry>,
     usage: Vec<PatternEntry>,
+    common_usage: Span,
     sitemaps: String,
     licenses: String,
     group: OpenGroup,
@@ -64,18 +68,29 @@ struct AgentRun {
 }
 
 impl Builder {
+    fn read(mut self, file: &[u8]) -> Robots {
+        let file = lines::decode(lines::cut_at(file, SIZE_LIMIT));
+        self.text.reserve(file.len());
+        lines::read(&file).for_each(|line| self.add(line));
+        self.finish()
+    }
+
     fn add(&mut self, Directive { number, key, value }: Directive) {
+        let is_rule = matches!(key, Field::Allow | Field::Disallow);
+        if is_rule && self.keeps_ungrouped_rules && !self.group.has_agent {
+            self.add_agent(b"*");
+        }
         match key {
             Field::UserAgent => self.add_agent(value),
             Field::Sitemap => push_url(&mut self.sitemaps, value),
             // To parsers that do not know the key, it breaks no run of user-agent lines.
             Field::License => return self.add_license(value),
+            Field::Usage(field) => self.add_usage(number, field, value),
             _ if !self.group.has_agent => {}
             Field::Allow => self.add_allow(number, value),
             Field::Disallow => self.add_rule(number, "Disallow", value),
             Field::CrawlDelay => self.add_delay(delay::crawl_delay(value)),
             Field::RequestRate => self.add_delay(delay::request_rate(value)),
-            Field::Usage(field) => self.add_usage(number, field, value),
         }
         self.run.is_open = key == Field::UserAgent;
     }
@@ -173,6 +188,9 @@ impl Builder {
     fn end_usage_group(&mut self) {
         let lines = Span::new(self.usage_group.first_line..self.usage.len());
         index::sort_and_link(&mut self.usage[lines.range()], &self.text);
+        if !self.group.has_agent {
+            self.common_usage = lines;
+        }
         for name in &mut self.names[self.usage_group.first_name..] {
             name.usage = lines;
         }
@@ -194,7 +212,8 @@ impl Builder {
     fn finish(mut self) -> Robots {
         self.end_run();
         self.end_group();
-        let Self { mut text, mut names, entries, usage, sitemaps, licenses, .. } = self;
+        let Self { mut text, mut names, entries, usage, common_usage, sitemaps, licenses, .. } =
+            self;
         sort_names(&mut names, &text);
 
         let [sitemaps, licenses] = [sitemaps, licenses].map(|urls| {
@@ -207,6 +226,7 @@ impl Builder {
             names: names.as_slice().into(),
             entries: entries.as_slice().into(),
             usage: usage.as_slice().into(),
+            common_usage,
             sitemaps,
             licenses,
         }

@@ -5,8 +5,15 @@ use std::iter;
 
 use super::normalize::normalize_path;
 
-/// Servers differ in which of these they read as a slash, so every combination is tried.
-const SEPARATORS: [&[&str]; 3] = [&["%2F", "%2f"], &["%5C", "%5c"], &["\\"]];
+/// Servers differ in which of these they do to a path, so every combination is tried. Parameters
+/// come twice, because one server may pass a path on to another.
+const REWRITES: [Rewrite; 5] = [
+    Rewrite::DropParameters,
+    Rewrite::DecodeSlashes,
+    Rewrite::Backslashes(&["%5C", "%5c"]),
+    Rewrite::Backslashes(&["\\"]),
+    Rewrite::DropParameters,
+];
 
 /// A path and query.
 pub struct RequestPath<'a> {
@@ -20,6 +27,27 @@ pub struct ResolvedPath {
     pub slashes_kept: Vec<u8>,
     /// Merged before the dot segments were removed, and after, where that differs.
     pub slashes_merged: Vec<Vec<u8>>,
+    /// What the reading takes for granted. A reading with a dot segment leads out of the directory
+    /// that the path names, and is judged as if it assumed nothing.
+    pub assumes: Assumptions,
+}
+
+/// Ways of reading a path that only some servers have.
+#[derive(Clone, Copy, Default)]
+pub struct Assumptions {
+    /// `;` starts a segment's parameters, as in a servlet container.
+    pub parameters: bool,
+    /// `%2F` is a slash, as in nginx.
+    pub encoded_slashes: bool,
+    backslashes: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Rewrite {
+    DropParameters,
+    DecodeSlashes,
+    /// Reads these spellings of a backslash as a slash.
+    Backslashes(&'static [&'static str]),
 }
 
 impl<'a> RequestPath<'a> {
@@ -43,19 +71,24 @@ impl<'a> RequestPath<'a> {
             return Vec::new();
         }
         let sent = self.sent.split_once('?').map_or(&*self.sent, |(path, _)| path);
-        let mut readings = vec![sent.to_owned()];
-        for spellings in SEPARATORS {
+        let mut readings = vec![(sent.to_owned(), Assumptions::default())];
+        for rewrite in REWRITES {
             for at in 0..readings.len() {
-                let reading = spellings.iter().fold(readings[at].clone(), |r, s| r.replace(s, "/"));
-                if reading != readings[at] {
-                    readings.push(reading);
+                let (path, mut assumes) = (rewrite.apply(&readings[at].0), readings[at].1);
+                if readings.iter().all(|(known, _)| *known != path) {
+                    *rewrite.assumption(&mut assumes) = true;
+                    readings.push((path, assumes));
                 }
             }
         }
-        // Without a dot segment, `%2F` is part of a name (RFC 3986, section 2.2).
-        let others = readings[1..].iter().map(|reading| normalize_path(reading.as_bytes()));
-        let others = others.filter(|reading| segments(reading).any(is_dot_segment));
-        iter::once(normalized.into()).chain(others).map(|path| resolve(&path, query)).collect()
+        let resolved = readings.into_iter().filter_map(|(path, assumes)| {
+            let path = normalize_path(path.as_bytes());
+            match segments(&path).any(is_dot_segment) {
+                true => Some(resolve(&path, query, Assumptions::default())),
+                false => (!assumes.backslashes).then(|| resolve(&path, query, assumes)),
+            }
+        });
+        resolved.collect()
     }
 
     /// The path as it stands, then each way to resolve it.
@@ -64,6 +97,28 @@ impl<'a> RequestPath<'a> {
         let resolved =
             resolved.flat_map(|one| iter::once(one.slashes_kept).chain(one.slashes_merged));
         iter::once(self.normalized().into()).chain(resolved.map(Cow::Owned))
+    }
+}
+
+impl Rewrite {
+    fn apply(self, path: &str) -> String {
+        let spellings = match self {
+            Self::DropParameters => {
+                let names = path.split('/').filter_map(|segment| segment.split(';').next());
+                return Vec::from_iter(names).join("/");
+            }
+            Self::DecodeSlashes => &["%2F", "%2f"],
+            Self::Backslashes(spellings) => spellings,
+        };
+        spellings.iter().fold(path.to_owned(), |path, spelling| path.replace(spelling, "/"))
+    }
+
+    fn assumption(self, assumes: &mut Assumptions) -> &mut bool {
+        match self {
+            Self::DropParameters => &mut assumes.parameters,
+            Self::DecodeSlashes => &mut assumes.encoded_slashes,
+            Self::Backslashes(_) => &mut assumes.backslashes,
+        }
     }
 }
 
@@ -90,25 +145,28 @@ fn split_query(normalized: &[u8]) -> (&[u8], &[u8]) {
     normalized.split_at(memchr::memchr(b'?', normalized).unwrap_or(normalized.len()))
 }
 
-/// A quick test that misses no repeated slash, and no dot segment under any separator.
+/// A quick test that misses no parameter, no repeated or encoded slash, and no dot segment under
+/// any separator.
 fn may_resolve(path: &[u8]) -> bool {
     (1..path.len()).any(|at| match path[at] {
+        b';' => true,
         b'/' => path[at - 1] == b'/',
+        b'%' => path[at..].starts_with(b"%2F"),
         b'.' => {
-            matches!(path[..at], [.., b'/'] | [.., b'%', b'2', b'F'] | [.., b'%', b'5', b'C'])
+            matches!(path[..at], [.., b'/'] | [.., b'%', b'5', b'C'])
                 && matches!(path.get(at + 1), None | Some(b'.' | b'/' | b'%'))
         }
         _ => false,
     })
 }
 
-fn resolve(path: &[u8], query: &[u8]) -> ResolvedPath {
+fn resolve(path: &[u8], query: &[u8], assumes: Assumptions) -> ResolvedPath {
     let kept = remove_dot_segments(path);
     let mut merged = vec![remove_dot_segments(&merge_slashes(path)), merge_slashes(&kept)];
     merged.dedup();
     merged.retain(|form| *form != kept);
     merged.iter_mut().for_each(|form| form.extend(query));
-    ResolvedPath { slashes_kept: [&kept, query].concat(), slashes_merged: merged }
+    ResolvedPath { slashes_kept: [&kept, query].concat(), slashes_merged: merged, assumes }
 }
 
 /// RFC 3986, section 5.2.4.

@@ -39,6 +39,28 @@ fn the_token_is_the_crawler_that_the_header_announces() {
 }
 
 #[test]
+fn a_crawler_is_found_after_its_library_and_both_are_obeyed() {
+    for (header, tokens) in [
+        ("http.rb/5.1.1 (Otterdon/4.2.0; +https://social.otter.test/)", "Otterdon http.rb"),
+        ("python-requests/2.32.3 Otterdon/1.0", "Otterdon python-requests"),
+        ("Python/3.11 aiohttp/3.9.1 Otterdon", "Otterdon Python"),
+        ("Go-http-client/2.0 (compatible; Otterdon)", "Otterdon Go-http-client"),
+        ("okhttp/4.12.0 (Linux; OtterBot)", "OtterBot okhttp"),
+        ("node-fetch/1.0 (Otterdon; +https://otter.test)", "Otterdon node-fetch"),
+        ("Apache-HttpClient/4.5.14 (Java/17.0.2) Otterdon/2", "Otterdon Apache-HttpClient"),
+        ("Apache-HttpClient/4.5.14 (Java/17.0.2)", "Apache-HttpClient"),
+        ("Python/3.11 aiohttp/3.9.1", "Python"),
+        ("Wget/1.21.3 (linux-gnu)", "Wget"),
+        ("Faraday v2.9.0", "Faraday"),
+        ("PycURL/7.45.3 libcurl/8.5.0 OpenSSL/3.0.13 zlib/1.3 nghttp2/1.59.0", "PycURL"),
+        ("got (https://github.com/sindresorhus/got)", "got"),
+        ("OtterBot (compatible; libfetch/2)", "OtterBot"),
+    ] {
+        assert_eq!(Vec::from_iter(product_tokens(header)).join(" "), tokens, "{header}");
+    }
+}
+
+#[test]
 fn a_token_has_no_version_or_space() {
     assert!(["OtterBot", "MJ12bot", "archive.org_bot", "a-b"].into_iter().all(is_token));
     assert!(!["", "*", "OtterBot/2.0", "Otter Bot", "bøt"].into_iter().any(is_token));

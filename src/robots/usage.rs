@@ -1,5 +1,7 @@
 //! Finds the Content-Signal and Content-Usage lines that cover a path. What they mean is policy.
 
+use std::iter;
+
 use super::index;
 use super::lines::{UsageField, is_space};
 use super::matcher::Robots;
@@ -23,8 +25,8 @@ pub struct UsageLine<'a> {
 }
 
 impl Robots {
-    /// Calls `each_form` for every form of the path that lines of the obeyed groups cover, with
-    /// those lines in file order.
+    /// Calls `each_form` for every form of the path that is covered by lines of the obeyed groups,
+    /// or by lines above the first group. It gets those lines in file order.
     pub(crate) fn usage_lines<'a>(
         &'a self,
         agents: &'a [impl AsRef<str>],
@@ -32,7 +34,8 @@ impl Robots {
         mut each_form: impl FnMut(&[UsageLine<'a>]),
     ) {
         let obeyed = self.applicable_names(agents, self.matched_agent(agents));
-        let groups = obeyed.map(|name| &self.usage[name.usage.range()]);
+        let groups = iter::once(self.common_usage).chain(obeyed.map(|name| name.usage));
+        let groups = groups.map(|lines| &self.usage[lines.range()]);
         if groups.clone().all(<[_]>::is_empty) {
             return;
         }

@@ -6,11 +6,13 @@ use std::sync::Arc;
 use http::HeaderValue;
 use jiff::Timestamp;
 
+use super::credentials::SiteCredentials;
 use super::entry::Entry;
 use crate::config::Settings;
 use crate::identity::{Signer, Signing};
 use crate::policy::entry::{Lifetimes, Record};
 use crate::policy::identity::crawler_name;
+use crate::policy::restriction::CredentialsId;
 use crate::robots;
 use crate::target::Origin;
 use crate::upstream::{ErrorKind, OWN_USER_AGENT, Upstream};
@@ -25,6 +27,8 @@ pub struct FetchContext {
     pub signer: Option<Arc<Signer>>,
     /// The caller is on this machine, for `allow_loopback`.
     pub from_loopback: bool,
+    /// Sent only in a second fetch, if the site keeps the file from the first.
+    pub credentials: Option<Box<SiteCredentials>>,
 }
 
 impl FetchContext {
@@ -42,12 +46,29 @@ impl FetchContext {
 
     /// Whether `entry` serves this request without a fetch.
     pub(super) fn can_use(&self, entry: &Entry) -> bool {
+        self.is_current(entry) && self.credentials_to_try(&entry.record).is_none()
+    }
+
+    /// Whether `entry` would serve this request if it had no credentials.
+    pub(super) fn is_current(&self, entry: &Entry) -> bool {
         let record = &entry.record;
-        let gets_own_try =
-            !record.refused_crawlers.is_empty() && record.should_refetch_for(&self.crawler());
-        !gets_own_try
+        !self.gets_own_fetch(record)
             && !self.may_now_accept_certificate(record)
             && !entry.remaining(self.lifetimes()).is_zero()
+    }
+
+    /// Whether the site has turned other crawlers away, and this one may still be shown the file.
+    pub(super) fn gets_own_fetch(&self, record: &Record) -> bool {
+        !record.refused_crawlers.is_empty() && record.should_refetch_for(&self.crawler())
+    }
+
+    pub(super) fn credentials_to_try(&self, record: &Record) -> Option<CredentialsId> {
+        self.credentials_id(record).filter(|id| record.should_try(id))
+    }
+
+    /// `None` unless the site restricts the file, and the request has credentials to send.
+    pub(super) fn credentials_id(&self, record: &Record) -> Option<CredentialsId> {
+        record.restriction.as_ref().and(self.credentials.as_ref())?.id(&self.crawler())
     }
 
     /// Whether the fetch failed on a certificate, under settings that may have trusted less.

@@ -7,14 +7,18 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::StatusCode;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::context::FetchContext;
 use super::large_files::{SMALL_FILE, blocking};
 use crate::digest::Sha256;
 use crate::policy::entry::{Lifetimes, Previous, Record, Resource};
+use crate::policy::evaluate::FileState;
 use crate::policy::file::PolicyFile;
+use crate::policy::restriction::{Restriction, TryOutcome};
 use crate::policy::sniff::BodyKind;
 use crate::sharded::Sharded;
 
@@ -32,6 +36,14 @@ pub struct Entry {
     superseded: Superseded,
     backoff_started: AtomicBool,
     agent_lists: Mutex<Vec<Arc<[String]>>>,
+}
+
+/// What a crawler gets that asks for robots.txt itself.
+pub struct RobotsReply {
+    pub status: StatusCode,
+    pub file: Bytes,
+    /// The values of WWW-Authenticate.
+    pub authenticate: Vec<String>,
 }
 
 /// Whether a newer entry or a `cache clear` has taken an entry's place. A request that waits holds
@@ -60,6 +72,59 @@ impl Entry {
     /// How long the entry stays fresh.
     pub fn remaining(&self, lifetimes: Lifetimes) -> Duration {
         self.record.lifetime(lifetimes).saturating_sub(self.age())
+    }
+
+    /// What the entry means for the request of `context`.
+    pub fn state(&self, context: &FetchContext) -> FileState<'_> {
+        let has_try_failed = || {
+            let tried = self.record.restriction.as_ref().zip(context.credentials_id(&self.record));
+            tried.is_some_and(|(restriction, id)| restriction.has_failed_for(&id))
+        };
+        match (&self.file, &self.record.answer) {
+            _ if self.record.failure.is_some() && !self.has_rules() && has_try_failed() => {
+                FileState::Unreachable
+            }
+            (Some(file), _) => FileState::Found(file),
+            (None, Some(_)) => FileState::Missing,
+            (None, None) => FileState::Unreachable,
+        }
+    }
+
+    /// Whether only the site can say what it would show the credentials of `context`. That is so if
+    /// they have not been tried, and after a 401, whose challenge may be good only once.
+    pub fn varies_for(&self, context: &FetchContext) -> bool {
+        let (Some(restriction), Some(credentials)) =
+            (&self.record.restriction, &context.credentials)
+        else {
+            return false;
+        };
+        match self.outcome_for(context) {
+            None => true,
+            Some(TryOutcome::Shown) => false,
+            Some(_) => restriction.status == Some(401) && credentials.has_authorization(),
+        }
+    }
+
+    /// The file, or the status that the site gave in its place. A private file goes only to the
+    /// credentials that were shown it.
+    pub fn reply_for(&self, context: &FetchContext) -> RobotsReply {
+        let restriction = self.record.restriction.as_deref();
+        let is_hidden = self.record.version().is_some_and(|version| version.is_private)
+            && self.outcome_for(context) != Some(TryOutcome::Shown);
+        let status = match &self.file {
+            Some(_) if is_hidden => restriction.and_then(|it| it.status),
+            Some(file) => {
+                let (status, file) = (StatusCode::OK, file.bytes.clone());
+                return RobotsReply { status, file, authenticate: Vec::new() };
+            }
+            None => self.record.answer.as_ref().map(|answer| answer.status),
+        };
+        let status = status.and_then(|status| StatusCode::from_u16(status).ok());
+        RobotsReply {
+            status: status.filter(StatusCode::is_client_error).unwrap_or(StatusCode::NOT_FOUND),
+            file: Bytes::new(),
+            authenticate: restriction.map(|it| it.authenticate.clone()).unwrap_or_default(),
+        }
     }
 
     /// What is left of a Retry-After that the file's own host gave.
@@ -108,12 +173,23 @@ impl Entry {
         let cause = self.record.failure.as_ref().map_or(0, |failure| failure.cause.len());
         let tokens: usize = self.record.refused_crawlers.iter().map(String::len).sum();
         let file = self.file.as_deref().map_or(0, |file| OVERHEAD + file.size());
-        size_of::<Self>() + OVERHEAD + validators + cause + tokens + file
+        let restriction = self.record.restriction.as_deref().map_or(0, |it| {
+            let challenges: usize = it.authenticate.iter().map(String::len).sum();
+            size_of::<Restriction>() + challenges + size_of_val(&*it.tries)
+        });
+        size_of::<Self>() + OVERHEAD + validators + cause + tokens + restriction + file
     }
 
     pub(super) fn as_previous(&self) -> Previous<'_> {
-        let has_rules = self.file.as_ref().is_some_and(|file| file.kind == BodyKind::PolicyFile);
-        Previous { record: &self.record, has_rules }
+        Previous { record: &self.record, has_rules: self.has_rules() }
+    }
+
+    fn has_rules(&self) -> bool {
+        self.file.as_ref().is_some_and(|file| file.kind == BodyKind::PolicyFile)
+    }
+
+    fn outcome_for(&self, context: &FetchContext) -> Option<TryOutcome> {
+        self.record.restriction.as_ref()?.outcome(&context.credentials_id(&self.record)?)
     }
 
     fn age(&self) -> Duration {

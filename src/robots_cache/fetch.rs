@@ -3,16 +3,18 @@
 use std::time::Duration;
 
 use http::header::{
-    ACCEPT, ACCEPT_ENCODING, COOKIE, IF_MODIFIED_SINCE, IF_NONE_MATCH, LOCATION, USER_AGENT,
+    ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, COOKIE, IF_MODIFIED_SINCE, IF_NONE_MATCH, LOCATION,
+    USER_AGENT,
 };
 use http::response::Parts;
 use http::uri::PathAndQuery;
-use http::{HeaderMap, Request, Response};
+use http::{HeaderMap, HeaderValue, Request, Response};
 use hyper::body::Body;
 use tokio::time::timeout;
 
 use super::context::FetchContext;
 use super::cookies::CookieJar;
+use super::credentials::SiteCredentials;
 use super::deadline::Deadline;
 use super::error::Error;
 use super::large_files::{SMALL_FILE, Slot};
@@ -20,7 +22,8 @@ use super::redirect;
 use super::reply::{Fetched, MAX_BODY, Reply};
 use crate::codings::{Codings, GZIP_MAGIC, MAX_OVERHEAD};
 use crate::policy::challenge::Challenge;
-use crate::policy::entry::{Failure, FetchResult, Key, Version};
+use crate::policy::entry::{Failure, FetchResult, Key, Resource, Version};
+use crate::policy::restriction::Restriction;
 use crate::target::Target;
 use crate::upstream::{
     ConnectOptions, ErrorKind, Identification, ResponseBody, Route, SendError, SiteRequest, Upload,
@@ -35,29 +38,50 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
 struct Fetcher<'a> {
     context: &'a FetchContext,
     slot: &'a Slot,
+    resource: Resource,
     cookies: CookieJar,
+    /// None once a redirect has left the origin that they are for.
+    credentials: Option<&'a SiteCredentials>,
+    /// A redirect has led to another path than the file's, or nowhere.
+    is_diverted: bool,
     /// Of the last response, if there was one.
     status: Option<u16>,
 }
 
-/// Fetches the file, conditionally if a version of it is `known`.
+/// How the site is asked for a file.
+#[derive(Clone, Copy)]
+pub(super) enum Ask<'a> {
+    /// Conditionally, if a version of the file is known.
+    Anonymously(Option<&'a Version>),
+    With(&'a SiteCredentials),
+}
+
 pub(super) async fn fetch(
     key: &Key,
     context: &FetchContext,
-    known: Option<&Version>,
+    ask: Ask<'_>,
     slot: &Slot,
 ) -> Result<Fetched, Error> {
-    let mut fetch = Fetcher { context, slot, cookies: CookieJar::default(), status: None };
+    let mut fetch = Fetcher {
+        context,
+        slot,
+        resource: key.resource,
+        cookies: CookieJar::default(),
+        credentials: None,
+        is_diverted: false,
+        status: None,
+    };
     let limit = context.settings.robots.fetch_timeout;
     let mut deadline = Deadline::new(limit, slot);
-    let mut ended = deadline.run(fetch.follow(key, known)).await;
+    let mut ended = deadline.run(fetch.follow(key, ask)).await;
     // The site may have tired of waiting, or a time-out further down may have run out meanwhile.
     if deadline.was_suspended() && matches!(ended, Some(Err(_))) {
-        ended = deadline.run(fetch.follow(key, known)).await;
+        ended = deadline.run(fetch.follow(key, ask)).await;
     }
     let ended = ended.unwrap_or_else(|| {
         let limit = humantime::format_duration(limit);
-        Err(unusable(format!("no complete answer in {limit} (robots.fetch_timeout)")))
+        let cause = format!("no complete answer in {limit} (robots.fetch_timeout)");
+        Err(UpstreamError::new(ErrorKind::ReadTimeout, cause))
     });
     match ended {
         Ok(reply) => reply.interpret(key.resource, slot).await,
@@ -65,21 +89,27 @@ pub(super) async fn fetch(
         Err(UpstreamError { kind, cause }) => {
             let permanent = ErrorKind::PERMANENT.contains(&kind).then(|| kind.as_str().to_owned());
             let result = FetchResult::Failed(Failure { permanent, ..Failure::new(cause) });
-            Ok(Fetched { result, status: fetch.status, body: None })
+            let restriction = fetch.is_diverted.then(Restriction::default);
+            let retry_in = (is_passing(kind) && !fetch.is_diverted).then_some(Duration::ZERO);
+            Ok(Fetched { result, status: fetch.status, body: None, restriction, retry_in })
         }
     }
 }
 
-impl Fetcher<'_> {
+impl<'a> Fetcher<'a> {
     /// Gives the first response that is no redirect, or the last of too many.
-    async fn follow(&mut self, key: &Key, known: Option<&Version>) -> Result<Reply, UpstreamError> {
+    async fn follow(&mut self, key: &Key, ask: Ask<'a>) -> Result<Reply, UpstreamError> {
+        let known;
+        (known, self.credentials) = match ask {
+            Ask::Anonymously(known) => (known, None),
+            Ask::With(credentials) => (None, Some(credentials)),
+        };
         let path = PathAndQuery::from_static(key.resource.path());
         let mut target = Target { origin: key.origin.clone(), path };
-        let mut from_loopback = self.context.from_loopback;
         let mut known = known.filter(|known| known.etag.is_some() || known.last_modified.is_some());
         let mut redirects = 0;
         loop {
-            let (head, body) = self.get(&target, from_loopback, known).await?.into_parts();
+            let (head, body) = self.get(&target, known).await?.into_parts();
             self.status = Some(head.status.as_u16());
             let (body, is_whole) = read(&head, body, self.slot).await?;
             if !redirect::is_redirect(&head) || redirects == MAX_REDIRECTS {
@@ -89,12 +119,16 @@ impl Fetcher<'_> {
                     is_whole,
                     was_conditional: known.is_some(),
                     was_redirected: redirects > 0,
+                    was_diverted: self.is_diverted,
                     from_own_host: target.origin.host == key.origin.host,
                 });
             }
             self.cookies.store(&target, &head.headers);
-            from_loopback &= target.origin.host.is_literal_loopback();
-            target = redirect_target(&target, &head.headers)?;
+            let next = redirect_target(&target, &head.headers);
+            self.is_diverted |=
+                !next.as_ref().is_ok_and(|it| it.path.path() == key.resource.path());
+            target = next?;
+            self.credentials.take_if(|_| target.origin != key.origin);
             known = None;
             redirects += 1;
         }
@@ -103,7 +137,6 @@ impl Fetcher<'_> {
     async fn get(
         &self,
         target: &Target,
-        from_loopback: bool,
         known: Option<&Version>,
     ) -> Result<Response<ResponseBody>, UpstreamError> {
         let (upstream, origin) = (&self.context.upstream, &target.origin);
@@ -112,7 +145,7 @@ impl Fetcher<'_> {
                 "a redirect leads to {origin}, which the operator blocks"
             )));
         }
-        let route = (upstream.route(origin, from_loopback).await)
+        let route = (upstream.route(origin, self.context.from_loopback).await)
             .map_err(|denied| unusable(format!("{origin} may not be reached: {denied}")))?;
         let mut request = self.request(target, known).map_err(|e| unusable(e.to_string()))?;
         let mut options = ConnectOptions::default();
@@ -120,7 +153,7 @@ impl Fetcher<'_> {
             match self.attempt(&mut request, &route, &options).await {
                 Ok(response) => return Ok(response),
                 Err(SendError::Retry(cause)) => cause.avoid_in(&mut options),
-                Err(SendError::Site(error)) if !options.fresh && deserves_retry(&error) => {
+                Err(SendError::Site(error)) if !options.fresh && self.retries_at_once(&error) => {
                     options.fresh = true;
                 }
                 Err(SendError::Site(error)) => return Err(error),
@@ -147,6 +180,14 @@ impl Fetcher<'_> {
         Ok(response)
     }
 
+    /// Whether a connection failed before any answer, and not by a time-out. An opt-out file is
+    /// asked for again after a pause instead.
+    fn retries_at_once(&self, error: &UpstreamError) -> bool {
+        self.resource == Resource::Robots
+            && !error.kind.is_timeout()
+            && !matches!(error.kind, ErrorKind::Protocol | ErrorKind::Malformed)
+    }
+
     fn request(&self, target: &Target, known: Option<&Version>) -> http::Result<SiteRequest> {
         let mut request = Request::builder()
             .header(USER_AGENT, &self.context.user_agent)
@@ -158,17 +199,23 @@ impl Fetcher<'_> {
         if let Some(date) = known.and_then(|known| known.last_modified.as_ref()) {
             request = request.header(IF_MODIFIED_SINCE, date);
         }
-        if let Some(cookies) = self.cookies.header_for(target) {
-            request = request.header(COOKIE, cookies);
+        let from_redirects = self.cookies.header_for(target);
+        let cookies = self.credentials.into_iter().flat_map(SiteCredentials::cookies);
+        let cookies = Vec::from_iter(cookies.chain(&from_redirects).map(HeaderValue::as_bytes));
+        if !cookies.is_empty() {
+            request = request.header(COOKIE, cookies.join(&b"; "[..]));
+        }
+        if let Some(authorization) = self.credentials.and_then(SiteCredentials::authorization) {
+            request = request.header(AUTHORIZATION, authorization);
         }
         let (head, body) = request.body(Upload::default())?.into_parts();
         Ok(SiteRequest { target: target.clone(), head, body })
     }
 }
 
-/// Whether the connection failed before any answer, and not by a time-out.
-fn deserves_retry(error: &UpstreamError) -> bool {
-    !error.kind.is_timeout() && !matches!(error.kind, ErrorKind::Protocol | ErrorKind::Malformed)
+/// Whether a fetch that failed so is worth repeating while a request waits.
+fn is_passing(kind: ErrorKind) -> bool {
+    !kind.is_timeout() && !ErrorKind::PERMANENT.contains(&kind) && kind != ErrorKind::Malformed
 }
 
 /// Reads what may be the file, as far as the size limit can need, and says whether that was all.
@@ -205,7 +252,11 @@ async fn drain(mut body: ResponseBody) {
 fn redirect_target(base: &Target, headers: &HeaderMap) -> Result<Target, UpstreamError> {
     let bad = |why: &dyn std::fmt::Display| unusable(format!("a redirect leads nowhere: {why}"));
     let location = headers.get(LOCATION).ok_or_else(|| bad(&"it has no Location"))?;
-    redirect::resolve(base, location.as_bytes()).map_err(|error| bad(&error))
+    let target = redirect::resolve(base, location.as_bytes()).map_err(|error| bad(&error))?;
+    match target.origin.host.is_literal_loopback() && !base.origin.host.is_literal_loopback() {
+        true => Err(unusable(format!("a redirect leads to {}, on this machine", target.origin))),
+        false => Ok(target),
+    }
 }
 
 fn unusable(cause: String) -> UpstreamError {

@@ -52,7 +52,8 @@ impl RobotsCache {
             let (loaded, role) = self.flights.join_or_spawn(key, load).await?;
             match (loaded?, role) {
                 ((entry, _), Role::Follower)
-                    if entry.record.should_refetch_for(&context.crawler()) => {}
+                    if context.gets_own_fetch(&entry.record)
+                        || context.credentials_to_try(&entry.record).is_some() => {}
                 ((entry, CacheUse::Fetched), Role::Follower) => {
                     return Ok(found(entry, CacheUse::Joined));
                 }

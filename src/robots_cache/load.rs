@@ -11,24 +11,30 @@ use tokio::time::{Instant, sleep};
 use super::context::FetchContext;
 use super::entry::Entry;
 use super::error::Error;
-use super::fetch::fetch;
+use super::fetch::{Ask, fetch};
 use super::large_files::{SMALL_FILE, Slot};
 use super::reply::Fetched;
 use super::state::{Found, MaybePermit, RobotsCache};
 use crate::audit::{self, AuditLog, CacheUse, FetchOutcome};
 use crate::fleet::{Claimed, Fleet, Lease, Outage};
-use crate::policy::entry::{Failure, FetchResult, Key, Record, Version};
+use crate::policy::entry::{Failure, FetchResult, Key, Record, Resource};
 use crate::policy::file::PolicyFile;
 use crate::policy::site::Treatment;
 use crate::store::{self, ClearMark, Put, Store, Stored};
 
 /// How often a load starts over because the cache was cleared under it.
 const MAX_RESTARTS: usize = 3;
-/// What a lease allows beyond `fetch_timeout`, for parsing and publishing.
+/// What a lease allows beyond the fetches, for parsing and publishing.
 const LEASE_MARGIN: Duration = Duration::from_secs(2);
 const LEASE_POLL: Duration = Duration::from_millis(50);
 /// How many holders in a row may die before a waiting gate gives up.
 const MAX_LEASES: u32 = 3;
+
+/// The pauses before an opt-out file is asked for again. One that still fails counts as absent, so
+/// a single bad answer must not decide that.
+const OPT_OUT_PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(1)];
+/// A longer Retry-After is obeyed by not asking again.
+const MAX_PAUSE: Duration = Duration::from_secs(5);
 
 /// Whether this gate or its fleet has a fresh entry.
 enum CacheLookup {
@@ -91,7 +97,7 @@ impl RobotsCache {
                 return Err(Error::NoPermit);
             }
             CacheLookup::Miss(lease) => {
-                let entry = self.fetch_entry(key, context, previous.as_deref(), &slot).await?;
+                let entry = self.fetch_entry(key, context, previous, &slot).await?;
                 if let Some(lease) = lease
                     && !lease.publish(&entry.record, bytes(&entry)).await
                 {
@@ -153,7 +159,7 @@ impl RobotsCache {
         {
             return Ok(CacheLookup::of(previous, context));
         }
-        let lease_time = context.settings.robots.fetch_timeout + LEASE_MARGIN;
+        let lease_time = longest_load(key, context) + LEASE_MARGIN;
         let give_up = Instant::now() + lease_time * MAX_LEASES;
         let (mut seen, mut how) = (String::new(), CacheUse::Hit);
         while Instant::now() < give_up {
@@ -197,25 +203,76 @@ impl RobotsCache {
         Err(Error::Fleet(Outage("other gates began the fetch and never finished it".into())))
     }
 
+    /// Fetches without credentials, unless `previous` has that answer. If the site keeps the file
+    /// back, it then fetches with the request's own.
     async fn fetch_entry(
         &self,
         key: &Key,
         context: &FetchContext,
-        previous: Option<&Entry>,
+        previous: Option<Arc<Entry>>,
         slot: &Slot,
     ) -> Result<Arc<Entry>, Error> {
-        let known = previous.and_then(|entry| entry.record.version());
-        let Fetched { result, status, body } =
-            self.fetch_unless_blocked(key, context, known, slot).await?;
-        let (earlier, now) = (previous.map(Entry::as_previous), Timestamp::now());
-        let record =
-            Record::after(earlier, result.clone(), &context.crawler(), now, context.lifetimes());
-        if let Some(backing) = &self.backing {
-            log_fetch(&backing.audit, key, status, &result, &record);
-        }
-        // Beside a failure, the record cites the earlier file, whatever has come in its place.
-        let body = body.filter(|_| record.failure.is_none()).or_else(|| bytes(previous?));
-        let entry = self.new_entry(key, record, body, false).await?;
+        let lifetimes = context.lifetimes();
+        let entry = match previous {
+            Some(entry) if context.is_current(&entry) => entry,
+            previous => {
+                let earlier = previous.as_deref().map(Entry::as_previous);
+                let ask = Ask::Anonymously(earlier.and_then(|it| it.record.version()));
+                let update = |fetched: &Fetched| {
+                    let (result, now) = (fetched.result.clone(), Timestamp::now());
+                    let mut record =
+                        Record::after(earlier, result, &context.crawler(), now, lifetimes);
+                    // A web page that has not changed is still not the file.
+                    let same = earlier
+                        .filter(|it| fetched.result == FetchResult::Unchanged && !it.has_rules);
+                    let same = same.and_then(|it| it.record.restriction.as_ref());
+                    let restriction =
+                        fetched.restriction.clone().or(same.map(|_| Default::default()));
+                    if let Some(restriction) = restriction {
+                        record.restrict(restriction, earlier.map(|it| it.record));
+                    }
+                    record
+                };
+                self.ask(key, context, ask, previous.as_deref(), update, slot).await?
+            }
+        };
+        let (Some(id), Some(credentials)) =
+            (context.credentials_to_try(&entry.record), &context.credentials)
+        else {
+            return Ok(entry);
+        };
+        let update = |fetched: &Fetched| {
+            let result = (fetched.result.clone(), fetched.restriction.is_some());
+            Record::after_try(entry.as_previous(), result, id.clone(), Timestamp::now(), lifetimes)
+        };
+        Box::pin(self.ask(key, context, Ask::With(credentials), Some(&entry), update, slot)).await
+    }
+
+    /// Asks the site, and gives the entry for the record that `update` makes of its answer.
+    async fn ask(
+        &self,
+        key: &Key,
+        context: &FetchContext,
+        ask: Ask<'_>,
+        previous: Option<&Entry>,
+        update: impl Fn(&Fetched) -> Record,
+        slot: &Slot,
+    ) -> Result<Arc<Entry>, Error> {
+        let mut pauses = pauses(key).iter();
+        let (record, body) = loop {
+            let fetched = self.fetch_unless_blocked(key, context, ask, slot).await?;
+            let record = update(&fetched);
+            if let Some(backing) = &self.backing {
+                log_fetch(&backing.audit, key, ask, &fetched, &record);
+            }
+            match fetched.retry_in.filter(|&asked| asked <= MAX_PAUSE).zip(pauses.next()) {
+                Some((asked, &pause)) => sleep(pause.max(asked)).await,
+                None if is_cited(&fetched.result, &record) => break (record, fetched.body),
+                None => break (record, None),
+            }
+        };
+        // The record may cite the earlier file, whatever has come in its place.
+        let entry = self.new_entry(key, record, body.or_else(|| bytes(previous?)), false).await?;
         entry.ok_or_else(|| Error::Internal("the fetched file went missing".into()))
     }
 
@@ -223,7 +280,7 @@ impl RobotsCache {
         &self,
         key: &Key,
         context: &FetchContext,
-        known: Option<&Version>,
+        ask: Ask<'_>,
         slot: &Slot,
     ) -> Result<Fetched, Error> {
         let (overrides, host) = (&context.upstream.overrides, &key.origin.host);
@@ -233,7 +290,7 @@ impl RobotsCache {
         let block = tokio::select! {
             biased;
             block = overrides.blocked(|it| it.host_treatment(host)) => block,
-            fetched = fetch(key, context, known, slot) => return fetched,
+            fetched = fetch(key, context, ask, slot) => return fetched,
         };
         if let Some(backing) = &self.backing {
             backing.audit.fetch(&audit::Fetch {
@@ -243,6 +300,7 @@ impl RobotsCache {
                 status: None,
                 sha256: None,
                 error: Some(audit::CUT_BY_BLOCK),
+                with_credentials: matches!(ask, Ask::With(_)),
             });
         }
         Err(Error::Blocked(block))
@@ -304,20 +362,35 @@ async fn read_store(store: &Store, key: &Key, slot: &Slot) -> Result<Stored, sto
     store.get(key, usize::MAX).await
 }
 
-/// `record` is what came of `result`.
-fn log_fetch(
-    log: &AuditLog,
-    key: &Key,
-    status: Option<u16>,
-    result: &FetchResult,
-    record: &Record,
-) {
+fn pauses(key: &Key) -> &'static [Duration] {
+    if key.resource == Resource::Robots { &[] } else { &OPT_OUT_PAUSES }
+}
+
+/// The longest that the fetches of one load can take.
+fn longest_load(key: &Key, context: &FetchContext) -> Duration {
+    let (timeout, repeats) = (context.settings.robots.fetch_timeout, pauses(key).len() as u32);
+    (timeout + (MAX_PAUSE + timeout) * repeats) * (1 + u32::from(context.credentials.is_some()))
+}
+
+/// Whether the file that `record` cites is the one that a fetch has just brought or confirmed.
+fn is_cited(result: &FetchResult, record: &Record) -> bool {
+    match result {
+        FetchResult::File { version, .. } | FetchResult::WebPage { version, .. } => {
+            record.version().is_some_and(|cited| cited.sha256 == version.sha256)
+        }
+        FetchResult::Unchanged => true,
+        _ => false,
+    }
+}
+
+/// `record` is what came of the fetch.
+fn log_fetch(log: &AuditLog, key: &Key, ask: Ask<'_>, fetched: &Fetched, record: &Record) {
+    let (result, is_cited) = (&fetched.result, is_cited(&fetched.result, record));
     let outcome = match result {
-        FetchResult::WebPage { .. } if record.is_stale() => FetchOutcome::Missing,
-        FetchResult::File { .. } | FetchResult::WebPage { .. } => FetchOutcome::Rules,
+        FetchResult::File { .. } | FetchResult::WebPage { .. } if is_cited => FetchOutcome::Rules,
         FetchResult::Unchanged => FetchOutcome::Unchanged,
-        FetchResult::Missing { .. } => FetchOutcome::Missing,
         FetchResult::Challenged(_) | FetchResult::Failed(_) => FetchOutcome::Unreachable,
+        _ => FetchOutcome::Missing,
     };
     let challenged = match *result {
         FetchResult::Missing { status, challenge: challenge @ Some(_) } => {
@@ -325,14 +398,18 @@ fn log_fetch(
         }
         _ => None,
     };
-    let confirmed = record.version().filter(|_| record.failure.is_none());
+    let failure = match result {
+        FetchResult::Challenged(failure) | FetchResult::Failed(failure) => Some(failure),
+        _ => record.failure.as_ref().or(challenged.as_ref()),
+    };
     log.fetch(&audit::Fetch {
         resource: key.resource,
         origin: &key.origin,
         outcome,
-        status,
-        sha256: confirmed.map(|version| &version.sha256),
-        error: record.failure.as_ref().or(challenged.as_ref()).map(|it| it.cause.as_str()),
+        status: fetched.status,
+        sha256: record.version().filter(|_| is_cited).map(|version| &version.sha256),
+        error: failure.map(|it| it.cause.as_str()),
+        with_credentials: matches!(ask, Ask::With(_)),
     });
 }
 

@@ -1,19 +1,19 @@
 //! What the last response of a fetch says about the file.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use http::HeaderName;
-use http::header::{CONTENT_TYPE, ETAG, LAST_MODIFIED};
+use http::header::{CONTENT_TYPE, ETAG, LAST_MODIFIED, WWW_AUTHENTICATE};
 use http::response::Parts;
 
 use super::error::Error;
 use super::large_files::{SMALL_FILE, Slot, blocking};
 use super::redirect::is_redirect;
 use crate::codings::{Codings, Decoded};
-use crate::digest::Sha256;
 use crate::policy::challenge::Challenge;
 use crate::policy::entry::{Failure, FetchResult, Resource, RetryAfter, Version};
+use crate::policy::restriction::Restriction;
 use crate::policy::retry_after::{asks_to_slow_down, retry_after};
 use crate::policy::sniff::{BodyKind, is_markup};
 use crate::robots::{self, MAX_SIZE};
@@ -21,6 +21,8 @@ use crate::robots::{self, MAX_SIZE};
 /// One character past the size limit, in UTF-16 too, shows whether the last line is whole.
 pub(super) const MAX_BODY: usize = MAX_SIZE + 2;
 const MAX_VALIDATOR: usize = 256;
+/// How many WWW-Authenticate lines are kept, and how long each may be.
+const MAX_CHALLENGES: (usize, usize) = (4, 1024);
 
 pub(super) struct Reply {
     pub head: Parts,
@@ -29,6 +31,8 @@ pub(super) struct Reply {
     pub is_whole: bool,
     pub was_conditional: bool,
     pub was_redirected: bool,
+    /// A redirect led to another path than the file's, as to a login page.
+    pub was_diverted: bool,
     pub from_own_host: bool,
 }
 
@@ -38,6 +42,10 @@ pub(super) struct Fetched {
     pub status: Option<u16>,
     /// Present where the result has a [`Version`].
     pub body: Option<Bytes>,
+    /// Set if the answer may be the site's way of asking for credentials.
+    pub restriction: Option<Restriction>,
+    /// Set if the fetch failed in a way that may pass, to the pause that the site asks for.
+    pub retry_in: Option<Duration>,
 }
 
 impl Reply {
@@ -96,11 +104,13 @@ impl Reply {
             return self.fetched(self.without_file(Some(challenge)), None);
         }
         let (etag, last_modified) = (self.validator(ETAG), self.validator(LAST_MODIFIED));
-        let version = Version { sha256: Sha256::of(&file), etag, last_modified };
+        let version = Version { etag, last_modified, ..Version::of(&file) };
         let status = self.head.status.as_u16();
         let result = match kind {
             BodyKind::Markup => FetchResult::WebPage { status, version },
-            BodyKind::Other if self.is_labelled_html() => FetchResult::WebPage { status, version },
+            BodyKind::Other if self.is_labelled_html() || self.was_diverted => {
+                FetchResult::WebPage { status, version }
+            }
             BodyKind::PolicyFile | BodyKind::Other => FetchResult::File { status, version },
         };
         self.fetched(result, Some(file))
@@ -138,6 +148,35 @@ impl Reply {
     }
 
     fn fetched(&self, result: FetchResult, body: Option<Bytes>) -> Fetched {
-        Fetched { result, status: Some(self.head.status.as_u16()), body }
+        let status = self.head.status.as_u16();
+        let is_restricted = match &result {
+            FetchResult::File { .. } => {
+                self.was_diverted && body.as_ref().is_some_and(|it| it.trim_ascii().is_empty())
+            }
+            FetchResult::Missing { status: 404 | 410, challenge: None } => self.was_diverted,
+            FetchResult::Missing { .. } | FetchResult::WebPage { .. } => true,
+            FetchResult::Challenged(failure) => failure.retry_after.is_none(),
+            FetchResult::Failed(failure) => self.was_diverted && failure.retry_after.is_none(),
+            FetchResult::Unchanged => false,
+        };
+        let retry_in = match &result {
+            FetchResult::Failed(failure) if matches!(status, 408 | 429 | 500..) => {
+                Some(failure.retry_after.map_or(Duration::ZERO, |it| it.wait))
+            }
+            _ => None,
+        };
+        let restriction = is_restricted.then(|| Restriction {
+            status: Some(status),
+            authenticate: self.authenticate(),
+            tries: Vec::new(),
+        });
+        Fetched { result, status: Some(status), body, restriction, retry_in }
+    }
+
+    fn authenticate(&self) -> Vec<String> {
+        let (max_lines, max_length) = MAX_CHALLENGES;
+        let lines = self.head.headers.get_all(WWW_AUTHENTICATE).iter();
+        let lines = lines.filter(|line| self.from_own_host && line.len() <= max_length);
+        lines.filter_map(|line| line.to_str().ok()).take(max_lines).map(String::from).collect()
     }
 }

@@ -237,7 +237,7 @@ mod tests {
 
     fn decide(counter: &Counter, id: u64, url: &str, verdict: Verdict, reason: Reason) {
         let target = url.parse().unwrap();
-        let (url, _) = crate::audit::redact(&target, &["key".into()]);
+        let (url, _) = crate::audit::redact(&target, &Default::default());
         let decision = decision(Id(id), &url, verdict, reason);
         counter.decision(&Decision { target: Some(&target), ..decision });
     }

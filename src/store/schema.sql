@@ -19,7 +19,7 @@ CREATE TABLE bodies (
 CREATE TABLE entries (
     id      INTEGER PRIMARY KEY,
     origin  TEXT NOT NULL,
-    path    TEXT NOT NULL,       -- /robots.txt or /.well-known/tdmrep.json
+    path    TEXT NOT NULL,       -- /robots.txt, /.well-known/tdmrep.json or /ai.txt
     expires INTEGER NOT NULL,
     file    INTEGER,             -- files.id
     record  TEXT,                -- JSON; null while only `agents` is known

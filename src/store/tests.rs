@@ -28,9 +28,21 @@ fn sha256(file: &str) -> Sha256 {
 }
 
 fn record(file: &str, expires: Timestamp) -> Record {
-    let file = Version { sha256: sha256(file), etag: Some("\"1\"".into()), last_modified: None };
+    let file = Version {
+        sha256: sha256(file),
+        etag: Some("\"1\"".into()),
+        last_modified: None,
+        is_private: false,
+    };
     let answer = Some(Answer { confirmed: day(0), status: 200, file: Some(file) });
-    Record { answer, failure: None, fetched: day(0), expires, refused_crawlers: Vec::new() }
+    Record {
+        answer,
+        failure: None,
+        fetched: day(0),
+        expires,
+        refused_crawlers: Vec::new(),
+        restriction: None,
+    }
 }
 
 fn pace(group: &str, until: Timestamp) -> PaceRow {

@@ -6,8 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair, KeyUsagePurpose,
-    PublicKeyData, SerialNumber,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair, KeyUsagePurpose, PublicKeyData, SerialNumber,
 };
 use rustls::pki_types::CertificateDer;
 use time::{Duration, OffsetDateTime};
@@ -204,6 +204,8 @@ fn generate() -> Result<(String, String), rcgen::Error> {
     (params.not_before, params.not_after) = (now - CLOCK_SKEW, now + LIFETIME);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    // Whoever gets the key must not be able to sign code, mail or a client's identity with it.
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
 }
 

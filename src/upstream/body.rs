@@ -90,6 +90,17 @@ impl ResponseBody {
         matches!(self.peeked_end.as_deref(), Some(Err(_)))
     }
 
+    /// Keeps `guard` for as long as the bytes peeked so far are in memory, whoever has them.
+    pub fn keep_with_peeked(&mut self, guard: impl Send + 'static) {
+        struct Guarded<G>(Bytes, G);
+        impl<G> AsRef<[u8]> for Guarded<G> {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        self.peeked = Bytes::from_owner(Guarded(mem::take(&mut self.peeked), guard));
+    }
+
     /// The first chunk is often all that is looked at, so it is not copied.
     fn append(&mut self, chunk: Bytes) {
         self.peeked = if self.peeked.is_empty() {

@@ -29,7 +29,7 @@ pub(super) enum Hop {
     Unresolved(UpstreamError),
 }
 
-#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum DestinationDenied {
     #[error("{0} is not a public address")]
     NotPublic(IpAddr),
@@ -37,11 +37,13 @@ pub enum DestinationDenied {
     Placeholder(IpAddr),
     #[error("{0} is one of the gate's own listeners")]
     OwnListener(SocketAddr),
+    #[error("{0} led to this URL on loopback, which only a site on loopback may do")]
+    LedToLoopback(Host),
 }
 
 impl DestinationDenied {
     /// The setting that could open the address, if one can.
-    pub fn setting(self) -> Option<&'static str> {
+    pub fn setting(&self) -> Option<&'static str> {
         matches!(self, Self::NotPublic(_)).then_some("upstream.allow")
     }
 }

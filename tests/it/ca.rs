@@ -32,6 +32,16 @@ fn chmod(path: &Path, mode: u32) {
 }
 
 #[test]
+fn a_new_ca_can_sign_only_for_tls_servers() {
+    let pem = stdout(ca(BINARY, tempdir().unwrap().path(), "pem").output());
+    let der = pem::parse(pem).unwrap().into_contents();
+    let (_, certificate) = x509_parser::parse_x509_certificate(&der).unwrap();
+    let usage = certificate.extended_key_usage().unwrap().unwrap().value;
+    assert!(usage.server_auth);
+    assert!(!(usage.any || usage.client_auth || usage.code_signing || usage.email_protection));
+}
+
+#[test]
 fn processes_that_start_at_once_make_one_ca_whose_key_alone_is_private() {
     let temp = tempdir().unwrap();
     let dir = temp.path().join("state");

@@ -1,6 +1,7 @@
 //! The robots.txt cache, counted at the site.
 
 mod answers;
+mod credentials;
 pub mod fetch;
 mod large_files;
 mod retry_after;
@@ -24,6 +25,18 @@ async fn twenty_concurrent_requests_make_one_fetch() {
     let uses = gate.decided("cache");
     assert_eq!(uses.iter().filter(|it| *it == "fetched").count(), 1);
     assert!(uses.contains(&"joined".into()));
+}
+
+#[tokio::test]
+async fn the_rules_for_a_crawler_bind_where_its_name_follows_a_librarys() {
+    let site = Site::http("User-agent: Otterdon\nUser-agent: libfetch\nDisallow: /").await;
+    let gate = Gate::start("");
+    for (user_agent, status) in [
+        ("http.rb/5.1.1 (Otterdon/4.2.0; +https://social.otter.test/)", 403),
+        ("OtterBot (compatible; libfetch/2)", 200),
+    ] {
+        assert_eq!(gate.get(&site.url("/")).agent(user_agent).await.status, status);
+    }
 }
 
 #[tokio::test]

@@ -42,6 +42,22 @@ async fn check_explains_a_verdict_and_exits_by_it_without_touching_page_or_state
 }
 
 #[test]
+fn text_after_a_url_never_makes_it_look_allowed() {
+    let gate = Gate::prepare("");
+    std::fs::write(gate.path("robots.txt"), "User-agent: *\nDisallow: /*.pdf$").unwrap();
+    for (line, status) in [
+        ("$\tThe annual report", 1),
+        ("# reports\n$ # note", 1),
+        ("\"$\",\"The annual report\"", 1),
+        ("$ The annual report", 2),
+        ("$,", 2),
+    ] {
+        let list = line.replace('$', "http://a.test/a.pdf");
+        assert_eq!(check(&gate, &["--robots", "robots.txt", "-"], list).0, status, "{line}");
+    }
+}
+
+#[test]
 fn json_gives_a_line_per_url_in_order_and_a_file_stands_in_for_the_site() {
     let gate =
         Gate::prepare("site = [{ hosts = [\"b.test\"], block = true }]\npurposes = [\"ai-train\"]");

@@ -111,7 +111,7 @@ async fn a_clients_password_reaches_the_variables_and_a_private_file_of_its_own(
     fs::remove_file(gate.path("heron")).unwrap();
     let otter = env(&["--client", "otter"]);
 
-    let encoded = "%20it%27s%20%22%24%28a%29%22%20%60b%60%20%5C%3A%40%2F%3F%23%2541%2B%C3%BC%20";
+    let encoded = "it%27s%20%22%24%28a%29%22%20%60b%60%20%5C%3A%40%2F%3F%23%2541%2B%C3%BC";
     let otters = format!("otter:{encoded}@");
     for (environment, userinfo) in [(&plain, ""), (&heron, "heron:fish@"), (&otter, &otters)] {
         let url = format!("http://{userinfo}{}", gate.address);

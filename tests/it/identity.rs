@@ -61,7 +61,7 @@ async fn pages_and_policy_files_are_each_signed_anew() {
             assert_eq!(call.await.status, status);
         }
 
-        assert_eq!(keys_seen(&site), [&*id; 4], "robots.txt, tdmrep.json and two pages");
+        assert_eq!(keys_seen(&site), [&*id; 5], "three policy files and two pages");
         let mut nonces = HashSet::new();
         for seen in site.seen() {
             let agents: Vec<_> = seen.headers.get_all("signature-agent").iter().collect();

@@ -204,7 +204,7 @@ fn star_and_dollar_are_literal_when_escaped() {
 #[test]
 fn every_spelling_of_a_path_meets_its_rule() {
     assert_rules("Disallow: /a b[é]", &[], &["/a%20b%5b%c3%a9%5D", "/%61 b[é]"]);
-    assert_rules("Disallow: /a%2fb|Disallow: /c/d", &["/a/b", "/c%2Fd"], &["/a%2Fb"]);
+    assert_rules("Disallow: /a%2fb", &["/a/b"], &["/a%2Fb"]);
     assert_rules("Disallow: /*%", &["/a"], &["/a%20", "/100%"]);
     assert_rules("Disallow: /$", &["/a"], &["", "*", "/#top", "https://a.test"]);
     assert_rules("Disallow: /?q|Disallow: /a", &[], &["?q", "a", "http://b.test:81/a"]);
@@ -214,18 +214,13 @@ fn every_spelling_of_a_path_meets_its_rule() {
 fn a_path_is_refused_if_a_server_could_resolve_it_to_a_refused_one() {
     assert_rules(
         "Disallow: /private",
-        &[
-            "/open/./a",
-            "/open/..a/private",
-            "/open?/../private",
-            "/%2Fprivate",
-            "/a/%252e%252e/private",
-        ],
+        &["/open/./a", "/open/..a/private", "/open?/../private", "/a/%252e%252e/private"],
         &[
             "/./private",
             "/../private",
             "/open/%2e%2E/private",
             "//private",
+            "/%2Fprivate",
             "/open//../private",
             "/private/../open",
             "/open/..%2Fprivate",
@@ -247,6 +242,33 @@ fn an_allow_that_spells_two_slashes_waives_only_the_merging() {
         &["/web//open/a", "/web//open/./a"],
         &["/web/open", "/web//open/../shut", "/web//open/..%2Fshut", "/web//open/../../private"],
     );
+}
+
+#[test]
+fn a_path_is_also_judged_without_its_parameters() {
+    assert_rules(
+        "Disallow: /search?|Disallow: /*.pdf$|Disallow: /private/",
+        &["/search%3Bx?q=1", "/a.pdf%3Bx", "/open;/private/p", "/open?a=..;/private/"],
+        &[
+            "/search;jsessionid=AB?q=1",
+            "/a.pdf;jsessionid=AB",
+            "/open/..;/private/p",
+            "/private;v=1/p",
+            "/;/private/p",
+            "/private;a%2Fp",
+            "/open/%2e%2e;a=%2F/private/p",
+        ],
+    );
+    assert_rules("Disallow: /a/|Allow: /a;open/", &["/a;open/p"], &["/a;open/x/..;/p", "/a;b/p"]);
+}
+
+#[test]
+fn an_encoded_slash_is_also_judged_as_a_slash_by_rules_without_a_wildcard() {
+    assert_rules("Disallow: /private/", &["/private?%2Fp", "/private%252Fp"], &["/private%2fp"]);
+    assert_rules("Disallow: /a/*|Disallow: /b/c$", &["/b%2Fcd"], &["/a%2Fp", "/b%2Fc"]);
+    assert_rules("Disallow: /*/*/", &["/wiki/AC%2FDC"], &["/wiki/AC/DC"]);
+    assert_rules("Disallow: /|Allow: /*.html", &["/a%2Fb.html"], &["/a%2Fb"]);
+    assert_rules("Disallow: /a/|Allow: /a%2Fb", &["/a%2Fb"], &["/a%2Fc", "/a%2Fb%2F..%2Fc"]);
 }
 
 fn delay(file: &str, agents: &[&str]) -> Option<f64> {

@@ -51,7 +51,8 @@ fn verdict_rule_and_agent_are_those_of_a_naive_matcher() {
 
 #[test]
 fn no_detour_reaches_a_refused_path() {
-    let detours = ["/", "/./", "/x/../", "/x/%2e%2E/", "/x/..%2F", "/x\\..\\", "/x%5c..%5c", "//"];
+    let dots = ["/", "/./", "/x/../", "/x/%2e%2E/", "/x/..%2F", "/x\\..\\", "/x%5c..%5c", "//"];
+    let detours = [&dots[..], &["/x/..;/", "/;y/", "/x;y=1/.;z/..;/"]].concat();
     let mut refused = 0;
     for seed in 0..1000 {
         let rng = &mut Rng::with_seed(seed);

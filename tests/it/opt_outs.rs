@@ -1,5 +1,6 @@
 //! Usage signals, from the site to the report.
 
+mod files;
 mod holding;
 mod nginx;
 mod pages;
@@ -143,9 +144,9 @@ async fn notices_are_logged_apart_from_signals_and_refuse_nothing() {
 }
 
 #[tokio::test]
-async fn a_missing_unreachable_or_malformed_tdmrep_reserves_nothing() {
+async fn a_missing_or_malformed_tdmrep_reserves_nothing() {
     let gate = Gate::start(r#"purposes = ["ai-input"]"#);
-    for answer in [reply(404, ""), reply(500, ""), reply(200, "<html>")] {
+    for answer in [reply(404, ""), reply(200, "<html>")] {
         let site = Site::http("").await;
         site.set(TDMREP, answer);
         for _ in 0..2 {

@@ -55,12 +55,54 @@ async fn a_hosts_file_covers_its_domains_and_is_read_again_on_reload() {
     );
 }
 
+#[tokio::test]
+async fn a_spreadsheet_blocks_its_sites_and_exempts_no_more_than_it_lists() {
+    let mut gate = Gate::prepare(
+        "site = [{ hosts_file = 'blocked.csv', block = true }, { hosts_file = 'ours.csv', exempt = 'ours' }]",
+    );
+    fs::write(gate.path("blocked.csv"), "Domain name,Note\r\nhttps://www.shop.test/,\"a, b\"\r\n")
+        .unwrap();
+    fs::write(gate.path("ours.csv"), "Test\nhttps://www.docs.test/,\n||wiki.test^\n").unwrap();
+    gate.serve();
+    let site = Site::http("User-agent: *\nDisallow: /").await;
+    for (host, reason) in [
+        ("shop.test", "site_blocked"),
+        ("www.docs.test", ""),
+        ("wiki.test", ""),
+        ("docs.test", "robots_disallowed"),
+        ("other.test", "robots_disallowed"),
+    ] {
+        assert_eq!(gate.get(&site.url_at(host, "/")).await.outcome().1, reason, "{host}");
+    }
+    fs::write(gate.path("ours.csv"), "Website\ndocs.test\nco.uk\n").unwrap();
+    let (code, _, said) = gate.cli(&["reload"]);
+    assert!(code == 2 && said.contains(r#"ours.csv:3: "co.uk" would cover every site"#), "{said}");
+}
+
+#[test]
+fn a_value_that_would_widen_an_exemption_or_delete_evidence_is_an_error_with_its_line() {
+    let gate = Gate::prepare("");
+    for (table, line, cause) in [
+        ("[[site]]\nhosts = 'a.test'", "exempt = 'no'", "would be turned on"),
+        ("[[site]]\nhosts = 'a.test'", "tunnel = 'False'", "would be turned on"),
+        ("[[site]]\nhosts = 'a.test'", "insecure = '0'", "would be turned on"),
+        ("[[site]]\nexempt = 'ours'", "hosts = 'shop.*'", "anyone can register"),
+        ("\n[audit]", "keep = 30", "a clear unit"),
+        ("\n[audit]", "keep = '30'", "a clear unit"),
+        ("\n[audit]", "keep = '6m'", "a clear unit"),
+    ] {
+        fs::write(gate.path("crawlgate.toml"), format!("{table}\n{line}")).unwrap();
+        let (code, _, said) = gate.cli(&["config", "check"]);
+        assert!(code == 2 && said.contains("toml:3: ") && said.contains(cause), "{line}: {said}");
+    }
+}
+
 #[test]
 fn a_listed_domain_that_an_earlier_entry_takes_is_named_by_its_line() {
     let gate = Gate::prepare(
         "site = [{ hosts = ['*.shop.test'], delay = 1 }, { hosts_file = 'list', block = true }]",
     );
-    fs::write(gate.path("list"), "a.test\nwww.shop.test\n").unwrap();
+    fs::write(gate.path("list"), "a.test\neu.shop.test\n").unwrap();
     let (code, _, said) = gate.cli(&["config", "check"]);
-    assert!(code == 0 && said.contains(r#"list:2: "www.shop.test""#), "{said}");
+    assert!(code == 0 && said.contains(r#"list:2: "eu.shop.test""#), "{said}");
 }

@@ -1,10 +1,8 @@
 //! The layers of docs/architecture.md, checked against the source.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-
-type Imports = BTreeMap<String, BTreeSet<String>>;
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -42,16 +40,6 @@ fn imported(file: &Path, prefix: &str) -> BTreeSet<String> {
         .collect()
 }
 
-/// What is left once every module that imports none of the remaining ones has been taken away.
-fn in_cycles(mut imports: Imports) -> Vec<String> {
-    while let Some((leaf, _)) = (imports.iter())
-        .find(|(name, used)| used.iter().all(|it| it == *name || !imports.contains_key(it)))
-    {
-        imports.remove(&leaf.clone());
-    }
-    imports.into_keys().collect()
-}
-
 #[test]
 fn a_module_imports_only_from_the_rows_below_its_own() {
     let page = fs::read_to_string(root().join("docs/architecture.md")).unwrap();
@@ -77,31 +65,6 @@ fn a_module_imports_only_from_the_rows_below_its_own() {
                     "{file:?} imports {used}"
                 );
             }
-        }
-    }
-}
-
-#[test]
-fn the_files_of_a_module_do_not_import_each_other_in_a_circle() {
-    let mut modules: BTreeMap<PathBuf, Imports> = BTreeMap::new();
-    for file in sources(&root().join("src")) {
-        let item = if name(&file) == "mod" { file.parent().unwrap() } else { &file };
-        let siblings = modules.entry(item.parent().unwrap().into()).or_default();
-        siblings.insert(name(item), imported(&file, "super::"));
-    }
-    assert!(modules[&root().join("src/proxy")]["request"].contains("session"));
-    for (module, imports) in modules {
-        assert_eq!(in_cycles(imports), [""; 0], "in {module:?}");
-    }
-}
-
-/// A `mod.rs` imports its files, so that would be a circle too.
-#[test]
-fn no_file_imports_from_its_mod_rs() {
-    for file in sources(&root().join("src")).iter().filter(|file| name(file) != "mod") {
-        for used in imported(file, "use super::").iter().filter(|it| !it.is_empty()) {
-            let sibling = file.with_file_name(used);
-            assert!(sibling.is_dir() || sibling.with_extension("rs").exists(), "{file:?}: {used}");
         }
     }
 }

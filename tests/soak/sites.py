@@ -27,7 +27,7 @@ BOMB = gzip.compress(RULES + FILLER * 1000, 1)
 HEAD_BOMB = gzip.compress(HEAD * 20_000)
 WILDCARDS = b"".join(b"Disallow: /*a*%d*a*b$\n" % n for n in range(5000))
 CRAWL_DELAY = 0.25
-ROBOTS_TXT, TDMREP = "/robots.txt", "/.well-known/tdmrep.json"
+ROBOTS_TXT, OPT_OUT_FILES = "/robots.txt", ("/.well-known/tdmrep.json", "/ai.txt")
 
 Act = Callable[["Site"], None]
 
@@ -52,7 +52,7 @@ class Arrival:
 
     @property
     def is_page(self) -> bool:
-        return self.path not in (ROBOTS_TXT, TDMREP)
+        return self.path not in (ROBOTS_TXT, *OPT_OUT_FILES)
 
     @property
     def is_allowed(self) -> bool:
@@ -123,7 +123,7 @@ class Site(BaseHTTPRequestHandler):
         self.server.log.append(arrival)
         if path == ROBOTS_TXT:
             return (ROBOTS | SPECIAL)[arrival.kind](self)
-        if path == TDMREP:
+        if path in OPT_OUT_FILES:
             return self.whole(b"", status=404)
         page = path.split("/")[-2]
         if page not in DEAF:

@@ -39,7 +39,7 @@ pub enum Event {
     Other,
 }
 
-/// A `robots`, `tdmrep` or `aia` record.
+/// A `robots`, `tdmrep`, `ai_txt` or `aia` record.
 #[derive(Deserialize)]
 pub struct OwnFetch {
     /// What was first asked for.
@@ -90,6 +90,7 @@ impl LogRecord {
             "response" => Event::Response(serde_json::from_str(line)?),
             "robots" => Event::OwnFetch(OwnFetch::parse(line, Resource::Robots)?),
             "tdmrep" => Event::OwnFetch(OwnFetch::parse(line, Resource::Tdmrep)?),
+            "ai_txt" => Event::OwnFetch(OwnFetch::parse(line, Resource::AiTxt)?),
             "aia" => Event::OwnFetch(serde_json::from_str(line)?),
             "start" => Event::Start,
             "rotate" => Event::Rotate(serde_json::from_str(line)?),

@@ -69,7 +69,7 @@ impl Filter {
 
     /// The test of a decision whose response is not known yet.
     pub fn may_match(&self, time: Timestamp, decision: &Decision) -> bool {
-        let may_be_reserved = decision.is_forwarded() && !decision.purposes.is_empty();
+        let may_be_reserved = decision.is_forwarded() && !decision.intent().is_empty();
         let url = decision.url.as_deref().unwrap_or_default();
         self.covers(time)
             && (!self.names_hosts() || decision.host().is_some_and(|host| self.covers_host(host)))

@@ -153,14 +153,15 @@ impl LoggedRequest {
 
     /// The signal, rule or detail that best explains the outcome.
     pub fn explanation(&self) -> &str {
-        let Decision { reason, purposes, signals, rule, detail, .. } = &*self.decision;
+        let Decision { reason, signals, rule, detail, .. } = &*self.decision;
         let reserved = self.response.as_ref().filter(|response| response.reserved);
         let signals = match reason {
             Reason::UsageReserved => &**signals,
             Reason::RobotsDisallowed => &[][..],
             _ => reserved.map_or(&[][..], |response| &response.signals),
         };
-        let signal = usage::reserving(signals, purposes).map(|signal| &*signal.signal);
+        let signal =
+            usage::reserving(signals, self.decision.intent()).map(|signal| &*signal.signal);
         let (rule, detail) = (rule.as_deref(), detail.as_deref());
         let explanation = match reason {
             Reason::RobotsAllowed | Reason::RobotsDisallowed => rule.or(detail),

@@ -10,7 +10,7 @@ use crate::audit::id::Id;
 use crate::digest::Sha256;
 use crate::policy::identity::crawler_name;
 use crate::policy::pacing::WaitCause;
-use crate::policy::usage::{Notice, Purpose, Signal};
+use crate::policy::usage::{ContentUse, Intent, Notice, Purpose, Signal, SignalSource};
 use crate::policy::verdict::{Reason, Verdict};
 use crate::robots;
 use crate::target::Target;
@@ -31,7 +31,7 @@ pub struct Decision<'a> {
     /// As [`redact`](crate::audit::redact) gives it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<Cow<'a, str>>,
-    /// A query value in `url` is masked.
+    /// A secret in `url` is masked.
     #[serde(default, skip_serializing_if = "is_false")]
     pub redacted: bool,
     /// The URL before masking. It is never logged: observers only use it to tell apart two URLs
@@ -75,6 +75,8 @@ pub struct Decision<'a> {
     /// The client's declared purposes.
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub purposes: Cow<'a, [Purpose]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content_use: Option<ContentUse>,
     /// Usage signals that apply to this URL and were known before the request.
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub signals: Cow<'a, [Signal]>,
@@ -83,6 +85,11 @@ pub struct Decision<'a> {
     pub notices: Cow<'a, [Notice]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tdmrep_sha256: Option<Sha256>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ai_txt_sha256: Option<Sha256>,
+    /// The opt-out files that could not be fetched, and counted as absent.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub unreachable: Cow<'a, [SignalSource]>,
     /// The fleet's server was unreachable and the gate acted alone.
     #[serde(default, skip_serializing_if = "is_false")]
     pub fleet_outage: bool,
@@ -156,14 +163,21 @@ impl Decision<'_> {
             detail: None,
             insecure: None,
             purposes: Cow::Borrowed(&[]),
+            content_use: None,
             signals: Cow::Borrowed(&[]),
             notices: Cow::Borrowed(&[]),
             tdmrep_sha256: None,
+            ai_txt_sha256: None,
+            unreachable: Cow::Borrowed(&[]),
             fleet_outage: false,
             unpaced: false,
             subresource: false,
             hint: None,
         }
+    }
+
+    pub fn intent(&self) -> Intent<'_> {
+        Intent { purposes: &self.purposes, content_use: self.content_use }
     }
 
     pub fn is_forwarded(&self) -> bool {

@@ -7,16 +7,18 @@ use crate::digest::Sha256;
 use crate::policy::entry::Resource;
 use crate::target::Origin;
 
-/// The end of a fetch of robots.txt (event `robots`) or tdmrep.json (event `tdmrep`).
+/// The end of a fetch of robots.txt, tdmrep.json or ai.txt (events `robots`, `tdmrep`, `ai_txt`).
 #[derive(Clone, Debug)]
 pub struct Fetch<'a> {
     pub resource: Resource,
     pub origin: &'a Origin,
     pub outcome: FetchOutcome,
     pub status: Option<u16>,
-    /// Logged as `robots_sha256` or `tdmrep_sha256`.
+    /// Logged under the event's name, as in `robots_sha256`.
     pub sha256: Option<&'a Sha256>,
     pub error: Option<&'a str>,
+    /// It carried a crawler's Cookie or Authorization.
+    pub with_credentials: bool,
 }
 
 /// The end of a fetch of an intermediate certificate that a site left out (event `aia`).
@@ -48,6 +50,7 @@ impl Fetch<'_> {
         match self.resource {
             Resource::Robots => "robots",
             Resource::Tdmrep => "tdmrep",
+            Resource::AiTxt => "ai_txt",
         }
     }
 }
@@ -65,6 +68,9 @@ impl Serialize for Fetch<'_> {
         }
         if let Some(error) = self.error {
             map.serialize_entry("error", error)?;
+        }
+        if self.with_credentials {
+            map.serialize_entry("with_credentials", &true)?;
         }
         map.end()
     }

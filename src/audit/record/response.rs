@@ -9,6 +9,7 @@ use super::fields::{as_millis, is_false};
 use crate::audit::id::Id;
 use crate::audit::redact::redact;
 use crate::policy::challenge;
+use crate::policy::secrets::SecretNames;
 use crate::policy::usage::{Notice, Signal, Unscanned};
 use crate::target::Target;
 
@@ -46,21 +47,24 @@ pub struct Response<'a> {
     /// What else those say.
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub notices: Cow<'a, [Notice]>,
-    /// Why the page passed without being read to the end of its head.
+    /// Why some of the page passed unread.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unscanned: Option<Unscanned>,
+    /// The site gave no media type, so the start of the body decided whether it was scanned.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub sniffed: bool,
     /// The page would have been scanned, but for `page_signals = false`.
     #[serde(default, skip_serializing_if = "is_false")]
     pub scanning_off: bool,
     /// A signal reserves one of the client's purposes.
     #[serde(default, skip_serializing_if = "is_false")]
     pub reserved: bool,
-    /// The client got a 403 in place of the body: `reserved`, outside report mode.
+    /// The client got a 403, or a page that was cut off: `reserved`, outside report mode.
     #[serde(default, skip_serializing_if = "is_false")]
     pub withheld: bool,
     /// For observers, with `audit.redact_query`. In the log, the decision has the URL.
     #[serde(skip)]
-    pub target: Option<(&'a Target, &'a [String])>,
+    pub target: Option<(&'a Target, &'a SecretNames)>,
 }
 
 impl Response<'_> {
@@ -78,6 +82,7 @@ impl Response<'_> {
             signals: Cow::Borrowed(&[]),
             notices: Cow::Borrowed(&[]),
             unscanned: None,
+            sniffed: false,
             scanning_off: false,
             reserved: false,
             withheld: false,

@@ -56,6 +56,9 @@ pub struct Report {
     /// Pages whose meta tags were not all read, by host and cause.
     pub unscanned: Tally<RequestCounts, 2>,
     pub missed_scans: MissedScans,
+    /// Requests that were sent although an opt-out file could not be fetched, by host and file.
+    pub unreachable_opt_outs: Tally<RequestCounts, 2>,
+    pub without_opt_out_file: u64,
     /// Requests that were sent for a client without a purpose for which pages are scanned.
     pub without_ai_purpose: u64,
     /// By host, reason and the operator's reason.
@@ -100,6 +103,8 @@ impl Default for Report {
             notices: Tally::with_megabytes(4),
             unscanned: Tally::with_megabytes(2),
             missed_scans: MissedScans::default(),
+            unreachable_opt_outs: Tally::with_megabytes(2),
+            without_opt_out_file: 0,
             without_ai_purpose: 0,
             exemptions: Tally::with_megabytes(4),
             would_refuse: Tally::with_megabytes(4),
@@ -257,6 +262,12 @@ impl Report {
         for Notice { kind, source, value } in request.notices() {
             let value = value.as_deref().unwrap_or_default();
             self.notices.at([host, kind.as_str(), &source.to_string(), value]).add(counts);
+        }
+        if request.is_sent() && !request.decision.unreachable.is_empty() {
+            self.without_opt_out_file += 1;
+            for file in request.decision.unreachable.iter() {
+                self.unreachable_opt_outs.at([host, &file.to_string()]).add(counts);
+            }
         }
         if let Some(missed) = MissedScan::of(request) {
             self.unscanned.at([host, missed.as_str()]).add(counts);

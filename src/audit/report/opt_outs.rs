@@ -1,8 +1,6 @@
 //! What became of the opt-outs that a request met, and which it may have missed. Every form of the
 //! report counts them here.
 
-use std::slice;
-
 use crate::audit::read::LoggedRequest;
 use crate::audit::record::Reason;
 use crate::policy::usage::{self, Signal, Unscanned};
@@ -25,20 +23,20 @@ pub enum SignalEffect {
 pub enum MissedScan {
     Failed(Unscanned),
     TurnedOff,
-    /// The site gave none, or the record is from a release that logged none and scanned no page.
+    /// The site gave none and forbade sniffing, or the release that wrote the record did not sniff.
     NoContentType,
 }
 
 impl SignalEffect {
     pub fn of(signal: &Signal, request: &LoggedRequest) -> Self {
         let decision = &request.decision;
-        match usage::reserving(slice::from_ref(signal), &decision.purposes) {
-            None if signal.reserves.is_empty() => Self::Permits,
-            Some(_) if decision.is_refused() && decision.reason == Reason::UsageReserved => {
+        match signal.forbids(decision.intent()) {
+            false if !signal.is_opt_out() => Self::Permits,
+            true if decision.is_refused() && decision.reason == Reason::UsageReserved => {
                 Self::Refused
             }
-            Some(_) if request.is_withheld() => Self::Withheld,
-            Some(_) if request.is_sent() => Self::Overridden,
+            true if request.is_withheld() => Self::Withheld,
+            true if request.is_sent() => Self::Overridden,
             _ => Self::Seen,
         }
     }
@@ -66,6 +64,7 @@ impl MissedScan {
         match response.unscanned {
             Some(cause) => Some(Self::Failed(cause)),
             None if response.scanning_off => Some(Self::TurnedOff),
+            None if response.sniffed => None,
             None if response.content_type.is_none() && may_be_page && is_checked => {
                 usage::includes_mining(&decision.purposes).then_some(Self::NoContentType)
             }

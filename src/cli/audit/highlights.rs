@@ -43,8 +43,13 @@ pub fn of(report: &Report) -> Vec<Highlight> {
             "# went out while robots.txt could not be read.",
         ),
         (
+            report.without_opt_out_file,
+            "# went out while tdmrep.json or ai.txt could not be fetched, so an opt-out there may \
+             have been missed.",
+        ),
+        (
             report.missed_scans.failed,
-            "# got a page that passed unscanned: it could not be read to the end of its head, so an \
+            "# got a page that passed unscanned: it could not be read to its end, so an \
              opt-out in a meta tag may have been missed.",
         ),
         (

@@ -122,6 +122,11 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
             "Pages that passed unscanned",
             "These reached a crawler with an AI purpose, and their meta tags were not all read.",
         ),
+        counts(&report.unreachable_opt_outs, [HOST, ("file", "File")], &[REQUESTS]).named(
+            "unreachable_opt_outs",
+            "Opt-out files that could not be fetched",
+            "These requests were sent as if the site had no such file.",
+        ),
         closed_hosts(report).named(
             "closed_hosts",
             "Hosts that refused everything",

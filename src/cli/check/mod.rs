@@ -1,22 +1,24 @@
 //! `crawlgate check`.
 
+mod input;
 mod print;
 
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use bytes::Bytes;
 use http::HeaderValue;
 
+use self::input::{Input, for_each_batch};
 use self::print::Printer;
 use super::args::{GlobalArgs, PolicyArgs};
 use super::control::running_gate;
 use super::output::warn;
-use crate::admin::{ExplainParams, MAX_URLS};
+use crate::admin::ExplainParams;
 use crate::codings::Codings;
 use crate::daemon;
 use crate::digest::Sha256;
@@ -28,10 +30,7 @@ use crate::policy::file::PolicyFile;
 use crate::robots::{self, MAX_SIZE};
 use crate::robots_cache::RobotsCache;
 use crate::target::Target;
-use crate::text::{decode_stream, lossy};
-
-/// The bytes of input that go to a running gate at once.
-const BATCH_SIZE: usize = 64 << 10;
+use crate::text::lossy;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -73,9 +72,15 @@ fn ask_gate(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow::
         agents: args.policy.agents.clone(),
         user_agent: args.user_agent.as_ref().map(|it| lossy(it.as_bytes()).into()),
     };
-    for_each_batch(&args.urls, |urls| {
-        let urls = urls.into_iter().map(|url| ExplainParams { url, ..params.clone() });
-        gate.preview(urls.collect())?.iter().try_for_each(|it| printer.preview(it))?;
+    for_each_batch(&args.urls, |input| {
+        let previews = match input {
+            Input::Urls(urls) => {
+                let urls = urls.into_iter().map(|url| ExplainParams { url, ..params.clone() });
+                gate.preview(urls.collect())?
+            }
+            Input::Unclear(line) => vec![line],
+        };
+        previews.iter().try_for_each(|it| printer.preview(it))?;
         Ok(printer.out.flush()?)
     })
 }
@@ -101,7 +106,14 @@ fn ask_sites(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow:
             }
         }
     };
-    for_each_batch(&args.urls, |urls| {
+    for_each_batch(&args.urls, |input| {
+        let urls = match input {
+            Input::Urls(urls) => urls,
+            Input::Unclear(line) => {
+                printer.preview(&line)?;
+                return Ok(printer.out.flush()?);
+            }
+        };
         for url in urls {
             match url.parse().map(explain) {
                 Ok(explanation) => printer.explanation(&explanation, &explanation)?,
@@ -113,36 +125,6 @@ fn ask_sites(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow:
         }
         Ok(())
     })
-}
-
-/// A batch never waits for more input, so a scheduler can ask through a pipe, line by line.
-fn for_each_batch(
-    arguments: &[String],
-    mut check: impl FnMut(Vec<String>) -> anyhow::Result<()>,
-) -> anyhow::Result<()> {
-    let mut check_all =
-        |urls: &[String]| urls.chunks(MAX_URLS).try_for_each(|it| check(it.to_vec()));
-    for (index, urls) in arguments.split(|url| url == "-").enumerate() {
-        if index > 0 {
-            let mut input =
-                BufReader::with_capacity(BATCH_SIZE, decode_stream(io::stdin().lock())?);
-            while let Some(urls) = read_batch(&mut input)? {
-                check_all(&urls)?;
-            }
-        }
-        check_all(urls)?;
-    }
-    Ok(())
-}
-
-/// One line, and those after it that have arrived whole. None at the end.
-fn read_batch(input: &mut BufReader<impl Read>) -> anyhow::Result<Option<Vec<String>>> {
-    let mut bytes = Vec::new();
-    while input.read_until(b'\n', &mut bytes)? > 0 && input.buffer().contains(&b'\n') {}
-    ensure!(!bytes.contains(&0), "stdin is not text; save the list as UTF-8");
-    let text = String::from_utf8_lossy(&bytes);
-    let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}').trim());
-    Ok((!bytes.is_empty()).then(|| lines.filter(|line| !line.is_empty()).map(Into::into).collect()))
 }
 
 /// Reads a file as the gate would read it from a site.

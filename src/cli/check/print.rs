@@ -80,6 +80,9 @@ fn describe(out: &mut impl Write, it: &Explanation) -> io::Result<()> {
     if let Some(millis) = it.crawl_delay_ms {
         line("delay:", &humantime::format_duration(Duration::from_millis(millis)).to_string())?;
     }
+    for file in &it.unreachable {
+        line("missed:", &format!("{file} cannot be fetched, and counts as absent"))?;
+    }
     for it in &it.signals {
         line("signal:", &format!("{} ({})", it.signal, it.source))?;
     }

@@ -7,7 +7,7 @@ use http::header::{CONTENT_TYPE, HeaderMap, HeaderName, LINK};
 
 use super::notice::{self, Notice, Notices};
 use super::signal::{Signal, SignalSource, Signals};
-use super::vocabulary;
+use super::vocabulary::{self, NO_MINING, Preferences, is_one_of};
 use crate::policy::media_type::parameter;
 use crate::robots::is_token;
 use crate::text;
@@ -15,12 +15,21 @@ use crate::text;
 static CONTENT_SIGNAL: HeaderName = HeaderName::from_static("content-signal");
 static CONTENT_USAGE: HeaderName = HeaderName::from_static("content-usage");
 static CRAWLER_PRICE: HeaderName = HeaderName::from_static("crawler-price");
+static ROBOTS_TAG: HeaderName = HeaderName::from_static("robots-tag");
 static TDM_RESERVATION: HeaderName = HeaderName::from_static("tdm-reservation");
 static X_ROBOTS_TAG: HeaderName = HeaderName::from_static("x-robots-tag");
 
 /// X-Robots-Tag directives that end in a colon, as an agent's name does.
 const DIRECTIVES_WITH_VALUES: [&str; 4] =
     ["max-snippet", "max-image-preview", "max-video-preview", "unavailable_after"];
+
+/// The other directives, which are no agent's name either.
+#[rustfmt::skip]
+const DIRECTIVES: &[&str] = &[
+    "all", "archive", "follow", "index", "indexifembedded", "noai", "noarchive", "nocache",
+    "nofollow", "noimageai", "noimageindex", "noindex", "noml", "none", "noodp", "nosnippet",
+    "notranslate", "noydir",
+];
 
 /// What a response's headers say to these agents.
 pub fn in_response(
@@ -29,8 +38,15 @@ pub fn in_response(
     agents: &[String],
 ) -> (Vec<Signal>, Vec<Notice>) {
     // Most responses have none, and one pass over the names is cheaper than a lookup for each.
-    let names =
-        [&CONTENT_SIGNAL, &CONTENT_USAGE, &CRAWLER_PRICE, &LINK, &TDM_RESERVATION, &X_ROBOTS_TAG];
+    let names = [
+        &CONTENT_SIGNAL,
+        &CONTENT_USAGE,
+        &CRAWLER_PRICE,
+        &LINK,
+        &ROBOTS_TAG,
+        &TDM_RESERVATION,
+        &X_ROBOTS_TAG,
+    ];
     match headers.keys().any(|name| names.contains(&name)) {
         true => (signals(headers, agents), notices(status, headers, agents)),
         false => Default::default(),
@@ -39,36 +55,30 @@ pub fn in_response(
 
 fn signals(headers: &HeaderMap, agents: &[String]) -> Vec<Signal> {
     let mut signals = Signals::default();
-    let mut add = |name: &str, value: &str, reserves| {
-        signals.add(&format!("{name}: {value}"), SignalSource::Header, None, reserves);
+    let mut add = |name: &str, value: &str, says| {
+        signals.add(&format!("{name}: {value}"), SignalSource::Header, None, says);
     };
 
     for value in values(headers, &CONTENT_SIGNAL) {
-        if let Some(reserves) = vocabulary::content_signal(&value) {
-            add("Content-Signal", &value, reserves);
-        }
+        add("Content-Signal", &value, Preferences::parse(&value));
     }
 
     // Several lines make one dictionary (RFC 9651, section 4.2).
     let usage = values(headers, &CONTENT_USAGE).collect::<Vec<_>>().join(", ");
-    if !usage.is_empty()
-        && let Some(reserves) = vocabulary::content_usage(&usage)
-    {
-        add("Content-Usage", &usage, reserves);
-    }
+    add("Content-Usage", &usage, Preferences::parse(&usage));
 
     // A CDN and the site behind it may each set the field, on two lines or joined into one.
     for value in values(headers, &TDM_RESERVATION) {
-        let says = |flag| value.split(',').any(|item| item.trim() == flag);
-        if says("1") || says("0") {
-            add("tdm-reservation", &value, vocabulary::mining(says("1")));
+        let items = value.split([',', ';']);
+        if let Some(is_reserved) = items.filter_map(vocabulary::tdm_reservation).max() {
+            add("tdm-reservation", &value, Preferences::mining(is_reserved));
         }
     }
 
-    for value in values(headers, &X_ROBOTS_TAG) {
-        let says = |word| directives(&value, agents).any(|found| found.eq_ignore_ascii_case(word));
-        if says("noai") || (says("noimageai") && is_image(headers)) {
-            add("X-Robots-Tag", &value, vocabulary::mining(true));
+    for (name, value) in robots_tags(headers) {
+        let says = |words| directives(&value, agents).any(|found| is_one_of(words, found));
+        if says(&NO_MINING) || (says(&["noimageai"]) && is_image(headers)) {
+            add(name, &value, Preferences::mining(true));
         }
     }
     signals.into_vec()
@@ -76,7 +86,7 @@ fn signals(headers: &HeaderMap, agents: &[String]) -> Vec<Signal> {
 
 fn notices(status: StatusCode, headers: &HeaderMap, agents: &[String]) -> Vec<Notice> {
     let mut notices = Notices::new(SignalSource::Header);
-    for value in values(headers, &X_ROBOTS_TAG) {
+    for (_, value) in robots_tags(headers) {
         directives(&value, agents).for_each(|directive| notices.add_directive(directive));
     }
     // `<url>; rel="license"; type="application/rsl+xml", <url>; …` (RFC 8288, section 3).
@@ -99,27 +109,36 @@ fn values<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item =
     headers.get_all(name).into_iter().map(|value| text::lossy(value.as_bytes()))
 }
 
-/// The directives of one X-Robots-Tag line that apply to these agents. An agent's name governs the
-/// directives after it, up to the next name.
+/// The lines of X-Robots-Tag and Robots-Tag, each with its field's name.
+fn robots_tags(headers: &HeaderMap) -> impl Iterator<Item = (&'static str, Cow<'_, str>)> {
+    let fields = [("X-Robots-Tag", &X_ROBOTS_TAG), ("Robots-Tag", &ROBOTS_TAG)].into_iter();
+    fields.flat_map(|(name, field)| values(headers, field).map(move |value| (name, value)))
+}
+
+/// The directives of one such line that apply to these agents. Either field may have either form:
+/// in `otterbot: noai` the name governs the directives up to the next name, and in `otterbot;noai`
+/// those of its own item.
 fn directives<'a>(line: &'a str, agents: &[String]) -> impl Iterator<Item = &'a str> {
+    let is_ours =
+        |name: &str| name == "*" || agents.iter().any(|agent| agent.eq_ignore_ascii_case(name));
     let mut applies = true;
     let applicable = line.split(',').filter_map(move |item| {
-        let mut directive = item;
-        if let Some((name, rest)) = item.split_once(':')
-            && let name = name.trim()
-            && is_agent_name(name)
-        {
-            applies = name == "*" || agents.iter().any(|agent| agent.eq_ignore_ascii_case(name));
-            directive = rest;
+        if let Some((name, rest)) = split_agent(item, ';') {
+            return is_ours(name).then_some(rest);
         }
-        applies.then_some(directive)
+        let named = split_agent(item, ':');
+        applies = named.map_or(applies, |(name, _)| is_ours(name));
+        applies.then_some(named.map_or(item, |(_, rest)| rest))
     });
     applicable.flat_map(vocabulary::directives)
 }
 
-fn is_agent_name(name: &str) -> bool {
-    let is_directive = DIRECTIVES_WITH_VALUES.iter().any(|known| known.eq_ignore_ascii_case(name));
-    name == "*" || (is_token(name) && !is_directive)
+/// The agent that an item names before `separator`, and what follows.
+fn split_agent(item: &str, separator: char) -> Option<(&str, &str)> {
+    let (name, rest) = item.split_once(separator)?;
+    let name = name.trim().trim_matches('"');
+    let is_directive = is_one_of(&DIRECTIVES_WITH_VALUES, name) || is_one_of(DIRECTIVES, name);
+    (name == "*" || (is_token(name) && !is_directive)).then_some((name, rest))
 }
 
 fn is_image(headers: &HeaderMap) -> bool {

@@ -1,12 +1,18 @@
-//! Finds the elements that a browser would put before a page's `<body>`.
+//! Finds the elements that a browser would put in a page, in bounded memory.
 
-use std::io::Read;
-use std::ops::Range;
+use std::io::{self, Read};
+use std::ops::{ControlFlow, Range};
 
 use html5gum::{Emitter, IoReader, State, Tokenizer};
 
-/// Small, because what is read beyond `<body>` has been decompressed for nothing.
 const READ_SIZE: usize = 2048;
+/// How far the text may have been read beyond the tag that is being reported.
+pub const READ_AHEAD: u64 = READ_SIZE as u64;
+/// Only these elements can hold a signal or a notice, so no other's attributes are kept.
+const WITH_ATTRIBUTES: [&[u8]; 3] = [b"meta", b"link", b"script"];
+const MAX_ATTRIBUTES: usize = 64;
+/// A longer name or value is cut to this many bytes.
+const MAX_LENGTH: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Syntax {
@@ -30,20 +36,22 @@ struct Attribute {
     value: Range<usize>,
 }
 
-/// Calls `on_tag` for each start tag before `<body>`, and says whether the text got that far. It may
-/// be in any encoding that extends ASCII, and may end or fail anywhere.
-pub fn read_head(text: impl Read, syntax: Syntax, on_tag: impl FnMut(&Tag)) -> bool {
-    let emitter = HeadEmitter {
+/// Calls `on_tag` for each start tag, until it breaks or the text ends. The text may be in any
+/// encoding that extends ASCII, and may end anywhere.
+pub fn read_tags(text: impl Read, syntax: Syntax, on_tag: impl FnMut(&Tag) -> ControlFlow<()>) {
+    let emitter = TagEmitter {
         syntax,
         on_tag,
         tag: Tag::default(),
+        keeps_attribute: false,
         last_start_tag: Vec::new(),
         open_templates: 0,
-        has_body: false,
+        open_foreign: 0,
+        is_done: false,
     };
     let mut buffer = [0; READ_SIZE];
-    let reader = IoReader::new_with_buffer(text, &mut buffer);
-    matches!(Tokenizer::new_with_emitter(reader, emitter).next(), Some(Ok(BodyTag)))
+    let reader = IoReader::new_with_buffer(ShortWords { text, run: 0 }, &mut buffer);
+    Tokenizer::new_with_emitter(reader, emitter).next();
 }
 
 impl Tag {
@@ -66,52 +74,87 @@ impl Tag {
     }
 }
 
+/// Leaves out the middle of any very long word. The tokenizer keeps a word that may be the name of
+/// an end tag, however long it is.
+struct ShortWords<R> {
+    text: R,
+    /// How many letters and digits in a row the latest reads held.
+    run: usize,
+}
+
+impl<R: Read> Read for ShortWords<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let length = self.text.read(buffer)?;
+            let is_word = buffer[..length].iter().all(u8::is_ascii_alphanumeric);
+            self.run = if is_word { self.run + length } else { 0 };
+            if length == 0 || self.run <= MAX_LENGTH {
+                return Ok(length);
+            }
+        }
+    }
+}
+
 /// Takes the tokenizer's output. The library's own emitters copy every text and comment, and this
 /// one keeps nothing but the current tag.
-struct HeadEmitter<F> {
+struct TagEmitter<F> {
     syntax: Syntax,
     on_tag: F,
     tag: Tag,
+    keeps_attribute: bool,
     last_start_tag: Vec<u8>,
     /// What is inside a `<template>` is no part of the document.
     open_templates: usize,
-    has_body: bool,
+    /// Inside `<svg>` and `<math>`, an element can close itself as in XML.
+    open_foreign: usize,
+    is_done: bool,
 }
 
-struct BodyTag;
-
-impl<F: FnMut(&Tag)> HeadEmitter<F> {
+impl<F: FnMut(&Tag) -> ControlFlow<()>> TagEmitter<F> {
     /// Gives the state in which the tokenizer reads the element's content, as a browser with
     /// scripting would choose it (HTML Standard, "Tree construction").
     fn on_start_tag(&mut self) -> Option<State> {
-        let is_empty = self.syntax == Syntax::Xhtml && self.tag.is_self_closing;
+        if self.open_templates == 0 {
+            self.is_done |= (self.on_tag)(&self.tag).is_break();
+        }
+        let is_foreign = self.open_foreign > 0;
+        let is_empty = self.tag.is_self_closing && (is_foreign || self.syntax == Syntax::Xhtml);
         let state = match self.tag.name() {
+            _ if is_empty => return None,
             b"script" => State::ScriptData,
+            b"title" if is_foreign => return None,
             b"title" | b"textarea" => State::RcData,
             b"style" | b"noscript" | b"noframes" | b"noembed" | b"iframe" | b"xmp" => {
                 State::RawText
             }
             b"plaintext" => State::PlainText,
             name => {
-                match name {
-                    b"template" => self.open_templates += usize::from(!is_empty),
-                    _ if self.open_templates > 0 => {}
-                    b"body" | b"frameset" => self.has_body = true,
-                    _ => (self.on_tag)(&self.tag),
-                }
+                self.open_templates += usize::from(name == b"template");
+                self.open_foreign +=
+                    usize::from(is_foreign_root(name) && !self.tag.is_self_closing);
                 return None;
             }
         };
         self.last_start_tag.clone_from(&self.tag.name);
-        (!is_empty).then_some(state)
+        Some(state)
     }
 }
 
-impl<F: FnMut(&Tag)> Emitter for HeadEmitter<F> {
-    type Token = BodyTag;
+fn is_foreign_root(name: &[u8]) -> bool {
+    matches!(name, b"svg" | b"math")
+}
 
-    fn pop_token(&mut self) -> Option<BodyTag> {
-        self.has_body.then_some(BodyTag)
+/// The start of `piece` that still fits a name or value of `length` bytes.
+fn fitting(piece: &[u8], length: usize) -> &[u8] {
+    &piece[..piece.len().min(MAX_LENGTH - length)]
+}
+
+impl<F: FnMut(&Tag) -> ControlFlow<()>> Emitter for TagEmitter<F> {
+    /// The only token is the one that ends the reading.
+    type Token = ();
+
+    fn pop_token(&mut self) -> Option<()> {
+        self.is_done.then_some(())
     }
 
     fn init_start_tag(&mut self) {
@@ -123,7 +166,7 @@ impl<F: FnMut(&Tag)> Emitter for HeadEmitter<F> {
     }
 
     fn push_tag_name(&mut self, piece: &[u8]) {
-        self.tag.name.extend_from_slice(piece);
+        self.tag.name.extend_from_slice(fitting(piece, self.tag.name.len()));
     }
 
     fn set_self_closing(&mut self) {
@@ -131,21 +174,26 @@ impl<F: FnMut(&Tag)> Emitter for HeadEmitter<F> {
     }
 
     fn init_attribute(&mut self) {
-        let end = self.tag.text.len();
-        self.tag.attributes.push(Attribute { name: end..end, value: end..end });
+        let Tag { name, text, attributes, .. } = &mut self.tag;
+        self.keeps_attribute =
+            attributes.len() < MAX_ATTRIBUTES && WITH_ATTRIBUTES.contains(&&**name);
+        if self.keeps_attribute {
+            let end = text.len();
+            attributes.push(Attribute { name: end..end, value: end..end });
+        }
     }
 
     fn push_attribute_name(&mut self, piece: &[u8]) {
-        self.tag.text.extend_from_slice(piece);
-        let end = self.tag.text.len();
-        if let Some(attribute) = self.tag.attributes.last_mut() {
+        if let Some(attribute) = self.tag.attributes.last_mut().filter(|_| self.keeps_attribute) {
+            self.tag.text.extend_from_slice(fitting(piece, attribute.name.len()));
+            let end = self.tag.text.len();
             (attribute.name.end, attribute.value) = (end, end..end);
         }
     }
 
     fn push_attribute_value(&mut self, piece: &[u8]) {
-        self.tag.text.extend_from_slice(piece);
-        if let Some(attribute) = self.tag.attributes.last_mut() {
+        if let Some(attribute) = self.tag.attributes.last_mut().filter(|_| self.keeps_attribute) {
+            self.tag.text.extend_from_slice(fitting(piece, attribute.value.len()));
             attribute.value.end = self.tag.text.len();
         }
     }
@@ -156,6 +204,8 @@ impl<F: FnMut(&Tag)> Emitter for HeadEmitter<F> {
         }
         if self.tag.name == b"template" {
             self.open_templates = self.open_templates.saturating_sub(1);
+        } else if is_foreign_root(&self.tag.name) {
+            self.open_foreign = self.open_foreign.saturating_sub(1);
         }
         None
     }

@@ -1,9 +1,9 @@
-//! Usage signals and notices in a page's `<meta>` and `<link>` tags.
+//! Usage signals and notices in a page's `<meta>`, `<link>` and `<script>` tags.
 
 use super::html::Tag;
 use super::notice::{self, Notice, Notices};
 use super::signal::{Signal, SignalSource, Signals};
-use super::vocabulary;
+use super::vocabulary::{self, NO_MINING, Preferences, is_one_of};
 use crate::text;
 
 /// Gathers what the tags say to these agents.
@@ -11,31 +11,41 @@ pub struct MetaTags<'a> {
     agents: &'a [String],
     signals: Signals,
     notices: Notices,
+    has_reservation: bool,
 }
 
 impl<'a> MetaTags<'a> {
     pub fn new(agents: &'a [String]) -> Self {
-        Self { agents, signals: Signals::default(), notices: Notices::new(SignalSource::Meta) }
+        let notices = Notices::new(SignalSource::Meta);
+        Self { agents, signals: Signals::default(), notices, has_reservation: false }
     }
 
     pub fn add(&mut self, tag: &Tag) {
         match tag.name() {
             b"meta" => {
-                if let Some(name) = tag.attribute("name")
+                // Sites also write `property`, as for Open Graph, and `http-equiv`, as for a header.
+                let mut names = ["name", "property", "http-equiv"].into_iter();
+                if let Some(name) = names.find_map(|attribute| tag.attribute(attribute))
                     && let Some(content) = tag.attribute("content")
                 {
                     self.add_meta(name.trim_ascii(), content.trim_ascii());
                 }
             }
-            b"link" => {
-                if tag.attribute("type").is_some_and(|it| notice::is_rsl(&text::lossy(it)))
-                    && let Some(url) = tag.attribute("href")
-                {
-                    self.notices.add_license(&text::lossy(url));
+            name @ (b"link" | b"script")
+                if tag.attribute("type").is_some_and(|it| notice::is_rsl(&text::lossy(it))) =>
+            {
+                match tag.attribute("href").or(tag.attribute("src")) {
+                    Some(url) => self.notices.add_license(&text::lossy(url)),
+                    None if name == b"script" => self.notices.add_inline_license(),
+                    None => {}
                 }
             }
             _ => {}
         }
+    }
+
+    pub fn has_reservation(&self) -> bool {
+        self.has_reservation
     }
 
     pub fn finish(self) -> (Vec<Signal>, Vec<Notice>) {
@@ -43,22 +53,22 @@ impl<'a> MetaTags<'a> {
     }
 
     fn add_meta(&mut self, name: &[u8], content: &[u8]) {
-        let is_named = |known: &str| name.eq_ignore_ascii_case(known.as_bytes());
-        if is_named("tdm-reservation") && matches!(content, b"0" | b"1") {
-            self.add_signal(name, content, content == b"1");
-        } else if is_named("robots") || self.agents.iter().any(|agent| is_named(agent)) {
-            let list = text::lossy(content);
-            let mut directives = list.split([',', ';']).flat_map(vocabulary::directives);
-            directives.clone().for_each(|directive| self.notices.add_directive(directive));
-            if directives.any(|directive| directive.eq_ignore_ascii_case("noai")) {
-                self.add_signal(name, content, true);
-            }
-        }
-    }
-
-    fn add_signal(&mut self, name: &[u8], content: &[u8], is_set: bool) {
         let (name, content) = (text::lossy(name), text::lossy(content));
-        let tag = format!(r#"<meta name="{name}" content="{content}">"#);
-        self.signals.add(&tag, SignalSource::Meta, None, vocabulary::mining(is_set));
+        let is_reserved = if name.eq_ignore_ascii_case("tdm-reservation") {
+            vocabulary::tdm_reservation(&content)
+        } else if is_one_of(&["robots", "x-robots-tag", "robots-tag"], &name)
+            || self.agents.iter().any(|agent| agent.eq_ignore_ascii_case(&name))
+        {
+            let mut directives = content.split(',').flat_map(vocabulary::directives);
+            directives.clone().for_each(|directive| self.notices.add_directive(directive));
+            directives.any(|directive| is_one_of(&NO_MINING, directive)).then_some(true)
+        } else {
+            None
+        };
+        if let Some(is_reserved) = is_reserved {
+            let tag = format!(r#"<meta name="{name}" content="{content}">"#);
+            self.signals.add(&tag, SignalSource::Meta, None, Preferences::mining(is_reserved));
+            self.has_reservation |= is_reserved;
+        }
     }
 }

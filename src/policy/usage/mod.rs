@@ -2,6 +2,7 @@
 
 mod headers;
 mod html;
+mod mentions;
 mod meta;
 mod notice;
 mod page;
@@ -15,8 +16,8 @@ mod vocabulary;
 
 pub use self::headers::in_response;
 pub use self::notice::Notice;
-pub use self::page::{Extent, Page, Scan, ScanEnd, Unscanned};
-pub use self::purpose::Purpose;
+pub use self::page::{Page, Scan, ScanEnd, Unscanned};
+pub use self::purpose::{ContentUse, Intent, Purpose};
 pub use self::robots_txt::licenses;
 use self::signal::Signals;
 pub use self::signal::{Signal, SignalSource, reserving};
@@ -24,19 +25,27 @@ pub use self::tdmrep::Tdmrep;
 pub use self::vocabulary::{includes_mining, reservations};
 use crate::robots::Robots;
 
-/// The signals in a site's policy files that cover a URL, in any form that a server may give it.
-pub fn before_request(
-    robots: Option<&Robots>,
-    tdmrep: Option<&Tdmrep>,
-    agents: &[String],
-    path_and_query: &str,
-) -> Vec<Signal> {
-    let mut signals = Signals::default();
-    if let Some(robots) = robots {
-        robots_txt::add_signals(&mut signals, robots, agents, path_and_query);
+/// The files in which a site may have stated opt-outs.
+#[derive(Clone, Copy, Default)]
+pub struct OptOutFiles<'a> {
+    pub robots: Option<&'a Robots>,
+    pub tdmrep: Option<&'a Tdmrep>,
+    pub ai_txt: Option<&'a Robots>,
+}
+
+impl OptOutFiles<'_> {
+    /// The signals that cover a URL, in any form that a server may give it.
+    pub fn signals(self, agents: &[String], path_and_query: &str) -> Vec<Signal> {
+        let mut signals = Signals::default();
+        if let Some(robots) = self.robots {
+            robots_txt::add_signals(&mut signals, robots, agents, path_and_query);
+        }
+        if let Some(tdmrep) = self.tdmrep {
+            tdmrep.add_signals(&mut signals, path_and_query);
+        }
+        if let Some(ai_txt) = self.ai_txt {
+            robots_txt::add_ai_txt(&mut signals, ai_txt, agents, path_and_query);
+        }
+        signals.into_vec()
     }
-    if let Some(tdmrep) = tdmrep {
-        tdmrep.add_signals(&mut signals, path_and_query);
-    }
-    signals.into_vec()
 }

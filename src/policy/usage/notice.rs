@@ -81,6 +81,11 @@ impl Notices {
         }
     }
 
+    /// A licence that the page itself holds, and that therefore has no URL.
+    pub fn add_inline_license(&mut self) {
+        self.add(NoticeKind::License, None);
+    }
+
     pub fn add_price(&mut self, price: &str) {
         self.add(NoticeKind::Price, Some(price));
     }

@@ -1,47 +1,57 @@
-//! Which responses are pages, and what the start of one says.
+//! Which responses are pages, and what a page says.
 //!
-//! A scan keeps no state: given more of the body, it starts again. So a page that arrives slowly
-//! holds its own bytes, and never a decoder's window.
+//! A scan reads the body through its codings and keeps no text. A page that is in memory is first
+//! searched for the words that matter, and tokenized only as far as the last of them. A page that is
+//! still arriving can be read only once, so all of it is tokenized.
 
-use std::io::Read;
+use std::cell::Cell;
+use std::io::{self, BufRead, Read};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use http::header::{CONTENT_RANGE, CONTENT_TYPE, LOCATION};
+use http::header::{CONTENT_RANGE, CONTENT_TYPE, LOCATION, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use super::html::{self, Syntax};
+use super::mentions::last_mention;
 use super::meta::MetaTags;
 use super::notice::Notice;
 use super::signal::Signal;
-use crate::codings::{Codings, Decoded, MAX_OVERHEAD};
+use crate::codings::Codings;
 use crate::policy::media_type::{MediaType, parameter};
 use crate::text;
 
 /// How much of a page is read, once its codings are undone.
-const MAX_TEXT: usize = 256 * 1024;
-/// What a quick scan reads at most, before and after decoding.
-const QUICK_BODY: usize = 32 * 1024;
-const QUICK_TEXT: u64 = 64 * 1024;
+const MAX_TEXT: u64 = 64 << 20;
+/// What a quick scan searches at most, and what it tokenizes at most.
+const QUICK_TEXT: u64 = 1 << 20;
+const QUICK_TAGS: u64 = 64 << 10;
+/// How much a browser looks at to decide what a body is (MIME Sniffing Standard, section 5.2).
+const SNIFFED_SIZE: usize = 1445;
 
-/// A response in HTML or XHTML, as its head describes it.
+/// A response that is HTML or XHTML, or may turn out to be.
 pub struct Page {
-    pub extent: Extent,
+    label: Label,
+    /// The response is a range that leaves some of the page out.
+    pub is_partial: bool,
     codings: Codings,
     /// Every other charset spells tags as ASCII does.
     utf16: Option<&'static Encoding>,
-    syntax: Syntax,
     agents: Arc<[String]>,
 }
 
-/// How much of the page the response has.
+/// What a response's Content-Type says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Extent {
-    Whole,
-    FirstRange,
-    LaterRange,
+enum Label {
+    Html,
+    Xhtml,
+    /// A page if its root element is `<html>`.
+    Xml,
+    /// There is no usable type, so the body is a page if it begins with a tag.
+    Unknown,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -54,97 +64,243 @@ pub struct Scan {
 /// What a scan stopped at.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ScanEnd {
-    BodyTag,
     /// The end of the bytes that it was given.
     #[default]
     Input,
+    /// A tag that reserves the page, in a stream.
+    Reservation,
     SizeLimit,
-    /// The bytes are not in their codings, unless more are to come.
-    Undecodable,
+    /// Bytes that are not in their coding, after some that were. A client can read no further either.
+    Damage,
+    /// The very start, which is in no coding that the gate can undo.
+    Unreadable,
+    /// The start, which shows that the body is no page.
+    NotHtml,
+    /// The end of the bytes that can be read, which are too few to show whether the body is a page.
+    Undecided,
 }
 
-/// Why a page was not read to the end of its head.
+/// Why some of a page passed unread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Unscanned {
     TooLong,
-    Timeout,
-    /// The response is a range that does not hold all of the head.
+    /// The response is a range, and the rest of the page may hold a tag.
     Range,
     /// The site broke the response off.
     CutShort,
     Undecodable,
-    /// Its turn did not come.
+    /// Only logs of 0.2.0 have this cause and the next.
+    Timeout,
     Busy,
 }
 
-impl Page {
-    /// No scan needs more of a body than this.
-    pub const MAX_BODY: usize = MAX_TEXT + MAX_OVERHEAD;
+/// A page's text, which counts how much of it has been read. An error ends it like the end of the
+/// body, because the tokenizer reads ahead and would lose the tag before an error.
+struct Text<'a> {
+    reader: io::Take<Box<dyn Read + 'a>>,
+    length: &'a Cell<u64>,
+    has_failed: bool,
+}
 
+impl Page {
     /// `None` for another type of content, and for a response that only says where the page is or
     /// what it costs.
     pub fn of(
         status: StatusCode,
-        media_type: &MediaType,
+        media_type: Option<&MediaType>,
         headers: &HeaderMap,
         agents: &Arc<[String]>,
     ) -> Option<Self> {
-        let (syntax, extent) = match media_type.as_str() {
-            "text/html" => (Syntax::Html, Extent::of(status, headers)),
-            "application/xhtml+xml" => (Syntax::Xhtml, Extent::of(status, headers)),
-            // Its parts may be those of a page.
-            "multipart/byteranges" => (Syntax::Html, Extent::LaterRange),
+        let forbids_sniffing = || {
+            let options = headers.get(X_CONTENT_TYPE_OPTIONS);
+            options.is_some_and(|it| it.as_bytes().trim_ascii().eq_ignore_ascii_case(b"nosniff"))
+        };
+        let label = match media_type.map(MediaType::as_str) {
+            // The parts of a multipart range may be those of a page.
+            Some("text/html" | "multipart/byteranges") => Label::Html,
+            Some("application/xhtml+xml") => Label::Xhtml,
+            Some("application/xml" | "text/xml") => Label::Xml,
+            None | Some("unknown/unknown" | "application/unknown") if !forbids_sniffing() => {
+                Label::Unknown
+            }
             _ => return None,
         };
         let is_redirect = status.is_redirection() && headers.contains_key(LOCATION);
         if is_redirect || status.is_informational() || status == StatusCode::PAYMENT_REQUIRED {
             return None;
         }
-        let content_type = text::lossy(headers.get(CONTENT_TYPE)?.as_bytes());
-        let utf16 = parameter(&content_type, "charset")
-            .and_then(|label| Encoding::for_label(label.as_bytes()))
-            .filter(|encoding| [UTF_16LE, UTF_16BE].contains(encoding));
-        Some(Self { extent, codings: Codings::of(headers), utf16, syntax, agents: agents.clone() })
+        let utf16 = headers.get_all(CONTENT_TYPE).iter().find_map(|value| {
+            let value = text::lossy(value.as_bytes());
+            let encoding = Encoding::for_label(parameter(&value, "charset")?.as_bytes());
+            encoding.filter(|encoding| [UTF_16LE, UTF_16BE].contains(encoding))
+        });
+        let is_partial = status == StatusCode::PARTIAL_CONTENT && !is_whole_range(headers);
+        Some(Self {
+            label,
+            is_partial,
+            codings: Codings::of(headers),
+            utf16,
+            agents: agents.clone(),
+        })
     }
 
-    /// Gives what [`Page::scan`] would, if `<body>` is reached with so little work that a runtime
-    /// thread can do it.
+    /// Whether only the start of the body can show that it is a page.
+    pub fn must_sniff(&self) -> bool {
+        matches!(self.label, Label::Xml | Label::Unknown)
+    }
+
+    /// The most memory that a scan's decoders can take, in MiB.
+    pub fn decoder_mib(&self) -> u32 {
+        self.codings.window_mib()
+    }
+
+    /// Gives what [`Page::scan`] would, if that is so little work that a runtime thread can do it.
     pub fn scan_quickly(&self, body: &[u8]) -> Option<Scan> {
-        let text = self.codings.reader(&body[..body.len().min(QUICK_BODY)])?;
-        Some(self.scan_text(text.take(QUICK_TEXT), ScanEnd::Input))
-            .filter(|scan| scan.end == ScanEnd::BodyTag)
+        let is_small =
+            body.len() as u64 <= QUICK_TEXT / if self.codings.is_empty() { 1 } else { 8 };
+        if !is_small || !self.codings.is_quick() {
+            return None;
+        }
+        let (mention, end) = self.search(body, QUICK_TEXT);
+        (!matches!(end, ScanEnd::SizeLimit | ScanEnd::Damage | ScanEnd::Unreadable)
+            && mention < Some(QUICK_TAGS))
+        .then(|| self.read_up_to(mention, body, QUICK_TEXT, end))
     }
 
-    /// Unless it `is_whole`, `body` may end anywhere. This can take long, so it belongs in a blocking
-    /// task.
-    pub fn scan(&self, body: &[u8], is_whole: bool) -> Scan {
-        let decode = |is_whole| self.codings.decode(body.to_vec(), is_whole, MAX_TEXT).ok();
-        let whole = is_whole.then(|| decode(true)).flatten();
-        let is_damaged = is_whole && whole.is_none();
-        // Clients keep what comes before the damage, so that is read too.
-        let Some(Decoded { bytes, is_whole: is_all, skipped }) = whole.or_else(|| decode(false))
-        else {
-            return Scan { end: ScanEnd::Undecodable, ..Scan::default() };
-        };
-        let end = if is_damaged || skipped.is_some() {
-            ScanEnd::Undecodable
-        } else if !is_all && (is_whole || bytes.len() == MAX_TEXT) {
-            ScanEnd::SizeLimit
-        } else {
-            ScanEnd::Input
-        };
-        self.scan_text(&bytes[..], end)
+    /// Scans a body, or the start of one. This can take long, so it belongs in a blocking task.
+    pub fn scan(&self, body: &[u8]) -> Scan {
+        let (mention, end) = self.search(body, MAX_TEXT);
+        self.read_up_to(mention, body, MAX_TEXT, end)
     }
 
-    /// `end` is what the text stops at, if it has no `<body>`.
-    fn scan_text(&self, text: impl Read, end: ScanEnd) -> Scan {
-        let text =
-            DecodeReaderBytesBuilder::new().encoding(self.utf16).bom_override(true).build(text);
+    /// Scans a body as it arrives, and stops at the first reservation.
+    pub fn scan_stream(&self, body: impl BufRead) -> Scan {
+        let length = Cell::new(0);
+        let mut text = match self.text(body, MAX_TEXT, &length) {
+            Ok(text) => text,
+            Err(end) => return Scan { end, ..Scan::default() },
+        };
         let mut tags = MetaTags::new(&self.agents);
-        let has_body = html::read_head(text, self.syntax, |tag| tags.add(tag));
+        html::read_tags(&mut text, self.syntax(), |tag| {
+            tags.add(tag);
+            if tags.has_reservation() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        let end = if tags.has_reservation() { ScanEnd::Reservation } else { text.end() };
         let (signals, notices) = tags.finish();
-        Scan { signals, notices, end: if has_body { ScanEnd::BodyTag } else { end } }
+        Scan { signals, notices, end }
+    }
+
+    /// Gives the offset of the last word that could matter, and what the text ends at.
+    fn search(&self, body: &[u8], limit: u64) -> (Option<u64>, ScanEnd) {
+        let length = Cell::new(0);
+        match self.text(body, limit, &length) {
+            Ok(mut text) => (last_mention(&mut text), text.end()),
+            Err(end) => (None, end),
+        }
+    }
+
+    /// Reads the tags up to the one that holds the offset `mention`.
+    fn read_up_to(&self, mention: Option<u64>, body: &[u8], limit: u64, end: ScanEnd) -> Scan {
+        let (mut tags, length) = (MetaTags::new(&self.agents), Cell::new(0));
+        if let Some(mention) = mention
+            && let Ok(text) = self.text(body, limit, &length)
+        {
+            html::read_tags(text, self.syntax(), |tag| {
+                tags.add(tag);
+                match length.get() > mention + html::READ_AHEAD {
+                    true => ControlFlow::Break(()),
+                    false => ControlFlow::Continue(()),
+                }
+            });
+        }
+        let (signals, notices) = tags.finish();
+        Scan { signals, notices, end }
+    }
+
+    /// The body's text, unless its start shows that there is no page to read.
+    fn text<'a>(
+        &self,
+        mut body: impl BufRead + 'a,
+        limit: u64,
+        length: &'a Cell<u64>,
+    ) -> Result<Text<'a>, ScanEnd> {
+        let must_sniff = self.must_sniff();
+        let unreadable = if must_sniff { ScanEnd::Undecided } else { ScanEnd::Unreadable };
+        // Sites label plain pages with codings that they have not applied.
+        let is_plain = body.fill_buf().is_ok_and(starts_like_html);
+        let codings = if is_plain { &Codings::default() } else { &self.codings };
+        let (bytes, has_skipped) = codings.reader(body, limit).or(Err(unreadable))?;
+        let mut text =
+            DecodeReaderBytesBuilder::new().encoding(self.utf16).bom_override(true).build(bytes);
+
+        let mut start = Vec::new();
+        if must_sniff {
+            if !self.sniff(&mut text, &mut start).ok_or(ScanEnd::Undecided)? {
+                return Err(ScanEnd::NotHtml);
+            }
+        } else if has_skipped {
+            // An unknown coding may be a mistake for none, and then the body is text.
+            let _ = text.by_ref().take(SNIFFED_SIZE as u64).read_to_end(&mut start);
+            if start.iter().any(|byte| byte.is_ascii_control() && !b"\t\n\x0c\r\x1b".contains(byte))
+            {
+                return Err(ScanEnd::Unreadable);
+            }
+        }
+        let reader: Box<dyn Read> = Box::new(io::Cursor::new(start).chain(text));
+        Ok(Text { reader: reader.take(limit), length, has_failed: false })
+    }
+
+    /// Reads `text` into `start` until it shows whether this is a page. `None` if it ends first.
+    fn sniff(&self, mut text: impl Read, start: &mut Vec<u8>) -> Option<bool> {
+        let mut buffer = [0; SNIFFED_SIZE];
+        while start.len() < SNIFFED_SIZE {
+            let length = text.read(&mut buffer[start.len()..]).ok().filter(|&it| it > 0)?;
+            start.extend(&buffer[start.len()..][..length]);
+            match start.trim_ascii_start() {
+                [] => {}
+                [b'<', ..] if self.label != Label::Xml => return Some(true),
+                xml @ [b'<', ..] if xml.windows(5).any(|it| it == b"<html") => return Some(true),
+                [b'<', ..] => {}
+                _ => return Some(false),
+            }
+        }
+        Some(false)
+    }
+
+    fn syntax(&self) -> Syntax {
+        match self.label {
+            Label::Html | Label::Unknown => Syntax::Html,
+            Label::Xhtml | Label::Xml => Syntax::Xhtml,
+        }
+    }
+}
+
+impl Scan {
+    pub fn has_reservation(&self) -> bool {
+        self.signals.iter().any(|signal| !signal.reserves.is_empty())
+    }
+}
+
+impl Text<'_> {
+    /// What the text ended at, once it has been read to its end.
+    fn end(&self) -> ScanEnd {
+        match self.has_failed {
+            true if self.length.get() == 0 => ScanEnd::Unreadable,
+            true => ScanEnd::Damage,
+            false if self.reader.limit() == 0 => ScanEnd::SizeLimit,
+            false => ScanEnd::Input,
+        }
+    }
+}
+
+impl Read for Text<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = if self.has_failed { Ok(0) } else { self.reader.read(buffer) };
+        self.has_failed |= read.is_err();
+        let length = read.unwrap_or(0);
+        self.length.update(|before| before + length as u64);
+        Ok(length)
     }
 }
 
@@ -152,29 +308,26 @@ impl Unscanned {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::TooLong => "too_long",
-            Self::Timeout => "timeout",
             Self::Range => "range",
             Self::CutShort => "cut_short",
             Self::Undecodable => "undecodable",
+            Self::Timeout => "timeout",
             Self::Busy => "busy",
         }
     }
 }
 
-impl Extent {
-    fn of(status: StatusCode, headers: &HeaderMap) -> Self {
-        if status != StatusCode::PARTIAL_CONTENT {
-            return Self::Whole;
-        }
-        // `bytes 0-499/1234` (RFC 9110, section 14.4).
-        let range = headers.get(CONTENT_RANGE).and_then(|it| it.to_str().ok()).unwrap_or_default();
-        let mut numbers = range.split([' ', '-', '/']).skip(1).map(|it| it.parse::<u64>().ok());
-        match [(); 3].map(|()| numbers.next().flatten()) {
-            [Some(0), Some(last), Some(length)] if last.checked_add(1) == Some(length) => {
-                Self::Whole
-            }
-            [Some(1..), ..] => Self::LaterRange,
-            _ => Self::FirstRange,
-        }
-    }
+fn starts_like_html(body: &[u8]) -> bool {
+    [&b"<!doctype"[..], b"<html"].iter().any(|tag| {
+        let start = body.trim_ascii_start().get(..tag.len());
+        start.is_some_and(|start| start.eq_ignore_ascii_case(tag))
+    })
+}
+
+/// Whether Content-Range is like `bytes 0-1233/1234` (RFC 9110, section 14.4).
+fn is_whole_range(headers: &HeaderMap) -> bool {
+    let range = headers.get(CONTENT_RANGE).and_then(|it| it.to_str().ok()).unwrap_or_default();
+    let mut numbers = range.split([' ', '-', '/']).skip(1).map(|it| it.parse::<u64>().ok());
+    matches!([(); 3].map(|()| numbers.next().flatten()),
+        [Some(0), Some(last), Some(length)] if last.checked_add(1) == Some(length))
 }

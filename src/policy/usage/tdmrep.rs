@@ -1,10 +1,17 @@
 //! `/.well-known/tdmrep.json`, the file of the TDM Reservation Protocol.
+//!
+//! The file should be a JSON array of rules. Sites write it by hand, so it is read token by token,
+//! and every object with a `tdm-reservation` counts, wherever it stands and whatever is wrong around
+//! it.
 
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use std::borrow::Cow;
+use std::iter;
+
+use jsonc_parser::tokens::Token;
+use jsonc_parser::{Scanner, ScannerOptions};
 
 use super::signal::{SignalSource, Signals};
-use super::vocabulary;
+use super::vocabulary::{self, Preferences, is_same_key};
 use crate::robots::{self, RequestPath, WildcardSearch, WorkCounter};
 use crate::text;
 
@@ -21,35 +28,53 @@ struct TdmRule {
     is_reserved: bool,
 }
 
-/// An element of the file's array. A malformed one is skipped.
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Item {
-    Rule {
-        location: Box<str>,
-        #[serde(rename = "tdm-reservation")]
-        reservation: u8,
-    },
-    Malformed(IgnoredAny),
+/// The fields of an object whose end has not been read yet.
+#[derive(Default)]
+struct OpenObject<'a> {
+    location: Option<Cow<'a, str>>,
+    is_reserved: Option<bool>,
 }
 
+/// Objects that nest deeper than this end the file.
+const MAX_DEPTH: usize = 32;
+
 impl Tdmrep {
-    /// A file that is not a JSON array reserves nothing.
     pub fn parse(file: &[u8]) -> Self {
-        let json = text::decode(file);
-        // A damaged byte-order mark, or a stray byte after UTF-16, does not invalidate the file.
-        let json = json.trim_matches(char::REPLACEMENT_CHARACTER);
-        let items: Vec<Item> = serde_json::from_str(json).unwrap_or_default();
-        let rules = items.into_iter().filter_map(|item| match item {
-            Item::Rule { location, reservation: flag @ (0 | 1) }
-                if location.starts_with(['/', '*']) =>
-            {
-                let pattern = robots::normalize_pattern(location.as_bytes()).into();
-                Some(TdmRule { location, pattern, is_reserved: flag == 1 })
+        let text = text::decode(file).replace(['“', '”'], "\"").replace('\u{a0}', " ");
+        let json = &text[text.find(['[', '{']).unwrap_or(text.len())..];
+        let mut scanner = Scanner::new(json, &ScannerOptions::default());
+        let (mut rules, mut open) = (Vec::new(), Vec::<OpenObject>::new());
+        let (mut last_value, mut key) = (None, None);
+        for token in iter::from_fn(|| scanner.scan().ok()?) {
+            let value = match token {
+                Token::String(text) => text,
+                Token::Word(text) | Token::Number(text) => text.into(),
+                Token::Boolean(flag) => if flag { "1" } else { "0" }.into(),
+                Token::CommentLine(_) | Token::CommentBlock(_) => continue,
+                punctuation => {
+                    key = last_value.take().filter(|_| punctuation == Token::Colon);
+                    match punctuation {
+                        Token::OpenBrace if open.len() == MAX_DEPTH => break,
+                        Token::OpenBrace => open.push(OpenObject::default()),
+                        Token::CloseBrace => rules.extend(open.pop().and_then(OpenObject::rule)),
+                        _ => {}
+                    }
+                    continue;
+                }
+            };
+            match key.take().zip(open.last_mut()) {
+                Some((key, object)) => object.set(key, value),
+                None => last_value = Some(value),
             }
-            _ => None,
-        });
-        Self { rules: rules.collect() }
+        }
+        rules.extend(open.pop().and_then(OpenObject::rule));
+        Self { rules: rules.into() }
+    }
+
+    /// Whether a body is a tdmrep.json, and not some other answer such as an error in JSON.
+    pub fn is_file(body: &[u8]) -> bool {
+        matches!(robots::decode(body).trim_ascii_start(), [] | [b'[', ..])
+            || !Self::parse(body).rules.is_empty()
     }
 
     pub fn heap_size(&self) -> usize {
@@ -66,8 +91,40 @@ impl Tdmrep {
                 |rule: &&TdmRule| search.matches(&rule.pattern).unwrap_or(rule.is_reserved);
             if let Some(TdmRule { location, is_reserved, .. }) = self.rules.iter().find(applies) {
                 let text = format!("tdm-reservation: {} for {location}", u8::from(*is_reserved));
-                signals.add(&text, SignalSource::Tdmrep, None, vocabulary::mining(*is_reserved));
+                signals.add(&text, SignalSource::Tdmrep, None, Preferences::mining(*is_reserved));
             }
         }
+    }
+}
+
+impl<'a> OpenObject<'a> {
+    fn set(&mut self, key: Cow<str>, value: Cow<'a, str>) {
+        if is_same_key(&key, "location") {
+            self.location = Some(value);
+        } else if is_same_key(&key, "tdm-reservation") {
+            self.is_reserved = vocabulary::tdm_reservation(&value);
+        }
+    }
+
+    /// Only a reservation gets the benefit of the doubt: without a location it covers the site, and
+    /// a character that was saved in another charset stands for any.
+    fn rule(self) -> Option<TdmRule> {
+        let (is_reserved, location) = (self.is_reserved?, self.location.unwrap_or_default());
+        let path = match location.trim() {
+            "" if !is_reserved => return None,
+            path if path.starts_with(['/', '*']) => path,
+            url => match url.split_once("://") {
+                Some((_, rest)) => rest.find('/').map_or("", |slash| &rest[slash..]),
+                None => url.trim_start_matches("./"),
+            },
+        };
+        let slash = if path.starts_with(['/', '*']) { "" } else { "/" };
+        let location = format!("{slash}{path}");
+        let pattern = match is_reserved {
+            true => location.replace(char::REPLACEMENT_CHARACTER, "*"),
+            false => location.clone(),
+        };
+        let pattern = robots::normalize_pattern(pattern.as_bytes()).into();
+        Some(TdmRule { location: location.into(), pattern, is_reserved })
     }
 }

@@ -16,11 +16,12 @@ fn otter() -> Vec<String> {
 /// `|` stands for a line break.
 fn in_robots(file: &str, path: &str) -> Vec<Signal> {
     let robots = Robots::parse(file.replace('|', "\n").as_bytes());
-    before_request(Some(&robots), None, &otter(), path)
+    OptOutFiles { robots: Some(&robots), ..OptOutFiles::default() }.signals(&otter(), path)
 }
 
 fn in_tdmrep(file: impl AsRef<[u8]>, path: &str) -> Vec<Signal> {
-    before_request(None, Some(&Tdmrep::parse(file.as_ref())), &otter(), path)
+    let tdmrep = Tdmrep::parse(file.as_ref());
+    OptOutFiles { tdmrep: Some(&tdmrep), ..OptOutFiles::default() }.signals(&otter(), path)
 }
 
 fn headers(lines: &str) -> HeaderMap {
@@ -39,8 +40,15 @@ fn shown(notices: &[Notice]) -> Vec<String> {
     notices.iter().map(Notice::to_string).collect()
 }
 
+fn intent(purposes: &[Purpose]) -> Intent<'_> {
+    Intent { purposes, content_use: None }
+}
+
 fn reserved(signals: &[Signal]) -> Vec<Purpose> {
-    [Search, AiInput, AiTrain].into_iter().filter(|&p| reserving(signals, &[p]).is_some()).collect()
+    [Search, AiInput, AiTrain]
+        .into_iter()
+        .filter(|&p| reserving(signals, intent(&[p])).is_some())
+        .collect()
 }
 
 #[test]
@@ -51,26 +59,29 @@ fn a_signal_names_its_text_source_and_line() {
         source: SignalSource::RobotsTxt,
         line: Some(2),
         reserves: vec![AiTrain],
+        content_use: None,
     };
-    assert_eq!(reserving(&signals, &[Search, AiTrain]), Some(&expected));
-    assert_eq!(reserving(&signals, &[Search]), None);
-    assert_eq!(reserving(&signals, &[]), None);
+    assert_eq!(reserving(&signals, intent(&[Search, AiTrain])), Some(&expected));
+    assert_eq!(reserving(&signals, intent(&[Search])), None);
+    assert_eq!(reserving(&signals, intent(&[])), None);
 }
 
 #[test]
-fn robots_lines_reserve_what_they_refuse_and_skip_what_is_malformed() {
+fn robots_lines_reserve_what_the_site_plainly_meant() {
     for (line, expected) in [
         ("Content-Signal: search=no,ai-input=no,ai-train=no", &[Search, AiInput, AiTrain][..]),
         ("Content-Signal: AI-Train = No, use=reference, junk", &[AiTrain]),
         ("Content-Signal: ai-train=no, ai-train=yes", &[AiTrain]),
-        ("Content-Signal: ai-train=never, train-ai=no", NOTHING),
+        ("Content-Signal: search=yes; ai_train=\"false\" ai-input: no", MINING),
+        ("Content-Signal: train-ai=no", &[AiTrain]),
+        ("Content-Signal: ai-train=maybe, ai-trains=no, ai-train", NOTHING),
         ("Content-Signal:", NOTHING),
         ("Content-Usage: train-ai=n, ai-use=n;why=1, bots=n", MINING),
         ("Content-Usage: search=n, train-ai=y", &[Search]),
         ("Content-Usage: /\ttrain-ai=n", &[AiTrain]),
-        ("Content-Usage: train-ai=n, train-ai=y", NOTHING),
-        ("Content-Usage: train-ai=\"n\", search=no, ai-use=(n)", NOTHING),
-        ("Content-Usage: Train-AI=n", NOTHING),
+        ("Content-Usage: train-ai=n, train-ai=y", &[AiTrain]),
+        ("Content-Usage: train-ai=\"n\", search=no, ai-use=(n)", &[Search, AiInput, AiTrain]),
+        ("Content-Usage: Train-AI=n", &[AiTrain]),
         ("Content-Usage: /", NOTHING),
         ("Content-Signal: ai-train=yes|Content-Usage: train-ai=n", &[AiTrain]),
         ("Content-Signal: ai-train=no|Content-Usage: /p train-ai=y", &[AiTrain]),
@@ -117,7 +128,10 @@ fn only_the_obeyed_groups_count_and_all_of_them_do() {
         (format!("User-agent: *|{no}|Allow: /|User-agent: OtterBot|Allow: /"), NOTHING),
         (format!("User-agent: Heron|{no}|Allow: /|User-agent: *|Allow: /"), NOTHING),
         (format!("User-agent: Heron|{no}|User-agent: OtterBot|Allow: /"), NOTHING),
-        (format!("{no}|User-agent: *|Allow: /"), NOTHING),
+        (format!("{no}|User-agent: *|Allow: /"), &[AiTrain]),
+        (format!("{no}|User-agent: OtterBot|Content-Signal: ai-train=yes"), &[AiTrain]),
+        (format!("{no}|User-agent: Heron|Allow: /"), &[AiTrain]),
+        (no.to_owned(), &[AiTrain]),
     ] {
         assert_eq!(reserved(&in_robots(&file, "/")), expected, "{file}");
     }
@@ -168,14 +182,64 @@ fn the_first_match_in_tdmrep_wins() {
 }
 
 #[test]
-fn malformed_tdmrep_reserves_nothing_and_a_bad_rule_is_skipped() {
-    let rule = r#"{"location": "/", "tdm-reservation": 1}"#;
-    for file in ["", "<html>", rule, &format!("[{rule}"), &"[".repeat(100_000)] {
+fn an_untidy_tdmrep_reserves_what_the_site_plainly_meant() {
+    let rule = r#"{"location": "/docs/", "tdm-reservation": 1}"#;
+    let values = [r#""1""#, "1.0", "true", r#""true""#, "'1'", "True", "1,", "1 // ours\n"];
+    let locations = ["docs/", "./docs/", " /docs/*", "https://a.test/docs/", r"\/docs\/"];
+    let files = (values.iter().map(|value| format!("[{}]", rule.replace('1', value))))
+        .chain(locations.iter().map(|location| format!("[{}]", rule.replace("/docs/", location))))
+        .chain(
+            ["$", "[$,]", "[$", r#"{"rules": [$]}"#, "{} $", "<pre>[$]</pre>"]
+                .map(|it| it.replace('$', rule)),
+        )
+        .chain([rule.replace('"', "'"), rule.replace('"', "“"), rule.replace("tdm-r", "TDM_R")]);
+    for file in files {
+        assert_eq!(reserved(&in_tdmrep(&file, "/docs/a")), MINING, "{file}");
+        assert_eq!(in_tdmrep(&file, "/other"), [], "{file}");
+    }
+    assert_eq!(reserved(&in_tdmrep(r#"{"tdm-reservation": 1}"#, "/other")), MINING);
+    let latin1 = b"[{\"location\": \"/caf\xe9/\", \"tdm-reservation\": 1}]";
+    assert_eq!(reserved(&in_tdmrep(latin1, "/caf%C3%A9/")), MINING);
+}
+
+#[test]
+fn nonsense_in_tdmrep_reserves_nothing_and_hides_no_rule() {
+    for file in ["", "<html>", r#"{"error": 1}"#, &"[".repeat(100_000), &"{".repeat(100_000)] {
         assert_eq!(in_tdmrep(file, "/"), []);
     }
-    let bad = r#"7, {}, {"location": 3}, {"location": "", "tdm-reservation": 0},
-        {"location": "/", "tdm-reservation": 2}, {"location": "/", "tdm-reservation": "0"}"#;
-    assert_eq!(reserved(&in_tdmrep(format!("[{bad}, {rule}]"), "/")), MINING);
+    let file = r#"[7, {}, {"location": 3}, {"location": "", "tdm-reservation": 0},
+        {"location": "/", "tdm-reservation": 2}, {"location": "/", "tdm-reservation": 1}]"#;
+    assert_eq!(reserved(&in_tdmrep(file, "/")), MINING);
+}
+
+#[test]
+fn ai_txt_reserves_training_by_the_rules_of_robots_txt() {
+    for (file, path, expected) in [
+        ("User-Agent: *|Disallow: *.jpg", "/a/b.jpg", &[AiTrain][..]),
+        ("User-Agent: *|Allow: *.txt|Disallow: /", "/b.txt", NOTHING),
+        ("User-Agent: Heron|Disallow: /", "/", NOTHING),
+        ("Disallow: /|User-Agent: Heron|Allow: /", "/", &[AiTrain]),
+    ] {
+        let ai_txt = Robots::parse_ai_txt(file.replace('|', "\n").as_bytes());
+        let files = OptOutFiles { ai_txt: Some(&ai_txt), ..OptOutFiles::default() };
+        assert_eq!(reserved(&files.signals(&otter(), path)), expected, "{file}");
+    }
+}
+
+#[test]
+fn a_use_refuses_only_a_client_that_declares_more() {
+    let file = "User-agent: *|Content-Signal: ai-train=no, use=reference\
+        |Content-Signal: /live use=immediate|Content-Signal: /open search=yes";
+    let declared = [None].into_iter().chain(ContentUse::ALL.map(Some));
+    for (path, refusals, reserves) in
+        [("/", 1, &[AiTrain][..]), ("/live", 2, &[AiTrain]), ("/open", 1, NOTHING)]
+    {
+        let signals = in_robots(file, path);
+        let is_refused =
+            |&content_use: &_| reserving(&signals, Intent { purposes: &[], content_use }).is_some();
+        assert_eq!(declared.clone().filter(is_refused).count(), refusals, "{path}");
+        assert_eq!(reserved(&signals), reserves, "{path}");
+    }
 }
 
 #[test]
@@ -193,7 +257,7 @@ fn headers_reserve_what_is_addressed_to_us() {
     for (headers, expected) in [
         ("Content-Type: text/html", NOTHING),
         ("Content-Usage: train-ai=n|Content-Usage: search=n", &[Search, AiTrain]),
-        ("Content-Usage: train-ai=n,,", NOTHING),
+        ("Content-Usage: train-ai=n,,", &[AiTrain]),
         ("Content-Signal: search=yes, AI-Train=no", &[AiTrain]),
         ("Content-Signal: search=no|Content-Signal: ai-input=no", &[Search, AiInput]),
         ("Content-Signal: ai-train=yes", NOTHING),
@@ -202,7 +266,14 @@ fn headers_reserve_what_is_addressed_to_us() {
         ("tdm-reservation: 1, 1", MINING),
         ("tdm-reservation: 10", NOTHING),
         ("tdm-reservation: 0|Content-Usage: train-ai=n", &[AiTrain]),
+        ("tdm-reservation: \"1\"", MINING),
         ("X-Robots-Tag: noindex, NoAI", MINING),
+        ("X-Robots-Tag: noml", MINING),
+        ("X-Robots-Tag: noindex; noai; nofollow", MINING),
+        ("Robots-Tag: noai", MINING),
+        ("Robots-Tag: heron;noindex, *;noindex;noml", MINING),
+        ("Robots-Tag: \"OtterBot\";noai=?1", MINING),
+        ("Robots-Tag: heron;noai, otterbot;noai=?0", NOTHING),
         ("X-Robots-Tag: noindex, noair", NOTHING),
         ("X-Robots-Tag: otterbot: noindex, noai", MINING),
         ("X-Robots-Tag: heron: noindex, noai", NOTHING),
@@ -251,9 +322,13 @@ fn names_are_shown_as_they_are_logged() {
     for purpose in [Search, AiInput, AiTrain] {
         assert_eq!(serde_json::to_value(purpose).unwrap(), purpose.to_string());
     }
-    for source in
-        [SignalSource::RobotsTxt, SignalSource::Tdmrep, SignalSource::Header, SignalSource::Meta]
-    {
+    for source in [
+        SignalSource::RobotsTxt,
+        SignalSource::Tdmrep,
+        SignalSource::AiTxt,
+        SignalSource::Header,
+        SignalSource::Meta,
+    ] {
         assert_eq!(serde_json::to_value(source).unwrap(), source.to_string());
     }
 }

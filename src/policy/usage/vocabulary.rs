@@ -1,30 +1,95 @@
-//! The words in which sites reserve a purpose. The specifications are drafts: when they rename a
-//! category, this table is the one thing to change.
+//! The words in which sites reserve a purpose. The specifications are drafts, and sites mix them up,
+//! so every spelling counts in every field. When a draft renames a category, this table is the one
+//! thing to change.
 
 use std::iter;
 
-use sfv::{Dictionary, ListEntry, Parser};
-
+use super::purpose::ContentUse;
 use super::purpose::Purpose::{self, AiInput, AiTrain, Search};
 
 struct Term {
     purpose: Purpose,
     content_signal: &'static str,
     content_usage: &'static str,
+    /// Names from earlier drafts, and common slips.
+    aliases: &'static [&'static str],
     /// Whether the opt-outs that name no purpose (`tdm-reservation`, `noai`) reserve this one.
     is_mining: bool,
 }
 
 const VOCABULARY: [Term; 3] = [
-    Term { purpose: Search, content_signal: "search", content_usage: "search", is_mining: false },
-    Term { purpose: AiInput, content_signal: "ai-input", content_usage: "ai-use", is_mining: true },
+    Term {
+        purpose: Search,
+        content_signal: "search",
+        content_usage: "search",
+        aliases: &[],
+        is_mining: false,
+    },
+    Term {
+        purpose: AiInput,
+        content_signal: "ai-input",
+        content_usage: "ai-use",
+        aliases: &["ai", "tdm"],
+        is_mining: true,
+    },
     Term {
         purpose: AiTrain,
         content_signal: "ai-train",
         content_usage: "train-ai",
+        aliases: &["ai", "tdm", "ai-training", "train-genai", "train"],
         is_mining: true,
     },
 ];
+
+const YES: [&str; 7] = ["yes", "y", "true", "1", "allow", "allowed", "on"];
+const NO: [&str; 9] = ["no", "n", "false", "0", "never", "disallow", "disallowed", "deny", "off"];
+
+/// The directives of a robots tag or header that reserve both AI purposes.
+pub const NO_MINING: [&str; 2] = ["noai", "noml"];
+
+/// What one statement of a site says.
+#[derive(Debug, Default)]
+pub struct Preferences {
+    /// `None` if it speaks of no purpose, and empty if it only permits.
+    pub reserves: Option<Vec<Purpose>>,
+    pub content_use: Option<ContentUse>,
+}
+
+impl Preferences {
+    /// Reads `search=yes, ai-train=no, use=reference` or `train-ai=n`, whatever its case and
+    /// punctuation. Of two answers for one key, the stricter counts.
+    pub fn parse(text: &str) -> Self {
+        let is_separator = |c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c);
+        let words = text.split(is_separator).filter(|word| !word.is_empty());
+        let pairs = iter::zip(words.clone(), words.skip(1));
+        let is_permitted = |term: &Term| {
+            let names =
+                || [&term.content_signal, &term.content_usage].into_iter().chain(term.aliases);
+            let own = pairs.clone().filter(|(key, _)| names().any(|name| is_same_key(name, key)));
+            own.filter_map(|(_, value)| answer(value)).min()
+        };
+        let mut reserves: Option<Vec<Purpose>> = None;
+        for term in &VOCABULARY {
+            if let Some(is_permitted) = is_permitted(term) {
+                reserves.get_or_insert_default().extend((!is_permitted).then_some(term.purpose));
+            }
+        }
+        let uses = pairs.filter(|(key, _)| is_same_key(key, "use")).filter_map(|(_, value)| {
+            ContentUse::ALL.into_iter().find(|level| level.as_str().eq_ignore_ascii_case(value))
+        });
+        Self { reserves, content_use: uses.min() }
+    }
+
+    /// An opt-out that names no purpose, or the statement that there is none.
+    pub fn mining(is_reserved: bool) -> Self {
+        let terms = VOCABULARY.iter().filter(|term| is_reserved && term.is_mining);
+        Self { reserves: Some(terms.map(|term| term.purpose).collect()), content_use: None }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.reserves.is_none() && self.content_use.is_none()
+    }
+}
 
 /// The lines with which a site reserves `purpose`, as it would write them.
 pub fn reservations(purpose: Purpose) -> impl Iterator<Item = String> {
@@ -36,56 +101,47 @@ pub fn reservations(purpose: Purpose) -> impl Iterator<Item = String> {
     })
 }
 
-/// What `search=yes, ai-train=no` reserves, or `None` if it holds nothing that we understand.
-/// The format has no grammar, so case and spacing are free and a malformed pair is skipped.
-pub fn content_signal(preferences: &str) -> Option<Vec<Purpose>> {
-    reserved(|term| {
-        let pairs = preferences.split(',').filter_map(|pair| pair.split_once('='));
-        let pairs = pairs.filter(|(key, _)| key.trim().eq_ignore_ascii_case(term.content_signal));
-        let answers = pairs.filter_map(|(_, value)| match value.trim() {
-            no if no.eq_ignore_ascii_case("no") => Some(true),
-            yes if yes.eq_ignore_ascii_case("yes") => Some(false),
-            _ => None,
-        });
-        answers.max()
-    })
-}
-
-/// The same for `search=y, train-ai=n`, a structured-field dictionary (RFC 9651, section 3.2).
-pub fn content_usage(preferences: &str) -> Option<Vec<Purpose>> {
-    let dictionary: Dictionary = Parser::new(preferences).parse().ok()?;
-    reserved(|term| {
-        let ListEntry::Item(item) = dictionary.get(term.content_usage)? else { return None };
-        match item.bare_item.as_token()?.as_str() {
-            "n" => Some(true),
-            "y" => Some(false),
-            _ => None,
-        }
-    })
-}
-
-/// What an opt-out that names no purpose reserves, if it is set.
-pub fn mining(is_set: bool) -> Vec<Purpose> {
-    VOCABULARY.iter().filter(|term| is_set && term.is_mining).map(|term| term.purpose).collect()
-}
-
-/// Whether such an opt-out would reserve one of these purposes.
+/// Whether an opt-out that names no purpose would reserve one of these purposes.
 pub fn includes_mining(purposes: &[Purpose]) -> bool {
     VOCABULARY.iter().any(|term| term.is_mining && purposes.contains(&term.purpose))
 }
 
-/// The words of one comma-separated item in X-Robots-Tag or a robots meta tag.
+/// Whether a value of `tdm-reservation` reserves. It should be 1 or 0, and is also written as
+/// `"1"`, `1.0` or `true`.
+pub fn tdm_reservation(value: &str) -> Option<bool> {
+    match value.trim_matches(|c: char| !c.is_ascii_alphanumeric() && c != '-') {
+        number if number.parse() == Ok(1.0) => Some(true),
+        number if number.parse() == Ok(0.0) => Some(false),
+        word if word.eq_ignore_ascii_case("true") || word.eq_ignore_ascii_case("yes") => Some(true),
+        word if word.eq_ignore_ascii_case("false") || word.eq_ignore_ascii_case("no") => {
+            Some(false)
+        }
+        _ => None,
+    }
+}
+
+/// The directives in one comma-separated item of a robots header or tag.
 pub fn directives(item: &str) -> impl Iterator<Item = &str> + Clone {
-    let words = item.split_whitespace();
+    let is_separator = |c: char| c.is_whitespace() || ";\"'“”".contains(c);
+    let words = item.split(is_separator).filter(|word| !word.is_empty());
     // In `max-image-preview: none`, the second word is a value.
     iter::zip(iter::once("").chain(words.clone()), words)
         .filter(|(before, _)| !before.eq_ignore_ascii_case("max-image-preview:"))
-        .map(|(_, word)| word)
+        .map(|(_, word)| word.trim_end_matches("=?1"))
 }
 
-fn reserved(is_reserved: impl Fn(&Term) -> Option<bool>) -> Option<Vec<Purpose>> {
-    let answers = VOCABULARY.iter().filter_map(|term| Some((term.purpose, is_reserved(term)?)));
-    let mut answers = answers.peekable();
-    answers.peek()?;
-    Some(answers.filter_map(|(purpose, reserved)| reserved.then_some(purpose)).collect())
+pub fn is_one_of(words: &[&str], word: &str) -> bool {
+    words.iter().any(|known| known.eq_ignore_ascii_case(word))
+}
+
+/// Compares keys without regard to case, hyphens and underscores.
+pub fn is_same_key(one: &str, other: &str) -> bool {
+    let [one, other] = [one, other].map(|key| {
+        key.bytes().filter(u8::is_ascii_alphanumeric).map(|byte| byte.to_ascii_lowercase())
+    });
+    one.eq(other)
+}
+
+fn answer(word: &str) -> Option<bool> {
+    (is_one_of(&YES, word) || is_one_of(&NO, word)).then(|| is_one_of(&YES, word))
 }

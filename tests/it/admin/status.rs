@@ -8,16 +8,16 @@ use crate::support::{Site, eventually, reply, together};
 #[tokio::test]
 async fn refusals_are_shown_as_the_audit_log_has_them() {
     let ((gate, admin), site) = (start(""), Site::http(ROBOTS).await);
-    let url = site.url("/private?token=hunter2&sid=42");
+    let url = site.url("/private?token=hunter2&uid=42");
     gate.get(&url).await;
     gate.get(&site.url("/open")).await;
-    gate.reload(&format!("{LISTEN}mode = 'report'\naudit.redact_query = ['sid']")).await;
+    gate.reload(&format!("{LISTEN}mode = 'report'\naudit.redact_query = ['uid']")).await;
     gate.get(&url).await;
 
     let status = admin.status().await;
     let shown = status["refusals"].as_array().unwrap();
     let urls: Vec<_> = shown.iter().map(|it| it["url"].as_str().unwrap()).collect();
-    assert_eq!(urls, [url.replace("sid=42", "sid=REDACTED"), url.replace("hunter2", "REDACTED")]);
+    assert_eq!(urls, [url.replace("uid=42", "uid=REDACTED"), url.replace("hunter2", "REDACTED")]);
     let logged = gate.records("decision");
     for (shown, logged) in shown.iter().zip([&logged[2], &logged[0]]) {
         for (field, value) in shown.as_object().unwrap().iter().filter(|it| it.0 != "time") {

@@ -7,12 +7,14 @@ const SHORT_TTL: &str = r#"robots.ttl = "20ms""#;
 const ANUBIS: &str = r#"<!doctype html><script id="anubis_challenge" type="application/json">"#;
 
 /// Each with what names it, and whether it allows a site whose rules are not known.
-fn challenges() -> [(Answer, &'static str, bool); 8] {
+fn challenges() -> [(Answer, &'static str, bool); 10] {
     [
         (reply(202, ""), "202 with a challenge", false),
         (reply(202, "Allow: /").header("x-amzn-waf-action", "challenge"), "x-amzn-waf", false),
         (reply(200, "").header("cf-mitigated", "Challenge"), "cf-mitigated", false),
         (reply(200, ANUBIS), "Anubis", false),
+        (reply(200, "<script src='/_Incapsula_Resource?a=1'></script><body>"), "Imperva", false),
+        (reply(200, "<script>var a,sucuri_cloudproxy_js='';</script>"), "Sucuri", false),
         (reply(429, "").header("x-vercel-mitigated", "challenge"), "x-vercel-mitigated", false),
         (reply(503, "").header("cf-mitigated", "challenge"), "cf-mitigated", false),
         (reply(403, "").header("cf-mitigated", "challenge"), "cf-mitigated", true),
@@ -93,7 +95,7 @@ async fn a_file_a_404_or_a_410_replaces_known_rules() {
 #[tokio::test]
 async fn a_web_page_allows_while_no_rules_are_known() {
     let (site, gate) = (Site::http("").await, Gate::start(SHORT_TTL));
-    for page in ["<html>1", "<html>2"] {
+    for page in ["<html>1", "<html>2<script src=/_Incapsula_Resource></script>"] {
         site.set("/robots.txt", html(page));
         assert_eq!(gate.get(&site.url("/x")).await.status, 200);
         pause(30).await;
@@ -149,7 +151,7 @@ async fn a_crawlers_own_request_with_credentials_gets_past_a_cached_401() {
     let own = gate.get(&site.url("/robots.txt"));
     assert_eq!(own.clone().header("authorization", "Bearer b").await.text(), RULES);
     assert_eq!((own.await.status, site.robots_fetches()), (401, 2));
-    assert_eq!(gate.decided("reason"), ["robots_missing", "robots_txt"]);
+    assert_eq!(gate.decided("reason"), ["robots_txt"; 2]);
 
     let open = Site::http(RULES).await;
     gate.get(&open.url("/robots.txt")).header("authorization", "Bearer b").await;

@@ -14,8 +14,9 @@ use tokio::time::{Instant, timeout};
 use super::pages::{NOAI, response_to};
 use crate::support::{Gate, PATIENCE, pause, raw_site, read_head};
 
-const TRAINING: &str = "purposes = ['ai-train']\npacing.concurrency = 200";
-const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+const TRAINING: &str = "purposes = ['ai-train']\npacing.concurrency = 1000";
+/// `max_wait` shortens the time for which a page is held.
+const IMPATIENT: &str = "purposes = ['ai-train']\npacing.max_wait = '2s'";
 
 /// A site whose pages the test writes, chunk by chunk.
 struct ManualSite {
@@ -69,22 +70,18 @@ impl Visit {
 }
 
 #[tokio::test]
-async fn a_page_streams_from_its_body_tag_on() {
+async fn a_tag_that_follows_the_body_tag_later_is_refused() {
     let (mut site, gate) = (ManualSite::start().await, Gate::start(TRAINING));
     let mut visit = site.visit(&gate, "", "text/html").await;
-    let head = " ".repeat(5000) + "<bo";
-    visit.send(&head).await;
+    visit.send("<body><p>text").await;
     pause(200).await;
-    visit.send("dy>").await;
-    let body = visit.response().await.into_body();
     visit.send(NOAI).await;
     visit.send("").await;
-    assert_eq!(body.collect().await.unwrap().to_bytes(), format!("{head}dy>{NOAI}"));
-    assert!(response_to(&gate, "/page").await["unscanned"].is_null());
+    assert_eq!(visit.response().await.status(), 403);
 }
 
 #[tokio::test]
-async fn a_page_with_no_body_tag_and_no_length_is_held_to_its_end() {
+async fn a_page_with_no_length_is_held_to_its_end() {
     let (mut site, gate) = (ManualSite::start().await, Gate::start(TRAINING));
     let mut visit = site.visit(&gate, "", "text/html").await;
     visit.send("<p>all").await;
@@ -115,33 +112,31 @@ async fn other_types_and_other_purposes_are_not_held() {
     {
         let gate = Gate::start(settings);
         let mut visit = site.visit(&gate, "", content_type).await;
+        visit.send(NOAI).await;
         let response = visit.response().await;
         visit.send("").await;
-        response.collect().await.unwrap();
-        // A page that was held would have come only by the time-out.
-        assert!(response_to(&gate, "/page").await["unscanned"].is_null(), "{settings}");
+        assert_eq!(response.collect().await.unwrap().to_bytes(), NOAI, "{settings}");
     }
 }
 
 #[tokio::test]
-async fn a_head_that_drips_for_ever_passes_after_ten_seconds() {
-    let (mut site, gate) = (ManualSite::start().await, Gate::start(TRAINING));
-    let (start, mut sent) = (Instant::now(), 0);
+async fn a_page_that_is_too_slow_to_hold_streams_and_is_cut_before_its_reservation() {
+    let (mut site, gate) = (ManualSite::start().await, Gate::start(IMPATIENT));
+    let start = Instant::now();
     let mut visit = site.visit(&gate, "", "text/html").await;
-    while !visit.client.is_finished() {
-        assert!(start.elapsed() < PATIENCE);
-        visit.send("x").await;
-        sent += 1;
-        pause(50).await;
-    }
-    assert!(start.elapsed() >= HEAD_TIMEOUT);
-    visit.send("").await;
-    assert_eq!(visit.response().await.collect().await.unwrap().to_bytes(), "x".repeat(sent));
-    assert_eq!(response_to(&gate, "/page").await["unscanned"], "timeout");
+    visit.send("<p>first").await;
+    let mut body = visit.response().await.into_body();
+    assert!(start.elapsed() >= Duration::from_secs(2));
+    assert_eq!(body.frame().await.unwrap().unwrap().into_data().unwrap(), "<p>first");
+    visit.send("<p>second").await;
+    assert_eq!(body.frame().await.unwrap().unwrap().into_data().unwrap(), "<p>second");
+    visit.send(&format!("{NOAI}<p>third")).await;
+    assert!(body.frame().await.unwrap().is_err());
+    assert_eq!(response_to(&gate, "/page").await["withheld"], true);
 }
 
 #[tokio::test]
-async fn a_head_that_is_cut_short_reaches_the_client_as_cut_short() {
+async fn a_page_that_is_cut_short_reaches_the_client_as_cut_short() {
     let (mut site, gate) = (ManualSite::start().await, Gate::start(TRAINING));
     let mut visit = site.visit(&gate, "", "text/html").await;
     visit.send("<head>").await;
@@ -153,26 +148,34 @@ async fn a_head_that_is_cut_short_reaches_the_client_as_cut_short() {
 }
 
 #[tokio::test]
-async fn long_heads_beyond_the_bound_wait_their_turn_and_hold_up_no_ordinary_page() {
-    const LARGE_SLOTS: usize = 128;
+async fn stalled_pages_keep_no_other_from_being_scanned() {
     let (mut site, gate) = (ManualSite::start().await, Gate::start(TRAINING));
-    let (start, long_head) = (Instant::now(), " ".repeat(33 * 1024));
     let mut stalled = Vec::new();
-    for _ in 0..=LARGE_SLOTS {
+    for _ in 0..200 {
         let mut visit = site.visit(&gate, "", "text/html").await;
-        visit.send(&long_head).await;
+        visit.send(&" ".repeat(33 * 1024)).await;
         stalled.push(visit);
     }
-    let mut ordinary = site.visit(&gate, "/ordinary", "text/html").await;
-    ordinary.send(NOAI).await;
-    assert_eq!(ordinary.response().await.status(), 403);
+    let mut reserved = site.visit(&gate, "/reserved", "text/html").await;
+    reserved.send(&(" ".repeat(150 * 1024) + NOAI)).await;
+    reserved.send("").await;
+    assert_eq!(reserved.response().await.status(), 403);
+}
 
-    for visit in &mut stalled {
-        assert_eq!(visit.response().await.status(), 200);
+#[tokio::test]
+async fn a_page_that_finds_no_room_is_refused_and_never_passed() {
+    // Each of these needs room for two of Brotli's windows, and a site's share has that three times.
+    let labels = "text/html\r\nContent-Encoding: br, br";
+    let (mut site, gate) = (ManualSite::start().await, Gate::start(IMPATIENT));
+    let mut visits = Vec::new();
+    for _ in 0..4 {
+        visits.push(site.visit(&gate, "", labels).await);
     }
-    // The last to get a slot had its own ten seconds, less what its first bytes took.
-    assert!(start.elapsed() >= HEAD_TIMEOUT.mul_f64(1.5));
-    drop(stalled);
-    let records = gate.await_records("response", LARGE_SLOTS + 2).await;
-    assert_eq!(records.iter().filter(|it| it["unscanned"] == "timeout").count(), LARGE_SLOTS + 1);
+    let mut responses = Vec::new();
+    for visit in &mut visits {
+        responses.push(visit.response().await);
+    }
+    responses.sort_by_key(Response::status);
+    assert_eq!(Vec::from_iter(responses.iter().map(Response::status)), [200, 200, 200, 503]);
+    assert_eq!(responses[3].headers()["crawlgate-reason"], "overloaded");
 }

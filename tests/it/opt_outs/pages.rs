@@ -114,27 +114,78 @@ async fn report_mode_an_exemption_and_page_signals_false_let_a_reserved_page_thr
 }
 
 #[tokio::test]
-async fn a_page_that_cannot_be_read_to_the_end_of_its_head_passes_with_the_cause() {
+async fn a_reservation_anywhere_in_a_page_of_up_to_8_mib_gives_a_clean_403() {
     let (site, gate) = (Site::http("").await, Gate::start("purposes = ['ai-train']"));
-    let too_late = " ".repeat(5 << 20) + NOAI;
+    let styled = format!("<head><style>{}</style>{NOAI}</head>", "a{}".repeat(100_000));
+    let large = format!("<body>{}{NOAI}", " ".repeat((8 << 20) - 100));
+    for answer in [
+        html(200, styled),
+        html(200, format!("<body><p>text</p><div hidden>{NOAI}</div>")),
+        html(200, &large),
+        html(200, encode("gzip", &large.repeat(2))).header("content-encoding", "gzip"),
+        html(200, "<meta name=robots content=noml>"),
+        reply(200, format!("<!doctype html>{NOAI}")),
+        reply(200, "").header("x-robots-tag", "noml"),
+        reply(200, "").header("robots-tag", "*;noai"),
+    ] {
+        site.set("/", answer);
+        assert_eq!(gate.get(&site.url("/")).await.outcome(), (403, "usage_reserved"));
+    }
+}
+
+#[tokio::test]
+async fn a_larger_page_is_scanned_as_it_streams_and_cut_at_a_reservation() {
+    let gate = Gate::start(CLIENTS);
+    for protocol in ["http/1.1", "h2"] {
+        let site = SiteBuilder { tls: Some(protocol), ..Default::default() }.start("").await;
+        let start = "<p>text ".repeat(1000) + &" ".repeat(9 << 20);
+        site.set("/open", html(200, format!("{start}the end")));
+        site.set("/reserved", html(200, format!("{start}{NOAI}the end")));
+        let get = |path, client: &str, password| {
+            gate.get(&site.url(path)).http2(protocol == "h2").sign_in(client, password)
+        };
+
+        assert!(get("/open", "train", "t").await.body.ends_with(b"the end"));
+        let record = response_to(&gate, "/open").await;
+        assert!(record["unscanned"].is_null() && record["error"].is_null(), "{record}");
+
+        assert!(get("/reserved", "train", "t").attempt().await.is_err());
+        let record = response_to(&gate, "/reserved").await;
+        assert!(record["withheld"] == true && record["signals"][0]["signal"] == NOAI, "{record}");
+
+        assert!(get("/reserved", "trial", "r").await.body.ends_with(b"the end"));
+        assert_eq!(response_to(&gate, "/reserved").await["reserved"], true);
+    }
+}
+
+#[tokio::test]
+async fn a_page_in_a_coding_that_the_gate_cannot_read_does_not_pass() {
+    let (site, gate) = (Site::http("").await, Gate::start("purposes = ['ai-train']"));
+    for coding in ["zstd", "compress"] {
+        site.set("/", html(200, b"\x1f\x9d\x90").header("content-encoding", coding));
+        assert_eq!(gate.get(&site.url("/")).await.outcome(), (502, "upstream_failed"));
+    }
+}
+
+#[tokio::test]
+async fn a_page_that_cannot_be_read_to_its_end_passes_with_the_cause() {
+    let (site, gate) = (Site::http("").await, Gate::start("purposes = ['ai-train']"));
+    let too_late = encode("gzip", &" ".repeat(1 << 20)).repeat(64);
+    let damaged = encode("gzip", &noise(9000))[..5000].to_vec();
     let coded = |coding, body: Vec<u8>| (200, "content-encoding", coding, body);
     let range = |range, body: &str| (206, "content-range", range, body.into());
     for ((status, name, value, body), cause) in [
-        (coded("identity", too_late.clone().into()), Some("too_long")),
-        (coded("gzip", encode("gzip", &too_late)), Some("too_long")),
-        (coded("zstd, gzip", encode("zstd, gzip", &too_late)), Some("too_long")),
-        (coded("zstd", b"no zstd".into()), Some("undecodable")),
-        (coded("compress", b"\x1f\x9d\x90".into()), Some("undecodable")),
-        (coded("identity", b"<p>no head".into()), None),
-        (range("bytes 9-43/99", NOAI), Some("range")),
-        (range("bytes 0-5/99", "<head>"), Some("range")),
-        (range("bytes 0-5/99", "<body>"), None),
+        (coded("gzip", [too_late, encode("gzip", NOAI)].concat()), Some("too_long")),
+        (coded("gzip", damaged), Some("undecodable")),
+        (coded("gzip", b"not compressed".into()), None),
+        (range("bytes 9-11/99", "<p>"), Some("range")),
+        (range("bytes 0-5/6", "<body>"), None),
     ] {
         site.set("/", html(status, &body).header(name, value));
         assert!(gate.get(&site.url("/")).await.body == body, "{value}");
         assert_eq!(response_to(&gate, "/").await["unscanned"].as_str(), cause, "{value}");
     }
-    site.set("/", html(206, NOAI).header("content-range", "bytes 0-34/99"));
+    site.set("/", html(206, NOAI).header("content-range", "bytes 9-43/99"));
     assert_eq!(gate.get(&site.url("/")).await.status, 403);
 }
 

@@ -130,10 +130,9 @@ async fn a_backoff_holds_subresources_and_its_429_tells_what_started_it(setup: &
     assert_eq!(gates.get(&site.url("/busy?token=1")).await.outcome(), (503, ""));
     for destination in ["image", "document"] {
         let refused = gates.get(&site.url("/")).header("sec-fetch-dest", destination).await;
-        let (text, cause) =
-            (refused.text(), format!("503 for {}", site.url("/busy?token=REDACTED")));
+        let text = refused.text();
         assert_eq!(refused.outcome(), (429, "rate_limited"), "{destination}");
-        assert!(text.contains("(backoff)") && text.contains(&cause), "{text}");
+        assert!(text.contains("(backoff)") && text.contains("answered 503"), "{text}");
         let end = text.split_once("until ").unwrap().1.split_once(',').unwrap().0;
         let length = end.parse::<jiff::Timestamp>().unwrap().duration_since(asked).as_secs();
         assert!((3599..3720).contains(&length), "{text}");

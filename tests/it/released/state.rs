@@ -76,7 +76,9 @@ async fn fresh_entries_and_a_saved_pace_are_used_without_a_fetch() {
         ] {
             assert_eq!(gate.get(url).await.outcome(), outcome, "{url}");
         }
-        let targets: Vec<_> = site.seen().into_iter().map(|seen| seen.target).collect();
+        // No pinned store has an ai.txt.
+        let targets = site.seen().into_iter().map(|seen| seen.target);
+        let targets = Vec::from_iter(targets.filter(|target| target != "/ai.txt"));
         assert_eq!(targets, ["/cart/help", "/"]);
         stop_and_replay(&release, &mut gate).await;
     }
@@ -228,7 +230,7 @@ fn assert_replays(release: &Path, gate: &Gate) {
     assert!(corrections.all(|line| line.contains("http://news.test/news/")), "{text}");
 }
 
-/// `now` may have more fields than `then`, and other words in its caveats.
+/// `now` may have more fields than `then`, and other words in its caveats and highlights.
 fn assert_extends(then: &Value, now: &Value, path: &str) {
     match (then, now) {
         (Value::Object(then), Value::Object(now)) => {
@@ -245,6 +247,7 @@ fn assert_extends(then: &Value, now: &Value, path: &str) {
                 assert_extends(then, now, &format!("{path}[{index}]"));
             }
         }
+        (Value::String(_), Value::String(_)) if path.contains(".highlights[") => {}
         _ => assert_eq!(then, now, "{path}"),
     }
 }

@@ -55,16 +55,22 @@ async fn reports_count_meta_tags_and_notices_and_state_what_was_not_looked_at() 
     let page = |status, text: &str| reply(status, text).header("content-type", "text/html");
     site.set("/noai", page(200, "<meta name=robots content='noai, noindex'>"));
     site.set("/range", page(206, "<p>").header("content-range", "bytes 5-7/9"));
+    site.set("/untyped", reply(200, "<p>").header("x-content-type-options", "nosniff"));
     site.set("/paid", page(402, "").header("crawler-price", "USD 0.01"));
-    for (client, path) in
-        [("on", "/noai"), ("off", "/noai"), ("on", "/range"), ("on", "/paid"), ("on", "/untyped")]
-    {
+    for (client, path) in [
+        ("on", "/noai"),
+        ("off", "/noai"),
+        ("on", "/range"),
+        ("on", "/paid"),
+        ("on", "/untyped"),
+        ("on", "/sniffed"),
+    ] {
         gate.get(&site.url_at("www.a.test", path)).sign_in(client, "p").await;
     }
     gate.stop().await;
 
     let columns = "domain opt_outs_in_meta_tags pages_unscanned noindex license payment_required";
-    assert_eq!(csv(&gate, columns), ["a.test 1 3 1 5 1"]);
+    assert_eq!(csv(&gate, columns), ["a.test 1 3 1 6 1"]);
     let report = report(&gate, &[]);
     let rows = |table: &str, keys: [&str; 2]| -> Value {
         report[table].as_array().unwrap().iter().map(|row| json!(keys.map(|it| &row[it]))).collect()

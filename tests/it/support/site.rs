@@ -273,5 +273,5 @@ where
 }
 
 fn is_policy_file(target: &str) -> bool {
-    matches!(target, "/robots.txt" | "/.well-known/tdmrep.json")
+    matches!(target, "/robots.txt" | "/.well-known/tdmrep.json" | "/ai.txt")
 }

@@ -1,0 +1,81 @@
+//! The URLs that `check` is given, as arguments or as a list on stdin.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use anyhow::ensure;
+
+use crate::admin::MAX_URLS;
+use crate::gate::Preview;
+use crate::text::decode_stream;
+
+/// The bytes of input that go to a running gate at once.
+const BATCH_SIZE: usize = 64 << 10;
+
+pub enum Input {
+    Urls(Vec<String>),
+    /// A line in which it is unclear where the URL ends.
+    Unclear(Preview),
+}
+
+/// A batch never waits for more input, so a scheduler can ask through a pipe, line by line.
+pub fn for_each_batch(
+    arguments: &[String],
+    mut check: impl FnMut(Input) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    for (index, urls) in arguments.split(|url| url == "-").enumerate() {
+        if index > 0 {
+            let mut input =
+                BufReader::with_capacity(BATCH_SIZE, decode_stream(io::stdin().lock())?);
+            while let Some(text) = read_batch(&mut input)? {
+                parse(&text).into_iter().try_for_each(&mut check)?;
+            }
+        }
+        urls.chunks(MAX_URLS).try_for_each(|urls| check(Input::Urls(urls.to_vec())))?;
+    }
+    Ok(())
+}
+
+/// One line, and those after it that have arrived whole. None at the end.
+fn read_batch(input: &mut BufReader<impl Read>) -> anyhow::Result<Option<String>> {
+    let mut bytes = Vec::new();
+    while input.read_until(b'\n', &mut bytes)? > 0 && input.buffer().contains(&b'\n') {}
+    ensure!(!bytes.contains(&0), "stdin is not text; save the list as UTF-8");
+    Ok((!bytes.is_empty()).then(|| String::from_utf8_lossy(&bytes).into()))
+}
+
+fn parse(text: &str) -> Vec<Input> {
+    let mut inputs = Vec::new();
+    let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}').trim());
+    for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
+        match (url_in(line), inputs.last_mut()) {
+            (Ok(url), Some(Input::Urls(urls))) if urls.len() < MAX_URLS => urls.push(url.into()),
+            (Ok(url), _) => inputs.push(Input::Urls(vec![url.into()])),
+            (Err(error), _) => {
+                let (url, error) = (line.into(), error.into());
+                inputs.push(Input::Unclear(Preview::Invalid { url, error }));
+            }
+        }
+    }
+    inputs
+}
+
+/// A URL may be quoted, or be followed by a tab or a comment. Any other text after it would be judged
+/// as part of it, and could make a disallowed URL look allowed.
+fn url_in(line: &str) -> Result<&str, &'static str> {
+    if let Some((url, _)) = line.strip_prefix('"').and_then(|rest| rest.split_once('"')) {
+        return Ok(url.trim());
+    }
+    let mut words = line.split('\t').next().unwrap_or_default().split_whitespace();
+    match (words.next().unwrap_or_default(), words.next()) {
+        (_, Some(next)) if !next.starts_with('#') => {
+            Err("the line has a space; write it as %20, or put a tab or # before a note")
+        }
+        (url, _) if url.ends_with([',', ';']) => {
+            Err("the line ends in a delimiter; remove it, or put the URL in double quotes")
+        }
+        (url, _) if url.contains('\u{fffd}') => {
+            Err("the line is not UTF-8; save the list as UTF-8")
+        }
+        (url, _) => Ok(url),
+    }
+}
