@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read};
 
 use anyhow::ensure;
+use csv::{ReaderBuilder, StringRecord, Trim};
 
 use crate::admin::MAX_URLS;
 use crate::gate::Preview;
@@ -10,11 +11,24 @@ use crate::text::decode_stream;
 
 /// The bytes of input that go to a running gate at once.
 const BATCH_SIZE: usize = 64 << 10;
+const COLUMN_NAMES: [&str; 5] = ["url", "urls", "uri", "link", "address"];
 
 pub enum Input {
     Urls(Vec<String>),
     /// A line in which it is unclear where the URL ends.
     Unclear(Preview),
+}
+
+/// What the lines above the first URL have shown a list to be.
+#[derive(Clone, Copy)]
+enum List {
+    Unknown,
+    Lines,
+    /// A spreadsheet, whose header names a column of URLs.
+    Table {
+        delimiter: u8,
+        column: usize,
+    },
 }
 
 /// A batch never waits for more input, so a scheduler can ask through a pipe, line by line.
@@ -26,8 +40,9 @@ pub fn for_each_batch(
         if index > 0 {
             let mut input =
                 BufReader::with_capacity(BATCH_SIZE, decode_stream(io::stdin().lock())?);
+            let mut list = List::Unknown;
             while let Some(text) = read_batch(&mut input)? {
-                parse(&text).into_iter().try_for_each(&mut check)?;
+                list.parse(&text).into_iter().try_for_each(&mut check)?;
             }
         }
         urls.chunks(MAX_URLS).try_for_each(|urls| check(Input::Urls(urls.to_vec())))?;
@@ -43,20 +58,60 @@ fn read_batch(input: &mut BufReader<impl Read>) -> anyhow::Result<Option<String>
     Ok((!bytes.is_empty()).then(|| String::from_utf8_lossy(&bytes).into()))
 }
 
-fn parse(text: &str) -> Vec<Input> {
-    let mut inputs = Vec::new();
-    let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}').trim());
-    for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
-        match (url_in(line), inputs.last_mut()) {
-            (Ok(url), Some(Input::Urls(urls))) if urls.len() < MAX_URLS => urls.push(url.into()),
-            (Ok(url), _) => inputs.push(Input::Urls(vec![url.into()])),
-            (Err(error), _) => {
-                let (url, error) = (line.into(), error.into());
-                inputs.push(Input::Unclear(Preview::Invalid { url, error }));
+impl List {
+    fn parse(&mut self, text: &str) -> Vec<Input> {
+        let mut inputs = Vec::new();
+        let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}'));
+        let is_blank = |line: &str| line.chars().all(|c| c.is_whitespace() || ",;|".contains(c));
+        for line in lines.filter(|line| !is_blank(line) && !line.trim().starts_with('#')) {
+            if matches!(self, Self::Unknown) {
+                if line.contains("://") {
+                    *self = Self::Lines;
+                } else if let Some(table) = Self::with_header(line) {
+                    *self = table;
+                    continue;
+                }
+            }
+            let url = match *self {
+                _ if line.contains('\u{fffd}') => {
+                    Err("the line is not UTF-8; save the list as UTF-8")
+                }
+                Self::Table { delimiter, column } => {
+                    Ok(cells(line, delimiter).get(column).unwrap_or_default().to_owned())
+                }
+                Self::Unknown | Self::Lines => url_in(line.trim()).map(String::from),
+            };
+            match (url, inputs.last_mut()) {
+                (Ok(url), Some(Input::Urls(urls))) if urls.len() < MAX_URLS => urls.push(url),
+                (Ok(url), _) => inputs.push(Input::Urls(vec![url])),
+                (Err(error), _) => {
+                    let (url, error) = (line.trim().into(), error.into());
+                    inputs.push(Input::Unclear(Preview::Invalid { url, error }));
+                }
             }
         }
+        inputs
     }
-    inputs
+
+    /// A single column is not split, since a URL may hold a comma.
+    fn with_header(line: &str) -> Option<Self> {
+        let is_name = |cell: &str| COLUMN_NAMES.iter().any(|name| name.eq_ignore_ascii_case(cell));
+        b"\t,;|".iter().find_map(|&delimiter| {
+            Some(Self::Table {
+                delimiter,
+                column: cells(line, delimiter).iter().position(is_name)?,
+            })
+        })
+    }
+}
+
+fn cells(line: &str, delimiter: u8) -> StringRecord {
+    let mut reader = ReaderBuilder::new()
+        .has_headers(false)
+        .delimiter(delimiter)
+        .trim(Trim::All)
+        .from_reader(line.as_bytes());
+    reader.records().next().and_then(Result::ok).unwrap_or_default()
 }
 
 /// A URL may be quoted, or be followed by a tab or a comment. Any other text after it would be judged
@@ -72,9 +127,6 @@ fn url_in(line: &str) -> Result<&str, &'static str> {
         }
         (url, _) if url.ends_with([',', ';']) => {
             Err("the line ends in a delimiter; remove it, or put the URL in double quotes")
-        }
-        (url, _) if url.contains('\u{fffd}') => {
-            Err("the line is not UTF-8; save the list as UTF-8")
         }
         (url, _) => Ok(url),
     }

@@ -60,7 +60,10 @@ pub(super) fn pattern(entry: Entry<'_>, effect: Effect) -> Result<HostPattern, P
             _ if !is_meant_whole && (is_url || host.is_literal_loopback()) => {
                 Ok(HostPattern::Exact(host))
             }
-            _ => Err(Problem::PublicSuffix(name.to_string())),
+            _ if is_meant_whole || is_public_suffix(&host) => {
+                Err(Problem::PublicSuffix(name.to_string()))
+            }
+            _ => Err(Problem::SingleWord(name.to_string())),
         };
     }
     Ok(match (effect, entry) {

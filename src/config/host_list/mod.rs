@@ -29,7 +29,7 @@ pub struct HostList {
     pub sha256: Sha256,
     /// The line of each pattern.
     pub lines: Vec<usize>,
-    /// Tells of a line that was taken for a header on little evidence.
+    /// Tells of a line that was taken for a header on little evidence, or of a file without domains.
     pub warning: Option<Error>,
 }
 
@@ -46,6 +46,8 @@ enum Problem {
          that one host write http://{0}/"
     )]
     PublicSuffix(String),
+    #[error("is a word and not a domain; remove it, or for a host of that name write http://{0}/")]
+    SingleWord(String),
     #[error(
         "has several domains; write one to a line, or add a header row that calls one column Domain"
     )]
@@ -83,6 +85,8 @@ impl HostList {
         let doubtful_header = doubtful_header.map_err(|(line, problem)| about(line, &problem))?;
         let warning = doubtful_header
             .map(|line| about(line, &"is skipped as a header; start it with # if it is one"));
+        let is_empty = || Error::new("this list names no domain").in_file(Some(path));
+        let warning = warning.or_else(|| lines.is_empty().then(is_empty));
         Ok(Self { path: path.into(), sha256: Sha256::of(&bytes), lines, warning })
     }
 }

@@ -101,7 +101,7 @@ fn a_line_that_could_be_misread_is_an_error_with_its_number() {
         ("Website\n\n# note\nSite", 4, suffix("site")),
         ("a.example\nco.uk", 2, suffix("co.uk")),
         ("a.example\ngithub.io", 2, suffix("github.io")),
-        ("a.example\nTotal", 2, suffix("total")),
+        ("a.example\nSum", 2, Problem::SingleWord("sum".into())),
         ("a.example,b.example", 1, Problem::SeveralDomains),
         ("Domain,Partner\n,b.example", 2, Problem::NoDomain),
         ("a.example,\"x\ny\"\nb.example,\"asked\nc.example,", 3, Problem::OpenQuote),

@@ -7,6 +7,7 @@
 use std::borrow::Cow;
 use std::iter;
 
+use icu_normalizer::ComposingNormalizer;
 use jsonc_parser::tokens::Token;
 use jsonc_parser::{Scanner, ScannerOptions};
 
@@ -68,7 +69,7 @@ impl Tdmrep {
             }
         }
         rules.extend(open.pop().and_then(OpenObject::rule));
-        Self { rules: rules.into() }
+        Self { rules: rules.into_iter().flat_map(TdmRule::with_composed_twin).collect() }
     }
 
     /// Whether a body is a tdmrep.json, and not some other answer such as an error in JSON.
@@ -97,6 +98,25 @@ impl Tdmrep {
     }
 }
 
+impl TdmRule {
+    fn new(location: &str, is_reserved: bool) -> Self {
+        // A character that was saved in another charset stands for any, but only in a reservation.
+        let pattern = match is_reserved {
+            true => location.replace(char::REPLACEMENT_CHARACTER, "*"),
+            false => location.into(),
+        };
+        let pattern = robots::normalize_pattern(pattern.as_bytes()).into();
+        Self { location: location.into(), pattern, is_reserved }
+    }
+
+    /// A name that was copied from a macOS file has its accents apart, while links have them composed.
+    fn with_composed_twin(self) -> impl Iterator<Item = Self> {
+        let composed = ComposingNormalizer::new_nfc().normalize(&self.location);
+        let twin = (*composed != *self.location).then(|| Self::new(&composed, self.is_reserved));
+        iter::once(self).chain(twin)
+    }
+}
+
 impl<'a> OpenObject<'a> {
     fn set(&mut self, key: Cow<str>, value: Cow<'a, str>) {
         if is_same_key(&key, "location") {
@@ -106,8 +126,7 @@ impl<'a> OpenObject<'a> {
         }
     }
 
-    /// Only a reservation gets the benefit of the doubt: without a location it covers the site, and
-    /// a character that was saved in another charset stands for any.
+    /// Without a location, a reservation covers the site and a permission nothing.
     fn rule(self) -> Option<TdmRule> {
         let (is_reserved, location) = (self.is_reserved?, self.location.unwrap_or_default());
         let path = match location.trim() {
@@ -119,12 +138,6 @@ impl<'a> OpenObject<'a> {
             },
         };
         let slash = if path.starts_with(['/', '*']) { "" } else { "/" };
-        let location = format!("{slash}{path}");
-        let pattern = match is_reserved {
-            true => location.replace(char::REPLACEMENT_CHARACTER, "*"),
-            false => location.clone(),
-        };
-        let pattern = robots::normalize_pattern(pattern.as_bytes()).into();
-        Some(TdmRule { location: location.into(), pattern, is_reserved })
+        Some(TdmRule::new(&format!("{slash}{path}"), is_reserved))
     }
 }

@@ -198,6 +198,8 @@ fn an_untidy_tdmrep_reserves_what_the_site_plainly_meant() {
         assert_eq!(in_tdmrep(&file, "/other"), [], "{file}");
     }
     assert_eq!(reserved(&in_tdmrep(r#"{"tdm-reservation": 1}"#, "/other")), MINING);
+    let decomposed = "[{'location': '/cafe\u{301}/', 'tdm-reservation': 1}]";
+    assert_eq!(reserved(&in_tdmrep(decomposed, "/caf%C3%A9/")), MINING);
     let latin1 = b"[{\"location\": \"/caf\xe9/\", \"tdm-reservation\": 1}]";
     assert_eq!(reserved(&in_tdmrep(latin1, "/caf%C3%A9/")), MINING);
 }
