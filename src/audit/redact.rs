@@ -70,19 +70,17 @@ impl Decoded {
         let mut at = 0;
         while let Some(&byte) = self.bytes.get(at) {
             let name = &self.bytes[name_start..at];
-            let secret = match (byte, name) {
-                (b'=', _) => self.value(at, name, if in_query { b"&#" } else { b"/?;" }, names),
-                // JSON, in which a quoted name stands before a colon.
-                (b':', [.., b'"']) => self.value(at, name, b"&,}", names),
-                (b'/', []) if self.bytes[..at].ends_with(b":/") => self.userinfo(at),
+            // In JSON, a quoted name stands before a colon.
+            let is_field = byte == b':' && matches!(name.trim_ascii_end(), [.., b'"' | b'\'']);
+            let secret = match byte {
+                b'=' => self.value(at, name, if in_query { b"&#" } else { b"/?;" }, names),
+                b':' if is_field => self.field(at, name, names),
+                b'/' if matches!(self.bytes[..at], [.., b':' | b'=', b'/']) => self.userinfo(at),
                 _ => None,
             };
             in_query |= byte == b'?' && self.depth(at) == 0;
             at = secret.as_ref().map_or(at + 1, |secret| secret.end);
-            if secret.is_some()
-                || matches!((byte, name), (b':', [.., b'"']))
-                || SEPARATORS.contains(&byte)
-            {
+            if secret.is_some() || is_field || SEPARATORS.contains(&byte) {
                 name_start = at;
             }
             secrets.extend(secret);
@@ -107,6 +105,20 @@ impl Decoded {
         };
         let judged = &self.bytes[start..end_before(length.min(start + MAX_JUDGED))];
         (!judged.is_empty() && names.is_secret(name, judged)).then(|| start..end_before(length))
+    }
+
+    /// The value after the colon at `colon`, if it is a secret. A string ends at its closing quote.
+    fn field(&self, colon: usize, name: &[u8], names: &SecretNames) -> Option<Range<usize>> {
+        let spaces = self.bytes[colon + 1..].iter().take_while(|byte| b" +".contains(byte)).count();
+        let first = colon + 1 + spaces;
+        let Some(&quote @ (b'"' | b'\'')) = self.bytes.get(first) else {
+            return self.value(colon, name, b"&,}", names);
+        };
+        let rest = &self.bytes[first + 1..];
+        let is_end = |at: usize| rest[at] == quote && !rest[..at].ends_with(b"\\");
+        let length = || (0..rest.len()).find(|&at| is_end(at)).unwrap_or(rest.len());
+        let is_secret = names.is_secret(name, &rest[..rest.len().min(MAX_JUDGED)]);
+        is_secret.then(|| first + 1..first + 1 + length()).filter(|secret| !secret.is_empty())
     }
 
     /// The user and password after the slashes that end at `slash`. A token often stands alone there.
@@ -140,7 +152,8 @@ mod tests {
     fn a_secret_is_known_by_a_word_in_its_name() {
         let secret = "key KEY api-key api_key apikey APIKey x-api-key accessToken private_token jwt \
             pwd PHPSESSID user[password] user%5Bpassword%5D password2 csrfmiddlewaretoken %74oken \
-            ASPSESSIONIDQACS SAMLResponse X-Amz-Signature AWSAccessKeyId code client_secret sid";
+            ASPSESSIONIDQACS SAMLResponse X-Amz-Signature AWSAccessKeyId code client_secret sid \
+            licensekey newpwd userpass api_keys tokens[] oobCode";
         let plain = "keyword author page monkey keys tokenizer secretary passenger side design q \
             country_code authority";
         for (names, value) in [(secret, "$"), (plain, "readable")] {
@@ -164,6 +177,8 @@ mod tests {
             "/?url=https%3A%2F%2F$%40b.test%2F%40otter",
             "/web/2026/https://$@b.test/",
             "/?json=%7B%22a%22%3A1%2C%22apiKey%22%3A$%2C%22b%22%3A2%7D",
+            "/?json={'pwd'%20:%20'$','a':'b'}",
+            "/?url=//$@b.test/",
             "/?code=US&token&token=&&a=token",
             "/@otter/token/%zz%",
             "/",
@@ -177,6 +192,7 @@ mod tests {
         for (query, logged) in [
             ("token=a=b;c%26d/é&e", "token=REDACTED&e"),
             ("u=x%3Fpwd%3Da%2526b%26c", "u=x%3Fpwd%3DREDACTED%26c"),
+            ("j={%22pwd%22:%22a,b%22,1}", "j={%22pwd%22:%22REDACTED%22,1}"),
             ("u=ftp://otter:a%40b%2Fc@b.test", "u=ftp://REDACTED@b.test"),
             ("t=eyJhbGciOiJub25lIn0.eyJzdWIiOiIxIn0.c2ln", "t=REDACTED"),
         ] {

@@ -1,6 +1,7 @@
 //! The last response stage: counting the body on its way to the client, and scanning the part of a
 //! page that was not held.
 
+use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -30,8 +31,8 @@ pub(super) type Blocked = Pin<Box<dyn Future<Output = Block> + Send + Sync>>;
 
 struct Scanning {
     scan: StreamScan,
-    /// What the site sent last, while the scan reads it.
-    unread: Option<NextFrame>,
+    /// What the site sent last. It is ready only while the scan reads it.
+    unread: Poll<NextFrame>,
 }
 
 impl CountedBody {
@@ -44,7 +45,7 @@ impl CountedBody {
         if body.is_complete() {
             exchange.complete();
         }
-        let scanning = scan.map(|scan| Box::new(Scanning { scan, unread: None }));
+        let scanning = scan.map(|scan| Box::new(Scanning { scan, unread: Poll::Pending }));
         Self { body, exchange, blocked: Some(blocked), scanning }
     }
 
@@ -58,17 +59,17 @@ impl CountedBody {
         let Some(scanning) = &mut self.scanning else {
             return Pin::new(&mut self.body).poll_frame(cx).map(Ok);
         };
-        if scanning.unread.is_none() {
+        if scanning.unread.is_pending() {
             let next = ready!(Pin::new(&mut self.body).poll_frame(cx));
             let data = next.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref());
             data.into_iter().for_each(|chunk| scanning.scan.push(chunk.clone()));
             if data.is_none() || self.body.is_complete() {
                 scanning.scan.end();
             }
-            scanning.unread = Some(next);
+            scanning.unread = Poll::Ready(next);
         }
         let progress = ready!(scanning.scan.poll_progress(cx));
-        let next = scanning.unread.take().flatten();
+        let next = ready!(mem::replace(&mut scanning.unread, Poll::Pending));
         if let Progress::Done(scan) = progress {
             self.scanning = None;
             if let Err(refusal) = self.exchange.add_scan(scan, matches!(next, Some(Err(_)))) {

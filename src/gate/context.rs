@@ -22,7 +22,6 @@ use crate::audit::{self, Decision, Retry};
 use crate::identity::Signing;
 use crate::pacing::{Answer, BackoffCause, Feedback, Reservation, Ticket, Turn};
 use crate::policy::client::Client;
-use crate::policy::entry::Resource;
 use crate::policy::evaluate::RequestKind;
 use crate::policy::pacing::{PaceSubresources, WaitCause, is_subresource};
 use crate::policy::site::{Block, Treatment};
@@ -144,14 +143,16 @@ impl RequestContext {
         Ok(SiteLookup::new(request, config, cache, &mut self.findings, &mut self.reservation))
     }
 
-    /// Passes a Retry-After on robots.txt on to the pacer, unless an earlier request has.
+    /// Passes a Retry-After on a policy file on to the pacer, unless an earlier request has.
     pub(super) async fn start_robots_backoff(&mut self) {
-        let Some(RobotsBackoff { entry, address }) = &self.findings.backoff else { return };
+        let Some(RobotsBackoff { resource, entry, address }) = &self.findings.backoff else {
+            return;
+        };
         let Some(wait) = entry.backoff().filter(|_| !entry.is_backoff_started()) else { return };
         let Ok(input) = pacing_input(&self.arrival, &self.request, *address) else { return };
         let cause = BackoffCause {
             status: entry.record.retry_after().and_then(|it| it.status),
-            url: format!("{}{}", input.origin, Resource::Robots.path()),
+            url: format!("{}{}", input.origin, resource.path()),
             time: entry.record.fetched,
         };
         Box::pin(self.gate.pacer.back_off(input.fetch(), wait, cause)).await;

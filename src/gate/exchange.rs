@@ -98,10 +98,15 @@ impl Exchange {
         self.signals.extend(signals);
         self.notices.extend(notices);
         self.refuse_if_reserved()?;
+        // An error page is no content to protect, and the middle of a compressed one is unreadable to
+        // its client too.
+        let must_be_read = self.context.client()?.mode == Mode::Enforce
+            && self.status.is_some_and(|status| status.is_success())
+            && self.unscanned != Some(Unscanned::Range);
         self.unscanned = match scan.end {
             _ if self.reserved => None,
             ScanEnd::NotHtml | ScanEnd::Undecided => None,
-            ScanEnd::Unreadable if self.context.client()?.mode == Mode::Enforce => {
+            ScanEnd::Unreadable if must_be_read => {
                 let cause =
                     "the page is in a coding that the gate cannot read to look for opt-outs";
                 let kind = if is_cut_short { ErrorKind::Protocol } else { ErrorKind::Malformed };
@@ -109,7 +114,9 @@ impl Exchange {
             }
             ScanEnd::SizeLimit => Some(Unscanned::TooLong),
             _ if is_cut_short => Some(Unscanned::CutShort),
-            ScanEnd::Damage | ScanEnd::Unreadable => Some(Unscanned::Undecodable),
+            ScanEnd::Damage | ScanEnd::Unreadable => {
+                self.unscanned.or(Some(Unscanned::Undecodable))
+            }
             ScanEnd::Input | ScanEnd::Reservation => self.unscanned,
         };
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue};
 
@@ -50,8 +51,9 @@ pub(super) struct Findings {
     pub backoff: Option<RobotsBackoff>,
 }
 
-/// A Retry-After on robots.txt that binds the request.
+/// A Retry-After on a policy file that binds the request.
 pub(super) struct RobotsBackoff {
+    pub resource: Resource,
     pub entry: Arc<Entry>,
     /// The site's, if its name had to be resolved.
     pub address: Option<IpAddr>,
@@ -128,6 +130,7 @@ impl<'a> SiteLookup<'a> {
             user_agent: FetchContext::user_agent(request.user_agent, agents),
             signer: signer.cloned(),
             from_loopback: request.caller.is_loopback(),
+            crawl_delay: Duration::ZERO,
             credentials,
         };
         Self {
@@ -190,6 +193,7 @@ impl<'a> SiteLookup<'a> {
     pub async fn load(&mut self, resource: Resource) -> Result<(), Refusal> {
         // A large robots.txt is not held in memory while another file is fetched.
         self.robots.take_if(|entry| entry.is_large());
+        self.fetch_context.crawl_delay = self.evidence.crawl_delay.unwrap_or_default();
         self.reservation.waits.start(WaitCause::Robots);
         if self.load_from_store(resource).await {
             return Ok(());
@@ -257,17 +261,21 @@ impl<'a> SiteLookup<'a> {
     }
 
     fn insert(&mut self, resource: Resource, (entry, how): (Arc<Entry>, CacheUse)) {
+        if self.input.obeys_robots_retry_after()
+            && entry.backoff().is_some()
+            && (resource == Resource::Robots || entry.is_worth_waiting_for())
+        {
+            let address = self.route.as_ref().and_then(Route::address);
+            *self.backoff = Some(RobotsBackoff { resource, entry: entry.clone(), address });
+        }
         match resource {
             Resource::Robots => {
                 self.cache.note_agents(self.pacing.origin, &entry, self.input.agents);
                 // A request that is evaluated again is still the one that fetched.
                 *self.cache_use = self.cache_use.filter(|_| how == CacheUse::Hit).or(Some(how));
-                if self.input.obeys_robots_retry_after() && entry.backoff().is_some() {
-                    let address = self.route.as_ref().and_then(Route::address);
-                    *self.backoff = Some(RobotsBackoff { entry: entry.clone(), address });
+                if !entry.wants_credentials(&self.fetch_context) {
+                    self.fetch_context.credentials = None;
                 }
-                // A site that shows robots.txt to all has no reason to hide its opt-out files.
-                self.fetch_context.credentials.take_if(|_| entry.record.restriction.is_none());
                 self.robots = Some(entry);
             }
             Resource::Tdmrep => self.tdmrep = Some(entry),

@@ -258,49 +258,46 @@ impl Record {
         self.restriction = Some(restriction.into());
     }
 
-    /// The record once a fetch with a crawler's credentials has ended, at `now`. A result that
-    /// `is_restricted` says no more than the fetch without them did.
+    /// The record once a fetch with a crawler's credentials has ended, at `now`.
     pub fn after_try(
         previous: Previous<'_>,
-        (result, is_restricted): (FetchResult, bool),
+        result: FetchResult,
+        outcome: TryOutcome,
         credentials: CredentialsId,
         now: Timestamp,
         lifetimes: Lifetimes,
     ) -> Self {
         let earlier = previous.record;
         let anew = |result| Self::after(Some(previous), result, "", now, lifetimes);
-        let unchanged =
-            || Self { fetched: now, expires: earlier.expires.max(now), ..earlier.clone() };
-        let (mut record, outcome) = match result {
-            FetchResult::File { status, version } if !is_restricted => {
+        let mut record = match (result, outcome) {
+            (FetchResult::File { status, version }, TryOutcome::Shown) => {
                 let version =
                     Version { etag: None, last_modified: None, is_private: true, ..version };
-                (anew(FetchResult::File { status, version }), TryOutcome::Shown)
+                anew(FetchResult::File { status, version })
             }
-            FetchResult::Failed(_) | FetchResult::Challenged(_) if !is_restricted => {
-                let refused_crawlers = earlier.refused_crawlers.clone();
-                (Self { refused_crawlers, ..anew(result) }, TryOutcome::Failed)
+            (result, TryOutcome::Failed) => {
+                Self { refused_crawlers: earlier.refused_crawlers.clone(), ..anew(result) }
             }
-            // Behind its challenge, the site has no such file. A page is not kept, since it may be
-            // the crawler's own account.
-            FetchResult::WebPage { status, .. }
-            | FetchResult::Missing { status: status @ (404 | 410), .. }
-                if earlier.answer.is_none() =>
-            {
-                (anew(FetchResult::Missing { status, challenge: None }), TryOutcome::NotShown)
-            }
-            _ => (unchanged(), TryOutcome::NotShown),
+            // Behind its challenge, the site has no such file. What it shows instead is not kept,
+            // since that may be the crawler's own account.
+            (
+                FetchResult::File { status, .. }
+                | FetchResult::WebPage { status, .. }
+                | FetchResult::Missing { status: status @ (404 | 410), .. },
+                _,
+            ) if earlier.answer.is_none() => anew(FetchResult::Missing { status, challenge: None }),
+            _ => Self { fetched: now, expires: earlier.expires.max(now), ..earlier.clone() },
         };
         let mut restriction = earlier.restriction.clone().unwrap_or_default();
-        restriction.tries.push((credentials, outcome));
+        restriction.add_try(credentials, outcome);
         record.restriction = Some(restriction);
         record
     }
 
-    /// Whether these credentials get a fetch of their own, though the record is fresh.
-    pub fn should_try(&self, credentials: &CredentialsId) -> bool {
+    /// Whether these credentials get a fetch of their own, `age` after the latest fetch.
+    pub fn should_try(&self, credentials: &CredentialsId, age: Duration) -> bool {
         self.retry_after().is_none()
-            && self.restriction.as_ref().is_some_and(|it| it.should_try(credentials))
+            && self.restriction.as_ref().is_some_and(|it| it.should_try(credentials, age))
     }
 
     pub fn retry_after(&self) -> Option<RetryAfter> {

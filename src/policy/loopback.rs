@@ -3,9 +3,9 @@
 //! A local crawler may ask for `localhost`, which is how people try the gate. It must not be sent
 //! there by a redirect or a link on some other site.
 
-use http::header::{LOCATION, ORIGIN, REFERER};
+use http::header::{LOCATION, ORIGIN, REFERER, REFRESH};
 use http::{HeaderMap, StatusCode};
-use url::Url;
+use url::{Position, Url};
 
 use crate::target::{Host, Origin, Target};
 use crate::text;
@@ -20,19 +20,34 @@ pub fn led_by(destination: &Origin, headers: &HeaderMap) -> Option<Host> {
     urls.filter_map(|url| url.host_str()?.parse().ok()).find(|host| !is_this_machine(host))
 }
 
-/// The URL on loopback to which a response redirects, unless it came `from` loopback itself.
+/// The URL on loopback to which a response redirects, by Location or Refresh, unless it came `from`
+/// loopback itself. One with another scheme, such as `ftp:`, is given as HTTP.
 pub fn redirect(from: &Target, status: StatusCode, headers: &HeaderMap) -> Option<Target> {
-    if !status.is_redirection() || is_this_machine(&from.origin.host) {
-        return None;
-    }
-    let base = Url::parse(&format!("{}://site.invalid/", from.origin.scheme.as_str())).ok()?;
-    // A browser and curl disagree about the host of some URLs, so both readings count.
-    let readings = headers.get_all(LOCATION).iter().flat_map(|value| {
-        let location = text::lossy(value.as_bytes());
-        [base.join(&location).ok().map(String::from), Some(location.trim().to_owned())]
+    let locations = headers.get_all(LOCATION).iter().filter(|_| status.is_redirection());
+    let locations = locations.map(|value| text::lossy(value.as_bytes()).trim().to_owned());
+    // `0; url=https://a.test/`
+    let refreshes = headers.get_all(REFRESH).iter().filter_map(|value| {
+        let value = text::lossy(value.as_bytes());
+        let (_, url) = value.split_once([';', ','])?;
+        let url = url
+            .split_once('=')
+            .filter(|(key, _)| key.trim().eq_ignore_ascii_case("url"))
+            .map_or(url, |it| it.1);
+        Some(url.trim_matches([' ', '\'', '"']).to_owned())
     });
-    let mut targets = readings.filter_map(|url| url?.parse::<Target>().ok());
-    targets.find(|target| is_this_machine(&target.origin.host))
+    let mut urls = locations.chain(refreshes).filter(|_| !is_this_machine(&from.origin.host));
+    urls.find_map(|url| {
+        // Browsers and curl disagree about the host of some URLs, so each reading counts.
+        let base = Url::parse(&format!("{}://site.invalid/", from.origin.scheme.as_str()));
+        let parsed =
+            [base.and_then(|base| base.join(&url)), Url::parse(&url)].into_iter().flatten();
+        let parsed = parsed.map(|url| match url.scheme() {
+            "https" => url.into(),
+            _ => format!("http{}", &url[Position::AfterScheme..]),
+        });
+        let mut targets = parsed.chain([url]).filter_map(|url| url.parse::<Target>().ok());
+        targets.find(|target| is_this_machine(&target.origin.host))
+    })
 }
 
 /// Clients take `0.0.0.0` and the names under `localhost` for this machine too (RFC 6761).
@@ -47,6 +62,16 @@ fn is_this_machine(host: &Host) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_refresh_is_a_redirect_too() {
+        for refresh in ["0;url=http://localhost/", "5, URL = 'http://localhost/'", "0; //localhost"]
+        {
+            let headers = HeaderMap::from_iter([(REFRESH, refresh.parse().unwrap())]);
+            let target = redirect(&"http://a.test/".parse().unwrap(), StatusCode::OK, &headers);
+            assert_eq!(target.unwrap().to_string(), "http://localhost/", "{refresh}");
+        }
+    }
 
     #[test]
     fn a_redirect_to_this_machine_is_found_however_it_is_spelled() {
@@ -67,6 +92,8 @@ mod tests {
             r"http://b.test\@localhost/",
             r"\\localhost\admin",
             "http:///localhost/",
+            "HTTP:/localhost:81/admin",
+            "ftp://localhost:81/",
         ] {
             assert!(leads_there("http://a.test/", location), "{location}");
             assert!(!leads_there("http://127.0.0.1/", location), "{location}");

@@ -3,15 +3,19 @@
 //! A crawler that is signed in would be shown the file, so the gate asks again with that crawler's
 //! Cookie and Authorization. This module remembers those tries, and bounds them.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The tries in one lifetime of an entry for one crawler and set of names. A session cookie may
-/// change with every response, and must not use up the tries that a later login needs.
+/// The tries without a pause for one crawler and set of names. A session cookie may change with every
+/// response, and must not use up the tries that a later login needs.
 const MAX_TRIES_PER_KIND: usize = 3;
-/// The tries in one lifetime of an entry for one `[[client]]`.
+/// The tries without a pause for one `[[client]]` of one gate.
 const MAX_TRIES_PER_CLIENT: usize = 8;
+/// Past those limits, the next try waits for a pause, which doubles up to four times.
+const FIRST_PAUSE: Duration = Duration::from_secs(20);
+/// How many tries are remembered. With so many, every further one waits for the pause.
+const MAX_TRIES: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Restriction {
@@ -22,13 +26,16 @@ pub struct Restriction {
     pub tries: Vec<(CredentialsId, TryOutcome)>,
 }
 
-/// Tells credentials apart, and reveals nothing of them.
+/// Tells credentials apart, and reveals nothing of them: its hashes have a key that only one process
+/// knows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CredentialsId {
-    pub client: Option<Arc<str>>,
-    /// A hash of the crawler's name, its cookies' names and its scheme of Authorization.
+    /// A hash of the `[[client]]`. It differs in each process, so each run has tries of its own.
+    pub client: u64,
+    /// A hash of the crawler's name, its cookies' names and its scheme of Authorization, and of
+    /// whether it asks for robots.txt itself.
     pub kind: u64,
-    /// A hash of the headers, under a key that only one process knows.
+    /// A hash of the headers.
     pub values: u64,
 }
 
@@ -44,17 +51,25 @@ pub enum TryOutcome {
 }
 
 impl Restriction {
-    /// Whether these credentials are due a fetch of their own.
-    pub fn should_try(&self, id: &CredentialsId) -> bool {
+    /// Whether these credentials are due a fetch of their own, `age` after the latest fetch.
+    pub fn should_try(&self, id: &CredentialsId, age: Duration) -> bool {
         let own = || self.tries.iter().map(|(tried, _)| tried).filter(|it| it.client == id.client);
-        !self.was_shown()
-            && self.outcome(id).is_none()
+        let is_within_limits = self.tries.len() < MAX_TRIES
             && own().count() < MAX_TRIES_PER_CLIENT
-            && own().filter(|tried| tried.kind == id.kind).count() < MAX_TRIES_PER_KIND
+            && own().filter(|tried| tried.kind == id.kind).count() < MAX_TRIES_PER_KIND;
+        let pause = FIRST_PAUSE * (1 << own().count().saturating_sub(MAX_TRIES_PER_KIND).min(4));
+        !self.was_shown() && self.outcome(id).is_none() && (is_within_limits || age >= pause)
+    }
+
+    pub fn add_try(&mut self, id: CredentialsId, outcome: TryOutcome) {
+        self.tries.drain(..(self.tries.len() + 1).saturating_sub(MAX_TRIES));
+        self.tries.push((id, outcome));
     }
 
     pub fn outcome(&self, id: &CredentialsId) -> Option<TryOutcome> {
-        self.tries.iter().find(|(tried, _)| tried == id).map(|&(_, outcome)| outcome)
+        let is_same =
+            |tried: &CredentialsId| (tried.client, tried.values) == (id.client, id.values);
+        self.tries.iter().find(|(tried, _)| is_same(tried)).map(|&(_, outcome)| outcome)
     }
 
     /// Whether the site has shown the file to any credentials.
@@ -62,13 +77,11 @@ impl Restriction {
         self.tries.iter().any(|&(_, outcome)| outcome == TryOutcome::Shown)
     }
 
-    /// Whether the latest try with credentials of this kind failed.
+    /// Whether the try with these credentials failed, or else the latest with any of their kind.
     pub fn has_failed_for(&self, id: &CredentialsId) -> bool {
-        let is_alike = |tried: &CredentialsId| (&tried.client, tried.kind) == (&id.client, id.kind);
-        matches!(
-            self.tries.iter().rfind(|(tried, _)| is_alike(tried)),
-            Some((_, TryOutcome::Failed))
-        )
+        let is_alike = |tried: &CredentialsId| (tried.client, tried.kind) == (id.client, id.kind);
+        let alike = self.tries.iter().rfind(|(tried, _)| is_alike(tried)).map(|it| it.1);
+        self.outcome(id).or(alike) == Some(TryOutcome::Failed)
     }
 }
 
@@ -76,21 +89,35 @@ impl Restriction {
 mod tests {
     use super::*;
 
+    /// How many of 50 different values for each kind get a try, `seconds` after the try before.
+    fn tries(restriction: &mut Restriction, client: u64, kinds: &[u64], seconds: u64) -> usize {
+        let ids = kinds.iter().flat_map(|&kind| {
+            (0..50).map(move |n| CredentialsId { client, kind, values: kind * 100 + n })
+        });
+        let made = ids.filter(|id| {
+            let is_due = restriction.should_try(id, Duration::from_secs(seconds));
+            if is_due {
+                restriction.add_try(id.clone(), TryOutcome::NotShown);
+            }
+            is_due
+        });
+        made.count()
+    }
+
     #[test]
     fn changing_cookies_leave_tries_for_a_login_and_no_client_takes_anothers() {
-        let mut restriction = Restriction::default();
-        let mut tries = |client: &str, kinds: &[u64]| {
-            let ids = kinds.iter().flat_map(|&kind| (0..50).map(move |values| (kind, values / 2)));
-            let made = ids.filter(|&(kind, values)| {
-                let id = CredentialsId { client: Some(client.into()), kind, values };
-                let is_due = restriction.should_try(&id);
-                restriction.tries.extend(is_due.then_some((id, TryOutcome::NotShown)));
-                is_due
-            });
-            made.count()
-        };
-        assert_eq!(tries("a", &[1]), MAX_TRIES_PER_KIND);
-        assert_eq!(tries("a", &[1, 2, 3, 4]), MAX_TRIES_PER_CLIENT - MAX_TRIES_PER_KIND);
-        assert_eq!(tries("b", &[1]), MAX_TRIES_PER_KIND);
+        let restriction = &mut Restriction::default();
+        assert_eq!(tries(restriction, 1, &[1], 0), MAX_TRIES_PER_KIND);
+        assert_eq!(tries(restriction, 1, &[1, 2, 3], 0), MAX_TRIES_PER_CLIENT - MAX_TRIES_PER_KIND);
+        assert_eq!(tries(restriction, 2, &[1], 0), MAX_TRIES_PER_KIND);
+    }
+
+    #[test]
+    fn past_the_limits_a_try_waits_for_a_pause_that_doubles() {
+        let restriction = &mut Restriction::default();
+        let made = [19, 20, 39, 40, 319].map(|seconds| tries(restriction, 1, &[1], seconds));
+        assert_eq!(made, [3, 1, 0, 1, 2]);
+        assert_eq!(tries(restriction, 1, &[2, 3, 4], 320), 150);
+        assert_eq!(restriction.tries.len(), MAX_TRIES);
     }
 }

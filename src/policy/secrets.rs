@@ -3,18 +3,26 @@
 /// Words that mark a secret nearly wherever they occur in a name.
 #[rustfmt::skip]
 const DEFAULT_WORDS: &[&str] = &[
-    "access_code", "access_key", "api_key", "app_key", "assertion", "auth", "auth_code", "auth_key",
-    "authorization", "bearer", "cookie", "credential", "csrf", "device_code", "hmac", "jwt", "key",
-    "oauth", "otp", "pass", "passcode", "passphrase", "passwd", "password", "private_key", "pw",
-    "pwd", "reset_code", "saml_response", "secret", "secret_key", "sess", "sess_id", "sess_key",
-    "session", "session_id", "sid", "sig", "signature", "token", "totp", "verification_code",
-    "verifier", "xsrf",
+    "access_code", "activation_code", "app_id", "assertion", "auth", "auth_code", "authorization",
+    "bearer", "confirmation_code", "cookie", "cred", "credential", "csrf", "device_code", "hmac",
+    "jwt", "key", "login_code", "oauth", "oob_code", "oscsid", "otp", "pass", "passcode",
+    "passphrase", "passwd", "password", "pin", "psw", "pswd", "pw", "pwd", "reset_code", "saml_art",
+    "saml_response", "secret", "sess", "sess_id", "session", "session_id", "sid", "sig",
+    "signature", "token", "token_id", "totp", "verification_code", "verifier", "xsrf",
+];
+/// These count at the end of another word although they are short, as in `apikey` and `newpwd`.
+const SHORT_SUFFIXES: [&[u8]; 3] = [b"key", b"pass", b"pwd"];
+/// Whole names that only seem to end in such a word. `keys` is Drupal's search.
+#[rustfmt::skip]
+const ORDINARY_NAMES: &[&str] = &[
+    "bypass", "compass", "donkey", "hockey", "hotkey", "keys", "monkey", "overpass", "turkey",
+    "whiskey",
 ];
 /// Whole names that hold a secret if their value is long enough to be one, as in OAuth and CAS.
 const AMBIGUOUS_NAMES: [&str; 2] = ["code", "ticket"];
 const MIN_AMBIGUOUS_SECRET: usize = 6;
 /// A JSON Web Token begins with `{"alg"`, `{"typ"` or `{"kid"` in Base64, whatever it is called.
-const JWT_STARTS: [&str; 3] = ["eyJhbGci", "eyJ0eXAi", "eyJraWQi"];
+const TOKEN_STARTS: [&str; 5] = ["eyJhbGci", "eyJ0eXAi", "eyJraWQi", "Bearer ey", "Bearer+ey"];
 /// A word of this many letters also counts at the end of another, as in `csrftoken`.
 const MIN_SUFFIX: usize = 5;
 /// A word of this many letters counts anywhere, as in `ASPSESSIONIDQACS`.
@@ -24,8 +32,8 @@ const MIN_INFIX: usize = 8;
 pub struct SecretNames {
     /// In lower case and without separators.
     words: Vec<Vec<u8>>,
-    /// Whether a value can also show that it is a secret. A list of the operator's own decides alone.
-    judges_values: bool,
+    /// The built-in list has exceptions, and looks at values too. The operator's own decides alone.
+    is_default: bool,
 }
 
 impl SecretNames {
@@ -35,7 +43,13 @@ impl SecretNames {
 
     /// `name` and `value` are decoded. The start of a long value is enough.
     pub fn is_secret(&self, name: &[u8], value: &[u8]) -> bool {
-        (self.judges_values && shows_secret(name, value)) || self.has_word_of(name)
+        match self.is_default {
+            true => {
+                shows_secret(name, value)
+                    || (!is_in(ORDINARY_NAMES, name) && self.has_word_of(name))
+            }
+            false => self.has_word_of(name),
+        }
     }
 
     fn has_word_of(&self, name: &[u8]) -> bool {
@@ -43,9 +57,12 @@ impl SecretNames {
         let is_at = |start: usize, word: &[u8]| {
             let end = start + word.len();
             let starts_word = |at: usize| letters.get(at).is_none_or(|&(_, is_first)| is_first);
+            let is_plural = letters.get(end).is_some_and(|it| it.0 == b's') && starts_word(end + 1);
             letters.get(start..end).is_some_and(|it| it.iter().map(|(letter, _)| letter).eq(word))
-                && (starts_word(start) || word.len() >= MIN_SUFFIX)
-                && (starts_word(end) || word.len() >= MIN_INFIX)
+                && (starts_word(start)
+                    || word.len() >= MIN_SUFFIX
+                    || SHORT_SUFFIXES.contains(&word))
+                && (starts_word(end) || is_plural || word.len() >= MIN_INFIX)
         };
         (0..letters.len()).any(|start| {
             let first = Some(&letters[start].0);
@@ -56,21 +73,24 @@ impl SecretNames {
 
 impl Default for SecretNames {
     fn default() -> Self {
-        Self { judges_values: true, ..DEFAULT_WORDS.iter().copied().collect() }
+        Self { is_default: true, ..DEFAULT_WORDS.iter().copied().collect() }
     }
 }
 
 impl<T: AsRef<str>> FromIterator<T> for SecretNames {
     fn from_iter<I: IntoIterator<Item = T>>(names: I) -> Self {
         let word = |name: T| letters(name.as_ref().as_bytes()).iter().map(|it| it.0).collect();
-        Self { words: names.into_iter().map(word).collect(), judges_values: false }
+        Self { words: names.into_iter().map(word).collect(), is_default: false }
     }
 }
 
 fn shows_secret(name: &[u8], value: &[u8]) -> bool {
-    let is_jwt = JWT_STARTS.iter().any(|start| value.starts_with(start.as_bytes()));
-    let is_ambiguous = || AMBIGUOUS_NAMES.iter().any(|it| it.as_bytes().eq_ignore_ascii_case(name));
-    is_jwt || (value.len() >= MIN_AMBIGUOUS_SECRET && is_ambiguous())
+    TOKEN_STARTS.iter().any(|start| value.starts_with(start.as_bytes()))
+        || (value.len() >= MIN_AMBIGUOUS_SECRET && is_in(&AMBIGUOUS_NAMES, name))
+}
+
+fn is_in(names: &[&str], name: &[u8]) -> bool {
+    names.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(name))
 }
 
 /// A name's letters and digits in lower case, each with whether it begins a word. Words part at

@@ -15,7 +15,7 @@ const BROWSER_PRODUCTS: &[&str] = &[
 #[rustfmt::skip]
 const LIBRARIES: &[&str] = &[
     "aiohttp", "Apache-HttpClient", "Apache-HttpAsyncClient", "axios", "Bun", "colly", "curl",
-    "Dart", "Deno", "Faraday", "Go-http-client", "go-resty", "got", "Guzzle", "GuzzleHttp",
+    "Dalvik", "Dart", "Deno", "Faraday", "fasthttp", "feedparser", "httr", "r-curl", "Go-http-client", "go-resty", "got", "Guzzle", "GuzzleHttp",
     "hackney", "http.rb", "HTTPie", "HTTParty", "httpx", "Java", "Java-http-client", "Jersey",
     "Jetty", "Ktor", "ktor-client", "libcurl", "libfetch", "libwww-perl", "lua-resty-http",
     "Mechanize", "Mojolicious", "node", "node-fetch", "Node.js", "okhttp", "PHP", "PycURL",
@@ -27,10 +27,13 @@ const LIBRARIES: &[&str] = &[
 /// What those libraries list after themselves: their system, and what they were built with.
 #[rustfmt::skip]
 const PLATFORMS: &[&str] = &[
-    "BoringSSL", "brotli", "c-ares", "CPython", "Darwin", "GnuTLS", "libidn", "libidn2", "libpsl",
+    "Android", "BoringSSL", "brotli", "c-ares", "CPython", "Darwin", "GnuTLS", "libidn", "libidn2", "libpsl",
     "LibreSSL", "librtmp", "libssh", "libssh2", "Linux", "Lua", "nghttp2", "nghttp3", "ngx_lua",
     "NSS", "OpenLDAP", "OpenSSL", "Perl", "Schannel", "SecureTransport", "Windows", "zlib", "zstd",
 ];
+
+/// How many products after a library are taken for the crawler.
+const MAX_FOLLOWERS: usize = 4;
 
 pub fn is_token(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(is_token_byte)
@@ -41,21 +44,19 @@ pub fn product_token(user_agent: &str) -> Option<&str> {
     product_tokens(user_agent).next()
 }
 
-/// That crawler, and then the HTTP library that stands before it in the header, if one does. Sites
-/// write rules for both.
+/// That crawler. If the header begins with an HTTP library, this gives the products that follow it
+/// and then the library, since sites write rules for any of them.
 pub fn product_tokens(user_agent: &str) -> impl Iterator<Item = &str> {
     let first = leading_token(user_agent.trim_start());
-    let tokens = if first.is_empty() || is_in(BROWSER_PRODUCTS, first) {
+    let (name, followers) = if first.is_empty() || is_in(BROWSER_PRODUCTS, first) {
         let name = after_compatible(user_agent)
             .or_else(|| outside_comments(user_agent).next())
             .or_else(|| robot_in_comment(user_agent));
-        [name, None]
-    } else if is_in(LIBRARIES, first) {
-        [after_library(user_agent), Some(first)]
+        (name, Vec::new())
     } else {
-        [Some(first), None]
+        (Some(first), if is_in(LIBRARIES, first) { after_library(user_agent) } else { Vec::new() })
     };
-    tokens.into_iter().flatten()
+    followers.into_iter().chain(name)
 }
 
 /// Whether a User-Agent header holds `token` as a word of its own.
@@ -108,21 +109,31 @@ fn robot_in_comment(user_agent: &str) -> Option<&str> {
     products.map(|(name, _version)| name).find(|name| is_token(name) && is_robot(name))
 }
 
-/// `http.rb/5.1.1 (Otterdon/4.2.0)` or `okhttp/4.12 Otterdon`. In a comment, a name counts if it
-/// has a version, calls itself a robot or stands before a link. That leaves out `(linux-gnu)`.
-fn after_library(user_agent: &str) -> Option<&str> {
-    let words = user_agent.split([' ', ';', ',', '(', ')']).filter(|word| !word.is_empty());
-    let products = words.clone().zip(words.skip(1).chain([""])).filter_map(|(word, next)| {
-        let has_version = |name: &str| word[name.len()..].starts_with('/');
-        crawler(word)
-            .filter(|name| has_version(name) || is_robot(name) || next.starts_with("+http"))
+/// `http.rb/5.1.1 (Otterdon/4.2.0)` or `okhttp/4.12 Otterdon`. In a comment, a name counts if it has
+/// a version or calls itself a robot, or if it comes first and a contact follows. That leaves out
+/// `(linux-gnu)`.
+fn after_library(user_agent: &str) -> Vec<&str> {
+    let comments = user_agent.split('(').skip(1).filter_map(|rest| rest.split(')').next());
+    let with_contact = comments.filter(|comment| comment.contains("://") || comment.contains('@'));
+    let products = user_agent.split([' ', ';', ',', '(', ')']).filter_map(|word| {
+        crawler(word).filter(|name| word[name.len()..].starts_with('/') || is_robot(name))
     });
-    let names = after_compatible(user_agent).into_iter().chain(products);
-    let is_own = |name: &&str| {
+    let names = (after_compatible(user_agent).into_iter())
+        .chain(with_contact.filter_map(crawler))
+        .chain(products)
+        .chain(outside_comments(user_agent));
+    let mut found = Vec::new();
+    for name in names {
         let is_version = name.strip_prefix('v').is_some_and(|it| it.starts_with(char::is_numeric));
-        !is_version && !is_in(LIBRARIES, name) && !is_in(PLATFORMS, name)
-    };
-    names.chain(outside_comments(user_agent)).find(is_own)
+        let is_own = !is_version
+            && !is_in(LIBRARIES, name)
+            && !is_in(PLATFORMS, name)
+            && name != "compatible";
+        if is_own && found.len() < MAX_FOLLOWERS && !found.contains(&name) {
+            found.push(name);
+        }
+    }
+    found
 }
 
 /// The token that starts `text`, unless it is a browser's, a number, a URL or a mail address.

@@ -52,6 +52,11 @@ const KEYS: &[(&str, Field)] = &[
     ("diasllow", Field::Disallow),
     ("disallaw", Field::Disallow),
     ("site-map", Field::Sitemap),
+    // These move no verdict, so they need not be ones that Google accepts.
+    ("content signal", Field::Usage(UsageField::ContentSignal)),
+    ("content_signal", Field::Usage(UsageField::ContentSignal)),
+    ("content usage", Field::Usage(UsageField::ContentUsage)),
+    ("content_usage", Field::Usage(UsageField::ContentUsage)),
 ];
 
 impl UsageField {

@@ -20,15 +20,15 @@ impl Robots {
         Builder::default().read(file)
     }
 
-    /// Reads an ai.txt, in which rules above the first group address every agent.
+    /// Reads an ai.txt, which has no strict reader to keep its authors to the syntax.
     pub(crate) fn parse_ai_txt(file: &[u8]) -> Self {
-        Builder { keeps_ungrouped_rules: true, ..Builder::default() }.read(file)
+        Builder { is_ai_txt: true, ..Builder::default() }.read(file)
     }
 }
 
 #[derive(Default)]
 struct Builder {
-    keeps_ungrouped_rules: bool,
+    is_ai_txt: bool,
     text: String,
     names: Vec<AgentName>,
     entries: Vec<PatternEntry>,
@@ -71,15 +71,14 @@ impl Builder {
     fn read(mut self, file: &[u8]) -> Robots {
         let file = lines::decode(lines::cut_at(file, SIZE_LIMIT));
         self.text.reserve(file.len());
-        lines::read(&file).for_each(|line| self.add(line));
+        lines::read(&file).for_each(|line| match line.key {
+            Field::Allow | Field::Disallow if self.is_ai_txt => self.add_loose_rules(line),
+            _ => self.add(line),
+        });
         self.finish()
     }
 
     fn add(&mut self, Directive { number, key, value }: Directive) {
-        let is_rule = matches!(key, Field::Allow | Field::Disallow);
-        if is_rule && self.keeps_ungrouped_rules && !self.group.has_agent {
-            self.add_agent(b"*");
-        }
         match key {
             Field::UserAgent => self.add_agent(value),
             Field::Sitemap => push_url(&mut self.sitemaps, value),
@@ -93,6 +92,22 @@ impl Builder {
             Field::RequestRate => self.add_delay(delay::request_rate(value)),
         }
         self.run.is_open = key == Field::UserAgent;
+    }
+
+    /// Takes rules above the first group for all agents, and reads `.jpg, images/` as `*.jpg` and
+    /// `/images/`.
+    fn add_loose_rules(&mut self, line: Directive) {
+        if !self.group.has_agent {
+            self.add_agent(b"*");
+        }
+        for path in line.value.split(|&byte| byte == b',').map(<[u8]>::trim_ascii) {
+            let start: &[u8] = match path {
+                [] | [b'/' | b'*', ..] => b"",
+                [b'.', ..] => b"*",
+                _ => b"/",
+            };
+            self.add(Directive { value: &[start, path].concat(), ..line });
+        }
     }
 
     fn add_agent(&mut self, value: &[u8]) {

@@ -49,6 +49,8 @@ fn a_crawler_is_found_after_its_library_and_both_are_obeyed() {
         ("node-fetch/1.0 (Otterdon; +https://otter.test)", "Otterdon node-fetch"),
         ("Apache-HttpClient/4.5.14 (Java/17.0.2) Otterdon/2", "Otterdon Apache-HttpClient"),
         ("Apache-HttpClient/4.5.14 (Java/17.0.2)", "Apache-HttpClient"),
+        ("okhttp/4 Android/13 Glue/2 Otterdon/1", "Glue Otterdon okhttp"),
+        ("http.rb/5 (Otterdon 4.2; bot@otter.test)", "Otterdon http.rb"),
         ("Python/3.11 aiohttp/3.9.1", "Python"),
         ("Wget/1.21.3 (linux-gnu)", "Wget"),
         ("Faraday v2.9.0", "Faraday"),

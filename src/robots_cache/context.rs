@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::HeaderValue;
 use jiff::Timestamp;
@@ -27,6 +28,8 @@ pub struct FetchContext {
     pub signer: Option<Arc<Signer>>,
     /// The caller is on this machine, for `allow_loopback`.
     pub from_loopback: bool,
+    /// What robots.txt asks of the request, once that is known.
+    pub crawl_delay: Duration,
     /// Sent only in a second fetch, if the site keeps the file from the first.
     pub credentials: Option<Box<SiteCredentials>>,
 }
@@ -46,7 +49,7 @@ impl FetchContext {
 
     /// Whether `entry` serves this request without a fetch.
     pub(super) fn can_use(&self, entry: &Entry) -> bool {
-        self.is_current(entry) && self.credentials_to_try(&entry.record).is_none()
+        self.is_current(entry) && self.credentials_to_try(entry).is_none()
     }
 
     /// Whether `entry` would serve this request if it had no credentials.
@@ -62,8 +65,8 @@ impl FetchContext {
         !record.refused_crawlers.is_empty() && record.should_refetch_for(&self.crawler())
     }
 
-    pub(super) fn credentials_to_try(&self, record: &Record) -> Option<CredentialsId> {
-        self.credentials_id(record).filter(|id| record.should_try(id))
+    pub(super) fn credentials_to_try(&self, entry: &Entry) -> Option<CredentialsId> {
+        self.credentials_id(&entry.record).filter(|id| entry.record.should_try(id, entry.age()))
     }
 
     /// `None` unless the site restricts the file, and the request has credentials to send.

@@ -6,7 +6,6 @@ use std::sync::{Arc, LazyLock};
 use http::header::{AUTHORIZATION, COOKIE};
 use http::{HeaderMap, HeaderValue};
 
-use crate::digest::Sha256;
 use crate::policy::restriction::CredentialsId;
 
 /// A header in one of these schemes is good for one request or connection. Sent a second time, it
@@ -50,6 +49,10 @@ impl SiteCredentials {
         &self.cookies
     }
 
+    pub(super) fn is_for_robots_txt(&self) -> bool {
+        self.is_for_robots_txt
+    }
+
     pub(super) fn has_authorization(&self) -> bool {
         self.authorization.is_some()
     }
@@ -72,12 +75,11 @@ impl SiteCredentials {
             self.cookies.iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
         let mut pairs = Vec::from_iter(pairs.map(<[u8]>::trim_ascii));
         pairs.sort_unstable();
-        let names = pairs.iter().map(|pair| word_before(b'=', pair));
-        let kind = [crawler.as_bytes()].into_iter().chain(authorization.map(scheme)).chain(names);
-        let kind = Sha256::of(&Vec::from_iter(kind).join(&b'\n')).0;
+        let names = Vec::from_iter(pairs.iter().map(|pair| word_before(b'=', pair)));
+        let kind = (crawler, names, authorization.map(scheme), self.is_for_robots_txt);
         Some(CredentialsId {
-            client: self.client.clone(),
-            kind: kind[..8].iter().fold(0, |hash, &byte| hash << 8 | u64::from(byte)),
+            client: HASH_KEY.hash_one(&self.client),
+            kind: HASH_KEY.hash_one(kind),
             values: HASH_KEY.hash_one((pairs, authorization)),
         })
     }
@@ -87,7 +89,7 @@ fn scheme(authorization: &HeaderValue) -> &[u8] {
     word_before(b' ', authorization.as_bytes())
 }
 
-/// Empty if there is no `end`, since the whole text may then be the secret.
+/// Empty if there is no `end`, since the whole text is then a value.
 fn word_before(end: u8, text: &[u8]) -> &[u8] {
     &text[..memchr::memchr(end, text).unwrap_or(0)]
 }

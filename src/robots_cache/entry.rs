@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use super::context::FetchContext;
 use super::large_files::{SMALL_FILE, blocking};
+use super::load::MAX_PAUSE;
 use crate::digest::Sha256;
 use crate::policy::entry::{Lifetimes, Previous, Record, Resource};
 use crate::policy::evaluate::FileState;
@@ -26,6 +27,7 @@ use crate::sharded::Sharded;
 const OVERHEAD: usize = 344;
 /// Agent lists remembered per entry; the manifest names no more.
 const MAX_AGENT_LISTS: usize = 32;
+const MAX_AWAITED_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Entry {
     pub record: Record,
@@ -105,6 +107,18 @@ impl Entry {
         }
     }
 
+    /// Whether this robots.txt shows that the credentials of `context` may matter, to it or to the
+    /// opt-out files. A mere 200 with a page does not, since many sites give that for every file that
+    /// they lack.
+    pub fn wants_credentials(&self, context: &FetchContext) -> bool {
+        self.record.restriction.as_ref().is_some_and(|restriction| {
+            restriction.was_shown()
+                || restriction.status != Some(200)
+                || self.record.failure.is_some()
+                || context.credentials.as_ref().is_some_and(|it| it.is_for_robots_txt())
+        })
+    }
+
     /// The file, or the status that the site gave in its place. A private file goes only to the
     /// credentials that were shown it.
     pub fn reply_for(&self, context: &FetchContext) -> RobotsReply {
@@ -131,6 +145,16 @@ impl Entry {
     pub fn backoff(&self) -> Option<Duration> {
         let retry_after = self.record.retry_after().filter(|it| it.from_own_host)?;
         retry_after.wait.checked_sub(self.age())
+    }
+
+    /// Whether an opt-out file has just asked for a pause that was too long to ask again within the
+    /// fetch, and is short enough for requests to wait out. A second failure in a row is not waited
+    /// for, or a file that always fails would hold the site's pages for ever.
+    pub fn is_worth_waiting_for(&self) -> bool {
+        self.record.failure.as_ref().is_some_and(|failure| {
+            let wait = failure.retry_after.map(|it| it.wait).unwrap_or_default();
+            failure.earlier_failures == 0 && wait > MAX_PAUSE && wait <= MAX_AWAITED_RETRY_AFTER
+        })
     }
 
     /// Whether the pacer has been told of [`Entry::backoff`].
@@ -192,7 +216,7 @@ impl Entry {
         self.record.restriction.as_ref()?.outcome(&context.credentials_id(&self.record)?)
     }
 
-    fn age(&self) -> Duration {
+    pub(super) fn age(&self) -> Duration {
         let (loaded, age) = self.loaded;
         age + loaded.elapsed()
     }

@@ -53,7 +53,7 @@ impl RobotsCache {
             match (loaded?, role) {
                 ((entry, _), Role::Follower)
                     if context.gets_own_fetch(&entry.record)
-                        || context.credentials_to_try(&entry.record).is_some() => {}
+                        || context.credentials_to_try(&entry).is_some() => {}
                 ((entry, CacheUse::Fetched), Role::Follower) => {
                     return Ok(found(entry, CacheUse::Joined));
                 }

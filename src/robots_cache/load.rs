@@ -32,9 +32,9 @@ const MAX_LEASES: u32 = 3;
 
 /// The pauses before an opt-out file is asked for again. One that still fails counts as absent, so
 /// a single bad answer must not decide that.
-const OPT_OUT_PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(1)];
-/// A longer Retry-After is obeyed by not asking again.
-const MAX_PAUSE: Duration = Duration::from_secs(5);
+const OPT_OUT_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
+/// The longest such pause. A longer Crawl-delay is cut to it, and a longer Retry-After ends the fetch.
+pub(super) const MAX_PAUSE: Duration = Duration::from_secs(5);
 
 /// Whether this gate or its fleet has a fresh entry.
 enum CacheLookup {
@@ -222,13 +222,7 @@ impl RobotsCache {
                     let (result, now) = (fetched.result.clone(), Timestamp::now());
                     let mut record =
                         Record::after(earlier, result, &context.crawler(), now, lifetimes);
-                    // A web page that has not changed is still not the file.
-                    let same = earlier
-                        .filter(|it| fetched.result == FetchResult::Unchanged && !it.has_rules);
-                    let same = same.and_then(|it| it.record.restriction.as_ref());
-                    let restriction =
-                        fetched.restriction.clone().or(same.map(|_| Default::default()));
-                    if let Some(restriction) = restriction {
+                    if let Some(restriction) = fetched.restriction_after(earlier) {
                         record.restrict(restriction, earlier.map(|it| it.record));
                     }
                     record
@@ -237,13 +231,14 @@ impl RobotsCache {
             }
         };
         let (Some(id), Some(credentials)) =
-            (context.credentials_to_try(&entry.record), &context.credentials)
+            (context.credentials_to_try(&entry), &context.credentials)
         else {
             return Ok(entry);
         };
         let update = |fetched: &Fetched| {
-            let result = (fetched.result.clone(), fetched.restriction.is_some());
-            Record::after_try(entry.as_previous(), result, id.clone(), Timestamp::now(), lifetimes)
+            let (previous, now) = (entry.as_previous(), Timestamp::now());
+            let result = fetched.result.clone();
+            Record::after_try(previous, result, fetched.try_outcome(), id.clone(), now, lifetimes)
         };
         Box::pin(self.ask(key, context, Ask::With(credentials), Some(&entry), update, slot)).await
     }
@@ -266,7 +261,9 @@ impl RobotsCache {
                 log_fetch(&backing.audit, key, ask, &fetched, &record);
             }
             match fetched.retry_in.filter(|&asked| asked <= MAX_PAUSE).zip(pauses.next()) {
-                Some((asked, &pause)) => sleep(pause.max(asked)).await,
+                Some((asked, &pause)) => {
+                    sleep(pause.max(asked).max(context.crawl_delay.min(MAX_PAUSE))).await;
+                }
                 None if is_cited(&fetched.result, &record) => break (record, fetched.body),
                 None => break (record, None),
             }

@@ -12,8 +12,8 @@ use super::large_files::{SMALL_FILE, Slot, blocking};
 use super::redirect::is_redirect;
 use crate::codings::{Codings, Decoded};
 use crate::policy::challenge::Challenge;
-use crate::policy::entry::{Failure, FetchResult, Resource, RetryAfter, Version};
-use crate::policy::restriction::Restriction;
+use crate::policy::entry::{Failure, FetchResult, Previous, Resource, RetryAfter, Version};
+use crate::policy::restriction::{Restriction, TryOutcome};
 use crate::policy::retry_after::{asks_to_slow_down, retry_after};
 use crate::policy::sniff::{BodyKind, is_markup};
 use crate::robots::{self, MAX_SIZE};
@@ -46,6 +46,26 @@ pub(super) struct Fetched {
     pub restriction: Option<Restriction>,
     /// Set if the fetch failed in a way that may pass, to the pause that the site asks for.
     pub retry_in: Option<Duration>,
+}
+
+impl Fetched {
+    /// The restriction that this fetch without credentials has met. A page that has not changed is
+    /// still not the file.
+    pub fn restriction_after(&self, previous: Option<Previous<'_>>) -> Option<Restriction> {
+        let is_same_page =
+            self.result == FetchResult::Unchanged && previous.is_some_and(|it| !it.has_rules);
+        let same_page = || Restriction { status: Some(200), ..Restriction::default() };
+        self.restriction.clone().or_else(|| is_same_page.then(same_page))
+    }
+
+    /// What this fetch means, as one with a crawler's credentials.
+    pub fn try_outcome(&self) -> TryOutcome {
+        match (&self.result, &self.restriction) {
+            (FetchResult::File { .. }, None) => TryOutcome::Shown,
+            (FetchResult::Failed(_) | FetchResult::Challenged(_), None) => TryOutcome::Failed,
+            _ => TryOutcome::NotShown,
+        }
+    }
 }
 
 impl Reply {
@@ -113,7 +133,12 @@ impl Reply {
             }
             BodyKind::PolicyFile | BodyKind::Other => FetchResult::File { status, version },
         };
-        self.fetched(result, Some(file))
+        let is_blank = file.trim_ascii().is_empty();
+        let mut fetched = self.fetched(result, Some(file));
+        if kind == BodyKind::Other || (is_blank && self.was_diverted) {
+            fetched.restriction = Some(self.restriction());
+        }
+        fetched
     }
 
     /// The bytes that are obeyed: decompressed, and cut to the size limit.
@@ -150,14 +175,13 @@ impl Reply {
     fn fetched(&self, result: FetchResult, body: Option<Bytes>) -> Fetched {
         let status = self.head.status.as_u16();
         let is_restricted = match &result {
-            FetchResult::File { .. } => {
-                self.was_diverted && body.as_ref().is_some_and(|it| it.trim_ascii().is_empty())
+            FetchResult::Missing { status: 404 | 410, challenge: None } => {
+                self.was_diverted || !self.from_own_host
             }
-            FetchResult::Missing { status: 404 | 410, challenge: None } => self.was_diverted,
             FetchResult::Missing { .. } | FetchResult::WebPage { .. } => true,
             FetchResult::Challenged(failure) => failure.retry_after.is_none(),
             FetchResult::Failed(failure) => self.was_diverted && failure.retry_after.is_none(),
-            FetchResult::Unchanged => false,
+            FetchResult::File { .. } | FetchResult::Unchanged => false,
         };
         let retry_in = match &result {
             FetchResult::Failed(failure) if matches!(status, 408 | 429 | 500..) => {
@@ -165,18 +189,16 @@ impl Reply {
             }
             _ => None,
         };
-        let restriction = is_restricted.then(|| Restriction {
-            status: Some(status),
-            authenticate: self.authenticate(),
-            tries: Vec::new(),
-        });
+        let restriction = is_restricted.then(|| self.restriction());
         Fetched { result, status: Some(status), body, restriction, retry_in }
     }
 
-    fn authenticate(&self) -> Vec<String> {
+    fn restriction(&self) -> Restriction {
         let (max_lines, max_length) = MAX_CHALLENGES;
         let lines = self.head.headers.get_all(WWW_AUTHENTICATE).iter();
         let lines = lines.filter(|line| self.from_own_host && line.len() <= max_length);
-        lines.filter_map(|line| line.to_str().ok()).take(max_lines).map(String::from).collect()
+        let lines = lines.filter_map(|line| line.to_str().ok()).take(max_lines);
+        let (status, authenticate) = (self.head.status.as_u16(), lines.map(String::from).collect());
+        Restriction { status: Some(status), authenticate, tries: Vec::new() }
     }
 }

@@ -50,6 +50,8 @@ fn text_after_a_url_never_makes_it_look_allowed() {
         ("# reports\n$ # note", 1),
         ("\"$\",\"The annual report\"", 1),
         ("Title,URL\n\"Report, annual\",$", 1),
+        ("URL\n$ # note", 1),
+        ("Page URL,Title\n$,Report", 1),
         ("url;title\n$;Report", 1),
         ("$ The annual report", 2),
         ("$,", 2),

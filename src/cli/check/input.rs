@@ -45,7 +45,9 @@ pub fn for_each_batch(
                 list.parse(&text).into_iter().try_for_each(&mut check)?;
             }
         }
-        urls.chunks(MAX_URLS).try_for_each(|urls| check(Input::Urls(urls.to_vec())))?;
+        for urls in urls.chunks(MAX_URLS) {
+            check(Input::Urls(urls.iter().map(|url| without_note(url).into()).collect()))?;
+        }
     }
     Ok(())
 }
@@ -77,7 +79,7 @@ impl List {
                     Err("the line is not UTF-8; save the list as UTF-8")
                 }
                 Self::Table { delimiter, column } => {
-                    Ok(cells(line, delimiter).get(column).unwrap_or_default().to_owned())
+                    url_in(cells(line, delimiter).get(column).unwrap_or_default()).map(String::from)
                 }
                 Self::Unknown | Self::Lines => url_in(line.trim()).map(String::from),
             };
@@ -93,15 +95,17 @@ impl List {
         inputs
     }
 
-    /// A single column is not split, since a URL may hold a comma.
+    /// A single column is read as if its delimiter were the tab, since a URL may hold a comma.
     fn with_header(line: &str) -> Option<Self> {
-        let is_name = |cell: &str| COLUMN_NAMES.iter().any(|name| name.eq_ignore_ascii_case(cell));
-        b"\t,;|".iter().find_map(|&delimiter| {
-            Some(Self::Table {
-                delimiter,
-                column: cells(line, delimiter).iter().position(is_name)?,
+        let delimiter =
+            b"\t,;|".iter().copied().find(|it| line.as_bytes().contains(it)).unwrap_or(b'\t');
+        let cells = cells(line, delimiter);
+        let column = COLUMN_NAMES.iter().find_map(|name| {
+            cells.iter().position(|cell| {
+                cell.split(|c: char| !c.is_alphabetic()).any(|word| word.eq_ignore_ascii_case(name))
             })
-        })
+        });
+        Some(Self::Table { delimiter, column: column? })
     }
 }
 
@@ -120,14 +124,19 @@ fn url_in(line: &str) -> Result<&str, &'static str> {
     if let Some((url, _)) = line.strip_prefix('"').and_then(|rest| rest.split_once('"')) {
         return Ok(url.trim());
     }
-    let mut words = line.split('\t').next().unwrap_or_default().split_whitespace();
-    match (words.next().unwrap_or_default(), words.next()) {
-        (_, Some(next)) if !next.starts_with('#') => {
+    match without_note(line) {
+        url if url.contains(char::is_whitespace) => {
             Err("the line has a space; write it as %20, or put a tab or # before a note")
         }
-        (url, _) if url.ends_with([',', ';']) => {
+        url if url.ends_with([',', ';']) => {
             Err("the line ends in a delimiter; remove it, or put the URL in double quotes")
         }
-        (url, _) => Ok(url),
+        url => Ok(url),
     }
+}
+
+/// Drops what follows a tab or a `#`. A fragment is no part of what a site is asked for either.
+fn without_note(text: &str) -> &str {
+    let url = text.trim().split(['\t', '#']).next().unwrap_or_default();
+    url.trim_matches(|c: char| c.is_whitespace() || c == '\u{200b}')
 }

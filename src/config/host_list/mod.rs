@@ -52,6 +52,10 @@ enum Problem {
         "has several domains; write one to a line, or add a header row that calls one column Domain"
     )]
     SeveralDomains,
+    #[error("could be a comment or a row; put its first cell in double quotes, or delete the line")]
+    CommentOrRow,
+    #[error("is an ad blocker's exception; remove it, and list the host in an earlier [[site]]")]
+    ExceptionRule,
     #[error("has a quote that is never closed; close it, or remove it")]
     OpenQuote,
     #[error(

@@ -9,22 +9,29 @@ use super::entry::Entry;
 
 const DELIMITERS: [char; 4] = [',', '\t', ';', '|'];
 /// What people call the column of domains, from the most telling word to the least.
-const HEADER_WORDS: [&str; 9] =
-    ["domain", "hostname", "host", "website", "site", "url", "link", "address", "name"];
+const COLUMN_WORDS: [&str; 9] =
+    ["domain", "hostname", "host", "website", "homepage", "site", "url", "web", "link"];
+/// These show that a row is a header, but may as well head a column of firms or mail addresses.
+const OTHER_HEADER_WORDS: [&str; 2] = ["name", "address"];
 /// How many rows may stand above the first domain.
 const MAX_HEADER_ROWS: usize = 10;
 
 /// What the rows read so far have shown of the table.
-#[derive(Default)]
 pub(super) struct Rows {
+    delimiter: char,
     /// The lines above the first domain.
     skipped: Vec<usize>,
-    /// The column that the header names.
-    named_column: Option<usize>,
-    /// The last of those rows was a single word, so it was no title.
-    has_bare_header: bool,
+    header: Option<Header>,
     /// The column of domains, once a row has had one.
     column: Option<usize>,
+}
+
+struct Header {
+    width: usize,
+    /// The column that it calls one of domains.
+    named_column: Option<usize>,
+    /// It is a single word, and so no title with the real header below it.
+    is_bare: bool,
 }
 
 impl Rows {
@@ -34,23 +41,30 @@ impl Rows {
         text: &str,
         mut add: impl FnMut(usize, Entry<'_>) -> Result<(), Problem>,
     ) -> Result<Option<usize>, (usize, Problem)> {
-        let text = without_comment_lines(text);
+        let table = without_comment_lines(text);
+        let delimiter = delimiter(&table);
         let mut reader = ReaderBuilder::new()
             .has_headers(false)
             .flexible(true)
-            .delimiter(delimiter(&text) as u8)
-            .from_reader(text.as_bytes());
-        let (mut rows, mut record) = (Self::default(), StringRecord::new());
-        let (mut start, mut next_line) = (0, 1);
+            .delimiter(delimiter as u8)
+            .from_reader(table.as_bytes());
+        let mut rows = Self { delimiter, skipped: Vec::new(), header: None, column: None };
+        let (mut record, mut start, mut next_line) = (StringRecord::new(), 0, 1);
         while reader.read_record(&mut record).or(Err((next_line, Problem::NoDomain)))? {
-            let read = &text[start..reader.position().byte() as usize];
+            let read = &table[start..reader.position().byte() as usize];
             let raw = read.trim_start_matches('\n');
             let line = next_line + read.len() - raw.len();
             (start, next_line) = (start + read.len(), line + raw.matches('\n').count());
             let added = rows.add(line, raw.trim(), &record, |entry| add(line, entry));
             added.map_err(|problem| (line, problem))?;
         }
-        Ok(rows.skipped.first().copied().filter(|_| rows.named_column.is_none()))
+        // A firm called `#1 Plumbing` would otherwise vanish with its row.
+        let is_row =
+            |line: &str| is_comment(line) && rows.column > Some(0) && rows.holds_entry(line);
+        match text.lines().position(is_row) {
+            Some(index) => Err((index + 1, Problem::CommentOrRow)),
+            None => Ok(rows.skipped.first().copied().filter(|_| rows.header.is_none())),
+        }
     }
 
     fn add(
@@ -60,7 +74,9 @@ impl Rows {
         record: &StringRecord,
         mut add: impl FnMut(Entry<'_>) -> Result<(), Problem>,
     ) -> Result<(), Problem> {
-        if raw.contains('\n') && raw.matches('"').count() % 2 == 1 {
+        // A stray quote makes one cell of the rows below it.
+        let has_odd_quotes = || raw.matches('"').count() % 2 == 1;
+        if raw.lines().skip(1).any(|next| has_odd_quotes() || self.holds_entry(next)) {
             return Err(Problem::OpenQuote);
         }
         if let Some(entries) = whole_line(raw)? {
@@ -73,53 +89,81 @@ impl Rows {
         }
         let column = match self.column {
             Some(column) => column,
-            None if self.is_header(&cells) => {
+            None if self.is_above_table(&cells) => {
                 self.skipped.push(line);
-                self.named_column = named_column(&cells).or(self.named_column);
-                self.has_bare_header = !raw.contains(char::is_whitespace) && cells.len() == 1;
+                self.header = Header::of(&cells).or(self.header.take());
                 return Ok(());
             }
             None => *self.column.insert(self.choose_column(&cells)),
         };
         let column = if cells.len() == 1 { 0 } else { column };
         let cell = cells.get(column).copied().unwrap_or_default();
-        let mut others = cells.iter().enumerate().filter(|&(at, _)| at != column);
-        let has_other = others.any(|(_, other)| is_another_domain(other, cell));
-        let has_comment = cell.split_whitespace().any(is_comment);
+        // A header that names the column of domains says that its other columns are something else.
+        let header =
+            self.header.as_ref().filter(|it| it.named_column == Some(column) && !cell.is_empty());
+        let mut others = cells.iter().enumerate().skip(header.map_or(0, |it| it.width));
+        let has_other = others.any(|(at, other)| at != column && is_another_domain(other, cell));
+        let path = cells.iter().find(|cell| cell.starts_with('/')).copied().unwrap_or_default();
         match *Vec::from_iter(words(cell)) {
             [] if has_other => Err(Problem::NoDomain),
             [] => Ok(()),
-            [_] if has_other && !has_comment && self.named_column != Some(column) => {
+            [_] if has_other && !cell.split_whitespace().any(is_comment) => {
                 Err(Problem::SeveralDomains)
             }
-            [word] => add(word.strip_prefix("||").map_or(Entry::Typed(word), Entry::Rule)),
+            [word] => match word.strip_prefix("||") {
+                Some(rule) => add(Entry::Rule(rule)),
+                None => add(Entry::Typed(&[word, path].concat())),
+            },
             _ => Err(Problem::NoDomain),
         }
     }
 
     /// Whether a row above the first domain is a title or a header, and not a domain with a mistake.
-    fn is_header(&self, cells: &[&str]) -> bool {
+    fn is_above_table(&self, cells: &[&str]) -> bool {
         let first = cells.iter().find(|cell| !cell.is_empty()).copied().unwrap_or_default();
         let is_suffix = || psl::suffix(first.as_bytes()).is_some_and(|it| it.is_known());
-        let is_entry =
-            |cell: &&str| *cell == "localhost" || words(cell).next().is_some_and(has_domain_shape);
+        let is_entry = |cell: &&str| *cell == "localhost" || words(cell).any(has_domain_shape);
         self.skipped.len() < MAX_HEADER_ROWS
             && !cells.iter().any(is_entry)
-            && match (self.named_column, named_column(cells)) {
-                (None, named) => named.is_some() || !is_suffix(),
-                // The row that seemed a header was a title, unless it was a single word itself.
-                (Some(_), Some(_)) => cells.len() > 1 || !self.has_bare_header,
+            && match (&self.header, Header::of(cells)) {
+                (None, header) => header.is_some() || !is_suffix(),
+                (Some(earlier), Some(header)) => header.width > 1 || !earlier.is_bare,
                 (Some(_), None) => false,
             }
     }
 
     /// The named column, unless it holds the sites' names in words and another their domains.
     fn choose_column(&self, cells: &[&str]) -> usize {
-        let holds_domain = |cell: &&str| words(cell).next().is_some_and(has_domain_shape);
+        let holds_domain =
+            |cell: &&str| words(cell).next().is_some_and(has_domain_shape) && !is_mail(cell);
         let is_right =
             |&at: &usize| cells.get(at).is_none_or(|it| it.is_empty() || holds_domain(it));
-        let found = cells.iter().position(|cell| holds_domain(cell) && !is_mail(cell));
-        self.named_column.filter(is_right).or(found).or(self.named_column).unwrap_or(0)
+        let named = self.header.as_ref().and_then(|header| header.named_column);
+        named.filter(is_right).or(cells.iter().position(holds_domain)).or(named).unwrap_or(0)
+    }
+
+    /// Whether a line that was not read as a row has several cells, and a domain in the right one.
+    fn holds_entry(&self, line: &str) -> bool {
+        let cell = line.split(self.delimiter).nth(self.column.unwrap_or(0)).unwrap_or_default();
+        line.contains(self.delimiter) && is_another_domain(cell.trim_matches(is_padding), "")
+    }
+}
+
+impl Header {
+    /// `None` if the row has none of a header's words.
+    fn of(cells: &[&str]) -> Option<Self> {
+        let has_word = |cell: &str, word: &str| {
+            let words = cell.split(|c: char| !c.is_alphabetic());
+            let mut forms = words.flat_map(|it| [it, it.trim_end_matches(['s', 'S'])]);
+            forms.any(|it| it.eq_ignore_ascii_case(word))
+        };
+        let column_of = |words: &[&str]| {
+            words.iter().find_map(|word| cells.iter().position(|cell| has_word(cell, word)))
+        };
+        let named_column = column_of(&COLUMN_WORDS);
+        let is_bare = matches!(cells, [cell] if !cell.contains(char::is_whitespace));
+        named_column.or(column_of(&OTHER_HEADER_WORDS))?;
+        Some(Self { width: cells.len(), named_column, is_bare })
     }
 }
 
@@ -160,7 +204,7 @@ fn whole_line(raw: &str) -> Result<Option<Vec<Entry<'_>>>, Problem> {
     let mut names = words(raw);
     let first = names.next().unwrap_or_default();
     if first.starts_with("@@") {
-        return Err(Problem::PartialRule);
+        return Err(Problem::ExceptionRule);
     }
     if let Some(rule) =
         first.strip_prefix("||").filter(|rule| rule.contains('$') || !rule.contains(DELIMITERS))
@@ -181,20 +225,6 @@ fn whole_line(raw: &str) -> Result<Option<Vec<Entry<'_>>>, Problem> {
     Ok((!sites.is_empty() || (has_names && is_local)).then_some(sites))
 }
 
-/// The column whose heading most tellingly calls it one of domains.
-fn named_column(cells: &[&str]) -> Option<usize> {
-    let has_word = |cell: &str, word: &str| {
-        let mut words = cell.split(|c: char| !c.is_alphabetic());
-        words.any(|it| {
-            it.strip_suffix(['s', 'S'])
-                .into_iter()
-                .chain([it])
-                .any(|it| it.eq_ignore_ascii_case(word))
-        })
-    };
-    HEADER_WORDS.iter().find_map(|word| cells.iter().position(|cell| has_word(cell, word)))
-}
-
 /// Whether a word is a site or an attempt at one. Numbers and dates are not.
 fn has_domain_shape(word: &str) -> bool {
     let mut labels = word.split('.').skip(1);
@@ -204,13 +234,18 @@ fn has_domain_shape(word: &str) -> bool {
         || labels.any(|label| label.chars().take_while(|c| c.is_alphabetic()).count() > 1)
 }
 
-/// Whether a further cell is a bare domain, which `chosen` would leave out unnoticed.
+/// Whether a further cell is a domain or a site's front page, which `chosen` would leave out
+/// unnoticed.
 fn is_another_domain(cell: &str, chosen: &str) -> bool {
-    let last_label = |name: &str| name.rsplit('.').next().map(str::to_lowercase);
-    let is_known = || psl::suffix(cell.to_lowercase().as_bytes()).is_some_and(|it| it.is_known());
-    has_domain_shape(cell)
-        && !cell.contains(|c: char| c.is_whitespace() || "/@".contains(c))
-        && (chosen.is_empty() || is_known() || last_label(cell) == last_label(chosen))
+    let name_in = |cell: &str| {
+        cell.split_once("://").map_or(cell, |(_, rest)| rest).trim_end_matches('/').to_lowercase()
+    };
+    let (name, chosen) = (name_in(cell), name_in(chosen));
+    let is_known = || psl::suffix(name.as_bytes()).is_some_and(|it| it.is_known());
+    has_domain_shape(&name)
+        && name.trim_start_matches("www.") != chosen.trim_start_matches("www.")
+        && !name.contains(|c: char| c.is_whitespace() || "/@".contains(c))
+        && (chosen.is_empty() || is_known() || name.rsplit('.').next() == chosen.rsplit('.').next())
 }
 
 /// The words before any comment.

@@ -58,6 +58,7 @@ fn the_domains_are_found_in_a_spreadsheet() {
         "sep=;\nid;domain;note\n1;a.example;\"asked, twice\"\n2;b.example;see c.example\n;;",
         "Name\tURL\nC.example\thttps://a.example/\nB Inc.\tb.example",
         "Site,Contact,Web\nThe A shop,me@c.example,a.example\nB,,b.example",
+        "Email address,Homepage\nme@c.example,https://a.example/\n,b.example",
         "1,a.example,3.5\n2,b.example,12.05.2026",
         "a.example,\"asked:\nc.example too\"\nb.example,https://c.example/ticket",
         "a.example|asked\nb.example|",
@@ -79,6 +80,7 @@ fn a_block_covers_the_site_and_an_exemption_only_what_is_written() {
         ("0.0.0.0 www.shop.example", "www.shop.example", Ok("www.shop.example")),
         ("*.shop.example", "shop.example", Ok("*.shop.example")),
         ("https://shop.example/@otter", "shop.example", widened()),
+        ("shop.example,/blog/", "shop.example", widened()),
         ("shop.example:8443", "shop.example", widened()),
         ("otter@shop.example", "shop.example", widened()),
         ("*.com", "com", Err((1, Problem::PublicSuffix("com".into())))),
@@ -107,7 +109,13 @@ fn a_line_that_could_be_misread_is_an_error_with_its_number() {
         ("a.example,\"x\ny\"\nb.example,\"asked\nc.example,", 3, Problem::OpenQuote),
         ("||a.example/ads/*", 1, Problem::PartialRule),
         ("||a.example^$domain=b.example", 1, Problem::PartialRule),
-        ("@@||a.example^", 1, Problem::PartialRule),
+        ("@@||a.example^", 1, Problem::ExceptionRule),
+        ("Domain\na.example,b.example", 2, Problem::SeveralDomains),
+        ("https://a.example/,https://b.example/", 1, Problem::SeveralDomains),
+        ("Name,Shop\nA.example,https://b.example/", 2, Problem::SeveralDomains),
+        ("Name,Domain\nA,a.example\n#1 Plumbing,b.example", 3, Problem::CommentOrRow),
+        ("a.example,\"big\nb.example,7\" tab", 1, Problem::OpenQuote),
+        ("local-zone: \"a.example\" static", 1, Problem::NoDomain),
     ] {
         assert_eq!(read(text, Blocks), Err((line, problem)), "{text}");
     }

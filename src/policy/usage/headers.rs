@@ -76,7 +76,7 @@ fn signals(headers: &HeaderMap, agents: &[String]) -> Vec<Signal> {
     }
 
     for (name, value) in robots_tags(headers) {
-        let says = |words| directives(&value, agents).any(|found| is_one_of(words, found));
+        let says = |words| directives(name, &value, agents).any(|found| is_one_of(words, found));
         if says(&NO_MINING) || (says(&["noimageai"]) && is_image(headers)) {
             add(name, &value, Preferences::mining(true));
         }
@@ -86,8 +86,8 @@ fn signals(headers: &HeaderMap, agents: &[String]) -> Vec<Signal> {
 
 fn notices(status: StatusCode, headers: &HeaderMap, agents: &[String]) -> Vec<Notice> {
     let mut notices = Notices::new(SignalSource::Header);
-    for (_, value) in robots_tags(headers) {
-        directives(&value, agents).for_each(|directive| notices.add_directive(directive));
+    for (name, value) in robots_tags(headers) {
+        directives(name, &value, agents).for_each(|directive| notices.add_directive(directive));
     }
     // `<url>; rel="license"; type="application/rsl+xml", <url>; …` (RFC 8288, section 3).
     for value in values(headers, &LINK) {
@@ -115,15 +115,14 @@ fn robots_tags(headers: &HeaderMap) -> impl Iterator<Item = (&'static str, Cow<'
     fields.flat_map(|(name, field)| values(headers, field).map(move |value| (name, value)))
 }
 
-/// The directives of one such line that apply to these agents. Either field may have either form:
-/// in `otterbot: noai` the name governs the directives up to the next name, and in `otterbot;noai`
-/// those of its own item.
-fn directives<'a>(line: &'a str, agents: &[String]) -> impl Iterator<Item = &'a str> {
+/// The directives of one such line that apply to these agents. In `otterbot: noai`, the name governs
+/// the directives up to the next name. Only Robots-Tag also has `otterbot;noai`, for one item.
+fn directives<'a>(field: &str, line: &'a str, agents: &[String]) -> impl Iterator<Item = &'a str> {
     let is_ours =
         |name: &str| name == "*" || agents.iter().any(|agent| agent.eq_ignore_ascii_case(name));
     let mut applies = true;
     let applicable = line.split(',').filter_map(move |item| {
-        if let Some((name, rest)) = split_agent(item, ';') {
+        if let Some((name, rest)) = split_agent(item, ';').filter(|_| field == "Robots-Tag") {
             return is_ours(name).then_some(rest);
         }
         let named = split_agent(item, ':');

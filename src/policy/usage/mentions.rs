@@ -18,7 +18,7 @@ static ANYWHERE: LazyLock<Vec<Finder>> =
 /// These are common in links and styles, and count only inside a `<meta>` tag. A character
 /// reference could spell any word.
 static IN_META: LazyLock<Vec<Finder>> =
-    LazyLock::new(|| finders(&["noindex", "nofollow", "noarchive", "none", "&#"]));
+    LazyLock::new(|| finders(&["noindex", "nofollow", "noarchive", "none", "tdm", "&#"]));
 static META: LazyLock<Finder> = LazyLock::new(|| Finder::new("<meta"));
 
 /// Reads `text` to its end. Gives the offset of the last word that could matter.

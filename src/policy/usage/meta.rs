@@ -3,7 +3,7 @@
 use super::html::Tag;
 use super::notice::{self, Notice, Notices};
 use super::signal::{Signal, SignalSource, Signals};
-use super::vocabulary::{self, NO_MINING, Preferences, is_one_of};
+use super::vocabulary::{self, NO_MINING, Preferences, is_one_of, is_punctuation, is_same_key};
 use crate::text;
 
 /// Gathers what the tags say to these agents.
@@ -52,13 +52,16 @@ impl<'a> MetaTags<'a> {
         (self.signals.into_vec(), self.notices.into_vec())
     }
 
+    fn is_addressed(&self, name: &str) -> bool {
+        is_one_of(&["robots", "x-robots-tag", "robots-tag"], name)
+            || self.agents.iter().any(|agent| agent.eq_ignore_ascii_case(name))
+    }
+
     fn add_meta(&mut self, name: &[u8], content: &[u8]) {
         let (name, content) = (text::lossy(name), text::lossy(content));
-        let is_reserved = if name.eq_ignore_ascii_case("tdm-reservation") {
+        let is_reserved = if is_same_key(&name, "tdm-reservation") {
             vocabulary::tdm_reservation(&content)
-        } else if is_one_of(&["robots", "x-robots-tag", "robots-tag"], &name)
-            || self.agents.iter().any(|agent| agent.eq_ignore_ascii_case(&name))
-        {
+        } else if name.split(',').any(|name| self.is_addressed(name.trim_matches(is_punctuation))) {
             let mut directives = content.split(',').flat_map(vocabulary::directives);
             directives.clone().for_each(|directive| self.notices.add_directive(directive));
             directives.any(|directive| is_one_of(&NO_MINING, directive)).then_some(true)

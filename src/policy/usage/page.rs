@@ -29,8 +29,10 @@ const MAX_TEXT: u64 = 64 << 20;
 /// What a quick scan searches at most, and what it tokenizes at most.
 const QUICK_TEXT: u64 = 1 << 20;
 const QUICK_TAGS: u64 = 64 << 10;
-/// How much a browser looks at to decide what a body is (MIME Sniffing Standard, section 5.2).
-const SNIFFED_SIZE: usize = 1445;
+/// How much space, and in XML how many comments, may come before a body shows what it is.
+const MAX_SNIFFED: usize = 4096;
+/// How much of a body must be free of control characters to count as text.
+const TEXT_SAMPLE: usize = 512;
 
 /// A response that is HTML or XHTML, or may turn out to be.
 pub struct Page {
@@ -227,8 +229,9 @@ impl Page {
     ) -> Result<Text<'a>, ScanEnd> {
         let must_sniff = self.must_sniff();
         let unreadable = if must_sniff { ScanEnd::Undecided } else { ScanEnd::Unreadable };
-        // Sites label plain pages with codings that they have not applied.
-        let is_plain = body.fill_buf().is_ok_and(starts_like_html);
+        // Sites label plain and empty pages with codings that they have not applied.
+        let is_plain =
+            body.fill_buf().is_ok_and(|start| start.is_empty() || starts_like_html(start));
         let codings = if is_plain { &Codings::default() } else { &self.codings };
         let (bytes, has_skipped) = codings.reader(body, limit).or(Err(unreadable))?;
         let mut text =
@@ -241,9 +244,8 @@ impl Page {
             }
         } else if has_skipped {
             // An unknown coding may be a mistake for none, and then the body is text.
-            let _ = text.by_ref().take(SNIFFED_SIZE as u64).read_to_end(&mut start);
-            if start.iter().any(|byte| byte.is_ascii_control() && !b"\t\n\x0c\r\x1b".contains(byte))
-            {
+            let _ = text.by_ref().take(TEXT_SAMPLE as u64).read_to_end(&mut start);
+            if !is_text(&start) {
                 return Err(ScanEnd::Unreadable);
             }
         }
@@ -253,19 +255,23 @@ impl Page {
 
     /// Reads `text` into `start` until it shows whether this is a page. `None` if it ends first.
     fn sniff(&self, mut text: impl Read, start: &mut Vec<u8>) -> Option<bool> {
-        let mut buffer = [0; SNIFFED_SIZE];
-        while start.len() < SNIFFED_SIZE {
-            let length = text.read(&mut buffer[start.len()..]).ok().filter(|&it| it > 0)?;
-            start.extend(&buffer[start.len()..][..length]);
+        let mut buffer = [0; 512];
+        while start.len() < MAX_SNIFFED {
+            let length = text.read(&mut buffer).ok().filter(|&it| it > 0)?;
+            start.extend(&buffer[..length]);
             match start.trim_ascii_start() {
                 [] => {}
                 [b'<', ..] if self.label != Label::Xml => return Some(true),
-                xml @ [b'<', ..] if xml.windows(5).any(|it| it == b"<html") => return Some(true),
-                [b'<', ..] => {}
+                xml @ [b'<', ..] => {
+                    if let Some(root) = root_element(xml) {
+                        return Some(root == b"html");
+                    }
+                }
                 _ => return Some(false),
             }
         }
-        Some(false)
+        // In doubt, the body is scanned.
+        Some(true)
     }
 
     fn syntax(&self) -> Syntax {
@@ -317,11 +323,34 @@ impl Unscanned {
     }
 }
 
+/// Compressed data can begin with `<`, but does not go on as text.
 fn starts_like_html(body: &[u8]) -> bool {
-    [&b"<!doctype"[..], b"<html"].iter().any(|tag| {
-        let start = body.trim_ascii_start().get(..tag.len());
-        start.is_some_and(|start| start.eq_ignore_ascii_case(tag))
-    })
+    let start = &body[..body.len().min(TEXT_SAMPLE)];
+    let tags = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start();
+    tags.starts_with(b"<") && tags.contains(&b'>') && is_text(start)
+}
+
+/// Whether the bytes have none that mark binary data (MIME Sniffing Standard, section 3).
+fn is_text(bytes: &[u8]) -> bool {
+    bytes.iter().all(|byte| *byte >= b' ' || b"\t\n\x0c\r\x1b".contains(byte))
+}
+
+/// The name of the first element, after any declarations and comments. `None` if it is still to come.
+fn root_element(mut xml: &[u8]) -> Option<&[u8]> {
+    loop {
+        xml = &xml[memchr::memchr(b'<', xml)? + 1..];
+        match xml {
+            [b'!', b'-', b'-', rest @ ..] => xml = &rest[memchr::memmem::find(rest, b"-->")?..],
+            [b'!' | b'?', ..] => {}
+            _ => {
+                return Some(
+                    &xml[..xml
+                        .iter()
+                        .position(|it| it.is_ascii_whitespace() || b"/>".contains(it))?],
+                );
+            }
+        }
+    }
 }
 
 /// Whether Content-Range is like `bytes 0-1233/1234` (RFC 9110, section 14.4).

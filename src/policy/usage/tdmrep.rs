@@ -32,43 +32,69 @@ struct TdmRule {
 /// The fields of an object whose end has not been read yet.
 #[derive(Default)]
 struct OpenObject<'a> {
-    location: Option<Cow<'a, str>>,
+    locations: Vec<Cow<'a, str>>,
     is_reserved: Option<bool>,
 }
 
 /// Objects that nest deeper than this end the file.
 const MAX_DEPTH: usize = 32;
+/// How many times the reading goes on after a character that is no JSON.
+const MAX_ERRORS: usize = 256;
 
 impl Tdmrep {
     pub fn parse(file: &[u8]) -> Self {
-        let text = text::decode(file).replace(['“', '”'], "\"").replace('\u{a0}', " ");
-        let json = &text[text.find(['[', '{']).unwrap_or(text.len())..];
-        let mut scanner = Scanner::new(json, &ScannerOptions::default());
-        let (mut rules, mut open) = (Vec::new(), Vec::<OpenObject>::new());
-        let (mut last_value, mut key) = (None, None);
-        for token in iter::from_fn(|| scanner.scan().ok()?) {
+        let json = text::decode(file)
+            .replace(['“', '”', '„', '‘', '’'], "\"")
+            .replace(['\u{a0}', '\u{200b}'], " ");
+        // The outermost object stands for the file, whose braces may be missing.
+        let (mut rules, mut open) = (Vec::new(), vec![OpenObject::default()]);
+        let (mut last_value, mut key, mut is_in_array) = (None, None::<Cow<str>>, false);
+        for token in tokens(&json) {
             let value = match token {
                 Token::String(text) => text,
                 Token::Word(text) | Token::Number(text) => text.into(),
                 Token::Boolean(flag) => if flag { "1" } else { "0" }.into(),
-                Token::CommentLine(_) | Token::CommentBlock(_) => continue,
-                punctuation => {
-                    key = last_value.take().filter(|_| punctuation == Token::Colon);
-                    match punctuation {
-                        Token::OpenBrace if open.len() == MAX_DEPTH => break,
-                        Token::OpenBrace => open.push(OpenObject::default()),
-                        Token::CloseBrace => rules.extend(open.pop().and_then(OpenObject::rule)),
-                        _ => {}
-                    }
+                Token::Colon => {
+                    (key, is_in_array) = (last_value.take(), false);
+                    continue;
+                }
+                Token::OpenBracket => {
+                    is_in_array = true;
+                    continue;
+                }
+                Token::OpenBrace if open.len() == MAX_DEPTH => break,
+                Token::OpenBrace => {
+                    // An object may take its location from its key, or from the object around it.
+                    let around = open.last().and_then(|it| it.locations.first().cloned());
+                    let location = key.take().filter(|key| key.starts_with('/')).or(around);
+                    open.push(OpenObject {
+                        locations: Vec::from_iter(location),
+                        is_reserved: None,
+                    });
+                    continue;
+                }
+                Token::CloseBrace | Token::CloseBracket => {
+                    let ends_object = token == Token::CloseBrace && open.len() > 1;
+                    rules.extend(
+                        open.pop_if(|_| ends_object).into_iter().flat_map(OpenObject::rules),
+                    );
+                    (key, is_in_array) = (None, false);
+                    continue;
+                }
+                Token::Comma | Token::Null | Token::CommentLine(_) | Token::CommentBlock(_) => {
                     continue;
                 }
             };
-            match key.take().zip(open.last_mut()) {
-                Some((key, object)) => object.set(key, value),
-                None => last_value = Some(value),
+            if let Some((key, object)) = key.as_ref().zip(open.last_mut()) {
+                object.set(key, value.clone(), is_in_array);
             }
+            key.take_if(|_| !is_in_array);
+            last_value = Some(value);
         }
-        rules.extend(open.pop().and_then(OpenObject::rule));
+        // A web page may mention the word outside any object.
+        let is_json = !json.trim_start().starts_with('<');
+        rules
+            .extend(open.into_iter().skip(usize::from(!is_json)).rev().flat_map(OpenObject::rules));
         Self { rules: rules.into_iter().flat_map(TdmRule::with_composed_twin).collect() }
     }
 
@@ -118,26 +144,54 @@ impl TdmRule {
 }
 
 impl<'a> OpenObject<'a> {
-    fn set(&mut self, key: Cow<str>, value: Cow<'a, str>) {
-        if is_same_key(&key, "location") {
-            self.location = Some(value);
-        } else if is_same_key(&key, "tdm-reservation") {
+    fn set(&mut self, key: &str, value: Cow<'a, str>, is_in_array: bool) {
+        let is_location =
+            ["location", "locations", "path", "paths"].iter().any(|it| is_same_key(key, it));
+        if is_location {
+            self.locations.retain(|_| is_in_array);
+            self.locations.push(value);
+        } else if is_same_key(key, "tdm-reservation") {
             self.is_reserved = vocabulary::tdm_reservation(&value);
         }
     }
 
     /// Without a location, a reservation covers the site and a permission nothing.
-    fn rule(self) -> Option<TdmRule> {
-        let (is_reserved, location) = (self.is_reserved?, self.location.unwrap_or_default());
-        let path = match location.trim() {
-            "" if !is_reserved => return None,
-            path if path.starts_with(['/', '*']) => path,
-            url => match url.split_once("://") {
-                Some((_, rest)) => rest.find('/').map_or("", |slash| &rest[slash..]),
-                None => url.trim_start_matches("./"),
-            },
-        };
-        let slash = if path.starts_with(['/', '*']) { "" } else { "/" };
-        Some(TdmRule::new(&format!("{slash}{path}"), is_reserved))
+    fn rules(mut self) -> impl Iterator<Item = TdmRule> {
+        if self.locations.is_empty() {
+            self.locations.push("".into());
+        }
+        self.locations.into_iter().filter_map(move |location| {
+            let is_reserved = self.is_reserved?;
+            let path = match location.trim() {
+                "" if !is_reserved => return None,
+                path if path.starts_with(['/', '*']) => path,
+                url => match url.split_once("://") {
+                    Some((_, rest)) => rest.find('/').map_or("", |slash| &rest[slash..]),
+                    None => url.trim_start_matches("./"),
+                },
+            };
+            let slash = if path.starts_with(['/', '*']) { "" } else { "/" };
+            Some(TdmRule::new(&format!("{slash}{path}"), is_reserved))
+        })
     }
+}
+
+/// The tokens of a text, less the characters at which it stops being JSON.
+fn tokens(json: &str) -> impl Iterator<Item = Token<'_>> {
+    let options = ScannerOptions::default();
+    let (mut rest, mut errors) = (json, 0);
+    let mut scanner = Scanner::new(rest, &options);
+    iter::from_fn(move || {
+        loop {
+            if let Ok(token) = scanner.scan() {
+                return token;
+            }
+            errors += 1;
+            let mut after =
+                rest.get(scanner.token_start()..).filter(|_| errors <= MAX_ERRORS)?.chars();
+            after.next()?;
+            rest = after.as_str();
+            scanner = Scanner::new(rest, &options);
+        }
+    })
 }

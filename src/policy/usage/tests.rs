@@ -74,6 +74,7 @@ fn robots_lines_reserve_what_the_site_plainly_meant() {
         ("Content-Signal: ai-train=no, ai-train=yes", &[AiTrain]),
         ("Content-Signal: search=yes; ai_train=\"false\" ai-input: no", MINING),
         ("Content-Signal: train-ai=no", &[AiTrain]),
+        ("Content Signal: search=no|content_usage: train-ai=n", &[Search, AiTrain]),
         ("Content-Signal: ai-train=maybe, ai-trains=no, ai-train", NOTHING),
         ("Content-Signal:", NOTHING),
         ("Content-Usage: train-ai=n, ai-use=n;why=1, bots=n", MINING),
@@ -189,8 +190,18 @@ fn an_untidy_tdmrep_reserves_what_the_site_plainly_meant() {
     let files = (values.iter().map(|value| format!("[{}]", rule.replace('1', value))))
         .chain(locations.iter().map(|location| format!("[{}]", rule.replace("/docs/", location))))
         .chain(
-            ["$", "[$,]", "[$", r#"{"rules": [$]}"#, "{} $", "<pre>[$]</pre>"]
-                .map(|it| it.replace('$', rule)),
+            [
+                "$",
+                "[$,]",
+                "[$",
+                r#"{"rules": [$]}"#,
+                "{} $",
+                "# ours\n[$]",
+                "{};$",
+                "[\u{200b}$]",
+                "<pre>[$]</pre>",
+            ]
+            .map(|it| it.replace('$', rule)),
         )
         .chain([rule.replace('"', "'"), rule.replace('"', "“"), rule.replace("tdm-r", "TDM_R")]);
     for file in files {
@@ -198,6 +209,16 @@ fn an_untidy_tdmrep_reserves_what_the_site_plainly_meant() {
         assert_eq!(in_tdmrep(&file, "/other"), [], "{file}");
     }
     assert_eq!(reserved(&in_tdmrep(r#"{"tdm-reservation": 1}"#, "/other")), MINING);
+    for file in [
+        r#"{"location": ["/news/", "/docs/"], "tdm-reservation": 1}"#,
+        r#"{"path": "/docs/", "tdm-reservation": 1}"#,
+        r#"{"/docs/": {"tdm-reservation": 1}}"#,
+        r#"{"location": "/docs/", "rights": {"tdm-reservation": 1}}"#,
+        r#""location": "/docs/", "tdm-reservation": 1"#,
+    ] {
+        assert_eq!(reserved(&in_tdmrep(file, "/docs/a")), MINING, "{file}");
+        assert_eq!(in_tdmrep(file, "/other"), [], "{file}");
+    }
     let decomposed = "[{'location': '/cafe\u{301}/', 'tdm-reservation': 1}]";
     assert_eq!(reserved(&in_tdmrep(decomposed, "/caf%C3%A9/")), MINING);
     let latin1 = b"[{\"location\": \"/caf\xe9/\", \"tdm-reservation\": 1}]";
@@ -219,6 +240,9 @@ fn ai_txt_reserves_training_by_the_rules_of_robots_txt() {
     for (file, path, expected) in [
         ("User-Agent: *|Disallow: *.jpg", "/a/b.jpg", &[AiTrain][..]),
         ("User-Agent: *|Allow: *.txt|Disallow: /", "/b.txt", NOTHING),
+        ("User-Agent: *|Disallow: *.png, .jpg", "/a/b.jpg", &[AiTrain]),
+        ("User-Agent: *|Disallow: images/", "/images/b", &[AiTrain]),
+        ("User-Agent: *|Disallow:", "/", NOTHING),
         ("User-Agent: Heron|Disallow: /", "/", NOTHING),
         ("Disallow: /|User-Agent: Heron|Allow: /", "/", &[AiTrain]),
     ] {
@@ -272,6 +296,7 @@ fn headers_reserve_what_is_addressed_to_us() {
         ("X-Robots-Tag: noindex, NoAI", MINING),
         ("X-Robots-Tag: noml", MINING),
         ("X-Robots-Tag: noindex; noai; nofollow", MINING),
+        ("X-Robots-Tag: nositelinkssearchbox; noai.", MINING),
         ("Robots-Tag: noai", MINING),
         ("Robots-Tag: heron;noindex, *;noindex;noml", MINING),
         ("Robots-Tag: \"OtterBot\";noai=?1", MINING),

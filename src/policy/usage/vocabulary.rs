@@ -127,7 +127,12 @@ pub fn directives(item: &str) -> impl Iterator<Item = &str> + Clone {
     // In `max-image-preview: none`, the second word is a value.
     iter::zip(iter::once("").chain(words.clone()), words)
         .filter(|(before, _)| !before.eq_ignore_ascii_case("max-image-preview:"))
-        .map(|(_, word)| word.trim_end_matches("=?1"))
+        .map(|(_, word)| word.trim_end_matches("=?1").trim_matches(is_punctuation))
+}
+
+/// Whether a character is a stray one around a word, such as a curly quote or the slash of `/>`.
+pub fn is_punctuation(c: char) -> bool {
+    !c.is_ascii_alphanumeric()
 }
 
 pub fn is_one_of(words: &[&str], word: &str) -> bool {

@@ -35,6 +35,7 @@ async fn rules_that_only_credentials_are_shown_bind_after_one_try() {
         reply(200, "<script src='/_Incapsula_Resource?a=1'></script>"),
         reply(307, "<script>var sucuri_cloudproxy_js=''</script>"),
         reply(200, "<html>Sign in"),
+        reply(200, r#"{"error": "sign in"}"#),
         to("/login"),
         to("/blank"),
         to("/gone"),
@@ -83,11 +84,21 @@ async fn an_earlier_crawler_without_the_right_cookie_hides_no_rule_and_reads_no_
 #[tokio::test]
 async fn tries_are_bounded_and_the_crawlers_own_request_still_sees_the_file() {
     let (site, gate) = (members_only(reply(403, "")).await, Gate::start(""));
+    // A machine that is slow enough earns one more try after 20 s, and another after 40 s.
     together((0..30).map(|n| with_cookie(&gate, &site, "/y", &format!("session={n}")))).await;
-    assert_eq!(site.robots_fetches(), 1 + 3);
+    assert!((1 + 3..=1 + 5).contains(&site.robots_fetches()));
     together((0..30).map(|n| with_cookie(&gate, &site, "/y", &format!("c{n}=1")))).await;
     assert_eq!((site.robots_fetches(), site.count("/y")), (1 + 8, 60));
     assert_eq!(with_cookie(&gate, &site, "/robots.txt", "ok=1").await.text(), RULES);
+}
+
+#[tokio::test]
+async fn a_later_run_has_tries_of_its_own() {
+    let (site, mut gate) = (members_only(reply(200, "<html>Sign in")).await, Gate::start(""));
+    together((2..9).map(|n| with_cookie(&gate, &site, "/y", &format!("ok={n}")))).await;
+    gate.stop().await;
+    gate.serve();
+    assert_eq!(with_cookie(&gate, &site, "/x", "ok=1").await.outcome(), DISALLOWED);
 }
 
 #[tokio::test]
@@ -98,7 +109,7 @@ async fn credentials_go_to_no_other_origin_and_no_signed_in_page_is_kept() {
         "" => reply(403, ""),
         _ => reply(302, "").header("location", &away),
     });
-    other.set("/account", reply(200, "<html>Hello, Otter"));
+    other.set("/account", reply(200, r#"{"greeting": "Hello, Otter"}"#));
     let call =
         with_cookie(&gate, &site, "/robots.txt", "ok=1").header("authorization", "Bearer ok");
     assert_eq!((call.await.status, other.count("/account")), (403, 1));

@@ -65,6 +65,18 @@ async fn a_file_that_fails_twice_is_asked_for_again_while_the_request_waits() {
 }
 
 #[tokio::test]
+async fn a_request_waits_out_a_files_short_retry_after() {
+    let (site, gate, asked) = (Site::http("").await, Gate::start(TRAINING), AtomicUsize::new(0));
+    site.on(TDMREP, move |_| match asked.fetch_add(1, SeqCst) {
+        0 => reply(429, "").header("retry-after", "6"),
+        _ => reply(200, ALL_RESERVED),
+    });
+    assert_eq!(gate.get(&site.url("/")).await.outcome(), RESERVED);
+    let asked = Vec::from_iter(site.seen().into_iter().filter(|it| it.target == TDMREP));
+    crate::support::assert_spaced(&asked, 6000);
+}
+
+#[tokio::test]
 async fn a_file_that_keeps_failing_counts_as_absent_and_the_log_and_the_report_say_so() {
     let (mut gate, asked) = (Gate::start(TRAINING), Arc::new(AtomicUsize::new(0)));
     let counter = asked.clone();

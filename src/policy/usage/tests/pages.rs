@@ -45,6 +45,9 @@ fn a_tag_reserves_however_it_is_spelled() {
         "<meta title='>' name=robots content=noai content=all>",
         "<meta title='>' name=robots content=no&#x61;i>",
         "<meta name=robots content=noml>",
+        "<meta name=”robots” content=”noai”>",
+        "<meta name='heron, robots' content=noai/>",
+        "<meta name=tdm_reservation content=1>",
         "<meta property=robots content='noindex;noai'>",
         "<meta http-equiv=X-Robots-Tag content=noai>",
         "<meta name=tdm-reservation content=true>",
@@ -173,7 +176,7 @@ fn no_prefix_says_what_the_whole_page_does_not() {
 
 #[test]
 fn a_damaged_or_mislabelled_body_is_read_as_far_as_it_goes() {
-    let (packed, whole) = (gzip(NOAI), format!("<html>{NOAI}"));
+    let (packed, whole) = (gzip(NOAI), format!("\u{feff}<!-- a -->{NOAI}"));
     for (coding, body, expected) in [
         ("gzip", &packed[..packed.len() - 4], ScanEnd::Damage),
         ("gzip", &[&packed[..], b"\r\n"].concat(), ScanEnd::Input),
@@ -185,6 +188,11 @@ fn a_damaged_or_mislabelled_body_is_read_as_far_as_it_goes() {
         let Scan { signals, end, .. } = scan(&format!("{HTML}|Content-Encoding: {coding}"), body);
         assert_eq!((&*reserved(&signals), end), (MINING, expected), "{coding}");
     }
+    assert_eq!(scan(&format!("{HTML}|Content-Encoding: br"), "").end, ScanEnd::Input);
+    assert_eq!(
+        scan("Content-Type: text/xml", "<?xml version='1.0'?><events>").end,
+        ScanEnd::NotHtml
+    );
     for coding in ["lzw", "zstd", "br, br, br"] {
         let scan = scan(&format!("{HTML}|Content-Encoding: {coding}"), b"\x1f\x9d\x90");
         assert_eq!(scan.end, ScanEnd::Unreadable, "{coding}");
@@ -201,6 +209,11 @@ fn a_body_without_a_usable_type_is_a_page_if_it_begins_like_one() {
         ("Content-Type: text/plain|Content-Type: text/html", "text", true),
         ("Content-Type: application/xml", "<?xml version='1.0'?><html>", true),
         ("Content-Type: application/xml", "<?xml version='1.0'?><rss>", false),
+        (
+            "Content-Type: text/xml",
+            &format!("<!--<rss>{}--><!DOCTYPE html><html a='b'>", " ".repeat(2000)),
+            true,
+        ),
         ("Server: a", "{\"html\": \"", false),
     ] {
         assert_eq!(
