@@ -5,9 +5,9 @@
 const DEFAULT_WORDS: &[&str] = &[
     "access_code", "activation_code", "app_id", "assertion", "auth", "auth_code", "authorization",
     "bearer", "confirmation_code", "cookie", "cred", "credential", "csrf", "device_code", "hmac",
-    "jwt", "key", "login_code", "oauth", "oob_code", "oscsid", "otp", "pass", "passcode",
-    "passphrase", "passwd", "password", "pin", "psw", "pswd", "pw", "pwd", "reset_code", "saml_art",
-    "saml_response", "secret", "sess", "sess_id", "session", "session_id", "sid", "sig",
+    "invite_code", "jwt", "key", "login_code", "oauth", "oob_code", "oscsid", "otp", "pass",
+    "passcode", "passphrase", "passwd", "password", "pin", "psw", "pswd", "pw", "pwd", "reset_code",
+    "saml_art", "saml_response", "secret", "sess", "sess_id", "session", "session_id", "sid", "sig",
     "signature", "token", "token_id", "totp", "verification_code", "verifier", "xsrf",
 ];
 /// These count at the end of another word although they are short, as in `apikey` and `newpwd`.

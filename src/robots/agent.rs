@@ -110,16 +110,19 @@ fn robot_in_comment(user_agent: &str) -> Option<&str> {
 }
 
 /// `http.rb/5.1.1 (Otterdon/4.2.0)` or `okhttp/4.12 Otterdon`. In a comment, a name counts if it has
-/// a version or calls itself a robot, or if it comes first and a contact follows. That leaves out
-/// `(linux-gnu)`.
+/// a version or calls itself a robot, or if it comes first and a contact follows, or if it stands
+/// alone with a capital. That leaves out `(linux-gnu)`.
 fn after_library(user_agent: &str) -> Vec<&str> {
     let comments = user_agent.split('(').skip(1).filter_map(|rest| rest.split(')').next());
-    let with_contact = comments.filter(|comment| comment.contains("://") || comment.contains('@'));
+    let about_crawler = comments.filter(|comment| {
+        let is_one_name = is_token(comment) && comment.starts_with(char::is_uppercase);
+        is_one_name || comment.contains("://") || comment.contains('@')
+    });
     let products = user_agent.split([' ', ';', ',', '(', ')']).filter_map(|word| {
         crawler(word).filter(|name| word[name.len()..].starts_with('/') || is_robot(name))
     });
     let names = (after_compatible(user_agent).into_iter())
-        .chain(with_contact.filter_map(crawler))
+        .chain(about_crawler.filter_map(crawler))
         .chain(products)
         .chain(outside_comments(user_agent));
     let mut found = Vec::new();

@@ -51,6 +51,7 @@ fn a_crawler_is_found_after_its_library_and_both_are_obeyed() {
         ("Apache-HttpClient/4.5.14 (Java/17.0.2)", "Apache-HttpClient"),
         ("okhttp/4 Android/13 Glue/2 Otterdon/1", "Glue Otterdon okhttp"),
         ("http.rb/5 (Otterdon 4.2; bot@otter.test)", "Otterdon http.rb"),
+        ("Python/3.11 aiohttp/3.9.1 (Otterdon)", "Otterdon Python"),
         ("Python/3.11 aiohttp/3.9.1", "Python"),
         ("Wget/1.21.3 (linux-gnu)", "Wget"),
         ("Faraday v2.9.0", "Faraday"),

@@ -55,6 +55,9 @@ fn text_after_a_url_never_makes_it_look_allowed() {
         ("url;title\n$;Report", 1),
         ("$ The annual report", 2),
         ("$,", 2),
+        ("$,Report", 2),
+        ("\"$,b\"", 0),
+        ("http://a.test/a,b", 0),
     ] {
         let list = line.replace('$', "http://a.test/a.pdf");
         assert_eq!(check(&gate, &["--robots", "robots.txt", "-"], list).0, status, "{line}");

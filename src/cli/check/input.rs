@@ -11,12 +11,39 @@ use crate::text::decode_stream;
 
 /// The bytes of input that go to a running gate at once.
 const BATCH_SIZE: usize = 64 << 10;
+/// A `;` is missing here because a path is also judged without what follows one.
+const ROW_DELIMITERS: [char; 2] = [',', '|'];
 const COLUMN_NAMES: [&str; 5] = ["url", "urls", "uri", "link", "address"];
 
 pub enum Input {
     Urls(Vec<String>),
+    /// A line that is one URL with a comma or a bar in it, or else a URL and further cells.
+    UrlOrRow(String),
     /// A line in which it is unclear where the URL ends.
     Unclear(Preview),
+}
+
+impl Input {
+    /// The URLs to check, or the error to print. A line that may be a row is taken for one URL,
+    /// unless that would hide the refusal of its first cell.
+    pub fn into_urls(
+        self,
+        mut is_refused: impl FnMut(&str) -> bool,
+    ) -> Result<Vec<String>, Box<Preview>> {
+        match self {
+            Self::Urls(urls) => Ok(urls),
+            Self::UrlOrRow(url) => {
+                let first_cell = url.split(ROW_DELIMITERS).next().unwrap_or_default();
+                let error =
+                    "the part before the delimiter is refused; put the URL in double quotes";
+                match is_refused(first_cell) && !is_refused(&url) {
+                    true => Err(Preview::Invalid { url, error: error.into() }.into()),
+                    false => Ok(vec![url]),
+                }
+            }
+            Self::Unclear(error) => Err(error.into()),
+        }
+    }
 }
 
 /// What the lines above the first URL have shown a list to be.
@@ -83,7 +110,11 @@ impl List {
                 }
                 Self::Unknown | Self::Lines => url_in(line.trim()).map(String::from),
             };
+            let may_be_row = matches!(self, Self::Lines) && !line.contains(['"', '\t']);
             match (url, inputs.last_mut()) {
+                (Ok(url), _) if may_be_row && url.contains(ROW_DELIMITERS) => {
+                    inputs.push(Input::UrlOrRow(url));
+                }
                 (Ok(url), Some(Input::Urls(urls))) if urls.len() < MAX_URLS => urls.push(url),
                 (Ok(url), _) => inputs.push(Input::Urls(vec![url])),
                 (Err(error), _) => {

@@ -13,7 +13,7 @@ use anyhow::Context;
 use bytes::Bytes;
 use http::HeaderValue;
 
-use self::input::{Input, for_each_batch};
+use self::input::for_each_batch;
 use self::print::Printer;
 use super::args::{GlobalArgs, PolicyArgs};
 use super::control::running_gate;
@@ -27,6 +27,7 @@ use crate::overrides::OverrideSources;
 use crate::pacing::Pacer;
 use crate::policy::entry::Resource;
 use crate::policy::file::PolicyFile;
+use crate::policy::verdict::Verdict;
 use crate::robots::{self, MAX_SIZE};
 use crate::robots_cache::RobotsCache;
 use crate::target::Target;
@@ -73,12 +74,17 @@ fn ask_gate(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow::
         user_agent: args.user_agent.as_ref().map(|it| lossy(it.as_bytes()).into()),
     };
     for_each_batch(&args.urls, |input| {
-        let previews = match input {
-            Input::Urls(urls) => {
-                let urls = urls.into_iter().map(|url| ExplainParams { url, ..params.clone() });
-                gate.preview(urls.collect())?
-            }
-            Input::Unclear(line) => vec![line],
+        let mut ask = |urls: Vec<String>| {
+            gate.preview(
+                urls.into_iter().map(|url| ExplainParams { url, ..params.clone() }).collect(),
+            )
+        };
+        let is_refused = |url: &str| {
+            matches!(ask(vec![url.into()]).as_deref(), Ok([Preview::Known { wait_ms: None, .. }]))
+        };
+        let previews = match input.into_urls(is_refused) {
+            Ok(urls) => ask(urls)?,
+            Err(error) => vec![*error],
         };
         previews.iter().try_for_each(|it| printer.preview(it))?;
         Ok(printer.out.flush()?)
@@ -107,10 +113,12 @@ fn ask_sites(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow:
         }
     };
     for_each_batch(&args.urls, |input| {
-        let urls = match input {
-            Input::Urls(urls) => urls,
-            Input::Unclear(line) => {
-                printer.preview(&line)?;
+        let is_refused =
+            |url: &str| url.parse().is_ok_and(|url| explain(url).verdict == Verdict::Deny);
+        let urls = match input.into_urls(is_refused) {
+            Ok(urls) => urls,
+            Err(error) => {
+                printer.preview(&error)?;
                 return Ok(printer.out.flush()?);
             }
         };

@@ -122,7 +122,7 @@ pub fn tdm_reservation(value: &str) -> Option<bool> {
 
 /// The directives in one comma-separated item of a robots header or tag.
 pub fn directives(item: &str) -> impl Iterator<Item = &str> + Clone {
-    let is_separator = |c: char| c.is_whitespace() || ";\"'“”".contains(c);
+    let is_separator = |c: char| c.is_whitespace() || ";|\"'“”".contains(c);
     let words = item.split(is_separator).filter(|word| !word.is_empty());
     // In `max-image-preview: none`, the second word is a value.
     iter::zip(iter::once("").chain(words.clone()), words)
