@@ -40,7 +40,11 @@ pub(super) const MAX_PAUSE: Duration = Duration::from_secs(5);
 enum CacheLookup {
     Hit(Arc<Entry>, CacheUse),
     /// The file must be fetched; in a fleet, under this lease.
-    Miss(Option<Lease>),
+    Miss {
+        lease: Option<Lease>,
+        /// A `cache clear` may have ended the gate's own entry, although it looks fresh.
+        is_cleared: bool,
+    },
 }
 
 impl RobotsCache {
@@ -90,14 +94,14 @@ impl RobotsCache {
         };
         let (entry, how) = match lookup {
             CacheLookup::Hit(entry, how) => (entry, how),
-            CacheLookup::Miss(lease) if permit.is_none() => {
+            CacheLookup::Miss { lease, .. } if permit.is_none() => {
                 if let Some(lease) = lease {
                     lease.release().await;
                 }
                 return Err(Error::NoPermit);
             }
-            CacheLookup::Miss(lease) => {
-                let entry = self.fetch_entry(key, context, previous, &slot).await?;
+            CacheLookup::Miss { lease, is_cleared } => {
+                let entry = self.fetch_entry(key, context, previous, is_cleared, &slot).await?;
                 if let Some(lease) = lease
                     && !lease.publish(&entry.record, bytes(&entry)).await
                 {
@@ -164,17 +168,21 @@ impl RobotsCache {
         let (mut seen, mut how) = (String::new(), CacheUse::Hit);
         while Instant::now() < give_up {
             match fleet.claim(key, &seen, lease_time).await {
-                Ok(Claimed::Lease(lease)) => match previous {
+                Ok(Claimed::Lease(lease)) => {
+                    let lifetimes = context.lifetimes();
+                    let fresh = previous.as_ref().filter(|own| !own.remaining(lifetimes).is_zero());
+                    let is_cleared = match fresh {
+                        Some(own) => lease.may_have_cleared(&own.record).await,
+                        None => false,
+                    };
+                    let Some(own) = fresh.filter(|own| !is_cleared && context.can_use(own)) else {
+                        return Ok(CacheLookup::Miss { lease: Some(lease), is_cleared });
+                    };
                     // The server has lost the entry, or had no room for it.
-                    Some(own)
-                        if context.can_use(own) && !lease.may_have_cleared(&own.record).await =>
-                    {
-                        if lease.publish(&own.record, bytes(own)).await {
-                            return Ok(CacheLookup::Hit(own.clone(), how));
-                        }
+                    if lease.publish(&own.record, bytes(own)).await {
+                        return Ok(CacheLookup::Hit(own.clone(), how));
                     }
-                    _ => return Ok(CacheLookup::Miss(Some(lease))),
-                },
+                }
                 Ok(Claimed::Busy) => {
                     (how, *permit) = (CacheUse::Joined, None);
                     sleep(LEASE_POLL).await;
@@ -194,7 +202,9 @@ impl RobotsCache {
                 }
                 Err(outage) => {
                     return match CacheLookup::of(previous, context) {
-                        CacheLookup::Miss(_) if !fleet.may_act_alone() => Err(Error::Fleet(outage)),
+                        CacheLookup::Miss { .. } if !fleet.may_act_alone() => {
+                            Err(Error::Fleet(outage))
+                        }
                         lookup => Ok(lookup),
                     };
                 }
@@ -210,11 +220,12 @@ impl RobotsCache {
         key: &Key,
         context: &FetchContext,
         previous: Option<Arc<Entry>>,
+        is_cleared: bool,
         slot: &Slot,
     ) -> Result<Arc<Entry>, Error> {
         let lifetimes = context.lifetimes();
         let entry = match previous {
-            Some(entry) if context.is_current(&entry) => entry,
+            Some(entry) if !is_cleared && context.is_current(&entry) => entry,
             previous => {
                 let earlier = previous.as_deref().map(Entry::as_previous);
                 let ask = Ask::Anonymously(earlier.and_then(|it| it.record.version()));
@@ -223,7 +234,8 @@ impl RobotsCache {
                     let mut record =
                         Record::after(earlier, result, &context.crawler(), now, lifetimes);
                     if let Some(restriction) = fetched.restriction_after(earlier) {
-                        record.restrict(restriction, earlier.map(|it| it.record));
+                        let tried = earlier.filter(|_| !is_cleared).map(|it| it.record);
+                        record.restrict(restriction, tried);
                     }
                     record
                 };
@@ -345,7 +357,7 @@ impl CacheLookup {
     fn of(previous: &Option<Arc<Entry>>, context: &FetchContext) -> Self {
         match previous {
             Some(entry) if context.can_use(entry) => Self::Hit(entry.clone(), CacheUse::Hit),
-            _ => Self::Miss(None),
+            _ => Self::Miss { lease: None, is_cleared: false },
         }
     }
 }

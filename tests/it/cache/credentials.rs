@@ -1,7 +1,7 @@
 //! Sites that show robots.txt only to a caller with a cookie or a password.
 
 use super::RULES;
-use crate::support::{Answer, Call, Gate, Site, pause, reply, together};
+use crate::support::{Answer, Call, Gate, Server, Site, pause, reply, together};
 
 const DISALLOWED: (u16, &str) = (403, "robots_disallowed");
 
@@ -172,4 +172,25 @@ async fn a_site_that_hides_robots_txt_is_asked_for_its_opt_outs_with_credentials
         _ => reply(200, "User-agent: *\nDisallow: /"),
     });
     assert_eq!(with_cookie(&gate, &site, "/y", "ok=1").await.outcome(), (403, "usage_reserved"));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn cache_clear_at_another_gate_gives_credentials_a_new_try() {
+    let server = Server::start().await;
+    let [mut gate, other] = server.gates("fleet.timeout = '30s'");
+    let site = members_only(reply(401, "")).await;
+    assert_eq!(with_cookie(&gate, &site, "/x", "ok=1").await.outcome(), DISALLOWED);
+    assert_eq!(with_cookie(&other, &site, "/y", "ok=1").await.status, 200);
+    assert_eq!(site.robots_fetches(), 2);
+
+    gate.stop().await;
+    site.on("/robots.txt", |seen| match seen.header("cookie").contains("ok=1") {
+        true => reply(200, "User-agent: *\nDisallow: /y"),
+        false => reply(401, ""),
+    });
+    other.stdout(&["cache", "clear"]);
+    gate.serve();
+    assert_eq!(with_cookie(&gate, &site, "/y", "ok=1").await.outcome(), DISALLOWED);
+    assert_eq!(site.robots_fetches(), 4);
 }
