@@ -46,6 +46,16 @@ enum Coding {
     Unknown(String),
 }
 
+/// What a body is in. Sites mix gzip and deflate up, so its first bytes have a say.
+#[derive(Clone, Copy)]
+enum Format {
+    Gzip,
+    Zlib,
+    Deflate,
+    Brotli,
+    Zstd,
+}
+
 impl Codings {
     pub fn of(headers: &HeaderMap) -> Self {
         let lines = [CONTENT_ENCODING, TRANSFER_ENCODING].map(|name| headers.get_all(name));
@@ -82,24 +92,16 @@ impl Codings {
         for coding in self.0.iter().rev().map(Some).chain([None]) {
             let mut start = Vec::new();
             reader.by_ref().take(2).read_to_end(&mut start)?;
-            let (is_gzip, is_zlib) = (start == GZIP_MAGIC, is_zlib(&start));
-            let input = io::Cursor::new(start).chain(reader);
-            let buffered = |input| BufReader::new(Read::take(input, limit + MAX_OVERHEAD as u64));
-            reader = match coding {
-                None | Some(Coding::Gzip | Coding::Deflate) if is_gzip => {
-                    Box::new(GzipMembers::new(buffered(input), limit))
-                }
-                Some(Coding::Gzip | Coding::Deflate) if is_zlib => {
-                    Box::new(ZlibDecoder::new(buffered(input)))
-                }
-                Some(Coding::Deflate) => Box::new(DeflateDecoder::new(buffered(input))),
-                Some(Coding::Brotli) => Box::new(brotli_decoder(buffered(input))),
-                Some(Coding::Zstd) => Box::new(zstd_decoder(buffered(input))?),
-                None | Some(Coding::Gzip | Coding::Unknown(_)) => {
-                    has_skipped |= matches!(coding, Some(Coding::Unknown(_)));
-                    Box::new(input)
-                }
+            let format = match coding {
+                Some(coding) => coding.format(&start),
+                None => (start == GZIP_MAGIC).then_some(Format::Gzip),
             };
+            has_skipped |= matches!(coding, Some(Coding::Unknown(_)));
+            reader = Box::new(io::Cursor::new(start).chain(reader));
+            if let Some(format) = format {
+                let input = BufReader::new(reader.take(limit + MAX_OVERHEAD as u64));
+                reader = format.decoder(input, limit)?;
+            }
         }
         Ok((reader, has_skipped))
     }
@@ -144,24 +146,14 @@ impl Codings {
 impl Decoded {
     fn undo(&mut self, coding: &Coding, limit: usize) -> io::Result<()> {
         let (input, mut output) = (&self.bytes[..], Output { bytes: Vec::new(), limit });
-        let read = match coding {
-            _ if input.is_empty() => return Ok(()),
-            // Sites mix these two up, so the bytes decide.
-            Coding::Gzip | Coding::Deflate if input.starts_with(GZIP_MAGIC) => {
-                output.fill(GzipMembers::new(input, limit as u64))
-            }
-            Coding::Gzip | Coding::Deflate if is_zlib(input) => {
-                output.fill(ZlibDecoder::new(input))
-            }
-            Coding::Deflate => output.fill(DeflateDecoder::new(input)),
-            Coding::Brotli => output.fill(brotli_decoder(input)),
-            Coding::Zstd => output.fill(zstd_decoder(input)?),
-            Coding::Gzip | Coding::Unknown(_) => {
-                self.skipped = Some(coding.name().into());
-                return Ok(());
-            }
+        if input.is_empty() {
+            return Ok(());
+        }
+        let Some(format) = coding.format(input) else {
+            self.skipped = Some(coding.name().into());
+            return Ok(());
         };
-        if let Err(error) = read
+        if let Err(error) = output.fill(format.decoder(input, limit as u64)?)
             && (self.is_whole || output.bytes.is_empty())
         {
             return Err(io::Error::other(format!("{}: {error}", coding.name())));
@@ -186,6 +178,18 @@ impl Coding {
         })
     }
 
+    /// `None` if the coding is unknown, or a body that begins with `start` is not in it.
+    fn format(&self, start: &[u8]) -> Option<Format> {
+        match self {
+            Self::Gzip | Self::Deflate if start.starts_with(GZIP_MAGIC) => Some(Format::Gzip),
+            Self::Gzip | Self::Deflate if is_zlib(start) => Some(Format::Zlib),
+            Self::Deflate => Some(Format::Deflate),
+            Self::Brotli => Some(Format::Brotli),
+            Self::Zstd => Some(Format::Zstd),
+            Self::Gzip | Self::Unknown(_) => None,
+        }
+    }
+
     fn window_mib(&self) -> u32 {
         match self {
             Self::Brotli => 16,
@@ -202,6 +206,27 @@ impl Coding {
             Self::Zstd => "zstd",
             Self::Unknown(name) => name,
         }
+    }
+}
+
+impl Format {
+    fn decoder<'a>(self, input: impl BufRead + 'a, limit: u64) -> io::Result<Box<dyn Read + 'a>> {
+        Ok(match self {
+            Self::Gzip => Box::new(GzipMembers::new(input, limit)),
+            Self::Zlib => Box::new(ZlibDecoder::new(input)),
+            Self::Deflate => Box::new(DeflateDecoder::new(input)),
+            Self::Brotli => {
+                let mut decoder = Decompressor::new(input, 4096);
+                // By default it takes windows of up to 1 GiB, which are no part of RFC 7932.
+                decoder.set_parameter(BrotliDecoderParameter::BROTLI_DECODER_PARAM_LARGE_WINDOW, 0);
+                Box::new(decoder)
+            }
+            Self::Zstd => {
+                let mut decoder = zstd::Decoder::with_buffer(input)?;
+                decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
+                Box::new(decoder)
+            }
+        })
     }
 }
 
@@ -252,19 +277,6 @@ impl Output {
     fn is_full(&self) -> bool {
         self.bytes.len() == self.limit
     }
-}
-
-fn brotli_decoder<R: Read>(input: R) -> Decompressor<R> {
-    let mut decoder = Decompressor::new(input, 4096);
-    // By default it takes windows of up to 1 GiB, which are no part of RFC 7932.
-    decoder.set_parameter(BrotliDecoderParameter::BROTLI_DECODER_PARAM_LARGE_WINDOW, 0);
-    decoder
-}
-
-fn zstd_decoder<R: BufRead>(input: R) -> io::Result<zstd::Decoder<'static, R>> {
-    let mut decoder = zstd::Decoder::with_buffer(input)?;
-    decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
-    Ok(decoder)
 }
 
 /// The header of RFC 1950, section 2.2, without a preset dictionary.

@@ -85,6 +85,11 @@ fn is_unprintable(c: char) -> bool {
         || matches!(c, '\u{2060}'..='\u{2069}' | '\u{feff}')
 }
 
+/// Whether `word` is among `words`, in any case.
+pub fn is_one_of(words: &[impl AsRef<str>], word: impl AsRef<[u8]>) -> bool {
+    words.iter().any(|known| known.as_ref().as_bytes().eq_ignore_ascii_case(word.as_ref()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

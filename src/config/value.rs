@@ -21,6 +21,7 @@ use crate::policy::pattern::HostPattern;
 use crate::policy::site::{Block, OnUnreachable};
 use crate::policy::usage::{ContentUse, Purpose};
 use crate::robots::is_token;
+use crate::text::is_one_of;
 
 /// The error completes a sentence that starts with the key: "must be true or false".
 pub type Parsed<T> = Result<T, String>;
@@ -185,9 +186,7 @@ pub fn block(value: &DeValue<'_>) -> Parsed<Option<Block>> {
         return Ok(flag.then_some(Block::Setting(None)));
     }
     // As a reason, "false" would block.
-    let is_flag = |text: &str| {
-        says_no(text) || ["true", "yes", "on"].iter().any(|it| it.eq_ignore_ascii_case(text))
-    };
+    let is_flag = |text: &str| says_no(text) || is_one_of(&["true", "yes", "on"], text);
     let what = "true or false, without quotes, or a reason such as \"the owner asked\"";
     let reason = from_text(value, what, |text| {
         non_blank_line(text).filter(|it| !is_flag(it)).map(Arc::from)
@@ -334,7 +333,7 @@ fn says_no(text: &str) -> bool {
         "null", "off",
     ];
     let word = text.trim_matches(|c: char| c.is_ascii_punctuation() || c.is_whitespace());
-    NO.iter().any(|no| no.eq_ignore_ascii_case(word))
+    is_one_of(&NO, word)
 }
 
 fn count(value: &DeValue<'_>, max: u32) -> Parsed<NonZeroU32> {

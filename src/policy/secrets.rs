@@ -1,5 +1,7 @@
 //! Which parameters of a URL hold secrets, as `audit.redact_query` names them.
 
+use crate::text::is_one_of;
+
 /// Words that mark a secret nearly wherever they occur in a name.
 #[rustfmt::skip]
 const DEFAULT_WORDS: &[&str] = &[
@@ -46,7 +48,7 @@ impl SecretNames {
         match self.is_default {
             true => {
                 shows_secret(name, value)
-                    || (!is_in(ORDINARY_NAMES, name) && self.has_word_of(name))
+                    || (!is_one_of(ORDINARY_NAMES, name) && self.has_word_of(name))
             }
             false => self.has_word_of(name),
         }
@@ -86,11 +88,7 @@ impl<T: AsRef<str>> FromIterator<T> for SecretNames {
 
 fn shows_secret(name: &[u8], value: &[u8]) -> bool {
     TOKEN_STARTS.iter().any(|start| value.starts_with(start.as_bytes()))
-        || (value.len() >= MIN_AMBIGUOUS_SECRET && is_in(&AMBIGUOUS_NAMES, name))
-}
-
-fn is_in(names: &[&str], name: &[u8]) -> bool {
-    names.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(name))
+        || (value.len() >= MIN_AMBIGUOUS_SECRET && is_one_of(&AMBIGUOUS_NAMES, name))
 }
 
 /// A name's letters and digits in lower case, each with whether it begins a word. Words part at

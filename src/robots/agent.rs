@@ -1,5 +1,7 @@
 //! Product tokens: those that a user-agent line names, and the one in a User-Agent header.
 
+use crate::text::is_one_of;
+
 use super::lines::is_space;
 
 /// Products that a browser lists, and that therefore do not name a crawler.
@@ -15,21 +17,22 @@ const BROWSER_PRODUCTS: &[&str] = &[
 #[rustfmt::skip]
 const LIBRARIES: &[&str] = &[
     "aiohttp", "Apache-HttpClient", "Apache-HttpAsyncClient", "axios", "Bun", "colly", "curl",
-    "Dalvik", "Dart", "Deno", "Faraday", "fasthttp", "feedparser", "httr", "r-curl", "Go-http-client", "go-resty", "got", "Guzzle", "GuzzleHttp",
-    "hackney", "http.rb", "HTTPie", "HTTParty", "httpx", "Java", "Java-http-client", "Jersey",
-    "Jetty", "Ktor", "ktor-client", "libcurl", "libfetch", "libwww-perl", "lua-resty-http",
-    "Mechanize", "Mojolicious", "node", "node-fetch", "Node.js", "okhttp", "PHP", "PycURL",
-    "Python", "python-httpx", "python-requests", "Python-urllib", "python-urllib3", "ReactorNetty",
-    "reqwest", "rest-client", "RestSharp", "Ruby", "Scrapy", "Typhoeus", "undici", "ureq", "urllib3",
-    "Wget", "WWW-Mechanize",
+    "Dalvik", "Dart", "Deno", "Faraday", "fasthttp", "feedparser", "httr", "r-curl",
+    "Go-http-client", "go-resty", "got", "Guzzle", "GuzzleHttp", "hackney", "http.rb", "HTTPie",
+    "HTTParty", "httpx", "Java", "Java-http-client", "Jersey", "Jetty", "Ktor", "ktor-client",
+    "libcurl", "libfetch", "libwww-perl", "lua-resty-http", "Mechanize", "Mojolicious", "node",
+    "node-fetch", "Node.js", "okhttp", "PHP", "PycURL", "Python", "python-httpx", "python-requests",
+    "Python-urllib", "python-urllib3", "ReactorNetty", "reqwest", "rest-client", "RestSharp",
+    "Ruby", "Scrapy", "Typhoeus", "undici", "ureq", "urllib3", "Wget", "WWW-Mechanize",
 ];
 
 /// What those libraries list after themselves: their system, and what they were built with.
 #[rustfmt::skip]
 const PLATFORMS: &[&str] = &[
-    "Android", "BoringSSL", "brotli", "c-ares", "CPython", "Darwin", "GnuTLS", "libidn", "libidn2", "libpsl",
-    "LibreSSL", "librtmp", "libssh", "libssh2", "Linux", "Lua", "nghttp2", "nghttp3", "ngx_lua",
-    "NSS", "OpenLDAP", "OpenSSL", "Perl", "Schannel", "SecureTransport", "Windows", "zlib", "zstd",
+    "Android", "BoringSSL", "brotli", "c-ares", "CPython", "Darwin", "GnuTLS", "libidn", "libidn2",
+    "libpsl", "LibreSSL", "librtmp", "libssh", "libssh2", "Linux", "Lua", "nghttp2", "nghttp3",
+    "ngx_lua", "NSS", "OpenLDAP", "OpenSSL", "Perl", "Schannel", "SecureTransport", "Windows",
+    "zlib", "zstd",
 ];
 
 /// How many products after a library are taken for the crawler.
@@ -48,13 +51,16 @@ pub fn product_token(user_agent: &str) -> Option<&str> {
 /// and then the library, since sites write rules for any of them.
 pub fn product_tokens(user_agent: &str) -> impl Iterator<Item = &str> {
     let first = leading_token(user_agent.trim_start());
-    let (name, followers) = if first.is_empty() || is_in(BROWSER_PRODUCTS, first) {
+    let (name, followers) = if first.is_empty() || is_one_of(BROWSER_PRODUCTS, first) {
         let name = after_compatible(user_agent)
             .or_else(|| outside_comments(user_agent).next())
             .or_else(|| robot_in_comment(user_agent));
         (name, Vec::new())
     } else {
-        (Some(first), if is_in(LIBRARIES, first) { after_library(user_agent) } else { Vec::new() })
+        (
+            Some(first),
+            if is_one_of(LIBRARIES, first) { after_library(user_agent) } else { Vec::new() },
+        )
     };
     followers.into_iter().chain(name)
 }
@@ -129,8 +135,8 @@ fn after_library(user_agent: &str) -> Vec<&str> {
     for name in names {
         let is_version = name.strip_prefix('v').is_some_and(|it| it.starts_with(char::is_numeric));
         let is_own = !is_version
-            && !is_in(LIBRARIES, name)
-            && !is_in(PLATFORMS, name)
+            && !is_one_of(LIBRARIES, name)
+            && !is_one_of(PLATFORMS, name)
             && name != "compatible";
         if is_own && found.len() < MAX_FOLLOWERS && !found.contains(&name) {
             found.push(name);
@@ -144,17 +150,13 @@ fn crawler(text: &str) -> Option<&str> {
     let token = leading_token(text);
     let is_name = token.contains(|c: char| c.is_ascii_alphabetic())
         && !text[token.len()..].starts_with([':', '@']);
-    (is_name && !is_in(BROWSER_PRODUCTS, token)).then_some(token)
+    (is_name && !is_one_of(BROWSER_PRODUCTS, token)).then_some(token)
 }
 
 fn is_robot(token: &str) -> bool {
     ["bot", "crawler", "spider"].iter().any(|kind| {
         token.len().checked_sub(kind.len()).is_some_and(|at| token[at..].eq_ignore_ascii_case(kind))
     })
-}
-
-fn is_in(products: &[&str], token: &str) -> bool {
-    products.iter().any(|product| product.eq_ignore_ascii_case(token))
 }
 
 fn leading_token(text: &str) -> &str {

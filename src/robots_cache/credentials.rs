@@ -7,6 +7,7 @@ use http::header::{AUTHORIZATION, COOKIE};
 use http::{HeaderMap, HeaderValue};
 
 use crate::policy::restriction::CredentialsId;
+use crate::text::is_one_of;
 
 /// A header in one of these schemes is good for one request or connection. Sent a second time, it
 /// would fail, and make the crawler's own request fail as a replay.
@@ -60,8 +61,8 @@ impl SiteCredentials {
     /// The Authorization header, if the gate can send it in a request of its own.
     pub(super) fn authorization(&self) -> Option<&HeaderValue> {
         self.authorization.as_ref().filter(|header| {
-            let is = |name: &str| scheme(header).eq_ignore_ascii_case(name.as_bytes());
-            !SINGLE_USE_SCHEMES.into_iter().any(is) || (self.is_for_robots_txt && is("Digest"))
+            let is = |names: &[&str]| is_one_of(names, scheme(header));
+            !is(&SINGLE_USE_SCHEMES) || (self.is_for_robots_txt && is(&["Digest"]))
         })
     }
 

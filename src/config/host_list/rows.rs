@@ -121,12 +121,11 @@ impl Rows {
     /// Whether a row above the first domain is a title or a header, and not a domain with a mistake.
     fn is_above_table(&self, cells: &[&str]) -> bool {
         let first = cells.iter().find(|cell| !cell.is_empty()).copied().unwrap_or_default();
-        let is_suffix = || psl::suffix(first.as_bytes()).is_some_and(|it| it.is_known());
         let is_entry = |cell: &&str| *cell == "localhost" || words(cell).any(has_domain_shape);
         self.skipped.len() < MAX_HEADER_ROWS
             && !cells.iter().any(is_entry)
             && match (&self.header, Header::of(cells)) {
-                (None, header) => header.is_some() || !is_suffix(),
+                (None, header) => header.is_some() || !has_known_suffix(first),
                 (Some(earlier), Some(header)) => header.width > 1 || !earlier.is_bare,
                 (Some(_), None) => false,
             }
@@ -241,11 +240,16 @@ fn is_another_domain(cell: &str, chosen: &str) -> bool {
         cell.split_once("://").map_or(cell, |(_, rest)| rest).trim_end_matches('/').to_lowercase()
     };
     let (name, chosen) = (name_in(cell), name_in(chosen));
-    let is_known = || psl::suffix(name.as_bytes()).is_some_and(|it| it.is_known());
     has_domain_shape(&name)
         && name.trim_start_matches("www.") != chosen.trim_start_matches("www.")
         && !name.contains(|c: char| c.is_whitespace() || "/@".contains(c))
-        && (chosen.is_empty() || is_known() || name.rsplit('.').next() == chosen.rsplit('.').next())
+        && (chosen.is_empty()
+            || has_known_suffix(&name)
+            || name.rsplit('.').next() == chosen.rsplit('.').next())
+}
+
+fn has_known_suffix(name: &str) -> bool {
+    psl::suffix(name.as_bytes()).is_some_and(|it| it.is_known())
 }
 
 /// The words before any comment.

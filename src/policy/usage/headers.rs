@@ -7,10 +7,10 @@ use http::header::{CONTENT_TYPE, HeaderMap, HeaderName, LINK};
 
 use super::notice::{self, Notice, Notices};
 use super::signal::{Signal, SignalSource, Signals};
-use super::vocabulary::{self, NO_MINING, Preferences, is_one_of};
+use super::vocabulary::{self, NO_MINING, Preferences};
 use crate::policy::media_type::parameter;
 use crate::robots::is_token;
-use crate::text;
+use crate::text::{self, is_one_of};
 
 static CONTENT_SIGNAL: HeaderName = HeaderName::from_static("content-signal");
 static CONTENT_USAGE: HeaderName = HeaderName::from_static("content-usage");
@@ -118,8 +118,7 @@ fn robots_tags(headers: &HeaderMap) -> impl Iterator<Item = (&'static str, Cow<'
 /// The directives of one such line that apply to these agents. In `otterbot: noai`, the name governs
 /// the directives up to the next name. Only Robots-Tag also has `otterbot;noai`, for one item.
 fn directives<'a>(field: &str, line: &'a str, agents: &[String]) -> impl Iterator<Item = &'a str> {
-    let is_ours =
-        |name: &str| name == "*" || agents.iter().any(|agent| agent.eq_ignore_ascii_case(name));
+    let is_ours = |name: &str| name == "*" || is_one_of(agents, name);
     let mut applies = true;
     let applicable = line.split(',').filter_map(move |item| {
         if let Some((name, rest)) = split_agent(item, ';').filter(|_| field == "Robots-Tag") {

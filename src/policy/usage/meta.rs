@@ -3,8 +3,8 @@
 use super::html::Tag;
 use super::notice::{self, Notice, Notices};
 use super::signal::{Signal, SignalSource, Signals};
-use super::vocabulary::{self, NO_MINING, Preferences, is_one_of, is_punctuation, is_same_key};
-use crate::text;
+use super::vocabulary::{self, NO_MINING, Preferences, is_punctuation, is_same_key};
+use crate::text::{self, is_one_of};
 
 /// Gathers what the tags say to these agents.
 pub struct MetaTags<'a> {
@@ -53,8 +53,7 @@ impl<'a> MetaTags<'a> {
     }
 
     fn is_addressed(&self, name: &str) -> bool {
-        is_one_of(&["robots", "x-robots-tag", "robots-tag"], name)
-            || self.agents.iter().any(|agent| agent.eq_ignore_ascii_case(name))
+        is_one_of(&["robots", "x-robots-tag", "robots-tag"], name) || is_one_of(self.agents, name)
     }
 
     fn add_meta(&mut self, name: &[u8], content: &[u8]) {

@@ -6,6 +6,7 @@ use std::iter;
 
 use super::purpose::ContentUse;
 use super::purpose::Purpose::{self, AiInput, AiTrain, Search};
+use crate::text::is_one_of;
 
 struct Term {
     purpose: Purpose,
@@ -112,10 +113,8 @@ pub fn tdm_reservation(value: &str) -> Option<bool> {
     match value.trim_matches(|c: char| !c.is_ascii_alphanumeric() && c != '-') {
         number if number.parse() == Ok(1.0) => Some(true),
         number if number.parse() == Ok(0.0) => Some(false),
-        word if word.eq_ignore_ascii_case("true") || word.eq_ignore_ascii_case("yes") => Some(true),
-        word if word.eq_ignore_ascii_case("false") || word.eq_ignore_ascii_case("no") => {
-            Some(false)
-        }
+        word if is_one_of(&["true", "yes"], word) => Some(true),
+        word if is_one_of(&["false", "no"], word) => Some(false),
         _ => None,
     }
 }
@@ -133,10 +132,6 @@ pub fn directives(item: &str) -> impl Iterator<Item = &str> + Clone {
 /// Whether a character is a stray one around a word, such as a curly quote or the slash of `/>`.
 pub fn is_punctuation(c: char) -> bool {
     !c.is_ascii_alphanumeric()
-}
-
-pub fn is_one_of(words: &[&str], word: &str) -> bool {
-    words.iter().any(|known| known.eq_ignore_ascii_case(word))
 }
 
 /// Compares keys without regard to case, hyphens and underscores.
