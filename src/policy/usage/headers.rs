@@ -26,9 +26,8 @@ const DIRECTIVES_WITH_VALUES: [&str; 4] =
 /// The other directives, which are no agent's name either.
 #[rustfmt::skip]
 const DIRECTIVES: &[&str] = &[
-    "all", "archive", "follow", "index", "indexifembedded", "noai", "noarchive", "nocache",
-    "nofollow", "noimageai", "noimageindex", "noindex", "noml", "none", "noodp", "nosnippet",
-    "notranslate", "noydir",
+    "all", "archive", "follow", "index", "indexifembedded", "noarchive", "nocache", "nofollow",
+    "noimageai", "noimageindex", "noindex", "none", "noodp", "nosnippet", "notranslate", "noydir",
 ];
 
 /// What a response's headers say to these agents.
@@ -135,7 +134,8 @@ fn directives<'a>(field: &str, line: &'a str, agents: &[String]) -> impl Iterato
 fn split_agent(item: &str, separator: char) -> Option<(&str, &str)> {
     let (name, rest) = item.split_once(separator)?;
     let name = name.trim().trim_matches('"');
-    let is_directive = is_one_of(&DIRECTIVES_WITH_VALUES, name) || is_one_of(DIRECTIVES, name);
+    let is_directive =
+        [&DIRECTIVES_WITH_VALUES[..], DIRECTIVES, &NO_MINING].iter().any(|it| is_one_of(it, name));
     (name == "*" || (is_token(name) && !is_directive)).then_some((name, rest))
 }
 

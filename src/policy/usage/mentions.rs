@@ -14,7 +14,7 @@ const OVERLAP: usize = 16;
 
 /// These are rare, and are searched for in the whole text.
 static ANYWHERE: LazyLock<Vec<Finder>> =
-    LazyLock::new(|| finders(&[NO_MINING, ["tdm-reservation", "rsl+xml"]].concat()));
+    LazyLock::new(|| finders(&[&NO_MINING[..], &["tdm-reservation", "rsl+xml"]].concat()));
 /// These are common in links and styles, and count only inside a `<meta>` tag. A character
 /// reference could spell any word.
 static IN_META: LazyLock<Vec<Finder>> =

@@ -295,6 +295,7 @@ fn headers_reserve_what_is_addressed_to_us() {
         ("tdm-reservation: \"1\"", MINING),
         ("X-Robots-Tag: noindex, NoAI", MINING),
         ("X-Robots-Tag: noml", MINING),
+        ("Robots-Tag: no-ai;noindex", MINING),
         ("X-Robots-Tag: noindex; noai; nofollow", MINING),
         ("X-Robots-Tag: nositelinkssearchbox; noai.", MINING),
         ("Robots-Tag: noai", MINING),

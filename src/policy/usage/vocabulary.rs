@@ -46,7 +46,7 @@ const YES: [&str; 7] = ["yes", "y", "true", "1", "allow", "allowed", "on"];
 const NO: [&str; 9] = ["no", "n", "false", "0", "never", "disallow", "disallowed", "deny", "off"];
 
 /// The directives of a robots tag or header that reserve both AI purposes.
-pub const NO_MINING: [&str; 2] = ["noai", "noml"];
+pub const NO_MINING: [&str; 4] = ["noai", "no-ai", "no_ai", "noml"];
 
 /// What one statement of a site says.
 #[derive(Debug, Default)]

@@ -45,6 +45,8 @@ fn a_tag_reserves_however_it_is_spelled() {
         "<meta title='>' name=robots content=noai content=all>",
         "<meta title='>' name=robots content=no&#x61;i>",
         "<meta name=robots content=noml>",
+        "<meta name=robots content='index, No-AI'>",
+        "<meta name=robots content=no_ai>",
         "<meta name=”robots” content=”noai”>",
         "<meta name='heron, robots' content=noai/>",
         "<meta name=tdm_reservation content=1>",
