@@ -14,12 +14,12 @@ use prometheus_client::registry::Registry;
 
 use super::activity::Activity;
 use super::health::Health;
-use super::process;
 use super::state::{AdminState, VERSION};
 use super::tally::{AdminTally, CountMap, DecisionEffect};
 use crate::audit::{CacheUse, FetchOutcome, HandshakeCause, Verdict};
 use crate::fleet::FleetHealth;
 use crate::policy::entry::Resource;
+use crate::sys::usage;
 
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
 
@@ -149,14 +149,14 @@ fn process(out: &mut MetricWriter, state: &AdminState) -> fmt::Result {
     build?.encode_info(&[("version", VERSION)])?;
     let started = state.sources.started.as_duration().as_secs_f64();
     out.gauge("process_start_time_seconds", "When the gate started, in Unix time.", started)?;
-    if let Some(seconds) = process::cpu_seconds() {
+    if let Some(seconds) = usage::cpu_seconds() {
         out.counter("process_cpu_seconds", "User and system CPU time.", seconds)?;
     }
     let gauges = [
-        ("process_open_fds", "Open file descriptors.", process::open_descriptors()),
-        ("process_max_fds", "The limit on file descriptors.", process::descriptor_limit()),
-        ("process_resident_memory_bytes", "Resident memory.", process::resident_bytes()),
-        ("process_virtual_memory_bytes", "Virtual memory.", process::virtual_bytes()),
+        ("process_open_fds", "Open file descriptors.", usage::open_descriptors()),
+        ("process_max_fds", "The limit on file descriptors.", usage::descriptor_limit()),
+        ("process_resident_memory_bytes", "Resident memory.", usage::resident_bytes()),
+        ("process_virtual_memory_bytes", "Virtual memory.", usage::virtual_bytes()),
     ];
     gauges.into_iter().try_for_each(|(name, help, value)| {
         value.map_or(Ok(()), |value| out.gauge(name, help, value))

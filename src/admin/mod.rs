@@ -8,7 +8,6 @@ mod gate_status;
 mod health;
 mod history;
 mod metrics;
-mod process;
 mod reply;
 mod routes;
 mod server;

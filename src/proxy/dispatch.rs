@@ -1,11 +1,9 @@
 //! Finding out what a connection speaks, and serving that: HTTP, TLS to intercept, or a tunnel.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::{Method, Request};
-use socket2::SockRef;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -18,6 +16,7 @@ use super::warn::warn_throttled;
 use super::{handshake, hello, parse, serve, tunnel};
 use crate::gate::{Admission, Exchange, Forwarded, ListenerKind};
 use crate::policy::client::Credentials;
+use crate::sys::socket::original_destination;
 use crate::target::{Host, Origin, Scheme};
 use crate::upstream::{SiteRequest, Upload};
 
@@ -186,12 +185,4 @@ async fn first_byte(connection: &ClientConnection, stream: &mut ClientStream) ->
         byte = timeout(connection.limits.idle_timeout, stream.peek()) => byte.ok()?.ok()?,
         () = Box::pin(connection.proxy.grace_period_over()) => None,
     }
-}
-
-/// Where the client dialled before a firewall redirected it; if none did, that is here.
-fn original_destination(tcp: &TcpStream) -> io::Result<SocketAddr> {
-    let (socket, here) = (SockRef::from(tcp), tcp.local_addr()?);
-    let ipv4 = here.ip().to_canonical().is_ipv4();
-    let original = if ipv4 { socket.original_dst_v4() } else { socket.original_dst_v6() };
-    Ok(original.ok().and_then(|address| address.as_socket()).unwrap_or(here))
 }

@@ -3,7 +3,7 @@
 
 pub mod namespace;
 
-use hickory_resolver::proto::rr::RecordType;
+use hickory_proto::rr::RecordType;
 
 use self::namespace::Reply::{Addresses, After, NoSuchName, Silence};
 use self::namespace::{NameServer, Reply, in_namespace, name_server, write_etc};

@@ -3,8 +3,8 @@
 use std::fs;
 use std::net::{Ipv4Addr, UdpSocket};
 
-use hickory_resolver::proto::op::{Message, MessageType, Metadata, OpCode, ResponseCode};
-use hickory_resolver::proto::rr::{DNSClass, Name, RData, Record, RecordType};
+use hickory_proto::op::{Message, MessageType, Metadata, OpCode, ResponseCode};
+use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 
 use super::loopback::GATE_ADDRESS;
 use crate::policy::address::ISOLATED_SITES;
@@ -68,7 +68,7 @@ fn address_of(name: &Name, hostname: &str) -> Ipv4Addr {
 
 #[cfg(test)]
 mod tests {
-    use hickory_resolver::proto::op::Query;
+    use hickory_proto::op::Query;
 
     use super::*;
 

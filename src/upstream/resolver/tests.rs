@@ -2,8 +2,8 @@ use std::fs;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
-use hickory_resolver::proto::op::ResponseCode;
-use hickory_resolver::proto::rr::RecordType::{self, A, AAAA};
+use hickory_proto::op::ResponseCode;
+use hickory_proto::rr::RecordType::{self, A, AAAA};
 use tempfile::TempDir;
 use tokio::task::JoinSet;
 

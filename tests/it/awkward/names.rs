@@ -1,7 +1,7 @@
 //! Names that are awkward to resolve. Directly, glibc resolves them.
 
-use hickory_resolver::proto::op::ResponseCode;
-use hickory_resolver::proto::rr::RecordType;
+use hickory_proto::op::ResponseCode;
+use hickory_proto::rr::RecordType;
 
 use super::{Case, Expected, Row, compare, row};
 use crate::names::namespace::Reply::{Addresses, After, Alias, Code, Long, NoSuchName, Silence};

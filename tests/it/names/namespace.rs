@@ -6,7 +6,7 @@ mod test_server;
 use std::process::Command;
 use std::{env, fs};
 
-use hickory_resolver::proto::rr::RecordType;
+use hickory_proto::rr::RecordType;
 
 pub use self::test_server::{NameServer, Reply};
 
