@@ -13,8 +13,8 @@ use nix::unistd::geteuid;
 use super::args::GlobalArgs;
 use crate::config::{SERVICE_STATE, Secret};
 use crate::run::{GateInfo, ProxyUrl, Trust, Variables, fetch_ca, shell};
+use crate::state;
 use crate::tls::CaCertificate;
-use crate::{daemon, state};
 
 #[derive(clap::Args)]
 #[command(after_help = "Use it as: eval \"$(crawlgate env)\"")]
@@ -28,7 +28,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
-    daemon::log_to_stderr(tracing::Level::WARN);
     // A running gate is found even without valid settings, which would hide a mistyped `--set`.
     if !global.set_args.is_empty() {
         global.settings()?;

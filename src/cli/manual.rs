@@ -10,6 +10,10 @@ use clap_mangen::Man;
 const CLOSING_SECTIONS: &str = r#".SH "EXIT STATUS"
 0 is success, 1 a negative answer (a URL that is refused, a log that does not verify), and 2 an error.
 \fBrun\fR passes on the status of its command.
+.SH ENVIRONMENT
+.TP
+.B CRAWLGATE_LOG
+A level as for \fB\-\-log\-level\fR, or a filter such as \fBcrawlgate::upstream=debug\fR.
 .SH FILES
 .TP
 .I $CRAWLGATE_CONFIG\fR, \fI~/.config/crawlgate/crawlgate.toml\fR, \fI/etc/crawlgate/crawlgate.toml

@@ -1,4 +1,6 @@
-//! The command line. Results go to stdout and messages to stderr.
+//! The command line. [`main`] parses the arguments, starts the service log, and calls the `run` of
+//! the module that is named after the command. Results go to stdout and messages to stderr. A
+//! command returns its exit status, or an error that is printed as one line and exits with 2.
 
 mod args;
 mod audit;
@@ -21,10 +23,13 @@ use std::io;
 use std::iter::successors;
 use std::process::ExitCode;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
 
 use self::args::GlobalArgs;
 use self::output::{FAILED, say};
+use crate::daemon::{self, LogFilter};
 
 /// A forward proxy that makes any crawler obey robots.txt.
 #[derive(Parser)]
@@ -32,6 +37,10 @@ use self::output::{FAILED, say};
 struct Cli {
     #[command(flatten)]
     global: GlobalArgs,
+    /// How much to say on stderr; debug shows each step of a request. Wins over CRAWLGATE_LOG
+    #[arg(long, global = true, value_name = "LEVEL", help_heading = "Diagnostics")]
+    #[arg(value_parser = log_level(), ignore_case = true)]
+    log_level: Option<LevelFilter>,
     #[command(subcommand)]
     command: Command,
 }
@@ -82,8 +91,7 @@ pub fn main() -> ExitCode {
     if crate::run::isolate::helper::is_called() {
         return crate::run::isolate::helper::main();
     }
-    let Cli { global, command } = Cli::parse_with_set_args();
-    match dispatch(command, &global) {
+    match Cli::parse_with_set_args().run() {
         Ok(code) => code,
         // The reader of our output has all it wants, as in `crawlgate audit log | head`.
         Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
@@ -113,25 +121,46 @@ impl Cli {
             levels.filter_map(|level| level.get_many(ID)).flatten().cloned().collect();
         cli
     }
+
+    fn run(self) -> anyhow::Result<ExitCode> {
+        daemon::log_to_stderr(match self.log_level {
+            Some(level) => level.into(),
+            None => LogFilter::from_env(self.command.default_log_level())?,
+        });
+        let global = &self.global;
+        match self.command {
+            Command::Serve(args) => serve::run(args, global),
+            Command::Run(args) => run::run(args, global),
+            Command::Env(args) => env::run(args, global),
+            Command::Check(args) => check::run(args, global),
+            Command::Site(command) => site::run(command, global),
+            Command::Status(args) => status::run(args, global),
+            Command::Reload => control::reload(global),
+            Command::Config(command) => config::run(command, global),
+            Command::Ca(command) => ca::run(command, global),
+            Command::Identity(command) => identity::run(command, global),
+            Command::Cache(command) => cache::run(command, global),
+            Command::Audit(command) => audit::run(command, global),
+            Command::Man => manual::man(Self::command()),
+            Command::Completions { shell } => manual::completions(Self::command(), shell),
+        }
+    }
 }
 
-fn dispatch(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
-    match command {
-        Command::Serve(args) => serve::run(args, global),
-        Command::Run(args) => run::run(args, global),
-        Command::Env(args) => env::run(args, global),
-        Command::Check(args) => check::run(args, global),
-        Command::Site(command) => site::run(command, global),
-        Command::Status(args) => status::run(args, global),
-        Command::Reload => control::reload(global),
-        Command::Config(command) => config::run(command, global),
-        Command::Ca(command) => ca::run(command, global),
-        Command::Identity(command) => identity::run(command, global),
-        Command::Cache(command) => cache::run(command, global),
-        Command::Audit(command) => audit::run(command, global),
-        Command::Man => manual::man(Cli::command()),
-        Command::Completions { shell } => manual::completions(Cli::command(), shell),
+impl Command {
+    fn default_log_level(&self) -> LevelFilter {
+        match self {
+            Self::Serve(_) => LevelFilter::INFO,
+            Self::Run(_) | Self::Env(_) | Self::Check(_) => LevelFilter::WARN,
+            Self::Site(_) => LevelFilter::ERROR,
+            _ => LevelFilter::OFF,
+        }
     }
+}
+
+fn log_level() -> impl TypedValueParser<Value = LevelFilter> {
+    PossibleValuesParser::new(["off", "error", "warn", "info", "debug", "trace"])
+        .try_map(|level| level.parse::<LevelFilter>())
 }
 
 fn is_broken_pipe(error: &anyhow::Error) -> bool {

@@ -75,7 +75,6 @@ enum CommandResult {
 }
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
-    daemon::log_to_stderr(tracing::Level::WARN);
     let mut settings = args.settings(global)?;
     let neighbour = env::published_gate(global);
     // First, so that its process inherits no blocked signals.

@@ -30,7 +30,6 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let settings = args.settings(global)?;
     let listeners = Listener::all(&settings)?;
     let _stderr = BackgroundStderr::start()?;
-    daemon::log_to_stderr(tracing::Level::INFO);
     systemd::warn_of_unused_addresses(&settings, &listeners);
     daemon::runtime()?.block_on(serve(settings, listeners, args, global.clone()))?;
     Ok(ExitCode::SUCCESS)

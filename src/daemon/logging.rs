@@ -1,32 +1,106 @@
-//! The service log: one plain line per event, on stderr.
+//! The service log: which events are shown, and how each becomes one plain line on stderr.
 
-use std::fmt;
-use std::os::fd::AsFd;
+use std::sync::LazyLock;
+use std::{env, fmt};
 
+use jiff::Timestamp;
+use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{EnvFilter, filter_fn};
 use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::fmt::writer::MakeWriterExt;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields, FormattedFields, MakeWriter};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
-use super::stderr::Stderr;
+use super::stderr::{DebugStderr, Stderr};
+use crate::sys;
 use crate::text::printable;
 
-/// Shows the gate's own events from `level` up.
-pub fn log_to_stderr(level: Level) {
-    let format = LineFormat { journal: stderr_is_the_journal() };
-    let layer = tracing_subscriber::fmt::layer()
-        .log_internal_errors(false)
-        .event_format(format)
-        .with_writer(|| Stderr);
-    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
-    let _ = tracing_subscriber::registry().with(layer).with(ours).try_init();
+const VARIABLE: &str = "CRAWLGATE_LOG";
+const CRATE: &str = env!("CARGO_CRATE_NAME");
+
+/// Selects the events that are shown.
+pub struct LogFilter(EnvFilter);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{VARIABLE} cannot be {value:?}; give a level (off, error, warn, info, debug or trace), or a \
+     filter such as crawlgate::upstream=debug"
+)]
+pub struct InvalidFilter {
+    value: String,
 }
 
-struct LineFormat {
-    journal: bool,
+impl LogFilter {
+    /// The filter in `CRAWLGATE_LOG`. Modules that the variable leaves out keep the `default` level.
+    pub fn from_env(default: LevelFilter) -> Result<Self, InvalidFilter> {
+        Self::parse(&env::var_os(VARIABLE).unwrap_or_default().to_string_lossy(), default)
+    }
+
+    fn parse(value: &str, default: LevelFilter) -> Result<Self, InvalidFilter> {
+        let directives = value.split(',').map(str::trim).filter(|it| !it.is_empty());
+        // tracing would take a mistyped level for the name of a module, and show nothing more.
+        let is_unknown_word = |directive: &str| {
+            !directive.contains(['=', '[', ']'])
+                && !directive.starts_with(CRATE)
+                && directive.parse::<LevelFilter>().is_err()
+        };
+        // Naming the span of a request keeps its id on the lines of whichever module is selected.
+        let base = format!("[request]=off,{default}");
+        let all = directives.clone().fold(base, |all, directive| all + "," + directive);
+        match EnvFilter::builder().with_regex(false).parse(all) {
+            Ok(filter) if !directives.clone().any(is_unknown_word) => Ok(Self(filter)),
+            _ => Err(InvalidFilter { value: value.into() }),
+        }
+    }
 }
+
+impl<L: Into<LevelFilter>> From<L> for LogFilter {
+    fn from(level: L) -> Self {
+        Self(EnvFilter::default().add_directive(level.into().into()))
+    }
+}
+
+/// Starts the service log. Only the first call in a process has an effect.
+pub fn log_to_stderr(filter: impl Into<LogFilter>) {
+    let writer = (|| Stderr).with_max_level(Level::INFO).or_else(|| DebugStderr);
+    let _ = subscriber(filter.into(), writer).try_init();
+}
+
+fn subscriber<W>(LogFilter(filter): LogFilter, writer: W) -> impl Subscriber
+where
+    W: for<'a> MakeWriter<'a> + 'static,
+{
+    let lines = tracing_subscriber::fmt::layer()
+        .log_internal_errors(false)
+        .event_format(LineFormat)
+        .with_writer(writer);
+    // Libraries log headers and passwords, so no filter may select their events. This test has no
+    // level of its own, which would raise the maximum that makes a disabled `debug!` free.
+    let own_events = filter_fn(|metadata| metadata.target().starts_with(CRATE));
+    tracing_subscriber::registry().with(lines).with(filter).with(own_events)
+}
+
+/// A whole line of the log, in which `message` cannot control a terminal or begin another line.
+pub(super) fn line(level: Level, message: &str) -> String {
+    static IS_JOURNAL: LazyLock<bool> = LazyLock::new(sys::process::stderr_is_journal);
+    let message = printable(message);
+    let (priority, label) = match level {
+        Level::ERROR => (3, "error: ".into()),
+        Level::WARN => (4, "warning: ".into()),
+        Level::INFO => (6, String::new()),
+        _ => (7, format!("debug: {:.3} ", Timestamp::now())),
+    };
+    // The journal adds the time and the name itself, and reads a leading <N> as the priority.
+    if *IS_JOURNAL {
+        format!("<{priority}>{message}\n")
+    } else {
+        format!("crawlgate: {label}{message}\n")
+    }
+}
+
+struct LineFormat;
 
 impl<S, N> FormatEvent<S, N> for LineFormat
 where
@@ -36,31 +110,66 @@ where
     fn format_event(
         &self,
         context: &FmtContext<'_, S, N>,
-        mut line: Writer<'_>,
+        mut out: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
-        let (priority, label) = match *event.metadata().level() {
-            Level::ERROR => (3, "error: "),
-            Level::WARN => (4, "warning: "),
-            _ => (6, ""),
-        };
-        let mut message = String::new();
-        context.format_fields(Writer::new(&mut message), event)?;
-        let message = printable(&message);
-        // The journal adds time and name itself, and reads a leading <N> as the priority.
-        match self.journal {
-            true => writeln!(line, "<{priority}>{message}"),
-            false => writeln!(line, "crawlgate: {label}{message}"),
+        let level = *event.metadata().level();
+        let mut text = String::new();
+        let mut message = Writer::new(&mut text);
+        for span in context.event_scope().into_iter().flat_map(|scope| scope.from_root()) {
+            if let Some(fields) = span.extensions().get::<FormattedFields<N>>() {
+                write!(message, "{fields} ")?;
+            }
         }
+        if level > Level::INFO {
+            let module = event.metadata().target().split("::").nth(1);
+            write!(message, "{}: ", module.unwrap_or(CRATE))?;
+        }
+        context.format_fields(message, event)?;
+        out.write_str(&line(level, &text))
     }
 }
 
-/// The variable is inherited by programs whose stderr leads elsewhere, so it names the stream.
-fn stderr_is_the_journal() -> bool {
-    let (Ok(journal), Ok(stderr)) =
-        (std::env::var("JOURNAL_STREAM"), nix::sys::stat::fstat(std::io::stderr().as_fd()))
-    else {
-        return false;
-    };
-    journal == format!("{}:{}", stderr.st_dev, stderr.st_ino)
+#[cfg(test)]
+mod tests {
+    use std::{fs, io};
+
+    use super::*;
+
+    /// What a filter shows of a few events.
+    fn shown(value: &str) -> String {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let filter = LogFilter::parse(value, LevelFilter::WARN).unwrap();
+        tracing::subscriber::with_default(subscriber(filter, file.reopen().unwrap()), || {
+            let _request = tracing::debug_span!("request", id = %"r1").entered();
+            tracing::warn!("a warning");
+            tracing::debug!(target: "crawlgate::upstream::dial", "dialled {}", "a\n\u{202e}");
+            tracing::debug!(target: "crawlgate::pacing", "queued");
+            tracing::error!(target: "h2::codec", "a secret");
+        });
+        fs::read_to_string(file).unwrap()
+    }
+
+    #[test]
+    fn a_selected_module_keeps_the_id_and_the_others_keep_their_warnings() {
+        let shown = shown("crawlgate::upstream=debug");
+        assert!(shown.ends_with("Z id=r1 upstream: dialled a\\n\\u{202e}\n"), "{shown}");
+        assert!(shown.contains("a warning") && shown.lines().count() == 2, "{shown}");
+    }
+
+    #[test]
+    fn no_filter_selects_the_events_of_a_library() {
+        for value in ["trace", "h2=trace, debug", "[request]=trace", "[request{id=r1}]"] {
+            let shown = shown(value);
+            assert!(shown.contains("queued") && !shown.contains("secret"), "{value}: {shown}");
+        }
+    }
+
+    #[test]
+    fn the_maximum_level_stays_low_so_that_debug_lines_cost_nothing() {
+        let unset = LogFilter::parse("", LevelFilter::INFO).unwrap();
+        for filter in [unset, LevelFilter::INFO.into()] {
+            assert_eq!(subscriber(filter, io::sink).max_level_hint(), Some(LevelFilter::INFO));
+        }
+    }
 }

@@ -25,7 +25,7 @@ pub use self::command::{Command, forward_signals};
 pub use self::control::{ControlClient, GateKind};
 use self::control::{ControlServer, Controls};
 pub use self::listener::{Listener, bind};
-pub use self::logging::log_to_stderr;
+pub use self::logging::{LogFilter, log_to_stderr};
 pub use self::overrides::OVERRIDE_POLL;
 use self::overrides::OverrideFollower;
 pub use self::process::{raise_descriptor_limit, runtime};

@@ -1,41 +1,52 @@
-//! A running gate's stderr. A pipe or a terminal can stall, so a thread of its own writes to those.
+//! A running gate's stderr. A pipe or a terminal can stall, so a thread of its own writes to those,
+//! from a bounded queue. Whatever does not fit in the queue is dropped, and counted in a warning.
 
 use std::io::{self, Write};
+use std::iter;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use nix::sys::stat::{SFlag, fstat};
 use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tracing::Level;
 
-const MAX_QUEUED: usize = 1024;
+use super::logging;
+
+const MAX_MESSAGES: usize = 1024;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-static QUEUE: Mutex<Option<SyncSender<Queued>>> = Mutex::new(None);
+static QUEUE: Mutex<Option<Sender<Queued>>> = Mutex::new(None);
+static FREE_MESSAGES: Semaphore = Semaphore::const_new(MAX_MESSAGES);
+static FREE_DEBUG_BYTES: Semaphore = Semaphore::const_new(4 << 20);
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
-/// While a [`BackgroundStderr`] runs, writes never wait, and are dropped if too many are queued.
+/// A writer that never waits while a [`BackgroundStderr`] runs.
 pub struct Stderr;
 
-/// Dropping it flushes, so a reader that has stalled does not hold up an exit for long.
+/// Like [`Stderr`], with a share of the queue of its own, so that a flood of debug lines crowds out
+/// neither warnings nor the codes that restore the terminal after the status line.
+pub(super) struct DebugStderr;
+
+/// The writing thread. Dropping it waits only briefly, so a stalled reader cannot hold up an exit.
 pub struct BackgroundStderr(Option<JoinHandle<()>>);
 
 enum Queued {
-    Bytes(Vec<u8>),
-    Flush(SyncSender<()>),
+    Bytes { bytes: Vec<u8>, _room: SemaphorePermit<'static> },
+    Flush(Sender<()>),
 }
 
 impl BackgroundStderr {
-    /// The thread inherits the caller's signal mask.
+    /// Starts the thread, with the caller's signal mask, unless stderr is a regular file.
     pub fn start() -> io::Result<Self> {
-        if SFlag::from_bits_truncate(fstat(io::stderr())?.st_mode) & SFlag::S_IFMT == SFlag::S_IFREG
-        {
+        let mode = SFlag::from_bits_truncate(fstat(io::stderr())?.st_mode);
+        if mode & SFlag::S_IFMT == SFlag::S_IFREG {
             return Ok(Self(None));
         }
-        let (sender, receiver) = mpsc::sync_channel(MAX_QUEUED);
-        let thread = thread::Builder::new().name("stderr".into());
-        let thread = thread.spawn(|| receiver.into_iter().for_each(deliver))?;
+        let (sender, receiver) = mpsc::channel();
+        let thread = thread::Builder::new().name("stderr".into()).spawn(|| deliver(receiver))?;
         *QUEUE.lock() = Some(sender);
         Ok(Self(Some(thread)))
     }
@@ -55,28 +66,58 @@ impl Drop for BackgroundStderr {
 
 impl Write for Stderr {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let Some(queue) = QUEUE.lock().clone() else { return io::stderr().write(bytes) };
-        if queue.try_send(Queued::Bytes(bytes.into())).is_err() {
-            DROPPED.fetch_add(1, Relaxed);
-        }
-        Ok(bytes.len())
+        enqueue(bytes, &FREE_MESSAGES, 1)
     }
 
     /// Blocks until all that is queued is written, or for [`FLUSH_TIMEOUT`].
     fn flush(&mut self) -> io::Result<()> {
         let Some(queue) = QUEUE.lock().clone() else { return Ok(()) };
-        let (sender, flushed) = mpsc::sync_channel(1);
-        let _ = queue.try_send(Queued::Flush(sender));
+        let (sender, flushed) = mpsc::channel();
+        let _ = queue.send(Queued::Flush(sender));
         flushed.recv_timeout(FLUSH_TIMEOUT).map_err(|_| io::ErrorKind::TimedOut.into())
     }
 }
 
-fn deliver(queued: Queued) {
-    let _ = match queued {
-        Queued::Bytes(bytes) => io::stderr().write_all(&bytes).ok(),
-        Queued::Flush(flushed) => flushed.send(()).ok(),
-    };
+impl Write for DebugStderr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        enqueue(bytes, &FREE_DEBUG_BYTES, bytes.len().try_into().unwrap_or(u32::MAX))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Stderr.flush()
+    }
+}
+
+fn enqueue(bytes: &[u8], free: &'static Semaphore, cost: u32) -> io::Result<usize> {
+    let Some(queue) = QUEUE.lock().clone() else { return io::stderr().write(bytes) };
+    if let Ok(_room) = free.try_acquire_many(cost) {
+        let _ = queue.send(Queued::Bytes { bytes: bytes.into(), _room });
+    } else {
+        DROPPED.fetch_add(1, Relaxed);
+    }
+    Ok(bytes.len())
+}
+
+fn deliver(queue: Receiver<Queued>) {
+    while let Ok(first) = queue.recv() {
+        // A reader that is always behind gets one warning for each batch, not for each line.
+        for queued in iter::once(first).chain(queue.try_iter()).take(MAX_MESSAGES) {
+            match queued {
+                Queued::Bytes { bytes, .. } => drop(io::stderr().write_all(&bytes)),
+                Queued::Flush(flushed) => {
+                    report_dropped();
+                    let _ = flushed.send(());
+                }
+            }
+        }
+        report_dropped();
+    }
+}
+
+/// Writes the warning directly, since a filter could hide it and a full queue would drop it.
+fn report_dropped() {
     if let dropped @ 1.. = DROPPED.swap(0, Relaxed) {
-        tracing::warn!("{dropped} messages were dropped, since stderr was not being read");
+        let message = format!("{dropped} messages were dropped, since stderr was not being read");
+        let _ = io::stderr().write_all(logging::line(Level::WARN, &message).as_bytes());
     }
 }

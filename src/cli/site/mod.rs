@@ -22,7 +22,6 @@ use crate::target::Host;
 use crate::text::printable;
 
 pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
-    crate::daemon::log_to_stderr(tracing::Level::ERROR);
     let location = global.location()?;
     location.syntax_error.iter().for_each(warn);
     let mut publisher = Publisher::open(location)?;
