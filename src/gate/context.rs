@@ -18,21 +18,17 @@ use super::refusal::{Refusal, Refused};
 use super::snapshot::ConfigSnapshot;
 use super::state::Gate;
 use super::unnamed::warn_if_unnamed;
-use crate::audit::{self, Decision, Retry};
+use crate::audit::{Decision, Retry};
 use crate::identity::Signing;
-use crate::pacing::{Answer, BackoffCause, Feedback, Reservation, Ticket, Turn};
+use crate::pacing::{BackoffCause, Dial, Reservation, Slot, Turn};
 use crate::policy::client::Client;
 use crate::policy::evaluate::RequestKind;
 use crate::policy::pacing::{PaceSubresources, WaitCause, is_subresource};
 use crate::policy::site::{Block, Treatment};
-use crate::text::clipped;
 use crate::upstream::{
     CallerId, ConnectOptions, ErrorKind, Identification, PooledConnection, ResponseBody,
     RetryCause, Route, SendError, SiteRequest, UpstreamError,
 };
-
-/// The URL that started a back-off is kept with it, and cut to so many characters.
-const MAX_CAUSE_URL: usize = 2048;
 
 /// Owns the request, so what is evaluated is what is sent. It records exactly one decision: dropped
 /// before that, it records `client_gone`.
@@ -69,7 +65,7 @@ impl RequestContext {
         };
         Box::new(Self {
             gate: gate.clone(),
-            reservation: Reservation::new(gate.pacer.clone(), Ticket::new(arrival.time)),
+            reservation: Reservation::new(gate.pacer.clone(), arrival.time),
             findings: Findings::default(),
             connect_options: ConnectOptions {
                 http1_only: is_websocket,
@@ -159,20 +155,18 @@ impl RequestContext {
         entry.set_backoff_started();
     }
 
-    pub(super) async fn wait_for_turn(&mut self, route: &Route) -> Result<Turn, Refusal> {
+    pub(super) async fn wait_for_turn(&mut self, route: &Route) -> Result<Option<Turn>, Refusal> {
         let (input, head) =
             (pacing_input(&self.arrival, &self.request, route.address())?, &self.request.head);
         let Findings { evidence, agents, .. } = &self.findings;
         let gaps = self.arrival.gaps(head, &self.request.target);
         let key_id = self.arrival.signing(head, &self.request.target).map(Signing::key_id);
         let request = input.page(evidence, agents, gaps, self.arrival.user_agent(head), key_id);
-        self.reservation.waits.stop();
-        Ok(self.reservation.turn(&request).await?)
+        Ok(self.reservation.wait_for_turn(&request).await?)
     }
 
     pub(super) async fn connect(&mut self, route: &Route) -> Result<SiteConnection, Refusal> {
-        self.reservation.check_before_dial(self.arrival.client()?.max_wait)?;
-        self.reservation.waits.start(WaitCause::Connect);
+        self.reservation.start_wait(WaitCause::Connect);
         self.connect_options.caller = Some(CallerId {
             connection: self.arrival.caller.connection,
             client: self.client().ok().and_then(|client| client.name.clone()),
@@ -189,11 +183,20 @@ impl RequestContext {
         };
         match connected {
             Err(error) if error.kind == ErrorKind::Exhausted => Err(Refusal::Internal(error.cause)),
-            connected => {
-                self.reservation.on_dial(origin, connected.is_err());
-                Ok(connected.unwrap_or_else(SiteConnection::Failed))
-            }
+            connected => Ok(connected.unwrap_or_else(SiteConnection::Failed)),
         }
+    }
+
+    pub(super) async fn take_slot(
+        &mut self,
+        turn: Turn,
+        connection: &SiteConnection,
+    ) -> Result<Option<Slot>, Refusal> {
+        let dial = match connection {
+            SiteConnection::Http(_) | SiteConnection::Tunnel(_) => Dial::Connected,
+            SiteConnection::Failed(_) => Dial::Failed,
+        };
+        Ok(self.reservation.take_slot(turn, &self.request.target.origin, dial).await?)
     }
 
     /// Makes one attempt.
@@ -210,21 +213,10 @@ impl RequestContext {
             .send(request, Identification { user_agent: arrival.configured_user_agent(), signing })
     }
 
-    /// Tells the pacer how an attempt has ended.
-    pub(super) async fn give_feedback(&mut self, feedback: Feedback, is_refusal: bool) {
-        let (target, secrets) =
-            (&self.request.target, &self.arrival.config.settings.audit.redact_query);
-        let url = || clipped(&audit::redact(target, secrets).0, MAX_CAUSE_URL).into_owned();
-        self.reservation
-            .on_answer(Answer { feedback, is_refusal, has_upload: self.has_upload, url })
-            .await;
-    }
-
     /// Records the decision, in one write with those of the other requests that are ready now.
     pub(super) async fn record(&mut self, outcome: Outcome) -> Result<(), Refusal> {
         self.recorded = true;
-        let written = self.gate.audit.decision(&self.decision(&outcome)).await;
-        self.on_recorded(written)
+        Ok(self.gate.audit.decision(&self.decision(&outcome)).await?)
     }
 
     pub(super) async fn record_retry(
@@ -235,8 +227,7 @@ impl RequestContext {
     ) -> Result<(), Refusal> {
         let retry =
             Retry { attempt, cause: cause.to_string().into(), decision: self.decision(&outcome) };
-        let written = self.gate.audit.retry(&retry).await;
-        self.on_recorded(written)
+        Ok(self.gate.audit.retry(&retry).await?)
     }
 
     /// What the client is told of a refusal. This records nothing.
@@ -248,10 +239,6 @@ impl RequestContext {
             matched_agent: self.findings.evidence.matched_agent.take(),
             rule: self.findings.evidence.rule.take(),
         })
-    }
-
-    fn on_recorded(&mut self, written: Result<(), audit::Error>) -> Result<(), Refusal> {
-        Ok(written.inspect_err(|_| self.reservation.forfeit(true))?)
     }
 
     /// Tells the operator, if the client has hung up in the queue. Gives what would help.

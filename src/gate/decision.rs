@@ -8,7 +8,7 @@ use super::outcome::Outcome;
 use super::permit::Permit;
 use super::refusal::{Refusal, Refused};
 use super::state::Gate;
-use crate::pacing::Turn;
+use crate::pacing::Slot;
 use crate::policy::evaluate::{Action, evaluate};
 use crate::robots_cache::RobotsReply;
 
@@ -27,10 +27,15 @@ impl Gate {
         let recorded = context.record(Outcome::of(&decided)).await;
         match (decided, recorded) {
             (Err(refusal), _) => Admission::Refuse(context.for_client(refusal)),
-            (Ok(_), Err(unrecorded)) => Admission::Refuse(context.refuse(unrecorded)),
+            (Ok(allowed), Err(unrecorded)) => {
+                if let Allowed::Forward(_, (_, slot)) = allowed {
+                    slot.forfeit();
+                }
+                Admission::Refuse(context.refuse(unrecorded))
+            }
             (Ok(Allowed::Local(reply)), _) => Admission::Local(reply),
-            (Ok(Allowed::Forward(_, connection)), _) => {
-                Admission::Forward(Permit::new(context, connection))
+            (Ok(Allowed::Forward(_, (connection, slot))), _) => {
+                Admission::Forward(Permit::new(context, connection, slot))
             }
         }
     }
@@ -39,7 +44,7 @@ impl Gate {
     pub(super) async fn hold(
         &self,
         context: &mut RequestContext,
-    ) -> Result<Allowed<SiteConnection>, Refusal> {
+    ) -> Result<Allowed<(SiteConnection, Slot)>, Refusal> {
         let mut heartbeat = context.heartbeat.take();
         let decided = {
             let blocked = context.blocked();
@@ -64,7 +69,7 @@ impl Gate {
     async fn decide(
         &self,
         context: &mut RequestContext,
-    ) -> Result<Allowed<SiteConnection>, Refusal> {
+    ) -> Result<Allowed<(SiteConnection, Slot)>, Refusal> {
         let mut failed_dial = None;
         loop {
             context.arrival.refresh(self);
@@ -74,22 +79,16 @@ impl Gate {
                 Allowed::Forward(outcome, destination) => (outcome, destination),
                 Allowed::Local(reply) => return Ok(Allowed::Local(reply)),
             };
-            if context.wait_for_turn(&destination.route).await? == Turn::AfterWait {
-                continue;
-            }
+            let Some(turn) = context.wait_for_turn(&destination.route).await? else { continue };
             // A dial that fails takes its slot like any other, and is reported in the response.
             let connection = match failed_dial.take() {
                 Some(error) => SiteConnection::Failed(error),
                 None => context.connect(&destination.route).await?,
             };
             if !context.arrival.is_current(self) || destination.has_new_rules() {
-                context.reservation.restart();
-            } else if context
-                .reservation
-                .slot(!matches!(connection, SiteConnection::Failed(_)))
-                .await?
-            {
-                return Ok(Allowed::Forward(outcome, connection));
+                context.reservation.keep_turn(turn);
+            } else if let Some(slot) = context.take_slot(turn, &connection).await? {
+                return Ok(Allowed::Forward(outcome, (connection, slot)));
             }
             // A dial that has failed is not made twice.
             failed_dial = connection.into_error();

@@ -7,14 +7,21 @@ use super::context::RequestContext;
 use super::refusal::{Refusal, Refused};
 use crate::audit;
 use crate::config::Settings;
+use crate::pacing::{Answer, Feedback, InFlight};
 use crate::policy::client::Mode;
 use crate::policy::media_type::MediaType;
 use crate::policy::site::Treatment;
 use crate::policy::usage::{self, Notice, Scan, ScanEnd, Signal, Unscanned};
+use crate::text::clipped;
 use crate::upstream::{ErrorKind, UpstreamError};
+
+/// The URL that started a back-off is kept with it, and cut to so many characters.
+const MAX_CAUSE_URL: usize = 2048;
 
 pub struct Exchange {
     pub(super) context: Box<RequestContext>,
+    /// The attempt that counts towards its host's `concurrency`, until its response ends.
+    pub(super) in_flight: Option<InFlight>,
     pub(super) status: Option<StatusCode>,
     pub(super) content_type: Option<MediaType>,
     pub(super) signals: Vec<Signal>,
@@ -45,9 +52,10 @@ enum End {
 }
 
 impl Exchange {
-    pub(super) fn new(context: Box<RequestContext>) -> Self {
+    pub(super) fn new(context: Box<RequestContext>, in_flight: InFlight) -> Self {
         Self {
             context,
+            in_flight: Some(in_flight),
             status: None,
             content_type: None,
             signals: Vec::new(),
@@ -77,7 +85,25 @@ impl Exchange {
     /// The response has ended normally, and no longer counts towards `concurrency`.
     pub fn complete(&mut self) {
         self.end = End::Complete;
-        self.context.reservation.on_end(self.bytes);
+        if let Some(in_flight) = self.in_flight.take() {
+            in_flight.end(self.bytes);
+        }
+    }
+
+    /// Tells the pacer how an attempt has ended.
+    pub(super) async fn give_feedback(&mut self, feedback: Feedback, is_refusal: bool) {
+        let Some(in_flight) = &self.in_flight else { return };
+        let (target, has_upload) = (&self.context.request.target, self.context.has_upload);
+        let secrets = &self.context.config().settings.audit.redact_query;
+        let url = || clipped(&audit::redact(target, secrets).0, MAX_CAUSE_URL).into_owned();
+        in_flight.on_answer(Answer { feedback, is_refusal, has_upload, url }).await;
+    }
+
+    /// The response may stay open for long, so it stops counting towards `concurrency`.
+    pub(super) fn on_stream(&mut self) {
+        if let Some(in_flight) = &mut self.in_flight {
+            in_flight.on_stream();
+        }
     }
 
     pub fn fail(&mut self, why: impl Into<String>) {
@@ -155,10 +181,12 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        if matches!(self.end, End::Open) && self.status.is_none() && !self.context.has_upload {
-            self.context.reservation.on_abandoned();
+        if let Some(in_flight) = self.in_flight.take() {
+            if matches!(self.end, End::Open) && self.status.is_none() && !self.context.has_upload {
+                in_flight.on_abandoned();
+            }
+            in_flight.end(self.bytes.max(self.held));
         }
-        self.context.reservation.on_end(self.bytes.max(self.held));
         let (error, kind) = match &self.end {
             End::Open => (Some("the client's connection ended first"), None),
             End::Complete | End::Withheld => (None, None),

@@ -17,7 +17,7 @@ use super::snapshot::ConfigSnapshot;
 use crate::audit::{self, CacheUse, Reason, Verdict};
 use crate::config::Settings;
 use crate::digest::Sha256;
-use crate::pacing::{Pacer, Reservation, Ticket};
+use crate::pacing::{Pacer, Reservation};
 use crate::policy::client::Client;
 use crate::policy::evaluate::{Action, FileState, RequestKind, SiteFiles, agents, evaluate};
 use crate::policy::file::PolicyFile;
@@ -91,7 +91,7 @@ impl Query<'_> {
         let overrides = config.overrides().current();
         let request = PolicyRequest { caller, ..self.request(&target, kind, &overrides) };
         let mut findings = Findings::default();
-        let mut reservation = Reservation::new(pacer.clone(), Ticket::new(Instant::now()));
+        let mut reservation = Reservation::new(pacer.clone(), Instant::now());
         let checked =
             check(SiteLookup::new(request, config, cache, &mut findings, &mut reservation)).await;
         self.explanation(config, Outcome::of(&checked), findings)

@@ -194,7 +194,7 @@ impl<'a> SiteLookup<'a> {
         // A large robots.txt is not held in memory while another file is fetched.
         self.robots.take_if(|entry| entry.is_large());
         self.fetch_context.crawl_delay = self.evidence.crawl_delay.unwrap_or_default();
-        self.reservation.waits.start(WaitCause::Robots);
+        self.reservation.start_wait(WaitCause::Robots);
         if self.load_from_store(resource).await {
             return Ok(());
         }
@@ -205,7 +205,7 @@ impl<'a> SiteLookup<'a> {
         {
             return Err(Refusal::UpstreamFailed(error.clone()));
         }
-        self.reservation.waits.start(WaitCause::Robots);
+        self.reservation.start_wait(WaitCause::Robots);
         let address = self.route.as_ref().and_then(Route::address);
         let (key, request) = (self.key(resource), PacingInput { address, ..self.pacing }.fetch());
         let mut permit = self.reservation.try_fetch(&request);
@@ -256,7 +256,7 @@ impl<'a> SiteLookup<'a> {
         if let Some(site) = self.headers.and_then(|it| loopback::led_by(self.pacing.origin, it)) {
             return Err(DestinationDenied::LedToLoopback(site).into());
         }
-        self.reservation.waits.start(WaitCause::Connect);
+        self.reservation.start_wait(WaitCause::Connect);
         Ok(upstream.route(self.pacing.origin, *from_loopback).await?)
     }
 

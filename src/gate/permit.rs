@@ -12,7 +12,7 @@ use super::refusal::{Refusal, Refused};
 use super::stages;
 use super::stream_scan::StreamScan;
 use crate::audit::{CUT_BY_BLOCK, NOT_SENT};
-use crate::pacing::Feedback;
+use crate::pacing::{Feedback, Slot};
 use crate::policy::loopback;
 use crate::policy::site::Block;
 use crate::target::{Host, Target};
@@ -51,9 +51,12 @@ enum Reached {
 }
 
 impl Permit {
-    pub(super) fn new(mut context: Box<RequestContext>, connection: SiteConnection) -> Self {
-        context.reservation.commit();
-        Self { exchange: Box::new(Exchange::new(context)), connection }
+    pub(super) fn new(
+        context: Box<RequestContext>,
+        connection: SiteConnection,
+        slot: Slot,
+    ) -> Self {
+        Self { exchange: Box::new(Exchange::new(context, slot.commit())), connection }
     }
 
     /// Sends the request, retries it if a connection fails, and passes the response through
@@ -114,12 +117,12 @@ async fn reach_site(
     exchange: &mut Exchange,
     mut connection: SiteConnection,
 ) -> Result<Reached, Refusal> {
-    let (context, mut attempt) = (&mut *exchange.context, 1);
+    let mut attempt = 1;
     let mut response = loop {
         let sent = match connection {
-            SiteConnection::Http(connection) => context.send(connection).await,
+            SiteConnection::Http(connection) => exchange.context.send(connection).await,
             SiteConnection::Tunnel(site) => {
-                context.reservation.on_stream();
+                exchange.on_stream();
                 return Ok(Reached::Tunnel(site));
             }
             SiteConnection::Failed(error) => Err(SendError::Site(error)),
@@ -127,10 +130,10 @@ async fn reach_site(
         attempt += 1;
         connection = match sent {
             Ok(response) => break response,
-            Err(SendError::Retry(cause)) => Box::pin(retry(context, attempt, cause)).await?,
+            Err(SendError::Retry(cause)) => Box::pin(retry(exchange, attempt, cause)).await?,
             Err(SendError::Site(error)) => {
                 if matches!(error.kind, ErrorKind::ConnectTimeout | ErrorKind::ReadTimeout) {
-                    Box::pin(context.give_feedback(Feedback::Timeout, false)).await;
+                    Box::pin(exchange.give_feedback(Feedback::Timeout, false)).await;
                 }
                 return Err(Refusal::UpstreamFailed(error));
             }
@@ -140,7 +143,7 @@ async fn reach_site(
         };
     };
     let redirect =
-        loopback::redirect(&context.request.target, response.status(), response.headers());
+        loopback::redirect(&exchange.context.request.target, response.status(), response.headers());
     exchange.status = Some(response.status());
     let scan = stages::run(&mut response, exchange).await?;
     Ok(redirect.map_or(Reached::Response(response, scan), Reached::RedirectToLoopback))
@@ -149,16 +152,21 @@ async fn reach_site(
 /// The site may have seen the attempt that failed, so the next one is evaluated, paced and recorded
 /// like any request.
 async fn retry(
-    context: &mut RequestContext,
+    exchange: &mut Exchange,
     attempt: u32,
     cause: RetryCause,
 ) -> Result<SiteConnection, Refusal> {
-    context.reservation.release();
+    exchange.in_flight = None;
+    let context = &mut *exchange.context;
     cause.avoid_in(&mut context.connect_options);
-    let Allowed::Forward(outcome, connection) = context.gate.clone().hold(context).await? else {
+    let Allowed::Forward(outcome, (connection, slot)) = context.gate.clone().hold(context).await?
+    else {
         return Err(Refusal::Internal("a reload has ended the site's exemption; ask again".into()));
     };
-    context.record_retry(attempt, &cause, outcome).await?;
-    context.reservation.commit();
+    if let Err(unrecorded) = context.record_retry(attempt, &cause, outcome).await {
+        slot.forfeit();
+        return Err(unrecorded);
+    }
+    exchange.in_flight = Some(slot.commit());
     Ok(connection)
 }

@@ -14,7 +14,7 @@ use super::refusal::Refusal;
 use super::snapshot::ConfigSnapshot;
 use super::state::Gate;
 use crate::audit;
-use crate::pacing::{Reservation, Ticket};
+use crate::pacing::Reservation;
 use crate::policy::entry::Resource;
 use crate::policy::evaluate::{Action, evaluate};
 use crate::policy::pacing::PaceSubresources;
@@ -60,7 +60,7 @@ impl Query<'_> {
         let (target, kind) = self.as_seen_by_gate(settings);
         let request = PolicyRequest { caller, ..self.request(&target, kind, &overrides) };
         let mut findings = Findings::default();
-        let mut reservation = Reservation::new(gate.pacer.clone(), Ticket::new(Instant::now()));
+        let mut reservation = Reservation::new(gate.pacer.clone(), Instant::now());
         let site = SiteLookup::new(request, config, &gate.cache, &mut findings, &mut reservation);
         let previewed = match check_cached(site).await {
             Ok(Cached::Lacks(file)) => {

@@ -287,9 +287,9 @@ impl From<PacingError> for Refusal {
             PacingError::GateFull => Self::LimitReached("limits.queued"),
             PacingError::FetchesFull => Self::LimitReached("limits.robots_fetches"),
             PacingError::Stopped(stop) => Self::Stopped(stop),
-            PacingError::Store(why) => {
-                Self::Internal(format!("the site's budget is unknown: {why}"))
-            }
+            PacingError::StoreUnreadable => Self::Internal(
+                "the site's pace is unknown, because the store cannot be read".into(),
+            ),
             PacingError::Closed => Self::Stopping,
             PacingError::Fleet(outage) => Self::FleetUnavailable(outage.0),
         }

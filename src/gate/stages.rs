@@ -43,15 +43,12 @@ async fn give_pacing_feedback(response: &mut SiteResponse, exchange: &mut Exchan
     let (status, headers) = (response.status(), response.headers());
     exchange.challenge = Challenge::is_in(headers);
     let is_refusal = challenge::is_refusal(status.as_u16(), exchange.challenge);
-    exchange
-        .context
-        .give_feedback(Feedback::of(status, headers, SystemTime::now), is_refusal)
-        .await;
+    exchange.give_feedback(Feedback::of(status, headers, SystemTime::now), is_refusal).await;
 
     let is_events =
         exchange.content_type.as_ref().is_some_and(|it| it.as_str() == "text/event-stream");
     if is_events || status == StatusCode::SWITCHING_PROTOCOLS {
-        exchange.context.reservation.on_stream();
+        exchange.on_stream();
     }
 }
 

@@ -9,24 +9,25 @@ use crate::policy::pacing::WaitCause;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PacingError {
-    /// The wait would pass `max_wait`, or has.
+    /// The wait would pass `max_wait`, or has passed it.
     TooLong(LongWait),
     HostFull(LongWait),
     GateFull,
     /// No fetch of robots.txt could start within `max_wait`.
     FetchesFull,
     Stopped(Stop),
+    /// The gate is stopping, and the request would have to wait.
     Closed,
     Fleet(Outage),
-    /// The host's counters cannot be read.
-    Store(String),
+    /// The host's pace cannot be read from the store. The service log has the cause.
+    StoreUnreadable,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LongWait {
-    /// The least that is still to come.
+    /// The least that the request would still have to wait.
     pub wait: Duration,
     pub cause: WaitCause,
-    /// What is left of the host's back-off, if it is in one, and what started that.
+    /// What is left of the host's back-off, if it is in one, and the answer that started it.
     pub backoff: Option<(Duration, Option<Arc<BackoffCause>>)>,
 }

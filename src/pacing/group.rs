@@ -1,138 +1,238 @@
-//! The hosts that share one schedule, and the requests that sleep on it.
+//! The hosts that share one schedule, and a request's place among theirs.
+//!
+//! Only the request that is next in the schedule sleeps on a timer. All others sleep until they are
+//! woken, so every change to the schedule ends with [`GroupState::wake_next`].
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use jiff::Timestamp;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
-use super::error::LongWait;
-use super::queue::QueuedRequest;
-use super::rules::{BudgetUse, Counters, CrawlDelays, Observation, PacingParams, Stop};
-use super::schedule::Schedule;
-use super::waiters::Waiters;
-use crate::target::{Host, Origin, TargetError};
+use super::error::{LongWait, PacingError};
+use super::ledger::{Ledger, SyncState};
+use super::pacer::Pacer;
+use super::queue::{QueuedRequest, Ticket};
+use super::request::{GroupName, PacingRequest};
+use super::rules::{BackoffCause, BudgetUse, PacingParams, Stop};
+use super::schedule::{Forfeit, Schedule};
+use super::waiters::{QueueLimit, Waiter, Waiters};
+use super::waits::Waits;
+use crate::policy::pacing::WaitCause;
+use crate::target::Origin;
 
-/// No host name holds a colon, so the store and the fleet cannot take one for the other.
-const NAMED_PREFIX: &str = "group:";
+/// How many of a group's origins are remembered as unreachable.
 const MAX_UNREACHABLE: usize = 64;
-/// Observations that can wait for the fleet's server.
-const MAX_UNSHARED: usize = 1024;
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum GroupName {
-    /// The host, registrable domain or address that `pacing.group_by` gives.
-    Host(Host),
-    /// The `group` of a `[[site]]`.
-    Named(Arc<str>),
-}
 
 pub struct HostGroup {
-    pub name: GroupName,
-    pub state: Mutex<GroupState>,
-    /// Held while the gate updates the fleet's state, so that it never conflicts with itself.
-    pub updating: tokio::sync::Mutex<()>,
+    name: GroupName,
+    state: Mutex<GroupState>,
+    /// Whether the pace has been read from the store.
+    is_loaded: AtomicBool,
+    /// Held while the pace is loaded, or updated in the fleet, so that the gate never races itself.
+    syncing: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
 pub struct GroupState {
     pub schedule: Schedule,
-    pub crawl_delays: CrawlDelays,
-    /// Read from the store by the first request that has a use for them.
-    pub counters: Option<Box<StoredCounters>>,
-    /// What the fleet has yet to be told, oldest first.
-    pub unshared: Vec<Observation>,
-    pub waiters: Waiters,
-    /// The requests that hold on to the group, whether waiting or sent.
-    pub requests: u32,
-    /// Counts the times that the waiting requests were sent back to be judged again.
-    pub interruptions: u64,
-    /// Set once the pacer has dropped the group. Whoever still holds it must look it up again.
-    pub evicted: bool,
-    /// Why the last request was refused, or the next one will be. It is only shown.
-    pub pause: Option<Box<Pause>>,
-    /// Those of the page that started a back-off. They are only shown.
-    pub held_params: Option<Arc<PacingParams>>,
+    pub sync: SyncState,
+    waiters: Waiters,
+    /// How many requests have a [`Place`] in the group.
+    places: u32,
+    /// How often the waiting requests have been sent back to be judged again.
+    interruptions: u64,
+    /// Whether the pacer has dropped the group. Whoever still holds it must look it up again.
+    is_dropped: bool,
+    /// Why the last request was refused, or the next one will be. Only `status` reads this.
+    pause: Option<Box<Pause>>,
+    /// The params of the page that started the back-off. Only `status` reads these.
+    backoff_params: Option<Arc<PacingParams>>,
     /// The origins whose last dial failed.
     unreachable: Vec<Origin>,
 }
 
 /// A spent budget, or a site that is being left alone.
-pub struct Pause {
-    pub stop: Stop,
-    pub since: Instant,
-    pub params: PacingParams,
+struct Pause {
+    stop: Stop,
+    since: Instant,
+    params: PacingParams,
+    budget: Option<BudgetUse>,
+}
+
+/// A group as an operator sees it.
+pub struct HostState {
+    pub host: GroupName,
+    /// How many requests are in the queue, and what the oldest waits for.
+    pub queue: Option<(usize, WaitCause)>,
+    pub awaiting_robots: usize,
+    pub in_flight: u32,
+    /// What is left of the back-off, and the answer that started it.
+    pub backoff: Option<(Duration, Option<Arc<BackoffCause>>)>,
+    /// Why the host is paused, and for how much longer.
+    pub pause: Option<Stop>,
+    /// The longest of the gaps that the host's pages keep, if a page has shown them.
+    pub gap: Option<Duration>,
+    pub latency: Option<Duration>,
     pub budget: Option<BudgetUse>,
 }
 
-#[derive(Clone)]
-pub struct StoredCounters {
-    pub current: Counters,
-    /// As this process last saw them in the store, to tell what others have added since. None in a
-    /// fleet, whose server does the adding.
-    pub stored: Option<Counters>,
-    /// They may hold counts from an outage that are in neither the fleet nor `unshared`.
-    pub may_be_ahead: bool,
+/// One request's share of a group, from joining its queue until the response has ended. Dropping
+/// it frees whatever the request holds at its stage.
+pub struct Place {
+    pacer: Arc<Pacer>,
+    group: Arc<HostGroup>,
+    request: QueuedRequest,
+    stage: Stage,
+    /// Present while the request counts towards the limits on queued requests.
+    waiter: Option<Arc<Waiter>>,
+}
+
+enum Stage {
+    /// Holds what the request's lane had already waited for when the request joined it.
+    Waiting(Box<Waits>),
+    Connecting,
+    Sent,
+    /// Sent, and no longer counting towards `concurrency`.
+    Streaming,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dial {
+    Connected,
+    Failed,
+}
+
+/// What a waiting request sleeps on, and until when.
+pub struct Sleep {
+    pub waiter: Arc<Waiter>,
+    pub until: Instant,
+    pub expected: LongWait,
+    /// The gate's and the group's interruptions so far. A rise means "judge the request again".
+    pub interruptions: u64,
 }
 
 impl HostGroup {
     pub fn new(name: GroupName) -> Arc<Self> {
-        Arc::new(Self { name, state: Mutex::default(), updating: Default::default() })
+        let (state, is_loaded, syncing) = Default::default();
+        Arc::new(Self { name, state, is_loaded, syncing })
+    }
+
+    pub fn name(&self) -> &GroupName {
+        &self.name
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, GroupState> {
+        self.state.lock()
+    }
+
+    pub async fn lock_for_sync(&self) -> tokio::sync::MutexGuard<'_, ()> {
+        self.syncing.lock().await
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        self.is_loaded.load(Ordering::Acquire)
+    }
+
+    pub fn set_loaded(&self) {
+        self.is_loaded.store(true, Ordering::Release);
+    }
+
+    /// The request's params, with the slowest Crawl-delay of any origin of its host.
+    pub fn params_for(&self, request: &PacingRequest<'_>, now: Instant) -> PacingParams {
+        let mut params = request.params.clone();
+        if let Some(cap) = request.crawl_delay_cap {
+            let delays = &mut self.lock().schedule.pace.crawl_delays;
+            let slowest = delays.slowest(request.origin, &params.agent, params.crawl_delay, now);
+            params.crawl_delay = slowest.min(cap);
+        }
+        params
+    }
+
+    /// How long the request would wait if it came now, and for what. `None` if it could leave.
+    pub fn preview(&self, request: &PacingRequest<'_>) -> Option<(Duration, WaitCause)> {
+        let (state, now, mut params) = (self.lock(), Instant::now(), request.params.clone());
+        let on_host = state.schedule.pace.crawl_delays.on_host(&request.origin.host, &params.agent);
+        params.crawl_delay =
+            params.crawl_delay.max(on_host).min(request.crawl_delay_cap.unwrap_or_default());
+        let queued = state.queued(Ticket::new(now), request.origin, params);
+        state.schedule.preview(&queued, now)
+    }
+
+    pub fn describe(&self, now: Instant) -> HostState {
+        let state = self.lock();
+        let (schedule, pace) = (&state.schedule, &state.schedule.pace);
+        let oldest = schedule.oldest(now);
+        let pause = state.pause.as_deref().and_then(|pause| Some((pause.remaining(now)?, pause)));
+        let backoff = pace.backoff.remaining(now);
+        let params: Option<&PacingParams> = (oldest.map(|(request, _)| &*request.params))
+            .or(pause.as_ref().map(|(_, pause)| &pause.params))
+            .or(backoff.as_ref().and(state.backoff_params.as_deref()));
+        HostState {
+            host: self.name.clone(),
+            queue: oldest.map(|(_, cause)| (schedule.waiting(), cause)),
+            awaiting_robots: 0,
+            in_flight: schedule.in_flight(),
+            backoff,
+            gap: params.map(|params| params.gap().max(pace.health.gap(params))),
+            latency: pace.health.latency(),
+            budget: (pause.as_ref().and_then(|(_, pause)| pause.budget))
+                .or_else(|| pace.counters.as_ref()?.used_of(params?, Timestamp::now())),
+            pause: pause.map(|(stop, _)| stop),
+        }
     }
 }
 
 impl GroupState {
-    /// To be called after every change to the schedule.
     pub fn wake_next(&mut self) {
-        if !self.schedule.queue.is_empty()
+        if self.schedule.waiting() > 0
             && let Some(next) = self.schedule.next(Instant::now())
         {
             self.waiters.wake(&next.request.params.client, next.request.ticket);
         }
     }
 
-    /// Sends every waiting request back to be judged again. Each keeps its place.
-    fn interrupt(&mut self) {
-        self.interruptions += 1;
-        self.waiters.wake_all();
+    pub fn interruptions(&self) -> u64 {
+        self.interruptions
     }
 
-    /// Fails if this gate's own counters would refuse such a request.
-    pub fn check_counters(&self, params: &PacingParams) -> Result<(), Stop> {
-        self.counters.as_ref().map_or(Ok(()), |it| it.current.check(params, Timestamp::now()))
-    }
-
-    /// Interrupts the queue if its requests may now be refused.
+    /// Follows a change to the counters. If they now refuse requests with these params, every
+    /// waiting request is sent back to be judged again, and keeps its place.
     pub fn on_counted(&mut self, params: &PacingParams) {
-        let checked = self.check_counters(params);
-        if checked.is_err() {
-            self.interrupt();
+        let Some(counters) = &self.schedule.pace.counters else { return };
+        let now = Timestamp::now();
+        let (stop, budget) = (counters.check(params, now).err(), counters.used_of(params, now));
+        if stop.is_some() {
+            self.interruptions += 1;
+            self.waiters.wake_all();
         }
-        let budget = self.budget(params);
-        self.note_check(params, &checked, || budget);
+        self.show_pause(params, stop, budget);
     }
 
-    /// What this gate's own counters have of the budget.
-    pub fn budget(&self, params: &PacingParams) -> Option<BudgetUse> {
-        self.counters.as_ref()?.current.used_of(params, Timestamp::now())
-    }
-
-    /// Keeps `pause` up. One crawler's success does not end another's.
-    pub fn note_check(
+    /// Remembers for `status` whether the counters stop requests with these params. A crawler that
+    /// is let through does not end the pause of another that the site turns away.
+    pub fn show_pause(
         &mut self,
         params: &PacingParams,
-        checked: &Result<(), Stop>,
-        budget: impl FnOnce() -> Option<BudgetUse>,
+        stop: Option<Stop>,
+        budget: Option<BudgetUse>,
     ) {
-        if let Err(stop) = checked {
-            let (stop, params) = (stop.clone(), params.clone());
-            self.pause =
-                Some(Pause { stop, since: Instant::now(), params, budget: budget() }.into());
+        if let Some(stop) = stop {
+            let pause = Pause { stop, since: Instant::now(), params: params.clone(), budget };
+            self.pause = Some(pause.into());
         } else {
-            self.pause
-                .take_if(|it| !it.is_refusal() || it.params.refusal_limit == params.refusal_limit);
+            self.pause.take_if(|pause| {
+                !pause.is_refusal() || pause.params.refusal_limit == params.refusal_limit
+            });
+        }
+    }
+
+    /// Remembers for `status` the gaps of the page that has started a back-off.
+    pub fn show_backoff(&mut self, params: &Arc<PacingParams>) {
+        if !params.subresource {
+            self.backoff_params = Some(params.clone());
         }
     }
 
@@ -143,53 +243,36 @@ impl GroupState {
         is_news
     }
 
-    pub fn keep_for_fleet(&mut self, observation: Observation) {
-        if self.unshared.len() < MAX_UNSHARED {
-            self.unshared.push(observation);
-        } else if let Some(counters) = &mut self.counters {
-            counters.may_be_ahead = true;
-        }
-    }
-
-    pub fn is_unreachable(&self, origin: &Origin) -> bool {
-        self.unreachable.contains(origin)
-    }
-
-    pub fn on_dial(&mut self, origin: &Origin, has_failed: bool) {
-        self.unreachable.retain(|other| other != origin);
-        if has_failed {
-            self.unreachable.truncate(MAX_UNREACHABLE - 1);
-            self.unreachable.insert(0, origin.clone());
-        }
-    }
-
-    pub fn long_wait(&self, request: &QueuedRequest, now: Instant) -> LongWait {
-        let (wait, cause) = self.schedule.expected_wait(request, now);
-        let backoff = &self.schedule.pace.backoff;
-        let until = backoff.until.filter(|&until| until > now);
-        LongWait { wait, cause, backoff: until.map(|until| (until - now, backoff.cause.clone())) }
-    }
-
     pub fn is_paused(&self, now: Instant) -> bool {
         self.pause.as_ref().is_some_and(|pause| pause.remaining(now).is_some())
     }
 
-    /// Whether it knows something that the store or the fleet has yet to be told.
-    pub fn has_unsaved_counts(&self) -> bool {
-        let is_ahead =
-            |it: &StoredCounters| it.stored.as_ref().is_some_and(|stored| *stored != it.current);
-        !self.unshared.is_empty() || self.counters.as_deref().is_some_and(is_ahead)
+    /// Whether the group can be forgotten without letting any request go early.
+    pub fn is_expired(&self, now: Instant) -> bool {
+        self.places == 0 && self.schedule.pace.expires() <= Some(now)
     }
 
-    /// Whether the group can be dropped without letting any request go early.
-    pub fn is_expired(&self, now: Instant) -> bool {
-        self.requests == 0 && self.schedule.pace.expires() <= Some(now)
+    pub fn is_dropped(&self) -> bool {
+        self.is_dropped
+    }
+
+    pub fn set_dropped(&mut self) {
+        self.is_dropped = true;
+    }
+
+    fn queued(&self, ticket: Ticket, origin: &Origin, params: PacingParams) -> QueuedRequest {
+        let is_unreachable = self.unreachable.contains(origin);
+        QueuedRequest { ticket, params: params.into(), is_unreachable }
+    }
+
+    fn long_wait(&self, request: &QueuedRequest, now: Instant) -> LongWait {
+        let (wait, cause) = self.schedule.expected_wait(request, now);
+        LongWait { wait, cause, backoff: self.schedule.pace.backoff.remaining(now) }
     }
 }
 
 impl Pause {
-    /// What is left of it, if anything.
-    pub fn remaining(&self, now: Instant) -> Option<Stop> {
+    fn remaining(&self, now: Instant) -> Option<Stop> {
         self.stop.clone().after(now - self.since)
     }
 
@@ -198,22 +281,196 @@ impl Pause {
     }
 }
 
-impl fmt::Display for GroupName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Host(host) => host.fmt(f),
-            Self::Named(name) => write!(f, "{NAMED_PREFIX}{name}"),
+impl HostState {
+    pub fn waiting(&self) -> usize {
+        self.queue.map_or(0, |(length, _)| length) + self.awaiting_robots
+    }
+}
+
+impl Place {
+    /// Joins the group, with a turn at once if nothing stands in the way. `None` means that a sweep
+    /// has just dropped the group, which must be looked up again.
+    pub fn join(
+        pacer: &Arc<Pacer>,
+        group: Arc<HostGroup>,
+        ticket: Ticket,
+        origin: &Origin,
+        params: PacingParams,
+        now: Instant,
+    ) -> Result<Option<Self>, PacingError> {
+        let mut state = group.lock();
+        if state.is_dropped {
+            return Ok(None);
+        }
+        let request = state.queued(ticket, origin, params);
+        if !state.schedule.has_room(&request, now) {
+            return Err(PacingError::HostFull(state.long_wait(&request, now)));
+        }
+        let stage = match state.schedule.try_start(&request.params, now) {
+            true => Stage::Connecting,
+            false => Stage::Waiting(state.schedule.enqueue(&request, now).into()),
+        };
+        state.places += 1;
+        drop(state);
+        Ok(Some(Self { pacer: pacer.clone(), group, request, stage, waiter: None }))
+    }
+
+    pub fn group(&self) -> &Arc<HostGroup> {
+        &self.group
+    }
+
+    pub fn params(&self) -> &Arc<PacingParams> {
+        &self.request.params
+    }
+
+    pub fn ledger(&self) -> &Arc<Ledger> {
+        self.pacer.ledger()
+    }
+
+    pub fn is_for(&self, group: &Arc<HostGroup>, params: &PacingParams) -> bool {
+        Arc::ptr_eq(&self.group, group) && *self.request.params == *params
+    }
+
+    pub fn has_turn(&self) -> bool {
+        matches!(self.stage, Stage::Connecting)
+    }
+
+    pub fn has_slept(&self) -> bool {
+        self.waiter.is_some()
+    }
+
+    pub fn is_backing_off(&self) -> bool {
+        self.group.lock().schedule.pace.backoff.until.is_some_and(|until| until > Instant::now())
+    }
+
+    /// What the request has waited for since it joined the queue, if it is still there.
+    pub fn waits(&self) -> Waits {
+        let Stage::Waiting(before) = &self.stage else { return Waits::default() };
+        self.group.lock().schedule.waits(&self.request, Instant::now()).since(before)
+    }
+
+    /// Takes the request's turn and adds its time in the queue to `waits`, or else says how to sleep.
+    /// `deadline` is asked only if the request must wait, and is handed the time.
+    pub fn poll(
+        &mut self,
+        request: &PacingRequest<'_>,
+        waits: &mut Waits,
+        deadline: impl FnOnce(Instant) -> Instant,
+    ) -> Result<Option<Sleep>, PacingError> {
+        let Stage::Waiting(before) = &mut self.stage else { return Ok(None) };
+        let (state, now) = (&mut *self.group.lock(), Instant::now());
+        let (own, room) = (&mut self.request, self.pacer.waiting_room());
+        // Requests for an origin that cannot be reached wait in a lane of their own.
+        if own.is_unreachable != state.unreachable.contains(request.origin) {
+            waits.add(&state.schedule.dequeue(own, now).since(before));
+            own.is_unreachable = !own.is_unreachable;
+            **before = state.schedule.enqueue(own, now);
+        }
+        let due = match state.schedule.next(now) {
+            Some(next) if next.request.ticket != own.ticket => {
+                state.waiters.wake(&next.request.params.client, next.request.ticket);
+                None
+            }
+            Some(next) if next.at.is_none() => {
+                waits.add(&state.schedule.dequeue(own, now).since(before));
+                if self.waiter.take().is_some() {
+                    room.leave(&mut state.waiters, &own.params.client, own.ticket);
+                }
+                self.stage = Stage::Connecting;
+                state.schedule.start(&own.params);
+                state.wake_next();
+                return Ok(None);
+            }
+            next => next.and_then(|next| next.at),
+        };
+
+        let (deadline, mut expected) = (deadline(now), state.long_wait(own, now));
+        if now >= deadline {
+            let waited_for = state.schedule.waits(own, now).since(before).largest();
+            expected.cause = waited_for.unwrap_or(expected.cause);
+        }
+        if now >= deadline || expected.wait > deadline - now {
+            return Err(PacingError::TooLong(expected));
+        }
+        let admitted = match &self.waiter {
+            Some(waiter) => waiter.displaced_by().map_or(Ok(waiter.clone()), Err),
+            None => {
+                room.admit(&mut state.waiters, request.max_queued_per_host, request, own.ticket)
+            }
+        };
+        let waiter = match admitted {
+            Ok(waiter) => self.waiter.insert(waiter).clone(),
+            Err(QueueLimit::Host) => return Err(PacingError::HostFull(expected)),
+            Err(QueueLimit::Gate) => return Err(PacingError::GateFull),
+        };
+        // A stop or a reload wakes only the requests that are listed, so look for one after listing.
+        if room.is_closed() {
+            return Err(PacingError::Closed);
+        }
+        let interruptions = room.interruptions() + state.interruptions;
+        let until = due.map_or(deadline, |due| due.min(deadline));
+        Ok(Some(Sleep { waiter, until, expected, interruptions }))
+    }
+
+    /// Notes how the dial of a request with a turn has ended. Says whether the request is still
+    /// due, since a back-off may have begun meanwhile.
+    pub fn on_dial(&mut self, origin: &Origin, dial: Dial, now: Instant) -> bool {
+        let mut state = self.group.lock();
+        self.request.is_unreachable = dial == Dial::Failed;
+        state.unreachable.retain(|other| other != origin);
+        if dial == Dial::Failed {
+            state.unreachable.truncate(MAX_UNREACHABLE - 1);
+            state.unreachable.insert(0, origin.clone());
+        }
+        state.schedule.is_due(&self.request.params, now)
+    }
+
+    /// Gives up the turn, and goes back into the queue at the place that the ticket gives.
+    pub fn requeue(&mut self) {
+        let mut state = self.group.lock();
+        state.schedule.cancel(&self.request.params);
+        self.stage = Stage::Waiting(state.schedule.enqueue(&self.request, Instant::now()).into());
+        state.wake_next();
+    }
+
+    /// Gives up the turn in an outage, as [`Schedule::forfeit`] describes.
+    pub fn forfeit(self, when: Forfeit) {
+        self.group.lock().schedule.forfeit(&self.request, when, Instant::now());
+    }
+
+    /// Ends the turn with a send.
+    pub fn send(&mut self, now: Instant) {
+        let mut state = self.group.lock();
+        self.stage = Stage::Sent;
+        state.schedule.send(&self.request, now);
+        state.wake_next();
+    }
+
+    /// Stops counting a sent request towards `concurrency`.
+    pub fn stream(&mut self) {
+        if let Stage::Sent = self.stage {
+            let mut state = self.group.lock();
+            self.stage = Stage::Streaming;
+            state.schedule.finish();
+            state.wake_next();
         }
     }
 }
 
-impl FromStr for GroupName {
-    type Err = TargetError;
-
-    fn from_str(text: &str) -> Result<Self, TargetError> {
-        match text.strip_prefix(NAMED_PREFIX) {
-            Some(name) => Ok(Self::Named(name.into())),
-            None => text.parse().map(Self::Host),
+impl Drop for Place {
+    fn drop(&mut self) {
+        let (state, request) = (&mut *self.group.lock(), &self.request);
+        match self.stage {
+            Stage::Waiting(_) => _ = state.schedule.dequeue(request, Instant::now()),
+            Stage::Connecting => state.schedule.cancel(&request.params),
+            Stage::Sent => state.schedule.finish(),
+            Stage::Streaming => {}
         }
+        if self.waiter.is_some() {
+            let room = self.pacer.waiting_room();
+            room.leave(&mut state.waiters, &request.params.client, request.ticket);
+        }
+        state.places -= 1;
+        state.wake_next();
     }
 }

@@ -1,48 +1,36 @@
-//! Which group each host is in.
+//! The groups that are in memory, and which of them each host is in.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ahash::HashMap;
 use tokio::time::Instant;
 
-use super::group::{GroupName, HostGroup};
-use super::summary::{Summarizer, Summary};
+use super::group::HostGroup;
+use super::ledger;
+use super::request::GroupName;
+use super::rules::Pace;
 use crate::sharded::{SHARDS, Sharded};
 use crate::target::Host;
 
-/// A sweep leaves so many groups whole, and summarizes the idle ones beyond that.
-pub const MAX_WHOLE: usize = 16_384;
-/// Idle groups that stay in memory only so that `status` can list their pauses.
+/// How many idle groups may stay in memory only so that `status` can list their pauses.
 const MAX_PAUSED: usize = 10_000;
 
 #[derive(Default)]
-pub struct Groups {
-    shards: Sharded<GroupShard>,
-    summarizer: Summarizer,
-}
-
-#[derive(Default)]
-struct GroupShard {
-    whole: HashMap<GroupName, GroupRefs>,
-    /// By the keyed hash of a name that is not in `whole`.
-    summaries: BTreeMap<u64, Summary>,
-}
+pub struct Groups(Sharded<HashMap<GroupName, GroupRefs>>);
 
 /// What one name stands for. `a.test` can name the group of its subdomains, and be in another itself.
 #[derive(Default)]
 struct GroupRefs {
     named: Option<Arc<HostGroup>>,
-    /// The group that the host of this name was last in, if that is another.
+    /// The group that the host of this name was last in, if that is not the named one.
     joined: Option<Arc<HostGroup>>,
 }
 
 impl Groups {
-    /// The group called `name`, for `host`. A host that changes groups takes its gaps along. One
-    /// that is grouped by address stays where it is, though its address may change.
+    /// The group called `name`, for `host`. A host that changes groups takes its gaps along. A host
+    /// that is grouped by address stays where it is when its address changes.
     pub fn find(&self, host: &Host, name: &GroupName) -> Arc<HostGroup> {
-        let is_own = |name: &GroupName| matches!(name, GroupName::Host(it) if it == host);
-        if is_own(name)
+        if name.is_host(host)
             && let Some(group) =
                 self.with_refs(name, |refs| refs.joined.is_none().then(|| refs.named_or_new(name)))
         {
@@ -50,9 +38,9 @@ impl Groups {
         }
         let own_name = GroupName::Host(host.clone());
         let is_address =
-            |name: &GroupName| matches!(name, GroupName::Host(Host::Ip(_))) && !is_own(name);
+            |name: &GroupName| matches!(name, GroupName::Host(Host::Ip(_))) && !name.is_host(host);
         let fits = |group: &Arc<HostGroup>| {
-            group.name == *name || (is_address(&group.name) && is_address(name))
+            group.name() == name || (is_address(group.name()) && is_address(name))
         };
         if let Some(group) = self.with_refs(&own_name, |refs| refs.current()).filter(fits) {
             return group;
@@ -62,12 +50,12 @@ impl Groups {
             match refs.current() {
                 Some(winner) if fits(&winner) => return winner,
                 Some(old) => {
-                    let pace = old.state.lock().schedule.pace.clone();
-                    group.state.lock().schedule.pace.merge(&pace);
+                    let pace = old.lock().schedule.pace.clone();
+                    group.lock().schedule.pace.merge(&pace);
                 }
                 None => {}
             }
-            refs.joined = (!is_own(name)).then(|| group.clone());
+            refs.joined = (!name.is_host(host)).then(|| group.clone());
             group.clone()
         })
     }
@@ -76,93 +64,80 @@ impl Groups {
         self.with_refs(name, |refs| refs.named_or_new(name))
     }
 
-    /// The group that `host` is in at present.
-    pub fn of(&self, host: &Host) -> Option<Arc<HostGroup>> {
+    /// The group that `host` is in at present, unless it is paced under its own name.
+    pub fn joined_by(&self, host: &Host) -> Option<Arc<HostGroup>> {
         let name = GroupName::Host(host.clone());
-        live(&self.shards.lock(&name).whole.get(&name)?.joined)
+        live(&self.0.lock(&name).get(&name)?.joined)
     }
 
-    /// Like [`Self::find`], but it makes no group and moves no host, and so may find none.
+    /// Like [`Self::find`], but this makes no group and moves no host, and so may find none.
     pub fn peek(&self, host: &Host, name: &GroupName) -> Option<Arc<HostGroup>> {
-        self.of(host).or_else(|| {
-            let shard = &mut *self.shards.lock(name);
-            self.expand(shard, name);
-            live(&shard.whole.get(name)?.named)
-        })
+        self.joined_by(host).or_else(|| live(&self.0.lock(name).get(name)?.named))
     }
 
-    /// Drops the groups that are idle and can no longer delay a request, and summarizes those
-    /// beyond [`MAX_WHOLE`].
-    pub fn sweep(&self, now: Instant) {
-        let mut paused = 0;
+    pub fn all(&self) -> Vec<Arc<HostGroup>> {
+        let mut all = Vec::new();
+        for shard in self.0.each() {
+            all.extend(shard.values().filter_map(|refs| refs.named.clone()));
+        }
+        all
+    }
+
+    /// Drops the groups that can no longer delay a request. If more than `max` are left, returns
+    /// the excess: the groups that have been idle the longest, and last those that `status` lists.
+    pub fn sweep(&self, max: usize, now: Instant) -> Vec<Arc<HostGroup>> {
+        let (mut paused, mut excess) = (0, Vec::new());
         let mut is_dead = |group: &mut Arc<HostGroup>| {
-            let mut state = group.state.lock();
+            let mut state = group.lock();
             let is_paused = state.is_paused(now);
             paused += usize::from(is_paused);
-            state.evicted |= state.is_expired(now) && !(is_paused && paused <= MAX_PAUSED);
-            state.evicted
+            if state.is_expired(now) && !(is_paused && paused <= MAX_PAUSED) {
+                state.set_dropped();
+            }
+            state.is_dropped()
         };
-        for mut shard in self.shards.each() {
-            shard.whole.retain(|_, GroupRefs { named, joined }| {
+        for mut shard in self.0.each() {
+            shard.retain(|_, GroupRefs { named, joined }| {
                 named.take_if(&mut is_dead);
                 joined.take_if(&mut is_dead);
                 named.is_some() || joined.is_some()
             });
-            self.summarize_excess(&mut shard, now);
-            shard.summaries.retain(|_, summary| !self.summarizer.has_expired(summary, now));
-            let capacity = shard.whole.len() * 2;
-            shard.whole.shrink_to(capacity);
+            let capacity = shard.len() * 2;
+            shard.shrink_to(capacity);
+            let count @ 1.. = shard.len().saturating_sub(max / SHARDS) else { continue };
+            let unused = shard.values().filter_map(GroupRefs::unused);
+            let mut idle = Vec::from_iter(unused.filter(|it| ledger::fits_store(&it.lock(), now)));
+            idle.sort_by_cached_key(|group| {
+                let state = group.lock();
+                let pace = &state.schedule.pace;
+                (state.is_paused(now) || pace.backoff.is_active(now), pace.last_send)
+            });
+            excess.extend(idle.into_iter().take(count).cloned());
         }
-        self.summarizer.sweep();
+        excess
     }
 
-    /// Leaves out the groups that have been summarized.
-    pub fn for_each(&self, mut visit: impl FnMut(&Arc<HostGroup>)) {
-        for shard in self.shards.each() {
-            shard.whole.values().filter_map(|refs| refs.named.as_ref()).for_each(&mut visit);
+    /// Drops a group from memory if nothing else holds it, and its pace is still the `saved` one.
+    pub fn forget(&self, group: Arc<HostGroup>, saved: &Pace) {
+        let name = group.name().clone();
+        drop(group);
+        let mut shard = self.0.lock(&name);
+        let unused = shard.get(&name).and_then(GroupRefs::unused);
+        if unused.is_some_and(|group| group.lock().schedule.pace == *saved) {
+            shard.remove(&name);
         }
     }
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.shards.each().all(|shard| shard.whole.is_empty() && shard.summaries.is_empty())
+        self.0.each().all(|shard| shard.is_empty())
     }
 
     fn with_refs<T>(&self, name: &GroupName, work: impl FnOnce(&mut GroupRefs) -> T) -> T {
-        let shard = &mut *self.shards.lock(name);
-        if let Some(refs) = shard.whole.get_mut(name) {
-            return work(refs);
-        }
-        self.expand(shard, name);
-        work(shard.whole.entry(name.clone()).or_default())
-    }
-
-    /// Makes the group whole again, if it has been summarized.
-    fn expand(&self, shard: &mut GroupShard, name: &GroupName) {
-        if let Some(summary) = shard.summaries.remove(&shard.whole.hasher().hash_one(name)) {
-            let group = HostGroup::new(name.clone());
-            self.summarizer.expand(&summary, name, &mut group.state.lock(), Instant::now());
-            shard.whole.entry(name.clone()).or_default().named = Some(group);
-        }
-    }
-
-    /// Takes the groups that have been idle the longest, and last those that `status` lists.
-    fn summarize_excess(&self, GroupShard { whole, summaries }: &mut GroupShard, now: Instant) {
-        let excess @ 1.. = whole.len().saturating_sub(MAX_WHOLE / SHARDS) else { return };
-        let rank = |group: &Arc<HostGroup>| {
-            let state = group.state.lock();
-            let pace = &state.schedule.pace;
-            (state.is_paused(now) || pace.backoff.is_active(now), pace.last_send)
-        };
-        let mut idle: Vec<_> = whole.values().filter_map(GroupRefs::unused).collect();
-        idle.sort_by_cached_key(|group| rank(group));
-        let summarized = idle.into_iter().filter_map(|group| {
-            let summary = self.summarizer.summarize(&group.name, &group.state.lock(), now)?;
-            Some((group.name.clone(), summary))
-        });
-        for (name, summary) in Vec::from_iter(summarized.take(excess)) {
-            whole.remove(&name);
-            summaries.insert(whole.hasher().hash_one(&name), summary);
+        let mut shard = self.0.lock(name);
+        match shard.get_mut(name) {
+            Some(refs) => work(refs),
+            None => work(shard.entry(name.clone()).or_default()),
         }
     }
 }
@@ -176,13 +151,13 @@ impl GroupRefs {
         live(&self.named).unwrap_or_else(|| self.named.insert(HostGroup::new(name.clone())).clone())
     }
 
-    /// The named group, if no request, no write to the store and no other host holds it. None can
-    /// take it while its shard is locked.
+    /// The named group, if no request, no write to the store and no other host holds it. Nothing
+    /// can take hold of the group while its shard is locked.
     fn unused(&self) -> Option<&Arc<HostGroup>> {
         self.named.as_ref().filter(|group| Arc::strong_count(group) == 1 && self.joined.is_none())
     }
 }
 
 fn live(group: &Option<Arc<HostGroup>>) -> Option<Arc<HostGroup>> {
-    group.as_ref().filter(|group| !group.state.lock().evicted).cloned()
+    group.as_ref().filter(|group| !group.lock().is_dropped()).cloned()
 }

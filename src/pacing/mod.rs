@@ -1,45 +1,42 @@
-//! Pacing: when each request may leave.
+//! Pacing decides when each request may leave.
 //!
-//! - `rules/` works out every gap, pause and budget. It has no I/O and no clock.
+//! Hosts that are paced as one form a *group*, and most groups are a single host. A request joins
+//! its group's queue, gets a [`Turn`] to connect, takes a [`Slot`] once it is connected, and is
+//! [`InFlight`] from the moment it leaves. Each of those is a value that only the step before it
+//! gives, and `reservation.rs` has them in that order.
+//!
+//! - `rules/` works out every gap, pause and budget from a group's `Pace`. It has no I/O and no
+//!   clock.
 //! - `schedule.rs` and `queue.rs` say whose turn it is at this gate, and are as pure.
-//! - `reservation.rs` takes one request through them, and does the waiting.
-//! - `groups.rs` finds a host's state, which `summary.rs` shrinks when there are many.
-//! - `ledger.rs` reserves, commits and observes: in this gate's state, which `persist.rs` keeps in
-//!   the store, and in the fleet's, which `shared/` runs the same rules on.
+//! - `group.rs` puts a lock around a schedule, and wakes the requests that sleep on it.
+//!   `groups.rs` finds the group of a host.
+//! - `ledger/` keeps each pace where it lives: in memory with a copy in the store, or on the
+//!   fleet's server.
+//! - `fetches.rs` limits how many fetches of robots.txt run at once.
 
-mod clocks;
-mod entry;
 mod error;
-mod fetch_permit;
 mod fetches;
 mod group;
 mod groups;
-mod inspect;
+mod in_flight;
 mod ledger;
 mod pacer;
-mod persist;
 mod queue;
 mod request;
 mod reservation;
-mod response;
-mod robots_waits;
 mod rules;
 mod schedule;
-mod shared;
-mod summary;
 #[cfg(test)]
 mod tests;
 mod waiters;
 mod waits;
 
 pub use self::error::{LongWait, PacingError};
-pub use self::group::GroupName;
-pub use self::inspect::HostState;
+pub use self::group::{Dial, HostState};
+pub use self::in_flight::{Answer, InFlight};
 pub use self::pacer::Pacer;
-pub use self::queue::Ticket;
-pub use self::request::PacingRequest;
-pub use self::reservation::{Reservation, Turn};
-pub use self::response::Answer;
+pub use self::request::{GroupName, PacingRequest};
+pub use self::reservation::{Reservation, Slot, Turn};
 pub use self::rules::{
     BackoffCause, Budget, BudgetUse, Feedback, MAX_GAP, PacingParams, RefusalLimit, Stop,
 };

@@ -1,119 +1,228 @@
 //! The schedules of all hosts, and the limits that they share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::time::Instant;
 
+use super::error::PacingError;
 use super::fetches::Fetches;
+use super::group::{HostGroup, HostState};
 use super::groups::Groups;
 use super::ledger::Ledger;
-use super::persist;
-use super::queue::Ticket;
-use super::request::PacingRequest;
-use super::robots_waits::RobotsWaits;
-use super::waiters::{QueueLimit, Waiter, Waiters};
+use super::request::{GroupName, PacingRequest};
+use super::rules::{BackoffCause, Event, Observation};
+use super::waiters::WaitingRoom;
 use crate::fleet::Fleet;
+use crate::policy::pacing::WaitCause;
 use crate::store::{self, Store};
 
+/// A sweep leaves so many groups in memory, and moves the idle ones beyond that to the store.
+const MAX_IN_MEMORY: usize = 16_384;
+/// How many groups are written to the store in one transaction.
+const SAVE_BATCH: usize = 256;
+
 pub struct Pacer {
-    pub(super) groups: Groups,
-    pub(super) ledger: Arc<Ledger>,
-    /// Every request that waits for a turn or a fetch. Lock it after a group or `fetches`.
-    pub(super) waiters: Mutex<Waiters>,
-    pub(super) fetches: Mutex<Fetches>,
-    pub(super) robots_waits: Arc<RobotsWaits>,
-    /// Counts reloads and overrides, after which waiting requests are judged again.
-    pub(super) reloads: AtomicU64,
-    pub(super) closed: AtomicBool,
+    groups: Groups,
+    ledger: Arc<Ledger>,
+    fetches: Arc<Fetches>,
+    waiting_room: WaitingRoom,
 }
 
 impl Pacer {
-    /// Without a store, it remembers nothing for long.
+    /// Without a store, a pacer remembers each host only in memory.
     pub fn new(max_fetches: usize, store: Option<Store>, fleet: Option<Arc<Fleet>>) -> Arc<Self> {
         Arc::new(Self {
             groups: Groups::default(),
-            ledger: Arc::new(Ledger { store, fleet }),
-            waiters: Mutex::default(),
-            robots_waits: Arc::default(),
-            fetches: Fetches::new(max_fetches).into(),
-            reloads: AtomicU64::new(0),
-            closed: AtomicBool::new(false),
+            ledger: Ledger::new(store, fleet),
+            fetches: Fetches::new(max_fetches),
+            waiting_room: WaitingRoom::default(),
         })
     }
 
-    /// Takes up the gaps and back-offs that an earlier process has left in the store.
+    /// Loads the hosts that an earlier process has left in a back-off, so that `status` lists them.
+    /// Any other pace is loaded by the first request that needs it.
     pub async fn restore(&self) -> Result<(), store::Error> {
-        let Some(store) = &self.ledger.store else { return Ok(()) };
-        persist::restore(store, &self.groups).await
+        self.ledger.load_backoffs(|name| self.groups.named(name)).await
     }
 
-    /// Leaves all that it knows with the fleet and in the store.
+    /// Leaves all that the pacer knows with the fleet and in the store, before a stop.
     pub async fn save(&self) -> Result<(), store::Error> {
-        let mut groups = Vec::new();
-        self.groups.for_each(|group| groups.push(group.clone()));
+        let groups = self.groups.all();
         for group in &groups {
             self.ledger.share(group).await;
         }
-        let Some(store) = &self.ledger.store else { return Ok(()) };
-        persist::save_all(store, &groups).await
+        self.ledger.save(groups).await
     }
 
     /// Sends every waiting request back to be judged again. Each keeps its place.
     pub fn interrupt(&self) {
-        self.reloads.fetch_add(1, Relaxed);
-        self.waiters.lock().wake_all();
+        self.waiting_room.interrupt();
     }
 
-    /// Ends a back-off now, as the host's next request would.
+    /// From now on, a request that would have to wait is refused.
+    pub fn close(&self) {
+        self.waiting_room.close();
+    }
+
+    pub fn queued(&self) -> usize {
+        self.waiting_room.len()
+    }
+
+    /// Drops the groups that can no longer delay a request, starts to move the excess to the store,
+    /// and tells the fleet what it has missed in an outage. This visits every group, so call it
+    /// from a blocking task.
+    pub fn sweep(self: &Arc<Self>) {
+        self.groups.all().iter().for_each(|group| self.ledger.share_soon(group));
+        let excess = self.groups.sweep(MAX_IN_MEMORY, Instant::now());
+        if let (false, Ok(runtime)) = (excess.is_empty(), Handle::try_current()) {
+            let pacer = self.clone();
+            runtime.spawn(async move { pacer.move_to_store(excess).await });
+        }
+    }
+
+    /// Sends the request's host nothing for `wait`, as after a 429 to a page. The back-off applies
+    /// to the group that the host is in, or else to the one that the request names.
+    pub async fn back_off(&self, request: PacingRequest<'_>, wait: Duration, cause: BackoffCause) {
+        if Some(cause.time) <= request.resumed {
+            return;
+        }
+        let (host, at) = (&request.origin.host, Instant::now());
+        let group = loop {
+            let joined = self.groups.joined_by(host);
+            let group = joined.unwrap_or_else(|| self.groups.find(host, &request.group));
+            let mut state = group.lock();
+            state.schedule.pace.keep_until(at);
+            if !state.is_dropped() {
+                drop(state);
+                break group;
+            }
+        };
+        // The back-off starts even if the store fails, and a later load merges the two paces.
+        let _ = self.ledger.load(&group).await;
+        self.ledger.resume(&group, &request);
+        let event = Event::SlowDown { retry_after: Some(wait), cause: cause.into() };
+        self.ledger.observe(&group, Observation { event, params: request.params.into(), at });
+        self.ledger.share(&group).await;
+    }
+
+    /// Ends the host's back-off now, as its next request would.
     pub fn resume(&self, request: &PacingRequest<'_>) {
         if let Some(group) = self.groups.peek(&request.origin.host, &request.group) {
             self.ledger.resume(&group, request);
         }
     }
 
-    /// From now on, a request that would have to wait is refused.
-    pub fn close(&self) {
-        self.closed.store(true, Relaxed);
-        self.interrupt();
-    }
-
-    /// Drops the groups that are idle and can no longer delay a request, and tells the fleet what
-    /// it has missed in an outage.
-    pub fn sweep(&self) {
-        if self.ledger.fleet.is_some() {
-            self.groups.for_each(|group| {
-                if !group.state.lock().unshared.is_empty() {
-                    self.ledger.share_soon(group);
-                }
-            });
+    /// The hosts that have requests waiting, or are in a back-off or a pause.
+    pub fn busy(&self) -> Vec<HostState> {
+        let (mut awaiting, now) = (self.fetches.awaiting_by_host(), Instant::now());
+        let mut busy = Vec::new();
+        for group in self.groups.all() {
+            let mut state = group.describe(now);
+            if let GroupName::Host(host) = group.name() {
+                state.awaiting_robots = awaiting.remove(host).unwrap_or(0);
+            }
+            if state.waiting() > 0 || state.backoff.is_some() || state.pause.is_some() {
+                busy.push(state);
+            }
         }
-        self.groups.sweep(Instant::now());
+        busy.extend(awaiting.into_iter().map(|(host, awaiting_robots)| HostState {
+            awaiting_robots,
+            ..HostGroup::new(GroupName::Host(host)).describe(now)
+        }));
+        busy
     }
 
-    pub fn queued(&self) -> usize {
-        self.waiters.lock().len()
+    /// The request's host, busy or not, with what the store and the fleet know of it.
+    pub async fn inspect(&self, request: &PacingRequest<'_>) -> Result<HostState, PacingError> {
+        let (group, params) = (self.peek(request).await?, &request.params);
+        let mut state = HostState {
+            awaiting_robots: self.fetches.awaiting(&request.origin.host),
+            pause: None,
+            ..group.describe(Instant::now())
+        };
+        if params.has_counters() {
+            let (counters, now) = self.ledger.counters(&group).await;
+            state.pause = counters.check_any_crawler(params, now).err();
+            state.budget = counters.used_of(params, now);
+        }
+        Ok(state)
     }
 
-    /// Lists a request that must sleep among `own`, and among all of the gate's, if it is within
-    /// the limits on both.
-    pub(super) fn admit_waiter(
+    /// The least that the request would wait if it came now, and for what. `None` if it could
+    /// leave. Asking takes no slot and no place in a queue.
+    pub async fn preview(
         &self,
-        own: &mut Waiters,
         request: &PacingRequest<'_>,
-        ticket: Ticket,
-    ) -> Result<Arc<Waiter>, QueueLimit> {
-        let (client, mut all) = (&request.params.client, self.waiters.lock());
-        if let Some((other, ticket)) =
-            own.make_room(client, request.max_queued_per_host, QueueLimit::Host)?
-        {
-            all.remove(&other, ticket);
+    ) -> Result<Option<(Duration, WaitCause)>, PacingError> {
+        self.ledger.check_home(&request.group).map_err(PacingError::Fleet)?;
+        let group = self.peek(request).await?;
+        if request.params.has_counters() {
+            let (counters, now) = self.ledger.counters(&group).await;
+            counters.check(&request.params, now).map_err(PacingError::Stopped)?;
         }
-        all.make_room(client, request.max_queued, QueueLimit::Gate)?;
-        let waiter = Arc::<Waiter>::default();
-        own.insert(client, ticket, waiter.clone());
-        all.insert(client, ticket, waiter.clone());
-        Ok(waiter)
+        Ok(group.preview(request))
+    }
+
+    /// The request's group, with its pace loaded and the operator's last resume applied.
+    pub(super) async fn group_for(
+        &self,
+        request: &PacingRequest<'_>,
+    ) -> Result<Arc<HostGroup>, PacingError> {
+        let host = &request.origin.host;
+        // A host that joins a group takes its own gaps along, and those may be in the store.
+        let mut _former = None;
+        if !request.group.is_host(host) && self.groups.joined_by(host).is_none() {
+            let own = _former.insert(self.groups.named(&GroupName::Host(host.clone())));
+            self.ledger.load(own).await?;
+        }
+        let group = self.groups.find(host, &request.group);
+        self.ledger.load(&group).await?;
+        self.ledger.resume(&group, request);
+        Ok(group)
+    }
+
+    /// Saves idle groups, and drops from memory those that no request has touched meanwhile. While
+    /// the store fails, the groups stay.
+    pub(super) async fn move_to_store(&self, mut groups: Vec<Arc<HostGroup>>) {
+        while !groups.is_empty() && self.ledger.has_store() {
+            let batch = groups.split_off(groups.len().saturating_sub(SAVE_BATCH));
+            let paces = Vec::from_iter(batch.iter().map(|it| it.lock().schedule.pace.clone()));
+            if self.ledger.save(batch.clone()).await.is_err() {
+                return;
+            }
+            for (group, saved) in batch.into_iter().zip(paces) {
+                self.groups.forget(group, &saved);
+            }
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn groups(&self) -> &Groups {
+        &self.groups
+    }
+
+    pub(super) fn ledger(&self) -> &Arc<Ledger> {
+        &self.ledger
+    }
+
+    pub(super) fn fetches(&self) -> &Arc<Fetches> {
+        &self.fetches
+    }
+
+    pub(super) fn waiting_room(&self) -> &WaitingRoom {
+        &self.waiting_room
+    }
+
+    /// The request's group as the store and the fleet have it. A group that was not in memory is
+    /// forgotten again.
+    async fn peek(&self, request: &PacingRequest<'_>) -> Result<Arc<HostGroup>, PacingError> {
+        let known = self.groups.peek(&request.origin.host, &request.group);
+        let group = known.unwrap_or_else(|| HostGroup::new(request.group.clone()));
+        self.ledger.load(&group).await?;
+        self.ledger.resume(&group, request);
+        self.ledger.refresh(&group).await;
+        Ok(group)
     }
 }

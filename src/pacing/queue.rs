@@ -1,4 +1,7 @@
-//! The order of one host's waiting requests: clients take turns, oldest first within each.
+//! The order of one host's waiting requests.
+//!
+//! Each matched agent and kind of request has a lane, so that an agent with a long Crawl-delay holds
+//! up no other. Within a lane the clients take turns, and each client's oldest request goes first.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -11,31 +14,33 @@ use super::waits::Waits;
 use crate::policy::client::ClientId;
 use crate::policy::pacing::WaitCause;
 
-/// Lanes on one host. Every step scans them.
+/// Every step of a schedule scans the lanes of its host, so they are bounded.
 const MAX_LANES: usize = 1024;
-/// Clients whose last turn is remembered. Any other counts as having had none.
+/// How many clients' last turns are remembered. Any other client counts as having had none.
 const MAX_RECENT: usize = 256;
+/// How many clients of each lane are compared across lanes, to estimate a wait.
+const MAX_COMPARED: usize = 64;
 
 /// When a request reached the gate, and a number to break ties.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket(pub(super) Instant, u64);
+pub struct Ticket(Instant, u64);
 
 #[derive(Clone, Debug)]
 pub struct QueuedRequest {
     pub ticket: Ticket,
     pub params: Arc<PacingParams>,
-    /// The last dial of its origin failed.
+    /// Whether the last dial of the request's origin failed.
     pub is_unreachable: bool,
 }
 
 #[derive(Default)]
 pub struct HostQueue {
     lanes: Vec<Lane>,
-    /// Who has had turns, the latest last, with the number of that turn.
+    /// The clients that have had turns, each with the number of its last turn. The latest is last.
     recent: Vec<(ClientId, TurnKind, u64)>,
 }
 
-/// Lower goes first: the number of its client's last turn, then its age.
+/// The number of a client's last turn, and the age of its oldest request. The lowest goes first.
 pub type Rank = (u64, Ticket);
 
 /// Each kind of a client's requests takes turns of its own, so that neither a page's images nor
@@ -47,11 +52,15 @@ struct TurnKind {
     unreachable: bool,
 }
 
-/// The requests of one matched agent and kind, so that a slow agent holds up no other.
+/// The requests of one matched agent and kind. A lane in a queue is never empty.
+#[derive(Default)]
 struct Lane {
-    /// None of them is empty.
-    clients: Vec<ClientQueue>,
-    /// What its first request has waited for, and with it all behind.
+    /// The clients that have a request here, sorted by rank.
+    clients: VecDeque<ClientQueue>,
+    /// The rank by which each client is found in `clients`.
+    ranks: HashMap<ClientId, Rank>,
+    len: usize,
+    /// What the lane's first request has waited for, and with it all requests behind.
     waits: Waits,
 }
 
@@ -66,15 +75,15 @@ impl Ticket {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         Self(arrived, SERIAL.fetch_add(1, Relaxed))
     }
+
+    pub fn arrived(self) -> Instant {
+        self.0
+    }
 }
 
 impl HostQueue {
-    pub fn is_empty(&self) -> bool {
-        self.lanes.is_empty()
-    }
-
     pub fn len(&self) -> usize {
-        self.lanes.iter().flat_map(|lane| &lane.clients).map(|it| it.requests.len()).sum()
+        self.lanes.iter().map(|lane| lane.len).sum()
     }
 
     pub fn has_room(&self, request: &QueuedRequest) -> bool {
@@ -82,36 +91,31 @@ impl HostQueue {
     }
 
     pub fn push(&mut self, request: QueuedRequest) {
-        let lane = self.lane(&request).unwrap_or_else(|| {
-            self.lanes.push(Lane { clients: Vec::new(), waits: Waits::default() });
+        let index = self.lane(&request).unwrap_or_else(|| {
+            self.lanes.push(Lane::default());
             self.lanes.len() - 1
         });
         let last_turn = self.last_turn(&request);
-        let lane = &mut self.lanes[lane];
-        match lane.client(&request) {
-            Some(index) => {
-                let queue = &mut lane.clients[index];
-                queue.requests.insert(queue.older_than(&request), request);
-            }
-            None => lane.clients.push(ClientQueue { last_turn, requests: [request].into() }),
-        }
+        let lane = &mut self.lanes[index];
+        let mut queue =
+            lane.take(&request).unwrap_or(ClientQueue { last_turn, requests: [].into() });
+        queue.requests.insert(queue.older_than(&request), request);
+        lane.put(queue);
     }
 
     pub fn remove(&mut self, request: &QueuedRequest) {
-        let Some((lane, client)) = self.position(request) else { return };
-        let clients = &mut self.lanes[lane].clients;
-        let index = clients[client].older_than(request);
-        clients[client].requests.remove(index);
-        if clients[client].requests.is_empty() {
-            clients.swap_remove(client);
-        }
-        if clients.is_empty() {
-            self.lanes.swap_remove(lane);
+        let Some(index) = self.lane(request) else { return };
+        let lane = &mut self.lanes[index];
+        let Some(mut queue) = lane.take(request) else { return };
+        queue.requests.remove(queue.older_than(request));
+        lane.put(queue);
+        if lane.len == 0 {
+            self.lanes.swap_remove(index);
         }
     }
 
-    /// Sends the request's client to the back. It does so in the lane as well, where the client
-    /// must not lose its place by the turns that it has in others.
+    /// Sends the request's client to the back, among the lanes and within the request's own lane. In
+    /// its other lanes the client keeps its place.
     pub fn count_turn(&mut self, request: &QueuedRequest) {
         let (client, kind) = (&request.params.client, request.kind());
         let turn = self.recent.last().map_or(1, |(.., turn)| turn + 1);
@@ -126,17 +130,19 @@ impl HostQueue {
                 self.recent.push((client.clone(), kind, turn));
             }
         }
-        if let Some((lane, client)) = self.position(request) {
-            self.lanes[lane].clients[client].last_turn = turn;
+        if let Some(index) = self.lane(request)
+            && let Some(queue) = self.lanes[index].take(request)
+        {
+            self.lanes[index].put(ClientQueue { last_turn: turn, ..queue });
         }
     }
 
-    /// The first request of each lane. No other can be next.
+    /// The first request of each lane. Only one of these can be next.
     pub fn heads(&self) -> impl Iterator<Item = (Rank, &QueuedRequest)> {
         self.lanes.iter().map(Lane::head).map(|head| ((self.last_turn(head), head.ticket), head))
     }
 
-    /// Takes what each of [`Self::heads`] waits for from now on. `None` leaves that as it was.
+    /// Sets what each of [`Self::heads`] waits for from now on. `None` leaves a lane's cause as it was.
     pub fn set_causes(&mut self, causes: Vec<Option<WaitCause>>, now: Instant) {
         for (lane, cause) in self.lanes.iter_mut().zip(causes).filter(|(_, cause)| cause.is_some())
         {
@@ -144,31 +150,58 @@ impl HostQueue {
         }
     }
 
-    /// What the request's lane has waited for since it began.
     pub fn waits(&self, request: &QueuedRequest, now: Instant) -> Waits {
         self.lane(request).map(|lane| self.lanes[lane].waits.stopped_at(now)).unwrap_or_default()
     }
 
-    /// How many requests go before this one: in its lane, and in the others whose head `competes`.
-    pub fn ahead(&self, request: &QueuedRequest, competes: impl Fn(&PacingParams) -> bool) -> u32 {
+    /// How many requests of its own lane go before this one. Every other client has a turn between
+    /// two of the request's own client, and one before the first if its rank is lower.
+    pub fn ahead_in_lane(&self, request: &QueuedRequest) -> u32 {
+        let Some(lane) = self.lane(request).map(|index| &self.lanes[index]) else { return 0 };
+        let own_rank = self.rank(request);
+        let earlier = lane.clients.partition_point(|it| it.rank() < own_rank);
+        let ahead = match lane.queue_of(request).map_or(0, |own| own.older_than(request)) {
+            0 => earlier,
+            own_older => (lane.clients.iter().enumerate())
+                .map(|(index, it)| it.requests.len().min(own_older + usize::from(index < earlier)))
+                .sum(),
+        };
+        ahead.try_into().unwrap_or(u32::MAX)
+    }
+
+    /// At least how many requests go before this one, in its own lane and in those whose head
+    /// `competes`. A client that waits in several lanes has one turn for all of them.
+    pub fn ahead_on_host(
+        &self,
+        request: &QueuedRequest,
+        competes: impl Fn(&PacingParams) -> bool,
+    ) -> u32 {
         let own = (&request.params.client, request.kind());
         let (mut own_older, mut others) = (0, HashMap::new());
         let lanes = self.lanes.iter().filter(|it| it.takes(request) || competes(&it.head().params));
-        for queue in lanes.flat_map(|lane| &lane.clients) {
-            let first = queue.first();
-            match (&first.params.client, first.kind()) {
-                party if party == own => own_older += queue.older_than(request),
-                party => others.entry(party).or_insert((0, queue.rank())).0 += queue.requests.len(),
+        for lane in lanes {
+            if lane.head().kind() == request.kind() {
+                own_older += lane.queue_of(request).map_or(0, |queue| queue.older_than(request));
+            }
+            for queue in lane.clients.iter().take(MAX_COMPARED) {
+                let party = (&queue.first().params.client, queue.first().kind());
+                if party != own {
+                    others.entry(party).or_insert((0, queue.rank())).0 += queue.requests.len();
+                }
             }
         }
-        // Every other client has a turn between two of its own, and perhaps one before the first.
-        let own_queue =
-            self.position(request).map(|(lane, client)| &self.lanes[lane].clients[client]);
-        let own_rank =
-            own_queue.map_or((self.last_turn(request), request.ticket), ClientQueue::rank);
+        let own_rank = self.rank(request);
         let turns =
             |(count, rank): (usize, Rank)| count.min(own_older + usize::from(rank < own_rank));
-        (own_older + others.into_values().map(turns).sum::<usize>()).try_into().unwrap_or(u32::MAX)
+        let ahead = own_older + others.into_values().map(turns).sum::<usize>();
+        ahead.try_into().unwrap_or(u32::MAX).max(self.ahead_in_lane(request))
+    }
+
+    /// The rank that the request's client has in the request's lane, or would have if it joined.
+    fn rank(&self, request: &QueuedRequest) -> Rank {
+        let known =
+            self.lane(request).and_then(|it| self.lanes[it].ranks.get(&request.params.client));
+        known.copied().unwrap_or_else(|| (self.last_turn(request), request.ticket))
     }
 
     fn last_turn(&self, request: &QueuedRequest) -> u64 {
@@ -180,22 +213,9 @@ impl HostQueue {
     fn lane(&self, request: &QueuedRequest) -> Option<usize> {
         self.lanes.iter().position(|lane| lane.takes(request))
     }
-
-    /// The request's lane, and its client's queue in that.
-    fn position(&self, request: &QueuedRequest) -> Option<(usize, usize)> {
-        let lane = self.lane(request)?;
-        Some((lane, self.lanes[lane].client(request)?))
-    }
 }
 
 impl QueuedRequest {
-    /// The same request, without what it would be counted for.
-    pub fn uncounted(&self) -> Self {
-        let params =
-            PacingParams { budget: None, refusal_limit: None, ..PacingParams::clone(&self.params) };
-        Self { params: params.into(), ..*self }
-    }
-
     fn kind(&self) -> TurnKind {
         let (subresource, unpaced) = (self.params.subresource, self.params.is_unpaced());
         TurnKind { subresource, unpaced, unreachable: self.is_unreachable }
@@ -204,16 +224,33 @@ impl QueuedRequest {
 
 impl Lane {
     fn takes(&self, request: &QueuedRequest) -> bool {
-        let member = self.clients[0].first();
-        member.params.agent == request.params.agent && member.kind() == request.kind()
-    }
-
-    fn client(&self, request: &QueuedRequest) -> Option<usize> {
-        self.clients.iter().position(|it| it.first().params.client == request.params.client)
+        self.head().params.agent == request.params.agent && self.head().kind() == request.kind()
     }
 
     fn head(&self) -> &QueuedRequest {
-        self.clients.iter().min_by_key(|it| it.rank()).expect("no lane is empty").first()
+        self.clients[0].first()
+    }
+
+    fn queue_of(&self, request: &QueuedRequest) -> Option<&ClientQueue> {
+        self.clients.get(self.index(*self.ranks.get(&request.params.client)?))
+    }
+
+    /// Takes out the queue of the request's client, which [`Self::put`] sorts in again.
+    fn take(&mut self, request: &QueuedRequest) -> Option<ClientQueue> {
+        let rank = self.ranks.remove(&request.params.client)?;
+        self.clients.remove(self.index(rank)).inspect(|queue| self.len -= queue.requests.len())
+    }
+
+    fn put(&mut self, queue: ClientQueue) {
+        if let Some(first) = queue.requests.front() {
+            self.ranks.insert(first.params.client.clone(), queue.rank());
+            self.len += queue.requests.len();
+            self.clients.insert(self.index(queue.rank()), queue);
+        }
+    }
+
+    fn index(&self, rank: Rank) -> usize {
+        self.clients.partition_point(|queue| queue.rank() < rank)
     }
 }
 

@@ -1,328 +1,265 @@
-//! One request's steps through a schedule: [`Reservation::turn`], [`Reservation::slot`] and
-//! [`Reservation::commit`].
+//! The steps of one request, from joining a queue to leaving.
+//!
+//! ```text
+//! Reservation ─ wait_for_turn → Turn ─ take_slot → Slot ─ commit → InFlight
+//!                                │                  └ forfeit
+//!                                └ keep_turn
+//! ```
+//!
+//! Each step consumes the value that the step before it gave. Dropping any of these values frees
+//! what it holds and costs the host no gap, so a client may hang up at any point.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::entry::{QueueEntry, Stage};
 use super::error::{LongWait, PacingError};
-use super::group::GroupState;
-use super::ledger::Slot;
+use super::fetches::{FetchPermit, RobotsWait};
+use super::group::{Dial, Place};
+use super::in_flight::InFlight;
+use super::ledger::Booking;
 use super::pacer::Pacer;
-use super::queue::{QueuedRequest, Ticket};
+use super::queue::Ticket;
 use super::request::PacingRequest;
-use super::waiters::{QueueLimit, Waiter};
+use super::schedule::Forfeit;
 use super::waits::Waits;
 use crate::policy::pacing::WaitCause;
-use crate::target::Origin;
+use crate::target::{Host, Origin};
 
-/// A request's place in its host's queue. Dropping it frees whatever it holds, and uses no slot.
+/// A request's seniority and its waits, which last over all of its attempts.
 pub struct Reservation {
-    /// What the request has waited for, outside the queue too.
-    pub waits: Waits,
-    pub(super) pacer: Arc<Pacer>,
-    pub(super) ticket: Ticket,
-    /// When the request first had to wait.
-    pub(super) waiting_since: Option<Instant>,
-    /// What it had waited for fetches to start before that.
-    pub(super) waited_before: Duration,
-    pub(super) entry: Option<QueueEntry>,
-    /// The request is waiting for its turn to fetch robots.txt.
-    pub(super) awaits_fetch: bool,
-    slot: Option<Slot>,
-    /// How often it has had its turn and could not leave.
+    pacer: Arc<Pacer>,
+    ticket: Ticket,
+    /// The request's place in the queue, or a turn that it keeps while it is judged again.
+    place: Option<Place>,
+    waits: Waits,
+    /// When the request first had to wait in a queue. `max_wait` counts from here.
+    waiting_since: Option<Instant>,
+    /// How long the request had waited for fetches to start before `waiting_since`.
+    waited_before: Duration,
+    awaits_fetch: bool,
+    /// How often the request has had its turn and could not leave.
     restarts: u32,
-    /// The last slot was taken without the fleet's server.
+    /// Whether the last slot was taken without the fleet's server.
     paced_alone: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Turn {
-    Now,
-    /// Time has passed, and with it perhaps the rules. Judge the request again and come back.
-    AfterWait,
-}
+/// Permission to connect. No request that must keep a gap to this one gets a turn meanwhile.
+pub struct Turn(Place);
 
-/// What to sleep on, and until when.
-struct Sleep {
-    waiter: Arc<Waiter>,
-    until: Instant,
-    /// It changes when the request must be judged again.
-    generation: u64,
+/// Permission to send now. The request has been counted against its host's budget.
+pub struct Slot {
+    booking: Booking,
+    place: Place,
 }
 
 impl Reservation {
-    pub fn new(pacer: Arc<Pacer>, ticket: Ticket) -> Self {
-        Self {
-            waits: Waits::default(),
-            pacer,
-            ticket,
-            waiting_since: None,
-            waited_before: Duration::ZERO,
-            entry: None,
-            awaits_fetch: false,
-            slot: None,
-            restarts: 0,
-            paced_alone: false,
-        }
+    pub fn new(pacer: Arc<Pacer>, arrived: Instant) -> Self {
+        Self::with_ticket(pacer, Ticket::new(arrived))
     }
 
-    /// Waits for the request's turn to connect.
-    pub async fn turn(&mut self, request: &PacingRequest<'_>) -> Result<Turn, PacingError> {
-        let reloads = self.pacer.reloads.load(Relaxed);
-        let entry = self.enqueue(request)?;
-        if matches!(entry.stage, Stage::Connecting) && !request.params.has_counters() {
-            return Ok(Turn::Now);
-        }
-        let group = entry.group.clone();
-        let generation = reloads + group.state.lock().interruptions;
-        if request.params.has_counters() {
-            Box::pin(self.pacer.ledger.check(&group, &request.params)).await?;
-        }
-        let mut turn = Turn::Now;
-        loop {
-            let Some(sleep) = self.poll(request, &mut group.state.lock())? else { return Ok(turn) };
-            if sleep.generation != generation {
-                return Ok(Turn::AfterWait);
-            }
-            let _ = timeout_at(sleep.until, sleep.waiter.wake.notified()).await;
-            turn = Turn::AfterWait;
-        }
-    }
-
-    /// Spares the site a dial for a request that has its turn and cannot leave.
-    pub fn check_before_dial(&mut self, max_wait: Duration) -> Result<(), PacingError> {
-        if self.restarts > 1 && self.ticket.0.elapsed() > max_wait {
+    /// Waits for the request's turn. `None` means that time has passed, and with it perhaps the
+    /// rules: the caller judges the request again and comes back, and the request keeps its place.
+    pub async fn wait_for_turn(
+        &mut self,
+        request: &PacingRequest<'_>,
+    ) -> Result<Option<Turn>, PacingError> {
+        self.waits.stop();
+        let Some(place) = self.queue(request).await? else { return Ok(None) };
+        // These two checks spare the site a connection for a request that cannot leave.
+        if self.restarts > 1 && self.ticket.arrived().elapsed() > request.max_wait {
             let cause = self.waited_for().unwrap_or(WaitCause::Connect);
-            return Err(PacingError::TooLong(LongWait {
-                wait: Duration::ZERO,
-                cause,
-                backoff: None,
-            }));
+            let wait = LongWait { wait: Duration::ZERO, cause, backoff: None };
+            return Err(PacingError::TooLong(wait));
         }
-        let Some(entry) = &self.entry else { return Ok(()) };
-        self.pacer.ledger.check_fleet(&entry.group.name).map_err(|outage| {
-            self.forfeit(false);
-            PacingError::Fleet(outage)
-        })
+        if let Err(outage) = self.pacer.ledger().check_home(place.group().name()) {
+            place.forfeit(Forfeit::BeforeDial);
+            return Err(PacingError::Fleet(outage));
+        }
+        Ok(Some(Turn(place)))
     }
 
-    /// The requests of an origin that cannot be reached take turns with the host's others.
-    pub fn on_dial(&mut self, origin: &Origin, has_failed: bool) {
-        if let Some(entry) = &mut self.entry {
-            entry.group.state.lock().on_dial(origin, has_failed);
-            entry.request.is_unreachable = has_failed;
-        }
-    }
-
-    /// The request keeps its turn, and must be judged and connected again.
-    pub fn restart(&mut self) {
+    /// Holds on to a turn while the request is judged and connected again.
+    pub fn keep_turn(&mut self, turn: Turn) {
+        self.place = Some(turn.0);
         self.restarts += 1;
     }
 
-    /// With the connection ready, asks whether the request may leave now. If not, it is back in
-    /// the queue at its old position. A dial that has failed keeps the gaps too, but is not counted.
-    pub async fn slot(&mut self, is_connected: bool) -> Result<bool, PacingError> {
-        let Some(QueueEntry { group, request, .. }) = &self.entry else { return Ok(false) };
-        if group.state.lock().schedule.is_due(&request.params, Instant::now()) {
-            let uncounted = (!is_connected).then(|| request.uncounted());
-            match self.pacer.ledger.reserve(group, uncounted.as_ref().unwrap_or(request)).await {
-                Ok(slot) => self.slot = slot,
-                Err(error) => {
-                    if matches!(error, PacingError::Fleet(_)) {
-                        self.forfeit(true);
-                    }
-                    return Err(error);
+    /// Asks whether the request may leave now that its dial has ended. `None` means that a back-off
+    /// or another gate has come between, and the request is back in the queue at its old place.
+    ///
+    /// A dial that has failed keeps the host's gaps like any request, but spends no budget.
+    pub async fn take_slot(
+        &mut self,
+        Turn(mut place): Turn,
+        origin: &Origin,
+        dial: Dial,
+    ) -> Result<Option<Slot>, PacingError> {
+        if place.on_dial(origin, dial, Instant::now()) {
+            let uncounted = (dial == Dial::Failed).then(|| place.params().uncounted().into());
+            let params = uncounted.as_ref().unwrap_or(place.params());
+            match self.pacer.ledger().book(place.group(), params, self.ticket.arrived()).await {
+                Ok(Some(booking)) if !place.is_backing_off() => {
+                    self.paced_alone = booking.is_without_fleet();
+                    return Ok(Some(Slot { booking, place }));
                 }
+                Ok(_) => {}
+                Err(outage @ PacingError::Fleet(_)) => {
+                    place.forfeit(Forfeit::AfterDial);
+                    return Err(outage);
+                }
+                Err(error) => return Err(error),
             }
         }
-        let Some(entry) = &mut self.entry else { return Ok(false) };
-        let mut state = entry.group.state.lock();
-        if let Some(slot) = &self.slot
-            && state.schedule.pace.backoff.until.is_none_or(|until| until <= Instant::now())
-        {
-            self.paced_alone = slot.is_alone;
-            return Ok(true);
+        tracing::debug!("pacing: the host is no longer free; back in the queue");
+        place.requeue();
+        self.place = Some(place);
+        self.restarts += 1;
+        Ok(None)
+    }
+
+    /// Gives a permit to fetch a policy file, if one is free and the host is in no group.
+    pub fn try_fetch(&self, request: &PacingRequest<'_>) -> Option<FetchPermit> {
+        if request.is_grouped {
+            return None;
         }
-        entry.vacate(&mut state, &mut self.waits);
-        entry.stage = Stage::waiting(&entry.request, &mut state, Instant::now());
-        state.wake_next();
-        drop(state);
-        (self.slot, self.restarts) = (None, self.restarts + 1);
-        Ok(false)
+        self.pacer.fetches().try_start(&request.params.client, self.ticket)
     }
 
-    /// Uses the slot: the request leaves now, and gaps count from here.
-    pub fn commit(&mut self) {
-        let Some(slot) = self.slot.take() else { return };
-        self.use_turn();
-        slot.commit();
-    }
-
-    /// Ends the turn with a send. What keeps no gap and has no budget needs no slot for that.
-    pub(super) fn use_turn(&mut self) {
-        if let Some(entry) = &mut self.entry {
-            let (mut state, now) = (entry.group.state.lock(), Instant::now());
-            entry.stage = Stage::Sent(now);
-            state.schedule.send(&entry.request, now);
-            state.wake_next();
-        }
-    }
-
-    /// The request has its turn, and an outage refuses it. Those behind it wait as if it had left,
-    /// so that a short outage costs only the requests that fall due in it.
-    pub fn forfeit(&mut self, has_dialled: bool) {
-        if let Some(QueueEntry { group, request, stage: Stage::Connecting, .. }) = &self.entry {
-            let (schedule, now) = (&mut group.state.lock().schedule, Instant::now());
-            if !schedule.queue.is_empty() {
-                schedule.pace.commit(&request.params, now);
-                schedule.queue.count_turn(request);
-            } else if has_dialled {
-                schedule.defer((now + request.params.delay, WaitCause::Delay));
+    /// Waits for a permit to fetch a policy file. The request first gives up any turn that it has,
+    /// because the fetch might be waiting for that very turn.
+    pub async fn fetch(&mut self, request: &PacingRequest<'_>) -> Result<FetchPermit, PacingError> {
+        self.leave_queue();
+        self.awaits_fetch = true;
+        let start = Instant::now();
+        let since = self.waiting_since.unwrap_or(start) - self.waited_before;
+        let mut in_group = None;
+        if request.is_grouped {
+            let mut fetch = Self::with_ticket(self.pacer.clone(), self.ticket);
+            fetch.waiting_since = Some(since);
+            while in_group.is_none() {
+                in_group = fetch.queue(request).await?.map(InFlight::new);
             }
         }
-        self.release();
+        let (fetches, room) = (self.pacer.fetches(), self.pacer.waiting_room());
+        let permit = fetches.wait(room, request, self.ticket, since + request.max_wait).await?;
+        // `max_wait` limits the wait for the permit, but not the fetch that follows.
+        if self.waiting_since.is_none() {
+            self.waited_before += start.elapsed();
+        }
+        self.awaits_fetch = false;
+        Ok(permit.holding(in_group))
     }
 
-    /// Gives up the place or the turn. The ticket stays valid.
-    pub fn release(&mut self) {
-        self.slot = None;
-        if let Some(entry) = self.entry.take() {
-            entry.leave(&self.pacer, &mut self.waits);
-        }
+    /// Shows the request as waiting for the host's robots.txt, until the result is dropped.
+    pub fn await_robots(&self, host: &Host) -> RobotsWait {
+        self.pacer.fetches().await_robots(host)
+    }
+
+    /// Charges the time from now on to `cause`, for a wait outside the queue.
+    pub fn start_wait(&mut self, cause: WaitCause) {
+        self.waits.switch(Some(cause), Instant::now());
     }
 
     /// What the request has waited for the most so far, if it has waited.
     pub fn waited_for(&self) -> Option<WaitCause> {
         let mut waits = self.waits.clone();
         waits.stop();
-        if let Some(entry @ QueueEntry { stage: Stage::Waiting(_), .. }) = &self.entry {
-            waits.add(&entry.waits(&entry.group.state.lock(), Instant::now()));
+        if let Some(place) = &self.place {
+            waits.add(&place.waits());
         }
         waits.largest()
     }
 
-    /// Whether it is waiting for a turn, to be sent or to fetch robots.txt.
+    /// Whether the request is waiting for a turn, either to be sent or to fetch a policy file.
     pub fn is_queued(&self) -> bool {
-        self.awaits_fetch || self.entry.as_ref().is_some_and(|entry| entry.waiter.is_some())
+        self.awaits_fetch || self.place.as_ref().is_some_and(Place::has_slept)
     }
 
     /// Whether the gate is going on without its fleet's server.
     pub fn in_fleet_outage(&self) -> bool {
-        self.paced_alone || self.pacer.ledger.is_alone()
+        self.paced_alone || self.pacer.ledger().is_without_fleet()
     }
 
-    /// Joins the schedule, unless the request is already in it with the same params.
-    fn enqueue(&mut self, request: &PacingRequest<'_>) -> Result<&QueueEntry, PacingError> {
-        loop {
-            let group = self.pacer.groups.find(&request.origin.host, &request.group);
-            self.pacer.ledger.resume(&group, request);
-            let (mut params, now) = (request.params.clone(), Instant::now());
-            if let Some(cap) = request.crawl_delay_cap {
-                let delays = &mut group.state.lock().crawl_delays;
-                params.crawl_delay =
-                    delays.slowest(request.origin, &params.agent, params.crawl_delay, now).min(cap);
-            }
-            let is_current = |it: &mut QueueEntry| {
-                Arc::ptr_eq(&it.group, &group)
-                    && *it.request.params == params
-                    && it.sent().is_none()
-            };
-            if let Some(entry) = self.entry.take_if(is_current) {
-                return Ok(self.entry.insert(entry));
-            }
-            self.release();
-            let mut state = group.state.lock();
-            if state.evicted {
-                continue;
-            }
-            let is_unreachable = state.is_unreachable(request.origin);
-            let queued =
-                QueuedRequest { ticket: self.ticket, params: params.into(), is_unreachable };
-            if !state.schedule.queue.has_room(&queued)
-                || !state.schedule.pace.has_room(&queued.params, now)
-            {
-                return Err(PacingError::HostFull(state.long_wait(&queued, now)));
-            }
-            let stage = match state.schedule.try_start(&queued.params, now) {
-                true => Stage::Connecting,
-                false => Stage::waiting(&queued, &mut state, now),
-            };
-            state.requests += 1;
-            drop(state);
-            return Ok(self.entry.insert(QueueEntry {
-                group,
-                request: queued,
-                stage,
-                waiter: None,
-            }));
+    fn with_ticket(pacer: Arc<Pacer>, ticket: Ticket) -> Self {
+        Self {
+            pacer,
+            ticket,
+            place: None,
+            waits: Waits::default(),
+            waiting_since: None,
+            waited_before: Duration::ZERO,
+            awaits_fetch: false,
+            restarts: 0,
+            paced_alone: false,
         }
     }
 
-    /// None once it is the request's turn.
-    fn poll(
-        &mut self,
-        request: &PacingRequest<'_>,
-        state: &mut GroupState,
-    ) -> Result<Option<Sleep>, PacingError> {
-        let Some(entry @ QueueEntry { stage: Stage::Waiting(_), .. }) = &mut self.entry else {
-            return Ok(None);
+    /// Gives the request's place if it has its turn at once. Otherwise this sleeps until the turn
+    /// comes or the queue is interrupted, and keeps the place for the next call.
+    async fn queue(&mut self, request: &PacingRequest<'_>) -> Result<Option<Place>, PacingError> {
+        let reloads = self.pacer.waiting_room().interruptions();
+        let place = loop {
+            let group = self.pacer.group_for(request).await?;
+            let now = Instant::now();
+            let params = group.params_for(request, now);
+            if let Some(place) = self.place.take_if(|place| place.is_for(&group, &params)) {
+                break place;
+            }
+            self.leave_queue();
+            let joined = Place::join(&self.pacer, group, self.ticket, request.origin, params, now)?;
+            if let Some(place) = joined {
+                break place;
+            }
         };
-        let now = Instant::now();
-        if entry.request.is_unreachable != state.is_unreachable(request.origin) {
-            entry.vacate(state, &mut self.waits);
-            entry.request.is_unreachable ^= true;
-            entry.stage = Stage::waiting(&entry.request, state, now);
+        if place.has_turn() && !request.params.has_counters() {
+            return Ok(Some(place));
         }
-        let due = match state.schedule.next(now) {
-            Some(next) if next.request.ticket != self.ticket => {
-                state.waiters.wake(&next.request.params.client, next.request.ticket);
-                None
-            }
-            Some(next) if next.at.is_none() => {
-                entry.vacate(state, &mut self.waits);
-                entry.unlist_waiter(state, &self.pacer);
-                entry.waiter = None;
-                entry.stage = Stage::Connecting;
-                state.schedule.start(&entry.request.params);
-                state.wake_next();
+        let place = self.place.insert(place);
+        let interruptions = reloads + place.group().lock().interruptions();
+        if request.params.has_counters() {
+            Box::pin(self.pacer.ledger().check(place.group(), &request.params)).await?;
+        }
+        let mut has_slept = false;
+        let patience = request.max_wait.saturating_sub(self.waited_before);
+        let mut deadline = |now| *self.waiting_since.get_or_insert(now) + patience;
+        while let Some(sleep) = place.poll(request, &mut self.waits, &mut deadline)? {
+            if sleep.interruptions != interruptions {
                 return Ok(None);
             }
-            next => next.and_then(|next| next.at),
-        };
-
-        let deadline = *self.waiting_since.get_or_insert(now)
-            + request.max_wait.saturating_sub(self.waited_before);
-        let mut long_wait = state.long_wait(&entry.request, now);
-        if now >= deadline || long_wait.wait > deadline - now {
-            if now >= deadline {
-                long_wait.cause = entry.waits(state, now).largest().unwrap_or(long_wait.cause);
+            if !has_slept {
+                let LongWait { wait, cause, .. } = sleep.expected;
+                tracing::debug!("pacing: waiting at least {wait:.3?} for {}", cause.as_str());
             }
-            return Err(PacingError::TooLong(long_wait));
+            let _ = timeout_at(sleep.until, sleep.waiter.woken()).await;
+            has_slept = true;
         }
-        let waiter = match &entry.waiter {
-            Some(waiter) => waiter.displaced.get().map_or(Ok(waiter.clone()), |&limit| Err(limit)),
-            None => self.pacer.admit_waiter(&mut state.waiters, request, self.ticket),
-        };
-        let waiter = waiter.map_err(|limit| match limit {
-            QueueLimit::Host => PacingError::HostFull(long_wait),
-            QueueLimit::Gate => PacingError::GateFull,
-        })?;
-        entry.waiter = Some(waiter.clone());
-        // Read only now that a reload or a stop would wake it.
-        if self.pacer.closed.load(Relaxed) {
-            return Err(PacingError::Closed);
+        if has_slept {
+            tracing::debug!("pacing: the wait is over");
         }
-        let generation = self.pacer.reloads.load(Relaxed) + state.interruptions;
-        Ok(Some(Sleep { waiter, until: due.map_or(deadline, |due| due.min(deadline)), generation }))
+        Ok(self.place.take_if(|_| !has_slept))
+    }
+
+    fn leave_queue(&mut self) {
+        if let Some(place) = self.place.take() {
+            self.waits.add(&place.waits());
+        }
     }
 }
 
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.release();
+impl Slot {
+    /// The request leaves now, and the host's gaps count from here.
+    pub fn commit(self) -> InFlight {
+        let in_flight = InFlight::new(self.place);
+        self.booking.commit();
+        in_flight
+    }
+
+    /// Gives the slot up because a fault of the gate's own refuses the request. The requests behind
+    /// it wait as if it had left.
+    pub fn forfeit(self) {
+        drop(self.booking);
+        self.place.forfeit(Forfeit::AfterDial);
     }
 }

@@ -1,9 +1,9 @@
-//! Whose turn it is on one host. It is handed the time and answers when to ask again: no I/O, no
-//! clock.
+//! Whose turn it is on one host. A schedule is handed the time and answers when to ask again, so it
+//! has no I/O and no clock.
 //!
-//! A request waits, then has its turn, in which it connects, then is sent. Gaps count from the
-//! send, and nobody who must keep a gap to a request gets a turn while that one connects. So a slow
-//! handshake cannot bring two requests closer.
+//! A request waits, connects during its turn, and is then sent. Gaps count from the send. While one
+//! request connects, no request that must keep a gap to it gets a turn, so a slow handshake cannot
+//! bring two requests closer.
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
@@ -12,45 +12,79 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::queue::{HostQueue, QueuedRequest};
-use super::rules::{Due, Health, Pace, PacingParams};
+use super::rules::{Due, Pace, PacingParams};
+use super::waits::Waits;
 use crate::policy::pacing::WaitCause;
 
 #[derive(Default)]
 pub struct Schedule {
     pub pace: Pace,
-    pub health: Health,
-    pub queue: HostQueue,
+    queue: HostQueue,
     connecting: Vec<Arc<PacingParams>>,
-    /// Requests that are connecting or sent.
+    /// How many requests are connecting or sent.
     in_flight: u32,
-    /// Nothing has its turn until then.
+    /// No request has its turn before this time, which the fleet has named.
     deferred: Option<Due>,
 }
 
 /// The one waiting request that has to be awake.
 pub struct NextTurn {
     pub request: QueuedRequest,
-    /// When it must ask again; `None` if it may have its turn now.
+    /// When the request must ask again. `None` means that it may have its turn now.
     pub at: Option<Instant>,
 }
 
+/// The point at which a request has to give up its turn.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Forfeit {
+    BeforeDial,
+    AfterDial,
+}
+
 impl Schedule {
+    /// Whether the queue and the pace can take one more kind of request, if this is a new kind.
+    pub fn has_room(&self, request: &QueuedRequest, now: Instant) -> bool {
+        self.queue.has_room(request) && self.pace.has_room(&request.params, now)
+    }
+
+    /// Adds a request to the queue, and gives [`Self::waits`] for it.
+    pub fn enqueue(&mut self, request: &QueuedRequest, now: Instant) -> Waits {
+        self.queue.push(request.clone());
+        self.waits(request, now)
+    }
+
+    /// Takes a request out of the queue, and gives [`Self::waits`] for it.
+    pub fn dequeue(&mut self, request: &QueuedRequest, now: Instant) -> Waits {
+        let waits = self.waits(request, now);
+        self.queue.remove(request);
+        waits
+    }
+
+    /// What the request's lane has waited for since the lane began.
+    pub fn waits(&self, request: &QueuedRequest, now: Instant) -> Waits {
+        self.queue.waits(request, now)
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.queue.len()
+    }
+
     /// Gives a request that has not joined the queue its turn, if nothing stands in the way.
     pub fn try_start(&mut self, params: &Arc<PacingParams>, now: Instant) -> bool {
-        let is_clear = self.queue.is_empty() && self.obstacle(params, now).is_none();
+        let is_clear = self.waiting() == 0 && self.obstacle(params, now).is_none();
         if is_clear {
             self.start(params);
         }
         is_clear
     }
 
-    /// The request that may have its turn, or else the first that time alone can make due. It must
-    /// be asked again after every change.
+    /// The request that may have its turn, or else the first that time alone can make due. The
+    /// answer holds only until the schedule changes.
     pub fn next(&mut self, now: Instant) -> Option<NextTurn> {
         let heads: Vec<_> = self.queue.heads().collect();
         let causes: Vec<_> = heads.iter().map(|(_, it)| self.obstacle(&it.params, now)).collect();
-        // A request yields to one before it that only the host holds back, or laxer params could
-        // starve that one. A subresource yields only to one that is due.
+        // A page yields to an earlier request that only the host's gaps hold back, or pages with laxer
+        // params could starve that request. A subresource yields only to a request that is due.
         let first_rank = |due: &dyn Fn(&PacingParams) -> Option<Due>| {
             let is_ready = |params| is_past(due(params), now) && self.is_agent_free(params);
             heads.iter().filter(|(_, it)| is_ready(&it.params)).map(|(rank, _)| *rank).min()
@@ -85,11 +119,11 @@ impl Schedule {
         is_past(self.due(params, now), now)
     }
 
-    /// A connecting request leaves. Only this uses up a slot.
+    /// A connecting request leaves, and gaps count from here.
     pub fn send(&mut self, request: &QueuedRequest, now: Instant) {
         self.stop_connecting(&request.params);
         self.pace.commit(&request.params, now);
-        self.health.on_send(&request.params, now);
+        self.pace.health.on_send(&request.params, now);
         self.queue.count_turn(request);
     }
 
@@ -104,16 +138,23 @@ impl Schedule {
         self.in_flight -= 1;
     }
 
-    /// Takes a sample of the host's latency.
-    pub fn measure(
-        &mut self,
-        params: &PacingParams,
-        sent: Instant,
-        now: Instant,
-        is_success: bool,
-    ) {
-        self.health.measure(now - sent, is_success);
-        self.pace.keep_until(now + self.health.gap(params));
+    /// An outage refuses a request that has its turn. The requests behind it wait as if it had
+    /// left, so that a short outage costs only the requests that fall due in it. With nobody behind,
+    /// a dial still keeps the `delay`, so that a crawler's retries do not flood the site with dials.
+    pub fn forfeit(&mut self, request: &QueuedRequest, when: Forfeit, now: Instant) {
+        if self.waiting() > 0 {
+            self.pace.commit(&request.params, now);
+            self.queue.count_turn(request);
+        } else if when == Forfeit::AfterDial {
+            self.defer((now + request.params.delay, WaitCause::Delay));
+        }
+    }
+
+    /// The pace as it would be if every connecting request left now.
+    pub fn pace_once_connected(&self, now: Instant) -> Pace {
+        let mut pace = self.pace.clone();
+        self.connecting.iter().for_each(|params| pace.commit(params, now));
+        pace
     }
 
     pub fn defer(&mut self, due: Due) {
@@ -121,20 +162,20 @@ impl Schedule {
         self.pace.keep_until(due.0);
     }
 
-    /// The least that a request will wait if nobody ahead of it hangs up, and what most of that is
-    /// for. Latency is not extrapolated, since the next response may change it.
+    /// The least that a request will wait if nobody ahead of it hangs up, and the main cause of the
+    /// wait. Latency is not extrapolated, since the next response may change it.
     pub fn expected_wait(&self, request: &QueuedRequest, now: Instant) -> (Duration, WaitCause) {
         let params = &*request.params;
         let then = |due: Option<Due>, gaps: Duration, cause| {
             let (at, first_cause) = due.filter(|(at, _)| *at > now).unwrap_or((now, cause));
             ((at - now).saturating_add(gaps), if gaps > at - now { cause } else { first_cause })
         };
-        // Those held back by a Crawl-delay of their own will be overtaken.
+        // Requests that a longer Crawl-delay of their own holds back will be overtaken.
         let competes =
             |other: &PacingParams| !other.subresource && other.crawl_delay <= params.delay;
-        let on_host = self.queue.ahead(request, competes) + self.count_connecting(competes);
+        let on_host = self.queue.ahead_on_host(request, competes) + self.count_connecting(competes);
         let by_host = params.delay.saturating_mul(on_host.saturating_sub(params.burst.get() - 1));
-        let of_agent = self.queue.ahead(request, |_| false) + self.agent_connecting(params);
+        let of_agent = self.queue.ahead_in_lane(request) + self.agent_connecting(params);
         let by_agent = params.crawl_delay.saturating_mul(of_agent);
         let wait = then(self.pace.host_due(params, now), by_host, WaitCause::Delay).max(then(
             self.due(params, now),
@@ -170,8 +211,7 @@ impl Schedule {
     }
 
     fn due(&self, params: &PacingParams, now: Instant) -> Option<Due> {
-        let latency = self.health.due(params).map(|at| (at, WaitCause::Latency));
-        self.pace.due(params, now).max(latency).max(self.deferred)
+        self.pace.due(params, now).max(self.deferred)
     }
 
     /// What keeps a request from its turn, the queue aside.
@@ -186,7 +226,7 @@ impl Schedule {
 
     /// Whether the host's gaps leave room for this request beside those that are connecting.
     fn is_host_free(&self, params: &PacingParams, now: Instant) -> bool {
-        let has_latency_gap = !self.health.gap(params).is_zero();
+        let has_latency_gap = !self.pace.health.gap(params).is_zero();
         if params.delay.is_zero() && !has_latency_gap {
             return true;
         }

@@ -1,25 +1,39 @@
-//! Sleeping requests, within a limit at which the client that holds the most gives way.
+//! The requests that sleep, and the limits on their number.
+//!
+//! A sleeping request is listed twice: with the group or the fetch that it waits for, and in the
+//! gate's [`WaitingRoom`]. At either limit, the client that holds the most requests gives way.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::queue::Ticket;
+use super::request::PacingRequest;
 use crate::policy::client::ClientId;
+
+/// Every request of the gate that waits for a turn or a fetch.
+#[derive(Default)]
+pub struct WaitingRoom {
+    /// This lock is always taken after that of a group or of the fetches.
+    all: Mutex<Waiters>,
+    interruptions: AtomicU64,
+    is_closed: AtomicBool,
+}
 
 #[derive(Default)]
 pub struct Waiters {
-    /// None of them is empty.
+    /// A client with no waiting request has no entry.
     by_client: HashMap<ClientId, BTreeMap<Ticket, Arc<Waiter>>>,
     len: usize,
 }
 
 #[derive(Default)]
 pub struct Waiter {
-    pub wake: Notify,
-    /// Set if it has had to make room for another client's request.
-    pub displaced: OnceLock<QueueLimit>,
+    wake: Notify,
+    displaced_by: OnceLock<QueueLimit>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,43 +42,56 @@ pub enum QueueLimit {
     Gate,
 }
 
+impl WaitingRoom {
+    /// Lists a request here and in `own`, which may hold `max_own`, if both have room for it.
+    pub fn admit(
+        &self,
+        own: &mut Waiters,
+        max_own: usize,
+        request: &PacingRequest<'_>,
+        ticket: Ticket,
+    ) -> Result<Arc<Waiter>, QueueLimit> {
+        let (client, mut all) = (&request.params.client, self.all.lock());
+        if let Some((other, ticket)) = own.make_room(client, max_own, QueueLimit::Host)? {
+            all.remove(&other, ticket);
+        }
+        all.make_room(client, request.max_queued, QueueLimit::Gate)?;
+        let waiter = Arc::<Waiter>::default();
+        own.insert(client, ticket, waiter.clone());
+        all.insert(client, ticket, waiter.clone());
+        Ok(waiter)
+    }
+
+    pub fn leave(&self, own: &mut Waiters, client: &ClientId, ticket: Ticket) {
+        own.remove(client, ticket);
+        self.all.lock().remove(client, ticket);
+    }
+
+    /// Sends every waiting request back to be judged again. Each keeps its place.
+    pub fn interrupt(&self) {
+        self.interruptions.fetch_add(1, Relaxed);
+        self.all.lock().wake_all();
+    }
+
+    pub fn interruptions(&self) -> u64 {
+        self.interruptions.load(Relaxed)
+    }
+
+    pub fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+        self.interrupt();
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Relaxed)
+    }
+
+    pub fn len(&self) -> usize {
+        self.all.lock().len
+    }
+}
+
 impl Waiters {
-    /// Makes room for one more of the client's, if need be by displacing the newest request of a
-    /// client that holds more, which it names.
-    pub fn make_room(
-        &mut self,
-        client: &ClientId,
-        max: usize,
-        limit: QueueLimit,
-    ) -> Result<Option<(ClientId, Ticket)>, QueueLimit> {
-        if self.len < max {
-            return Ok(None);
-        }
-        let own = self.by_client.get(client).map_or(0, BTreeMap::len);
-        let largest = self.by_client.iter().max_by_key(|(_, held)| held.len());
-        let (other, held) = largest.filter(|(_, held)| held.len() > own).ok_or(limit)?;
-        let (other, ticket) = (other.clone(), *held.keys().next_back().ok_or(limit)?);
-        let waiter = self.remove(&other, ticket).ok_or(limit)?;
-        let _ = waiter.displaced.set(limit);
-        waiter.wake.notify_one();
-        Ok(Some((other, ticket)))
-    }
-
-    pub fn insert(&mut self, client: &ClientId, ticket: Ticket, waiter: Arc<Waiter>) {
-        let replaced = self.by_client.entry(client.clone()).or_default().insert(ticket, waiter);
-        self.len += usize::from(replaced.is_none());
-    }
-
-    pub fn remove(&mut self, client: &ClientId, ticket: Ticket) -> Option<Arc<Waiter>> {
-        let held = self.by_client.get_mut(client)?;
-        let waiter = held.remove(&ticket)?;
-        if held.is_empty() {
-            self.by_client.remove(client);
-        }
-        self.len -= 1;
-        Some(waiter)
-    }
-
     pub fn wake(&self, client: &ClientId, ticket: Ticket) {
         if let Some(waiter) = self.by_client.get(client).and_then(|held| held.get(&ticket)) {
             waiter.wake.notify_one();
@@ -82,7 +109,50 @@ impl Waiters {
             .filter_map(|(client, held)| Some((client, *held.first_key_value()?.0)))
     }
 
-    pub fn len(&self) -> usize {
-        self.len
+    /// Makes room for one more request of `client`. At the limit, this displaces the newest request
+    /// of a client that holds more, and returns which request that was.
+    fn make_room(
+        &mut self,
+        client: &ClientId,
+        max: usize,
+        limit: QueueLimit,
+    ) -> Result<Option<(ClientId, Ticket)>, QueueLimit> {
+        if self.len < max {
+            return Ok(None);
+        }
+        let own = self.by_client.get(client).map_or(0, BTreeMap::len);
+        let largest = self.by_client.iter().max_by_key(|(_, held)| held.len());
+        let (other, held) = largest.filter(|(_, held)| held.len() > own).ok_or(limit)?;
+        let (other, ticket) = (other.clone(), *held.keys().next_back().ok_or(limit)?);
+        let waiter = self.remove(&other, ticket).ok_or(limit)?;
+        let _ = waiter.displaced_by.set(limit);
+        waiter.wake.notify_one();
+        Ok(Some((other, ticket)))
+    }
+
+    fn insert(&mut self, client: &ClientId, ticket: Ticket, waiter: Arc<Waiter>) {
+        let replaced = self.by_client.entry(client.clone()).or_default().insert(ticket, waiter);
+        self.len += usize::from(replaced.is_none());
+    }
+
+    fn remove(&mut self, client: &ClientId, ticket: Ticket) -> Option<Arc<Waiter>> {
+        let held = self.by_client.get_mut(client)?;
+        let waiter = held.remove(&ticket)?;
+        if held.is_empty() {
+            self.by_client.remove(client);
+        }
+        self.len -= 1;
+        Some(waiter)
+    }
+}
+
+impl Waiter {
+    pub async fn woken(&self) {
+        self.wake.notified().await;
+    }
+
+    /// The limit at which this request has had to make room for another client's, if it has.
+    pub fn displaced_by(&self) -> Option<QueueLimit> {
+        self.displaced_by.get().copied()
     }
 }

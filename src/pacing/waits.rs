@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use crate::policy::pacing::WaitCause;
 
-/// The log gives waits in whole milliseconds.
+/// A shorter wait is not named, because the audit log gives waits in whole milliseconds.
 const SHORTEST: Duration = Duration::from_millis(1);
 
 /// A stopwatch for each cause, of which at most one runs.
@@ -22,10 +22,6 @@ impl Waits {
         if let Some((old, since)) = std::mem::replace(&mut self.running, cause.zip(Some(now))) {
             self.totals[old as usize] += now - since;
         }
-    }
-
-    pub fn start(&mut self, cause: WaitCause) {
-        self.switch(Some(cause), Instant::now());
     }
 
     pub fn stop(&mut self) {
@@ -51,7 +47,7 @@ impl Waits {
         self
     }
 
-    /// Leaves out the stopwatch that is running.
+    /// The cause with the most time, leaving out the stopwatch that is running.
     pub fn largest(&self) -> Option<WaitCause> {
         let (time, cause) = self.totals.into_iter().zip(WaitCause::ALL).max()?;
         (time >= SHORTEST).then_some(cause)

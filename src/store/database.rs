@@ -10,9 +10,9 @@ use jiff::Timestamp;
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use rusqlite::{Connection, OpenFlags};
 
+use super::clears;
 use super::error::Error;
 use super::sql::{damage, transact};
-use super::{clears, counters};
 use crate::state;
 
 pub const FILE_NAME: &str = "store.db";
@@ -21,7 +21,7 @@ pub const SET_ASIDE_PREFIX: &str = "store.damaged-";
 pub const VERSION: i32 = MIGRATIONS.len() as i32;
 
 /// Each takes the schema from the version that is its index to the next.
-const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("schema2.sql")];
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"crgt");
 /// How long to wait for another process's commit.
 pub const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -185,13 +185,14 @@ fn version(db: &Connection) -> rusqlite::Result<i32> {
     let pragma = |name| db.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
     let tables: i32 = db.query_row(
         "SELECT count(*) FROM sqlite_schema
-         WHERE name IN ('files', 'bodies', 'entries', 'paces', 'clears')",
+         WHERE name IN ('files', 'bodies', 'entries', 'paces', 'clears', 'hosts', 'counters')",
         [],
         |row| row.get(0),
     )?;
     match (pragma("application_id")?, pragma("user_version")?) {
         (0, 0) if pragma("schema_version")? == 0 => Ok(0),
-        (APPLICATION_ID, VERSION) if tables != 5 => Err(damage("a table is missing")),
+        (APPLICATION_ID, 1) if tables < 5 => Err(damage("a table is missing")),
+        (APPLICATION_ID, VERSION) if tables < 7 => Err(damage("a table is missing")),
         (APPLICATION_ID, version @ 1..) => Ok(version),
         _ => Err(damage("it is another program's database")),
     }
@@ -206,7 +207,6 @@ fn migrate(db: &Connection, from: i32) -> rusqlite::Result<()> {
             db.pragma_update(None, "user_version", version)
         })?;
     }
-    db.execute_batch(counters::CREATE_TABLE)?;
     db.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false).map(drop)
 }
 

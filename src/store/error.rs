@@ -29,6 +29,8 @@ pub enum Error {
     Unusable { path: PathBuf, cause: String, hint: &'static str },
     #[error("the entry cites a file that the store does not hold")]
     FileNotHeld,
+    #[error("the store does not answer; check the disk")]
+    Stalled,
     #[error("the store is closed")]
     Closed,
 }
@@ -72,7 +74,7 @@ impl Error {
             Self::Unusable { path, cause, hint } => {
                 format!("{}; {hint}", cause.replace(&format!(": {}", path.display()), ""))
             }
-            Self::FileNotHeld | Self::Closed => self.to_string(),
+            Self::FileNotHeld | Self::Stalled | Self::Closed => self.to_string(),
         }
     }
 }

@@ -5,7 +5,6 @@
 //! [`Store`]; a command uses a [`Reader`] or [`clear`].
 
 mod clears;
-mod counters;
 mod database;
 mod entries;
 mod error;
@@ -26,16 +25,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use rusqlite::Connection;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 pub use self::clears::ClearMark;
 use self::database::Database;
 pub use self::entries::Put;
 pub use self::error::Error;
-use self::job::Work;
-pub use self::paces::PaceRow;
+pub use self::paces::{PaceFields, PaceRow, PaceUpdate};
 pub use self::reader::{Listing, Reader, is_in};
 pub use self::remove::clear;
 use self::worker::Worker;
@@ -59,12 +54,6 @@ pub struct Stored {
     /// The latest clear when the entry was read, for the `put` that follows a fetch.
     pub mark: ClearMark,
 }
-
-/// Turns the stored counters into the new ones and the time at which they stop mattering, within
-/// one transaction.
-pub trait CounterUpdate<T>: Fn(Option<T>) -> (T, Timestamp) + Send + 'static {}
-
-impl<T, F: Fn(Option<T>) -> (T, Timestamp) + Send + 'static> CounterUpdate<T> for F {}
 
 impl Store {
     /// Opens the store, making it if need be. A damaged one is set aside.
@@ -125,46 +114,24 @@ impl Store {
         }
     }
 
-    /// Saves a pace within moments. Never blocks.
-    pub fn note_pace(&self, row: PaceRow) {
-        self.worker.note(move |db| paces::save(db, &row));
+    /// The pace of a host or group, which has no fields if the store does not know it.
+    pub async fn pace(&self, name: String) -> Result<PaceFields, Error> {
+        self.worker.read(move |db| paces::get(db, &name)).await
     }
 
-    /// Returns once committed.
-    pub async fn save_paces(&self, rows: Vec<PaceRow>) -> Result<(), Error> {
-        self.worker.write(move |db| rows.iter().try_for_each(|row| paces::save(db, row))).await
+    /// Some of the hosts that are in a back-off, each with its pace.
+    pub async fn backoffs(&self) -> Result<Vec<(String, PaceFields)>, Error> {
+        self.worker.read(|db| paces::backoffs(db, Timestamp::now())).await
     }
 
-    /// The paces that still matter at `now`.
-    pub async fn paces(&self, now: Timestamp) -> Result<Vec<PaceRow>, Error> {
-        self.worker.read(move |db| paces::current(db, now)).await
+    /// Saves a pace within moments, without making the caller wait.
+    pub fn note_pace(&self, update: impl PaceUpdate) {
+        self.worker.note(move |db| paces::update(db, &update));
     }
 
-    pub async fn counters<T>(&self, name: String) -> Result<Option<T>, Error>
-    where
-        T: DeserializeOwned + Send + 'static,
-    {
-        self.worker.read(move |db| counters::get(db, &name)).await
-    }
-
-    /// Updates counters within moments. Never blocks.
-    pub fn note_counters<T>(&self, name: String, update: impl CounterUpdate<T>)
-    where
-        T: Serialize + DeserializeOwned + 'static,
-    {
-        self.worker.note(update_counters(name, update));
-    }
-
-    /// Returns once committed.
-    pub async fn save_counters<T>(
-        &self,
-        name: String,
-        update: impl CounterUpdate<T>,
-    ) -> Result<(), Error>
-    where
-        T: Serialize + DeserializeOwned + 'static,
-    {
-        self.worker.write(update_counters(name, update)).await
+    /// Returns once the paces are committed.
+    pub async fn save_paces(&self, updates: Vec<impl PaceUpdate>) -> Result<(), Error> {
+        self.worker.write(move |db| updates.iter().try_for_each(|it| paces::update(db, it))).await
     }
 
     /// Deletes expired rows, and files unused for longer than `keep`. It works in small
@@ -185,15 +152,5 @@ impl Store {
     /// Commits what is queued and syncs it to the disk. Later calls fail, on every handle.
     pub async fn close(&self) {
         self.worker.close().await;
-    }
-}
-
-fn update_counters<T>(name: String, update: impl CounterUpdate<T>) -> impl Work<()>
-where
-    T: Serialize + DeserializeOwned + 'static,
-{
-    move |db: &Connection| {
-        let (counters, until) = update(counters::get(db, &name)?);
-        counters::put(db, &name, &counters, until)
     }
 }

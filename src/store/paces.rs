@@ -1,88 +1,130 @@
-//! Each host's last request and back-off, so that a restart grants no free request.
+//! Each host's pace, so that a restart grants no free request. The store holds a pace as named
+//! fields, whose meaning is `pacing/ledger/fields.rs`.
 
-use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use rusqlite::{Connection, OptionalExtension, Result};
-use serde::{Deserialize, Serialize};
+use rusqlite::{Connection, Result};
+use serde::Deserialize;
 
 use super::sql::Json;
 
-/// A site chooses how many agents it names. The ones that sent last are kept.
-const MAX_AGENTS: usize = 64;
+/// How many rows of each table [`backoffs`] reads, so that a start is quick however many there are.
+const MAX_BACKOFFS: u32 = 2048;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub type PaceFields = BTreeMap<String, String>;
+
+#[derive(Clone)]
 pub struct PaceRow {
-    /// The host, domain, address or named group that is paced as one.
-    pub group: String,
-    pub last_send: Option<Timestamp>,
-    /// The last send of each matched agent.
-    pub agents: Vec<(String, Timestamp)>,
-    /// Named as in schema 1.
-    #[serde(rename = "rest_until")]
-    pub backoff_until: Option<Timestamp>,
+    pub fields: PaceFields,
     /// When the row stops mattering.
     pub until: Timestamp,
-    /// When it was written. Rows of 0.1.0 lack this field and those below.
-    pub saved: Option<Timestamp>,
-    /// The last back-off that the gate chose itself, which the next one doubles.
-    pub pause: Option<Duration>,
-    /// The status and URL that started the back-off.
-    pub backoff_cause: Option<(Option<u16>, String)>,
-    pub backoff_began: Option<Timestamp>,
-    /// When the operator last ended the back-off.
-    pub resumed: Option<Timestamp>,
-    pub bandwidth_until: Option<Timestamp>,
-    /// Origin, matched agent, and the Crawl-delay that the origin asks of it.
+    pub backoff_until: Option<Timestamp>,
+}
+
+/// A change to one host's row, which is worked out inside the transaction that writes it.
+pub trait PaceUpdate: Send + 'static {
+    /// The host, domain, address or named group that is paced as one.
+    fn row_name(&self) -> String;
+    /// The row that replaces the fields `found`. `None` leaves the row as it is.
+    fn apply(&self, found: &PaceFields) -> Option<PaceRow>;
+}
+
+/// A pace as schema 1 has it. These are converted when they are read, since converting a million at
+/// once would hold up the first start.
+#[derive(Deserialize)]
+struct Schema1Pace {
+    last_send: Option<Timestamp>,
+    agents: Vec<(String, Timestamp)>,
+    rest_until: Option<Timestamp>,
+    until: Timestamp,
+    saved: Option<Timestamp>,
+    pause: Option<Duration>,
+    backoff_cause: Option<(Option<u16>, String)>,
+    backoff_began: Option<Timestamp>,
+    resumed: Option<Timestamp>,
+    bandwidth_until: Option<Timestamp>,
     #[serde(default)]
-    pub crawl_delays: Vec<(String, String, Duration)>,
+    crawl_delays: Vec<(String, String, Duration)>,
 }
 
-/// Other gates write the same row, so of each time the later one wins. A row from the future was
-/// written before the clock was set back, and is replaced.
-pub fn save(db: &Connection, row: &PaceRow) -> Result<()> {
-    let now = Timestamp::now();
-    let stored: Option<Json<PaceRow>> = db
-        .prepare_cached("SELECT pace FROM paces WHERE name = ?1")?
-        .query_row([&row.group], |row| row.get(0))
-        .optional()?;
-    let stored = stored.map(|Json(stored)| stored).filter(|stored| stored.written() <= Some(now));
-    let row = row.clone().merge(stored.unwrap_or_default());
+/// A host that the store does not know has no fields.
+pub fn get(db: &Connection, name: &str) -> Result<PaceFields> {
     db.prepare_cached(
-        "INSERT INTO paces (name, until, pace) VALUES (?1, ?2, ?3)
-         ON CONFLICT (name) DO UPDATE SET until = ?2, pace = ?3",
+        "SELECT (SELECT fields FROM hosts WHERE name = ?1),
+                (SELECT pace FROM paces WHERE name = ?1),
+                (SELECT counters FROM counters WHERE name = ?1)",
     )?
-    .execute((&row.group, row.until.as_microsecond(), Json(&row)))?;
-    Ok(())
-}
-
-pub fn current(db: &Connection, now: Timestamp) -> Result<Vec<PaceRow>> {
-    db.prepare("SELECT pace FROM paces WHERE until > ?1")?
-        .query_map([now.as_microsecond()], |row| row.get(0).map(|Json(pace)| pace))?
-        .collect()
-}
-
-impl PaceRow {
-    /// When the row was written, as far as it shows.
-    pub fn written(&self) -> Option<Timestamp> {
-        self.saved.or(self.last_send)
-    }
-
-    fn merge(mut self, stored: Self) -> Self {
-        let is_ended = self.resumed > stored.resumed && stored.backoff_began <= self.resumed;
-        if stored.backoff_until > self.backoff_until && !is_ended {
-            (self.backoff_until, self.backoff_cause) = (stored.backoff_until, stored.backoff_cause);
-            self.backoff_began = stored.backoff_began;
+    .query_row([name], |row| {
+        if let Some(Json(fields)) = row.get(0)? {
+            return Ok(fields);
         }
-        self.last_send = self.last_send.max(stored.last_send);
-        self.bandwidth_until = self.bandwidth_until.max(stored.bandwidth_until);
-        self.until = self.until.max(stored.until);
-        self.agents.extend(stored.agents);
-        self.agents.sort_by_key(|&(_, sent)| Reverse(sent));
-        let mut seen = HashSet::new();
-        self.agents.retain(|(agent, _)| seen.len() < MAX_AGENTS && seen.insert(agent.clone()));
-        self
+        let pace: Option<Json<Schema1Pace>> = row.get(1)?;
+        let mut fields = pace.map(|Json(pace)| pace.into_fields()).unwrap_or_default();
+        fields.extend(row.get::<_, Option<String>>(2)?.map(|json| ("counters".into(), json)));
+        Ok(fields)
+    })
+}
+
+pub fn update(db: &Connection, update: &impl PaceUpdate) -> Result<()> {
+    let name = update.row_name();
+    let found = get(db, &name)?;
+    let Some(PaceRow { fields, until, backoff_until }) = update.apply(&found) else {
+        return Ok(());
+    };
+    if !found.is_empty() {
+        db.prepare_cached("DELETE FROM paces WHERE name = ?1")?.execute([&name])?;
+        db.prepare_cached("DELETE FROM counters WHERE name = ?1")?.execute([&name])?;
+    }
+    let backoff_until = backoff_until.map(Timestamp::as_microsecond);
+    db.prepare_cached(
+        "INSERT INTO hosts (name, until, backoff_until, fields) VALUES (?1, ?2, ?3, ?4)
+         ON CONFLICT (name) DO UPDATE SET until = ?2, backoff_until = ?3, fields = ?4",
+    )?
+    .execute((&name, until.as_microsecond(), backoff_until, Json(fields)))
+    .map(drop)
+}
+
+/// The names and fields of the hosts whose back-offs end last.
+pub fn backoffs(db: &Connection, now: Timestamp) -> Result<Vec<(String, PaceFields)>> {
+    db.prepare(
+        "SELECT name FROM (SELECT name FROM hosts WHERE backoff_until > ?1
+                           ORDER BY backoff_until DESC LIMIT ?2)
+         UNION
+         SELECT name FROM (SELECT * FROM paces ORDER BY id DESC LIMIT ?2)
+         WHERE until > ?1 AND pace LIKE '%\"rest_until\":\"%'",
+    )?
+    .query_map((now.as_microsecond(), MAX_BACKOFFS), |row| {
+        let name: String = row.get(0)?;
+        get(db, &name).map(|fields| (name, fields))
+    })?
+    .collect()
+}
+
+impl Schema1Pace {
+    fn into_fields(self) -> PaceFields {
+        let time = |at: Timestamp| at.as_microsecond().to_string();
+        let cause = self.rest_until.zip(self.backoff_cause).map(|(rest, (status, url))| {
+            format!("{} {} {url}", time(rest), status.map_or("-".into(), |it| it.to_string()))
+        });
+        let fixed = [
+            ("at", self.saved.map(time)),
+            ("last", self.last_send.map(time)),
+            ("rest", self.rest_until.map(time)),
+            ("pause", self.pause.map(|pause| pause.as_micros().to_string())),
+            ("cause", cause),
+            ("began", self.backoff_began.map(time)),
+            ("bandwidth", self.bandwidth_until.map(time)),
+            ("expires", Some(time(self.until))),
+            ("resumed", self.resumed.map(|at| at.to_string())),
+        ];
+        let fixed = fixed.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
+        let sends =
+            self.agents.into_iter().map(|(agent, sent)| (format!("last:{agent}"), time(sent)));
+        let delays = self.crawl_delays.into_iter().map(|(origin, agent, delay)| {
+            (format!("delay:{origin} {agent}"), delay.as_micros().to_string())
+        });
+        fixed.chain(sends).chain(delays).collect()
     }
 }

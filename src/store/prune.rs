@@ -39,6 +39,7 @@ pub fn sweeps(keep: Option<Duration>, now: Timestamp) -> Vec<Sweep> {
     let mut sweeps = vec![
         // An expired entry still stands in for a site that cannot be reached.
         sweep("entries", "expires < ?3", STALE_LIMIT),
+        sweep("hosts", "until <= ?3", Duration::ZERO),
         sweep("paces", "until <= ?3", Duration::ZERO),
         sweep("counters", "until <= ?3", Duration::ZERO),
         // The latest mark stays, so that marks never fall.

@@ -45,8 +45,23 @@ fn record(file: &str, expires: Timestamp) -> Record {
     }
 }
 
-fn pace(group: &str, until: Timestamp) -> PaceRow {
-    PaceRow { group: group.into(), until, ..PaceRow::default() }
+/// Writes one field that counts the row's updates.
+struct Count(String, Timestamp);
+
+impl PaceUpdate for Count {
+    fn row_name(&self) -> String {
+        self.0.clone()
+    }
+
+    fn apply(&self, found: &PaceFields) -> Option<PaceRow> {
+        let mut fields = found.clone();
+        fields.entry("count".into()).or_default().push('I');
+        Some(PaceRow { fields, until: self.1, backoff_until: None })
+    }
+}
+
+fn pace(group: &str, until: Timestamp) -> Count {
+    Count(group.into(), until)
 }
 
 fn new_store() -> (TempDir, Store) {
@@ -203,26 +218,52 @@ async fn agent_lists_are_kept_once_each_up_to_a_bound() {
 async fn a_note_is_committed_with_no_other_write_to_carry_it() {
     let (_dir, store) = new_store();
     store.note_pace(pace("a.test", day(1)));
-    let saved = async { while store.paces(day(0)).await.unwrap().is_empty() {} };
+    let saved = async { while store.pace("a.test".into()).await.unwrap().is_empty() {} };
     timeout(Duration::from_secs(60), saved).await.unwrap();
 }
 
 #[tokio::test]
-async fn paces_merge_to_the_later_times() {
-    let (_dir, store) = new_store();
-    let sends = |sends: &[(&str, u32)]| sends.iter().map(|&(a, n)| (a.into(), day(n))).collect();
-    let (last_send, backoff_until) = (Some(day(3)), Some(day(4)));
-    let first = PaceRow { last_send, agents: sends(&[("a", 3), ("b", 0)]), ..pace("h", day(9)) };
-    let second = PaceRow {
-        backoff_until,
-        agents: sends(&[("a", 0), ("b", 2), ("c", 1)]),
-        ..pace("h", day(5))
-    };
-    store.save_paces(vec![first, second, pace("over", day(6))]).await.unwrap();
+async fn the_pace_and_counters_of_schema_1_are_read_and_move_to_one_row() {
+    let dir = tempdir().unwrap();
+    let (db, time) = (sqlite(&dir), "2100-01-01T00:00:00Z");
+    let least = format!(
+        r#"{{"group":"b","last_send":null,"agents":[],"rest_until":null,"until":"{time}"}}"#
+    );
+    let most = format!(
+        r#"{{"group":"a","last_send":"{time}","agents":[["*","{time}"]],"rest_until":"{time}",
+        "until":"{time}","saved":"{time}","pause":{{"secs":2,"nanos":0}},"backoff_cause":[429,"url"],
+        "backoff_began":"{time}","resumed":"{time}","bandwidth_until":"{time}",
+        "crawl_delays":[["http://a","*",{{"secs":3,"nanos":0}}]]}}"#
+    );
+    db.execute_batch(&format!(
+        "PRAGMA application_id = 0x63726774; PRAGMA user_version = 1; {}
+         INSERT INTO paces VALUES (1, 'a', 1 << 60, '{most}'), (2, 'b', 1 << 60, '{least}');",
+        include_str!("schema.sql")
+    ))
+    .unwrap();
+    let store = Store::open(dir.path()).unwrap();
+    db.execute_batch("INSERT INTO counters VALUES (1, 'a', 1 << 60, '{}')").unwrap();
 
-    let agents = sends(&[("a", 3), ("b", 2), ("c", 1)]);
-    let merged = PaceRow { last_send, backoff_until, agents, ..pace("h", day(9)) };
-    assert_eq!(store.paces(day(6)).await.unwrap(), [merged]);
+    let micros = "4102444800000000";
+    let times =
+        ["at", "last", "last:*", "rest", "began", "bandwidth", "expires"].map(|it| (it, micros));
+    let cause = format!("{micros} 429 url");
+    let others = [
+        ("pause", "2000000"),
+        ("cause", &cause),
+        ("resumed", time),
+        ("delay:http://a *", "3000000"),
+        ("counters", "{}"),
+    ];
+    let mut fields: PaceFields =
+        times.into_iter().chain(others).map(|(name, value)| (name.into(), value.into())).collect();
+    assert_eq!(store.backoffs().await.unwrap(), [("a".into(), fields.clone())]);
+    assert_eq!(store.pace("b".into()).await.unwrap(), [("expires".into(), micros.into())].into());
+
+    store.save_paces(vec![pace("a", day(1)), pace("a", day(1))]).await.unwrap();
+    fields.insert("count".into(), "II".into());
+    assert_eq!(store.pace("a".into()).await.unwrap(), fields);
+    assert_eq!(["hosts", "paces", "counters"].map(|table| rows(&dir, table)), [1, 1, 0]);
 }
 
 #[tokio::test]
@@ -259,7 +300,7 @@ async fn pruning_reaches_every_dead_pace_and_all_old_marks_but_the_latest() {
     let mark = store.get(&key("a.test"), usize::MAX).await.unwrap().mark;
 
     store.prune(None, now).await.unwrap();
-    assert_eq!((rows(&dir, "paces"), rows(&dir, "clears")), (prune::STEP * 2, 1));
+    assert_eq!((rows(&dir, "hosts"), rows(&dir, "clears")), (prune::STEP * 2, 1));
     assert_eq!(store.get(&key("a.test"), usize::MAX).await.unwrap().mark, mark);
 }
 
@@ -286,6 +327,7 @@ async fn damage_of_any_kind_is_set_aside_and_the_gate_goes_on() {
         [|db| db.fill(b'x'), |db| db.truncate(5000), |db| db[4096..].fill(0xee)];
     let statements = [
         "DROP TABLE paces",
+        "DROP TABLE hosts",
         "PRAGMA application_id = 7",
         "UPDATE bodies SET body = x'00'",
         "DELETE FROM bodies",
@@ -387,8 +429,8 @@ async fn reads_go_on_while_every_queue_of_writes_is_full_behind_a_lock() {
         store.note_pace(pace(&n.to_string(), day(1)));
     }
     // Each is polled once, which queues it or lines it up for room, and is then left as it is.
-    let writes =
-        (0..worker::MAX_CALLS * 2).map(|_| Box::pin(unconstrained(store.save_paces(vec![]))));
+    let writes = (0..worker::MAX_CALLS * 2)
+        .map(|_| Box::pin(unconstrained(store.save_paces(Vec::<Count>::new()))));
     let mut writes: Vec<_> = writes.collect();
     for write in &mut writes {
         let _ = write.as_mut().poll(&mut Context::from_waker(Waker::noop()));
@@ -401,7 +443,7 @@ async fn reads_go_on_while_every_queue_of_writes_is_full_behind_a_lock() {
 
     drop(other);
     store.close().await;
-    assert_eq!(rows(&dir, "paces"), worker::MAX_NOTES as i64);
+    assert_eq!(rows(&dir, "hosts"), worker::MAX_NOTES as i64);
 }
 
 #[tokio::test]
@@ -415,7 +457,7 @@ async fn damage_that_a_read_finds_is_set_aside_though_the_store_is_locked() {
 
     assert!(!has_entry(&store, "a.test").await);
     eventually(|| store.write_error().is_none()).await;
-    assert_eq!((set_aside(&dir).len(), store.paces(day(0)).await.unwrap().len()), (1, 1));
+    assert_eq!((set_aside(&dir).len(), rows(&dir, "hosts")), (1, 1));
 }
 
 #[test]
@@ -448,9 +490,4 @@ fn the_json_of_version_1_still_reads() {
     let read: Record = serde_json::from_str(&stored).unwrap();
     assert_eq!(read.answer, record(RULES, day(0)).answer);
     assert_eq!(read.failure.unwrap().cause, "timed out");
-
-    let stored = format!(
-        r#"{{"group":"h","last_send":null,"agents":[],"rest_until":null,"until":"{time}"}}"#
-    );
-    assert_eq!(serde_json::from_str::<PaceRow>(&stored).unwrap(), pace("h", day(0)));
 }

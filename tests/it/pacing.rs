@@ -35,13 +35,19 @@ async fn crawl_delay_and_request_rate_space_requests() {
 #[tokio::test]
 async fn held_requests_leave_in_the_order_they_came() {
     let (site, gate) = (Site::http("").await, Gate::start(r#"pacing.delay = "300ms""#));
-    site.set("/robots.txt", reply(404, "").after(1000));
+    let all_have_come = std::sync::Arc::new(std::sync::OnceLock::<()>::new());
+    let awaited = all_have_come.clone();
+    site.on("/robots.txt", move |_| {
+        awaited.wait();
+        reply(404, "")
+    });
     let paths = ["/1", "/2", "/3", "/4"];
     let mut calls = Vec::new();
     for path in paths {
         calls.push(tokio::spawn(gate.get(&site.url(path)).into_future()));
-        pause(150).await;
+        gate.await_waiting(calls.len()).await;
     }
+    all_have_come.set(()).unwrap();
     for call in calls {
         assert_eq!(call.await.unwrap().status, 200);
     }
@@ -199,7 +205,7 @@ async fn a_crawler_that_hangs_up_in_the_queue_is_logged_and_not_forwarded() {
         .write_all(format!("GET {} HTTP/1.1\r\n\r\n", site.url("/gone")).as_bytes())
         .await
         .unwrap();
-    pause(200).await;
+    gate.await_waiting(1).await;
     drop(crawler);
     assert_eq!(gate.await_records("decision", 2).await[1]["reason"], "client_gone");
     assert_eq!(site.paths(), ["/first"]);
@@ -252,17 +258,16 @@ async fn the_crawl_delay_of_another_port_holds_after_a_restart() {
 
 #[tokio::test]
 async fn a_backoff_that_was_saved_while_the_clock_was_ahead_lasts_no_longer_than_was_asked() {
+    const MONTH: u128 = Duration::from_hours(30 * 24).as_micros();
     let (site, mut gate) = (Site::http("").await, Gate::start(""));
     site.set("/", reply(429, "").header("retry-after", "3600"));
     gate.get(&site.url("/")).await;
     gate.stop().await;
     let db = rusqlite::Connection::open(gate.path("state/store.db")).unwrap();
-    let ahead = |field| {
-        format!("'$.{field}', strftime('%Y-%m-%dT%H:%M:%fZ', pace ->> '{field}', '+30 days')")
-    };
-    let fields = ["saved", "last_send", "rest_until", "until"].map(ahead).join(", ");
+    let ahead = |field| format!("'$.\"{field}\"', (fields ->> '$.\"{field}\"' + {MONTH}) || ''");
+    let fields = ["at", "last", "last:*", "full", "rest", "expires"].map(ahead).join(", ");
     let moved =
-        format!("UPDATE paces SET until = until + 2592000000000, pace = json_set(pace, {fields})");
+        format!("UPDATE hosts SET until = until + {MONTH}, fields = json_set(fields, {fields})");
     assert_eq!(db.execute(&moved, []).unwrap(), 1);
     for _ in 0..2 {
         gate.serve();
@@ -271,9 +276,9 @@ async fn a_backoff_that_was_saved_while_the_clock_was_ahead_lasts_no_longer_than
         gate.stop().await;
     }
     let ends: String =
-        db.query_row("SELECT pace ->> 'rest_until' FROM paces", [], |it| it.get(0)).unwrap();
+        db.query_row("SELECT fields ->> 'rest' FROM hosts", [], |it| it.get(0)).unwrap();
     assert!(
-        ends.parse::<jiff::Timestamp>().unwrap()
+        jiff::Timestamp::from_microsecond(ends.parse().unwrap()).unwrap()
             <= jiff::Timestamp::now() + Duration::from_hours(1)
     );
 }
@@ -383,7 +388,7 @@ async fn a_request_sent_while_the_store_is_locked_is_saved_when_the_lock_ends() 
     assert_eq!(gate.get(&site.url("/")).await.status, 200);
 
     db.execute_batch("ROLLBACK").unwrap();
-    let is_saved = async || db.query_row("SELECT 1 FROM paces", [], |_| Ok(())).ok();
+    let is_saved = async || db.query_row("SELECT 1 FROM hosts", [], |_| Ok(())).ok();
     eventually("the pace to be saved", is_saved).await;
     gate.kill();
     gate.serve();

@@ -1,12 +1,15 @@
 //! Back-off: no requests to a host for a while after it has shown that it gets too many.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use http::{HeaderMap, StatusCode};
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-pub const MIN_PAUSE: Duration = Duration::from_secs(1);
+use crate::policy::retry_after::{asks_to_slow_down, retry_after};
+
+const MIN_PAUSE: Duration = Duration::from_secs(1);
 pub const MAX_PAUSE: Duration = Duration::from_secs(5 * 60);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -14,10 +17,9 @@ pub struct Backoff {
     pub until: Option<Instant>,
     /// The last pause that the gate chose itself; zero after a success.
     pub pause: Duration,
-    /// Unknown if a gate of 0.1.0 started it.
     pub cause: Option<Arc<BackoffCause>>,
-    /// When the operator last ended it. Other gates, the store and the fleet may still have the old
-    /// one, which is then not taken over.
+    /// When the operator last ended a back-off. Other gates, the store and the fleet may still have
+    /// that back-off, and it is not taken over from them.
     pub resumed: Option<Timestamp>,
 }
 
@@ -26,15 +28,47 @@ pub struct Backoff {
 pub struct BackoffCause {
     /// None for a time-out.
     pub status: Option<u16>,
-    /// As the audit log has it.
+    /// The URL, masked as in the audit log.
     pub url: String,
     pub time: Timestamp,
 }
 
-// Responses that arrive during a back-off are to requests sent before it: they neither double the
-// pause nor end the doubling.
+/// What the end of a request says about the site.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feedback {
+    /// An answer that means "too fast", with its status and any usable Retry-After.
+    SlowDown(u16, Option<Duration>),
+    /// Any other server error.
+    Failure(u16),
+    Timeout,
+    Success,
+}
+
+impl Feedback {
+    pub fn of(status: StatusCode, headers: &HeaderMap, now: impl FnOnce() -> SystemTime) -> Self {
+        match status.as_u16() {
+            // A shorter wait is ignored, or a site that repeats `Retry-After: 0` would get no pause.
+            code if asks_to_slow_down(code) => {
+                Self::SlowDown(code, retry_after(headers, now()).filter(|&wait| wait >= MIN_PAUSE))
+            }
+            code if status.is_server_error() => Self::Failure(code),
+            _ => Self::Success,
+        }
+    }
+
+    /// The status of any answer but a success.
+    pub fn status(self) -> Option<u16> {
+        match self {
+            Self::SlowDown(status, _) | Self::Failure(status) => Some(status),
+            Self::Timeout | Self::Success => None,
+        }
+    }
+}
+
+// A response that arrives during a back-off answers a request from before the back-off, so it
+// neither doubles the pause nor ends the doubling.
 impl Backoff {
-    /// Lasts for `retry_after`, or else for the next of the doubling pauses.
+    /// Backs off for `retry_after`, or else for the next of the doubling pauses.
     pub fn start(
         &mut self,
         retry_after: Option<Duration>,
@@ -56,7 +90,7 @@ impl Backoff {
         !self.is_active(now) && !std::mem::take(&mut self.pause).is_zero()
     }
 
-    /// Takes over another's doubling, and its end if that is later.
+    /// Takes over the doubling of `other`, and its end if that is later.
     pub fn adopt(&mut self, other: &Self) {
         if other.began_before(self.resumed) {
             return;
@@ -69,7 +103,7 @@ impl Backoff {
         }
     }
 
-    /// Ends it and its doubling, unless it began after `at`. False if that has been done already.
+    /// Ends the back-off and its doubling, unless it began after `at`. False if this resume is known.
     pub fn resume(&mut self, at: Timestamp) -> bool {
         if self.resumed >= Some(at) {
             return false;
@@ -83,6 +117,11 @@ impl Backoff {
 
     pub fn began_before(&self, time: Option<Timestamp>) -> bool {
         self.cause.as_ref().is_some_and(|cause| Some(cause.time) <= time)
+    }
+
+    /// How long the back-off still lasts, and the answer that started it.
+    pub fn remaining(&self, now: Instant) -> Option<(Duration, Option<Arc<BackoffCause>>)> {
+        self.until.filter(|&until| until > now).map(|until| (until - now, self.cause.clone()))
     }
 
     pub fn is_active(&self, now: Instant) -> bool {

@@ -10,17 +10,17 @@ use serde::{Deserialize, Serialize};
 use super::params::{Budget, PacingParams, RefusalLimit};
 
 const FIRST_PAUSE: Duration = Duration::from_mins(10);
-/// Also how long a run of refusals is remembered once it has no effect.
+/// The longest pause, and also how long a run of refusals is remembered after its pause.
 const MAX_PAUSE: Duration = Duration::from_hours(24);
 /// How far a clock may be set back without ending a pause.
 const CLOCK_TOLERANCE: Duration = Duration::from_secs(2);
-/// Runs of refusals in one group. The oldest makes room.
+/// How many runs of refusals one group keeps. The oldest run makes room for a new one.
 const MAX_RUNS: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counters {
-    /// One for each `budget_period` in use.
+    /// There is one window for each `budget_period` in use.
     windows: Vec<Window>,
     refusals: Vec<RefusalRun>,
 }
@@ -56,7 +56,7 @@ struct RefusalRun {
     host: String,
     crawler: String,
     count: u32,
-    /// The start of the pause, or before any the last refusal.
+    /// When the pause began. Before the first pause, this is the time of the last refusal.
     since: Timestamp,
     pause: Duration,
 }
@@ -99,8 +99,8 @@ impl Counters {
         Some(BudgetUse { requests, max_requests, bytes, max_bytes, until: end })
     }
 
-    /// Counts a request that is about to leave. After a pause it is the one that is let through, so
-    /// the next pause starts now, unless the site serves it.
+    /// Counts a request that is about to leave. Only one request is let through after a pause, so
+    /// the next pause starts with it, and ends if the site serves the request.
     pub fn count_request(&mut self, params: &PacingParams, now: Timestamp) {
         if let Some(run) = self.run_at_limit(params) {
             run.pause = run.pause.saturating_mul(2).clamp(FIRST_PAUSE, MAX_PAUSE);
@@ -129,13 +129,14 @@ impl Counters {
         self.update(params, now, |window| window.bytes = window.bytes.saturating_add(bytes));
     }
 
-    /// Notes whether the site turned the crawler away, and says whether that changed anything.
-    pub fn on_answer(&mut self, is_refusal: bool, limit: &RefusalLimit, now: Timestamp) -> bool {
-        let run = self.refusals.iter().position(|run| run.is_of(limit));
-        let run = run.map(|index| self.refusals.remove(index));
-        if !is_refusal {
-            return run.is_some();
-        }
+    /// Ends the crawler's run of refusals, and says whether it had one.
+    pub fn on_served(&mut self, limit: &RefusalLimit) -> bool {
+        self.take_run(limit).is_some()
+    }
+
+    /// Adds to the crawler's run of refusals. The first pause begins when the run reaches the limit.
+    pub fn on_refused(&mut self, limit: &RefusalLimit, now: Timestamp) {
+        let run = self.take_run(limit);
         let mut run =
             run.filter(|run| run.counts(limit) && run.expires() > now).unwrap_or_else(|| {
                 RefusalRun {
@@ -155,7 +156,6 @@ impl Counters {
         self.refusals.drain(..self.refusals.len().saturating_sub(MAX_RUNS - 1));
         self.refusals.reserve_exact(1);
         self.refusals.push(run);
-        true
     }
 
     /// Adds what another process has counted, which has turned `base` into `theirs`.
@@ -184,10 +184,15 @@ impl Counters {
         }
     }
 
-    /// When they stop mattering.
+    /// When the counters stop mattering.
     pub fn expires(&self) -> Option<Timestamp> {
         let ends = self.windows.iter().map(|window| window.end);
         ends.chain(self.refusals.iter().map(RefusalRun::expires)).max()
+    }
+
+    fn take_run(&mut self, limit: &RefusalLimit) -> Option<RefusalRun> {
+        let index = self.refusals.iter().position(|run| run.is_of(limit))?;
+        Some(self.refusals.remove(index))
     }
 
     fn run_at_limit(&mut self, params: &PacingParams) -> Option<&mut RefusalRun> {
@@ -239,7 +244,7 @@ impl Stop {
 }
 
 impl Window {
-    /// Windows count from the Unix epoch, so a day's starts at midnight UTC.
+    /// Windows count from the Unix epoch, so a window of one day starts at midnight UTC.
     fn around(now: Timestamp, period: Duration) -> Self {
         let elapsed = now.as_nanosecond().rem_euclid(period.as_nanos().max(1) as i128);
         let start = now.checked_sub(SignedDuration::from_nanos(elapsed as i64)).unwrap_or(now);
@@ -264,8 +269,8 @@ impl RefusalRun {
         Some(self.since) > limit.resumed
     }
 
-    /// What is left of the pause. One that has yet to start shows that the clock has been set back,
-    /// and is over.
+    /// What is left of the pause. A pause that has yet to start shows that the clock has been set
+    /// back, and counts as over.
     fn remaining(&self, now: Timestamp) -> Option<Duration> {
         let left = Duration::try_from(later(self.since, self.pause).duration_since(now)).ok()?;
         (!left.is_zero() && left <= self.pause.saturating_add(CLOCK_TOLERANCE)).then_some(left)

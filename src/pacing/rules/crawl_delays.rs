@@ -1,5 +1,5 @@
 //! The Crawl-delays that a host's origins ask for. Each scheme and port has its own robots.txt, but
-//! they are one host, which gets the slowest.
+//! all are one host, so the slowest delay applies.
 
 use std::time::Duration;
 
@@ -8,17 +8,18 @@ use tokio::time::Instant;
 use super::params::{LINGER, MAX_GAP};
 use crate::target::{Host, Origin};
 
-/// Every request scans them. An origin past this still keeps its own delay.
+/// Every request scans a group's delays, so they are bounded. Any further origin still keeps its own.
 const MAX_DELAYS: usize = 256;
 
-#[derive(Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CrawlDelays(Vec<OriginDelay>);
 
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct OriginDelay {
     origin: Origin,
     agent: String,
     delay: Duration,
-    /// Each request to the origin renews it.
+    /// Each request to the origin moves this time on.
     expires: Instant,
 }
 

@@ -8,10 +8,10 @@ use tokio::time::Instant;
 use super::params::PacingParams;
 
 const MAX_LATENCY_GAP: Duration = Duration::from_secs(30);
-/// Failures in a row, on different URLs, that start a back-off.
+/// So many failures in a row, on different URLs, start a back-off.
 const MAX_FAILURES: usize = 3;
 
-#[derive(Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Health {
     /// The smoothed time to first byte.
     latency: Option<Duration>,
@@ -20,14 +20,22 @@ pub struct Health {
     failed: Vec<u64>,
 }
 
+/// The kind of answer whose time to first byte is measured.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sample {
+    Success,
+    /// An error, or a wait that the client has cut short.
+    Failure,
+}
+
 impl Health {
-    /// Which URLs have failed is not known, so any further failure adds to the run.
-    pub fn from_summary(
+    /// The store does not say which URLs have failed, so any further failure adds to the run.
+    pub fn restored(
         latency: Option<Duration>,
         last_send: Option<Instant>,
         failures: usize,
     ) -> Self {
-        Self { latency, last_send, failed: vec![0; failures] }
+        Self { latency, last_send, failed: vec![0; failures.min(MAX_FAILURES)] }
     }
 
     pub fn failures(&self) -> usize {
@@ -53,10 +61,10 @@ impl Health {
         }
     }
 
-    /// Each response counts as much as all before it. An error that comes quickly is no sign of
-    /// recovery.
-    pub fn measure(&mut self, first_byte: Duration, is_success: bool) {
-        if is_success || Some(first_byte) > self.latency {
+    /// Each sample weighs as much as all earlier ones together. A failure can only raise the
+    /// latency, because an error that comes quickly is no sign of recovery.
+    pub fn measure(&mut self, first_byte: Duration, sample: Sample) {
+        if sample == Sample::Success || Some(first_byte) > self.latency {
             self.latency = Some(self.latency.map_or(first_byte, |old| (old + first_byte) / 2));
         }
     }

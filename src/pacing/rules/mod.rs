@@ -1,20 +1,21 @@
-//! The rules of pacing. They are handed the time, and do no I/O.
+//! The rules of pacing, as methods of a host's [`Pace`] and its parts.
+//!
+//! [`Pace::due`] says when a request with given [`PacingParams`] may leave, [`Pace::commit`] records
+//! that it has left, and an [`Observation`] records what came of it. The rules are handed the time
+//! and do no I/O, so the same code runs on a gate's own pace and on one that a fleet shares.
 
 mod backoff;
 mod counters;
 mod crawl_delays;
-mod feedback;
 mod health;
 mod observation;
 mod pace;
 mod params;
 mod rate_limit;
 
-pub use self::backoff::{Backoff, BackoffCause, MAX_PAUSE};
+pub use self::backoff::{Backoff, BackoffCause, Feedback, MAX_PAUSE};
 pub use self::counters::{BudgetUse, Counters, Stop};
-pub use self::crawl_delays::CrawlDelays;
-pub use self::feedback::Feedback;
-pub use self::health::Health;
+pub use self::health::{Health, Sample};
 pub use self::observation::{Event, Observation};
 pub use self::pace::{Due, Pace};
 pub use self::params::{Budget, MAX_GAP, PacingParams, RefusalLimit};

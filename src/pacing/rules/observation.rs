@@ -1,5 +1,5 @@
-//! What a gate has learnt about a host, as a value: it is applied to the gate's own state at once,
-//! and to the fleet's when the server is reached.
+//! Something that a gate has learnt about a host. It is a value so that it can be applied twice: to
+//! the gate's own pace at once, and to the fleet's when the server is reached.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +8,6 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::backoff::{BackoffCause, MAX_PAUSE};
-use super::counters::Counters;
 use super::pace::Pace;
 use super::params::PacingParams;
 
@@ -28,10 +27,10 @@ pub enum Event {
     Success,
     /// The operator has ended the back-off, at this time.
     Resumed(Timestamp),
-    /// The site has answered, perhaps by turning the crawler away.
-    Answer {
-        is_refusal: bool,
-    },
+    /// The site has turned the crawler away.
+    Refused,
+    /// The site has given any other answer.
+    Served,
     /// A response has ended, `duration` after its request was sent.
     Received {
         bytes: u64,
@@ -44,8 +43,9 @@ pub enum Event {
 }
 
 impl Observation {
-    /// `at` is its time on the clock of `pace`. Says whether anything has changed.
-    pub fn apply_to_pace(&self, pace: &mut Pace, at: Instant) -> bool {
+    /// Updates the back-off and `bandwidth`, and says whether either has changed. `at` is the
+    /// observation's time on the clock of `pace`.
+    pub fn apply_to_times(&self, pace: &mut Pace, at: Instant) -> bool {
         match (&self.event, self.params.bandwidth) {
             (Event::SlowDown { retry_after, cause }, _) => {
                 pace.backoff.start(*retry_after, cause, at);
@@ -63,13 +63,14 @@ impl Observation {
         }
     }
 
-    /// `at` is its time on the clock of `counters`. Says whether anything has changed.
-    pub fn apply_to_counters(&self, counters: &mut Counters, at: Timestamp) -> bool {
+    /// Updates the counters, if `pace` has any, and says whether they have changed. `at` is the
+    /// observation's time on their wall clock.
+    pub fn apply_to_counters(&self, pace: &mut Pace, at: Timestamp) -> bool {
+        let Some(counters) = &mut pace.counters else { return false };
         let params = &self.params;
         match (&self.event, &params.refusal_limit) {
-            (&Event::Answer { is_refusal }, Some(limit)) => {
-                return counters.on_answer(is_refusal, limit, at);
-            }
+            (Event::Refused, Some(limit)) => counters.on_refused(limit, at),
+            (Event::Served, Some(limit)) => return counters.on_served(limit),
             (&Event::Received { bytes, .. }, _) => counters.count_bytes(bytes, params, at),
             (Event::Counted, _) => counters.count_request(params, at),
             (Event::NotSent, _) => counters.uncount_request(params, at),

@@ -1,16 +1,20 @@
-//! The times from which a host's gaps count. A gate, its store and its fleet each keep one.
+//! All that pacing remembers of a host. Memory, the store and the fleet each hold this one type.
 
+use std::cmp::Reverse;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::backoff::Backoff;
+use super::counters::Counters;
+use super::crawl_delays::CrawlDelays;
+use super::health::{Health, Sample};
 use super::params::{LINGER, MAX_GAP, PacingParams};
 use super::rate_limit::Bucket;
 use crate::policy::pacing::WaitCause;
 
-/// Matched agents whose Crawl-delays may be running on one host at once.
+/// How many matched agents may have a Crawl-delay running on one host at once.
 const MAX_AGENTS: usize = 4096;
 
 /// A time before which a request may not leave, and why.
@@ -23,9 +27,13 @@ pub struct Pace {
     pub backoff: Backoff,
     /// When the bytes that have been received are within `bandwidth` again.
     pub bandwidth_until: Option<Instant>,
-    /// Sorted by name.
+    pub crawl_delays: CrawlDelays,
+    pub health: Health,
+    /// Present once a request with a budget or a limit on refusals has come.
+    pub counters: Option<Box<Counters>>,
+    /// The last send of each matched agent, sorted by agent.
     agents: Vec<AgentSend>,
-    /// When it can be forgotten without letting any request go early.
+    /// When all but the counters can be forgotten without letting any request go early.
     expires: Option<Instant>,
 }
 
@@ -37,12 +45,13 @@ struct AgentSend {
 }
 
 impl Pace {
-    /// The last time that holds the request back. It may have passed.
+    /// The latest of the times that hold the request back, which may have passed.
     pub fn due(&self, params: &PacingParams, now: Instant) -> Option<Due> {
-        self.host_due(params, now).max(self.agent_due(params))
+        let latency = self.health.due(params).map(|at| (at, WaitCause::Latency));
+        self.host_due(params, now).max(self.agent_due(params)).max(latency)
     }
 
-    /// The part of [`Self::due`] that is the same for every agent.
+    /// The part of [`Self::due`] that is the same for every agent, latency aside.
     pub fn host_due(&self, params: &PacingParams, now: Instant) -> Option<Due> {
         let delay = self.bucket(params, now).take(NonZeroU32::MIN, now).err().flatten();
         let times = [
@@ -98,6 +107,12 @@ impl Pace {
         self.note_send(&params.agent, at, at + params.crawl_delay + LINGER);
     }
 
+    /// Takes a sample of the host's latency, from a request that was `sent` and is answered `now`.
+    pub fn measure(&mut self, params: &PacingParams, sample: Sample, sent: Instant, now: Instant) {
+        self.health.measure(now - sent, sample);
+        self.keep_until(now + self.health.gap(params));
+    }
+
     /// Charges a response to `bandwidth`, from the time at which its request was sent.
     pub fn on_received(&mut self, bytes: u64, bandwidth: NonZeroU64, sent: Instant) {
         let debt = self.bandwidth_until.map_or(Duration::ZERO, |until| until - sent);
@@ -107,7 +122,7 @@ impl Pace {
         self.keep_until(until);
     }
 
-    /// Takes the later of each time.
+    /// Takes the later of each time. Crawl-delays, health and counters stay as they are.
     pub fn merge(&mut self, other: &Self) {
         self.bucket = match (self.bucket, other.bucket) {
             (Some(own), Some(theirs)) if own.is_for(theirs.delay, theirs.burst) => {
@@ -122,6 +137,16 @@ impl Pace {
         }
         self.merge_pauses(other);
         self.expires = self.expires.max(other.expires);
+    }
+
+    /// Like [`Self::merge`], for an older copy of this pace to which other gates may have added. The
+    /// doubling of the back-off and the operator's resume stay this copy's.
+    pub fn merge_stored(&mut self, mut stored: Self) {
+        if let Some(time) = self.backoff.resumed {
+            stored.backoff.resume(time);
+        }
+        stored.backoff.pause = self.backoff.pause;
+        self.merge(&stored);
     }
 
     /// Like [`Self::merge`], but for back-off and `bandwidth` alone.
@@ -147,17 +172,24 @@ impl Pace {
         self.expire_at(expires);
     }
 
+    /// Forgets the sends of all agents but the `max` that sent last.
+    pub fn keep_latest_agents(&mut self, max: usize) {
+        self.agents.sort_by_key(|it| Reverse(it.sent));
+        self.agents.truncate(max);
+        self.agents.sort_by(|one, other| one.agent.cmp(&other.agent));
+    }
+
     /// The last send of each matched agent.
     pub fn sends(&self) -> impl Iterator<Item = (&str, Instant)> {
         self.agents.iter().map(|it| (&*it.agent, it.sent))
     }
 
-    /// Keeps it for a gap that ends `at`.
+    /// Keeps the pace for a gap that ends `at`.
     pub fn keep_until(&mut self, at: Instant) {
         self.expire_at(at + LINGER);
     }
 
-    /// Never makes it expire sooner.
+    /// Keeps the pace until at least `at`.
     pub fn expire_at(&mut self, at: Instant) {
         self.expires = self.expires.max(Some(at));
     }
@@ -166,7 +198,7 @@ impl Pace {
         self.expires
     }
 
-    /// A changed quota starts from empty, as of the last send.
+    /// The bucket for these params. One for another `delay` or `burst` counts as emptied by the last send.
     fn bucket(&self, params: &PacingParams, now: Instant) -> Bucket {
         let PacingParams { delay, burst, .. } = *params;
         match (self.bucket, self.last_send) {

@@ -25,7 +25,7 @@ pub struct PacingParams {
     pub burst: NonZeroU32,
     pub concurrency: NonZeroU32,
     pub latency_factor: f64,
-    /// It neither keeps nor causes the gaps of `delay` and `latency_factor`.
+    /// A subresource neither keeps nor causes the gaps of `delay` and `latency_factor`.
     pub subresource: bool,
     /// Bytes per second.
     pub bandwidth: Option<NonZeroU64>,
@@ -33,7 +33,7 @@ pub struct PacingParams {
     pub refusal_limit: Option<RefusalLimit>,
 }
 
-/// At least one of the limits is set.
+/// A budget has at least one of its two limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budget {
     pub max_requests: Option<NonZeroU64>,
@@ -53,7 +53,7 @@ pub struct RefusalLimit {
 }
 
 impl PacingParams {
-    /// Keeps nothing but back-offs and `concurrency`.
+    /// Params that keep nothing but back-offs and `concurrency`.
     pub fn unpaced(client: ClientId, concurrency: NonZeroU32) -> Self {
         Self {
             client,
@@ -70,12 +70,17 @@ impl PacingParams {
         }
     }
 
+    /// These params without the limits that count requests.
+    pub fn uncounted(&self) -> Self {
+        Self { budget: None, refusal_limit: None, ..self.clone() }
+    }
+
     /// The longer of the two fixed gaps.
     pub fn gap(&self) -> Duration {
         self.delay.max(self.crawl_delay)
     }
 
-    /// Whether it keeps no gap and causes none.
+    /// Whether the request keeps no gap and causes none.
     pub fn is_unpaced(&self) -> bool {
         self.subresource && self.crawl_delay.is_zero()
     }

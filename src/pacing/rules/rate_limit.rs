@@ -1,5 +1,5 @@
-//! `pacing.delay` and `pacing.burst`, enforced with governor. Its state is one point in time, which
-//! is kept outside it so that a fleet can share it.
+//! `pacing.delay` and `pacing.burst`, enforced with governor. The limiter's state is one point in
+//! time, which is kept outside the limiter so that the store and a fleet can hold it.
 
 use std::cell::Cell;
 use std::num::NonZeroU32;
@@ -33,7 +33,7 @@ impl Bucket {
         Self { delay, burst, full: at + delay * cells(delay, burst).get() }
     }
 
-    /// A fleet keeps the delay to the microsecond.
+    /// Delays are compared in microseconds, which is all that the store and a fleet keep.
     pub fn is_for(&self, delay: Duration, burst: NonZeroU32) -> bool {
         (self.delay.as_micros(), self.burst) == (delay.as_micros(), burst)
     }

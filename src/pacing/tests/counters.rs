@@ -76,7 +76,10 @@ fn one_request_is_let_through_after_ten_minutes_doubling_to_a_day() {
         (refusals("a.test", "otter"), Counters::default(), at("01T00:00"));
     for is_refusal in [true, false, true, true] {
         assert_eq!(pause(&counters, &params, now), None);
-        counters.on_answer(is_refusal, &limit, now);
+        match is_refusal {
+            true => counters.on_refused(&limit, now),
+            false => assert!(counters.on_served(&limit)),
+        }
     }
     for other in [refusals("a.test", "heron"), refusals("b.test", "otter")] {
         assert_eq!(pause(&counters, &other.0, now), None);
@@ -92,12 +95,12 @@ fn one_request_is_let_through_after_ten_minutes_doubling_to_a_day() {
         }
         counters.count_request(&params, now);
         assert!(pause(&counters, &params, now).is_some(), "only one is let through");
-        counters.on_answer(true, &limit, now);
+        counters.on_refused(&limit, now);
         left.as_secs() / 60
     });
     assert_eq!(minutes, [10, 20, 40, 80, 160, 320, 640, 1280, 1440, 1440]);
     assert_eq!(pause(&counters, &params, now - DAY * 30), None, "the clock was set back");
 
-    counters.on_answer(false, &limit, now);
+    counters.on_served(&limit);
     assert_eq!(counters, Counters::default());
 }

@@ -4,6 +4,6 @@ mod counters;
 mod feedback;
 mod gaps;
 mod properties;
-mod summaries;
+mod stored;
 mod turns;
 mod visit;

@@ -25,7 +25,7 @@ async fn random_crawls_keep_every_gap_starve_nobody_and_leak_nothing() {
         assert_eq!(pacer.queued(), 0, "seed {seed}");
         sleep(SECOND * 3600).await;
         pacer.sweep();
-        assert!(pacer.groups.is_empty(), "seed {seed}");
+        assert!(pacer.groups().is_empty(), "seed {seed}");
     }
 }
 
@@ -44,7 +44,8 @@ async fn no_client_has_two_turns_while_another_waits() {
         for it in &served {
             let own_earlier =
                 served.iter().filter(|other| of(other) == of(it) && other.sent < it.sent);
-            let first_since = own_earlier.map(|other| other.sent).fold(it.ticket.0, Instant::max);
+            let first_since =
+                own_earlier.map(|other| other.sent).fold(it.ticket.arrived(), Instant::max);
             let between =
                 served.iter().filter(|other| first_since < other.sent && other.sent < it.sent);
             let clients: Vec<_> = between.map(of).collect();

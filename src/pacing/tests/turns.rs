@@ -38,6 +38,15 @@ async fn the_expected_wait_counts_turns_and_not_the_whole_queue() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_expected_wait_counts_every_one_of_many_clients() {
+    let client = |number: u32| visit(1, 0).from(&number.to_string());
+    let hasty = [300, 301].map(|number| client(number).with(|it| it.max_wait = SECOND * 300));
+    let outcomes = outcomes(&pacer(), (0..300).map(client).chain(hasty)).await;
+    assert!(outcomes[..=300].iter().all(Result::is_ok));
+    assert!(matches!(&outcomes[301], Err(PacingError::TooLong(it)) if it.wait == SECOND * 301));
+}
+
+#[tokio::test(start_paused = true)]
 async fn turns_in_one_lane_do_not_cost_a_client_its_place_in_another() {
     let slow = |client| visit(1, 10).by("slow").from(client);
     let visits = [vec![slow("b"); 5], vec![slow("a")], vec![visit(1, 0).from("a"); 50]].concat();
@@ -82,7 +91,7 @@ async fn any_number_of_agents_that_have_used_a_host_keep_no_other_from_it() {
 /// Fetches robots.txt for ten seconds, and gives the second in which that began.
 fn fetch(pacer: &Arc<Pacer>, visit: Visit) -> JoinHandle<Result<u64, PacingError>> {
     let (start, visit) = (Instant::now(), visit.subresource());
-    let mut reservation = Reservation::new(pacer.clone(), Ticket::new(start));
+    let mut reservation = Reservation::new(pacer.clone(), start);
     tokio::spawn(async move {
         let origin = visit.origin.parse().unwrap();
         let _permit = match reservation.try_fetch(&visit.request(&origin)) {
@@ -135,10 +144,10 @@ async fn the_wait_for_a_fetch_counts_towards_max_wait_and_the_fetch_itself_does_
         let _first = spawn_all(&pacer, [page.clone().with(|it| it.response = SECOND * 4)]);
         sleep(Duration::from_millis(1)).await;
 
-        let mut reservation = Reservation::new(pacer, Ticket::new(Instant::now()));
+        let mut reservation = Reservation::new(pacer, Instant::now());
         let permit = reservation.fetch(&page.clone().subresource().request(&origin)).await;
         sleep(SECOND * 10).await;
         drop(permit.unwrap());
-        assert_eq!(reservation.turn(&page.request(&origin)).await.is_ok(), is_served);
+        assert_eq!(reservation.wait_for_turn(&page.request(&origin)).await.is_ok(), is_served);
     }
 }

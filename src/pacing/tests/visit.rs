@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
+use crate::pacing::queue::Ticket;
 use crate::pacing::*;
 use crate::policy::client::ClientId;
 use crate::policy::pacing::WaitCause;
@@ -107,7 +108,7 @@ impl Visit {
         pacer: &Arc<Pacer>,
     ) -> impl Future<Output = Result<Served, PacingError>> + use<> {
         let ticket = Ticket::new(Instant::now());
-        self.run(Reservation::new(pacer.clone(), ticket), ticket)
+        self.run(Reservation::new(pacer.clone(), ticket.arrived()), ticket)
     }
 
     async fn run(
@@ -116,22 +117,22 @@ impl Visit {
         ticket: Ticket,
     ) -> Result<Served, PacingError> {
         let origin = self.origin.parse().unwrap();
-        loop {
-            if reservation.turn(&self.request(&origin)).await? == Turn::Now {
-                sleep(self.handshake).await;
-                reservation.on_dial(&origin, self.dial_fails);
-                if reservation.slot(!self.dial_fails).await? {
-                    break;
-                }
+        let dial = if self.dial_fails { Dial::Failed } else { Dial::Connected };
+        let in_flight = loop {
+            let Some(turn) = reservation.wait_for_turn(&self.request(&origin)).await? else {
+                continue;
+            };
+            sleep(self.handshake).await;
+            if let Some(slot) = reservation.take_slot(turn, &origin, dial).await? {
+                break slot.commit();
             }
-        }
-        reservation.commit();
+        };
         let (sent, waited_for) = (Instant::now(), reservation.waited_for());
         sleep(self.response).await;
         let url = || format!("{}/{}", self.origin, self.path);
         let answer = Answer { feedback: self.feedback, is_refusal: false, has_upload: false, url };
-        reservation.on_answer(answer).await;
-        reservation.on_end(self.bytes);
+        in_flight.on_answer(answer).await;
+        in_flight.end(self.bytes);
         Ok(Served { ticket, visit: self, sent, waited_for })
     }
 }

@@ -2,15 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
-use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::fields;
-use super::reserve::{SharedSlot, SlotRequest};
-use super::state::SharedPace;
+use super::shared::{Claim, ClaimResult, SharedPace};
 use crate::fleet::PaceSnapshot;
 use crate::pacing::rules::{Pace, PacingParams};
 use crate::policy::client::ClientId;
@@ -29,28 +26,27 @@ impl Server {
 
     fn update<T>(&mut self, change: impl FnOnce(&mut SharedPace) -> T) -> T {
         let snapshot = PaceSnapshot { now: self.wall, fields: self.hash.clone(), emptied: None };
-        let mut shared = fields::decode(&snapshot, self.now);
+        let mut shared = SharedPace::decode(&snapshot, self.now);
         let outcome = change(&mut shared);
-        self.hash
-            .extend(fields::changes(&shared, &snapshot).into_iter().map(|it| (it.field, it.value)));
+        self.hash.extend(shared.changes(&snapshot).into_iter().map(|it| (it.field, it.value)));
         self.hash.retain(|_, value| !value.is_empty());
         outcome
     }
 
     /// How long the request must wait. If not at all, it is sent.
     fn wait(&mut self, params: &PacingParams) -> Duration {
-        let request = SlotRequest {
-            params: Arc::new(params.clone()),
+        let claim = Claim {
+            params,
             arrived: self.now,
-            gate: "gate".into(),
-            token: "token".into(),
+            gate: "gate",
+            token: "token",
             hold_time: Duration::from_secs(3),
             own_send: None,
         };
-        match self.update(|shared| shared.reserve(&request)) {
-            SharedSlot::Wait((due, _), _) => due - self.now,
-            SharedSlot::Stopped(stop) => panic!("{stop:?}"),
-            SharedSlot::Granted => {
+        match self.update(|shared| shared.claim(&claim)) {
+            ClaimResult::Wait((due, _), _) => due - self.now,
+            ClaimResult::Stopped(stop) => panic!("{stop:?}"),
+            ClaimResult::Granted => {
                 self.hash.retain(|name, _| !name.starts_with("hold"));
                 Duration::ZERO
             }
@@ -105,15 +101,6 @@ fn a_backoff_from_before_the_clock_was_set_back_lasts_no_longer_than_was_asked()
     assert_eq!(server.wait(&page("*", 1, 0, 1)).as_secs(), 60);
     server.pass(Duration::from_secs(60));
     assert_eq!(server.wait(&page("*", 1, 0, 1)).as_secs(), 0);
-}
-
-#[test]
-fn the_cause_of_an_earlier_backoff_is_not_given_for_one_that_an_old_gate_has_started() {
-    for (rest, is_known) in [("1005000000", true), ("1009000000", false)] {
-        let mut server =
-            Server::with(&[("rest", rest), ("cause", "1005000000 429 http://a.test/")]);
-        assert_eq!(server.update(|shared| shared.pace.backoff.cause.is_some()), is_known);
-    }
 }
 
 #[test]
