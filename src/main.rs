@@ -5,7 +5,7 @@
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// mimalloc would keep freed memory for seconds, in which a burst of large files piles it up.
+/// By default mimalloc keeps freed memory for seconds, so a burst of large files would pile it up.
 const PURGE_DELAY_MS: std::ffi::c_long = 10;
 
 fn main() -> std::process::ExitCode {

@@ -1,4 +1,5 @@
 //! The state directory, which holds the CA, the store, the overrides and by default the audit log.
+//! Files there are made through this module, which gives each its mode and its owner.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
@@ -28,8 +29,8 @@ pub struct Error {
     cause: io::Error,
 }
 
-/// Makes the directory if need be, and checks that it can be written. One that exists keeps its
-/// permissions.
+/// Makes the directory if need be, and checks that it can be written. An existing directory keeps
+/// its permissions.
 pub fn prepare(dir: &Path) -> Result<(), Error> {
     make(dir)
         .and_then(|()| Ok(access(dir, AccessFlags::W_OK | AccessFlags::X_OK)?))
@@ -38,7 +39,7 @@ pub fn prepare(dir: &Path) -> Result<(), Error> {
 
 /// Keeps other processes from making or moving files in `dir` until the result is dropped.
 pub fn lock(dir: &Path) -> Result<File, Error> {
-    // Not a lock on the directory itself, which any user could take and keep.
+    // The lock is on a private file, since any user could lock the directory itself, and keep it.
     let path = dir.join(".lock");
     create(&path, PRIVATE)
         .or_else(|error| match error.kind() {
@@ -73,7 +74,7 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     replace_with(path, mode, |mut file| file.write_all(bytes))
 }
 
-/// Like [`replace`], and the new file is on the disk when it returns.
+/// Like [`replace`], but returns only once the new file is on the disk.
 pub fn replace_durably(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     replace_with(path, mode, |mut file| file.write_all(bytes).and_then(|()| file.sync_all()))?;
     path.parent().map_or(Ok(()), |dir| File::open(dir)?.sync_all())
@@ -93,7 +94,7 @@ fn replace_with(
     write: impl FnOnce(File) -> io::Result<()>,
 ) -> io::Result<()> {
     let new = path.with_added_extension(format!("{}.new", process::id()));
-    // A crash may have left one.
+    // A crash may have left a file of this name.
     let _ = fs::remove_file(&new);
     let written = create(&new, mode).and_then(write);
     written.and_then(|()| fs::rename(&new, path)).inspect_err(|_| drop(fs::remove_file(&new)))
@@ -103,7 +104,7 @@ fn give_to_directory_owner(file: &File, path: &Path) {
     if geteuid().is_root()
         && let Some(dir) = path.parent().and_then(|dir| dir.metadata().ok())
     {
-        // A container's root may lack the right, and can use the file all the same.
+        // Root in a container may lack the right to change owners, but can still use the file.
         let _ = fchown(file, Some(dir.uid()), Some(dir.gid()));
     }
 }
@@ -121,7 +122,7 @@ fn make(dir: &Path) -> io::Result<()> {
 
 /// Gives a directory its owner and its mode.
 fn take_dir(path: &Path, mode: u32) -> io::Result<File> {
-    // The parent's owner could have put a link in its place.
+    // A link is not followed, since the parent's owner could have put one in the directory's place.
     let dir = OpenOptions::new().read(true).custom_flags(O_DIRECTORY | O_NOFOLLOW).open(path)?;
     give_to_directory_owner(&dir, path);
     dir.set_permissions(Permissions::from_mode(mode))?;

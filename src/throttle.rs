@@ -1,4 +1,4 @@
-//! A limit on how often something is said whose rate the network decides.
+//! Limits how often a warning is logged, for warnings that the network can trigger at any rate.
 
 use std::time::Duration;
 

@@ -20,7 +20,7 @@ pub struct GlobalArgs {
     #[arg(long, global = true, value_name = "DIR", help_heading = HEADING)]
     pub state_dir: Option<PathBuf>,
     /// Override a setting with a TOML value or bare text, as in pacing.delay=200ms; may be repeated
-    // Not parsed here, because clap's errors quote the argument, which may hold a secret.
+    // The value is parsed later, because clap's errors quote the argument, which may hold a secret.
     #[arg(long = "set", global = true, value_name = "KEY=VALUE", help_heading = HEADING)]
     pub set_args: Vec<String>,
 }

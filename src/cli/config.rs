@@ -1,4 +1,4 @@
-//! `crawlgate config`
+//! `crawlgate config`: checking the settings without starting a gate.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -31,7 +31,7 @@ pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         None => writeln!(out, "settings: no file, so the defaults apply")?,
     }
     if !settings.overridden.is_empty() {
-        // Only the keys, since a value may be a secret.
+        // Only the keys are printed, since a value may be a secret.
         writeln!(out, "--set:    {}", printable(&settings.overridden.join(", ")))?;
     }
     writeln!(out, "state:    {}", settings.state_dir.display())?;

@@ -3,16 +3,15 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{bail, ensure};
 
 use super::args::GlobalArgs;
 use super::output::{say, warn};
-use crate::config::GateLocation;
 use crate::daemon::{ControlClient, GateKind};
 
 pub fn reload(global: &GlobalArgs) -> anyhow::Result<ExitCode> {
-    let mut gates = running_gates(&global.location()?)?;
-    gates.retain(|gate| gate.kind == GateKind::Serve);
+    let mut gates = running_gates(global)?;
+    gates.retain(|gate| gate.kind() == GateKind::Serve);
     ensure!(
         !gates.is_empty(),
         "only `crawlgate run` is running, which keeps the settings that it began with"
@@ -25,23 +24,20 @@ pub fn reload(global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The newest `serve`, or else the newest `run`.
+/// Connects to the newest `serve`, or else the newest `run`.
 pub fn running_gate(global: &GlobalArgs) -> anyhow::Result<ControlClient> {
-    let mut gates = running_gates(&global.location()?)?;
-    gates.sort_by_key(|gate| gate.kind);
-    let (gate, others) = (gates.remove(0), gates.len());
-    if others > 0 {
-        say(format_args!(
-            "{} gates are running; this is the newest `{}`",
-            others + 1,
-            gate.kind.as_str()
-        ));
+    let mut gates = running_gates(global)?;
+    gates.sort_by_key(ControlClient::kind);
+    if let count @ 2.. = gates.len() {
+        let kind = gates[0].kind().as_str();
+        say(format_args!("{count} gates are running; this is the newest `{kind}`"));
     }
-    Ok(gate)
+    Ok(gates.remove(0))
 }
 
-/// At least one.
-fn running_gates(location: &GateLocation) -> anyhow::Result<Vec<ControlClient>> {
+/// Connects to every gate that this user can ask, and fails if there is none.
+fn running_gates(global: &GlobalArgs) -> anyhow::Result<Vec<ControlClient>> {
+    let location = global.location()?;
     let dir = &location.state_dir;
     let private = location.private_state_dir.iter().filter(|it| *it != dir);
     let private: Vec<_> =
@@ -51,9 +47,7 @@ fn running_gates(location: &GateLocation) -> anyhow::Result<Vec<ControlClient>> 
         Err(_) if !private.is_empty() => private,
         Err(error) => {
             let dir = dir.display();
-            return Err(anyhow!(
-                "cannot reach a gate on {dir}: {error}; run this as its owner, or with sudo"
-            ));
+            bail!("cannot reach a gate on {dir}: {error}; run this as its owner, or with sudo");
         }
     };
     if gates.is_empty() {

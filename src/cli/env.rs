@@ -1,4 +1,4 @@
-//! `crawlgate env`.
+//! `crawlgate env`: finds a gate, and prints the variables that send a shell's commands through it.
 
 use std::env;
 use std::io::{self, Write};
@@ -28,13 +28,17 @@ pub struct Args {
 }
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
-    // A running gate is found even without valid settings, which would hide a mistyped `--set`.
+    // A running gate is found even without valid settings, so a mistyped `--set` is caught here.
     if !global.set_args.is_empty() {
         global.settings()?;
     }
     let credentials = args.client.map_or(Ok(None), |name| credentials(global, name))?;
     let (gate, state_dir) = match args.proxy {
-        Some(address) => (gate_at(address)?, None),
+        Some(address) => {
+            let ca_pem = fetch_ca(address)
+                .map_err(|error| anyhow!("no gate answers at {address}: {error}; check --proxy"))?;
+            (GateInfo::new(address, &ca_pem), None)
+        }
         None => {
             let (gate, dir) = published_gate(global).map_or_else(|| configured_gate(global), Ok)?;
             (gate, Some(dir))
@@ -46,8 +50,8 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The gate that runs with this state directory, or else the service, and its directory. The
-/// settings of a service may hold passwords, so they need not be readable.
+/// The gate that runs on this user's state directory, or else the service, with its state directory.
+/// The settings need not be readable, since a service's settings may hold passwords.
 pub fn published_gate(global: &GlobalArgs) -> Option<(GateInfo, PathBuf)> {
     let settings = global.state_dir.is_none().then(|| global.settings().ok()).flatten();
     let is_explicit = global.state_dir.is_some()
@@ -59,8 +63,8 @@ pub fn published_gate(global: &GlobalArgs) -> Option<(GateInfo, PathBuf)> {
     dirs.find_map(|dir| Some((GateInfo::of_running_gate(&dir)?, path::absolute(dir).ok()?)))
 }
 
-/// How to call this command so that it finds the same gate. `--set` is never repeated, since it
-/// may hold a secret.
+/// The `crawlgate env` command line that finds the gate of `global`. It leaves out `--set`, whose
+/// values may hold a secret.
 pub fn invocation(global: &GlobalArgs) -> String {
     let state_dir = global.state_dir.clone().or_else(|| overridden_state_dir(global));
     let flags = [("--config", &global.config), ("--state-dir", &state_dir)];
@@ -70,7 +74,7 @@ pub fn invocation(global: &GlobalArgs) -> String {
     format!("eval \"$(crawlgate env{})\"", flags.collect::<String>())
 }
 
-/// The state directory, if the settings without `--set` give another or are not valid.
+/// The state directory, if `--set` changes it or the settings are not valid without `--set`.
 fn overridden_state_dir(global: &GlobalArgs) -> Option<PathBuf> {
     if global.set_args.is_empty() {
         return None;
@@ -91,13 +95,7 @@ fn credentials(global: &GlobalArgs, name: String) -> anyhow::Result<Option<(Stri
     Ok(password.map(|password| (name, password)))
 }
 
-fn gate_at(address: SocketAddr) -> anyhow::Result<GateInfo> {
-    let ca_pem = fetch_ca(address)
-        .map_err(|error| anyhow!("no gate answers at {address}: {error}; check --proxy"))?;
-    Ok(GateInfo::new(address, &ca_pem))
-}
-
-/// The gate that the settings would start. It is better to point at a closed port than to print
+/// The gate that the settings would start. Pointing at a closed port is better than printing
 /// nothing, which would leave the crawler unchecked.
 fn configured_gate(global: &GlobalArgs) -> anyhow::Result<(GateInfo, PathBuf)> {
     let settings = global.settings()?;
@@ -120,7 +118,7 @@ fn configured_gate(global: &GlobalArgs) -> anyhow::Result<(GateInfo, PathBuf)> {
     Ok((gate, settings.state_dir))
 }
 
-/// In the gate's state directory if that is this user's, and else in the user's cache.
+/// Trust files go in the gate's state directory if this user owns it, or else in the user's cache.
 fn trust_dir(state_dir: Option<&Path>) -> anyhow::Result<PathBuf> {
     let is_own = |dir: &&Path| dir.metadata().is_ok_and(|it| it.uid() == geteuid().as_raw());
     let own = state_dir.filter(is_own).map(|dir| dir.join("trust"));
@@ -131,9 +129,9 @@ fn trust_dir(state_dir: Option<&Path>) -> anyhow::Result<PathBuf> {
         .context("there is no folder to write trust files to; name one with XDG_CACHE_HOME")
 }
 
-fn address(text: &str) -> Result<SocketAddr, String> {
+fn address(text: &str) -> anyhow::Result<SocketAddr> {
     let text = text.trim_start_matches("http://").trim_end_matches('/');
     let hint = "write it as in 10.0.0.5:3128";
-    let found = text.to_socket_addrs().map_err(|error| format!("{error}; {hint}"))?;
-    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| format!("it has no address; {hint}"))
+    let found = text.to_socket_addrs().map_err(|error| anyhow!("{error}; {hint}"))?;
+    found.min_by_key(SocketAddr::is_ipv6).with_context(|| format!("it has no address; {hint}"))
 }

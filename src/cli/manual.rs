@@ -28,7 +28,7 @@ The service's CA and store, and its audit log.
 The full manual, in \fI/usr/share/doc/crawlgate\fR.
 "#;
 
-/// One page, with a part for each command.
+/// Prints one manual page, with a part for each command.
 pub fn man(cli: Command) -> anyhow::Result<ExitCode> {
     let mut page = Vec::new();
     let man = Man::new(cli.clone());
@@ -44,7 +44,7 @@ pub fn man(cli: Command) -> anyhow::Result<ExitCode> {
 }
 
 pub fn completions(mut cli: Command, shell: Shell) -> anyhow::Result<ExitCode> {
-    // Not straight to stdout: clap_complete panics if a write fails.
+    // The script is buffered, because clap_complete panics if a write fails.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut cli, "crawlgate", &mut script);
     io::stdout().write_all(&script)?;
@@ -64,7 +64,7 @@ fn describe_commands(parent: &Command, prefix: &str, page: &mut Vec<u8>) -> io::
         man.render_synopsis_section(&mut sections)?;
         man.render_description_section(&mut sections)?;
         man.render_options_section(&mut sections)?;
-        // What would be the sections of a page of its own become paragraphs.
+        // clap_mangen renders a command as a whole page, so its sections are demoted to paragraphs.
         for line in String::from_utf8_lossy(&sections).lines() {
             writeln!(page, "{}", if line.starts_with(".SH") { ".PP" } else { line })?;
         }

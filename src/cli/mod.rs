@@ -93,7 +93,7 @@ pub fn main() -> ExitCode {
     }
     match Cli::parse_with_set_args().run() {
         Ok(code) => code,
-        // The reader of our output has all it wants, as in `crawlgate audit log | head`.
+        // The reader of the output has all that it wants, as in `crawlgate audit log | head`.
         Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             say(format_args!("{error:#}"));
@@ -114,7 +114,7 @@ impl Cli {
         let command = Self::command().mut_arg(ID, |flag| flag.global(false));
         let flag = command.get_arguments().find(|flag| flag.get_id() == ID).cloned();
         let matches =
-            add_to_subcommands(command, &flag.expect("it is declared above")).get_matches();
+            add_to_subcommands(command, &flag.expect("GlobalArgs declares --set")).get_matches();
         let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
         let levels = successors(Some(&matches), |level| Some(level.subcommand()?.1));
         cli.global.set_args =

@@ -1,4 +1,4 @@
-//! `crawlgate run`.
+//! `crawlgate run`: starts a private gate, runs the command behind it, and prints a summary.
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
@@ -8,7 +8,7 @@ use std::process::{Child, ExitCode, ExitStatus};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 use http::HeaderValue;
@@ -21,7 +21,7 @@ use super::args::{GlobalArgs, PolicyArgs};
 use super::env;
 use super::output::say;
 use crate::config::{self, Settings};
-use crate::daemon::{self, BackgroundStderr, Daemon, Listener, Stderr};
+use crate::daemon::{self, BackgroundStderr, Daemon, Listener, Role, Stderr};
 use crate::gate::ListenerKind;
 use crate::policy::pacing::PaceSubresources;
 use crate::policy::usage::Purpose;
@@ -66,19 +66,21 @@ pub struct Args {
 }
 
 enum CommandResult {
-    Ended {
-        status: ExitStatus,
-        has_connected: bool,
-    },
-    /// With the exit code.
-    NeverStarted(u8),
+    Ended { status: ExitStatus, connections: u64 },
+    NeverStarted { exit_code: u8 },
 }
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let mut settings = args.settings(global)?;
     let neighbour = env::published_gate(global);
-    // First, so that its process inherits no blocked signals.
-    let sandbox = args.isolate.then(|| Sandbox::prepare(&args.command, &args.ports)).transpose()?;
+    // The sandbox's helper starts before any signal is blocked, since it would inherit the mask.
+    let (sandbox, listeners) = if args.isolate {
+        let (sandbox, listeners) = Sandbox::prepare(&args.command, &args.ports)?;
+        (Some(sandbox), listeners)
+    } else {
+        let socket = daemon::bind((Ipv4Addr::LOCALHOST, 0).into(), "`crawlgate serve`")?;
+        (None, vec![Listener::new(socket, ListenerKind::Proxy)?])
+    };
     let signals = SignalForwarder::block()?;
     let stderr = BackgroundStderr::start()?;
     let folder = RunFolder::make(&settings.state_dir)?;
@@ -88,17 +90,23 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     }
 
     let counter = Arc::new(Counter::default());
-    let crawl = Crawl { args: &args, sandbox, signals, folder: &folder, counter: &counter };
-    let result = daemon::runtime()?.block_on(crawl.behind_gate(settings));
+    let mut crawl = Crawl { args: &args, sandbox, signals, folder: &folder, counter: &counter };
+    let result = daemon::runtime()?.block_on(async {
+        let proxy = listeners[0].address;
+        let daemon = Daemon::start(settings, listeners, Role::Run(counter.clone())).await?;
+        let result = crawl.run_command(&daemon, proxy).await;
+        daemon.stop().await;
+        result
+    });
     stderr.finish();
     match result? {
-        CommandResult::Ended { status, has_connected } => {
-            args.print_summary(&counter, &audit_log, has_connected);
+        CommandResult::Ended { status, connections } => {
+            args.print_summary(&counter, &audit_log, connections);
             Ok(run::exit_code(status).into())
         }
-        CommandResult::NeverStarted(code) => {
+        CommandResult::NeverStarted { exit_code } => {
             folder.discard();
-            Ok(code.into())
+            Ok(exit_code.into())
         }
     }
 }
@@ -124,13 +132,13 @@ impl Args {
         settings.listen.clear();
         settings.transparent.clear();
         settings.admin.listen = None;
-        // An isolated command cannot reach this machine's loopback by itself, so not through us either.
+        // An isolated command cannot reach the machine's loopback, and the gate must not offer a way.
         settings.upstream.allow_loopback &= !self.isolate;
         settings.audit.path = self.audit.as_ref().map(path::absolute).transpose()?;
         Ok(settings)
     }
 
-    fn print_summary(&self, counter: &Counter, audit_log: &Path, has_connected: bool) {
+    fn print_summary(&self, counter: &Counter, audit_log: &Path, connections: u64) {
         let counts = &*counter.counts();
         if !self.quiet {
             // The command may have left its last line open, as Ctrl-C does.
@@ -143,7 +151,7 @@ impl Args {
         }
         let explanation = if counts.handshakes_failed > 0 {
             ", because the command's TLS handshakes with it failed"
-        } else if has_connected {
+        } else if connections > 0 {
             ", though the command connected to it; see the command's own errors"
         } else if self.isolate {
             ", so none left; a client that ignores proxies needs sites by name, and --port for \
@@ -161,52 +169,32 @@ struct Crawl<'a> {
     sandbox: Option<Sandbox>,
     signals: SignalForwarder,
     folder: &'a RunFolder,
-    counter: &'a Arc<Counter>,
+    counter: &'a Counter,
 }
 
 impl Crawl<'_> {
-    async fn behind_gate(mut self, settings: Settings) -> anyhow::Result<CommandResult> {
-        let (proxy, listeners) = match &mut self.sandbox {
-            Some(sandbox) => {
-                let isolated = |(socket, kind)| {
-                    io::Result::Ok(Listener { isolated: true, ..Listener::new(socket, kind)? })
-                };
-                let listeners = sandbox.take_listeners().into_iter().map(isolated);
-                (sandbox.proxy_address(), listeners.collect::<io::Result<_>>()?)
-            }
-            None => {
-                let socket = daemon::bind((Ipv4Addr::LOCALHOST, 0).into(), "`crawlgate serve`")?;
-                (socket.local_addr()?, vec![Listener::new(socket, ListenerKind::Proxy)?])
-            }
-        };
-        let daemon = Daemon::start(settings, listeners, Some(self.counter.clone()), None).await?;
-        let result = self.run_command(&daemon, proxy).await;
-        daemon.stop().await;
-        result
-    }
-
     async fn run_command(
         &mut self,
         daemon: &Daemon,
         proxy: SocketAddr,
     ) -> anyhow::Result<CommandResult> {
-        let trust = Trust::new(&self.folder.trust_dir(), daemon.proxy.authority().pem())?;
+        let trust = Trust::new(&self.folder.trust_dir(), daemon.proxy().authority().pem())?;
         let variables = Variables::all(&proxy.into(), &trust)?;
         if let Some(signal) = self.signals.pending_termination() {
-            return Ok(CommandResult::NeverStarted(128 + signal as u8));
+            return Ok(CommandResult::NeverStarted { exit_code: 128 + signal as u8 });
         }
         let started = match self.sandbox.take() {
             Some(sandbox) => sandbox.start(&variables),
-            None => self.signals.spawn(&self.args.command, &variables),
+            None => self.signals.spawn(variables.command(&self.args.command)?),
         };
         let child = match started {
             Ok(child) => child,
             Err(error) => return Ok(cannot_start(&self.args.command[0], &error)),
         };
-        // Only now: a program that uses select() breaks on descriptors above the usual limit.
-        daemon::raise_descriptor_limit(&daemon.gate.config.load().settings.limits);
+        // The command must not inherit the raised limit, since select() breaks on high descriptors.
+        daemon::raise_descriptor_limit(&daemon.settings().limits);
         let status = self.supervise(child, daemon).await?;
-        Ok(CommandResult::Ended { status, has_connected: daemon.proxy.accepted() > 0 })
+        Ok(CommandResult::Ended { status, connections: daemon.proxy().accepted() })
     }
 
     /// Passes signals on and shows the counts until the command ends.
@@ -220,9 +208,8 @@ impl Crawl<'_> {
             tokio::select! {
                 biased;
                 status = &mut ended => return status?,
-                Some(caught) = self.signals.next() => {
-                    caught.forward_to(pid);
-                    if caught.signal == Signal::SIGTSTP {
+                Some(signal) = self.signals.forward_next(pid) => {
+                    if signal == Signal::SIGTSTP {
                         line.hide();
                         let _ = spawn_blocking(|| Stderr.flush()).await;
                         self.signals.suspend()?;
@@ -230,7 +217,7 @@ impl Crawl<'_> {
                 }
                 _ = redraw.tick(), if !self.args.quiet => {
                     let counts = self.counter.counts().headline();
-                    line.show(&format!(" crawlgate: {counts}, {} waiting ", daemon.gate.pacer.queued()));
+                    line.show(&format!(" crawlgate: {counts}, {} waiting ", daemon.waiting_requests()));
                 }
             }
         }
@@ -247,14 +234,14 @@ impl ValueEnum for Purpose {
     }
 }
 
-fn user_agent(text: &str) -> Result<HeaderValue, String> {
-    config::parse_user_agent(text).ok_or_else(|| format!("give {}", config::USER_AGENT_FORM))
+fn user_agent(text: &str) -> anyhow::Result<HeaderValue> {
+    config::parse_user_agent(text).with_context(|| format!("give {}", config::USER_AGENT_FORM))
 }
 
 fn warn_of_other_gates(gate: Option<SocketAddr>, folder: &RunFolder, global: &GlobalArgs) {
     let (other, start) = match gate {
         Some(address) => (format!("the gate at {address}"), ""),
-        None if folder.has_other_runs => {
+        None if folder.has_other_runs() => {
             ("another `crawlgate run`".into(), "`crawlgate serve` and ")
         }
         None => return,
@@ -267,11 +254,11 @@ fn warn_of_other_gates(gate: Option<SocketAddr>, folder: &RunFolder, global: &Gl
 }
 
 fn cannot_start(program: &OsString, error: &io::Error) -> CommandResult {
-    let (code, hint) = match error.kind() {
+    let (exit_code, hint) = match error.kind() {
         io::ErrorKind::NotFound => (NOT_FOUND, "check its name, PATH and any #! line"),
         _ => (NOT_RUNNABLE, "check that it is a program which this user may run"),
     };
     let program = shell::shown(program);
     say(format_args!("cannot run {program}: {error}; {hint}"));
-    CommandResult::NeverStarted(code)
+    CommandResult::NeverStarted { exit_code }
 }

@@ -1,8 +1,7 @@
-//! `crawlgate serve`.
+//! `crawlgate serve`: starts the gate, says how to reach it, and serves until it is told to stop.
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::path::Path;
 use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
@@ -13,7 +12,7 @@ use tokio::time::timeout;
 use super::args::GlobalArgs;
 use super::env;
 use crate::config::Settings;
-use crate::daemon::{self, BackgroundStderr, Daemon, Listener, Stderr, systemd};
+use crate::daemon::{self, BackgroundStderr, Daemon, Listener, Role, Stderr, systemd};
 use crate::gate::ListenerKind;
 use crate::run::{GateInfo, Trust, Variables};
 
@@ -31,8 +30,30 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let listeners = Listener::all(&settings)?;
     let _stderr = BackgroundStderr::start()?;
     systemd::warn_of_unused_addresses(&settings, &listeners);
-    daemon::runtime()?.block_on(serve(settings, listeners, args, global.clone()))?;
-    Ok(ExitCode::SUCCESS)
+    let reachable = listeners.iter().filter(|it| !it.isolated);
+    let addresses: Vec<_> = reachable.map(|it| (it.address, it.kind)).collect();
+    let state_dir = settings.state_dir.clone();
+    daemon::runtime()?.block_on(async {
+        // Signals are caught before anybody is told that the gate is ready, and so may send one.
+        let (sender, commands) = mpsc::channel(1);
+        daemon::forward_signals(sender.clone())?;
+        let daemon = Daemon::start(settings, listeners, Role::Serve(sender)).await?;
+        daemon::raise_descriptor_limit(&daemon.settings().limits);
+
+        let proxy = addresses.iter().find(|(_, kind)| *kind == ListenerKind::Proxy);
+        let info = proxy.map(|&(it, _)| GateInfo::new(it, daemon.proxy().authority().pem()));
+        if let Some(Err(error)) = info.as_ref().map(|info| info.publish(&state_dir)) {
+            let dir = state_dir.display();
+            tracing::warn!("`crawlgate env` may not find this gate in {dir}: {error}");
+        }
+        announce(&daemon, announcement(&daemon, &addresses, info.as_ref(), global)).await;
+
+        let global = global.clone();
+        daemon.run(commands, move || args.settings(&global)).await;
+        info.inspect(|info| info.unpublish(&state_dir));
+        daemon.stop().await;
+        Ok(ExitCode::SUCCESS)
+    })
 }
 
 impl Args {
@@ -46,55 +67,14 @@ impl Args {
     }
 }
 
-async fn serve(
-    settings: Settings,
-    listeners: Vec<Listener>,
-    args: Args,
-    global: GlobalArgs,
-) -> anyhow::Result<()> {
-    // Before anybody is told that the gate is ready, and so may signal it.
-    let (sender, commands) = mpsc::channel(1);
-    daemon::forward_signals(&sender)?;
-
-    let addresses: Vec<_> =
-        listeners.iter().filter(|it| !it.isolated).map(|it| (it.address, it.kind)).collect();
-    let state_dir = settings.state_dir.clone();
-    let daemon = Daemon::start_with_admin(settings, listeners, sender).await?;
-    daemon::raise_descriptor_limit(&daemon.gate.config.load().settings.limits);
-    let info = publish_info(&daemon, &addresses, &state_dir);
-    announce(&daemon, announcement(&daemon, &addresses, info.as_ref(), &global)).await;
-
-    daemon.run(commands, move || args.settings(&global)).await;
-    info.inspect(|info| info.unpublish(&state_dir));
-    daemon.stop().await;
-    Ok(())
-}
-
-/// Lets `env` and `run` find this gate.
-fn publish_info(
-    daemon: &Daemon,
-    addresses: &[(SocketAddr, ListenerKind)],
-    state_dir: &Path,
-) -> Option<GateInfo> {
-    let (address, _) = addresses.iter().find(|(_, kind)| *kind == ListenerKind::Proxy)?;
-    let info = GateInfo::new(*address, daemon.proxy.authority().pem());
-    if let Err(error) = info.publish(state_dir) {
-        tracing::warn!(
-            "`crawlgate env` may not find this gate in {}: {error}",
-            state_dir.display()
-        );
-    }
-    Some(info)
-}
-
 fn announcement(
     daemon: &Daemon,
     addresses: &[(SocketAddr, ListenerKind)],
     info: Option<&GateInfo>,
     global: &GlobalArgs,
 ) -> Vec<u8> {
-    let settings = &daemon.gate.config.load().settings;
-    let ca_path = daemon.proxy.authority().path().display();
+    let settings = daemon.settings();
+    let ca_path = daemon.proxy().authority().path();
     let mut text = String::new();
     for (address, kind) in addresses {
         text += &match kind {
@@ -105,13 +85,14 @@ fn announcement(
     if let Some(address) = settings.admin.listen {
         text += &format!("Status page and metrics: http://{address}\n");
     }
-    text += &format!("CA certificate: {ca_path}\nAudit log: {}\n", settings.audit_path().display());
+    text += &format!("CA certificate: {}\n", ca_path.display());
+    text += &format!("Audit log: {}\n", settings.audit_path().display());
     let mut text = text.into_bytes();
     if let Some(info) = info {
         let trust_dir = settings.state_dir.join("trust");
         let bundle = Trust::new(&trust_dir, &info.ca_pem).and_then(|trust| trust.bundle());
-        // The CA alone does for all but `tunnel` sites.
-        let bundle = bundle.unwrap_or_else(|_| daemon.proxy.authority().path().into());
+        // If no bundle can be written, the CA alone is enough for all but `tunnel` sites.
+        let bundle = bundle.unwrap_or_else(|_| ca_path.into());
         text.extend(b"\nPoint a crawler at it:\n");
         text.extend(Variables::common(&info.address.into(), &bundle).script("  "));
         let all = env::invocation(global);
@@ -120,14 +101,14 @@ fn announcement(
     text
 }
 
-/// A gate whose output nobody reads serves all the same.
+/// Prints `text`, but waits only briefly, so that a gate whose output nobody reads still serves.
 async fn announce(daemon: &Daemon, text: Vec<u8>) {
-    // Where stdout is the audit log, it holds nothing else.
-    if daemon.gate.config.load().settings.audit_path().as_os_str() == "-" {
+    // When the audit log goes to stdout, nothing else may.
+    if daemon.settings().audit_path().as_os_str() == "-" {
         let _ = Stderr.write_all(&text);
         return;
     }
-    // Not a blocking task, for which the runtime would wait at exit.
+    // A plain thread writes, because the runtime would wait for a blocking task at exit.
     let (written, done) = oneshot::channel();
     thread::spawn(move || written.send(io::stdout().write_all(&text)));
     let _ = timeout(ANNOUNCE_TIMEOUT, done).await;

@@ -8,9 +8,9 @@ use listenfd::ListenFd;
 use socket2::{Domain, Socket, Type};
 
 use crate::config::Settings;
-use crate::gate::ListenerKind;
+use crate::gate::ListenerKind::{self, Proxy, Transparent};
 
-/// The kernel lowers it to `net.core.somaxconn`.
+/// Crawlers open connections in bursts. The kernel caps the backlog at `net.core.somaxconn`.
 const BACKLOG: i32 = 8192;
 /// The `FileDescriptorName=` of crawlgate-confined.socket.
 const CONFINED: &str = "confined";
@@ -19,7 +19,7 @@ pub struct Listener {
     pub socket: TcpListener,
     pub address: SocketAddr,
     pub kind: ListenerKind,
-    /// It is in another network namespace, so its address says nothing about this one.
+    /// The socket is in another network namespace, so its address means nothing in the gate's.
     pub isolated: bool,
 }
 
@@ -28,9 +28,13 @@ impl Listener {
         Ok(Self { address: socket.local_addr()?, socket, kind, isolated: false })
     }
 
-    /// The listeners of `serve`. Inherited sockets take the place of `listen`, and one whose address
-    /// is in `transparent` serves as that. This edits the environment: call it before any thread
-    /// starts.
+    pub fn isolated(socket: TcpListener, kind: ListenerKind) -> io::Result<Self> {
+        Ok(Self { isolated: true, ..Self::new(socket, kind)? })
+    }
+
+    /// The listeners of `serve`. Inherited sockets take the place of `listen`, and an inherited socket
+    /// whose address is in `transparent` serves as a transparent listener. Call this before any
+    /// thread starts, since it edits the environment.
     pub fn all(settings: &Settings) -> anyhow::Result<Vec<Self>> {
         let mut listeners = Vec::new();
         let mut inherited = ListenFd::from_env();
@@ -42,39 +46,31 @@ impl Listener {
             let address = socket.local_addr()?;
             settings.check_listener(address)?;
             let transparent = settings.transparent.contains(&address);
-            let kind = if transparent { ListenerKind::Transparent } else { ListenerKind::Proxy };
+            let kind = if transparent { Transparent } else { Proxy };
             let isolated =
                 names.split(':').nth(index) == Some(CONFINED) && address.ip().is_loopback();
             listeners.push(Self { socket, address, kind, isolated });
         }
-        if !listeners
-            .iter()
-            .any(|listener| listener.kind == ListenerKind::Proxy && !listener.isolated)
-        {
+        if !listeners.iter().any(|it| it.kind == Proxy && !it.isolated) {
             for &address in &settings.listen {
-                listeners
-                    .push(Self::new(bind(address, "listen (or --listen)")?, ListenerKind::Proxy)?);
+                listeners.push(Self::new(bind(address, "listen (or --listen)")?, Proxy)?);
             }
         }
         for &address in &settings.transparent {
-            if !listeners
-                .iter()
-                .any(|it| (it.address, it.kind) == (address, ListenerKind::Transparent))
-            {
-                listeners
-                    .push(Self::new(bind(address, "transparent")?, ListenerKind::Transparent)?);
+            if !listeners.iter().any(|it| it.address == address && it.kind == Transparent) {
+                listeners.push(Self::new(bind(address, "transparent")?, Transparent)?);
             }
         }
         Ok(listeners)
     }
 }
 
-/// `setting` is where the address came from, for the error.
+/// Listens on `address`. An error names `setting` as the place where the address can be changed.
 pub fn bind(address: SocketAddr, setting: &str) -> anyhow::Result<TcpListener> {
     let bound = Socket::new(Domain::for_address(address), Type::STREAM, None).and_then(|socket| {
         socket.set_reuse_address(true)?;
         if address.is_ipv6() {
-            // So that `0.0.0.0` and `[::]` can both be listed, on any system.
+            // Take IPv6 only, so that `0.0.0.0` and `[::]` can both be listed.
             socket.set_only_v6(true)?;
         }
         socket.bind(&address.into())?;

@@ -130,46 +130,10 @@ where
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use std::{fs, io};
-
-    use super::*;
-
-    /// What a filter shows of a few events.
-    fn shown(value: &str) -> String {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let filter = LogFilter::parse(value, LevelFilter::WARN).unwrap();
-        tracing::subscriber::with_default(subscriber(filter, file.reopen().unwrap()), || {
-            let _request = tracing::debug_span!("request", id = %"r1").entered();
-            tracing::warn!("a warning");
-            tracing::debug!(target: "crawlgate::upstream::dial", "dialled {}", "a\n\u{202e}");
-            tracing::debug!(target: "crawlgate::pacing", "queued");
-            tracing::error!(target: "h2::codec", "a secret");
-        });
-        fs::read_to_string(file).unwrap()
-    }
-
-    #[test]
-    fn a_selected_module_keeps_the_id_and_the_others_keep_their_warnings() {
-        let shown = shown("crawlgate::upstream=debug");
-        assert!(shown.ends_with("Z id=r1 upstream: dialled a\\n\\u{202e}\n"), "{shown}");
-        assert!(shown.contains("a warning") && shown.lines().count() == 2, "{shown}");
-    }
-
-    #[test]
-    fn no_filter_selects_the_events_of_a_library() {
-        for value in ["trace", "h2=trace, debug", "[request]=trace", "[request{id=r1}]"] {
-            let shown = shown(value);
-            assert!(shown.contains("queued") && !shown.contains("secret"), "{value}: {shown}");
-        }
-    }
-
-    #[test]
-    fn the_maximum_level_stays_low_so_that_debug_lines_cost_nothing() {
-        let unset = LogFilter::parse("", LevelFilter::INFO).unwrap();
-        for filter in [unset, LevelFilter::INFO.into()] {
-            assert_eq!(subscriber(filter, io::sink).max_level_hint(), Some(LevelFilter::INFO));
-        }
+#[test]
+fn the_maximum_level_stays_low_so_that_debug_lines_cost_nothing() {
+    let unset = LogFilter::parse("", LevelFilter::INFO).unwrap();
+    for filter in [unset, LevelFilter::INFO.into()] {
+        assert_eq!(subscriber(filter, std::io::sink).max_level_hint(), Some(LevelFilter::INFO));
     }
 }

@@ -8,7 +8,8 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
 
 use super::overrides::{OVERRIDE_POLL, OverrideFollower};
-use super::reload::ReplacedSettings;
+use super::reload::Reloader;
+use crate::admin::Sources;
 use crate::fleet::{self, Fleet};
 use crate::gate::Gate;
 use crate::store::{self, Store};
@@ -17,14 +18,12 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub(super) fn start(
-    gate: &Arc<Gate>,
-    store: &Store,
-    fleet: Option<&Arc<Fleet>>,
-    replaced: &Arc<ReplacedSettings>,
+    Sources { gate, store, fleet, .. }: &Sources,
+    reloader: &Arc<Reloader>,
     overrides: &Arc<OverrideFollower>,
 ) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
-    tasks.spawn(sweep(gate.clone(), replaced.clone()));
+    tasks.spawn(sweep(gate.clone(), reloader.clone()));
     tasks.spawn(follow_clears(gate.clone()));
     tasks.spawn(follow_overrides(overrides.clone()));
     tasks.spawn(prune(gate.clone(), store.clone()));
@@ -34,16 +33,17 @@ pub(super) fn start(
     tasks
 }
 
-async fn sweep(gate: Arc<Gate>, replaced: Arc<ReplacedSettings>) {
+async fn sweep(gate: Arc<Gate>, reloader: Arc<Reloader>) {
     loop {
         sleep(SWEEP_INTERVAL).await;
-        let (gate, replaced) = (gate.clone(), replaced.clone());
-        // Each of these visits every host.
+        let gate = gate.clone();
+        let reloader = reloader.clone();
+        // Each sweep visits every host, which takes too long for a runtime thread.
         let _ = spawn_blocking(move || {
             gate.pacer.sweep();
             gate.cache.sweep();
             gate.config.load().sweep();
-            replaced.free_unused();
+            reloader.free_replaced_settings();
         })
         .await;
     }
@@ -60,7 +60,7 @@ async fn follow_clears(gate: Arc<Gate>) {
 async fn follow_overrides(overrides: Arc<OverrideFollower>) {
     loop {
         sleep(OVERRIDE_POLL).await;
-        // It reports its own errors.
+        // The follower logs its own errors.
         let _ = overrides.follow_files().await;
     }
 }
@@ -79,7 +79,7 @@ async fn follow_fleet(gate: Arc<Gate>, fleet: Arc<Fleet>, overrides: Arc<Overrid
     loop {
         sleep(fleet::HEARTBEAT).await;
         fleet.heartbeat().await;
-        // An outage has been reported.
+        // The fleet logs an outage itself.
         let _ = overrides.follow_fleet(&fleet).await;
         gate.cache.evict(fleet.take_cleared()).await;
     }

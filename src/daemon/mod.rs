@@ -1,6 +1,10 @@
 //! A running gate: its parts wired together, its reload and its stop.
+//!
+//! [`Daemon::start`] opens the state, builds the gate, and begins to serve the listeners, the control
+//! socket and the periodic tasks. [`Daemon::run`] then carries out each [`Command`], whether a signal
+//! or the control socket sent it, and [`Daemon::stop`] drains and closes. The private gate of
+//! `crawlgate run` skips the middle step. The service log is also here, in `logging` and `stderr`.
 
-mod command;
 mod control;
 mod listener;
 mod logging;
@@ -11,25 +15,25 @@ mod reload;
 mod stderr;
 pub mod systemd;
 
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
-use tokio::sync::mpsc::{Receiver, Sender};
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::interval;
 
-pub use self::command::{Command, forward_signals};
+use self::control::ControlServer;
 pub use self::control::{ControlClient, GateKind};
-use self::control::{ControlServer, Controls};
 pub use self::listener::{Listener, bind};
 pub use self::logging::{LogFilter, log_to_stderr};
 pub use self::overrides::OVERRIDE_POLL;
 use self::overrides::OverrideFollower;
-pub use self::process::{raise_descriptor_limit, runtime};
-use self::reload::Reloader;
+pub use self::process::{forward_signals, raise_descriptor_limit, runtime};
+use self::reload::{ReloadError, Reloaded, Reloader};
 pub use self::stderr::{BackgroundStderr, Stderr};
 use crate::admin::{Activity, Admin, Sources};
 use crate::audit::{AuditLog, Lifecycle, Observer};
@@ -44,45 +48,67 @@ use crate::store::Store;
 use crate::tls::Authority;
 
 pub struct Daemon {
-    pub gate: Arc<Gate>,
-    pub proxy: Arc<Proxy>,
+    proxy: Arc<Proxy>,
     sources: Arc<Sources>,
-    admin: Option<Admin>,
-    control: Option<ControlServer>,
-    reloader: Reloader,
+    reloader: Arc<Reloader>,
     maintenance: JoinSet<()>,
+    control: Option<ControlServer>,
+    _admin: Option<Admin>,
+}
+
+pub enum Role {
+    /// The gate of `serve`, whose control socket sends `crawlgate reload` to this channel.
+    Serve(mpsc::Sender<Command>),
+    /// The private gate of `run`, which shows every record of its audit log to this observer.
+    Run(Arc<dyn Observer>),
+}
+
+pub enum Command {
+    /// Read the settings again. The outcome goes to the service log, and to the sender, if any.
+    Reload(Option<oneshot::Sender<Result<Reloaded, ReloadError>>>),
+    Stop,
 }
 
 impl Daemon {
-    /// Opens the state and serves `listeners`. `observer` is shown every record of the audit log.
-    /// `crawlgate reload` goes to `commands`.
+    /// Opens the state, and serves `listeners` and `admin.listen`.
     pub async fn start(
-        settings: Settings,
+        mut settings: Settings,
         listeners: Vec<Listener>,
-        observer: Option<Arc<dyn Observer>>,
-        commands: Option<Sender<Command>>,
+        role: Role,
     ) -> anyhow::Result<Self> {
+        let admin_listen = settings.admin.listen;
+        let admin_socket = admin_listen.map(|it| bind(it, "admin.listen")).transpose()?;
+        // The settings in force hold the address as it was bound, which the proxy must not reach.
+        settings.admin.listen = admin_socket.as_ref().map(TcpListener::local_addr).transpose()?;
         let reachable = listeners.iter().filter(|listener| !listener.isolated);
         let own_listeners: Vec<_> =
             reachable.map(|listener| listener.address).chain(settings.admin.listen).collect();
         let config = ConfigSnapshot::new(settings, &own_listeners)?;
-        let settings = &config.settings;
+        let settings = &config.settings.clone();
         settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
         let store = Store::open(&settings.state_dir)?;
         let overrides =
             OverrideSources::read(&settings.state_dir, settings.file_state_dir.as_deref())?;
         let mut audit = AuditLog::open(&settings.audit_path(), &settings.audit)?;
-        if let Some(observer) = observer {
-            audit.observe(observer);
-        }
+        let admin = admin_socket.map(|socket| (socket, Arc::new(Activity::default())));
+        let commands = match role {
+            Role::Serve(commands) => {
+                admin.iter().for_each(|(_, activity)| audit.observe(activity.clone()));
+                Some(commands)
+            }
+            Role::Run(observer) => {
+                audit.observe(observer);
+                None
+            }
+        };
         let audit = Arc::new(audit);
         config.record_aia_in(audit.clone());
         let fleet = Fleet::new(&settings.fleet)?;
-        // Last, so that a start that fails has made no CA.
+        // The CA is opened late, so that a start that fails on its settings has not made one.
         let authority = Authority::open(settings)?;
         if let Some(fleet) = &fleet {
-            // A server that is unavailable is reported, and tried again from here on.
+            // The heartbeat reports an unavailable server, and later heartbeats try again.
             fleet.heartbeat().await;
         }
         let backing = Backing { store: store.clone(), audit: audit.clone(), fleet: fleet.clone() };
@@ -91,7 +117,6 @@ impl Daemon {
         pacer.restore().await?;
         audit.lifecycle(Lifecycle::Start, &settings.sha256)?;
 
-        let started_with = settings.clone();
         let gate = Arc::new(Gate { config: ArcSwap::from_pointee(config), cache, pacer, audit });
         let overrides = OverrideFollower::start(gate.clone(), overrides).await;
         if let Some(fleet) = &fleet {
@@ -101,69 +126,55 @@ impl Daemon {
         for Listener { socket, kind, address, .. } in listeners {
             proxy.listen(socket, kind).with_context(|| format!("cannot serve {address}"))?;
         }
-        let replaced = Arc::default();
-        let maintenance = maintenance::start(&gate, &store, fleet.as_ref(), &replaced, &overrides);
+        let reloader = Reloader::new(gate.clone(), fleet.clone(), admin_listen, own_listeners);
         let counted = proxy.clone();
         let sources = Arc::new(Sources {
-            gate: gate.clone(),
-            fleet: fleet.clone(),
+            gate,
+            fleet,
             store,
             connections: Box::new(move || counted.connections()),
             started: Timestamp::now(),
             draining: false.into(),
-            overrides_error: overrides.error.clone(),
+            overrides_error: overrides.last_error(),
         });
-        let controls = Controls { sources: sources.clone(), overrides, commands };
-        let control = ControlServer::start(&started_with.state_dir, controls).inspect_err(|error| {
+        let admin = admin.map(|(socket, activity)| Admin::serve(socket, sources.clone(), activity));
+        let _admin = admin.transpose().context("cannot serve admin.listen")?;
+        let maintenance = maintenance::start(&sources, &reloader, &overrides);
+        let control =
+            ControlServer::start(&settings.state_dir, sources.clone(), overrides, commands);
+        if let Err(error) = &control {
             tracing::warn!(
                 "`status`, `reload` and `check --live` cannot reach this gate, for want of a socket in {}: {error}",
-                started_with.state_dir.display()
+                settings.state_dir.display()
             );
-        });
-        let reloader = Reloader {
-            gate: gate.clone(),
-            fleet,
-            started_with,
-            admin_listen: None,
-            own_listeners,
-            replaced,
-        };
-        Ok(Self { gate, proxy, sources, admin: None, control: control.ok(), reloader, maintenance })
+        }
+        Ok(Self { proxy, sources, reloader, maintenance, control: control.ok(), _admin })
     }
 
-    /// Also serves `admin.listen`, if it is set. The settings in force then hold the address as it
-    /// was bound, which is what the proxy must not reach.
-    pub async fn start_with_admin(
-        mut settings: Settings,
-        listeners: Vec<Listener>,
-        commands: Sender<Command>,
-    ) -> anyhow::Result<Self> {
-        let Some(address) = settings.admin.listen else {
-            return Self::start(settings, listeners, None, Some(commands)).await;
-        };
-        let socket = bind(address, "admin.listen")?;
-        settings.admin.listen = Some(socket.local_addr()?);
-        let activity = Arc::new(Activity::default());
-        let mut daemon =
-            Self::start(settings, listeners, Some(activity.clone()), Some(commands)).await?;
-        daemon.reloader.admin_listen = Some(address);
-        let admin = Admin::serve(socket, daemon.sources.clone(), activity);
-        daemon.admin = Some(admin.with_context(|| format!("cannot serve {address}"))?);
-        Ok(daemon)
+    pub fn proxy(&self) -> &Proxy {
+        &self.proxy
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.sources.gate.config.load().settings.clone()
+    }
+
+    pub fn waiting_requests(&self) -> usize {
+        self.sources.gate.pacer.queued()
     }
 
     /// Carries out commands until one says to stop, and keeps the service manager informed.
     pub async fn run(
         &self,
-        mut commands: Receiver<Command>,
+        mut commands: mpsc::Receiver<Command>,
         read_settings: impl Fn() -> anyhow::Result<Settings> + Clone + Send + 'static,
     ) {
         let obey = async {
             systemd::ready(&self.status());
             while let Some(Command::Reload(reply)) = commands.recv().await {
                 systemd::reloading();
-                let (reloader, read_settings) = (self.reloader.clone(), read_settings.clone());
-                // A panic has been reported by the time it shows here.
+                let reloader = self.reloader.clone();
+                let read_settings = read_settings.clone();
                 let outcome = spawn_blocking(move || reloader.reload(read_settings())).await;
                 systemd::ready(&self.status());
                 if let Some((reply, outcome)) = reply.zip(outcome.ok()) {
@@ -187,8 +198,8 @@ impl Daemon {
 
     /// Refuses what is queued, drains what is under way, and closes the state.
     pub async fn stop(mut self) {
-        let Gate { config, pacer, audit, .. } = &*self.gate;
-        let settings = config.load().settings.clone();
+        let Gate { pacer, audit, .. } = &*self.sources.gate;
+        let settings = self.settings();
         self.sources.draining.store(true, Relaxed);
         pacer.close();
         self.proxy.drain(settings.limits.drain_timeout).await;
@@ -210,11 +221,12 @@ impl Daemon {
 
     /// The line that `systemctl status` shows.
     fn status(&self) -> String {
-        let state = if !self.gate.audit.is_healthy() {
+        let Sources { gate, store, fleet, .. } = &*self.sources;
+        let state = if !gate.audit.is_healthy() {
             "The audit log cannot be written"
-        } else if self.sources.store.write_error().is_some() {
+        } else if store.write_error().is_some() {
             "The store cannot be written"
-        } else if self.reloader.fleet.as_ref().is_some_and(|fleet| !fleet.is_up()) {
+        } else if fleet.as_ref().is_some_and(|fleet| !fleet.is_up()) {
             "The fleet's server is unavailable"
         } else {
             "Serving"
@@ -222,8 +234,8 @@ impl Daemon {
         format!(
             "{state}: {} connections, {} requests waiting, {} cache entries",
             self.proxy.connections(),
-            self.gate.pacer.queued(),
-            self.gate.cache.entry_count()
+            gate.pacer.queued(),
+            gate.cache.entry_count()
         )
     }
 }

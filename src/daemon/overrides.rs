@@ -1,5 +1,5 @@
-//! Keeps a gate's overrides the same as those of its state directory and its fleet. What any of
-//! them has, the others get, so none is lost while one of them still has it.
+//! Keeps a gate's overrides the same as those of its state directory and its fleet. An override in
+//! any of the three is copied to the others, so it is lost only if all three lose it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,29 +14,40 @@ use crate::gate::Gate;
 use crate::overrides::OverrideSources;
 use crate::policy::overrides::{OverrideAction, OverrideSet};
 
-/// How often the files are looked at, for a command that cannot reach the control socket.
+/// How often the files are polled, in case a command cannot reach the control socket.
 pub const OVERRIDE_POLL: Duration = Duration::from_millis(200);
 
 pub(super) struct OverrideFollower {
     gate: Arc<Gate>,
     sources: Arc<AsyncMutex<OverrideSources>>,
     /// Why the last attempt to read or write a file failed, if it did.
-    pub error: Arc<Mutex<Option<String>>>,
+    last_error: Arc<Mutex<Option<String>>>,
     /// The fleet's stamps and the gate's own overrides, as they were at their last exchange.
     exchanged: Mutex<(OverrideStamps, Arc<OverrideSet>)>,
 }
 
+#[derive(PartialEq)]
+enum Occasion {
+    Start,
+    Change,
+}
+
 impl OverrideFollower {
-    /// Applies what `sources` hold.
+    /// Puts the overrides of `sources` in force.
     pub async fn start(gate: Arc<Gate>, sources: OverrideSources) -> Arc<Self> {
-        let (set, applier) = (sources.in_force(), gate.clone());
-        let _ = spawn_blocking(move || apply(&applier, set, true)).await;
+        let set = sources.in_force();
+        let applied_to = gate.clone();
+        let _ = spawn_blocking(move || apply(&applied_to, set, Occasion::Start)).await;
         let sources = Arc::new(sources.into());
-        Arc::new(Self { gate, sources, error: Arc::default(), exchanged: Mutex::default() })
+        Arc::new(Self { gate, sources, last_error: Arc::default(), exchanged: Mutex::default() })
+    }
+
+    pub fn last_error(&self) -> Arc<Mutex<Option<String>>> {
+        self.last_error.clone()
     }
 
     /// Applies what has changed in the files, and what has expired.
-    pub async fn follow_files(&self) -> Result<(), String> {
+    pub async fn follow_files(&self) -> anyhow::Result<()> {
         self.update(None).await
     }
 
@@ -48,22 +59,24 @@ impl OverrideFollower {
         }
         let (merged, stamps) = fleet.exchange_overrides(&own).await?;
         *self.exchanged.lock() = (stamps, own);
-        // They are in force even if they cannot be written, which `error` shows.
+        // The overrides take effect even if they cannot be written, which `last_error` then shows.
         let _ = self.update(Some(merged)).await;
         Ok(())
     }
 
-    async fn update(&self, from_fleet: Option<OverrideSet>) -> Result<(), String> {
-        let (gate, mut sources) = (self.gate.clone(), self.sources.clone().lock_owned().await);
+    async fn update(&self, from_fleet: Option<OverrideSet>) -> anyhow::Result<()> {
+        let gate = self.gate.clone();
+        let mut sources = self.sources.clone().lock_owned().await;
         let updated = spawn_blocking(move || {
             let (has_changed, synced) = sources.sync(from_fleet);
             if has_changed {
-                apply(&gate, sources.in_force(), false);
+                apply(&gate, sources.in_force(), Occasion::Change);
             }
-            synced.map_err(|error| error.to_string())
+            anyhow::Ok(synced?)
         });
-        let result = updated.await.unwrap_or_else(|error| Err(error.to_string()));
-        let earlier = std::mem::replace(&mut *self.error.lock(), result.clone().err());
+        let result = updated.await.unwrap_or_else(|error| Err(error.into()));
+        let message = result.as_ref().err().map(ToString::to_string);
+        let earlier = std::mem::replace(&mut *self.last_error.lock(), message);
         if let (Err(error), None) = (&result, earlier) {
             tracing::warn!("{error}; the gate keeps the overrides that it has");
         }
@@ -71,20 +84,23 @@ impl OverrideFollower {
     }
 }
 
-/// Puts `new` in force, then on record. At the start, lifts end nothing, and are not recorded.
-fn apply(gate: &Gate, new: OverrideSet, is_start: bool) {
+/// Puts `new` in force, and then records what has changed.
+fn apply(gate: &Gate, new: OverrideSet, occasion: Occasion) {
     let config = gate.config.load();
     let old = config.overrides().current();
     config.apply_overrides(new.clone());
-    let (added, removed) = (new.without(old.set()), old.set().without(&new));
+    let added = new.without(old.set());
+    let removed = old.set().without(&new);
     let resumed = added.iter().filter(|it| it.action == OverrideAction::Resume);
     resumed.for_each(|it| gate.resume(&it.domain));
     gate.pacer.interrupt();
 
     let now = jiff::Timestamp::now();
     let expired = removed.iter().filter(|it| it.action.is_restriction() && it.has_expired(now));
-    let applied =
-        added.iter().filter(|it| !(is_start && matches!(it.action, OverrideAction::Lift { .. })));
+    // A lift that is found at the start ends nothing in this gate, so it is not recorded.
+    let applied = added.iter().filter(|it| {
+        occasion == Occasion::Change || !matches!(it.action, OverrideAction::Lift { .. })
+    });
     let changes = (applied.map(|it| OverrideChange::applied(it)))
         .chain(expired.map(|it| OverrideChange::expired(it)));
     for change in changes {

@@ -1,5 +1,4 @@
-//! Applying new settings to a running gate. All of it blocks, so none of it runs on a runtime
-//! thread.
+//! Applying new settings to a running gate. A reload blocks, so it never runs on a runtime thread.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -13,19 +12,17 @@ use crate::config::Settings;
 use crate::fleet::Fleet;
 use crate::gate::Gate;
 
-#[derive(Clone)]
 pub(super) struct Reloader {
-    pub gate: Arc<Gate>,
-    pub fleet: Option<Arc<Fleet>>,
-    pub started_with: Arc<Settings>,
+    gate: Arc<Gate>,
+    fleet: Option<Arc<Fleet>>,
+    started_with: Arc<Settings>,
     /// `admin.listen` as it was written. The settings in force hold the address as it was bound.
-    pub admin_listen: Option<SocketAddr>,
-    pub own_listeners: Vec<SocketAddr>,
-    pub replaced: Arc<ReplacedSettings>,
+    admin_listen: Option<SocketAddr>,
+    own_listeners: Vec<SocketAddr>,
+    /// Settings that a reload has replaced. Freeing a million hosts takes long, so the work is not
+    /// left to the last request that uses them.
+    replaced: Mutex<Vec<Arc<Settings>>>,
 }
-
-/// The error says why the old settings stay.
-pub type ReloadOutcome = Result<Reloaded, String>;
 
 #[derive(Serialize, Deserialize)]
 pub struct Reloaded {
@@ -34,20 +31,25 @@ pub struct Reloaded {
     pub warnings: Vec<String>,
 }
 
-/// Settings that a reload has replaced. Freeing a million hosts takes long, so it is not left to
-/// the last request that uses them.
-#[derive(Default)]
-pub(super) struct ReplacedSettings(Mutex<Vec<Arc<Settings>>>);
+#[derive(Debug, thiserror::Error)]
+#[error("the old settings stay: {0:#}")]
+pub struct ReloadError(anyhow::Error);
 
 impl Reloader {
-    /// Also reports the outcome in the service log.
-    pub fn reload(&self, settings: anyhow::Result<Settings>) -> ReloadOutcome {
-        let outcome = settings.and_then(|settings| {
-            let warnings = settings.warnings.iter().map(ToString::to_string).collect();
-            let needs_restart = self.apply(settings)?.into_iter().map(Into::into).collect();
-            Ok(Reloaded { needs_restart, warnings })
-        });
-        let outcome = outcome.map_err(|error| format!("the old settings stay: {error:#}"));
+    pub fn new(
+        gate: Arc<Gate>,
+        fleet: Option<Arc<Fleet>>,
+        admin_listen: Option<SocketAddr>,
+        own_listeners: Vec<SocketAddr>,
+    ) -> Arc<Self> {
+        let started_with = gate.config.load().settings.clone();
+        let replaced = Mutex::default();
+        Arc::new(Self { gate, fleet, started_with, admin_listen, own_listeners, replaced })
+    }
+
+    /// Applies `settings`, and reports the outcome in the service log.
+    pub fn reload(&self, settings: anyhow::Result<Settings>) -> Result<Reloaded, ReloadError> {
+        let outcome = settings.and_then(|settings| self.apply(settings)).map_err(ReloadError);
         match &outcome {
             Ok(reloaded) => {
                 reloaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -58,24 +60,31 @@ impl Reloader {
             }
             Err(error) => {
                 tracing::error!("{error}");
-                // logrotate sends the same signal, and must not depend on the settings file.
+                // logrotate sends SIGHUP too, and needs the log reopened even if the settings are bad.
                 if let Err(error) = self.gate.audit.reopen() {
                     tracing::error!("{error}");
                 }
             }
         }
-        self.replaced.free_unused();
+        self.free_replaced_settings();
         outcome
     }
 
-    /// Gives the keys that keep their old values until a restart. On an error nothing changes.
-    fn apply(&self, mut settings: Settings) -> anyhow::Result<Vec<&'static str>> {
+    /// Frees the replaced settings that no request uses any more.
+    pub fn free_replaced_settings(&self) {
+        self.replaced.lock().retain(|settings| Arc::strong_count(settings) > 1);
+    }
+
+    /// Puts `settings` in force, or changes nothing.
+    fn apply(&self, mut settings: Settings) -> anyhow::Result<Reloaded> {
         let Gate { config, audit, pacer, .. } = &*self.gate;
         let old = config.load_full();
         if settings.admin.listen == self.admin_listen {
             settings.admin.listen = old.settings.admin.listen;
         }
-        let deferred = self.started_with.needs_restart(&settings);
+        let keys = self.started_with.needs_restart(&settings);
+        let needs_restart = keys.into_iter().map(Into::into).collect();
+        let warnings = settings.warnings.iter().map(ToString::to_string).collect();
         // The listeners that are open stay open, so the new settings must be safe for those.
         settings.admin.listen = old.settings.admin.listen;
         settings.validate()?;
@@ -94,8 +103,8 @@ impl Reloader {
         config.store(new.clone());
         pacer.interrupt();
         new.activate();
-        self.replaced.0.lock().push(old.settings.clone());
-        Ok(deferred)
+        self.replaced.lock().push(old.settings.clone());
+        Ok(Reloaded { needs_restart, warnings })
     }
 }
 
@@ -106,11 +115,5 @@ impl fmt::Display for Reloaded {
             true => Ok(()),
             false => write!(f, "; these need a restart: {}", self.needs_restart.join(", ")),
         }
-    }
-}
-
-impl ReplacedSettings {
-    pub fn free_unused(&self) {
-        self.0.lock().retain(|settings| Arc::strong_count(settings) > 1);
     }
 }

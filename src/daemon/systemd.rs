@@ -1,4 +1,4 @@
-//! What the service manager is told. Without one, none of this has any effect.
+//! Notifications for systemd. Without a service manager, they have no effect.
 
 use std::time::Duration;
 
@@ -31,7 +31,7 @@ pub fn alive(status: &str) {
     notify(&[NotifyState::Watchdog, NotifyState::Status(status)]);
 }
 
-/// Inherited sockets take the place of `listen`, which surprises whoever has just edited that.
+/// Warns that inherited sockets take the place of `listen`, for an operator who has just edited it.
 pub fn warn_of_unused_addresses(settings: &Settings, listeners: &[Listener]) {
     for &address in settings.listen.iter().filter(|address| address.port() != 0) {
         if !listeners.iter().any(|listener| listener.address == address && !listener.isolated) {

@@ -12,11 +12,11 @@ use crate::state;
 
 const FILE_NAME: &str = "gate.json";
 const VERSION: u32 = 1;
-/// Far more than a chain of certificates takes.
+/// The most bytes to read, which is far more than a chain of certificates takes.
 const MAX_SIZE: u64 = 64 << 10;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// All that a client must know of a gate. Every user may read it, unlike the settings.
+/// All that a client must know of a gate. Unlike the settings, this is readable by every user.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct GateInfo {
     v: u32,
@@ -25,7 +25,7 @@ pub struct GateInfo {
 }
 
 impl GateInfo {
-    /// For a gate that listens at `address`, which may be a wildcard.
+    /// Describes a gate that listens at `address`. A wildcard address becomes loopback.
     pub fn new(mut address: SocketAddr, ca_pem: &str) -> Self {
         match address.ip() {
             IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
@@ -35,7 +35,7 @@ impl GateInfo {
         Self { v: VERSION, address, ca_pem: ca_pem.into() }
     }
 
-    /// What is published in `state_dir`, if its gate still answers.
+    /// The gate that is published in `state_dir`, if that gate still answers.
     pub fn of_running_gate(state_dir: &Path) -> Option<Self> {
         Self::read(state_dir).filter(|it| fetch_ca(it.address).is_ok_and(|ca| ca == it.ca_pem))
     }
@@ -44,10 +44,10 @@ impl GateInfo {
         state::replace(&state_dir.join(FILE_NAME), &serde_json::to_vec(self)?, state::PUBLIC)
     }
 
-    /// Keeps the file of a gate that started later.
+    /// Removes the file, unless a gate that started later has replaced it.
     pub fn unpublish(&self, state_dir: &Path) {
         if Self::read(state_dir).as_ref() == Some(self) {
-            // One that stays behind does no harm, since its gate does not answer.
+            // A file that stays behind does no harm, since its gate does not answer.
             let _ = fs::remove_file(state_dir.join(FILE_NAME));
         }
     }

@@ -15,12 +15,11 @@ const RUNS: &str = "runs";
 /// A folder is named for the second in which its run began, with `-2` and so on after the first.
 const STAMP: &str = "%Y%m%dT%H%M%SZ";
 
-/// When it is dropped only the audit log stays, if that is here.
+/// Dropping the value removes the trust files, and the folder too unless it holds an audit log.
 pub struct RunFolder {
     path: PathBuf,
-    /// Whether another run was under way when this one began.
-    pub has_other_runs: bool,
-    /// Every run holds a shared lock on it.
+    has_other_runs: bool,
+    /// A file on which every run holds a shared lock.
     _running_lock: File,
 }
 
@@ -29,7 +28,7 @@ impl RunFolder {
         let runs = state_dir.join(RUNS);
         state::prepare(state_dir)?;
         state::prepare(&runs)?;
-        // Runs that start together must not take each other's probe for a running one.
+        // Runs that start together take turns, or one could mistake another's probe for a run.
         let _lock = state::lock(&runs)?;
         Self::make_in(&runs).with_context(|| format!("cannot make a folder in {}", runs.display()))
     }
@@ -46,6 +45,11 @@ impl RunFolder {
         logs.filter(|(_, log)| has_files(log)).max().map(|(_, log)| log)
     }
 
+    /// Whether another run was under way when this one began.
+    pub fn has_other_runs(&self) -> bool {
+        self.has_other_runs
+    }
+
     pub fn audit_log(&self) -> PathBuf {
         log_in(&self.path)
     }
@@ -54,7 +58,7 @@ impl RunFolder {
         self.path.join("trust")
     }
 
-    /// For a run whose command never started.
+    /// Removes the folder with its log, for a run whose command never started.
     pub fn discard(self) {
         let _ = fs::remove_dir_all(&self.path);
     }
@@ -82,7 +86,6 @@ impl RunFolder {
 impl Drop for RunFolder {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(self.trust_dir());
-        // It goes only if it is empty.
         let _ = fs::remove_dir(&self.path);
     }
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use rustls::pki_types::CertificateDer;
 
-/// Java's customary one. It keys a checksum and hides nothing.
+/// Java's customary password for a key store, which only keys a checksum and hides nothing.
 const PASSWORD: &str = "changeit";
 
 /// A JKS file that trusts `roots`.
@@ -28,14 +28,14 @@ pub fn trust_store(roots: &[CertificateDer]) -> Vec<u8> {
         store.extend((root.len() as u32).to_be_bytes());
         store.extend_from_slice(root);
     }
-    // The format prescribes this very phrase.
+    // The JKS format prescribes the phrase in its checksum.
     let password: Vec<_> = PASSWORD.encode_utf16().flat_map(u16::to_be_bytes).collect();
     let summed = [&password[..], b"Mighty Aphrodite", &store].concat();
     store.extend_from_slice(digest(&SHA1_FOR_LEGACY_USE_ONLY, &summed).as_ref());
     store
 }
 
-/// `JAVA_TOOL_OPTIONS`: the `inherited` options, with ours in place of any that say otherwise.
+/// `JAVA_TOOL_OPTIONS`: the `inherited` options, with the gate's in place of any that conflict.
 pub fn options(inherited: &OsStr, proxy: SocketAddr, trust_store: &Path) -> OsString {
     let (host, port) = (proxy.ip().to_string(), proxy.port().to_string());
     let properties: [(&str, &[u8]); _] = [
@@ -43,7 +43,7 @@ pub fn options(inherited: &OsStr, proxy: SocketAddr, trust_store: &Path) -> OsSt
         ("-Dhttp.proxyPort=", port.as_bytes()),
         ("-Dhttps.proxyHost=", host.as_bytes()),
         ("-Dhttps.proxyPort=", port.as_bytes()),
-        // Unless it is empty, loopback bypasses the proxy.
+        // Loopback bypasses the proxy unless this property is set and empty.
         ("-Dhttp.nonProxyHosts=", b""),
         ("-Djavax.net.ssl.trustStore=", &quote(trust_store.as_os_str().as_bytes())),
         ("-Djavax.net.ssl.trustStoreType=", b"JKS"),

@@ -1,4 +1,9 @@
-//! Running a crawler behind a gate: its environment, its process, and the summary for its user.
+//! What `crawlgate run` and `crawlgate env` need to put a crawler behind a gate.
+//!
+//! [`Trust`] writes the files that make clients trust the CA, and [`Variables`] points clients at
+//! those files and at the proxy. The command starts through [`SignalForwarder`], or inside an
+//! [`isolate::Sandbox`]. A [`Counter`] watches the audit log, for the [`StatusLine`] and the
+//! [`Summary`]. `cli/run.rs` puts these steps in order.
 
 mod child;
 mod counts;
@@ -7,7 +12,6 @@ mod folder;
 mod git;
 pub mod isolate;
 mod java;
-mod proxy_url;
 pub mod shell;
 mod status_line;
 mod summary;
@@ -19,8 +23,7 @@ pub use self::child::{SignalForwarder, exit_code};
 pub use self::counts::Counter;
 pub use self::discovery::{GateInfo, fetch_ca};
 pub use self::folder::RunFolder;
-pub use self::proxy_url::ProxyUrl;
 pub use self::status_line::StatusLine;
 pub use self::summary::Summary;
 pub use self::trust::Trust;
-pub use self::variables::Variables;
+pub use self::variables::{ProxyUrl, Variables};

@@ -16,7 +16,7 @@ pub fn quote(word: impl AsRef<OsStr>) -> Vec<u8> {
     [b"'", &parts.join(&br"'\''"[..])[..], b"'"].concat()
 }
 
-/// The same for a command that a message suggests.
+/// Like [`quote`], as printable text, for a command that a message suggests.
 pub fn shown(word: impl AsRef<OsStr>) -> String {
     printable(&String::from_utf8_lossy(&quote(word))).into_owned()
 }

@@ -11,7 +11,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use x509_parser::parse_x509_certificate;
 
-use super::proxy_url::ProxyUrl;
+use super::variables::ProxyUrl;
 use super::{java, wget};
 use crate::digest::Sha256;
 use crate::state;
@@ -26,8 +26,8 @@ pub const BUNDLE_VARIABLES: [&str; 5] = [
     "GIT_SSL_CAINFO",
 ];
 
-/// Each file is named after its content, so one that a shell or a crawler relies on never changes,
-/// but for a client's new password.
+/// Writes trust files. Each is named after a hash of its content, so a file that a shell or a crawler
+/// relies on never changes, except to take a client's new password.
 pub struct Trust {
     dir: PathBuf,
     ca: Vec<CertificateDer<'static>>,
@@ -70,7 +70,7 @@ impl Trust {
         if proxy.credentials.is_some() {
             user = wget::without_proxy_user(&user);
         }
-        // Other users can list the name, so it must not let them test guesses at the password.
+        // Other users can list the file's name, so its hash leaves out the password.
         let path = self.path("wget", "rc", &wget::settings(&user, &proxy.redacted(), bundle));
         write(path, &wget::settings(&user, &proxy.expose(), bundle), state::PRIVATE)
     }

@@ -1,20 +1,31 @@
 //! The environment variables that send clients through a gate.
 
-use std::env;
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Command;
+use std::{env, io};
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
-use super::proxy_url::ProxyUrl;
 use super::trust::{BUNDLE_VARIABLES, Trust};
 use super::{git, java, shell};
+use crate::config::Secret;
 
 /// curl and wget read the lower case, while Go prefers the upper.
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
 /// Each of these would let some requests bypass the gate silently.
 const BYPASS_VARIABLES: [&str; 4] = ["no_proxy", "NO_PROXY", "all_proxy", "ALL_PROXY"];
+/// All but the unreserved characters of RFC 3986, section 2.3.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// The URL by which clients are told of the gate.
+pub struct ProxyUrl {
+    pub address: SocketAddr,
+    /// A client's name and password.
+    pub credentials: Option<(String, Secret)>,
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Variables {
@@ -23,7 +34,7 @@ pub struct Variables {
 }
 
 impl Variables {
-    /// What most clients need. `bundle` is a PEM file that holds the gate's CA.
+    /// The variables that most clients need. `bundle` is a PEM file that holds the gate's CA.
     pub fn common(proxy: &ProxyUrl, bundle: &Path) -> Self {
         let proxies = PROXY_VARIABLES.map(|name| (name.into(), proxy.expose().into()));
         let bundles = BUNDLE_VARIABLES.map(|name| (name.into(), bundle.into()));
@@ -34,11 +45,11 @@ impl Variables {
         }
     }
 
-    /// What every client needs, fitted to this process's own environment. Writes the trust files.
+    /// The variables for every client, fitted to this process's environment. Writes the trust files.
     pub fn all(proxy: &ProxyUrl, trust: &Trust) -> anyhow::Result<Self> {
         let bundle = trust.bundle()?;
-        // Java and Chromium get no credentials. They would send none, while the JVM prints its
-        // options on stderr, and every user can read Chromium's in the list of processes.
+        // Java and Chromium get no credentials. Neither would send them, and both would leak them:
+        // the JVM prints its options on stderr, and Chromium's show in the list of processes.
         let address = proxy.address;
         let inherited_java = env::var_os("JAVA_TOOL_OPTIONS").unwrap_or_default();
         let java = java::options(&inherited_java, address, &trust.java_store()?);
@@ -59,17 +70,19 @@ impl Variables {
         Ok(variables)
     }
 
-    pub fn apply_to(&self, command: &mut Command) {
-        for (name, value) in &self.set {
-            command.env(name, value);
-        }
+    /// A command that runs `words`, a program and its arguments, with these variables.
+    pub fn command(&self, words: &[OsString]) -> io::Result<Command> {
+        let (program, arguments) = words.split_first().ok_or(io::ErrorKind::NotFound)?;
+        let mut command = Command::new(program);
+        command.args(arguments).envs(self.set.iter().cloned());
         for name in &self.unset {
             command.env_remove(name);
         }
+        Ok(command)
     }
 
-    /// Commands for a POSIX shell, one a line. The semicolons are for an `eval` without quotes,
-    /// which joins the lines.
+    /// The variables as commands for a POSIX shell. Each line ends in a semicolon, because an `eval`
+    /// without quotes joins the lines.
     pub fn script(&self, indent: &str) -> Vec<u8> {
         let mut script = format!("{indent}unset {};\n", self.unset.join(" ")).into_bytes();
         for (name, value) in &self.set {
@@ -78,6 +91,33 @@ impl Variables {
             script.extend(b";\n");
         }
         script
+    }
+}
+
+impl ProxyUrl {
+    /// The whole URL, password and all.
+    pub fn expose(&self) -> String {
+        self.format(Secret::expose)
+    }
+
+    /// The URL with an empty password, which still tells one client's from another's.
+    pub fn redacted(&self) -> String {
+        self.format(|_| "")
+    }
+
+    fn format(&self, show: fn(&Secret) -> &str) -> String {
+        let userinfo = self.credentials.as_ref().map(|(name, password)| {
+            let [name, password] =
+                [name, show(password)].map(|it| utf8_percent_encode(it, ESCAPED));
+            format!("{name}:{password}@")
+        });
+        format!("http://{}{}", userinfo.unwrap_or_default(), self.address)
+    }
+}
+
+impl From<SocketAddr> for ProxyUrl {
+    fn from(address: SocketAddr) -> Self {
+        Self { address, credentials: None }
     }
 }
 

@@ -1,5 +1,5 @@
-//! wget takes a CA only from its settings, and reads one file of the user's. So ours holds theirs,
-//! passwords and all.
+//! wget takes a CA only from its settings, and reads only one file of the user's. The file that the
+//! gate writes therefore holds a copy of the user's settings, passwords included.
 
 use std::env;
 use std::fs::File;
@@ -7,11 +7,11 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// Separates the user's own settings from ours.
+/// Separates the user's own settings from the gate's.
 const MARKER: &str = "\n# Added by crawlgate\n";
 const MAX_SIZE: u64 = 1 << 20;
 
-/// What wget would have read, less what an earlier `run` or `env` added.
+/// The settings that wget would have read, less what an earlier `run` or `env` added.
 pub fn user_settings() -> Vec<u8> {
     let named = env::var_os("WGETRC").filter(|path| !path.is_empty()).map(PathBuf::from);
     let mut text = Vec::new();
@@ -37,7 +37,7 @@ pub fn without_proxy_user(settings: &[u8]) -> Vec<u8> {
     lines.filter(|line| !is_proxy_user(line)).flatten().copied().collect()
 }
 
-/// The user's settings, then ours. They name the proxy because a file wins over the variables.
+/// The user's settings, then the gate's, which name the proxy because the file wins over variables.
 pub fn settings(user: &[u8], proxy: &str, bundle: &Path) -> Vec<u8> {
     let ours = format!(
         "{MARKER}use_proxy = on\nhttp_proxy = {proxy}\nhttps_proxy = {proxy}\nno_proxy =\n\

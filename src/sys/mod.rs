@@ -1,5 +1,11 @@
-//! Every call that only Linux has. The rest of the program uses these and portable POSIX calls.
+//! Every call that only Linux has, behind small safe functions. The rest of the program uses these
+//! and portable POSIX calls. Nothing here knows about gates, crawlers or settings.
 
+#![allow(unsafe_code, reason = "some system calls have no safe wrapper")]
+
+pub mod channel;
+pub mod mounts;
+pub mod namespace;
 pub mod process;
 pub mod socket;
 pub mod usage;

@@ -11,8 +11,8 @@ pub fn cpu_seconds() -> Option<f64> {
 }
 
 pub fn open_descriptors() -> Option<u64> {
-    // The listing itself takes one.
-    Some(fs::read_dir("/proc/self/fd").ok()?.skip(1).count() as u64)
+    // The listing takes a descriptor of its own, which is not counted.
+    Some(super::process::descriptors().ok()?.len().saturating_sub(1) as u64)
 }
 
 pub fn descriptor_limit() -> Option<u64> {

@@ -102,7 +102,7 @@ impl<'a> ManifestEntry<'a> {
     }
 }
 
-/// The widths are fixed so that rows can stream.
+/// Writes a row. The widths are fixed, so that a row can be printed before the next is read.
 fn write_cells(out: &mut impl Write, cells: [&str; 5]) -> io::Result<()> {
     let [outcome, fetched, expires, origin, matched] = cells;
     let row = format!("{outcome:<11}  {fetched:<20}  {expires:<20}  {origin:<32}  {matched}");

@@ -4,7 +4,6 @@ mod manifest;
 mod origins;
 
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::path::Path;
 use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
@@ -17,13 +16,12 @@ use self::origins::{Origins, Selection};
 use super::args::GlobalArgs;
 use super::output::{NEGATIVE, say, write_json_line};
 use crate::config::Settings;
-use crate::digest::Sha256;
 use crate::fleet::Fleet;
 use crate::robots::{self, Robots};
 use crate::store::{self, CLEAR_POLL, Listing, Reader};
 use crate::text::printable;
 
-/// By then a running gate has begun and finished a poll.
+/// Long enough for every running gate to begin and finish a poll for clears.
 const CLEAR_PROPAGATION_DELAY: Duration =
     CLEAR_POLL.saturating_mul(2).saturating_add(Duration::from_millis(100));
 
@@ -51,18 +49,12 @@ pub enum Command {
 
 pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let settings = global.settings()?;
-    let dir = &settings.state_dir;
     let mut out = BufWriter::new(io::stdout().lock());
     let is_lookup = matches!(command, Command::Show { .. });
-    let result = match command {
-        Command::List { json } => list(dir, json, &mut out),
-        Command::Show { selection: Selection::Origins(origins) } => show(dir, &origins, &mut out),
-        Command::Show { selection: Selection::File(sha256) } => show_file(dir, &sha256, &mut out),
-        Command::Clear { origins } => clear(&settings, origins.as_ref(), &mut out),
-    };
+    let result = execute(command, &settings, &mut out);
     out.flush()?;
     match result {
-        // No gate has run here, which is an empty store and perhaps the wrong directory.
+        // A missing store counts as empty, but is mentioned, since the directory may be the wrong one.
         Err(error) if matches!(error.downcast_ref(), Some(store::Error::Absent(_))) => {
             let negative = not_found(&error.to_string());
             Ok(if is_lookup { negative } else { ExitCode::SUCCESS })
@@ -71,26 +63,38 @@ pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn list(dir: &Path, json: bool, out: &mut impl Write) -> anyhow::Result<ExitCode> {
-    let reader = Reader::open(dir)?;
-    if !json {
-        ManifestEntry::write_heading(out)?;
-    }
-    for listing in reader.listings() {
-        let listing = listing?;
-        let robots = Robots::parse(&cited_file(&reader, &listing)?);
-        let entry = ManifestEntry::new(&listing, &robots);
-        match json {
-            true => write_json_line(out, &entry)?,
-            false => entry.write_row(out)?,
+fn execute(
+    command: Command,
+    settings: &Settings,
+    out: &mut impl Write,
+) -> anyhow::Result<ExitCode> {
+    let open = || Reader::open(&settings.state_dir);
+    match command {
+        Command::List { json } => {
+            let reader = open()?;
+            if !json {
+                ManifestEntry::write_heading(out)?;
+            }
+            for listing in reader.listings() {
+                let listing = listing?;
+                let robots = Robots::parse(&cited_file(&reader, &listing)?);
+                let entry = ManifestEntry::new(&listing, &robots);
+                if json { write_json_line(out, &entry) } else { entry.write_row(out) }?;
+            }
         }
+        Command::Show { selection: Selection::Origins(it) } => return show(&open()?, &it, out),
+        Command::Show { selection: Selection::File(sha256) } => match open()?.file(&sha256)? {
+            Some(file) if io::stdout().is_terminal() => write_numbered(out, &file)?,
+            Some(file) => out.write_all(&file)?,
+            None => return Ok(not_found("the store has no file with that hash")),
+        },
+        Command::Clear { origins } => writeln!(out, "{}", clear(settings, origins)?)?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn show(dir: &Path, origins: &Origins, out: &mut impl Write) -> anyhow::Result<ExitCode> {
-    let reader = Reader::open(dir)?;
-    let listings = origins.listings(&reader)?;
+fn show(reader: &Reader, origins: &Origins, out: &mut impl Write) -> anyhow::Result<ExitCode> {
+    let listings = origins.listings(reader)?;
     if listings.is_empty() {
         return Ok(not_found(
             "the store has no entry for that origin; `cache list` names them all",
@@ -100,7 +104,7 @@ fn show(dir: &Path, origins: &Origins, out: &mut impl Write) -> anyhow::Result<E
         if index > 0 {
             writeln!(out)?;
         }
-        let file = cited_file(&reader, listing)?;
+        let file = cited_file(reader, listing)?;
         ManifestEntry::new(listing, &Robots::parse(&file)).write_fields(out)?;
         if !file.is_empty() {
             writeln!(out)?;
@@ -110,23 +114,11 @@ fn show(dir: &Path, origins: &Origins, out: &mut impl Write) -> anyhow::Result<E
     Ok(ExitCode::SUCCESS)
 }
 
-fn show_file(dir: &Path, sha256: &Sha256, out: &mut impl Write) -> anyhow::Result<ExitCode> {
-    match Reader::open(dir)?.file(sha256)? {
-        Some(file) if io::stdout().is_terminal() => write_numbered(out, &file)?,
-        Some(file) => out.write_all(&file)?,
-        None => return Ok(not_found("the store has no file with that hash")),
-    }
-    Ok(ExitCode::SUCCESS)
-}
-
-fn clear(
-    settings: &Settings,
-    origins: Option<&Origins>,
-    out: &mut impl Write,
-) -> anyhow::Result<ExitCode> {
+/// Clears `origins`, or else everything, and gives the line that says what was cleared.
+fn clear(settings: &Settings, origins: Option<Origins>) -> anyhow::Result<String> {
     let dir = &settings.state_dir;
     let origins = origins.map(|origins| origins.resolve(dir)).transpose()?;
-    // The fleet first, or a gate could take the old entry straight back from it.
+    // The fleet is cleared first, or a gate could take the old entry straight back from there.
     let fleet = Fleet::new(&settings.fleet)?;
     if let Some(fleet) = &fleet {
         (crate::daemon::runtime()?.block_on(fleet.clear(origins.as_deref())))
@@ -139,11 +131,10 @@ fn clear(
     thread::sleep(CLEAR_PROPAGATION_DELAY);
     let noun = if cleared == 1 { "origin" } else { "origins" };
     let fleet = if fleet.is_some() { " here, and told the fleet" } else { "" };
-    writeln!(out, "cleared {cleared} {noun}{fleet}")?;
-    Ok(ExitCode::SUCCESS)
+    Ok(format!("cleared {cleared} {noun}{fleet}"))
 }
 
-/// Empty where the origin has no robots.txt, which reads as a file without groups.
+/// The robots.txt that an entry cites. An origin without one gives an empty file, with no groups.
 fn cited_file(reader: &Reader, listing: &Listing) -> Result<Vec<u8>, store::Error> {
     let file = listing.record.version().map(|version| reader.file(&version.sha256));
     Ok(file.transpose()?.flatten().unwrap_or_default())

@@ -28,7 +28,7 @@ impl Origins {
         Ok(listings)
     }
 
-    /// The stored origins, and the likely ones too, whose first fetch may be in flight.
+    /// The matching origins in the store, and the likely ones whose first fetch may be in flight.
     pub fn resolve(&self, dir: &Path) -> Result<Vec<Origin>, store::Error> {
         let mut origins: Vec<_> = match Reader::open(dir) {
             Err(store::Error::Absent(_)) => Vec::new(),
@@ -68,7 +68,7 @@ impl FromStr for Origins {
 impl FromStr for Selection {
     type Err = TargetError;
 
-    /// A hash is one character too long to be a host name.
+    /// A hash cannot be mistaken for a host name, since it is one character too long for a label.
     fn from_str(text: &str) -> Result<Self, TargetError> {
         text.parse().map(Self::File).or_else(|_| text.parse().map(Self::Origins))
     }

@@ -12,10 +12,10 @@ use crate::{state, text};
 pub const NGINX_FILE: &str = "nginx.conf";
 pub const HEADERS_FILE: &str = "_headers";
 const PAGE_FILE: &str = "index.html";
-/// In each file that has room for a comment. A file without it is the operator's own.
+/// Marks each file that has room for a comment. A file without the mark is the operator's own.
 pub const MARK: &str = "Written by crawlgate identity publish";
 
-/// Writes over nothing but an earlier publication.
+/// Writes the files, and refuses to replace any that are not from an earlier publication.
 pub fn write(dir: &Path, directory: &Directory, page: &str) -> anyhow::Result<()> {
     let keys_file = DIRECTORY_PATH.trim_start_matches('/');
     let files = [
@@ -37,7 +37,7 @@ pub fn write(dir: &Path, directory: &Directory, page: &str) -> anyhow::Result<()
     for (name, content) in files {
         let path = dir.join(name);
         (path.parent().map_or(Ok(()), fs::create_dir_all))
-            .and_then(|()| state::replace(&path, content.as_bytes(), 0o644))
+            .and_then(|()| state::replace(&path, content.as_bytes(), state::PUBLIC))
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(())

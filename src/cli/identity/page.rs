@@ -25,7 +25,7 @@ struct OwnersPage<'a> {
     crawlers: Vec<Crawler<'a>>,
 }
 
-/// As far as a site can tell it from the others.
+/// What a site can see of a client. Clients that look the same are described once.
 #[derive(PartialEq)]
 struct Crawler<'a> {
     user_agent: Option<&'a str>,

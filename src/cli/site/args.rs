@@ -3,15 +3,15 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use anyhow::ensure;
 use clap::Subcommand;
 
 use crate::config::parse_duration;
 use crate::policy::domain;
 use crate::run::shell;
 use crate::target::Host;
-use crate::text::printable;
 
-/// The characters of a reason or a path. A reason goes into every refusal and its record.
+/// The most characters in a reason or a path. A reason goes into every refusal and its record.
 const MAX_TEXT: usize = 1000;
 const DELAY: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_hours(24);
 const LIFETIME: RangeInclusive<Duration> =
@@ -83,47 +83,38 @@ pub struct ExpiryArgs {
     pub duration: Option<Duration>,
 }
 
-fn whole_domain(text: &str) -> Result<Host, String> {
-    let (host, path) = domain::split(text).map_err(|error| error.to_string())?;
-    if domain::is_public_suffix(&host) {
-        return Err(format!(
-            "{host} is a public suffix, shared by unrelated sites; name one of them, as in \
-             example.{host}"
-        ));
-    }
-    if !path.is_empty() {
-        let path = shell::shown(format!("/{}", path.trim_start_matches('/')));
-        return Err(format!(
-            "this URL has a path; write {host} for the whole site, or `site block {host} --path {}` \
-             for that part",
-            printable(&path)
-        ));
-    }
+fn whole_domain(text: &str) -> anyhow::Result<Host> {
+    let (host, path) = domain::split(text)?;
+    ensure!(
+        !domain::is_public_suffix(&host),
+        "{host} is a public suffix, shared by unrelated sites; name one of them, as in example.{host}"
+    );
+    ensure!(
+        path.is_empty(),
+        "this URL has a path; write {host} for the whole site, or `site block {host} --path {}` for \
+         that part",
+        shell::shown(format!("/{}", path.trim_start_matches('/')))
+    );
     Ok(host)
 }
 
-fn path(text: &str) -> Result<String, String> {
+fn path(text: &str) -> anyhow::Result<String> {
     let text = text.trim();
-    if !text.starts_with(['/', '*']) || text.contains(|c: char| c.is_control() || c == '#') {
-        return Err(
-            "write it as in a Disallow rule: /private or /*.pdf$, on one line and with no #".into(),
-        );
-    }
+    ensure!(
+        text.starts_with(['/', '*']) && !text.contains(|c: char| c.is_control() || c == '#'),
+        "write it as in a Disallow rule: /private or /*.pdf$, on one line and with no #"
+    );
     bounded(text)
 }
 
-fn reason(text: &str) -> Result<String, String> {
-    match text.trim() {
-        "" => Err("say why, as in --reason 'the owner asked by mail'".into()),
-        text => bounded(text),
-    }
+fn reason(text: &str) -> anyhow::Result<String> {
+    ensure!(!text.trim().is_empty(), "say why, as in --reason 'the owner asked by mail'");
+    bounded(text.trim())
 }
 
-fn bounded(text: &str) -> Result<String, String> {
-    match text.chars().count() {
-        ..=MAX_TEXT => Ok(text.into()),
-        _ => Err(format!("keep it to {MAX_TEXT} characters")),
-    }
+fn bounded(text: &str) -> anyhow::Result<String> {
+    ensure!(text.chars().count() <= MAX_TEXT, "keep it to {MAX_TEXT} characters");
+    Ok(text.into())
 }
 
 fn delay(text: &str) -> Result<Duration, &'static str> {

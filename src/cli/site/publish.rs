@@ -18,7 +18,7 @@ use crate::overrides::OverrideSources;
 use crate::policy::overrides::{Override, OverrideSet};
 use crate::target::Host;
 
-/// By then a gate that cannot be asked has begun and finished a look at the file and the fleet.
+/// Long enough for a gate that cannot be asked to begin and finish a poll of the file and the fleet.
 const PROPAGATION_DELAY: Duration =
     OVERRIDE_POLL.saturating_add(fleet::HEARTBEAT).saturating_add(Duration::from_millis(100));
 
@@ -32,7 +32,7 @@ pub struct Propagation {
     state_dir: String,
     /// The answer of each gate that runs on the state directory.
     gates: Vec<anyhow::Result<()>>,
-    /// None without a fleet.
+    /// The answer of the fleet's server, if there is a fleet.
     fleet: Option<anyhow::Result<()>>,
 }
 
@@ -47,7 +47,7 @@ impl Publisher {
         &self.location.state_dir
     }
 
-    /// Those that a lift can end.
+    /// The overrides of this state directory, which are the ones that a lift can end.
     pub fn own(&self) -> Arc<OverrideSet> {
         self.sources.own()
     }
@@ -56,14 +56,14 @@ impl Publisher {
         self.sources.in_force()
     }
 
-    /// Takes in what the fleet has, if there is one.
+    /// Takes in the fleet's overrides, if there is a fleet.
     pub fn pull(&mut self) {
         if let Some(Err(error)) = self.exchange_with_fleet() {
             warn(format_args!("the fleet may have more overrides: {error:#}"));
         }
     }
 
-    /// Fails only if it cannot be saved.
+    /// Saves `new`, and tells the gates and the fleet. Fails only if the override cannot be saved.
     pub fn publish(&mut self, new: Override) -> anyhow::Result<Propagation> {
         let (_, saved) = self.sources.sync(Some(OverrideSet::from_iter([new])));
         saved.context("nothing has changed (for a service's state, use sudo)")?;
@@ -76,10 +76,10 @@ impl Publisher {
         Ok(Propagation { state_dir: self.state_dir().display().to_string(), gates, fleet })
     }
 
-    /// As the newest gate on the state directory sees it.
+    /// The host's status in the newest gate on the state directory.
     pub fn host_status(&self, host: &Host) -> Option<HostStatus> {
-        let mut gate =
-            ControlClient::all(self.state_dir()).ok()?.into_iter().min_by_key(|it| it.kind)?;
+        let gates = ControlClient::all(self.state_dir()).ok()?;
+        let mut gate = gates.into_iter().min_by_key(ControlClient::kind)?;
         gate.status(Some(host.clone())).ok()?.hosts.pop()
     }
 
@@ -93,7 +93,7 @@ impl Publisher {
             };
             let (merged, _) =
                 daemon::runtime()?.block_on(exchange).context("its server is unavailable")?;
-            // A user who may only read the state directory can still list them.
+            // A failed write is ignored, so that a user who may only read can still list overrides.
             let _ = self.sources.sync(Some(merged));
             Ok(())
         }))
@@ -101,8 +101,8 @@ impl Publisher {
 }
 
 impl Propagation {
-    /// Gives the command's exit status: a failure, if a gate may not have the override yet.
-    pub fn report(self, out: &mut impl Write) -> io::Result<ExitCode> {
+    /// Prints how far the override got. The exit status is a failure if a gate may still lack it.
+    pub fn report(self) -> io::Result<ExitCode> {
         let Self { state_dir, gates, fleet } = self;
         let running = match (gates.len(), gates.iter().filter(|it| it.is_ok()).count()) {
             (0, _) => "no gate is running there, and any that starts will obey it".into(),
@@ -112,7 +112,7 @@ impl Propagation {
             }
         };
         let told = if matches!(fleet, Some(Ok(()))) { " The fleet has it too." } else { "" };
-        writeln!(out, "Saved in {state_dir}; {running}.{told}")?;
+        writeln!(io::stdout(), "Saved in {state_dir}; {running}.{told}")?;
         let mut code = ExitCode::SUCCESS;
         for error in gates.into_iter().filter_map(Result::err) {
             say(format_args!("a gate has not confirmed it: {error:#}"));

@@ -8,20 +8,20 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use serde::de::DeserializeOwned;
 
+use super::ControlRequest;
 use super::directory::{ControlDir, GateKind};
-use super::protocol::ControlRequest;
 use crate::admin::{ExplainParams, GateStatus};
 use crate::daemon::reload::Reloaded;
 use crate::gate::Preview;
 use crate::target::Host;
 
-/// Enough to reload a million hosts on a busy machine.
+/// Long enough to reload a million hosts on a busy machine.
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// A gate that is suspended, as by Ctrl-Z, must not hold up a block for long.
 const APPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct ControlClient {
-    pub kind: GateKind,
+    kind: GateKind,
     stream: BufReader<UnixStream>,
 }
 
@@ -42,6 +42,10 @@ impl ControlClient {
             }
         }
         Ok(clients)
+    }
+
+    pub fn kind(&self) -> GateKind {
+        self.kind
     }
 
     pub fn reload(&mut self) -> anyhow::Result<Reloaded> {
@@ -65,12 +69,10 @@ impl ControlClient {
         request: &ControlRequest,
         limit: Duration,
     ) -> anyhow::Result<T> {
+        let seconds = limit.as_secs();
         let line = self.exchange(request, limit).map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock => {
-                anyhow!(
-                    "the gate has not answered in {} s; see whether it is suspended",
-                    limit.as_secs()
-                )
+                anyhow!("the gate has not answered in {seconds} s; see whether it is suspended")
             }
             _ => anyhow!("the gate has not answered: {error}; see whether it still runs"),
         })?;

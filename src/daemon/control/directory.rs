@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process;
@@ -10,21 +9,22 @@ use std::process;
 use jiff::Timestamp;
 
 use crate::state;
+use crate::sys::process::descriptor_path;
 
 const NAME: &str = "control";
 
-/// Where several gates run, a command asks the first kind.
+/// Where several gates run, a command prefers the kind that sorts first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GateKind {
     Serve,
     Run,
 }
 
-/// It is held open, since the path of a socket may have only 107 bytes, and that of a state
-/// directory can be longer.
+/// The directory is held open and reached through its descriptor, since a socket's path may have only
+/// 107 bytes, and a state directory's path can be longer.
 pub struct ControlDir(File);
 
-/// Removes its socket when it is dropped.
+/// A gate's socket file, which is removed when this value is dropped.
 pub struct BoundSocket {
     dir: ControlDir,
     name: String,
@@ -47,7 +47,7 @@ impl ControlDir {
     /// Makes this process's socket, and removes those that dead gates have left.
     pub fn bind(state_dir: &Path, kind: GateKind) -> io::Result<(UnixListener, BoundSocket)> {
         let dir = Self(state::private_dir(&state_dir.join(NAME))?);
-        // Between its bind and its listen, the socket of a gate that is starting looks dead too.
+        // Gates start in turn, because a socket also looks dead between its bind and its listen.
         dir.0.lock()?;
         for (_, name) in dir.sockets()? {
             if dir.connect(&name).is_err_and(|it| it.kind() == io::ErrorKind::ConnectionRefused) {
@@ -66,9 +66,8 @@ impl ControlDir {
         let mut sockets = Vec::new();
         for entry in fs::read_dir(self.path())? {
             let name = entry?.file_name().to_string_lossy().into_owned();
-            let kind = [GateKind::Serve, GateKind::Run]
-                .into_iter()
-                .find(|it| name.starts_with(it.as_str()));
+            let kinds = [GateKind::Serve, GateKind::Run];
+            let kind = kinds.into_iter().find(|it| name.starts_with(it.as_str()));
             sockets.extend(kind.zip(Some(name)));
         }
         sockets.sort_by(|a, b| b.1.cmp(&a.1));
@@ -80,13 +79,13 @@ impl ControlDir {
     }
 
     fn path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
+        descriptor_path(&self.0)
     }
 }
 
 impl Drop for BoundSocket {
     fn drop(&mut self) {
-        // The next gate removes one that stays.
+        // If the socket stays behind, the next gate removes it.
         let _ = fs::remove_file(self.dir.path().join(&self.name));
     }
 }

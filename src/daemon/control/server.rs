@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context, anyhow};
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
@@ -14,39 +15,47 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::ControlRequest;
 use super::directory::{BoundSocket, ControlDir, GateKind};
-use super::protocol::{ControlRequest, MAX_REQUEST_SIZE};
 use crate::admin::{GateStatus, Sources, preview_all};
-use crate::daemon::command::Command;
+use crate::daemon::Command;
 use crate::daemon::overrides::OverrideFollower;
-use crate::daemon::reload::ReloadOutcome;
+use crate::daemon::reload::Reloaded;
 use crate::target::Host;
 
 /// Further callers wait to be accepted.
 const MAX_CONNECTIONS: usize = 256;
-/// Of each kind of host that is held back.
+/// The longest line that a gate reads.
+const MAX_REQUEST_SIZE: u64 = 32 << 20;
+/// How many hosts a status lists for each cause that holds hosts back.
 const MAX_HOSTS: usize = 1000;
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
-/// Serves until it is dropped.
+/// Answers commands until this value is dropped.
 pub struct ControlServer {
     _socket: BoundSocket,
     _task: AbortOnDropHandle<()>,
 }
 
-pub struct Controls {
-    pub sources: Arc<Sources>,
-    pub overrides: Arc<OverrideFollower>,
-    /// None for the private gate of a `run`, whose settings are fixed.
-    pub commands: Option<mpsc::Sender<Command>>,
+struct Controls {
+    sources: Arc<Sources>,
+    overrides: Arc<OverrideFollower>,
+    commands: Option<mpsc::Sender<Command>>,
 }
 
 impl ControlServer {
-    pub fn start(state_dir: &Path, controls: Controls) -> io::Result<Self> {
-        let kind = if controls.commands.is_some() { GateKind::Serve } else { GateKind::Run };
+    /// `commands` is `None` for the private gate of a `run`, whose settings are fixed.
+    pub fn start(
+        state_dir: &Path,
+        sources: Arc<Sources>,
+        overrides: Arc<OverrideFollower>,
+        commands: Option<mpsc::Sender<Command>>,
+    ) -> io::Result<Self> {
+        let kind = if commands.is_some() { GateKind::Serve } else { GateKind::Run };
         let (listener, socket) = ControlDir::bind(state_dir, kind)?;
         listener.set_nonblocking(true)?;
-        let task = tokio::spawn(accept(UnixListener::from_std(listener)?, controls.into()));
+        let controls = Arc::new(Controls { sources, overrides, commands });
+        let task = tokio::spawn(accept(UnixListener::from_std(listener)?, controls));
         Ok(Self { _socket: socket, _task: AbortOnDropHandle::new(task) })
     }
 }
@@ -80,7 +89,7 @@ async fn serve(stream: UnixStream, controls: Arc<Controls>) -> io::Result<()> {
                 encode(preview_all(&controls.sources.gate, urls, Ipv4Addr::LOCALHOST.into()).await)
             }
             Ok(ControlRequest::ApplyOverrides) => encode(controls.overrides.follow_files().await),
-            Err(error) => encode::<()>(Err(format!(
+            Err(error) => encode(Err::<(), _>(anyhow!(
                 "the gate does not understand this command ({error}); restart it after an upgrade"
             ))),
         };
@@ -88,28 +97,27 @@ async fn serve(stream: UnixStream, controls: Arc<Controls>) -> io::Result<()> {
     }
 }
 
-fn encode<T: Serialize>(answer: Result<T, String>) -> serde_json::Result<Vec<u8>> {
-    let mut line = serde_json::to_vec(&answer)?;
+fn encode(answer: Result<impl Serialize, impl ToString>) -> serde_json::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(&answer.map_err(|error| error.to_string()))?;
     line.push(b'\n');
     Ok(line)
 }
 
 impl Controls {
-    async fn reload(&self) -> ReloadOutcome {
+    async fn reload(&self) -> anyhow::Result<Reloaded> {
         let commands =
-            self.commands.as_ref().ok_or("a `run` keeps the settings that it began with")?;
+            self.commands.as_ref().context("a `run` keeps the settings that it began with")?;
         let (reply, outcome) = oneshot::channel();
-        // If it is not taken, `reply` is dropped.
+        // A gate that is stopping drops the command, and `reply` with it.
         let _ = commands.send(Command::Reload(Some(reply))).await;
-        outcome.await.or(Err("the gate is stopping"))?
+        Ok(outcome.await.context("the gate is stopping")??)
     }
 
-    async fn status(&self, host: Option<Host>) -> Result<GateStatus, String> {
+    async fn status(&self, host: Option<Host>) -> anyhow::Result<GateStatus> {
         let sources = self.sources.clone();
-        let status = spawn_blocking(move || GateStatus::of(&sources, MAX_HOSTS)).await;
-        let status = status.map_err(|error| error.to_string())?;
+        let status = spawn_blocking(move || GateStatus::of(&sources, MAX_HOSTS)).await?;
         let Some(host) = host else { return Ok(status) };
         let of_host = self.sources.gate.host_status(&host).await;
-        Ok(status.narrowed(&host, of_host.map_err(|refusal| refusal.describe().why)?))
+        Ok(status.narrowed(&host, of_host.map_err(|refusal| anyhow!(refusal.describe().why))?))
     }
 }

@@ -1,27 +1,27 @@
-//! The name server inside. Every name resolves to the gate, and no query goes any further.
+//! The name server of an isolated command. Every name resolves to the gate, and no query goes any further.
 
-use std::fs;
 use std::net::{Ipv4Addr, UdpSocket};
 
 use hickory_proto::op::{Message, MessageType, Metadata, OpCode, ResponseCode};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 
-use super::loopback::GATE_ADDRESS;
+use super::GATE_ADDRESS;
 use crate::policy::address::ISOLATED_SITES;
+use crate::sys::process::kernel_setting;
 
 pub const PORT: u16 = 53;
-/// The answers never change.
+/// In seconds. The answers never change.
 const TTL: u32 = 3600;
 /// Room for any one question with its EDNS options.
 const MAX_QUERY_SIZE: usize = 1232;
 
 /// Answers for as long as the process lives.
 pub fn serve(socket: &UdpSocket) {
-    let hostname = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    let hostname = kernel_setting("hostname").unwrap_or_default();
     let mut query = [0; MAX_QUERY_SIZE];
     loop {
         if let Ok((size, peer)) = socket.recv_from(&mut query)
-            && let Some(answer) = answer(&query[..size], hostname.trim())
+            && let Some(answer) = answer(&query[..size], &hostname)
         {
             // A resolver that gets no answer retries.
             let _ = socket.send_to(&answer, peer);
@@ -29,7 +29,7 @@ pub fn serve(socket: &UdpSocket) {
     }
 }
 
-/// None for what is not a query.
+/// The response to a packet, or `None` if the packet is not a query.
 fn answer(query: &[u8], hostname: &str) -> Option<Vec<u8>> {
     let query = Message::from_vec(query).ok()?;
     if query.metadata.message_type != MessageType::Query {
@@ -47,7 +47,7 @@ fn answer(query: &[u8], hostname: &str) -> Option<Vec<u8>> {
                 response.add_answer(Record::from_rdata(question.name.clone(), TTL, address));
             }
         }
-        // RFC 9619
+        // A query must have exactly one question (RFC 9619).
         (OpCode::Query, _) => response.metadata.response_code = ResponseCode::FormErr,
         _ => response.metadata.response_code = ResponseCode::NotImp,
     }

@@ -1,4 +1,4 @@
-//! Messages between the gate and the helper, each with one descriptor at most.
+//! JSON messages between two processes, each of which can carry one descriptor.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -6,26 +6,14 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use nix::cmsg_space;
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 /// More than the kernel lets one packet hold by default.
 const MAX_MESSAGE_SIZE: usize = 256 * 1024;
 
-pub struct Channel(pub OwnedFd);
-
-/// What the helper tells the gate.
-#[derive(Serialize, Deserialize)]
-pub enum HelperMessage {
-    /// Comes with the next socket: one for each port on each address, then the proxy's, then the one
-    /// for DNS.
-    Socket,
-    Failed(String),
-    CannotRun {
-        errno: i32,
-    },
-}
+pub struct Channel(OwnedFd);
 
 impl Channel {
     /// A channel, and the socket at its other end.
@@ -43,7 +31,7 @@ impl Channel {
         Ok(())
     }
 
-    /// None once the other end is closed.
+    /// Waits for a message. Gives `None` once the other end is closed.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
         let (mut bytes, mut space) = (vec![0; MAX_MESSAGE_SIZE], cmsg_space!(RawFd));
         let mut parts = [IoSliceMut::new(&mut bytes)];
@@ -62,9 +50,14 @@ impl Channel {
     }
 }
 
-#[expect(unsafe_code, reason = "recvmsg gives descriptors as bare numbers")]
+impl From<OwnedFd> for Channel {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket)
+    }
+}
+
 fn adopt(message: ControlMessageOwned) -> Option<OwnedFd> {
     let ControlMessageOwned::ScmRights(descriptors) = message else { return None };
-    // SAFETY: the kernel has just opened it for this process, and nothing else knows its number.
+    // SAFETY: the kernel has just opened the descriptor, and nothing else knows its number.
     descriptors.first().map(|&it| unsafe { OwnedFd::from_raw_fd(it) })
 }

@@ -1,0 +1,96 @@
+//! Private user, network and mount namespaces.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::AsRawFd;
+use std::{array, fs, io, mem};
+
+use anyhow::Context;
+use nix::errno::Errno;
+use nix::libc::{self, __c_anonymous_ifr_ifru as Value, c_char, c_short, ifreq};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::prctl;
+use nix::sys::socket::SockaddrIn;
+use nix::unistd::{getegid, geteuid};
+use socket2::{Domain, Socket, Type};
+
+use super::process::kernel_setting;
+
+nix::ioctl_write_ptr_bad!(set_flags, libc::SIOCSIFFLAGS, ifreq);
+nix::ioctl_write_ptr_bad!(set_address, libc::SIOCSIFADDR, ifreq);
+nix::ioctl_write_ptr_bad!(set_netmask, libc::SIOCSIFNETMASK, ifreq);
+
+/// Moves this process, which must have one thread, into new namespaces. It keeps its user and group.
+pub fn enter() -> anyhow::Result<()> {
+    let (uid, gid) = (geteuid(), getegid());
+    unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS)
+        .map_err(io::Error::from)
+        .context("cannot make namespaces")?;
+    let write = |file, text: &str| {
+        fs::write(format!("/proc/self/{file}"), text).context(format!("cannot write {file}"))
+    };
+    write("uid_map", &format!("{uid} {uid} 1"))?;
+    // The kernel accepts a map of groups only once setgroups is denied.
+    write("setgroups", "deny")?;
+    write("gid_map", &format!("{gid} {gid} 1"))
+}
+
+/// What an administrator must change, if `error` means that the system forbids namespaces.
+pub fn remedy(error: &io::Error) -> Option<&'static str> {
+    let is = |setting, value| kernel_setting(setting).is_some_and(|it| it == value);
+    Some(match Errno::from_raw(error.raw_os_error()?) {
+        Errno::ENOSPC => {
+            "raise the sysctls user.max_user_namespaces, user.max_net_namespaces and \
+             user.max_mnt_namespaces"
+        }
+        Errno::EPERM | Errno::EACCES if is("unprivileged_userns_clone", "0") => {
+            "set the sysctl kernel.unprivileged_userns_clone to 1"
+        }
+        Errno::EPERM | Errno::EACCES if is("apparmor_restrict_unprivileged_userns", "1") => {
+            "give crawlgate an AppArmor profile that allows userns"
+        }
+        Errno::EPERM | Errno::EACCES | Errno::ENOSYS => {
+            "allow user namespaces in the container or service that crawlgate runs in"
+        }
+        _ => return None,
+    })
+}
+
+/// Makes the next `exec` leave no capability, even to root, and no way to gain one.
+pub fn drop_capabilities() -> nix::Result<()> {
+    for capability in 0..libc::c_ulong::MAX {
+        // SAFETY: the call takes a number and touches no memory.
+        match Errno::result(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability) }) {
+            // The number is past the last capability that this kernel knows.
+            Err(Errno::EINVAL) if capability > 0 => break,
+            dropped => dropped?,
+        };
+    }
+    prctl::set_no_new_privs()
+}
+
+/// Brings up the one interface of a new network namespace, with `alias` as a second address.
+pub fn bring_up_loopback(alias: Ipv4Addr) -> io::Result<()> {
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+    let up = request(b"lo", Value { ifru_flags: libc::IFF_UP as c_short });
+    let address = request(b"lo:1", Value { ifru_addr: sockaddr(alias) });
+    // A loopback interface answers for its whole subnet, which would be a /24.
+    let netmask = request(b"lo:1", Value { ifru_netmask: sockaddr(Ipv4Addr::BROADCAST) });
+    // SAFETY: each call only reads the `ifreq`, whose union holds the member for that call.
+    unsafe {
+        set_flags(socket.as_raw_fd(), &up)?;
+        set_address(socket.as_raw_fd(), &address)?;
+        set_netmask(socket.as_raw_fd(), &netmask)?;
+    }
+    Ok(())
+}
+
+fn sockaddr(ip: Ipv4Addr) -> libc::sockaddr {
+    let address = SockaddrIn::from(SocketAddrV4::new(ip, 0));
+    // SAFETY: a `sockaddr` is a `sockaddr_in` with its fields unnamed.
+    unsafe { mem::transmute::<libc::sockaddr_in, libc::sockaddr>(address.into()) }
+}
+
+fn request(interface: &[u8], ifr_ifru: Value) -> ifreq {
+    let ifr_name = array::from_fn(|at| interface.get(at).map_or(0, |&byte| byte as c_char));
+    ifreq { ifr_name, ifr_ifru }
+}
