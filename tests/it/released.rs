@@ -2,7 +2,6 @@
 
 mod commands;
 mod crawl;
-mod fleet;
 mod fleet_keys;
 mod list;
 mod pin;
