@@ -83,7 +83,7 @@ async fn a_reload_judges_queued_requests_again() {
     let (site, gate) = (Site::http(SLOW).await, Gate::start(""));
     gate.get(&site.url("/first")).await;
     let queued = tokio::spawn(gate.get(&site.url("/queued")).into_future());
-    pause(300).await;
+    gate.await_waiting(1).await;
     gate.reload(r#"site = [{ hosts = ["a.test"], block = true }]"#).await;
     assert_eq!(queued.await.unwrap().outcome(), (403, "site_blocked"));
 }
@@ -119,6 +119,7 @@ async fn run_waits_for_a_slow_reader_to_take_its_last_words() {
     stderr.write_all(&vec![b'.'; capacity as usize]).unwrap();
     let mut gate = Gate::prepare("");
     gate.spawn(gate.command().args(["run", "true"]).stderr(stderr));
+    // The reader stays away for longer than a flush would wait.
     pause(3000).await;
     let mut said = String::new();
     reader.read_to_string(&mut said).unwrap();
@@ -134,7 +135,7 @@ async fn a_stop_finishes_what_is_under_way_and_turns_away_the_queue() {
     site.await_request("/slow").await;
     let queued = tokio::spawn(gate.get(&site.url("/queued")).http2(true).into_future());
     let _idle = TcpStream::connect(gate.address).await.unwrap();
-    pause(1000).await;
+    gate.await_waiting(1).await;
 
     assert!(gate.stop().await.success());
     assert_eq!(under_way.await.unwrap().text(), "done");
