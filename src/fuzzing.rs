@@ -107,7 +107,7 @@ pub fn audit(input: &[u8]) {
         decisions += u64::from(matches!(record.event, Event::Decision(_)));
         let location = Location { file: Path::new("log").into(), line: number };
         let item = LogItem::LogEntry(LogEntry { record, line: line.to_vec(), location });
-        // A broken chain is an answer like any other.
+        // A broken chain is a valid result. Only a panic counts as a failure.
         let _ = (chain.check(&item), chain.check_start());
         if let LogItem::LogEntry(entry) = item {
             join.add(0, entry);

@@ -12,17 +12,17 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::reply::{self, ErrorReply, Reply};
 use crate::config::Settings;
-use crate::gate::{Explanation, Gate, Preview, Query};
+use crate::gate::{Gate, Preview, Query};
 use crate::policy::client::Client;
 use crate::policy::media_type::MediaType;
 use crate::robots;
-use crate::target::{Target, TargetError};
+use crate::target::TargetError;
 
-/// The longest wait for a site's files. Their fetch goes on after it.
+/// The longest wait for a site's files. The fetch itself goes on after the time-out.
 pub const FETCH_TIMEOUT: Duration = Duration::from_secs(45);
-/// In one array.
+/// The most URLs that one array may hold.
 pub const MAX_URLS: usize = 10_000;
-/// So many of an array's URLs may wait for the store or the fleet at once.
+/// How many of an array's URLs may wait for the store or the fleet at once.
 const CONCURRENT_PREVIEWS: usize = 64;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -30,17 +30,25 @@ const CONCURRENT_PREVIEWS: usize = 64;
 pub struct ExplainParams {
     pub url: String,
     pub client: Option<String>,
-    /// In place of the client's.
+    /// Product tokens to use in place of the client's own.
     #[serde(default)]
     pub agents: Vec<String>,
     pub user_agent: Option<String>,
 }
 
-/// [`ExplainParams`] that make sense.
-struct OwnedQuery {
-    client: Arc<Client>,
-    url: Target,
-    user_agent: Option<HeaderValue>,
+/// What is wrong with a set of [`ExplainParams`].
+#[derive(Debug, thiserror::Error)]
+enum InvalidParams {
+    #[error("the settings have no [[client]]; leave client out")]
+    NoClients,
+    #[error("client must be one of {}", .0.join(", "))]
+    Client(Vec<Arc<str>>),
+    #[error("agents must be product tokens, as in OtterBot")]
+    Agents,
+    #[error("user_agent must be one line")]
+    UserAgent,
+    #[error(transparent)]
+    Url(#[from] TargetError),
 }
 
 pub async fn handle(
@@ -60,8 +68,7 @@ pub async fn handle(
     };
     let body = request.body().trim_ascii_start();
     if !body.starts_with(b"[") {
-        let params = serde_json::from_slice(body).map_err(malformed)?;
-        return Ok(reply::json(&explain(gate, &params, caller).await?));
+        return explain(gate, &serde_json::from_slice(body).map_err(malformed)?, caller).await;
     }
     let items: Vec<ArrayItem> = serde_json::from_slice(body).map_err(malformed)?;
     let previews = preview_all(gate, items.into_iter().map(Into::into).collect(), caller).await;
@@ -84,12 +91,15 @@ pub async fn preview_all(
         AbortOnDropHandle::new(tokio::spawn(async move {
             let mut previews = Vec::new();
             for params in chunk {
-                previews.push(match params.resolve(&config.settings)? {
-                    Ok(query) => query.as_query().preview(&gate, &config, caller).await,
-                    Err(error) => Preview::Invalid { url: params.url, error: error.to_string() },
+                previews.push(match params.to_query(&config.settings, caller) {
+                    Ok(query) => query.preview(&gate, &config).await,
+                    Err(InvalidParams::Url(error)) => {
+                        Preview::Invalid { url: params.url, error: error.to_string() }
+                    }
+                    Err(error) => return Err(error.to_string()),
                 });
             }
-            Ok::<_, String>(previews)
+            Ok(previews)
         }))
     });
     let mut previews = Vec::new();
@@ -99,18 +109,12 @@ pub async fn preview_all(
     Ok(previews)
 }
 
-/// Unlike a preview, this fetches the files that the gate lacks.
-async fn explain(
-    gate: &Gate,
-    params: &ExplainParams,
-    caller: IpAddr,
-) -> Result<Explanation, ErrorReply> {
+/// Explains one URL. Unlike a preview, an explanation fetches the files that the gate lacks.
+async fn explain(gate: &Gate, params: &ExplainParams, caller: IpAddr) -> Result<Reply, ErrorReply> {
     let config = gate.config.load_full();
-    let query = params.resolve(&config.settings).map_err(ErrorReply::bad_request)?;
-    let query = query.map_err(ErrorReply::bad_request)?;
-    let query = query.as_query();
-    let explaining = query.by_site(&config, &gate.cache, &gate.pacer, caller);
-    timeout(FETCH_TIMEOUT, explaining).await.map_err(|_| {
+    let query = params.to_query(&config.settings, caller).map_err(ErrorReply::bad_request)?;
+    let explained = timeout(FETCH_TIMEOUT, query.by_site(&config, &gate.cache, &gate.pacer)).await;
+    explained.map(|explanation| reply::json(&explanation)).map_err(|_| {
         ErrorReply::new(StatusCode::GATEWAY_TIMEOUT, "the site has not answered yet; ask again")
     })
 }
@@ -132,25 +136,18 @@ impl From<ArrayItem> for ExplainParams {
 }
 
 impl ExplainParams {
-    /// The outer error is in who asks, and the inner one in the URL.
-    fn resolve(&self, settings: &Settings) -> Result<Result<OwnedQuery, TargetError>, String> {
+    fn to_query(&self, settings: &Settings, caller: IpAddr) -> Result<Query, InvalidParams> {
         let mut client = select_client(&settings.clients, self.client.as_deref())?.clone();
         if !self.agents.iter().all(|agent| robots::is_token(agent)) {
-            return Err("agents must be product tokens, as in OtterBot".into());
+            return Err(InvalidParams::Agents);
         }
         if !self.agents.is_empty() {
             Arc::make_mut(&mut client).agents = self.agents[..].into();
         }
         let user_agent =
             self.user_agent.as_ref().map(|it| HeaderValue::from_bytes(it.as_bytes())).transpose();
-        let user_agent = user_agent.or(Err("user_agent must be one line"))?;
-        Ok(self.url.trim().parse().map(|url| OwnedQuery { client, url, user_agent }))
-    }
-}
-
-impl OwnedQuery {
-    fn as_query(&self) -> Query<'_> {
-        Query { client: &self.client, url: &self.url, user_agent: self.user_agent.as_ref() }
+        let user_agent = user_agent.or(Err(InvalidParams::UserAgent))?;
+        Ok(Query { client, caller, url: self.url.trim().parse()?, user_agent })
     }
 }
 
@@ -158,16 +155,13 @@ impl OwnedQuery {
 fn select_client<'a>(
     clients: &'a [Arc<Client>],
     name: Option<&str>,
-) -> Result<&'a Arc<Client>, String> {
+) -> Result<&'a Arc<Client>, InvalidParams> {
     let client = match (clients, name) {
         ([only], None) => Some(only),
         _ => clients.iter().find(|client| client.name.as_deref() == name),
     };
     client.ok_or_else(|| {
-        let names: Vec<_> = clients.iter().filter_map(|client| client.name.as_deref()).collect();
-        match names.is_empty() {
-            true => "the settings have no [[client]]; leave client out".to_owned(),
-            false => format!("client must be one of {}", names.join(", ")),
-        }
+        let names: Vec<_> = clients.iter().filter_map(|client| client.name.clone()).collect();
+        if names.is_empty() { InvalidParams::NoClients } else { InvalidParams::Client(names) }
     })
 }

@@ -1,5 +1,9 @@
 //! Derives logged verdicts again, from the stored files and the logged agents.
+//!
+//! Each decision's fields are first checked against each other. Its request then goes through the
+//! same [`evaluate`] as in the proxy, with the versions of the files that the decision cites.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -7,7 +11,7 @@ use jiff::Timestamp;
 use quick_cache::Weighter;
 use quick_cache::unsync::Cache;
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::id::Id;
 use super::link::{MASK, RELEASE};
@@ -16,26 +20,24 @@ use super::record::{Decision, Reason, Response, Verdict};
 use crate::digest::Sha256;
 use crate::policy::client::Mode;
 use crate::policy::entry::Resource;
-use crate::policy::evaluate::{
-    Action, Denial, FileState, PolicyInput, RequestKind, SiteFiles, evaluate,
-};
+use crate::policy::evaluate::{FileState, PolicyInput, RequestKind, SiteFiles, evaluate};
 use crate::policy::file::PolicyFile;
 use crate::policy::site::{OnUnreachable, Treatment};
 use crate::policy::usage::{self, ContentUse, Intent, Purpose};
 use crate::store;
 
-/// The memory for parsed files.
+/// How much memory the cache of parsed files may take.
 const PARSED_BYTES: u64 = 96 << 20;
 /// How many requests in flight have their purposes remembered.
 const IN_FLIGHT: usize = 100_000;
 
 pub struct Replay {
     state_dir: PathBuf,
-    /// Opened for the first file that is cited: a log that cites none needs no store.
+    /// The store is opened for the first file that is cited, so a log that cites none needs no store.
     store: Option<store::Reader>,
     /// A file cited before this time may have been pruned by `audit.keep`.
     kept_since: Option<Timestamp>,
-    /// None where the store lacks the file.
+    /// The files read so far, with `None` for those that the store lacks.
     parsed: Cache<(Resource, Sha256), Option<Rc<PolicyFile>>, ByHeapSize>,
     intents: Cache<Id, (Vec<Purpose>, Option<ContentUse>)>,
     /// The release that wrote the current records, if it is not this one.
@@ -52,8 +54,20 @@ pub enum Finding {
     /// The store lacks a cited file, and pruning does not explain that.
     Lost(Sha256),
     Differs(String),
-    /// A corrected matcher is no forgery.
+    /// The difference, and the other release that wrote the record. A matcher that has been
+    /// corrected since may explain it.
     DiffersFromVersion(String, String),
+}
+
+/// How a record disagrees with itself, or with the files that it cites.
+#[derive(Debug, thiserror::Error)]
+enum Difference {
+    #[error("{field} is {logged}, but replay gives {derived}")]
+    Field { field: &'static str, logged: Value, derived: Value },
+    #[error("the reason is {}, but {}", .0.as_str(), .1)]
+    Reason(Reason, &'static str),
+    #[error("the reason is {}, but robots.txt disallows it ({rule})", reason.as_str())]
+    Disallowed { reason: Reason, rule: String },
 }
 
 #[derive(Clone)]
@@ -140,7 +154,8 @@ impl Replay {
         same("reserved", logged.reserved, reserved).err().map(|difference| self.differs(difference))
     }
 
-    fn differs(&self, difference: String) -> Finding {
+    fn differs(&self, difference: impl Display) -> Finding {
+        let difference = difference.to_string();
         match &self.other_version {
             Some(version) => Finding::DiffersFromVersion(difference, version.clone()),
             None => Finding::Differs(difference),
@@ -172,10 +187,9 @@ impl<K> Weighter<K, Option<Rc<PolicyFile>>> for ByHeapSize {
     }
 }
 
-/// What must hold between a decision's own fields.
-fn check_coherence(logged: &Decision) -> Result<(), String> {
+/// Checks that a decision's fields agree with each other.
+fn check_coherence(logged: &Decision) -> Result<(), Difference> {
     use Reason::*;
-    let reason = logged.reason.as_str();
     let verdict = match logged.reason {
         RobotsAllowed | RobotsMissing | RobotsTxt | SiteExempt | Tunnel => Verdict::Allow,
         RobotsUnreachable => logged.verdict,
@@ -183,26 +197,22 @@ fn check_coherence(logged: &Decision) -> Result<(), String> {
     };
     same("verdict", logged.verdict.as_str(), verdict.as_str())?;
     let is_reserved = usage::reserving(&logged.signals, logged.intent()).is_some();
-    match logged.reason {
-        RobotsAllowed | RobotsDisallowed if logged.robots_sha256.is_none() => {
-            Err(format!("the reason is {reason}, but no robots.txt is cited"))
-        }
-        RobotsMissing if logged.robots_sha256.is_some() => {
-            Err(format!("the reason is {reason}, but a robots.txt is cited"))
-        }
+    let cites_robots_txt = logged.robots_sha256.is_some();
+    let contradiction = match logged.reason {
+        RobotsAllowed | RobotsDisallowed if !cites_robots_txt => "no robots.txt is cited",
+        RobotsMissing if cites_robots_txt => "a robots.txt is cited",
         RobotsAllowed | RobotsMissing | Tunnel if is_reserved => {
-            Err(format!("the reason is {reason}, but a signal reserves one of the purposes"))
+            "a signal reserves one of the purposes"
         }
-        UsageReserved if !is_reserved => {
-            Err(format!("the reason is {reason}, but no signal reserves any of the purposes"))
-        }
-        _ => Ok(()),
-    }
+        UsageReserved if !is_reserved => "no signal reserves any of the purposes",
+        _ => return Ok(()),
+    };
+    Err(Difference::Reason(logged.reason, contradiction))
 }
 
-/// Evaluates the request again. The operator's settings are not stored, so it is what the site's
-/// files say that is compared.
-fn compare(logged: &Decision, path: &str, files: SiteFiles<'_>) -> Result<(), String> {
+/// Evaluates the request again. The operator's settings are not stored, so only what the site's own
+/// files say is compared.
+fn compare(logged: &Decision, path: &str, files: SiteFiles<'_>) -> Result<(), Difference> {
     // The kind matters only for a crawler's own read of robots.txt, which no opt-out covers.
     let is_read =
         matches!(logged.method.as_deref(), Some("GET" | "HEAD")) && logged.signals.is_empty();
@@ -217,16 +227,14 @@ fn compare(logged: &Decision, path: &str, files: SiteFiles<'_>) -> Result<(), St
     };
     let (action, evidence) = evaluate(&input, files);
     if evidence.robots_sha256.is_some() {
-        let (reason, (rule, rule_line)) = (logged.reason.as_str(), evidence.rule.unzip());
-        match (logged.reason, action == Action::Refuse(Denial::RobotsDisallowed)) {
+        let (rule, rule_line) = evidence.rule.unzip();
+        let derived = action.into_outcome().map(|outcome| outcome.reason);
+        match (logged.reason, derived == Some(Reason::RobotsDisallowed)) {
             (Reason::RobotsDisallowed, false) => {
-                return Err(format!("the reason is {reason}, but robots.txt allows it"));
+                return Err(Difference::Reason(logged.reason, "robots.txt allows it"));
             }
-            (Reason::RobotsAllowed | Reason::Tunnel | Reason::UsageReserved, true) => {
-                let rule = rule.unwrap_or_default();
-                return Err(format!(
-                    "the reason is {reason}, but robots.txt disallows it ({rule})"
-                ));
+            (reason @ (Reason::RobotsAllowed | Reason::Tunnel | Reason::UsageReserved), true) => {
+                return Err(Difference::Disallowed { reason, rule: rule.unwrap_or_default() });
             }
             _ => {}
         }
@@ -243,9 +251,13 @@ fn compare(logged: &Decision, path: &str, files: SiteFiles<'_>) -> Result<(), St
     same("signals", &*logged.signals, &*evidence.signals)
 }
 
-fn same<T: PartialEq + Serialize>(field: &str, logged: T, derived: T) -> Result<(), String> {
+fn same<T: PartialEq + Serialize>(
+    field: &'static str,
+    logged: T,
+    derived: T,
+) -> Result<(), Difference> {
     match logged == derived {
         true => Ok(()),
-        false => Err(format!("{field} is {}, but replay gives {}", json!(logged), json!(derived))),
+        false => Err(Difference::Field { field, logged: json!(logged), derived: json!(derived) }),
     }
 }

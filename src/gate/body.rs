@@ -1,5 +1,5 @@
-//! The last response stage: counting the body on its way to the client, and scanning the part of a
-//! page that was not held.
+//! What the response stages need of a body, and the last stage: counting the body on its way to the
+//! client, and scanning the part of a page that was not held.
 
 use std::mem;
 use std::pin::Pin;
@@ -17,11 +17,32 @@ use crate::upstream::{ErrorKind, ResponseBody, UpstreamError};
 
 type NextFrame = Option<Result<Frame<Bytes>, UpstreamError>>;
 
-/// A site's body, unchanged. Its exchange is recorded when it is dropped.
-pub struct CountedBody {
-    body: ResponseBody,
+/// A body whose start can be looked at before it is passed on. Whoever reads the body afterwards
+/// still gets every byte, and then any error.
+pub trait PeekBody: Body<Data = Bytes, Error = UpstreamError> + Unpin + Send {
+    /// Whether every byte has been passed on. Unlike `is_end_stream`, this ignores trailers.
+    fn is_complete(&self) -> bool;
+    /// Reads until `length` bytes are peeked or the body ends. Cancelling it loses nothing.
+    fn read_ahead(&mut self, length: usize) -> impl Future<Output = ()> + Send;
+    fn peeked(&self) -> &Bytes;
+    fn peek_end(&self) -> PeekEnd;
+    /// Keeps `guard` for as long as the peeked bytes are in memory, whoever has them.
+    fn keep_with_peeked(&mut self, guard: impl Send + 'static);
+}
+
+/// What follows the bytes that have been looked at.
+#[derive(Clone, Copy, PartialEq)]
+pub enum PeekEnd {
+    More,
+    Complete,
+    Error,
+}
+
+/// A response's body, unchanged. Dropping it ends its exchange.
+pub struct CountedBody<B = ResponseBody> {
+    body: B,
     exchange: Box<Exchange>,
-    /// None once the body has been cut.
+    /// `None` once the body has been cut.
     blocked: Option<Blocked>,
     scanning: Option<Box<Scanning>>,
 }
@@ -31,13 +52,40 @@ pub(super) type Blocked = Pin<Box<dyn Future<Output = Block> + Send + Sync>>;
 
 struct Scanning {
     scan: StreamScan,
-    /// What the site sent last. It is ready only while the scan reads it.
+    /// The frame that the scan is reading, which is not passed on until the scan is done with it.
     unread: Poll<NextFrame>,
 }
 
-impl CountedBody {
+impl PeekBody for ResponseBody {
+    fn is_complete(&self) -> bool {
+        ResponseBody::is_complete(self)
+    }
+
+    async fn read_ahead(&mut self, length: usize) {
+        // The body keeps its error, for `peek_end` and for the client.
+        let _ = self.peek(length).await;
+    }
+
+    fn peeked(&self) -> &Bytes {
+        ResponseBody::peeked(self)
+    }
+
+    fn peek_end(&self) -> PeekEnd {
+        match (self.has_peeked_error(), self.has_peeked_all()) {
+            (true, _) => PeekEnd::Error,
+            (false, true) => PeekEnd::Complete,
+            (false, false) => PeekEnd::More,
+        }
+    }
+
+    fn keep_with_peeked(&mut self, guard: impl Send + 'static) {
+        ResponseBody::keep_with_peeked(self, guard);
+    }
+}
+
+impl<B: PeekBody> CountedBody<B> {
     pub(super) fn new(
-        body: ResponseBody,
+        body: B,
         mut exchange: Box<Exchange>,
         blocked: Blocked,
         scan: Option<StreamScan>,
@@ -54,7 +102,7 @@ impl CountedBody {
         self.exchange.fail(why);
     }
 
-    /// Gives the site's next frame, once any scan has read it. Fails if the page must be cut.
+    /// Returns the next frame, once any scan has read it. Fails if the page must be cut.
     fn poll_scanned(&mut self, cx: &mut Context<'_>) -> Poll<Result<NextFrame, Cut>> {
         let Some(scanning) = &mut self.scanning else {
             return Pin::new(&mut self.body).poll_frame(cx).map(Ok);
@@ -72,7 +120,8 @@ impl CountedBody {
         let next = ready!(mem::replace(&mut scanning.unread, Poll::Pending));
         if let Progress::Done(scan) = progress {
             self.scanning = None;
-            if let Err(refusal) = self.exchange.add_scan(scan, matches!(next, Some(Err(_)))) {
+            let end = if let Some(Err(_)) = next { PeekEnd::Error } else { PeekEnd::Complete };
+            if let Err(refusal) = self.exchange.add_scan(scan, end) {
                 self.exchange.cut(refusal);
                 return Poll::Ready(Err(Cut));
             }
@@ -86,14 +135,15 @@ impl CountedBody {
     }
 }
 
-/// The exchange has the reason.
+/// The scan has cut the page off, and the exchange has recorded why.
 struct Cut;
 
-impl Body for CountedBody {
+impl<B: PeekBody> Body for CountedBody<B> {
     type Data = Bytes;
     type Error = UpstreamError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<NextFrame> {
+        let _entered = self.exchange.span().clone().entered();
         let has_more = !self.body.is_complete();
         let Some(blocked) = &mut self.blocked else { return self.cut() };
         if has_more && blocked.as_mut().poll(cx).is_ready() {
@@ -106,7 +156,7 @@ impl Body for CountedBody {
             self.exchange.count(frame.data_ref().map_or(0, Bytes::len) as u64);
         }
         match &next {
-            Some(Err(error)) => self.exchange.site_failed(error.clone()),
+            Some(Err(error)) => drop(self.exchange.site_failed(error.clone())),
             _ if self.body.is_complete() => self.exchange.complete(),
             _ => {}
         }

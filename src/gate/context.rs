@@ -1,50 +1,73 @@
-//! One request on its way through the gate.
+//! One request on its way through the gate, and the steps that [`Gate::admit`] takes with it.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use http::{Method, Response, Version};
+use http::header::USER_AGENT;
+use http::request::Parts;
+use http::{HeaderValue, Method, Response, Version};
 use hyper::body::Body;
 use tokio::net::TcpStream;
+use tokio::time::Instant;
+use tracing::{Span, debug, debug_span};
 
-use super::arrival::Arrival;
-use super::caller::Caller;
-use super::hang_up::HangUp;
+use super::decision::Gate;
 use super::heartbeat::{Heartbeat, Interim};
-use super::lookup::{Findings, PolicyRequest, RobotsBackoff, SiteLookup};
-use super::outcome::Outcome;
-use super::pacing::PacingInput;
-use super::refusal::{Refusal, Refused};
+use super::lookup::{Findings, RobotsBackoff, SiteLookup};
+use super::refusal::Refused;
+use super::request::PolicyRequest;
 use super::snapshot::ConfigSnapshot;
-use super::state::Gate;
-use super::unnamed::warn_if_unnamed;
-use crate::audit::{Decision, Retry};
-use crate::identity::Signing;
-use crate::pacing::{BackoffCause, Dial, Reservation, Slot, Turn};
-use crate::policy::client::Client;
+use super::warnings::{HangUp, warn_if_unnamed};
+use crate::audit::{self, Decision, Id, Retry};
+use crate::config::Settings;
+use crate::pacing::{BackoffCause, Dial, PacingError, Reservation, Slot, Turn};
+use crate::policy::client::{AuthError, Client, ClientId, Credentials};
 use crate::policy::evaluate::RequestKind;
+use crate::policy::overrides::Overrides;
 use crate::policy::pacing::{PaceSubresources, WaitCause, is_subresource};
-use crate::policy::site::{Block, Treatment};
+use crate::policy::site::{Block, Site, Treatment};
+use crate::policy::verdict::{Outcome, Reason, Refusal};
+use crate::target::Target;
 use crate::upstream::{
-    CallerId, ConnectOptions, ErrorKind, Identification, PooledConnection, ResponseBody,
-    RetryCause, Route, SendError, SiteRequest, UpstreamError,
+    CallerId, ConnectOptions, DestinationDenied, ErrorKind, Identification, PooledConnection,
+    ResponseBody, RetryCause, Route, SendError, SiteRequest, UpstreamError,
 };
 
-/// Owns the request, so what is evaluated is what is sent. It records exactly one decision: dropped
-/// before that, it records `client_gone`.
+/// The context owns the request, so what is evaluated is what is sent. It records exactly one
+/// decision: if it is dropped before there is one, it records `client_gone`.
 pub struct RequestContext {
-    pub(super) gate: Arc<Gate>,
-    pub(super) arrival: Arrival,
-    pub(super) request: SiteRequest,
-    pub(super) reservation: Reservation,
-    pub(super) findings: Findings,
-    pub(super) connect_options: ConnectOptions,
-    pub(super) heartbeat: Option<Heartbeat>,
-    /// It could have had a heartbeat, and has none.
+    gate: Arc<Gate>,
+    arrival: Arrival,
+    request: SiteRequest,
+    reservation: Reservation,
+    findings: Findings,
+    connect_options: ConnectOptions,
+    heartbeat: Option<Heartbeat>,
+    /// The request could have had a heartbeat, but its client's settings give it none.
     lacks_heartbeat: bool,
-    pub(super) has_upload: bool,
-    kind: RequestKind,
-    recorded: bool,
+    has_upload: bool,
+    is_recorded: bool,
+}
+
+/// Who sent a request.
+#[derive(Clone)]
+pub struct Caller {
+    /// The canonical address: an IPv4 caller on a dual-stack listener is IPv4 here.
+    pub address: IpAddr,
+    /// The address and port, formatted once for all the records of a connection.
+    pub peer: Arc<str>,
+    /// A number that is unique among the client connections of this process.
+    pub connection: u64,
+    pub listener: ListenerKind,
+    pub credentials: Option<Credentials>,
+}
+
+/// The kind of listener that accepted a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ListenerKind {
+    Proxy,
+    /// The caller believes that it is talking to the site.
+    Transparent,
 }
 
 /// What a request will leave on.
@@ -54,15 +77,35 @@ pub(super) enum SiteConnection {
     Failed(UpstreamError),
 }
 
+/// What is known of a request from the moment it arrives, even if it cannot be parsed. The client and
+/// the `[[site]]` entry are looked up once, and again only when the settings change.
+struct Arrival {
+    id: Id,
+    span: Span,
+    time: Instant,
+    caller: Caller,
+    kind: RequestKind,
+    config: Arc<ConfigSnapshot>,
+    overrides: Arc<Overrides>,
+    client: Result<Arc<Client>, AuthError>,
+    /// The position of the request's entry among the sites of `config`.
+    site: Option<usize>,
+}
+
 impl RequestContext {
     /// A CONNECT stands for a tunnel to its target's origin.
     pub fn new(gate: &Arc<Gate>, caller: Caller, request: SiteRequest) -> Box<Self> {
-        let (arrival, is_websocket) = (Arrival::new(gate, caller), request.is_websocket());
+        let is_websocket = request.is_websocket();
         let kind = match request.head.method {
             Method::CONNECT => RequestKind::Tunnel,
             Method::GET | Method::HEAD if !is_websocket => RequestKind::Read,
             _ => RequestKind::Other,
         };
+        let arrival = Arrival::new(gate, caller, kind, Some(&request.target));
+        arrival.span.in_scope(|| {
+            let url = || arrival.redact(&request.target).0;
+            debug!("{} {} from {}", request.head.method, url(), arrival.caller.peer);
+        });
         Box::new(Self {
             gate: gate.clone(),
             reservation: Reservation::new(gate.pacer.clone(), arrival.time),
@@ -76,8 +119,7 @@ impl RequestContext {
             has_upload: !request.body.is_end_stream(),
             arrival,
             request,
-            kind,
-            recorded: false,
+            is_recorded: false,
         })
     }
 
@@ -85,8 +127,13 @@ impl RequestContext {
         self.arrival.client()
     }
 
+    /// What the operator's `[[site]]` entry says about the target.
+    pub fn treatment(&self) -> &Treatment {
+        self.arrival.site().map_or(&Treatment::Check, |site| &site.treatment)
+    }
+
     /// Gives the request a heartbeat on `connection`, if it can have one and its client's settings
-    /// ask for that.
+    /// ask for one.
     pub fn offer_heartbeat(&mut self, connection: &Arc<impl Interim + 'static>) {
         let head = &self.request.head;
         if head.version == Version::HTTP_11 && !self.has_upload {
@@ -96,72 +143,60 @@ impl RequestContext {
         }
     }
 
-    /// What the operator's `[[site]]` entry says about the target.
-    pub fn treatment(&self) -> &Treatment {
-        let site = self.config().settings.site(&self.request.target.origin.host);
-        site.map_or(&Treatment::Check, |site| &site.treatment)
-    }
-
-    /// Refuses the request, and records that.
+    /// Refuses the request, and records the refusal.
     pub fn refuse(&mut self, refusal: Refusal) -> Box<Refused> {
-        self.recorded = true;
+        self.is_recorded = true;
         self.gate.audit.refusal(&self.decision(&Outcome::refused(&refusal)));
         self.for_client(refusal)
     }
 
     /// Ends a CONNECT without a decision, because each request inside it gets its own.
     pub fn intercept(mut self: Box<Self>) {
-        self.recorded = true;
+        self.is_recorded = true;
+        self.span().in_scope(|| debug!("intercepting the connection"));
     }
+}
 
-    pub(super) fn config(&self) -> &Arc<ConfigSnapshot> {
-        &self.arrival.config
-    }
-
-    /// Ends once an override blocks the request. It costs little until it is polled.
-    pub(super) fn blocked(&self) -> impl Future<Output = Block> + Send + Sync + use<> {
-        let (config, target, kind) =
-            (self.config().clone(), self.request.target.clone(), self.kind);
-        async move { config.overrides().blocked(|it| it.treatment(&target, kind)).await }
+/// The steps of the decision, in the order in which they run.
+impl RequestContext {
+    /// Takes up the settings and overrides that are in force, if they have changed.
+    pub(super) fn refresh(&mut self) {
+        if !self.is_current() {
+            debug!("the settings or overrides have changed");
+            let arrival = &mut self.arrival;
+            arrival.config = self.gate.config.load_full();
+            let settings = &arrival.config.settings;
+            arrival.overrides = arrival.config.overrides().current();
+            arrival.client = arrival.caller.identify(settings);
+            arrival.site = settings.sites.position(&self.request.target.origin.host);
+        }
     }
 
     pub(super) fn lookup(&mut self) -> Result<SiteLookup<'_>, Refusal> {
-        let request = PolicyRequest {
-            client: self.arrival.client()?,
-            target: &self.request.target,
-            kind: self.kind,
-            user_agent: self.arrival.user_agent(&self.request.head),
-            headers: Some(&self.request.head.headers),
-            caller: self.arrival.caller.address,
-            overrides: &self.arrival.overrides,
-        };
-        let (config, cache) = (&self.arrival.config, &self.gate.cache);
-        Ok(SiteLookup::new(request, config, cache, &mut self.findings, &mut self.reservation))
+        let request = self.arrival.policy(&self.request.head, &self.request.target)?;
+        Ok(SiteLookup::new(request, &self.gate.cache, &mut self.findings, &mut self.reservation))
     }
 
-    /// Passes a Retry-After on a policy file on to the pacer, unless an earlier request has.
+    /// Passes a Retry-After on a policy file on to the pacer, unless an earlier request has done so.
     pub(super) async fn start_robots_backoff(&mut self) {
         let Some(RobotsBackoff { resource, entry, address }) = &self.findings.backoff else {
             return;
         };
         let Some(wait) = entry.backoff().filter(|_| !entry.is_backoff_started()) else { return };
-        let Ok(input) = pacing_input(&self.arrival, &self.request, *address) else { return };
+        let Ok(request) = self.policy().map(|it| it.fetch_pacing(*address)) else { return };
         let cause = BackoffCause {
             status: entry.record.retry_after().and_then(|it| it.status),
-            url: format!("{}{}", input.origin, resource.path()),
+            url: format!("{}{}", self.request.target.origin, resource.path()),
             time: entry.record.fetched,
         };
-        Box::pin(self.gate.pacer.back_off(input.fetch(), wait, cause)).await;
+        Box::pin(self.gate.pacer.back_off(request, wait, cause)).await;
         entry.set_backoff_started();
     }
 
+    /// Returns `None` if the request has had to wait, and must be evaluated again.
     pub(super) async fn wait_for_turn(&mut self, route: &Route) -> Result<Option<Turn>, Refusal> {
-        let (input, head) =
-            (pacing_input(&self.arrival, &self.request, route.address())?, &self.request.head);
-        let Findings { evidence, agents, .. } = &self.findings;
-        let gaps = self.arrival.gaps(head, &self.request.target);
-        let key_id = self.arrival.signing(head, &self.request.target).map(Signing::key_id);
-        let request = input.page(evidence, agents, gaps, self.arrival.user_agent(head), key_id);
+        let policy = self.arrival.policy(&self.request.head, &self.request.target);
+        let request = policy?.pacing(&self.findings, route.address());
         Ok(self.reservation.wait_for_turn(&request).await?)
     }
 
@@ -171,8 +206,9 @@ impl RequestContext {
             connection: self.arrival.caller.connection,
             client: self.client().ok().and_then(|client| client.name.clone()),
         });
-        let (upstream, origin) = (&self.arrival.config.upstream, &self.request.target.origin);
-        let connected = match self.kind {
+        let upstream = self.arrival.config.upstream();
+        let origin = &self.request.target.origin;
+        let connected = match self.arrival.kind {
             RequestKind::Tunnel => {
                 Box::pin(upstream.open_stream(origin, route)).await.map(SiteConnection::Tunnel)
             }
@@ -182,108 +218,304 @@ impl RequestContext {
                 .map(SiteConnection::Http),
         };
         match connected {
-            Err(error) if error.kind == ErrorKind::Exhausted => Err(Refusal::Internal(error.cause)),
+            Err(error) if error.kind == ErrorKind::Exhausted => {
+                Err(Refusal::new(Reason::Overloaded, error.cause))
+            }
             connected => Ok(connected.unwrap_or_else(SiteConnection::Failed)),
         }
     }
 
-    pub(super) async fn take_slot(
+    /// Whether the settings and overrides under which the request was evaluated are still in force.
+    pub(super) fn is_current(&self) -> bool {
+        let Arrival { config, overrides, .. } = &self.arrival;
+        Arc::ptr_eq(config, &self.gate.config.load()) && config.overrides().is_current(overrides)
+    }
+
+    pub(super) fn keep_turn(&mut self, turn: Turn) {
+        self.reservation.keep_turn(turn);
+    }
+
+    /// Returns `None` if the host is no longer free, and the request is back in the queue.
+    pub(super) fn take_slot(
         &mut self,
         turn: Turn,
         connection: &SiteConnection,
-    ) -> Result<Option<Slot>, Refusal> {
+    ) -> impl Future<Output = Result<Option<Slot>, PacingError>> {
         let dial = match connection {
             SiteConnection::Http(_) | SiteConnection::Tunnel(_) => Dial::Connected,
             SiteConnection::Failed(_) => Dial::Failed,
         };
-        Ok(self.reservation.take_slot(turn, &self.request.target.origin, dial).await?)
+        self.reservation.take_slot(turn, &self.request.target.origin, dial)
     }
 
-    /// Makes one attempt.
+    /// Records the decision, in one write with those of the other requests that are ready.
+    pub(super) async fn record(&mut self, outcome: &Outcome) -> Result<(), Refusal> {
+        self.is_recorded = true;
+        Ok(self.gate.audit.decision(&self.decision(outcome)).await?)
+    }
+
+    /// Makes one attempt at the request.
     pub(super) fn send(
         &mut self,
         connection: PooledConnection,
     ) -> impl Future<Output = Result<Response<ResponseBody>, SendError>> {
+        debug!("sending the request");
         let Self { arrival, request, .. } = self;
-        if let Ok(client) = arrival.client() {
-            warn_if_unnamed(client, arrival.user_agent(&request.head));
-        }
-        let signing = arrival.signing(&request.head, &request.target);
-        connection
-            .send(request, Identification { user_agent: arrival.configured_user_agent(), signing })
+        let signing = arrival.policy(&request.head, &request.target).ok().and_then(|policy| {
+            warn_if_unnamed(policy.client, policy.user_agent);
+            policy.signing()
+        });
+        connection.send(request, Identification { user_agent: arrival.user_agent(None), signing })
     }
 
-    /// Records the decision, in one write with those of the other requests that are ready now.
-    pub(super) async fn record(&mut self, outcome: Outcome) -> Result<(), Refusal> {
-        self.recorded = true;
-        Ok(self.gate.audit.decision(&self.decision(&outcome)).await?)
+    /// Makes the next connection avoid whatever made the last attempt fail.
+    pub(super) fn avoid(&mut self, cause: &RetryCause) {
+        cause.avoid_in(&mut self.connect_options);
     }
 
     pub(super) async fn record_retry(
         &mut self,
         attempt: u32,
         cause: &RetryCause,
-        outcome: Outcome,
+        outcome: &Outcome,
     ) -> Result<(), Refusal> {
         let retry =
-            Retry { attempt, cause: cause.to_string().into(), decision: self.decision(&outcome) };
+            Retry { attempt, cause: cause.to_string().into(), decision: self.decision(outcome) };
         Ok(self.gate.audit.retry(&retry).await?)
     }
 
-    /// What the client is told of a refusal. This records nothing.
-    pub(super) fn for_client(&mut self, refusal: Refusal) -> Box<Refused> {
-        Box::new(Refused {
-            id: self.arrival.id,
-            refusal,
-            url: Some(self.request.target.clone()),
-            matched_agent: self.findings.evidence.matched_agent.take(),
-            rule: self.findings.evidence.rule.take(),
-        })
+    /// Refuses and records the request for a loopback URL to which the site redirects the client.
+    pub(super) fn refuse_redirect(&self, target: Target) -> Box<Refused> {
+        let refusal = DestinationDenied::LedToLoopback(self.request.target.origin.host.clone());
+        let next = Arrival::new(
+            &self.gate,
+            self.arrival.caller.clone(),
+            RequestKind::Other,
+            Some(&target),
+        );
+        debug!("the site redirects to this machine; refusing the redirect as {}", next.id);
+        next.refuse(&self.gate, None, Some(target), refusal.into())
     }
 
-    /// Tells the operator, if the client has hung up in the queue. Gives what would help.
-    fn warn_of_hang_up(&self) -> Option<String> {
-        let cause = self.reservation.waited_for().filter(|_| self.reservation.is_queued())?;
-        let is_paced_subresource = is_subresource(&self.request.head.headers)
-            && self.client().is_ok_and(|it| {
-                it.pace_subresources.for_request(&self.request.head.headers)
-                    == PaceSubresources::All
-            });
-        let hang_up = HangUp { cause, is_paced_subresource, lacks_heartbeat: self.lacks_heartbeat };
-        Some(hang_up.report(&self.request.target.origin.host, self.arrival.time.elapsed()))
+    /// What the client is told of a refusal. Nothing is recorded.
+    pub(super) fn for_client(&mut self, refusal: Refusal) -> Box<Refused> {
+        let evidence = &mut self.findings.evidence;
+        Box::new(Refused {
+            id: self.arrival.id,
+            url: Some(self.request.target.clone()),
+            matched_agent: evidence.matched_agent.take(),
+            rule: evidence.rule.take().filter(|_| refusal.reason == Reason::RobotsDisallowed),
+            refusal,
+        })
+    }
+}
+
+/// What the permit and the response stages need to know.
+impl RequestContext {
+    pub(super) fn id(&self) -> Id {
+        self.arrival.id
+    }
+
+    /// The span that puts the request's id on each of its debug lines.
+    pub(super) fn span(&self) -> &Span {
+        &self.arrival.span
+    }
+
+    pub(super) fn gate(&self) -> &Arc<Gate> {
+        &self.gate
+    }
+
+    pub(super) fn request(&self) -> &SiteRequest {
+        &self.request
+    }
+
+    pub(super) fn has_upload(&self) -> bool {
+        self.has_upload
+    }
+
+    pub(super) fn settings(&self) -> &Settings {
+        &self.arrival.config.settings
+    }
+
+    pub(super) fn client_id(&self) -> Result<ClientId, Refusal> {
+        Ok(self.client()?.id(self.arrival.caller.address))
+    }
+
+    pub(super) fn agents(&self) -> &Arc<[String]> {
+        &self.findings.agents
+    }
+
+    pub(super) fn heartbeat(&mut self) -> &mut Option<Heartbeat> {
+        &mut self.heartbeat
+    }
+
+    /// Ends once an override blocks the request. The future costs little until it is polled.
+    pub(super) fn blocked(&self) -> impl Future<Output = Block> + Send + Sync + use<> {
+        let config = self.arrival.config.clone();
+        let target = self.request.target.clone();
+        let kind = self.arrival.kind;
+        async move { config.overrides().blocked(|it| it.treatment(&target, kind)).await }
+    }
+
+    fn policy(&self) -> Result<PolicyRequest<'_, '_>, Refusal> {
+        self.arrival.policy(&self.request.head, &self.request.target)
     }
 
     fn decision<'a>(&'a self, outcome: &'a Outcome) -> Decision<'a> {
-        let Findings { agents, cache, evidence, .. } = &self.findings;
         let SiteRequest { head, target, .. } = &self.request;
         Decision {
-            agents: agents[..].into(),
-            matched_agent: evidence.matched_agent.as_deref().map(Into::into),
-            rule: evidence.rule.as_ref().map(|(text, _)| text.into()),
-            rule_line: evidence.rule.as_ref().map(|(_, line)| *line),
-            robots_sha256: evidence.robots_sha256,
-            cache: *cache,
-            crawl_delay: evidence.crawl_delay,
-            signals: evidence.signals[..].into(),
-            notices: evidence.notices[..].into(),
-            tdmrep_sha256: evidence.tdmrep_sha256,
-            ai_txt_sha256: evidence.ai_txt_sha256,
-            unreachable: evidence.unreachable[..].into(),
+            waited: self.arrival.time.elapsed(),
             waited_for: self.reservation.waited_for(),
             fleet_outage: self.reservation.in_fleet_outage(),
-            ..self.arrival.decision(Some(head), Some(target), outcome)
+            ..self.arrival.decision(Some(head), Some(target), &self.findings, outcome)
         }
+    }
+
+    /// If the client has hung up in the queue, warns the operator and returns what would help.
+    fn warn_of_hang_up(&self) -> Option<String> {
+        let cause = self.reservation.waited_for().filter(|_| self.reservation.is_queued())?;
+        let headers = &self.request.head.headers;
+        let gaps = self.client().map(|client| client.pace_subresources.for_request(headers));
+        let is_paced_subresource = is_subresource(headers) && gaps == Ok(PaceSubresources::All);
+        let hang_up = HangUp { cause, is_paced_subresource, lacks_heartbeat: self.lacks_heartbeat };
+        Some(hang_up.report(&self.request.target.origin.host, self.arrival.time.elapsed()))
     }
 }
 
 impl Drop for RequestContext {
     fn drop(&mut self) {
-        if !self.recorded {
-            let (outcome, hint) = (Outcome::refused(&Refusal::ClientGone), self.warn_of_hang_up());
-            self.gate
-                .audit
-                .refusal(&Decision { hint: hint.map(Into::into), ..self.decision(&outcome) });
+        if !self.is_recorded {
+            let gone = Refusal::new(Reason::ClientGone, "the client hung up while it waited");
+            let outcome = Outcome::refused(&gone);
+            let hint = self.warn_of_hang_up().map(Into::into);
+            self.gate.audit.refusal(&Decision { hint, ..self.decision(&outcome) });
         }
+    }
+}
+
+/// Refuses and records input that names no URL.
+pub fn reject(gate: &Gate, caller: Caller, head: Option<&Parts>, refusal: Refusal) -> Box<Refused> {
+    Arrival::new(gate, caller, RequestKind::Other, None).refuse(gate, head, None, refusal)
+}
+
+impl Arrival {
+    fn new(gate: &Gate, caller: Caller, kind: RequestKind, target: Option<&Target>) -> Self {
+        let id = gate.audit.next_id();
+        let config = gate.config.load_full();
+        Self {
+            id,
+            span: debug_span!(parent: None, "request", id = %id),
+            time: Instant::now(),
+            overrides: config.overrides().current(),
+            client: caller.identify(&config.settings),
+            site: target.and_then(|target| config.settings.sites.position(&target.origin.host)),
+            caller,
+            kind,
+            config,
+        }
+    }
+
+    fn client(&self) -> Result<&Client, Refusal> {
+        self.client.as_deref().map_err(|error| match (error, self.caller.listener) {
+            (AuthError::AuthRequired, ListenerKind::Proxy) => {
+                let why = "proxy credentials are missing or wrong; the user is the client's name";
+                Refusal::new(Reason::AuthRequired, why)
+                    .governed_by("name and password in a [[client]]")
+            }
+            _ => Refusal::new(Reason::ClientDenied, "no client may use the gate from this address")
+                .governed_by("networks in a [[client]]"),
+        })
+    }
+
+    fn site(&self) -> Option<&Site> {
+        self.site.map(|position| &self.config.settings.sites[position])
+    }
+
+    /// The User-Agent that the site gets: the one in the client's settings, or else the one in `head`.
+    fn user_agent<'a>(&'a self, head: Option<&'a Parts>) -> Option<&'a HeaderValue> {
+        let configured = self.client.as_ref().ok().and_then(|client| client.user_agent.as_ref());
+        configured.or_else(|| head?.headers.get(USER_AGENT))
+    }
+
+    fn redact(&self, target: &Target) -> (String, bool) {
+        audit::redact(target, &self.config.settings.audit.redact_query)
+    }
+
+    fn policy<'s: 'r, 'r>(
+        &'s self,
+        head: &'r Parts,
+        target: &'r Target,
+    ) -> Result<PolicyRequest<'s, 'r>, Refusal> {
+        Ok(PolicyRequest {
+            config: &self.config,
+            overrides: &self.overrides,
+            client: self.client()?,
+            site: self.site(),
+            caller: self.caller.address,
+            target,
+            kind: self.kind,
+            user_agent: self.user_agent(Some(head)),
+            headers: Some(&head.headers),
+        })
+    }
+
+    /// Refuses and records a request that is never evaluated.
+    fn refuse(
+        &self,
+        gate: &Gate,
+        head: Option<&Parts>,
+        url: Option<Target>,
+        refusal: Refusal,
+    ) -> Box<Refused> {
+        let outcome = Outcome::refused(&refusal);
+        gate.audit.refusal(&self.decision(head, url.as_ref(), &Findings::default(), &outcome));
+        Box::new(Refused { id: self.id, refusal, url, matched_agent: None, rule: None })
+    }
+
+    /// Builds the record of a decision, and logs the verdict at debug.
+    fn decision<'a>(
+        &'a self,
+        head: Option<&'a Parts>,
+        target: Option<&'a Target>,
+        findings: &'a Findings,
+        outcome: &'a Outcome,
+    ) -> Decision<'a> {
+        self.span.in_scope(|| debug!("verdict: {outcome}"));
+        let client = self.client.as_deref().ok();
+        let policy = head.zip(target).and_then(|(head, target)| self.policy(head, target).ok());
+        let gaps = policy.map(|it| it.gaps());
+        let signing = policy.and_then(|it| it.signing());
+        let (url, redacted) = target.map(|target| self.redact(target)).unzip();
+        Decision {
+            client: client.and_then(|client| client.name.as_deref()).map(Into::into),
+            peer: Some((*self.caller.peer).into()),
+            method: head.map(|head| head.method.as_str().into()),
+            url: url.map(Into::into),
+            redacted: redacted.unwrap_or_default(),
+            target,
+            unpaced: gaps == Some(PaceSubresources::None),
+            subresource: gaps == Some(PaceSubresources::CrawlDelay),
+            ..findings.decision(
+                self.id,
+                outcome,
+                client,
+                self.site(),
+                self.user_agent(head),
+                signing,
+            )
+        }
+    }
+}
+
+impl Caller {
+    pub fn new(peer: SocketAddr, connection: u64, listener: ListenerKind) -> Self {
+        let address = peer.ip().to_canonical();
+        let peer = SocketAddr::new(address, peer.port()).to_string().into();
+        Self { address, peer, connection, listener, credentials: None }
+    }
+
+    fn identify(&self, settings: &Settings) -> Result<Arc<Client>, AuthError> {
+        settings.identify(self.address, self.credentials.as_ref()).cloned()
     }
 }
 
@@ -294,20 +526,4 @@ impl SiteConnection {
             Self::Http(_) | Self::Tunnel(_) => None,
         }
     }
-}
-
-fn pacing_input<'a>(
-    arrival: &'a Arrival,
-    request: &'a SiteRequest,
-    address: Option<IpAddr>,
-) -> Result<PacingInput<'a>, Refusal> {
-    let (settings, origin) = (&arrival.config.settings, &request.target.origin);
-    Ok(PacingInput {
-        settings,
-        overrides: &arrival.overrides,
-        client: arrival.client()?,
-        caller: arrival.caller.address,
-        origin,
-        address,
-    })
 }

@@ -1,16 +1,32 @@
 //! The decision, from top to bottom.
 
 use std::pin::pin;
+use std::sync::Arc;
 
-use super::context::{RequestContext, SiteConnection};
-use super::lookup::{Allowed, SiteLookup};
-use super::outcome::Outcome;
+use arc_swap::ArcSwap;
+use http::request::Parts;
+use tracing::Instrument;
+
+use super::context::{self, Caller, RequestContext, SiteConnection};
+use super::heartbeat;
+use super::hosts::{self, HostStatus};
+use super::lookup::{Allowed, outcome_of};
 use super::permit::Permit;
-use super::refusal::{Refusal, Refused};
-use super::state::Gate;
-use crate::pacing::Slot;
-use crate::policy::evaluate::{Action, evaluate};
-use crate::robots_cache::RobotsReply;
+use super::refusal::Refused;
+use super::snapshot::ConfigSnapshot;
+use crate::audit::AuditLog;
+use crate::pacing::{Pacer, Slot};
+use crate::policy::verdict::Refusal;
+use crate::robots_cache::{RobotsCache, RobotsReply};
+use crate::target::Host;
+
+/// What all requests share. A reload swaps `config`; the rest lives as long as the process.
+pub struct Gate {
+    pub config: ArcSwap<ConfigSnapshot>,
+    pub cache: Arc<RobotsCache>,
+    pub pacer: Arc<Pacer>,
+    pub audit: Arc<AuditLog>,
+}
 
 /// What becomes of a request.
 pub enum Admission {
@@ -20,73 +36,54 @@ pub enum Admission {
     Forward(Permit),
 }
 
-impl Gate {
-    /// Decides a request and records the decision. If this is cancelled, the context records that.
-    pub async fn admit(&self, mut context: Box<RequestContext>) -> Admission {
-        let decided = self.hold(&mut context).await;
-        let recorded = context.record(Outcome::of(&decided)).await;
-        match (decided, recorded) {
-            (Err(refusal), _) => Admission::Refuse(context.for_client(refusal)),
-            (Ok(allowed), Err(unrecorded)) => {
-                if let Allowed::Forward(_, (_, slot)) = allowed {
-                    slot.forfeit();
-                }
-                Admission::Refuse(context.refuse(unrecorded))
-            }
-            (Ok(Allowed::Local(reply)), _) => Admission::Local(reply),
-            (Ok(Allowed::Forward(_, (connection, slot))), _) => {
-                Admission::Forward(Permit::new(context, connection, slot))
-            }
-        }
-    }
+/// The end of a decision. A request that may leave has a connection, and its slot from the pacer.
+type Decided = Result<Allowed<(SiteConnection, Slot)>, Refusal>;
 
-    /// Decides, with a heartbeat meanwhile if the request has one. A block ends any wait at once.
-    pub(super) async fn hold(
-        &self,
-        context: &mut RequestContext,
-    ) -> Result<Allowed<(SiteConnection, Slot)>, Refusal> {
-        let mut heartbeat = context.heartbeat.take();
-        let decided = {
-            let blocked = context.blocked();
-            let deciding = pin!(async {
-                tokio::select! {
-                    biased;
-                    decided = self.decide(context) => decided,
-                    block = blocked => Err(Refusal::SiteBlocked(block)),
+impl Gate {
+    /// Decides a request and records the decision. If the future is dropped, the context records
+    /// that the client has gone.
+    pub fn admit(&self, mut context: Box<RequestContext>) -> impl Future<Output = Admission> {
+        let span = context.span().clone();
+        let admitting = async move {
+            let decided = self.hold(&mut context).await;
+            let recorded = context.record(&outcome_of(&decided)).await;
+            match (decided, recorded) {
+                (Err(refusal), _) => Admission::Refuse(context.for_client(refusal)),
+                (Ok(allowed), Err(unrecorded)) => {
+                    if let Allowed::Forward(_, (_, slot)) = allowed {
+                        slot.forfeit();
+                    }
+                    Admission::Refuse(context.refuse(unrecorded))
                 }
-            });
-            match &mut heartbeat {
-                Some(heartbeat) => heartbeat.during(deciding).await,
-                None => deciding.await,
+                (Ok(Allowed::Local(reply)), _) => Admission::Local(reply),
+                (Ok(Allowed::Forward(_, (connection, slot))), _) => {
+                    Admission::Forward(Permit::new(context, connection, slot))
+                }
             }
         };
-        context.heartbeat = heartbeat;
-        decided
+        admitting.instrument(span)
     }
 
-    /// Takes a request up to the moment at which it may leave. After any wait it starts over,
-    /// keeping its place in the queue, so it leaves under the rules of that moment.
-    async fn decide(
-        &self,
-        context: &mut RequestContext,
-    ) -> Result<Allowed<(SiteConnection, Slot)>, Refusal> {
+    /// Takes a request up to the moment at which it may leave. After any wait the loop starts over,
+    /// with the request's place in the queue kept, so it leaves under the rules of that moment.
+    async fn decide(&self, context: &mut RequestContext) -> Decided {
         let mut failed_dial = None;
         loop {
-            context.arrival.refresh(self);
-            let checked = check(context.lookup()?).await;
+            context.refresh();
+            let checked = context.lookup()?.check().await;
             context.start_robots_backoff().await;
             let (outcome, destination) = match checked? {
                 Allowed::Forward(outcome, destination) => (outcome, destination),
                 Allowed::Local(reply) => return Ok(Allowed::Local(reply)),
             };
-            let Some(turn) = context.wait_for_turn(&destination.route).await? else { continue };
+            let Some(turn) = context.wait_for_turn(destination.route()).await? else { continue };
             // A dial that fails takes its slot like any other, and is reported in the response.
             let connection = match failed_dial.take() {
                 Some(error) => SiteConnection::Failed(error),
-                None => context.connect(&destination.route).await?,
+                None => context.connect(destination.route()).await?,
             };
-            if !context.arrival.is_current(self) || destination.has_new_rules() {
-                context.reservation.keep_turn(turn);
+            if !context.is_current() || destination.has_new_rules() {
+                context.keep_turn(turn);
             } else if let Some(slot) = context.take_slot(turn, &connection).await? {
                 return Ok(Allowed::Forward(outcome, (connection, slot)));
             }
@@ -94,24 +91,43 @@ impl Gate {
             failed_dial = connection.into_error();
         }
     }
-}
 
-/// Evaluates a request, loading the files that the policy asks for. The destination passes the
-/// address guard before anything is fetched or allowed, but a name is not resolved only to be
-/// refused by rules that are cached.
-pub(super) async fn check(mut site: SiteLookup<'_>) -> Result<Allowed, Refusal> {
-    if site.is_literal_address() {
-        site.resolve().await?;
+    /// Runs [`Self::decide`] with the request's heartbeat beating, and ends any wait at once if the
+    /// operator blocks the site.
+    pub(super) async fn hold(&self, context: &mut RequestContext) -> Decided {
+        let mut heartbeat = context.heartbeat().take();
+        let decided = {
+            let blocked = context.blocked();
+            let deciding = pin!(async {
+                tokio::select! {
+                    biased;
+                    decided = self.decide(context) => decided,
+                    block = blocked => Err(Refusal::from(&block)),
+                }
+            });
+            heartbeat::during(&mut heartbeat, deciding).await
+        };
+        *context.heartbeat() = heartbeat;
+        decided
     }
-    loop {
-        let action;
-        (action, *site.evidence) = evaluate(&site.input, site.files());
-        match action {
-            Action::Load(file) if site.load_from_memory(file) => {}
-            Action::Load(file) => Box::pin(site.load(file)).await?,
-            Action::Refuse(denial) => return Err(site.refusal(denial)),
-            Action::AnswerRobotsTxt => return site.resolve_and_answer().await,
-            Action::Forward(reason) => return site.resolve_and_allow(reason).await,
-        }
+
+    /// Refuses and records input that names no URL, and so cannot be evaluated.
+    pub fn reject(&self, caller: Caller, head: Option<&Parts>, refusal: Refusal) -> Box<Refused> {
+        context::reject(self, caller, head, refusal)
+    }
+
+    /// The state of any host, busy or not.
+    pub async fn host_status(&self, host: &Host) -> Result<HostStatus, Refusal> {
+        let config = self.config.load_full();
+        let overrides = config.overrides().current();
+        let target = hosts::any_url(host);
+        Ok(self.pacer.inspect(&hosts::any_request(&config, &overrides, &target)).await?.into())
+    }
+
+    /// Ends the back-off that a host is in, once the operator's `site resume` is in force.
+    pub fn resume(&self, host: &Host) {
+        let config = self.config.load();
+        let overrides = config.overrides().current();
+        self.pacer.resume(&hosts::any_request(&config, &overrides, &hosts::any_url(host)));
     }
 }

@@ -1,108 +1,249 @@
-//! A forwarded request until it ends. However that happens, one `response` record is written.
+//! A forwarded request until it ends, and the stages that its response passes.
+//!
+//! A stage can read or edit the head, hold it back while it looks at the start of the body, or end the
+//! response with a [`Refusal`]. Stages take any [`PeekBody`], so a response need not come from a
+//! socket. [`CountedBody`](super::CountedBody) then counts the bytes. However the exchange ends,
+//! dropping it writes one `response` record.
 
-use http::StatusCode;
+use std::mem;
+use std::pin::pin;
+use std::time::SystemTime;
+
+use http::{Response, StatusCode};
 use tokio::time::Instant;
+use tracing::{Span, debug};
 
+use super::body::{PeekBody, PeekEnd};
 use super::context::RequestContext;
-use super::refusal::{Refusal, Refused};
+use super::heartbeat;
+use super::page_scan::HeldPage;
+use super::refusal::Refused;
+use super::response_headers::rewrite_headers;
+use super::scan_room::Owner;
+use super::stream_scan::StreamScan;
 use crate::audit;
 use crate::config::Settings;
 use crate::pacing::{Answer, Feedback, InFlight};
+use crate::policy::challenge::{self, Challenge};
 use crate::policy::client::Mode;
 use crate::policy::media_type::MediaType;
-use crate::policy::site::Treatment;
-use crate::policy::usage::{self, Notice, Scan, ScanEnd, Signal, Unscanned};
+use crate::policy::site::{Block, Treatment};
+use crate::policy::usage::{self, Page, Scan, ScanEnd, Unscanned};
+use crate::policy::verdict::Refusal;
 use crate::text::clipped;
-use crate::upstream::{ErrorKind, UpstreamError};
+use crate::upstream::{ErrorKind, UpstreamError, hop_by_hop};
 
-/// The URL that started a back-off is kept with it, and cut to so many characters.
+/// The URL that started a back-off is kept with it, and cut to this many characters.
 const MAX_CAUSE_URL: usize = 2048;
 
 pub struct Exchange {
-    pub(super) context: Box<RequestContext>,
-    /// The attempt that counts towards its host's `concurrency`, until its response ends.
-    pub(super) in_flight: Option<InFlight>,
-    pub(super) status: Option<StatusCode>,
-    pub(super) content_type: Option<MediaType>,
-    pub(super) signals: Vec<Signal>,
-    pub(super) notices: Vec<Notice>,
-    pub(super) unscanned: Option<Unscanned>,
-    pub(super) sniffed: bool,
-    pub(super) scanning_off: bool,
+    context: Box<RequestContext>,
+    /// The attempt that counts towards its host's `concurrency`. Without one, the pacer is told nothing.
+    in_flight: Option<InFlight>,
+    /// The `response` record, which the stages fill in.
+    record: audit::Response<'static>,
+    content_type: Option<MediaType>,
     /// Bytes read for a scan, which the site has sent even if the client never gets them.
-    pub(super) held: u64,
-    /// One of the signals reserves a purpose of the client's.
-    pub(super) reserved: bool,
-    /// The response has a challenge header.
-    pub(super) challenge: bool,
+    held: u64,
     started: Instant,
-    bytes: u64,
     end: End,
 }
 
 enum End {
-    /// Still under way. If it is dropped now, the client or the gate has closed the connection.
+    /// The exchange is under way. If it is dropped now, the client's connection has ended.
     Open,
     Complete,
+    /// The response reserves the client's use, and the client got a 403 in its place.
     Withheld,
-    /// The page was streaming when its reservation was found.
+    /// The page was already streaming when its reservation was found.
     CutAtReservation,
     SiteFailed(UpstreamError),
     Failed(String),
 }
 
 impl Exchange {
-    pub(super) fn new(context: Box<RequestContext>, in_flight: InFlight) -> Self {
-        Self {
-            context,
-            in_flight: Some(in_flight),
-            status: None,
-            content_type: None,
-            signals: Vec::new(),
-            notices: Vec::new(),
-            unscanned: None,
-            sniffed: false,
-            scanning_off: false,
-            held: 0,
-            reserved: false,
-            challenge: false,
-            started: Instant::now(),
-            bytes: 0,
-            end: End::Open,
+    pub(super) fn new(context: Box<RequestContext>, in_flight: Option<InFlight>) -> Self {
+        let record = audit::Response::new(context.id());
+        let started = Instant::now();
+        Self { context, in_flight, record, content_type: None, held: 0, started, end: End::Open }
+    }
+
+    /// Runs the stages on a response's head. If a page was not held to its end, returns the scan that
+    /// the rest of its body must pass.
+    pub(super) async fn run_stages<B: PeekBody>(
+        &mut self,
+        response: &mut Response<B>,
+    ) -> Result<Option<StreamScan>, Refusal> {
+        self.record.status = Some(response.status().as_u16());
+        self.record.challenge = Challenge::is_in(response.headers());
+        self.content_type = MediaType::of(response.headers());
+        debug!(
+            "the response is {}, of type {}",
+            response.status(),
+            self.media_type().unwrap_or("unknown")
+        );
+        // Feedback comes first, so that the time for which a page is held is not put down to its site.
+        self.give_pacing_feedback(response).await;
+        self.apply_header_opt_outs(response)?;
+        self.check_protocol(response)?;
+        let scan = self.apply_page_opt_outs(response).await?;
+        rewrite_headers(response, self.context.request().head.version, self.settings());
+        debug!("passing the response to the client");
+        Ok(scan)
+    }
+
+    async fn give_pacing_feedback<B>(&mut self, response: &mut Response<B>) {
+        let status = response.status();
+        let feedback = Feedback::of(status, response.headers(), SystemTime::now);
+        let is_refusal = challenge::is_refusal(status.as_u16(), self.record.challenge);
+        self.give_feedback(feedback, is_refusal).await;
+        if self.media_type() == Some("text/event-stream")
+            || status == StatusCode::SWITCHING_PROTOCOLS
+        {
+            self.on_stream();
         }
     }
 
-    /// The settings under which the request was allowed.
-    pub fn settings(&self) -> &Settings {
-        &self.context.config().settings
+    fn apply_header_opt_outs<B>(&mut self, response: &Response<B>) -> Result<(), Refusal> {
+        let (signals, notices) =
+            usage::in_response(response.status(), response.headers(), self.context.agents());
+        debug!("opt-out signals in the headers: {}", signals.len());
+        self.record.signals = signals.into();
+        self.record.notices = notices.into();
+        self.withhold_if_reserved()
     }
 
-    /// Counts bytes on their way to the client.
-    pub fn count(&mut self, bytes: u64) {
-        self.bytes += bytes;
+    fn check_protocol<B>(&mut self, response: &Response<B>) -> Result<(), Refusal> {
+        let headers = response.headers();
+        let violation = if response.status() == StatusCode::SWITCHING_PROTOCOLS
+            && !(self.context.request().is_websocket() && hop_by_hop::names_websocket(headers))
+        {
+            "the site switched to a protocol that nobody asked for"
+        } else if hop_by_hop::has_unknown_transfer_coding(headers) {
+            "the site used a Transfer-Encoding that nobody offered"
+        } else {
+            return Ok(());
+        };
+        Err(self.site_failed(UpstreamError::new(ErrorKind::Malformed, violation)))
     }
 
-    /// The response has ended normally, and no longer counts towards `concurrency`.
-    pub fn complete(&mut self) {
-        self.end = End::Complete;
-        if let Some(in_flight) = self.in_flight.take() {
-            in_flight.end(self.bytes);
+    /// Holds an HTML page back and scans it for meta tags, if the client's purposes call for a scan.
+    async fn apply_page_opt_outs<B: PeekBody>(
+        &mut self,
+        response: &mut Response<B>,
+    ) -> Result<Option<StreamScan>, Refusal> {
+        let client = self.context.client()?;
+        if !usage::includes_mining(&client.purposes)
+            || response.body().is_complete()
+            || self.is_exempt()
+        {
+            return Ok(None);
         }
+        let media_type = self.content_type.as_ref();
+        let page =
+            Page::of(response.status(), media_type, response.headers(), self.context.agents());
+        let Some(page) = page else { return Ok(None) };
+        if !client.page_signals {
+            self.record.scanning_off = !page.must_sniff();
+            return Ok(None);
+        }
+        self.record.sniffed = media_type.is_none();
+        self.record.unscanned = page.is_partial.then_some(Unscanned::Range);
+
+        debug!("holding the page to scan it");
+        let host = &self.context.request().target.origin.host;
+        let owner = Owner::new(host, &self.context.client_id()?);
+        let held = HeldPage::new(page, response.body_mut(), owner, client.max_wait);
+        let heartbeat = self.context.heartbeat();
+        let scanned =
+            Box::pin(async { heartbeat::during(heartbeat, pin!(held.scan())).await }).await;
+        self.held = response.body().peeked().len() as u64;
+        let (scan, rest) = scanned?;
+        self.add_scan(scan, response.body().peek_end())?;
+        Ok(rest)
+    }
+
+    /// Takes what the scan of a page has found, and fails if the page must not pass. `body_end` says
+    /// what followed the bytes that were scanned.
+    pub(super) fn add_scan(&mut self, scan: Scan, body_end: PeekEnd) -> Result<(), Refusal> {
+        debug!(
+            "opt-out signals in the page: {}; the scan ended at {:?}",
+            scan.signals.len(),
+            scan.end
+        );
+        // The scan of a stream begins again at the top of the page, so it repeats earlier finds.
+        add_new(self.record.signals.to_mut(), scan.signals);
+        add_new(self.record.notices.to_mut(), scan.notices);
+        self.withhold_if_reserved()?;
+        // A page may pass unread if it is an error page, or a range from the middle of a compressed
+        // page, which its client cannot read either.
+        let unscanned = self.record.unscanned;
+        let must_be_read = self.context.client()?.mode == Mode::Enforce
+            && matches!(self.record.status, Some(200..300))
+            && unscanned != Some(Unscanned::Range);
+        let is_cut_short = body_end == PeekEnd::Error;
+        self.record.unscanned = match scan.end {
+            _ if self.record.reserved => None,
+            ScanEnd::NotHtml | ScanEnd::Undecided => None,
+            ScanEnd::Unreadable if must_be_read => {
+                let cause =
+                    "the page is in a coding that the gate cannot read to look for opt-outs";
+                let kind = if is_cut_short { ErrorKind::Protocol } else { ErrorKind::Malformed };
+                return Err(self.site_failed(UpstreamError::new(kind, cause)));
+            }
+            ScanEnd::SizeLimit => Some(Unscanned::TooLong),
+            _ if is_cut_short => Some(Unscanned::CutShort),
+            ScanEnd::Damage | ScanEnd::Unreadable => unscanned.or(Some(Unscanned::Undecodable)),
+            ScanEnd::Input | ScanEnd::Reservation => unscanned,
+        };
+        Ok(())
+    }
+
+    fn withhold_if_reserved(&mut self) -> Result<(), Refusal> {
+        let client = self.context.client()?;
+        let reserving =
+            usage::reserving(&self.record.signals, client.intent()).filter(|_| !self.is_exempt());
+        self.record.reserved = reserving.is_some();
+        let Some(signal) = reserving.filter(|_| client.mode == Mode::Enforce) else {
+            return Ok(());
+        };
+        self.end = End::Withheld;
+        Err(signal.into())
     }
 
     /// Tells the pacer how an attempt has ended.
     pub(super) async fn give_feedback(&mut self, feedback: Feedback, is_refusal: bool) {
         let Some(in_flight) = &self.in_flight else { return };
-        let (target, has_upload) = (&self.context.request.target, self.context.has_upload);
-        let secrets = &self.context.config().settings.audit.redact_query;
+        debug!("feedback for the pacer: {feedback:?}");
+        let target = &self.context.request().target;
+        let secrets = &self.context.settings().audit.redact_query;
         let url = || clipped(&audit::redact(target, secrets).0, MAX_CAUSE_URL).into_owned();
+        let has_upload = self.context.has_upload();
         in_flight.on_answer(Answer { feedback, is_refusal, has_upload, url }).await;
     }
 
-    /// The response may stay open for long, so it stops counting towards `concurrency`.
+    /// Stops counting the request towards `concurrency`, because its response may stay open for long.
     pub(super) fn on_stream(&mut self) {
         if let Some(in_flight) = &mut self.in_flight {
             in_flight.on_stream();
+        }
+    }
+
+    /// Replaces the attempt that is in flight. There is none while a retry waits.
+    pub(super) fn set_in_flight(&mut self, in_flight: Option<InFlight>) {
+        self.in_flight = in_flight;
+    }
+
+    /// Counts bytes on their way to the client.
+    pub fn count(&mut self, bytes: u64) {
+        self.record.bytes += bytes;
+    }
+
+    /// Notes that the response has ended normally, so that it stops counting towards `concurrency`.
+    pub fn complete(&mut self) {
+        self.end = End::Complete;
+        if let Some(in_flight) = self.in_flight.take() {
+            in_flight.end(self.record.bytes);
         }
     }
 
@@ -110,56 +251,23 @@ impl Exchange {
         self.end = End::Failed(why.into());
     }
 
-    pub(super) fn site_failed(&mut self, error: UpstreamError) {
+    /// Notes that the site's side has failed, and returns the refusal that tells the client so.
+    pub(super) fn site_failed(&mut self, error: UpstreamError) -> Refusal {
+        let refusal = Refusal::from(&error);
         self.end = End::SiteFailed(error);
+        refusal
     }
 
-    /// Takes what a scan has found, and fails if the page must not pass.
-    pub(super) fn add_scan(&mut self, scan: Scan, is_cut_short: bool) -> Result<(), Refusal> {
-        // The scan of a stream begins again at the top of the page.
-        let signals =
-            Vec::from_iter(scan.signals.into_iter().filter(|it| !self.signals.contains(it)));
-        let notices =
-            Vec::from_iter(scan.notices.into_iter().filter(|it| !self.notices.contains(it)));
-        self.signals.extend(signals);
-        self.notices.extend(notices);
-        self.refuse_if_reserved()?;
-        // An error page is no content to protect, and the middle of a compressed one is unreadable to
-        // its client too.
-        let must_be_read = self.context.client()?.mode == Mode::Enforce
-            && self.status.is_some_and(|status| status.is_success())
-            && self.unscanned != Some(Unscanned::Range);
-        self.unscanned = match scan.end {
-            _ if self.reserved => None,
-            ScanEnd::NotHtml | ScanEnd::Undecided => None,
-            ScanEnd::Unreadable if must_be_read => {
-                let cause =
-                    "the page is in a coding that the gate cannot read to look for opt-outs";
-                let kind = if is_cut_short { ErrorKind::Protocol } else { ErrorKind::Malformed };
-                return Err(Refusal::UpstreamFailed(UpstreamError::new(kind, cause)));
-            }
-            ScanEnd::SizeLimit => Some(Unscanned::TooLong),
-            _ if is_cut_short => Some(Unscanned::CutShort),
-            ScanEnd::Damage | ScanEnd::Unreadable => {
-                self.unscanned.or(Some(Unscanned::Undecodable))
-            }
-            ScanEnd::Input | ScanEnd::Reservation => self.unscanned,
-        };
-        Ok(())
-    }
-
-    pub(super) fn refuse_if_reserved(&mut self) -> Result<(), Refusal> {
-        let client = self.context.client()?;
-        let reserving = usage::reserving(&self.signals, client.intent())
-            .filter(|_| !matches!(self.context.treatment(), Treatment::Exempt(_)));
-        self.reserved = reserving.is_some();
-        match (reserving, client.mode) {
-            (Some(signal), Mode::Enforce) => Err(Refusal::UsageReserved(signal.clone())),
-            _ => Ok(()),
+    /// Ends the exchange with a response of the gate's own in place of the site's.
+    pub(super) fn refuse(&mut self, refusal: Refusal) -> Box<Refused> {
+        self.record.unscanned = None;
+        if matches!(self.end, End::Open) {
+            self.fail(refusal.why.clone());
         }
+        self.context.for_client(refusal)
     }
 
-    /// Ends an exchange whose head the client has, so that it is too late for `refusal`.
+    /// Ends the exchange when the client already has the head, so that `refusal` comes too late.
     pub(super) fn cut(&mut self, refusal: Refusal) {
         self.refuse(refusal);
         if matches!(self.end, End::Withheld) {
@@ -167,25 +275,45 @@ impl Exchange {
         }
     }
 
-    /// Ends the exchange with a response of the gate's own in place of the site's.
-    pub(super) fn refuse(&mut self, refusal: Refusal) -> Box<Refused> {
-        self.unscanned = None;
-        self.end = match &refusal {
-            Refusal::UsageReserved(_) if self.reserved => End::Withheld,
-            Refusal::UpstreamFailed(error) => End::SiteFailed(error.clone()),
-            other => End::Failed(other.describe().why.into_owned()),
-        };
-        self.context.for_client(refusal)
+    /// The settings under which the request was allowed.
+    pub fn settings(&self) -> &Settings {
+        self.context.settings()
+    }
+
+    /// Ends once an override blocks the request.
+    pub fn blocked(&self) -> impl Future<Output = Block> + Send + Sync + use<> {
+        self.context.blocked()
+    }
+
+    pub(super) fn span(&self) -> &Span {
+        self.context.span()
+    }
+
+    pub(super) fn context(&mut self) -> &mut RequestContext {
+        &mut self.context
+    }
+
+    fn media_type(&self) -> Option<&str> {
+        self.content_type.as_ref().map(MediaType::as_str)
+    }
+
+    fn is_exempt(&self) -> bool {
+        matches!(self.context.treatment(), Treatment::Exempt(_))
     }
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
+        let _entered = self.span().clone().entered();
+        let record = mem::replace(&mut self.record, audit::Response::new(self.context.id()));
         if let Some(in_flight) = self.in_flight.take() {
-            if matches!(self.end, End::Open) && self.status.is_none() && !self.context.has_upload {
+            if matches!(self.end, End::Open)
+                && record.status.is_none()
+                && !self.context.has_upload()
+            {
                 in_flight.on_abandoned();
             }
-            in_flight.end(self.bytes.max(self.held));
+            in_flight.end(record.bytes.max(self.held));
         }
         let (error, kind) = match &self.end {
             End::Open => (Some("the client's connection ended first"), None),
@@ -194,23 +322,123 @@ impl Drop for Exchange {
             End::SiteFailed(error) => (Some(error.cause.as_str()), Some(error.kind.as_str())),
             End::Failed(why) => (Some(why.as_str()), None),
         };
-        self.context.gate.audit.response(&audit::Response {
-            id: self.context.arrival.id,
-            status: self.status.map(|status| status.as_u16()),
-            bytes: self.bytes,
-            content_type: self.content_type.as_ref().map(|it| it.as_str().into()),
+        debug!("ended after {} bytes: {}", record.bytes, error.unwrap_or("no error"));
+        self.context.gate().audit.response(&audit::Response {
+            content_type: self.media_type().map(Into::into),
             duration: self.started.elapsed(),
             error: error.map(Into::into),
             fault: kind.map(Into::into),
-            signals: self.signals.as_slice().into(),
-            notices: self.notices.as_slice().into(),
-            unscanned: self.unscanned,
-            sniffed: self.sniffed,
-            scanning_off: self.scanning_off,
-            challenge: self.challenge,
-            reserved: self.reserved,
             withheld: matches!(self.end, End::Withheld | End::CutAtReservation),
-            target: Some((&self.context.request.target, &self.settings().audit.redact_query)),
+            target: Some((&self.context.request().target, &self.settings().audit.redact_query)),
+            ..record
         });
+    }
+}
+
+fn add_new<T: PartialEq>(known: &mut Vec<T>, mut found: Vec<T>) {
+    found.retain(|it| !known.contains(it));
+    known.extend(found);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::Pin;
+    use std::sync::Arc;
+    use std::task::{Context, Poll};
+
+    use arc_swap::ArcSwap;
+    use bytes::Bytes;
+    use http_body_util::BodyExt;
+    use hyper::body::{Body, Frame};
+    use serde_json::Value;
+
+    use super::*;
+    use crate::audit::AuditLog;
+    use crate::gate::{Caller, ConfigSnapshot, CountedBody, Gate, ListenerKind};
+    use crate::pacing::Pacer;
+    use crate::policy::verdict::Reason;
+    use crate::robots_cache::RobotsCache;
+    use crate::upstream::{SiteRequest, Upload};
+
+    /// A whole page in memory, as a page cache would have it.
+    struct StoredPage(Bytes);
+
+    impl Body for StoredPage {
+        type Data = Bytes;
+        type Error = UpstreamError;
+
+        fn poll_frame(
+            mut self: Pin<&mut Self>,
+            _: &mut Context<'_>,
+        ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
+            Poll::Ready((!self.0.is_empty()).then(|| Ok(Frame::data(mem::take(&mut self.0)))))
+        }
+    }
+
+    impl PeekBody for StoredPage {
+        fn is_complete(&self) -> bool {
+            self.0.is_empty()
+        }
+
+        async fn read_ahead(&mut self, _: usize) {}
+
+        fn peeked(&self) -> &Bytes {
+            &self.0
+        }
+
+        fn peek_end(&self) -> PeekEnd {
+            PeekEnd::Complete
+        }
+
+        fn keep_with_peeked(&mut self, _: impl Send + 'static) {}
+    }
+
+    /// What a training crawler gets for a stored page, and the `response` record.
+    async fn serve(page: &'static str) -> (Result<Response<Bytes>, Reason>, Value) {
+        let directory = tempfile::tempdir().unwrap();
+        let settings = "state_dir = '.'\npurposes = ['ai-train']";
+        let settings = Settings::parse(settings, directory.path()).unwrap();
+        let log = directory.path().join("audit.jsonl");
+        let gate = Arc::new(Gate {
+            cache: RobotsCache::new(&settings, None).into(),
+            pacer: Pacer::new(1, None, None),
+            audit: AuditLog::open(&log, &settings.audit).unwrap().into(),
+            config: ArcSwap::from_pointee(ConfigSnapshot::new(settings, &[]).unwrap()),
+        });
+        let caller = Caller::new("127.0.0.1:1".parse().unwrap(), 0, ListenerKind::Proxy);
+        let (head, body) = http::Request::new(Upload::default()).into_parts();
+        let request = SiteRequest { target: "http://a.test/".parse().unwrap(), head, body };
+        let mut exchange =
+            Box::new(Exchange::new(RequestContext::new(&gate, caller, request), None));
+
+        let response = Response::builder().header("content-type", "text/html");
+        let response = response.header("crawlgate-reason", "forged");
+        let mut response = response.body(StoredPage(page.into())).unwrap();
+        let served = match exchange.run_stages(&mut response).await {
+            Ok(scan) => {
+                let (head, body) = response.into_parts();
+                let blocked = Box::pin(exchange.blocked());
+                let body = CountedBody::new(body, exchange, blocked, scan).collect().await;
+                Ok(Response::from_parts(head, body.unwrap().to_bytes()))
+            }
+            Err(refusal) => Err({ exchange }.refuse(refusal).refusal.reason),
+        };
+        drop(gate);
+        let log = std::fs::read_to_string(log).unwrap();
+        let mut records = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        (served, records.find(|record| record["event"] == "response").unwrap())
+    }
+
+    #[tokio::test]
+    async fn a_page_from_memory_is_scanned_rewritten_and_counted() {
+        let (served, record) = serve("<p>open").await;
+        let response = served.unwrap();
+        assert_eq!(response.body(), "<p>open");
+        assert!(!response.headers().contains_key("crawlgate-reason"));
+        assert!(record["bytes"] == 7 && record["error"].is_null(), "{record}");
+
+        let (served, record) = serve("<meta name=robots content=noai><p>reserved").await;
+        assert_eq!(served.unwrap_err(), Reason::UsageReserved);
+        assert!(record["bytes"] == 0 && record["withheld"] == true, "{record}");
     }
 }

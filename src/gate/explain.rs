@@ -1,193 +1,204 @@
 //! What the gate would decide about a URL, without pacing, sending or recording a request.
+//!
+//! An [`Explanation`] is the verdict, for which missing files are fetched. A [`Preview`] adds the wait,
+//! and uses only what a running gate already knows.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
-use http::uri::PathAndQuery;
-use serde::{Deserialize, Serialize};
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
 use tokio::time::Instant;
 
-use super::decision::check;
-use super::lookup::{Findings, PolicyRequest, SiteLookup};
-use super::outcome::Outcome;
-use super::refusal::Refusal;
+use super::decision::Gate;
+use super::lookup::{Findings, SiteLookup, outcome_of};
+use super::request::PolicyRequest;
 use super::snapshot::ConfigSnapshot;
-use crate::audit::{self, CacheUse, Reason, Verdict};
-use crate::config::Settings;
-use crate::digest::Sha256;
+use crate::audit::{self, Decision, Id};
 use crate::pacing::{Pacer, Reservation};
 use crate::policy::client::Client;
 use crate::policy::evaluate::{Action, FileState, RequestKind, SiteFiles, agents, evaluate};
 use crate::policy::file::PolicyFile;
 use crate::policy::overrides::Overrides;
-use crate::policy::site::Treatment;
-use crate::policy::usage::{ContentUse, Notice, Purpose, Signal, SignalSource};
+use crate::policy::verdict::{Outcome, Refusal, Verdict};
 use crate::robots_cache::RobotsCache;
-use crate::target::{Scheme, Target};
-use crate::text;
+use crate::target::Target;
 
-pub struct Query<'a> {
-    pub client: &'a Client,
-    pub url: &'a Target,
-    pub user_agent: Option<&'a HeaderValue>,
+/// A URL to explain, and who would ask for it.
+pub struct Query {
+    pub client: Arc<Client>,
+    pub caller: IpAddr,
+    pub url: Target,
+    pub user_agent: Option<HeaderValue>,
 }
 
-/// Serializes with the field names of a decision in the audit log.
+/// The JSON fields of a [`Decision`] in their order, without the id and the wait that only a real
+/// request has.
+pub struct Explanation(Vec<(String, Value)>);
+
+/// `Known` comes last, because deserializing tries the variants in order and any object fits it.
 #[derive(Serialize, Deserialize)]
-pub struct Explanation {
-    pub url: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub user_agent: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub signed_by: Option<String>,
-    pub agents: Arc<[String]>,
-    pub matched_agent: Option<String>,
-    pub verdict: Verdict,
-    pub reason: Reason,
-    pub enforced: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub rule: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub rule_line: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub robots_sha256: Option<Sha256>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cache: Option<CacheUse>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub crawl_delay_ms: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub detail: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub insecure: Option<Arc<str>>,
-    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
-    pub purposes: Arc<[Purpose]>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub content_use: Option<ContentUse>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub signals: Vec<Signal>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub notices: Vec<Notice>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub tdmrep_sha256: Option<Sha256>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub ai_txt_sha256: Option<Sha256>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub unreachable: Vec<SignalSource>,
+#[serde(untagged)]
+pub enum Preview {
+    Unknown {
+        url: String,
+        verdict: Unknown,
+        detail: String,
+    },
+    Invalid {
+        url: String,
+        error: String,
+    },
+    Known {
+        #[serde(flatten)]
+        explanation: Explanation,
+        /// The least that the request would wait, or `None` for a refusal that waiting does not end.
+        wait_ms: Option<u64>,
+        /// A cause of `waited_for`, or the reason of a temporary refusal.
+        waiting_for: Option<String>,
+    },
 }
 
-impl Query<'_> {
-    /// Evaluates by the site's own files, fetching them if `cache` lacks them. A fetch waits
-    /// its turn like that of a request from `caller`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unknown {
+    Unknown,
+}
+
+impl Query {
+    /// Evaluates by the site's own files, fetching them if `cache` lacks them. A fetch waits its
+    /// turn like one for a real request.
     pub async fn by_site(
         &self,
         config: &ConfigSnapshot,
         cache: &Arc<RobotsCache>,
         pacer: &Arc<Pacer>,
-        caller: IpAddr,
     ) -> Explanation {
-        let (target, kind) = self.as_seen_by_gate(&config.settings);
         let overrides = config.overrides().current();
-        let request = PolicyRequest { caller, ..self.request(&target, kind, &overrides) };
+        let request = self.request(config, &overrides);
         let mut findings = Findings::default();
         let mut reservation = Reservation::new(pacer.clone(), Instant::now());
         let checked =
-            check(SiteLookup::new(request, config, cache, &mut findings, &mut reservation)).await;
-        self.explanation(config, Outcome::of(&checked), findings)
+            SiteLookup::new(request, cache, &mut findings, &mut reservation).check().await;
+        Explanation::new(&request, &findings, &outcome_of(&checked))
     }
 
     /// Evaluates as if `robots` were the site's only policy file. Nothing is resolved or fetched.
     pub fn by_file(&self, config: &ConfigSnapshot, robots: &PolicyFile) -> Explanation {
-        let (settings, overrides) = (&*config.settings, config.overrides().current());
-        let (target, kind) = self.as_seen_by_gate(settings);
+        let overrides = config.overrides().current();
+        let mut request = self.request(config, &overrides);
         // With no cache to answer from, a request for robots.txt is one like any other.
-        let kind = if kind == RequestKind::Read { RequestKind::Other } else { kind };
-        let agents = agents(self.client, self.user_agent());
-        let files = SiteFiles::only(FileState::Found(robots));
+        if request.kind == RequestKind::Read {
+            request.kind = RequestKind::Other;
+        }
+        let agents = agents(request.client, request.user_agent);
         let (action, evidence) =
-            evaluate(&self.request(&target, kind, &overrides).input(settings, &agents), files);
-        let outcome = match action {
-            Action::Forward(reason) => Outcome::forwarded(reason, None),
-            Action::Refuse(denial) => Outcome::refused(&Refusal::of(denial, None, Duration::ZERO)),
-            Action::AnswerRobotsTxt | Action::Load(_) => {
-                unreachable!("all files are given, and no request is a read")
+            evaluate(&request.input(&agents), SiteFiles::only(FileState::Found(robots)));
+        let outcome = action.into_outcome().expect("no file is left to load");
+        Explanation::new(&request, &Findings { agents, evidence, ..Findings::default() }, &outcome)
+    }
+
+    /// Evaluates by the files that the gate has. Nothing is fetched, no name is resolved, and no turn
+    /// is taken.
+    pub async fn preview(&self, gate: &Gate, config: &ConfigSnapshot) -> Preview {
+        let overrides = config.overrides().current();
+        let request = self.request(config, &overrides);
+        let mut findings = Findings::default();
+        let mut reservation = Reservation::new(gate.pacer.clone(), Instant::now());
+        let checked = SiteLookup::new(request, &gate.cache, &mut findings, &mut reservation)
+            .check_cached()
+            .await;
+        let previewed = match checked {
+            Ok(Action::Load(file)) => {
+                let url = self.url.to_string();
+                let detail = format!("the gate has no current {} of this origin", file.path());
+                return Preview::Unknown { url, verdict: Unknown::Unknown, detail };
+            }
+            Ok(Action::AnswerRobotsTxt) => Ok((Outcome::ROBOTS_TXT, None)),
+            Ok(Action::Forward(outcome)) => {
+                let wait = gate.pacer.preview(&request.pacing(&findings, None)).await;
+                wait.map(|wait| (outcome, wait)).map_err(Refusal::from)
+            }
+            Ok(Action::Refuse(refusal)) | Err(refusal) => Err(refusal),
+        };
+        let (outcome, wait, waiting_for) = match previewed {
+            Ok((outcome, None)) => (outcome, Some(Duration::ZERO), None),
+            Ok((outcome, Some((wait, cause)))) => (outcome, Some(wait), Some(cause.as_str())),
+            Err(refusal) => {
+                let reason = refusal.retry_after.map(|_| refusal.reason.as_str());
+                (Outcome::refused(&refusal), refusal.retry_after, reason)
             }
         };
-        self.explanation(config, outcome, Findings { agents, evidence, ..Findings::default() })
-    }
-
-    /// Of a request through a tunnel, the gate sees only the origin.
-    pub(super) fn as_seen_by_gate(&self, settings: &Settings) -> (Target, RequestKind) {
-        let origin = &self.url.origin;
-        match settings.site(&origin.host).map(|site| &site.treatment) {
-            Some(Treatment::Tunnel(_)) if origin.scheme == Scheme::Https => {
-                let path = PathAndQuery::from_static("/");
-                (Target { origin: origin.clone(), path }, RequestKind::Tunnel)
-            }
-            _ => (self.url.clone(), RequestKind::Read),
+        Preview::Known {
+            explanation: Explanation::new(&request, &findings, &outcome),
+            wait_ms: wait.map(audit::millis),
+            waiting_for: waiting_for.map(Into::into),
         }
     }
 
-    pub(super) fn request<'a>(
+    fn request<'a>(
         &'a self,
-        target: &'a Target,
-        kind: RequestKind,
+        config: &'a ConfigSnapshot,
         overrides: &'a Overrides,
-    ) -> PolicyRequest<'a> {
-        let (client, user_agent) = (self.client, self.user_agent());
+    ) -> PolicyRequest<'a, 'a> {
         PolicyRequest {
-            client,
-            target,
-            kind,
-            user_agent,
-            headers: None,
-            caller: Ipv4Addr::UNSPECIFIED.into(),
-            overrides,
+            caller: self.caller,
+            user_agent: self.client.user_agent.as_ref().or(self.user_agent.as_ref()),
+            ..PolicyRequest::for_url(config, overrides, &self.client, &self.url)
         }
     }
+}
 
-    fn user_agent(&self) -> Option<&HeaderValue> {
-        self.client.user_agent.as_ref().or(self.user_agent)
+impl Explanation {
+    fn new(request: &PolicyRequest<'_, '_>, findings: &Findings, outcome: &Outcome) -> Self {
+        let PolicyRequest { client, site, user_agent, target, .. } = *request;
+        let decision = Decision {
+            url: Some(target.to_string().into()),
+            ..findings.decision(Id(0), outcome, Some(client), site, user_agent, request.signing())
+        };
+        let json = serde_json::to_string(&decision).and_then(|json| serde_json::from_str(&json));
+        let Self(mut fields) = json.expect("a decision is a JSON object");
+        fields.retain(|(name, _)| name != "id" && name != "waited_ms");
+        Self(fields)
     }
 
-    /// Of the key that would sign the request.
-    pub(super) fn key_id<'a>(&self, config: &'a ConfigSnapshot) -> Option<&'a str> {
-        let signing = config.signing(self.client, &self.url.origin)?;
-        (self.as_seen_by_gate(&config.settings).1 != RequestKind::Tunnel).then(|| signing.key_id())
+    pub fn is_denied(&self) -> bool {
+        self.0.iter().any(|(name, value)| name == "verdict" && value == Verdict::Deny.as_str())
     }
 
-    pub(super) fn explanation(
-        &self,
-        config: &ConfigSnapshot,
-        outcome: Outcome,
-        findings: Findings,
-    ) -> Explanation {
-        let Findings { agents, cache, evidence, .. } = findings;
-        let (rule, rule_line) = evidence.rule.unzip();
-        Explanation {
-            url: self.url.to_string(),
-            user_agent: self.user_agent().map(|it| text::lossy(it.as_bytes()).into()),
-            signed_by: self.key_id(config).filter(|_| outcome.is_forwarded()).map(Into::into),
-            agents,
-            matched_agent: evidence.matched_agent,
-            verdict: outcome.verdict,
-            reason: outcome.reason,
-            enforced: outcome.enforced,
-            rule,
-            rule_line,
-            robots_sha256: evidence.robots_sha256,
-            cache,
-            crawl_delay_ms: evidence.crawl_delay.map(audit::millis),
-            detail: outcome.detail.map(Into::into),
-            insecure: config.settings.sites.insecure(&self.url.origin.host).cloned(),
-            purposes: self.client.purposes.clone(),
-            content_use: self.client.content_use,
-            signals: evidence.signals,
-            notices: evidence.notices,
-            tdmrep_sha256: evidence.tdmrep_sha256,
-            ai_txt_sha256: evidence.ai_txt_sha256,
-            unreachable: evidence.unreachable,
+    /// Reads the fields back as a decision, whose id means nothing.
+    pub fn to_decision(&self) -> serde_json::Result<Decision<'static>> {
+        serde_json::from_value(self.0.iter().cloned().chain([("id".into(), "0".into())]).collect())
+    }
+}
+
+impl Serialize for Explanation {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, value)| (name, value)))
+    }
+}
+
+impl<'de> Deserialize<'de> for Explanation {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Explanation {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the fields of a decision")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(field) = map.next_entry()? {
+            self.0.push(field);
         }
+        Ok(self)
     }
 }

@@ -1,4 +1,4 @@
-//! Keeping the client of a request that is held from timing out.
+//! Heartbeats: `100 Continue` responses that keep a client from timing out while its request is held.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-/// Well within httpx's 5 s, the shortest default time-out of the clients that this helps.
+/// The interval is well within httpx's 5 s, the shortest default time-out among these clients.
 const INTERVAL: Duration = Duration::from_millis(3500);
-/// Python's http.client fails at the hundredth.
+/// Python's http.client fails at the hundredth interim response.
 const MAX_BEATS: u32 = 90;
-/// A request that is held for less loses too little of its time-out to need one as it leaves.
+/// A request held for less than this has used too little of its time-out to need a last beat.
 const MIN_HOLD: Duration = Duration::from_millis(250);
 
 /// A connection that can send interim responses.
@@ -19,7 +19,7 @@ pub trait Interim: Send + Sync {
     fn send_continue(&self);
 }
 
-pub(super) struct Heartbeat {
+pub struct Heartbeat {
     connection: Arc<dyn Interim>,
     left: u32,
 }
@@ -29,25 +29,30 @@ impl Heartbeat {
         Self { connection, left: MAX_BEATS }
     }
 
-    /// Beats while `held` lasts, and once more at its end, so that the site gets the client's whole
-    /// time-out.
-    pub async fn during<T>(&mut self, mut held: Pin<&mut impl Future<Output = T>>) -> T {
-        let start = Instant::now();
-        loop {
-            match timeout(INTERVAL, &mut held).await {
-                Ok(outcome) => {
-                    self.beat_if(self.left > 0 && start.elapsed() >= MIN_HOLD);
-                    return outcome;
-                }
-                Err(_) => self.beat_if(self.left > 1),
-            }
-        }
+    fn beat(&mut self) {
+        self.left -= 1;
+        self.connection.send_continue();
     }
+}
 
-    fn beat_if(&mut self, is_due: bool) {
-        if is_due {
-            self.left -= 1;
-            self.connection.send_continue();
+/// Awaits `held`. If there is a heartbeat, it beats meanwhile and once more at the end, so that the
+/// site gets the client's whole time-out.
+pub async fn during<T>(
+    heartbeat: &mut Option<Heartbeat>,
+    mut held: Pin<&mut impl Future<Output = T>>,
+) -> T {
+    let Some(heartbeat) = heartbeat else { return held.await };
+    let start = Instant::now();
+    loop {
+        match timeout(INTERVAL, &mut held).await {
+            Ok(outcome) => {
+                if heartbeat.left > 0 && start.elapsed() >= MIN_HOLD {
+                    heartbeat.beat();
+                }
+                return outcome;
+            }
+            Err(_) if heartbeat.left > 1 => heartbeat.beat(),
+            Err(_) => {}
         }
     }
 }
@@ -67,10 +72,11 @@ mod tests {
         }
     }
 
-    /// The milliseconds at which a request that is held for so many gets a beat.
+    /// The milliseconds at which a request that is held for `millis` gets a beat.
     async fn beats(millis: u64) -> Vec<u128> {
         let (sent, start) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
-        Heartbeat::new(sent.clone()).during(pin!(sleep(Duration::from_millis(millis)))).await;
+        during(&mut Some(Heartbeat::new(sent.clone())), pin!(sleep(Duration::from_millis(millis))))
+            .await;
         sent.lock().iter().map(|&at| (at - start).as_millis()).collect()
     }
 

@@ -1,55 +1,37 @@
-//! Hosts as the operator sees them: why each is held back, and resuming one.
+//! Hosts as the operator sees them: what holds each one back.
 
-use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::pacing::PacingInput;
-use super::refusal::{Description, Refusal};
-use super::state::Gate;
-use super::wait_message;
+use super::lookup::Findings;
+use super::refusal::{awaited, backing_off};
+use super::request::{PolicyRequest, tunnel_target};
+use super::snapshot::ConfigSnapshot;
 use crate::audit::millis;
-use crate::config::Settings;
 use crate::pacing::{BudgetUse, HostState, PacingRequest, Stop};
-use crate::policy::evaluate::Evidence;
 use crate::policy::overrides::Overrides;
-use crate::policy::pacing::{PaceSubresources, WaitCause};
-use crate::target::{Host, Origin, Scheme};
+use crate::policy::pacing::WaitCause;
+use crate::policy::verdict::Refusal;
+use crate::target::{Host, Origin, Scheme, Target};
 
 #[derive(Serialize, Deserialize)]
 pub struct HostStatus {
-    /// Or the domain, address or `group:NAME` that is paced as one.
+    /// The host, or the domain, address or `group:NAME` that is paced as one.
     pub host: String,
-    /// A cause of `waited_for`, `budget_spent` or `site_refusing`. None if nothing holds it back.
+    /// What holds the host back: a cause of `waited_for`, `budget_spent` or `site_refusing`.
     pub cause: Option<String>,
     /// The cause in words.
     pub detail: Option<String>,
     pub waiting: usize,
     pub in_flight: u32,
-    /// What is left of its back-off.
+    /// What is left of the host's back-off.
     pub rest_s: f64,
-    /// What is left of its pause, or else of its back-off.
+    /// What is left of the host's pause, or else of its back-off.
     pub left_ms: Option<u64>,
     pub gap_ms: Option<u64>,
     pub latency_ms: Option<u64>,
     pub budget: Option<BudgetUse>,
-}
-
-impl Gate {
-    /// Any host, busy or not.
-    pub async fn host_status(&self, host: &Host) -> Result<HostStatus, Refusal> {
-        let config = self.config.load_full();
-        let (origin, overrides) = (any_origin(host), config.overrides().current());
-        let request = any_request(&config.settings, &overrides, &origin);
-        Ok(self.pacer.inspect(&request).await?.into())
-    }
-
-    /// Applies the host's resume to the back-off that it is in.
-    pub fn resume(&self, host: &Host) {
-        let (config, origin) = (self.config.load(), any_origin(host));
-        self.pacer.resume(&any_request(&config.settings, &config.overrides().current(), &origin));
-    }
 }
 
 impl From<HostState> for HostStatus {
@@ -57,16 +39,15 @@ impl From<HostState> for HostStatus {
         let awaits_robots = (state.awaiting_robots > 0).then_some(WaitCause::Robots);
         let (cause, detail) = match (&state.pause, &state.backoff) {
             (Some(stop), _) => {
-                let Description { reason, why, .. } = Refusal::Stopped(stop.clone()).describe();
+                let Refusal { reason, why, .. } = stop.into();
                 Some((reason.as_str(), why.into_owned()))
             }
-            (None, Some((left, cause))) => Some((
-                WaitCause::Backoff.as_str(),
-                wait_message::backing_off(*left, cause.as_deref()),
-            )),
-            (None, None) => awaits_robots.or(state.queue.map(|(_, cause)| cause)).map(|cause| {
-                (cause.as_str(), format!("requests wait for {}", wait_message::awaited(cause)))
-            }),
+            (None, Some((left, cause))) => {
+                Some((WaitCause::Backoff.as_str(), backing_off(*left, cause.as_deref())))
+            }
+            (None, None) => awaits_robots
+                .or(state.queue.map(|(_, cause)| cause))
+                .map(|cause| (cause.as_str(), format!("requests wait for {}", awaited(cause)))),
         }
         .unzip();
         let backoff = state.backoff.as_ref().map(|(left, _)| *left);
@@ -85,18 +66,17 @@ impl From<HostState> for HostStatus {
     }
 }
 
-/// A host is paced as one on every scheme and port.
-fn any_origin(host: &Host) -> Origin {
-    Origin::new(Scheme::Https, host.clone(), Scheme::Https.default_port())
+/// A URL that stands for `host`, which is paced as one on every scheme and port.
+pub fn any_url(host: &Host) -> Target {
+    tunnel_target(Origin::new(Scheme::Https, host.clone(), Scheme::Https.default_port()))
 }
 
-/// A host's group, budget and back-off are the same for every client.
-fn any_request<'a>(
-    settings: &'a Settings,
+/// A request by the first client. A host's group, budget and back-off are the same for every client.
+pub fn any_request<'a>(
+    config: &'a ConfigSnapshot,
     overrides: &'a Overrides,
-    origin: &'a Origin,
+    target: &'a Target,
 ) -> PacingRequest<'a> {
-    let (client, caller) = (&settings.clients[0], Ipv4Addr::LOCALHOST.into());
-    let input = PacingInput { settings, overrides, client, caller, origin, address: None };
-    input.page(&Evidence::default(), &[], PaceSubresources::All, None, None)
+    PolicyRequest::for_url(config, overrides, &config.settings.clients[0], target)
+        .pacing(&Findings::default(), None)
 }

@@ -1,50 +1,55 @@
-//! The I/O around one evaluation: the site's policy files, and its address.
+//! The I/O around one evaluation: loading the site's policy files, and resolving its address.
 
+use std::future::poll_fn;
 use std::net::IpAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderValue};
+use http::HeaderValue;
+use tracing::debug;
 
-use super::outcome::Outcome;
-use super::pacing::PacingInput;
-use super::refusal::Refusal;
-use super::snapshot::ConfigSnapshot;
-use crate::audit::CacheUse;
-use crate::config::Settings;
+use super::refusal::bad_gateway;
+use super::request::PolicyRequest;
+use crate::audit::{CacheUse, Decision, Id};
+use crate::identity::Signing;
 use crate::pacing::Reservation;
 use crate::policy::client::Client;
-use crate::policy::entry::{Failure, Key, Resource};
+use crate::policy::entry::{Key, Resource};
 use crate::policy::evaluate::{
-    AllowReason, Denial, Evidence, FileState, PolicyInput, RequestKind, SiteFiles, agents,
+    Action, Evidence, FileState, PolicyInput, SiteFiles, agents, evaluate,
 };
 use crate::policy::loopback;
-use crate::policy::overrides::Overrides;
 use crate::policy::pacing::WaitCause;
-use crate::policy::site::Treatment;
+use crate::policy::site::Site;
+use crate::policy::verdict::{Outcome, Reason, Refusal};
 use crate::robots_cache::{
     self, Entry, FetchContext, RobotsCache, RobotsReply, SiteCredentials, Superseded,
 };
-use crate::target::{Host, Target};
-use crate::upstream::{DestinationDenied, Route};
+use crate::target::Host;
+use crate::text;
+use crate::upstream::{DestinationDenied, ErrorKind, Route};
 
-/// A request, as far as the policy is concerned with it.
-#[derive(Clone, Copy)]
-pub(super) struct PolicyRequest<'a> {
-    pub client: &'a Client,
-    pub target: &'a Target,
-    pub kind: RequestKind,
-    /// The one that the site gets.
-    pub user_agent: Option<&'a HeaderValue>,
-    /// None where there is only a URL to explain.
-    pub headers: Option<&'a HeaderMap>,
-    pub caller: IpAddr,
-    pub overrides: &'a Overrides,
+/// One evaluation of a request, with the files that have been loaded for it so far.
+pub struct SiteLookup<'a> {
+    request: PolicyRequest<'a, 'a>,
+    input: PolicyInput<'a>,
+    evidence: &'a mut Evidence,
+    cache_use: &'a mut Option<CacheUse>,
+    backoff: &'a mut Option<RobotsBackoff>,
+    reservation: &'a mut Reservation,
+    cache: &'a Arc<RobotsCache>,
+    fetch_context: FetchContext,
+    robots: Option<Arc<Entry>>,
+    tdmrep: Option<Arc<Entry>>,
+    ai_txt: Option<Arc<Entry>>,
+    route: Option<Route>,
 }
 
-/// What evaluating a request has found, however it ended.
+/// What evaluating a request has found. It outlives the lookup, so that a request that is refused or
+/// abandoned halfway is recorded with all that was known.
 #[derive(Default)]
-pub(super) struct Findings {
+pub struct Findings {
     pub agents: Arc<[String]>,
     pub cache: Option<CacheUse>,
     pub evidence: Evidence,
@@ -52,145 +57,154 @@ pub(super) struct Findings {
 }
 
 /// A Retry-After on a policy file that binds the request.
-pub(super) struct RobotsBackoff {
+pub struct RobotsBackoff {
     pub resource: Resource,
     pub entry: Arc<Entry>,
-    /// The site's, if its name had to be resolved.
+    /// The site's address, if its name had to be resolved.
     pub address: Option<IpAddr>,
 }
 
-pub(super) struct SiteLookup<'a> {
-    pub input: PolicyInput<'a>,
-    pub evidence: &'a mut Evidence,
-    cache_use: &'a mut Option<CacheUse>,
-    backoff: &'a mut Option<RobotsBackoff>,
-    pacing: PacingInput<'a>,
-    reservation: &'a mut Reservation,
-    cache: &'a Arc<RobotsCache>,
-    fetch_context: FetchContext,
-    robots: Option<Arc<Entry>>,
-    tdmrep: Option<Arc<Entry>>,
-    ai_txt: Option<Arc<Entry>>,
-    headers: Option<&'a HeaderMap>,
-    route: Option<Route>,
-}
-
-/// A request that is not refused. `T` is its [`Destination`], and after the wait its connection.
-pub(super) enum Allowed<T = Destination> {
+/// Where the response to an allowed request comes from. `T` is first the site's [`Destination`], and
+/// after the wait a connection to it.
+pub enum Allowed<T> {
     Forward(Outcome, T),
     Local(Box<RobotsReply>),
 }
 
 /// A site that has passed the address guard.
-pub(super) struct Destination {
-    pub route: Route,
+pub struct Destination {
+    route: Route,
     superseded: Option<Superseded>,
-}
-
-impl<'a> PolicyRequest<'a> {
-    /// Adds the override and the settings that apply to it.
-    pub fn input(self, settings: &'a Settings, agents: &'a Arc<[String]>) -> PolicyInput<'a> {
-        let site = settings.site(&self.target.origin.host);
-        let on_unreachable = site.and_then(|site| site.on_unreachable);
-        let treatment =
-            self.overrides.treatment(self.target, self.kind).or(site.map(|site| &site.treatment));
-        PolicyInput {
-            path: self.target.path.as_str(),
-            kind: self.kind,
-            agents,
-            intent: self.client.intent(),
-            mode: self.client.mode,
-            treatment: treatment.unwrap_or(&Treatment::Check),
-            on_unreachable: on_unreachable.unwrap_or(settings.robots.on_unreachable),
-        }
-    }
 }
 
 impl<'a> SiteLookup<'a> {
     pub fn new(
-        request: PolicyRequest<'a>,
-        config: &'a ConfigSnapshot,
+        request: PolicyRequest<'a, 'a>,
         cache: &'a Arc<RobotsCache>,
         findings: &'a mut Findings,
         reservation: &'a mut Reservation,
     ) -> Self {
-        findings.agents = agents(request.client, request.user_agent);
-        findings.evidence = Evidence::default();
-        findings.backoff = None;
+        let agents = agents(request.client, request.user_agent);
+        *findings = Findings {
+            agents,
+            cache: findings.cache,
+            evidence: Evidence::default(),
+            backoff: None,
+        };
         let Findings { agents, cache: cache_use, evidence, backoff } = findings;
-        let signer = (config.keyring.signer(request.client))
-            .filter(|_| config.settings.signature_agent(&request.target.origin.host).is_some());
-        let input = request.input(&config.settings, agents);
+        let input = request.input(agents);
         let credentials = request.headers.and_then(|headers| {
             SiteCredentials::of(headers, request.client.name.as_ref(), || input.is_for_robots_txt())
         });
         let fetch_context = FetchContext {
-            settings: config.settings.clone(),
-            upstream: config.upstream.clone(),
+            settings: request.config.settings.clone(),
+            upstream: request.config.upstream().clone(),
             user_agent: FetchContext::user_agent(request.user_agent, agents),
-            signer: signer.cloned(),
+            signer: request.signer().cloned(),
             from_loopback: request.caller.is_loopback(),
             crawl_delay: Duration::ZERO,
             credentials,
         };
         Self {
+            request,
             input,
             evidence,
             cache_use,
             backoff,
-            pacing: PacingInput {
-                settings: &config.settings,
-                overrides: request.overrides,
-                client: request.client,
-                caller: request.caller,
-                origin: &request.target.origin,
-                address: None,
-            },
             reservation,
             cache,
             fetch_context,
             robots: None,
             tdmrep: None,
             ai_txt: None,
-            headers: request.headers,
             route: None,
         }
     }
 
-    pub fn is_literal_address(&self) -> bool {
-        matches!(self.pacing.origin.host, Host::Ip(_))
-            || self.pacing.origin.host.is_literal_loopback()
+    /// Evaluates the request, loading the files that the policy asks for. The destination passes the
+    /// address guard before anything is fetched or allowed, but a name is not resolved only to be
+    /// refused by rules that are cached.
+    pub async fn check(&mut self) -> Result<Allowed<Destination>, Refusal> {
+        if self.is_literal_address() {
+            self.route = Some(self.take_route().await?);
+        }
+        loop {
+            match self.evaluate() {
+                Action::Load(file) => Box::pin(self.load(file)).await?,
+                Action::Refuse(refusal) => return Err(refusal),
+                Action::AnswerRobotsTxt => {
+                    self.take_route().await?;
+                    let entry = self.robots.take().expect("the policy answers from a loaded file");
+                    return Ok(Allowed::Local(entry.reply_for(&self.fetch_context).into()));
+                }
+                Action::Forward(outcome) => {
+                    let superseded = self.robots.take().map(|entry| entry.superseded());
+                    // Let go of the files, which may be large, before waiting for DNS.
+                    (self.tdmrep, self.ai_txt) = (None, None);
+                    let route = self.take_route().await?;
+                    return Ok(Allowed::Forward(outcome, Destination { route, superseded }));
+                }
+            }
+        }
     }
 
-    /// Resolves the host and applies the address guard, unless that has been done.
-    pub async fn resolve(&mut self) -> Result<(), Refusal> {
-        self.route = Some(self.take_route().await?);
-        Ok(())
+    /// Evaluates the request by the files in memory and in the store, without resolving a name or
+    /// fetching. [`Action::Load`] names a file that is in neither.
+    pub async fn check_cached(&mut self) -> Result<Action, Refusal> {
+        if self.is_literal_address() {
+            self.route = Some(self.take_route().await?);
+        }
+        loop {
+            match self.evaluate() {
+                Action::Load(file) if self.load_from_store(file).await => {}
+                action => return Ok(action),
+            }
+        }
     }
 
-    pub fn files(&self) -> SiteFiles<'_> {
+    /// Evaluates the request as far as the files in memory allow.
+    fn evaluate(&mut self) -> Action {
+        loop {
+            let action;
+            (action, *self.evidence) = evaluate(&self.input, self.files());
+            match action {
+                Action::Load(file) => {
+                    match self.cache.get_in_memory(&self.key(file), &self.fetch_context) {
+                        Some(found) => self.insert(file, found),
+                        None => return action,
+                    }
+                }
+                Action::Refuse(refusal) if refusal.reason == Reason::RobotsUnreachable => {
+                    return Action::Refuse(self.with_next_fetch(refusal));
+                }
+                _ => return action,
+            }
+        }
+    }
+
+    fn files(&self) -> SiteFiles<'_> {
         let context = &self.fetch_context;
         let [robots, tdmrep, ai_txt] = [&self.robots, &self.tdmrep, &self.ai_txt]
             .map(|entry| entry.as_ref().map_or(FileState::NotLoaded, |it| it.state(context)));
+        let failure = self.robots.as_ref().and_then(|it| Some(&*it.record.failure.as_ref()?.cause));
         let varies_by_caller = self.input.is_for_robots_txt()
             && self.robots.as_ref().is_some_and(|entry| entry.varies_for(context));
-        SiteFiles { robots, tdmrep, ai_txt, varies_by_caller }
+        SiteFiles { robots, tdmrep, ai_txt, failure, varies_by_caller }
     }
 
-    /// False if memory has no fresh entry.
-    pub fn load_from_memory(&mut self, resource: Resource) -> bool {
-        let found = self.cache.get_in_memory(&self.key(resource), &self.fetch_context);
-        found.map(|found| self.insert(resource, found)).is_some()
+    /// Tells a client whose robots.txt is unreachable when the next fetch is due. If waiting will not
+    /// help, as with an unknown name or a bad certificate, the refusal becomes a 502.
+    fn with_next_fetch(&self, refusal: Refusal) -> Refusal {
+        let Some(entry) = &self.robots else { return refusal };
+        let permanent = entry.record.failure.as_ref().and_then(|it| it.permanent.as_deref());
+        match ErrorKind::PERMANENT.into_iter().find(|kind| Some(kind.as_str()) == permanent) {
+            Some(kind) => Refusal { setting: refusal.setting, ..bad_gateway(kind, &refusal.why) },
+            None => refusal.retry_after(entry.remaining(self.fetch_context.lifetimes())),
+        }
     }
 
-    /// False if the store has no fresh entry.
-    pub async fn load_from_store(&mut self, resource: Resource) -> bool {
-        let found = self.cache.get_stored(&self.key(resource), &self.fetch_context).await;
-        found.map(|found| self.insert(resource, found)).is_some()
-    }
-
-    /// The name is resolved only if the store has no fresh entry either.
-    pub async fn load(&mut self, resource: Resource) -> Result<(), Refusal> {
+    /// Loads a file from the store, or else resolves the site's name and fetches the file.
+    async fn load(&mut self, resource: Resource) -> Result<(), Refusal> {
         // A large robots.txt is not held in memory while another file is fetched.
         self.robots.take_if(|entry| entry.is_large());
         self.fetch_context.crawl_delay = self.evidence.crawl_delay.unwrap_or_default();
@@ -198,16 +212,19 @@ impl<'a> SiteLookup<'a> {
         if self.load_from_store(resource).await {
             return Ok(());
         }
-        self.resolve().await?;
-        // Not for the cache: the entry is shared with the spelling that a search domain may find.
-        if self.pacing.origin.trailing_dot
-            && let Some(error) = self.route.as_ref().and_then(Route::no_such_name)
+        debug!("{} is not cached", resource.path());
+        let route = self.take_route().await?;
+        // A name with a trailing dot that does not exist is refused here, and not cached as a failure:
+        // the entry is shared with the name without the dot, which a search domain may still find.
+        if let Some(error) =
+            route.no_such_name().filter(|_| self.request.target.origin.trailing_dot)
         {
-            return Err(Refusal::UpstreamFailed(error.clone()));
+            return Err(error.into());
         }
         self.reservation.start_wait(WaitCause::Robots);
-        let address = self.route.as_ref().and_then(Route::address);
-        let (key, request) = (self.key(resource), PacingInput { address, ..self.pacing }.fetch());
+        let key = self.key(resource);
+        let request = self.request.fetch_pacing(route.address());
+        self.route = Some(route);
         let mut permit = self.reservation.try_fetch(&request);
         let found = loop {
             let held = permit.map(|permit| Box::new(permit) as _);
@@ -225,42 +242,36 @@ impl<'a> SiteLookup<'a> {
         Ok(())
     }
 
-    pub async fn resolve_and_answer(&mut self) -> Result<Allowed, Refusal> {
-        self.resolve().await?;
-        let entry = self.robots.take().expect("the policy answers only from a loaded file");
-        Ok(Allowed::Local(entry.reply_for(&self.fetch_context).into()))
+    /// Returns false if the store has no fresh entry.
+    async fn load_from_store(&mut self, resource: Resource) -> bool {
+        let found = self.cache.get_stored(&self.key(resource), &self.fetch_context).await;
+        found.map(|found| self.insert(resource, found)).is_some()
     }
 
-    pub async fn resolve_and_allow(&mut self, reason: AllowReason) -> Result<Allowed, Refusal> {
-        let outcome = self.allow(reason);
-        let superseded = self.robots.as_ref().map(|entry| entry.superseded());
-        (self.robots, self.tdmrep, self.ai_txt) = (None, None, None);
-        Ok(Allowed::Forward(outcome, Destination { route: self.take_route().await?, superseded }))
-    }
-
-    pub fn allow(&self, reason: AllowReason) -> Outcome {
-        Outcome::forwarded(reason, self.failure())
-    }
-
-    pub fn refusal(&self, denial: Denial) -> Refusal {
-        let next_fetch = (self.robots.as_ref().filter(|_| denial == Denial::RobotsUnreachable))
-            .map(|entry| entry.remaining(self.fetch_context.lifetimes()));
-        Refusal::of(denial, self.failure().cloned(), next_fetch.unwrap_or_default())
-    }
-
+    /// Resolves the host and applies the address guard, unless an earlier step has left its route.
     async fn take_route(&mut self) -> Result<Route, Refusal> {
-        let FetchContext { upstream, from_loopback, .. } = &self.fetch_context;
         if let Some(route) = self.route.take() {
             return Ok(route);
         }
-        if let Some(site) = self.headers.and_then(|it| loopback::led_by(self.pacing.origin, it)) {
+        let origin = &self.request.target.origin;
+        if let Some(site) = self.request.headers.and_then(|it| loopback::led_by(origin, it)) {
             return Err(DestinationDenied::LedToLoopback(site).into());
         }
-        self.reservation.start_wait(WaitCause::Connect);
-        Ok(upstream.route(self.pacing.origin, *from_loopback).await?)
+        let upstream = self.request.config.upstream();
+        let mut routing = pin!(upstream.route(origin, self.request.caller.is_loopback()));
+        // The stopwatch starts only if the answer is not cached, so a warm request reads no clock.
+        let route = poll_fn(|cx| {
+            let polled = routing.as_mut().poll(cx);
+            if polled.is_pending() {
+                self.reservation.start_wait(WaitCause::Connect);
+            }
+            polled
+        });
+        Ok(route.await?)
     }
 
     fn insert(&mut self, resource: Resource, (entry, how): (Arc<Entry>, CacheUse)) {
+        debug!("looked up {}: {}", resource.path(), how.as_str());
         if self.input.obeys_robots_retry_after()
             && entry.backoff().is_some()
             && (resource == Resource::Robots || entry.is_worth_waiting_for())
@@ -270,8 +281,8 @@ impl<'a> SiteLookup<'a> {
         }
         match resource {
             Resource::Robots => {
-                self.cache.note_agents(self.pacing.origin, &entry, self.input.agents);
-                // A request that is evaluated again is still the one that fetched.
+                self.cache.note_agents(&self.request.target.origin, &entry, self.input.agents);
+                // A request that fetched the file is not recorded as a hit when it is evaluated again.
                 *self.cache_use = self.cache_use.filter(|_| how == CacheUse::Hit).or(Some(how));
                 if !entry.wants_credentials(&self.fetch_context) {
                     self.fetch_context.credentials = None;
@@ -283,28 +294,69 @@ impl<'a> SiteLookup<'a> {
         }
     }
 
-    fn failure(&self) -> Option<&Failure> {
-        self.robots.as_ref()?.record.failure.as_ref()
+    fn is_literal_address(&self) -> bool {
+        let host = &self.request.target.origin.host;
+        matches!(host, Host::Ip(_)) || host.is_literal_loopback()
     }
 
     fn key(&self, resource: Resource) -> Key {
-        Key { origin: self.pacing.origin.clone(), resource }
+        Key { origin: self.request.target.origin.clone(), resource }
+    }
+}
+
+/// How the end of a check or a decision is recorded.
+pub fn outcome_of<T>(decided: &Result<Allowed<T>, Refusal>) -> Outcome {
+    match decided {
+        Ok(Allowed::Forward(outcome, _)) => outcome.clone(),
+        Ok(Allowed::Local(_)) => Outcome::ROBOTS_TXT,
+        Err(refusal) => Outcome::refused(refusal),
+    }
+}
+
+impl Findings {
+    /// The fields of a decision that a request's record and the explanation of a URL have in common.
+    pub fn decision<'a>(
+        &'a self,
+        id: Id,
+        outcome: &'a Outcome,
+        client: Option<&'a Client>,
+        site: Option<&'a Site>,
+        user_agent: Option<&'a HeaderValue>,
+        signing: Option<Signing<'a>>,
+    ) -> Decision<'a> {
+        let Self { agents, cache, evidence, .. } = self;
+        Decision {
+            user_agent: user_agent.map(|it| text::lossy(it.as_bytes())),
+            signed_by: signing.filter(|_| outcome.is_forwarded()).map(|it| it.key_id().into()),
+            enforced: outcome.enforced,
+            detail: outcome.detail.as_deref().map(Into::into),
+            insecure: site.and_then(|site| site.insecure.as_deref()).map(Into::into),
+            purposes: client.map_or(&[][..], |client| &client.purposes).into(),
+            content_use: client.and_then(|client| client.content_use),
+            agents: agents[..].into(),
+            matched_agent: evidence.matched_agent.as_deref().map(Into::into),
+            rule: evidence.rule.as_ref().map(|(text, _)| text.into()),
+            rule_line: evidence.rule.as_ref().map(|(_, line)| *line),
+            robots_sha256: evidence.robots_sha256,
+            cache: *cache,
+            crawl_delay: evidence.crawl_delay,
+            signals: evidence.signals[..].into(),
+            notices: evidence.notices[..].into(),
+            tdmrep_sha256: evidence.tdmrep_sha256,
+            ai_txt_sha256: evidence.ai_txt_sha256,
+            unreachable: evidence.unreachable[..].into(),
+            ..Decision::new(id, outcome.verdict, outcome.reason)
+        }
     }
 }
 
 impl Destination {
+    pub fn route(&self) -> &Route {
+        &self.route
+    }
+
     /// Whether a refetch or a `cache clear` has replaced the robots.txt that allowed the request.
     pub fn has_new_rules(&self) -> bool {
         self.superseded.as_ref().is_some_and(Superseded::is_set)
-    }
-}
-
-impl Outcome {
-    pub fn of<T>(decided: &Result<Allowed<T>, Refusal>) -> Self {
-        match decided {
-            Ok(Allowed::Forward(outcome, _)) => outcome.clone(),
-            Ok(Allowed::Local(_)) => Self::ROBOTS_TXT,
-            Err(refusal) => Self::refused(refusal),
-        }
     }
 }

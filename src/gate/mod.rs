@@ -1,42 +1,44 @@
-//! Every request goes through [`Gate::admit`], in `decision.rs`, and only the permit that it
-//! gives can send one.
+//! The decision on each request, and the only way to send one to a site.
+//!
+//! The proxy moves a parsed request into a [`RequestContext`], and passes it to [`Gate::admit`].
+//!
+//! 1. [`decision`] is the outline: evaluate, resolve, wait, connect, record. Read it first.
+//!    [`context`] has those steps, [`request`] the settings that apply, and [`lookup`] loads the
+//!    files that `evaluate` asks for.
+//! 2. An allowed request becomes a [`permit`], which sends it and retries it.
+//! 3. The response passes the stages in [`exchange`], where a [`page_scan`] may hold it back. Its
+//!    [`body`] is then counted on its way to the client, and its end is recorded.
+//!
+//! Any step can end the request with a [`Refusal`]. [`explain`] runs the same lookup for `check`
+//! and the admin listener, without sending or recording anything.
 
-mod arrival;
 mod body;
-mod caller;
 mod context;
 mod decision;
 mod exchange;
 mod explain;
-mod hang_up;
 mod heartbeat;
 mod hosts;
 mod lookup;
-mod outcome;
-mod pacing;
 mod page_scan;
 mod permit;
-mod preview;
 mod refusal;
+mod request;
 mod response_headers;
 mod scan_room;
 mod snapshot;
-mod stages;
-mod state;
 mod stream_scan;
-mod unnamed;
-mod wait_message;
+mod warnings;
 
 pub use self::body::CountedBody;
-pub use self::caller::{Caller, ListenerKind};
-pub use self::context::RequestContext;
-pub use self::decision::Admission;
+pub use self::context::{Caller, ListenerKind, RequestContext};
+pub use self::decision::{Admission, Gate};
 pub use self::exchange::Exchange;
-pub use self::explain::{Explanation, Query};
+pub use self::explain::{Explanation, Preview, Query};
 pub use self::heartbeat::Interim;
 pub use self::hosts::HostStatus;
 pub use self::permit::Forwarded;
-pub use self::preview::Preview;
-pub use self::refusal::{Description, Refusal, Refused};
+pub use self::refusal::Refused;
+pub use self::request::tunnel_target;
 pub use self::snapshot::ConfigSnapshot;
-pub use self::state::Gate;
+pub use crate::policy::verdict::Refusal;

@@ -1,6 +1,6 @@
 //! Holds a response back until its page has been scanned, so that a reservation gives a clean 403.
 //!
-//! A page is read to its end and scanned once. One that is slow is also scanned now and then as far
+//! A page is read to its end and scanned once. A slow page is also scanned now and then as far
 //! as it has come, so that a tag near its top is refused early. A page that is too large or too slow
 //! to hold is released with a [`StreamScan`], which cuts it at a reservation. A page that finds no
 //! room for any of this is refused.
@@ -11,15 +11,15 @@ use std::time::Duration;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::refusal::Refusal;
+use super::body::{PeekBody, PeekEnd};
 use super::scan_room::{BLOCKING_SCANS, HELD, Owner, RESERVE, Room, STREAMS};
 use super::stream_scan::StreamScan;
 use crate::policy::usage::{Page, Scan, ScanEnd};
-use crate::upstream::ResponseBody;
+use crate::policy::verdict::{Reason, Refusal};
 
-/// How much of a body is held, as the site sends it.
+/// How many bytes of a body are held, before decoding.
 const MAX_HELD: usize = 8 << 20;
-/// How much of a body needs no room, since any connection may buffer as much.
+/// How many bytes are held without taking room, since any connection may buffer as many.
 const FREE_SIZE: usize = 32 << 10;
 /// How long a site has to send a page that is held. The page may wait as long again for room.
 const MAX_HOLD_TIME: Duration = Duration::from_secs(30);
@@ -29,22 +29,22 @@ const FIRST_SCAN: Duration = Duration::from_secs(1);
 /// What a page says as far as it was held, and the scan of its rest if it was not held to its end.
 pub type Scanned = (Scan, Option<StreamScan>);
 
-pub struct HeldPage<'a> {
+pub struct HeldPage<'a, B> {
     page: Arc<Page>,
-    body: &'a mut ResponseBody,
+    body: &'a mut B,
     owner: Owner,
     started: Instant,
     hold_time: Duration,
-    /// The time spent waiting for room, which is not the site's.
+    /// The time spent waiting for room, which does not count against the site.
     waited: Duration,
     rooms: Vec<Room>,
     /// How many bytes those rooms allow.
     allowed: usize,
 }
 
-impl<'a> HeldPage<'a> {
-    /// `max_wait` is the client's, and shortens the time for which the page is held.
-    pub fn new(page: Page, body: &'a mut ResponseBody, owner: Owner, max_wait: Duration) -> Self {
+impl<'a, B: PeekBody> HeldPage<'a, B> {
+    /// The client's `max_wait` shortens the time for which the page is held.
+    pub fn new(page: Page, body: &'a mut B, owner: Owner, max_wait: Duration) -> Self {
         Self {
             page: page.into(),
             body,
@@ -69,7 +69,7 @@ impl<'a> HeldPage<'a> {
             let is_settled = match scan.end {
                 _ if self.has_ended() || scan.has_reservation() => true,
                 ScanEnd::NotHtml | ScanEnd::SizeLimit => true,
-                // A decoder also fails on a body that has only begun.
+                // A decoder also fails on a body that has only begun, so wait for more of it.
                 ScanEnd::Unreadable => is_full,
                 _ => false,
             };
@@ -91,15 +91,14 @@ impl<'a> HeldPage<'a> {
         Ok(scanned)
     }
 
-    /// Reads until `wanted` bytes are held, the body ends, or the site has had so much time.
+    /// Reads until `wanted` bytes are held, the body ends, or the site has had `site_time` in all.
     async fn read(&mut self, wanted: usize, site_time: Duration) -> Result<(), Refusal> {
         while self.body.peeked().len() < wanted && !self.has_ended() {
             if self.body.peeked().len() >= self.allowed {
                 self.grow().await?;
             }
             let deadline = self.started + self.waited + site_time;
-            // The body keeps its own error, for `has_ended` and for the client.
-            if timeout_at(deadline, self.body.peek(wanted.min(self.allowed))).await.is_err() {
+            if timeout_at(deadline, self.body.read_ahead(wanted.min(self.allowed))).await.is_err() {
                 break;
             }
         }
@@ -136,7 +135,9 @@ impl<'a> HeldPage<'a> {
             let _room = room;
             page.scan(&bytes)
         });
-        scanning.await.map_err(|_| Refusal::Internal("the page's scan ended abnormally".into()))
+        scanning
+            .await
+            .map_err(|_| Refusal::new(Reason::Overloaded, "the page's scan ended abnormally"))
     }
 
     async fn stream(&mut self) -> Result<StreamScan, Refusal> {
@@ -148,11 +149,12 @@ impl<'a> HeldPage<'a> {
         let start = Instant::now();
         let room = timeout(self.hold_time.saturating_sub(self.waited), room).await;
         self.waited += start.elapsed();
-        room.or(Err(Refusal::NoRoomToScan))
+        let why = "too many large or slow pages are being scanned for opt-outs";
+        room.map_err(|_| Refusal::new(Reason::Overloaded, why).governed_by("page_signals"))
     }
 
     fn has_ended(&self) -> bool {
-        self.body.has_peeked_all() || self.body.has_peeked_error()
+        self.body.peek_end() != PeekEnd::More
     }
 
     fn site_time(&self) -> Duration {

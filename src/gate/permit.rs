@@ -1,22 +1,22 @@
-//! Permission to send one request.
+//! Sending a request that has been allowed, and retrying it.
 
 use http::{Response, StatusCode};
 use hyper::upgrade::OnUpgrade;
 use tokio::net::TcpStream;
+use tracing::{Instrument, debug};
 
 use super::body::{Blocked, CountedBody};
 use super::context::{RequestContext, SiteConnection};
 use super::exchange::Exchange;
 use super::lookup::Allowed;
-use super::refusal::{Refusal, Refused};
-use super::stages;
+use super::refusal::Refused;
 use super::stream_scan::StreamScan;
 use crate::audit::{CUT_BY_BLOCK, NOT_SENT};
 use crate::pacing::{Feedback, Slot};
 use crate::policy::loopback;
-use crate::policy::site::Block;
+use crate::policy::verdict::{Reason, Refusal};
 use crate::target::{Host, Target};
-use crate::upstream::{DestinationDenied, ErrorKind, ResponseBody, RetryCause, SendError};
+use crate::upstream::{ErrorKind, ResponseBody, RetryCause, SendError};
 
 /// A request that is allowed, recorded and has its pacing slot. Only the gate makes a permit, and a
 /// permit sends only the request that it holds.
@@ -45,7 +45,7 @@ pub enum Forwarded {
 #[expect(clippy::large_enum_variant, reason = "nearly every value is the large one")]
 enum Reached {
     Response(Response<ResponseBody>, Option<StreamScan>),
-    /// A redirect to this URL on loopback. Many clients would follow it without asking the gate.
+    /// The site redirects to this URL on loopback, which many clients would fetch without the gate.
     RedirectToLoopback(Target),
     Tunnel(TcpStream),
 }
@@ -56,60 +56,58 @@ impl Permit {
         connection: SiteConnection,
         slot: Slot,
     ) -> Self {
-        Self { exchange: Box::new(Exchange::new(context, slot.commit())), connection }
+        Self { exchange: Box::new(Exchange::new(context, Some(slot.commit()))), connection }
     }
 
-    /// Sends the request, retries it if a connection fails, and passes the response through
-    /// the [`stages`]. An override that blocks it cuts it at any point.
-    pub async fn send(self) -> Result<Forwarded, Box<Refused>> {
-        let Self { mut exchange, connection } = self;
-        let mut blocked: Blocked = Box::pin(exchange.blocked());
-        let mut has_left = false;
-        let reached = tokio::select! {
-            biased;
-            block = &mut blocked => Err(Refusal::SiteBlocked(block)),
-            reached = async {
-                has_left = true;
-                reach_site(&mut exchange, connection).await
-            } => reached,
-        };
-        match reached {
-            Ok(Reached::Response(mut response, _))
-                if response.status() == StatusCode::SWITCHING_PROTOCOLS =>
-            {
-                let site = hyper::upgrade::on(&mut response);
-                Ok(Forwarded::WebSocket { head: response.map(drop), site, exchange })
-            }
-            Ok(Reached::Response(response, scan)) => Ok(Forwarded::Response(
-                response.map(|body| CountedBody::new(body, exchange, blocked, scan)),
-            )),
-            Ok(Reached::RedirectToLoopback(target)) => {
-                exchange.complete();
-                let RequestContext { gate, arrival, request, .. } = &*exchange.context;
-                let denied = DestinationDenied::LedToLoopback(request.target.origin.host.clone());
-                Err(arrival.refuse_next(gate, target, denied.into()))
-            }
-            Ok(Reached::Tunnel(site)) => {
-                let host = exchange.context.request.target.origin.host.clone();
-                Ok(Forwarded::Tunnel { host, site, exchange })
-            }
-            Err(refusal @ Refusal::SiteBlocked(_)) => {
-                exchange.fail(if has_left {
-                    CUT_BY_BLOCK.into()
-                } else {
-                    format!("{NOT_SENT} {CUT_BY_BLOCK}")
-                });
-                Err(exchange.context.for_client(refusal))
-            }
-            Err(refusal) => Err(exchange.refuse(refusal)),
-        }
+    /// Sends the request, retries it if a connection fails, and passes the response through the
+    /// stages. An override that blocks the site cuts the request off at any point.
+    pub fn send(self) -> impl Future<Output = Result<Forwarded, Box<Refused>>> {
+        let Self { exchange, connection } = self;
+        let span = exchange.span().clone();
+        forward(exchange, connection).instrument(span)
     }
 }
 
-impl Exchange {
-    /// Ends once an override blocks the request.
-    pub fn blocked(&self) -> impl Future<Output = Block> + Send + Sync + use<> {
-        self.context.blocked()
+async fn forward(
+    mut exchange: Box<Exchange>,
+    connection: SiteConnection,
+) -> Result<Forwarded, Box<Refused>> {
+    let mut blocked: Blocked = Box::pin(exchange.blocked());
+    let mut has_left = false;
+    let reached = tokio::select! {
+        biased;
+        block = &mut blocked => Err(Refusal::from(&block)),
+        reached = async {
+            has_left = true;
+            reach_site(&mut exchange, connection).await
+        } => reached,
+    };
+    match reached {
+        Ok(Reached::Response(mut response, _))
+            if response.status() == StatusCode::SWITCHING_PROTOCOLS =>
+        {
+            let site = hyper::upgrade::on(&mut response);
+            Ok(Forwarded::WebSocket { head: response.map(drop), site, exchange })
+        }
+        Ok(Reached::Response(response, scan)) => Ok(Forwarded::Response(
+            response.map(|body| CountedBody::new(body, exchange, blocked, scan)),
+        )),
+        Ok(Reached::RedirectToLoopback(target)) => {
+            exchange.complete();
+            Err(exchange.context().refuse_redirect(target))
+        }
+        Ok(Reached::Tunnel(site)) => {
+            let host = exchange.context().request().target.origin.host.clone();
+            Ok(Forwarded::Tunnel { host, site, exchange })
+        }
+        Err(refusal) => {
+            match refusal.reason {
+                Reason::SiteBlocked if has_left => exchange.fail(CUT_BY_BLOCK),
+                Reason::SiteBlocked => exchange.fail(format!("{NOT_SENT} {CUT_BY_BLOCK}")),
+                _ => {}
+            }
+            Err(exchange.refuse(refusal))
+        }
     }
 }
 
@@ -120,7 +118,7 @@ async fn reach_site(
     let mut attempt = 1;
     let mut response = loop {
         let sent = match connection {
-            SiteConnection::Http(connection) => exchange.context.send(connection).await,
+            SiteConnection::Http(connection) => exchange.context().send(connection).await,
             SiteConnection::Tunnel(site) => {
                 exchange.on_stream();
                 return Ok(Reached::Tunnel(site));
@@ -135,17 +133,16 @@ async fn reach_site(
                 if matches!(error.kind, ErrorKind::ConnectTimeout | ErrorKind::ReadTimeout) {
                     Box::pin(exchange.give_feedback(Feedback::Timeout, false)).await;
                 }
-                return Err(Refusal::UpstreamFailed(error));
+                return Err(exchange.site_failed(error));
             }
             Err(SendError::Client) => {
-                return Err(Refusal::BadRequest("the client's upload stalled or broke off".into()));
+                return Err(Refusal::bad_request("the client's upload stalled or broke off"));
             }
         };
     };
-    let redirect =
-        loopback::redirect(&exchange.context.request.target, response.status(), response.headers());
-    exchange.status = Some(response.status());
-    let scan = stages::run(&mut response, exchange).await?;
+    let from = &exchange.context().request().target;
+    let redirect = loopback::redirect(from, response.status(), response.headers());
+    let scan = exchange.run_stages(&mut response).await?;
     Ok(redirect.map_or(Reached::Response(response, scan), Reached::RedirectToLoopback))
 }
 
@@ -156,17 +153,20 @@ async fn retry(
     attempt: u32,
     cause: RetryCause,
 ) -> Result<SiteConnection, Refusal> {
-    exchange.in_flight = None;
-    let context = &mut *exchange.context;
-    cause.avoid_in(&mut context.connect_options);
-    let Allowed::Forward(outcome, (connection, slot)) = context.gate.clone().hold(context).await?
+    debug!("retrying, as attempt {attempt}: {cause}");
+    exchange.set_in_flight(None);
+    let context = exchange.context();
+    context.avoid(&cause);
+    let Allowed::Forward(outcome, (connection, slot)) =
+        context.gate().clone().hold(context).await?
     else {
-        return Err(Refusal::Internal("a reload has ended the site's exemption; ask again".into()));
+        let why = "a reload has ended the site's exemption; ask again";
+        return Err(Refusal::new(Reason::Overloaded, why));
     };
-    if let Err(unrecorded) = context.record_retry(attempt, &cause, outcome).await {
+    if let Err(unrecorded) = context.record_retry(attempt, &cause, &outcome).await {
         slot.forfeit();
         return Err(unrecorded);
     }
-    exchange.in_flight = Some(slot.commit());
+    exchange.set_in_flight(Some(slot.commit()));
     Ok(connection)
 }

@@ -1,54 +1,19 @@
-//! Refusals, and the one place that gives each its status, reason and message.
+//! Turns the errors of the modules below the gate into refusals, and puts the pacer's into words.
 
-use std::borrow::Cow;
+use std::fmt::Display;
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use http::StatusCode;
+use jiff::{SignedDuration, Timestamp};
 
-use super::wait_message;
-use crate::audit::{self, Id, Reason};
-use crate::pacing::{LongWait, PacingError, Stop};
-use crate::policy::entry::Failure;
-use crate::policy::evaluate::Denial;
-use crate::policy::site::Block;
-use crate::policy::usage::Signal;
+use crate::audit::{self, Id};
+use crate::pacing::{BackoffCause, LongWait, PacingError, Stop};
+use crate::policy::pacing::WaitCause;
+use crate::policy::verdict::{Reason, Refusal};
 use crate::robots_cache;
 use crate::target::{Target, TargetError};
 use crate::upstream::{DestinationDenied, ErrorKind, UpstreamError};
-
-/// For the gate's own errors, whose end it cannot foresee.
-const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Debug)]
-pub enum Refusal {
-    RobotsDisallowed,
-    RobotsUnreachable {
-        failure: Option<Failure>,
-        retry_after: Duration,
-    },
-    UsageReserved(Signal),
-    SiteBlocked(Block),
-    ClientDenied,
-    AuthRequired,
-    DestinationDenied(DestinationDenied),
-    WaitTooLong(LongWait),
-    HostQueueFull(LongWait),
-    Stopped(Stop),
-    HostMismatch,
-    BadRequest(String),
-    UpstreamFailed(UpstreamError),
-    /// With the setting that was reached.
-    LimitReached(&'static str),
-    TooManyConnections(&'static str),
-    /// A page could not be scanned for opt-outs in time, and must not pass unread.
-    NoRoomToScan,
-    Stopping,
-    NoLongerTunnel,
-    Internal(String),
-    AuditUnavailable(String),
-    FleetUnavailable(String),
-    ClientGone,
-}
 
 /// A refusal that has been recorded, with what else the client is told.
 pub struct Refused {
@@ -56,225 +21,52 @@ pub struct Refused {
     pub refusal: Refusal,
     pub url: Option<Target>,
     pub matched_agent: Option<String>,
+    /// The rule and its line, if a rule is what refused the request.
     pub rule: Option<(String, u32)>,
 }
 
-pub struct Description {
-    pub reason: Reason,
-    pub status: StatusCode,
-    /// The error type of RFC 9209.
-    pub proxy_error: &'static str,
-    pub retry_after: Option<Duration>,
-    pub why: Cow<'static, str>,
-    /// The setting that governs it, where one does.
-    pub setting: Option<&'static str>,
-}
-
-impl Refusal {
-    /// `failure` and `retry_after` matter only where robots.txt is unreachable.
-    pub(super) fn of(denial: Denial, failure: Option<Failure>, retry_after: Duration) -> Self {
-        match denial {
-            Denial::SiteBlocked(block) => Self::SiteBlocked(block),
-            Denial::NoLongerTunnel => Self::NoLongerTunnel,
-            Denial::RobotsDisallowed => Self::RobotsDisallowed,
-            Denial::RobotsUnreachable => Self::RobotsUnreachable { failure, retry_after },
-            Denial::UsageReserved(signal) => Self::UsageReserved(signal),
-        }
-    }
-
-    pub fn describe(&self) -> Description {
-        match self {
-            Self::RobotsDisallowed => denied(Reason::RobotsDisallowed)
-                .because("the site's robots.txt disallows it")
-                .governed_by("agents; exempt in a [[site]]"),
-            Self::RobotsUnreachable { failure, retry_after } => {
-                let cause = failure.as_ref().map_or("no answer", |failure| &failure.cause);
-                let permanent = failure.as_ref().and_then(|failure| failure.permanent.as_deref());
-                let why = format!("the site's robots.txt cannot be fetched: {cause}");
-                match ErrorKind::PERMANENT.into_iter().find(|kind| Some(kind.as_str()) == permanent)
-                {
-                    Some(kind) => bad_gateway(kind, why),
-                    None => unavailable(Reason::RobotsUnreachable, "destination_unavailable")
-                        .retry_after(*retry_after)
-                        .because(why),
-                }
-                .governed_by("robots.on_unreachable")
-            }
-            Self::UsageReserved(Signal { signal, source, content_use, .. }) => {
-                denied(Reason::UsageReserved)
-                    .because(format!("the site reserves this use: {signal} ({source})"))
-                    .governed_by(content_use.map_or("purposes", |_| "purposes; content_use"))
-            }
-            Self::SiteBlocked(block) => blocked(block),
-            Self::ClientDenied => denied(Reason::ClientDenied)
-                .because("no client may use the gate from this address")
-                .governed_by("networks in a [[client]]"),
-            Self::AuthRequired => Description {
-                status: StatusCode::PROXY_AUTHENTICATION_REQUIRED,
-                ..denied(Reason::AuthRequired)
-            }
-            .because("proxy credentials are missing or wrong; the user is the client's name")
-            .governed_by("name and password in a [[client]]"),
-            Self::DestinationDenied(why) => Description {
-                proxy_error: "destination_ip_prohibited",
-                setting: why.setting(),
-                ..denied(Reason::DestinationDenied)
-            }
-            .because(why.to_string()),
-            Self::WaitTooLong(wait) => too_many(Reason::RateLimited, wait.wait)
-                .because(format!("the wait would be too long: {}", wait_message::long_wait(wait)))
-                .governed_by("pacing.max_wait"),
-            Self::HostQueueFull(wait) => too_many(Reason::RateLimited, wait.wait)
-                .because(format!(
-                    "too many requests are waiting for this site: {}",
-                    wait_message::long_wait(wait)
-                ))
-                .governed_by("limits.queued_per_host"),
-            &Self::Stopped(Stop::RequestsSpent { max, period, retry_after }) => {
-                too_many(Reason::BudgetSpent, retry_after)
-                    .because(wait_message::requests_spent(max, period))
-                    .governed_by("max_requests")
-            }
-            &Self::Stopped(Stop::BytesSpent { max, period, retry_after }) => {
-                too_many(Reason::BudgetSpent, retry_after)
-                    .because(wait_message::bytes_spent(max, period))
-                    .governed_by("max_bytes")
-            }
-            &Self::Stopped(Stop::SiteRefusing { refusals, retry_after }) => {
-                unavailable(Reason::SiteRefusing, "destination_unavailable")
-                    .retry_after(retry_after)
-                    .because(wait_message::site_refusing(refusals, retry_after))
-                    .governed_by("max_refusals")
-            }
-            Self::HostMismatch => {
-                request_error(Reason::HostMismatch, StatusCode::MISDIRECTED_REQUEST)
-                    .because("the request names another host or port than its connection leads to")
-            }
-            Self::BadRequest(why) => {
-                request_error(Reason::BadRequest, StatusCode::BAD_REQUEST).because(why.clone())
-            }
-            Self::UpstreamFailed(error) => bad_gateway(error.kind, error.cause.clone()),
-            Self::LimitReached(setting) | Self::TooManyConnections(setting) => {
-                internal(Reason::Overloaded)
-                    .because(format!("the gate has reached {setting}"))
-                    .governed_by(setting)
-            }
-            Self::NoRoomToScan => internal(Reason::Overloaded)
-                .because("too many large or slow pages are being scanned for opt-outs")
-                .governed_by("page_signals"),
-            Self::Stopping => internal(Reason::Overloaded).because("the gate is stopping"),
-            Self::NoLongerTunnel => internal(Reason::Overloaded)
-                .because("the site stopped being a tunnel while this waited; connect again")
-                .governed_by("tunnel in a [[site]]"),
-            Self::Internal(why) => internal(Reason::Overloaded).because(why.clone()),
-            Self::AuditUnavailable(why) => internal(Reason::AuditUnavailable)
-                .because(format!("the request cannot be put on record: {why}"))
-                .governed_by("audit.path; state_dir"),
-            Self::FleetUnavailable(why) => internal(Reason::FleetUnavailable)
-                .because(format!("the fleet's server is unavailable: {why}"))
-                .governed_by("fleet.on_outage"),
-            Self::ClientGone => request_error(Reason::ClientGone, StatusCode::BAD_REQUEST)
-                .because("the client hung up while it waited"),
-        }
-    }
-
-    /// Whether the connection should end with the response: it is over a limit, or its framing
-    /// cannot be trusted.
-    pub fn closes_connection(&self) -> bool {
-        matches!(self, Self::BadRequest(_) | Self::TooManyConnections(_) | Self::Stopping)
-    }
-}
-
 impl Refused {
-    /// The matched agent as people are shown it.
+    /// The matched agent as it is shown to people: `*` if no named group was obeyed.
     pub fn agent(&self) -> &str {
         self.matched_agent.as_deref().unwrap_or("*")
     }
 }
 
-impl Description {
-    fn new(reason: Reason, status: StatusCode, proxy_error: &'static str) -> Self {
-        Self { reason, status, proxy_error, retry_after: None, why: "".into(), setting: None }
+impl From<TargetError> for Refusal {
+    fn from(error: TargetError) -> Self {
+        Self::bad_request(error.to_string())
     }
-
-    fn because(self, why: impl Into<Cow<'static, str>>) -> Self {
-        Self { why: why.into(), ..self }
-    }
-
-    fn governed_by(self, setting: &'static str) -> Self {
-        Self { setting: Some(setting), ..self }
-    }
-
-    fn retry_after(self, wait: Duration) -> Self {
-        Self { retry_after: Some(wait), ..self }
-    }
-}
-
-fn denied(reason: Reason) -> Description {
-    Description::new(reason, StatusCode::FORBIDDEN, "http_request_denied")
-}
-
-fn blocked(block: &Block) -> Description {
-    const WHY: &str = "the operator has blocked this site";
-    let (reason, setting) = match block {
-        Block::Setting(reason) => (reason.as_ref(), "block in a [[site]]"),
-        Block::Override(reason) => (Some(reason), "an override; see `crawlgate site list`"),
-    };
-    let why = reason.map_or(Cow::from(WHY), |reason| format!("{WHY}: {reason}").into());
-    denied(Reason::SiteBlocked).because(why).governed_by(setting)
-}
-
-fn request_error(reason: Reason, status: StatusCode) -> Description {
-    Description::new(reason, status, "http_request_error")
-}
-
-fn too_many(reason: Reason, wait: Duration) -> Description {
-    request_error(reason, StatusCode::TOO_MANY_REQUESTS).retry_after(wait)
-}
-
-fn unavailable(reason: Reason, proxy_error: &'static str) -> Description {
-    Description::new(reason, StatusCode::SERVICE_UNAVAILABLE, proxy_error)
-}
-
-fn internal(reason: Reason) -> Description {
-    unavailable(reason, "proxy_internal_error").retry_after(DEFAULT_RETRY_AFTER)
-}
-
-fn bad_gateway(kind: ErrorKind, mut why: String) -> Description {
-    if matches!(kind, ErrorKind::TlsUnsupported | ErrorKind::Malformed) {
-        why.push_str("; asking again will not help");
-    }
-    let status =
-        if kind.is_timeout() { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::BAD_GATEWAY };
-    Description::new(Reason::UpstreamFailed, status, kind.as_str()).because(why)
 }
 
 impl From<DestinationDenied> for Refusal {
     fn from(denied: DestinationDenied) -> Self {
-        Self::DestinationDenied(denied)
+        Self {
+            setting: denied.setting(),
+            ..Self::new(Reason::DestinationDenied, denied.to_string())
+        }
+    }
+}
+
+impl From<&UpstreamError> for Refusal {
+    fn from(error: &UpstreamError) -> Self {
+        bad_gateway(error.kind, &error.cause)
     }
 }
 
 impl From<audit::Error> for Refusal {
     fn from(error: audit::Error) -> Self {
-        Self::AuditUnavailable(error.to_string())
-    }
-}
-
-impl From<TargetError> for Refusal {
-    fn from(error: TargetError) -> Self {
-        Self::BadRequest(error.to_string())
+        audit_unavailable(error)
     }
 }
 
 impl From<robots_cache::Error> for Refusal {
     fn from(error: robots_cache::Error) -> Self {
         match error {
-            robots_cache::Error::NoPermit => Self::LimitReached("limits.robots_fetches"),
-            robots_cache::Error::Internal(why) => Self::Internal(why),
-            robots_cache::Error::Blocked(block) => Self::SiteBlocked(block),
-            robots_cache::Error::Store(why) => Self::AuditUnavailable(why),
-            robots_cache::Error::Fleet(outage) => Self::FleetUnavailable(outage.0),
+            robots_cache::Error::NoPermit => Self::limit_reached("limits.robots_fetches"),
+            robots_cache::Error::Internal(why) => Self::new(Reason::Overloaded, why),
+            robots_cache::Error::Blocked(block) => Self::from(&block),
+            robots_cache::Error::Store(why) => audit_unavailable(why),
+            robots_cache::Error::Fleet(outage) => fleet_unavailable(outage.0),
         }
     }
 }
@@ -282,16 +74,118 @@ impl From<robots_cache::Error> for Refusal {
 impl From<PacingError> for Refusal {
     fn from(error: PacingError) -> Self {
         match error {
-            PacingError::TooLong(wait) => Self::WaitTooLong(wait),
-            PacingError::HostFull(wait) => Self::HostQueueFull(wait),
-            PacingError::GateFull => Self::LimitReached("limits.queued"),
-            PacingError::FetchesFull => Self::LimitReached("limits.robots_fetches"),
-            PacingError::Stopped(stop) => Self::Stopped(stop),
-            PacingError::StoreUnreadable => Self::Internal(
-                "the site's pace is unknown, because the store cannot be read".into(),
+            PacingError::TooLong(wait) => {
+                rate_limited("the wait would be too long", &wait).governed_by("pacing.max_wait")
+            }
+            PacingError::HostFull(wait) => {
+                rate_limited("too many requests are waiting for this site", &wait)
+                    .governed_by("limits.queued_per_host")
+            }
+            PacingError::GateFull => Self::limit_reached("limits.queued"),
+            PacingError::FetchesFull => Self::limit_reached("limits.robots_fetches"),
+            PacingError::Stopped(stop) => Self::from(&stop),
+            PacingError::StoreUnreadable => Self::new(
+                Reason::Overloaded,
+                "the site's pace is unknown, because the store cannot be read",
             ),
-            PacingError::Closed => Self::Stopping,
-            PacingError::Fleet(outage) => Self::FleetUnavailable(outage.0),
+            PacingError::Closed => {
+                Self::new(Reason::Overloaded, "the gate is stopping").closing_connection()
+            }
+            PacingError::Fleet(outage) => fleet_unavailable(outage.0),
         }
     }
+}
+
+impl From<&Stop> for Refusal {
+    fn from(stop: &Stop) -> Self {
+        let spent = |budget: String, period: Duration| {
+            let period = SignedDuration::try_from(period).unwrap_or(SignedDuration::MAX);
+            Self::new(
+                Reason::BudgetSpent,
+                format!("the site's budget of {budget} in {period:#} is spent"),
+            )
+        };
+        let refusal = match *stop {
+            Stop::RequestsSpent { max, period, .. } => {
+                let unit = if max == 1 { "request" } else { "requests" };
+                spent(format!("{max} {unit}"), period).governed_by("max_requests")
+            }
+            Stop::BytesSpent { max, period, .. } => {
+                spent(ByteSize(max).to_string(), period).governed_by("max_bytes")
+            }
+            Stop::SiteRefusing { refusals, retry_after } => {
+                let why = format!(
+                    "the site has turned this crawler away {refusals} times in a row, and is left \
+                     alone until {}",
+                    end_of(retry_after)
+                );
+                Self::new(Reason::SiteRefusing, why).governed_by("max_refusals")
+            }
+        };
+        refusal.retry_after(stop.retry_after())
+    }
+}
+
+pub fn bad_gateway(kind: ErrorKind, cause: &str) -> Refusal {
+    let is_final = matches!(kind, ErrorKind::TlsUnsupported | ErrorKind::Malformed);
+    let why = [cause, if is_final { "; asking again will not help" } else { "" }].concat();
+    let status =
+        if kind.is_timeout() { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::BAD_GATEWAY };
+    Refusal { status, proxy_error: kind.as_str(), ..Refusal::new(Reason::UpstreamFailed, why) }
+}
+
+fn audit_unavailable(why: impl Display) -> Refusal {
+    Refusal::new(Reason::AuditUnavailable, format!("the request cannot be put on record: {why}"))
+        .governed_by("audit.path; state_dir")
+}
+
+fn fleet_unavailable(why: impl Display) -> Refusal {
+    Refusal::new(Reason::FleetUnavailable, format!("the fleet's server is unavailable: {why}"))
+        .governed_by("fleet.on_outage")
+}
+
+/// Names the cause of the wait as `waited_for` does, and tells of any back-off. The URL that started
+/// the back-off is left out, since it may be another caller's.
+fn rate_limited(problem: &str, LongWait { wait, cause, backoff }: &LongWait) -> Refusal {
+    let mut why = format!("{problem}: it waits for {} ({})", awaited(*cause), cause.as_str());
+    if let Some((left, cause)) = backoff {
+        let since = match cause.as_deref().map(|cause| cause.status) {
+            Some(Some(status)) => format!(", since a request was answered {status}"),
+            Some(None) => ", since a request timed out".into(),
+            None => String::new(),
+        };
+        why = format!("{why}; {}{since}", backing_off(*left, None));
+    }
+    Refusal::new(Reason::RateLimited, why).retry_after(*wait)
+}
+
+pub fn awaited(cause: WaitCause) -> &'static str {
+    match cause {
+        WaitCause::Connect => "connections to the site",
+        WaitCause::Robots => "the site's robots.txt",
+        WaitCause::Concurrency => "the requests in flight",
+        WaitCause::Latency => "a gap as long as the site's slow responses",
+        WaitCause::Delay => "the gap between requests",
+        WaitCause::CrawlDelay => "the site's Crawl-delay",
+        WaitCause::Bandwidth => "the bytes already received",
+        WaitCause::Backoff => "the end of a back-off",
+    }
+}
+
+/// Describes a back-off. Pass a `cause` only for the operator, since it names a URL.
+pub fn backing_off(left: Duration, cause: Option<&BackoffCause>) -> String {
+    let since = match cause {
+        Some(BackoffCause { status: Some(status), url, .. }) => {
+            format!(", since the site answered {status} for {url}")
+        }
+        Some(BackoffCause { status: None, url, .. }) => format!(", since {url} timed out"),
+        None => String::new(),
+    };
+    format!("the gate is backing off until {}{since}", end_of(left))
+}
+
+/// The time that is `left` from now, rounded up to the second.
+fn end_of(left: Duration) -> String {
+    let end = Timestamp::now().checked_add(left + Duration::from_millis(999));
+    format!("{:.0}", end.unwrap_or(Timestamp::MAX))
 }

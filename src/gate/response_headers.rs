@@ -3,14 +3,19 @@
 use http::header::{CONTENT_LENGTH, VIA};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, Version};
 
-use super::exchange::Exchange;
+use crate::config::Settings;
 use crate::upstream::hop_by_hop::{self, HopByHop};
 use crate::upstream::via;
 
-/// The one place where a response's headers are added or removed. The others keep their order.
-pub(super) fn rewrite_headers<B>(response: &mut Response<B>, exchange: &Exchange) {
-    let (status, version) = (response.status(), response.version());
-    let client_version = exchange.context.request.head.version;
+/// The one place where a response's headers are added or removed. The remaining headers keep their
+/// order.
+pub fn rewrite_headers<B>(
+    response: &mut Response<B>,
+    client_version: Version,
+    settings: &Settings,
+) {
+    let status = response.status();
+    let version = response.version();
     let headers = response.headers_mut();
     remove_unrelayed(headers);
     normalize_content_length(headers, status);
@@ -20,14 +25,14 @@ pub(super) fn rewrite_headers<B>(response: &mut Response<B>, exchange: &Exchange
     if status == StatusCode::SWITCHING_PROTOCOLS {
         hop_by_hop::upgrade_to_websocket(headers);
     }
-    if exchange.settings().upstream.via {
+    if settings.upstream.via {
         headers.append(VIA, via(version));
     }
     *response.version_mut() = client_version;
 }
 
 /// HTTP/2 would take a length or a hop-by-hop header among the trailers for an error.
-pub(super) fn rewrite_trailers(trailers: &mut HeaderMap) {
+pub fn rewrite_trailers(trailers: &mut HeaderMap) {
     trailers.remove(CONTENT_LENGTH);
     remove_unrelayed(trailers);
 }

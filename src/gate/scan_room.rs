@@ -8,21 +8,21 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use crate::policy::client::ClientId;
 use crate::target::Host;
 
-/// Sites and clients are hashed into this many shares, so no table of them has to be kept. Those
-/// that collide divide a share between them.
+/// Sites and clients are hashed into this many shares, so no table of them has to be kept. Two sites
+/// or clients whose hashes collide divide one share between them.
 const SHARES: usize = 256;
 
 /// The bytes of the pages that are held, in KiB.
 pub static HELD: Pool<{ 128 * 1024 }> = Pool::new();
-/// Room for one whole page each, for when [`HELD`] has run out. Without it, pages that are all
-/// half read would wait for each other.
+/// Room for one whole page each, for when [`HELD`] has run out. Without this reserve, pages that
+/// are all half read would wait for each other.
 pub static RESERVE: Pool<8> = Pool::new();
 /// The threads and decoders of the pages that are scanned as they stream, in MiB.
 pub static STREAMS: Pool<256> = Pool::new();
 /// The held pages that are being scanned in blocking tasks.
 pub static BLOCKING_SCANS: Pool<4> = Pool::new();
 
-/// `SIZE` units, of which one site can take half and one client three quarters.
+/// A pool of `SIZE` units, of which one site can take half and one client three quarters.
 pub struct Pool<const SIZE: usize> {
     by_site: [Semaphore; SHARES],
     by_client: [Semaphore; SHARES],
@@ -36,7 +36,7 @@ pub struct Owner {
     client: usize,
 }
 
-/// Units of a pool, which go back when this is dropped.
+/// Units of a pool, which go back when the room is dropped.
 pub struct Room {
     _permits: [Option<SemaphorePermit<'static>>; 3],
 }

@@ -1,22 +1,20 @@
-//! Everything that a reload replaces.
+//! Everything that a reload replaces: the settings, the signing keys, and the way to reach sites.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::audit::{Aia, AuditLog};
 use crate::config::Settings;
-use crate::identity::{Keyring, Signing};
+use crate::identity::{Keyring, Signer};
 use crate::overrides::LiveOverrides;
 use crate::policy::client::Client;
 use crate::policy::overrides::OverrideSet;
-use crate::target::Origin;
 use crate::upstream::Upstream;
 
 pub struct ConfigSnapshot {
     pub settings: Arc<Settings>,
-    /// Private to the gate, so that nothing above it can reach a site without a permit.
-    pub(super) upstream: Arc<Upstream>,
-    pub(super) keyring: Keyring,
+    upstream: Arc<Upstream>,
+    keyring: Keyring,
 }
 
 impl ConfigSnapshot {
@@ -34,9 +32,13 @@ impl ConfigSnapshot {
         Ok(Self { settings: settings.into(), upstream: upstream.into(), keyring })
     }
 
-    /// How a client's requests to an origin are signed, if they are.
-    pub(super) fn signing(&self, client: &Client, origin: &Origin) -> Option<Signing<'_>> {
-        self.keyring.signer(client)?.signing(&self.settings, origin)
+    /// Only the gate may have the upstream, so that nothing above it reaches a site without a permit.
+    pub(super) fn upstream(&self) -> &Arc<Upstream> {
+        &self.upstream
+    }
+
+    pub(super) fn signer(&self, client: &Client) -> Option<&Arc<Signer>> {
+        self.keyring.signer(client)
     }
 
     /// Puts the fetches of certificates on record, under this snapshot and all later ones.
@@ -57,7 +59,7 @@ impl ConfigSnapshot {
         self.upstream.activate();
     }
 
-    /// They outlive every snapshot.
+    /// The overrides in force, which all snapshots share.
     pub fn overrides(&self) -> &LiveOverrides {
         &self.upstream.overrides
     }

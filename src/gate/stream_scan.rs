@@ -1,7 +1,7 @@
 //! Scans a page while it streams to the client. Each chunk is passed on only once it has been read.
 //!
 //! The decoders and the tokenizer pull their input, so they run in a blocking task that is handed one
-//! chunk at a time. When that task asks for another, it has finished with the last.
+//! chunk at a time. A chunk counts as read when the task asks for the next.
 
 use std::io::{self, BufReader, Read};
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use super::scan_room::Room;
 use crate::policy::usage::{Page, Scan, ScanEnd};
 
 pub struct StreamScan {
-    /// None once the page has ended.
+    /// `None` once the page has ended.
     chunks: Option<mpsc::Sender<Bytes>>,
     progress: mpsc::Receiver<Progress>,
 }
@@ -29,7 +29,7 @@ pub enum Progress {
 
 /// The task's end of the two channels.
 struct Chunks {
-    /// None before the first.
+    /// The chunk that is being read, or `None` before the first.
     current: Option<Bytes>,
     next: mpsc::Receiver<Bytes>,
     progress: mpsc::Sender<Progress>,
@@ -37,7 +37,8 @@ struct Chunks {
 
 impl StreamScan {
     pub fn start(page: Arc<Page>, room: Room) -> Self {
-        let ((chunks, next), (report, progress)) = (mpsc::channel(1), mpsc::channel(1));
+        let (chunks, next) = mpsc::channel(1);
+        let (report, progress) = mpsc::channel(1);
         spawn_blocking(move || {
             let body = Chunks { current: None, next, progress: report.clone() };
             let scan = page.scan_stream(BufReader::new(body));
@@ -47,7 +48,7 @@ impl StreamScan {
         Self { chunks: Some(chunks), progress }
     }
 
-    /// Hands over the next chunk. The progress on the one before must have been polled.
+    /// Hands over the next chunk. Call this only after polling the progress on the previous chunk.
     pub fn push(&mut self, chunk: Bytes) {
         // If the task has stopped, its result is waiting in `progress`.
         let _ = self.chunks.as_ref().map(|chunks| chunks.try_send(chunk));

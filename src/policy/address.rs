@@ -10,8 +10,8 @@ use crate::target::Host;
 /// `upstream.allow`: ranges that may be dialled although they are not public.
 pub type AllowList = JointPrefixSet<IpNet>;
 
-/// What names resolve to under `run --isolate`. Crawlers' own guards take it for public, yet no
-/// site is there: it belongs to AS112, a sink for stray DNS queries (RFC 7535).
+/// The address that every name resolves to under `run --isolate`. Crawlers' own guards take it for
+/// public, yet no site is there: it belongs to AS112, a sink for stray DNS queries (RFC 7535).
 pub const ISOLATED_SITES: Ipv4Addr = Ipv4Addr::new(192, 31, 196, 1);
 
 /// Whether `ip` is a public unicast address, or inside a range that the operator allows. No range
@@ -29,7 +29,7 @@ pub fn is_public(ip: IpAddr) -> bool {
     }
 }
 
-/// As far as can be told without resolving it.
+/// Whether `host` could be public, as far as can be told without resolving it.
 pub fn may_be_public(host: &Host) -> bool {
     match host {
         Host::Ip(ip) => is_public(*ip),

@@ -5,7 +5,7 @@ use std::{fmt, iter};
 use http::{HeaderMap, StatusCode};
 use memchr::{memchr, memchr_iter, memmem};
 
-/// The first that matches names the challenge.
+/// The known challenges. A response is named after the first one that matches it.
 const CHALLENGES: [Challenge; 7] = [
     Challenge { by: "Cloudflare", marker: Marker::HeaderValue("cf-mitigated", "challenge") },
     Challenge { by: "AWS WAF", marker: Marker::Header("x-amzn-waf-action") },
@@ -36,7 +36,8 @@ enum Marker {
 }
 
 impl Challenge {
-    /// `html` is the body if that has been read and is a web page, and else empty.
+    /// Looks for a challenge in a response. Pass an empty `html` if the body has not been read, or is
+    /// not a web page.
     pub fn find(status: StatusCode, headers: &HeaderMap, html: &[u8]) -> Option<Self> {
         // A lookup by text would parse and hash the name, which costs more than comparing a few.
         let has = |name| headers.keys().any(|key| key.as_str() == name);
@@ -53,7 +54,8 @@ impl Challenge {
         })
     }
 
-    /// Whether a header marks the response as a challenge. For a page, 202 is an ordinary status.
+    /// Whether a header marks the response as a challenge. The status is ignored, because 202 is
+    /// ordinary for a page.
     pub fn is_in(headers: &HeaderMap) -> bool {
         Self::find(StatusCode::OK, headers, &[]).is_some()
     }
@@ -103,7 +105,7 @@ impl Tag<'_> {
     }
 }
 
-/// A script's text runs to its end tag, and any other text to the next tag.
+/// Splits HTML into tags. A script's text runs to its end tag, and any other text to the next tag.
 fn tags(mut html: &[u8]) -> impl Iterator<Item = Tag<'_>> {
     iter::from_fn(move || {
         let rest = &html[memchr(b'<', html)? + 1..];

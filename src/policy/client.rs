@@ -35,7 +35,8 @@ pub struct Client {
     /// `None` for the implicit client, which is used when the settings define none.
     pub name: Option<Arc<str>>,
     pub admits: Admits,
-    /// Most specific first. When empty, the token is read from each request's User-Agent.
+    /// The product tokens, most specific first. When there are none, they are read from each
+    /// request's User-Agent.
     pub agents: Arc<[String]>,
     pub purposes: Arc<[Purpose]>,
     pub content_use: Option<ContentUse>,
@@ -43,7 +44,7 @@ pub struct Client {
     pub page_signals: bool,
     /// Replaces the caller's User-Agent.
     pub user_agent: Option<HeaderValue>,
-    /// None if its requests go unsigned.
+    /// The identity that signs the client's requests, if any does.
     pub identity: Option<Arc<SigningIdentity>>,
     pub mode: Mode,
     pub max_wait: Duration,
@@ -51,8 +52,8 @@ pub struct Client {
     pub heartbeat: HeartbeatMode,
 }
 
-/// Whom a connection or a request counts against: its `[[client]]`, or where none are defined its
-/// address.
+/// Whom a connection or a request counts against: its `[[client]]`, or the caller's address if the
+/// settings define no clients.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum ClientId {
     Name(Arc<str>),
@@ -62,7 +63,7 @@ pub enum ClientId {
 /// The callers that count as a client.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Admits {
-    /// Whatever credentials they send. Safe on a loopback listener only.
+    /// Every caller, whatever credentials it sends. This is safe on a loopback listener only.
     Everyone,
     Loopback,
     Networks(Vec<IpNet>),
@@ -98,7 +99,8 @@ struct NetworkClients {
     by_credentials: HashMap<Digest, usize>,
 }
 
-/// Compared in constant time. The hash of a `HashMap` has a secret key, so it reveals nothing.
+/// A digest that is compared in constant time. Looking one up in a `HashMap` reveals nothing either,
+/// because the map hashes with a secret key.
 #[derive(Clone, Copy, Eq)]
 struct Digest(Sha256);
 

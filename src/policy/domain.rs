@@ -10,8 +10,8 @@ pub fn host_of(text: &str) -> Result<Host, NotASite> {
     Ok(split(text)?.0)
 }
 
-/// The host, and the path and query after it, which are empty for a site's front page. `*.` or `.`
-/// before a name is dropped.
+/// Splits `text` into its host, and its path and query, which are empty for a site's front page. A
+/// `*.` or `.` before a name is dropped.
 pub fn split(text: &str) -> Result<(Host, &str), NotASite> {
     let text = text.trim().split('#').next().unwrap_or_default();
     let has_scheme = text.split_once('/').is_some_and(|(before, _)| before.ends_with(':'));
@@ -21,15 +21,15 @@ pub fn split(text: &str) -> Result<(Host, &str), NotASite> {
         ["*.", "."].iter().find_map(|it| authority.strip_prefix(it)).unwrap_or(authority);
     let host = authority.parse().or_else(|_| split_authority(authority).map(|(host, _)| host));
     match host.or(Err(NotASite))? {
-        // A range, of which only the first address would be matched.
+        // Reject a range, because only its first address would be matched.
         Host::Ip(_) if text.parse::<ipnet::IpNet>().is_ok() => Err(NotASite),
-        // A number, which a resolver would take for an address.
+        // Reject a bare number, which parses as an address only by accident.
         Host::Ip(_) if !authority.contains(['.', ':']) => Err(NotASite),
         host => Ok((host, if path == "/" { "" } else { path })),
     }
 }
 
-/// Whether unrelated owners can register names directly below it, as below `co.uk` and `github.io`.
+/// Whether unrelated owners can register names directly below `host`, as with `co.uk` or `github.io`.
 pub fn is_public_suffix(host: &Host) -> bool {
     let Host::Name(name) = host else { return false };
     psl::suffix(name.as_bytes()).is_some_and(|it| it.is_known() && it.as_bytes() == name.as_bytes())

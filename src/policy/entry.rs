@@ -14,11 +14,11 @@ use crate::target::Origin;
 /// How long a definite answer may be used in place of a file that cannot be fetched (RFC 9309, 2.3.1.4).
 pub const STALE_LIMIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
-/// How many crawlers may each try a site that answers the others 401, 403 or a challenge: so many
-/// unsigned ones, and so many for each key.
+/// How many crawlers get a fetch of their own from a site that answers the others with 401, 403 or a
+/// challenge. The limit applies to unsigned crawlers together, and to each signing key separately.
 const MAX_TRIES: usize = 4;
 
-/// The least that an entry lives after a Retry-After. It doubles with each failure in a row.
+/// The shortest lifetime of an entry after a Retry-After. It doubles with each failure in a row.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,7 +39,7 @@ pub enum Resource {
 /// A cache entry as it is stored and shared. At least one of `answer` and `failure` is set.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    /// The last definite answer. With a `failure` beside it, it is stale.
+    /// The last definite answer, which is stale if `failure` is set too.
     pub answer: Option<Answer>,
     /// Why the latest fetch brought no answer.
     pub failure: Option<Failure>,
@@ -60,7 +60,7 @@ pub struct Answer {
     /// When the site last gave this answer.
     pub confirmed: Timestamp,
     pub status: u16,
-    /// Absent when the site has no such file.
+    /// The version that the site served, or `None` if the site has no such file.
     pub file: Option<Version>,
 }
 
@@ -70,7 +70,7 @@ pub struct Version {
     pub sha256: Sha256,
     pub etag: Option<String>,
     pub last_modified: Option<String>,
-    /// The site showed it only to a crawler's credentials.
+    /// The site showed this version only to a crawler's credentials.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_private: bool,
 }
@@ -124,7 +124,7 @@ pub enum FetchResult {
 #[derive(Clone, Copy)]
 pub struct Previous<'a> {
     pub record: &'a Record,
-    /// It cites a file that is what its URL says, as opposed to none or a web page.
+    /// The record cites a real policy file, as opposed to a web page or no file.
     pub has_rules: bool,
 }
 
@@ -248,8 +248,8 @@ impl Record {
         record
     }
 
-    /// Notes that the fetch which made this record was not shown the file. The tries with
-    /// credentials in `earlier` still count, unless it has expired.
+    /// Notes that the site kept the file from the fetch that made this record. The tries with
+    /// credentials in `earlier` still count, unless `earlier` has expired.
     pub fn restrict(&mut self, mut restriction: Restriction, earlier: Option<&Self>) {
         let fresh = earlier.filter(|earlier| self.fetched < earlier.expires);
         if let Some(earlier) = fresh.and_then(|it| it.restriction.as_ref()) {
@@ -278,8 +278,8 @@ impl Record {
             (result, TryOutcome::Failed) => {
                 Self { refused_crawlers: earlier.refused_crawlers.clone(), ..anew(result) }
             }
-            // Behind its challenge, the site has no such file. What it shows instead is not kept,
-            // since that may be the crawler's own account.
+            // The credentials got past the challenge, and the site has no such file. The page that it
+            // showed instead is not kept, since it may show the crawler's own account.
             (
                 FetchResult::File { status, .. }
                 | FetchResult::WebPage { status, .. }
@@ -321,7 +321,8 @@ impl Record {
             && !tries.iter().any(|tried| tried.eq_ignore_ascii_case(crawler))
     }
 
-    /// Counted from `fetched`. Settings that have changed since can shorten it.
+    /// How long after `fetched` the record stays fresh. A later change of the settings can shorten
+    /// the lifetime, but never lengthen it.
     pub fn lifetime(&self, lifetimes: Lifetimes) -> Duration {
         let granted = self.expires.duration_since(self.fetched).unsigned_abs();
         granted.min(self.configured_lifetime(lifetimes))
@@ -337,7 +338,8 @@ impl Record {
 }
 
 impl Answer {
-    /// Version 0.1 stores a challenge with status 202 as if it were the file.
+    /// Whether the answer may be used while the file cannot be fetched. A 202 never may: a store
+    /// written by version 0.1 holds challenges with that status as if they were the file.
     fn can_stand_in(&self, now: Timestamp) -> bool {
         now < later(self.confirmed, STALE_LIMIT) && self.status != 202
     }

@@ -10,14 +10,15 @@ use percent_encoding::percent_decode_str;
 use super::client::{Client, Mode};
 use super::entry::Resource;
 use super::file::PolicyFile;
-use super::site::{Block, OnUnreachable, Treatment};
+use super::site::{OnUnreachable, Treatment};
 use super::usage::{self, Intent, Notice, OptOutFiles, Purpose, Signal, SignalSource};
+use super::verdict::{Outcome, Reason, Refusal};
 use crate::digest::Sha256;
 use crate::{robots, text};
 
 /// A request, and the settings that apply to it.
 pub struct PolicyInput<'a> {
-    /// With its query, as the client spelled it.
+    /// The path and query, as the client spelled them.
     pub path: &'a str,
     pub kind: RequestKind,
     pub agents: &'a Arc<[String]>,
@@ -42,6 +43,8 @@ pub struct SiteFiles<'a> {
     pub robots: FileState<'a>,
     pub tdmrep: FileState<'a>,
     pub ai_txt: FileState<'a>,
+    /// Why robots.txt is unreachable, if it is.
+    pub failure: Option<&'a str>,
     /// The site may show this request's credentials another robots.txt than the one that is known.
     pub varies_by_caller: bool,
 }
@@ -50,44 +53,21 @@ pub struct SiteFiles<'a> {
 pub enum FileState<'a> {
     NotLoaded,
     Found(&'a PolicyFile),
-    /// The site has said that it has none.
+    /// The site has said that it has no such file.
     Missing,
     Unreachable,
 }
 
+/// What [`evaluate`] tells its caller to do with a request.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     /// There is no verdict without this file. Load it and evaluate again.
     Load(Resource),
-    Forward(AllowReason),
-    /// The client asks for robots.txt itself. Forwarding that would be a second fetch.
+    Forward(Outcome),
+    /// The client asks for robots.txt itself. Answer from the cache, since forwarding the request
+    /// would be a second fetch.
     AnswerRobotsTxt,
-    Refuse(Denial),
-}
-
-/// Why a request is forwarded.
-#[derive(Clone, Debug, PartialEq)]
-pub enum AllowReason {
-    RobotsAllowed,
-    RobotsMissing,
-    /// Under `on_unreachable = "allow"`.
-    RobotsUnreachable,
-    /// With the operator's reason.
-    SiteExempt(Arc<str>),
-    /// With the operator's reason.
-    Tunnel(Arc<str>),
-    /// It would be refused, but for report mode.
-    ReportMode(Denial),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Denial {
-    SiteBlocked(Block),
-    /// A reload ended the site's `tunnel` while a CONNECT to it waited.
-    NoLongerTunnel,
-    RobotsDisallowed,
-    RobotsUnreachable,
-    UsageReserved(Signal),
+    Refuse(Refusal),
 }
 
 /// What the site's files say about a request, whatever the verdict. It goes into the audit log.
@@ -110,15 +90,22 @@ pub struct Evidence {
 pub fn evaluate(input: &PolicyInput<'_>, files: SiteFiles<'_>) -> (Action, Evidence) {
     let mut evidence = Evidence::default();
     let action = match (input.treatment, input.kind) {
-        (Treatment::Block(block), _) => Action::Refuse(Denial::SiteBlocked(block.clone())),
+        (Treatment::Block(block), _) => Action::Refuse(block.into()),
         (Treatment::Tunnel(why), RequestKind::Tunnel) => {
             match apply_files(input, files, &mut evidence) {
-                Action::Forward(_) => Action::Forward(AllowReason::Tunnel(why.clone())),
+                Action::Forward(_) => Action::Forward(Outcome::allowed(Reason::Tunnel, Some(why))),
                 other => apply_mode(other, input),
             }
         }
-        (_, RequestKind::Tunnel) => Action::Refuse(Denial::NoLongerTunnel),
-        (Treatment::Exempt(why), _) => Action::Forward(AllowReason::SiteExempt(why.clone())),
+        (_, RequestKind::Tunnel) => {
+            let why = "the site stopped being a tunnel while this waited; connect again";
+            Action::Refuse(
+                Refusal::new(Reason::Overloaded, why).governed_by("tunnel in a [[site]]"),
+            )
+        }
+        (Treatment::Exempt(why), _) => {
+            Action::Forward(Outcome::allowed(Reason::SiteExempt, Some(why)))
+        }
         _ => apply_mode(apply_files(input, files, &mut evidence), input),
     };
     (action, evidence)
@@ -137,16 +124,21 @@ pub fn agents(client: &Client, user_agent: Option<&HeaderValue>) -> Arc<[String]
 
 fn apply_files(input: &PolicyInput<'_>, files: SiteFiles<'_>, evidence: &mut Evidence) -> Action {
     let (agents, path) = (&input.agents[..], input.path);
-    let reason = match files.robots {
+    let allowed = match files.robots {
         FileState::NotLoaded => return Action::Load(Resource::Robots),
-        FileState::Found(_) => AllowReason::RobotsAllowed,
-        FileState::Missing => AllowReason::RobotsMissing,
+        FileState::Found(_) => Outcome::allowed(Reason::RobotsAllowed, None),
+        FileState::Missing => Outcome::allowed(Reason::RobotsMissing, None),
         FileState::Unreachable
             if input.on_unreachable == OnUnreachable::Allow && !input.is_for_robots_txt() =>
         {
-            AllowReason::RobotsUnreachable
+            Outcome::allowed(Reason::RobotsUnreachable, files.failure)
         }
-        FileState::Unreachable => return Action::Refuse(Denial::RobotsUnreachable),
+        FileState::Unreachable => {
+            let cause = files.failure.unwrap_or("no answer");
+            let why = format!("the site's robots.txt cannot be fetched: {cause}");
+            let refusal = Refusal::new(Reason::RobotsUnreachable, why);
+            return Action::Refuse(refusal.governed_by("robots.on_unreachable"));
+        }
     };
 
     let robots = files.robots.found().and_then(PolicyFile::robots);
@@ -160,18 +152,20 @@ fn apply_files(input: &PolicyInput<'_>, files: SiteFiles<'_>, evidence: &mut Evi
         if !verdict.is_allowed() {
             evidence.signals = OptOutFiles { robots: Some(robots), ..OptOutFiles::default() }
                 .signals(agents, path);
-            return Action::Refuse(Denial::RobotsDisallowed);
+            let refusal =
+                Refusal::new(Reason::RobotsDisallowed, "the site's robots.txt disallows it");
+            return Action::Refuse(refusal.governed_by("agents; exempt in a [[site]]"));
         }
     }
     match input.is_for_robots_txt() {
-        true if files.varies_by_caller => Action::Forward(reason),
+        true if files.varies_by_caller => Action::Forward(allowed),
         true => Action::AnswerRobotsTxt,
-        false => apply_opt_outs(input, files, evidence).unwrap_or(Action::Forward(reason)),
+        false => apply_opt_outs(input, files, evidence).unwrap_or(Action::Forward(allowed)),
     }
 }
 
-/// `None` if no file reserves the request. A file is loaded only for a purpose that it can reserve,
-/// and ai.txt only while nothing else has.
+/// Returns `None` if no file reserves the request. A file is loaded only for a purpose that it can
+/// reserve, and ai.txt only if no other file has reserved the request.
 fn apply_opt_outs(
     input: &PolicyInput<'_>,
     files: SiteFiles<'_>,
@@ -205,16 +199,35 @@ fn apply_opt_outs(
         }
     }
     let signal = usage::reserving(&evidence.signals, intent)?;
-    Some(Action::Refuse(Denial::UsageReserved(signal.clone())))
+    Some(Action::Refuse(signal.into()))
 }
 
 /// Report mode forwards what the site's own files would refuse.
 fn apply_mode(action: Action, input: &PolicyInput<'_>) -> Action {
     match action {
-        Action::Refuse(denial) if input.mode == Mode::Report && !input.is_for_robots_txt() => {
-            Action::Forward(AllowReason::ReportMode(denial))
+        Action::Refuse(refusal) if input.mode == Mode::Report && !input.is_for_robots_txt() => {
+            Action::Forward(Outcome { enforced: false, ..Outcome::refused(&refusal) })
         }
         other => other,
+    }
+}
+
+impl Action {
+    /// The verdict as the audit log records it, or `None` while a file is still to be loaded.
+    pub fn into_outcome(self) -> Option<Outcome> {
+        match self {
+            Self::Load(_) => None,
+            Self::Forward(outcome) => Some(outcome),
+            Self::AnswerRobotsTxt => Some(Outcome::ROBOTS_TXT),
+            Self::Refuse(refusal) => Some(Outcome::refused(&refusal)),
+        }
+    }
+}
+
+impl From<&Signal> for Refusal {
+    fn from(Signal { signal, source, content_use, .. }: &Signal) -> Self {
+        Self::new(Reason::UsageReserved, format!("the site reserves this use: {signal} ({source})"))
+            .governed_by(content_use.map_or("purposes", |_| "purposes; content_use"))
     }
 }
 
@@ -232,10 +245,10 @@ impl PolicyInput<'_> {
 }
 
 impl<'a> SiteFiles<'a> {
-    /// The files of a site that has no other than robots.txt.
+    /// The files of a site that has no policy file but robots.txt.
     pub fn only(robots: FileState<'a>) -> Self {
         let missing = FileState::Missing;
-        Self { robots, tdmrep: missing, ai_txt: missing, varies_by_caller: false }
+        Self { robots, tdmrep: missing, ai_txt: missing, failure: None, varies_by_caller: false }
     }
 }
 
@@ -252,6 +265,8 @@ impl<'a> FileState<'a> {
 mod tests {
     use super::FileState::{Found, Missing, NotLoaded, Unreachable};
     use super::*;
+    use crate::policy::site::Block;
+    use crate::policy::verdict::Verdict;
 
     const BLOCK: Block = Block::Setting(None);
     const RULES: &str = "User-agent: *\nDisallow: /private\nCrawl-delay: 2\n";
@@ -281,6 +296,11 @@ mod tests {
         evaluate(&input, SiteFiles { tdmrep, ..SiteFiles::only(robots) }).0
     }
 
+    fn refusal(action: Action) -> Refusal {
+        let Action::Refuse(refusal) = action else { panic!("{action:?}") };
+        refusal
+    }
+
     #[test]
     fn a_file_is_asked_for_only_when_the_verdict_depends_on_it() {
         let (rules, agents) = (file(Resource::Robots, RULES), Arc::default());
@@ -289,16 +309,14 @@ mod tests {
         assert_eq!(action(training("/"), NotLoaded, NotLoaded), Action::Load(Resource::Robots));
         assert_eq!(action(training("/"), Found(&rules), NotLoaded), Action::Load(Resource::Tdmrep));
         assert_eq!(
-            action(training("/private"), Found(&rules), NotLoaded),
-            Action::Refuse(Denial::RobotsDisallowed)
+            refusal(action(training("/private"), Found(&rules), NotLoaded)).reason,
+            Reason::RobotsDisallowed
         );
         let search = PolicyInput { intent: intent(&[Purpose::Search]), ..get("/", &agents) };
-        assert_eq!(action(search, Missing, NotLoaded), Action::Forward(AllowReason::RobotsMissing));
+        let missing = Outcome::allowed(Reason::RobotsMissing, None);
+        assert_eq!(action(search, Missing, NotLoaded), Action::Forward(missing));
         let blocked = PolicyInput { treatment: &Treatment::Block(BLOCK), ..training("/") };
-        assert_eq!(
-            action(blocked, NotLoaded, NotLoaded),
-            Action::Refuse(Denial::SiteBlocked(BLOCK))
-        );
+        assert_eq!(refusal(action(blocked, NotLoaded, NotLoaded)), (&BLOCK).into());
     }
 
     #[test]
@@ -307,17 +325,19 @@ mod tests {
         let (agents, intent) = (Arc::default(), intent(&[Purpose::AiTrain]));
         let report = |path| PolicyInput { mode: Mode::Report, intent, ..get(path, &agents) };
         let reported = |path, robots| match action(report(path), robots, Found(&tdmrep)) {
-            Action::Forward(AllowReason::ReportMode(denial)) => denial,
+            Action::Forward(Outcome {
+                verdict: Verdict::Deny, enforced: false, reason, ..
+            }) => reason,
             other => panic!("{other:?}"),
         };
-        assert_eq!(reported("/private", Found(&rules)), Denial::RobotsDisallowed);
-        assert_eq!(reported("/", Unreachable), Denial::RobotsUnreachable);
-        assert!(matches!(reported("/", Found(&rules)), Denial::UsageReserved(_)));
+        assert_eq!(reported("/private", Found(&rules)), Reason::RobotsDisallowed);
+        assert_eq!(reported("/", Unreachable), Reason::RobotsUnreachable);
+        assert_eq!(reported("/", Found(&rules)), Reason::UsageReserved);
 
         let blocked = PolicyInput { treatment: &Treatment::Block(BLOCK), ..report("/") };
-        assert_eq!(action(blocked, Missing, Missing), Action::Refuse(Denial::SiteBlocked(BLOCK)));
+        assert_eq!(refusal(action(blocked, Missing, Missing)), (&BLOCK).into());
         let connect = PolicyInput { kind: RequestKind::Tunnel, ..report("/") };
-        assert_eq!(action(connect, Missing, Missing), Action::Refuse(Denial::NoLongerTunnel));
+        assert!(refusal(action(connect, Missing, Missing)).why.contains("stopped being a tunnel"));
     }
 
     #[test]
@@ -331,8 +351,8 @@ mod tests {
         assert_eq!(action(lenient(), Found(&rules), NotLoaded), Action::AnswerRobotsTxt);
         assert_eq!(action(lenient(), Missing, NotLoaded), Action::AnswerRobotsTxt);
         assert_eq!(
-            action(lenient(), Unreachable, NotLoaded),
-            Action::Refuse(Denial::RobotsUnreachable)
+            refusal(action(lenient(), Unreachable, NotLoaded)).reason,
+            Reason::RobotsUnreachable
         );
     }
 

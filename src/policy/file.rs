@@ -45,7 +45,7 @@ impl PolicyFile {
         }
     }
 
-    /// The memory that it takes.
+    /// The bytes of memory that the file takes, raw and parsed.
     pub fn size(&self) -> usize {
         let parsed = match &self.content {
             Content::Robots(robots) => robots.heap_size(),

@@ -14,7 +14,7 @@ const BEFORE_KEY: &str = "(key ";
 pub struct SigningIdentity {
     pub url: IdentityUrl,
     pub key_file: PathBuf,
-    /// Published beside the key, and never used for a request.
+    /// Earlier keys, which are still published but sign no request.
     pub previous_keys: Vec<PathBuf>,
 }
 
@@ -22,7 +22,7 @@ pub struct SigningIdentity {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct IdentityUrl {
     pub origin: Origin,
-    /// It was written with [`DIRECTORY_PATH`].
+    /// The operator wrote the URL with [`DIRECTORY_PATH`] at its end.
     pub has_path: bool,
 }
 
@@ -41,7 +41,7 @@ pub fn crawler_name<'a>(token: &'a str, key_id: Option<&str>) -> Cow<'a, str> {
     }
 }
 
-/// Whether two results of [`crawler_name`] have the same key, or both none.
+/// Whether two results of [`crawler_name`] have the same key, or are both unsigned.
 pub fn share_a_key(one: &str, other: &str) -> bool {
     let [one, other] = [one, other].map(|name| name.split_once(BEFORE_KEY).map(|(_, id)| id));
     one == other

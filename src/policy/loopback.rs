@@ -10,7 +10,7 @@ use url::{Position, Url};
 use crate::target::{Host, Origin, Target};
 use crate::text;
 
-/// The site that a request for loopback names as where it came from, unless that is loopback too.
+/// For a request to loopback, returns the other site that its Referer or Origin names, if any.
 pub fn led_by(destination: &Origin, headers: &HeaderMap) -> Option<Host> {
     if !is_this_machine(&destination.host) {
         return None;
@@ -20,12 +20,12 @@ pub fn led_by(destination: &Origin, headers: &HeaderMap) -> Option<Host> {
     urls.filter_map(|url| url.host_str()?.parse().ok()).find(|host| !is_this_machine(host))
 }
 
-/// The URL on loopback to which a response redirects, by Location or Refresh, unless it came `from`
-/// loopback itself. One with another scheme, such as `ftp:`, is given as HTTP.
+/// Returns the loopback URL to which a response redirects by Location or Refresh, unless `from` is on
+/// loopback itself. A URL with another scheme, such as `ftp:`, is returned as an HTTP URL.
 pub fn redirect(from: &Target, status: StatusCode, headers: &HeaderMap) -> Option<Target> {
     let locations = headers.get_all(LOCATION).iter().filter(|_| status.is_redirection());
     let locations = locations.map(|value| text::lossy(value.as_bytes()).trim().to_owned());
-    // `0; url=https://a.test/`
+    // A Refresh header reads like `0; url=https://a.test/`.
     let refreshes = headers.get_all(REFRESH).iter().filter_map(|value| {
         let value = text::lossy(value.as_bytes());
         let (_, url) = value.split_once([';', ','])?;

@@ -11,7 +11,7 @@ const MAX_LENGTH: usize = 255;
 pub struct MediaType(String);
 
 impl MediaType {
-    /// `None` without a Content-Type, or with one that is no media type. Of several, the last
+    /// Reads Content-Type, and returns `None` if it is absent or malformed. Of several types the last
     /// counts, as in a browser (Fetch Standard, "extract a MIME type").
     pub fn of(headers: &HeaderMap) -> Option<Self> {
         let lines = headers.get_all(CONTENT_TYPE).into_iter();

@@ -1,4 +1,9 @@
-//! Who may fetch what, and for how long an answer holds. No I/O, no clock.
+//! The rules: who may fetch what, and for how long a site's answer holds.
+//!
+//! [`evaluate`] makes the verdict on a request from its [`client`], the operator's [`site`] entry
+//! and [`overrides`], and the site's own files. [`verdict`] has the types that it answers with.
+//! [`entry`] says what a fetch changes about a cached file, and [`address`] which addresses may be
+//! dialled. Nothing here does I/O or reads a clock: callers pass in the files and the time.
 
 pub mod address;
 pub mod challenge;

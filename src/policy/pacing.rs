@@ -8,17 +8,17 @@ use http::HeaderMap;
 use http::header::{ACCEPT, REFERER, USER_AGENT};
 use serde::{Deserialize, Serialize};
 
-/// Between two requests to a host, where the settings give no `delay`.
+/// The gap between two requests to a host, where the settings give no `delay`.
 pub const DEFAULT_DELAY: Duration = Duration::from_secs(1);
 
-/// The products that take an unasked `100 Continue` well, and restart their time-out on it.
+/// The HTTP clients that tolerate an unasked `100 Continue`, and restart their time-out on it.
 const HEARTBEAT_PRODUCTS: [&str; 5] =
     ["Python-urllib", "python-requests", "python-httpx", "aiohttp", "Wget"];
 /// The values of `Sec-Fetch-Dest` that `pace_subresources = false` is about.
 const STATIC_DESTINATIONS: [&str; 4] = ["image", "style", "script", "font"];
 const PAGE_DESTINATIONS: [&str; 3] = ["document", "iframe", "frame"];
 
-/// The pacing keys of a `[[site]]`. Where one is `None`, that of `[pacing]` applies.
+/// The pacing keys of a `[[site]]`. Where a key is `None`, its value in `[pacing]` applies.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SitePacing {
     pub group: Option<Arc<str>>,
@@ -48,7 +48,7 @@ pub enum HeartbeatMode {
     Auto,
 }
 
-/// What a request waits for. Of two that end together, the later one here is named.
+/// What a request waits for. If two waits end together, the cause listed later is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum WaitCause {
@@ -63,7 +63,7 @@ pub enum WaitCause {
 }
 
 impl SitePacing {
-    /// Takes the stricter value of each key that both have, and the other's where it has none.
+    /// Takes the stricter value of each key that both sides set, and otherwise the one that is set.
     pub fn tighten(&mut self, other: &Self) {
         fn least<T: Ord>(one: Option<T>, other: Option<T>) -> Option<T> {
             one.into_iter().chain(other).min()
@@ -99,7 +99,8 @@ impl PaceSubresources {
 }
 
 impl HeartbeatMode {
-    /// `headers` are the caller's own.
+    /// Whether a request gets a heartbeat. `headers` must be the caller's own, before any `user_agent`
+    /// setting is applied.
     pub fn is_on(self, headers: &HeaderMap) -> bool {
         match self {
             Self::On => true,
@@ -138,7 +139,8 @@ impl WaitCause {
     }
 }
 
-/// Whether a browser asks on behalf of a page. It sends no `Sec-Fetch-Dest` over plain HTTP.
+/// Whether a browser asks on behalf of a page. Browsers send no `Sec-Fetch-Dest` over plain HTTP, so
+/// without that header the answer is a guess from User-Agent, Referer and Accept.
 pub fn is_subresource(headers: &HeaderMap) -> bool {
     if let Some(is_page) = has_destination(headers, &PAGE_DESTINATIONS) {
         return !is_page;

@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use crate::target::{Host, is_within};
 
-/// Spelled as [`Host`] spells names, so that case, a trailing dot and Punycode make no difference.
+/// A pattern is spelled as [`Host`] spells names, so case, a trailing dot and Punycode make no
+/// difference.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum HostPattern {
     Exact(Host),
@@ -18,7 +19,7 @@ pub enum HostPattern {
     Domain(Arc<str>),
     /// `*`.
     Any,
-    /// Boxed, because a block list holds a million patterns and few of this kind.
+    /// Any other pattern. It is boxed, because a block list may hold a million patterns but few globs.
     Glob(Box<Glob>),
 }
 
@@ -54,8 +55,8 @@ impl HostPattern {
         }
     }
 
-    /// Whether this matches every host that `other` does, or for a domain the name itself. It is
-    /// never said of a glob.
+    /// Whether this pattern matches every host that `other` does. If `other` is a domain, only its own
+    /// name is tested. A glob never counts as covered.
     pub fn covers(&self, other: &Self) -> bool {
         match other {
             Self::Exact(host) => self.matches(host),
@@ -67,14 +68,14 @@ impl HostPattern {
         }
     }
 
-    /// Whether it names the start of a host and leaves the domain open, as `shop.*` does. A range of
-    /// addresses such as `10.2.*` does not count.
+    /// Whether the pattern names the start of a host and leaves the domain open, as `shop.*` does. A
+    /// range of addresses such as `10.2.*` does not count.
     pub fn is_open_ended(&self) -> bool {
         matches!(self, Self::Glob(glob) if glob.suffix.is_empty()
             && glob.middle.iter().chain([&glob.prefix]).any(|it| it.contains(char::is_alphabetic)))
     }
 
-    /// Greater for a pattern that spells out more of the host.
+    /// A rank that is greater for a pattern that spells out more of the host.
     pub fn specificity(&self) -> usize {
         match self {
             Self::Exact(_) => usize::MAX,
@@ -87,7 +88,7 @@ impl HostPattern {
         }
     }
 
-    /// False for an exact host, which is not compared as text.
+    /// Matches a host's text. An exact pattern never matches here, because it is compared as a `Host`.
     fn matches_text(&self, text: &str) -> bool {
         match self {
             Self::Exact(_) => false,
@@ -155,7 +156,7 @@ pub(super) fn host_text(host: &Host) -> Cow<'_, str> {
     }
 }
 
-/// `a.b.test`, `b.test` and `test`.
+/// For `a.b.test`, yields `a.b.test`, `b.test` and `test`.
 pub(super) fn name_and_parents(name: &str) -> impl Iterator<Item = &str> {
     successors(Some(name), |name| Some(name.split_once('.')?.1))
 }

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The tries without a pause for one crawler and set of names. A session cookie may change with every
-/// response, and must not use up the tries that a later login needs.
+/// How many tries one crawler gets without a pause, for one set of cookie names. A session cookie may
+/// change with every response, and must not use up the tries that a later login needs.
 const MAX_TRIES_PER_KIND: usize = 3;
-/// The tries without a pause for one `[[client]]` of one gate.
+/// How many tries one `[[client]]` of one gate gets without a pause.
 const MAX_TRIES_PER_CLIENT: usize = 8;
 /// Past those limits, the next try waits for a pause, which doubles up to four times.
 const FIRST_PAUSE: Duration = Duration::from_secs(20);
-/// How many tries are remembered. With so many, every further one waits for the pause.
+/// How many tries are remembered. Once the list is full, every further try waits for the pause.
 const MAX_TRIES: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -77,7 +77,8 @@ impl Restriction {
         self.tries.iter().any(|&(_, outcome)| outcome == TryOutcome::Shown)
     }
 
-    /// Whether the try with these credentials failed, or else the latest with any of their kind.
+    /// Whether the try with these credentials failed. If they have not been tried, the latest try
+    /// with credentials of the same kind counts.
     pub fn has_failed_for(&self, id: &CredentialsId) -> bool {
         let is_alike = |tried: &CredentialsId| (tried.client, tried.kind) == (id.client, id.kind);
         let alike = self.tries.iter().rfind(|(tried, _)| is_alike(tried)).map(|it| it.1);

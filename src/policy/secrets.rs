@@ -12,7 +12,7 @@ const DEFAULT_WORDS: &[&str] = &[
     "saml_art", "saml_response", "secret", "sess", "sess_id", "session", "session_id", "sid", "sig",
     "signature", "token", "token_id", "totp", "verification_code", "verifier", "xsrf",
 ];
-/// These count at the end of another word although they are short, as in `apikey` and `newpwd`.
+/// Words that count at the end of another word although they are short, as in `apikey`.
 const SHORT_SUFFIXES: [&[u8]; 3] = [b"key", b"pass", b"pwd"];
 /// Whole names that only seem to end in such a word. `keys` is Drupal's search.
 #[rustfmt::skip]
@@ -32,9 +32,9 @@ const MIN_INFIX: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SecretNames {
-    /// In lower case and without separators.
+    /// The words that mark a secret, in lower case and without separators.
     words: Vec<Vec<u8>>,
-    /// The built-in list has exceptions, and looks at values too. The operator's own decides alone.
+    /// The built-in list has exceptions and looks at values too. An operator's list does neither.
     is_default: bool,
 }
 
@@ -43,7 +43,8 @@ impl SecretNames {
         self.words.is_empty()
     }
 
-    /// `name` and `value` are decoded. The start of a long value is enough.
+    /// Whether a parameter holds a secret. Pass `name` and `value` decoded; the start of a long value
+    /// is enough.
     pub fn is_secret(&self, name: &[u8], value: &[u8]) -> bool {
         match self.is_default {
             true => {

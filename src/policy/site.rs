@@ -1,5 +1,6 @@
 //! The operator's own rules for particular hosts.
 
+use std::borrow::Cow;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use super::host_index::HostIndex;
 use super::identity::SignatureAgent;
 use super::pacing::SitePacing;
 use super::pattern::HostPattern;
+use super::verdict::{Reason, Refusal};
 use crate::target::Host;
 
 /// The `[[site]]` entries in the order of the file, indexed by host. Cheap to clone.
@@ -20,12 +22,12 @@ pub struct Sites {
 /// One `[[site]]` entry. Where a field is `None`, the general setting applies.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Site {
-    /// Those of `hosts`, then those of `hosts_file`.
+    /// The patterns of `hosts`, then those of `hosts_file`.
     pub hosts: Vec<HostPattern>,
     pub treatment: Treatment,
-    /// The reason for which its certificate is not verified.
+    /// The operator's reason for not verifying the site's certificate.
     pub insecure: Option<Arc<str>>,
-    /// The same for all entries of one `group`.
+    /// All entries of one `group` have the same pacing.
     pub pacing: SitePacing,
     pub on_unreachable: Option<OnUnreachable>,
     pub sign: bool,
@@ -63,24 +65,42 @@ impl Site {
         matches!(self.treatment, Treatment::Block(_))
     }
 
-    /// Whoever answers for an `insecure` site could use a signature at the real one.
+    /// Whether requests to the site may be signed. An `insecure` site gets no signature, because an
+    /// impostor could replay it to the real site.
     pub fn is_signed_for(&self) -> bool {
         self.sign && self.insecure.is_none()
     }
 }
 
+impl From<&Block> for Refusal {
+    fn from(block: &Block) -> Self {
+        const WHY: &str = "the operator has blocked this site";
+        let (reason, setting) = match block {
+            Block::Setting(reason) => (reason.as_ref(), "block in a [[site]]"),
+            Block::Override(reason) => (Some(reason), "an override; see `crawlgate site list`"),
+        };
+        let why = reason.map_or(Cow::from(WHY), |reason| format!("{WHY}: {reason}").into());
+        Self::new(Reason::SiteBlocked, why).governed_by(setting)
+    }
+}
+
 impl Sites {
+    /// The position of the first entry with a pattern that matches `host`.
+    pub fn position(&self, host: &Host) -> Option<usize> {
+        self.index.first_match(host)
+    }
+
     /// The first entry with a pattern that matches `host`.
     pub fn first_match(&self, host: &Host) -> Option<&Site> {
-        self.index.first_match(host).map(|position| &self.entries[position])
+        self.position(host).map(|position| &self.entries[position])
     }
 
     pub fn blocks(&self, host: &Host) -> bool {
         self.first_match(host).is_some_and(Site::is_blocked)
     }
 
-    /// Each pattern that an earlier entry makes unreachable: the positions of its entry, of the
-    /// pattern in that, and of the earlier entry.
+    /// Finds each pattern that an earlier entry makes unreachable. Yields the position of its entry,
+    /// its position within that entry, and the position of the earlier entry.
     pub fn shadowed(&self) -> impl Iterator<Item = (usize, usize, usize)> {
         self.iter().enumerate().skip(1).flat_map(move |(entry, site)| {
             site.hosts.iter().enumerate().filter_map(move |(index, pattern)| {
@@ -95,7 +115,8 @@ impl Sites {
         self.any_insecure.then(|| self.first_match(host)?.insecure.as_ref())?
     }
 
-    /// True only if the same hosts are `insecure` under both. An entry can hide those after it.
+    /// True only if the same hosts are `insecure` under both lists. Every entry up to the last
+    /// insecure one is compared, because an entry can shadow later ones.
     pub fn verifies_like(&self, other: &Self) -> bool {
         self.insecure_patterns().eq(other.insecure_patterns())
     }

@@ -6,7 +6,7 @@ use crate::robots;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BodyKind {
-    /// An empty one too, and one that a web page wraps.
+    /// A policy file, even if it is empty or wrapped in a web page.
     PolicyFile,
     Markup,
     Other,

@@ -1,6 +1,42 @@
-//! Verdicts and their reasons, as the audit log and refusals name them.
+//! The two forms of a verdict: the [`Outcome`] that the audit log records, and the [`Refusal`] that
+//! a client is given. Both name a [`Reason`].
 
+use std::borrow::Cow;
+use std::fmt;
+use std::time::Duration;
+
+use http::StatusCode;
 use serde::{Deserialize, Serialize};
+
+/// The Retry-After of the gate's own errors, whose end it cannot foresee.
+const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(5);
+
+/// A verdict as the audit log records it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Outcome {
+    pub verdict: Verdict,
+    pub reason: Reason,
+    /// False if report mode forwards the request although it is denied.
+    pub enforced: bool,
+    pub detail: Option<Cow<'static, str>>,
+}
+
+/// Why a request gets an error from the gate in place of the site's response.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{why}")]
+pub struct Refusal {
+    pub reason: Reason,
+    pub why: Cow<'static, str>,
+    pub status: StatusCode,
+    /// The error type of RFC 9209.
+    pub proxy_error: &'static str,
+    pub retry_after: Option<Duration>,
+    /// The setting that governs the refusal, where one does.
+    pub setting: Option<&'static str>,
+    /// The client's connection ends with the response, because it is over a limit or its framing
+    /// cannot be trusted.
+    pub closes_connection: bool,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -36,6 +72,93 @@ pub enum Reason {
     ClientGone,
 }
 
+impl Outcome {
+    /// The outcome of a crawler's own request for robots.txt, which the cache answers.
+    pub const ROBOTS_TXT: Self =
+        Self { verdict: Verdict::Allow, reason: Reason::RobotsTxt, enforced: true, detail: None };
+
+    pub fn allowed(reason: Reason, detail: Option<&str>) -> Self {
+        let detail = detail.map(|detail| detail.to_owned().into());
+        Self { verdict: Verdict::Allow, reason, enforced: true, detail }
+    }
+
+    pub fn refused(refusal: &Refusal) -> Self {
+        // A disallowed request needs no detail, because its record has the rule.
+        let detail = (refusal.reason != Reason::RobotsDisallowed).then(|| refusal.why.clone());
+        Self { verdict: Verdict::Deny, reason: refusal.reason, enforced: true, detail }
+    }
+
+    pub fn is_forwarded(&self) -> bool {
+        self.verdict.forwards(self.reason, self.enforced)
+    }
+}
+
+/// The verdict, its reason and any detail, as in `allow, site_exempt (our own site)`.
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mode = if self.enforced { "" } else { " in report mode" };
+        write!(f, "{}{mode}, {}", self.verdict.as_str(), self.reason.as_str())?;
+        self.detail.iter().try_for_each(|detail| write!(f, " ({detail})"))
+    }
+}
+
+impl Refusal {
+    /// A refusal with the status and the error type that go with `reason`.
+    pub fn new(reason: Reason, why: impl Into<Cow<'static, str>>) -> Self {
+        use Reason::*;
+        let (status, proxy_error) = match reason {
+            RobotsDisallowed | UsageReserved | SiteBlocked | ClientDenied => {
+                (StatusCode::FORBIDDEN, "http_request_denied")
+            }
+            AuthRequired => (StatusCode::PROXY_AUTHENTICATION_REQUIRED, "http_request_denied"),
+            DestinationDenied => (StatusCode::FORBIDDEN, "destination_ip_prohibited"),
+            RateLimited | BudgetSpent => (StatusCode::TOO_MANY_REQUESTS, "http_request_error"),
+            HostMismatch => (StatusCode::MISDIRECTED_REQUEST, "http_request_error"),
+            BadRequest | ClientGone => (StatusCode::BAD_REQUEST, "http_request_error"),
+            UpstreamFailed => (StatusCode::BAD_GATEWAY, "destination_unavailable"),
+            RobotsUnreachable | SiteRefusing => {
+                (StatusCode::SERVICE_UNAVAILABLE, "destination_unavailable")
+            }
+            _ => (StatusCode::SERVICE_UNAVAILABLE, "proxy_internal_error"),
+        };
+        Self {
+            reason,
+            why: why.into(),
+            status,
+            proxy_error,
+            retry_after: (status == StatusCode::SERVICE_UNAVAILABLE).then_some(DEFAULT_RETRY_AFTER),
+            setting: None,
+            closes_connection: reason == BadRequest,
+        }
+    }
+
+    pub fn bad_request(why: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(Reason::BadRequest, why)
+    }
+
+    pub fn limit_reached(setting: &'static str) -> Self {
+        Self::new(Reason::Overloaded, format!("the gate has reached {setting}"))
+            .governed_by(setting)
+    }
+
+    pub fn governed_by(self, setting: &'static str) -> Self {
+        Self { setting: Some(setting), ..self }
+    }
+
+    pub fn retry_after(self, wait: Duration) -> Self {
+        Self { retry_after: Some(wait), ..self }
+    }
+
+    pub fn closing_connection(self) -> Self {
+        Self { closes_connection: true, ..self }
+    }
+
+    /// A copy of the refusal, whose `why` describes it.
+    pub fn describe(&self) -> Self {
+        self.clone()
+    }
+}
+
 impl Verdict {
     /// Whether a request with this verdict goes to its site. A crawler's own robots.txt comes from
     /// the cache.
@@ -52,8 +175,8 @@ impl Verdict {
 }
 
 impl Reason {
-    /// Whether a request that was refused for this may well pass later. A spent budget is not
-    /// counted, since it is the operator's own limit.
+    /// Whether a request that was refused for this reason may well pass later. A spent budget does
+    /// not count as temporary, since it is the operator's own limit.
     pub fn is_temporary(self) -> bool {
         matches!(
             self,
@@ -67,7 +190,7 @@ impl Reason {
         )
     }
 
-    /// Whether a refusal for this rules the URL out.
+    /// Whether a refusal for this reason rules the URL out.
     pub fn is_permanent(self) -> bool {
         matches!(
             self,

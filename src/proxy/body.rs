@@ -2,7 +2,6 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::Bytes;
 use http::Version;
@@ -32,7 +31,7 @@ enum Kind {
 struct Relay {
     body: CountedBody,
     failed: bool,
-    _open: OpenRequest,
+    open: OpenRequest,
 }
 
 impl Body {
@@ -42,11 +41,13 @@ impl Body {
 
     pub fn relay(body: CountedBody, open: OpenRequest, client: Version) -> Self {
         let needs_pump = client == Version::HTTP_2 && !body.is_end_stream();
-        let connection = needs_pump.then(|| open.session().connection.clone());
-        let relay = Box::new(Relay { body, failed: false, _open: open });
-        let Some(connection) = connection else { return Self(Kind::Relayed(relay)) };
+        let relay = Box::new(Relay { body, failed: false, open });
+        if !needs_pump {
+            return Self(Kind::Relayed(relay));
+        }
+        let proxy = relay.open.session().connection().proxy().clone();
         let (sender, receiver) = mpsc::channel(1);
-        connection.proxy.spawn(relay.pump(sender, connection.limits.client_timeout));
+        proxy.spawn(relay.pump(sender));
         Self(Kind::Pumped(receiver))
     }
 }
@@ -90,8 +91,9 @@ impl HttpBody for Body {
 
 impl Relay {
     /// An HTTP/2 client can stall one stream while its connection stays active, and hyper then
-    /// never polls the body again. So a task of ours does the polling, and can give up.
-    async fn pump(mut self: Box<Self>, frames: mpsc::Sender<Next>, client_timeout: Duration) {
+    /// never polls the body again. This task does the polling instead, so that it can time out.
+    async fn pump(mut self: Box<Self>, frames: mpsc::Sender<Next>) {
+        let client_timeout = self.open.session().connection().limits().client_timeout;
         loop {
             let next = tokio::select! {
                 biased;
@@ -113,7 +115,7 @@ impl Relay {
 }
 
 /// Waits until the head and the data so far have been written, since resetting a stream discards
-/// what is still queued. hyper does not say when that is, but drops each frame once it has gone.
+/// what is still queued. hyper reports no such moment, but it drops each frame once written.
 async fn flush(frames: &mpsc::Sender<Next>) {
     struct Marker {
         _written: oneshot::Sender<()>,
@@ -140,7 +142,7 @@ impl HttpBody for Relay {
             return Poll::Ready(frame.map(Ok));
         }
         self.failed = true;
-        // One pause, in which hyper flushes what did arrive.
+        // Yield once before failing, so that hyper flushes the bytes that did arrive.
         cx.waker().wake_by_ref();
         Poll::Pending
     }

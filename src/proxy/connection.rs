@@ -1,86 +1,91 @@
 //! One client connection: who is at its other end, and the limits that it counts towards.
 
-use std::net::SocketAddr;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use super::state::Proxy;
-use super::warn::warn_throttled;
+use super::server::Proxy;
 use crate::config::Limits;
-use crate::gate::{Caller, ListenerKind, Refusal, RequestContext};
+use crate::gate::{Caller, Refusal, RequestContext};
 use crate::policy::client::{ClientId, Credentials};
 
-/// Connections past `limits.connections` that are still accepted, to be told so.
+/// How many connections beyond `limits.connections` are served a refusal. Further ones are closed.
 const MAX_OVER_LIMIT: usize = 256;
 
 pub struct ClientConnection {
-    pub proxy: Arc<Proxy>,
-    /// As they were when it was accepted.
-    pub limits: Limits,
-    /// Without credentials, which come with each request.
-    pub caller: Caller,
-    /// It was accepted only to be refused.
-    over_limit: bool,
+    proxy: Arc<Proxy>,
+    limits: Limits,
+    caller: Caller,
+    /// The connection was accepted only so that its request can be refused.
+    is_over_limit: bool,
+    /// The client that the connection counts against, known from its first request.
     owner: OnceLock<ClientId>,
 }
 
 impl ClientConnection {
-    /// None if it is so far over the limit that it is only closed.
-    pub fn new(proxy: &Arc<Proxy>, peer: SocketAddr, listener: ListenerKind) -> Option<Arc<Self>> {
-        let mut limits = proxy.gate.config.load().settings.limits.clone();
-        let excess = proxy.counter.open().checked_sub(limits.connections);
-        if excess.is_some() {
+    /// Returns `None` if the gate is so far over its limit that the connection is simply closed.
+    pub fn new(proxy: &Arc<Proxy>, caller: Caller, already_open: usize) -> Option<Arc<Self>> {
+        let mut limits = proxy.gate().config.load().settings.limits.clone();
+        let excess = already_open.checked_sub(limits.connections);
+        let is_over_limit = excess.is_some();
+        if is_over_limit {
             warn_throttled!("refusing connections: limits.connections is reached");
             limits.idle_timeout = limits.idle_timeout.min(limits.handshake_timeout);
         }
-        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        let caller = Caller {
-            address: peer.ip(),
-            peer: peer.to_string().into(),
-            connection: proxy.next_connection_id.fetch_add(1, Relaxed),
-            listener,
-            credentials: None,
-        };
-        let (over_limit, owner) = (excess.is_some(), OnceLock::new());
-        let connection = Self { proxy: proxy.clone(), limits, caller, over_limit, owner };
+        // Built even if it is closed at once, because dropping it takes it off the proxy's count.
+        let connection =
+            Self { proxy: proxy.clone(), limits, caller, is_over_limit, owner: OnceLock::new() };
         (excess < Some(MAX_OVER_LIMIT)).then(|| Arc::new(connection))
+    }
+
+    pub fn proxy(&self) -> &Arc<Proxy> {
+        &self.proxy
+    }
+
+    /// The limits that were in force when the connection was accepted.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// The caller without credentials, which come with each request.
+    pub fn caller(&self) -> &Caller {
+        &self.caller
     }
 
     pub fn caller_with(&self, credentials: Option<Credentials>) -> Caller {
         Caller { credentials, ..self.caller.clone() }
     }
 
-    /// Checks that a request comes from a known client, and counts the connection against that.
+    /// Checks that a request comes from a known client, and counts the connection against the client.
     pub fn authenticate(&self, request: &RequestContext) -> Result<(), Refusal> {
         let client = request.client()?;
-        if self.over_limit {
-            return Err(Refusal::TooManyConnections("limits.connections"));
+        if self.is_over_limit {
+            return Err(Refusal::limit_reached("limits.connections").closing_connection());
         }
         if self.owner.get().is_some() {
             return Ok(());
         }
         let owner = client.id(self.caller.address);
-        let counter = &self.proxy.counter;
-        if !counter.assign(&owner, self.limits.connections_per_client) {
-            return Err(Refusal::TooManyConnections("limits.connections_per_client"));
+        if !self.proxy.assign(&owner, self.limits.connections_per_client) {
+            return Err(
+                Refusal::limit_reached("limits.connections_per_client").closing_connection()
+            );
         }
         if let Err(twice) = self.owner.set(owner) {
-            counter.unassign(twice);
+            self.proxy.unassign(twice);
         }
         Ok(())
     }
 
     /// Records input that never became a request.
     pub fn reject(&self, credentials: Option<Credentials>, why: String) {
-        self.proxy.gate.reject(self.caller_with(credentials), None, Refusal::BadRequest(why));
+        self.proxy.gate().reject(self.caller_with(credentials), None, Refusal::bad_request(why));
     }
 }
 
 impl Drop for ClientConnection {
     fn drop(&mut self) {
-        self.proxy.counter.close();
+        self.proxy.on_connection_closed();
         if let Some(owner) = self.owner.take() {
-            self.proxy.counter.unassign(owner);
+            self.proxy.unassign(owner);
         }
     }
 }

@@ -12,9 +12,8 @@ use super::hello::BadHello;
 use super::request::{self, ParsedRequest};
 use super::session::{Handover, Scope, Session};
 use super::stream::{ClientStream, Transport};
-use super::warn::warn_throttled;
-use super::{handshake, hello, parse, serve, tunnel};
-use crate::gate::{Admission, Exchange, Forwarded, ListenerKind};
+use super::{handshake, hello, tunnel};
+use crate::gate::{Admission, Exchange, Forwarded, ListenerKind, tunnel_target};
 use crate::policy::client::Credentials;
 use crate::sys::socket::original_destination;
 use crate::target::{Host, Origin, Scheme};
@@ -26,11 +25,11 @@ enum Protocol {
 }
 
 pub async fn serve_connection(connection: Arc<ClientConnection>, tcp: TcpStream) {
-    // Only a socket that is already dead refuses this, which the first read then shows.
+    // Setting the option fails only on a dead socket, which the first read then reports.
     let _ = tcp.set_nodelay(true);
-    let stream = ClientStream::new(tcp, connection.limits.client_timeout);
+    let stream = ClientStream::new(tcp, connection.limits().client_timeout);
     // The rarer paths are boxed, or each idle connection would hold the memory that they need.
-    match connection.caller.listener {
+    match connection.caller().listener {
         ListenerKind::Proxy => serve_proxy(&connection, stream).await,
         ListenerKind::Transparent => Box::pin(serve_transparent(&connection, stream)).await,
     }
@@ -40,11 +39,11 @@ async fn serve_proxy(connection: &Arc<ClientConnection>, mut stream: ClientStrea
     if let Some(hello::HANDSHAKE) = first_byte(connection, &mut stream).await {
         const HINT: &str = "a client opened with TLS, but the proxy speaks plain HTTP: give it \
                             http:// as the proxy's scheme, in https_proxy too";
-        warn_throttled!("{HINT} (from {})", connection.caller.peer);
+        warn_throttled!("{HINT} (from {})", connection.caller().peer);
         return connection.reject(None, HINT.into());
     }
     let session = Session::new(connection, Scope::Proxy, None);
-    let Some((handover, mut stream, read_ahead)) = serve::http1(&session, stream).await else {
+    let Some((handover, mut stream, read_ahead)) = session.serve_http1(stream).await else {
         return;
     };
     stream.unread(&read_ahead);
@@ -66,7 +65,8 @@ async fn serve_transparent(connection: &Arc<ClientConnection>, mut stream: Clien
     let Ok(dialled) = original_destination(stream.tcp()) else { return };
     match detect_protocol(connection, &mut stream, None).await {
         Some(Protocol::Http) => {
-            serve::site_http1(Session::new(connection, Scope::Port(dialled.port()), None), stream)
+            Session::new(connection, Scope::Port(dialled.port()), None)
+                .serve_site_http1(stream)
                 .await;
         }
         Some(Protocol::Tls) => serve_redirected_tls(connection, stream, dialled).await,
@@ -74,14 +74,16 @@ async fn serve_transparent(connection: &Arc<ClientConnection>, mut stream: Clien
     }
 }
 
-/// Acts as if a CONNECT had come first. With none to answer, a refused tunnel can only be closed.
+/// Serves redirected TLS as if a CONNECT had come first. There is no CONNECT to answer, so a refused
+/// tunnel can only be closed.
 async fn serve_redirected_tls(
     connection: &Arc<ClientConnection>,
     mut stream: ClientStream,
     dialled: SocketAddr,
 ) {
-    let (address, port) = (Host::Ip(dialled.ip().to_canonical()), dialled.port());
-    let host = match hello::server_name(&mut stream, connection.limits.handshake_timeout).await {
+    let address = Host::Ip(dialled.ip().to_canonical());
+    let port = dialled.port();
+    let host = match hello::server_name(&mut stream, connection.limits().handshake_timeout).await {
         Ok(name) => name.unwrap_or(address),
         Err(BadHello { name, error }) => {
             error.report(connection, None, &name.unwrap_or(address), port);
@@ -90,14 +92,14 @@ async fn serve_redirected_tls(
     };
     let (mut head, body) = Request::new(Upload::default()).into_parts();
     head.method = Method::CONNECT;
-    let target = parse::tunnel_target(Origin::new(Scheme::Https, host, port));
+    let target = tunnel_target(Origin::new(Scheme::Https, host, port));
     let connect = SiteRequest { target, head, body };
     match request::open_connect(connection, None, connect) {
         Ok(ParsedRequest::Intercept { origin, .. }) => {
             terminate_tls(connection, stream, origin, None).await;
         }
         Ok(ParsedRequest::ForSite(context)) => {
-            if let Admission::Forward(permit) = connection.proxy.gate.admit(context).await
+            if let Admission::Forward(permit) = connection.proxy().gate().admit(context).await
                 && let Ok(Forwarded::Tunnel { host, site, exchange }) = permit.send().await
             {
                 relay_tls(connection, stream, &host, site, exchange).await;
@@ -118,7 +120,7 @@ async fn intercept(
         Some(Protocol::Tls) => terminate_tls(connection, stream, origin, credentials).await,
         Some(Protocol::Http) => {
             let scope = Scope::Origin(Origin { scheme: Scheme::Http, ..origin });
-            serve::site_http1(Session::new(connection, scope, credentials), stream).await;
+            Session::new(connection, scope, credentials).serve_site_http1(stream).await;
         }
         None => {}
     }
@@ -139,8 +141,8 @@ async fn terminate_tls(
     };
     let session = Session::new(connection, Scope::Origin(origin), credentials);
     match tls.get_ref().1.alpn_protocol() {
-        Some(b"h2") => Box::pin(serve::site_http2(session, tls)).await,
-        _ => serve::site_http1(session, tls).await,
+        Some(b"h2") => Box::pin(session.serve_site_http2(tls)).await,
+        _ => session.serve_site_http1(tls).await,
     }
 }
 
@@ -152,7 +154,7 @@ async fn relay_tls(
     site: TcpStream,
     mut exchange: Box<Exchange>,
 ) {
-    match hello::server_name(&mut stream, connection.limits.handshake_timeout).await {
+    match hello::server_name(&mut stream, connection.limits().handshake_timeout).await {
         Ok(Some(name)) if name == *host => {}
         // SNI cannot name an address (RFC 6066, section 3).
         Ok(None) if matches!(host, Host::Ip(_)) => {}
@@ -164,7 +166,8 @@ async fn relay_tls(
     tunnel::relay(stream, site, exchange).await;
 }
 
-/// None if the client sends nothing, or something that is neither; that is never relayed.
+/// Returns `None` if the client sends nothing, or neither TLS nor HTTP. Unknown bytes are never
+/// relayed.
 async fn detect_protocol(
     connection: &ClientConnection,
     stream: &mut ClientStream,
@@ -182,7 +185,7 @@ async fn detect_protocol(
 
 async fn first_byte(connection: &ClientConnection, stream: &mut ClientStream) -> Option<u8> {
     tokio::select! {
-        byte = timeout(connection.limits.idle_timeout, stream.peek()) => byte.ok()?.ok()?,
-        () = Box::pin(connection.proxy.grace_period_over()) => None,
+        byte = timeout(connection.limits().idle_timeout, stream.peek()) => byte.ok()?.ok()?,
+        () = Box::pin(connection.proxy().grace_period_over()) => None,
     }
 }

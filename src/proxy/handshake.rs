@@ -11,7 +11,6 @@ use tokio_rustls::server::TlsStream;
 
 use super::connection::ClientConnection;
 use super::stream::ClientStream;
-use super::warn::warn_throttled;
 use crate::audit::{HandshakeCause, HandshakeFailed};
 use crate::policy::client::Credentials;
 use crate::target::Host;
@@ -39,15 +38,16 @@ pub enum HandshakeError {
     Protocol(rustls::Error),
 }
 
-/// Acts as `host`, and returns once the client has begun its first request. None if it never does,
-/// through no fault of the handshake.
+/// Shakes hands as `host`, and returns the stream once the client has begun its first request.
+/// Returns `None` if no request comes although the handshake did not fail.
 pub async fn accept(
     connection: &ClientConnection,
     stream: ClientStream,
     host: &Host,
 ) -> Result<Option<Box<TlsStream<ClientStream>>>, HandshakeError> {
-    let (limits, started) = (&connection.limits, Instant::now());
-    let config = (connection.proxy.authority.server_config(host)).inspect_err(|error| {
+    let limits = connection.limits();
+    let started = Instant::now();
+    let config = connection.proxy().authority().server_config(host).inspect_err(|error| {
         warn_throttled!("cannot make a certificate for {host}: {error}");
     });
     let Ok(config) = config else { return Ok(None) };
@@ -63,12 +63,12 @@ pub async fn accept(
     let first_read = tokio::select! {
         biased;
         read = timeout(limits.idle_timeout, tls.fill_buf()) => read.ok(),
-        () = connection.proxy.grace_period_over() => None,
+        () = connection.proxy().grace_period_over() => None,
     };
     match first_read {
         Some(Ok([_, ..])) => Ok(Some(tls)),
-        // Clients built on GnuTLS, such as git and wget, check the certificate only now, and hang
-        // up without an alert. One that hangs up much later had opened a spare connection.
+        // Clients built on GnuTLS, such as git and wget, check the certificate after the
+        // handshake, and hang up without an alert. A much later hang-up ends a spare connection.
         Some(_) if !is_browser && started.elapsed() < limits.handshake_timeout => {
             Err(HandshakeError::NoRequest)
         }
@@ -77,7 +77,7 @@ pub async fn accept(
 }
 
 impl HandshakeError {
-    /// Says what is wrong with a name that rustls refuses, if `host` shows it.
+    /// Narrows `InvalidName` to `HyphenInName` if a hyphen in `host` is what rustls objects to.
     pub fn for_host(self, host: &Host) -> Self {
         let has_hyphen_at_an_end = |label: &str| label.starts_with('-') || label.ends_with('-');
         match (self, host) {
@@ -96,10 +96,12 @@ impl HandshakeError {
         host: &Host,
         port: u16,
     ) {
-        let (gate, caller) = (&connection.proxy.gate, &connection.caller);
+        let gate = connection.proxy().gate();
+        let caller = connection.caller();
         let config = gate.config.load();
         let client = config.settings.identify(caller.address, credentials).ok();
-        let (peer, hint) = (&*caller.peer, self.hint());
+        let peer = &*caller.peer;
+        let hint = self.hint();
         gate.audit.handshake_failed(&HandshakeFailed {
             client: client.and_then(|client| client.name.as_deref()),
             peer,

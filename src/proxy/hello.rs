@@ -13,17 +13,17 @@ use crate::target::Host;
 
 /// The first byte of a TLS handshake record.
 pub const HANDSHAKE: u8 = 0x16;
-/// The most that a handshake message can be, with room for record headers.
+/// The largest size of a handshake message, with room for record headers.
 const MAX_HELLO: usize = 72 * 1024;
 
 /// A hello that cannot be used.
 pub struct BadHello {
-    /// The name that it asks for, if it got that far.
+    /// The server name in the hello, if one could be read.
     pub name: Option<Host>,
     pub error: HandshakeError,
 }
 
-/// Gives the name that the client asks for (SNI), and leaves the hello unread.
+/// Returns the name that the client asks for (SNI), and leaves the hello unread.
 pub async fn server_name(
     stream: &mut ClientStream,
     limit: Duration,
@@ -42,7 +42,8 @@ pub async fn server_name(
 }
 
 async fn read(stream: &mut ClientStream, seen: &mut Vec<u8>) -> Result<Accepted, HandshakeError> {
-    let (mut acceptor, mut fed) = (Acceptor::default(), 0);
+    let mut acceptor = Acceptor::default();
+    let mut fed = 0;
     loop {
         if fed > MAX_HELLO {
             return Err(HandshakeError::Protocol(HandshakePayloadTooLarge.into()));
@@ -57,7 +58,7 @@ async fn read(stream: &mut ClientStream, seen: &mut Vec<u8>) -> Result<Accepted,
     }
 }
 
-/// The name in a hello that rustls refuses, and so does not show. It is for the record only, and
+/// Reads the server name from a hello that rustls has refused. The name goes into the record, and
 /// decides nothing. The layout is that of RFC 8446, section 4.1.2, and RFC 6066, section 3.
 fn raw_server_name(mut records: &[u8]) -> Option<Host> {
     const SERVER_NAME: [u8; 2] = [0, 0];
@@ -66,9 +67,9 @@ fn raw_server_name(mut records: &[u8]) -> Option<Host> {
     while let Some(payload) = records.split_off(..3).and_then(|_| take_vector(&mut records, 2)) {
         message.extend_from_slice(payload);
     }
-    // The message's type and length, the version and the random bytes.
+    // Skip the message's type and length, the version and the random bytes.
     let mut hello = message.get(4 + 2 + 32..)?;
-    // The session id, the cipher suites and the compression methods.
+    // Skip the session id, the cipher suites and the compression methods.
     for length_size in [1, 2, 1] {
         take_vector(&mut hello, length_size)?;
     }
@@ -76,7 +77,7 @@ fn raw_server_name(mut records: &[u8]) -> Option<Host> {
     loop {
         let (kind, body) = (extensions.split_off(..2)?, take_vector(&mut extensions, 2)?);
         if kind == SERVER_NAME {
-            // After the length of the list and the type of its first name.
+            // Skip the length of the list and the type of its first name.
             let name = take_vector(&mut body.get(2 + 1..)?, 2)?;
             return str::from_utf8(name).ok()?.parse().ok();
         }

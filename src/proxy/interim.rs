@@ -13,7 +13,7 @@ const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
 pub struct InterimStream<T, F> {
     stream: T,
-    /// Says whether a `100 Continue` is owed, which it then no longer is.
+    /// Returns true once for each `100 Continue` that is owed.
     take_continue: F,
     /// What is left of an interim response, which must be written before anything else.
     unwritten: &'static [u8],

@@ -14,11 +14,11 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Status
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 use super::body::Body;
-use crate::audit::Reason;
-use crate::gate::{Description, Refused};
+use super::server::Proxy;
+use crate::gate::{Refusal, Refused};
+use crate::policy::verdict::Reason;
 use crate::robots_cache::RobotsReply;
 use crate::text::{clipped, printable, printable_json};
-use crate::tls::Authority;
 
 const HELP: &str = "\
 This is crawlgate, a proxy that makes crawlers obey robots.txt.
@@ -33,7 +33,7 @@ On the gate's own machine, `crawlgate env` prints all that common clients need.
 ";
 
 const TEXT: &str = "text/plain; charset=utf-8";
-/// A rule can be as long as a file, and clients limit the size of headers.
+/// Rules are cut to this length, because one can be as long as its file and clients limit headers.
 const MAX_RULE_LENGTH: usize = 300;
 
 const REASON: HeaderName = HeaderName::from_static("crawlgate-reason");
@@ -74,11 +74,10 @@ impl Format {
 }
 
 pub fn refusal(refused: &Refused, format: Format) -> Response<Body> {
-    let description = refused.refusal.describe();
-    let Description { reason, status, proxy_error, retry_after, .. } = description;
+    let Refusal { reason, status, proxy_error, retry_after, .. } = refused.refusal;
     let mut response = match format.json {
-        true => format.respond(status, "application/json", json(refused, &description).into()),
-        false => format.respond(status, TEXT, text(refused, &description).into()),
+        true => format.respond(status, "application/json", json(refused).into()),
+        false => format.respond(status, TEXT, text(refused).into()),
     };
 
     let headers = response.headers_mut();
@@ -103,13 +102,14 @@ pub fn refusal(refused: &Refused, format: Format) -> Response<Body> {
     if matches!(reason, Reason::RobotsDisallowed | Reason::RobotsUnreachable) {
         set_encoded(AGENT, refused.agent());
     }
-    if let Some((rule, _)) = deciding_rule(refused, reason) {
+    if let Some((rule, _)) = refused.rule.as_ref() {
         set_encoded(RULE, rule);
     }
     response
 }
 
-/// A crawler's own request for robots.txt: the file, or the status that the site gave in its place.
+/// Answers a crawler's own request for robots.txt with the file, or with the status that the site
+/// gave in its place.
 pub fn robots_txt(reply: RobotsReply, format: Format) -> Response<Body> {
     let mut response = format.respond(reply.status, "text/plain", reply.file);
     for challenge in reply.authenticate.into_iter().filter_map(|it| it.try_into().ok()) {
@@ -119,19 +119,20 @@ pub fn robots_txt(reply: RobotsReply, format: Format) -> Response<Body> {
 }
 
 /// The response for one of the proxy port's own pages.
-pub fn own_page(head: &Parts, authority: &Authority, format: Format) -> Option<Response<Body>> {
+pub fn own_page(head: &Parts, proxy: &Proxy, format: Format) -> Option<Response<Body>> {
     if head.uri.authority().is_some() || !matches!(head.method, Method::GET | Method::HEAD) {
         return None;
     }
     let (content_type, page) = match head.uri.path() {
         "/" => (TEXT, HELP.into()),
-        "/ca.pem" => ("application/x-pem-file", authority.pem().to_owned().into()),
+        "/ca.pem" => ("application/x-pem-file", proxy.authority().pem().to_owned().into()),
         _ => return None,
     };
     Some(format.respond(StatusCode::OK, content_type, page))
 }
 
-fn text(refused: &Refused, description: &Description) -> String {
+fn text(refused: &Refused) -> String {
+    let refusal = &refused.refusal;
     let mut page = String::with_capacity(512);
     let mut line = |parts: &[&str]| page.extend(parts.iter().copied().chain(["\n"]));
     let mut url = String::with_capacity(128);
@@ -140,46 +141,41 @@ fn text(refused: &Refused, description: &Description) -> String {
         None => url.write_str("this request"),
     };
     line(&["crawlgate refused ", &printable(&url)]);
-    line(&["reason:  ", description.reason.as_str()]);
-    line(&["why:     ", &printable(&description.why)]);
-    if let Some((rule, number)) = deciding_rule(refused, description.reason) {
-        let (rule, mut digits) = (clipped(rule, MAX_RULE_LENGTH), itoa::Buffer::new());
-        line(&["rule:    ", &rule, " (line ", digits.format(number), ")"]);
+    line(&["reason:  ", refusal.reason.as_str()]);
+    line(&["why:     ", &printable(&refusal.why)]);
+    if let Some((rule, number)) = &refused.rule {
+        let rule = clipped(rule, MAX_RULE_LENGTH);
+        line(&["rule:    ", &rule, " (line ", itoa::Buffer::new().format(*number), ")"]);
         line(&["agent:   ", &printable(refused.agent())]);
     }
-    if let Some(wait) = description.retry_after {
+    if let Some(wait) = refusal.retry_after {
         line(&["retry:   in ", itoa::Buffer::new().format(whole_seconds(wait)), " s"]);
     }
-    if let Some(setting) = description.setting {
+    if let Some(setting) = refusal.setting {
         line(&["setting: ", setting]);
     }
     line(&["id:      ", refused.id.hex().as_str()]);
     page
 }
 
-fn json(refused: &Refused, description: &Description) -> String {
-    let (rule, rule_line) = deciding_rule(refused, description.reason).unzip();
+fn json(refused: &Refused) -> String {
+    let refusal = &refused.refusal;
+    let (rule, rule_line) = refused.rule.clone().unzip();
     let object = serde_json::json!({
         "id": refused.id.to_string(),
         "url": refused.url.as_ref().map(ToString::to_string),
-        "reason": description.reason,
-        "detail": description.why,
+        "reason": refusal.reason,
+        "detail": refusal.why,
         "matched_agent": refused.matched_agent,
         "rule": rule,
         "rule_line": rule_line,
-        "retry_after": description.retry_after.map(whole_seconds),
-        "setting": description.setting,
+        "retry_after": refusal.retry_after.map(whole_seconds),
+        "setting": refusal.setting,
     });
     format!("{}\n", printable_json(&object.to_string()))
 }
 
-/// The rule, if it is what refused the request.
-fn deciding_rule(refused: &Refused, reason: Reason) -> Option<(&str, u32)> {
-    let (rule, line) = refused.rule.as_ref().filter(|_| reason == Reason::RobotsDisallowed)?;
-    Some((rule, *line))
-}
-
-/// Rounded up, so that a client that obeys it does not come back too early.
+/// Rounds a wait up, so that a client that obeys Retry-After does not come back too early.
 fn whole_seconds(wait: Duration) -> u64 {
     wait.as_secs().saturating_add((wait.subsec_nanos() > 0).into()).max(1)
 }

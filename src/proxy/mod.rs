@@ -1,23 +1,32 @@
-//! The listeners, and HTTP between a client and the gate. Plain, intercepted and transparent
-//! traffic differ only in how a session starts; from there they share one request path.
+//! The listeners, and HTTP between a client and the gate.
+//!
+//! [`server`] accepts a [`connection`], and [`dispatch`] finds out what it speaks: HTTP, TLS to
+//! intercept, or a [`tunnel`]. HTTP is served as a [`session`]. Plain, intercepted and transparent
+//! traffic differ only in how their session starts; from there they share the path in [`request`],
+//! which asks the gate and then relays the site's [`body`] or writes a [`local`] response.
+
+/// Warns at most once in ten seconds per call site, for warnings whose rate the network decides.
+macro_rules! warn_throttled {
+    ($($message:tt)*) => {{
+        static THROTTLE: $crate::throttle::Throttle =
+            $crate::throttle::Throttle::new(std::time::Duration::from_secs(10));
+        if THROTTLE.allows() {
+            tracing::warn!($($message)*);
+        }
+    }};
+}
 
 mod body;
 mod connection;
-mod counter;
 mod dispatch;
 mod handshake;
 mod hello;
 mod interim;
-mod listener;
 mod local;
-mod parse;
-mod rejected_streams;
 mod request;
-mod serve;
+mod server;
 mod session;
-mod state;
 mod stream;
 mod tunnel;
-mod warn;
 
-pub use self::state::Proxy;
+pub use self::server::Proxy;

@@ -3,20 +3,27 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use http::header::{CONNECTION, PROXY_AUTHORIZATION};
+use http::header::{CONNECTION, HOST, PROXY_AUTHORIZATION};
+use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, Version};
-use hyper::body::{Body as _, Incoming};
+use hyper::body::Incoming;
 
 use super::body::Body;
 use super::connection::ClientConnection;
 use super::local::{self, Format};
-use super::parse;
 use super::session::{Handover, OpenRequest, Scope, Session};
-use crate::gate::{Admission, Forwarded, ListenerKind, Refused, RequestContext};
+use crate::config::Limits;
+use crate::gate::{
+    Admission, Forwarded, ListenerKind, Refusal, Refused, RequestContext, tunnel_target,
+};
 use crate::policy::client::Credentials;
 use crate::policy::site::Treatment;
-use crate::target::Origin;
+use crate::policy::verdict::Reason;
+use crate::target::{Origin, Scheme, Target};
 use crate::upstream::SiteRequest;
+use crate::upstream::hop_by_hop::has_unknown_transfer_coding;
+
+const NOT_A_PROXY_REQUEST: &str = "this is a proxy, and the request names no site; set http_proxy and https_proxy to this address";
 
 /// What a request turns out to be, before anything has had to wait.
 pub enum ParsedRequest {
@@ -33,22 +40,22 @@ pub fn handle(
     open: OpenRequest,
     request: Request<Incoming>,
 ) -> impl Future<Output = Result<Response<Body>, Infallible>> + Send {
-    let (format, version) = (Format::of(&request), request.version());
-    let (session, has_body) = (open.session().clone(), !request.body().is_end_stream());
-    // Not in the future, which hyper drops unpolled if the client has already gone.
+    let format = Format::of(&request);
+    let is_http1 = request.version() < Version::HTTP_2;
+    let session = open.session().clone();
+    // Parse outside the future, so that the request gets its record even if hyper drops the future
+    // unpolled because the client has already gone.
     let parsed = parse_request(&session, request, format);
     async move {
         let response = respond(parsed, open, format).await.unwrap_or_else(|refused| {
             let mut response = local::refusal(&refused, format);
-            if refused.refusal.closes_connection() && version < Version::HTTP_2 {
+            if refused.refusal.closes_connection && is_http1 {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             response
         });
-        // It would land inside the response.
+        // Drop any heartbeat that is still unsent: it would be written into the middle of the response.
         session.take_continue();
-        let mut state = session.state.lock();
-        (state.unread_input, state.http10) = (has_body, version == Version::HTTP_10);
         Ok(response)
     }
 }
@@ -67,7 +74,7 @@ async fn respond(
         }
         ParsedRequest::ForSite(context) => context,
     };
-    let permit = match session.connection.proxy.gate.admit(context).await {
+    let permit = match session.connection().proxy().gate().admit(context).await {
         Admission::Refuse(refused) => return Err(refused),
         Admission::Local(reply) => return Ok(local::robots_txt(*reply, format)),
         Admission::Forward(permit) => permit,
@@ -93,16 +100,18 @@ fn parse_request(
     request: Request<Incoming>,
     format: Format,
 ) -> Result<ParsedRequest, Box<Refused>> {
-    let (Session { connection, scope, .. }, (head, body)) = (&**session, request.into_parts());
-    let (gate, authority) = (&connection.proxy.gate, connection.proxy.authority());
+    let (head, body) = request.into_parts();
+    let connection = session.connection();
+    let scope = session.scope();
+    let gate = connection.proxy().gate();
     let credentials = match scope {
-        Scope::Proxy if let Some(page) = local::own_page(&head, authority, format) => {
+        Scope::Proxy if let Some(page) = local::own_page(&head, connection.proxy(), format) => {
             return Ok(ParsedRequest::OwnPage(Box::new(page)));
         }
         Scope::Proxy => head.headers.get(PROXY_AUTHORIZATION).map(Credentials::from_header),
-        Scope::Origin(_) | Scope::Port(_) => session.credentials.clone(),
+        Scope::Origin(_) | Scope::Port(_) => session.credentials(),
     };
-    let target = match parse::target(&head, scope, &connection.limits) {
+    let target = match target(&head, scope, connection.limits()) {
         Ok(target) => target,
         Err(refusal) => {
             return Err(gate.reject(connection.caller_with(credentials), Some(&head), refusal));
@@ -112,7 +121,7 @@ fn parse_request(
     if request.head.method == Method::CONNECT {
         return open_connect(connection, credentials, request);
     }
-    let valid = parse::validate(&request.head, scope, &request.target.origin);
+    let valid = validate(&request.head, scope, &request.target.origin);
     let mut context = RequestContext::new(gate, connection.caller_with(credentials), request);
     let accepted = valid.and_then(|()| connection.authenticate(&context));
     accepted.map_err(|refusal| context.refuse(refusal))?;
@@ -127,11 +136,11 @@ pub fn open_connect(
     credentials: Option<Credentials>,
     connect: SiteRequest,
 ) -> Result<ParsedRequest, Box<Refused>> {
-    let (origin, caller) =
-        (connect.target.origin.clone(), connection.caller_with(credentials.clone()));
-    let mut context = RequestContext::new(&connection.proxy.gate, caller, connect);
+    let origin = connect.target.origin.clone();
+    let caller = connection.caller_with(credentials.clone());
+    let mut context = RequestContext::new(connection.proxy().gate(), caller, connect);
     let is_tunnel = matches!(context.treatment(), Treatment::Tunnel(_));
-    if is_tunnel || connection.caller.listener == ListenerKind::Proxy {
+    if is_tunnel || connection.caller().listener == ListenerKind::Proxy {
         connection.authenticate(&context).map_err(|refusal| context.refuse(refusal))?;
     }
     if is_tunnel {
@@ -139,4 +148,64 @@ pub fn open_connect(
     }
     context.intercept();
     Ok(ParsedRequest::Intercept { origin, credentials })
+}
+
+/// Reads the URL that a request is for.
+fn target(head: &Parts, scope: &Scope, limits: &Limits) -> Result<Target, Refusal> {
+    if head.method == Method::CONNECT {
+        let Scope::Proxy = scope else {
+            return Err(Refusal::bad_request(
+                "CONNECT is only for the proxy itself, not for a site",
+            ));
+        };
+        let authority = head.uri.authority().map_or("", |it| it.as_str());
+        return Ok(tunnel_target(Origin::parse(Scheme::Https, authority)?));
+    }
+    if head.headers.get_all(HOST).iter().nth(1).is_some() {
+        return Err(Refusal::bad_request("the request has more than one Host header"));
+    }
+    let target = match scope {
+        Scope::Proxy if head.uri.authority().is_none() => {
+            return Err(Refusal::bad_request(NOT_A_PROXY_REQUEST));
+        }
+        Scope::Proxy => Target::from_uri(&head.uri)?,
+        Scope::Origin(origin) => Target::within(origin.clone(), &head.uri)?,
+        Scope::Port(port) => {
+            let named = authorities(head).next();
+            let named =
+                named.ok_or_else(|| Refusal::bad_request("the request has no Host header"))?;
+            Target::within(
+                Origin { port: *port, ..Origin::parse(Scheme::Http, named)? },
+                &head.uri,
+            )?
+        }
+    };
+    if target.path.as_str().len() > limits.url_size {
+        return Err(Refusal::bad_request("the URL is longer than limits.url_size"));
+    }
+    Ok(target)
+}
+
+/// Checks that the site would read the request as the gate does.
+fn validate(head: &Parts, scope: &Scope, origin: &Origin) -> Result<(), Refusal> {
+    let is_elsewhere = |named: &str| {
+        named.contains('@') || Origin::parse(origin.scheme, named).as_ref() != Ok(origin)
+    };
+    // In a proxy request, the absolute URL wins over Host (RFC 9112, section 3.2.2).
+    if !matches!(scope, Scope::Proxy) && authorities(head).any(is_elsewhere) {
+        let why = "the request names another host or port than its connection leads to";
+        return Err(Refusal::new(Reason::HostMismatch, why));
+    }
+    if has_unknown_transfer_coding(&head.headers) {
+        return Err(Refusal::bad_request(
+            "the only Transfer-Encoding that the gate relays is chunked",
+        ));
+    }
+    Ok(())
+}
+
+/// The authorities that a request names: first the one in its URL, then its Host header.
+fn authorities(head: &Parts) -> impl Iterator<Item = &str> {
+    let in_url = head.uri.authority().and_then(|it| it.as_str().rsplit('@').next());
+    in_url.into_iter().chain(head.headers.get(HOST).map(|host| host.to_str().unwrap_or_default()))
 }

@@ -14,7 +14,7 @@ use tokio_rustls::server::TlsStream;
 
 use crate::idle_timeout::IdleTimeout;
 
-/// Lets bytes be read twice, and gives up on a client that has stopped reading.
+/// A client's socket, with bytes that can be put back and a time-out for a client that stops reading.
 pub struct ClientStream {
     tcp: TcpStream,
     unread: Bytes,
@@ -38,7 +38,7 @@ impl ClientStream {
         }
     }
 
-    /// The next byte, left unread; None at the end.
+    /// Returns the next byte without consuming it, or `None` at the end of the stream.
     pub async fn peek(&mut self) -> io::Result<Option<u8>> {
         if let Some(&byte) = self.unread.first() {
             return Ok(Some(byte));
@@ -107,7 +107,7 @@ impl AsyncWrite for ClientStream {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let tcp = &self.tcp;
-        // tokio's own way is writev(2), which takes a detour through the file layer.
+        // Use sendmsg(2): tokio's writev(2) takes a detour through the kernel's file layer.
         let send =
             || SockRef::from(tcp).send_vectored_with_flags(bufs, MsgFlags::MSG_NOSIGNAL.bits());
         let write = loop {

@@ -13,7 +13,7 @@ use crate::gate::Exchange;
 
 const CHUNK: usize = 16 * 1024;
 
-/// `read_ahead` is what the client sent before it was told of the switch.
+/// Relays a WebSocket. `read_ahead` is what the client sent before it was told of the switch.
 pub async fn relay_websocket(
     client: impl AsyncRead + AsyncWrite,
     read_ahead: &[u8],
@@ -75,7 +75,7 @@ async fn copy(
         chunk.clear();
         match from.read_buf(&mut chunk).await {
             Ok(0) => break,
-            // TLS that was closed without close_notify.
+            // The peer closed TLS without a close_notify, which many do.
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break,
             read => moved.fetch_add(read? as u64, Relaxed),
         };

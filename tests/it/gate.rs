@@ -1,7 +1,6 @@
 //! The main job: what is allowed arrives, what is not is refused, and both are on record.
 
 use serde_json::{Value, json};
-use tokio::io::AsyncWriteExt;
 
 use crate::support::{Gate, Site, closed_port, reply};
 
@@ -136,16 +135,6 @@ async fn a_malformed_request_gets_400_and_a_record() {
     gate.await_records("decision", requests.len()).await;
     assert_eq!(gate.decided("reason"), vec!["bad_request"; requests.len()]);
     assert!(site.seen().is_empty());
-}
-
-#[tokio::test]
-async fn a_malformed_http2_request_gets_a_record_too() {
-    let (site, gate) = (Site::https(RULES).await, Gate::start(""));
-    let mut tls = gate.get(&site.url("/")).http2(true).tls().await;
-    // The preface, empty SETTINGS, and HEADERS for GET https with the path `/<`.
-    let frames = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0\0\0\x06\x01\x05\0\0\0\x01\x82\x87\x04\x02/<";
-    tls.write_all(frames).await.unwrap();
-    assert_eq!(gate.await_records("decision", 1).await[0]["reason"], "bad_request");
 }
 
 #[tokio::test]

@@ -5,6 +5,37 @@ use crate::support::{Gate, Site, reply};
 const DENIED: (u16, &str) = (403, "destination_denied");
 
 #[tokio::test]
+async fn at_debug_each_step_is_a_line_with_the_id_of_its_request_and_no_secret() {
+    let (site, mut gate) = (Site::https("").await, Gate::prepare("purposes = ['ai-train']"));
+    gate.serve_with(gate.command().arg("serve").env("CRAWLGATE_LOG", "debug"));
+    site.set("/?token=s3cr3t", reply(200, "<p>open").header("content-type", "text/html"));
+    for http2 in [false, true] {
+        gate.get(&site.url("/?token=s3cr3t")).header("cookie", "a=s3cr3t").http2(http2).await;
+    }
+    let responses = gate.await_records("response", 2).await;
+    gate.stop().await;
+
+    let log = gate.stderr();
+    assert!(!log.contains("s3cr3t"), "{log}");
+    for response in responses {
+        let id = format!("id={} ", response["id"].as_str().unwrap());
+        let mut lines = log.lines().filter(|line| line.contains(&id));
+        for step in [
+            "/?token=REDACTED from",
+            "looked up /robots.txt",
+            "looked up /ai.txt",
+            "verdict: allow",
+            "sending",
+            "the response is 200",
+            "signals in the page",
+            "ended after 7 bytes",
+        ] {
+            assert!(lines.any(|line| line.contains(step)), "{id}lacks {step:?}:\n{log}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn secrets_reach_the_site_and_neither_the_log_nor_the_store() {
     let (site, mut gate) = (Site::http("").await, Gate::start(""));
     let names = "key api-key accessToken private_token jwt pwd PHPSESSID user%5Bpassword%5D";

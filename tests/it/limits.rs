@@ -3,7 +3,7 @@
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::support::{Gate, Site, eventually, pause, raw_site, read_head, together};
+use crate::support::{Gate, Site, eventually, raw_site, read_head, together};
 
 /// A connection that has made one request and stays open.
 async fn kept_open(gate: &Gate, site: &Site) -> TcpStream {
@@ -132,7 +132,8 @@ async fn running_out_of_descriptors_slows_accepting_and_passes() {
     crowd[0].write_all(format!("GET {} HTTP/1.1\r\n\r\n", site.url("/")).as_bytes()).await.unwrap();
     assert!(read_head(&mut crowd[0]).await.contains("overloaded"), "the site is not to blame");
     drop(crowd);
-    pause(300).await;
+    let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", gate.pid())).unwrap().count();
+    eventually("the crowd to be gone", async || (descriptors() < 40).then_some(())).await;
     eventually("service", async || (gate.get(&site.url("/")).await.status == 200).then_some(()))
         .await;
 }

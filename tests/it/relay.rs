@@ -178,10 +178,10 @@ async fn redirects_and_ranges_are_relayed_as_they_are() {
 async fn connections_to_sites_are_shared_by_clients_under_one_cap() {
     let sites = [Site::https(RULES).await, Site::http(RULES).await];
     let gate = Gate::start("limits.idle_upstream = 1");
-    for site in sites.iter().flat_map(|site| [site; 8]) {
+    for (site, count) in sites.iter().flat_map(|site| [site; 8]).zip(1..) {
         gate.get(&site.url("/")).await;
-        // A connection is idle a moment after the client has its response.
-        pause(30).await;
+        // The site's connection is idle by the time that the response is on record.
+        gate.await_records("response", count).await;
     }
     assert!(sites[0].seen().iter().all(|seen| seen.connection < 4));
 

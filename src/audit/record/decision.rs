@@ -25,10 +25,10 @@ pub struct Decision<'a> {
     /// The client's address and port.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peer: Option<Cow<'a, str>>,
-    /// Absent, like `url`, when the request could not be parsed that far.
+    /// The method and the URL are absent when the request could not be parsed that far.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub method: Option<Cow<'a, str>>,
-    /// As [`redact`](crate::audit::redact) gives it.
+    /// The URL, with its secrets masked by [`redact`](crate::audit::redact).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<Cow<'a, str>>,
     /// A secret in `url` is masked.
@@ -59,7 +59,7 @@ pub struct Decision<'a> {
     pub cache: Option<CacheUse>,
     #[serde(rename = "waited_ms", default, with = "as_millis")]
     pub waited: Duration,
-    /// What most of that time went on.
+    /// The cause of most of the wait.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waited_for: Option<WaitCause>,
     /// The gap that the site asks of the matched agent, before any cap.
@@ -107,7 +107,7 @@ pub struct Decision<'a> {
 /// A further attempt at a request, on record before it leaves.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Retry<'a> {
-    /// 2 for the first retry.
+    /// The number of the attempt, which is 2 for the first retry.
     pub attempt: u32,
     /// Why the attempt before this one failed.
     pub cause: Cow<'a, str>,
@@ -197,19 +197,19 @@ impl Decision<'_> {
         host_of(self.url.as_deref()?)
     }
 
-    /// `GET https://a.test/`, as far as it is known.
+    /// The method and URL, as in `GET https://a.test/`, with `-` for a part that is unknown.
     pub fn request(&self) -> String {
         let [method, url] = [&self.method, &self.url].map(|part| part.as_deref().unwrap_or("-"));
         format!("{method} {url}")
     }
 
-    /// Whom the site sees; empty for a plain, unsigned browser.
+    /// The crawler's name as the site sees it, which is empty for a plain, unsigned browser.
     pub fn crawler(&self) -> Cow<'_, str> {
         let token = self.user_agent.as_deref().and_then(robots::product_token);
         crawler_name(token.unwrap_or_default(), self.signed_by.as_deref())
     }
 
-    /// The matched agent as people see it.
+    /// The matched agent as it is shown to people: `*` if no named group was obeyed.
     pub fn agent(&self) -> &str {
         self.matched_agent.as_deref().unwrap_or("*")
     }

@@ -9,9 +9,10 @@ use crate::admin::MAX_URLS;
 use crate::gate::Preview;
 use crate::text::decode_stream;
 
-/// The bytes of input that go to a running gate at once.
+/// How many bytes of input go to a running gate at once.
 const BATCH_SIZE: usize = 64 << 10;
-/// A `;` is missing here because a path is also judged without what follows one.
+/// The delimiters that make a line ambiguous. A `;` does not, because the matcher also judges a path
+/// without its `;` parameters.
 const ROW_DELIMITERS: [char; 2] = [',', '|'];
 const COLUMN_NAMES: [&str; 5] = ["url", "urls", "uri", "link", "address"];
 
@@ -58,7 +59,8 @@ enum List {
     },
 }
 
-/// A batch never waits for more input, so a scheduler can ask through a pipe, line by line.
+/// Calls `check` for each batch of URLs. A batch never waits for more input, so a scheduler can ask
+/// through a pipe, line by line.
 pub fn for_each_batch(
     arguments: &[String],
     mut check: impl FnMut(Input) -> anyhow::Result<()>,
@@ -79,7 +81,7 @@ pub fn for_each_batch(
     Ok(())
 }
 
-/// One line, and those after it that have arrived whole. None at the end.
+/// Reads one line, and any further lines that have arrived whole. Returns `None` at the end.
 fn read_batch(input: &mut BufReader<impl Read>) -> anyhow::Result<Option<String>> {
     let mut bytes = Vec::new();
     while input.read_until(b'\n', &mut bytes)? > 0 && input.buffer().contains(&b'\n') {}
@@ -126,7 +128,8 @@ impl List {
         inputs
     }
 
-    /// A single column is read as if its delimiter were the tab, since a URL may hold a comma.
+    /// Recognises a table by its header line. A table of one column is read as tab-separated, since a
+    /// URL may hold a comma.
     fn with_header(line: &str) -> Option<Self> {
         let delimiter =
             b"\t,;|".iter().copied().find(|it| line.as_bytes().contains(it)).unwrap_or(b'\t');

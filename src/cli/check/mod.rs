@@ -1,9 +1,12 @@
-//! `crawlgate check`.
+//! `crawlgate check`: the verdict on URLs, without requesting them.
+//!
+//! [`input`] reads the URLs in batches. Each is judged by the site's own files, by a robots.txt on
+//! disk, or with `--live` by the running gate, and [`print`] writes the result.
 
 mod input;
 mod print;
 
-use std::io::{self, BufWriter, Read, Write};
+use std::io::Read;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -14,7 +17,7 @@ use bytes::Bytes;
 use http::HeaderValue;
 
 use self::input::for_each_batch;
-use self::print::Printer;
+use self::print::{Format, Printer};
 use super::args::{GlobalArgs, PolicyArgs};
 use super::control::running_gate;
 use super::output::warn;
@@ -27,7 +30,6 @@ use crate::overrides::OverrideSources;
 use crate::pacing::Pacer;
 use crate::policy::entry::Resource;
 use crate::policy::file::PolicyFile;
-use crate::policy::verdict::Verdict;
 use crate::robots::{self, MAX_SIZE};
 use crate::robots_cache::RobotsCache;
 use crate::target::Target;
@@ -56,13 +58,12 @@ pub struct Args {
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     daemon::log_to_stderr(tracing::Level::WARN);
-    let mut printer =
-        Printer { out: BufWriter::new(io::stdout().lock()), json: args.json, status: 0 };
+    let mut printer = Printer::new(if args.json { Format::Json } else { Format::Text });
     match args.live {
         true => ask_gate(&args, global, &mut printer)?,
         false => ask_sites(&args, global, &mut printer)?,
     }
-    Ok(printer.status.into())
+    Ok(printer.status().into())
 }
 
 fn ask_gate(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow::Result<()> {
@@ -87,7 +88,7 @@ fn ask_gate(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow::
             Err(error) => vec![*error],
         };
         previews.iter().try_for_each(|it| printer.preview(it))?;
-        Ok(printer.out.flush()?)
+        Ok(printer.flush()?)
     })
 }
 
@@ -96,7 +97,7 @@ fn ask_sites(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow:
     let overrides = OverrideSources::read(&settings.state_dir, settings.file_state_dir.as_deref())?;
     let file = args.robots.as_deref().map(read_robots).transpose()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    // A cache of its own: the answer is what the site says now, and no state is needed or changed.
+    // The command has a cache of its own, so it reports what the site says now and touches no state.
     let cache = Arc::new(RobotsCache::new(&settings, None));
     let pacer = Pacer::new(settings.limits.robots_fetches, None, None);
     let config = ConfigSnapshot::new(settings, &[])?;
@@ -104,22 +105,24 @@ fn ask_sites(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow:
     let client = config.settings.clients.first().context("the settings leave no client")?;
 
     let explain = |url: Target| {
-        let query = Query { client, url: &url, user_agent: args.user_agent.as_ref() };
+        let query = Query {
+            client: client.clone(),
+            caller: Ipv4Addr::LOCALHOST.into(),
+            url,
+            user_agent: args.user_agent.clone(),
+        };
         match &file {
             Some(file) => query.by_file(&config, file),
-            None => {
-                runtime.block_on(query.by_site(&config, &cache, &pacer, Ipv4Addr::LOCALHOST.into()))
-            }
+            None => runtime.block_on(query.by_site(&config, &cache, &pacer)),
         }
     };
     for_each_batch(&args.urls, |input| {
-        let is_refused =
-            |url: &str| url.parse().is_ok_and(|url| explain(url).verdict == Verdict::Deny);
+        let is_refused = |url: &str| url.parse().is_ok_and(|url| explain(url).is_denied());
         let urls = match input.into_urls(is_refused) {
             Ok(urls) => urls,
             Err(error) => {
                 printer.preview(&error)?;
-                return Ok(printer.out.flush()?);
+                return Ok(printer.flush()?);
             }
         };
         for url in urls {
@@ -129,7 +132,7 @@ fn ask_sites(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow:
                     printer.preview(&Preview::Invalid { url, error: error.to_string() })?;
                 }
             }
-            printer.out.flush()?;
+            printer.flush()?;
         }
         Ok(())
     })
@@ -154,8 +157,8 @@ fn read_robots(path: &Path) -> anyhow::Result<PolicyFile> {
     Ok(PolicyFile::parse(Resource::Robots, Sha256::of(&bytes), bytes))
 }
 
-/// A blank file is a usual way to allow everything. Like the matcher, this takes misspelled keys
-/// and looks behind HTML tags.
+/// Whether a file has text but no User-agent line. A blank file is a usual way to allow everything.
+/// Like the matcher, the search accepts misspelled keys and looks behind HTML tags.
 fn lacks_user_agent(file: &[u8]) -> bool {
     let text = String::from_utf8_lossy(&robots::decode(file)).to_ascii_lowercase();
     let is_user_agent = |line: &str| {
@@ -164,7 +167,7 @@ fn lacks_user_agent(file: &[u8]) -> bool {
     !text.trim().is_empty() && !text.split(['\n', '\r', '>']).any(is_user_agent)
 }
 
-/// It may hold any bytes but controls, as a crawler's own may.
+/// Parses `--user-agent`, which like a crawler's own header may hold any bytes but controls.
 fn header_value(text: &str) -> Result<HeaderValue, &'static str> {
     HeaderValue::from_bytes(text.as_bytes()).or(Err("write it on one line"))
 }

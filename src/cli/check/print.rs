@@ -1,30 +1,54 @@
 //! What `crawlgate check` prints for a URL.
 
 use std::io::{self, BufWriter, StdoutLock, Write};
-use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::audit::Verdict;
+use crate::audit::{Decision, Verdict};
 use crate::cli::output::{FAILED, NEGATIVE, say, write_json_line};
 use crate::cli::table::rounded;
 use crate::gate::{Explanation, Preview};
 use crate::text::printable;
 
 pub struct Printer {
-    pub out: BufWriter<StdoutLock<'static>>,
-    pub json: bool,
-    /// The exit status so far.
-    pub status: u8,
+    out: BufWriter<StdoutLock<'static>>,
+    format: Format,
+    status: u8,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Text,
+    Json,
 }
 
 impl Printer {
-    /// `whole` is what `--json` prints.
-    pub fn explanation(&mut self, it: &Explanation, whole: &impl Serialize) -> io::Result<()> {
-        if it.verdict == Verdict::Deny {
+    pub fn new(format: Format) -> Self {
+        Self { out: BufWriter::new(io::stdout().lock()), format, status: 0 }
+    }
+
+    /// The exit status for the URLs printed so far.
+    pub fn status(&self) -> u8 {
+        self.status
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
+    }
+
+    /// Prints `explanation` as text, or `json` in its place under `--json`.
+    pub fn explanation(
+        &mut self,
+        explanation: &Explanation,
+        json: &impl Serialize,
+    ) -> io::Result<()> {
+        if explanation.is_denied() {
             self.status = self.status.max(NEGATIVE);
         }
-        if self.json { write_json_line(&mut self.out, whole) } else { describe(&mut self.out, it) }
+        match self.format {
+            Format::Text => describe(&mut self.out, &explanation.to_decision()?),
+            Format::Json => write_json_line(&mut self.out, json),
+        }
     }
 
     pub fn preview(&mut self, preview: &Preview) -> io::Result<()> {
@@ -35,7 +59,7 @@ impl Printer {
         match preview {
             Preview::Known { explanation, wait_ms, waiting_for } => {
                 self.explanation(explanation, preview)?;
-                match (wait_ms.filter(|_| !self.json), waiting_for) {
+                match (wait_ms.filter(|_| self.format == Format::Text), waiting_for) {
                     (Some(wait), Some(cause)) => {
                         writeln!(self.out, "  wait:    at least {} ({cause})", rounded(wait))
                     }
@@ -43,7 +67,7 @@ impl Printer {
                     (None, _) => Ok(()),
                 }
             }
-            _ if self.json => write_json_line(&mut self.out, preview),
+            _ if self.format == Format::Json => write_json_line(&mut self.out, preview),
             Preview::Unknown { url, detail, .. } => {
                 writeln!(self.out, "unknown {}\n  why:     {detail}", printable(url))
             }
@@ -52,13 +76,13 @@ impl Printer {
     }
 }
 
-fn describe(out: &mut impl Write, it: &Explanation) -> io::Result<()> {
+fn describe(out: &mut impl Write, it: &Decision) -> io::Result<()> {
     let verdict = match (it.verdict, it.enforced) {
         (Verdict::Allow, _) => "allowed",
         (Verdict::Deny, true) => "refused",
         (Verdict::Deny, false) => "would be refused, but for report mode:",
     };
-    writeln!(out, "{verdict} {}", printable(&it.url))?;
+    writeln!(out, "{verdict} {}", printable(it.url.as_deref().unwrap_or_default()))?;
     let mut line = |label: &str, value: &str| writeln!(out, "  {label:<8} {}", printable(value));
     line("reason:", it.reason.as_str())?;
     if let Some(detail) = &it.detail {
@@ -75,15 +99,15 @@ fn describe(out: &mut impl Write, it: &Explanation) -> io::Result<()> {
             Some((rule, number)) => line("rule:", &format!("{rule} (line {number})"))?,
             None => line("rule:", "none matches")?,
         }
-        line("agent:", it.matched_agent.as_deref().unwrap_or("*"))?;
+        line("agent:", it.agent())?;
     }
-    if let Some(millis) = it.crawl_delay_ms {
-        line("delay:", &humantime::format_duration(Duration::from_millis(millis)).to_string())?;
+    if let Some(delay) = it.crawl_delay {
+        line("delay:", &humantime::format_duration(delay).to_string())?;
     }
-    for file in &it.unreachable {
+    for file in it.unreachable.iter() {
         line("missed:", &format!("{file} cannot be fetched, and counts as absent"))?;
     }
-    for it in &it.signals {
+    for it in it.signals.iter() {
         line("signal:", &format!("{} ({})", it.signal, it.source))?;
     }
     it.notices.iter().try_for_each(|it| line("notice:", &format!("{it} ({})", it.source)))

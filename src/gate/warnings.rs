@@ -1,29 +1,42 @@
-//! What to tell the operator when a client hangs up in the queue.
+//! Warnings about the way a crawler is set up, each with the setting that would help.
 
+use std::collections::HashSet;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use http::HeaderValue;
+use parking_lot::RwLock;
+
+use crate::policy::client::Client;
 use crate::policy::pacing::WaitCause;
+use crate::robots;
 use crate::target::Host;
+use crate::text::{self, clipped, printable};
 use crate::throttle::Throttle;
 
-/// One for each cause.
+/// How many characters of a User-Agent a warning shows.
+const MAX_SHOWN: usize = 200;
+
+/// Hang-ups are throttled separately for each cause of waiting.
 static WARNINGS: [Throttle; WaitCause::COUNT] =
     [const { Throttle::new(Duration::from_mins(10)) }; WaitCause::COUNT];
 
-pub(super) struct HangUp {
+/// A client that hung up while its request was in the queue.
+pub struct HangUp {
     pub cause: WaitCause,
     /// A browser asked on behalf of a page, and the request was paced like one.
     pub is_paced_subresource: bool,
-    /// It got no heartbeat, though it could have.
+    /// The request got no heartbeat, though it could have had one.
     pub lacks_heartbeat: bool,
 }
 
 impl HangUp {
-    /// Warns, unless that has just been done for this cause, and gives the hint.
+    /// Warns, unless there has been a recent warning for the same cause, and returns the hint.
     pub fn report(&self, host: &Host, waited: Duration) -> String {
         let hint = self.hint();
         if WARNINGS[self.cause as usize].allows() {
-            let (seconds, cause) = (waited.as_secs_f64(), self.cause.as_str());
+            let seconds = waited.as_secs_f64();
+            let cause = self.cause.as_str();
             tracing::warn!(
                 "a client hung up after {seconds:.1} s in the queue for {host}, waiting for {cause}; {hint}"
             );
@@ -57,4 +70,29 @@ impl HangUp {
             "raise the crawler's time-out, have it ask for less at once, {heartbeat}or {setting}"
         )
     }
+}
+
+/// The names of the clients about which [`warn_if_unnamed`] has warned.
+static WARNED: LazyLock<RwLock<HashSet<Option<Arc<str>>>>> = LazyLock::new(RwLock::default);
+
+/// Warns, once for each client, if the User-Agent that sites get holds none of the client's `agents`.
+pub fn warn_if_unnamed(client: &Client, user_agent: Option<&HeaderValue>) {
+    let Some(token) = client.agents.first() else { return };
+    let sent = user_agent.map(HeaderValue::as_bytes).unwrap_or_default();
+    if client.agents.iter().any(|agent| robots::mentions(sent, agent))
+        || WARNED.read().contains(&client.name)
+        || !WARNED.write().insert(client.name.clone())
+    {
+        return;
+    }
+    let seen = match text::lossy(sent) {
+        sent if sent.is_empty() => "no User-Agent".to_owned(),
+        sent => format!("the User-Agent \"{}\"", printable(&clipped(&sent, MAX_SHOWN))),
+    };
+    let from = client.name.as_ref().map(|name| format!(" from the client {name}"));
+    tracing::warn!(
+        "sites see {seen}{}, so they cannot learn that {token} is the name to write in robots.txt; \
+         set user_agent = \"{token}/1.0\", or give `crawlgate run` --user-agent",
+        from.unwrap_or_default()
+    );
 }

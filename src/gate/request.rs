@@ -1,0 +1,191 @@
+//! A request together with the settings that apply to it, and what follows from the two: the input
+//! of `evaluate`, the signature, and the parameters for the pacer.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderValue};
+
+use super::lookup::Findings;
+use super::snapshot::ConfigSnapshot;
+use crate::config::{GroupBy, Settings};
+use crate::identity::{self, Signer, Signing};
+use crate::pacing::{Budget, GroupName, MAX_GAP, PacingParams, PacingRequest, RefusalLimit};
+use crate::policy::client::Client;
+use crate::policy::evaluate::{PolicyInput, RequestKind};
+use crate::policy::identity::crawler_name;
+use crate::policy::overrides::Overrides;
+use crate::policy::pacing::{DEFAULT_DELAY, PaceSubresources, SitePacing};
+use crate::policy::site::{Site, Treatment};
+use crate::robots_cache::FetchContext;
+use crate::target::{Host, Origin, Scheme, Target};
+use crate::text::clipped;
+
+/// A crawler's token is stored with its refusals, and cut to this many characters.
+const MAX_TOKEN: usize = 64;
+
+/// Who asks for what, under which settings. The client and the `[[site]]` entry have been looked up,
+/// and every step takes them from here. `'s` borrows the settings, and `'r` the request.
+#[derive(Clone, Copy)]
+pub struct PolicyRequest<'s, 'r> {
+    pub config: &'s ConfigSnapshot,
+    pub overrides: &'s Overrides,
+    pub client: &'s Client,
+    pub site: Option<&'s Site>,
+    pub caller: IpAddr,
+    pub target: &'r Target,
+    pub kind: RequestKind,
+    /// The User-Agent that the site gets.
+    pub user_agent: Option<&'r HeaderValue>,
+    /// `None` where there is only a URL to explain.
+    pub headers: Option<&'r HeaderMap>,
+}
+
+impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
+    /// The request that the gate would see if `client` asked for `target` from this machine.
+    pub fn for_url(
+        config: &'s ConfigSnapshot,
+        overrides: &'s Overrides,
+        client: &'s Client,
+        target: &'r Target,
+    ) -> Self {
+        let site = config.settings.site(&target.origin.host);
+        let kind = match (site.map(|site| &site.treatment), target.origin.scheme) {
+            (Some(Treatment::Tunnel(_)), Scheme::Https) => RequestKind::Tunnel,
+            _ => RequestKind::Read,
+        };
+        let caller = Ipv4Addr::LOCALHOST.into();
+        Self {
+            config,
+            overrides,
+            client,
+            site,
+            caller,
+            target,
+            kind,
+            user_agent: None,
+            headers: None,
+        }
+    }
+
+    pub fn input(&self, agents: &'r Arc<[String]>) -> PolicyInput<'r> {
+        let block = self.overrides.treatment(self.target, self.kind);
+        let on_unreachable = self.site.and_then(|site| site.on_unreachable);
+        PolicyInput {
+            path: if self.kind == RequestKind::Tunnel { "/" } else { self.target.path.as_str() },
+            kind: self.kind,
+            agents,
+            intent: self.client.intent(),
+            mode: self.client.mode,
+            treatment: block.or(self.site.map(|site| &site.treatment)).unwrap_or(&Treatment::Check),
+            on_unreachable: on_unreachable.unwrap_or(self.config.settings.robots.on_unreachable),
+        }
+    }
+
+    /// The client's signer, unless the site gets no signatures.
+    pub fn signer(&self) -> Option<&'s Arc<Signer>> {
+        self.config.signer(self.client).filter(|_| self.site.is_none_or(Site::is_signed_for))
+    }
+
+    /// How the gate signs the request. It signs neither a tunnel nor a request that is already signed.
+    pub fn signing(&self) -> Option<Signing<'s>> {
+        let signing = self.signer()?.signing(&self.config.settings, &self.target.origin)?;
+        (self.kind != RequestKind::Tunnel && !self.headers.is_some_and(identity::is_signed))
+            .then_some(signing)
+    }
+
+    /// The gaps that the request keeps: those of its client's `pace_subresources`, or all of them if
+    /// an override slows its host.
+    pub fn gaps(&self) -> PaceSubresources {
+        match self.headers.map(|headers| self.client.pace_subresources.for_request(headers)) {
+            None | Some(PaceSubresources::All) => PaceSubresources::All,
+            _ if self.overrides.delay(&self.target.origin.host).is_some() => PaceSubresources::All,
+            Some(gaps) => gaps,
+        }
+    }
+
+    /// How the request itself is paced. `address` is the site's, if its name has been resolved.
+    pub fn pacing(&self, findings: &Findings, address: Option<IpAddr>) -> PacingRequest<'r> {
+        let Findings { agents, evidence, .. } = findings;
+        let host = &self.target.origin.host;
+        let pacing = &self.config.settings.pacing;
+        let unset = SitePacing::default();
+        let site = self.site.map_or(&unset, |site| &site.pacing);
+        let fetch = self.fetch_pacing(address);
+        let crawler = || {
+            let user_agent = FetchContext::user_agent(self.user_agent, agents);
+            let token = FetchContext::token_in(&user_agent).to_ascii_lowercase();
+            crawler_name(&clipped(&token, MAX_TOKEN), self.signing().map(Signing::key_id)).into()
+        };
+
+        let gaps = self.gaps();
+        let subresource = gaps != PaceSubresources::All;
+        let delay = site.delay.or(pacing.delay);
+        // Slow responses stretch the default delay, but not one that the operator has chosen.
+        let default_factor = if delay.is_some() { 0.0 } else { 1.0 };
+        let delay = if subresource { Duration::ZERO } else { delay.unwrap_or(DEFAULT_DELAY) };
+        let slowed = self.overrides.delay(host).map(|it| it.min(MAX_GAP));
+        let max_requests = site.max_requests.or(pacing.max_requests);
+        let max_bytes = site.max_bytes.or(pacing.max_bytes);
+        let period = site.budget_period.unwrap_or(pacing.budget_period);
+        let agent = evidence.matched_agent.as_deref();
+        let params = PacingParams {
+            agent: agent.map_or("*".into(), |agent| agent.to_ascii_lowercase().into()),
+            crawl_delay: evidence.crawl_delay.unwrap_or_default(),
+            delay: delay.max(slowed.unwrap_or_default()),
+            burst: slowed.map_or(pacing.burst, |_| NonZeroU32::MIN),
+            latency_factor: site.latency_factor.or(pacing.latency_factor).unwrap_or(default_factor),
+            subresource,
+            bandwidth: site.bandwidth.or(pacing.bandwidth),
+            budget: max_requests.or(max_bytes).map(|_| Budget { max_requests, max_bytes, period }),
+            refusal_limit: site.max_refusals.or(pacing.max_refusals).map(|max| RefusalLimit {
+                max,
+                host: host.to_string(),
+                crawler: crawler(),
+                resumed: fetch.resumed,
+            }),
+            ..fetch.params
+        };
+        let cap = match gaps {
+            PaceSubresources::None => Duration::ZERO,
+            _ => pacing.crawl_delay_cap.unwrap_or(MAX_GAP),
+        };
+        PacingRequest { params, crawl_delay_cap: Some(cap), ..fetch }
+    }
+
+    /// How the gate's own fetch of a policy file for this request is paced.
+    pub fn fetch_pacing(&self, address: Option<IpAddr>) -> PacingRequest<'r> {
+        let Settings { pacing, limits, .. } = &*self.config.settings;
+        let origin = &self.target.origin;
+        let named_group = self.site.and_then(|site| site.pacing.group.as_ref());
+        let group = match (named_group, pacing.group_by, &origin.host, address) {
+            (Some(name), ..) => GroupName::Named(name.clone()),
+            (None, GroupBy::Domain, Host::Name(name), _) => {
+                GroupName::Host(Host::Name(psl::domain_str(name).unwrap_or(name).into()))
+            }
+            (None, GroupBy::Ip, _, Some(address)) => GroupName::Host(Host::Ip(address)),
+            (None, _, host, _) => GroupName::Host(host.clone()),
+        };
+        let concurrency =
+            self.site.and_then(|site| site.pacing.concurrency).unwrap_or(pacing.concurrency);
+        PacingRequest {
+            origin,
+            group,
+            is_grouped: named_group.is_some() || pacing.group_by != GroupBy::Host,
+            params: PacingParams::unpaced(self.client.id(self.caller), concurrency),
+            crawl_delay_cap: None,
+            resumed: self.overrides.resumed(&origin.host),
+            max_wait: self.client.max_wait,
+            max_queued: limits.queued,
+            max_queued_per_host: limits.queued_per_host,
+        }
+    }
+}
+
+/// The URL that stands for a tunnel, of whose requests the gate sees only the origin.
+pub fn tunnel_target(origin: Origin) -> Target {
+    Target { origin, path: PathAndQuery::from_static("/") }
+}
