@@ -8,19 +8,17 @@ use std::time::Duration;
 use http::HeaderValue;
 use ipnet::IpNet;
 
-use super::declare::declare_table;
-use super::error::Error;
-use super::identity::ClientIdentity;
-use super::secret::Secret;
-use super::table::{Declared, Table};
-use super::value::{self, WAIT, duration};
+use super::Error;
+use super::schema::{Declared, declare_table};
+use super::table::Table;
+use super::value::{self, Secret, WAIT, duration};
 use crate::policy::client::{Admits, Client, Clients, Credentials, Mode};
+use crate::policy::identity::{IdentityUrl, SigningIdentity};
 use crate::policy::pacing::{HeartbeatMode, PaceSubresources};
 use crate::policy::usage::{ContentUse, Purpose};
 
 declare_table! {
     pub struct ClientEntry = "client" {
-        /// Required.
         name: Option<Arc<str>> = get(value::name);
         password: Option<Secret> = secret("password_file");
         password_file: Option<PathBuf> = path();
@@ -39,7 +37,16 @@ declare_table! {
     }
 }
 
-/// `implicit` holds the top-level values, and is the one client when there are no entries.
+declare_table! {
+    pub struct ClientIdentity = "client.identity" {
+        url: Option<IdentityUrl> = get(value::identity_url);
+        key_file: Option<PathBuf> = path();
+        previous_keys: Vec<PathBuf> = paths() or Vec::new();
+    }
+}
+
+/// Reads the entries. Each inherits what it leaves out from `implicit`, which holds the top-level
+/// values and is the only client if there are no entries.
 pub fn read(top: &Table<'_>, implicit: Client) -> Result<Clients, Error> {
     let tables = top.entries(ClientEntry::KEYS.table)?;
     if tables.is_empty() {
@@ -58,8 +65,16 @@ fn client(table: &Table<'_>, top: &Client, names: &mut HashSet<Arc<str>>) -> Res
         let message = format!("an earlier [[client]] is also named {name:?}; rename one");
         return Err(table.error("name", message));
     }
-    let own_identity = entry.identity.map(|it| it.signing(table)).transpose()?;
-    let identity = own_identity.or_else(|| top.identity.clone());
+    let identity = match entry.identity {
+        None => top.identity.clone(),
+        Some(ClientIdentity { url: Some(url), key_file: Some(key_file), previous_keys }) => {
+            Some(Arc::new(SigningIdentity { url, key_file, previous_keys }))
+        }
+        Some(_) => {
+            let example = "identity = { url = \"https://bot.example\", key_file = \"bot.key\" }";
+            return Err(table.invalid("identity", format!("needs both keys, as in {example}")));
+        }
+    };
     if entry.sign == Some(true) && identity.is_none() {
         let message = "`sign = true` needs a key; set `url` and `key_file` under [identity]";
         return Err(table.error("sign", message));

@@ -1,73 +1,98 @@
 //! The settings: finding the file, applying `--set`, and refusing what is unsafe or makes no sense.
 //!
-//! Each setting is declared once, in `settings.rs`, `sections.rs`, `identity.rs`, `clients.rs` or
-//! `sites.rs`.
+//! [`load`] is the way in. `files.rs` finds and reads the file, and `document.rs` parses it as TOML
+//! and applies each `--set`. `table.rs` then reads one key at a time with the parsers of
+//! `value.rs`, so that every error names its key and its line. Last, `settings.rs` checks the rules
+//! that span several keys. The result is a [`Settings`], which a reload replaces as a whole.
+//!
+//! Each setting is declared once, in `settings.rs`, `sections.rs`, `clients.rs` or `sites.rs`, in
+//! the notation that `schema.rs` explains.
 
 mod clients;
-mod declare;
 mod document;
-mod error;
 mod files;
 mod host_list;
-mod hosts;
-mod identity;
-mod location;
-mod parent;
-mod password;
 mod schema;
-mod secret;
 mod sections;
-mod service;
-mod set_args;
 mod settings;
-mod shadowed;
 mod sites;
-mod source;
 mod table;
 #[cfg(test)]
 mod tests;
+mod upstream;
 mod value;
 
-use std::path::Path;
+use std::fmt;
+use std::path::{Path, PathBuf};
 
 pub use self::document::NamedFiles;
-pub use self::error::Error;
-pub use self::files::SERVICE_STATE;
-pub use self::location::GateLocation;
-pub use self::parent::{Parent, ParentKind};
-pub use self::secret::Secret;
+pub use self::files::{GateLocation, SERVICE_STATE, read_secret};
 pub use self::sections::*;
-pub use self::settings::Settings;
-use self::source::SettingsFile;
-pub use self::table::read_secret;
-pub use self::value::{USER_AGENT_FORM, parse_duration, parse_user_agent};
-use crate::digest::Sha256;
+pub use self::settings::{Settings, load};
+pub use self::upstream::{Parent, ParentKind};
+pub use self::value::{Secret, USER_AGENT_FORM, parse_duration, parse_user_agent};
 
-/// Finds, reads and validates the settings, given `--config`, `--state-dir` and each `--set`.
-pub fn load(
-    file: Option<&Path>,
-    state_dir: Option<&Path>,
-    set_args: &[String],
-    named_files: NamedFiles,
-) -> Result<Settings, Error> {
-    let state_dir = state_dir.map(files::absolute).transpose()?;
-    let file = SettingsFile::find(file)?;
-    let settings = Settings::from_input(file.input(set_args, named_files), state_dir);
-    let settings = settings.map_err(|error| file.blame(error))?;
-    Ok(Settings {
-        warnings: settings.warnings.iter().map(|it| file.blame(it.clone())).collect(),
-        file_state_dir: settings.file_state_dir.clone().or(file.service_state_dir()),
-        sha256: digest(file.bytes, set_args, &settings.host_lists),
-        file: file.path,
-        ..settings
-    })
+/// What is wrong with the settings: one line with the location, the cause and the fix. It never
+/// holds a secret.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub struct Error {
+    location: Location,
+    message: String,
 }
 
-/// No argument can hold a NUL, so it separates them without ambiguity.
-fn digest(mut file: Vec<u8>, set_args: &[String], host_lists: &[Sha256]) -> Sha256 {
-    for part in set_args.iter().cloned().chain(host_lists.iter().map(Sha256::to_string)) {
-        file.push(0);
-        file.extend(part.as_bytes());
+#[derive(Clone, Debug, PartialEq)]
+enum Location {
+    File {
+        path: Option<PathBuf>,
+        line: Option<usize>,
+    },
+    /// The key of a `--set`.
+    SetArg(String),
+}
+
+impl Error {
+    fn new(message: impl Into<String>) -> Self {
+        Self { location: Location::File { path: None, line: None }, message: message.into() }
     }
-    Sha256::of(&file)
+
+    fn at_line(line: usize, message: impl Into<String>) -> Self {
+        let location = Location::File { path: None, line: Some(line) };
+        Self { location, message: message.into() }
+    }
+
+    fn in_set_arg(key: &str, message: impl Into<String>) -> Self {
+        Self { location: Location::SetArg(key.to_owned()), message: message.into() }
+    }
+
+    /// Names the settings file, unless the error is in a `--set` or in another file.
+    fn in_file(mut self, file: Option<&Path>) -> Self {
+        if let Location::File { path: path @ None, .. } = &mut self.location {
+            *path = file.map(Path::to_owned);
+        }
+        self
+    }
+
+    /// The location alone, which the message of another error can cite.
+    fn location(&self) -> String {
+        match &self.location {
+            Location::File { path: Some(path), line: Some(n) } => format!("{}:{n}", path.display()),
+            Location::File { path: Some(path), line: None } => path.display().to_string(),
+            Location::File { path: None, line: Some(n) } => format!("line {n}"),
+            Location::File { path: None, line: None } => String::new(),
+            Location::SetArg(key) => format!("--set {key}").trim_end().into(),
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let location = self.location();
+        let separator = if location.is_empty() { "" } else { ": " };
+        let text = format!("{location}{separator}{}", self.message);
+        // Escape control characters, since a key or a path may hold a line break.
+        text.chars().try_for_each(|c| match c.is_control() {
+            true => write!(f, "{}", c.escape_default()),
+            false => write!(f, "{c}"),
+        })
+    }
 }

@@ -1,4 +1,89 @@
-//! Which keys exist, and what to suggest for one that does not.
+//! Which keys exist, how they are declared, and what to suggest for one that does not exist.
+
+use super::Error;
+use super::clients::{ClientEntry, ClientIdentity};
+use super::document::SetArg;
+use super::settings::Settings;
+use super::sites::SiteEntry;
+use super::table::Table;
+
+/// Declares a struct with one field per key, and from the same lines its `Default`, its list of
+/// keys, its reader and its restart check. Each key is written as:
+///
+/// ```text
+/// name: Type = reader(parser) or default, restart;
+/// ```
+///
+/// - `reader` is a method of [`Table`], such as `get`, `list` or `path`.
+/// - Without `or default`, the type is an `Option`.
+/// - `restart` marks a key that a reload cannot apply.
+///
+/// The top level also has `sections`, which are its `[tables]`, and `computed` fields, which are
+/// not keys and start at their `Default`.
+macro_rules! declare_table {
+    (
+        $(#[$meta:meta])*
+        pub struct $name:ident = $table:literal {$(
+            $(#[$doc:meta])*
+            $key:ident: $type:ty = $reader:ident($($argument:expr)?)
+                $(or $default:expr)? $(, $restart:ident)?;
+        )*}
+        $(sections { $($section:ident: $section_type:ty;)* })?
+        $(computed { $($(#[$computed_doc:meta])* $computed:ident: $computed_type:ty;)* })?
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct $name {
+            $($(#[$doc])* pub $key: $type,)*
+            $($(pub $section: $section_type,)*)?
+            $($($(#[$computed_doc])* pub $computed: $computed_type,)*)?
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self {
+                    $($key: declare_table!(@default $($default)?),)*
+                    $($($section: Default::default(),)*)?
+                    $($($computed: Default::default(),)*)?
+                }
+            }
+        }
+
+        impl $crate::config::schema::Declared for $name {
+            const KEYS: $crate::config::schema::TableKeys =
+                $crate::config::schema::TableKeys { table: $table, keys: &[$(stringify!($key)),*] };
+            const SECTIONS: &[$crate::config::schema::TableKeys] =
+                &[$($(<$section_type>::KEYS),*)?];
+
+            fn read(
+                table: &$crate::config::table::Table<'_>,
+            ) -> Result<Self, $crate::config::Error> {
+                Ok(Self {
+                    $($key: table.$reader(stringify!($key) $(, $argument)?)?
+                        $(.unwrap_or_else(|| $default))?,)*
+                    $($($section: Declared::read(&table.section(<$section_type>::KEYS.table)?)?,)*)?
+                    $($($computed: Default::default(),)*)?
+                })
+            }
+
+            fn restart_keys_changed(&self, new: &Self) -> Vec<&'static str> {
+                let keys = [$((
+                    concat!($table, ".", stringify!($key)).trim_start_matches('.'),
+                    declare_table!(@is $($restart)?) && self.$key != new.$key,
+                )),*];
+                (keys.into_iter().filter_map(|(key, changed)| changed.then_some(key)))
+                    $($(.chain(self.$section.restart_keys_changed(&new.$section)))*)?
+                    .collect()
+            }
+        }
+    };
+    (@default) => { None };
+    (@default $default:expr) => { $default };
+    (@is) => { false };
+    (@is restart) => { true };
+}
+
+pub(super) use declare_table;
 
 /// The keys of one table. The top level has an empty name.
 #[derive(Clone, Copy)]
@@ -7,18 +92,36 @@ pub struct TableKeys {
     pub keys: &'static [&'static str],
 }
 
+/// A struct that [`declare_table`] made.
+pub trait Declared: Sized {
+    const KEYS: TableKeys;
+    const SECTIONS: &[TableKeys];
+
+    fn read(table: &Table<'_>) -> Result<Self, Error>;
+
+    /// The full names of the `restart` keys that differ in `new`.
+    fn restart_keys_changed(&self, new: &Self) -> Vec<&'static str>;
+}
+
+pub const SCHEMA: Schema = Schema {
+    top: Settings::KEYS,
+    sections: Settings::SECTIONS,
+    repeated: &[ClientEntry::KEYS, SiteEntry::KEYS],
+    inline: &[ClientIdentity::KEYS],
+};
+
 pub struct Schema {
-    /// The top level, and each `[table]`.
-    pub tables: Vec<TableKeys>,
-    /// Each `[[table]]`.
-    pub repeated: Vec<TableKeys>,
-    /// Each table that is the value of a key, under that key's full name.
-    pub inline: Vec<TableKeys>,
+    top: TableKeys,
+    sections: &'static [TableKeys],
+    /// The tables that are written `[[table]]`.
+    repeated: &'static [TableKeys],
+    /// The tables that are the value of a key. Each goes by the full name of its key.
+    inline: &'static [TableKeys],
 }
 
 impl Schema {
     pub fn all(&self) -> impl Iterator<Item = &TableKeys> {
-        self.tables.iter().chain(&self.repeated).chain(&self.inline)
+        [&self.top].into_iter().chain(self.sections).chain(self.repeated).chain(self.inline)
     }
 
     pub fn has_key(&self, table: &str, key: &str) -> bool {
@@ -37,8 +140,9 @@ impl Schema {
         }
     }
 
-    /// The hint for an unknown key: a similar one if there is any, and else the table's keys.
-    pub fn hint(&self, table: &str, key: &str, is_set_arg: bool) -> String {
+    /// The hint for an unknown key: a similar key if there is one, or else all the table's keys.
+    /// `set_arg` is the `--set` in which the key was written, if any.
+    pub fn hint(&self, table: &str, key: &str, set_arg: Option<&SetArg<'_>>) -> String {
         let Some((home, known)) = self.nearest(table, key) else {
             let keys = self.keys_of(table).collect::<Vec<_>>().join(", ");
             return match table {
@@ -47,7 +151,7 @@ impl Schema {
             };
         };
         match home {
-            _ if is_set_arg && !self.is_repeated(home) => {
+            _ if set_arg.is_some() && !self.is_repeated(home) => {
                 format!("did you mean `{}`?", dotted(home, known))
             }
             _ if home == table => format!("did you mean `{known}`?"),
@@ -69,8 +173,8 @@ impl Schema {
     /// The names of the other tables count as keys of the top level.
     fn keys_of(&self, table: &str) -> impl Iterator<Item = &'static str> {
         let own = self.all().filter(move |it| it.table == table).flat_map(|it| it.keys).copied();
-        let nested = self.tables.iter().chain(&self.repeated).map(|it| it.table);
-        own.chain(nested.filter(move |name| table.is_empty() && !name.is_empty()))
+        let nested = self.sections.iter().chain(self.repeated).map(|it| it.table);
+        own.chain(nested.filter(move |_| table.is_empty()))
     }
 }
 

@@ -6,24 +6,22 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::{KIB, MIB, TIB};
-use toml::de::DeValue;
 
-use super::declare::declare_table;
-use super::hosts::{HostEntry, HostMap};
-use super::parent::Parent;
-use super::secret::Secret;
+use super::schema::declare_table;
+use super::upstream::{HostEntry, HostMap, Parent};
 use super::value::{
-    self, BUDGET_PERIOD, DELAY, LIFETIME, Parsed, RETENTION, TIMEOUT, WAIT, duration, size,
+    self, BUDGET_PERIOD, DELAY, LIFETIME, RETENTION, Secret, TIMEOUT, WAIT, duration, size,
 };
 use crate::policy::address::AllowList;
 use crate::policy::entry::STALE_LIMIT;
+use crate::policy::identity::{IdentityUrl, SignatureAgent};
 use crate::policy::pacing::HeartbeatMode;
 use crate::policy::secrets::SecretNames;
 use crate::policy::site::OnUnreachable;
 
 declare_table! {
     pub struct RobotsSettings = "robots" {
-        /// At most 24 hours (RFC 9309, section 2.4).
+        /// RFC 9309, section 2.4, allows a lifetime of at most 24 hours.
         ttl: Duration = get(duration(LIFETIME)) or Duration::from_hours(1);
         /// The lifetime of a missing or unreachable file.
         miss_ttl: Duration = get(duration(LIFETIME)) or Duration::from_mins(5);
@@ -35,13 +33,14 @@ declare_table! {
 
 declare_table! {
     pub struct Pacing = "pacing" {
-        /// Its default is applied per host, since that of `latency_factor` depends on it.
+        /// The default is applied per host, because `latency_factor` defaults by whether this is
+        /// set.
         delay: Option<Duration> = get(duration(DELAY));
-        /// Applies to `delay`, never to Crawl-delay.
+        /// A burst may skip `delay`, but never a Crawl-delay.
         burst: NonZeroU32 = get(value::per_host) or ONE;
         concurrency: NonZeroU32 = get(value::per_host) or TWO;
         max_wait: Duration = get(duration(WAIT)) or Duration::from_mins(5);
-        group_by: GroupBy = get(GroupBy::parse) or GroupBy::Host;
+        group_by: GroupBy = get(|it| value::choice(it, &GROUP_BY)) or GroupBy::Host;
         crawl_delay_cap: Option<Duration> = get(duration(WAIT));
         heartbeat: HeartbeatMode = get(value::heartbeat) or HeartbeatMode::Auto;
         latency_factor: Option<f64> = get(value::latency_factor);
@@ -66,7 +65,7 @@ declare_table! {
         parent: Option<Parent> = parent("parent_password_file");
         parent_password_file: Option<PathBuf> = path();
         hosts: HostMap = map(HostEntry::parse) or HostMap::default();
-        /// For sites. A parent's own name is always tried under them.
+        /// Whether sites' names are tried under the search domains. A parent's name always is.
         search_domains: bool = get(value::flag) or true;
     }
 }
@@ -81,7 +80,7 @@ declare_table! {
 
 declare_table! {
     pub struct Audit = "audit" {
-        /// `-` is stdout.
+        /// The path `-` means stdout.
         path: Option<PathBuf> = path_or_stdout(), restart;
         rotate_size: u64 = get(size(KIB..=TIB)) or 256 * MIB;
         redact_query: SecretNames = list(value::line) or SecretNames::default();
@@ -98,13 +97,25 @@ declare_table! {
 }
 
 declare_table! {
+    /// Who runs the crawl, as sites are told.
+    pub struct Identity = "identity" {
+        name: Option<String> = get(value::line);
+        contact: Option<String> = get(value::line);
+        url: Option<IdentityUrl> = get(value::identity_url);
+        key_file: Option<PathBuf> = path();
+        previous_keys: Vec<PathBuf> = paths() or Vec::new();
+        signature_agent: SignatureAgent = get(value::signature_agent) or SignatureAgent::String;
+    }
+}
+
+declare_table! {
     pub struct Fleet = "fleet" {
-        /// One server, nodes of a Cluster, or sentinels.
+        /// The URLs of one server, of a Cluster's nodes, or of sentinels.
         url: Option<Vec<Secret>> = get(value::fleet_urls), restart;
         /// The name under which the sentinels know the primary.
         sentinel: Option<String> = get(value::line), restart;
         password_file: Option<PathBuf> = path(), restart;
-        on_outage: OnOutage = get(OnOutage::parse) or OnOutage::Deny;
+        on_outage: OnOutage = get(|it| value::choice(it, &ON_OUTAGE)) or OnOutage::Deny;
         prefix: String = get(value::line) or "crawlgate".into(), restart;
         ca_file: Option<PathBuf> = path(), restart;
         cert_file: Option<PathBuf> = path(), restart;
@@ -149,17 +160,8 @@ pub enum OnOutage {
     Local,
 }
 
-impl GroupBy {
-    fn parse(value: &DeValue<'_>) -> Parsed<Self> {
-        value::choice(value, &[("host", Self::Host), ("domain", Self::Domain), ("ip", Self::Ip)])
-    }
-}
-
-impl OnOutage {
-    fn parse(value: &DeValue<'_>) -> Parsed<Self> {
-        value::choice(value, &[("deny", Self::Deny), ("local", Self::Local)])
-    }
-}
-
+const GROUP_BY: [(&str, GroupBy); 3] =
+    [("host", GroupBy::Host), ("domain", GroupBy::Domain), ("ip", GroupBy::Ip)];
+const ON_OUTAGE: [(&str, OnOutage); 2] = [("deny", OnOutage::Deny), ("local", OnOutage::Local)];
 const ONE: NonZeroU32 = NonZeroU32::MIN;
 const TWO: NonZeroU32 = ONE.saturating_add(1);

@@ -1,32 +1,31 @@
-//! The top level of the settings, and the rules that span several keys.
+//! The settings as a whole: the top-level keys, loading, and the rules that span several keys.
 
-use std::env;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use http::HeaderValue;
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, User, access, geteuid};
 
 use super::clients::{self, ClientEntry};
-use super::declare::declare_table;
-use super::document::{Document, RawSettings};
-use super::error::Error;
-use super::identity::{ClientIdentity, Identity};
-use super::schema::Schema;
-use super::sections::{
-    Admin, Audit, Fleet, GroupBy, Limits, Pacing, RobotsSettings, Tls, Upstream,
-};
-use super::set_args::SetArg;
-use super::sites::{self, SiteEntry};
-use super::table::{Declared, Table};
-use super::{files, shadowed, value};
+use super::document::{Document, NamedFiles};
+use super::files::{self, SettingsFile};
+use super::schema::{Declared, declare_table};
+use super::sections::*;
+use super::table::Table;
+use super::value::{self, Secret};
+use super::{Error, sites};
 use crate::digest::Sha256;
 use crate::policy::client::{Admits, AuthError, Client, Clients, Credentials, Mode};
-use crate::policy::identity::SignatureAgent;
+use crate::policy::identity::{SignatureAgent, SigningIdentity};
 use crate::policy::pacing::PaceSubresources;
 use crate::policy::site::{Site, Sites};
 use crate::policy::usage::{ContentUse, Purpose};
 use crate::target::Host;
+
+const SERVICE_USER: &str = "crawlgate";
 
 declare_table! {
     /// Everything that the operator can set, with defaults filled in and paths made absolute.
@@ -56,35 +55,81 @@ declare_table! {
         limits: Limits;
     }
     computed {
-        /// Never empty: without `[[client]]` entries, one implicit client admits everyone.
+        /// There is always a client: without `[[client]]` entries, an implicit one admits everyone.
         clients: Clients;
         sites: Sites;
         file: Option<PathBuf>;
         /// The keys that `--set` gave, without their values.
         overridden: Vec<String>;
-        /// The state directory that the file names, or the service's. Its overrides bind a gate
-        /// that keeps its own state elsewhere.
+        /// The state directory that the file names, or the service's. The overrides in that
+        /// directory also bind a gate that keeps its own state elsewhere.
         file_state_dir: Option<PathBuf>;
-        /// What is valid, and yet does not do what it says.
+        /// Warnings about settings that are valid, but will not have the effect intended.
         warnings: Vec<Error>;
-        /// The digest of each `hosts_file`.
-        host_lists: Vec<Sha256>;
-        /// Of the file's bytes as they are on disk, then a NUL before each `--set` and `host_lists`.
+        /// The digest of the file's bytes, each `--set`, and the digest of each `hosts_file`.
         sha256: Sha256;
     }
 }
 
+/// Finds, reads and validates the settings, given `--config`, `--state-dir` and each `--set`.
+pub fn load(
+    file: Option<&Path>,
+    state_dir: Option<&Path>,
+    set_args: &[String],
+    named_files: NamedFiles,
+) -> Result<Settings, Error> {
+    let state_dir = state_dir.map(files::absolute).transpose()?;
+    let file = SettingsFile::find(file)?;
+    Settings::from_file(&file, state_dir, set_args, named_files).map_err(|error| file.blame(error))
+}
+
 impl Settings {
-    /// Reads and validates settings whose relative paths start from `base`.
-    #[cfg(test)]
-    pub fn parse(text: &str, base: &std::path::Path) -> Result<Self, Error> {
-        let named_files = super::document::NamedFiles::All;
-        let settings =
-            Self::from_input(RawSettings { text, base, set_args: &[], named_files }, None)?;
-        Ok(Self { sha256: Sha256::of(text.as_bytes()), ..settings })
+    pub(super) fn from_file(
+        file: &SettingsFile,
+        state_dir: Option<PathBuf>,
+        set_args: &[String],
+        named_files: NamedFiles,
+    ) -> Result<Self, Error> {
+        let document = Document::parse(file, set_args, named_files)?;
+        let top = Table::top(&document)?;
+        let mut settings = Self::read(&top)?;
+        settings.state_dir = match state_dir.unwrap_or(settings.state_dir) {
+            unset if unset.as_os_str().is_empty() => files::default_state_dir()?,
+            dir => dir,
+        };
+        let entries = sites::read(&top)?;
+        // No argument can hold a NUL, so a NUL separates the parts without ambiguity.
+        let mut hashed = file.bytes.clone();
+        for part in
+            set_args.iter().cloned().chain(entries.list_digests.iter().map(Sha256::to_string))
+        {
+            hashed.push(0);
+            hashed.extend(part.as_bytes());
+        }
+        let settings = Self {
+            clients: clients::read(&top, settings.implicit_client())?,
+            sites: entries.sites,
+            file: file.path.clone(),
+            overridden: document.overridden_keys(),
+            file_state_dir: document.file_state_dir().or(file.service_state_dir()),
+            warnings: entries.warnings.into_iter().map(|it| file.blame(it)).collect(),
+            sha256: Sha256::of(&hashed),
+            ..settings
+        };
+        let Some((key, message)) = settings.conflict() else { return Ok(settings) };
+        Err(match key.split_once('.') {
+            Some((section, key)) => top.section(section)?.error(key, message),
+            None => top.error(key, message),
+        })
     }
 
-    /// Checks the rules that span several keys. Call it again after changing a field.
+    /// Reads and validates settings whose relative paths start from `base`.
+    #[cfg(test)]
+    pub fn parse(text: &str, base: &Path) -> Result<Self, Error> {
+        Self::from_file(&SettingsFile::from_text(text, base), None, &[], NamedFiles::All)
+    }
+
+    /// Checks the rules that span several keys, as a caller must after changing a field.
     pub fn validate(&self) -> Result<(), Error> {
         self.conflict().map_or(Ok(()), |(_, message)| Err(Error::new(message)))
     }
@@ -108,11 +153,10 @@ impl Settings {
         self.sites.first_match(host)
     }
 
-    /// The form in which `host` gets signatures, or None if it gets none.
+    /// The form of Signature-Agent that `host` gets, or `None` if its requests go unsigned.
     pub fn signature_agent(&self, host: &Host) -> Option<SignatureAgent> {
-        let (site, general) = (self.site(host), self.identity.signature_agent);
-        site.is_none_or(Site::is_signed_for)
-            .then(|| site.and_then(|site| site.signature_agent).unwrap_or(general))
+        let Some(site) = self.site(host) else { return Some(self.identity.signature_agent) };
+        site.is_signed_for().then(|| site.signature_agent.unwrap_or(self.identity.signature_agent))
     }
 
     /// Where the audit log goes; `-` is stdout.
@@ -120,7 +164,8 @@ impl Settings {
         self.audit.path.clone().unwrap_or_else(|| self.state_dir.join("audit.jsonl"))
     }
 
-    /// Leaves one client that admits everyone, with the named client's policy or the top level's.
+    /// Replaces the clients with a single one that admits everyone. The new client has the policy
+    /// of the named client, or of the top level.
     pub fn act_as(&mut self, client: Option<&str>) -> Result<(), Error> {
         let client = match client {
             Some(name) => Client { admits: Admits::Everyone, ..Client::clone(self.client(name)?) },
@@ -146,44 +191,14 @@ impl Settings {
         self.overridden.iter().any(|key| key.split('.').next() == Some(name))
     }
 
-    pub(super) fn schema() -> Schema {
-        Schema {
-            tables: [&[Self::KEYS], Self::SECTIONS].concat(),
-            repeated: vec![ClientEntry::KEYS, SiteEntry::KEYS],
-            inline: vec![ClientIdentity::KEYS],
-        }
-    }
-
-    /// Reads and validates. `state_dir` is `--state-dir`.
-    pub(super) fn from_input(
-        input: RawSettings<'_>,
-        state_dir: Option<PathBuf>,
-    ) -> Result<Self, Error> {
-        let document = Document::parse(input, Self::schema())?;
-        let top = Table::top(&document)?;
-        let mut settings = Self::read(&top)?;
-        settings.state_dir = match state_dir.unwrap_or(settings.state_dir) {
-            unset if unset.as_os_str().is_empty() => files::find_state_dir(env::var_os)?,
-            dir => dir,
-        };
-        settings.file_state_dir.clone_from(&document.file_state_dir);
-        let (sites, sources) = sites::read(&top)?;
-        settings.warnings = shadowed::warnings(&sites, &sources);
-        settings.warnings.extend(sources.iter().filter_map(|it| it.list.as_ref()?.warning.clone()));
-        settings.host_lists =
-            sources.iter().filter_map(|it| Some(it.list.as_ref()?.sha256)).collect();
-        settings.sites = sites;
-        settings.clients = clients::read(&top, settings.implicit_client())?;
-        settings.overridden = document.set_args.iter().map(SetArg::key).collect();
-        let Some((key, message)) = settings.conflict() else { return Ok(settings) };
-        Err(match key.split_once('.') {
-            Some((section, key)) => top.section(section)?.error(key, message),
-            None => top.error(key, message),
-        })
-    }
-
-    /// The policy of the top level.
+    /// The client that has the policy of the top level, and admits everyone.
     pub fn implicit_client(&self) -> Client {
+        let Identity { url, key_file, previous_keys, .. } = self.identity.clone();
+        let identity = url.zip(key_file).map(|(url, key_file)| SigningIdentity {
+            url,
+            key_file,
+            previous_keys,
+        });
         Client {
             name: None,
             admits: Admits::Everyone,
@@ -192,7 +207,7 @@ impl Settings {
             content_use: self.content_use,
             page_signals: self.page_signals,
             user_agent: self.user_agent.clone(),
-            identity: self.identity.signing(),
+            identity: identity.map(Arc::new),
             mode: self.mode,
             max_wait: self.pacing.max_wait,
             pace_subresources: self.pace_subresources,
@@ -210,6 +225,66 @@ impl Settings {
             let message = format!("no [[client]] is named {name:?}; {hint}");
             Error::new(message).in_file(self.file.as_deref())
         })
+    }
+
+    /// Reads the password of the named client, if it has one. The settings keep only a digest, so
+    /// the file is read again, with the same `set_args`. No other client's `password_file` is
+    /// opened, since this user may not be allowed to read it.
+    pub fn read_password(&self, name: &str, set_args: &[String]) -> Result<Option<Secret>, Error> {
+        self.client(name)?;
+        let file = SettingsFile::read(self.file.clone())?;
+        let read = || {
+            let document = Document::parse(&file, set_args, NamedFiles::All)?;
+            for table in Table::top(&document)?.entries(ClientEntry::KEYS.table)? {
+                if table.get("name", value::name)?.as_deref() == Some(name) {
+                    return Ok(ClientEntry::read(&table)?.password);
+                }
+            }
+            Err(Error::new("the file changed while it was being read; try again"))
+        };
+        read().map_err(|error| file.blame(error))
+    }
+
+    /// Lets a private gate use the system service's settings without its files. A state directory
+    /// or a CA that belongs to another user is given up, unless a flag named it.
+    pub fn avoid_service_files(&mut self, keep_state_dir: bool) -> Result<(), Error> {
+        if !self.is_of_service() {
+            return Ok(());
+        }
+        let keep_state_dir = keep_state_dir || self.is_overridden("state_dir");
+        if !keep_state_dir && belongs_to_another_user(&self.state_dir) {
+            self.state_dir = files::default_state_dir()?;
+        }
+        let is_unreadable = |key: &Path| access(key, AccessFlags::R_OK).is_err();
+        if !self.is_overridden("tls") && self.tls.ca_key.as_deref().is_some_and(is_unreadable) {
+            self.tls = Tls::default();
+        }
+        Ok(())
+    }
+
+    /// Makes a private gate's only client go unsigned if its key belongs to another user, unless a
+    /// flag named the key. Returns the warning to show in that case.
+    pub fn avoid_service_key(&mut self) -> Option<String> {
+        let key_file = self.clients.first()?.identity.as_ref()?.key_file.clone();
+        let cause = access(&key_file, AccessFlags::R_OK).err()?;
+        // systemd's credentials exist only while the service runs.
+        let is_of_another = cause == Errno::EACCES || self.is_of_service();
+        let is_named = self.overridden.iter().any(|key| key == "identity.key_file")
+            && self.identity.key_file.as_ref() == Some(&key_file);
+        if !is_of_another || is_named {
+            return None;
+        }
+        self.change_clients(|client| client.identity = None);
+        Some(format!(
+            "requests go unsigned, since this user cannot read the signing key {}: {}; crawl \
+             through the gate that holds it, or give your own with --set identity.key_file=FILE",
+            key_file.display(),
+            cause.desc()
+        ))
+    }
+
+    fn is_of_service(&self) -> bool {
+        self.file.as_deref() == Some(Path::new(files::SYSTEM_SETTINGS))
     }
 
     /// The first broken rule that spans several keys: the key to blame, and the message.
@@ -239,7 +314,14 @@ impl Settings {
                 _ if address.port() != 0 && taken.contains(&address) => {
                     Some(format!("{address} is listened on twice; give `{key}` another port"))
                 }
-                "admin.listen" => self.open_admin(address),
+                "admin.listen" => {
+                    (!is_loopback(address) && self.admin.token.is_none()).then(|| {
+                        format!(
+                            "`admin.listen` on {address} would show the crawl to other machines; \
+                         set `admin.token` or `admin.token_file`, or listen on 127.0.0.1"
+                        )
+                    })
+                }
                 _ => self.open_proxy(address),
             };
             if let Some(message) = error {
@@ -264,17 +346,19 @@ impl Settings {
             )
         })
     }
-
-    fn open_admin(&self, address: SocketAddr) -> Option<String> {
-        (!is_loopback(address) && self.admin.token.is_none()).then(|| {
-            format!(
-                "`admin.listen` on {address} would show the crawl to other machines; \
-                 set `admin.token` or `admin.token_file`, or listen on 127.0.0.1"
-            )
-        })
-    }
 }
 
 fn is_loopback(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
+}
+
+/// The service's files count as another user's even for root, who could write among them.
+fn belongs_to_another_user(path: &Path) -> bool {
+    let Some((path, found)) = path.ancestors().find_map(|it| Some((it, it.metadata().ok()?)))
+    else {
+        return false;
+    };
+    let service = User::from_name(SERVICE_USER).ok().flatten().map(|user| user.uid);
+    access(path, AccessFlags::W_OK).is_err()
+        || service.is_some_and(|uid| uid.as_raw() == found.uid() && uid != geteuid())
 }

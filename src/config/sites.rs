@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::declare::declare_table;
 use super::document::NamedFiles;
-use super::error::Error;
-use super::host_list::{Effect, HostList};
-use super::shadowed::SiteSource;
-use super::table::{Declared, Table};
+use super::host_list::{self, Effect, HostList};
+use super::schema::{Declared, declare_table};
+use super::table::Table;
 use super::value::{self, BUDGET_PERIOD, DELAY, duration};
+use super::{Error, files};
+use crate::digest::Sha256;
 use crate::policy::identity::SignatureAgent;
 use crate::policy::pacing::SitePacing;
 use crate::policy::pattern::HostPattern;
@@ -20,7 +20,6 @@ use crate::policy::site::{Block, OnUnreachable, Site, Sites, Treatment};
 
 declare_table! {
     pub struct SiteEntry = "site" {
-        /// Required, unless there is a `hosts_file`.
         hosts: Option<Vec<HostPattern>> = non_empty_list(value::host_pattern);
         hosts_file: Option<PathBuf> = path();
         block: Option<Block> = get(value::block) or None;
@@ -42,9 +41,25 @@ declare_table! {
     }
 }
 
-/// The entries, and where each was written.
-pub fn read<'a>(top: &Table<'a>) -> Result<(Sites, Vec<SiteSource<'a>>), Error> {
-    let (mut sites, mut sources) = (Vec::new(), Vec::new());
+const MAX_SHADOW_WARNINGS: usize = 20;
+
+pub struct SiteEntries {
+    pub sites: Sites,
+    pub warnings: Vec<Error>,
+    /// The digest of each `hosts_file`.
+    pub list_digests: Vec<Sha256>,
+}
+
+/// Where an entry's patterns were written.
+struct SiteSource<'a> {
+    table: Table<'a>,
+    list: Option<HostList>,
+}
+
+/// Reads the entries. All the entries of one `group` get the strictest of their pacing keys.
+pub fn read(top: &Table<'_>) -> Result<SiteEntries, Error> {
+    let mut sites = Vec::new();
+    let mut sources = Vec::new();
     let mut groups = HashMap::<_, SitePacing>::new();
     for table in top.entries(SiteEntry::KEYS.table)? {
         let (site, list) = site(&table)?;
@@ -65,7 +80,11 @@ pub fn read<'a>(top: &Table<'a>) -> Result<(Sites, Vec<SiteSource<'a>>), Error> 
         Some(name) => Site { pacing: groups[name].clone(), ..site },
         None => site,
     };
-    Ok((sites.into_iter().map(with_group_pacing).collect(), sources))
+    let sites = sites.into_iter().map(with_group_pacing).collect();
+    let lists = sources.iter().filter_map(|source| source.list.as_ref());
+    let mut warnings = shadow_warnings(&sites, &sources);
+    warnings.extend(lists.clone().filter_map(|list| list.warning.clone()));
+    Ok(SiteEntries { sites, warnings, list_digests: lists.map(|list| list.sha256).collect() })
 }
 
 fn site(table: &Table<'_>) -> Result<(Site, Option<HostList>), Error> {
@@ -94,18 +113,15 @@ fn site(table: &Table<'_>) -> Result<(Site, Option<HostList>), Error> {
         return Err(table.item_error("hosts", index, message));
     }
     let list = entry.hosts_file.filter(|_| table.opens(NamedFiles::HostLists)).map(|path| {
-        let unreadable = |cause| format!("`site.hosts_file` {path:?}: {cause}");
-        HostList::read(&path, effect, &mut hosts, |cause| {
-            table.error("hosts_file", unreadable(cause))
-        })
+        let bytes = files::read(&path, host_list::MAX_MIB)
+            .map_err(|cause| table.invalid("hosts_file", format!("{path:?}: {cause}")))?;
+        HostList::read(path, &bytes, effect, &mut hosts)
     });
     let list = list.transpose()?;
     hosts.shrink_to_fit();
     let both = |first, second| {
-        table.error(
-            second,
-            format!("a [[site]] cannot have both `{first}` and `{second}`; keep one"),
-        )
+        let message = format!("a [[site]] cannot have both `{first}` and `{second}`; keep one");
+        table.error(second, message)
     };
     let treatment = match (entry.block, entry.exempt, entry.tunnel) {
         (None, None, None) => Treatment::Check,
@@ -129,4 +145,39 @@ fn site(table: &Table<'_>) -> Result<(Site, Option<HostList>), Error> {
     };
     let SiteEntry { insecure, on_unreachable, sign, signature_agent, .. } = entry;
     Ok((Site { hosts, treatment, insecure, pacing, on_unreachable, sign, signature_agent }, list))
+}
+
+/// Warns of each host that never reaches its entry, because an earlier entry matches it first.
+fn shadow_warnings(sites: &Sites, sources: &[SiteSource<'_>]) -> Vec<Error> {
+    // Block lists overlap all the time, and the host is blocked either way.
+    let mut shadowed = sites.shadowed().filter(|&(entry, index, earlier)| {
+        let is_listed = matches!(sites[entry].hosts[index], HostPattern::Domain(_));
+        !(is_listed && sites[entry].is_blocked() && sites[earlier].is_blocked())
+    });
+    let error_at = |entry: usize, index: usize, message: String| {
+        let SiteSource { table, list } = &sources[entry];
+        // The patterns of `hosts` come before those of `hosts_file`.
+        let inline = sites[entry].hosts.len() - list.as_ref().map_or(0, |it| it.lines.len());
+        match list.as_ref().zip(index.checked_sub(inline)) {
+            Some((list, at)) => Error::at_line(list.lines[at], message).in_file(Some(&list.path)),
+            None => table.item_error("hosts", index, message),
+        }
+    };
+    let warn = |(entry, index, earlier): (usize, usize, usize)| {
+        let pattern = &sites[entry].hosts[index];
+        let cover = sites[earlier].hosts.iter().position(|it| it.covers(pattern))?;
+        let message = format!(
+            "\"{pattern}\" never reaches its [[site]], since \"{}\" ({}) matches first; move this \
+             entry above that one",
+            sites[earlier].hosts[cover],
+            error_at(earlier, cover, String::new()).location()
+        );
+        Some(error_at(entry, index, message))
+    };
+    let mut warnings = Vec::from_iter(shadowed.by_ref().take(MAX_SHADOW_WARNINGS).filter_map(warn));
+    if let more @ 1.. = shadowed.count() {
+        let message = format!("and {more} more that an earlier [[site]] matches first");
+        warnings.push(Error::new(message));
+    }
+    warnings
 }

@@ -1,37 +1,26 @@
 //! Reads typed values from a table, so that each error has its key and its line or `--set`.
 //!
-//! serde is not used for this: its errors quote the offending value, which may be a password, and
-//! the rules that span several keys would have no line.
+//! serde would not do: its errors quote the offending value, which may be a password, and the rules
+//! that span several keys would have no line.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::Error;
 use super::document::{Document, NamedFiles};
-use super::error::Error;
-use super::files;
-use super::schema::{TableKeys, dotted};
-use super::secret::Secret;
-use super::set_args::SetArg;
-use super::value::{self, Parsed};
+use super::files::read_secret;
+use super::schema::{Declared, SCHEMA, dotted};
+use super::upstream::Parent;
+use super::value::{self, Invalid, Parsed, Secret};
 
-/// A struct that `declare_table!` made.
-pub trait Declared: Sized {
-    const KEYS: TableKeys;
-    const SECTIONS: &[TableKeys];
-
-    fn read(table: &Table<'_>) -> Result<Self, Error>;
-
-    /// The full names of the `restart` keys that differ in `new`.
-    fn restart_keys_changed(&self, new: &Self) -> Vec<&'static str>;
-}
-
-/// A table that holds only known keys. One that the file leaves out reads as empty.
+/// A table whose keys are all known. A table that the file leaves out reads as empty.
 pub struct Table<'a> {
     document: &'a Document<'a>,
     name: &'static str,
-    /// Where its header is in the text.
+    /// The offset of the table's header in the file.
     offset: usize,
     pairs: Option<&'a DeTable<'a>>,
 }
@@ -41,12 +30,11 @@ impl<'a> Table<'a> {
         Self::unchecked_top(document).reject_unknown_keys()
     }
 
-    /// For reading a few keys, whatever is wrong with the others.
+    /// The top level, with unknown keys left in, for a caller that reads only a few keys.
     pub fn unchecked_top(document: &'a Document<'a>) -> Self {
-        Self { document, name: "", offset: 0, pairs: Some(&document.root) }
+        Self { document, name: "", offset: 0, pairs: Some(document.root()) }
     }
 
-    /// A `[name]` table.
     pub fn section(&self, name: &'static str) -> Result<Self, Error> {
         match self.value(name) {
             Some(value) => self.nested(name, value),
@@ -54,7 +42,7 @@ impl<'a> Table<'a> {
         }
     }
 
-    /// The `[[name]]` tables.
+    /// The tables that are written `[[name]]`.
     pub fn entries(&self, name: &'static str) -> Result<Vec<Self>, Error> {
         let Some(value) = self.value(name) else { return Ok(Vec::new()) };
         let entries = value.get_ref().as_array().ok_or_else(|| self.wrong_form(name, value))?;
@@ -66,12 +54,11 @@ impl<'a> Table<'a> {
         let Some(value) = self.value(key) else { return Ok(None) };
         if value.get_ref().as_table().is_none() {
             let what = format!("a table with the keys {}", T::KEYS.keys.join(", "));
-            return Err(self.error(key, self.about(key, &value::expected(&what, value.get_ref()))));
+            return Err(self.invalid(key, value::expected(&what, value.get_ref())));
         }
         T::read(&self.nested(T::KEYS.table, value)?).map(Some)
     }
 
-    /// A single value.
     pub fn get<T>(
         &self,
         key: &str,
@@ -89,7 +76,7 @@ impl<'a> Table<'a> {
         let Some(value) = self.value(key) else { return Ok(None) };
         // What a shell leaves of ["a","b"] must not pass for one item.
         let is_mangled = |text: &str| text.contains(',') || text.ends_with(']');
-        if self.bare_text(key).is_some_and(is_mangled) {
+        if self.document.bare_text(&self.key_path(key)).is_some_and(is_mangled) {
             let example = format!("--set '{}=[\"a\", \"b\"]'", dotted(self.name, key));
             return Err(self.error(key, format!("write a list as TOML, in quotes: {example}")));
         }
@@ -104,7 +91,7 @@ impl<'a> Table<'a> {
         parse: impl Fn(&DeValue<'_>) -> Parsed<T>,
     ) -> Result<Option<List>, Error> {
         if self.value(key).and_then(|it| it.get_ref().as_array()).is_some_and(|it| it.is_empty()) {
-            return Err(self.error(key, self.about(key, "is empty; list at least one")));
+            return Err(self.invalid(key, Invalid::EmptyList));
         }
         self.list(key, parse)
     }
@@ -117,26 +104,25 @@ impl<'a> Table<'a> {
     ) -> Result<Option<Map>, Error> {
         let Some(value) = self.value(key) else { return Ok(None) };
         let pairs = value.get_ref().as_table().ok_or_else(|| {
-            let cause = value::expected("a table, as in { \"a\" = \"b\" }", value.get_ref());
-            self.error(key, self.about(key, &cause))
+            self.invalid(key, value::expected("a table, as in { \"a\" = \"b\" }", value.get_ref()))
         })?;
         let mut entries: Vec<_> =
             pairs.iter().map(|(name, item)| ([self.name, key, name.get_ref()], item)).collect();
         entries.sort_by_key(|(path, _)| self.document.set_arg_of(path).is_none());
         let entries = entries.into_iter().map(|(path @ [.., name], item)| {
             parse(name, item.get_ref()).map_err(|cause| {
-                self.document.error(&path, item.span().start, self.about(key, &cause))
+                self.document.error(&path, item.span().start, self.about(key, cause))
             })
         });
         entries.collect::<Result<_, _>>().map(Some)
     }
 
     pub fn path(&self, key: &str) -> Result<Option<PathBuf>, Error> {
-        self.get(key, |value| value::path(value, self.base(key)))
+        self.get(key, |value| value::path(value, self.document.base_of(&self.key_path(key))))
     }
 
     pub fn paths(&self, key: &str) -> Result<Option<Vec<PathBuf>>, Error> {
-        self.list(key, |value| value::path(value, self.base(key)))
+        self.list(key, |value| value::path(value, self.document.base_of(&self.key_path(key))))
     }
 
     /// A path, or `-`.
@@ -152,8 +138,8 @@ impl<'a> Table<'a> {
         match (self.get(key, value::secret)?, self.path(file_key)?) {
             (inline, None) => Ok(inline),
             (Some(_), Some(_)) => {
-                Err(self
-                    .error(file_key, format!("`{key}` and `{file_key}` are both set; remove one")))
+                let message = format!("`{key}` and `{file_key}` are both set; remove one");
+                Err(self.error(file_key, message))
             }
             (None, Some(_)) if !self.opens(NamedFiles::All) => {
                 let secret = Secret::random();
@@ -163,19 +149,45 @@ impl<'a> Table<'a> {
         }
     }
 
-    /// The secret in the file at `path`, which `key` names.
-    pub fn secret_in(&self, key: &str, path: &Path) -> Result<Secret, Error> {
-        read_secret(path)
-            .map_err(|cause| self.error(key, self.about(key, &format!("{path:?}: {cause}"))))
+    /// The parent under `key`, whose password may be in the file that `file_key` names.
+    pub fn parent(&self, key: &str, file_key: &str) -> Result<Option<Parent>, Error> {
+        let mut parent = self.get(key, Parent::parse)?;
+        if let Some(path) = self.path(file_key)? {
+            let credentials = parent.as_mut().and_then(|parent| parent.credentials.as_mut());
+            let Some((_, password)) = credentials.filter(|(_, it)| it.expose().is_empty()) else {
+                let fix = format!("needs a `{key}` with a user and no password: http://USER@host");
+                return Err(self.invalid(file_key, fix));
+            };
+            // Every command that fetches needs the parent's password, unlike a client's.
+            if !self.opens(NamedFiles::HostLists) {
+                return Ok(parent);
+            }
+            *password = self.secret_in(file_key, &path)?;
+        }
+        if parent.as_ref().is_some_and(Parent::breaks_socks_limits) {
+            let fix = "must give SOCKS5 both a user and a password, of at most 255 bytes each";
+            return Err(self.invalid(key, fix));
+        }
+        Ok(parent)
+    }
+
+    /// Reads the secret from the file at `path`, which `key` names.
+    fn secret_in(&self, key: &str, path: &Path) -> Result<Secret, Error> {
+        read_secret(path).map_err(|cause| self.invalid(key, format!("{path:?}: {cause}")))
     }
 
     pub fn opens(&self, files: NamedFiles) -> bool {
-        self.document.input.named_files >= files
+        self.document.opens(files)
     }
 
     /// An error at the line of `key`, or of the table's header if the key is not there.
     pub fn error(&self, key: &str, message: impl Into<String>) -> Error {
         self.error_at(key, self.value(key).map_or(self.offset, |it| it.span().start), message)
+    }
+
+    /// An error at the line of `key`, whose message is the key's full name and then `cause`.
+    pub fn invalid(&self, key: &str, cause: impl Display) -> Error {
+        self.error(key, self.about(key, cause))
     }
 
     /// An error at the line of one item of the list `key`.
@@ -190,20 +202,16 @@ impl<'a> Table<'a> {
         self.pairs?.get(key)
     }
 
-    /// A relative path starts from the settings file, or in a `--set` from the working directory.
-    fn base(&self, key: &str) -> &Path {
-        self.set_arg_of(key).map_or(self.document.input.base, |_| Path::new(""))
-    }
-
     fn parse<T>(
         &self,
         key: &str,
         value: &Spanned<DeValue<'_>>,
         parse: impl Fn(&DeValue<'_>) -> Parsed<T>,
     ) -> Result<T, Error> {
+        let bare_text = || self.document.bare_text(&self.key_path(key));
         parse(value.get_ref())
-            .or_else(|cause| parse(&DeValue::String(self.bare_text(key).ok_or(cause)?.into())))
-            .map_err(|cause| self.error_at(key, value.span().start, self.about(key, &cause)))
+            .or_else(|cause| parse(&DeValue::String(bare_text().ok_or(cause)?.into())))
+            .map_err(|cause| self.error_at(key, value.span().start, self.about(key, cause)))
     }
 
     fn nested(&self, name: &'static str, value: &'a Spanned<DeValue<'a>>) -> Result<Self, Error> {
@@ -212,9 +220,9 @@ impl<'a> Table<'a> {
     }
 
     fn wrong_form(&self, name: &str, value: &Spanned<DeValue<'_>>) -> Error {
-        let schema = &self.document.schema;
-        let hint = match (self.set_arg_of(name), schema.is_repeated(name)) {
-            (None, _) => format!("put its keys under a line {}", schema.header(name)),
+        let hint = match (self.document.set_arg_of(&self.key_path(name)), SCHEMA.is_repeated(name))
+        {
+            (None, _) => format!("put its keys under a line {}", SCHEMA.header(name)),
             (Some(_), true) => format!("write --set '{name}=[{{ key = \"value\" }}]'"),
             (Some(_), false) => format!("write --set {name}.KEY=VALUE"),
         };
@@ -222,13 +230,12 @@ impl<'a> Table<'a> {
     }
 
     fn reject_unknown_keys(self) -> Result<Self, Error> {
-        let schema = &self.document.schema;
         let unknown = (self.pairs.iter().flat_map(|pairs| pairs.keys()))
-            .filter(|key| !schema.has_key(self.name, key.get_ref()))
+            .filter(|key| !SCHEMA.has_key(self.name, key.get_ref()))
             .min_by_key(|key| key.span().start);
         let Some(unknown) = unknown else { return Ok(self) };
         let key = unknown.get_ref();
-        let hint = schema.hint(self.name, key, self.set_arg_of(key).is_some());
+        let hint = SCHEMA.hint(self.name, key, self.document.set_arg_of(&self.key_path(key)));
         let message = format!("unknown key `{}`; {hint}", dotted(self.name, key));
         Err(self.error_at(key, unknown.span().start, message))
     }
@@ -238,26 +245,11 @@ impl<'a> Table<'a> {
     }
 
     /// Starts a message with the key's full name.
-    pub fn about(&self, key: &str, cause: &str) -> String {
+    fn about(&self, key: &str, cause: impl Display) -> String {
         format!("`{}` {cause}", dotted(self.name, key))
-    }
-
-    fn set_arg_of(&self, key: &str) -> Option<&'a SetArg<'a>> {
-        self.document.set_arg_of(&self.key_path(key))
-    }
-
-    fn bare_text(&self, key: &str) -> Option<&'a str> {
-        self.set_arg_of(key)?.bare_text(&self.key_path(key))
     }
 
     fn key_path<'k>(&self, key: &'k str) -> Vec<&'k str> {
         self.name.split_terminator('.').chain([key]).collect()
     }
-}
-
-/// Spaces around the secret are dropped, since nobody sees them in an editor. The error gives the
-/// cause and the fix, but not the path.
-pub fn read_secret(path: &Path) -> Result<Secret, String> {
-    let text = files::decode(&files::read(path)?);
-    value::secret_text(text.trim()).map_err(|cause| format!("its content {cause}"))
 }

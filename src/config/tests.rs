@@ -3,9 +3,10 @@ mod set_args;
 use std::time::Duration;
 use std::{env, fs};
 
+use super::schema::SCHEMA;
 use super::*;
-use crate::policy::client::Mode;
-use crate::policy::client::{Admits, AuthError, Client, Credentials};
+use crate::digest::Sha256;
+use crate::policy::client::{Admits, AuthError, Client, Credentials, Mode};
 use crate::policy::site::Treatment;
 
 const EXAMPLE: &str = include_str!("../../config/crawlgate.toml");
@@ -20,7 +21,7 @@ fn error(text: &str) -> String {
     Settings::parse(text, Path::new("/base")).unwrap_err().to_string()
 }
 
-/// Parses beside the secret files that the examples name.
+/// Parses `text` in a directory that holds the secret files which the examples name.
 fn parse_example(text: &str) -> Settings {
     let dir = tempfile::tempdir().unwrap();
     for file in ["otter.password", "news.password", "parent.password", "admin.token"] {
@@ -30,7 +31,7 @@ fn parse_example(text: &str) -> Settings {
 }
 
 fn all_keys() -> Vec<(&'static str, &'static str)> {
-    Settings::schema().all().flat_map(|it| it.keys.iter().map(|&key| (it.table, key))).collect()
+    SCHEMA.all().flat_map(|it| it.keys.iter().map(|&key| (it.table, key))).collect()
 }
 
 #[test]
@@ -76,7 +77,7 @@ fn every_key_is_read_and_no_value_makes_it_panic() {
             ("client", _) if key != "name" => "[[client]]\nname = 'a'".into(),
             ("site", _) if key != "hosts" => "[[site]]\nhosts = 'a'".into(),
             ("client.identity", _) => "[[client]]\nname = 'a'\n[client.identity]".into(),
-            _ => Settings::schema().header(table),
+            _ => SCHEMA.header(table),
         };
         let line = format!("line {}: ", header.lines().count().max(1) + 1);
         for value in [

@@ -1,5 +1,7 @@
-//! Parsers for the kinds of value that settings take.
+//! Parsers for the kinds of value that settings take. Each is given one TOML value, and knows
+//! neither its key nor its line, which `table.rs` adds to the error.
 
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::{NonZeroU32, NonZeroU64};
 use std::ops::RangeInclusive;
@@ -13,18 +15,45 @@ use ipnet::{IpNet, Ipv4Net};
 use toml::de::DeValue;
 use url::Url;
 
-use super::secret::Secret;
 use crate::policy::client::Mode;
-use crate::policy::identity::SignatureAgent;
+use crate::policy::identity::{DIRECTORY_PATH, IdentityUrl, SignatureAgent};
 use crate::policy::pacing::{HeartbeatMode, PaceSubresources};
-use crate::policy::pattern::HostPattern;
+use crate::policy::pattern::{HostPattern, PatternError};
 use crate::policy::site::{Block, OnUnreachable};
 use crate::policy::usage::{ContentUse, Purpose};
 use crate::robots::is_token;
 use crate::text::is_one_of;
 
-/// The error completes a sentence that starts with the key: "must be true or false".
-pub type Parsed<T> = Result<T, String>;
+pub type Parsed<T> = Result<T, Invalid>;
+
+/// What is wrong with a value. Each message completes a sentence that starts with the key's name.
+#[derive(Debug, thiserror::Error)]
+pub enum Invalid {
+    #[error("must be {what}, not {found}")]
+    Expected { what: String, found: String },
+    #[error("is neither UTF-8 nor UTF-16; save the file as UTF-8")]
+    Encoding,
+    #[error("is empty; list at least one")]
+    EmptyList,
+    #[error("would be turned on by {0:?}; remove the key, or give a reason")]
+    ReasonSaysNo(Arc<str>),
+    #[error("must be text in quotes")]
+    SecretNotText,
+    #[error("is empty; put the secret there")]
+    SecretEmpty,
+    #[error("must be one line, without control characters")]
+    SecretNotOneLine,
+    #[error("must be a URL such as {0}; percent-encode `/`, `?` and `#` in a password")]
+    SecretUrl(&'static str),
+    #[error("cannot match {0}: {1}")]
+    Pattern(String, PatternError),
+    #[error("has a name cut short at {0}; put the whole name in quotes")]
+    UnquotedHost(String),
+    #[error("cannot match {0}; write \"a.test\", \"*.test\" or \"a.test:443\"")]
+    HostKey(String),
+    #[error("entry {0} {1}")]
+    Entry(String, Box<Self>),
+}
 
 // Every duration is bounded, so that adding one to an `Instant` or a timestamp cannot overflow.
 pub const LIFETIME: RangeInclusive<Duration> = Duration::from_millis(1)..=days(1);
@@ -38,6 +67,34 @@ pub const USER_AGENT_FORM: &str = "one line of ASCII such as \"OtterBot/2.0\"";
 const MAX_LATENCY_FACTOR: f64 = 100.0;
 const MAX_PER_HOST: u32 = 100_000;
 const MAX_LIMIT: u32 = 100_000_000;
+
+/// Text that must reach no log. `==` is for comparing settings, and does not take constant time.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    /// A stand-in for a secret that was not read. No caller can guess it.
+    pub(super) fn random() -> Option<Self> {
+        let mut bytes = [0; 32];
+        aws_lc_rs::rand::fill(&mut bytes).ok().map(|()| Self(hex::encode(bytes)))
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl From<&str> for Secret {
+    fn from(text: &str) -> Self {
+        Self(text.to_owned())
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
 
 pub fn flag(value: &DeValue<'_>) -> Parsed<bool> {
     value.as_bool().ok_or_else(|| expected("true or false, without quotes", value))
@@ -54,20 +111,18 @@ pub fn duration(range: RangeInclusive<Duration>) -> impl Fn(&DeValue<'_>) -> Par
     }
 }
 
-/// A time after which records are deleted. `30` or `6m` may mean days or months, and read as
-/// seconds or minutes they would delete nearly everything.
+/// How long records are kept. `30` and `6m` are refused: they may mean days and months, and read as
+/// seconds and minutes they would delete nearly everything.
 pub fn retention(value: &DeValue<'_>) -> Parsed<Duration> {
     let text = scalar(value).unwrap_or_default();
+    let what = "a duration with a clear unit, as in \"30d\", \"6months\" or \"90min\"";
     match text.trim().trim_end_matches('m').trim_end().parse::<f64>() {
-        Ok(_) => Err(expected(
-            "a duration with a clear unit, as in \"30d\", \"6months\" or \"90min\"",
-            value,
-        )),
+        Ok(_) => Err(expected(what, value)),
         Err(_) => duration(RETENTION)(value),
     }
 }
 
-/// `5m`, or a number of seconds.
+/// Reads a duration such as `5m`, or a number of seconds.
 pub fn parse_duration(text: &str) -> Option<Duration> {
     match text.trim().parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
@@ -82,7 +137,8 @@ pub fn size<T: TryFrom<u64>>(range: RangeInclusive<u64>) -> impl Fn(&DeValue<'_>
             .filter(|size| range.contains(&size.0))
             .and_then(|size| size.0.try_into().ok())
             .ok_or_else(|| {
-                let [min, max] = [range.start(), range.end()].map(|&bytes| format_size(bytes));
+                let show = |&bytes| ByteSize(bytes).to_string().replace(".0", "").replace(' ', "");
+                let [min, max] = [range.start(), range.end()].map(show);
                 expected(&format!("a size from \"{min}\" to \"{max}\""), value)
             })
     }
@@ -176,7 +232,7 @@ pub fn reason(value: &DeValue<'_>) -> Parsed<Arc<str>> {
     let what = "the reason to put on record, in one line such as \"our own site\"";
     let reason = from_text(value, what, |text| non_blank_line(text).map(Arc::<str>::from))?;
     match says_no(&reason) {
-        true => Err(format!("would be turned on by {reason:?}; remove the key, or give a reason")),
+        true => Err(Invalid::ReasonSaysNo(reason)),
         false => Ok(reason),
     }
 }
@@ -185,7 +241,7 @@ pub fn block(value: &DeValue<'_>) -> Parsed<Option<Block>> {
     if let Some(flag) = value.as_bool() {
         return Ok(flag.then_some(Block::Setting(None)));
     }
-    // As a reason, "false" would block.
+    // A flag in quotes is refused, because "false" would be read as a reason, and block.
     let is_flag = |text: &str| says_no(text) || is_one_of(&["true", "yes", "on"], text);
     let what = "true or false, without quotes, or a reason such as \"the owner asked\"";
     let reason = from_text(value, what, |text| {
@@ -237,27 +293,40 @@ pub fn network(value: &DeValue<'_>) -> Parsed<IpNet> {
 
 pub fn host_pattern(value: &DeValue<'_>) -> Parsed<HostPattern> {
     let text = from_text(value, "a host in quotes", |text| Some(text.to_owned()))?;
-    text.parse().map_err(|hint| format!("cannot match {}: {hint}", quote(&text)))
+    text.parse().map_err(|hint| Invalid::Pattern(quote(&text), hint))
+}
+
+pub fn identity_url(value: &DeValue<'_>) -> Parsed<IdentityUrl> {
+    let what = "the HTTPS origin that serves your key directory, such as \"https://bot.example\"";
+    from_text(value, what, |text| {
+        let url = Url::parse(text).ok().filter(|url| url.scheme() == "https")?;
+        // The URL may hold only the origin and the directory's path, so no credentials.
+        let origin = url.origin().ascii_serialization();
+        let has_path = match url.as_str().strip_prefix(&origin)? {
+            "/" => false,
+            DIRECTORY_PATH => true,
+            _ => return None,
+        };
+        Some(IdentityUrl { origin: origin.parse().ok()?, has_path })
+    })
 }
 
 pub fn secret(value: &DeValue<'_>) -> Parsed<Secret> {
-    secret_text(value.as_str().ok_or("must be text in quotes")?)
+    secret_text(value.as_str().ok_or(Invalid::SecretNotText)?)
 }
 
 pub fn secret_text(text: &str) -> Parsed<Secret> {
     match check_encoding(text)? {
-        text if text.trim().is_empty() => Err("is empty; put the secret there".into()),
-        text if text.contains(char::is_control) => {
-            Err("must be one line, without control characters".into())
-        }
+        text if text.trim().is_empty() => Err(Invalid::SecretEmpty),
+        text if text.contains(char::is_control) => Err(Invalid::SecretNotOneLine),
         text => Ok(text.into()),
     }
 }
 
-/// One URL or a list. Unlike other lists, a single one may hold a comma, in its password.
+/// One URL or a list of them. `Table::list` would refuse a `--set` with a comma in its password.
 pub fn fleet_urls(value: &DeValue<'_>) -> Parsed<Vec<Secret>> {
     match value.as_array() {
-        Some(urls) if urls.is_empty() => Err("is empty; list at least one".into()),
+        Some(urls) if urls.is_empty() => Err(Invalid::EmptyList),
         Some(urls) => urls.iter().map(|url| fleet_url(url.get_ref())).collect(),
         None => fleet_url(value).map(|url| vec![url]),
     }
@@ -273,7 +342,7 @@ fn fleet_url(value: &DeValue<'_>) -> Parsed<Secret> {
     })
 }
 
-/// Reads a string with `parse`, and says `what` it must be if that fails.
+/// Reads a string with `parse`. If that fails, the error says that the value must be `what`.
 pub fn from_text<T>(
     value: &DeValue<'_>,
     what: &str,
@@ -283,7 +352,7 @@ pub fn from_text<T>(
     text.and_then(parse).ok_or_else(|| expected(what, value))
 }
 
-pub fn expected(what: &str, found: &DeValue<'_>) -> String {
+pub fn expected(what: &str, found: &DeValue<'_>) -> Invalid {
     let found = match found {
         DeValue::String(text) => quote(text),
         DeValue::Integer(number) => number.to_string(),
@@ -293,7 +362,7 @@ pub fn expected(what: &str, found: &DeValue<'_>) -> String {
         DeValue::Array(_) => "a list".into(),
         DeValue::Table(_) => "a table".into(),
     };
-    format!("must be {what}, not {found}")
+    Invalid::Expected { what: what.into(), found }
 }
 
 /// Quotes text for a message. A URL under the wrong key must not reveal its password.
@@ -307,16 +376,14 @@ pub fn quote(text: &str) -> String {
 /// Reads a URL that may hold a password, and so is never quoted.
 pub fn secret_url<T>(
     value: &DeValue<'_>,
-    form: &str,
+    form: &'static str,
     parse: impl Fn(&Url) -> Option<T>,
 ) -> Parsed<T> {
     (value.as_str().map(check_encoding).transpose()?)
         .and_then(|text| Url::parse(text).ok())
         .filter(|url| url.fragment().is_none() && url.port() != Some(0))
         .and_then(|url| parse(&url))
-        .ok_or_else(|| {
-            format!("must be a URL such as {form}; percent-encode `/`, `?` and `#` in a password")
-        })
+        .ok_or(Invalid::SecretUrl(form))
 }
 
 fn flag_or<T>(value: &DeValue<'_>, [on, off]: [T; 2], (word, third): (&str, T)) -> Parsed<T> {
@@ -343,7 +410,7 @@ fn count(value: &DeValue<'_>, max: u32) -> Parsed<NonZeroU32> {
         .ok_or_else(|| expected(&format!("a whole number from 1 to {max}"), value))
 }
 
-/// A string, or a number in decimal.
+/// The text of a string, or a number written in decimal.
 fn scalar(value: &DeValue<'_>) -> Option<String> {
     match value {
         DeValue::String(text) => Some(text.to_string()),
@@ -357,12 +424,11 @@ fn scalar(value: &DeValue<'_>) -> Option<String> {
 
 fn check_encoding(text: &str) -> Parsed<&str> {
     match text.contains(char::REPLACEMENT_CHARACTER) {
-        true => Err("is neither UTF-8 nor UTF-16; save the file as UTF-8".into()),
+        true => Err(Invalid::Encoding),
         false => Ok(text),
     }
 }
 
-/// One line that is not blank, trimmed.
 fn non_blank_line(text: &str) -> Option<&str> {
     Some(text.trim()).filter(|text| !text.is_empty() && !text.contains(char::is_control))
 }
@@ -373,10 +439,6 @@ fn format_duration(duration: Duration) -> String {
         hours @ ..=24 => format!("{hours}h"),
         hours => format!("{}d", hours / 24),
     }
-}
-
-fn format_size(bytes: u64) -> String {
-    ByteSize(bytes).to_string().replace(".0", "").replace(' ', "")
 }
 
 const fn days(count: u64) -> Duration {

@@ -1,27 +1,38 @@
 //! `hosts_file`: a list of domains, as a text editor, a spreadsheet or an ad blocker saved it.
 //!
-//! `rows` finds the cells that name sites, and `entry` says which hosts each of them covers. What
-//! could be read in two ways is an error with its line.
+//! `rows.rs` finds the cells that name sites, and [`pattern`] decides which hosts each cell covers.
+//! A line that could be read in two ways is an error.
 
-mod entry;
 mod rows;
 #[cfg(test)]
 mod tests;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-pub use self::entry::Effect;
-use self::rows::Rows;
-use super::error::Error;
-use super::{files, value};
+use self::rows::{Entry, Rows};
+use super::{Error, files, value};
 use crate::digest::Sha256;
+use crate::policy::domain::{self, is_public_suffix};
 use crate::policy::pattern::HostPattern;
+use crate::target::Host;
 use crate::text::clipped;
 
-/// Enough for a million URLs.
-const MAX_MIB: u64 = 256;
-/// The characters that a message shows of a line.
+/// The size limit has room for a million URLs.
+pub const MAX_MIB: u64 = 256;
+/// How many characters of a line a message shows.
 const MAX_SHOWN: usize = 80;
+/// The options of an ad blocker's rule that leave it a rule about the whole domain.
+const WHOLE_DOMAIN_OPTIONS: [&str; 8] =
+    ["", "3p", "all", "doc", "document", "important", "popup", "third-party"];
+
+/// What a `[[site]]` does to its hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Blocks,
+    /// The entry turns off the check of robots.txt or of the certificate.
+    Exempts,
+    Other,
+}
 
 /// Where the patterns of a list came from.
 pub struct HostList {
@@ -29,7 +40,7 @@ pub struct HostList {
     pub sha256: Sha256,
     /// The line of each pattern.
     pub lines: Vec<usize>,
-    /// Tells of a line that was taken for a header on little evidence, or of a file without domains.
+    /// A warning that a line was taken for a header on little evidence, or that the list is empty.
     pub warning: Option<Error>,
 }
 
@@ -67,19 +78,18 @@ enum Problem {
 }
 
 impl HostList {
-    /// Adds the file's domains to `patterns`. `unreadable` says where the file was named.
+    /// Adds the domains in `bytes`, the content of the file at `path`, to `patterns`.
     pub fn read(
-        path: &Path,
+        path: PathBuf,
+        bytes: &[u8],
         effect: Effect,
         patterns: &mut Vec<HostPattern>,
-        unreadable: impl FnOnce(String) -> Error,
     ) -> Result<Self, Error> {
-        let bytes = files::read_up_to(path, MAX_MIB).map_err(unreadable)?;
-        let text = files::decode(&bytes);
+        let text = files::decode(bytes);
         let about = |number: usize, message: &dyn std::fmt::Display| {
             let line = text.lines().nth(number - 1).unwrap_or_default().trim();
             let message = format!("{} {message}", value::quote(&clipped(line, MAX_SHOWN)));
-            Error::at_line(number, message).in_file(Some(path))
+            Error::at_line(number, message).in_file(Some(&path))
         };
         let mut lines = Vec::new();
         let doubtful_header = parse(&text, effect, |line, pattern| {
@@ -89,17 +99,80 @@ impl HostList {
         let doubtful_header = doubtful_header.map_err(|(line, problem)| about(line, &problem))?;
         let warning = doubtful_header
             .map(|line| about(line, &"is skipped as a header; start it with # if it is one"));
-        let is_empty = || Error::new("this list names no domain").in_file(Some(path));
+        let is_empty = || Error::new("this list names no domain").in_file(Some(&path));
         let warning = warning.or_else(|| lines.is_empty().then(is_empty));
-        Ok(Self { path: path.into(), sha256: Sha256::of(&bytes), lines, warning })
+        Ok(Self { path, sha256: Sha256::of(bytes), lines, warning })
     }
 }
 
-/// Gives `add` each pattern with its line, and returns the line of a doubtful header.
+/// Passes each pattern and its line to `add`. Returns the line of a doubtful header, if any.
 fn parse(
     text: &str,
     effect: Effect,
     mut add: impl FnMut(usize, HostPattern),
 ) -> Result<Option<usize>, (usize, Problem)> {
-    Rows::read(text, |line, word| entry::pattern(word, effect).map(|pattern| add(line, pattern)))
+    Rows::read(text, |line, word| pattern(word, effect).map(|it| add(line, it)))
+}
+
+/// Which hosts an entry covers. A list that blocks errs towards more hosts, while a list that
+/// exempts never covers more than was written.
+fn pattern(entry: Entry<'_>, effect: Effect) -> Result<HostPattern, Problem> {
+    let text = match entry {
+        Entry::Typed(text) | Entry::HostsFile(text) => text,
+        Entry::Rule(rule) => {
+            let (name, options) = rule.split_once('$').unwrap_or((rule, ""));
+            let name = name.trim_end_matches(['^', '|', '/']);
+            let is_whole = options.split(',').all(|it| WHOLE_DOMAIN_OPTIONS.contains(&it));
+            Some(name)
+                .filter(|_| is_whole && !name.contains(['/', '^']))
+                .ok_or(Problem::PartialRule)?
+        }
+    };
+    let (host, path) = domain::split(text).or(Err(Problem::NoDomain))?;
+    let authority = text.split_once("://").map_or(text, |(_, rest)| rest);
+    let is_url = authority.len() < text.len();
+    let authority = authority.split(['/', '?', '#']).next().unwrap_or_default();
+    if effect == Effect::Exempts && (!path.is_empty() || has_user_or_port(authority, is_url)) {
+        return Err(Problem::Widened(host.to_string()));
+    }
+    let Host::Name(name) = &host else { return Ok(HostPattern::Exact(host)) };
+
+    let has_star = authority.starts_with(['*', '.']);
+    if is_public_suffix(&host) || !name.contains('.') {
+        let is_meant_whole = has_star || matches!(entry, Entry::Rule(_));
+        return match entry {
+            _ if is_meant_whole && effect != Effect::Exempts => Ok(HostPattern::domain(host)),
+            Entry::HostsFile(_) => Ok(HostPattern::Exact(host)),
+            _ if !is_meant_whole && (is_url || host.is_literal_loopback()) => {
+                Ok(HostPattern::Exact(host))
+            }
+            _ if is_meant_whole || is_public_suffix(&host) => {
+                Err(Problem::PublicSuffix(name.to_string()))
+            }
+            _ => Err(Problem::SingleWord(name.to_string())),
+        };
+    }
+    Ok(match (effect, entry) {
+        (Effect::Exempts, _) if authority.starts_with('*') => {
+            HostPattern::Suffix(format!(".{name}").into())
+        }
+        (Effect::Blocks, Entry::Typed(_)) => HostPattern::domain(without_www(name).unwrap_or(host)),
+        _ => HostPattern::domain(host),
+    })
+}
+
+/// Whoever copies `www.shop.example` from a browser means the site.
+fn without_www(name: &str) -> Option<Host> {
+    let (first, rest) = name.split_once('.')?;
+    let is_www = first.trim_end_matches(|c: char| c.is_ascii_digit()) == "www";
+    Some(Host::Name(rest.into())).filter(|it| is_www && rest.contains('.') && !is_public_suffix(it))
+}
+
+/// A mail address names a person, and a port one service of a host.
+fn has_user_or_port(authority: &str, is_url: bool) -> bool {
+    let is_address = authority.parse::<std::net::Ipv6Addr>().is_ok();
+    let port =
+        authority.rsplit_once(':').map(|(_, port)| port).filter(|it| !it.contains([']', '@']));
+    (!is_url && authority.contains('@'))
+        || (!is_address && port.is_some_and(|it| !["80", "443"].contains(&it)))
 }

@@ -5,16 +5,26 @@ use std::net::IpAddr;
 use csv::{ReaderBuilder, StringRecord};
 
 use super::Problem;
-use super::entry::Entry;
 
 const DELIMITERS: [char; 4] = [',', '\t', ';', '|'];
 /// What people call the column of domains, from the most telling word to the least.
 const COLUMN_WORDS: [&str; 9] =
     ["domain", "hostname", "host", "website", "homepage", "site", "url", "web", "link"];
-/// These show that a row is a header, but may as well head a column of firms or mail addresses.
+/// These words mark a row as a header, but may well head a column of firms or mail addresses.
 const OTHER_HEADER_WORDS: [&str; 2] = ["name", "address"];
 /// How many rows may stand above the first domain.
 const MAX_HEADER_ROWS: usize = 10;
+
+/// One site as a list writes it.
+#[derive(Clone, Copy)]
+pub enum Entry<'a> {
+    /// A name, an address or a URL, as a person would type it.
+    Typed(&'a str),
+    /// A name in a hosts file.
+    HostsFile(&'a str),
+    /// What follows the `||` of an ad blocker's rule.
+    Rule(&'a str),
+}
 
 /// What the rows read so far have shown of the table.
 pub(super) struct Rows {
@@ -28,15 +38,15 @@ pub(super) struct Rows {
 
 struct Header {
     width: usize,
-    /// The column that it calls one of domains.
+    /// The column that the header names as the one with the domains.
     named_column: Option<usize>,
-    /// It is a single word, and so no title with the real header below it.
+    /// Whether the header is one word, which rules out a title with the real header below it.
     is_bare: bool,
 }
 
 impl Rows {
-    /// Gives `add` each entry with its line. Returns the line of a row that was skipped as a header,
-    /// if no row had a header's words.
+    /// Passes each entry and its line to `add`. If a row was skipped as a header although no row
+    /// had a header's words, returns the line of the skipped row.
     pub fn read(
         text: &str,
         mut add: impl FnMut(usize, Entry<'_>) -> Result<(), Problem>,
@@ -49,16 +59,19 @@ impl Rows {
             .delimiter(delimiter as u8)
             .from_reader(table.as_bytes());
         let mut rows = Self { delimiter, skipped: Vec::new(), header: None, column: None };
-        let (mut record, mut start, mut next_line) = (StringRecord::new(), 0, 1);
+        let mut record = StringRecord::new();
+        let mut start = 0;
+        let mut next_line = 1;
         while reader.read_record(&mut record).or(Err((next_line, Problem::NoDomain)))? {
             let read = &table[start..reader.position().byte() as usize];
             let raw = read.trim_start_matches('\n');
             let line = next_line + read.len() - raw.len();
-            (start, next_line) = (start + read.len(), line + raw.matches('\n').count());
+            start += read.len();
+            next_line = line + raw.matches('\n').count();
             let added = rows.add(line, raw.trim(), &record, |entry| add(line, entry));
             added.map_err(|problem| (line, problem))?;
         }
-        // A firm called `#1 Plumbing` would otherwise vanish with its row.
+        // Refuse a comment that looks like a row, or a firm called `#1 Plumbing` would vanish.
         let is_row =
             |line: &str| is_comment(line) && rows.column > Some(0) && rows.holds_entry(line);
         match text.lines().position(is_row) {
@@ -74,7 +87,7 @@ impl Rows {
         record: &StringRecord,
         mut add: impl FnMut(Entry<'_>) -> Result<(), Problem>,
     ) -> Result<(), Problem> {
-        // A stray quote makes one cell of the rows below it.
+        // A stray quote would swallow the rows below into one cell.
         let has_odd_quotes = || raw.matches('"').count() % 2 == 1;
         if raw.lines().skip(1).any(|next| has_odd_quotes() || self.holds_entry(next)) {
             return Err(Problem::OpenQuote);
@@ -98,7 +111,7 @@ impl Rows {
         };
         let column = if cells.len() == 1 { 0 } else { column };
         let cell = cells.get(column).copied().unwrap_or_default();
-        // A header that names the column of domains says that its other columns are something else.
+        // Once a header has named the column of domains, domains in its other columns are ignored.
         let header =
             self.header.as_ref().filter(|it| it.named_column == Some(column) && !cell.is_empty());
         let mut others = cells.iter().enumerate().skip(header.map_or(0, |it| it.width));
@@ -118,7 +131,8 @@ impl Rows {
         }
     }
 
-    /// Whether a row above the first domain is a title or a header, and not a domain with a mistake.
+    /// Whether a row above the first domain is a title or a header, and not a domain with a
+    /// mistake.
     fn is_above_table(&self, cells: &[&str]) -> bool {
         let first = cells.iter().find(|cell| !cell.is_empty()).copied().unwrap_or_default();
         let is_entry = |cell: &&str| *cell == "localhost" || words(cell).any(has_domain_shape);
@@ -131,7 +145,7 @@ impl Rows {
             }
     }
 
-    /// The named column, unless it holds the sites' names in words and another their domains.
+    /// Chooses the column that the header names, unless only another column holds a domain.
     fn choose_column(&self, cells: &[&str]) -> usize {
         let holds_domain =
             |cell: &&str| words(cell).next().is_some_and(has_domain_shape) && !is_mail(cell);
@@ -149,7 +163,7 @@ impl Rows {
 }
 
 impl Header {
-    /// `None` if the row has none of a header's words.
+    /// Reads a row as a header, if it has any of a header's words.
     fn of(cells: &[&str]) -> Option<Self> {
         let has_word = |cell: &str, word: &str| {
             let words = cell.split(|c: char| !c.is_alphabetic());
@@ -233,8 +247,8 @@ fn has_domain_shape(word: &str) -> bool {
         || labels.any(|label| label.chars().take_while(|c| c.is_alphabetic()).count() > 1)
 }
 
-/// Whether a further cell is a domain or a site's front page, which `chosen` would leave out
-/// unnoticed.
+/// Whether `cell` names a domain or front page other than that of the `chosen` cell. Reading only
+/// `chosen` would leave such a site out unnoticed.
 fn is_another_domain(cell: &str, chosen: &str) -> bool {
     let name_in = |cell: &str| {
         cell.split_once("://").map_or(cell, |(_, rest)| rest).trim_end_matches('/').to_lowercase()

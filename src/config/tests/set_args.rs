@@ -1,12 +1,13 @@
 //! `--set KEY=VALUE`.
 
 use super::*;
-use crate::config::document::RawSettings;
+use crate::config::files::SettingsFile;
 
 fn parse_with(text: &str, set_args: &[&str]) -> Result<Settings, Error> {
     let set_args: Vec<_> = set_args.iter().map(ToString::to_string).collect();
-    let (base, named_files) = (Path::new("/base"), NamedFiles::All);
-    Settings::from_input(RawSettings { text, base, set_args: &set_args, named_files }, None)
+    let file = SettingsFile::from_text(text, Path::new("/base"));
+    let settings = Settings::from_file(&file, None, &set_args, NamedFiles::All)?;
+    Ok(Settings { sha256: Sha256::default(), ..settings })
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! `upstream.hosts`: addresses to use in place of DNS.
+//! The two structured values of `[upstream]`: `parent`, the proxy through which sites are reached,
+//! and `hosts`, the addresses that are used in place of DNS.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -6,16 +7,62 @@ use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use percent_encoding::percent_decode_str;
 use toml::de::DeValue;
 
-use super::value::{self, Parsed};
+use super::value::{self, Invalid, Parsed, Secret, secret_url};
 use crate::policy::host_index::HostIndex;
 use crate::policy::pattern::HostPattern;
 use crate::target::Host;
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Parent {
+    pub kind: ParentKind,
+    pub host: Host,
+    /// Whether the name was written with a trailing dot, which rules out search domains.
+    pub trailing_dot: bool,
+    pub port: u16,
+    /// User name and password, percent-decoded.
+    pub credentials: Option<(String, Secret)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ParentKind {
+    Http,
+    Socks5,
+}
+
+impl Parent {
+    pub(super) fn parse(value: &DeValue<'_>) -> Parsed<Self> {
+        secret_url(value, "\"http://host:8080\" or \"socks5://host:1080\"", |url| {
+            let (kind, port) = match url.scheme() {
+                "http" => (ParentKind::Http, 80),
+                "socks5" | "socks5h" => (ParentKind::Socks5, 1080),
+                _ => return None,
+            };
+            let decode = |text| percent_decode_str(text).decode_utf8().ok();
+            let credentials = match (url.username(), url.password().unwrap_or_default()) {
+                ("", "") => None,
+                (user, password) => Some((decode(user)?.into(), Secret::from(&*decode(password)?))),
+            };
+            let (host, trailing_dot) = Host::parse_with_dot(url.host_str()?).ok()?;
+            let port = url.port().unwrap_or(port);
+            let is_bare = matches!(url.path(), "" | "/") && url.query().is_none();
+            is_bare.then_some(Self { kind, host, trailing_dot, port, credentials })
+        })
+    }
+
+    /// SOCKS5 takes a user name and a password of 1 to 255 bytes each (RFC 1929, section 2).
+    pub(super) fn breaks_socks_limits(&self) -> bool {
+        let fits = |text: &str| (1..=255).contains(&text.len());
+        let breaks = |(user, password): &(String, Secret)| !fits(user) || !fits(password.expose());
+        self.kind == ParentKind::Socks5 && self.credentials.as_ref().is_some_and(breaks)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostMap {
-    /// Most specific first.
+    /// The entries, with the most specific first.
     entries: Arc<[HostEntry]>,
     /// The patterns for each port, and under `None` those for every port.
     by_port: Arc<BTreeMap<Option<u16>, HostIndex>>,
@@ -54,14 +101,12 @@ impl HostEntry {
     pub(super) fn parse(key: &str, address: &DeValue<'_>) -> Parsed<Self> {
         let quoted = value::quote(key);
         if address.is_table() {
-            return Err(format!("has a name cut short at {quoted}; put the whole name in quotes"));
+            return Err(Invalid::UnquotedHost(quoted));
         }
-        let (pattern, port) = split_key(key).ok_or_else(|| {
-            format!("cannot match {quoted}; write \"a.test\", \"*.test\" or \"a.test:443\"")
-        })?;
+        let (pattern, port) = split_key(key).ok_or_else(|| Invalid::HostKey(quoted.clone()))?;
         let what = "an IP address with an optional port, such as \"127.0.0.1:8443\"";
         let (to_ip, to_port) = value::from_text(address, what, split_address)
-            .map_err(|cause| format!("entry {quoted} {cause}"))?;
+            .map_err(|cause| Invalid::Entry(quoted, cause.into()))?;
         Ok(Self { pattern, port, to_ip, to_port })
     }
 }
