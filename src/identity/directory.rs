@@ -4,23 +4,21 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
 
-use super::error::Error;
-use super::key::Key;
-use super::signature::MessageSignature;
+use super::key::{Error, Key};
 use crate::digest::Sha256;
 use crate::target::Origin;
 
 pub struct Directory {
-    /// A JWK Set.
+    /// The public keys, as a JWK Set.
     pub body: String,
-    /// They hold for exactly these bytes, from exactly this origin.
+    /// The signatures in these headers are valid only for this body, served from this origin.
     pub headers: [(&'static str, String); 4],
 }
 
 impl Directory {
     pub const MEDIA_TYPE: &str = "application/http-message-signatures-directory+json";
 
-    /// Each key signs the response, which proves that whoever lists it holds it.
+    /// Each key signs the response, which proves that the publisher holds the private key.
     pub fn new(
         origin: &Origin,
         keys: &[Key],
@@ -41,8 +39,7 @@ impl Directory {
                 expires.as_second(),
                 key.id()
             );
-            let signed =
-                MessageSignature::new(key, &format!("sig{number}"), components, &parameters)?;
+            let signed = key.sign(&format!("sig{number}"), components, &parameters)?;
             inputs.push(signed.input);
             signatures.push(signed.signature);
         }

@@ -3,17 +3,11 @@
 use std::fs;
 
 use aws_lc_rs::signature::Ed25519KeyPair;
-use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use http::HeaderMap;
-use jiff::Timestamp;
 use rustls::pki_types::PrivateKeyDer;
 
-use super::error::Error;
 use super::key::TEST_KEY_ID;
-use super::signer::Parameters;
 use super::*;
-use crate::policy::identity::{IdentityUrl, SignatureAgent};
 use crate::tls;
 
 const CREATED: i64 = 1_735_689_600;

@@ -11,22 +11,20 @@ use rcgen::{
     KeyUsagePurpose, SanType,
 };
 use rustls::ServerConfig;
-use rustls::crypto::aws_lc_rs::{kx_group, sign};
+use rustls::crypto::aws_lc_rs::sign;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
-use rustls::server::{NoServerSessionStorage, ResolvesServerCertUsingSni};
 use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 use time::{Duration, OffsetDateTime};
 use x509_parser::parse_x509_certificate;
 
 use super::ca::{CLOCK_SKEW, CaCertificate, generate_key, random_serial};
-use super::error::Error;
-use super::provider::provider_with;
+use super::{Error, crypto};
 use crate::config::Settings;
 use crate::target::Host;
 
 /// Minting costs one signature, less than the handshake that follows, so only the hosts being
 /// crawled right now are worth their two kilobytes.
-pub const CACHED_LEAVES: usize = 4096;
+const CACHED_LEAVES: usize = 4096;
 const LEAF_LIFETIME: Duration = Duration::days(7);
 const RENEW_AFTER: Duration = Duration::days(1);
 /// A common name holds only 64 characters, so the host is in the alternative name alone.
@@ -35,18 +33,19 @@ const LEAF_NAME: &str = "crawlgate intercepted site";
 pub struct Authority {
     ca: CaCertificate,
     issuer: Issuer<'static, KeyPair>,
-    /// The key of every leaf. It is generated at start and kept only in memory.
+    /// All leaves share this key, which is generated at start and kept only in memory.
     leaf_key: KeyPair,
     leaf_signer: Arc<dyn SigningKey>,
     /// All of a leaf's configuration but its certificate.
     template: ServerConfig,
-    pub(super) leaves: Cache<Host, Leaf>,
+    leaves: Cache<Host, Leaf>,
 }
 
 #[derive(Clone)]
-pub(super) struct Leaf {
+struct Leaf {
     config: Arc<ServerConfig>,
-    /// When it may be served, by the wall clock: crawlers use that, and it runs during a suspend.
+    /// When the leaf may be served. The times are on the wall clock, which is what crawlers check,
+    /// and which keeps running during a suspend.
     served: Range<OffsetDateTime>,
 }
 
@@ -56,12 +55,12 @@ impl Authority {
         let mut ca = CaCertificate::open(settings)?;
         let key = ca.load_key()?;
         let issuer =
-            Issuer::from_ca_cert_der(&ca.chain[0], key).map_err(|_| unsupported_subject(&ca))?;
+            Issuer::from_ca_cert_der(&ca.chain()[0], key).map_err(|_| unsupported_subject(&ca))?;
         let leaf_key = generate_key().map_err(Error::Certificate)?;
         let leaf_signer =
             sign::any_ecdsa_type(&PrivatePkcs8KeyDer::from(leaf_key.serialized_der()).into())
                 .map_err(Error::Config)?;
-        let template = template().map_err(Error::Config)?;
+        let template = crypto::server_template()?;
         let leaves = Cache::new(CACHED_LEAVES);
         let authority = Self { ca, issuer, leaf_key, leaf_signer, template, leaves };
         authority.check_issuer_name()?;
@@ -92,8 +91,9 @@ impl Authority {
         }
         let expires = self.ca.expiry_after(now)?.min(now + LEAF_LIFETIME);
         let leaf = self.mint(host, now - CLOCK_SKEW..expires).map_err(Error::Certificate)?;
-        // Chromium can be told to trust a CA by its key, but only one that the chain holds.
-        let chain = iter::once(leaf).chain(self.ca.chain.iter().cloned()).collect();
+        // Send the CA too: Chromium can be told to trust a CA by its key only if the chain holds
+        // it.
+        let chain = iter::once(leaf).chain(self.ca.chain().iter().cloned()).collect();
         let certified = CertifiedKey::new(chain, Arc::clone(&self.leaf_signer));
         let mut config = self.template.clone();
         config.cert_resolver = Arc::new(SingleCertAndKey::from(certified));
@@ -124,13 +124,13 @@ impl Authority {
         Ok(params.signed_by(&self.leaf_key, &self.issuer)?.into())
     }
 
-    /// rcgen keeps one value of each attribute of a name, so with a subject such as `DC=a, DC=b` it
-    /// would mint leaves that no client can trace to the CA.
+    /// Refuses a CA whose subject rcgen cannot reproduce. rcgen keeps one value of each attribute,
+    /// so with a subject such as `DC=a, DC=b` no client could trace a leaf to the CA.
     fn check_issuer_name(&self) -> Result<(), Error> {
         let now = OffsetDateTime::now_utc();
         let host = Host::Name("crawlgate.invalid".into());
         let leaf = self.mint(&host, now..now + LEAF_LIFETIME).map_err(Error::Certificate)?;
-        match (parse_x509_certificate(&leaf), parse_x509_certificate(&self.ca.chain[0])) {
+        match (parse_x509_certificate(&leaf), parse_x509_certificate(&self.ca.chain()[0])) {
             (Ok((_, leaf)), Ok((_, ca))) if leaf.issuer().as_raw() == ca.subject().as_raw() => {
                 Ok(())
             }
@@ -139,27 +139,23 @@ impl Authority {
     }
 }
 
-fn template() -> Result<ServerConfig, rustls::Error> {
-    // The client's order decides, and some put P-384 first, at several times the cost. Every client
-    // has one of these two (RFC 8446, section 9.1).
-    let provider = provider_with(vec![kx_group::X25519, kx_group::SECP256R1]);
-    let mut config = ServerConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_cert_resolver(Arc::new(ResolvesServerCertUsingSni::new()));
-    config.ignore_client_order = true;
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    // Resuming would save one signature, for a lock that every core takes in every handshake.
-    config.session_storage = Arc::new(NoServerSessionStorage {});
-    config.send_tls13_tickets = 0;
-    Ok(config)
-}
-
 fn unsupported_subject(ca: &CaCertificate) -> Error {
     let cause = "has a subject that cannot be used as an issuer, such as one that repeats DC or OU";
-    Error::file(
-        ca.path(),
-        cause,
-        "issue an intermediate with a plain subject from it, and use that",
-    )
+    let hint = "issue an intermediate with a plain subject from it, and use that";
+    Error::file(ca.path(), cause, hint)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tls::tests::new_authority;
+
+    #[test]
+    fn the_cache_of_leaves_is_bounded() {
+        let (_dir, authority) = new_authority();
+        for n in 0..CACHED_LEAVES + 100 {
+            authority.server_config(&format!("h{n}.test").parse().unwrap()).unwrap();
+        }
+        assert!(authority.leaves.len() <= CACHED_LEAVES);
+    }
 }

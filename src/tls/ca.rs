@@ -13,8 +13,7 @@ use rustls::pki_types::CertificateDer;
 use time::{Duration, OffsetDateTime};
 use x509_parser::parse_x509_certificate;
 
-use super::error::Error;
-use super::pem;
+use super::{Error, pem};
 use crate::config::Settings;
 use crate::state;
 
@@ -23,12 +22,12 @@ pub const CLOCK_SKEW: Duration = Duration::days(1);
 const LIFETIME: Duration = Duration::days(3650);
 const EXPIRY_WARNING: Duration = Duration::days(30);
 
-/// The public half of the CA, checked. Reading it needs no access to the key.
+/// The CA's validated certificate. Reading it needs no access to the key.
 pub struct CaCertificate {
     files: CaFiles,
     /// The CA, and the ones above it if it is an intermediate.
-    pub(super) chain: Vec<CertificateDer<'static>>,
-    /// When the first of the chain expires.
+    chain: Vec<CertificateDer<'static>>,
+    /// The earliest expiry of any certificate in the chain.
     expires: OffsetDateTime,
     pem: String,
 }
@@ -36,8 +35,8 @@ pub struct CaCertificate {
 struct CaFiles {
     certificate: PathBuf,
     key: PathBuf,
-    /// Whether the pair is the state directory's, as opposed to the operator's.
-    is_generated: bool,
+    /// The fix to suggest if either file is unusable.
+    hint: &'static str,
 }
 
 impl CaCertificate {
@@ -45,20 +44,21 @@ impl CaCertificate {
     pub fn open(settings: &Settings) -> Result<Self, Error> {
         let files = match (&settings.tls.ca_cert, &settings.tls.ca_key) {
             (Some(certificate), Some(key)) => {
-                CaFiles { certificate: certificate.clone(), key: key.clone(), is_generated: false }
+                let hint = "set tls.ca_cert and tls.ca_key to a valid CA certificate and its key";
+                CaFiles { certificate: certificate.clone(), key: key.clone(), hint }
             }
             _ => CaFiles::in_state_dir(&settings.state_dir)?,
         };
-        let chain = pem::certificates(&files.certificate, &files.hint())?;
-        let mut expires = OffsetDateTime::now_utc() + LIFETIME;
+        let chain = pem::certificates(&files.certificate, files.hint)?;
+        let now = OffsetDateTime::now_utc();
+        let mut expires = now + LIFETIME;
         for certificate in &chain {
             expires = expires.min(files.check(certificate)?);
         }
-        // Encoded again, since the operator's file may hold the key as well.
+        // Encode the chain anew, since the operator's file may hold the key as well.
         let pem = chain.iter().map(pem::encode).collect();
         let ca = Self { files, chain, expires, pem };
-        if ca.expiry_after(OffsetDateTime::now_utc())? < OffsetDateTime::now_utc() + EXPIRY_WARNING
-        {
+        if ca.expiry_after(now)? < now + EXPIRY_WARNING {
             tracing::warn!("{}", ca.files.error(format!("expires on {}", expires.date())));
         }
         Ok(ca)
@@ -72,6 +72,10 @@ impl CaCertificate {
         &self.files.certificate
     }
 
+    pub(super) fn chain(&self) -> &[CertificateDer<'static>] {
+        &self.chain
+    }
+
     /// When the CA expires, or an error if it has expired by `now`.
     pub(super) fn expiry_after(&self, now: OffsetDateTime) -> Result<OffsetDateTime, Error> {
         if self.expires <= now {
@@ -82,11 +86,11 @@ impl CaCertificate {
 
     /// Reads the key, and moves its certificate to the front of the chain.
     pub(super) fn load_key(&mut self) -> Result<KeyPair, Error> {
-        let (path, hint) = (&self.files.key, self.files.hint());
-        let key = KeyPair::try_from(&pem::key(path, &hint)?).map_err(|_| {
+        let CaFiles { key: ref path, hint, .. } = self.files;
+        let key = KeyPair::try_from(&pem::key(path, hint)?).map_err(|_| {
             let cause =
                 "is not an RSA key of 2048 bits or more, nor P-256, P-384, P-521 or Ed25519";
-            Error::file(path, cause, &hint)
+            Error::file(path, cause, hint)
         })?;
         let is_its_certificate = |der: &CertificateDer| {
             parse_x509_certificate(der)
@@ -107,12 +111,12 @@ impl CaCertificate {
 impl CaFiles {
     /// An error in the certificate file.
     fn error(&self, cause: impl std::fmt::Display) -> Error {
-        Error::file(&self.certificate, cause, self.hint())
+        Error::file(&self.certificate, cause, self.hint)
     }
 
     fn in_state_dir(dir: &Path) -> Result<Self, Error> {
-        let files =
-            Self { certificate: dir.join("ca.pem"), key: dir.join("ca.key"), is_generated: true };
+        let hint = "move ca.pem and ca.key away to get a new CA, which crawlers must then trust";
+        let files = Self { certificate: dir.join("ca.pem"), key: dir.join("ca.key"), hint };
         if is_absent(&files.certificate) {
             state::prepare(dir)?;
             let _lock = state::lock(dir)?;
@@ -126,8 +130,9 @@ impl CaFiles {
         Ok(files)
     }
 
-    /// Both files are synced under temporary names before either is renamed, and the certificate is
-    /// renamed last. So a crash leaves either no CA, or one rename for the next start to finish.
+    /// Makes a new CA. Both files are synced under temporary names before either is renamed, and
+    /// the certificate is renamed last. A crash therefore leaves either no CA, or one rename for
+    /// the next start to finish.
     fn create(&self, dir: &Path) -> Result<(), Error> {
         let (new_certificate, new_key) = (dir.join("ca.pem.new"), dir.join("ca.key.new"));
         let failed = |error| {
@@ -168,18 +173,10 @@ impl CaFiles {
         }
         Ok(certificate.validity().not_after.to_datetime())
     }
-
-    fn hint(&self) -> String {
-        match self.is_generated {
-            true => "move ca.pem and ca.key away to get a new CA, which crawlers must then trust",
-            false => "set tls.ca_cert and tls.ca_key to a valid CA certificate and its key",
-        }
-        .into()
-    }
 }
 
-/// 126 random bits, positive and of fixed length (RFC 5280, section 4.1.2.2). rcgen would derive
-/// the number from the key, which all leaves share.
+/// A serial number of 126 random bits, positive and of fixed length (RFC 5280, section 4.1.2.2).
+/// rcgen would derive the number from the key, which all leaves share.
 pub fn random_serial() -> Result<SerialNumber, rcgen::Error> {
     let mut serial = [0; 16];
     aws_lc_rs::rand::fill(&mut serial).map_err(|_| rcgen::Error::RingUnspecified)?;
@@ -187,17 +184,19 @@ pub fn random_serial() -> Result<SerialNumber, rcgen::Error> {
     Ok(SerialNumber::from_slice(&serial))
 }
 
-/// rcgen's default is P-384, which takes five times as long to sign with.
+/// Makes a P-256 key. rcgen's default is P-384, which takes five times as long to sign with.
 pub(super) fn generate_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 /// A new certificate and its key, as PEM.
 fn generate() -> Result<(String, String), rcgen::Error> {
-    let (key, serial, now) = (generate_key()?, random_serial()?, OffsetDateTime::now_utc());
+    let key = generate_key()?;
+    let serial = random_serial()?;
+    let now = OffsetDateTime::now_utc();
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
-    // Clients look a CA up by name, and may trust those of several gates.
+    // Make the name unique: clients look a CA up by name, and may trust the CAs of several gates.
     let name = format!("crawlgate CA {}", hex::encode(&serial.as_ref()[12..]));
     params.distinguished_name.push(DnType::CommonName, name);
     params.serial_number = Some(serial);

@@ -13,12 +13,12 @@ use crate::target::Target;
 const MAX_ISSUER_URLS: usize = 3;
 const MAX_URL_LENGTH: usize = 1024;
 
-/// Parsed, but not verified.
+/// A certificate that has been parsed, but not verified.
 #[derive(Debug, PartialEq)]
 pub(super) struct Certificate {
     pub der: CertificateDer<'static>,
     pub public_key: SubjectPublicKeyInfoDer<'static>,
-    /// Where it says that its issuer's certificate is (RFC 5280, section 4.2.2.1).
+    /// Where the issuer's certificate can be fetched (RFC 5280, section 4.2.2.1).
     pub issuer_urls: Vec<Target>,
     subject: Vec<u8>,
     issuer: Vec<u8>,
@@ -43,7 +43,7 @@ impl Certificate {
         })
     }
 
-    /// By name alone: no signature is checked.
+    /// Whether this certificate names `other` as its issuer. No signature is checked.
     pub fn names_as_issuer(&self, other: &Self) -> bool {
         self.issuer == other.subject
     }
@@ -89,7 +89,7 @@ fn issuer_urls(certificate: &X509Certificate<'_>) -> Vec<Target> {
         .collect()
 }
 
-/// The alternative names or, as for curl, the common name where there are none.
+/// The alternative names. If there are none, the common name counts, as it does for curl.
 fn names(certificate: &X509Certificate<'_>) -> Vec<String> {
     let extension = certificate.subject_alternative_name().ok().flatten();
     let names: Vec<_> = (extension.iter().flat_map(|it| &it.value.general_names))

@@ -9,7 +9,7 @@ use crate::text::clipped;
 
 pub const RENEGOTIATION: &str =
     "the site asks for TLS renegotiation, which the gate does not support";
-/// What the sites have in common that the gate cannot agree on a cipher with.
+/// What a site probably has if it shares no cipher with the gate.
 pub const OLD_CIPHERS: &str =
     "only CBC ciphers, RSA key exchange, DHE or TLS below 1.2, which the gate does not support";
 
@@ -17,11 +17,12 @@ const INSECURE: &str = "set insecure in a [[site]]";
 const NAMES_SHOWN: usize = 3;
 const MAX_NAME_WIDTH: usize = 80;
 
-/// What the site needs and the gate lacks, if that is the cause. Another try cannot end otherwise.
+/// Describes the feature that the site needs and the gate lacks, if `error` has such a cause. A
+/// retry would fail in the same way.
 pub fn unsupported(error: &Error) -> Option<String> {
     use AlertDescription as Alert;
     Some(match error {
-        // The alert does not say which it is.
+        // These errors have several possible causes, so the message lists them all.
         Error::AlertReceived(Alert::HandshakeFailure | Alert::InsufficientSecurity)
         | Error::PeerMisbehaved(PeerMisbehaved::SelectedUnofferedCipherSuite) => format!(
             "the site shares no cipher with the gate, which needs ECDHE with AES-GCM or ChaCha20: \
@@ -45,7 +46,7 @@ pub fn unsupported(error: &Error) -> Option<String> {
     })
 }
 
-/// The cause, and the fix where the operator has one.
+/// Describes the cause of `error`, and the fix if the operator has one.
 pub fn explain(error: &Error) -> String {
     if let Some(chain) = IncompleteChain::behind(error) {
         return explain(&chain.cause);
@@ -110,7 +111,7 @@ fn defect(error: &CertificateError) -> String {
     }
 }
 
-/// For the errors that rustls has no name for.
+/// Describes the webpki errors that rustls has no name for.
 fn webpki_defect(error: &webpki::Error) -> Option<&'static str> {
     use webpki::Error::*;
     Some(match error {
@@ -132,7 +133,7 @@ fn webpki_defect(error: &webpki::Error) -> Option<&'static str> {
 }
 
 fn names(presented: &[String]) -> String {
-    // webpki spells them `DnsName("a.test")` and `IpAddress(::1)`.
+    // webpki spells names as `DnsName("a.test")` and `IpAddress(::1)`.
     let bare = |name: &String| {
         let name = name.split_once('(').map_or(&**name, |(_, rest)| rest.trim_matches(['"', ')']));
         clipped(name, MAX_NAME_WIDTH).into_owned()

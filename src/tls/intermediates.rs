@@ -12,27 +12,28 @@ use super::certificate::Certificate;
 use super::pem;
 use crate::target::Target;
 
-/// The bytes of DER that are kept. A few hundred intermediates issue nearly all of the web's
+/// How many bytes of DER are kept. A few hundred intermediates issue nearly all of the web's
 /// certificates.
 const CAPACITY: u64 = 2 << 20;
-/// Few, so that the cache has few shards, each with room for the largest file.
+/// The estimate is low so that the cache has few shards, each with room for the largest file.
 const ESTIMATED_FILES: usize = 128;
 const MAX_CERTIFICATES_PER_FILE: usize = 32;
-/// A site's certificate and its possible issuers.
+/// The most certificates that are considered: the site's own and its possible issuers.
 const MAX_CHAIN: usize = 10;
-/// Issuers in a row above a site's certificate.
+/// The most issuers that are followed in a row above a site's certificate.
 const MAX_DEPTH: usize = 5;
 
 type File = Arc<[Arc<Certificate>]>;
 
-/// The fetched files, by URL. Nothing here is trusted: it only adds to what a site has sent.
+/// The fetched files, by URL. No certificate here is trusted: each only adds to what a site has
+/// sent.
 #[derive(Debug)]
 pub struct Intermediates(Cache<String, File, BySize>);
 
-/// What may lie between a site's certificate and a root.
+/// The certificates that may lie between a site's certificate and a root.
 pub(super) struct Issuers {
     pub certificates: Vec<CertificateDer<'static>>,
-    /// Where more can be fetched. Those that would fill a gap come first.
+    /// Where more issuers can be fetched. The URLs that would fill a gap in the chain come first.
     pub urls: Vec<Target>,
 }
 
@@ -40,8 +41,7 @@ pub(super) struct Issuers {
 struct BySize;
 
 impl Intermediates {
-    /// Keeps the certificates of a file, which may be DER, PKCS#7, or PEM of either. Gives their
-    /// number.
+    /// Keeps a file's certificates and returns their number. The file is DER, PKCS#7 or PEM.
     pub fn insert(&self, url: &Target, file: &[u8]) -> usize {
         let mut found = certificates(file);
         if found.is_empty() {

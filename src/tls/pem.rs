@@ -1,17 +1,17 @@
 //! Certificate and key files, however they were saved.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
 use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use super::error::Error;
+use super::Error;
 use crate::text;
 
-/// Far more than any bundle of roots, and a bound for a path that names a device.
+/// The limit is far above any bundle of roots, and stops the read if a path names a device.
 const MAX_SIZE: u64 = 16 << 20;
 
 /// Reads at least one certificate. `hint` is the fix to suggest for a file that holds none.
@@ -20,9 +20,8 @@ pub fn certificates(path: &Path, hint: &str) -> Result<Vec<CertificateDer<'stati
     if x509_parser::parse_x509_certificate(&bytes).is_ok() {
         return Ok(vec![bytes.into()]);
     }
-    match CertificateDer::pem_slice_iter(normalize(&bytes).as_bytes())
-        .collect::<Result<Vec<_>, _>>()
-    {
+    let text = normalize(&bytes);
+    match CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>() {
         Ok(certificates) if !certificates.is_empty() => Ok(certificates),
         Ok(_) => Err(Error::file(path, "holds no PEM certificate", hint)),
         Err(_) => Err(Error::file(path, "holds PEM that is cut short or malformed", hint)),
@@ -39,7 +38,7 @@ pub fn key(path: &Path, hint: &str) -> Result<PrivateKeyDer<'static>, Error> {
         .map_err(|_| Error::file(path, "holds no PEM private key", hint))
 }
 
-/// The contents of the blocks, whatever their labels. Empty if any is malformed.
+/// The contents of all PEM blocks, whatever their labels, or of none if any block is malformed.
 pub(super) fn blocks(bytes: &[u8]) -> Vec<Vec<u8>> {
     let blocks = pem::parse_many(normalize(bytes)).unwrap_or_default();
     blocks.into_iter().map(Pem::into_contents).collect()
@@ -65,13 +64,17 @@ fn encode_block(label: &str, der: &[u8]) -> String {
 
 fn read(path: &Path) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_SIZE).read_to_end(&mut bytes))
-        .map_err(|error| Error::unreadable(path, &error))?;
-    Ok(bytes)
+    let read = File::open(path).and_then(|file| file.take(MAX_SIZE).read_to_end(&mut bytes));
+    let Err(error) = read else { return Ok(bytes) };
+    let hint = match error.kind() {
+        io::ErrorKind::PermissionDenied => "run as a user who may read it",
+        _ => "check the path in the settings",
+    };
+    Err(Error::file(path, format_args!("cannot be read: {error}"), hint))
 }
 
-/// Trims the lines, drops blank ones, and separates blocks that were concatenated without a newline.
+/// Trims the lines, drops blank ones, and separates blocks that were concatenated without a
+/// newline.
 fn normalize(bytes: &[u8]) -> String {
     let lines = text::decode_ascii(bytes).replace("----------", "-----\n-----");
     let lines = lines.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty());

@@ -1,6 +1,5 @@
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::{fs, io};
 
@@ -17,7 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use x509_parser::parse_x509_certificate;
 
-use super::client::provider;
+use super::crypto::provider;
 use super::*;
 use crate::config::Settings;
 use crate::target::Host;
@@ -29,7 +28,7 @@ fn open(dir: &TempDir, settings: &str) -> Result<Authority, Error> {
     Authority::open(&Settings::parse(settings, dir.path()).unwrap())
 }
 
-fn new_authority() -> (TempDir, Authority) {
+pub(super) fn new_authority() -> (TempDir, Authority) {
     let dir = tempdir().unwrap();
     let authority = open(&dir, OURS).unwrap();
     (dir, authority)
@@ -146,7 +145,7 @@ async fn both_keys_are_p256_and_the_gate_chooses_aes_128() {
 async fn old_sites_with_tls_1_2_and_only_nist_curves_are_reached() {
     let site = rcgen::generate_simple_self_signed(["a.test".into()]).unwrap();
     let dir = with_pair(site.cert.pem(), "");
-    for group in [kx_group::SECP256R1, kx_group::SECP384R1, &p521::Secp521r1] {
+    for group in [kx_group::SECP256R1, kx_group::SECP384R1, &crypto::Secp521r1] {
         let provider = CryptoProvider { kx_groups: vec![group], ..(*provider()).clone() };
         let key = site.signing_key.serialize_der().try_into().unwrap();
         let server = ServerConfig::builder_with_provider(provider.into())
@@ -171,15 +170,6 @@ fn a_leaf_is_reused_then_renewed_and_none_is_minted_once_the_ca_has_expired() {
     assert!(!Arc::ptr_eq(&first, &second));
     assert!(!Arc::ptr_eq(&second, &at(-48).unwrap()), "the clock was set back");
     assert!(at(24 * 3651).unwrap_err().to_string().contains("expired on"));
-}
-
-#[test]
-fn the_cache_of_leaves_is_bounded() {
-    let (_dir, authority) = new_authority();
-    for n in 0..authority::CACHED_LEAVES + 100 {
-        authority.server_config(&host(&format!("h{n}.test"))).unwrap();
-    }
-    assert!(authority.leaves.len() <= authority::CACHED_LEAVES);
 }
 
 #[test]

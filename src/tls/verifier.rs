@@ -1,5 +1,6 @@
 //! Which certificates of sites are accepted.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -7,13 +8,15 @@ use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_na
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{CertificateError, DigitallySignedStruct, Error, OtherError, SignatureScheme};
+use rustls::{
+    CertificateError, DigitallySignedStruct, Error, OtherError, RootCertStore, SignatureScheme,
+};
 use webpki::RawPublicKeyEntity;
 
 use super::certificate::Certificate;
-use super::client::provider;
+use super::crypto::provider;
 use super::intermediates::{Intermediates, Issuers};
-use super::roots::TrustedRoots;
+use super::pem;
 use crate::target::Target;
 
 /// Accepts a certificate that leads to a trusted root, through fetched intermediates if need be,
@@ -23,6 +26,13 @@ pub struct Verifier {
     pub roots: TrustedRoots,
     intermediates: Arc<Intermediates>,
     algorithms: WebPkiSupportedAlgorithms,
+}
+
+/// The system's roots and those in `upstream.ca_file`.
+#[derive(Debug)]
+pub struct TrustedRoots {
+    store: RootCertStore,
+    ca_file: Vec<Certificate>,
 }
 
 /// Accepts anything, for `insecure`. The handshake's signature proves nothing about a key that is
@@ -35,7 +45,7 @@ pub struct NoVerifier;
 #[error("{cause}")]
 pub struct IncompleteChain {
     pub cause: Error,
-    /// The most promising first.
+    /// Where missing issuers can be fetched, with the most promising URL first.
     pub urls: Vec<Target>,
     leaf: Arc<Certificate>,
     sent: Vec<Arc<Certificate>>,
@@ -50,8 +60,8 @@ impl Verifier {
         Self { roots, intermediates, algorithms: provider().signature_verification_algorithms }
     }
 
-    /// Whether the intermediates fetched so far complete `chain`. If not, its cause and URLs are
-    /// brought up to date.
+    /// Whether the intermediates fetched so far complete `chain`. If they do not, the chain's cause
+    /// and URLs are brought up to date.
     pub fn completes(&self, chain: &mut IncompleteChain, now: UnixTime) -> bool {
         let Issuers { certificates, urls } = self.intermediates.issuers(&chain.leaf, &chain.sent);
         let verified = ParsedCertificate::try_from(&chain.leaf.der)
@@ -67,11 +77,12 @@ impl Verifier {
         issuers: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<(), Error> {
-        let (roots, algorithms) = (&self.roots.store, self.algorithms.all);
-        verify_server_cert_signed_by_trust_anchor(leaf, roots, issuers, now, algorithms)
+        let roots = &self.roots.store;
+        verify_server_cert_signed_by_trust_anchor(leaf, roots, issuers, now, self.algorithms.all)
     }
 
-    /// A second try at a chain that failed with `cause` as the site `sent` it.
+    /// Verifies a chain again with the fetched intermediates, after the chain as the site `sent` it
+    /// has failed with `cause`.
     fn verify_with_fetched(
         &self,
         leaf: &CertificateDer<'_>,
@@ -86,7 +97,7 @@ impl Verifier {
         if leaf.issuer_urls.is_empty() && leaf.names_as_issuer(&leaf) {
             return Err(other(SelfSigned));
         }
-        // No fetch would help a certificate for another site.
+        // Check the name first, since no fetch would help a certificate for another site.
         leaf.check_name(name)?;
         let sent = sent.iter().filter_map(parse).collect();
         let mut chain = IncompleteChain { cause, urls: Vec::new(), leaf, sent };
@@ -118,8 +129,8 @@ impl ServerCertVerifier for Verifier {
         Ok(ServerCertVerified::assertion())
     }
 
-    // For a certificate in `ca_file` these two take the bare key, since webpki does not parse all
-    // such certificates: not those of X.509 version 1, for one.
+    // The next two methods verify a certificate in `ca_file` by its bare key, because webpki cannot
+    // parse all such certificates (those of X.509 version 1, for example).
 
     fn verify_tls12_signature(
         &self,
@@ -154,6 +165,47 @@ impl ServerCertVerifier for Verifier {
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.algorithms.supported_schemes()
     }
+}
+
+impl TrustedRoots {
+    pub fn load(ca_file: Option<&Path>) -> Result<Self, super::Error> {
+        let mut roots = Self { store: RootCertStore::empty(), ca_file: Vec::new() };
+        roots.store.add_parsable_certificates(system_roots());
+        if let Some(path) = ca_file {
+            let hint = "ca_file must name a file of PEM certificates";
+            for root in pem::certificates(path, hint)? {
+                roots.ca_file.extend(Certificate::parse(&root));
+                (roots.store.add(root))
+                    .map_err(|_| super::Error::file(path, "holds a malformed certificate", hint))?;
+            }
+        }
+        if roots.store.is_empty() {
+            tracing::warn!(
+                "no root certificates were found, so every HTTPS site will fail; \
+                 install the system's ca-certificates, or set upstream.ca_file"
+            );
+        }
+        Ok(roots)
+    }
+
+    fn in_ca_file(&self, der: &CertificateDer<'_>) -> Option<&Certificate> {
+        self.ca_file.iter().find(|listed| listed.der == *der)
+    }
+}
+
+impl PartialEq for TrustedRoots {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.store.roots, &self.ca_file) == (&other.store.roots, &other.ca_file)
+    }
+}
+
+/// The system's roots, or those that `SSL_CERT_FILE` and `SSL_CERT_DIR` name.
+pub fn system_roots() -> Vec<CertificateDer<'static>> {
+    let found = rustls_native_certs::load_native_certs();
+    for error in found.errors {
+        tracing::warn!("skipped some of the system's root certificates: {error}");
+    }
+    found.certs
 }
 
 impl ServerCertVerifier for NoVerifier {
@@ -192,7 +244,7 @@ impl ServerCertVerifier for NoVerifier {
 }
 
 impl IncompleteChain {
-    /// The chain that a handshake failed for, if that is why it failed.
+    /// The incomplete chain that caused `error`, if there is one.
     pub fn behind(error: &Error) -> Option<&Self> {
         match error {
             Error::InvalidCertificate(CertificateError::Other(other)) => other.0.downcast_ref(),

@@ -21,7 +21,7 @@ const CLIENTS: &str = r#"client = [
 ]"#;
 const UNSIGNED: &str = "null";
 
-/// Gives the key's id.
+/// Makes a key in `file`, and returns its id.
 fn keygen(gate: &Gate, file: &str) -> String {
     let said = gate.stdout(&["identity", "keygen", file]);
     said.lines().next().unwrap().trim_start_matches("Made the key ").trim_end_matches('.').into()
@@ -80,7 +80,7 @@ async fn pages_and_policy_files_are_each_signed_anew() {
 async fn a_retry_has_a_signature_of_its_own() {
     let heads = Arc::new(Mutex::new(Vec::new()));
     let seen = heads.clone();
-    // It answers one request on each connection, and hangs up on the second.
+    // The site answers one request on each connection, and hangs up on the second.
     let port = raw_site(move |tcp| {
         let heads = heads.clone();
         async move {

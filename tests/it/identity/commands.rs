@@ -109,7 +109,7 @@ fn wrong_settings_name_their_fix() {
 async fn run_and_check_go_unsigned_if_the_key_is_not_theirs_to_read() {
     let (site, gate) = (Site::https("").await, Gate::prepare(IDENTITY));
     keygen(&gate, "bot.key");
-    // The build's folder may be closed to other users.
+    // Run a copy of the binary, since the build's folder may be closed to other users.
     let mut copy = Command::new("cp");
     assert!(
         copy.arg(env!("CARGO_BIN_EXE_crawlgate")).arg(gate.path("")).status().unwrap().success()

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use crate::crawlers::{PROGRAMS, shell_command};
 use crate::support::{Gate, Site, closed_port, eventually, reply};
 
-/// Keeps its port, so that the crawler finds it again after a restart.
+/// Starts a gate on a fixed port, so that the crawler finds it again after a restart.
 fn start_gate(delay: &str) -> Gate {
     Gate::start(&format!(
         "listen = '127.0.0.1:{}'\npacing = {{ delay = '{delay}', max_wait = '3h' }}",
