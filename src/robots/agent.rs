@@ -1,8 +1,7 @@
 //! Product tokens: those that a user-agent line names, and the one in a User-Agent header.
 
-use crate::text::is_one_of;
-
 use super::lines::is_space;
+use crate::text::is_one_of;
 
 /// Products that a browser lists, and that therefore do not name a crawler.
 #[rustfmt::skip]
@@ -26,7 +25,7 @@ const LIBRARIES: &[&str] = &[
     "Ruby", "Scrapy", "Typhoeus", "undici", "ureq", "urllib3", "Wget", "WWW-Mechanize",
 ];
 
-/// What those libraries list after themselves: their system, and what they were built with.
+/// The systems and components that HTTP libraries list after themselves.
 #[rustfmt::skip]
 const PLATFORMS: &[&str] = &[
     "Android", "BoringSSL", "brotli", "c-ares", "CPython", "Darwin", "GnuTLS", "libidn", "libidn2",
@@ -42,26 +41,22 @@ pub fn is_token(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(is_token_byte)
 }
 
-/// The crawler that a User-Agent header announces. A plain browser's header has none.
+/// The first of [`product_tokens`]. A plain browser's header has none.
 pub fn product_token(user_agent: &str) -> Option<&str> {
     product_tokens(user_agent).next()
 }
 
-/// That crawler. If the header begins with an HTTP library, this gives the products that follow it
-/// and then the library, since sites write rules for any of them.
+/// The crawler that a User-Agent header announces. If the header begins with an HTTP library, the
+/// products that follow come first and the library last, since sites write rules for any of them.
 pub fn product_tokens(user_agent: &str) -> impl Iterator<Item = &str> {
     let first = leading_token(user_agent.trim_start());
-    let (name, followers) = if first.is_empty() || is_one_of(BROWSER_PRODUCTS, first) {
-        let name = after_compatible(user_agent)
+    let name = match first.is_empty() || is_one_of(BROWSER_PRODUCTS, first) {
+        true => after_compatible(user_agent)
             .or_else(|| outside_comments(user_agent).next())
-            .or_else(|| robot_in_comment(user_agent));
-        (name, Vec::new())
-    } else {
-        (
-            Some(first),
-            if is_one_of(LIBRARIES, first) { after_library(user_agent) } else { Vec::new() },
-        )
+            .or_else(|| robot_in_comment(user_agent)),
+        false => Some(first),
     };
+    let followers = if is_one_of(LIBRARIES, first) { after_library(user_agent) } else { vec![] };
     followers.into_iter().chain(name)
 }
 
@@ -73,8 +68,8 @@ pub fn mentions(user_agent: &[u8], token: &str) -> bool {
 
 /// The tokens that the value of a user-agent line names.
 ///
-/// RFC 9309, section 2.2.1, has no digits or dots in a token. They count in a second reading, so
-/// that `MJ12bot` finds its group.
+/// RFC 9309, section 2.2.1, allows no digits or dots in a token. A second reading of the value
+/// allows them, so that `MJ12bot` finds its group.
 pub fn named_by(value: &[u8]) -> impl Iterator<Item = &[u8]> {
     let (strict, wide) = match value {
         [b'*', rest @ ..] if rest.first().is_none_or(is_space) => (1, 1),
@@ -87,14 +82,14 @@ pub fn named_by(value: &[u8]) -> impl Iterator<Item = &[u8]> {
     lengths.into_iter().flatten().map(|length| &value[..length])
 }
 
-/// `Mozilla/5.0 (compatible; OtterBot/2.0)`
+/// Finds the crawler in `Mozilla/5.0 (compatible; OtterBot/2.0)`.
 fn after_compatible(user_agent: &str) -> Option<&str> {
     let items = user_agent.split([';', ',', '(', ')']).map(str::trim);
     let mut pairs = items.clone().zip(items.skip(1));
     pairs.find_map(|(item, next)| item.eq_ignore_ascii_case("compatible").then(|| crawler(next))?)
 }
 
-/// `Mozilla/5.0 (X11; Linux x86_64) Safari/537.36 OtterBot/2.0`
+/// Finds the crawler in `Mozilla/5.0 (X11; Linux x86_64) Safari/537.36 OtterBot/2.0`.
 fn outside_comments(user_agent: &str) -> impl Iterator<Item = &str> {
     let mut depth = 0_usize;
     user_agent.split_inclusive([' ', '(', ')']).filter_map(move |word| {
@@ -108,16 +103,16 @@ fn outside_comments(user_agent: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// `Mozilla/5.0 (Macintosh) Safari/605.1.15 (OtterBot/2.0)`. Comments also name systems and
-/// devices, so only a product that calls itself a robot counts.
+/// Finds the crawler in `Mozilla/5.0 (Macintosh) Safari/605.1.15 (OtterBot/2.0)`. Comments also
+/// name systems and devices, so only a product that calls itself a robot counts.
 fn robot_in_comment(user_agent: &str) -> Option<&str> {
     let products = user_agent.split([';', '(']).filter_map(|item| item.trim().split_once('/'));
     products.map(|(name, _version)| name).find(|name| is_token(name) && is_robot(name))
 }
 
-/// `http.rb/5.1.1 (Otterdon/4.2.0)` or `okhttp/4.12 Otterdon`. In a comment, a name counts if it has
-/// a version or calls itself a robot, or if it comes first and a contact follows, or if it stands
-/// alone with a capital. That leaves out `(linux-gnu)`.
+/// Finds the crawler in `http.rb/5.1.1 (Otterdon/4.2.0)` or `okhttp/4.12 Otterdon`. In a comment, a
+/// name counts if it has a version or calls itself a robot, if it comes first and a contact
+/// follows, or if it stands alone with a capital. `(linux-gnu)` meets none of these conditions.
 fn after_library(user_agent: &str) -> Vec<&str> {
     let comments = user_agent.split('(').skip(1).filter_map(|rest| rest.split(')').next());
     let about_crawler = comments.filter(|comment| {

@@ -6,6 +6,24 @@ use std::ops::Range;
 
 use super::wildcard::WildcardSearch;
 
+/// A parsed file, as plain data.
+#[derive(Clone, Debug, Default)]
+pub struct Index {
+    /// Every string of the file, end to end, so that a cached file costs few allocations.
+    pub text: Box<str>,
+    /// The names, in the order of [`AgentName::compare`].
+    pub names: Box<[AgentName]>,
+    /// The Allow and Disallow lines, group after group. Each group is sorted for [`candidates`].
+    pub rules: Box<[PatternEntry]>,
+    /// The usage lines, which form groups of their own and are sorted in the same way.
+    pub usage: Box<[PatternEntry]>,
+    /// The usage lines above the first group, which address every agent.
+    pub common_usage: Span,
+    /// The parts of `text` that list the sitemaps and the licences, with one URL on each line.
+    pub sitemaps: Span,
+    pub licenses: Span,
+}
+
 /// A range of a file's text or entries, at half the size of a `Range<usize>`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
@@ -17,7 +35,7 @@ pub struct Span {
 /// grows with their sum and not their product.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AgentName {
-    /// In lower case.
+    /// The token's text, in lower case.
     pub token: Span,
     pub rules: Span,
     pub usage: Span,
@@ -28,7 +46,7 @@ pub struct AgentName {
 #[derive(Clone, Copy, Debug)]
 pub struct PatternEntry {
     pub line: u32,
-    /// Where the line starts as it is shown to people. It runs to the next line feed.
+    /// Where the line, as it is shown to people, starts in the text. A line feed ends it.
     text: u32,
     pattern: Span,
     /// The length of the pattern's head: the plain text before any wildcard or anchor.
@@ -37,7 +55,7 @@ pub struct PatternEntry {
     parent: u32,
 }
 
-/// An index beyond every group.
+/// The `parent` of an entry that has none. It lies beyond the end of every group.
 const NO_PARENT: u32 = u32::MAX;
 
 /// Orders one group's entries by head, and links each to its parent.
@@ -58,7 +76,8 @@ pub fn sort_and_link(group: &mut [PatternEntry], text: &str) {
 /// The entries of a sorted group whose head is a prefix of `path`.
 ///
 /// Whatever sorts between a prefix of the path and the path itself starts with that prefix too.
-/// So they are all among the last entry that does not sort after the path, and its ancestors.
+/// Every candidate is therefore the last entry that does not sort after the path, or one of that
+/// entry's ancestors.
 pub fn candidates<'a>(
     group: &'a [PatternEntry],
     text: &str,
@@ -90,7 +109,7 @@ impl Span {
 }
 
 impl AgentName {
-    /// Length comes first, which settles most comparisons without reading the text.
+    /// Orders names by length first, which settles most comparisons without reading the text.
     pub fn compare(&self, text: &str, token: &str) -> Ordering {
         let lower_case = token.bytes().map(|byte| byte.to_ascii_lowercase());
         let own = self.token.of(text);
@@ -110,7 +129,7 @@ impl PatternEntry {
         rest.split_once('\n').map_or(rest, |(line, _)| line)
     }
 
-    /// Only an Allow line is shown with an `A` first.
+    /// Whether this is an Allow line. No other line is shown with an `A` first.
     pub fn allows(&self, text: &str) -> bool {
         text.as_bytes()[self.text as usize] == b'A'
     }
@@ -119,12 +138,13 @@ impl PatternEntry {
         self.pattern.of(text)
     }
 
-    /// A star at the very end changes nothing, and is not counted.
+    /// Whether the pattern has a wildcard. A star at the very end changes nothing, and does not
+    /// count.
     pub fn has_wildcard(&self, text: &str) -> bool {
         self.pattern(text).windows(2).any(|pair| pair[0] == b'*' && pair[1] != b'*')
     }
 
-    /// Finishes the match of one of the [`candidates`]. `None` if the search has given up.
+    /// Finishes the match of one of the [`candidates`]. Returns `None` if the search has given up.
     pub fn matches(&self, text: &str, search: &mut WildcardSearch) -> Option<bool> {
         search.matches_past_head(self.pattern(text), self.head as usize)
     }

@@ -5,7 +5,8 @@ use std::iter;
 
 use memchr::{memchr, memchr2};
 
-/// How many bytes of a robots.txt the proxy reads. RFC 9309, section 2.5, asks for at least 500 KiB.
+/// How many bytes of a robots.txt the proxy reads. RFC 9309, section 2.5, asks for at least 500
+/// KiB.
 pub const MAX_SIZE: usize = 1 << 20;
 
 /// A line with a known key.
@@ -33,7 +34,7 @@ pub enum UsageField {
     ContentUsage,
 }
 
-/// Keys match by prefix, in any case. That and the misspellings are Google's leniencies.
+/// Keys match by prefix and in any case. Prefixes and misspellings are Google's leniencies.
 const KEYS: &[(&str, Field)] = &[
     ("disallow", Field::Disallow),
     ("allow", Field::Allow),
@@ -52,7 +53,7 @@ const KEYS: &[(&str, Field)] = &[
     ("diasllow", Field::Disallow),
     ("disallaw", Field::Disallow),
     ("site-map", Field::Sitemap),
-    // These move no verdict, so they need not be ones that Google accepts.
+    // Google does not accept the spellings below, but usage lines change no Allow or Disallow.
     ("content signal", Field::Usage(UsageField::ContentSignal)),
     ("content_signal", Field::Usage(UsageField::ContentSignal)),
     ("content usage", Field::Usage(UsageField::ContentUsage)),
@@ -109,14 +110,14 @@ pub fn read(file: &[u8]) -> impl Iterator<Item = Directive<'_>> {
         let (_, key) = *KEYS.iter().find(|(name, _)| {
             key.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name.as_bytes()))
         })?;
-        // `License: MIT` is no line of a robots.txt.
+        // A License line must name a URL: `License: MIT` is the header of some other kind of file.
         (key != Field::License || is_url(value)).then_some(Directive { number, key, value })
     })
 }
 
 /// Whether a decoded file has a line of a robots.txt, or nothing but comments.
 pub fn is_robots_txt(file: &[u8]) -> bool {
-    // In a web page, "Allow cookies" and `userAgent: ua` have known keys too.
+    // In a file with tags, a line also needs a fitting value: "Allow cookies" has a known key too.
     let has_tags = memchr(b'<', file).is_some();
     let has_fitting_value = |Directive { key, value, .. }| match key {
         Field::UserAgent => value == b"*",
@@ -124,7 +125,7 @@ pub fn is_robots_txt(file: &[u8]) -> bool {
         Field::Disallow => matches!(value, [] | [b'/' | b'*', ..]),
         Field::CrawlDelay | Field::RequestRate => matches!(value, [b'0'..=b'9' | b'.', ..]),
         Field::Sitemap => is_url(value),
-        // Page templates state their own licence in just this form.
+        // A License line proves nothing, since page templates state their licence in the same form.
         Field::License => false,
         Field::Usage(_) => value.contains(&b'='),
     };
@@ -159,7 +160,7 @@ fn split_lines(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// A page that wraps a file puts tags on its first and last lines: `<pre>User-agent: *`.
+/// Strips the tags from a line of a file that is wrapped in HTML, as in `<pre>User-agent: *`.
 fn between_tags(mut line: &[u8]) -> &[u8] {
     while trim(line).starts_with(b"<")
         && let Some(end) = memchr(b'>', line)

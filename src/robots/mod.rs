@@ -28,8 +28,10 @@
 //! assert!(!robots.check(&["HeronBot"], "/news").is_allowed());
 //! ```
 
+// `lines` splits a file into directives, and `parse` gathers those into the groups of an `index`.
+// For each URL, `path` lists the forms that a server may give it. `matcher` looks each form up in
+// the index, and has `wildcard` finish the match. Rules and URLs both pass through `normalize`.
 mod agent;
-mod delay;
 mod index;
 mod lines;
 mod matcher;
@@ -38,16 +40,13 @@ mod parse;
 mod path;
 #[cfg(test)]
 mod tests;
-mod usage;
-mod verdict;
 mod wildcard;
 
 pub(crate) use self::agent::{is_token, mentions, product_token, product_tokens};
 pub use self::lines::MAX_SIZE;
 pub(crate) use self::lines::{UsageField, cut, decode, is_robots_txt};
-pub use self::matcher::Robots;
+pub(crate) use self::matcher::UsageLine;
+pub use self::matcher::{Robots, Rule, Verdict};
 pub(crate) use self::normalize::normalize_pattern;
 pub(crate) use self::path::{RequestPath, remove_dot_segments};
-pub(crate) use self::usage::UsageLine;
-pub use self::verdict::{Rule, Verdict};
 pub(crate) use self::wildcard::{WildcardSearch, WorkCounter};

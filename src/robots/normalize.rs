@@ -10,7 +10,7 @@ use percent_encoding::percent_encode_byte;
 const LITERAL_STAR: u8 = b'^';
 const LITERAL_DOLLAR: u8 = b'|';
 
-/// The bytes that stand for themselves.
+/// Which bytes stand for themselves in the normal form.
 const PLAIN: [bool; 256] = {
     let mut table = [false; 256];
     let mut byte = b'!';

@@ -1,37 +1,33 @@
-//! Gathers a file's lines into groups.
+//! Gathers a file's lines into groups, and builds the [`Index`].
 
 use std::mem;
 
-use super::index::{self, AgentName, PatternEntry, Span};
-use super::lines::{self, Directive, Field, UsageField};
-use super::matcher::Robots;
+use super::agent;
+use super::index::{self, AgentName, Index, PatternEntry, Span};
+use super::lines::{self, Directive, Field, UsageField, is_space};
 use super::normalize::{is_plain_pattern, normalize_pattern, push_readable};
-use super::{agent, delay, usage};
 
 /// Decoding and normalizing make less than 16 bytes of text from one, so offsets fit 32 bits.
 const SIZE_LIMIT: usize = 256 << 20;
+/// A longer usage line or licence URL is skipped, which bounds the work for one request.
+const MAX_VALUE_SIZE: usize = 1024;
 
-impl Robots {
-    /// Reads a file in UTF-8, in UTF-16 with a byte-order mark, or in any encoding that extends
-    /// ASCII. Lines that make no sense are skipped, so a file of nonsense allows everything.
-    ///
-    /// [`MAX_SIZE`](lines::MAX_SIZE) is the caller's to apply. This reads up to 256 MiB.
-    pub fn parse(file: &[u8]) -> Self {
-        Builder::default().read(file)
-    }
+pub fn robots_txt(file: &[u8]) -> Index {
+    Builder::build(file, Builder::add)
+}
 
-    /// Reads an ai.txt, which has no strict reader to keep its authors to the syntax.
-    pub(crate) fn parse_ai_txt(file: &[u8]) -> Self {
-        Builder { is_ai_txt: true, ..Builder::default() }.read(file)
-    }
+pub fn ai_txt(file: &[u8]) -> Index {
+    Builder::build(file, |builder, line| match line.key {
+        Field::Allow | Field::Disallow => builder.add_loose_rules(line),
+        _ => builder.add(line),
+    })
 }
 
 #[derive(Default)]
 struct Builder {
-    is_ai_txt: bool,
     text: String,
     names: Vec<AgentName>,
-    entries: Vec<PatternEntry>,
+    rules: Vec<PatternEntry>,
     usage: Vec<PatternEntry>,
     common_usage: Span,
     sitemaps: String,
@@ -50,8 +46,8 @@ struct OpenGroup {
     has_rule: bool,
 }
 
-/// The part of that group which shares its usage lines. They count as rules in
-/// draft-ietf-aipref-attach, so a user-agent line after one starts a new group, for them alone.
+/// The part of the open group that shares its usage lines. draft-ietf-aipref-attach counts usage
+/// lines as rules, so a user-agent line after one starts a new group, but only for usage lines.
 #[derive(Default)]
 struct UsageGroup {
     first_name: usize,
@@ -68,34 +64,31 @@ struct AgentRun {
 }
 
 impl Builder {
-    fn read(mut self, file: &[u8]) -> Robots {
+    fn build(file: &[u8], add: impl Fn(&mut Self, Directive)) -> Index {
         let file = lines::decode(lines::cut_at(file, SIZE_LIMIT));
-        self.text.reserve(file.len());
-        lines::read(&file).for_each(|line| match line.key {
-            Field::Allow | Field::Disallow if self.is_ai_txt => self.add_loose_rules(line),
-            _ => self.add(line),
-        });
-        self.finish()
+        let mut builder = Self { text: String::with_capacity(file.len()), ..Self::default() };
+        lines::read(&file).for_each(|line| add(&mut builder, line));
+        builder.finish()
     }
 
     fn add(&mut self, Directive { number, key, value }: Directive) {
         match key {
             Field::UserAgent => self.add_agent(value),
             Field::Sitemap => push_url(&mut self.sitemaps, value),
-            // To parsers that do not know the key, it breaks no run of user-agent lines.
+            // Other parsers skip a License line, so it must not break a run of user-agent lines.
             Field::License => return self.add_license(value),
             Field::Usage(field) => self.add_usage(number, field, value),
             _ if !self.group.has_agent => {}
             Field::Allow => self.add_allow(number, value),
             Field::Disallow => self.add_rule(number, "Disallow", value),
-            Field::CrawlDelay => self.add_delay(delay::crawl_delay(value)),
-            Field::RequestRate => self.add_delay(delay::request_rate(value)),
+            Field::CrawlDelay => self.add_delay(crawl_delay(value)),
+            Field::RequestRate => self.add_delay(request_rate(value)),
         }
         self.run.is_open = key == Field::UserAgent;
     }
 
-    /// Takes rules above the first group for all agents, and reads `.jpg, images/` as `*.jpg` and
-    /// `/images/`.
+    /// Adds a rule of ai.txt. A rule above the first group applies to all agents, and `.jpg,
+    /// images/` is read as the two rules `*.jpg` and `/images/`.
     fn add_loose_rules(&mut self, line: Directive) {
         if !self.group.has_agent {
             self.add_agent(b"*");
@@ -123,25 +116,24 @@ impl Builder {
         for token in agent::named_by(value) {
             let start = self.text.len();
             self.text.extend(token.iter().map(|byte| char::from(byte.to_ascii_lowercase())));
-            self.names.push(AgentName {
-                token: Span::new(start..self.text.len()),
-                ..AgentName::default()
-            });
+            let token = Span::new(start..self.text.len());
+            self.names.push(AgentName { token, ..AgentName::default() });
         }
     }
 
     fn add_allow(&mut self, line: u32, path: &[u8]) {
-        let (text_at, count) = (self.text.len(), self.entries.len());
+        let text_at = self.text.len();
+        let count = self.rules.len();
         self.add_rule(line, "Allow", path);
         // Google's leniency: to allow a directory's index page is to allow the directory's own URL.
-        if let Some(rule) = self.entries.get(count)
+        if let Some(rule) = self.rules.get(count)
             && let pattern = rule.pattern(&self.text)
             && let Some(slash) = memchr::memrchr(b'/', pattern)
             && pattern[slash..].starts_with(b"/index.htm")
         {
             let directory = [&pattern[..=slash], b"$"].concat();
             let pattern = self.push_pattern(&directory);
-            self.entries.push(PatternEntry::new(line, text_at, pattern, &self.text));
+            self.rules.push(PatternEntry::new(line, text_at, pattern, &self.text));
         }
     }
 
@@ -149,14 +141,14 @@ impl Builder {
         self.group.has_rule = true;
         if let [b'/' | b'*', ..] = path {
             let entry = self.entry(line, key, path, path);
-            self.entries.push(entry);
+            self.rules.push(entry);
         }
     }
 
     fn add_usage(&mut self, line: u32, field: UsageField, value: &[u8]) {
         self.usage_group.has_line = true;
-        if value.len() <= usage::MAX_VALUE_SIZE {
-            let entry = self.entry(line, field.name(), value, usage::path_of(value));
+        if value.len() <= MAX_VALUE_SIZE {
+            let entry = self.entry(line, field.name(), value, usage_path(value));
             self.usage.push(entry);
         }
     }
@@ -166,7 +158,7 @@ impl Builder {
     }
 
     fn add_license(&mut self, url: &[u8]) {
-        if url.len() <= usage::MAX_VALUE_SIZE {
+        if url.len() <= MAX_VALUE_SIZE {
             push_url(&mut self.licenses, url);
         }
     }
@@ -215,31 +207,31 @@ impl Builder {
 
     fn end_group(&mut self) {
         self.end_usage_group();
-        let rules = Span::new(self.group.first_rule..self.entries.len());
-        index::sort_and_link(&mut self.entries[rules.range()], &self.text);
+        let rules = Span::new(self.group.first_rule..self.rules.len());
+        index::sort_and_link(&mut self.rules[rules.range()], &self.text);
         for name in &mut self.names[self.group.first_name..] {
             name.rules = rules;
         }
-        let (first_name, first_rule) = (self.names.len(), self.entries.len());
+        let (first_name, first_rule) = (self.names.len(), self.rules.len());
         self.group = OpenGroup { first_name, first_rule, ..OpenGroup::default() };
     }
 
-    fn finish(mut self) -> Robots {
+    fn finish(mut self) -> Index {
         self.end_run();
         self.end_group();
-        let Self { mut text, mut names, entries, usage, common_usage, sitemaps, licenses, .. } =
-            self;
+        let Self { mut text, mut names, rules, usage, common_usage, sitemaps, licenses, .. } = self;
         sort_names(&mut names, &text);
 
         let [sitemaps, licenses] = [sitemaps, licenses].map(|urls| {
             text.push_str(&urls);
             Span::new(text.len() - urls.len()..text.len())
         });
-        // Copied, not shrunk in place, which would leave a hole in the heap after each cached file.
-        Robots {
+        // Copy the vectors: shrinking them in place would leave a hole in the heap after each
+        // cached file.
+        Index {
             text: text.as_str().into(),
             names: names.as_slice().into(),
-            entries: entries.as_slice().into(),
+            rules: rules.as_slice().into(),
             usage: usage.as_slice().into(),
             common_usage,
             sitemaps,
@@ -255,8 +247,8 @@ fn push_url(list: &mut String, url: &[u8]) {
     }
 }
 
-/// A group that repeats a name must not be searched once for each repeat. So a repeat keeps only
-/// the lines that are new, and is dropped if there are none.
+/// Sorts the names for look-up. A group that repeats a name must not be searched once for each
+/// repeat, so a repeat keeps only the lines that are new, and is dropped if there are none.
 fn sort_names(names: &mut Vec<AgentName>, text: &str) {
     let token = |name: &AgentName| (name.token.range().len(), name.token.of(text));
     names.sort_unstable_by_key(|name| (token(name), name.token.start));
@@ -275,4 +267,41 @@ fn sort_names(names: &mut Vec<AgentName>, text: &str) {
         }
         is_spare
     });
+}
+
+/// The path that starts a usage line's value, which is empty if the line covers every path.
+pub fn usage_path(value: &[u8]) -> &[u8] {
+    value.split(is_space).next().filter(|word| word.starts_with(b"/")).unwrap_or_default()
+}
+
+/// Reads a Crawl-delay such as `10` or `0.5` as nanoseconds.
+fn crawl_delay(value: &[u8]) -> Option<u64> {
+    number(str::from_utf8(value).ok()?).map(nanos)
+}
+
+/// Reads a Request-rate such as `1/5` or `10/1m` as nanoseconds between requests. A time of day
+/// after the rate (`1/5 0600-0845`) is dropped, so the rate holds all day.
+fn request_rate(value: &[u8]) -> Option<u64> {
+    let (requests, period) = str::from_utf8(value).ok()?.split_once('/')?;
+    let requests = number(requests.trim_end()).filter(|&count| count > 0.0)?;
+    let period = period.split_whitespace().next()?;
+    let (count, unit) = period.split_at(period.find(char::is_alphabetic).unwrap_or(period.len()));
+    let seconds = match unit {
+        "" | "s" | "S" => 1.0,
+        "m" | "M" => 60.0,
+        "h" | "H" => 3600.0,
+        "d" | "D" => 86400.0,
+        _ => return None,
+    };
+    Some(nanos(number(count)? * seconds / requests))
+}
+
+/// Reads a number, but refuses the signs and `inf` that `f64`'s own parser takes.
+fn number(text: &str) -> Option<f64> {
+    text.starts_with(|c: char| c.is_ascii_digit() || c == '.').then(|| text.parse().ok())?
+}
+
+/// Converts seconds to nanoseconds, saturating at `u64::MAX`.
+fn nanos(seconds: f64) -> u64 {
+    (seconds * 1e9).round() as u64
 }

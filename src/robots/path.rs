@@ -5,8 +5,8 @@ use std::iter;
 
 use super::normalize::normalize_path;
 
-/// Servers differ in which of these they do to a path, so every combination is tried. Parameters
-/// come twice, because one server may pass a path on to another.
+/// Servers differ in which of these rewrites they apply, so every combination is tried. Parameters
+/// are dropped twice, because one server may pass a path on to another.
 const REWRITES: [Rewrite; 5] = [
     Rewrite::DropParameters,
     Rewrite::DecodeSlashes,
@@ -15,20 +15,21 @@ const REWRITES: [Rewrite; 5] = [
     Rewrite::DropParameters,
 ];
 
-/// A path and query.
+/// A request's path and query.
 pub struct RequestPath<'a> {
     sent: Cow<'a, str>,
-    /// Absent when it is the same as `sent`.
+    /// The normal form, if it differs from `sent`.
     rewritten: Option<Vec<u8>>,
 }
 
 /// One reading of a path, with its dot segments removed.
 pub struct ResolvedPath {
     pub slashes_kept: Vec<u8>,
-    /// Merged before the dot segments were removed, and after, where that differs.
+    /// The path with repeated slashes merged, before and after the removal of dot segments. A
+    /// result that is already listed is left out.
     pub slashes_merged: Vec<Vec<u8>>,
-    /// What the reading takes for granted. A reading with a dot segment leads out of the directory
-    /// that the path names, and is judged as if it assumed nothing.
+    /// What the reading assumes of the server. A reading with a dot segment leads out of the
+    /// directory that the path names, and is judged as if it assumed nothing.
     pub assumes: Assumptions,
 }
 
@@ -64,7 +65,7 @@ impl<'a> RequestPath<'a> {
         self.rewritten.as_deref().unwrap_or(self.sent.as_bytes())
     }
 
-    /// Empty for an ordinary path.
+    /// The ways in which servers may resolve the path. An ordinary path has none.
     pub fn resolved(&self) -> Vec<ResolvedPath> {
         let (normalized, query) = split_query(self.normalized());
         if !may_resolve(normalized) {
@@ -169,7 +170,7 @@ fn resolve(path: &[u8], query: &[u8], assumes: Assumptions) -> ResolvedPath {
     ResolvedPath { slashes_kept: [&kept, query].concat(), slashes_merged: merged, assumes }
 }
 
-/// RFC 3986, section 5.2.4.
+/// Resolves the segments `.` and `..` (RFC 3986, section 5.2.4).
 pub fn remove_dot_segments(path: &[u8]) -> Vec<u8> {
     let mut resolved = Vec::with_capacity(path.len());
     for segment in segments(path) {

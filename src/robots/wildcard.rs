@@ -19,6 +19,7 @@ pub struct WildcardSearch<'a> {
     fragments: Option<BloomFilter>,
 }
 
+/// After this much work, patterns are first tried against a Bloom filter of the path.
 const FILTER_AFTER: usize = 1 << 20;
 const GIVE_UP_AFTER: usize = 8 << 20;
 /// What it costs to start a substring search.
@@ -29,7 +30,7 @@ impl<'a> WildcardSearch<'a> {
         Self { path, work, fragments: None }
     }
 
-    /// `None` if the check has used up its work budget and this pattern needs more.
+    /// Whether `pattern` matches, or `None` if the check has no work left to find out.
     pub fn matches(&mut self, pattern: &[u8]) -> Option<bool> {
         let head = memchr::memchr2(b'*', b'$', pattern).unwrap_or(pattern.len());
         match self.path.starts_with(&pattern[..head]) {
@@ -38,7 +39,8 @@ impl<'a> WildcardSearch<'a> {
         }
     }
 
-    /// The same, where the `head` bytes before any wildcard or anchor are known to match.
+    /// Like [`Self::matches`], where the `head` bytes before any wildcard or anchor are known to
+    /// match.
     pub fn matches_past_head(&mut self, pattern: &[u8], head: usize) -> Option<bool> {
         let path = &self.path[head..];
         match split_anchor(&pattern[head..]) {
@@ -55,7 +57,7 @@ impl<'a> WildcardSearch<'a> {
         }
     }
 
-    /// Takes each piece at its first occurrence, which leaves the most room for those after it.
+    /// Takes each piece between stars at its first occurrence, which leaves most room for the rest.
     fn finds_in_order(&mut self, pieces: &[u8], mut path: &[u8]) -> Option<bool> {
         if self.work.0 > GIVE_UP_AFTER {
             return None;
@@ -76,7 +78,8 @@ impl<'a> WildcardSearch<'a> {
     }
 }
 
-/// Most pieces start with a byte, such as `?`, that most paths lack. Looking for it spares the setup.
+/// Looks for the first byte alone before it sets up a substring search. Most pieces start with a
+/// byte, such as `?`, that most paths lack.
 fn find(path: &[u8], piece: &[u8]) -> Option<usize> {
     let start = memchr::memchr(*piece.first()?, path)?;
     Some(start + memmem::find(&path[start..], piece)?)
@@ -103,7 +106,7 @@ impl BloomFilter {
         fragments.map(Self::bit_position).all(|(word, bit)| self.0[word] & bit != 0)
     }
 
-    /// Fibonacci hashing. It has no random seed, so that a verdict can be replayed.
+    /// Uses Fibonacci hashing without a random seed, so that a verdict can be replayed.
     fn bit_position(fragment: &[u8]) -> (usize, u64) {
         let packed = fragment.iter().fold(0, |packed, &byte| (packed << 8) | u32::from(byte));
         let hash = packed.wrapping_mul(0x9E37_79B1) >> (u32::BITS - Self::HASH_BITS);
