@@ -1,4 +1,8 @@
 //! Undoes a response's list of codings (RFC 9110, section 8.4), in bounded memory.
+//!
+//! [`Codings::decode`] serves a body that is already in memory, such as a robots.txt, and
+//! [`Codings::reader`] a page that is scanned as it is decoded. Sites often mislabel bodies, so
+//! both go by the first bytes as well as by the headers.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -14,17 +18,17 @@ pub const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 /// grows a little, and zstd decodes only whole blocks.
 pub const MAX_OVERHEAD: usize = 256 * 1024;
 
-/// As many as curl takes.
+/// A response may have as many codings as curl accepts.
 const MAX_CODINGS: usize = 5;
-/// Each member costs a decoder's set-up, even if it is empty. This many are read for each MiB that
-/// may be decoded.
+/// How many gzip members are read for each MiB that may be decoded. Even an empty member costs the
+/// set-up of a decoder.
 const MAX_GZIP_MEMBERS: usize = 1024;
-/// 8 MiB, the most that HTTP allows (RFC 9659).
+/// HTTP allows a zstd window of at most 8 MiB (RFC 9659).
 const MAX_ZSTD_WINDOW_LOG: u32 = 23;
-/// The decoders of a reader all live at once, and their windows may take so many MiB together.
+/// How many MiB the windows of a reader's decoders may take together, since all live at once.
 const MAX_WINDOW_MIB: u32 = 32;
 
-/// In the order in which the site applied them.
+/// A response's codings, in the order in which the site applied them.
 #[derive(Debug, Default)]
 pub struct Codings(Vec<Coding>);
 
@@ -46,7 +50,7 @@ enum Coding {
     Unknown(String),
 }
 
-/// What a body is in. Sites mix gzip and deflate up, so its first bytes have a say.
+/// The format that a body really has. Sites mix gzip and deflate up, so the first bytes decide.
 #[derive(Clone, Copy)]
 enum Format {
     Gzip,
@@ -67,6 +71,10 @@ impl Codings {
         self.0.is_empty()
     }
 
+    pub fn has_unknown(&self) -> bool {
+        self.0.iter().any(|coding| matches!(coding, Coding::Unknown(_)))
+    }
+
     /// Whether decoding takes little time and memory for each byte that it gives.
     pub fn is_quick(&self) -> bool {
         matches!(self.0[..], [] | [Coding::Gzip | Coding::Deflate])
@@ -77,18 +85,18 @@ impl Codings {
         self.0.iter().map(Coding::window_mib).sum::<u32>().min(MAX_WINDOW_MIB + 1)
     }
 
-    /// Gives a reader that decodes only as far as it is read, and whether it has skipped an unknown
-    /// coding. No decoder is given much more than `limit` bytes.
+    /// A reader that decodes only as far as it is read, and skips unknown codings. No decoder is
+    /// given much more than `limit` bytes.
     pub fn reader<'a>(
         &self,
         body: impl BufRead + 'a,
         limit: u64,
-    ) -> io::Result<(Box<dyn Read + 'a>, bool)> {
+    ) -> io::Result<Box<dyn Read + 'a>> {
         if self.0.len() > MAX_CODINGS || self.window_mib() > MAX_WINDOW_MIB {
             return Err(io::Error::other("it has too many codings"));
         }
-        let (mut reader, mut has_skipped) = (Box::new(body) as Box<dyn Read>, false);
-        // A page may have been saved compressed, and be served without a label.
+        let mut reader: Box<dyn Read> = Box::new(body);
+        // The last round has no coding: a page may have been saved as gzip and served unlabelled.
         for coding in self.0.iter().rev().map(Some).chain([None]) {
             let mut start = Vec::new();
             reader.by_ref().take(2).read_to_end(&mut start)?;
@@ -96,32 +104,31 @@ impl Codings {
                 Some(coding) => coding.format(&start),
                 None => (start == GZIP_MAGIC).then_some(Format::Gzip),
             };
-            has_skipped |= matches!(coding, Some(Coding::Unknown(_)));
             reader = Box::new(io::Cursor::new(start).chain(reader));
             if let Some(format) = format {
                 let input = BufReader::new(reader.take(limit + MAX_OVERHEAD as u64));
                 reader = format.decoder(input, limit)?;
             }
         }
-        Ok((reader, has_skipped))
+        Ok(reader)
     }
 
-    /// Gives the content of a whole `body` if that is quick: both are within `limit`, and it is
-    /// plain or one gzip member.
+    /// Decodes a whole `body` if the work is small: the body is plain or one gzip member, and
+    /// neither it nor its content exceeds `limit`.
     pub fn decode_short(&self, mut body: &[u8], limit: usize) -> Option<Vec<u8>> {
-        let mut output = Output { bytes: Vec::new(), limit: limit + 1 };
         match (&self.0[..], body.starts_with(GZIP_MAGIC)) {
             _ if body.len() > limit => return None,
             ([], false) => return Some(body.to_vec()),
-            ([] | [Coding::Gzip], true) => output.fill(GzDecoder::new(&mut body)).ok()?,
+            ([] | [Coding::Gzip], true) => {}
             _ => return None,
         }
-        (body.is_empty() && !output.is_full() && !output.bytes.starts_with(GZIP_MAGIC))
-            .then_some(output.bytes)
+        let mut bytes = Vec::new();
+        GzDecoder::new(&mut body).take(limit as u64 + 1).read_to_end(&mut bytes).ok()?;
+        (body.is_empty() && bytes.len() <= limit && !bytes.starts_with(GZIP_MAGIC)).then_some(bytes)
     }
 
-    /// Gives the first `limit` bytes of the content, or all that `body` holds. Unless it `is_whole`,
-    /// `body` may end anywhere. This can take long, so it belongs in a blocking task.
+    /// Decodes up to `limit` bytes of content. A `body` that is not whole may end anywhere.
+    /// Decoding can take long, so it belongs in a blocking task.
     pub fn decode(&self, body: Vec<u8>, is_whole: bool, limit: usize) -> io::Result<Decoded> {
         if self.0.len() > MAX_CODINGS {
             return Err(io::Error::other(format!("it has more than {MAX_CODINGS} codings")));
@@ -145,7 +152,7 @@ impl Codings {
 
 impl Decoded {
     fn undo(&mut self, coding: &Coding, limit: usize) -> io::Result<()> {
-        let (input, mut output) = (&self.bytes[..], Output { bytes: Vec::new(), limit });
+        let input = &self.bytes[..];
         if input.is_empty() {
             return Ok(());
         }
@@ -153,19 +160,22 @@ impl Decoded {
             self.skipped = Some(coding.name().into());
             return Ok(());
         };
-        if let Err(error) = output.fill(format.decoder(input, limit as u64)?)
-            && (self.is_whole || output.bytes.is_empty())
+        let mut output = Vec::new();
+        let read = format.decoder(input, limit as u64)?.take(limit as u64).read_to_end(&mut output);
+        // The start of a body may break off anywhere, so the bytes before the error are kept.
+        if let Err(error) = read
+            && (self.is_whole || output.is_empty())
         {
             return Err(io::Error::other(format!("{}: {error}", coding.name())));
         }
-        self.is_whole &= !output.is_full();
-        self.bytes = output.bytes;
+        self.is_whole &= output.len() < limit;
+        self.bytes = output;
         Ok(())
     }
 }
 
 impl Coding {
-    /// None for a name that leaves the bytes as they are, such as a charset in the wrong header.
+    /// Returns `None` for a name that changes no bytes, such as a charset in the wrong header.
     fn named(name: &[u8]) -> Option<Self> {
         Some(match &*name.trim_ascii().to_ascii_lowercase() {
             b"gzip" | b"x-gzip" => Self::Gzip,
@@ -178,7 +188,8 @@ impl Coding {
         })
     }
 
-    /// `None` if the coding is unknown, or a body that begins with `start` is not in it.
+    /// The format of a body that begins with `start`, unless the coding is unknown or was not
+    /// applied.
     fn format(&self, start: &[u8]) -> Option<Format> {
         match self {
             Self::Gzip | Self::Deflate if start.starts_with(GZIP_MAGIC) => Some(Format::Gzip),
@@ -217,7 +228,8 @@ impl Format {
             Self::Deflate => Box::new(DeflateDecoder::new(input)),
             Self::Brotli => {
                 let mut decoder = Decompressor::new(input, 4096);
-                // By default it takes windows of up to 1 GiB, which are no part of RFC 7932.
+                // By default the decoder takes windows of up to 1 GiB, which RFC 7932 does not
+                // allow.
                 decoder.set_parameter(BrotliDecoderParameter::BROTLI_DECODER_PARAM_LARGE_WINDOW, 0);
                 Box::new(decoder)
             }
@@ -232,15 +244,15 @@ impl Format {
 
 /// Reads every member of a gzip body, and ignores padding after the last.
 struct GzipMembers<R> {
-    /// None after the last.
+    /// The member being read, or `None` after the last one.
     member: Option<GzDecoder<R>>,
-    left: u64,
+    members_left: u64,
 }
 
 impl<R: BufRead> GzipMembers<R> {
     fn new(input: R, limit: u64) -> Self {
-        let left = MAX_GZIP_MEMBERS as u64 * (limit >> 20).max(1) - 1;
-        Self { member: Some(GzDecoder::new(input)), left }
+        let members_left = MAX_GZIP_MEMBERS as u64 * (limit >> 20).max(1) - 1;
+        Self { member: Some(GzDecoder::new(input)), members_left }
     }
 }
 
@@ -252,34 +264,17 @@ impl<R: BufRead> Read for GzipMembers<R> {
                 return Ok(length);
             }
             let has_next = member.get_mut().fill_buf()?.first() == GZIP_MAGIC.first();
-            let input = self.member.take().filter(|_| has_next).map(GzDecoder::into_inner);
-            if has_next {
-                self.left = self.left.checked_sub(1).ok_or(io::Error::other("too many members"))?;
+            if let Some(ended) = self.member.take().filter(|_| has_next) {
+                let left = self.members_left.checked_sub(1);
+                self.members_left = left.ok_or_else(|| io::Error::other("too many members"))?;
+                self.member = Some(GzDecoder::new(ended.into_inner()));
             }
-            self.member = input.map(GzDecoder::new);
         }
         Ok(0)
     }
 }
 
-/// What undoing one coding gives. It keeps what came before an error.
-struct Output {
-    bytes: Vec<u8>,
-    limit: usize,
-}
-
-impl Output {
-    fn fill(&mut self, decoder: impl Read) -> io::Result<()> {
-        let room = self.limit - self.bytes.len();
-        decoder.take(room as u64).read_to_end(&mut self.bytes).map(drop)
-    }
-
-    fn is_full(&self) -> bool {
-        self.bytes.len() == self.limit
-    }
-}
-
-/// The header of RFC 1950, section 2.2, without a preset dictionary.
+/// Whether `bytes` start with a zlib header that has no preset dictionary (RFC 1950, section 2.2).
 fn is_zlib(bytes: &[u8]) -> bool {
     matches!(*bytes, [method, flags, ..]
         if method & 0x8f == 8 && flags & 0x20 == 0 && u16::from_be_bytes([method, flags]) % 31 == 0)

@@ -1,4 +1,6 @@
-//! Hosts, origins and URLs, parsed so that each has one spelling. No I/O, no clock.
+//! Hosts, origins and URLs, parsed so that each has one spelling. A [`Target`] is an [`Origin`] and
+//! a path. The origin is normalized, because caches, pacing and rules are keyed by it. The path is
+//! left as the client sent it, because the site must get it unchanged.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -23,8 +25,8 @@ pub struct Origin {
     pub scheme: Scheme,
     pub host: Host,
     pub port: u16,
-    /// The name was written with a trailing dot, which rules out search domains. Both spellings
-    /// are one origin, so this is not compared, hashed or shown.
+    /// Whether the name was written with a trailing dot, which rules out search domains. Both
+    /// spellings are one origin, so this field is not compared, hashed or shown.
     pub trailing_dot: bool,
 }
 
@@ -175,7 +177,7 @@ impl Host {
         }
     }
 
-    /// Also tells whether it is a name with a trailing dot.
+    /// Parses a host, and also returns whether it is a name that was written with a trailing dot.
     pub fn parse_with_dot(text: &str) -> Result<(Self, bool), TargetError> {
         if is_canonical_name(text) {
             return Ok((Self::Name(text.into()), false));
@@ -225,7 +227,7 @@ pub fn split_authority(authority: &str) -> Result<(Host, Option<u16>), TargetErr
     Ok((host.parse()?, port))
 }
 
-/// `Uri` reads a bad port as no port, so this does not use it.
+/// Splits off the port. `Uri` would not do, because it reads a bad port as no port.
 fn split_port(authority: &str) -> Result<(&str, Option<u16>), TargetError> {
     let authority = authority.rsplit_once('@').map_or(authority, |(_, rest)| rest);
     let (host, port) = match authority.rsplit_once(':') {
@@ -254,7 +256,8 @@ fn rooted(path: &str) -> Result<PathAndQuery, TargetError> {
         .map_err(|_| TargetError::Malformed)
 }
 
-/// The common case, which needs neither IDNA nor the IPv4 parser.
+/// Whether `text` is already a name in its one spelling, and needs neither IDNA nor the IPv4
+/// parser.
 fn is_canonical_name(text: &str) -> bool {
     let last_label = text.rsplit('.').next().unwrap_or(text);
     is_dns_name(text) && !last_label.starts_with(|c: char| c.is_ascii_digit())

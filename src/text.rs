@@ -29,7 +29,7 @@ pub fn decode_ascii(bytes: &[u8]) -> String {
     bytes.iter().filter(|byte| matches!(byte, 1..0x80)).map(|&byte| char::from(byte)).collect()
 }
 
-/// [`String::from_utf8_lossy`], at a fraction of its cost where the bytes are UTF-8.
+/// Like [`String::from_utf8_lossy`], but much faster where the bytes are valid UTF-8.
 pub fn lossy(bytes: &[u8]) -> Cow<'_, str> {
     str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
 }
@@ -51,7 +51,8 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(shown)
 }
 
-/// The same for a line of JSON, which keeps its meaning: JSON itself escapes only C0 controls.
+/// Like [`printable`], for a line of JSON, whose meaning is kept. JSON itself escapes only C0
+/// controls.
 pub fn printable_json(json: &str) -> Cow<'_, str> {
     let is_raw = |c| c >= '\x7f' && is_unprintable(c);
     if !json.contains(is_raw) {
@@ -61,7 +62,7 @@ pub fn printable_json(json: &str) -> Cow<'_, str> {
     Cow::Owned(json.chars().map(spell).collect())
 }
 
-/// [`printable`], cut to `width` characters with an ellipsis.
+/// Makes `text` [`printable`], and cuts it to `width` characters with an ellipsis.
 pub fn clipped(text: &str, width: usize) -> Cow<'_, str> {
     let text = printable(text);
     match text.len() > width && text.chars().nth(width).is_some() {

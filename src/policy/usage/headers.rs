@@ -5,9 +5,8 @@ use std::borrow::Cow;
 use http::StatusCode;
 use http::header::{CONTENT_TYPE, HeaderMap, HeaderName, LINK};
 
-use super::notice::{self, Notice, Notices};
-use super::signal::{Signal, SignalSource, Signals};
-use super::vocabulary::{self, NO_MINING, Preferences};
+use super::signal::{Notice, Notices, Signal, SignalSource, Signals, is_rsl};
+use super::vocabulary::{self, Mining, NO_MINING, Preferences};
 use crate::policy::media_type::parameter;
 use crate::robots::is_token;
 use crate::text::{self, is_one_of};
@@ -36,7 +35,7 @@ pub fn in_response(
     headers: &HeaderMap,
     agents: &[String],
 ) -> (Vec<Signal>, Vec<Notice>) {
-    // Most responses have none, and one pass over the names is cheaper than a lookup for each.
+    // Most responses have none of these fields, and one pass is cheaper than a look-up for each.
     let names = [
         &CONTENT_SIGNAL,
         &CONTENT_USAGE,
@@ -69,15 +68,15 @@ fn signals(headers: &HeaderMap, agents: &[String]) -> Vec<Signal> {
     // A CDN and the site behind it may each set the field, on two lines or joined into one.
     for value in values(headers, &TDM_RESERVATION) {
         let items = value.split([',', ';']);
-        if let Some(is_reserved) = items.filter_map(vocabulary::tdm_reservation).max() {
-            add("tdm-reservation", &value, Preferences::mining(is_reserved));
+        if let Some(mining) = items.filter_map(vocabulary::tdm_reservation).max() {
+            add("tdm-reservation", &value, Preferences::mining(mining));
         }
     }
 
     for (name, value) in robots_tags(headers) {
         let says = |words| directives(name, &value, agents).any(|found| is_one_of(words, found));
         if says(&NO_MINING) || (says(&["noimageai"]) && is_image(headers)) {
-            add(name, &value, Preferences::mining(true));
+            add(name, &value, Preferences::mining(Mining::Reserved));
         }
     }
     signals.into_vec()
@@ -88,10 +87,10 @@ fn notices(status: StatusCode, headers: &HeaderMap, agents: &[String]) -> Vec<No
     for (name, value) in robots_tags(headers) {
         directives(name, &value, agents).for_each(|directive| notices.add_directive(directive));
     }
-    // `<url>; rel="license"; type="application/rsl+xml", <url>; …` (RFC 8288, section 3).
+    // Link lists items such as `<url>; rel="license"; type="application/rsl+xml"` (RFC 8288).
     for value in values(headers, &LINK) {
         for (url, parameters) in value.split('<').filter_map(|link| link.split_once('>')) {
-            if parameter(parameters, "type").is_some_and(notice::is_rsl) {
+            if parameter(parameters, "type").is_some_and(is_rsl) {
                 notices.add_license(url);
             }
         }
@@ -114,8 +113,9 @@ fn robots_tags(headers: &HeaderMap) -> impl Iterator<Item = (&'static str, Cow<'
     fields.flat_map(|(name, field)| values(headers, field).map(move |value| (name, value)))
 }
 
-/// The directives of one such line that apply to these agents. In `otterbot: noai`, the name governs
-/// the directives up to the next name. Only Robots-Tag also has `otterbot;noai`, for one item.
+/// The directives in one line of X-Robots-Tag or Robots-Tag that apply to these agents. In
+/// `otterbot: noai`, the name governs the directives up to the next name. Robots-Tag also has the
+/// form `otterbot;noai`, in which the name governs one item.
 fn directives<'a>(field: &str, line: &'a str, agents: &[String]) -> impl Iterator<Item = &'a str> {
     let is_ours = |name: &str| name == "*" || is_one_of(agents, name);
     let mut applies = true;

@@ -20,15 +20,22 @@ pub enum Syntax {
     Xhtml,
 }
 
-/// Names are in lower case, and character references are decoded.
+/// A tag, with its names in lower case and its character references decoded.
 #[derive(Default)]
 pub struct Tag {
     name: Vec<u8>,
-    is_end: bool,
+    kind: TagKind,
     is_self_closing: bool,
     /// The attributes' names and values, end to end.
     text: Vec<u8>,
     attributes: Vec<Attribute>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum TagKind {
+    #[default]
+    Start,
+    End,
 }
 
 struct Attribute {
@@ -59,23 +66,24 @@ impl Tag {
         &self.name
     }
 
-    /// Of attributes with the same name, the first counts.
+    /// The value of the first attribute called `name`.
     pub fn attribute(&self, name: &str) -> Option<&[u8]> {
         let found =
             self.attributes.iter().find(|it| self.text[it.name.clone()] == *name.as_bytes());
         found.map(|it| &self.text[it.value.clone()])
     }
 
-    fn reset(&mut self, is_end: bool) {
-        (self.is_end, self.is_self_closing) = (is_end, false);
+    fn reset(&mut self, kind: TagKind) {
+        self.kind = kind;
+        self.is_self_closing = false;
         self.name.clear();
         self.text.clear();
         self.attributes.clear();
     }
 }
 
-/// Leaves out the middle of any very long word. The tokenizer keeps a word that may be the name of
-/// an end tag, however long it is.
+/// A reader that leaves out the middle of any very long word. The tokenizer would otherwise buffer
+/// all of a word that may be the name of an end tag.
 struct ShortWords<R> {
     text: R,
     /// How many letters and digits in a row the latest reads held.
@@ -111,8 +119,8 @@ struct TagEmitter<F> {
 }
 
 impl<F: FnMut(&Tag) -> ControlFlow<()>> TagEmitter<F> {
-    /// Gives the state in which the tokenizer reads the element's content, as a browser with
-    /// scripting would choose it (HTML Standard, "Tree construction").
+    /// Reports a start tag. Returns the state in which the tokenizer must read the element's
+    /// content, as a browser with scripting would choose it (HTML Standard, "Tree construction").
     fn on_start_tag(&mut self) -> Option<State> {
         if self.open_templates == 0 {
             self.is_done |= (self.on_tag)(&self.tag).is_break();
@@ -158,11 +166,11 @@ impl<F: FnMut(&Tag) -> ControlFlow<()>> Emitter for TagEmitter<F> {
     }
 
     fn init_start_tag(&mut self) {
-        self.tag.reset(false);
+        self.tag.reset(TagKind::Start);
     }
 
     fn init_end_tag(&mut self) {
-        self.tag.reset(true);
+        self.tag.reset(TagKind::End);
     }
 
     fn push_tag_name(&mut self, piece: &[u8]) {
@@ -199,7 +207,7 @@ impl<F: FnMut(&Tag) -> ControlFlow<()>> Emitter for TagEmitter<F> {
     }
 
     fn emit_current_tag(&mut self) -> Option<State> {
-        if !self.tag.is_end {
+        if self.tag.kind == TagKind::Start {
             return self.on_start_tag();
         }
         if self.tag.name == b"template" {
@@ -211,7 +219,7 @@ impl<F: FnMut(&Tag) -> ControlFlow<()>> Emitter for TagEmitter<F> {
     }
 
     fn current_is_appropriate_end_tag_token(&mut self) -> bool {
-        self.tag.is_end && self.tag.name == self.last_start_tag
+        self.tag.kind == TagKind::End && self.tag.name == self.last_start_tag
     }
 
     /// Whether `<![CDATA[` starts a section of text.

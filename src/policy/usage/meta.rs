@@ -1,10 +1,32 @@
 //! Usage signals and notices in a page's `<meta>`, `<link>` and `<script>` tags.
+//!
+//! [`MetaTags`] reads the tags. [`last_mention`] is a quick search for the few words without which
+//! no tag can matter, and must know every word that `MetaTags` acts on. Most pages have none of the
+//! words, and are never tokenized.
+
+use std::io::Read;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
 
 use super::html::Tag;
-use super::notice::{self, Notice, Notices};
-use super::signal::{Signal, SignalSource, Signals};
-use super::vocabulary::{self, NO_MINING, Preferences, is_punctuation, is_same_key};
+use super::page::{Scan, ScanEnd};
+use super::signal::{Notices, SignalSource, Signals, is_rsl};
+use super::vocabulary::{self, Mining, NO_MINING, Preferences, is_punctuation, is_same_key};
 use crate::text::{self, is_one_of};
+
+const CHUNK_SIZE: u64 = 32 * 1024;
+/// Each chunk repeats this many bytes of the chunk before, which is more than any word has.
+const OVERLAP: usize = 16;
+
+/// The rare words, which are searched for in the whole text.
+static ANYWHERE: LazyLock<Vec<Finder>> =
+    LazyLock::new(|| finders(&[&NO_MINING[..], &["tdm-reservation", "rsl+xml"]].concat()));
+/// The words that are common in links and styles, and so count only inside a `<meta>` tag. `&#` is
+/// among them because a character reference could spell any word.
+static IN_META: LazyLock<Vec<Finder>> =
+    LazyLock::new(|| finders(&["noindex", "nofollow", "noarchive", "none", "tdm", "&#"]));
+static META: LazyLock<Finder> = LazyLock::new(|| Finder::new("<meta"));
 
 /// Gathers what the tags say to these agents.
 pub struct MetaTags<'a> {
@@ -23,7 +45,8 @@ impl<'a> MetaTags<'a> {
     pub fn add(&mut self, tag: &Tag) {
         match tag.name() {
             b"meta" => {
-                // Sites also write `property`, as for Open Graph, and `http-equiv`, as for a header.
+                // Sites also write `property`, as for Open Graph, and `http-equiv`, as for a
+                // header.
                 let mut names = ["name", "property", "http-equiv"].into_iter();
                 if let Some(name) = names.find_map(|attribute| tag.attribute(attribute))
                     && let Some(content) = tag.attribute("content")
@@ -32,7 +55,7 @@ impl<'a> MetaTags<'a> {
                 }
             }
             name @ (b"link" | b"script")
-                if tag.attribute("type").is_some_and(|it| notice::is_rsl(&text::lossy(it))) =>
+                if tag.attribute("type").is_some_and(|it| is_rsl(&text::lossy(it))) =>
             {
                 match tag.attribute("href").or(tag.attribute("src")) {
                     Some(url) => self.notices.add_license(&text::lossy(url)),
@@ -48,8 +71,8 @@ impl<'a> MetaTags<'a> {
         self.has_reservation
     }
 
-    pub fn finish(self) -> (Vec<Signal>, Vec<Notice>) {
-        (self.signals.into_vec(), self.notices.into_vec())
+    pub fn into_scan(self, end: ScanEnd) -> Scan {
+        Scan { signals: self.signals.into_vec(), notices: self.notices.into_vec(), end }
     }
 
     fn is_addressed(&self, name: &str) -> bool {
@@ -58,19 +81,64 @@ impl<'a> MetaTags<'a> {
 
     fn add_meta(&mut self, name: &[u8], content: &[u8]) {
         let (name, content) = (text::lossy(name), text::lossy(content));
-        let is_reserved = if is_same_key(&name, "tdm-reservation") {
+        let mining = if is_same_key(&name, "tdm-reservation") {
             vocabulary::tdm_reservation(&content)
         } else if name.split(',').any(|name| self.is_addressed(name.trim_matches(is_punctuation))) {
             let mut directives = content.split(',').flat_map(vocabulary::directives);
             directives.clone().for_each(|directive| self.notices.add_directive(directive));
-            directives.any(|directive| is_one_of(&NO_MINING, directive)).then_some(true)
+            directives.any(|directive| is_one_of(&NO_MINING, directive)).then_some(Mining::Reserved)
         } else {
             None
         };
-        if let Some(is_reserved) = is_reserved {
+        if let Some(mining) = mining {
             let tag = format!(r#"<meta name="{name}" content="{content}">"#);
-            self.signals.add(&tag, SignalSource::Meta, None, Preferences::mining(is_reserved));
-            self.has_reservation |= is_reserved;
+            self.signals.add(&tag, SignalSource::Meta, None, Preferences::mining(mining));
+            self.has_reservation |= mining == Mining::Reserved;
         }
     }
+}
+
+/// Reads `text` to its end, and returns the offset of the last word that could matter.
+pub fn last_mention(mut text: impl Read) -> Option<u64> {
+    let mut chunk = Vec::with_capacity(CHUNK_SIZE as usize + OVERLAP);
+    let (mut offset, mut last) = (0, None);
+    loop {
+        let read = text.by_ref().take(CHUNK_SIZE).read_to_end(&mut chunk);
+        chunk.make_ascii_lowercase();
+        last = last.max(last_in(&chunk).map(|at| offset + at as u64));
+        if !read.is_ok_and(|length| length as u64 == CHUNK_SIZE) {
+            return last;
+        }
+        offset += chunk.drain(..chunk.len() - OVERLAP).len() as u64;
+    }
+}
+
+fn last_in(chunk: &[u8]) -> Option<usize> {
+    let mut last = ANYWHERE.iter().filter_map(|word| word.find_iter(chunk).last()).max();
+    let mut from = 0;
+    while let Some(start) = META.find(&chunk[from..]).map(|at| from + at) {
+        // A tag that goes on in the next chunk may say anything there.
+        let Some(length) = tag_length(&chunk[start..]) else { return Some(chunk.len()) };
+        from = start + length;
+        if IN_META.iter().any(|word| word.find(&chunk[start..from]).is_some()) {
+            last = last.max(Some(from));
+        }
+    }
+    last
+}
+
+/// The distance to the first `>` outside quotes.
+fn tag_length(text: &[u8]) -> Option<usize> {
+    let mut at = 0;
+    loop {
+        at += memchr::memchr3(b'>', b'"', b'\'', &text[at..])?;
+        match text[at] {
+            b'>' => return Some(at),
+            quote => at += memchr::memchr(quote, &text[at + 1..])? + 2,
+        }
+    }
+}
+
+fn finders(words: &[&'static str]) -> Vec<Finder<'static>> {
+    words.iter().map(|&word| Finder::new(word)).collect()
 }

@@ -1,8 +1,8 @@
 //! Which responses are pages, and what a page says.
 //!
 //! A scan reads the body through its codings and keeps no text. A page that is in memory is first
-//! searched for the words that matter, and tokenized only as far as the last of them. A page that is
-//! still arriving can be read only once, so all of it is tokenized.
+//! searched for the words that matter, and tokenized only as far as the last of them. A page that
+//! is still arriving can be read only once, so all of it is tokenized.
 
 use std::cell::Cell;
 use std::io::{self, BufRead, Read};
@@ -16,17 +16,15 @@ use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use super::html::{self, Syntax};
-use super::mentions::last_mention;
-use super::meta::MetaTags;
-use super::notice::Notice;
-use super::signal::Signal;
+use super::meta::{MetaTags, last_mention};
+use super::signal::{Notice, Signal};
 use crate::codings::Codings;
 use crate::policy::media_type::{MediaType, parameter};
 use crate::text;
 
 /// How much of a page is read, once its codings are undone.
 const MAX_TEXT: u64 = 64 << 20;
-/// What a quick scan searches at most, and what it tokenizes at most.
+/// How many bytes a quick scan searches at most, and how many it tokenizes at most.
 const QUICK_TEXT: u64 = 1 << 20;
 const QUICK_TAGS: u64 = 64 << 10;
 /// How much space, and in XML how many comments, may come before a body shows what it is.
@@ -37,10 +35,10 @@ const TEXT_SAMPLE: usize = 512;
 /// A response that is HTML or XHTML, or may turn out to be.
 pub struct Page {
     label: Label,
-    /// The response is a range that leaves some of the page out.
+    /// Whether the response is a range that leaves some of the page out.
     pub is_partial: bool,
     codings: Codings,
-    /// Every other charset spells tags as ASCII does.
+    /// The declared charset, if it is UTF-16. Every other charset spells tags as ASCII does.
     utf16: Option<&'static Encoding>,
     agents: Arc<[String]>,
 }
@@ -50,7 +48,7 @@ pub struct Page {
 enum Label {
     Html,
     Xhtml,
-    /// A page if its root element is `<html>`.
+    /// The body is a page if its root element is `<html>`.
     Xml,
     /// There is no usable type, so the body is a page if it begins with a tag.
     Unknown,
@@ -66,19 +64,19 @@ pub struct Scan {
 /// What a scan stopped at.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ScanEnd {
-    /// The end of the bytes that it was given.
+    /// The scan read all the bytes that it was given.
     #[default]
     Input,
-    /// A tag that reserves the page, in a stream.
+    /// The scan of a stream met a tag that reserves the page.
     Reservation,
     SizeLimit,
-    /// Bytes that are not in their coding, after some that were. A client can read no further either.
+    /// Decoding failed partway through the body. A client can read no further either.
     Damage,
-    /// The very start, which is in no coding that the gate can undo.
+    /// The body is in no coding that the gate can undo.
     Unreadable,
-    /// The start, which shows that the body is no page.
+    /// The start of the body shows that it is not a page.
     NotHtml,
-    /// The end of the bytes that can be read, which are too few to show whether the body is a page.
+    /// Too few bytes could be read to show whether the body is a page.
     Undecided,
 }
 
@@ -92,12 +90,12 @@ pub enum Unscanned {
     /// The site broke the response off.
     CutShort,
     Undecodable,
-    /// Only logs of 0.2.0 have this cause and the next.
+    /// `Timeout` and `Busy` are never written, and exist so that the logs of 0.2.0 can be read.
     Timeout,
     Busy,
 }
 
-/// A page's text, which counts how much of it has been read. An error ends it like the end of the
+/// A reader of a page's text that counts the bytes read. It reports an error as the end of the
 /// body, because the tokenizer reads ahead and would lose the tag before an error.
 struct Text<'a> {
     reader: io::Take<Box<dyn Read + 'a>>,
@@ -106,8 +104,8 @@ struct Text<'a> {
 }
 
 impl Page {
-    /// `None` for another type of content, and for a response that only says where the page is or
-    /// what it costs.
+    /// The page that a response holds. Returns `None` for another type of content, and for a
+    /// response that only says where the page is or what it costs.
     pub fn of(
         status: StatusCode,
         media_type: Option<&MediaType>,
@@ -138,13 +136,8 @@ impl Page {
             encoding.filter(|encoding| [UTF_16LE, UTF_16BE].contains(encoding))
         });
         let is_partial = status == StatusCode::PARTIAL_CONTENT && !is_whole_range(headers);
-        Some(Self {
-            label,
-            is_partial,
-            codings: Codings::of(headers),
-            utf16,
-            agents: agents.clone(),
-        })
+        let codings = Codings::of(headers);
+        Some(Self { label, is_partial, codings, utf16, agents: agents.clone() })
     }
 
     /// Whether only the start of the body can show that it is a page.
@@ -157,17 +150,16 @@ impl Page {
         self.codings.window_mib()
     }
 
-    /// Gives what [`Page::scan`] would, if that is so little work that a runtime thread can do it.
+    /// Scans like [`Page::scan`], but only if the work is small enough for a runtime thread.
     pub fn scan_quickly(&self, body: &[u8]) -> Option<Scan> {
-        let is_small =
-            body.len() as u64 <= QUICK_TEXT / if self.codings.is_empty() { 1 } else { 8 };
-        if !is_small || !self.codings.is_quick() {
+        let max_body = if self.codings.is_empty() { QUICK_TEXT } else { QUICK_TEXT / 8 };
+        if body.len() as u64 > max_body || !self.codings.is_quick() {
             return None;
         }
         let (mention, end) = self.search(body, QUICK_TEXT);
-        (!matches!(end, ScanEnd::SizeLimit | ScanEnd::Damage | ScanEnd::Unreadable)
-            && mention < Some(QUICK_TAGS))
-        .then(|| self.read_up_to(mention, body, QUICK_TEXT, end))
+        let is_cut = matches!(end, ScanEnd::SizeLimit | ScanEnd::Damage | ScanEnd::Unreadable);
+        (!is_cut && mention < Some(QUICK_TAGS))
+            .then(|| self.read_up_to(mention, body, QUICK_TEXT, end))
     }
 
     /// Scans a body, or the start of one. This can take long, so it belongs in a blocking task.
@@ -189,11 +181,10 @@ impl Page {
             if tags.has_reservation() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
         let end = if tags.has_reservation() { ScanEnd::Reservation } else { text.end() };
-        let (signals, notices) = tags.finish();
-        Scan { signals, notices, end }
+        tags.into_scan(end)
     }
 
-    /// Gives the offset of the last word that could matter, and what the text ends at.
+    /// Returns the offset of the last word that could matter, and why the text ended.
     fn search(&self, body: &[u8], limit: u64) -> (Option<u64>, ScanEnd) {
         let length = Cell::new(0);
         match self.text(body, limit, &length) {
@@ -204,7 +195,8 @@ impl Page {
 
     /// Reads the tags up to the one that holds the offset `mention`.
     fn read_up_to(&self, mention: Option<u64>, body: &[u8], limit: u64, end: ScanEnd) -> Scan {
-        let (mut tags, length) = (MetaTags::new(&self.agents), Cell::new(0));
+        let mut tags = MetaTags::new(&self.agents);
+        let length = Cell::new(0);
         if let Some(mention) = mention
             && let Ok(text) = self.text(body, limit, &length)
         {
@@ -216,8 +208,7 @@ impl Page {
                 }
             });
         }
-        let (signals, notices) = tags.finish();
-        Scan { signals, notices, end }
+        tags.into_scan(end)
     }
 
     /// The body's text, unless its start shows that there is no page to read.
@@ -233,7 +224,7 @@ impl Page {
         let is_plain =
             body.fill_buf().is_ok_and(|start| start.is_empty() || starts_like_html(start));
         let codings = if is_plain { &Codings::default() } else { &self.codings };
-        let (bytes, has_skipped) = codings.reader(body, limit).or(Err(unreadable))?;
+        let bytes = codings.reader(body, limit).or(Err(unreadable))?;
         let mut text =
             DecodeReaderBytesBuilder::new().encoding(self.utf16).bom_override(true).build(bytes);
 
@@ -242,7 +233,7 @@ impl Page {
             if !self.sniff(&mut text, &mut start).ok_or(ScanEnd::Undecided)? {
                 return Err(ScanEnd::NotHtml);
             }
-        } else if has_skipped {
+        } else if codings.has_unknown() {
             // An unknown coding may be a mistake for none, and then the body is text.
             let _ = text.by_ref().take(TEXT_SAMPLE as u64).read_to_end(&mut start);
             if !is_text(&start) {
@@ -253,7 +244,8 @@ impl Page {
         Ok(Text { reader: reader.take(limit), length, has_failed: false })
     }
 
-    /// Reads `text` into `start` until it shows whether this is a page. `None` if it ends first.
+    /// Reads `text` into `start` until it shows whether the body is a page. Returns `None` if the
+    /// text ends before that.
     fn sniff(&self, mut text: impl Read, start: &mut Vec<u8>) -> Option<bool> {
         let mut buffer = [0; 512];
         while start.len() < MAX_SNIFFED {
@@ -335,7 +327,7 @@ fn is_text(bytes: &[u8]) -> bool {
     bytes.iter().all(|byte| *byte >= b' ' || b"\t\n\x0c\r\x1b".contains(byte))
 }
 
-/// The name of the first element, after any declarations and comments. `None` if it is still to come.
+/// The name of the first element after any declarations and comments, if it has arrived.
 fn root_element(mut xml: &[u8]) -> Option<&[u8]> {
     loop {
         xml = &xml[memchr::memchr(b'<', xml)? + 1..];
@@ -343,11 +335,8 @@ fn root_element(mut xml: &[u8]) -> Option<&[u8]> {
             [b'!', b'-', b'-', rest @ ..] => xml = &rest[memchr::memmem::find(rest, b"-->")?..],
             [b'!' | b'?', ..] => {}
             _ => {
-                return Some(
-                    &xml[..xml
-                        .iter()
-                        .position(|it| it.is_ascii_whitespace() || b"/>".contains(it))?],
-                );
+                let end = xml.iter().position(|it| it.is_ascii_whitespace() || b"/>".contains(it));
+                return Some(&xml[..end?]);
             }
         }
     }

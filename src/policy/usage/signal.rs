@@ -1,28 +1,36 @@
-//! A site's statements about how its content may be used.
+//! A site's statements, in the form in which they are judged and logged.
+//!
+//! A signal says how content may be used, and can refuse a request. A notice is about indexing, a
+//! licence or a price. It is only logged, because the crawler needs the response in order to read
+//! it.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::purpose::{ContentUse, Intent, Purpose};
-use super::vocabulary::Preferences;
+use super::vocabulary::{ContentUse, Intent, Preferences, Purpose};
 
 /// A signal goes into the record of every request it covers, so a site must not choose its size.
 pub const MAX_SIGNAL_CHARS: usize = 200;
-/// Beyond this many, a signal is kept only if it forbids something that the others do not.
+/// Once a list has this many signals, another is kept only if it forbids something new.
 pub const MAX_SIGNALS: usize = 8;
+/// The most licences kept from one source, so that a site cannot choose the size of a record.
+pub const MAX_LICENSES: usize = 4;
+
+const DIRECTIVES: [NoticeKind; 4] =
+    [NoticeKind::Noindex, NoticeKind::Nofollow, NoticeKind::None, NoticeKind::Noarchive];
 
 /// One statement by a site about one URL.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Signal {
-    /// As the site wrote it, with its name: `Content-Signal: ai-train=no`.
+    /// The statement as the site wrote it, with its name: `Content-Signal: ai-train=no`.
     pub signal: String,
     pub source: SignalSource,
-    /// Its line in robots.txt or ai.txt.
+    /// The signal's line in robots.txt or ai.txt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub line: Option<u32>,
     pub reserves: Vec<Purpose>,
-    /// The most that the site allows.
+    /// The fullest use that the site allows.
     #[serde(rename = "use", default, skip_serializing_if = "Option::is_none")]
     pub content_use: Option<ContentUse>,
 }
@@ -48,7 +56,7 @@ impl Signal {
             || self.content_use.is_some_and(|allowed| intent.content_use > Some(allowed))
     }
 
-    /// Whether there is any client that it would refuse.
+    /// Whether the signal would refuse a client with any intent at all.
     pub fn is_opt_out(&self) -> bool {
         self.forbids(Intent { purposes: &Purpose::ALL, content_use: Some(ContentUse::Full) })
     }
@@ -60,7 +68,7 @@ pub fn reserving<'a>(signals: &'a [Signal], intent: Intent<'_>) -> Option<&'a Si
 }
 
 /// A site's text as one short line.
-pub fn loggable(text: &str) -> String {
+fn loggable(text: &str) -> String {
     let mut chars = text.chars().map(|c| if c.is_control() { ' ' } else { c });
     let mut line = String::with_capacity(text.len().min(MAX_SIGNAL_CHARS));
     line.extend(chars.by_ref().take(MAX_SIGNAL_CHARS));
@@ -108,4 +116,99 @@ impl Signals {
     pub fn into_vec(self) -> Vec<Signal> {
         self.0
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Notice {
+    pub kind: NoticeKind,
+    pub source: SignalSource,
+    /// A licence's URL, or a price, as the site wrote it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub value: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NoticeKind {
+    Noindex,
+    Nofollow,
+    None,
+    Noarchive,
+    /// An RSL licence.
+    License,
+    /// The `crawler-price` of a 402.
+    Price,
+}
+
+/// The notices from one source, each once.
+pub struct Notices {
+    source: SignalSource,
+    list: Vec<Notice>,
+}
+
+impl NoticeKind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Noindex => "noindex",
+            Self::Nofollow => "nofollow",
+            Self::None => "none",
+            Self::Noarchive => "noarchive",
+            Self::License => "license",
+            Self::Price => "price",
+        }
+    }
+}
+
+/// Shows a notice as `noindex`, or as `price USD 0.01`.
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.kind.as_str())?;
+        self.value.iter().try_for_each(|value| write!(f, " {value}"))
+    }
+}
+
+impl Notices {
+    pub fn new(source: SignalSource) -> Self {
+        Self { source, list: Vec::new() }
+    }
+
+    /// Ignores a directive that is no notice.
+    pub fn add_directive(&mut self, directive: &str) {
+        let mut kinds = DIRECTIVES.into_iter();
+        if let Some(kind) = kinds.find(|it| it.as_str().eq_ignore_ascii_case(directive)) {
+            self.add(kind, None);
+        }
+    }
+
+    pub fn add_license(&mut self, url: &str) {
+        if self.list.iter().filter(|it| it.kind == NoticeKind::License).count() < MAX_LICENSES {
+            self.add(NoticeKind::License, Some(url));
+        }
+    }
+
+    /// Adds a licence that the page itself holds, and that therefore has no URL.
+    pub fn add_inline_license(&mut self) {
+        self.add(NoticeKind::License, None);
+    }
+
+    pub fn add_price(&mut self, price: &str) {
+        self.add(NoticeKind::Price, Some(price));
+    }
+
+    pub fn into_vec(self) -> Vec<Notice> {
+        self.list
+    }
+
+    fn add(&mut self, kind: NoticeKind, value: Option<&str>) {
+        let notice =
+            Notice { kind, source: self.source, value: value.map(str::trim).map(loggable) };
+        if !self.list.contains(&notice) {
+            self.list.push(notice);
+        }
+    }
+}
+
+/// Whether a link of this type leads to an RSL licence.
+pub fn is_rsl(media_type: &str) -> bool {
+    media_type.trim().eq_ignore_ascii_case("application/rsl+xml")
 }

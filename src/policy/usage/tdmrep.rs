@@ -1,8 +1,8 @@
 //! `/.well-known/tdmrep.json`, the file of the TDM Reservation Protocol.
 //!
 //! The file should be a JSON array of rules. Sites write it by hand, so it is read token by token,
-//! and every object with a `tdm-reservation` counts, wherever it stands and whatever is wrong around
-//! it.
+//! and every object with a `tdm-reservation` counts, wherever it stands and whatever is wrong
+//! around it.
 
 use std::borrow::Cow;
 use std::iter;
@@ -12,7 +12,7 @@ use jsonc_parser::tokens::Token;
 use jsonc_parser::{Scanner, ScannerOptions};
 
 use super::signal::{SignalSource, Signals};
-use super::vocabulary::{self, Preferences, is_same_key};
+use super::vocabulary::{self, Mining, Preferences, is_same_key};
 use crate::robots::{self, RequestPath, WildcardSearch, WorkCounter};
 use crate::text;
 
@@ -26,14 +26,14 @@ pub struct Tdmrep {
 struct TdmRule {
     location: Box<str>,
     pattern: Box<[u8]>,
-    is_reserved: bool,
+    mining: Mining,
 }
 
-/// The fields of an object whose end has not been read yet.
+/// The fields of a JSON object that can make a rule.
 #[derive(Default)]
-struct OpenObject<'a> {
+struct Object<'a> {
     locations: Vec<Cow<'a, str>>,
-    is_reserved: Option<bool>,
+    mining: Option<Mining>,
 }
 
 /// Objects that nest deeper than this end the file.
@@ -47,8 +47,11 @@ impl Tdmrep {
             .replace(['“', '”', '„', '‘', '’'], "\"")
             .replace(['\u{a0}', '\u{200b}'], " ");
         // The outermost object stands for the file, whose braces may be missing.
-        let (mut rules, mut open) = (Vec::new(), vec![OpenObject::default()]);
-        let (mut last_value, mut key, mut is_in_array) = (None, None::<Cow<str>>, false);
+        let mut open = vec![Object::default()];
+        let mut closed = Vec::new();
+        let mut last_value = None;
+        let mut key = None::<Cow<str>>;
+        let mut is_in_array = false;
         for token in tokens(&json) {
             let value = match token {
                 Token::String(text) => text,
@@ -67,17 +70,13 @@ impl Tdmrep {
                     // An object may take its location from its key, or from the object around it.
                     let around = open.last().and_then(|it| it.locations.first().cloned());
                     let location = key.take().filter(|key| key.starts_with('/')).or(around);
-                    open.push(OpenObject {
-                        locations: Vec::from_iter(location),
-                        is_reserved: None,
-                    });
+                    open.push(Object { locations: Vec::from_iter(location), mining: None });
                     continue;
                 }
                 Token::CloseBrace | Token::CloseBracket => {
-                    let ends_object = token == Token::CloseBrace && open.len() > 1;
-                    rules.extend(
-                        open.pop_if(|_| ends_object).into_iter().flat_map(OpenObject::rules),
-                    );
+                    if token == Token::CloseBrace && open.len() > 1 {
+                        closed.extend(open.pop().filter(|object| object.mining.is_some()));
+                    }
                     (key, is_in_array) = (None, false);
                     continue;
                 }
@@ -86,16 +85,22 @@ impl Tdmrep {
                 }
             };
             if let Some((key, object)) = key.as_ref().zip(open.last_mut()) {
-                object.set(key, value.clone(), is_in_array);
+                if ["location", "locations", "path", "paths"].iter().any(|it| is_same_key(key, it))
+                {
+                    object.locations.retain(|_| is_in_array);
+                    object.locations.push(value.clone());
+                } else if is_same_key(key, "tdm-reservation") {
+                    object.mining = vocabulary::tdm_reservation(&value);
+                }
             }
             key.take_if(|_| !is_in_array);
             last_value = Some(value);
         }
-        // A web page may mention the word outside any object.
-        let is_json = !json.trim_start().starts_with('<');
-        rules
-            .extend(open.into_iter().skip(usize::from(!is_json)).rev().flat_map(OpenObject::rules));
-        Self { rules: rules.into_iter().flat_map(TdmRule::with_composed_twin).collect() }
+        // A web page may mention `tdm-reservation` in its text, so there only real objects count.
+        let is_html = json.trim_start().starts_with('<');
+        closed.extend(open.into_iter().skip(usize::from(is_html)).rev());
+        let rules = closed.into_iter().flat_map(Object::rules);
+        Self { rules: rules.flat_map(TdmRule::with_composed_twin).collect() }
     }
 
     /// Whether a body is a tdmrep.json, and not some other answer such as an error in JSON.
@@ -114,56 +119,48 @@ impl Tdmrep {
         let mut work = WorkCounter::default();
         for form in RequestPath::new(path_and_query).forms() {
             let mut search = WildcardSearch::new(&form, &mut work);
-            let applies =
-                |rule: &&TdmRule| search.matches(&rule.pattern).unwrap_or(rule.is_reserved);
-            if let Some(TdmRule { location, is_reserved, .. }) = self.rules.iter().find(applies) {
-                let text = format!("tdm-reservation: {} for {location}", u8::from(*is_reserved));
-                signals.add(&text, SignalSource::Tdmrep, None, Preferences::mining(*is_reserved));
+            let applies = |rule: &&TdmRule| {
+                search.matches(&rule.pattern).unwrap_or(rule.mining == Mining::Reserved)
+            };
+            if let Some(TdmRule { location, mining, .. }) = self.rules.iter().find(applies) {
+                let value = u8::from(*mining == Mining::Reserved);
+                let text = format!("tdm-reservation: {value} for {location}");
+                signals.add(&text, SignalSource::Tdmrep, None, Preferences::mining(*mining));
             }
         }
     }
 }
 
 impl TdmRule {
-    fn new(location: &str, is_reserved: bool) -> Self {
-        // A character that was saved in another charset stands for any, but only in a reservation.
-        let pattern = match is_reserved {
-            true => location.replace(char::REPLACEMENT_CHARACTER, "*"),
-            false => location.into(),
+    fn new(location: &str, mining: Mining) -> Self {
+        // In a reservation, a character that could not be decoded matches anything.
+        let pattern = match mining {
+            Mining::Reserved => location.replace(char::REPLACEMENT_CHARACTER, "*"),
+            Mining::Permitted => location.into(),
         };
         let pattern = robots::normalize_pattern(pattern.as_bytes()).into();
-        Self { location: location.into(), pattern, is_reserved }
+        Self { location: location.into(), pattern, mining }
     }
 
-    /// A name that was copied from a macOS file has its accents apart, while links have them composed.
+    /// Adds the rule again with its accents composed (NFC), as links have them. A name that was
+    /// copied from a macOS file has its accents apart.
     fn with_composed_twin(self) -> impl Iterator<Item = Self> {
         let composed = ComposingNormalizer::new_nfc().normalize(&self.location);
-        let twin = (*composed != *self.location).then(|| Self::new(&composed, self.is_reserved));
+        let twin = (*composed != *self.location).then(|| Self::new(&composed, self.mining));
         iter::once(self).chain(twin)
     }
 }
 
-impl<'a> OpenObject<'a> {
-    fn set(&mut self, key: &str, value: Cow<'a, str>, is_in_array: bool) {
-        let is_location =
-            ["location", "locations", "path", "paths"].iter().any(|it| is_same_key(key, it));
-        if is_location {
-            self.locations.retain(|_| is_in_array);
-            self.locations.push(value);
-        } else if is_same_key(key, "tdm-reservation") {
-            self.is_reserved = vocabulary::tdm_reservation(&value);
-        }
-    }
-
+impl Object<'_> {
     /// Without a location, a reservation covers the site and a permission nothing.
     fn rules(mut self) -> impl Iterator<Item = TdmRule> {
         if self.locations.is_empty() {
             self.locations.push("".into());
         }
         self.locations.into_iter().filter_map(move |location| {
-            let is_reserved = self.is_reserved?;
+            let mining = self.mining?;
             let path = match location.trim() {
-                "" if !is_reserved => return None,
+                "" if mining == Mining::Permitted => return None,
                 path if path.starts_with(['/', '*']) => path,
                 url => match url.split_once("://") {
                     Some((_, rest)) => rest.find('/').map_or("", |slash| &rest[slash..]),
@@ -171,12 +168,12 @@ impl<'a> OpenObject<'a> {
                 },
             };
             let slash = if path.starts_with(['/', '*']) { "" } else { "/" };
-            Some(TdmRule::new(&format!("{slash}{path}"), is_reserved))
+            Some(TdmRule::new(&format!("{slash}{path}"), mining))
         })
     }
 }
 
-/// The tokens of a text, less the characters at which it stops being JSON.
+/// The JSON tokens of a text. A character that cannot be read as JSON is skipped.
 fn tokens(json: &str) -> impl Iterator<Item = Token<'_>> {
     let options = ScannerOptions::default();
     let (mut rest, mut errors) = (json, 0);

@@ -1,12 +1,79 @@
-//! The words in which sites reserve a purpose. The specifications are drafts, and sites mix them up,
-//! so every spelling counts in every field. When a draft renames a category, this table is the one
-//! thing to change.
+//! The purposes that an operator can declare, and the words in which sites reserve them.
+//!
+//! The specifications are drafts, and sites mix them up, so every spelling counts in every field.
+//! When a draft renames a category, only [`VOCABULARY`] has to change.
 
-use std::iter;
+use std::{fmt, iter};
 
-use super::purpose::ContentUse;
-use super::purpose::Purpose::{self, AiInput, AiTrain, Search};
+use serde::{Deserialize, Serialize};
+
+use self::Purpose::{AiInput, AiTrain, Search};
 use crate::text::is_one_of;
+
+/// What a crawl is for, as its operator declares it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Purpose {
+    Search,
+    AiInput,
+    AiTrain,
+}
+
+/// How much of a page is kept and shown again, from the least to the most. A site gives the most
+/// that it allows as Content-Signal's `use=`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ContentUse {
+    /// Nothing is stored.
+    Immediate,
+    /// The page is indexed, excerpted and linked to.
+    Reference,
+    /// The page is summarized or reproduced.
+    Full,
+}
+
+/// What a client declares about its crawl. Only a signal that conflicts with it refuses a page.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Intent<'a> {
+    pub purposes: &'a [Purpose],
+    pub content_use: Option<ContentUse>,
+}
+
+impl Intent<'_> {
+    pub fn is_empty(self) -> bool {
+        self.purposes.is_empty() && self.content_use.is_none()
+    }
+}
+
+impl ContentUse {
+    pub const ALL: [Self; 3] = [Self::Immediate, Self::Reference, Self::Full];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Immediate => "immediate",
+            Self::Reference => "reference",
+            Self::Full => "full",
+        }
+    }
+}
+
+impl Purpose {
+    pub const ALL: [Self; 3] = [Self::Search, Self::AiInput, Self::AiTrain];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Search => "search",
+            Self::AiInput => "ai-input",
+            Self::AiTrain => "ai-train",
+        }
+    }
+}
+
+impl fmt::Display for Purpose {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
 
 struct Term {
     purpose: Purpose,
@@ -51,9 +118,17 @@ pub const NO_MINING: [&str; 4] = ["noai", "no-ai", "no_ai", "noml"];
 /// What one statement of a site says.
 #[derive(Debug, Default)]
 pub struct Preferences {
-    /// `None` if it speaks of no purpose, and empty if it only permits.
+    /// The reserved purposes: `None` if the statement names no purpose, and empty if it only
+    /// permits.
     pub reserves: Option<Vec<Purpose>>,
     pub content_use: Option<ContentUse>,
+}
+
+/// What a statement that names no purpose, such as `tdm-reservation`, says of text and data mining.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mining {
+    Permitted,
+    Reserved,
 }
 
 impl Preferences {
@@ -67,7 +142,8 @@ impl Preferences {
             let names =
                 || [&term.content_signal, &term.content_usage].into_iter().chain(term.aliases);
             let own = pairs.clone().filter(|(key, _)| names().any(|name| is_same_key(name, key)));
-            own.filter_map(|(_, value)| answer(value)).min()
+            let answers = own.filter(|(_, value)| is_one_of(&YES, value) || is_one_of(&NO, value));
+            answers.map(|(_, value)| is_one_of(&YES, value)).min()
         };
         let mut reserves: Option<Vec<Purpose>> = None;
         for term in &VOCABULARY {
@@ -81,9 +157,8 @@ impl Preferences {
         Self { reserves, content_use: uses.min() }
     }
 
-    /// An opt-out that names no purpose, or the statement that there is none.
-    pub fn mining(is_reserved: bool) -> Self {
-        let terms = VOCABULARY.iter().filter(|term| is_reserved && term.is_mining);
+    pub fn mining(mining: Mining) -> Self {
+        let terms = VOCABULARY.iter().filter(|term| mining == Mining::Reserved && term.is_mining);
         Self { reserves: Some(terms.map(|term| term.purpose).collect()), content_use: None }
     }
 
@@ -107,14 +182,14 @@ pub fn includes_mining(purposes: &[Purpose]) -> bool {
     VOCABULARY.iter().any(|term| term.is_mining && purposes.contains(&term.purpose))
 }
 
-/// Whether a value of `tdm-reservation` reserves. It should be 1 or 0, and is also written as
-/// `"1"`, `1.0` or `true`.
-pub fn tdm_reservation(value: &str) -> Option<bool> {
+/// Reads a value of `tdm-reservation`, which should be 1 or 0. Sites also write `"1"`, `1.0`,
+/// `true`.
+pub fn tdm_reservation(value: &str) -> Option<Mining> {
     match value.trim_matches(|c: char| !c.is_ascii_alphanumeric() && c != '-') {
-        number if number.parse() == Ok(1.0) => Some(true),
-        number if number.parse() == Ok(0.0) => Some(false),
-        word if is_one_of(&["true", "yes"], word) => Some(true),
-        word if is_one_of(&["false", "no"], word) => Some(false),
+        number if number.parse() == Ok(1.0) => Some(Mining::Reserved),
+        number if number.parse() == Ok(0.0) => Some(Mining::Permitted),
+        word if is_one_of(&["true", "yes"], word) => Some(Mining::Reserved),
+        word if is_one_of(&["false", "no"], word) => Some(Mining::Permitted),
         _ => None,
     }
 }
@@ -140,8 +215,4 @@ pub fn is_same_key(one: &str, other: &str) -> bool {
         key.bytes().filter(u8::is_ascii_alphanumeric).map(|byte| byte.to_ascii_lowercase())
     });
     one.eq(other)
-}
-
-fn answer(word: &str) -> Option<bool> {
-    (is_one_of(&YES, word) || is_one_of(&NO, word)).then(|| is_one_of(&YES, word))
 }

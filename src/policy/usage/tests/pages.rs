@@ -19,7 +19,7 @@ fn page_of(status: u16, lines: &str) -> Option<Page> {
     )
 }
 
-/// Scans it in all three ways, which must agree.
+/// Scans a body in all three ways, which must agree.
 fn scan(lines: &str, body: impl AsRef<[u8]>) -> Scan {
     let page = page_of(200, lines).unwrap();
     let (scan, streamed) = (page.scan(body.as_ref()), page.scan_stream(body.as_ref()));
@@ -161,7 +161,7 @@ fn a_tag_is_found_across_the_edge_of_any_chunk() {
 #[test]
 fn an_ordinary_page_is_not_tokenized() {
     let page = "<meta name=viewport content='a>b'><p style=display:none><a rel=nofollow>&#8217;";
-    assert_eq!(super::super::mentions::last_mention(page.as_bytes()), None);
+    assert_eq!(super::super::meta::last_mention(page.as_bytes()), None);
 }
 
 #[test]
