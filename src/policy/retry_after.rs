@@ -12,16 +12,18 @@ pub fn asks_to_slow_down(status: u16) -> bool {
     matches!(status, 429 | 430 | 503)
 }
 
-/// Reads seconds or any of the three date forms (RFC 9110, section 10.2.3).
+/// Reads seconds or any of the three date forms (RFC 9110, section 10.2.3). As a leniency, the
+/// seconds may have a decimal fraction.
 pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let text = |name| Some(headers.get(name)?.to_str().ok()?.trim());
     let date = |name| httpdate::parse_http_date(text(name)?).ok();
-    let wait = match text(RETRY_AFTER)?.parse::<f64>() {
-        Ok(seconds) if seconds >= 0.0 => {
-            Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
-        }
-        // A date is on the site's clock, which may not agree with ours.
-        _ => date(RETRY_AFTER)?.duration_since(date(DATE).unwrap_or(now)).ok()?,
+    let value = text(RETRY_AFTER)?;
+    // Rust's float parser alone would also take "inf", "1e9" and "+5".
+    let wait = if value.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
+        Duration::try_from_secs_f64(value.parse().ok()?).unwrap_or(Duration::MAX)
+    } else {
+        // A date is on the site's clock, which may not agree with the gate's.
+        date(RETRY_AFTER)?.duration_since(date(DATE).unwrap_or(now)).ok()?
     };
     Some(wait.min(MAX_RETRY_AFTER))
 }
@@ -47,14 +49,15 @@ mod tests {
             ("Sunday, 06-Nov-94 12:00:30 GMT", Some(30)),
             ("Sun Nov  6 12:00:30 1994", Some(30)),
             ("31536000", Some(86_400)),
-            ("1e99", Some(86_400)),
+            ("99999999999999999999999", Some(86_400)),
+            ("2.5", Some(2)),
             ("Fri, 31 Dec 9999 23:59:59 GMT", Some(86_400)),
             ("Sun, 06 Nov 1994 11:00:00 GMT", None),
-            ("-1", None),
-            ("NaN", None),
-            ("soon", None),
         ] {
             assert_eq!(seconds_for(&[("retry-after", value)]), seconds, "{value}");
+        }
+        for malformed in ["-1", "+5", "1e9", "NaN", "inf", "Infinity", "1.2.3", ".", "", "soon"] {
+            assert_eq!(seconds_for(&[("retry-after", malformed)]), None, "{malformed}");
         }
     }
 
