@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Sleep, sleep};
 
-/// Watches a stream of polls. It costs nothing until one of them is pending.
+/// Watches the polls of a stream. No timer is made until a poll is pending.
 pub struct IdleTimeout {
     limit: Duration,
     timer: Option<Pin<Box<Sleep>>>,
     running: bool,
 }
 
-/// Nothing happened for this long.
+/// The stream was silent for this long.
 #[derive(Debug, thiserror::Error)]
 #[error("silent for {}", humantime::format_duration(*.0))]
 pub struct Elapsed(pub Duration);

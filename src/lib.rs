@@ -54,6 +54,7 @@ mod digest;
 mod idle_timeout;
 pub mod robots;
 mod sharded;
+mod single_flight;
 mod sys;
 mod target;
 mod text;

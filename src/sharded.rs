@@ -15,7 +15,12 @@ pub struct Sharded<T> {
 impl<T> Sharded<T> {
     /// Locks the shard that `key` belongs to.
     pub fn lock(&self, key: &impl Hash) -> MutexGuard<'_, T> {
-        self.shards[self.hasher.hash_one(key) as usize % SHARDS].lock()
+        self.lock_at(self.hasher.hash_one(key) as usize)
+    }
+
+    /// Locks a shard by its number, which counts modulo [`SHARDS`].
+    pub fn lock_at(&self, index: usize) -> MutexGuard<'_, T> {
+        self.shards[index % SHARDS].lock()
     }
 
     /// Locks each shard in turn.

@@ -23,20 +23,20 @@ pub struct FetchContext {
     pub settings: Arc<Settings>,
     pub upstream: Arc<Upstream>,
     pub user_agent: HeaderValue,
-    /// None if the site gets no signatures. Its plain HTTP origin has one all the same, since that
-    /// mostly redirects to HTTPS.
+    /// `None` if the site gets no signatures. A fetch over plain HTTP has the signer too, because it
+    /// is mostly redirected to HTTPS.
     pub signer: Option<Arc<Signer>>,
     /// The caller is on this machine, for `allow_loopback`.
     pub from_loopback: bool,
-    /// What robots.txt asks of the request, once that is known.
+    /// The Crawl-delay that applies to the request, once robots.txt has been read.
     pub crawl_delay: Duration,
-    /// Sent only in a second fetch, if the site keeps the file from the first.
+    /// The credentials are sent only in a second fetch, if the first is not shown the file.
     pub credentials: Option<Box<SiteCredentials>>,
 }
 
 impl FetchContext {
-    /// The request's own, if it has one. Many sites refuse a fetch without a User-Agent, which would
-    /// read as "no rules".
+    /// The User-Agent for a fetch: the request's own, if it has one. Many sites refuse a fetch without
+    /// any, and the refusal would read as "no rules".
     pub fn user_agent(sent: Option<&HeaderValue>, agents: &[String]) -> HeaderValue {
         (sent.filter(|sent| !sent.is_empty()).cloned())
             .or_else(|| agents.first()?.try_into().ok())
@@ -85,12 +85,12 @@ impl FetchContext {
         self.signer.as_ref()?.signing(&self.settings, origin)
     }
 
-    /// Whom the site sees.
+    /// The crawler as the site can recognize it: by its product token and its signing key.
     pub(super) fn crawler(&self) -> Cow<'_, str> {
         crawler_name(Self::token_in(&self.user_agent), self.signer.as_ref().map(|it| it.key.id()))
     }
 
-    /// The product token; empty for a plain browser.
+    /// The product token of `user_agent`, which is empty for a plain browser.
     pub fn token_in(user_agent: &HeaderValue) -> &str {
         user_agent.to_str().ok().and_then(robots::product_token).unwrap_or_default()
     }

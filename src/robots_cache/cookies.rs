@@ -14,7 +14,7 @@ const MAX_SIZE: usize = 64 * 1024;
 
 /// A cookie goes back only to the host that set it, whatever its Domain says.
 ///
-/// The store takes text and a cookie may hold any bytes, so they are read and written as Latin-1.
+/// The store takes text and a cookie may hold any bytes, so cookies are read and written as Latin-1.
 #[derive(Default)]
 pub(super) struct CookieJar {
     by_host: HashMap<Host, CookieStore>,
@@ -30,7 +30,7 @@ impl CookieJar {
             }
             self.size += line.len();
             let text = encoding_rs::mem::decode_latin1(line.as_bytes());
-            // One that is malformed is ignored (RFC 6265, section 5.2).
+            // A malformed cookie is ignored (RFC 6265, section 5.2).
             let _ = self.by_host.entry(from.origin.host.clone()).or_default().parse(&text, &url);
         }
     }

@@ -1,4 +1,5 @@
-//! A crawler's Cookie and Authorization, for a site that shows its policy files only to those.
+//! A crawler's Cookie and Authorization, for a site that shows its policy files only to visitors
+//! who have signed in.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
@@ -27,15 +28,15 @@ pub struct SiteCredentials {
 }
 
 impl SiteCredentials {
-    /// `None` if the request has none. `is_for_robots_txt` is called only if it has.
+    /// `None` if the request has no credentials, in which case `is_for_robots_txt` is not called.
     pub fn of(
         headers: &HeaderMap,
         client: Option<&Arc<str>>,
         is_for_robots_txt: impl FnOnce() -> bool,
     ) -> Option<Box<Self>> {
         let cookies = headers.get_all(COOKIE).iter().filter(|line| !line.is_empty());
-        let (cookies, authorization) =
-            (Vec::from_iter(cookies.cloned()), headers.get(AUTHORIZATION));
+        let cookies = Vec::from_iter(cookies.cloned());
+        let authorization = headers.get(AUTHORIZATION);
         (!cookies.is_empty() || authorization.is_some()).then(|| {
             Box::new(Self {
                 client: client.cloned(),
@@ -66,7 +67,7 @@ impl SiteCredentials {
         })
     }
 
-    /// `None` if there is nothing that the gate can send.
+    /// Identifies the credentials by keyed hashes. `None` if there is nothing that the gate can send.
     pub(super) fn id(&self, crawler: &str) -> Option<CredentialsId> {
         let authorization = self.authorization();
         if self.cookies.is_empty() && authorization.is_none() {
@@ -90,7 +91,7 @@ fn scheme(authorization: &HeaderValue) -> &[u8] {
     word_before(b' ', authorization.as_bytes())
 }
 
-/// Empty if there is no `end`, since the whole text is then a value.
+/// The text before `end`. It is empty if there is no `end`, since the whole text is then a secret.
 fn word_before(end: u8, text: &[u8]) -> &[u8] {
     &text[..memchr::memchr(end, text).unwrap_or(0)]
 }

@@ -16,7 +16,7 @@ use super::context::FetchContext;
 use super::large_files::{SMALL_FILE, blocking};
 use super::load::MAX_PAUSE;
 use crate::digest::Sha256;
-use crate::policy::entry::{Lifetimes, Previous, Record, Resource};
+use crate::policy::entry::{Lifetimes, Record, Resource};
 use crate::policy::evaluate::FileState;
 use crate::policy::file::PolicyFile;
 use crate::policy::restriction::{Restriction, TryOutcome};
@@ -25,7 +25,7 @@ use crate::sharded::Sharded;
 
 /// Heap that an entry takes beyond its own size: key, table slots, allocator headers.
 const OVERHEAD: usize = 344;
-/// Agent lists remembered per entry; the manifest names no more.
+/// How many agent lists an entry remembers. The manifest names no more than these.
 const MAX_AGENT_LISTS: usize = 32;
 const MAX_AWAITED_RETRY_AFTER: Duration = Duration::from_secs(60);
 
@@ -33,8 +33,9 @@ pub struct Entry {
     pub record: Record,
     pub file: Option<Arc<PolicyFile>>,
     /// Freshness runs on the monotonic clock, from the age that the record had when it was loaded.
-    loaded: (Instant, Duration),
-    pub(super) saved: AtomicBool,
+    loaded: Instant,
+    age_when_loaded: Duration,
+    saved: AtomicBool,
     superseded: Superseded,
     backoff_started: AtomicBool,
     agent_lists: Mutex<Vec<Arc<[String]>>>,
@@ -49,7 +50,7 @@ pub struct RobotsReply {
 }
 
 /// Whether a newer entry or a `cache clear` has taken an entry's place. A request that waits holds
-/// this, and not the entry, whose file would then stay in memory beyond `cache_size`.
+/// this flag, and not the entry, whose file would then stay in memory beyond `cache_size`.
 #[derive(Clone, Default)]
 pub struct Superseded(Arc<AtomicBool>);
 
@@ -58,13 +59,13 @@ pub struct Superseded(Arc<AtomicBool>);
 pub(super) struct ParsedFiles(Sharded<HashMap<(Resource, Sha256), Weak<PolicyFile>>>);
 
 impl Entry {
-    pub(super) fn new(record: Record, file: Option<Arc<PolicyFile>>, saved: bool) -> Self {
-        let age = Timestamp::now().duration_since(record.fetched).unsigned_abs();
+    pub(super) fn new(record: Record, file: Option<Arc<PolicyFile>>) -> Self {
         Self {
+            age_when_loaded: Timestamp::now().duration_since(record.fetched).unsigned_abs(),
             record,
             file,
-            loaded: (Instant::now(), age),
-            saved: saved.into(),
+            loaded: Instant::now(),
+            saved: false.into(),
             superseded: Superseded::default(),
             backoff_started: false.into(),
             agent_lists: Mutex::default(),
@@ -92,8 +93,8 @@ impl Entry {
         }
     }
 
-    /// Whether only the site can say what it would show the credentials of `context`. That is so if
-    /// they have not been tried, and after a 401, whose challenge may be good only once.
+    /// Whether only the site can say what it would show the credentials of `context`. This holds if
+    /// the credentials have not been tried, and after a 401, whose challenge may be good only once.
     pub fn varies_for(&self, context: &FetchContext) -> bool {
         let (Some(restriction), Some(credentials)) =
             (&self.record.restriction, &context.credentials)
@@ -107,9 +108,9 @@ impl Entry {
         }
     }
 
-    /// Whether this robots.txt shows that the credentials of `context` may matter, to it or to the
-    /// opt-out files. A mere 200 with a page does not, since many sites give that for every file that
-    /// they lack.
+    /// Whether this robots.txt shows that the credentials of `context` may matter, for itself or for
+    /// the opt-out files. A 200 with a web page is no such sign, since many sites answer that way for
+    /// every file that they lack.
     pub fn wants_credentials(&self, context: &FetchContext) -> bool {
         self.record.restriction.as_ref().is_some_and(|restriction| {
             restriction.was_shown()
@@ -128,8 +129,8 @@ impl Entry {
         let status = match &self.file {
             Some(_) if is_hidden => restriction.and_then(|it| it.status),
             Some(file) => {
-                let (status, file) = (StatusCode::OK, file.bytes.clone());
-                return RobotsReply { status, file, authenticate: Vec::new() };
+                let file = file.bytes.clone();
+                return RobotsReply { status: StatusCode::OK, file, authenticate: Vec::new() };
             }
             None => self.record.answer.as_ref().map(|answer| answer.status),
         };
@@ -166,6 +167,19 @@ impl Entry {
         self.backoff_started.store(true, Release);
     }
 
+    /// Whether the store has the entry. Only then may a decision cite its file.
+    pub(super) fn is_saved(&self) -> bool {
+        self.saved.load(Relaxed)
+    }
+
+    pub(super) fn set_saved(&self) {
+        self.saved.store(true, Relaxed);
+    }
+
+    pub(super) fn bytes(&self) -> Option<Bytes> {
+        self.file.as_ref().map(|file| file.bytes.clone())
+    }
+
     pub fn is_large(&self) -> bool {
         self.file.as_ref().is_some_and(|file| file.bytes.len() > SMALL_FILE)
     }
@@ -178,7 +192,7 @@ impl Entry {
         self.superseded.0.store(true, Relaxed);
     }
 
-    /// Remembers that `agents` asked. False if that was known.
+    /// Remembers that `agents` asked, and says whether the list is new to this entry.
     pub(super) fn insert_agents(&self, agents: &Arc<[String]>) -> bool {
         let mut agent_lists = self.agent_lists.lock();
         let new = agent_lists.len() < MAX_AGENT_LISTS && !agent_lists.contains(agents);
@@ -204,11 +218,7 @@ impl Entry {
         size_of::<Self>() + OVERHEAD + validators + cause + tokens + restriction + file
     }
 
-    pub(super) fn as_previous(&self) -> Previous<'_> {
-        Previous { record: &self.record, has_rules: self.has_rules() }
-    }
-
-    fn has_rules(&self) -> bool {
+    pub(super) fn has_rules(&self) -> bool {
         self.file.as_ref().is_some_and(|file| file.kind == BodyKind::PolicyFile)
     }
 
@@ -217,8 +227,7 @@ impl Entry {
     }
 
     pub(super) fn age(&self) -> Duration {
-        let (loaded, age) = self.loaded;
-        age + loaded.elapsed()
+        self.age_when_loaded + self.loaded.elapsed()
     }
 }
 
@@ -229,7 +238,7 @@ impl Superseded {
 }
 
 impl ParsedFiles {
-    /// Gives the parsed file, or None if parsing panicked.
+    /// Gives the parsed file, or `None` if parsing panicked.
     pub async fn get(
         &self,
         resource: Resource,

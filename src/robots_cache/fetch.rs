@@ -1,5 +1,6 @@
 //! One fetch of a policy file, redirects and all (RFC 9309, section 2.3.1).
 
+use std::pin::pin;
 use std::time::Duration;
 
 use http::header::{
@@ -10,14 +11,13 @@ use http::response::Parts;
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use hyper::body::Body;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 
+use super::cache::Error;
 use super::context::FetchContext;
 use super::cookies::CookieJar;
 use super::credentials::SiteCredentials;
-use super::deadline::Deadline;
-use super::error::Error;
-use super::large_files::{SMALL_FILE, Slot};
+use super::large_files::{Room, no_room};
 use super::redirect;
 use super::reply::{Fetched, MAX_BODY, Reply};
 use crate::codings::{Codings, GZIP_MAGIC, MAX_OVERHEAD};
@@ -34,24 +34,35 @@ const MAX_REDIRECTS: usize = 5;
 /// An unwanted body up to this size is read, so that the page can reuse the connection.
 const MAX_DRAINED: usize = 64 * 1024;
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
+/// A [`Deadline`] counts time in timers of this length, however late each of them fires.
+const STEP: Duration = Duration::from_millis(250);
+/// A timer that is this late shows that the gate was suspended.
+const SUSPENSION: Duration = Duration::from_secs(2);
 
 struct Fetcher<'a> {
     context: &'a FetchContext,
-    slot: &'a Slot,
+    room: &'a Room,
     resource: Resource,
     cookies: CookieJar,
-    /// None once a redirect has left the origin that they are for.
+    /// The credentials are dropped once a redirect has left the origin that they are for.
     credentials: Option<&'a SiteCredentials>,
     /// A redirect has led to another path than the file's, or nowhere.
     is_diverted: bool,
-    /// Of the last response, if there was one.
+    /// The status of the last response, if there was one.
     status: Option<u16>,
+}
+
+/// A time limit that runs only while the gate waits for the site. No site is blamed for the time in
+/// which the process was stopped, its machine paused, or there was no room for the file.
+struct Deadline {
+    limit: Duration,
+    was_suspended: bool,
 }
 
 /// How the site is asked for a file.
 #[derive(Clone, Copy)]
 pub(super) enum Ask<'a> {
-    /// Conditionally, if a version of the file is known.
+    /// The request is conditional if a version of the file is known.
     Anonymously(Option<&'a Version>),
     With(&'a SiteCredentials),
 }
@@ -60,11 +71,11 @@ pub(super) async fn fetch(
     key: &Key,
     context: &FetchContext,
     ask: Ask<'_>,
-    slot: &Slot,
+    room: &Room,
 ) -> Result<Fetched, Error> {
     let mut fetch = Fetcher {
         context,
-        slot,
+        room,
         resource: key.resource,
         cookies: CookieJar::default(),
         credentials: None,
@@ -72,11 +83,11 @@ pub(super) async fn fetch(
         status: None,
     };
     let limit = context.settings.robots.fetch_timeout;
-    let mut deadline = Deadline::new(limit, slot);
-    let mut ended = deadline.run(fetch.follow(key, ask)).await;
-    // The site may have tired of waiting, or a time-out further down may have run out meanwhile.
-    if deadline.was_suspended() && matches!(ended, Some(Err(_))) {
-        ended = deadline.run(fetch.follow(key, ask)).await;
+    let mut deadline = Deadline { limit, was_suspended: false };
+    let mut ended = deadline.run(room, fetch.follow(key, ask)).await;
+    // During a suspension the site may have given up, or a lower time-out may have run out.
+    if deadline.was_suspended && matches!(ended, Some(Err(_))) {
+        ended = deadline.run(room, fetch.follow(key, ask)).await;
     }
     let ended = ended.unwrap_or_else(|| {
         let limit = humantime::format_duration(limit);
@@ -84,13 +95,15 @@ pub(super) async fn fetch(
         Err(UpstreamError::new(ErrorKind::ReadTimeout, cause))
     });
     match ended {
-        Ok(reply) => reply.interpret(key.resource, slot).await,
+        Ok(reply) => reply.interpret(key.resource, room).await,
+        Err(_) if room.has_waited() => Err(Error::Internal(no_room().cause)),
         Err(UpstreamError { kind: ErrorKind::Exhausted, cause }) => Err(Error::Internal(cause)),
         Err(UpstreamError { kind, cause }) => {
             let permanent = ErrorKind::PERMANENT.contains(&kind).then(|| kind.as_str().to_owned());
             let result = FetchResult::Failed(Failure { permanent, ..Failure::new(cause) });
             let restriction = fetch.is_diverted.then(Restriction::default);
-            let retry_in = (is_passing(kind) && !fetch.is_diverted).then_some(Duration::ZERO);
+            let may_pass = !kind.is_timeout() && !ErrorKind::PERMANENT.contains(&kind);
+            let retry_in = (may_pass && !fetch.is_diverted).then_some(Duration::ZERO);
             Ok(Fetched { result, status: fetch.status, body: None, restriction, retry_in })
         }
     }
@@ -111,7 +124,7 @@ impl<'a> Fetcher<'a> {
         loop {
             let (head, body) = self.get(&target, known).await?.into_parts();
             self.status = Some(head.status.as_u16());
-            let (body, is_whole) = read(&head, body, self.slot).await?;
+            let (body, is_whole) = read(&head, body, self.room).await?;
             if !redirect::is_redirect(&head) || redirects == MAX_REDIRECTS {
                 return Ok(Reply {
                     head,
@@ -128,6 +141,7 @@ impl<'a> Fetcher<'a> {
             self.is_diverted |=
                 !next.as_ref().is_ok_and(|it| it.path.path() == key.resource.path());
             target = next?;
+            tracing::debug!("following a redirect to {}", target.origin);
             self.credentials.take_if(|_| target.origin != key.origin);
             known = None;
             redirects += 1;
@@ -154,6 +168,7 @@ impl<'a> Fetcher<'a> {
                 Ok(response) => return Ok(response),
                 Err(SendError::Retry(cause)) => cause.avoid_in(&mut options),
                 Err(SendError::Site(error)) if !options.fresh && self.retries_at_once(&error) => {
+                    tracing::debug!("retrying on a new connection: {error}");
                     options.fresh = true;
                 }
                 Err(SendError::Site(error)) => return Err(error),
@@ -180,8 +195,8 @@ impl<'a> Fetcher<'a> {
         Ok(response)
     }
 
-    /// Whether a connection failed before any answer, and not by a time-out. An opt-out file is
-    /// asked for again after a pause instead.
+    /// robots.txt is asked for again at once if a connection failed before any answer, other than by
+    /// a time-out. An opt-out file is asked for again after a pause instead.
     fn retries_at_once(&self, error: &UpstreamError) -> bool {
         self.resource == Resource::Robots
             && !error.kind.is_timeout()
@@ -213,40 +228,55 @@ impl<'a> Fetcher<'a> {
     }
 }
 
-/// Whether a fetch that failed so is worth repeating while a request waits.
-fn is_passing(kind: ErrorKind) -> bool {
-    !kind.is_timeout() && !ErrorKind::PERMANENT.contains(&kind) && kind != ErrorKind::Malformed
+impl Deadline {
+    /// `None` means that the limit passed first. The limit starts anew after a suspension.
+    async fn run<T>(&mut self, room: &Room, future: impl Future<Output = T>) -> Option<T> {
+        let mut future = pin!(future);
+        let mut left = self.limit;
+        let mut uncounted = room.uncounted_wait();
+        while !left.is_zero() {
+            let step = left.min(STEP);
+            let started = Instant::now();
+            tokio::select! {
+                biased;
+                () = sleep(step) => match uncounted.checked_sub(step) {
+                    Some(rest) if room.is_waiting() => uncounted = rest,
+                    _ => left -= step,
+                },
+                output = &mut future => return Some(output),
+            }
+            if started.elapsed() > SUSPENSION {
+                self.was_suspended = true;
+                left = self.limit;
+                // Connections read what has arrived before the future looks at its own time-outs.
+                sleep(STEP).await;
+            }
+        }
+        None
+    }
 }
 
-/// Reads what may be the file, as far as the size limit can need, and says whether that was all.
+/// Reads what may be the file, as far as the size limit can need, and says whether the body ended.
 async fn read(
     head: &Parts,
     mut body: ResponseBody,
-    slot: &Slot,
+    room: &Room,
 ) -> Result<(Vec<u8>, bool), UpstreamError> {
     if !head.status.is_success() || Challenge::find(head.status, &head.headers, &[]).is_some() {
-        drain(body).await;
+        if body.size_hint().lower() <= MAX_DRAINED as u64 {
+            let _ = timeout(DRAIN_TIMEOUT, body.peek(MAX_DRAINED + 1)).await;
+        }
         return Ok((Vec::new(), true));
     }
     let cut_off = |error: UpstreamError| {
         UpstreamError::new(error.kind, format!("the file was cut off: {error}"))
     };
-    if body.size_hint().lower() > SMALL_FILE as u64
-        || body.peek(SMALL_FILE + 1).await.map_err(cut_off)?.len() > SMALL_FILE
-    {
-        slot.acquire().await;
-    }
     let is_plain = !body.peek(2).await.map_err(cut_off)?.starts_with(GZIP_MAGIC)
         && Codings::of(&head.headers).is_empty();
     let limit = if is_plain { MAX_BODY } else { MAX_BODY + MAX_OVERHEAD };
-    let start = body.peek(limit).await.map_err(cut_off)?;
+    room.download(&mut body, limit).await.map_err(cut_off)?;
+    let start = body.peeked();
     Ok((start.to_vec(), start.len() < limit))
-}
-
-async fn drain(mut body: ResponseBody) {
-    if body.size_hint().lower() <= MAX_DRAINED as u64 {
-        let _ = timeout(DRAIN_TIMEOUT, body.peek(MAX_DRAINED + 1)).await;
-    }
 }
 
 fn redirect_target(base: &Target, headers: &HeaderMap) -> Result<Target, UpstreamError> {

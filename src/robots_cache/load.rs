@@ -1,210 +1,210 @@
-//! Loading an entry: from the store, else from the fleet, and only then from the site.
+//! Loading an entry: from this gate's store, else from the fleet, and only then from the site.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use bytes::Bytes;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
+use super::cache::{Error, Found, MaybePermit, RobotsCache};
 use super::context::FetchContext;
 use super::entry::Entry;
-use super::error::Error;
 use super::fetch::{Ask, fetch};
-use super::large_files::{SMALL_FILE, Slot};
+use super::large_files::Room;
 use super::reply::Fetched;
-use super::state::{Found, MaybePermit, RobotsCache};
-use crate::audit::{self, AuditLog, CacheUse, FetchOutcome};
+use crate::audit::{self, CacheUse, FetchOutcome};
+use crate::digest::Sha256;
 use crate::fleet::{Claimed, Fleet, Lease, Outage};
-use crate::policy::entry::{Failure, FetchResult, Key, Record, Resource};
-use crate::policy::file::PolicyFile;
+use crate::policy::entry::{Failure, FetchResult, Key, Previous, Record, Resource};
 use crate::policy::site::Treatment;
-use crate::store::{self, ClearMark, Put, Store, Stored};
+use crate::store::Put;
 
 /// How often a load starts over because the cache was cleared under it.
 const MAX_RESTARTS: usize = 3;
 /// What a lease allows beyond the fetches, for parsing and publishing.
 const LEASE_MARGIN: Duration = Duration::from_secs(2);
 const LEASE_POLL: Duration = Duration::from_millis(50);
-/// How many holders in a row may die before a waiting gate gives up.
+/// How many lease holders in a row may die before a waiting gate gives up.
 const MAX_LEASES: u32 = 3;
 
-/// The pauses before an opt-out file is asked for again. One that still fails counts as absent, so
-/// a single bad answer must not decide that.
+/// The pauses before an opt-out file is asked for again. A file that keeps failing counts as absent,
+/// which a single bad answer must not decide.
 const OPT_OUT_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
 /// The longest such pause. A longer Crawl-delay is cut to it, and a longer Retry-After ends the fetch.
 pub(super) const MAX_PAUSE: Duration = Duration::from_secs(5);
 
+/// The one load of a file, on behalf of the request that began it.
+pub(super) struct Load<'a> {
+    cache: &'a RobotsCache,
+    key: &'a Key,
+    context: &'a FetchContext,
+    /// The permit is in a mutex only to make the load `Sync`.
+    permit: parking_lot::Mutex<MaybePermit>,
+    room: Room,
+    stored_file: Option<Sha256>,
+    /// The newest entry that the load has found so far, fresh or not.
+    known: Option<Known>,
+}
+
+struct Known {
+    record: Record,
+    has_rules: bool,
+    /// An expired entry with a large file is not held during a fetch, if the store has that file.
+    /// Otherwise a thousand stalled sites would keep a thousand such files in memory.
+    entry: Option<Arc<Entry>>,
+    /// A `cache clear` may have ended the entry, although it looks fresh.
+    is_cleared: bool,
+}
+
 /// Whether this gate or its fleet has a fresh entry.
 enum CacheLookup {
     Hit(Arc<Entry>, CacheUse),
-    /// The file must be fetched; in a fleet, under this lease.
-    Miss {
-        lease: Option<Lease>,
-        /// A `cache clear` may have ended the gate's own entry, although it looks fresh.
-        is_cleared: bool,
-    },
+    /// The file must be fetched. In a fleet, the lease makes this gate the one to do so.
+    Miss(Option<Lease>),
 }
 
-impl RobotsCache {
-    pub(super) async fn load(
-        &self,
-        key: &Key,
-        context: &FetchContext,
-        mut permit: MaybePermit,
-    ) -> Result<Found, Error> {
+impl<'a> Load<'a> {
+    pub fn new(
+        cache: &'a RobotsCache,
+        key: &'a Key,
+        context: &'a FetchContext,
+        permit: MaybePermit,
+    ) -> Self {
+        let permit = permit.into();
+        Self { cache, key, context, permit, room: cache.room(), stored_file: None, known: None }
+    }
+
+    pub async fn run(mut self) -> Result<Found, Error> {
         for _ in 0..=MAX_RESTARTS {
-            if let Some(loaded) = self.try_load(key, context, &mut permit).await? {
-                return Ok(loaded);
+            if let Some(found) = self.try_once().await? {
+                return Ok(found);
             }
         }
         Err(Error::Internal("the cache was cleared again and again during the fetch".into()))
     }
 
-    /// Brings the stored entry into memory, fresh or not, unless a load or a clear overtakes it.
-    pub(super) async fn restore(&self, key: &Key) -> Option<Arc<Entry>> {
-        let clears = self.clears.load(SeqCst);
-        let slot = Slot::default();
-        let stored = self.load_stored(key, &slot).await.ok()?.0?;
-        let entry = self.entries.get_or_insert_with(key, || Ok::<_, Error>(stored)).ok()?;
-        if self.clears.load(SeqCst) != clears {
-            self.entries.remove(key);
-            return None;
-        }
-        entry.saved.load(Relaxed).then_some(entry)
-    }
-
-    /// None if a `cache clear` came in between: what was loaded may be the very file that the
+    /// `None` if a `cache clear` came in between: what was loaded may be the very file that the
     /// operator wanted gone.
-    async fn try_load(
-        &self,
-        key: &Key,
-        context: &FetchContext,
-        permit: &mut MaybePermit,
-    ) -> Result<Option<Found>, Error> {
-        let clears = self.clears.load(SeqCst);
-        let slot = Slot::default();
-        let (mut previous, mark) = self.load_stored(key, &slot).await?;
-        let lookup = match self.backing.as_ref().and_then(|backing| backing.fleet.as_ref()) {
-            Some(fleet) => {
-                Box::pin(self.look_up_in_fleet(fleet, key, context, &mut previous, permit)).await?
-            }
-            None => CacheLookup::of(&previous, context),
+    async fn try_once(&mut self) -> Result<Option<Found>, Error> {
+        let last = self.cache.last_entry(self.key, &self.room).await?;
+        self.stored_file = last.stored_file;
+        self.known = last.entry.map(|entry| self.know(entry));
+        let lookup = match self.cache.backing().and_then(|backing| backing.fleet.as_ref()) {
+            Some(fleet) => Box::pin(self.look_up_in_fleet(fleet)).await?,
+            None => self.look_up_here(),
         };
         let (entry, how) = match lookup {
             CacheLookup::Hit(entry, how) => (entry, how),
-            CacheLookup::Miss { lease, .. } if permit.is_none() => {
+            CacheLookup::Miss(lease) if self.permit.get_mut().is_none() => {
                 if let Some(lease) = lease {
                     lease.release().await;
                 }
                 return Err(Error::NoPermit);
             }
-            CacheLookup::Miss { lease, is_cleared } => {
-                let entry = self.fetch_entry(key, context, previous, is_cleared, &slot).await?;
+            CacheLookup::Miss(lease) => {
+                let Some(entry) = self.fetch_entry().await? else {
+                    if let Some(lease) = lease {
+                        lease.release().await;
+                    }
+                    return Ok(None);
+                };
                 if let Some(lease) = lease
-                    && !lease.publish(&entry.record, bytes(&entry)).await
+                    && !lease.publish(&entry.record, entry.bytes()).await
                 {
                     return Ok(None);
                 }
                 (entry, CacheUse::Fetched)
             }
         };
-
-        let saved = self.save(key, &entry, mark).await;
-        if let Ok(Put::Cleared) = saved {
-            return Ok(None);
-        }
-        // Kept even if it could not be saved, so that a full disk does not cause a fetch per URL.
-        if let Some(old) = self.entries.peek(key).filter(|old| !Arc::ptr_eq(old, &entry)) {
-            old.supersede();
-        }
-        self.entries.insert(key.clone(), entry.clone());
-        if self.clears.load(SeqCst) != clears {
-            self.entries.remove(key);
-        }
-        saved.map(|_| Some((entry, how)))
+        let put = self.cache.put(self.key, &entry, last.clears).await?;
+        Ok((!matches!(put, Put::Cleared)).then_some((entry, how)))
     }
 
-    /// The last entry that this gate had, fresh or not.
-    async fn load_stored(
-        &self,
-        key: &Key,
-        slot: &Slot,
-    ) -> Result<(Option<Arc<Entry>>, ClearMark), Error> {
-        let in_memory = self.entries.peek(key);
-        let mark = *self.clear_mark.lock();
-        let Some(backing) = &self.backing else { return Ok((in_memory, mark)) };
-        let Ok(stored) = read_store(&backing.store, key, slot).await else {
-            return Ok((in_memory, mark));
-        };
-        // The store may know of a clear, or of another process's fetch, that memory does not.
-        let in_memory = in_memory.filter(|_| stored.mark <= mark);
-        let fetched = in_memory.as_ref().map(|entry| entry.record.fetched);
-        let previous = match stored.entry.filter(|(record, _)| Some(record.fetched) > fetched) {
-            Some((record, bytes)) => self.new_entry(key, record, bytes, true).await?,
-            None => in_memory,
-        };
-        Ok((previous, stored.mark))
+    fn know(&self, entry: Arc<Entry>) -> Known {
+        let can_let_go = entry.is_large()
+            && entry.record.version().map(|version| version.sha256) == self.stored_file
+            && entry.remaining(self.context.lifetimes()).is_zero();
+        Known {
+            record: entry.record.clone(),
+            has_rules: entry.has_rules(),
+            entry: (!can_let_go).then_some(entry),
+            is_cleared: false,
+        }
     }
 
-    async fn look_up_in_fleet(
-        &self,
-        fleet: &Arc<Fleet>,
-        key: &Key,
-        context: &FetchContext,
-        previous: &mut Option<Arc<Entry>>,
-        permit: &mut MaybePermit,
-    ) -> Result<CacheLookup, Error> {
-        // Only the commit failed last time; the fleet has nothing to add.
-        if previous
-            .as_ref()
-            .is_some_and(|entry| !entry.saved.load(Relaxed) && context.can_use(entry))
-        {
-            return Ok(CacheLookup::of(previous, context));
+    fn known_entry(&self) -> Option<Arc<Entry>> {
+        self.known.as_ref().filter(|known| !known.is_cleared)?.entry.clone()
+    }
+
+    fn look_up_here(&self) -> CacheLookup {
+        let Some(entry) = self.known_entry().filter(|entry| self.context.can_use(entry)) else {
+            return CacheLookup::Miss(None);
+        };
+        tracing::debug!("{}{} is in the store", self.key.origin, self.key.resource.path());
+        CacheLookup::Hit(entry, CacheUse::Hit)
+    }
+
+    async fn look_up_in_fleet(&mut self, fleet: &Arc<Fleet>) -> Result<CacheLookup, Error> {
+        let Self { key, context, .. } = *self;
+        // If only the commit failed last time, the fleet has nothing to add.
+        if self.known_entry().is_some_and(|entry| !entry.is_saved() && context.can_use(&entry)) {
+            return Ok(self.look_up_here());
         }
-        let lease_time = longest_load(key, context) + LEASE_MARGIN;
+        let lease_time = self.longest_fetching() + LEASE_MARGIN;
         let give_up = Instant::now() + lease_time * MAX_LEASES;
-        let (mut seen, mut how) = (String::new(), CacheUse::Hit);
+        let mut seen = String::new();
+        let mut how = CacheUse::Hit;
         while Instant::now() < give_up {
             match fleet.claim(key, &seen, lease_time).await {
                 Ok(Claimed::Lease(lease)) => {
-                    let lifetimes = context.lifetimes();
-                    let fresh = previous.as_ref().filter(|own| !own.remaining(lifetimes).is_zero());
-                    let is_cleared = match fresh {
-                        Some(own) => lease.may_have_cleared(&own.record).await,
-                        None => false,
-                    };
-                    let Some(own) = fresh.filter(|own| !is_cleared && context.can_use(own)) else {
-                        return Ok(CacheLookup::Miss { lease: Some(lease), is_cleared });
+                    let fresh = self
+                        .known_entry()
+                        .filter(|own| !own.remaining(context.lifetimes()).is_zero());
+                    if let (Some(own), Some(known)) = (fresh, &mut self.known) {
+                        known.is_cleared = lease.may_have_cleared(&own.record).await;
+                    }
+                    let Some(own) = self.known_entry().filter(|own| context.can_use(own)) else {
+                        return Ok(CacheLookup::Miss(Some(lease)));
                     };
                     // The server has lost the entry, or had no room for it.
-                    if lease.publish(&own.record, bytes(own)).await {
-                        return Ok(CacheLookup::Hit(own.clone(), how));
+                    if lease.publish(&own.record, own.bytes()).await {
+                        return Ok(CacheLookup::Hit(own, how));
                     }
                 }
                 Ok(Claimed::Busy) => {
-                    (how, *permit) = (CacheUse::Joined, None);
+                    if how != CacheUse::Joined {
+                        tracing::debug!(
+                            "another gate is fetching {}{}",
+                            key.origin,
+                            key.resource.path()
+                        );
+                    }
+                    how = CacheUse::Joined;
+                    *self.permit.get_mut() = None;
+                    self.room.release();
                     sleep(LEASE_POLL).await;
                 }
                 Ok(Claimed::Unreadable { stamp }) => seen = stamp,
                 Ok(Claimed::Entry { stamp, record, file }) => {
                     seen = stamp;
-                    match self.new_entry(key, *record, file, false).await? {
-                        Some(entry) if context.can_use(&entry) => {
-                            return Ok(CacheLookup::Hit(entry, how));
-                        }
-                        shared => {
-                            let known = previous.take().into_iter().chain(shared);
-                            *previous = known.max_by_key(|entry| entry.record.fetched);
-                        }
+                    let Some(shared) = self.cache.new_entry(key, *record, file).await? else {
+                        continue;
+                    };
+                    if context.can_use(&shared) {
+                        tracing::debug!("{}{} is in the fleet", key.origin, key.resource.path());
+                        return Ok(CacheLookup::Hit(shared, how));
+                    }
+                    if self
+                        .known
+                        .as_ref()
+                        .is_none_or(|own| own.record.fetched <= shared.record.fetched)
+                    {
+                        self.known = Some(self.know(shared));
                     }
                 }
                 Err(outage) => {
-                    return match CacheLookup::of(previous, context) {
-                        CacheLookup::Miss { .. } if !fleet.may_act_alone() => {
-                            Err(Error::Fleet(outage))
-                        }
+                    return match self.look_up_here() {
+                        CacheLookup::Miss(_) if !fleet.may_act_alone() => Err(Error::Fleet(outage)),
                         lookup => Ok(lookup),
                     };
                 }
@@ -213,172 +213,163 @@ impl RobotsCache {
         Err(Error::Fleet(Outage("other gates began the fetch and never finished it".into())))
     }
 
-    /// Fetches without credentials, unless `previous` has that answer. If the site keeps the file
-    /// back, it then fetches with the request's own.
-    async fn fetch_entry(
-        &self,
-        key: &Key,
-        context: &FetchContext,
-        previous: Option<Arc<Entry>>,
-        is_cleared: bool,
-        slot: &Slot,
-    ) -> Result<Arc<Entry>, Error> {
+    /// Fetches without credentials, unless the known entry has that answer. If the site keeps the
+    /// file back, a second fetch carries the request's credentials. `None` is as for [`Load::ask`].
+    async fn fetch_entry(&mut self) -> Result<Option<Arc<Entry>>, Error> {
+        let context = self.context;
         let lifetimes = context.lifetimes();
-        let entry = match previous {
-            Some(entry) if !is_cleared && context.is_current(&entry) => entry,
-            previous => {
-                let earlier = previous.as_deref().map(Entry::as_previous);
-                let ask = Ask::Anonymously(earlier.and_then(|it| it.record.version()));
-                let update = |fetched: &Fetched| {
-                    let (result, now) = (fetched.result.clone(), Timestamp::now());
-                    let mut record =
-                        Record::after(earlier, result, &context.crawler(), now, lifetimes);
-                    if let Some(restriction) = fetched.restriction_after(earlier) {
-                        let tried = earlier.filter(|_| !is_cleared).map(|it| it.record);
-                        record.restrict(restriction, tried);
-                    }
-                    record
-                };
-                self.ask(key, context, ask, previous.as_deref(), update, slot).await?
-            }
-        };
+        let mut entry = self.known_entry().filter(|entry| context.is_current(entry));
+        if entry.is_none() {
+            let known = self.known.as_ref();
+            let previous = known.map(|it| Previous { record: &it.record, has_rules: it.has_rules });
+            let update = |fetched: &Fetched| {
+                let result = fetched.result.clone();
+                let mut record = Record::after(
+                    previous,
+                    result,
+                    &context.crawler(),
+                    Timestamp::now(),
+                    lifetimes,
+                );
+                if let Some(restriction) = fetched.restriction_after(previous) {
+                    record.restrict(
+                        restriction,
+                        known.filter(|it| !it.is_cleared).map(|it| &it.record),
+                    );
+                }
+                record
+            };
+            entry = self
+                .ask(Ask::Anonymously(known.and_then(|it| it.record.version())), update)
+                .await?;
+        }
+        let Some(entry) = entry else { return Ok(None) };
         let (Some(id), Some(credentials)) =
             (context.credentials_to_try(&entry), &context.credentials)
         else {
-            return Ok(entry);
+            return Ok(Some(entry));
         };
+        self.known = Some(self.know(entry.clone()));
+        let previous = Previous { record: &entry.record, has_rules: entry.has_rules() };
         let update = |fetched: &Fetched| {
-            let (previous, now) = (entry.as_previous(), Timestamp::now());
-            let result = fetched.result.clone();
-            Record::after_try(previous, result, fetched.try_outcome(), id.clone(), now, lifetimes)
+            let (result, outcome) = (fetched.result.clone(), fetched.try_outcome());
+            Record::after_try(previous, result, outcome, id.clone(), Timestamp::now(), lifetimes)
         };
-        Box::pin(self.ask(key, context, Ask::With(credentials), Some(&entry), update, slot)).await
+        Box::pin(self.ask(Ask::With(credentials), update)).await
     }
 
-    /// Asks the site, and gives the entry for the record that `update` makes of its answer.
+    /// Asks the site, and gives the entry for the record that `update` makes of the answer. `None`
+    /// if the record cites the known file, and that file has left the store meanwhile.
     async fn ask(
         &self,
-        key: &Key,
-        context: &FetchContext,
         ask: Ask<'_>,
-        previous: Option<&Entry>,
         update: impl Fn(&Fetched) -> Record,
-        slot: &Slot,
-    ) -> Result<Arc<Entry>, Error> {
-        let mut pauses = pauses(key).iter();
-        let (record, body) = loop {
-            let fetched = self.fetch_unless_blocked(key, context, ask, slot).await?;
+    ) -> Result<Option<Arc<Entry>>, Error> {
+        let mut pauses = self.pauses().iter();
+        self.room.release();
+        let (record, mut bytes) = loop {
+            let fetched = self.fetch_unless_blocked(ask).await?;
             let record = update(&fetched);
-            if let Some(backing) = &self.backing {
-                log_fetch(&backing.audit, key, ask, &fetched, &record);
-            }
+            self.log_fetch(ask, &fetched, &record);
             match fetched.retry_in.filter(|&asked| asked <= MAX_PAUSE).zip(pauses.next()) {
                 Some((asked, &pause)) => {
-                    sleep(pause.max(asked).max(context.crawl_delay.min(MAX_PAUSE))).await;
+                    self.room.release();
+                    sleep(pause.max(asked).max(self.context.crawl_delay.min(MAX_PAUSE))).await;
                 }
                 None if is_cited(&fetched.result, &record) => break (record, fetched.body),
                 None => break (record, None),
             }
         };
-        // The record may cite the earlier file, whatever has come in its place.
-        let entry = self.new_entry(key, record, body.or_else(|| bytes(previous?)), false).await?;
-        entry.ok_or_else(|| Error::Internal("the fetched file went missing".into()))
+        // The record may cite the known file, whatever has come in its place.
+        if let (None, Some(cited)) = (&bytes, record.version()) {
+            let earlier = match self.known.as_ref().and_then(|known| known.entry.clone()) {
+                Some(entry) => Some(entry),
+                None => self.cache.last_entry(self.key, &self.room).await?.entry,
+            };
+            let file = earlier.and_then(|entry| entry.file.clone());
+            bytes = file.filter(|file| file.sha256 == cited.sha256).map(|file| file.bytes.clone());
+        }
+        self.cache.new_entry(self.key, record, bytes).await
     }
 
-    async fn fetch_unless_blocked(
-        &self,
-        key: &Key,
-        context: &FetchContext,
-        ask: Ask<'_>,
-        slot: &Slot,
-    ) -> Result<Fetched, Error> {
-        let (overrides, host) = (&context.upstream.overrides, &key.origin.host);
+    async fn fetch_unless_blocked(&self, ask: Ask<'_>) -> Result<Fetched, Error> {
+        let overrides = &self.context.upstream.overrides;
+        let host = &self.key.origin.host;
         if let Some(Treatment::Block(block)) = overrides.current().host_treatment(host) {
             return Err(Error::Blocked(block.clone()));
         }
+        tracing::debug!("fetching {}{}", self.key.origin, self.key.resource.path());
         let block = tokio::select! {
             biased;
             block = overrides.blocked(|it| it.host_treatment(host)) => block,
-            fetched = fetch(key, context, ask, slot) => return fetched,
+            fetched = fetch(self.key, self.context, ask, &self.room) => return fetched,
         };
-        if let Some(backing) = &self.backing {
-            backing.audit.fetch(&audit::Fetch {
-                resource: key.resource,
-                origin: &key.origin,
-                outcome: FetchOutcome::Unreachable,
-                status: None,
-                sha256: None,
-                error: Some(audit::CUT_BY_BLOCK),
-                with_credentials: matches!(ask, Ask::With(_)),
-            });
-        }
+        self.log(&audit::Fetch { error: Some(audit::CUT_BY_BLOCK), ..self.unreachable(ask) });
         Err(Error::Blocked(block))
     }
 
-    /// None if the record cites a file and `bytes` has none, which must not read as "no rules".
-    async fn new_entry(
-        &self,
-        key: &Key,
-        record: Record,
-        bytes: Option<Bytes>,
-        saved: bool,
-    ) -> Result<Option<Arc<Entry>>, Error> {
-        let file: Option<Arc<PolicyFile>> = match (record.version(), bytes) {
-            (None, _) => None,
-            (Some(_), None) => return Ok(None),
-            (Some(version), Some(bytes)) => {
-                let file = self.files.get(key.resource, version.sha256, bytes).await;
-                Some(file.ok_or_else(|| Error::Internal("the file could not be parsed".into()))?)
-            }
-        };
-        Ok(Some(Arc::new(Entry::new(record, file, saved))))
+    fn pauses(&self) -> &'static [Duration] {
+        if self.key.resource == Resource::Robots { &[] } else { &OPT_OUT_PAUSES }
     }
 
-    async fn save(&self, key: &Key, entry: &Entry, mark: ClearMark) -> Result<Put, Error> {
-        let put = match &self.backing {
-            Some(backing) if !entry.saved.load(Relaxed) => {
-                match backing.store.put(key, &entry.record, bytes(entry), mark).await {
-                    Ok(put) => put,
-                    Err(error) if entry.file.is_some() => {
-                        return Err(Error::Store(error.to_string()));
-                    }
-                    // A miss cites no file, and losing it costs one fetch after a restart.
-                    Err(_) => Put::Stored,
-                }
-            }
-            _ => Put::Stored,
-        };
-        entry.saved.store(true, Relaxed);
-        Ok(put)
+    /// The longest that all the fetches of this load can take.
+    fn longest_fetching(&self) -> Duration {
+        let timeout = self.context.settings.robots.fetch_timeout;
+        let one_ask = timeout + (MAX_PAUSE + timeout) * self.pauses().len() as u32;
+        if self.context.credentials.is_some() { 2 * one_ask } else { one_ask }
     }
-}
 
-impl CacheLookup {
-    fn of(previous: &Option<Arc<Entry>>, context: &FetchContext) -> Self {
-        match previous {
-            Some(entry) if context.can_use(entry) => Self::Hit(entry.clone(), CacheUse::Hit),
-            _ => Self::Miss { lease: None, is_cleared: false },
+    /// `record` is what came of the fetch.
+    fn log_fetch(&self, ask: Ask<'_>, fetched: &Fetched, record: &Record) {
+        let result = &fetched.result;
+        let is_cited = is_cited(result, record);
+        let outcome = match result {
+            FetchResult::File { .. } | FetchResult::WebPage { .. } if is_cited => {
+                FetchOutcome::Rules
+            }
+            FetchResult::Unchanged => FetchOutcome::Unchanged,
+            FetchResult::Challenged(_) | FetchResult::Failed(_) => FetchOutcome::Unreachable,
+            _ => FetchOutcome::Missing,
+        };
+        let challenged = match *result {
+            FetchResult::Missing { status, challenge: challenge @ Some(_) } => {
+                Some(Failure::answered(status, challenge))
+            }
+            _ => None,
+        };
+        let failure = match result {
+            FetchResult::Challenged(failure) | FetchResult::Failed(failure) => Some(failure),
+            _ => record.failure.as_ref().or(challenged.as_ref()),
+        };
+        self.log(&audit::Fetch {
+            outcome,
+            status: fetched.status,
+            sha256: record.version().filter(|_| is_cited).map(|version| &version.sha256),
+            error: failure.map(|it| it.cause.as_str()),
+            ..self.unreachable(ask)
+        });
+    }
+
+    /// The audit record of a fetch that brought nothing.
+    fn unreachable(&self, ask: Ask<'_>) -> audit::Fetch<'_> {
+        audit::Fetch {
+            resource: self.key.resource,
+            origin: &self.key.origin,
+            outcome: FetchOutcome::Unreachable,
+            status: None,
+            sha256: None,
+            error: None,
+            with_credentials: matches!(ask, Ask::With(_)),
         }
     }
-}
 
-async fn read_store(store: &Store, key: &Key, slot: &Slot) -> Result<Stored, store::Error> {
-    let stored = store.get(key, SMALL_FILE).await?;
-    if !matches!(&stored.entry, Some((record, None)) if record.version().is_some()) {
-        return Ok(stored);
+    fn log(&self, fetch: &audit::Fetch<'_>) {
+        let audit::Fetch { origin, resource, outcome, status, error, .. } = fetch;
+        tracing::debug!(status, error, "fetched {origin}{}: {outcome:?}", resource.path());
+        if let Some(backing) = self.cache.backing() {
+            backing.audit.fetch(fetch);
+        }
     }
-    slot.acquire().await;
-    store.get(key, usize::MAX).await
-}
-
-fn pauses(key: &Key) -> &'static [Duration] {
-    if key.resource == Resource::Robots { &[] } else { &OPT_OUT_PAUSES }
-}
-
-/// The longest that the fetches of one load can take.
-fn longest_load(key: &Key, context: &FetchContext) -> Duration {
-    let (timeout, repeats) = (context.settings.robots.fetch_timeout, pauses(key).len() as u32);
-    (timeout + (MAX_PAUSE + timeout) * repeats) * (1 + u32::from(context.credentials.is_some()))
 }
 
 /// Whether the file that `record` cites is the one that a fetch has just brought or confirmed.
@@ -390,38 +381,4 @@ fn is_cited(result: &FetchResult, record: &Record) -> bool {
         FetchResult::Unchanged => true,
         _ => false,
     }
-}
-
-/// `record` is what came of the fetch.
-fn log_fetch(log: &AuditLog, key: &Key, ask: Ask<'_>, fetched: &Fetched, record: &Record) {
-    let (result, is_cited) = (&fetched.result, is_cited(&fetched.result, record));
-    let outcome = match result {
-        FetchResult::File { .. } | FetchResult::WebPage { .. } if is_cited => FetchOutcome::Rules,
-        FetchResult::Unchanged => FetchOutcome::Unchanged,
-        FetchResult::Challenged(_) | FetchResult::Failed(_) => FetchOutcome::Unreachable,
-        _ => FetchOutcome::Missing,
-    };
-    let challenged = match *result {
-        FetchResult::Missing { status, challenge: challenge @ Some(_) } => {
-            Some(Failure::answered(status, challenge))
-        }
-        _ => None,
-    };
-    let failure = match result {
-        FetchResult::Challenged(failure) | FetchResult::Failed(failure) => Some(failure),
-        _ => record.failure.as_ref().or(challenged.as_ref()),
-    };
-    log.fetch(&audit::Fetch {
-        resource: key.resource,
-        origin: &key.origin,
-        outcome,
-        status: fetched.status,
-        sha256: record.version().filter(|_| is_cited).map(|version| &version.sha256),
-        error: failure.map(|it| it.cause.as_str()),
-        with_credentials: matches!(ask, Ask::With(_)),
-    });
-}
-
-fn bytes(entry: &Entry) -> Option<Bytes> {
-    entry.file.as_ref().map(|file| file.bytes.clone())
 }

@@ -1,23 +1,26 @@
-//! What each origin's robots.txt says, fetched once per lifetime however many ask. tdmrep.json and
-//! ai.txt are cached the same way.
+//! What each origin's robots.txt says, fetched once per lifetime however many requests ask.
+//! tdmrep.json and ai.txt are cached the same way.
+//!
+//! [`RobotsCache`] (`cache`) answers from memory. On a miss, one task for each file runs a `load`,
+//! which tries the store, then the fleet, and only then the site. A `fetch` follows redirects within
+//! its time limit, and `reply` says what the last response means. The resulting [`Entry`] is saved
+//! before any request sees it. `large_files` bounds the memory of files on their way in.
+//!
+//! A site's failure is cached as an entry, and the gate's own failure is an [`Error`], which is never
+//! cached. How long an entry lasts, and what replaces it, is decided in `policy::entry`.
 
+mod cache;
 mod context;
 mod cookies;
 mod credentials;
-mod deadline;
 mod entry;
-mod error;
 mod fetch;
-mod get;
 mod large_files;
 mod load;
 mod redirect;
 mod reply;
-mod single_flight;
-mod state;
 
+pub use self::cache::{Backing, Error, RobotsCache};
 pub use self::context::FetchContext;
 pub use self::credentials::SiteCredentials;
 pub use self::entry::{Entry, RobotsReply, Superseded};
-pub use self::error::Error;
-pub use self::state::{Backing, RobotsCache};

@@ -7,8 +7,8 @@ use http::HeaderName;
 use http::header::{CONTENT_TYPE, ETAG, LAST_MODIFIED, WWW_AUTHENTICATE};
 use http::response::Parts;
 
-use super::error::Error;
-use super::large_files::{SMALL_FILE, Slot, blocking};
+use super::cache::Error;
+use super::large_files::{Room, SMALL_FILE, blocking};
 use super::redirect::is_redirect;
 use crate::codings::{Codings, Decoded};
 use crate::policy::challenge::Challenge;
@@ -21,12 +21,12 @@ use crate::robots::{self, MAX_SIZE};
 /// One character past the size limit, in UTF-16 too, shows whether the last line is whole.
 pub(super) const MAX_BODY: usize = MAX_SIZE + 2;
 const MAX_VALIDATOR: usize = 256;
-/// How many WWW-Authenticate lines are kept, and how long each may be.
-const MAX_CHALLENGES: (usize, usize) = (4, 1024);
+const MAX_AUTHENTICATE_LINES: usize = 4;
+const MAX_AUTHENTICATE_LENGTH: usize = 1024;
 
 pub(super) struct Reply {
     pub head: Parts,
-    /// As it was sent. Empty where the head shows that it is not the file.
+    /// The body as the site sent it. It is empty if the head shows that the body is not the file.
     pub body: Vec<u8>,
     pub is_whole: bool,
     pub was_conditional: bool,
@@ -38,14 +38,24 @@ pub(super) struct Reply {
 
 pub(super) struct Fetched {
     pub result: FetchResult,
-    /// Of the last response, if there was one.
+    /// The status of the last response, if there was one.
     pub status: Option<u16>,
-    /// Present where the result has a [`Version`].
+    /// The decoded file, if the result has a [`Version`].
     pub body: Option<Bytes>,
     /// Set if the answer may be the site's way of asking for credentials.
     pub restriction: Option<Restriction>,
-    /// Set if the fetch failed in a way that may pass, to the pause that the site asks for.
+    /// If the fetch failed in a way that may pass, the pause that the site asks for.
     pub retry_in: Option<Duration>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Unreadable {
+    #[error(transparent)]
+    Corrupt(#[from] std::io::Error),
+    #[error("it is far larger compressed than plain")]
+    Padded,
+    #[error("it cannot be decoded as {0}")]
+    WrongCoding(String),
 }
 
 impl Fetched {
@@ -58,7 +68,7 @@ impl Fetched {
         self.restriction.clone().or_else(|| is_same_page.then(same_page))
     }
 
-    /// What this fetch means, as one with a crawler's credentials.
+    /// What this fetch shows, given that it carried a crawler's credentials.
     pub fn try_outcome(&self) -> TryOutcome {
         match (&self.result, &self.restriction) {
             (FetchResult::File { .. }, None) => TryOutcome::Shown,
@@ -69,7 +79,7 @@ impl Fetched {
 }
 
 impl Reply {
-    pub async fn interpret(mut self, resource: Resource, slot: &Slot) -> Result<Fetched, Error> {
+    pub async fn interpret(mut self, resource: Resource, room: &Room) -> Result<Fetched, Error> {
         let Parts { status, headers, .. } = &self.head;
         let challenge = Challenge::find(*status, headers, &[]);
         if !status.is_success() || challenge.is_some() {
@@ -80,7 +90,7 @@ impl Reply {
             self.body = plain;
             return Ok(self.interpret_body(resource, &Codings::default()));
         }
-        slot.acquire().await;
+        room.admit_parsing().await;
         let fetched = blocking(move || self.interpret_body(resource, &codings)).await;
         fetched.ok_or_else(|| Error::Internal("the file could not be decoded".into()))
     }
@@ -146,16 +156,16 @@ impl Reply {
         &mut self,
         resource: Resource,
         codings: &Codings,
-    ) -> Result<(Bytes, BodyKind), String> {
+    ) -> Result<(Bytes, BodyKind), Unreadable> {
         let decoded = codings.decode(std::mem::take(&mut self.body), self.is_whole, MAX_BODY);
-        let Decoded { bytes, is_whole, skipped } = decoded.map_err(|error| error.to_string())?;
+        let Decoded { bytes, is_whole, skipped } = decoded?;
         if !is_whole && bytes.len() < MAX_BODY {
-            return Err("it is far larger compressed than plain".into());
+            return Err(Unreadable::Padded);
         }
         let bytes = Bytes::from(bytes);
         let file = bytes.slice_ref(robots::cut(&bytes));
         match (BodyKind::of(resource, &file), skipped) {
-            (BodyKind::Other, Some(coding)) => Err(format!("it cannot be decoded as {coding}")),
+            (BodyKind::Other, Some(coding)) => Err(Unreadable::WrongCoding(coding)),
             (kind, _) => Ok((file, kind)),
         }
     }
@@ -194,11 +204,11 @@ impl Reply {
     }
 
     fn restriction(&self) -> Restriction {
-        let (max_lines, max_length) = MAX_CHALLENGES;
         let lines = self.head.headers.get_all(WWW_AUTHENTICATE).iter();
-        let lines = lines.filter(|line| self.from_own_host && line.len() <= max_length);
-        let lines = lines.filter_map(|line| line.to_str().ok()).take(max_lines);
-        let (status, authenticate) = (self.head.status.as_u16(), lines.map(String::from).collect());
-        Restriction { status: Some(status), authenticate, tries: Vec::new() }
+        let lines =
+            lines.filter(|line| self.from_own_host && line.len() <= MAX_AUTHENTICATE_LENGTH);
+        let lines = lines.filter_map(|line| line.to_str().ok()).take(MAX_AUTHENTICATE_LINES);
+        let authenticate = lines.map(String::from).collect();
+        Restriction { status: Some(self.head.status.as_u16()), authenticate, tries: Vec::new() }
     }
 }

@@ -1,76 +1,207 @@
-//! Completing a site's chain from the URLs in its certificates: Authority Information Access (RFC
-//! 5280, section 4.2.2.1).
+//! Fetching the intermediate certificates that a site's chain lacks, from the URLs in its
+//! certificates: Authority Information Access (RFC 5280, section 4.2.2.1).
+//!
+//! Such a URL comes from a certificate that is not verified, so anyone who can answer for a site can
+//! choose it. One fetch serves all the connections that need the same URL.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use rustls::pki_types::UnixTime;
-use tokio::time::{Instant, timeout_at};
+use http::header::{ACCEPT, USER_AGENT};
+use http::{Request, Response, StatusCode};
+use parking_lot::Mutex;
+use quick_cache::unsync::Cache;
+use tokio::time::{Instant, timeout};
 
-use super::aia_attempts::{AiaFetch, AiaRequest};
-use super::connection::{ConnectOptions, Connection};
-use super::dial::DialError;
+use super::body::ResponseBody;
+use super::client::Upstream;
+use super::connection::SendError;
 use super::error::{ErrorKind, UpstreamError};
-use super::route::Route;
-use super::state::Upstream;
-use crate::target::Origin;
-use crate::tls::{self, IncompleteChain};
+use super::prepare::{Identification, OWN_USER_AGENT, SiteRequest};
+use super::upload::Upload;
+use crate::digest::Sha256;
+use crate::single_flight::{FlightError, SingleFlight, WhenFull};
+use crate::target::{Origin, Target};
+use crate::tls::Intermediates;
 
-const MAX_FETCHES_PER_HANDSHAKE: usize = 5;
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_SIZE: usize = 64 * 1024;
+const MAX_CONCURRENT_FETCHES: usize = 64;
+/// How soon a URL that failed, or did not help, is fetched again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(30);
+const REMEMBERED_ATTEMPTS: usize = 1024;
 
-impl Upstream {
-    /// Shows `observer` the end of every fetch of a certificate, under these settings and all later
-    /// ones. Only the first observer counts.
-    pub fn observe_aia(&self, observer: impl Fn(&AiaFetch) + Send + Sync + 'static) {
-        self.aia.observe(Box::new(observer));
-    }
+type Observer = Box<dyn Fn(&AiaFetch) + Send + Sync>;
+/// The hash of the fetched file, or why there is none.
+type Outcome = Result<Sha256, UpstreamError>;
 
-    /// A handshake cannot wait for a fetch, so one that lacks an intermediate fails, and is
-    /// repeated once that is at hand.
-    pub(super) async fn establish_with_aia(
-        self: &Arc<Self>,
-        origin: &Origin,
-        route: &Route,
-        options: &ConnectOptions,
-    ) -> Result<Box<Connection>, UpstreamError> {
-        let (chain, site_is_public) = match self.establish(origin, route, options).await {
-            Err(DialError::IncompleteChain { chain, site_is_public, .. }) => {
-                (chain, site_is_public)
-            }
-            established => return Ok(established?),
-        };
-        self.complete_chain(origin, chain, site_is_public).await?;
-        Ok(self.establish(origin, route, options).await?)
-    }
+pub(super) struct AiaRequest {
+    pub url: Target,
+    /// The site whose chain names the URL.
+    pub site: Origin,
+    /// The site is not known to be at a non-public address.
+    pub site_is_public: bool,
+}
 
-    async fn complete_chain(
-        self: &Arc<Self>,
-        site: &Origin,
-        mut chain: Box<IncompleteChain>,
-        site_is_public: bool,
-    ) -> Result<(), UpstreamError> {
-        let deadline = Instant::now() + self.settings.connect_timeout;
-        let (mut tried, mut failure) = (Vec::new(), None);
-        while tried.len() < MAX_FETCHES_PER_HANDSHAKE
-            && Instant::now() < deadline
-            && let Some(url) = chain.urls.iter().find(|url| !tried.contains(*url)).cloned()
-        {
-            let request = AiaRequest { url: url.clone(), site: site.clone(), site_is_public };
-            let attempt = self.aia.join_or_spawn(request, |it| self.clone().fetch_issuer(it))?;
-            let cause = match timeout_at(deadline, attempt.ended()).await {
-                Ok(Ok(())) => None,
-                Ok(Err(error)) if error.kind == ErrorKind::Exhausted => return Err(error),
-                Ok(Err(error)) => Some(error.cause),
-                Err(_) => Some("upstream.connect_timeout has passed".into()),
-            };
-            if self.connectors.verifier.completes(&mut chain, UnixTime::now()) {
-                return Ok(());
-            }
-            failure = failure
-                .or(cause.map(|cause| format!("cannot fetch an issuer from {url} ({cause}), so ")));
-            tried.push(url);
+/// How a fetch of an issuer's certificate ended.
+pub struct AiaFetch {
+    pub url: Target,
+    pub site: Origin,
+    pub status: Option<StatusCode>,
+    pub result: Outcome,
+}
+
+pub(super) struct AiaFetcher {
+    intermediates: Arc<Intermediates>,
+    running: SingleFlight<AttemptKey, Outcome>,
+    /// The fetches that have ended, with the time at which each began.
+    recent: Mutex<Cache<AttemptKey, (Instant, Outcome)>>,
+    reloads: AtomicU64,
+    observer: OnceLock<Observer>,
+}
+
+/// A URL that is denied to a public site, or under earlier settings, may be open to another request.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct AttemptKey {
+    url: String,
+    site_is_public: bool,
+    reloads: u64,
+}
+
+impl AiaFetcher {
+    pub fn new() -> Self {
+        Self {
+            intermediates: Arc::default(),
+            running: SingleFlight::new(MAX_CONCURRENT_FETCHES, WhenFull::Refuse),
+            recent: Mutex::new(Cache::new(REMEMBERED_ATTEMPTS)),
+            reloads: AtomicU64::new(0),
+            observer: OnceLock::new(),
         }
-        let (failure, cause) = (failure.unwrap_or_default(), tls::explain(&chain.cause));
-        let cause = format!("TLS handshake with {}: {failure}{cause}", site.host);
-        Err(UpstreamError::new(ErrorKind::Certificate, cause))
     }
+
+    pub fn intermediates(&self) -> Arc<Intermediates> {
+        self.intermediates.clone()
+    }
+
+    pub fn observe(&self, observer: impl Fn(&AiaFetch) + Send + Sync + 'static) {
+        self.observer.get_or_init(|| Box::new(observer));
+    }
+
+    /// Lets every URL be tried again, as new settings may permit what the old ones denied.
+    pub fn forget(&self) {
+        self.reloads.fetch_add(1, Relaxed);
+    }
+
+    /// Adds the certificates at the request's URL to the intermediates, unless that was tried lately.
+    /// The fetch ends, and is recorded, even if every caller stops waiting.
+    pub async fn fetch(self: &Arc<Self>, upstream: &Arc<Upstream>, request: AiaRequest) -> Outcome {
+        let key = AttemptKey {
+            url: request.url.to_string(),
+            site_is_public: request.site_is_public,
+            reloads: self.reloads.load(Relaxed),
+        };
+        if let Some(outcome) = self.recent_outcome(&key) {
+            return outcome;
+        }
+        let attempt = || self.clone().attempt(upstream.clone(), key.clone(), request);
+        match self.running.join_or_spawn(&key, attempt).await {
+            Ok((outcome, _)) => outcome,
+            Err(FlightError::Full) => Err(UpstreamError::new(
+                ErrorKind::Exhausted,
+                "too many certificates are being fetched",
+            )),
+            Err(error) => {
+                Err(UpstreamError::new(ErrorKind::Terminated, format!("the fetch {error}")))
+            }
+        }
+    }
+
+    fn recent_outcome(&self, key: &AttemptKey) -> Option<Outcome> {
+        let (started, outcome) = self.recent.lock().get(key)?.clone();
+        (started.elapsed() < RETRY_INTERVAL).then_some(outcome)
+    }
+
+    async fn attempt(
+        self: Arc<Self>,
+        upstream: Arc<Upstream>,
+        key: AttemptKey,
+        request: AiaRequest,
+    ) -> Outcome {
+        if let Some(outcome) = self.recent_outcome(&key) {
+            return outcome;
+        }
+        tracing::debug!("fetching an issuer's certificate from {}", request.url.origin);
+        let started = Instant::now();
+        let mut status = None;
+        let fetch = async {
+            let response = get(&upstream, &request).await?;
+            match *status.insert(response.status()) {
+                StatusCode::OK => self.keep_issuer(&request.url, response.into_body()).await,
+                status if status.is_redirection() => Err(unusable(
+                    "it redirects, and the gate follows no redirect for a certificate",
+                )),
+                status => Err(unusable(format!("the server answered {}", status.as_u16()))),
+            }
+        };
+        let result = timeout(FETCH_TIMEOUT, fetch).await.unwrap_or_else(|_| {
+            let limit = humantime::format_duration(FETCH_TIMEOUT);
+            Err(unusable(format!("no complete answer in {limit}")))
+        });
+        let fetch = AiaFetch { url: request.url, site: request.site, status, result };
+        if let Some(observer) = self.observer.get() {
+            observer(&fetch);
+        }
+        // A shortage at the gate says nothing about the URL, so it is not remembered.
+        if !fetch.result.as_ref().is_err_and(|error| error.kind == ErrorKind::Exhausted) {
+            self.recent.lock().insert(key, (started, fetch.result.clone()));
+        }
+        fetch.result
+    }
+
+    async fn keep_issuer(&self, url: &Target, mut body: ResponseBody) -> Outcome {
+        let file = body.peek(MAX_SIZE + 1).await?;
+        if file.len() > MAX_SIZE {
+            return Err(unusable(format!("the file is larger than {} KiB", MAX_SIZE / 1024)));
+        }
+        match self.intermediates.insert(url, file) {
+            0 => Err(unusable("the file holds no certificate")),
+            _ => Ok(Sha256::of(file)),
+        }
+    }
+}
+
+async fn get(
+    upstream: &Upstream,
+    request: &AiaRequest,
+) -> Result<Response<ResponseBody>, UpstreamError> {
+    let origin = &request.url.origin;
+    if upstream.is_blocked(&origin.host) {
+        return Err(unusable(format!("the operator has blocked {}", origin.host)));
+    }
+    let mut route =
+        upstream.route(origin, false).await.map_err(|denied| match denied.setting() {
+            Some(setting) => unusable(format!("{denied}; see {setting}")),
+            None => unusable(denied.to_string()),
+        })?;
+    if request.site_is_public {
+        route = route
+            .only_public(&origin.host)
+            .ok_or_else(|| unusable("it is not at a public address, and the site may be at one"))?;
+    }
+
+    let get = Request::builder().header(USER_AGENT, OWN_USER_AGENT).header(ACCEPT, "*/*");
+    let (head, body) =
+        get.body(Upload::default()).map_err(|it| unusable(it.to_string()))?.into_parts();
+    let mut get = SiteRequest { target: request.url.clone(), head, body };
+    let connection = upstream.connect_for_aia(origin, &route).await?;
+    connection.send(&mut get, Identification::default()).await.map_err(|error| match error {
+        SendError::Site(error) => error,
+        SendError::Retry(cause) => unusable(cause.to_string()),
+        SendError::Client => unusable("the request broke off"),
+    })
+}
+
+fn unusable(cause: impl Into<String>) -> UpstreamError {
+    UpstreamError::new(ErrorKind::Protocol, cause)
 }

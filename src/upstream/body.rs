@@ -4,23 +4,22 @@ use std::future::poll_fn;
 use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use http::{Method, StatusCode};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
-use super::error::UpstreamError;
-use super::pool::PooledConnection;
-use super::retry::http2_error;
+use super::connection::PooledConnection;
+use super::error::{UpstreamError, http2_error};
 use crate::idle_timeout::{Elapsed, IdleTimeout};
 
 type NextFrame = Option<Result<Frame<Bytes>, UpstreamError>>;
 
-/// Fails after `upstream.read_timeout` of silence. Read to its end, it gives its connection back to
-/// the pool; dropped before that, it closes the connection.
+/// A body fails after `upstream.read_timeout` of silence. A body that is read to its end gives its
+/// connection back to the pool, and one that is dropped earlier closes the connection.
 pub struct ResponseBody {
     incoming: Incoming,
-    /// Present until the site has sent all.
+    /// The connection is held until the site has sent the whole body.
     connection: Option<PooledConnection>,
     idle_timeout: IdleTimeout,
     /// What [`ResponseBody::peek`] has read ahead.
@@ -32,34 +31,27 @@ pub struct ResponseBody {
 impl ResponseBody {
     pub(super) fn new(
         incoming: Incoming,
-        method: &Method,
-        status: StatusCode,
+        read_timeout: Duration,
         connection: PooledConnection,
     ) -> Self {
-        let mut body = Self {
+        Self {
             incoming,
-            idle_timeout: IdleTimeout::new(connection.read_timeout),
             connection: Some(connection),
+            idle_timeout: IdleTimeout::new(read_timeout),
             peeked: Bytes::new(),
             peeked_end: None,
-        };
-        let has_none = method == Method::HEAD
-            || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
-        if (has_none || body.site_has_sent_all()) && status != StatusCode::SWITCHING_PROTOCOLS {
-            body.finish();
         }
-        body
     }
 
-    /// Whether every byte of it has been read. Unlike `is_end_stream`, this does not wait for
+    /// Whether the whole body has been read. Unlike `is_end_stream`, this does not wait for
     /// trailers after a known length, for which hyper does not ask.
     pub fn is_complete(&self) -> bool {
         self.connection.is_none() && self.peeked.is_empty()
     }
 
-    /// Gives the start of the body: at least `length` bytes, or all if it is shorter. It reads at
-    /// most one chunk further. Nothing is lost by it, even if it is cancelled: whoever reads the
-    /// body afterwards gets the same bytes, and then any error.
+    /// Gives the start of the body: at least `length` bytes, or all if it is shorter. Peeking reads
+    /// at most one chunk further, and loses nothing even if it is cancelled: whoever reads the body
+    /// afterwards gets the same bytes, and then any error.
     pub async fn peek(&mut self, length: usize) -> Result<&[u8], UpstreamError> {
         while self.peeked.len() < length && self.connection.is_some() && self.peeked_end.is_none() {
             let Some(next) = poll_fn(|cx| self.poll_site(cx)).await else { break };
@@ -80,12 +72,12 @@ impl ResponseBody {
         &self.peeked
     }
 
-    /// Whether that is all of the body.
+    /// Whether the peeked bytes are the whole body.
     pub fn has_peeked_all(&self) -> bool {
         self.connection.is_none()
     }
 
-    /// Whether the body fails after that.
+    /// Whether the body fails after the peeked bytes.
     pub fn has_peeked_error(&self) -> bool {
         matches!(self.peeked_end.as_deref(), Some(Err(_)))
     }
@@ -114,15 +106,15 @@ impl ResponseBody {
 
     fn poll_site(&mut self, cx: &mut Context<'_>) -> Poll<NextFrame> {
         let polled = match &mut self.connection {
-            Some(connection) => connection.get_mut().sender.poll_body(cx, &mut self.incoming),
+            Some(connection) => connection.sender().poll_body(cx, &mut self.incoming),
             None => Pin::new(&mut self.incoming).poll_frame(cx),
         };
         let next = match ready!(self.idle_timeout.watch(cx, polled)) {
-            // Only trailers were still to come.
+            // The body is complete, so a failure costs only its trailers.
             Ok(Some(Err(_))) | Err(_) if self.connection.is_none() => Ok(None),
             Ok(Some(Err(error))) => {
                 if let (Some(connection), Some(_)) = (&self.connection, http2_error(&error)) {
-                    connection.set_http1_only(true);
+                    connection.avoid_http2();
                 }
                 Err(UpstreamError::during("the site cut the response short", &error))
             }
@@ -139,13 +131,13 @@ impl ResponseBody {
         Poll::Ready(next.transpose())
     }
 
-    fn site_has_sent_all(&self) -> bool {
+    pub(super) fn site_has_sent_all(&self) -> bool {
         self.incoming.is_end_stream() || self.incoming.size_hint().exact() == Some(0)
     }
 
-    fn finish(&mut self) {
-        if let Some(mut connection) = self.connection.take() {
-            connection.reusable = true;
+    pub(super) fn finish(&mut self) {
+        if let Some(connection) = self.connection.take() {
+            connection.release();
         }
     }
 }

@@ -1,42 +1,60 @@
-//! An open HTTP connection, and which requests may use it.
+//! A connection that is lent to one request: one attempt on it, up to the head of the response, and
+//! whether a failed attempt is made again.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use http::HeaderValue;
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, Method, Response, StatusCode, Version};
+use hyper::body::Body;
+use tokio::time::timeout;
 
-use super::resolver::NameScope;
+use super::body::ResponseBody;
+use super::error::{ErrorKind, UpstreamError, http2_error};
+use super::parent::refused_by_parent;
+use super::pool::{Connection, Peer, Pool, READY_TIMEOUT};
+use super::prepare::{Identification, SiteRequest, prepare, via};
 use super::sender::Sender;
-use crate::target::Origin;
+use super::upload::{UploadProgress, timeout_unless_uploading};
+use crate::config;
 
-pub(super) struct Connection {
-    pub origin: Origin,
-    pub scope: NameScope,
-    pub sender: Sender,
-    pub peer: Peer,
-    /// Of the [`Upstream`](super::Upstream) that made it.
-    pub generation: u64,
-    /// The caller that has authenticated on it, and that alone may use it from then on.
-    pub owner: Option<CallerId>,
+const MAX_CHECKED_LENGTH: usize = 64 * 1024;
+const CHECK_LENGTH_TIMEOUT: Duration = Duration::from_millis(250);
+
+/// A connection that is lent to one request, and goes back to the pool when it is dropped.
+///
+/// HTTP/2 connections too carry one request at a time: no request queues behind a stream limit
+/// after taking its pacing slot, and no slow reader fills a window that another client needs.
+pub struct PooledConnection {
+    /// Only the drop takes the connection out.
+    connection: Option<Box<Connection>>,
+    pool: Arc<Pool>,
+    source: Source,
+    /// No response is under way, so the connection can carry another request.
+    reusable: bool,
+    options: ConnectOptions,
+    upload: Option<UploadProgress>,
+    read_timeout: Duration,
+    adds_via: bool,
 }
 
-/// Who reads the requests on a connection.
-pub(super) enum Peer {
-    /// The site, directly or at the end of a tunnel.
-    Site,
-    /// An HTTP parent proxy, which takes absolute URLs.
-    Parent { authorization: Option<HeaderValue> },
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Source {
+    /// The connection has carried a request before, so the site may have closed it since.
+    Pool,
+    Dial,
 }
 
 /// What a request needs of its connection.
 #[derive(Clone, Debug, Default)]
 pub struct ConnectOptions {
-    /// For an upgrade, which exists only in HTTP/1.1, or a site whose HTTP/2 has failed.
+    /// The request is an upgrade, which exists only in HTTP/1.1, or the site's HTTP/2 has failed.
     pub http1_only: bool,
-    /// Not from the pool, since a connection has just failed this request.
+    /// The pool is passed over, because a connection has just failed this request.
     pub fresh: bool,
     /// The request has been repeated because the site did not process it.
     pub was_unprocessed: bool,
-    /// None for the gate's own fetches.
+    /// The gate's own fetches have no caller.
     pub caller: Option<CallerId>,
 }
 
@@ -45,4 +63,241 @@ pub struct ConnectOptions {
 pub struct CallerId {
     pub connection: u64,
     pub client: Option<Arc<str>>,
+}
+
+pub enum SendError {
+    /// The request never left or is safe to repeat, and another connection should do better.
+    Retry(RetryCause),
+    Site(UpstreamError),
+    /// The client stalled or broke off its upload.
+    Client,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum RetryCause {
+    #[error("the site closed a pooled connection as it was reused ({0})")]
+    Closed(UpstreamError),
+    /// The site refused the stream, or went away before it (RFC 9113, section 8.7).
+    #[error("the site did not process the request ({0})")]
+    Unprocessed(UpstreamError),
+    /// IIS requires HTTP/1.1 for paths with Windows authentication or client certificates.
+    #[error("the site requires HTTP/1.1")]
+    Http1Required,
+    #[error("HTTP/2 failed, so HTTP/1.1 is used ({0})")]
+    Http2Failed(UpstreamError),
+}
+
+impl PooledConnection {
+    pub(super) fn new(
+        connection: Box<Connection>,
+        source: Source,
+        pool: &Arc<Pool>,
+        options: ConnectOptions,
+        settings: &config::Upstream,
+    ) -> Self {
+        Self {
+            connection: Some(connection),
+            pool: pool.clone(),
+            source,
+            reusable: true,
+            options,
+            upload: None,
+            read_timeout: settings.read_timeout,
+            adds_via: settings.via,
+        }
+    }
+
+    /// Whether an HTTP parent proxy reads the request, and so could answer it itself.
+    pub fn ends_at_parent(&self) -> bool {
+        self.connection.as_ref().is_some_and(|it| matches!(it.peer, Peer::Parent { .. }))
+    }
+
+    /// Sends `request`. After [`SendError::Retry`], `request` has its body back and can be sent again.
+    pub async fn send(
+        mut self,
+        request: &mut SiteRequest,
+        identification: Identification<'_>,
+    ) -> Result<Response<ResponseBody>, SendError> {
+        let limit = self.read_timeout;
+        let upload = request.body.progress();
+        let is_repeatable = request.head.method.is_idempotent() && upload.is_none();
+        if authenticates_connection(&request.head.headers) {
+            self.get_mut().owner = self.options.caller.take();
+        }
+        self.reusable = false;
+
+        let via = self.adds_via.then(|| via(request.head.version));
+        let connection = self.get_mut();
+        if upload.is_some() || request.is_websocket() {
+            connection.sender.run_in_background();
+        }
+        let attempt =
+            prepare(request, connection, identification, via).map(Box::new).map_err(|error| {
+                let cause = format!("cannot address the request: {error}");
+                SendError::Site(UpstreamError::new(ErrorKind::Protocol, cause))
+            })?;
+        let answer = connection.sender.send(attempt);
+        let response = match timeout_unless_uploading(limit, upload.as_ref(), answer).await {
+            Some(Ok(response)) => response,
+            Some(Err(failed)) if failed.error().is_user() && upload.is_some() => {
+                return Err(SendError::Client);
+            }
+            Some(Err(mut failed)) => {
+                let unsent = failed.take_message().map(|unsent| request.body = unsent.into_body());
+                let is_safe = is_repeatable
+                    || unsent.is_some()
+                    || (upload.is_none() && is_unprocessed(failed.error()));
+                let error = UpstreamError::awaiting_response(failed.error());
+                let cause = self.diagnose(failed.error(), error.clone()).filter(|_| is_safe);
+                return Err(cause.map_or(SendError::Site(error), SendError::Retry));
+            }
+            None if upload.is_some_and(|it| it.awaits_client()) => return Err(SendError::Client),
+            None => return Err(SendError::Site(UpstreamError::read_timeout(limit))),
+        };
+
+        let status = response.status();
+        if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED && self.ends_at_parent() {
+            return Err(SendError::Site(refused_by_parent(status)));
+        }
+        self.upload = upload;
+        let mut response = response.map(|body| ResponseBody::new(body, limit, self));
+        let has_no_body = request.head.method == Method::HEAD
+            || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
+        if (has_no_body || response.body().site_has_sent_all())
+            && status != StatusCode::SWITCHING_PROTOCOLS
+        {
+            response.body_mut().finish();
+        }
+        if is_repeatable && response.version() == Version::HTTP_2 {
+            Box::pin(check_length(response.body_mut())).await?;
+        }
+        Ok(response)
+    }
+
+    pub(super) fn sender(&mut self) -> &mut Sender {
+        &mut self.get_mut().sender
+    }
+
+    /// Gives the connection back to the pool, after the site has sent all of its response.
+    pub(super) fn release(mut self) {
+        self.reusable = true;
+    }
+
+    /// Has the origin spoken to in HTTP/1.1 for a while.
+    pub(super) fn avoid_http2(&self) {
+        self.connection.iter().for_each(|it| self.pool.avoid_http2(&it.origin));
+    }
+
+    fn get_mut(&mut self) -> &mut Connection {
+        self.connection.as_mut().expect("present until the drop")
+    }
+
+    /// Says why another connection should do better after this failure, if it should, and notes
+    /// what the failure shows about the origin's HTTP/2.
+    fn diagnose(&mut self, source: &hyper::Error, error: UpstreamError) -> Option<RetryCause> {
+        use h2::Reason;
+        let cause = match http2_error(source).and_then(h2::Error::reason) {
+            Some(Reason::HTTP_1_1_REQUIRED) => RetryCause::Http1Required,
+            Some(Reason::NO_ERROR | Reason::REFUSED_STREAM)
+                if is_unprocessed(source) && !self.options.was_unprocessed =>
+            {
+                RetryCause::Unprocessed(error)
+            }
+            Some(_) => RetryCause::Http2Failed(error),
+            // A response that cannot be parsed may be the surplus of the response before.
+            None if self.source == Source::Pool
+                && matches!(error.kind, ErrorKind::Terminated | ErrorKind::Malformed) =>
+            {
+                RetryCause::Closed(error)
+            }
+            None if self.sender().is_http2() && error.kind == ErrorKind::Terminated => {
+                RetryCause::Http2Failed(error)
+            }
+            None => {
+                self.connection.iter().for_each(|it| self.pool.allow_http2(&it.origin));
+                return None;
+            }
+        };
+        if cause.is_about_http2() {
+            self.avoid_http2();
+        }
+        Some(cause)
+    }
+}
+
+impl Drop for PooledConnection {
+    fn drop(&mut self) {
+        let Some(mut connection) = self.connection.take().filter(|_| self.reusable) else { return };
+        let upload = self.upload.take();
+        // An owner's next request must find its connection, so that connection is pooled at once
+        // and `Pool::take` waits for it to get ready.
+        let is_idle = connection.sender.was_ready()
+            || connection.sender.is_ready()
+            || connection.owner.is_some();
+        if is_idle && upload.as_ref().is_none_or(UploadProgress::has_ended) {
+            return self.pool.put(connection);
+        }
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        let pool = self.pool.clone();
+        // A site may answer first, and read the rest of an upload afterwards.
+        let limit = if upload.is_some() { self.read_timeout } else { READY_TIMEOUT };
+        runtime.spawn(async move {
+            let ready = async {
+                if let Some(upload) = &upload {
+                    upload.ended().await;
+                }
+                connection.sender.becomes_ready().await
+            };
+            if timeout_unless_uploading(limit, upload.as_ref(), ready).await == Some(true) {
+                pool.put(connection);
+            }
+        });
+    }
+}
+
+impl RetryCause {
+    /// Rules out a second retry for this cause, which bounds the attempts at four.
+    pub fn avoid_in(&self, options: &mut ConnectOptions) {
+        tracing::debug!("retrying on a new connection: {self}");
+        options.fresh = true;
+        options.was_unprocessed |= matches!(self, Self::Unprocessed(_));
+        options.http1_only |= self.is_about_http2();
+    }
+
+    fn is_about_http2(&self) -> bool {
+        matches!(self, Self::Http1Required | Self::Http2Failed(_))
+    }
+}
+
+/// Whether the site has said that it did not process the request. h2 gives a site's GOAWAY only to
+/// the streams after the last one that it names.
+fn is_unprocessed(error: &hyper::Error) -> bool {
+    http2_error(error).is_some_and(|h2| {
+        h2.is_remote() && (h2.is_go_away() || h2.reason() == Some(h2::Reason::REFUSED_STREAM))
+    })
+}
+
+/// Waits briefly for a small body, to retry in HTTP/1.1 if its length is wrong.
+///
+/// In HTTP/2 a wrong Content-Length is an error that takes the body with it, whereas HTTP/1.1 gives
+/// the bytes. A small body mostly arrives with its head, in time to repeat the request.
+async fn check_length(body: &mut ResponseBody) -> Result<(), SendError> {
+    let length = body.size_hint().exact().and_then(|length| usize::try_from(length).ok());
+    let Some(length @ 1..=MAX_CHECKED_LENGTH) = length else { return Ok(()) };
+    match timeout(CHECK_LENGTH_TIMEOUT, body.peek(length)).await {
+        Ok(Err(error)) if error.kind == ErrorKind::Protocol => {
+            Err(SendError::Retry(RetryCause::Http2Failed(error)))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// NTLM, Negotiate and Kerberos authenticate the connection, not the request (RFC 4559, section 6).
+fn authenticates_connection(headers: &HeaderMap) -> bool {
+    headers.get_all(AUTHORIZATION).iter().any(|value| {
+        let scheme = value.as_bytes().split(u8::is_ascii_whitespace).next().unwrap_or_default();
+        ["NTLM", "Negotiate", "Kerberos"]
+            .iter()
+            .any(|it| scheme.eq_ignore_ascii_case(it.as_bytes()))
+    })
 }

@@ -1,28 +1,46 @@
-//! An HTTP/1 connection's I/O, done by whichever task waits for it.
+//! Who does a connection's I/O: for HTTP/1, whichever task waits for the connection.
 //!
 //! hyper expects a task for each connection. A response then waits in the run queue between being
 //! read and being passed on, and under load has left the processor's cache by that time.
+//! Only HTTP/2, uploads and upgrades get tasks of their own.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use hyper::client::conn::http1;
 use hyper::rt::Executor;
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
+use tokio::runtime::Handle;
+use tokio::task::AbortHandle;
+use tokio::time::sleep;
 use tokio_util::either::Either;
 
-use super::tasks::Tasks;
 use super::tls_stream::SiteTlsStream;
 use super::upload::Upload;
+
+/// How long the tasks of a dropped connection get to close it in good order.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) type Http1Stream = Either<TcpStream, Box<SiteTlsStream>>;
 type Connection = http1::Connection<TokioIo<Http1Stream>, Upload>;
 
-/// Empty once the connection has ended, or has a task of its own. The connection's errors reach the
-/// request or the body that they concern.
+/// A driver is empty once its connection has ended, or has a task of its own. The connection's errors
+/// reach the request or the body that they concern.
 #[derive(Default)]
 pub(super) struct Driver(Option<Box<Connection>>);
+
+/// The tasks of one connection, if it has any.
+#[derive(Clone, Default)]
+pub(super) struct Tasks(Arc<Mutex<Vec<AbortHandle>>>);
+
+/// Dropping the guard ends the tasks. hyper flushes before it closes, and so would otherwise wait
+/// for ever on a site that has stopped reading.
+#[derive(Default)]
+pub(super) struct TasksGuard(Tasks);
 
 impl Driver {
     pub fn new(connection: Connection) -> Self {
@@ -35,7 +53,7 @@ impl Driver {
         cx: &mut Context<'_>,
         mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
-        // hyper's channels get this task's waker only if it must wait, or it would wake itself.
+        // hyper's channels get this task's waker only if the task must wait, or it would wake itself.
         if self.0.is_some() {
             self.catch_up();
             if let Poll::Ready(output) = poll(&mut without_waker()) {
@@ -72,10 +90,40 @@ impl Driver {
     }
 }
 
-/// If its sender has gone first, an idle connection closes in good order.
+/// A last poll lets an idle connection close in good order, if its sender was dropped first.
 impl Drop for Driver {
     fn drop(&mut self) {
         self.catch_up();
+    }
+}
+
+impl TasksGuard {
+    pub fn executor(&self) -> &Tasks {
+        &self.0
+    }
+}
+
+impl<F: Future<Output: Send> + Send + 'static> Executor<F> for Tasks {
+    fn execute(&self, task: F) {
+        let task = tokio::spawn(task).abort_handle();
+        let mut tasks = self.0.lock();
+        tasks.retain(|task| !task.is_finished());
+        tasks.push(task);
+    }
+}
+
+impl Drop for TasksGuard {
+    fn drop(&mut self) {
+        let Self(Tasks(tasks)) = self;
+        if tasks.lock().is_empty() {
+            return;
+        }
+        let Ok(runtime) = Handle::try_current() else { return };
+        let tasks = tasks.clone();
+        runtime.spawn(async move {
+            sleep(CLOSE_TIMEOUT).await;
+            tasks.lock().iter().for_each(AbortHandle::abort);
+        });
     }
 }
 

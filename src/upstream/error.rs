@@ -34,7 +34,7 @@ pub enum ErrorKind {
     Malformed,
     Parent,
     Loop,
-    /// The gate itself is out of descriptors or ports; the site is not to blame.
+    /// The gate itself is out of descriptors, ports or room; the site is not to blame.
     Exhausted,
 }
 
@@ -50,7 +50,13 @@ impl UpstreamError {
         Self::new(ErrorKind::ReadTimeout, cause)
     }
 
-    /// Why a request that was sent has no response.
+    /// Of two failures to reach a site, keeps this one unless `other` is a shortage at the gate: the
+    /// site might have answered where the gate could not try.
+    pub(super) fn or_shortage(self, other: Self) -> Self {
+        if other.kind == ErrorKind::Exhausted { other } else { self }
+    }
+
+    /// Explains why a request that was sent has no response.
     pub(super) fn awaiting_response(error: &hyper::Error) -> Self {
         // hyper tells its parse errors apart only in their text.
         let what = match error.to_string() {
@@ -107,6 +113,12 @@ impl ErrorKind {
         [Self::NoSuchName, Self::Certificate, Self::TlsUnsupported, Self::Loop, Self::Malformed];
 }
 
+/// The error of HTTP/2 itself, as opposed to one of the connection under it.
+pub(super) fn http2_error(error: &hyper::Error) -> Option<&h2::Error> {
+    let h2: &h2::Error = std::error::Error::source(error)?.downcast_ref()?;
+    h2.reason().map(|_| h2)
+}
+
 /// `io::Error::source` skips the error that it wraps.
 fn inner<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'static)> {
     match error.downcast_ref::<io::Error>() {
@@ -143,14 +155,14 @@ fn classify(error: &(dyn Error + 'static)) -> Option<ErrorKind> {
     }
     let error = error.downcast_ref::<io::Error>()?;
     let Some(code) = error.raw_os_error() else {
-        // As `SiteTlsStream` reports it.
+        // `SiteTlsStream` reports a missing TLS feature with this kind.
         return (error.kind() == io::ErrorKind::Unsupported).then_some(ErrorKind::TlsUnsupported);
     };
     match Errno::from_raw(code) {
         Errno::ECONNREFUSED => Some(ErrorKind::Refused),
         Errno::ENETUNREACH | Errno::EHOSTUNREACH => Some(ErrorKind::Unroutable),
         Errno::ETIMEDOUT => Some(ErrorKind::ConnectTimeout),
-        Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS | Errno::ENOMEM => {
+        Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS | Errno::ENOMEM | Errno::ENOSPC => {
             Some(ErrorKind::Exhausted)
         }
         _ => None,

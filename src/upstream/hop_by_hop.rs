@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 /// The names that are hop-by-hop in one message.
 pub struct HopByHop {
     chunked: bool,
-    /// Those that Connection lists.
+    /// The names that the Connection header lists.
     listed: Vec<HeaderName>,
 }
 
@@ -31,7 +31,7 @@ impl HopByHop {
             | "proxy-authentication-info"
             | "proxy-authorization"
             | "proxy-connection" => true,
-            // Transfer-Encoding overrides it, and the two must not travel on (RFC 9112, 6.3).
+            // Transfer-Encoding overrides a length, which must then be removed (RFC 9112, 6.3).
             "content-length" if self.chunked => true,
             _ => self.listed.contains(name),
         }
@@ -51,7 +51,7 @@ pub fn upgrade_to_websocket(headers: &mut HeaderMap) {
     headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
 }
 
-/// hyper undoes only chunking, so dropping the header would leave any other coding unlabelled.
+/// hyper undoes only chunking, so dropping Transfer-Encoding would leave any other coding unlabelled.
 pub fn has_unknown_transfer_coding(headers: &HeaderMap) -> bool {
     tokens(headers, TRANSFER_ENCODING).any(|coding| {
         !coding.eq_ignore_ascii_case(b"chunked") && !coding.eq_ignore_ascii_case(b"identity")

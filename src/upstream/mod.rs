@@ -1,42 +1,40 @@
 //! Connections to sites: resolve a name, guard its addresses, dial exactly those, pool the result.
+//!
+//! A request passes through [`Upstream`] (`client`) in three steps:
+//!
+//! 1. [`Upstream::route`] resolves the host and applies the address guard (`route`, `resolver`).
+//! 2. [`Upstream::connect`] lends a connection from the `pool`, or dials one, directly (`addresses`)
+//!    or through a `parent`. It completes a site's certificate chain if it must (`aia`).
+//! 3. [`PooledConnection::send`] makes one attempt (`connection`, `prepare`), and gives a response
+//!    whose `body` returns the connection to the pool, or says whether to retry.
+//!
+//! Nothing here decides whether a request may be sent, or repeats one. A shortage at the gate is
+//! always [`ErrorKind::Exhausted`], which callers must not hold against the site.
 
 mod addresses;
 mod aia;
-mod aia_attempts;
-mod aia_fetch;
 mod body;
-mod connect;
+mod client;
 mod connection;
-mod connectors;
-mod dial;
 mod driver;
 mod error;
 pub mod hop_by_hop;
-mod http1_origins;
+mod lifo_semaphore;
 mod parent;
 mod pool;
 mod prepare;
-mod request;
 mod resolver;
-mod retry;
 mod route;
-mod send;
 mod sender;
-mod state;
-mod tasks;
-mod tcp;
 mod tls_stream;
 mod upload;
 
 pub use self::body::ResponseBody;
-pub use self::connection::{CallerId, ConnectOptions};
+pub use self::client::Upstream;
+pub use self::connection::{CallerId, ConnectOptions, PooledConnection, RetryCause, SendError};
 pub use self::error::{ErrorKind, UpstreamError};
+pub use self::lifo_semaphore::{LifoPermit, LifoSemaphore};
 pub use self::parent::check_not_from_parent;
-pub use self::pool::PooledConnection;
-pub use self::prepare::{Identification, via};
-pub use self::request::{OWN_USER_AGENT, SiteRequest};
-pub use self::retry::RetryCause;
+pub use self::prepare::{Identification, OWN_USER_AGENT, SiteRequest, via};
 pub use self::route::{DestinationDenied, Route};
-pub use self::send::SendError;
-pub use self::state::Upstream;
 pub use self::upload::Upload;

@@ -17,31 +17,24 @@ use super::error::{ErrorKind, UpstreamError};
 use super::sender::Sender;
 use super::upload::Upload;
 use crate::config::{Parent, ParentKind};
-use crate::target::{Host, Origin, Scheme};
+use crate::target::{Host, Origin};
 
-impl Parent {
-    /// Whether requests for `origin` are handed to the parent, as opposed to tunnelled through it.
-    pub(super) fn relays(&self, origin: &Origin) -> bool {
-        matches!((&self.kind, origin.scheme), (ParentKind::Http, Scheme::Http))
-    }
+/// The value of Proxy-Authorization for an HTTP parent.
+pub(super) fn authorization(parent: &Parent) -> Option<HeaderValue> {
+    let (user, password) = parent.credentials.as_ref()?;
+    let encoded = BASE64_STANDARD.encode(format!("{user}:{}", password.expose()));
+    format!("Basic {encoded}").try_into().ok()
+}
 
-    /// The value of Proxy-Authorization for an HTTP parent.
-    pub(super) fn authorization(&self) -> Option<HeaderValue> {
-        let (user, password) = self.credentials.as_ref()?;
-        let encoded = BASE64_STANDARD.encode(format!("{user}:{}", password.expose()));
-        format!("Basic {encoded}").try_into().ok()
-    }
-
-    /// Turns a stream to the parent into one to `origin`.
-    pub(super) async fn tunnel(
-        &self,
-        stream: TcpStream,
-        origin: &Origin,
-    ) -> Result<TcpStream, UpstreamError> {
-        match self.kind {
-            ParentKind::Http => http_connect(stream, self, origin).await,
-            ParentKind::Socks5 => socks_connect(stream, self, origin).await,
-        }
+/// Turns a stream to `parent` into one to `origin`.
+pub(super) async fn tunnel(
+    parent: &Parent,
+    stream: TcpStream,
+    origin: &Origin,
+) -> Result<TcpStream, UpstreamError> {
+    match parent.kind {
+        ParentKind::Http => http_connect(stream, parent, origin).await,
+        ParentKind::Socks5 => socks_connect(stream, parent, origin).await,
     }
 }
 
@@ -79,7 +72,7 @@ async fn http_connect(
 ) -> Result<TcpStream, UpstreamError> {
     let authority = format!("{}:{}", origin.host, origin.port);
     let mut request = Request::connect(&authority).header(HOST, &authority);
-    if let Some(authorization) = parent.authorization() {
+    if let Some(authorization) = authorization(parent) {
         request = request.header(PROXY_AUTHORIZATION, authorization);
     }
     let request = Box::new(request.body(Upload::default()).map_err(failed)?);

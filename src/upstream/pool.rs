@@ -1,64 +1,87 @@
 //! Idle connections, shared by all clients, under one cap for all hosts.
+//!
+//! A request locks only the shard of its origin. A full pool closes the connection that has been
+//! idle longest in any shard, so a stream of new origins cannot push out a busy host's connection.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use ahash::RandomState;
+use http::HeaderValue;
+use parking_lot::Mutex;
+use quick_cache::UnitWeighter;
+use quick_cache::sync::Cache;
 use tokio::time::{Instant, timeout};
 
-use super::connection::{ConnectOptions, Connection, Peer};
-use super::http1_origins::Http1Origins;
+use super::connection::{CallerId, ConnectOptions};
 use super::resolver::NameScope;
-use super::upload::{UploadProgress, timeout_unless_uploading};
-use crate::config;
-use crate::sharded::Sharded;
+use super::sender::Sender;
+use crate::sharded::{SHARDS, Sharded};
 use crate::target::Origin;
 
-/// Shorter than the keep-alive time of most servers and NAT tables.
+/// How long a connection may idle. Most servers and NAT tables allow longer.
 const MAX_IDLE: Duration = Duration::from_secs(30);
 /// How long a connection may take to get ready for the next request after a response has ended.
-/// If it has a task, that may be a step behind the body's reader.
-const READY_TIMEOUT: Duration = Duration::from_secs(1);
-/// So many idle connections may keep their buffers, which saves growing them for each response.
+/// A connection that runs in a task of its own may be a step behind the body's reader.
+pub(super) const READY_TIMEOUT: Duration = Duration::from_secs(1);
+/// How many idle connections may keep their buffers, which saves growing them for each response.
 const MAX_LARGE_BUFFERS: usize = 96;
+/// How long an origin is spoken to in HTTP/1.1 after its HTTP/2 has failed.
+const AVOID_HTTP2_FOR: Duration = Duration::from_hours(1);
+/// How many such origins are remembered. One that is forgotten early costs one more retry.
+const MAX_HTTP1_ORIGINS: usize = 16_384;
 
 pub(super) struct Pool {
-    /// Oldest first. A shard holds so few that a scan beats a map of lists.
+    /// Each shard is ordered oldest first, and is so short that a scan beats a map of lists.
     idle: Sharded<VecDeque<(Box<Connection>, Instant)>>,
+    /// For each shard, a time before which none of its connections became idle. Only eviction uses
+    /// these, to find the oldest connection without locking every shard.
+    idle_since_at_earliest: Mutex<[Instant; SHARDS]>,
     count: AtomicUsize,
     cap: usize,
     /// Connections of other generations are not taken back.
     generation: AtomicU64,
-    pub http1_origins: Http1Origins,
+    /// When each origin's HTTP/2 last failed.
+    http2_failures: Cache<Origin, Instant, UnitWeighter, RandomState>,
 }
 
-/// A connection that is lent to one request, and goes back to the pool when it is dropped.
-///
-/// HTTP/2 connections too carry one request at a time: no request queues behind a stream limit
-/// after taking its pacing slot, and no slow reader fills a window that another client needs.
-pub struct PooledConnection {
-    /// Present until the drop.
-    connection: Option<Box<Connection>>,
-    pool: Arc<Pool>,
-    /// It has carried a request before, so the site may have closed it since.
-    pub(super) reused: bool,
-    /// No response is under way, so it can carry another request.
-    pub(super) reusable: bool,
-    pub(super) options: ConnectOptions,
-    pub(super) upload: Option<UploadProgress>,
-    pub(super) read_timeout: Duration,
-    pub(super) via: bool,
+/// An open HTTP connection, and the facts that decide which requests may use it.
+pub(super) struct Connection {
+    pub origin: Origin,
+    pub scope: NameScope,
+    pub sender: Sender,
+    pub peer: Peer,
+    /// The generation of the [`Upstream`](super::Upstream) that dialled the connection.
+    pub generation: u64,
+    /// The caller that has authenticated the connection, and that alone may use it from then on.
+    pub owner: Option<CallerId>,
+}
+
+/// Who reads the requests on a connection.
+pub(super) enum Peer {
+    /// The site, directly or at the end of a tunnel.
+    Site,
+    /// An HTTP parent proxy, which takes absolute URLs.
+    Parent { authorization: Option<HeaderValue> },
 }
 
 impl Pool {
     pub fn new(cap: usize) -> Self {
+        let (items, hasher) = (MAX_HTTP1_ORIGINS, RandomState::new());
         Self {
             idle: Sharded::default(),
+            idle_since_at_earliest: Mutex::new([Instant::now(); SHARDS]),
             count: 0.into(),
             cap,
             generation: 0.into(),
-            http1_origins: Http1Origins::new(),
+            http2_failures: Cache::with(
+                items,
+                items as u64,
+                UnitWeighter,
+                hasher,
+                Default::default(),
+            ),
         }
     }
 
@@ -112,7 +135,7 @@ impl Pool {
         self.retain(|it, idle| idle < if it.sender.is_ready() { MAX_IDLE } else { READY_TIMEOUT });
     }
 
-    fn put(&self, mut connection: Box<Connection>) {
+    pub fn put(&self, mut connection: Box<Connection>) {
         if self.count.load(Relaxed) >= MAX_LARGE_BUFFERS {
             connection.sender.shrink();
         }
@@ -122,9 +145,37 @@ impl Pool {
         }
         idle.push_back((connection, Instant::now()));
         if self.count.fetch_add(1, Relaxed) >= self.cap {
-            let oldest = idle.pop_front();
-            self.count.fetch_sub(1, Relaxed);
-            // It is closed outside the lock.
+            drop(idle);
+            self.evict_oldest();
+        }
+    }
+
+    /// HTTP/2 is the gate's own choice, so its failure must not cost a page twice.
+    pub fn avoid_http2(&self, origin: &Origin) {
+        self.http2_failures.insert(origin.clone(), Instant::now());
+    }
+
+    /// Offers HTTP/2 again to an origin that does no better in HTTP/1.1, and may speak nothing else.
+    pub fn allow_http2(&self, origin: &Origin) {
+        self.http2_failures.remove(origin);
+    }
+
+    pub fn avoids_http2(&self, origin: &Origin) -> bool {
+        self.http2_failures.get(origin).is_some_and(|since| since.elapsed() < AVOID_HTTP2_FOR)
+    }
+
+    /// Closes connections until the pool is within its cap. A thread that finds another one evicting
+    /// leaves the work to that thread.
+    fn evict_oldest(&self) {
+        let Some(mut earliest) = self.idle_since_at_earliest.try_lock() else { return };
+        // Each round evicts a connection or corrects a time, and at most every time needs correcting.
+        for _ in (0..2 * SHARDS).take_while(|_| self.count.load(Relaxed) > self.cap) {
+            let shard = (0..SHARDS).min_by_key(|&shard| earliest[shard]).unwrap_or_default();
+            let mut idle = self.idle.lock_at(shard);
+            let oldest = idle.pop_front_if(|(_, since)| *since <= earliest[shard]);
+            earliest[shard] = idle.front().map_or_else(Instant::now, |(_, since)| *since);
+            self.count.fetch_sub(usize::from(oldest.is_some()), Relaxed);
+            // Closing a connection is a system call, so the shard is unlocked first.
             drop((idle, oldest));
         }
     }
@@ -139,70 +190,19 @@ impl Pool {
     }
 }
 
-impl PooledConnection {
-    pub(super) fn new(
-        connection: Box<Connection>,
-        pool: &Arc<Pool>,
-        reused: bool,
-        options: ConnectOptions,
-        settings: &config::Upstream,
-    ) -> Self {
-        Self {
-            connection: Some(connection),
-            pool: pool.clone(),
-            reused,
-            reusable: true,
-            options,
-            upload: None,
-            read_timeout: settings.read_timeout,
-            via: settings.via,
-        }
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    /// Whether an HTTP parent proxy reads the request, and so could answer it itself.
-    pub fn ends_at_parent(&self) -> bool {
-        self.connection.as_ref().is_some_and(|it| matches!(it.peer, Peer::Parent { .. }))
-    }
-
-    /// Sets whether the origin is spoken to in HTTP/1.1 for a while.
-    pub(super) fn set_http1_only(&self, http1_only: bool) {
-        match (&self.connection, http1_only) {
-            (Some(connection), true) => self.pool.http1_origins.insert(&connection.origin),
-            (Some(connection), false) => self.pool.http1_origins.remove(&connection.origin),
-            (None, _) => {}
-        }
-    }
-
-    pub(super) fn get_mut(&mut self) -> &mut Connection {
-        self.connection.as_mut().expect("present until the drop")
-    }
-}
-
-impl Drop for PooledConnection {
-    fn drop(&mut self) {
-        let Some(mut connection) = self.connection.take().filter(|_| self.reusable) else { return };
-        let upload = self.upload.take();
-        // An owner's next request must find its connection, so `take` is left to wait for that.
-        let is_idle = connection.sender.was_ready()
-            || connection.sender.is_ready()
-            || connection.owner.is_some();
-        if is_idle && upload.as_ref().is_none_or(UploadProgress::has_ended) {
-            return self.pool.put(connection);
-        }
-        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        let pool = self.pool.clone();
-        // A site may answer first, and read the rest of an upload afterwards.
-        let limit = if upload.is_some() { self.read_timeout } else { READY_TIMEOUT };
-        runtime.spawn(async move {
-            let ready = async {
-                if let Some(upload) = &upload {
-                    upload.ended().await;
-                }
-                connection.sender.becomes_ready().await
-            };
-            if timeout_unless_uploading(limit, upload.as_ref(), ready).await == Some(true) {
-                pool.put(connection);
-            }
-        });
+    #[tokio::test(start_paused = true)]
+    async fn http2_is_tried_again_after_an_hour() {
+        let pool = Pool::new(1);
+        let origin = "https://a.test".parse().unwrap();
+        pool.avoid_http2(&origin);
+        tokio::time::advance(Duration::from_mins(59)).await;
+        assert!(pool.avoids_http2(&origin));
+        assert!(!pool.avoids_http2(&"https://a.test:8443".parse().unwrap()));
+        tokio::time::advance(Duration::from_mins(1)).await;
+        assert!(!pool.avoids_http2(&origin));
     }
 }

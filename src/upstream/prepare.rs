@@ -5,32 +5,56 @@ use http::header::{
     CONNECTION, CONTENT_LENGTH, COOKIE, HOST, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING,
     USER_AGENT, VIA,
 };
+use http::request::Parts;
 use http::uri::Authority;
-use http::{HeaderMap, HeaderValue, Request, Uri, Version};
+use http::{HeaderMap, HeaderValue, Method, Request, Uri, Version};
 use hyper::body::Body;
 
-use super::connection::{Connection, Peer};
-use super::hop_by_hop::{HopByHop, accepts_trailers, upgrade_to_websocket};
-use super::request::SiteRequest;
+use super::hop_by_hop::{HopByHop, accepts_trailers, names_websocket, upgrade_to_websocket};
+use super::pool::{Connection, Peer};
 use super::upload::Upload;
 use crate::identity::Signing;
+use crate::target::Target;
+
+/// The User-Agent of the gate's own fetches, where no crawler's applies.
+pub const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
+
+/// A request for a site, as its sender wrote it. Each attempt asks for `target`, whatever path
+/// `head` holds.
+pub struct SiteRequest {
+    pub target: Target,
+    /// The authority of its URL, or else its Host header, must be a spelling of `target`'s.
+    pub head: Parts,
+    pub body: Upload,
+}
 
 /// How the operator's settings have a request name its crawler.
 #[derive(Clone, Copy, Default)]
 pub struct Identification<'a> {
-    /// Replaces the sender's.
+    /// This replaces the User-Agent that the crawler sent.
     pub user_agent: Option<&'a HeaderValue>,
     pub signing: Option<Signing<'a>>,
 }
 
-/// Makes one attempt at `request`, in the form that `connection` takes. It moves the body out.
+impl SiteRequest {
+    /// WebSocket is the only upgrade that is passed on. Any other would take the connection's later
+    /// requests out of the gate's sight.
+    pub fn is_websocket(&self) -> bool {
+        let Parts { method, version, headers, .. } = &self.head;
+        method == Method::GET && *version == Version::HTTP_11 && names_websocket(headers)
+    }
+}
+
+/// Makes one attempt at `request`, in the form that `connection` takes. The body moves into the
+/// attempt.
 pub(super) fn prepare(
     request: &mut SiteRequest,
     connection: &Connection,
     Identification { user_agent, signing }: Identification<'_>,
-    adds_via: bool,
+    via: Option<HeaderValue>,
 ) -> anyhow::Result<Request<Upload>> {
-    let (sent, http2) = (&request.head, connection.sender.is_http2());
+    let sent = &request.head;
+    let http2 = connection.sender.is_http2();
     let host = host(request)?;
     let uri = uri(request, &host, connection)?;
     let authority = signing.map(|_| Authority::try_from(host.as_bytes())).transpose()?;
@@ -42,14 +66,14 @@ pub(super) fn prepare(
     if let Some(user_agent) = user_agent {
         headers.try_insert(USER_AGENT, user_agent.clone())?;
     }
-    if adds_via {
-        headers.try_append(VIA, via(sent.version))?;
+    if let Some(via) = via {
+        headers.try_append(VIA, via)?;
     }
     if let Some((signing, authority)) = signing.zip(authority) {
         signing.sign(&mut headers, &authority)?;
     }
 
-    // The hop-by-hop headers of the gate's own hop.
+    // The remaining headers are hop-by-hop, and belong to the gate's own hop.
     if accepts_trailers(&sent.headers) {
         headers.try_insert(TE, HeaderValue::from_static("trailers"))?;
         if !http2 {
@@ -72,7 +96,7 @@ pub(super) fn prepare(
     *attempt.uri_mut() = uri;
     *attempt.version_mut() = if http2 { Version::HTTP_2 } else { Version::HTTP_11 };
     *attempt.headers_mut() = headers;
-    // hyper keeps the case of header names there.
+    // The extensions are where hyper keeps the case of header names.
     *attempt.extensions_mut() = sent.extensions.clone();
     Ok(attempt)
 }

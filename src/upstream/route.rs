@@ -1,22 +1,28 @@
-//! From an origin to the addresses that may be dialled for it.
+//! From an origin to the addresses that may be dialled for it: name resolution and the address guard.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 
-use super::addresses::Addresses;
+use super::addresses::{Addresses, connect_error};
 use super::error::{ErrorKind, UpstreamError};
-use super::resolver::{NameScope, Question};
-use super::state::Upstream;
-use crate::config::Parent;
+use super::resolver::{NameScope, Question, Resolver, Search};
+use crate::config::{self, Parent};
 use crate::policy::address;
 use crate::target::{Host, Origin};
+
+/// Makes routes under one version of the settings.
+pub(super) struct Router {
+    settings: Arc<config::Upstream>,
+    resolver: Arc<Resolver>,
+    own_listeners: Arc<[SocketAddr]>,
+}
 
 /// Proof that a destination has passed the address guard.
 #[derive(Clone, Debug)]
 pub struct Route {
-    pub(super) hop: Hop,
-    pub(super) scope: NameScope,
+    hop: Hop,
+    scope: NameScope,
 }
 
 /// Where the gate dials.
@@ -24,9 +30,16 @@ pub struct Route {
 pub(super) enum Hop {
     Direct(Addresses),
     Parent,
-    /// The name did not resolve, and a dial fails with this. Whether that matters is for the
-    /// robots.txt entry to say.
+    /// There is no address, and a dial fails with this error. The request is not refused yet,
+    /// because its robots.txt entry decides what the failure means.
     Unresolved(UpstreamError),
+}
+
+/// Whether `allow_loopback` lets a request reach loopback addresses.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Loopback {
+    Open,
+    Closed,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -52,7 +65,7 @@ impl Route {
     /// The address that is dialled first.
     pub fn address(&self) -> Option<IpAddr> {
         match &self.hop {
-            Hop::Direct(addresses) => addresses.known.first().map(SocketAddr::ip),
+            Hop::Direct(addresses) => addresses.known().first().map(SocketAddr::ip),
             Hop::Parent | Hop::Unresolved(_) => None,
         }
     }
@@ -64,89 +77,152 @@ impl Route {
             _ => None,
         }
     }
+
+    pub(super) fn hop(&self) -> &Hop {
+        &self.hop
+    }
+
+    pub(super) fn scope(&self) -> NameScope {
+        self.scope
+    }
+
+    /// This route to `host`, without the addresses that only `upstream.allow` opens. `None` if
+    /// nothing is left.
+    pub(super) fn only_public(self, host: &Host) -> Option<Self> {
+        let hop = match self.hop {
+            Hop::Direct(addresses) => Hop::Direct(addresses.only_public()?),
+            Hop::Parent if !address::may_be_public(host) => return None,
+            hop @ (Hop::Parent | Hop::Unresolved(_)) => hop,
+        };
+        Some(Self { hop, ..self })
+    }
 }
 
-impl Upstream {
-    /// Resolves `origin` once and keeps the addresses that pass the guard. `from_loopback` says
-    /// that the caller is on this machine, for `allow_loopback`.
+impl Router {
+    pub fn new(settings: Arc<config::Upstream>, own_listeners: &[SocketAddr]) -> Self {
+        Self { settings, resolver: Arc::new(Resolver::new()), own_listeners: own_listeners.into() }
+    }
+
+    pub fn reconfigured(&self, settings: Arc<config::Upstream>) -> Self {
+        Self {
+            settings,
+            resolver: self.resolver.clone(),
+            own_listeners: self.own_listeners.clone(),
+        }
+    }
+
+    pub fn refresh_resolver(&self) {
+        self.resolver.refresh();
+    }
+
+    /// Resolves `origin` once, and keeps the addresses that pass the guard.
     pub async fn route(
         &self,
         origin: &Origin,
-        from_loopback: bool,
+        loopback: Loopback,
     ) -> Result<Route, DestinationDenied> {
         let Origin { host, port, .. } = origin;
-        let loopback = from_loopback && self.settings.allow_loopback && host.is_literal_loopback();
         if self.settings.parent.is_some() {
-            if let HostKind::Literal(mut addresses) = HostKind::of(host, *port) {
-                self.guard(&mut addresses, loopback)?;
-            }
-            return Ok(Route { hop: Hop::Parent, scope: NameScope::default() });
+            // The parent resolves names, so only a literal address can be guarded here.
+            let hop = match literal_addresses(host, *port)
+                .map(|it| self.guard(it, loopback))
+                .transpose()?
+            {
+                Some(unresolved @ Hop::Unresolved(_)) => unresolved,
+                _ => Hop::Parent,
+            };
+            return Ok(Route { hop, scope: NameScope::default() });
         }
-        let search = self.settings.search_domains && !origin.trailing_dot;
-        let (mut addresses, scope) = match self.resolve(host, *port, search).await {
+        let search = if self.settings.search_domains && !origin.trailing_dot {
+            Search::Domains
+        } else {
+            Search::AsWritten
+        };
+        let (addresses, scope) = match self.resolve(host, *port, search).await {
             (Ok(addresses), scope) => (addresses, scope),
             (Err(error), scope) => return Ok(Route { hop: Hop::Unresolved(error), scope }),
         };
-        match self.guard(&mut addresses.known, loopback) {
-            Err(denied @ (DestinationDenied::NotPublic(_) | DestinationDenied::Placeholder(_))) => {
-                addresses = Box::pin(addresses.late()).await.into();
-                self.guard(&mut addresses.known, loopback).map_err(|_| denied)?;
+        let with_late = addresses.has_late().then(|| addresses.clone());
+        let hop = match (self.guard(addresses, loopback), with_late) {
+            (
+                Err(denied @ (DestinationDenied::NotPublic(_) | DestinationDenied::Placeholder(_))),
+                Some(addresses),
+            ) => match Box::pin(addresses.late()).await {
+                Ok(late) => self.guard(late.into(), loopback).map_err(|_| denied)?,
+                Err(shortage) => Hop::Unresolved(shortage),
+            },
+            (guarded, _) => guarded?,
+        };
+        Ok(Route { hop, scope })
+    }
+
+    /// The addresses of the parent proxy, which need not pass the guard.
+    pub async fn resolve_parent(&self, parent: &Parent) -> Result<Addresses, UpstreamError> {
+        let search = if parent.trailing_dot { Search::AsWritten } else { Search::Domains };
+        self.resolve(&parent.host, parent.port, search).await.0
+    }
+
+    /// Applies the guard to an address that arrived after its route was made.
+    pub fn may_dial(&self, address: SocketAddr) -> bool {
+        matches!(self.guard(vec![address].into(), Loopback::Closed), Ok(Hop::Direct(_)))
+    }
+
+    /// The first of `addresses` at which the gate itself listens. This fails only if the gate lacks
+    /// the socket that it needs to tell.
+    pub fn own_listener(
+        &self,
+        addresses: &[SocketAddr],
+    ) -> Result<Option<SocketAddr>, UpstreamError> {
+        for &address in addresses {
+            let ip = address.ip().to_canonical();
+            for own in self.own_listeners.iter().filter(|own| own.port() == address.port()) {
+                if own.ip().to_canonical() == ip
+                    || ip.is_unspecified()
+                    || (own.ip().is_unspecified() && is_local((ip, address.port()).into())?)
+                {
+                    return Ok(Some(address));
+                }
             }
-            guarded => guarded?,
         }
-        Ok(Route { hop: Hop::Direct(addresses), scope })
-    }
-
-    pub(super) async fn resolve_parent(&self, parent: &Parent) -> Result<Addresses, UpstreamError> {
-        self.resolve(&parent.host, parent.port, !parent.trailing_dot).await.0
-    }
-
-    /// The guard, for an address of a name.
-    pub(super) fn may_dial(&self, address: SocketAddr) -> bool {
-        self.guard(&mut vec![address], false).is_ok()
-    }
-
-    pub(super) fn is_own_listener(&self, address: SocketAddr) -> bool {
-        let ip = address.ip().to_canonical();
-        self.own_listeners.iter().filter(|own| own.port() == address.port()).any(|own| {
-            own.ip().to_canonical() == ip
-                || ip.is_unspecified()
-                || (own.ip().is_unspecified() && is_local(ip))
-        })
+        Ok(None)
     }
 
     async fn resolve(
         &self,
         host: &Host,
         port: u16,
-        search: bool,
+        search: Search,
     ) -> (Result<Addresses, UpstreamError>, NameScope) {
-        if let Some(pinned) = self.settings.hosts.lookup(host, port) {
-            return (Ok(vec![pinned].into()), NameScope::default());
-        }
-        match HostKind::of(host, port) {
-            HostKind::Literal(addresses) => (Ok(addresses.into()), NameScope::default()),
-            HostKind::Name(name) => {
-                let question = Question { name: name.clone(), search };
-                let limit = self.settings.connect_timeout;
-                let (found, scope) = self.resolver.lookup(&question, limit).await;
-                (found.map(|found| Addresses::of(found, port)), scope)
+        let pinned = self.settings.hosts.lookup(host, port).map(|pinned| vec![pinned].into());
+        let name = match (pinned.or_else(|| literal_addresses(host, port)), host) {
+            (None, Host::Name(name)) => name.clone(),
+            (addresses, _) => {
+                return (Ok(addresses.expect("an IP address is literal")), NameScope::default());
             }
-        }
+        };
+        let limit = self.settings.connect_timeout;
+        let (found, scope) = self.resolver.lookup(&Question { name, search }, limit).await;
+        (found.map(|found| Addresses::of(found, port)), scope)
     }
 
-    /// Keeps the addresses that may be dialled, and fails if that leaves none.
-    fn guard(&self, found: &mut Vec<SocketAddr>, loopback: bool) -> Result<(), DestinationDenied> {
-        if let Some(&own) = found.iter().find(|&&address| self.is_own_listener(address)) {
-            return Err(DestinationDenied::OwnListener(own));
+    /// Keeps the known addresses that may be dialled, and fails if that leaves none.
+    fn guard(
+        &self,
+        mut addresses: Addresses,
+        loopback: Loopback,
+    ) -> Result<Hop, DestinationDenied> {
+        match self.own_listener(addresses.known()) {
+            Ok(None) => {}
+            Ok(Some(own)) => return Err(DestinationDenied::OwnListener(own)),
+            Err(shortage) => return Ok(Hop::Unresolved(shortage)),
         }
-        let first = found.first().map_or(Ipv4Addr::UNSPECIFIED.into(), SocketAddr::ip);
-        found.retain(|address| {
-            (loopback && address.ip().is_loopback())
+        let first = addresses.known().first().map_or(Ipv4Addr::UNSPECIFIED.into(), SocketAddr::ip);
+        let is_permitted = |address: &SocketAddr| {
+            (loopback == Loopback::Open && address.ip().is_loopback())
                 || address::is_permitted(address.ip(), &self.settings.allow)
-        });
-        if !found.is_empty() {
-            return Ok(());
+        };
+        if addresses.retain_known(is_permitted) {
+            return Ok(Hop::Direct(addresses));
         }
         match first.to_canonical() {
             IpAddr::V4(address::ISOLATED_SITES) => Err(DestinationDenied::Placeholder(first)),
@@ -155,29 +231,29 @@ impl Upstream {
     }
 }
 
-/// Whether a host needs the resolver.
-enum HostKind<'a> {
-    Literal(Vec<SocketAddr>),
-    Name(&'a Arc<str>),
-}
-
-impl<'a> HostKind<'a> {
-    fn of(host: &'a Host, port: u16) -> Self {
-        match host {
-            Host::Ip(ip) => Self::Literal(vec![SocketAddr::new(*ip, port)]),
-            Host::Name(_) if host.is_literal_loopback() => Self::Literal(vec![
-                (Ipv4Addr::LOCALHOST, port).into(),
-                (Ipv6Addr::LOCALHOST, port).into(),
-            ]),
-            Host::Name(name) => Self::Name(name),
+/// The addresses of a host that needs no resolver: an IP address, or `localhost`.
+fn literal_addresses(host: &Host, port: u16) -> Option<Addresses> {
+    let addresses: Vec<SocketAddr> = match host {
+        Host::Ip(ip) => vec![(*ip, port).into()],
+        Host::Name(_) if host.is_literal_loopback() => {
+            vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()]
         }
-    }
+        Host::Name(_) => return None,
+    };
+    Some(addresses.into())
 }
 
-/// Only an address of this machine can be bound. In doubt, it counts as one.
-fn is_local(ip: IpAddr) -> bool {
-    let foreign = |error: io::Error| error.kind() == io::ErrorKind::AddrNotAvailable;
-    !UdpSocket::bind((ip, 0)).is_err_and(foreign)
+/// Whether `address` is one of this machine's, which are the only ones that can be bound. In doubt
+/// it counts as local, but a shortage of sockets is an error.
+fn is_local(address: SocketAddr) -> Result<bool, UpstreamError> {
+    match UdpSocket::bind((address.ip(), 0)) {
+        Ok(_) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => Ok(false),
+        Err(error) => match connect_error(address, &error) {
+            shortage @ UpstreamError { kind: ErrorKind::Exhausted, .. } => Err(shortage),
+            _ => Ok(true),
+        },
+    }
 }
 
 #[cfg(test)]
@@ -185,6 +261,7 @@ mod tests {
     use super::*;
     use crate::config::Settings;
     use crate::target::Scheme;
+    use crate::upstream::Upstream;
 
     #[tokio::test]
     async fn the_address_of_isolated_sites_is_not_blamed_on_upstream_allow() {
@@ -194,5 +271,33 @@ mod tests {
         let denied = upstream.route(&origin, true).await.unwrap_err();
         assert!(matches!(denied, DestinationDenied::Placeholder(_)), "{denied}");
         assert_eq!(denied.setting(), None);
+    }
+
+    fn route(hop: Hop) -> Route {
+        Route { hop, scope: Default::default() }
+    }
+
+    #[test]
+    fn a_public_site_can_direct_a_fetch_only_to_public_addresses() {
+        let left = |addresses: &[&str]| {
+            let addresses: Vec<_> = addresses.iter().map(|it| it.parse().unwrap()).collect();
+            match route(Hop::Direct(addresses.into())).only_public(&"ca.test".parse().unwrap())?.hop
+            {
+                Hop::Direct(left) => Some(left.known().iter().map(SocketAddr::to_string).collect()),
+                _ => Some(Vec::new()),
+            }
+        };
+        assert_eq!(left(&["10.0.0.1:80", "[::1]:80", "[::ffff:10.0.0.1]:80"]), None);
+        assert_eq!(left(&["10.0.0.1:80", "11.0.0.1:80"]), Some(vec!["11.0.0.1:80".to_owned()]));
+    }
+
+    #[test]
+    fn behind_a_parent_a_fetch_is_judged_by_how_the_url_spells_the_host() {
+        for (host, passes) in
+            [("ca.test", true), ("11.0.0.1", true), ("0xa.1", false), ("localhost", false)]
+        {
+            let route = route(Hop::Parent).only_public(&host.parse().unwrap());
+            assert_eq!(route.is_some(), passes, "{host}");
+        }
     }
 }

@@ -11,9 +11,8 @@ use hyper::client::conn::{TrySendError, http1, http2};
 use hyper::rt::Executor;
 use hyper_util::rt::TokioIo;
 
-use super::driver::{Driver, Http1Stream, without_waker};
+use super::driver::{Driver, Http1Stream, TasksGuard, without_waker};
 use super::error::UpstreamError;
-use super::tasks::TasksGuard;
 use super::tls_stream::SiteTlsStream;
 use super::upload::Upload;
 
@@ -29,7 +28,7 @@ pub(super) struct Sender {
     requests: SendRequest,
     driver: Driver,
     tasks: TasksGuard,
-    /// Bytes of bodies since hyper's read buffer was new.
+    /// How many bytes of bodies have passed through hyper's present read buffer.
     received: usize,
 }
 
@@ -81,7 +80,7 @@ impl Sender {
         self.was_ready()
     }
 
-    /// The same, as of the last I/O.
+    /// Whether a request could leave, as of the last I/O on the connection.
     pub fn was_ready(&self) -> bool {
         match &self.requests {
             SendRequest::Http1(sender) => sender.is_ready(),
@@ -94,7 +93,7 @@ impl Sender {
         self.ready().await.is_ok()
     }
 
-    /// For an upload or an upgrade, which must go on while nobody reads the response.
+    /// Gives the connection a task, since an upload or an upgrade goes on while nobody reads.
     pub fn run_in_background(&mut self) {
         self.driver.spawn(self.tasks.executor());
     }
@@ -126,8 +125,8 @@ impl Sender {
         Poll::Ready(next)
     }
 
-    /// hyper's read buffer grows to 400 KiB, and never shrinks on an idle connection. This starts
-    /// hyper anew on the same stream, which sends nothing and does not wait.
+    /// hyper's read buffer grows to 400 KiB, and never shrinks on an idle connection. Starting
+    /// hyper anew on the same stream frees the buffer, sends nothing and does not wait.
     pub fn shrink(&mut self) {
         if self.received > FIRST_BUFFER
             && self.is_ready()

@@ -1,4 +1,4 @@
-//! A site's TLS stream, whose ways of ending HTTP can make sense of.
+//! A site's TLS stream, with its ways of ending translated into errors that the HTTP layer can report.
 
 use std::io;
 use std::pin::Pin;
@@ -16,7 +16,7 @@ use crate::tls;
 /// as [`io::ErrorKind::Unsupported`], since h2 passes on only an error's kind and text.
 pub(super) struct SiteTlsStream {
     stream: TlsStream<TcpStream>,
-    /// The site has sent no data since rustls declined to renegotiate. Some carry on after that.
+    /// The site has sent no data since rustls declined to renegotiate. Some sites carry on anyway.
     declined_renegotiation: bool,
 }
 
@@ -25,18 +25,18 @@ impl SiteTlsStream {
         Self { stream, declined_renegotiation: false }
     }
 
-    /// rustls does not report a request to renegotiate. But in TLS 1.2 that is the only message
-    /// that it answers by itself and survives.
+    /// rustls does not report a request to renegotiate. In TLS 1.2, however, such a request is the
+    /// only message that rustls answers by itself without ending the session.
     fn has_reply_queued(&self) -> bool {
         let session = self.stream.get_ref().1;
         session.wants_write() && session.protocol_version() == Some(ProtocolVersion::TLSv1_2)
     }
 
-    /// What it means that a read gave no data.
+    /// Translates a read that gave no data into a clean end or an error.
     fn ending(&self, read: io::Result<()>) -> io::Result<()> {
         let tls_error = read.as_ref().err().and_then(|error| error.get_ref()?.downcast_ref());
         let unsupported = match tls_error {
-            // The first handshake is over.
+            // The first handshake is over, so this alert is about a second one.
             Some(rustls::Error::AlertReceived(AlertDescription::HandshakeFailure)) => {
                 Some(tls::RENEGOTIATION.into())
             }

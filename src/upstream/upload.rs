@@ -9,8 +9,8 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-/// Reports its progress, so that a long upload does not count as the site's silence. The default
-/// is no body.
+/// An upload reports its progress, so that a long one does not count as the site's silence. The
+/// default is no body.
 #[derive(Default)]
 pub struct Upload(Option<(Incoming, watch::Sender<Progress>)>);
 
@@ -29,7 +29,7 @@ impl Upload {
 }
 
 impl UploadProgress {
-    /// Whether the client is the one who has yet to go on, or who broke off.
+    /// Whether the upload is held up by the client, which is silent or has broken off.
     pub fn awaits_client(&self) -> bool {
         self.0.borrow().awaits_client
     }

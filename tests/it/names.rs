@@ -3,7 +3,10 @@
 
 pub mod namespace;
 
+use std::net::UdpSocket;
+
 use hickory_proto::rr::RecordType;
+use tokio::task::JoinSet;
 
 use self::namespace::Reply::{Addresses, After, NoSuchName, Silence};
 use self::namespace::{NameServer, Reply, in_namespace, name_server, write_etc};
@@ -140,7 +143,7 @@ fn a_request_that_cached_rules_refuse_makes_no_query() {
         gate.reload(REAL_DNS).await;
         assert_eq!(gate.get(&site.url("/private")).await.status, 403);
 
-        // Now they are only in the store.
+        // After a restart the rules are only in the store.
         gate.stop().await;
         gate.serve();
         assert_eq!(gate.get(&site.url("/private")).await.status, 403);
@@ -169,5 +172,30 @@ fn the_guard_judges_the_addresses_of_a_late_family_too() {
         let gate = Gate::start("upstream = { hosts = {}, allow = ['127.0.0.0/8', '::1'] }");
         assert_eq!(gate.get(&site.url("/")).await.status, 200);
         assert_eq!(gate.get(&site.url_at("b.test", "/")).await.status, 200);
+    });
+}
+
+#[test]
+#[ignore = "needs root, unshare and ip"]
+fn neither_dead_names_nor_a_lack_of_ports_is_held_against_a_site() {
+    in_namespace(async || {
+        write_etc("resolv.conf", SERVER);
+        let zone = |name: &str, _| if name.starts_with("dead") { Silence } else { HERE };
+        let server = name_server("127.0.0.53", zone).await;
+        let site = Site::http(RULES).await;
+        let gate = Gate::start("upstream = { hosts = {}, connect_timeout = '10m' }");
+        // This setting belongs to the test's own network namespace.
+        std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "40000 40199").unwrap();
+
+        let all_ports: Vec<_> = std::iter::from_fn(|| UdpSocket::bind("0.0.0.0:0").ok()).collect();
+        assert_eq!(gate.get(&site.url("/open")).await.outcome(), (503, "overloaded"));
+        drop(all_ports);
+        assert_eq!(gate.get(&site.url("/open")).await.status, 200);
+
+        let get_dead = |n| gate.get(&site.url_at(&format!("dead{n}.test"), "/")).into_future();
+        let _dead: JoinSet<_> = (0..110).map(get_dead).collect();
+        eventually("the queries", async || (server.asked().len() > 110).then_some(())).await;
+        assert_eq!(gate.get(&site.url_at("b.test", "/open")).await.status, 200);
+        assert!(server.client_ports() < 100);
     });
 }

@@ -8,15 +8,16 @@ use http::Response;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use crate::support::{Call, Gate, Site, eventually, pause, raw_site, read_head, reply, site_tls};
+use crate::support::{Gate, Site, eventually, pause, raw_site, read_head, reply, site_tls};
 
 const EXEMPT: &str = r#"site = [{ hosts = ["*"], exempt = "a test" }]"#;
 
-/// Makes the call, and gives the number of the connection on which the site got it.
-async fn connection_of(call: Call, site: &Site) -> usize {
-    assert_eq!(call.await.status, 200);
-    // A connection may reach the pool a moment after its response has ended.
-    pause(200).await;
+/// Requests `path`, and gives the number of the connection on which the site got the request.
+async fn connection_of(gate: &Gate, site: &Site, path: &str) -> usize {
+    let responses = gate.records("response").len();
+    assert_eq!(gate.get(&site.url(path)).await.status, 200);
+    // The connection is back in the pool before its response is recorded.
+    gate.await_records("response", responses + 1).await;
     site.seen().last().unwrap().connection
 }
 
@@ -46,6 +47,22 @@ async fn an_http2_response_without_a_length_is_complete_and_frees_its_connection
     assert_eq!(connections.load(SeqCst), 1);
 }
 
+#[tokio::test]
+async fn a_full_pool_keeps_the_connection_of_a_busy_host() {
+    let (busy, others) = (Site::http("").await, Site::http("").await);
+    let gate = Gate::start(&format!("{EXEMPT}\nlimits.idle_upstream = 4"));
+    for host in 0..64 {
+        assert_eq!(gate.get(&others.url_at(&format!("h{host}.test"), "/")).await.status, 200);
+        if host >= 4 {
+            assert_eq!(gate.get(&busy.url("/")).await.status, 200);
+        }
+    }
+    assert!(busy.seen().iter().all(|request| request.connection == 0));
+
+    assert_eq!(gate.get(&others.url_at("h0.test", "/")).await.status, 200);
+    assert_eq!(others.seen().last().unwrap().connection, 64);
+}
+
 /// Beyond 96 idle connections, the gate gives up their buffers.
 #[tokio::test]
 async fn connections_that_carried_large_pages_are_reused_in_a_crowded_pool() {
@@ -65,22 +82,22 @@ async fn connections_that_carried_large_pages_are_reused_in_a_crowded_pool() {
 
 #[tokio::test]
 async fn an_idle_connection_that_the_site_has_closed_costs_no_attempt() {
-    let (closed, mut closes) = tokio::sync::mpsc::unbounded_channel();
+    let (answered, mut streams) = tokio::sync::mpsc::unbounded_channel();
     let port = raw_site(move |mut stream| {
-        let closed = closed.clone();
+        let answered = answered.clone();
         async move {
             read_head(&mut stream).await;
             stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok").await.unwrap();
-            pause(50).await;
-            drop(stream);
-            closed.send(()).unwrap();
+            answered.send(stream).unwrap();
         }
     });
     let (url, gate) = (format!("http://127.0.0.1:{}", port.await), Gate::start(""));
     for (method, path) in [("GET", "/robots.txt"), ("POST", "/a"), ("POST", "/b")] {
         assert_eq!(gate.get(&format!("{url}{path}")).method(method).await.text(), "ok");
-        closes.recv().await;
-        pause(200).await;
+        let mut stream = streams.recv().await.unwrap();
+        stream.shutdown().await.unwrap();
+        // A gate that has answered a later event has also been told of the close.
+        gate.status();
     }
     assert!(gate.records("retry").is_empty());
 }
@@ -97,11 +114,11 @@ async fn a_connection_that_is_authenticated_serves_its_caller_alone() {
             site.seen().last().unwrap().connection
         };
         let own = head(&format!("Authorization: {scheme} dG9rZW4=\r\n")).await;
-        pause(200).await;
-        assert_ne!(connection_of(gate.get(&site.url("/other")), &site).await, own);
+        gate.await_records("response", 1).await;
+        assert_ne!(connection_of(&gate, &site, "/other").await, own);
         assert_eq!([head("").await, head("").await], [own, own]);
         drop(caller);
-        assert_ne!(connection_of(gate.get(&site.url("/other")), &site).await, own);
+        assert_ne!(connection_of(&gate, &site, "/other").await, own);
     }
 }
 
@@ -109,14 +126,14 @@ async fn a_connection_that_is_authenticated_serves_its_caller_alone() {
 async fn a_reload_keeps_a_connection_unless_the_new_settings_would_not_have_made_it() {
     let (site, gate) = (Site::https("").await, Gate::start(""));
     let get = || gate.get(&site.url("/"));
-    let first = connection_of(get(), &site).await;
+    let first = connection_of(&gate, &site, "/").await;
     gate.reload("pacing.burst = 2\nupstream.read_timeout = '50s'").await;
-    assert_eq!(connection_of(get(), &site).await, first);
+    assert_eq!(connection_of(&gate, &site, "/").await, first);
 
     gate.reload("upstream.hosts = { 'a.test' = '127.0.0.2' }").await;
     assert_eq!(get().await.outcome(), (502, "upstream_failed"));
     gate.reload("").await;
-    assert_ne!(connection_of(get(), &site).await, first);
+    assert_ne!(connection_of(&gate, &site, "/").await, first);
 
     // The gate's own CA has signed nothing of the site's.
     std::fs::copy(gate.ca_path(), gate.path("site-ca.pem")).unwrap();

@@ -1,144 +1,143 @@
 //! What the name servers have said, and the one lookup of each name that is under way.
 
-use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use super::config::DnsConfig;
 use super::error::LookupError;
+use super::files::DnsConfig;
 use super::search::{FirstFamily, OtherFamily, Question, look_up};
 use super::servers::{NameServers, Records, TimeLimit};
+use crate::single_flight::{FlightError, SingleFlight, WhenFull};
+use crate::upstream::error::UpstreamError;
+use crate::upstream::lifo_semaphore::LifoSemaphore;
 
 const CACHE_BYTES: u64 = 8 << 20;
 /// What an entry takes beside its name and addresses.
 const ENTRY_BYTES: usize = 192;
 const MAX_TTL: Duration = Duration::from_hours(24);
-/// For a failure, and for the addresses of one family where the other failed.
+/// How long a failure is kept, and also the addresses of one family where the other failed.
 const FAILURE_TTL: Duration = Duration::from_secs(5);
 /// How long a family's query stays open after the other's addresses have been handed out.
 const LATE_TIMEOUT: Duration = Duration::from_secs(5);
-/// Lookups outlive the requests that began them, so they need a bound of their own.
-const MAX_LOOKUPS: usize = 16 * 1024;
+/// Lookups outlive the requests that began them, so they need a bound of their own. As many again
+/// may wait for a place.
+const MAX_LOOKUPS: usize = 8 * 1024;
+
+pub(super) type Answer = Result<Found, LookupError>;
 
 pub(super) struct DnsCache {
-    servers: NameServers,
+    servers: Arc<NameServers>,
     entries: Cache<Question, DnsEntry, BySize>,
-    lookups: Mutex<HashMap<Question, LookupProgress>>,
+    lookups: SingleFlight<Question, Answer>,
+    places: LifoSemaphore,
 }
 
-pub(in crate::upstream) struct Found {
-    /// Never empty.
+#[derive(Clone, Debug)]
+pub struct Found {
+    /// There is always at least one address.
     pub addresses: Arc<[IpAddr]>,
     pub late: Option<LateAddresses>,
 }
 
 /// Stands for the addresses of a family that has yet to answer.
 #[derive(Clone, Debug)]
-pub(in crate::upstream) struct LateAddresses(LookupProgress);
+pub struct LateAddresses(watch::Receiver<Option<Result<Arc<[IpAddr]>, UpstreamError>>>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct DnsEntry {
-    addresses: Result<Arc<[IpAddr]>, LookupError>,
+    answer: Answer,
     expires: Instant,
-}
-
-/// Closed when the lookup has ended.
-type LookupProgress = watch::Receiver<LookupStage>;
-
-#[derive(Clone, Debug)]
-enum LookupStage {
-    Asking,
-    OneFamily(Arc<[IpAddr]>),
-    Ended(DnsEntry),
 }
 
 impl DnsCache {
     pub fn new(config: DnsConfig) -> Self {
         let typical_count = CACHE_BYTES as usize / (2 * ENTRY_BYTES);
         Self {
-            servers: NameServers::new(config),
+            servers: Arc::new(NameServers::new(config)),
             entries: Cache::with_weighter(typical_count, CACHE_BYTES, BySize),
-            lookups: Mutex::default(),
+            lookups: SingleFlight::new(2 * MAX_LOOKUPS, WhenFull::Refuse),
+            places: LifoSemaphore::new(MAX_LOOKUPS),
         }
     }
 
-    pub fn get(&self, question: &Question, now: Instant) -> Option<Result<Found, LookupError>> {
-        let entry = self.entries.get(question).filter(|entry| now < entry.expires)?;
-        Some(entry.addresses.map(Found::from))
+    pub fn get(&self, question: &Question, now: Instant) -> Option<Answer> {
+        Some(self.entries.get(question).filter(|entry| now < entry.expires)?.answer)
     }
 
-    /// Waits for the lookup that runs for `question`, starting it if there is none. No caller can
-    /// cancel it.
-    pub async fn lookup(
-        self: &Arc<Self>,
-        question: &Question,
-        limit: Duration,
-    ) -> Result<Found, LookupError> {
-        let mut progress = self.join_or_spawn(question, limit)?;
-        let _ = progress.wait_for(|stage| !matches!(stage, LookupStage::Asking)).await;
-        let stage = progress.borrow().clone();
-        match stage {
-            LookupStage::Asking => {
-                Err(LookupError::Exhausted("the lookup ended abnormally".into()))
-            }
-            LookupStage::OneFamily(addresses) => {
-                Ok(Found { addresses, late: Some(LateAddresses(progress)) })
-            }
-            LookupStage::Ended(entry) => entry.addresses.map(Found::from),
+    /// Waits for the one lookup of `question`, which no caller can cancel.
+    pub async fn lookup(self: &Arc<Self>, question: &Question, limit: Duration) -> Answer {
+        let ask = || self.clone().ask(question.clone(), limit);
+        match self.lookups.join_or_spawn(question, ask).await {
+            Ok((answer, _)) => answer,
+            Err(FlightError::Full) => Err(LookupError::too_many()),
+            Err(error) => Err(LookupError::Exhausted(format!("the lookup {error}"))),
         }
     }
 
-    fn join_or_spawn(
-        self: &Arc<Self>,
-        question: &Question,
-        limit: Duration,
-    ) -> Result<LookupProgress, LookupError> {
-        let (mut lookups, start) = (self.lookups.lock(), Instant::now());
-        if let Some(progress) = lookups.get(question).filter(|it| it.has_changed().is_ok()) {
-            return Ok(progress.clone());
+    async fn ask(self: Arc<Self>, question: Question, limit: Duration) -> Answer {
+        if let Some(answer) = self.get(&question, Instant::now()) {
+            return answer;
         }
-        // A lookup may have ended since the caller asked the cache.
-        if let Some(entry) = self.entries.get(question).filter(|entry| start < entry.expires) {
-            return Ok(watch::channel(LookupStage::Ended(entry)).1);
-        }
-        if lookups.len() >= MAX_LOOKUPS {
-            return Err(LookupError::Exhausted("too many names are being looked up".into()));
-        }
-        let (stage, progress) = watch::channel(LookupStage::Asking);
-        lookups.insert(question.clone(), progress.clone());
-        tokio::spawn(self.clone().run(question.clone(), TimeLimit { start, total: limit }, stage));
-        Ok(progress)
-    }
-
-    async fn run(
-        self: Arc<Self>,
-        question: Question,
-        time_limit: TimeLimit,
-        stage: watch::Sender<LookupStage>,
-    ) {
-        let entry = match look_up(&self.servers, &question, time_limit).await {
+        let place = timeout(limit, self.places.acquire(|| ())).await;
+        let place = place.map_err(|_| LookupError::too_many())?;
+        let time_limit = TimeLimit { start: Instant::now(), total: limit };
+        let first = place.unless_stalled(Box::pin(look_up(&self.servers, &question, time_limit)));
+        let (records, other) = match first.await.ok_or_else(LookupError::too_many)? {
+            Ok(FirstFamily { records, other: OtherFamily::Late(other) }) => (records, other),
             Ok(FirstFamily { records, other: OtherFamily::Ended(other) }) => {
-                DnsEntry::found(records, other)
+                return self.keep_both(&question, records, other);
             }
-            Ok(FirstFamily { records, other: OtherFamily::Late(other) }) => {
-                stage.send_replace(LookupStage::OneFamily(sorted(records.addresses.clone())));
-                let other = timeout(LATE_TIMEOUT, other).await;
-                DnsEntry::found(records, other.unwrap_or(Err(LookupError::Timeout)))
-            }
-            Err(error) => DnsEntry { addresses: Err(error), expires: Instant::now() + FAILURE_TTL },
+            Err(error) => return self.keep(&question, Err(error), FAILURE_TTL),
         };
-        if !matches!(entry.addresses, Err(LookupError::Exhausted(_))) {
-            self.entries.insert(question.clone(), entry.clone());
+
+        // One family's addresses are handed out at once, and a task waits for the other's.
+        let (late_sender, late) = watch::channel(None);
+        let addresses = sorted(records.addresses.clone());
+        let found = Found { addresses, late: Some(LateAddresses(late)) };
+        let answer = self.keep(&question, Ok(found), LATE_TIMEOUT);
+        tokio::spawn(async move {
+            let other = match timeout(LATE_TIMEOUT, place.unless_stalled(other)).await {
+                Ok(ended) => ended.unwrap_or_else(|| Err(LookupError::too_many())),
+                Err(_) => Err(LookupError::Timeout),
+            };
+            let all = self.keep_both(&question, records, other).map(|found| found.addresses);
+            late_sender.send_replace(Some(all.map_err(|error| error.about(&question.name))));
+        });
+        answer
+    }
+
+    fn keep_both(
+        &self,
+        question: &Question,
+        Records { mut addresses, ttl }: Records,
+        other: Result<Records, LookupError>,
+    ) -> Answer {
+        let other_ttl = match other {
+            Ok(other) => {
+                addresses.extend(other.addresses);
+                other.ttl
+            }
+            // The site may be reachable only in the family that the gate could not ask for.
+            Err(error) if error.is_exhausted() => return Err(error),
+            Err(error) if error.is_answer() => ttl,
+            Err(_) => FAILURE_TTL,
+        };
+        self.keep(question, Ok(sorted(addresses).into()), ttl.min(other_ttl).min(MAX_TTL))
+    }
+
+    /// Caches `answer`, unless it is a shortage at the gate, and gives it back.
+    fn keep(&self, question: &Question, answer: Answer, ttl: Duration) -> Answer {
+        if !answer.as_ref().is_err_and(LookupError::is_exhausted) {
+            let entry = DnsEntry { answer: answer.clone(), expires: Instant::now() + ttl };
+            self.entries.insert(question.clone(), entry);
         }
-        self.lookups.lock().remove(&question);
-        stage.send_replace(LookupStage::Ended(entry));
+        answer
     }
 }
 
@@ -149,31 +148,15 @@ impl From<Arc<[IpAddr]>> for Found {
 }
 
 impl LateAddresses {
-    /// Waits for the lookup to end, and gives the addresses of both families.
-    pub async fn all(mut self) -> Arc<[IpAddr]> {
-        match self.0.wait_for(|stage| matches!(stage, LookupStage::Ended(_))).await.as_deref() {
-            Ok(LookupStage::Ended(DnsEntry { addresses: Ok(addresses), .. })) => addresses.clone(),
-            _ => Arc::default(),
-        }
+    /// Waits for the lookup to end, and gives the addresses of both families. Only a shortage at the
+    /// gate is an error.
+    pub async fn all(mut self) -> Result<Arc<[IpAddr]>, UpstreamError> {
+        let all = self.0.wait_for(Option::is_some).await.ok().and_then(|all| all.clone());
+        all.unwrap_or_else(|| Ok(Arc::default()))
     }
 }
 
-impl DnsEntry {
-    fn found(Records { mut addresses, ttl }: Records, other: Result<Records, LookupError>) -> Self {
-        let other_ttl = match other {
-            Ok(other) => {
-                addresses.extend(other.addresses);
-                other.ttl
-            }
-            Err(error) if error.is_answer() => ttl,
-            Err(_) => FAILURE_TTL,
-        };
-        let expires = Instant::now() + ttl.min(other_ttl).min(MAX_TTL);
-        Self { addresses: Ok(sorted(addresses)), expires }
-    }
-}
-
-/// A steady order, so that `group_by = "ip"` is not defeated by round-robin answers.
+/// Addresses get a steady order, so that `group_by = "ip"` is not defeated by round-robin answers.
 fn sorted(mut addresses: Vec<IpAddr>) -> Arc<[IpAddr]> {
     addresses.sort_unstable();
     addresses.dedup();
@@ -185,7 +168,7 @@ struct BySize;
 
 impl Weighter<Question, DnsEntry> for BySize {
     fn weight(&self, question: &Question, entry: &DnsEntry) -> u64 {
-        let addresses = entry.addresses.as_deref().map_or(0, size_of_val);
+        let addresses = entry.answer.as_ref().map_or(0, |found| size_of_val(&*found.addresses));
         (ENTRY_BYTES + question.name.len() + addresses) as u64
     }
 }

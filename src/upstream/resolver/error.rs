@@ -1,15 +1,14 @@
 //! Why a name has no addresses.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use nix::errno::Errno;
-
+use crate::upstream::addresses::connect_error;
 use crate::upstream::error::{ErrorKind, UpstreamError};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum LookupError {
-    /// NXDOMAIN.
+pub enum LookupError {
+    /// The name server answered NXDOMAIN.
     #[error("no such name")]
     NoSuchName,
     /// The name exists, but not with a record of the type that was asked for.
@@ -25,13 +24,24 @@ pub(super) enum LookupError {
 }
 
 impl LookupError {
-    pub fn io(server: IpAddr, error: &io::Error) -> Self {
-        match error.raw_os_error().map(Errno::from_raw) {
-            Some(Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS) => {
-                Self::Exhausted(error.to_string())
-            }
-            _ => Self::Server(server, format!("cannot be asked: {error}")),
+    pub fn io(server: SocketAddr, error: &io::Error) -> Self {
+        match connect_error(server, error) {
+            UpstreamError { kind: ErrorKind::Exhausted, cause } => Self::Exhausted(cause),
+            _ => Self::Server(server.ip(), format!("cannot be asked: {error}")),
         }
+    }
+
+    pub fn too_many() -> Self {
+        Self::Exhausted("too many names are being looked up".into())
+    }
+
+    pub fn is_exhausted(&self) -> bool {
+        matches!(self, Self::Exhausted(_))
+    }
+
+    /// Chooses between two failures. A shortage at the gate wins, so that the name is not blamed.
+    pub fn if_exhausted_or(self, other: Self) -> Self {
+        if self.is_exhausted() { self } else { other }
     }
 
     /// Whether this is a name server's answer, as opposed to the lack of one.

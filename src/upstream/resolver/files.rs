@@ -1,26 +1,32 @@
-//! Reading the system's files, and telling cheaply whether they have changed. All of it blocks.
+//! `/etc/resolv.conf` and `/etc/hosts`: reading them as glibc does, and telling cheaply whether they
+//! have changed. Everything that touches the files blocks.
 
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 use std::{env, fs, io};
 
-use super::config::{DNS_PORT, DnsConfig};
-use super::hosts::HostsFile;
+use nix::net::if_::if_nametoindex;
+use resolv_conf::{Config, ScopedIp};
 
+const DNS_PORT: u16 = 53;
 /// Variables that stand for a last line of resolv.conf, as resolv.conf(5) describes.
 const VARIABLES: [(&str, &str); 2] = [("LOCALDOMAIN", "search"), ("RES_OPTIONS", "options")];
 
 pub(super) struct SystemFiles {
     pub resolv_conf: PathBuf,
     pub hosts: PathBuf,
-    /// Of every name server, since resolv.conf cannot name one.
+    /// The port of every name server. resolv.conf cannot name one, and tests need their own.
     pub port: u16,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Stamps([Option<Stamp>; 2]);
 
-/// Differs once a file is written, replaced or mounted over, or a link leads to another.
+/// A file's stamp changes when it is written, replaced or mounted over, or its link is redirected.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Stamp {
     device: u64,
@@ -67,4 +73,89 @@ fn read_or_empty(path: &Path) -> io::Result<Vec<u8>> {
         io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => Ok(Vec::new()),
         _ => Err(error),
     })
+}
+
+/// What resolv.conf says, with glibc's defaults and bounds.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct DnsConfig {
+    /// There is always at least one server.
+    pub servers: Vec<SocketAddr>,
+    /// The search domains, without trailing dots.
+    pub search: Vec<String>,
+    /// How long each server is waited for.
+    pub timeout: Duration,
+    /// How many times the list of servers is gone through.
+    pub attempts: usize,
+    pub rotate: bool,
+    /// A name without a dot is tried under the search domains first: `ndots` is not 0.
+    pub search_first: bool,
+    pub no_tld_query: bool,
+    pub no_aaaa: bool,
+    pub edns: bool,
+    pub tcp_only: bool,
+}
+
+impl DnsConfig {
+    /// Unknown and malformed lines are skipped.
+    pub fn parse(text: &[u8]) -> Self {
+        let (file, _) = Config::parse_with_errors(String::from_utf8_lossy(text).as_bytes());
+        let mut servers: Vec<_> = file.nameservers.iter().map(socket_address).collect();
+        if servers.is_empty() {
+            servers.push((Ipv4Addr::LOCALHOST, DNS_PORT).into());
+        }
+        let mut domains: Vec<_> = file.get_last_search_or_domain().cloned().collect();
+        if file.get_search().is_none() && domains.is_empty() {
+            domains.extend(file.get_system_domain());
+        }
+        let domains = domains.iter().map(|domain| domain.trim_matches('.'));
+        Self {
+            servers,
+            search: domains.filter(|domain| !domain.is_empty()).map(String::from).collect(),
+            timeout: Duration::from_secs(file.timeout.clamp(1, 30).into()),
+            attempts: file.attempts.clamp(1, 5) as usize,
+            rotate: file.rotate,
+            search_first: file.ndots > 0,
+            no_tld_query: file.no_tld_query,
+            no_aaaa: file.no_aaaa,
+            edns: file.edns0,
+            tcp_only: file.use_vc,
+        }
+    }
+}
+
+fn socket_address(server: &ScopedIp) -> SocketAddr {
+    match server {
+        ScopedIp::V6(ip, Some(zone)) => {
+            let index = zone.parse().or_else(|_| if_nametoindex(zone.as_str())).unwrap_or(0);
+            SocketAddrV6::new(*ip, DNS_PORT, 0, index).into()
+        }
+        _ => SocketAddr::new(server.into(), DNS_PORT),
+    }
+}
+
+/// Each name's addresses, in the order of /etc/hosts. hickory's reader is not used, because it drops
+/// names with an underscore and stops at a byte that is not UTF-8.
+#[derive(Default)]
+pub(super) struct HostsFile(HashMap<Box<str>, Arc<[IpAddr]>>);
+
+impl HostsFile {
+    pub fn parse(bytes: &[u8]) -> Self {
+        let text = String::from_utf8_lossy(bytes).to_ascii_lowercase();
+        let mut names = HashMap::<&str, Vec<IpAddr>>::new();
+        for line in text.trim_start_matches('\u{feff}').lines() {
+            let mut words = line.split_once('#').map_or(line, |it| it.0).split_ascii_whitespace();
+            let Some(Ok(address)) = words.next().map(str::parse) else { continue };
+            for name in words {
+                let addresses = names.entry(name.trim_end_matches('.')).or_default();
+                if !addresses.contains(&address) {
+                    addresses.push(address);
+                }
+            }
+        }
+        Self(names.into_iter().map(|(name, addresses)| (name.into(), addresses.into())).collect())
+    }
+
+    pub fn get(&self, name: &str) -> Option<Arc<[IpAddr]>> {
+        self.0.get(name).cloned()
+    }
 }

@@ -1,12 +1,14 @@
-//! From a name to its addresses, as the system's files configure it. `docs/compatibility.md`
-//! compares this with glibc.
+//! From a name to its addresses, as the system's files configure it.
+//!
+//! [`Resolver`] answers from /etc/hosts or from its `cache`. On a miss, `search` decides which names
+//! to try, `servers` asks the name servers in turn, and `exchange` sends each query. When the
+//! system's `files` change, everything starts afresh. `docs/compatibility.md` compares the behaviour
+//! with glibc's.
 
 mod cache;
-mod config;
 mod error;
 mod exchange;
 mod files;
-mod hosts;
 mod search;
 mod servers;
 #[cfg(test)]
@@ -23,24 +25,22 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 
-use self::cache::DnsCache;
+use self::cache::{Answer, DnsCache};
 pub(super) use self::cache::{Found, LateAddresses};
-use self::config::DnsConfig;
 use self::error::LookupError;
-use self::files::{Stamps, SystemFiles};
-use self::hosts::HostsFile;
-pub(super) use self::search::Question;
+use self::files::{DnsConfig, HostsFile, Stamps, SystemFiles};
+pub(super) use self::search::{Question, Search};
 use super::error::UpstreamError;
 
-/// How long a known answer is used without a look at the files.
+/// How long a known answer is used before the files are checked for changes.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a lookup waits for that look, before it goes on with what was read last.
+/// How long a lookup waits for the files to be checked, before it goes on with what was read last.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Resolver {
     files: SystemFiles,
     current: ArcSwap<Checked>,
-    /// Held during a look at the files, so that many lookups share one.
+    /// This lock is held while the files are checked, so that many lookups share one check.
     checking: Arc<Mutex<()>>,
 }
 
@@ -49,7 +49,7 @@ pub(super) struct Resolver {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct NameScope {
     files_version: u64,
-    search: bool,
+    search: Search,
 }
 
 struct Checked {
@@ -60,7 +60,7 @@ struct Checked {
 /// One version of the files, and what has been looked up under it.
 struct System {
     version: u64,
-    /// None until the files have been read.
+    /// `None` until the files have been read.
     stamps: Option<Stamps>,
     hosts: HostsFile,
     dns: Arc<DnsCache>,
@@ -71,9 +71,10 @@ impl Resolver {
         Self::reading(SystemFiles::default())
     }
 
-    /// Starts over, with an empty cache, if the system's files have changed. It blocks.
+    /// Starts over, with an empty cache, if the system's files have changed. This call blocks.
     pub fn refresh(&self) {
-        let (at, stamps) = (Instant::now(), self.files.stamps());
+        let at = Instant::now();
+        let stamps = self.files.stamps();
         let mut system = self.current.load().system.clone();
         if system.stamps != Some(stamps) {
             match self.files.read() {
@@ -97,7 +98,12 @@ impl Resolver {
             None => Box::pin(self.check_and_look_up(question, limit)).await,
         };
         let scope = NameScope { files_version, search: question.search };
-        (found.map_err(|error| error.about(&question.name)), scope)
+        let found = found.map_err(|error| error.about(&question.name));
+        match &found {
+            Ok(found) => tracing::debug!("{} resolves to {:?}", question.name, found.addresses),
+            Err(error) => tracing::debug!("{error}"),
+        }
+        (found, scope)
     }
 
     fn reading(files: SystemFiles) -> Self {
@@ -108,22 +114,28 @@ impl Resolver {
         resolver
     }
 
-    fn recently_known(&self, question: &Question) -> Option<(Result<Found, LookupError>, u64)> {
-        let (Checked { at, system }, now) = (&**self.current.load(), Instant::now());
-        let found = system.known(question, now).filter(|_| now < *at + CHECK_INTERVAL)?;
-        Some((found, system.version))
+    fn recently_known(&self, question: &Question) -> Option<(Answer, u64)> {
+        let checked = self.current.load();
+        let now = Instant::now();
+        if now >= checked.at + CHECK_INTERVAL {
+            return None;
+        }
+        Some((checked.system.known(question, now)?, checked.system.version))
     }
 
     async fn check_and_look_up(
         self: &Arc<Self>,
         question: &Question,
         limit: Duration,
-    ) -> (Result<Found, LookupError>, u64) {
+    ) -> (Answer, u64) {
         let _ = timeout(CHECK_TIMEOUT, self.check_files()).await;
         let system = self.current.load().system.clone();
         let found = match system.known(question, Instant::now()) {
             Some(found) => found,
-            None => system.dns.lookup(question, limit).await,
+            None => {
+                tracing::debug!("asking the name servers for {}", question.name);
+                system.dns.lookup(question, limit).await
+            }
         };
         (found, system.version)
     }
@@ -147,16 +159,20 @@ impl System {
         Arc::new(Self { version, stamps, hosts, dns: Arc::new(DnsCache::new(config)) })
     }
 
-    /// The answer, if it takes no query.
-    fn known(&self, question: &Question, now: Instant) -> Option<Result<Found, LookupError>> {
-        (self.hosts.get(&question.name).map(|addresses| Ok(addresses.into())))
-            .or_else(|| special_use(&question.name))
-            .or_else(|| self.dns.get(question, now))
+    /// Gives the answer if no query is needed for it.
+    fn known(&self, question: &Question, now: Instant) -> Option<Answer> {
+        let name = &question.name;
+        let cached = || {
+            self.dns.get(question, now).inspect(|_| tracing::debug!("{name} is in the DNS cache"))
+        };
+        (self.hosts.get(name).map(|addresses| Ok(addresses.into())))
+            .or_else(|| special_use(name))
+            .or_else(cached)
     }
 }
 
-/// Names that are not for name servers (RFC 6761, RFC 7686).
-fn special_use(name: &str) -> Option<Result<Found, LookupError>> {
+/// Answers for the names that must not be sent to name servers (RFC 6761, RFC 7686).
+fn special_use(name: &str) -> Option<Answer> {
     const LOOPBACK: [IpAddr; 2] =
         [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
     match name.rsplit_once('.')?.1 {

@@ -16,65 +16,71 @@ const SHORT_WAIT: Duration = Duration::from_millis(50);
 const LONG_WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(in crate::upstream) struct Question {
-    /// Lower-case, without a trailing dot.
+pub struct Question {
+    /// The name in lower case, without a trailing dot.
     pub name: Arc<str>,
-    /// Whether search domains may be tried.
-    pub search: bool,
+    pub search: Search,
 }
 
-/// The records of the family that had some first.
-pub(super) struct FirstFamily<'a> {
+/// Whether a name may be tried under the search domains.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Search {
+    #[default]
+    AsWritten,
+    Domains,
+}
+
+/// The records of the address family that answered with addresses first.
+pub(super) struct FirstFamily {
     pub records: Records,
-    pub other: OtherFamily<'a>,
+    pub other: OtherFamily,
 }
 
-pub(super) enum OtherFamily<'a> {
+pub(super) enum OtherFamily {
     Ended(Result<Records, LookupError>),
-    Late(FamilyQuery<'a>),
+    Late(FamilyQuery),
 }
 
-type FamilyQuery<'a> = Pin<Box<dyn Future<Output = Result<Records, LookupError>> + Send + 'a>>;
+type FamilyQuery = Pin<Box<dyn Future<Output = Result<Records, LookupError>> + Send>>;
 
-pub(super) async fn look_up<'a>(
-    servers: &'a NameServers,
+pub(super) async fn look_up(
+    servers: &Arc<NameServers>,
     Question { name, search }: &Question,
     time_limit: TimeLimit,
-) -> Result<FirstFamily<'a>, LookupError> {
-    let config = &servers.config;
-    let domains = if *search { &config.search[..] } else { &[] };
+) -> Result<FirstFamily, LookupError> {
+    let config = servers.config();
+    let domains = if *search == Search::Domains { &config.search[..] } else { &[] };
     let as_written = || both_families(servers, name, time_limit);
     let searched = || under_domains(servers, name, domains, time_limit);
 
     if name.contains('.') || domains.is_empty() {
         return match as_written().await {
             // A search domain's failure says nothing about a name that was meant as written.
-            Err(LookupError::NoSuchName) => searched().await.map_err(|error| match error {
-                LookupError::Exhausted(_) => error,
-                _ => LookupError::NoSuchName,
-            }),
+            Err(LookupError::NoSuchName) => {
+                searched().await.map_err(|error| error.if_exhausted_or(LookupError::NoSuchName))
+            }
             found => found,
         };
     }
     if !config.search_first
-        && let Ok(found) = as_written().await
+        && let ended @ (Ok(_) | Err(LookupError::Exhausted(_))) = as_written().await
     {
-        return Ok(found);
+        return ended;
     }
     match searched().await {
         Err(error) if config.search_first && !config.no_tld_query => {
-            as_written().await.map_err(|_| error)
+            as_written().await.map_err(|last| last.if_exhausted_or(error))
         }
         found => found,
     }
 }
 
-async fn under_domains<'a>(
-    servers: &'a NameServers,
+async fn under_domains(
+    servers: &Arc<NameServers>,
     name: &str,
     domains: &[String],
     time_limit: TimeLimit,
-) -> Result<FirstFamily<'a>, LookupError> {
+) -> Result<FirstFamily, LookupError> {
     let mut failure = LookupError::NoSuchName;
     for domain in domains {
         match both_families(servers, &format!("{name}.{domain}"), time_limit).await {
@@ -86,19 +92,21 @@ async fn under_domains<'a>(
     Err(failure)
 }
 
-async fn both_families<'a>(
-    servers: &'a NameServers,
+async fn both_families(
+    servers: &Arc<NameServers>,
     name: &str,
     time_limit: TimeLimit,
-) -> Result<FirstFamily<'a>, LookupError> {
-    // As bytes, since hickory refuses text with an underscore or hyphen in some places.
+) -> Result<FirstFamily, LookupError> {
+    // The labels are given as bytes, since hickory refuses text with an underscore or hyphen in some places.
     let labels = name.split('.').map(str::as_bytes);
     let name = Name::from_labels(labels).map_err(|_| LookupError::NoSuchName)?;
-    let mut v4: FamilyQuery = Box::pin(servers.addresses(name.clone(), RecordType::A, time_limit));
-    if servers.config.no_aaaa {
+    let mut v4: FamilyQuery =
+        Box::pin(servers.clone().addresses(name.clone(), RecordType::A, time_limit));
+    if servers.config().no_aaaa {
         return Ok(FirstFamily::after(LookupError::NoAddress, v4.await?));
     }
-    let mut v6: FamilyQuery = Box::pin(servers.addresses(name, RecordType::AAAA, time_limit));
+    let mut v6: FamilyQuery =
+        Box::pin(servers.clone().addresses(name, RecordType::AAAA, time_limit));
 
     // Some servers mishandle AAAA queries (RFC 4074), so of two failures A's is the one to believe.
     tokio::select! {
@@ -125,15 +133,15 @@ async fn both_families<'a>(
 }
 
 fn combine(v4: LookupError, v6: LookupError) -> LookupError {
-    if v4 == LookupError::NoAddress && !v6.is_answer() { v6 } else { v4 }
+    if v4 == LookupError::NoAddress && !v6.is_answer() { v6 } else { v6.if_exhausted_or(v4) }
 }
 
-impl<'a> FirstFamily<'a> {
+impl FirstFamily {
     fn after(other: LookupError, records: Records) -> Self {
         Self { records, other: OtherFamily::Ended(Err(other)) }
     }
 
-    async fn awaiting(records: Records, mut other: FamilyQuery<'a>, wait: Duration) -> Self {
+    async fn awaiting(records: Records, mut other: FamilyQuery, wait: Duration) -> Self {
         let other = match timeout(wait, &mut other).await {
             Ok(ended) => OtherFamily::Ended(ended),
             Err(_) => OtherFamily::Late(other),

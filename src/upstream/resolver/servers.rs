@@ -1,6 +1,7 @@
 //! One name's records of one type, from the name servers in their order.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -10,9 +11,9 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::config::DnsConfig;
 use super::error::LookupError;
-use super::exchange::DnsExchange;
+use super::exchange::Sockets;
+use super::files::DnsConfig;
 
 /// How long a server counts as down after it was silent and a later one answered.
 const DOWN_FOR: Duration = Duration::from_secs(60);
@@ -22,14 +23,14 @@ const DOWN_TIMEOUT: Duration = Duration::from_millis(250);
 const MAX_ALIASES: usize = 8;
 
 pub(super) struct NameServers {
-    pub config: DnsConfig,
+    config: DnsConfig,
     servers: Vec<Server>,
-    /// For `options rotate`.
+    /// Counts queries, for `options rotate`.
     queries: AtomicUsize,
 }
 
 pub(super) struct Records {
-    /// Never empty.
+    /// There is always at least one address.
     pub addresses: Vec<IpAddr>,
     pub ttl: Duration,
 }
@@ -42,7 +43,8 @@ pub(super) struct TimeLimit {
 }
 
 struct Server {
-    address: SocketAddr,
+    ip: IpAddr,
+    sockets: Arc<Sockets>,
     health: Mutex<ServerHealth>,
 }
 
@@ -54,13 +56,21 @@ struct ServerHealth {
 
 impl NameServers {
     pub fn new(config: DnsConfig) -> Self {
-        let server = |&address| Server { address, health: Mutex::default() };
+        let server = |&address: &SocketAddr| Server {
+            ip: address.ip(),
+            sockets: Arc::new(Sockets::new(address, &config)),
+            health: Mutex::default(),
+        };
         Self { servers: config.servers.iter().map(server).collect(), config, queries: 0.into() }
+    }
+
+    pub fn config(&self) -> &DnsConfig {
+        &self.config
     }
 
     /// The addresses of `name`, or of the name that it is an alias for.
     pub async fn addresses(
-        &self,
+        self: Arc<Self>,
         mut name: Name,
         family: RecordType,
         time_limit: TimeLimit,
@@ -69,7 +79,14 @@ impl NameServers {
         for _ in 0..MAX_ALIASES {
             let asking = self.ask(Query::query(name, family), time_limit);
             let response = timeout_at(time_limit.start + time_limit.total, asking).await;
-            let response = response.map_err(|_| LookupError::Timeout)??;
+            let was_full = |server: &Server| server.sockets.was_full_since(time_limit.start);
+            let response = match response.unwrap_or(Err(LookupError::Timeout)) {
+                // The time may have gone in waiting for a connection, and not for the server.
+                Err(LookupError::Timeout) if self.servers.iter().any(was_full) => {
+                    return Err(LookupError::too_many());
+                }
+                response => response?,
+            };
             if response.response_code == ResponseCode::NXDomain {
                 return Err(LookupError::NoSuchName);
             }
@@ -85,27 +102,30 @@ impl NameServers {
     }
 
     /// Goes on to the next server when one fails or has had its time. A late answer still counts.
+    /// A shortage at the gate ends the query, so that no other failure can hide it.
     async fn ask(&self, query: Query, time_limit: TimeLimit) -> Result<Message, LookupError> {
-        let (count, started) = (self.servers.len(), Instant::now());
+        let count = self.servers.len();
+        let started = Instant::now();
         let first = if self.config.rotate { self.queries.fetch_add(1, Relaxed) % count } else { 0 };
         let server_at = |turn: usize| &self.servers[(first + turn) % count];
         // Every server gets its turn within the time limit.
         let full_wait = self.config.timeout.min(time_limit.total / count as u32);
-        let (mut exchanges, mut silent) = (JoinSet::new(), Vec::<&Server>::new());
+        let mut exchanges = JoinSet::new();
+        let mut silent = Vec::<&Server>::new();
         let mut failure = LookupError::Timeout;
 
         for turn in 0..count * self.config.attempts {
             let server = server_at(turn);
-            let exchange = DnsExchange::new(server.address, query.clone(), &self.config);
-            exchanges.spawn(async move { (turn, exchange.response().await) });
+            let (sockets, query) = (server.sockets.clone(), query.clone());
+            exchanges.spawn(async move { (turn, sockets.exchange(query).await) });
             let is_hurried = turn + 1 < count && server.is_down();
             let wait = if is_hurried { DOWN_TIMEOUT.min(full_wait) } else { full_wait };
 
             let answer = async {
                 while let Some(Ok((ended, response))) = exchanges.join_next().await {
-                    match server_at(ended).accept(response) {
-                        Ok(response) => return Some(response),
-                        Err(error) => failure = error,
+                    match response.and_then(|response| server_at(ended).accept(response)) {
+                        Err(error) if !error.is_exhausted() => failure = error,
+                        answer => return Some(answer),
                     }
                     if ended == turn {
                         break;
@@ -114,7 +134,8 @@ impl NameServers {
                 None
             };
             match timeout(wait, answer).await {
-                Ok(Some(response)) => {
+                Ok(Some(answer)) => {
+                    let response = answer?;
                     silent.iter().for_each(|server| server.mark_down_if_silent_since(started));
                     return Ok(response);
                 }
@@ -128,19 +149,17 @@ impl NameServers {
 
 impl Server {
     /// Fails if another server should be asked.
-    fn accept(&self, response: std::io::Result<Message>) -> Result<Message, LookupError> {
-        let ip = self.address.ip();
-        let response = response.map_err(|error| LookupError::io(ip, &error))?;
+    fn accept(&self, response: Message) -> Result<Message, LookupError> {
         *self.health.lock() =
             ServerHealth { last_response: Some(Instant::now()), down_until: None };
         let is_referral = response.answers.is_empty()
             && !(response.authoritative || response.recursion_available || has_soa(&response));
         match response.response_code {
             ResponseCode::NoError if is_referral => {
-                Err(LookupError::Server(ip, "does not offer recursion".into()))
+                Err(LookupError::Server(self.ip, "does not offer recursion".into()))
             }
             ResponseCode::NoError | ResponseCode::NXDomain => Ok(response),
-            code => Err(LookupError::Server(ip, format!("answered \"{code}\""))),
+            code => Err(LookupError::Server(self.ip, format!("answered \"{code}\""))),
         }
     }
 
@@ -148,7 +167,7 @@ impl Server {
         self.health.lock().down_until > Some(Instant::now())
     }
 
-    /// One that answers other queries is only stuck on this one.
+    /// A server that has answered other queries meanwhile is not down, only stuck on this name.
     fn mark_down_if_silent_since(&self, since: Instant) {
         let mut health = self.health.lock();
         if health.last_response < Some(since) {
@@ -157,8 +176,8 @@ impl Server {
     }
 }
 
-/// The end of a chain of aliases that the server did not follow. An SOA record says that it did,
-/// and found nothing (RFC 2308, section 2.2).
+/// The end of a chain of aliases that the server did not follow. An SOA record says that the
+/// server did follow it, and found nothing (RFC 2308, section 2.2).
 fn unresolved_alias(response: &Message) -> Option<Name> {
     let target = |record: &Record| match &record.data {
         RData::CNAME(alias) => Some(alias.0.clone()),

@@ -1,5 +1,6 @@
 //! A name server for tests, over UDP and TCP. `tests/it` uses it too.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,22 +15,23 @@ use tokio::time::sleep;
 
 pub const TTL: u32 = 600;
 
-/// It serves until the test's runtime ends.
+/// A server runs until the test's runtime ends.
 #[derive(Clone)]
 pub struct NameServer {
     zone: Arc<Zone>,
     queries: Arc<Mutex<Vec<(u16, String, RecordType)>>>,
+    udp_clients: Arc<Mutex<HashSet<SocketAddr>>>,
 }
 
 type Zone = dyn Fn(&str, RecordType) -> Reply + Send + Sync;
 
 #[derive(Clone)]
 pub enum Reply {
-    /// Those of these addresses that are of the family asked for.
+    /// Of these addresses, the server gives those of the family that was asked for.
     Addresses(&'static str),
     /// An alias, and the addresses of its target.
     Alias(&'static str, &'static str),
-    /// Over UDP, it is cut off in the middle of a record.
+    /// Addresses whose response, over UDP, is cut off in the middle of a record.
     Long(&'static str),
     NoSuchName,
     Code(ResponseCode),
@@ -42,21 +44,28 @@ impl NameServer {
         address: SocketAddr,
         zone: impl Fn(&str, RecordType) -> Reply + Send + Sync + 'static,
     ) -> Self {
-        let server = Self { zone: Arc::new(zone), queries: Arc::default() };
+        let server =
+            Self { zone: Arc::new(zone), queries: Arc::default(), udp_clients: Arc::default() };
         tokio::spawn(server.clone().serve_udp(UdpSocket::bind(address).await.unwrap().into()));
         tokio::spawn(server.clone().serve_tcp(TcpListener::bind(address).await.unwrap()));
         server
     }
 
-    /// The name of each A query so far. One that was sent again counts once.
+    /// The name of each A query so far. A query that was sent again counts once.
     pub fn asked(&self) -> Vec<String> {
         let queries = self.queries.lock();
         queries.iter().filter(|it| it.2 == RecordType::A).map(|it| it.1.clone()).collect()
     }
 
+    /// From how many different ports datagrams have come.
+    pub fn client_ports(&self) -> usize {
+        self.udp_clients.lock().len()
+    }
+
     async fn serve_udp(self, socket: Arc<UdpSocket>) {
         let mut buffer = [0; 512];
         while let Ok((length, client)) = socket.recv_from(&mut buffer).await {
+            self.udp_clients.lock().insert(client);
             let (server, socket, query) = (self.clone(), socket.clone(), buffer[..length].to_vec());
             tokio::spawn(async move {
                 if let Some(response) = server.respond(&query, true).await {

@@ -7,6 +7,7 @@ use hickory_proto::rr::RecordType::{self, A, AAAA};
 use tempfile::TempDir;
 use tokio::task::JoinSet;
 
+use super::exchange::MAX_SOCKETS;
 use super::test_server::Reply::{self, *};
 use super::test_server::{NameServer, TTL};
 use super::*;
@@ -26,7 +27,7 @@ struct Machine {
 }
 
 impl Machine {
-    /// Its name servers are numbered from 1. Unless `settings` say so, none of them times out.
+    /// The name servers are numbered from 1. Unless `settings` say so, none of them times out.
     fn new(servers: u8, settings: &str) -> Self {
         static NETWORKS: AtomicU8 = AtomicU8::new(0);
         let etc = TempDir::new().unwrap();
@@ -63,7 +64,7 @@ impl Machine {
     }
 
     async fn find(&self, name: &str) -> Result<Found, UpstreamError> {
-        let search = !name.ends_with('.');
+        let search = if name.ends_with('.') { Search::AsWritten } else { Search::Domains };
         let question = Question { name: name.trim_end_matches('.').into(), search };
         self.resolver.lookup(&question, Duration::from_secs(600)).await.0
     }
@@ -71,7 +72,7 @@ impl Machine {
     /// The addresses of both families, or the cause.
     async fn resolve(&self, name: &str) -> String {
         match self.find(name).await {
-            Ok(Found { late: Some(late), .. }) => listed(&late.all().await),
+            Ok(Found { late: Some(late), .. }) => listed(&late.all().await.unwrap()),
             Ok(found) => listed(&found.addresses),
             Err(error) => error.cause.split_once(": ").unwrap().1.into(),
         }
@@ -246,7 +247,7 @@ async fn late_addresses_are_dialled_if_the_guard_lets_them() {
     let port = site.local_addr().unwrap().port();
     let addresses = SiteAddresses::of(machine.find("a.test").await.unwrap(), port);
     assert!(addresses.connect(|_| true).await.is_ok());
-    let was_in_time = addresses.known.len() == 2;
+    let was_in_time = addresses.known().len() == 2;
     assert_eq!(addresses.connect(|_| false).await.is_ok(), was_in_time);
 }
 
@@ -275,7 +276,7 @@ async fn many_requests_share_one_lookup_until_its_ttl_ends() {
     assert_eq!(machine.resolve("a.test").await, "192.0.2.1");
     assert_eq!(server.asked().len(), 1);
 
-    let question = Question { name: "a.test".into(), search: true };
+    let question = Question { name: "a.test".into(), search: Search::Domains };
     let expired = Instant::now() + Duration::from_secs(TTL.into());
     assert!(machine.resolver.current.load().system.known(&question, expired).is_none());
 }
@@ -284,13 +285,50 @@ async fn many_requests_share_one_lookup_until_its_ttl_ends() {
 async fn a_failure_is_remembered_briefly() {
     let machine = Machine::new(1, "options timeout:1 attempts:1");
     machine.serve(1, |_, _| Silence).await;
-    let (question, before) = (Question { name: "a.test".into(), search: true }, Instant::now());
+    let (question, before) =
+        (Question { name: "a.test".into(), search: Search::Domains }, Instant::now());
     assert_eq!(machine.resolve("a.test").await, SILENT);
 
     let system = machine.resolver.current.load().system.clone();
     let remembered = system.known(&question, before + Duration::from_secs(2));
     assert_eq!(remembered.unwrap().err(), Some(LookupError::Timeout));
     assert!(system.known(&question, Instant::now() + Duration::from_secs(10)).is_none());
+}
+
+#[tokio::test]
+async fn dead_names_share_sockets_and_a_healthy_name_is_answered_among_them() {
+    const DEAD: usize = 3 * MAX_SOCKETS;
+    let machine = Arc::new(Machine::new(1, "options no-aaaa"));
+    let server = machine.serve(1, |name, _| match name {
+        "a.test" => ONE,
+        "b.test" => Long("192.0.2.2"),
+        _ => Silence,
+    });
+    let server = server.await;
+    let resolve =
+        |machine: Arc<Machine>, n| async move { machine.resolve(&format!("{n}.dead")).await };
+    let _dead: JoinSet<_> = (0..DEAD).map(|n| resolve(machine.clone(), n)).collect();
+    while server.asked().len() < DEAD {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    let answers = tokio::join!(machine.resolve("a.test"), machine.resolve("b.test"));
+    assert_eq!(answers, ("192.0.2.1".into(), "192.0.2.2".into()));
+    assert_eq!(server.client_ports(), MAX_SOCKETS);
+}
+
+#[tokio::test]
+async fn over_tcp_a_stalled_query_yields_its_connection_and_its_name_is_not_blamed() {
+    let machine = Arc::new(Machine::new(1, "options no-aaaa use-vc"));
+    let zone = |name: &str, _| if name == "a.test" { ONE } else { After(600_000, &ONE) };
+    let server = machine.serve(1, zone).await;
+    let find = |machine: Arc<Machine>, n| async move { machine.find(&format!("{n}.dead")).await };
+    let mut dead: JoinSet<_> = (0..MAX_SOCKETS).map(|n| find(machine.clone(), n)).collect();
+    while server.asked().len() < MAX_SOCKETS {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    assert_eq!(machine.resolve("a.test").await, "192.0.2.1");
+    let yielded = timeout(Duration::from_secs(20), dead.join_next()).await.unwrap();
+    assert_eq!(yielded.unwrap().unwrap().unwrap_err().kind, ErrorKind::Exhausted);
 }
 
 #[tokio::test]
