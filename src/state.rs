@@ -32,9 +32,16 @@ pub struct Error {
 /// Makes the directory if need be, and checks that it can be written. An existing directory keeps
 /// its permissions.
 pub fn prepare(dir: &Path) -> Result<(), Error> {
-    make(dir)
-        .and_then(|()| Ok(access(dir, AccessFlags::W_OK | AccessFlags::X_OK)?))
-        .map_err(|cause| Error { dir: dir.into(), cause })
+    let make = || {
+        if !dir.exists() {
+            DirBuilder::new().recursive(true).mode(DIRECTORY_MODE).create(dir)?;
+            take_dir(dir, DIRECTORY_MODE)?;
+        } else if !dir.is_dir() {
+            return Err(io::ErrorKind::NotADirectory.into());
+        }
+        Ok(access(dir, AccessFlags::W_OK | AccessFlags::X_OK)?)
+    };
+    make().map_err(|cause| Error { dir: dir.into(), cause })
 }
 
 /// Keeps other processes from making or moving files in `dir` until the result is dropped.
@@ -107,17 +114,6 @@ fn give_to_directory_owner(file: &File, path: &Path) {
         // Root in a container may lack the right to change owners, but can still use the file.
         let _ = fchown(file, Some(dir.uid()), Some(dir.gid()));
     }
-}
-
-fn make(dir: &Path) -> io::Result<()> {
-    if dir.is_dir() {
-        return Ok(());
-    }
-    if dir.exists() {
-        return Err(io::ErrorKind::NotADirectory.into());
-    }
-    DirBuilder::new().recursive(true).mode(DIRECTORY_MODE).create(dir)?;
-    take_dir(dir, DIRECTORY_MODE).map(drop)
 }
 
 /// Gives a directory its owner and its mode.

@@ -19,7 +19,7 @@ mod site;
 mod status;
 mod table;
 
-use std::io;
+use std::io::{self, ErrorKind::BrokenPipe};
 use std::iter::successors;
 use std::process::ExitCode;
 
@@ -94,7 +94,9 @@ pub fn main() -> ExitCode {
     match Cli::parse_with_set_args().run() {
         Ok(code) => code,
         // The reader of the output has all that it wants, as in `crawlgate audit log | head`.
-        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
         Err(error) => {
             say(format_args!("{error:#}"));
             ExitCode::from(FAILED)
@@ -161,9 +163,4 @@ impl Command {
 fn log_level() -> impl TypedValueParser<Value = LevelFilter> {
     PossibleValuesParser::new(["off", "error", "warn", "info", "debug", "trace"])
         .try_map(|level| level.parse::<LevelFilter>())
-}
-
-fn is_broken_pipe(error: &anyhow::Error) -> bool {
-    let cause = error.downcast_ref::<io::Error>();
-    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
 }

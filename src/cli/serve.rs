@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::args::GlobalArgs;
 use super::env;
 use crate::config::Settings;
-use crate::daemon::{self, BackgroundStderr, Daemon, Listener, Role, Stderr, systemd};
+use crate::daemon::{self, BackgroundStderr, Daemon, Listener, Role, Stderr};
 use crate::gate::ListenerKind;
 use crate::run::{GateInfo, Trust, Variables};
 
@@ -29,9 +29,16 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let settings = args.settings(global)?;
     let listeners = Listener::all(&settings)?;
     let _stderr = BackgroundStderr::start()?;
-    systemd::warn_of_unused_addresses(&settings, &listeners);
     let reachable = listeners.iter().filter(|it| !it.isolated);
     let addresses: Vec<_> = reachable.map(|it| (it.address, it.kind)).collect();
+    for address in settings.listen.iter().filter(|address| address.port() != 0) {
+        if !addresses.iter().any(|(bound, _)| bound == address) {
+            tracing::warn!(
+                "not listening on {address}, since systemd supplies the sockets; \
+                 make `listen` agree with ListenStream= in crawlgate.socket"
+            );
+        }
+    }
     let state_dir = settings.state_dir.clone();
     daemon::runtime()?.block_on(async {
         // Signals are caught before anybody is told that the gate is ready, and so may send one.

@@ -13,7 +13,7 @@ mod overrides;
 mod process;
 mod reload;
 mod stderr;
-pub mod systemd;
+mod systemd;
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -24,9 +24,7 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, spawn_blocking};
-use tokio::time::interval;
 
-use self::control::ControlServer;
 pub use self::control::{ControlClient, GateKind};
 pub use self::listener::{Listener, bind};
 pub use self::logging::{LogFilter, log_to_stderr};
@@ -51,8 +49,8 @@ pub struct Daemon {
     proxy: Arc<Proxy>,
     sources: Arc<Sources>,
     reloader: Arc<Reloader>,
-    maintenance: JoinSet<()>,
-    control: Option<ControlServer>,
+    /// The periodic tasks, and the task that answers on the control socket.
+    tasks: JoinSet<()>,
     _admin: Option<Admin>,
 }
 
@@ -139,16 +137,15 @@ impl Daemon {
         });
         let admin = admin.map(|(socket, activity)| Admin::serve(socket, sources.clone(), activity));
         let _admin = admin.transpose().context("cannot serve admin.listen")?;
-        let maintenance = maintenance::start(&sources, &reloader, &overrides);
-        let control =
-            ControlServer::start(&settings.state_dir, sources.clone(), overrides, commands);
-        if let Err(error) = &control {
-            tracing::warn!(
+        let mut tasks = maintenance::start(&sources, &reloader, &overrides);
+        match control::listen(&settings.state_dir, sources.clone(), overrides, commands) {
+            Ok(task) => drop(tasks.spawn(task)),
+            Err(error) => tracing::warn!(
                 "`status`, `reload` and `check --live` cannot reach this gate, for want of a socket in {}: {error}",
                 settings.state_dir.display()
-            );
+            ),
         }
-        Ok(Self { proxy, sources, reloader, maintenance, control: control.ok(), _admin })
+        Ok(Self { proxy, sources, reloader, tasks, _admin })
     }
 
     pub fn proxy(&self) -> &Proxy {
@@ -182,17 +179,10 @@ impl Daemon {
                 }
             }
         };
-        let feed_watchdog = async {
-            let mut due = interval(systemd::watchdog_interval());
-            loop {
-                due.tick().await;
-                systemd::alive(&self.status());
-            }
-        };
         tokio::select! {
             biased;
             () = obey => systemd::stopping(),
-            never = feed_watchdog => never,
+            () = systemd::feed_watchdog(|| self.status()) => {}
         }
     }
 
@@ -203,8 +193,7 @@ impl Daemon {
         self.sources.draining.store(true, Relaxed);
         pacer.close();
         self.proxy.drain(settings.limits.drain_timeout).await;
-        drop(self.control);
-        self.maintenance.shutdown().await;
+        self.tasks.shutdown().await;
         if let Err(error) = pacer.save().await {
             tracing::warn!("the pace of recent hosts is not saved: {error}");
         }

@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use sd_notify::NotifyState;
-
-use super::listener::Listener;
-use crate::config::Settings;
+use tokio::time::interval;
 
 const STATUS_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -22,24 +20,13 @@ pub fn stopping() {
     notify(&[NotifyState::Stopping, NotifyState::Status("Draining")]);
 }
 
-/// How often [`alive`] is due.
-pub fn watchdog_interval() -> Duration {
-    sd_notify::watchdog_enabled().map_or(STATUS_INTERVAL, |limit| (limit / 3).min(STATUS_INTERVAL))
-}
-
-pub fn alive(status: &str) {
-    notify(&[NotifyState::Watchdog, NotifyState::Status(status)]);
-}
-
-/// Warns that inherited sockets take the place of `listen`, for an operator who has just edited it.
-pub fn warn_of_unused_addresses(settings: &Settings, listeners: &[Listener]) {
-    for &address in settings.listen.iter().filter(|address| address.port() != 0) {
-        if !listeners.iter().any(|listener| listener.address == address && !listener.isolated) {
-            tracing::warn!(
-                "not listening on {address}, since systemd supplies the sockets; \
-                 make `listen` agree with ListenStream= in crawlgate.socket"
-            );
-        }
+/// Tells the watchdog that the gate is alive, and refreshes the status. Never returns.
+pub async fn feed_watchdog(status: impl Fn() -> String) {
+    let limit = sd_notify::watchdog_enabled();
+    let mut due = interval(limit.map_or(STATUS_INTERVAL, |it| (it / 3).min(STATUS_INTERVAL)));
+    loop {
+        due.tick().await;
+        notify(&[NotifyState::Watchdog, NotifyState::Status(&status())]);
     }
 }
 

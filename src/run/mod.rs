@@ -9,7 +9,6 @@ mod child;
 mod counts;
 mod discovery;
 mod folder;
-mod git;
 pub mod isolate;
 mod java;
 pub mod shell;

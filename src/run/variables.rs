@@ -10,7 +10,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use super::trust::{BUNDLE_VARIABLES, Trust};
-use super::{git, java, shell};
+use super::{java, shell};
 use crate::config::Secret;
 
 /// curl and wget read the lower case, while Go prefers the upper.
@@ -64,7 +64,7 @@ impl Variables {
             ("JAVA_TOOL_OPTIONS".into(), java),
             ("CRAWLGATE_CHROMIUM_FLAGS".into(), chromium.into()),
         ]);
-        variables.set.extend(git::variables(&proxy.expose()));
+        variables.set.extend(git_variables(&proxy.expose()));
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         variables.unset.extend(inherited.filter(|name| overrides_proxy(name)));
         Ok(variables)
@@ -119,6 +119,29 @@ impl From<SocketAddr> for ProxyUrl {
     fn from(address: SocketAddr) -> Self {
         Self { address, credentials: None }
     }
+}
+
+/// Overrides git's `http.proxy`, which git prefers to the proxy variables. Other git settings in
+/// the environment are kept.
+fn git_variables(proxy: &str) -> [(String, OsString); 4] {
+    const PROXY_KEY: &str = "http.proxy";
+    let count = env::var("GIT_CONFIG_COUNT").ok().and_then(|it| it.parse::<u16>().ok());
+    let count = u32::from(count.unwrap_or_default());
+    let key = |index| format!("GIT_CONFIG_KEY_{index}");
+    let is_proxy = |&index: &u32| {
+        env::var_os(key(index)).is_some_and(|name| name.eq_ignore_ascii_case(PROXY_KEY))
+    };
+    // git uses a key's last value, so the last one is replaced.
+    let index = (0..count).rfind(is_proxy).unwrap_or(count);
+    // git decodes the password, and libcurl then decodes it again.
+    let proxy = proxy.replace("%25", "%2525");
+    [
+        ("GIT_CONFIG_COUNT".into(), count.max(index + 1).to_string().into()),
+        (key(index), PROXY_KEY.into()),
+        (format!("GIT_CONFIG_VALUE_{index}"), proxy.into()),
+        // Otherwise git first asks without its credentials, and may pass for another client.
+        ("GIT_HTTP_PROXY_AUTHMETHOD".into(), "basic".into()),
+    ]
 }
 
 /// Python reads the usual names in any mix of cases, and Chromium puts `auto_proxy` before them.

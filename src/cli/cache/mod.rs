@@ -1,10 +1,11 @@
 //! `crawlgate cache`: the robots.txt store, read and cleared beside running gates.
 
 mod manifest;
-mod origins;
 
 use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::Path;
 use std::process::ExitCode;
+use std::str::FromStr;
 use std::thread;
 use std::time::Duration;
 
@@ -12,13 +13,14 @@ use anyhow::Context;
 use clap::Subcommand;
 
 use self::manifest::ManifestEntry;
-use self::origins::{Origins, Selection};
 use super::args::GlobalArgs;
 use super::output::{NEGATIVE, say, write_json_line};
 use crate::config::Settings;
+use crate::digest::Sha256;
 use crate::fleet::Fleet;
 use crate::robots::{self, Robots};
 use crate::store::{self, CLEAR_POLL, Listing, Reader};
+use crate::target::{Host, Origin, Scheme, TargetError, split_authority};
 use crate::text::printable;
 
 /// Long enough for every running gate to begin and finish a poll for clears.
@@ -45,6 +47,20 @@ pub enum Command {
         #[arg(value_name = "ORIGIN")]
         origins: Option<Origins>,
     },
+}
+
+#[derive(Clone)]
+pub enum Selection {
+    Origins(Origins),
+    File(Sha256),
+}
+
+/// The origins that the user means: a URL's, or all of a host's.
+#[derive(Clone)]
+pub struct Origins {
+    scheme: Option<Scheme>,
+    host: Host,
+    port: Option<u16>,
 }
 
 pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
@@ -150,4 +166,57 @@ fn write_numbered(out: &mut impl Write, file: &[u8]) -> io::Result<()> {
 fn not_found(message: &str) -> ExitCode {
     say(message);
     ExitCode::from(NEGATIVE)
+}
+
+impl Origins {
+    fn listings(&self, reader: &Reader) -> Result<Vec<Listing>, store::Error> {
+        let mut listings = reader.listings_of(&self.host)?;
+        listings.retain(|listing| self.includes(&listing.origin));
+        Ok(listings)
+    }
+
+    /// The matching origins in the store, and the likely ones whose first fetch may be in flight.
+    fn resolve(&self, dir: &Path) -> Result<Vec<Origin>, store::Error> {
+        let mut origins: Vec<_> = match Reader::open(dir) {
+            Err(store::Error::Absent(_)) => Vec::new(),
+            reader => self.listings(&reader?)?.into_iter().map(|listing| listing.origin).collect(),
+        };
+        for scheme in [Scheme::Http, Scheme::Https] {
+            let port = self.port.unwrap_or(scheme.default_port());
+            let likely = Origin::new(scheme, self.host.clone(), port);
+            if self.includes(&likely) && !origins.contains(&likely) {
+                origins.push(likely);
+            }
+        }
+        Ok(origins)
+    }
+
+    fn includes(&self, origin: &Origin) -> bool {
+        self.scheme.is_none_or(|scheme| scheme == origin.scheme)
+            && self.port.is_none_or(|port| port == origin.port)
+    }
+}
+
+impl FromStr for Origins {
+    type Err = TargetError;
+
+    fn from_str(text: &str) -> Result<Self, TargetError> {
+        let (start, rest) = text.split_at(text.find(['/', '?', '#']).unwrap_or(text.len()));
+        if start.ends_with(':') && rest.starts_with("//") {
+            let Origin { scheme, host, port, .. } = text.parse()?;
+            return Ok(Self { scheme: Some(scheme), host, port: Some(port) });
+        }
+        let (host, port) =
+            start.parse().map(|host| (host, None)).or_else(|_| split_authority(start))?;
+        Ok(Self { scheme: None, host, port })
+    }
+}
+
+impl FromStr for Selection {
+    type Err = TargetError;
+
+    /// A hash cannot be mistaken for a host name, since it is one character too long for a label.
+    fn from_str(text: &str) -> Result<Self, TargetError> {
+        text.parse().map(Self::File).or_else(|_| text.parse().map(Self::Origins))
+    }
 }

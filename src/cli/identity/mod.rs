@@ -1,19 +1,18 @@
 //! `crawlgate identity`: the key that signs requests, and what sites need to verify them. `publish`
-//! signs a directory of the keys, and writes it to a [`folder`] with a [`page`] for site owners.
+//! signs a directory of the keys, and writes it to a folder with a [`page`] for site owners.
 
-mod folder;
 mod page;
 
 use std::collections::{BTreeSet, HashSet};
+use std::fs;
 use std::io::{self, Write};
 use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::Subcommand;
 use jiff::{SignedDuration, Timestamp};
 
-use self::folder::{HEADERS_FILE, NGINX_FILE};
 use super::args::GlobalArgs;
 use super::output::warn;
 use crate::config::Settings;
@@ -21,7 +20,13 @@ use crate::identity::{Directory, Key};
 use crate::policy::client::Client;
 use crate::policy::identity::DIRECTORY_PATH;
 use crate::target::Origin;
+use crate::{state, text};
 
+const NGINX_FILE: &str = "nginx.conf";
+const HEADERS_FILE: &str = "_headers";
+const PAGE_FILE: &str = "index.html";
+/// Marks each file that has room for a comment. A file without the mark is the operator's own.
+const MARK: &str = "Written by crawlgate identity publish";
 /// How long the key directory's signature is valid.
 const LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 
@@ -46,11 +51,11 @@ pub enum Command {
 
 pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Keygen { file } => keygen(&path::absolute(file)?)?,
+        Command::Keygen { file } => keygen(&path::absolute(file)?),
         Command::Publish { dir, client } => {
-            publish(&path::absolute(dir)?, client.as_deref(), global)?
+            publish(&path::absolute(dir)?, client.as_deref(), global)
         }
-    }
+    }?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -89,7 +94,7 @@ fn publish(dir: &Path, client: Option<&str>, global: &GlobalArgs) -> anyhow::Res
     let now = Timestamp::now();
     let expires = now + LIFETIME;
     let directory = Directory::new(origin, &keys, now, expires)?;
-    folder::write(dir, &directory, &page::render(&settings, origin, described, &keys)?)?;
+    write_folder(dir, &directory, &page::render(&settings, origin, described, &keys)?)?;
     print_next_steps(dir, origin, &keys, expires)?;
     warn_of_gaps(&settings, origin, described);
     Ok(())
@@ -108,6 +113,53 @@ fn read_keys(clients: &[&Client]) -> anyhow::Result<Vec<Key>> {
     let mut seen = HashSet::new();
     keys.retain(|key| seen.insert(key.id().to_owned()));
     Ok(keys)
+}
+
+/// Writes the files, and refuses to replace any that are not from an earlier publication.
+fn write_folder(dir: &Path, directory: &Directory, page: &str) -> anyhow::Result<()> {
+    let keys_file = DIRECTORY_PATH.trim_start_matches('/');
+    let files = [
+        (NGINX_FILE, &*nginx_snippet(directory)),
+        (HEADERS_FILE, &*headers_file(directory)),
+        (PAGE_FILE, page),
+        (keys_file, &*directory.body),
+    ];
+    let is_marked = |name| fs::read(dir.join(name)).is_ok_and(|it| text::lossy(&it).contains(MARK));
+    for (name, _) in files {
+        let is_ours = is_marked(if name == keys_file { NGINX_FILE } else { name });
+        ensure!(
+            is_ours || !dir.join(name).exists(),
+            "{} is not from an earlier `identity publish`; publish to an empty folder, and copy \
+             what you need",
+            dir.join(name).display()
+        );
+    }
+    for (name, content) in files {
+        let path = dir.join(name);
+        (path.parent().map_or(Ok(()), fs::create_dir_all))
+            .and_then(|()| state::replace(&path, content.as_bytes(), state::PUBLIC))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
+}
+
+fn nginx_snippet(Directory { headers, .. }: &Directory) -> String {
+    let lines = headers.iter().map(|(name, value)| format!("    add_header {name} '{value}';\n"));
+    format!(
+        "# {MARK}. Include it in the server block whose root is this folder.\n\
+         location = {DIRECTORY_PATH} {{\n    default_type {};\n    gzip off;\n{}}}\n",
+        Directory::MEDIA_TYPE,
+        lines.collect::<String>()
+    )
+}
+
+fn headers_file(Directory { headers, .. }: &Directory) -> String {
+    let lines = headers.iter().map(|(name, value)| format!("  {name}: {value}\n"));
+    format!(
+        "# {MARK}.\n{DIRECTORY_PATH}\n  Content-Type: {}\n{}",
+        Directory::MEDIA_TYPE,
+        lines.collect::<String>()
+    )
 }
 
 fn print_next_steps(

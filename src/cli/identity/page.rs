@@ -5,7 +5,7 @@ use std::sync::Arc;
 use askama::Template;
 use humantime::format_duration;
 
-use super::folder::MARK;
+use super::MARK;
 use crate::config::Settings;
 use crate::identity::Key;
 use crate::policy::client::{Client, Mode};

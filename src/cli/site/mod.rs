@@ -41,7 +41,7 @@ pub fn run(command: Command, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         Command::Resume { host, why } => resume(publisher, host, why),
         Command::List { json } => {
             publisher.pull();
-            match publisher.in_force().restrictions() {
+            match publisher.sources().in_force().restrictions() {
                 all if json => all.iter().try_for_each(|it| write_json_line(&mut stdout(), it))?,
                 all if all.is_empty() => {
                     say(format_args!("{} has no overrides", publisher.state_dir().display()));
@@ -78,7 +78,8 @@ fn restrict(mut publisher: Publisher, new: Override) -> anyhow::Result<ExitCode>
 
 fn lift(mut publisher: Publisher, domain: Host, why: ReasonArgs) -> anyhow::Result<ExitCode> {
     publisher.pull();
-    let own = publisher.own();
+    // Overrides that another state directory holds are in force too, but cannot be lifted here.
+    let own = publisher.sources().own();
     let mut ended = own.restrictions();
     ended.retain(|it| it.domain.is_within(&domain));
     let code = if ended.is_empty() {
@@ -116,7 +117,7 @@ fn resume(mut publisher: Publisher, host: Host, why: ReasonArgs) -> anyhow::Resu
 
 /// Lists the blocks and slow-downs that cover the domain or a part of it.
 fn print_related(publisher: &Publisher, domain: &Host, heading: &str) -> io::Result<()> {
-    let in_force = publisher.in_force();
+    let in_force = publisher.sources().in_force();
     let mut related = in_force.restrictions();
     related.retain(|it| it.domain.is_within(domain) || domain.is_within(&it.domain));
     if !related.is_empty() {

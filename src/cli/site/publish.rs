@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -47,13 +46,8 @@ impl Publisher {
         &self.location.state_dir
     }
 
-    /// The overrides of this state directory, which are the ones that a lift can end.
-    pub fn own(&self) -> Arc<OverrideSet> {
-        self.sources.own()
-    }
-
-    pub fn in_force(&self) -> OverrideSet {
-        self.sources.in_force()
+    pub fn sources(&self) -> &OverrideSources {
+        &self.sources
     }
 
     /// Takes in the fleet's overrides, if there is a fleet.

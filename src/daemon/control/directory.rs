@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process;
 
 use jiff::Timestamp;
@@ -51,12 +51,12 @@ impl ControlDir {
         dir.0.lock()?;
         for (_, name) in dir.sockets()? {
             if dir.connect(&name).is_err_and(|it| it.kind() == io::ErrorKind::ConnectionRefused) {
-                let _ = fs::remove_file(dir.path().join(name));
+                let _ = fs::remove_file(descriptor_path(&dir.0).join(name));
             }
         }
         let name =
             format!("{}-{}-{}", kind.as_str(), Timestamp::now().as_microsecond(), process::id());
-        let listener = UnixListener::bind(dir.path().join(&name))?;
+        let listener = UnixListener::bind(descriptor_path(&dir.0).join(&name))?;
         dir.0.unlock()?;
         Ok((listener, BoundSocket { dir, name }))
     }
@@ -64,7 +64,7 @@ impl ControlDir {
     /// The names of the sockets, the newest first.
     pub fn sockets(&self) -> io::Result<Vec<(GateKind, String)>> {
         let mut sockets = Vec::new();
-        for entry in fs::read_dir(self.path())? {
+        for entry in fs::read_dir(descriptor_path(&self.0))? {
             let name = entry?.file_name().to_string_lossy().into_owned();
             let kinds = [GateKind::Serve, GateKind::Run];
             let kind = kinds.into_iter().find(|it| name.starts_with(it.as_str()));
@@ -75,17 +75,13 @@ impl ControlDir {
     }
 
     pub fn connect(&self, name: &str) -> io::Result<UnixStream> {
-        UnixStream::connect(self.path().join(name))
-    }
-
-    fn path(&self) -> PathBuf {
-        descriptor_path(&self.0)
+        UnixStream::connect(descriptor_path(&self.0).join(name))
     }
 }
 
 impl Drop for BoundSocket {
     fn drop(&mut self) {
         // If the socket stays behind, the next gate removes it.
-        let _ = fs::remove_file(self.dir.path().join(&self.name));
+        let _ = fs::remove_file(descriptor_path(&self.dir.0).join(&self.name));
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::client::ControlClient;
 pub use self::directory::GateKind;
-pub(super) use self::server::ControlServer;
+pub(super) use self::server::listen;
 use crate::admin::ExplainParams;
 use crate::target::Host;
 

@@ -13,10 +13,9 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::ControlRequest;
-use super::directory::{BoundSocket, ControlDir, GateKind};
+use super::directory::{ControlDir, GateKind};
 use crate::admin::{GateStatus, Sources, preview_all};
 use crate::daemon::Command;
 use crate::daemon::overrides::OverrideFollower;
@@ -31,47 +30,39 @@ const MAX_REQUEST_SIZE: u64 = 32 << 20;
 const MAX_HOSTS: usize = 1000;
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
-/// Answers commands until this value is dropped.
-pub struct ControlServer {
-    _socket: BoundSocket,
-    _task: AbortOnDropHandle<()>,
-}
-
 struct Controls {
     sources: Arc<Sources>,
     overrides: Arc<OverrideFollower>,
     commands: Option<mpsc::Sender<Command>>,
 }
 
-impl ControlServer {
-    /// `commands` is `None` for the private gate of a `run`, whose settings are fixed.
-    pub fn start(
-        state_dir: &Path,
-        sources: Arc<Sources>,
-        overrides: Arc<OverrideFollower>,
-        commands: Option<mpsc::Sender<Command>>,
-    ) -> io::Result<Self> {
-        let kind = if commands.is_some() { GateKind::Serve } else { GateKind::Run };
-        let (listener, socket) = ControlDir::bind(state_dir, kind)?;
-        listener.set_nonblocking(true)?;
-        let controls = Arc::new(Controls { sources, overrides, commands });
-        let task = tokio::spawn(accept(UnixListener::from_std(listener)?, controls));
-        Ok(Self { _socket: socket, _task: AbortOnDropHandle::new(task) })
-    }
-}
-
-async fn accept(listener: UnixListener, controls: Arc<Controls>) {
-    let mut connections = JoinSet::new();
-    loop {
-        tokio::select! {
-            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                Ok((stream, _)) => drop(connections.spawn(serve(stream, controls.clone()))),
-                Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
-            },
-            // A caller that disconnects harms only itself.
-            Some(_) = connections.join_next() => {}
+/// Binds the socket, and gives the task that answers commands. Dropping the task removes the socket.
+/// `commands` is `None` for the private gate of a `run`, whose settings are fixed.
+pub fn listen(
+    state_dir: &Path,
+    sources: Arc<Sources>,
+    overrides: Arc<OverrideFollower>,
+    commands: Option<mpsc::Sender<Command>>,
+) -> io::Result<impl Future<Output = ()> + use<>> {
+    let kind = if commands.is_some() { GateKind::Serve } else { GateKind::Run };
+    let (listener, file) = ControlDir::bind(state_dir, kind)?;
+    listener.set_nonblocking(true)?;
+    let listener = UnixListener::from_std(listener)?;
+    let controls = Arc::new(Controls { sources, overrides, commands });
+    Ok(async move {
+        let _file = file;
+        let mut connections = JoinSet::new();
+        loop {
+            tokio::select! {
+                accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+                    Ok((stream, _)) => drop(connections.spawn(serve(stream, controls.clone()))),
+                    Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
+                },
+                // A connection's error is ignored, since a caller that disconnects harms only itself.
+                Some(_) = connections.join_next() => {}
+            }
         }
-    }
+    })
 }
 
 async fn serve(stream: UnixStream, controls: Arc<Controls>) -> io::Result<()> {
