@@ -13,14 +13,14 @@ use tokio::time::Instant;
 
 use super::error::Outage;
 use super::servers::{Servers, address_of, within};
-use super::shard_map::{Layout, ShardMap, SlotRange};
+use super::shard::{Layout, ShardMap, SlotRange};
 
-/// How often the sentinels are asked while the primary answers. It may have been replaced.
+/// How often the sentinels are asked while the primary answers, in case it has been replaced.
 pub const SENTINEL_POLL: Duration = Duration::from_secs(1);
 
 pub struct Discovery {
     servers: Arc<Servers>,
-    /// Empty without `fleet.sentinel`. The one that last worked comes first.
+    /// Empty without `fleet.sentinel`. The client that last worked comes first.
     sentinels: Vec<SentinelClient>,
     sentinels_asked: Instant,
 }
@@ -30,9 +30,9 @@ impl Discovery {
         Self { servers, sentinels, sentinels_asked: Instant::now() }
     }
 
-    /// None if there is no reason to ask.
+    /// The servers' layout, or `None` if there is no reason to doubt the `known` one.
     pub async fn layout(&mut self, known: &ShardMap) -> Result<Option<Layout>, Outage> {
-        let up = known.shards.iter().find_map(|it| Some((&it.address, it.connection().ok()?)));
+        let up = known.shards().iter().find_map(|it| Some((it.address(), it.connection().ok()?)));
         if !self.sentinels.is_empty() {
             if up.is_some() && self.sentinels_asked.elapsed() < SENTINEL_POLL {
                 return Ok(None);
@@ -41,14 +41,14 @@ impl Discovery {
             return self.ask_sentinels().await.map(|primary| Some(Layout::Single(primary)));
         }
         if let Some((address, connection)) = up {
-            if matches!(known.layout, Layout::Single(_)) {
+            if matches!(known.layout(), Layout::Single(_)) {
                 return Ok(None);
             }
             if let Ok(layout) = ask(&self.servers, address, connection).await {
                 return Ok(Some(layout));
             }
         }
-        self.ask_any_node(&known.layout).await.map(Some)
+        self.ask_any_node(known.layout()).await.map(Some)
     }
 
     async fn ask_sentinels(&mut self) -> Result<NodeAddress, Outage> {
@@ -69,7 +69,7 @@ impl Discovery {
 
     /// Takes the first answer, so that a silent node delays nothing.
     async fn ask_any_node(&self, known: &Layout) -> Result<Layout, Outage> {
-        let mut nodes: HashSet<_> = self.servers.seeds.iter().collect();
+        let mut nodes: HashSet<_> = self.servers.seeds().iter().collect();
         if let Layout::Cluster(ranges) = known {
             nodes.extend(ranges.iter().flat_map(|it| it.replicas.iter().chain([&it.primary])));
         }
@@ -102,7 +102,7 @@ async fn ask(
 ) -> Result<Layout, Outage> {
     let command = redis::cmd("CLUSTER").arg("SLOTS").take();
     let asking = command.query_async::<Vec<Vec<Value>>>(&mut connection);
-    match within(servers.timeout, asking).await {
+    match within(servers.timeout(), asking).await {
         Ok(reply) => {
             let mut ranges: Vec<_> =
                 reply.iter().filter_map(|it| slot_range(it, address)).collect();
@@ -113,7 +113,7 @@ async fn ask(
             }
         }
         Err(error) if error.code().is_none() => Err(error.into()),
-        Err(_) if servers.seeds == [address.clone()] => Ok(Layout::Single(address.clone())),
+        Err(_) if servers.seeds() == [address.clone()] => Ok(Layout::Single(address.clone())),
         Err(error) => Err(Outage(format!(
             "it does not answer as a node of a Cluster ({error}); give fleet.url one address, or \
              set fleet.sentinel"
@@ -121,7 +121,7 @@ async fn ask(
     }
 }
 
-/// The first and last slot, the primary, then the replicas.
+/// Reads one range of `CLUSTER SLOTS`: its first and last slot, the primary, then the replicas.
 fn slot_range(reply: &[Value], asked: &NodeAddress) -> Option<SlotRange> {
     let [first, last, primary, replicas @ ..] = reply else { return None };
     let node = |node: &Value| {

@@ -4,7 +4,7 @@ use redis::RedisError;
 
 use crate::tls;
 
-/// Why a server cannot be used. It never holds the URL, which may hold a password.
+/// Why a server cannot be used. The text never holds the URL, which may hold a password.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Outage(pub String);
@@ -12,7 +12,7 @@ pub struct Outage(pub String);
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("fleet.url is unusable ({0}); write it as redis://[user:password@]host:port[/db]")]
-    Url(String),
+    Url(RedisError),
     #[error("the URLs of fleet.url differ in scheme, user, password or database; make them agree")]
     MixedUrls,
     #[error("fleet.url has a password, and fleet.password_file is set too; remove one")]
@@ -22,7 +22,7 @@ pub enum Error {
     #[error("cannot use fleet.{0}: {1}")]
     File(&'static str, tls::Error),
     #[error("cannot use fleet.ca_file or fleet.cert_file ({0}); they need a rediss:// URL")]
-    Tls(String),
+    Tls(RedisError),
     #[error("the system gives no random numbers, which a gate needs to name itself in a fleet")]
     Random,
 }

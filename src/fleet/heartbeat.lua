@@ -1,5 +1,5 @@
 -- Notices that the server is full or has lost data, and lists the clears since the caller's last
--- heartbeat. It writes, so a replica fails here.
+-- heartbeat. The script writes, so it fails on a replica.
 local state, clears = KEYS[1], KEYS[2]
 local seen, since, has_reconnected, overlap = tonumber(ARGV[1]), ARGV[2], ARGV[3] == '1', ARGV[4]
 

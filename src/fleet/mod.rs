@@ -1,23 +1,19 @@
 //! State that several gates share on Valkey or Redis: one server, a Cluster, or a primary that
-//! sentinels name. Every step is one atomic script on a server's clock, and no call waits longer
-//! than `fleet.timeout`.
+//! sentinels name.
+//!
+//! [`Fleet`] has the operations. Each is one atomic Lua script on a server's clock, and holds no rule
+//! of pacing or caching. `connections.rs` takes a call to the shard that holds its key, and waits no
+//! longer than `fleet.timeout`. A call that fails gives an [`Outage`], and the caller decides by
+//! `fleet.on_outage` whether to refuse or to go on alone.
 
-mod clears;
 mod client;
+mod connections;
 mod discovery;
-mod entries;
 mod error;
-mod heartbeat;
-mod overrides;
-mod paces;
 mod script;
 mod servers;
 mod shard;
-mod shard_map;
 
-pub use self::client::{Fleet, FleetHealth};
-pub use self::entries::{Claimed, Lease};
+pub use self::client::{Claimed, Fleet, Hold, Lease, OverrideStamps, PaceSnapshot, PaceWrite};
+pub use self::connections::{FAILOVER_OVERLAP, FleetHealth, HEARTBEAT};
 pub use self::error::Outage;
-pub use self::heartbeat::{FAILOVER_OVERLAP, HEARTBEAT};
-pub use self::overrides::OverrideStamps;
-pub use self::paces::{Hold, PaceSnapshot, PaceWrite};

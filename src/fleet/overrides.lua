@@ -16,6 +16,6 @@ end
 keep_for(members, 30 * DAY)
 keep_for(stamp, 30 * DAY)
 
--- With the count, so that losing only the members shows too.
+-- The stamp includes the count, so that a loss of only the members shows too.
 local current = redis.call('GET', stamp) .. '/' .. redis.call('SCARD', members)
 return { current, current == seen and {} or redis.call('SMEMBERS', members) }

@@ -15,8 +15,8 @@ local function keep_for(key, duration)
   end
 end
 
--- A full server refuses a script's first write if that could take memory, and none after it. So
--- this begins with one that removes nothing. It fails on a replica, whose data may be old.
+-- A full server refuses a script's first write if that write could take memory, but allows all later
+-- ones. So a script begins with this removal of nothing, which also fails on a replica's old data.
 local function write_even_if_full(remove_member, key)
   redis.call(remove_member, key, '')
 end

@@ -17,8 +17,8 @@ macro_rules! script {
 }
 pub(super) use script;
 
-/// Unlike the redis crate's, it is not loaded into every node of a Cluster, which fails while any
-/// is down.
+/// The redis crate's own type loads a script into every node of a Cluster, which fails while any
+/// node is down. This one is loaded by the first call that a server cannot answer by its hash.
 pub struct Script {
     source: &'static str,
     hash: String,
@@ -26,7 +26,7 @@ pub struct Script {
 
 pub struct Call {
     script: &'static Script,
-    /// At least one. All have the same hash tag.
+    /// There is at least one key, and all have the same hash tag.
     keys: Vec<String>,
     args: Vec<Vec<u8>>,
 }
@@ -51,7 +51,7 @@ impl Call {
         self.command("EVALSHA", &self.script.hash)
     }
 
-    /// For a server that does not know the script yet.
+    /// The call for a server that does not know the script yet.
     pub fn with_source(&self) -> Cmd {
         self.command("EVAL", self.script.source)
     }

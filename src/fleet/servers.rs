@@ -18,14 +18,15 @@ use crate::tls::pem;
 
 /// Connecting takes several round trips: TCP, TLS and authentication.
 const CONNECT_ROUND_TRIPS: u32 = 3;
-/// How a call follows a slot that is being moved. The crate's own pauses begin above a second.
+/// How often a call follows a slot that is being moved. The redis crate's own pauses between those
+/// tries would begin above a second.
 const RETRIES: u32 = 16;
 const RETRY_PAUSE_MILLIS: (u64, u64) = (10, 100);
 
 pub struct Servers {
     /// The addresses of `fleet.url`.
-    pub seeds: Vec<NodeAddress>,
-    pub timeout: Duration,
+    seeds: Vec<NodeAddress>,
+    timeout: Duration,
     /// The first URL, with the password of `fleet.password_file`.
     login: ConnectionInfo,
     /// The password in the URL, or else the one in the file.
@@ -37,9 +38,7 @@ impl Servers {
     pub fn new(first: &Secret, others: &[Secret], settings: &config::Fleet) -> Result<Self, Error> {
         // The redis crate builds its TLS settings on the process's default provider.
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        let parse = |url: &Secret| {
-            url.expose().into_connection_info().map_err(|error| Error::Url(error.to_string()))
-        };
+        let parse = |url: &Secret| url.expose().into_connection_info().map_err(Error::Url);
         let mut login = parse(first)?;
         let mut seeds = vec![address_of(&login)];
         for other in others.iter().map(parse) {
@@ -65,8 +64,16 @@ impl Servers {
         let certificates = certificates(settings)?;
         let servers =
             Self { seeds, timeout: settings.timeout, login, sentinel_password, certificates };
-        servers.client(&servers.seeds[0]).map_err(|error| Error::Tls(error.to_string()))?;
+        servers.client(&servers.seeds[0]).map_err(Error::Tls)?;
         Ok(servers)
+    }
+
+    pub fn seeds(&self) -> &[NodeAddress] {
+        &self.seeds
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     pub fn connect_timeout(&self) -> Duration {
@@ -95,7 +102,8 @@ impl Servers {
         within(self.connect_timeout(), builder.build()?.get_async_connection()).await
     }
 
-    /// One that logs in to the sentinels, if there is a password, and one that does not. Sentinels
+    /// Gives a client that logs in to the sentinels, if there is a password, and one that does not.
+    /// Sentinels
     /// often have no password, and then refuse a client that sends one.
     pub fn sentinel_clients(&self, name: &str) -> RedisResult<Vec<SentinelClient>> {
         let passwords = self.sentinel_password.as_deref().map(Some).into_iter().chain([None]);
@@ -158,7 +166,7 @@ pub fn address_of(info: &ConnectionInfo) -> NodeAddress {
         ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
             NodeAddress::new(host.as_str(), *port)
         }
-        // The settings take no such URL.
+        // The settings refuse every other kind of URL.
         other => NodeAddress::new(other.to_string(), 0),
     }
 }

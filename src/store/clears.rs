@@ -1,9 +1,13 @@
-//! The record of clears, by which running gates learn of them.
+//! `cache clear`: removing entries, and the record of clears by which running gates learn of that.
+
+use std::path::Path;
 
 use jiff::Timestamp;
-use rusqlite::{Connection, Result};
+use rusqlite::{Connection, OpenFlags, Result};
 
-use super::sql::damage;
+use super::database;
+use super::error::Error;
+use super::sql::{damage, transact};
 use crate::target::Origin;
 
 /// The most clears that one poll reports. The next poll gets the rest.
@@ -13,6 +17,23 @@ const MAX_PER_POLL: i64 = 4096;
 /// replaces another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ClearMark(i64);
+
+/// Removes the entries of these origins, or of all, and returns how many origins had one. Files stay,
+/// since the audit log cites them. The store is never created.
+pub fn clear(state_dir: &Path, origins: Option<&[Origin]>) -> Result<usize, Error> {
+    let path = state_dir.join(database::FILE_NAME);
+    if let Ok(false) = path.try_exists() {
+        return Err(Error::Absent(path));
+    }
+    let (db, 1..) = database::connect(&path, OpenFlags::SQLITE_OPEN_READ_WRITE)? else {
+        return Err(Error::Absent(path));
+    };
+    transact(&db, "BEGIN IMMEDIATE", |db| match origins {
+        Some(origins) => origins.iter().map(|origin| remove_one(db, origin)).sum(),
+        None => remove_all(db),
+    })
+    .map_err(|error| Error::from_sqlite(&path, &error))
+}
 
 /// Tells running gates to forget what they hold of one origin, or of all.
 pub fn announce(db: &Connection, origin: Option<&str>) -> Result<()> {
@@ -42,4 +63,18 @@ pub fn since(db: &Connection, mut mark: ClearMark) -> Result<(ClearMark, Vec<Opt
         })?
         .collect::<Result<_>>()?;
     Ok((mark, origins))
+}
+
+fn remove_one(db: &Connection, origin: &Origin) -> Result<usize> {
+    let origin = origin.to_string();
+    announce(db, Some(&origin))?;
+    Ok(db.execute("DELETE FROM entries WHERE origin = ?1", [origin])?.min(1))
+}
+
+fn remove_all(db: &Connection) -> Result<usize> {
+    announce(db, None)?;
+    let origins: u32 =
+        db.query_row("SELECT count(DISTINCT origin) FROM entries", [], |row| row.get(0))?;
+    db.execute("DELETE FROM entries", [])?;
+    Ok(origins as usize)
 }

@@ -20,7 +20,7 @@ pub const FILE_NAME: &str = "store.db";
 pub const SET_ASIDE_PREFIX: &str = "store.damaged-";
 pub const VERSION: i32 = MIGRATIONS.len() as i32;
 
-/// Each takes the schema from the version that is its index to the next.
+/// Each migration takes the schema from the version that is its index to the next.
 const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("schema2.sql")];
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"crgt");
 /// How long to wait for another process's commit.
@@ -40,7 +40,7 @@ pub struct Database {
     dir: PathBuf,
     path: PathBuf,
     connection: Connection,
-    /// Of the file that is open, which may no longer be the one at `path`.
+    /// The inode of the file that is open, which may no longer be the one at `path`.
     inode: Option<u64>,
 }
 
@@ -164,10 +164,10 @@ pub fn beside(path: &Path, suffix: &str) -> PathBuf {
 
 /// The caller holds the state directory's lock.
 fn open_or_create(path: &Path) -> Result<Connection, Error> {
-    // SQLite would make the file readable by all. Its other files take this one's mode.
+    // SQLite would make the file readable by all, so it is made here. SQLite's other files take its mode.
     match state::create(path, state::PRIVATE) {
         Ok(_) => {
-            // These belong to a store that was removed, and another gate may still have them open.
+            // Any such files belong to a store that was removed, and another gate may still have them open.
             for suffix in ["-wal", "-shm"] {
                 if_present(fs::remove_file(beside(path, suffix)))
                     .map_err(|e| Error::from_io(path, &e))?;

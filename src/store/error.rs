@@ -8,7 +8,7 @@ use rusqlite::ErrorCode;
 
 use crate::state;
 
-/// Causes are text because one failed commit is reported to every caller in its batch.
+/// The causes are text, because one failed commit is reported to every caller in its batch.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]

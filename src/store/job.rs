@@ -5,7 +5,7 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::error::Error;
 
-/// A step in a transaction. It runs a second time if the store is replaced after the first.
+/// A step in a transaction. The step runs again if the store proves damaged and is replaced.
 pub trait Work<T>: FnMut(&Connection) -> rusqlite::Result<T> + Send + 'static {}
 
 impl<T, F: FnMut(&Connection) -> rusqlite::Result<T> + Send + 'static> Work<T> for F {}
@@ -15,7 +15,7 @@ pub trait Job: Send {
     fn run(&mut self, db: &Connection) -> rusqlite::Result<()>;
     /// Answers the caller, now that the transaction has ended.
     fn finish(self: Box<Self>, result: Result<(), Error>);
-    /// Whether it was queued with nobody to answer.
+    /// Whether the job was queued with nobody to answer.
     fn is_note(&self) -> bool;
 }
 
@@ -23,7 +23,7 @@ struct TypedJob<T, W> {
     work: W,
     value: Option<T>,
     reply: Option<oneshot::Sender<Result<T, Error>>>,
-    /// Counts it towards the limit on queued jobs.
+    /// Counts the job towards the limit on queued jobs.
     _permit: OwnedSemaphorePermit,
 }
 
@@ -48,7 +48,10 @@ impl<T: Send, W: Work<T>> Job for TypedJob<T, W> {
     }
 
     fn finish(self: Box<Self>, result: Result<(), Error>) {
-        if let Self { reply: Some(reply), value, .. } = *self {
+        let Self { work, value, reply, .. } = *self;
+        // The caller may count on the job holding nothing of the caller's once it has answered.
+        drop(work);
+        if let Some(reply) = reply {
             let _ = reply.send(result.and(value.ok_or(Error::Closed)));
         }
     }

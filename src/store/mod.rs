@@ -1,8 +1,9 @@
-//! What outlives a restart: entries, the files that decisions cite, and each host's pace and
-//! counters.
+//! What outlives a restart: cache entries, the files that decisions cite, and each host's pace.
 //!
-//! One SQLite database, which any number of gates and commands use at once. A gate holds a
-//! [`Store`]; a command uses a [`Reader`] or [`clear`].
+//! The store is one SQLite database, which any number of gates and commands use at once. A gate
+//! holds a [`Store`], whose calls are jobs for a thread of its own (`worker.rs`), so that no request
+//! blocks on SQLite. The thread answers reads at once, and commits writes in batches
+//! (`write_queue.rs`). A command uses a [`Reader`] or [`clear`] instead, with no thread.
 
 mod clears;
 mod database;
@@ -12,7 +13,6 @@ mod job;
 mod paces;
 mod prune;
 mod reader;
-mod remove;
 mod sql;
 #[cfg(test)]
 mod tests;
@@ -26,13 +26,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use jiff::Timestamp;
 
-pub use self::clears::ClearMark;
+pub use self::clears::{ClearMark, clear};
 use self::database::Database;
 pub use self::entries::Put;
 pub use self::error::Error;
 pub use self::paces::{PaceFields, PaceRow, PaceUpdate};
 pub use self::reader::{Listing, Reader, is_in};
-pub use self::remove::clear;
 use self::worker::Worker;
 use crate::policy::entry::{Key, Record};
 use crate::target::Origin;
@@ -56,14 +55,14 @@ pub struct Stored {
 }
 
 impl Store {
-    /// Opens the store, making it if need be. A damaged one is set aside.
+    /// Opens the store, making it if need be. A damaged store is set aside.
     pub fn open(state_dir: &Path) -> Result<Self, Error> {
         let mut database = Database::open(state_dir)?;
         let mark_at_open = database.read(clears::latest)?;
         Ok(Self { worker: Arc::new(Worker::start(database)?), mark_at_open })
     }
 
-    /// Leaves out a file of more than `max_file` bytes.
+    /// Reads an entry, but leaves out its file if that has more than `max_file` bytes.
     pub async fn get(&self, key: &Key, max_file: usize) -> Result<Stored, Error> {
         let key = key.clone();
         self.worker
@@ -73,7 +72,7 @@ impl Store {
             .await
     }
 
-    /// Returns once committed. `file` is the one that the record cites, and may be left out only
+    /// Returns once the entry is committed. `file` is the one that the record cites, and may be left out only
     /// if the store holds it.
     pub async fn put(
         &self,
@@ -89,7 +88,7 @@ impl Store {
     }
 
     /// Why the store cannot be written at present. Reads go on meanwhile. The store is tested
-    /// every second, so this follows without any traffic. Never blocks.
+    /// every second, so the answer is current without any traffic.
     pub fn write_error(&self) -> Option<Error> {
         self.worker.write_error()
     }
@@ -106,7 +105,7 @@ impl Store {
         self.worker.read(move |db| clears::since(db, mark)).await
     }
 
-    /// Notes for the manifest that this agent list asked. Never blocks.
+    /// Notes for the manifest that this agent list asked, without making the caller wait.
     pub fn note_agents(&self, origin: &Origin, agents: &[String]) {
         if agents.iter().map(String::len).sum::<usize>() <= entries::MAX_AGENT_LIST_SIZE {
             let (origin, agents) = (origin.clone(), agents.to_vec());
@@ -134,7 +133,7 @@ impl Store {
         self.worker.write(move |db| updates.iter().try_for_each(|it| paces::update(db, it))).await
     }
 
-    /// Deletes expired rows, and files unused for longer than `keep`. It works in small
+    /// Deletes expired rows, and files unused for longer than `keep`. The work is done in small
     /// steps, between which other calls are served.
     pub async fn prune(&self, keep: Option<Duration>, now: Timestamp) -> Result<(), Error> {
         for sweep in prune::sweeps(keep, now) {

@@ -7,9 +7,9 @@ use rusqlite::{Connection, Result};
 
 use crate::policy::entry::STALE_LIMIT;
 
-/// Rows looked at in one step.
+/// How many rows one step looks at.
 pub const STEP: i64 = 256;
-/// Longer than any entry lives, so that even a gate that was suspended misses no clear that matters.
+/// A clear is kept for longer than any entry lives, so that even a suspended gate misses none.
 const CLEAR_RETENTION: Duration = Duration::from_secs(2 * 24 * 3600);
 
 /// A walk over one table.
@@ -66,7 +66,7 @@ impl Sweep {
         })
     }
 
-    /// Checks the rows again, since they may have been used since [`Self::next_step`].
+    /// Deletes the step's dead rows. Each is checked again, since it may have been used since [`Self::next_step`].
     pub fn delete(self, db: &Connection, step: IdRange) -> Result<()> {
         let Self { table, dead, before, dependent } = self;
         let ids = format!("SELECT id FROM {table} WHERE id > ?1 AND id <= ?2 AND {dead}");

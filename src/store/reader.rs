@@ -15,8 +15,8 @@ use crate::digest::Sha256;
 use crate::policy::entry::{Record, Resource};
 use crate::target::{Host, Origin, Scheme};
 
-/// Entries read at once. No transaction stays open between pages, because one that did would keep
-/// the gates' write-ahead log growing for as long as a pager sat on our output.
+/// How many entries are read at once. No transaction stays open between pages, because one that did would keep
+/// the gates' write-ahead log growing for as long as a pager sat on the output.
 const PAGE: i64 = 256;
 
 pub struct Reader {

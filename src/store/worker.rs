@@ -1,6 +1,7 @@
 //! The thread that owns the connection, and runs whatever has queued up as one transaction.
 //!
-//! Waking it costs more than a job does, so the queue does not: callers do, once for many jobs.
+//! Waking the thread costs more than a job does. So a job is queued without waking it, and a caller
+//! wakes it only after the other ready tasks have queued theirs.
 
 use std::mem;
 use std::path::Path;
@@ -19,17 +20,17 @@ use super::error::Error;
 use super::job::{self, Job, Work};
 use super::write_queue::{MAX_BATCH, NOTE_DELAY, WriteError, WriteQueue};
 
-/// Reads that may be queued, and as many writes. Further callers wait their turn.
+/// How many reads may be queued, and as many writes. Further callers wait their turn.
 pub const MAX_CALLS: usize = 1024;
-/// Notes that may be queued. Further ones are dropped.
+/// How many notes, which are writes that nobody waits for, may be queued. Further ones are dropped.
 pub const MAX_NOTES: usize = 16_384;
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Worker {
-    /// Bounded by a semaphore for each kind of job, so that no kind can crowd out another.
+    /// A semaphore for each kind of job bounds the queue, so that no kind can crowd out another.
     queue: Sender<Message>,
     thread: Thread,
-    /// The thread will look at the queue within [`NOTE_DELAY`], without being woken.
+    /// Whether the thread will look at the queue within [`NOTE_DELAY`], without being woken.
     is_polling: Arc<AtomicBool>,
     reads: Arc<Semaphore>,
     writes: Arc<Semaphore>,
@@ -188,7 +189,7 @@ fn serve(mut database: Database, error: WriteError, inbox: &Inbox, committed: &S
     drop(closers);
 }
 
-/// Runs on a thread of its own, so that no fetch waits for the disk.
+/// Syncs after commits, on a thread of its own so that no fetch waits for the disk.
 fn sync_after(commits: &Receiver<()>, path: &Path) {
     for () in commits {
         database::sync(path);

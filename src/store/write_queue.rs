@@ -16,13 +16,13 @@ use super::database::{BUSY_TIMEOUT, Database};
 use super::error::Error;
 use super::job::Job;
 
-/// Jobs in one transaction, which bounds how long other processes wait for the write lock.
+/// The most jobs in one transaction, which bounds how long other processes wait for the write lock.
 pub const MAX_BATCH: usize = 256;
 /// How long a note waits for a commit to share.
 pub const NOTE_DELAY: Duration = Duration::from_millis(10);
 /// How often a store without writes is tested.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// About the largest file that a gate stores.
+/// A test for room writes about as much as the largest file that a gate stores.
 const PROBE_SIZE: u32 = 1 << 20;
 const MIN_LOCK_RETRY: Duration = Duration::from_millis(1);
 const MAX_LOCK_RETRY: Duration = Duration::from_millis(50);
@@ -35,7 +35,7 @@ pub type WriteError = Arc<Mutex<Option<Error>>>;
 pub struct WriteQueue {
     jobs: VecDeque<Box<dyn Job>>,
     due: Instant,
-    /// Since when every attempt has found the write lock taken.
+    /// The time since which every attempt has found the write lock taken.
     locked_since: Option<Instant>,
     error: WriteError,
 }

@@ -80,7 +80,8 @@ async fn delay_and_burst_are_shared_and_a_busy_gate_does_not_starve_another() {
     let early = tokio::spawn(together([(); 3].map(|()| busy.get(&site.url("/early")))));
     site.await_request("/early").await;
     let lone = tokio::spawn(quiet.get(&site.url("/lone")).into_future());
-    pause(200).await;
+    let has_come = async || (quiet.status()["waiting"] == 1 || lone.is_finished()).then_some(());
+    eventually("the lone request", has_come).await;
     together((0..6).map(|_| busy.get(&site.url("/late")))).await;
     let _ = (early.await.unwrap(), lone.await.unwrap());
 

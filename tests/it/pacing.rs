@@ -38,7 +38,7 @@ async fn held_requests_leave_in_the_order_they_came() {
     let all_have_come = std::sync::Arc::new(std::sync::OnceLock::<()>::new());
     let awaited = all_have_come.clone();
     site.on("/robots.txt", move |_| {
-        awaited.wait();
+        tokio::task::block_in_place(|| awaited.wait());
         reply(404, "")
     });
     let paths = ["/1", "/2", "/3", "/4"];

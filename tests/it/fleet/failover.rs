@@ -179,7 +179,7 @@ async fn a_shard_that_is_down_refuses_only_its_own_hosts_and_overrides_still_spr
     let hosts = SHARDS.map(|slots| hosts_in(slots).next().unwrap());
     let urls = hosts.each_ref().map(|host| site.url_at(host, "/"));
 
-    // Gates of 0.1.0 and single servers keep the overrides in this slot.
+    // A single server keeps the overrides in this slot.
     let has_tag = |it: &Server| it.try_query::<()>(&["EXISTS", "{fleet}"]).is_ok();
     let down = cluster.nodes.iter().position(has_tag).unwrap();
     let up = (down + 1) % 3;
