@@ -12,8 +12,8 @@ use crate::target::split_authority;
 /// Refuses a request that was meant for another server or sent by another site's page.
 ///
 /// A page can point its own name at this listener (DNS rebinding), so without a token only
-/// loopback's names are served. With one any name is: that page cannot get the token, which a
-/// browser never sends by itself.
+/// loopback's names are served. With a token any name is served, because such a page cannot get the
+/// token, and a browser never sends it by itself.
 pub fn check_addressing<B>(request: &Request<B>, token: Option<&Secret>) -> Result<(), ErrorReply> {
     if request.uri().authority().is_some() {
         return Err(ErrorReply::bad_request("this is the admin listener, not the proxy"));
@@ -36,7 +36,7 @@ pub fn check_addressing<B>(request: &Request<B>, token: Option<&Secret>) -> Resu
 
 pub fn check_token(headers: &HeaderMap, token: Option<&Secret>) -> Result<(), ErrorReply> {
     let Some(token) = token else { return Ok(()) };
-    // Digests, so that the time taken does not tell the token's length either.
+    // Digests are compared, so that the time taken does not even tell the token's length.
     let digest = |token: &[u8]| Sha256::of(token.trim_ascii()).0;
     let expected = digest(token.expose().as_bytes());
     match headers.get(AUTHORIZATION).and_then(bearer) {
@@ -50,13 +50,13 @@ pub fn check_token(headers: &HeaderMap, token: Option<&Secret>) -> Result<(), Er
     }
 }
 
-/// Any port will do, since an SSH tunnel changes it.
+/// Whether a Host header names loopback. Any port will do, since an SSH tunnel changes the port.
 fn names_loopback(host: &HeaderValue) -> bool {
     let authority = host.to_str().ok().and_then(|text| split_authority(text).ok());
     authority.is_some_and(|(host, _)| host.is_literal_loopback())
 }
 
-/// The scheme is https where a reverse proxy adds TLS.
+/// Whether `origin` has the authority `host`. Its scheme is https where a reverse proxy adds TLS.
 fn is_origin_of(host: &HeaderValue, origin: &HeaderValue) -> bool {
     let origin = origin.as_bytes();
     let authority = origin.strip_prefix(b"http://").or_else(|| origin.strip_prefix(b"https://"));

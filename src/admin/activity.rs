@@ -1,47 +1,83 @@
-//! What the admin listener collects from the audit log's records, on the requests' own threads.
+//! What the admin listener collects from the audit log's records, on the requests' own threads:
+//! counts, the latest refusals and failures, and the rates of the last minutes.
 
 use std::borrow::Cow;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::thread;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use prometheus_client::metrics::histogram::Histogram;
 use serde::Serialize;
 use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
 
-use super::tally::{AdminTally, failure};
+use crate::audit::tally::{Effect, RequestCounts};
 use crate::audit::{
     Decision, Fetch, HandshakeFailed, Id, Observer, Reason, Response, Retry, Verdict,
 };
 use crate::sharded::Sharded;
 use crate::text::clipped;
 
-/// Of the refusals, and again of the failures.
+/// How many refusals are kept, and how many failures.
 const KEPT_RECORDS: usize = 50;
 /// The characters kept of each text that comes from the network.
 const KEPT_TEXT: usize = 400;
 /// The upper bounds of a histogram's buckets, in seconds: from a cache hit to `pacing.max_wait`.
 const BUCKETS: [f64; 15] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
+const RATE_STEP: Duration = Duration::from_secs(2);
+const RATE_STEPS: usize = 150;
 
 pub struct Activity {
-    /// Split by thread, so that cores do not wait for each other to count.
-    tallies: Sharded<AdminTally>,
-    /// From a request's arrival until it is forwarded.
-    pub(super) waits: Histogram,
-    /// From there to the end of its response.
-    pub(super) durations: Histogram,
-    /// The newest comes first.
+    /// The counters are split by thread, so that cores do not wait for each other to count.
+    counters: Sharded<Counters>,
+    waits: Histogram,
+    durations: Histogram,
+    /// The newest refusal comes first, and so does the newest failure.
     refusals: Mutex<VecDeque<RecentRefusal>>,
     failures: Mutex<VecDeque<RecentFailure>>,
-    /// With the fields of its record in the audit log, and its time.
+    /// The fields of the last such record in the audit log, and its time.
     last_handshake_failed: Mutex<Option<Value>>,
+    /// The oldest step comes first. With these the page has a chart as soon as it opens.
+    rates: Mutex<VecDeque<Rates>>,
 }
 
-/// Serializes with the field names of a decision in the audit log.
-#[derive(Clone, Serialize)]
-pub(super) struct RecentRefusal {
+/// The totals, and their parts by the labels of the metrics. No label comes from the network, so
+/// the maps are bounded without ever dropping a count.
+#[derive(Default)]
+pub struct Counters {
+    pub total: RequestCounts,
+    /// By the client's name, which is empty where there is none, and then by effect and reason.
+    decisions: BTreeMap<String, CountMap<(Effect, &'static str)>>,
+    pub cache: CountMap<&'static str>,
+    /// By the file's path and the outcome.
+    pub fetches: CountMap<(&'static str, &'static str)>,
+    /// By the class of the status.
+    pub responses: CountMap<&'static str>,
+    /// By the RFC 9209 error type.
+    pub upstream_errors: CountMap<String>,
+    /// Allowed requests that brought their client no page, by [`failure`].
+    pub failures: CountMap<String>,
+    /// By the cause.
+    pub handshakes_failed: CountMap<&'static str>,
+    pub fleet_outage: u64,
+}
+
+pub type CountMap<K> = BTreeMap<K, u64>;
+
+/// Decisions per second over one step.
+#[derive(Serialize)]
+struct Rates {
+    allowed: f32,
+    refused: f32,
+    reported: f32,
+}
+
+/// A denied request, with the field names of a decision in the audit log.
+#[derive(Serialize)]
+struct RecentRefusal {
     time: Timestamp,
     id: Id,
     client: Option<String>,
@@ -58,8 +94,8 @@ pub(super) struct RecentRefusal {
 }
 
 /// A request that was allowed, and brought its client no page.
-#[derive(Clone, Serialize)]
-pub(super) struct RecentFailure {
+#[derive(Serialize)]
+struct RecentFailure {
     time: Timestamp,
     id: Id,
     url: Option<String>,
@@ -71,37 +107,81 @@ pub(super) struct RecentFailure {
 impl Default for Activity {
     fn default() -> Self {
         Self {
-            tallies: Sharded::default(),
+            counters: Sharded::default(),
             waits: Histogram::new(BUCKETS),
             durations: Histogram::new(BUCKETS),
             refusals: Mutex::default(),
             failures: Mutex::default(),
             last_handshake_failed: Mutex::default(),
+            rates: Mutex::default(),
         }
     }
 }
 
 impl Activity {
-    pub(super) fn tally(&self) -> AdminTally {
-        let mut sum = AdminTally::default();
-        self.tallies.each().for_each(|tally| sum.add(&tally));
+    /// The sum over all threads.
+    pub fn counters(&self) -> Counters {
+        let mut sum = Counters::default();
+        self.counters.each().for_each(|counters| sum.add(&counters));
         sum
     }
 
-    pub(super) fn refusals(&self) -> VecDeque<RecentRefusal> {
-        self.refusals.lock().clone()
+    /// The times from a request's arrival until it is forwarded.
+    pub fn waits(&self) -> &Histogram {
+        &self.waits
     }
 
-    pub(super) fn failures(&self) -> VecDeque<RecentFailure> {
-        self.failures.lock().clone()
+    /// The times from forwarding a request to the end of its response.
+    pub fn durations(&self) -> &Histogram {
+        &self.durations
     }
 
-    pub(super) fn last_handshake_failed(&self) -> Option<Value> {
-        self.last_handshake_failed.lock().clone()
+    /// The part of `/status` that comes from the records.
+    pub fn to_json(&self) -> Value {
+        let counters = self.counters();
+        let decisions = counters.decisions().map(|(client, effect, reason, count)| {
+            let client = Some(client).filter(|name| !name.is_empty());
+            json!({ "client": client, "fate": effect, "reason": reason, "count": count })
+        });
+        let mut status = json!({
+            "cache": { "lookups": counters.cache },
+            "retries": counters.total.retries,
+            "handshakes_failed": counters.handshakes_failed.values().sum::<u64>(),
+            "decisions": decisions.collect::<Value>(),
+            "failure_counts": counters.failures,
+        });
+        // Each lock has a statement of its own, so that requests wait for only one at a time.
+        status["last_handshake_failed"] = json!(*self.last_handshake_failed.lock());
+        status["rates"] = json!(*self.rates.lock());
+        status["refusals"] = json!(*self.refusals.lock());
+        status["failures"] = json!(*self.failures.lock());
+        status
     }
 
-    fn thread_tally(&self) -> MutexGuard<'_, AdminTally> {
-        self.tallies.lock(&thread::current().id())
+    /// Adds a step to the rates every few seconds, until it is dropped.
+    pub async fn sample_rates(&self) {
+        let mut before = [0; 3];
+        loop {
+            let since = Instant::now();
+            sleep(RATE_STEP).await;
+            let seconds = since.elapsed().as_secs_f32();
+            let total = self.counters().total;
+            // A client that hung up was refused nothing, and is left out.
+            let now = [total.allowed() - total.reported, total.refused_by_gate, total.reported];
+            let [allowed, refused, reported] =
+                std::array::from_fn(|index| (now[index] - before[index]) as f32 / seconds);
+            before = now;
+
+            let mut rates = self.rates.lock();
+            if rates.len() == RATE_STEPS {
+                rates.pop_front();
+            }
+            rates.push_back(Rates { allowed, refused, reported });
+        }
+    }
+
+    fn thread_counters(&self) -> MutexGuard<'_, Counters> {
+        self.counters.lock(&thread::current().id())
     }
 
     fn keep_refusal(&self, decision: &Decision) {
@@ -126,8 +206,8 @@ impl Activity {
     fn keep_failure(&self, response: &Response, failure: String) {
         let signals = response.signals.iter().map(|it| format!("{} ({})", it.signal, it.source));
         let signals = response.withheld.then(|| Vec::from_iter(signals).join(", ").into());
-        let (url, detail) =
-            (keep(&response.url().map(Into::into)), keep(&response.error).or(keep(&signals)));
+        let url = keep(&response.url().map(Into::into));
+        let detail = keep(&response.error).or(keep(&signals));
         let recent =
             RecentFailure { time: Timestamp::now(), id: response.id, url, failure, detail };
         push_newest(&self.failures, recent);
@@ -136,7 +216,7 @@ impl Activity {
 
 impl Observer for Activity {
     fn decision(&self, decision: &Decision) {
-        self.thread_tally().decision(decision);
+        self.thread_counters().add_decision(decision);
         if decision.is_forwarded() {
             self.waits.observe(decision.waited.as_secs_f64());
         }
@@ -146,26 +226,107 @@ impl Observer for Activity {
     }
 
     fn response(&self, response: &Response) {
-        self.thread_tally().response(response);
+        self.thread_counters().add_response(response);
         self.durations.observe(response.duration.as_secs_f64());
         if let Some(failure) = failure(response) {
+            count(&mut self.thread_counters().failures, failure.clone());
             self.keep_failure(response, failure);
         }
     }
 
     fn retry(&self, _: &Retry) {
-        self.thread_tally().retries += 1;
+        self.thread_counters().total.retries += 1;
     }
 
     fn fetch(&self, fetch: &Fetch) {
-        self.thread_tally().fetch(fetch);
+        count(&mut self.thread_counters().fetches, (fetch.resource.path(), fetch.outcome.as_str()));
     }
 
     fn handshake_failed(&self, failure: &HandshakeFailed) {
         let mut record = json!(failure);
         record["time"] = json!(Timestamp::now());
         *self.last_handshake_failed.lock() = Some(record);
-        self.thread_tally().handshake_failed(failure);
+        count(&mut self.thread_counters().handshakes_failed, failure.cause.as_str());
+    }
+}
+
+impl Counters {
+    /// The number of decisions for each client, effect and reason.
+    pub fn decisions(&self) -> impl Iterator<Item = (&str, Effect, &'static str, u64)> {
+        self.decisions.iter().flat_map(|(client, counts)| {
+            counts
+                .iter()
+                .map(|(&(effect, reason), &count)| (client.as_str(), effect, reason, count))
+        })
+    }
+
+    fn add_decision(&mut self, decision: &Decision) {
+        self.total += RequestCounts::of_decision(decision);
+        let client = decision.client.as_deref().unwrap_or_default();
+        let kind = (Effect::of(decision), decision.reason.as_str());
+        // `entry` would copy the name for every request.
+        match self.decisions.get_mut(client) {
+            Some(counts) => count(counts, kind),
+            None => drop(self.decisions.insert(client.into(), [(kind, 1)].into())),
+        }
+        if let Some(result) = decision.cache {
+            count(&mut self.cache, result.as_str());
+        }
+        self.fleet_outage += u64::from(decision.fleet_outage);
+    }
+
+    fn add_response(&mut self, response: &Response) {
+        self.total += RequestCounts::of_response(response);
+        count(&mut self.responses, status_class(response.status));
+        if let Some(error_type) = &response.fault {
+            count(&mut self.upstream_errors, error_type.to_string());
+        }
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.total += other.total;
+        for (client, counts) in &other.decisions {
+            add(self.decisions.entry(client.clone()).or_default(), counts);
+        }
+        add(&mut self.cache, &other.cache);
+        add(&mut self.fetches, &other.fetches);
+        add(&mut self.responses, &other.responses);
+        add(&mut self.upstream_errors, &other.upstream_errors);
+        add(&mut self.failures, &other.failures);
+        add(&mut self.handshakes_failed, &other.handshakes_failed);
+        self.fleet_outage += other.fleet_outage;
+    }
+}
+
+/// How an allowed request came to bring its client no page, or not a whole one.
+fn failure(response: &Response) -> Option<String> {
+    Some(match (&response.fault, response.status, &response.error) {
+        _ if response.withheld => "withheld".into(),
+        (Some(error_type), ..) => error_type.to_string(),
+        (_, Some(status @ (429 | 500..600)), _) => format!("http_{status}"),
+        _ if response.is_cut_by_block() => "cut_by_block".into(),
+        (.., Some(_)) => "interrupted".into(),
+        (.., None) => return None,
+    })
+}
+
+fn count<K: Ord>(counts: &mut CountMap<K>, key: K) {
+    *counts.entry(key).or_default() += 1;
+}
+
+fn add<K: Ord + Clone>(counts: &mut CountMap<K>, more: &CountMap<K>) {
+    more.iter().for_each(|(key, count)| *counts.entry(key.clone()).or_default() += count);
+}
+
+fn status_class(status: Option<u16>) -> &'static str {
+    match status {
+        None => "none",
+        Some(100..200) => "1xx",
+        Some(200..300) => "2xx",
+        Some(300..400) => "3xx",
+        Some(400..500) => "4xx",
+        Some(500..600) => "5xx",
+        Some(_) => "other",
     }
 }
 
@@ -177,4 +338,16 @@ fn push_newest<T>(list: &Mutex<VecDeque<T>>, newest: T) {
     let mut list = list.lock();
     list.truncate(KEPT_RECORDS - 1);
     list.push_front(newest);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_history_stops_growing() {
+        let activity = Activity::default();
+        let _ = tokio::time::timeout(Duration::from_hours(1), activity.sample_rates()).await;
+        assert_eq!(activity.rates.lock().len(), RATE_STEPS);
+    }
 }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::health::Health;
-use super::state::{Sources, VERSION};
+use super::{Sources, VERSION};
 use crate::gate::HostStatus;
 use crate::pacing::HostState;
 use crate::policy::overrides::Override;
@@ -20,22 +20,23 @@ pub struct GateStatus {
     pub connections: usize,
     /// Requests that count towards `limits.queued`.
     pub queued: usize,
-    /// Those, and the requests that wait for a fetch of robots.txt.
+    /// The queued requests, and those that wait for a fetch of robots.txt.
     pub waiting: usize,
-    /// How many there are, of which `hosts` may hold only some.
+    /// How many hosts are held back or have requests waiting. `hosts` may list only some of them.
     pub busy_hosts: usize,
-    /// Those with the most requests waiting come first.
+    /// The hosts with the most requests waiting come first.
     pub hosts: Vec<HostStatus>,
     /// The blocks and slow-downs in force.
     pub overrides: Vec<Override>,
 }
 
 impl GateStatus {
-    /// With up to `limit` hosts of each kind, so that many queues hide no back-off, nor the other
-    /// way round. It visits every host.
+    /// Lists up to `limit` hosts of each [`HoldKind`], so that many hosts of one kind do not hide
+    /// the other kinds. The time that this takes grows with the number of hosts.
     pub fn of(sources: &Sources, limit: usize) -> Self {
         let mut busy = sources.gate.pacer.busy();
-        let (busy_hosts, waiting) = (busy.len(), busy.iter().map(HostState::waiting).sum());
+        let busy_hosts = busy.len();
+        let waiting = busy.iter().map(HostState::waiting).sum();
         // Ties go by name, so that rows keep their places from one refresh to the next.
         busy.sort_by_cached_key(|it| {
             let backoff = it.backoff.as_ref().map(|(left, _)| *left);
@@ -61,13 +62,14 @@ impl GateStatus {
         }
     }
 
-    /// With only this host, and the overrides that cover it.
+    /// Keeps only this host, and the overrides that cover it.
     pub fn narrowed(mut self, host: &Host, status: HostStatus) -> Self {
         self.overrides.retain(|it| host.is_within(&it.domain));
         Self { hosts: vec![status], ..self }
     }
 }
 
+/// What holds a host's requests back.
 enum HoldKind {
     Backoff,
     Robots,

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use super::state::Sources;
-use crate::fleet::FleetHealth;
+use super::Sources;
+use crate::fleet::{Fleet, FleetHealth};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Health {
@@ -21,7 +21,7 @@ pub struct Health {
     pub fleet_up: Option<bool>,
 }
 
-/// From best to worst.
+/// The states are ordered from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum HealthState {
@@ -39,7 +39,8 @@ impl Health {
         let fleet_up = fleet_health.as_ref().map(FleetHealth::is_up);
         let store_error = store.write_error();
 
-        let (mut state, mut causes) = (HealthState::Ready, Vec::new());
+        let mut state = HealthState::Ready;
+        let mut causes = Vec::new();
         let mut report = |at_best: HealthState, cause: &str| {
             state = state.max(at_best);
             causes.push(cause.to_owned());
@@ -51,7 +52,7 @@ impl Health {
             report(HealthState::NotReady, "the audit log cannot be written");
         }
         if let Some((fleet, health)) = fleet.as_ref().zip(fleet_health.as_ref()) {
-            if let Some((at_best, cause)) = fleet_outage(health, fleet.may_act_alone()) {
+            if let Some((at_best, cause)) = fleet_outage(fleet, health) {
                 report(at_best, &cause);
             }
             if health.is_full {
@@ -79,7 +80,7 @@ impl Health {
     }
 }
 
-fn fleet_outage(health: &FleetHealth, may_act_alone: bool) -> Option<(HealthState, String)> {
+fn fleet_outage(fleet: &Fleet, health: &FleetHealth) -> Option<(HealthState, String)> {
     let (state, outage) = match health.shards_down {
         0 => return None,
         down if health.is_up() => (
@@ -88,7 +89,7 @@ fn fleet_outage(health: &FleetHealth, may_act_alone: bool) -> Option<(HealthStat
         ),
         _ => (HealthState::NotReady, "the fleet's server is unavailable".into()),
     };
-    Some(match may_act_alone {
+    Some(match fleet.may_act_alone() {
         true => (HealthState::Degraded, format!("{outage}; this gate paces alone")),
         false => (state, outage),
     })

@@ -12,10 +12,10 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
-use super::activity::Activity;
+use super::activity::{Activity, CountMap, Counters};
 use super::health::Health;
-use super::state::{AdminState, VERSION};
-use super::tally::{AdminTally, CountMap, DecisionEffect};
+use super::{Sources, VERSION};
+use crate::audit::tally::Effect;
 use crate::audit::{CacheUse, FetchOutcome, HandshakeCause, Verdict};
 use crate::fleet::FleetHealth;
 use crate::policy::entry::Resource;
@@ -23,70 +23,84 @@ use crate::sys::usage;
 
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
 
-pub fn render(state: &Arc<AdminState>) -> String {
-    let (mut registry, mut text) = (Registry::default(), String::new());
-    registry.register_collector(Box::new(Scrape(state.clone())));
-    prometheus_text::encode(&mut text, &registry).expect("writing to a string succeeds");
-    text
+#[derive(Clone)]
+pub struct Metrics {
+    sources: Arc<Sources>,
+    activity: Arc<Activity>,
+    /// `robots.cache_size` as it was at the start, since a reload does not apply it.
+    cache_limit: u64,
 }
 
-struct Scrape(Arc<AdminState>);
+impl Metrics {
+    pub fn new(sources: Arc<Sources>, activity: Arc<Activity>) -> Self {
+        let cache_limit = sources.gate.config.load().settings.robots.cache_size;
+        Self { sources, activity, cache_limit }
+    }
 
-impl Collector for Scrape {
+    pub fn render(&self) -> String {
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(self.clone()));
+        let mut text = String::new();
+        prometheus_text::encode(&mut text, &registry).expect("writing to a string succeeds");
+        text
+    }
+}
+
+impl Collector for Metrics {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let (out, state) = (&mut MetricWriter(encoder), &*self.0);
-        let tally = state.activity.tally();
-        requests(out, &state.activity, &tally)?;
-        cache(out, state, &tally)?;
-        load(out, state)?;
-        health(out, &Health::of(&state.sources))?;
-        if let Some(shared) = &state.sources.fleet {
-            fleet(out, &shared.health(), &tally)?;
+        let out = &mut MetricWriter(encoder);
+        let counters = self.activity.counters();
+        requests(out, &self.activity, &counters)?;
+        cache(out, self, &counters)?;
+        load(out, &self.sources)?;
+        health(out, &Health::of(&self.sources))?;
+        if let Some(shared) = &self.sources.fleet {
+            fleet(out, &shared.health(), &counters)?;
         }
-        process(out, state)
+        process(out, &self.sources)
     }
 }
 
-impl fmt::Debug for Scrape {
+impl fmt::Debug for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Scrape")
+        f.write_str("Metrics")
     }
 }
 
-fn requests(out: &mut MetricWriter, activity: &Activity, tally: &AdminTally) -> fmt::Result {
-    let decisions = tally.decision_counts().map(|(client, kind, count)| {
-        let verdict =
-            if kind.effect == DecisionEffect::Allowed { Verdict::Allow } else { Verdict::Deny };
-        let enforced = if kind.effect == DecisionEffect::Reported { "false" } else { "true" };
-        ([client, verdict.as_str(), kind.reason, enforced], count)
+fn requests(out: &mut MetricWriter, activity: &Activity, counters: &Counters) -> fmt::Result {
+    let decisions = counters.decisions().map(|(client, effect, reason, count)| {
+        let verdict = if effect == Effect::Allowed { Verdict::Allow } else { Verdict::Deny };
+        let enforced = if effect == Effect::Reported { "false" } else { "true" };
+        ([client, verdict.as_str(), reason, enforced], count)
     });
+    let total = counters.total;
     let labels = ["client", "verdict", "reason", "enforced"];
     out.counters("crawlgate_decisions", "Requests decided.", labels, decisions)?;
-    out.histogram("crawlgate_wait_seconds", "From arrival to forwarding.", &activity.waits)?;
-    out.counter("crawlgate_retries", "Further attempts at forwarded requests.", tally.retries)?;
+    out.histogram("crawlgate_wait_seconds", "From arrival to forwarding.", activity.waits())?;
+    out.counter("crawlgate_retries", "Further attempts at forwarded requests.", total.retries)?;
 
-    let responses = with_zeros(&tally.responses, ["2xx", "3xx", "4xx", "5xx", "none"]);
+    let responses = with_zeros(&counters.responses, ["2xx", "3xx", "4xx", "5xx", "none"]);
     let responses = responses.map(|(class, count)| ([class], count));
     out.counters("crawlgate_responses", "Forwarded requests that ended.", ["status"], responses)?;
     let help = "From forwarding to the end of the response.";
-    out.histogram("crawlgate_response_duration_seconds", help, &activity.durations)?;
-    out.counter("crawlgate_response_bytes", "Body bytes relayed to clients.", tally.bytes)?;
-    out.counter("crawlgate_responses_withheld", "Withheld for a usage signal.", tally.withheld)?;
+    out.histogram("crawlgate_response_duration_seconds", help, activity.durations())?;
+    out.counter("crawlgate_response_bytes", "Body bytes relayed to clients.", total.bytes)?;
+    out.counter("crawlgate_responses_withheld", "Withheld for a usage signal.", total.withheld)?;
 
-    let errors = tally.upstream_errors.iter().map(|(kind, &count)| ([kind.as_str()], count));
+    let errors = counters.upstream_errors.iter().map(|(kind, &count)| ([kind.as_str()], count));
     let help = "Forwarded requests that failed on the site's side.";
     out.counters("crawlgate_upstream_faults", help, ["fault"], errors)?;
 
     let failed =
-        with_zeros(&tally.handshakes_failed, HandshakeCause::ALL.map(HandshakeCause::as_str));
+        with_zeros(&counters.handshakes_failed, HandshakeCause::ALL.map(HandshakeCause::as_str));
     let failed = failed.map(|(cause, count)| ([cause], count));
     let help = "Clients' TLS handshakes that failed.";
     out.counters("crawlgate_handshakes_failed", help, ["cause"], failed)
 }
 
-fn cache(out: &mut MetricWriter, state: &AdminState, tally: &AdminTally) -> fmt::Result {
+fn cache(out: &mut MetricWriter, metrics: &Metrics, counters: &Counters) -> fmt::Result {
     let results = [CacheUse::Hit, CacheUse::Fetched, CacheUse::Joined, CacheUse::Stale];
-    let lookups = with_zeros(&tally.cache, results.map(CacheUse::as_str));
+    let lookups = with_zeros(&counters.cache, results.map(CacheUse::as_str));
     let lookups = lookups.map(|(result, count)| ([result], count));
     let help = "How requests got their robots.txt.";
     out.counters("crawlgate_cache_lookups", help, ["result"], lookups)?;
@@ -98,23 +112,24 @@ fn cache(out: &mut MetricWriter, state: &AdminState, tally: &AdminTally) -> fmt:
         FetchOutcome::Unreachable,
     ];
     let fetches =
-        with_zeros(&tally.fetches, outcomes.map(|it| (Resource::Robots.path(), it.as_str())));
+        with_zeros(&counters.fetches, outcomes.map(|it| (Resource::Robots.path(), it.as_str())));
     let fetches = fetches.map(|((file, outcome), count)| ([file, outcome], count));
     out.counters("crawlgate_fetches", "Fetches of policy files.", ["file", "outcome"], fetches)?;
 
-    let gate = &state.sources.gate;
+    let gate = &metrics.sources.gate;
     out.gauge("crawlgate_cache_entries", "Entries in memory.", gate.cache.entry_count())?;
     out.gauge("crawlgate_cache_size_bytes", "The size of those entries.", gate.cache.size())?;
-    out.gauge("crawlgate_cache_limit_bytes", "The setting robots.cache_size.", state.cache_limit)
+    out.gauge("crawlgate_cache_limit_bytes", "The setting robots.cache_size.", metrics.cache_limit)
 }
 
-fn load(out: &mut MetricWriter, state: &AdminState) -> fmt::Result {
-    let gate = &state.sources.gate;
-    let (config, busy) = (gate.config.load_full(), gate.pacer.busy());
+fn load(out: &mut MetricWriter, sources: &Sources) -> fmt::Result {
+    let gate = &sources.gate;
+    let config = gate.config.load_full();
+    let busy = gate.pacer.busy();
     let limits = &config.settings.limits;
     let waiting = busy.iter().filter(|host| host.queue.is_some()).count();
     let backing_off = busy.iter().filter(|host| host.backoff.is_some()).count();
-    out.gauge("crawlgate_connections", "Open client connections.", (state.sources.connections)())?;
+    out.gauge("crawlgate_connections", "Open client connections.", (sources.connections)())?;
     out.gauge(
         "crawlgate_connections_limit",
         "The setting limits.connections.",
@@ -132,7 +147,7 @@ fn health(out: &mut MetricWriter, health: &Health) -> fmt::Result {
     out.flag("crawlgate_audit_up", "Whether the audit log can be written.", health.audit_up)
 }
 
-fn fleet(out: &mut MetricWriter, health: &FleetHealth, tally: &AdminTally) -> fmt::Result {
+fn fleet(out: &mut MetricWriter, health: &FleetHealth, counters: &Counters) -> fmt::Result {
     out.flag("crawlgate_fleet_up", "Whether any of the fleet's shards is usable.", health.is_up())?;
     out.gauge("crawlgate_fleet_shards_down", "Shards that are not usable.", health.shards_down)?;
     out.flag(
@@ -141,13 +156,13 @@ fn fleet(out: &mut MetricWriter, health: &FleetHealth, tally: &AdminTally) -> fm
         health.is_full,
     )?;
     let help = "Decisions made alone while the fleet's server was unavailable.";
-    out.counter("crawlgate_fleet_outage_decisions", help, tally.fleet_outage)
+    out.counter("crawlgate_fleet_outage_decisions", help, counters.fleet_outage)
 }
 
-fn process(out: &mut MetricWriter, state: &AdminState) -> fmt::Result {
+fn process(out: &mut MetricWriter, sources: &Sources) -> fmt::Result {
     let build = out.0.encode_descriptor("crawlgate_build", "The release.", None, MetricType::Info);
     build?.encode_info(&[("version", VERSION)])?;
-    let started = state.sources.started.as_duration().as_secs_f64();
+    let started = sources.started.as_duration().as_secs_f64();
     out.gauge("process_start_time_seconds", "When the gate started, in Unix time.", started)?;
     if let Some(seconds) = usage::cpu_seconds() {
         out.counter("process_cpu_seconds", "User and system CPU time.", seconds)?;
@@ -163,7 +178,7 @@ fn process(out: &mut MetricWriter, state: &AdminState) -> fmt::Result {
     })
 }
 
-/// Prometheus cannot see the first increase of a series that was absent before it.
+/// Adds a zero for each expected key, since Prometheus misses the first increase of a new series.
 fn with_zeros<K: Ord + Copy>(
     counts: &CountMap<K>,
     expected: impl IntoIterator<Item = K>,

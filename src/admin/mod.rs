@@ -1,48 +1,66 @@
-//! What a running gate tells its operator, and the admin listener that serves it: health checks,
-//! metrics and the status page.
+//! What a running gate tells its operator, and the admin listener that serves it.
+//!
+//! There are two sources of figures. [`Sources`] gives the gate's present state, from which
+//! `health.rs` and `gate_status.rs` are made; the control socket uses those too. [`Activity`]
+//! counts the audit log's records as they are written. `server.rs` accepts connections, checks
+//! `access.rs`, and answers with the status page, `metrics.rs` or `explain.rs`.
 
 mod access;
 mod activity;
 mod explain;
 mod gate_status;
 mod health;
-mod history;
 mod metrics;
 mod reply;
-mod routes;
 mod server;
-mod state;
-mod status;
-mod tally;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
+use jiff::Timestamp;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 pub use self::activity::Activity;
 pub use self::explain::{ExplainParams, MAX_URLS, preview_all};
 pub use self::gate_status::GateStatus;
-use self::state::AdminState;
-pub use self::state::Sources;
+use self::server::Server;
+use crate::fleet::Fleet;
+use crate::gate::Gate;
+use crate::store::Store;
 
-/// Serves until it is dropped.
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The parts of a running gate that the listener and the control socket report on.
+pub struct Sources {
+    pub gate: Arc<Gate>,
+    pub fleet: Option<Arc<Fleet>>,
+    pub store: Store,
+    /// Counts the proxy's client connections.
+    pub connections: Box<dyn Fn() -> usize + Send + Sync>,
+    pub started: Timestamp,
+    pub draining: AtomicBool,
+    /// Set while the overrides on disk cannot be read or written.
+    pub overrides_error: Arc<parking_lot::Mutex<Option<String>>>,
+}
+
+/// The admin listener, which serves until it is dropped.
 pub struct Admin {
     _tasks: JoinSet<()>,
 }
 
 impl Admin {
+    /// `activity` must be observing the gate's audit log.
     pub fn serve(
         socket: std::net::TcpListener,
         sources: Arc<Sources>,
         activity: Arc<Activity>,
     ) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        let state = Arc::new(AdminState::new(sources, activity));
         let mut tasks = JoinSet::new();
-        tasks.spawn(server::accept(TcpListener::from_std(socket)?, state.clone()));
-        tasks.spawn(async move { state.history.sample(&state.activity).await });
+        tasks.spawn(Server::new(sources, activity.clone()).accept(TcpListener::from_std(socket)?));
+        tasks.spawn(async move { activity.sample_rates().await });
         Ok(Self { _tasks: tasks })
     }
 }

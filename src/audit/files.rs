@@ -27,7 +27,7 @@ pub fn rotated(path: &Path) -> io::Result<Vec<PathBuf>> {
     })
 }
 
-/// The rotated files that the gate named itself, which are the only ones it may delete.
+/// The rotated files that the gate named itself, which are the only ones that the gate may delete.
 pub fn rotated_by_gate(path: &Path) -> io::Result<Vec<PathBuf>> {
     siblings(path, |suffix| {
         let name = suffix.strip_suffix(".gz").unwrap_or(suffix);
@@ -47,7 +47,8 @@ pub fn has_files(path: &Path) -> bool {
     path.try_exists().unwrap_or(true) || rotated(path).is_ok_and(|files| !files.is_empty())
 }
 
-/// Where a clean stop leaves the chain's head. Hidden, so that `audit.jsonl*` names log files only.
+/// Where a clean stop leaves the chain's head. The file is hidden, so that `audit.jsonl*` names
+/// only log files.
 pub fn head_path(path: &Path) -> PathBuf {
     path.with_file_name(format!(".{}.head", path.file_name().unwrap_or_default().display()))
 }
@@ -67,7 +68,7 @@ pub fn first_seq(path: &Path) -> io::Result<Option<u64>> {
     first_seq_of(&File::open(path)?)
 }
 
-/// The same for a file that is open at its start, and is left so.
+/// Like [`first_seq`], for a file that is open at its start. The file is rewound afterwards.
 pub fn first_seq_of(mut file: &File) -> io::Result<Option<u64>> {
     let mut input = decoded(file.try_clone()?)?;
     let (mut line, mut first) = (Vec::new(), None);

@@ -1,4 +1,9 @@
-//! The audit log: its records, the one writer, and the tools that read it back.
+//! The audit log: JSON Lines in which each line holds the hash of the line before.
+//!
+//! `record/` declares the records, and `write/` appends them, a request's decision before the
+//! request leaves. `read/` reads a log back and joins each decision with its response. On top of
+//! `read/`, `chain.rs` checks the hashes, `replay.rs` the verdicts, and `report/` sums a log up.
+//! `tally.rs` has the counts that the reports share with a running gate's [`Observer`]s.
 
 pub mod chain;
 mod files;
@@ -9,6 +14,7 @@ mod record;
 mod redact;
 pub mod replay;
 pub mod report;
+pub mod tally;
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]

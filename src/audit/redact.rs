@@ -11,9 +11,9 @@ use super::link::MASK;
 use crate::policy::secrets::SecretNames;
 use crate::target::Target;
 
-/// Only so much of a value is looked at to judge it, or every `=` in a long URL would search the rest.
+/// A value is judged by this many bytes. Otherwise every `=` in a long URL would search the rest.
 const MAX_JUDGED: usize = 16;
-/// The same for the user and password before a host.
+/// A user and password before a host are looked for within this many bytes, for the same reason.
 const MAX_USERINFO: usize = 1024;
 
 /// A parameter's name starts after the last of these.
@@ -48,7 +48,8 @@ pub fn redact(target: &Target, names: &SecretNames) -> (String, bool) {
 
 impl Decoded {
     fn of(url: &[u8]) -> Self {
-        let (mut decoded, mut at) = (Self::default(), 0);
+        let mut decoded = Self::default();
+        let mut at = 0;
         while let Some(&first) = url.get(at) {
             let (start, mut byte, mut depth) = (at, first, 0);
             at += 1;
@@ -66,8 +67,9 @@ impl Decoded {
 
     /// The secrets' places among the bytes, in order.
     fn secrets(&self, names: &SecretNames) -> Vec<Range<usize>> {
-        let (mut secrets, mut name_start, mut in_query) = (Vec::new(), 0, false);
-        let mut at = 0;
+        let mut secrets = Vec::new();
+        let mut in_query = false;
+        let (mut name_start, mut at) = (0, 0);
         while let Some(&byte) = self.bytes.get(at) {
             let name = &self.bytes[name_start..at];
             // In JSON, a quoted name stands before a colon.

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::chain::Chain;
 use super::id::Id;
-use super::read::{Log, LogReader};
+use super::read::{AtEnd, Log, LogReader};
 use super::record::{Decision, Reason, Response, Verdict};
 use super::write::{AuditLog, Error};
 use crate::config::{self, Settings};
@@ -109,10 +109,10 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
 }
 
 fn verify(log: Log) -> Result<Chain, String> {
-    let mut reader = LogReader::open(log, false, ProgressBar::hidden()).unwrap();
+    let mut reader = LogReader::open(log, AtEnd::Stop, ProgressBar::hidden()).unwrap();
     let mut chain = Chain::default();
     while let Some(item) = reader.next().unwrap() {
-        chain.check(&item)?;
+        chain.check(&item).map_err(|error| error.to_string())?;
     }
-    chain.check_start().map(|()| chain)
+    chain.check_start().map(|()| chain).map_err(|error| error.to_string())
 }

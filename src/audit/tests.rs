@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 
 use super::AuditLog;
 use super::read::{
-    Disposition, Filter, Join, Location, Log, LogEntry, LogItem, LogReader, LogRecord,
+    AtEnd, Disposition, Filter, Join, Location, Log, LogEntry, LogItem, LogReader, LogRecord,
     LoggedRequest, VerdictFilter,
 };
-use super::report::{Report, Tally};
+use super::report::Report;
+use super::tally::Tally;
 use super::testing::*;
 use crate::digest::Sha256;
 
@@ -81,7 +82,7 @@ fn a_log_verifies_however_an_editor_saved_it() {
     fs::write(&fixture.path, format!("\u{feff}{}\r\n", fixture.text().replace('\n', "\r\n")))
         .unwrap();
     fixture.run(1);
-    assert_eq!(fixture.verify().unwrap().records, 4);
+    assert_eq!(fixture.verify().unwrap().records(), 4);
 }
 
 #[test]
@@ -91,7 +92,7 @@ fn a_log_in_utf16_is_read_but_not_appended_to() {
     let text = format!("\u{feff}{}", fixture.text());
     let saved: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     fs::write(&fixture.path, &saved).unwrap();
-    assert_eq!(fixture.verify().unwrap().records, 3);
+    assert_eq!(fixture.verify().unwrap().records(), 3);
     assert!(AuditLog::open(&fixture.path, &fixture.settings).is_err());
     assert_eq!(fs::read(&fixture.path).unwrap(), saved);
 }
@@ -102,7 +103,7 @@ fn the_chain_continues_from_a_first_line_with_a_byte_order_mark() {
     fixture.run(1);
     fs::write(&fixture.path, format!("\u{feff}{}", fixture.text())).unwrap();
     fixture.run(1);
-    assert_eq!(fixture.verify().unwrap().records, 2);
+    assert_eq!(fixture.verify().unwrap().records(), 2);
 }
 
 #[test]
@@ -110,7 +111,7 @@ fn following_misses_and_repeats_nothing_across_rotations() {
     let fixture = TestLog::new();
     let log = fixture.open();
     let live = Log::Live(fixture.path.clone());
-    let mut reader = LogReader::open(live, true, ProgressBar::hidden()).unwrap();
+    let mut reader = LogReader::open(live, AtEnd::Follow, ProgressBar::hidden()).unwrap();
     let mut seen = Vec::new();
     let mut catch_up = || {
         reader.refresh().unwrap();
@@ -161,7 +162,7 @@ fn joined(entries: impl IntoIterator<Item = LogEntry>) -> (Vec<LoggedRequest>, u
     }
     join.finish();
     requests.extend(std::iter::from_fn(|| join.pop()));
-    (requests, join.abandoned)
+    (requests, join.abandoned())
 }
 
 fn report(entries: impl IntoIterator<Item = LogEntry>) -> Report {
@@ -435,7 +436,7 @@ fn a_full_table_keeps_its_largest_rows_and_says_that_it_is_partial() {
     let report = report([agent("big".into()), agent("big".into())].into_iter().chain(rare));
     let (key, counts) = report.user_agents.rows().next().unwrap();
     assert_eq!((key, counts.requests), (["big"], 2));
-    assert!(report.user_agents.is_partial && report.user_agents.len() < 3000);
+    assert!(report.user_agents.is_partial() && report.user_agents.len() < 3000);
     assert_eq!(report.totals.requests, 3002);
 }
 

@@ -31,13 +31,13 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let mut out = BufWriter::new(io::stdout().lock());
     match args.json {
         true => write_json_line(&mut out, &status)?,
-        false => describe(&mut out, &status, args.host.is_some())?,
+        false => describe(&mut out, &status, args.host.as_ref())?,
     }
     out.flush()?;
     Ok(if status.health.is_ready() { ExitCode::SUCCESS } else { NEGATIVE.into() })
 }
 
-fn describe(out: &mut impl Write, status: &GateStatus, is_one_host: bool) -> io::Result<()> {
+fn describe(out: &mut impl Write, status: &GateStatus, only: Option<&Host>) -> io::Result<()> {
     let GateStatus { version, health, connections, waiting, busy_hosts, hosts, .. } = status;
     for line in health.to_string().lines() {
         writeln!(out, "{}", printable(line))?;
@@ -54,10 +54,10 @@ fn describe(out: &mut impl Write, status: &GateStatus, is_one_host: bool) -> io:
         let (stopped, queued): (Vec<_>, Vec<_>) = hosts.iter().partition(|it| it.left_ms.is_some());
         write_table(out, heading, stopped.into_iter().chain(queued).map(row))?;
     }
-    if !is_one_host && *busy_hosts > hosts.len() {
+    if only.is_none() && *busy_hosts > hosts.len() {
         writeln!(out, "and {} more; `crawlgate status HOST` shows any", busy_hosts - hosts.len())?;
     }
-    let explained = hosts.iter().filter(|it| is_one_host || it.left_ms.is_some());
+    let explained = hosts.iter().filter(|it| only.is_some() || it.left_ms.is_some());
     for (index, HostStatus { host, detail, .. }) in explained.enumerate() {
         let detail =
             detail.as_deref().unwrap_or("no request is waiting, and it is in no back-off or pause");

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::policy::overrides::Override;
 use crate::text::printable;
 
-/// Each column is as wide as its widest cell. No cell can move the cursor.
+/// Each column is as wide as its widest cell. Control characters in a cell are escaped.
 pub fn write_table<const N: usize>(
     out: &mut impl Write,
     heading: [&str; N],

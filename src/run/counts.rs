@@ -1,11 +1,13 @@
-//! What became of a run's requests, in bounded memory.
+//! What became of a run's requests, in bounded memory. The figures are those of the reports. Beside
+//! them, a run tracks the URLs that were refused for the moment, to name those that it never got.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
+use indicatif::HumanCount;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::audit::report::{Count, Ranked, RefusingHosts, Tally};
+use crate::audit::tally::{RefusingHosts, RequestCounts, Tally};
 use crate::audit::{Decision, HandshakeFailed, Id, Observer, Reason, Response, Retry, Verdict};
 use crate::text::clipped;
 
@@ -21,29 +23,25 @@ pub struct Counter {
 }
 
 pub struct Counts {
-    pub total: VerdictCounts,
-    /// Allowed, but the site gave no complete response.
-    pub failed: u64,
-    /// Allowed, but the response reserved the client's purpose.
-    pub withheld: u64,
+    pub total: RequestCounts,
+    /// Allowed requests to which the site gave no complete response.
+    failed: u64,
     /// Pages that passed without being read to the end of their head.
-    pub unscanned: u64,
-    /// Further attempts at allowed requests.
-    pub retries: u64,
-    pub hosts: Tally<VerdictCounts, 1>,
+    unscanned: u64,
+    pub hosts: Tally<RequestCounts, 1>,
     /// Denied and withheld requests by host, and by the rule or else the reason.
-    pub by_rule: Tally<VerdictCounts, 2>,
+    pub by_rule: Tally<RequestCounts, 2>,
     /// Requests whose client hung up in the queue, by what they waited for and what would help.
-    pub hang_ups: Tally<Count, 2>,
+    pub hang_ups: Tally<u64, 2>,
     /// Requests beyond a budget, by host and what the refusal said.
-    pub over_budget: Tally<Count, 2>,
+    pub over_budget: Tally<u64, 2>,
     pub refusing: RefusingHosts,
     pub handshakes_failed: u64,
-    /// Those handshakes by host and error.
-    pub handshake_errors: Tally<Count, 2>,
-    /// The hint about the CA, if any of them had one.
+    /// The failed handshakes by host and error.
+    pub handshake_errors: Tally<u64, 2>,
+    /// The hint about the CA, if any failed handshake had one.
     pub handshake_hint: Option<&'static str>,
-    /// By the hash of the whole URL, since two may differ only in what is redacted.
+    /// The key is the hash of the whole URL, since two URLs may differ only in what is redacted.
     pub postponed: HashMap<u64, Postponed>,
     /// Temporary refusals for which `postponed` had no room.
     pub untracked: u64,
@@ -61,17 +59,9 @@ struct RequestUrl {
     crawler: String,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct VerdictCounts {
-    pub allowed: u64,
-    pub refused: u64,
-    /// Those of the allowed that only report mode let through.
-    pub reported: u64,
-}
-
 /// A URL that the gate or the site refused temporarily, and that has not been fetched since.
 pub struct Postponed {
-    /// Sorts by the time of refusal.
+    /// The refusal's place among all temporary refusals.
     pub order: u64,
     pub url: String,
     pub cause: &'static str,
@@ -80,11 +70,9 @@ pub struct Postponed {
 impl Default for Counter {
     fn default() -> Self {
         let counts = Counts {
-            total: VerdictCounts::default(),
+            total: RequestCounts::default(),
             failed: 0,
-            withheld: 0,
             unscanned: 0,
-            retries: 0,
             hosts: Tally::with_megabytes(8),
             by_rule: Tally::with_megabytes(4),
             hang_ups: Tally::with_megabytes(1),
@@ -103,7 +91,7 @@ impl Default for Counter {
 }
 
 impl Counter {
-    /// Requests wait while this is held.
+    /// Locks the counts. Requests wait until the guard is dropped.
     pub fn counts(&self) -> MutexGuard<'_, Counts> {
         self.counts.lock()
     }
@@ -119,6 +107,30 @@ impl Counter {
 }
 
 impl Counts {
+    pub fn is_empty(&self) -> bool {
+        self.total.requests == 0
+    }
+
+    /// `12 allowed, 3 refused`, and whatever else has happened.
+    pub fn headline(&self) -> String {
+        let allowed = HumanCount(self.total.allowed());
+        let refused = HumanCount(self.total.refused);
+        let details = [
+            (self.total.reported, "only by report mode"),
+            (self.failed, "failed"),
+            (self.total.withheld, "withheld"),
+            (self.unscanned, "unscanned"),
+            (self.total.retries, if self.total.retries == 1 { "retry" } else { "retries" }),
+        ];
+        let details: Vec<_> = (details.into_iter().filter(|(count, _)| *count > 0))
+            .map(|(count, what)| format!("{} {what}", HumanCount(count)))
+            .collect();
+        match details.is_empty() {
+            true => format!("{allowed} allowed, {refused} refused"),
+            false => format!("{allowed} allowed ({}), {refused} refused", details.join(", ")),
+        }
+    }
+
     fn track(&mut self, decision: &Decision, page: RequestUrl) {
         let reason = decision.reason;
         if decision.is_forwarded() {
@@ -145,21 +157,22 @@ impl Counts {
 
 impl Observer for Counter {
     fn decision(&self, decision: &Decision) {
-        let verdicts = VerdictCounts::of(decision);
-        let (host, page) = (decision.host().unwrap_or("(no host)"), self.request_url(decision));
+        let added = RequestCounts::of_decision(decision);
+        let host = decision.host().unwrap_or("(no host)");
+        let page = self.request_url(decision);
         let counts = &mut *self.counts();
-        counts.total.add(verdicts);
-        counts.hosts.at([host]).add(verdicts);
+        counts.total += added;
+        *counts.hosts.at([host]) += added;
         if decision.verdict == Verdict::Deny {
             let rule =
                 decision.rule.as_deref().filter(|_| decision.reason == Reason::RobotsDisallowed);
-            counts.by_rule.at([host, rule.unwrap_or(decision.reason.as_str())]).add(verdicts);
+            *counts.by_rule.at([host, rule.unwrap_or(decision.reason.as_str())]) += added;
         }
         if let (Some(cause), Some(hint)) = (decision.waited_for, &decision.hint) {
-            counts.hang_ups.at([cause.as_str(), hint]).0 += 1;
+            *counts.hang_ups.at([cause.as_str(), hint]) += 1;
         }
         if let (Reason::BudgetSpent, Some(detail)) = (decision.reason, &decision.detail) {
-            counts.over_budget.at([host, detail]).0 += 1;
+            *counts.over_budget.at([host, detail]) += 1;
         }
         if let Some(page) = page {
             counts.track(decision, page);
@@ -169,7 +182,7 @@ impl Observer for Counter {
     fn response(&self, response: &Response) {
         let counts = &mut *self.counts();
         counts.failed += u64::from(response.fault.is_some());
-        counts.withheld += u64::from(response.withheld);
+        counts.total += RequestCounts::of_response(response);
         counts.unscanned += u64::from(response.unscanned.is_some());
         let temporary_refusal = match response.status {
             _ if response.withheld => None,
@@ -182,11 +195,9 @@ impl Observer for Counter {
             counts.untracked += u64::from(temporary_refusal.is_some());
             return;
         };
-        if let Some(is_refusal) = response.is_refusal() {
-            counts.refusing.add(&page.host, &page.crawler, is_refusal);
-        }
+        counts.refusing.add(&page.host, &page.crawler, response);
         if response.withheld {
-            counts.by_rule.at([&page.host, "usage_reserved (withheld)"]).allowed += 1;
+            counts.by_rule.at([&page.host, "usage_reserved (withheld)"]).requests += 1;
         }
         if let Some(cause) = temporary_refusal {
             counts.postpone(page, cause);
@@ -196,37 +207,14 @@ impl Observer for Counter {
     }
 
     fn retry(&self, _: &Retry) {
-        self.counts().retries += 1;
+        self.counts().total.retries += 1;
     }
 
     fn handshake_failed(&self, failure: &HandshakeFailed) {
         let counts = &mut *self.counts();
         counts.handshakes_failed += 1;
-        counts.handshake_errors.at([failure.host, failure.error]).0 += 1;
+        *counts.handshake_errors.at([failure.host, failure.error]) += 1;
         counts.handshake_hint = counts.handshake_hint.or(failure.hint);
-    }
-}
-
-impl VerdictCounts {
-    fn of(decision: &Decision) -> Self {
-        let is_denied = decision.verdict == Verdict::Deny;
-        Self {
-            allowed: u64::from(!is_denied || !decision.enforced),
-            refused: u64::from(is_denied && decision.enforced),
-            reported: u64::from(is_denied && !decision.enforced),
-        }
-    }
-
-    fn add(&mut self, other: Self) {
-        self.allowed += other.allowed;
-        self.refused += other.refused;
-        self.reported += other.reported;
-    }
-}
-
-impl Ranked for VerdictCounts {
-    fn rank(&self) -> u64 {
-        self.allowed + self.refused
     }
 }
 
@@ -295,6 +283,6 @@ mod tests {
         let counts = counter.counts();
         assert_eq!((counts.total.refused, counts.untracked), (60_000, 40_000));
         assert_eq!(counts.postponed.len(), MAX_POSTPONED);
-        assert!(counts.hosts.is_partial && counts.by_rule.is_partial);
+        assert!(counts.hosts.is_partial() && counts.by_rule.is_partial());
     }
 }

@@ -14,7 +14,7 @@ use crate::text::clipped;
 
 const SAVE_CURSOR: &str = "\x1b7";
 const RESTORE_CURSOR: &str = "\x1b8";
-/// Down and up again, which scrolls if the cursor is in the last row.
+/// Moves the cursor down and up again, which scrolls if the cursor is in the last row.
 const MAKE_ROOM: &str = "\x1bD\x1b[A";
 const ERASE_BELOW: &str = "\x1b[J";
 const ERASE_ROW: &str = "\x1b[2K";
@@ -64,7 +64,7 @@ fn usable_size() -> Option<(u16, u16)> {
     (is_capable && is_ours && columns > 1 && rows > 2).then_some((columns, rows))
 }
 
-/// In one write, so that the command's output does not land in the middle.
+/// Sends `codes` in one write, so that the command's output does not land in the middle.
 fn write(codes: &str) {
     let _ = Stderr.write_all(codes.as_bytes());
 }

@@ -7,7 +7,6 @@ use indicatif::HumanCount;
 
 use super::counts::Counts;
 use super::shell;
-use crate::audit::report::Ranked;
 use crate::text::clipped;
 
 const HOSTS: usize = 10;
@@ -19,31 +18,6 @@ const MAX_RULE_CHARS: usize = 80;
 pub struct Summary<'a> {
     pub counts: &'a Counts,
     pub audit_log: &'a Path,
-}
-
-impl Counts {
-    pub fn is_empty(&self) -> bool {
-        self.total.rank() == 0
-    }
-
-    /// `12 allowed, 3 refused`, and whatever else has happened.
-    pub fn headline(&self) -> String {
-        let (allowed, refused) = (HumanCount(self.total.allowed), HumanCount(self.total.refused));
-        let details = [
-            (self.total.reported, "only by report mode"),
-            (self.failed, "failed"),
-            (self.withheld, "withheld"),
-            (self.unscanned, "unscanned"),
-            (self.retries, if self.retries == 1 { "retry" } else { "retries" }),
-        ];
-        let details: Vec<_> = (details.into_iter().filter(|(count, _)| *count > 0))
-            .map(|(count, what)| format!("{} {what}", HumanCount(count)))
-            .collect();
-        match details.is_empty() {
-            true => format!("{allowed} allowed, {refused} refused"),
-            false => format!("{allowed} allowed ({}), {refused} refused", details.join(", ")),
-        }
-    }
 }
 
 impl Display for Summary<'_> {
@@ -66,21 +40,16 @@ impl Summary<'_> {
         if hosts.len() > 0 {
             writeln!(f, "{:>11} {:>9}  host", "allowed", "refused")?;
         }
-        for ([host], verdicts) in hosts.rows().take(HOSTS) {
-            writeln!(
-                f,
-                "{:>11} {:>9}  {host}",
-                number(verdicts.allowed),
-                number(verdicts.refused)
-            )?;
+        for ([host], counts) in hosts.rows().take(HOSTS) {
+            writeln!(f, "{:>11} {:>9}  {host}", number(counts.allowed()), number(counts.refused))?;
             let of_host = by_rule.rows().filter(|([of, _], _)| *of == host);
-            for ([_, rule], verdicts) in of_host.take(RULES_PER_HOST) {
-                let [allowed, refused] = [verdicts.allowed, verdicts.refused]
+            for ([_, rule], counts) in of_host.take(RULES_PER_HOST) {
+                let [allowed, refused] = [counts.allowed(), counts.refused]
                     .map(|count| if count > 0 { number(count) } else { String::new() });
                 writeln!(f, "{allowed:>11} {refused:>9}    {}", clipped(rule, MAX_RULE_CHARS))?;
             }
         }
-        if hosts.is_partial || by_rule.is_partial {
+        if hosts.is_partial() || by_rule.is_partial() {
             writeln!(
                 f,
                 "  and too many more to count here; `crawlgate audit report` sums up the log"
@@ -93,7 +62,7 @@ impl Summary<'_> {
 
     fn hang_ups(&self, f: &mut Formatter<'_>) -> fmt::Result {
         for ([cause, hint], count) in self.counts.hang_ups.rows() {
-            writeln!(f, "Hung up in the queue, waiting for {cause}: {}", HumanCount(count.0))?;
+            writeln!(f, "Hung up in the queue, waiting for {cause}: {}", HumanCount(*count))?;
             writeln!(f, "  Hint: {hint}")?;
         }
         Ok(())
@@ -102,7 +71,7 @@ impl Summary<'_> {
     fn budgets(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let rows = self.counts.over_budget.rows();
         let lines = rows
-            .map(|([host, why], count)| format!("{host} ({} refused): {why}", HumanCount(count.0)));
+            .map(|([host, why], count)| format!("{host} ({} refused): {why}", HumanCount(*count)));
         list(f, "Hosts that reached their budget:", lines)
     }
 
@@ -124,7 +93,7 @@ impl Summary<'_> {
         }
         writeln!(f, "Failed TLS handshakes with the gate: {}", HumanCount(*handshakes_failed))?;
         for ([host, error], failures) in handshake_errors.rows().take(HOSTS) {
-            writeln!(f, "  {host} ({}): {error}", HumanCount(failures.0))?;
+            writeln!(f, "  {host} ({}): {error}", HumanCount(*failures))?;
         }
         if handshake_errors.len() > HOSTS {
             writeln!(f, "  and more; the log has them as handshake_failed")?;
@@ -154,7 +123,7 @@ impl Summary<'_> {
     }
 }
 
-/// Writes nothing if there are no lines.
+/// Writes a title and the first lines, or nothing if there are no lines.
 fn list(f: &mut Formatter<'_>, title: &str, lines: impl Iterator<Item = String>) -> fmt::Result {
     let mut lines = lines.peekable();
     if lines.peek().is_some() {

@@ -4,11 +4,13 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
+use crate::admin::{Admin, limit_file_size};
 use crate::support::*;
 
 const ROBOTS: &str = "User-agent: OtterBot\nDisallow: /private\n";
@@ -76,16 +78,6 @@ pub fn rechain(gate: &Gate) {
 fn last_head(gate: &Gate) -> String {
     let service_log = gate.stderr();
     service_log.rsplit_once("head=").unwrap().1.split_whitespace().next().unwrap().into()
-}
-
-/// Sets the largest file that the gate may write, which is a full disk as far as it can tell.
-#[expect(unsafe_code, reason = "prlimit has no safe form")]
-fn limit_files(gate: &Gate, bytes: u64) {
-    use nix::libc::{RLIM_INFINITY, RLIMIT_FSIZE, prlimit, rlimit};
-    let limit = rlimit { rlim_cur: bytes, rlim_max: RLIM_INFINITY };
-    let pid = gate.pid().try_into().unwrap();
-    // SAFETY: the new limit outlives the call, and a null pointer declines the old one.
-    assert_eq!(unsafe { prlimit(pid, RLIMIT_FSIZE, &limit, std::ptr::null_mut()) }, 0);
 }
 
 #[tokio::test]
@@ -194,7 +186,7 @@ async fn a_log_that_cannot_grow_stops_requests_until_it_can() {
         assert_eq!(gate.get(&site.url("/before")).await.status, 200);
         let allowed = gate.decided("verdict").iter().filter(|verdict| *verdict == "allow").count();
         gate.await_records("response", allowed).await;
-        limit_files(&gate, fs::metadata(&path).unwrap().len() + room);
+        limit_file_size(&gate, fs::metadata(&path).unwrap().len() + room);
         for _ in 0..3 {
             let refused = gate.get(&site.url("/full")).await;
             assert_eq!(refused.outcome(), (503, "audit_unavailable"));
@@ -204,7 +196,7 @@ async fn a_log_that_cannot_grow_stops_requests_until_it_can() {
             fs::copy(&path, gate.path("state/audit.jsonl.1")).unwrap();
             File::create(&path).unwrap();
         } else {
-            limit_files(&gate, nix::libc::RLIM_INFINITY);
+            limit_file_size(&gate, nix::libc::RLIM_INFINITY);
         }
         gate.await_records("resume", if empty_it { 1 } else { round + 1 }).await;
         assert_eq!(gate.get(&site.url("/after")).await.status, 200);
@@ -230,11 +222,11 @@ async fn a_reload_on_a_full_disk_is_on_record_exactly_if_it_took_effect() {
         let mut gate = Gate::start("");
         // The limit also holds for the file that takes stderr, so the log must be the longer one.
         gate.get(&site.url(&format!("/private/{}", "x".repeat(4000)))).await;
-        limit_files(&gate, fs::metadata(gate.path("state/audit.jsonl")).unwrap().len() + room);
+        limit_file_size(&gate, fs::metadata(gate.path("state/audit.jsonl")).unwrap().len() + room);
         gate.configure("site = [{ hosts = ['a.test'], block = true }]");
         gate.signal(Signal::SIGHUP);
         eventually(message, async || gate.stderr().contains(message).then_some(())).await;
-        limit_files(&gate, nix::libc::RLIM_INFINITY);
+        limit_file_size(&gate, nix::libc::RLIM_INFINITY);
         assert_eq!(gate.get(&site.url("/page")).await.status, status);
         gate.stop().await;
         assert_eq!(gate.records("reload").len(), reloads);
@@ -297,4 +289,60 @@ async fn a_full_disk_stops_requests_until_there_is_room() {
     assert!(log.matches(r#""verdict":"allow""#).count() > seen);
     fs::write(gate.path("copy"), log).unwrap();
     assert_verify(&gate, &["--replay", "copy"], 0, "unbroken");
+}
+
+/// Makes each `write` to the audit log hang for as long as a file named `stall` exists.
+const STALLING_WRITE: &str = r#"
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+ssize_t write(int fd, const void *bytes, size_t count) {
+    char link[32], target[4096] = {0};
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    if (readlink(link, target, sizeof target - 1) > 0 && strstr(target, "/audit.jsonl"))
+        while (access("stall", F_OK) == 0) usleep(10000);
+    return syscall(SYS_write, fd, bytes, count);
+}
+"#;
+
+#[tokio::test]
+#[ignore = "needs cc for an LD_PRELOAD shim, and taskset"]
+async fn a_stalled_disk_refuses_requests_and_prevents_no_health_check_or_stop_on_one_core() {
+    let site = Site::http(ROBOTS).await;
+    let mut gate = Gate::prepare("admin.listen = '127.0.0.1:0'");
+    fs::write(gate.path("shim.c"), STALLING_WRITE).unwrap();
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-o", "shim.so", "shim.c"]).current_dir(gate.path(""));
+    assert!(cc.status().unwrap().success());
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let cores = status.split_once("Cpus_allowed_list:").unwrap().1.trim_start();
+    let core = cores.split(['-', ',', '\n']).next().unwrap();
+    let plain = gate.command();
+    let mut command = Command::new("taskset");
+    command.args(["--cpu-list", core]).arg(plain.get_program()).arg("serve");
+    command.env_clear().envs(plain.get_envs().filter_map(|(key, value)| Some((key, value?))));
+    gate.serve_with(command.env("LD_PRELOAD", gate.path("shim.so")).current_dir(gate.path("")));
+    let admin = Admin::of(&gate);
+    assert_eq!(gate.get(&site.url("/before")).await.status, 200);
+
+    fs::write(gate.path("stall"), "").unwrap();
+    let mut stalled = tokio::spawn(gate.get(&site.url("/stalled")).attempt());
+    assert!(gate.raw("not HTTP\r\n\r\n").await.starts_with("HTTP/1.1 400"));
+    while tokio::time::timeout(Duration::from_millis(50), &mut stalled).await.is_err() {
+        assert_eq!(admin.get("/healthz").await.status, 200);
+    }
+    assert_eq!(gate.get(&site.url("/refused")).await.outcome(), (503, "audit_unavailable"));
+    assert_eq!(admin.get("/readyz").await.status, 503);
+    assert!(gate.stderr().contains("a write has stalled; check the disk"));
+
+    fs::remove_file(gate.path("stall")).unwrap();
+    eventually("recovery", async || (admin.get("/readyz").await.status == 200).then_some(())).await;
+    assert_eq!(gate.get(&site.url("/after")).await.status, 200);
+
+    fs::write(gate.path("stall"), "").unwrap();
+    assert!(gate.stop().await.success());
+    assert!(gate.stderr().contains("the stop is not on record"));
+    assert_eq!(site.paths(), ["/before", "/after"]);
+    assert_verify(&gate, &["--replay"], 0, "unbroken");
 }

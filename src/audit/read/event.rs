@@ -19,8 +19,6 @@ pub struct LogRecord {
     pub prev: Sha256,
     /// The first record that a run wrote to a pipe or device, which begins a chain of its own.
     pub stream: bool,
-    /// A `rotate` record in a file that was emptied or deleted, with no copy beside it.
-    pub emptied: bool,
     /// The release that wrote this record and those after it.
     pub version: Option<String>,
     pub event: Event,
@@ -42,9 +40,9 @@ pub enum Event {
 /// A `robots`, `tdmrep`, `ai_txt` or `aia` record.
 #[derive(Deserialize)]
 pub struct OwnFetch {
-    /// What was first asked for.
+    /// The URL that was asked for, before any redirect.
     pub url: String,
-    /// Of the last response.
+    /// The status of the last response.
     pub status: Option<u16>,
 }
 
@@ -54,8 +52,8 @@ impl LogRecord {
         Self::parse_common(line).or_else(|_| Self::parse_any(line))
     }
 
-    /// Takes nearly all lines, in one pass: decisions and responses that begin as the gate writes
-    /// them. Where it succeeds, [`Self::parse_any`] gives the same.
+    /// Parses in one pass the decisions and responses that begin as the gate writes them, which are
+    /// nearly all lines. Where this succeeds, [`Self::parse_any`] gives the same record.
     fn parse_common(line: &str) -> serde_json::Result<Self> {
         let mut input = serde_json::Deserializer::from_str(line);
         let record = input.deserialize_map(CommonRecord)?;
@@ -74,12 +72,9 @@ impl LogRecord {
             prev: Sha256,
             #[serde(default)]
             stream: bool,
-            #[serde(default)]
-            emptied: bool,
             version: Option<String>,
         }
-        let Envelope { v, seq, time, event, prev, stream, emptied, version } =
-            serde_json::from_str(line)?;
+        let Envelope { v, seq, time, event, prev, stream, version } = serde_json::from_str(line)?;
         if v != VERSION {
             return Err(de::Error::custom(format_args!("format {v} needs a later crawlgate")));
         }
@@ -98,7 +93,7 @@ impl LogRecord {
             "resume" => Event::Resume(serde_json::from_str(line)?),
             _ => Event::Other,
         };
-        Ok(Self { seq, time, prev, stream, emptied, version, event })
+        Ok(Self { seq, time, prev, stream, version, event })
     }
 }
 
@@ -134,11 +129,11 @@ impl<'de> Visitor<'de> for CommonRecord {
             _ => return Err(de::Error::unknown_variant(name, &[])),
         };
         let prev = fields.prev.ok_or_else(|| de::Error::missing_field("prev"))?;
-        Ok(LogRecord { seq, time, prev, stream: false, emptied: false, version: None, event })
+        Ok(LogRecord { seq, time, prev, stream: false, version: None, event })
     }
 }
 
-/// Gives an event its own fields, and keeps `prev` as it passes.
+/// Passes a line's remaining fields on to its event, except `prev`, which is kept here.
 struct Fields<A> {
     map: A,
     prev: Option<Sha256>,
@@ -166,9 +161,9 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Fields<A> {
                 self.prev = Some(self.map.next_value()?);
                 self.next_key_seed(seed)
             }
-            Some(
-                key @ ("v" | "seq" | "time" | "event" | "prev" | "stream" | "emptied" | "version"),
-            ) => Err(de::Error::unknown_field(key, &[])),
+            Some(key @ ("v" | "seq" | "time" | "event" | "prev" | "stream" | "version")) => {
+                Err(de::Error::unknown_field(key, &[]))
+            }
             key => key.map(|key| seed.deserialize(BorrowedStrDeserializer::new(key))).transpose(),
         }
     }
@@ -197,14 +192,14 @@ mod tests {
     }
 
     fn shown(parsed: serde_json::Result<LogRecord>) -> Result<String, String> {
-        let LogRecord { seq, time, prev, stream, emptied, version, event } =
+        let LogRecord { seq, time, prev, stream, version, event } =
             parsed.map_err(|error| error.to_string())?;
         let event = match event {
             Event::Decision(decision) => format!("{decision:?}"),
             Event::Response(response) => format!("{response:?}"),
             _ => String::new(),
         };
-        Ok(format!("{seq} {time} {prev} {stream} {emptied} {version:?} {event}"))
+        Ok(format!("{seq} {time} {prev} {stream} {version:?} {event}"))
     }
 
     #[test]

@@ -15,14 +15,14 @@ use crate::target::is_within;
 pub struct Filter {
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
-    /// Spelled as in a logged URL. `*.a.test` stands for the names below `a.test`.
+    /// Hosts, spelled as in a logged URL. `*.a.test` stands for the names below `a.test`.
     pub hosts: Vec<String>,
-    /// Each stands for itself and the names below it.
+    /// Each domain stands for itself and the names below it.
     pub domains: Vec<String>,
     pub clients: Vec<String>,
     pub verdict: Option<VerdictFilter>,
     pub reasons: Vec<Reason>,
-    /// Of the site's response.
+    /// Statuses of the site's response.
     pub statuses: Vec<RangeInclusive<u16>>,
     pub ids: Vec<String>,
     /// Part of the URL.
@@ -49,7 +49,7 @@ impl Filter {
         !self.hosts.is_empty() || !self.domains.is_empty()
     }
 
-    /// Whether it may hide some of the requests to a host that it takes.
+    /// Whether the filter may take some of a host's requests and hide others.
     pub fn is_narrower_than_hosts(&self) -> bool {
         *self != self.hosts_only()
     }

@@ -15,6 +15,7 @@ use super::reader::LogEntry;
 use super::request::{LoggedRequest, SentRetry};
 use crate::audit::id::Id;
 use crate::audit::record::{Decision, Response, Retry, RetryCancelled};
+use crate::policy::usage::Signal;
 
 /// The memory for the ordered queue, and as much again for parked requests.
 const BUDGET: usize = 24 << 20;
@@ -27,8 +28,7 @@ pub struct Join<'a> {
     awaited: HashMap<(usize, Id), u64>,
     last_position: u64,
     ready: VecDeque<LoggedRequest>,
-    /// How many were given up on for lack of room.
-    pub abandoned: u64,
+    abandoned: u64,
 }
 
 /// Attempts by their position in the log.
@@ -41,7 +41,7 @@ struct Queue {
 #[expect(clippy::large_enum_variant, reason = "nearly every value is the large one")]
 enum Queued {
     Request(LoggedRequest),
-    /// Holds the retry's own place among the attempts, until it can no longer be cancelled.
+    /// Holds a retry's place among the attempts, for as long as the retry can be cancelled.
     Retry {
         log: usize,
         time: Timestamp,
@@ -83,9 +83,14 @@ impl<'a> Join<'a> {
         while self.advance(|_, _, _| {}) {}
     }
 
-    /// No response will come for the decisions so far: the logs have ended.
+    /// Stops waiting for responses, because the logs have ended.
     pub fn finish(&mut self) {
         self.give_up(|_| true);
+    }
+
+    /// How many requests came out without their response, for lack of room.
+    pub fn abandoned(&self) -> u64 {
+        self.abandoned
     }
 
     /// The next request that matches the filter.
@@ -93,8 +98,8 @@ impl<'a> Join<'a> {
         self.pop_with(|_, _, _| {})
     }
 
-    /// `on_sent` sees each attempt that was sent, retries included, in the order of the log. So
-    /// it sees a slow request before that has its response, which the filter may then rule out.
+    /// Like [`Self::pop`]. `on_sent` sees each attempt that was sent, retries included, in the order
+    /// of the log. It therefore sees a slow request early, and the filter may yet rule that out.
     pub fn pop_with(
         &mut self,
         mut on_sent: impl FnMut(usize, Timestamp, &Decision),
@@ -242,9 +247,9 @@ impl Queue {
         change: impl FnOnce(&mut LoggedRequest) -> T,
     ) -> Option<T> {
         let Queued::Request(request) = self.by_position.get_mut(&position)? else { return None };
-        self.weight -= request.weight();
+        self.weight -= weight_of(request);
         let result = change(request);
-        self.weight += request.weight();
+        self.weight += weight_of(request);
         Some(result)
     }
 
@@ -258,11 +263,21 @@ impl Queue {
 }
 
 impl Queued {
-    /// Roughly its bytes in memory.
     fn weight(&self) -> usize {
         match self {
-            Self::Request(request) => request.weight(),
+            Self::Request(request) => weight_of(request),
             Self::Retry { weight, .. } => *weight,
         }
     }
+}
+
+/// Roughly the bytes that a request takes in memory.
+fn weight_of(request: &LoggedRequest) -> usize {
+    let signal = |signal: &Signal| 128 + signal.signal.len();
+    let response = request.response.as_ref().map_or(0, |response| {
+        response.error.as_deref().map_or(0, str::len)
+            + response.signals.iter().map(signal).sum::<usize>()
+    });
+    let retries: usize = request.retries.iter().map(|retry| 128 + retry.cause.len()).sum();
+    1024 + 2 * request.line.len() + 64 * request.decision.agents.len() + retries + response
 }

@@ -17,12 +17,19 @@ use crate::audit::files;
 pub enum Log {
     /// The file that a gate writes, after those rotated out of it.
     Live(PathBuf),
-    /// Exactly these; `-` is stdin, and a folder stands for all the files of the log in it.
+    /// Exactly these files. `-` is stdin, and a folder stands for all the files of its log.
     Files(Vec<PathBuf>),
 }
 
+/// What a reader does at the end of a log.
+#[derive(Clone, Copy, PartialEq)]
+pub enum AtEnd {
+    Stop,
+    Follow,
+}
+
 /// A line of a file.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Location {
     pub file: Rc<Path>,
     pub line: u64,
@@ -37,7 +44,7 @@ pub struct Error {
 
 pub struct RawLine {
     pub location: Location,
-    /// Without the line ending.
+    /// The line without its ending.
     pub bytes: Vec<u8>,
     /// False for the last line of a file that does not end in a newline.
     pub has_newline: bool,
@@ -69,7 +76,7 @@ struct OpenFile {
 }
 
 impl LineReader {
-    pub fn open(log: Log, follow: bool, progress: ProgressBar) -> Result<Self, Error> {
+    pub fn open(log: Log, at_end: AtEnd, progress: ProgressBar) -> Result<Self, Error> {
         let (log_files, last) = match log {
             Log::Live(path) => {
                 let path = path.canonicalize().unwrap_or(path);
@@ -89,7 +96,7 @@ impl LineReader {
             queue: log_files.into(),
             current: None,
             newest,
-            followed: last.filter(|_| follow),
+            followed: last.filter(|_| at_end == AtEnd::Follow),
             progress,
         })
     }
@@ -110,7 +117,10 @@ impl LineReader {
             if !has_newline && self.followed.is_some() && self.queue.is_empty() {
                 return Ok(None);
             }
-            let line = open.take_line(has_newline);
+            open.location.line += 1;
+            let bytes = files::without_ending(&open.partial_line).to_vec();
+            open.partial_line.clear();
+            let line = RawLine { location: open.location.clone(), bytes, has_newline };
             if !has_newline {
                 self.current = None;
             }
@@ -124,7 +134,7 @@ impl LineReader {
         self.followed.is_some()
     }
 
-    /// At the end of the queue: adds the files that have come after the one being read.
+    /// Queues the files that have come after the one being read. Call this at the end of the queue.
     pub fn refresh(&mut self) -> Result<(), Error> {
         let Some(path) = &self.followed else { return Ok(()) };
         let Ok(Some(first_seq)) = files::first_seq(path) else { return Ok(()) };
@@ -143,7 +153,7 @@ impl LineReader {
         self.newest = log_files.iter().map(|file| file.first_seq).fold(newest, Ord::max);
         self.queue = log_files.into();
         if is_same_inode {
-            // Truncated in place, so the lines not yet read are in logrotate's copy, if anywhere.
+            // The file was truncated in place, so its unread lines can only be in logrotate's copy.
             let read = open.location.line;
             self.current = copy.map(|copy| copy.open(&self.progress)?.skip(read)).transpose()?;
         }
@@ -188,16 +198,9 @@ impl OpenFile {
         }
         Ok(self)
     }
-
-    fn take_line(&mut self, has_newline: bool) -> RawLine {
-        self.location.line += 1;
-        let bytes = files::without_ending(&self.partial_line).to_vec();
-        self.partial_line.clear();
-        RawLine { location: self.location.clone(), bytes, has_newline }
-    }
 }
 
-/// Files go by their first record, whatever their names, so `audit.jsonl*` reads in order.
+/// Sorts files by their first record, whatever their names, so `audit.jsonl*` reads in order.
 fn ordered<E>(log_files: impl Iterator<Item = Result<LogFile, E>>) -> Result<Vec<LogFile>, E> {
     let mut log_files = log_files.collect::<Result<Vec<_>, E>>()?;
     log_files.sort_by_key(|file| file.first_seq.unwrap_or(u64::MAX));

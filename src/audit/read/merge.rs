@@ -6,36 +6,36 @@ use std::collections::BinaryHeap;
 use indicatif::ProgressBar;
 use jiff::Timestamp;
 
-use super::lines::{Error, Log};
+use super::lines::{AtEnd, Error, Log};
 use super::reader::{LogItem, LogReader};
 
 pub struct MergedLogs {
     inputs: Vec<MergeInput>,
     /// The time of each log's next item, with the log's index.
     due: BinaryHeap<Reverse<(Timestamp, usize)>>,
-    follow: bool,
+    at_end: AtEnd,
     progress: ProgressBar,
 }
 
 struct MergeInput {
     log: Log,
-    /// Open only from its first record's turn to its end: there may be more logs than a process
-    /// may hold files.
+    /// A log is open only from its first record's turn to its end, because there may be more logs
+    /// than a process may have open files.
     reader: Option<LogReader>,
     next: Option<LogItem>,
 }
 
 impl MergedLogs {
-    pub fn open(logs: &[Log], follow: bool, progress: ProgressBar) -> Result<Self, Error> {
+    pub fn open(logs: &[Log], at_end: AtEnd, progress: ProgressBar) -> Result<Self, Error> {
         let input = |log: &Log| MergeInput { log: log.clone(), reader: None, next: None };
         let inputs = logs.iter().map(input).collect();
-        let mut merged = Self { inputs, due: BinaryHeap::new(), follow, progress };
+        let mut merged = Self { inputs, due: BinaryHeap::new(), at_end, progress };
         if let [only] = &mut merged.inputs[..] {
-            only.reader = Some(LogReader::open(only.log.clone(), follow, merged.progress.clone())?);
+            only.reader = Some(LogReader::open(only.log.clone(), at_end, merged.progress.clone())?);
             return Ok(merged);
         }
         for (index, log) in logs.iter().enumerate() {
-            let first = LogReader::open(log.clone(), false, ProgressBar::hidden())?.next()?;
+            let first = LogReader::open(log.clone(), AtEnd::Stop, ProgressBar::hidden())?.next()?;
             merged.due.push(Reverse((first.as_ref().map_or(Timestamp::MIN, time_of), index)));
         }
         Ok(merged)
@@ -77,7 +77,7 @@ impl MergedLogs {
         let input = &mut self.inputs[index];
         let mut reader = match input.reader.take() {
             Some(reader) => reader,
-            None => LogReader::open(input.log.clone(), self.follow, self.progress.clone())?,
+            None => LogReader::open(input.log.clone(), self.at_end, self.progress.clone())?,
         };
         input.next = reader.next()?;
         self.due.extend(input.next.as_ref().map(|item| Reverse((time_of(item), index))));

@@ -1,4 +1,8 @@
 //! Reads a log back, a record at a time.
+//!
+//! `lines.rs` gives the lines of a log's files in order, `reader.rs` parses them into the records
+//! of `event.rs`, and `merge.rs` interleaves the logs of several gates. `join.rs` then puts each
+//! decision together with its retries and response, as a [`LoggedRequest`].
 
 mod event;
 mod filter;
@@ -11,7 +15,7 @@ mod request;
 pub use self::event::{Event, LogRecord};
 pub use self::filter::{Filter, VerdictFilter};
 pub use self::join::Join;
-pub use self::lines::{Location, Log};
+pub use self::lines::{AtEnd, Location, Log};
 pub use self::merge::MergedLogs;
-pub use self::reader::{LogEntry, LogItem, LogReader};
+pub use self::reader::{Damage, LogEntry, LogItem, LogReader};
 pub use self::request::{Disposition, LoggedRequest, SentRetry};

@@ -5,7 +5,7 @@ use std::fmt;
 use indicatif::ProgressBar;
 
 use super::event::{Event, LogRecord};
-use super::lines::{Error, LineReader, Location, Log, RawLine};
+use super::lines::{AtEnd, Error, LineReader, Location, Log, RawLine};
 use crate::digest::Sha256;
 
 pub struct LogReader {
@@ -23,7 +23,7 @@ pub enum LogItem {
     Damaged(Damage),
 }
 
-/// A record, with its line and where that is.
+/// A record, with its line and the line's place.
 pub struct LogEntry {
     pub record: LogRecord,
     pub line: Vec<u8>,
@@ -31,10 +31,12 @@ pub struct LogEntry {
 }
 
 /// A run of lines that are not records.
+#[derive(Clone, Debug)]
 pub struct Damage {
     location: Location,
     lines: u64,
-    cause: serde_json::Error,
+    /// Why the first line does not parse.
+    cause: String,
 }
 
 struct InvalidLines {
@@ -44,8 +46,8 @@ struct InvalidLines {
 
 impl LogReader {
     /// `progress` counts the bytes of the files.
-    pub fn open(log: Log, follow: bool, progress: ProgressBar) -> Result<Self, Error> {
-        Ok(Self { lines: LineReader::open(log, follow, progress)?, invalid: None, peeked: None })
+    pub fn open(log: Log, at_end: AtEnd, progress: ProgressBar) -> Result<Self, Error> {
+        Ok(Self { lines: LineReader::open(log, at_end, progress)?, invalid: None, peeked: None })
     }
 
     /// The next item that has been written so far.
@@ -58,7 +60,7 @@ impl LogReader {
                 Ok(record) => LogItem::LogEntry(LogEntry { record, line: bytes, location }),
                 Err(_) if !has_newline && could_be_torn(&bytes) => LogItem::Torn(location),
                 Err(cause) => {
-                    let damage = Damage { location, lines: 0, cause };
+                    let damage = Damage { location, lines: 0, cause: cause.to_string() };
                     let invalid = self
                         .invalid
                         .get_or_insert(InvalidLines { damage, last: Sha256::default() });
@@ -100,7 +102,7 @@ impl InvalidLines {
 impl fmt::Display for Damage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // The parser saw one line, so its own line number would mislead.
-        let cause = self.cause.to_string().replace(" at line 1 column ", " at column ");
+        let cause = self.cause.replace(" at line 1 column ", " at column ");
         write!(f, "{}: this line is not an audit record ({cause})", self.location)?;
         match self.lines {
             1 => Ok(()),

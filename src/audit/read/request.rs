@@ -23,7 +23,7 @@ const CONNECT_FAULTS: [&str; 9] = [
 
 /// A request from its decision to its end.
 pub struct LoggedRequest {
-    /// Which of the logs that are read together has it.
+    /// The index of its log, among the logs that are read together.
     pub log: usize,
     pub time: Timestamp,
     pub decision: Box<Decision<'static>>,
@@ -40,16 +40,16 @@ pub struct SentRetry {
     pub time: Timestamp,
     pub attempt: u32,
     pub cause: String,
-    /// Its key in the queue of the `Join`.
+    /// The retry's key in the queue of the `Join`.
     #[serde(skip)]
-    pub(super) position: u64,
+    pub position: u64,
 }
 
-/// What became of a request. Each has exactly one.
+/// What became of a request. Every request has exactly one disposition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Disposition {
-    /// The only one that the site's own log has.
+    /// Only these requests are in the site's own log.
     Sent,
     Refused,
     /// The client hung up before the decision.
@@ -91,18 +91,18 @@ impl LoggedRequest {
         self.disposition() == Disposition::Sent
     }
 
-    /// Whether the gate sent it, or tried to connect for it.
+    /// Whether the gate sent the request, or tried to connect for it.
     pub fn is_attempted(&self) -> bool {
         matches!(self.disposition(), Disposition::Sent | Disposition::ConnectFailed)
     }
 
-    /// Whether its last attempt got no connection to the site.
+    /// Whether the last attempt got no connection to the site.
     pub fn last_connect_failed(&self) -> bool {
         let fault = self.response.as_ref().and_then(|response| response.fault.as_deref());
         self.status().is_none() && fault.is_some_and(|fault| CONNECT_FAULTS.contains(&fault))
     }
 
-    /// How many of its retries got a connection.
+    /// How many retries got a connection.
     pub fn retries_sent(&self) -> u64 {
         (self.retries.len() as u64).saturating_sub(self.last_connect_failed().into())
     }
@@ -133,7 +133,7 @@ impl LoggedRequest {
         self.response.as_ref().is_some_and(|response| response.withheld)
     }
 
-    /// Those of robots.txt, then those of the response.
+    /// The notices of robots.txt, and then those of the response.
     pub fn notices(&self) -> impl Iterator<Item = &Notice> {
         self.decision.notices.iter().chain(self.response.iter().flat_map(|it| &*it.notices))
     }
@@ -170,23 +170,12 @@ impl LoggedRequest {
         self.why_unsent().or(signal.or(explanation)).unwrap_or_default()
     }
 
-    /// Those known before the request, then those in the response.
+    /// The signals that were known before the request, and then those in the response.
     pub fn signals(&self) -> impl Iterator<Item = &Signal> {
         self.decision
             .signals
             .iter()
             .chain(self.response.iter().flat_map(|response| &*response.signals))
-    }
-
-    /// Roughly its bytes in memory.
-    pub(super) fn weight(&self) -> usize {
-        let signal = |signal: &Signal| 128 + signal.signal.len();
-        let response = self.response.as_ref().map_or(0, |response| {
-            response.error.as_deref().map_or(0, str::len)
-                + response.signals.iter().map(signal).sum::<usize>()
-        });
-        let retries: usize = self.retries.iter().map(|retry| 128 + retry.cause.len()).sum();
-        1024 + 2 * self.line.len() + 64 * self.decision.agents.len() + retries + response
     }
 }
 

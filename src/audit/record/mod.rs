@@ -4,18 +4,12 @@
 //! Times are `Duration`s, because the metrics need more precision than the log's milliseconds.
 
 mod decision;
-mod fetch;
+mod events;
 mod fields;
-mod handshake;
-mod lifecycle;
-mod overrides;
 mod response;
 
 pub use self::decision::*;
-pub use self::fetch::*;
+pub use self::events::*;
 pub use self::fields::millis;
-pub use self::handshake::*;
-pub use self::lifecycle::*;
-pub use self::overrides::*;
 pub use self::response::*;
 pub use crate::policy::verdict::{Reason, Verdict};

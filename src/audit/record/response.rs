@@ -44,7 +44,7 @@ pub struct Response<'a> {
     /// Usage signals in the response's headers, and in the page's meta tags.
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub signals: Cow<'a, [Signal]>,
-    /// What else those say.
+    /// What else the headers and meta tags say, such as `noindex`.
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub notices: Cow<'a, [Notice]>,
     /// Why some of the page passed unread.
@@ -59,10 +59,10 @@ pub struct Response<'a> {
     /// A signal reserves one of the client's purposes.
     #[serde(default, skip_serializing_if = "is_false")]
     pub reserved: bool,
-    /// The client got a 403, or a page that was cut off: `reserved`, outside report mode.
+    /// Because of `reserved`, the client got a 403 or a page that was cut off.
     #[serde(default, skip_serializing_if = "is_false")]
     pub withheld: bool,
-    /// For observers, with `audit.redact_query`. In the log, the decision has the URL.
+    /// The URL and `audit.redact_query`, for observers only. In the log, the decision has the URL.
     #[serde(skip)]
     pub target: Option<(&'a Target, &'a SecretNames)>,
 }
@@ -90,7 +90,7 @@ impl Response<'_> {
         }
     }
 
-    /// The URL as its decision has it.
+    /// The URL, masked as in the request's decision.
     pub fn url(&self) -> Option<String> {
         self.target.map(|(target, secrets)| redact(target, secrets).0)
     }

@@ -4,8 +4,8 @@
 use ahash::{HashMap, RandomState};
 use jiff::Timestamp;
 
-use super::tally::{Ranked, Tally};
 use crate::audit::record::{Decision, millis};
+use crate::audit::tally::{Ranked, Tally};
 
 /// A request is forgotten once this many other hosts and agents, or up to twice as many, have
 /// sent since.
@@ -16,7 +16,7 @@ const TOLERANCE_MS: u64 = 10;
 pub struct Gaps {
     /// By host, matched agent and delay.
     pub table: Tally<DelayGap, 3>,
-    /// Over all crawlers, with or without a delay.
+    /// By host, over all crawlers, with or without a delay.
     pub hosts: Tally<HostGap, 1>,
     /// The last request, by a hash of log, host and agent: the newer generation, then the older.
     last: [HashMap<u64, Timestamp>; 2],
@@ -28,7 +28,7 @@ pub struct Gaps {
 pub struct Gap {
     pub attempts: u64,
     pub smallest_ms: Option<u64>,
-    /// When that gap ended.
+    /// When the smallest gap ended.
     pub smallest_at: Timestamp,
     /// Time ran backwards, as in files of two gates, so a smaller gap may have been missed.
     pub is_unordered: bool,
@@ -51,7 +51,7 @@ pub struct HostGap {
     pub gap: Gap,
     /// The smallest gap from one log to another, in milliseconds, and when it ended.
     pub between_logs: Option<(u64, Timestamp)>,
-    /// With its log.
+    /// The log and the time of the host's last attempt.
     last: Option<(usize, Timestamp)>,
 }
 
@@ -112,6 +112,7 @@ impl Gaps {
         };
     }
 
+    /// Remembers `time` as the last attempt under this key, and gives the one before.
     fn swap_last(
         &mut self,
         log: usize,
@@ -123,14 +124,14 @@ impl Gaps {
         if self.last[0].len() >= GENERATION {
             self.last.swap(0, 1);
             self.last[0].clear();
-            self.table.is_partial = true;
+            self.table.mark_partial();
         }
         self.last[0].insert(key, time).or_else(|| self.last[1].remove(&key))
     }
 }
 
 impl Gap {
-    /// Gives the gap since `before`, in milliseconds.
+    /// Counts an attempt at `time`, and gives the gap since `before` in milliseconds.
     fn add(&mut self, before: Option<Timestamp>, time: Timestamp) -> Option<u64> {
         self.attempts += 1;
         let gap = time.duration_since(before?);
@@ -147,7 +148,8 @@ impl Gap {
 }
 
 impl DelayGap {
-    /// Unknown after a single request, and where a gap may have been missed or lies between logs.
+    /// Whether the delay was kept. The answer is unknown after a single request, and where a gap
+    /// may have been missed or lies between logs.
     pub fn is_kept(&self) -> Option<bool> {
         match self.early {
             0 if self.is_in_several_logs => None,

@@ -4,7 +4,7 @@ use ahash::RandomState;
 
 const BYTES: usize = 8 << 20;
 
-/// It may hold some hosts that were never put in, but loses none.
+/// The set may claim hosts that were never inserted, but it loses none.
 pub struct HostSet {
     bits: Vec<u8>,
     hasher: RandomState,

@@ -6,9 +6,9 @@ use super::scratch::{ScratchDb, ScratchError};
 use crate::audit::read::{Disposition, Filter, LoggedRequest};
 use crate::audit::record::{Reason, Response};
 
-/// Times are in microseconds. They, not the order of lines, say what came afterwards, because the
-/// logs of several runs or gates may be read in any order. A fetch has no `crawler`: it counts
-/// for all.
+/// Times are in microseconds. They decide whether an answer came after a loss, because the logs of
+/// several runs or gates may be read in any order. A successful fetch has no `crawler`, since it
+/// counts for every crawler.
 const SCHEMA: &str = "
     CREATE TABLE losses (url TEXT, crawler INTEGER, time INTEGER);
     CREATE TABLE answers (url TEXT, crawler INTEGER, time INTEGER);";
@@ -26,9 +26,7 @@ pub struct LostUrls<'a> {
     filter: &'a Filter,
     db: ScratchDb,
     hasher: RandomState,
-    /// Lost requests whose URL is masked. The log cannot tell which URLs they were, nor whether
-    /// they were fetched afterwards.
-    pub redacted: u64,
+    redacted: u64,
 }
 
 /// What a request means for its URL.
@@ -69,6 +67,12 @@ impl<'a> LostUrls<'a> {
         Ok(())
     }
 
+    /// How many lost requests have a masked URL. The log cannot tell which URLs those were, nor
+    /// whether they were fetched afterwards.
+    pub fn redacted(&self) -> u64 {
+        self.redacted
+    }
+
     /// Gives each URL once, in the order in which they were first lost.
     pub fn for_each(self, visit: impl FnMut(String) -> anyhow::Result<()>) -> anyhow::Result<()> {
         self.db.execute_batch(DROP_ANSWERED)?;
@@ -83,7 +87,7 @@ impl Fate {
         match request.disposition() {
             Disposition::Refused => Self::of_refusal(request.decision.reason),
             Disposition::FromCache => Some(Self::Fetched),
-            // With no response, it was in flight when the gate was killed.
+            // A request with no response was in flight when the gate was killed.
             _ => Some(request.response.as_ref().map_or(Self::Lost, Self::of_response)),
         }
     }

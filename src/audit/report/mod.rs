@@ -1,35 +1,35 @@
 //! Sums a log up, in bounded memory.
+//!
+//! A [`Report`] takes requests from a [`Join`] one at a time, and adds each to its tables. What
+//! must be exact however large the log is ([`DomainTotals`], [`LostUrls`]) goes through a temporary
+//! database. `cli/audit/` turns the figures into text.
 
-mod counts;
 mod domains;
 mod gaps;
 mod host_set;
 mod lost;
 mod opt_outs;
-mod refusing;
 mod scratch;
-mod tally;
 mod timeline;
 
 use std::borrow::Cow;
 
 use jiff::Timestamp;
+use serde::{Serialize, Serializer};
 
-pub use self::counts::RequestCounts;
-use self::counts::{DispositionCounts, MissedScans, WaitCounts};
 pub use self::domains::DomainTotals;
 pub use self::gaps::{DelayGap, Gaps};
 use self::host_set::HostSet;
 pub use self::lost::LostUrls;
-use self::opt_outs::{MissedScan, SignalEffect};
-pub use self::refusing::RefusingHosts;
+use self::opt_outs::{MissedScan, MissedScans, SignalEffect};
 pub use self::scratch::ScratchDb;
-pub use self::tally::{Count, Ranked, Tally};
 pub use self::timeline::{Timeline, TimelineStep};
-use super::read::{Event, Filter, Join, LogRecord, LoggedRequest};
+use super::read::{Disposition, Event, Filter, Join, LogRecord, LoggedRequest};
 use super::record::{Reason, host_of, millis};
-use crate::policy::usage::{Notice, Purpose, Signal, includes_mining};
+use super::tally::{Ranked, RefusingHosts, RequestCounts, Tally};
+use crate::policy::usage::{Notice, Purpose, includes_mining};
 
+/// The figures of a log. They are complete after [`Self::finish`].
 pub struct Report {
     /// Selects the requests that are counted, and the hosts whose gaps are given.
     pub filter: Filter,
@@ -68,12 +68,13 @@ pub struct Report {
     /// By host and `waited_for`.
     pub waits: Tally<WaitCounts, 2>,
     /// The gate's own fetches, by URL and status.
-    pub own_fetches: Tally<Count, 2>,
+    pub own_fetches: Tally<u64, 2>,
     pub refusing: RefusingHosts,
     pub gaps: Gaps,
     pub timeline: Timeline,
-    /// Requests that skipped pacing, and those judged without the fleet.
+    /// Requests that skipped pacing.
     pub unpaced: u64,
+    /// Requests that were judged without the fleet.
     pub fleet_outage: u64,
     /// Requests that were sent without a check of the site's certificate.
     pub insecure: u64,
@@ -81,7 +82,19 @@ pub struct Report {
     pub unanswered: u64,
     /// Records that the gate could not write.
     pub unrecorded: u64,
+    /// The hosts that were sent a request, including those whose row `hosts` has dropped.
     visited: HostSet,
+}
+
+/// Requests by what became of them.
+#[derive(Default)]
+pub struct DispositionCounts([u64; Disposition::ALL.len()]);
+
+#[derive(Default)]
+pub struct WaitCounts {
+    pub requests: u64,
+    pub total_ms: u64,
+    pub longest_ms: u64,
 }
 
 impl Default for Report {
@@ -147,7 +160,7 @@ impl Report {
         while self.take_next(join).is_some() {}
     }
 
-    /// Takes what the records that belong to no request have to say.
+    /// Counts the records that belong to no request: the gate's own fetches, and losses.
     pub fn observe(&mut self, record: &LogRecord) {
         match &record.event {
             _ if !self.filter.covers(record.time) => {}
@@ -158,7 +171,7 @@ impl Report {
                 if host_of(&fetch.url).is_some_and(|host| self.filter.covers_host(host)) =>
             {
                 let status = fetch.status.map_or("no answer".into(), |status| status.to_string());
-                self.own_fetches.at([&fetch.url, &status]).0 += 1;
+                *self.own_fetches.at([&fetch.url, &status]) += 1;
             }
             _ => {}
         }
@@ -173,9 +186,11 @@ impl Report {
         self.gaps.table.retain(|[host, ..]| is_selected(host));
         self.gaps.hosts.retain(|[host]| is_selected(host));
         self.own_fetches.retain(|[url, _]| host_of(url).is_some_and(is_selected));
-        self.gaps.table.is_partial |= self.hosts.is_partial;
-        self.gaps.hosts.is_partial |= self.hosts.is_partial;
-        self.own_fetches.is_partial |= self.hosts.is_partial;
+        if self.hosts.is_partial() {
+            self.gaps.table.mark_partial();
+            self.gaps.hosts.mark_partial();
+            self.own_fetches.mark_partial();
+        }
     }
 
     fn add(&mut self, request: &LoggedRequest) {
@@ -191,22 +206,21 @@ impl Report {
                 u64::from(request.status().is_none() && decision.reason != Reason::Tunnel);
         }
 
-        let counts = RequestCounts::of(request);
-        self.dispositions.add(request.disposition());
-        self.totals.add(counts);
+        let counts = RequestCounts::of_request(request);
+        self.dispositions.0[request.disposition() as usize] += 1;
+        self.totals += counts;
         let step = self.timeline.at(time);
         step.allowed += counts.forwarded - counts.would_refuse;
         step.would_refuse += counts.would_refuse;
         step.refused += counts.refused;
 
-        self.clients
-            .at([or_blank(&decision.client), &comma_separated(&decision.purposes)])
-            .add(counts);
-        self.agents.at([decision.agent()]).add(counts);
-        self.user_agents.at([or_blank(&decision.user_agent)]).add(counts);
-        self.reasons.at([decision.reason.as_str()]).add(counts);
+        *self.clients.at([or_blank(&decision.client), &comma_separated(&decision.purposes)]) +=
+            counts;
+        *self.agents.at([decision.agent()]) += counts;
+        *self.user_agents.at([or_blank(&decision.user_agent)]) += counts;
+        *self.reasons.at([decision.reason.as_str()]) += counts;
         if request.is_attempted() {
-            self.statuses.at([&request.status_text()]).add(counts);
+            *self.statuses.at([&request.status_text()]) += counts;
         }
         self.add_to_host(request, counts);
     }
@@ -214,7 +228,7 @@ impl Report {
     /// Hosts whose own rules refused requests, and to which none was sent.
     pub fn closed_hosts(&self) -> impl Iterator<Item = ([&str; 1], &RequestCounts)> {
         // A row that was dropped and made again has forgotten its forwarded requests.
-        let may_be_visited = |host| self.hosts.is_partial && self.visited.may_contain(host);
+        let may_be_visited = |host| self.hosts.is_partial() && self.visited.may_contain(host);
         self.hosts.rows().filter(move |([host], counts)| {
             counts.refused_by_site > 0 && counts.forwarded == 0 && !may_be_visited(*host)
         })
@@ -226,62 +240,80 @@ impl Report {
             return;
         };
         let reason = decision.reason.as_str();
-        self.hosts.at([host]).add(counts);
+        *self.hosts.at([host]) += counts;
         if request.is_attempted() {
             self.visited.insert(host);
         }
         if let waited_ms @ 1.. = millis(decision.waited) {
-            self.waits.at([host, decision.waited_for.map_or("", |it| it.as_str())]).add(waited_ms);
+            let waits = self.waits.at([host, decision.waited_for.map_or("", |it| it.as_str())]);
+            waits.requests += 1;
+            waits.total_ms = waits.total_ms.saturating_add(waited_ms);
+            waits.longest_ms = waits.longest_ms.max(waited_ms);
         }
-        if let Some(is_refusal) = request.response.as_ref().and_then(|it| it.is_refusal()) {
-            self.refusing.add(host, &decision.crawler(), is_refusal);
+        if let Some(response) = &request.response {
+            self.refusing.add(host, &decision.crawler(), response);
         }
         let is_decided_by_rule = request.is_attempted()
             || (decision.is_refused() && decision.reason == Reason::RobotsDisallowed);
         if let Some(rule) = decision.rule.as_ref().filter(|_| is_decided_by_rule) {
             let line = decision.rule_line.unwrap_or_default();
-            self.rules.at([host, rule, itoa::Buffer::new().format(line)]).add(counts);
+            *self.rules.at([host, rule, itoa::Buffer::new().format(line)]) += counts;
         }
         if let Some(sha256) = decision.robots_sha256 {
-            self.files.at([origin, sha256.hex().as_str()]).add(counts);
+            *self.files.at([origin, sha256.hex().as_str()]) += counts;
         }
         if matches!(decision.reason, Reason::SiteExempt | Reason::Tunnel) {
-            self.exemptions.at([host, reason, or_blank(&decision.detail)]).add(counts);
+            *self.exemptions.at([host, reason, or_blank(&decision.detail)]) += counts;
         }
         if counts.would_refuse > 0 {
             let reason = if decision.enforced { Reason::UsageReserved.as_str() } else { reason };
-            self.would_refuse.at([host, reason, request.explanation()]).add(counts);
+            *self.would_refuse.at([host, reason, request.explanation()]) += counts;
         }
         self.add_opt_outs(host, request, counts);
     }
 
     fn add_opt_outs(&mut self, host: &str, request: &LoggedRequest, counts: RequestCounts) {
         for signal in request.signals() {
-            self.add_signal(host, signal, SignalEffect::of(signal, request));
+            let reserves = comma_separated(&signal.reserves);
+            let row =
+                self.signals.at([host, &signal.signal, &signal.source.to_string(), &reserves]);
+            let effect = SignalEffect::of(signal, request);
+            row.requests += 1;
+            row.refused += u64::from(effect == SignalEffect::Refused);
+            row.withheld += u64::from(effect == SignalEffect::Withheld);
         }
         for Notice { kind, source, value } in request.notices() {
             let value = value.as_deref().unwrap_or_default();
-            self.notices.at([host, kind.as_str(), &source.to_string(), value]).add(counts);
+            *self.notices.at([host, kind.as_str(), &source.to_string(), value]) += counts;
         }
         if request.is_sent() && !request.decision.unreachable.is_empty() {
             self.without_opt_out_file += 1;
             for file in request.decision.unreachable.iter() {
-                self.unreachable_opt_outs.at([host, &file.to_string()]).add(counts);
+                *self.unreachable_opt_outs.at([host, &file.to_string()]) += counts;
             }
         }
         if let Some(missed) = MissedScan::of(request) {
-            self.unscanned.at([host, missed.as_str()]).add(counts);
+            *self.unscanned.at([host, missed.as_str()]) += counts;
             self.missed_scans.add(missed);
         }
     }
+}
 
-    fn add_signal(&mut self, host: &str, signal: &Signal, effect: SignalEffect) {
-        let key =
-            [host, &signal.signal, &signal.source.to_string(), &comma_separated(&signal.reserves)];
-        let counts = self.signals.at(key);
-        counts.requests += 1;
-        counts.refused += u64::from(effect == SignalEffect::Refused);
-        counts.withheld += u64::from(effect == SignalEffect::Withheld);
+impl DispositionCounts {
+    pub fn get(&self, disposition: Disposition) -> u64 {
+        self.0[disposition as usize]
+    }
+}
+
+impl Serialize for DispositionCounts {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(Disposition::ALL.map(|it| (it, self.get(it))))
+    }
+}
+
+impl Ranked for WaitCounts {
+    fn rank(&self) -> u64 {
+        self.total_ms
     }
 }
 

@@ -8,11 +8,11 @@ use crate::policy::usage::{self, Signal, Unscanned};
 /// What one usage signal did to one request, from the weakest effect to the strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SignalEffect {
-    /// It reserves nothing, so it is no opt-out.
+    /// The signal reserves nothing, so it is no opt-out.
     Permits,
-    /// It reserves no purpose of the client's, or something else stopped the request.
+    /// The signal reserves no purpose of the client's, or something else stopped the request.
     Seen,
-    /// It reserves the client's purpose, but report mode or an exemption let the request through.
+    /// The client's purpose is reserved, but report mode or an exemption let the request through.
     Overridden,
     Withheld,
     Refused,
@@ -23,8 +23,16 @@ pub enum SignalEffect {
 pub enum MissedScan {
     Failed(Unscanned),
     TurnedOff,
-    /// The site gave none and forbade sniffing, or the release that wrote the record did not sniff.
+    /// The site gave no type and forbade sniffing, or the record's release did not sniff.
     NoContentType,
+}
+
+/// How many requests had each kind of [`MissedScan`].
+#[derive(Default)]
+pub struct MissedScans {
+    pub failed: u64,
+    pub turned_off: u64,
+    pub no_content_type: u64,
 }
 
 impl SignalEffect {
@@ -50,7 +58,7 @@ impl SignalEffect {
         self != Self::Permits
     }
 
-    /// Whether it kept the content from the crawler.
+    /// Whether the signal kept the content from the crawler.
     pub fn is_honoured(self) -> bool {
         matches!(self, Self::Withheld | Self::Refused)
     }
@@ -78,5 +86,15 @@ impl MissedScan {
             Self::TurnedOff => "scanning_off",
             Self::NoContentType => "no_content_type",
         }
+    }
+}
+
+impl MissedScans {
+    pub fn add(&mut self, missed: MissedScan) {
+        *match missed {
+            MissedScan::Failed(_) => &mut self.failed,
+            MissedScan::TurnedOff => &mut self.turned_off,
+            MissedScan::NoContentType => &mut self.no_content_type,
+        } += 1;
     }
 }

@@ -8,7 +8,7 @@ use rusqlite::{Connection, ErrorCode, Params, Row};
 /// The size of the page cache, and of a sort's buffer.
 const CACHE_KIB: i64 = 16 << 10;
 
-/// Its files have no names, so they are gone however the process ends.
+/// The database's files have no names, so they are gone however the process ends.
 pub struct ScratchDb(Connection);
 
 #[derive(Debug, thiserror::Error)]

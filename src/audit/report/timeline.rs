@@ -6,11 +6,12 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 const MAX_STEPS: i64 = 120;
-/// Seconds. Each divides the next, so that steps merge exactly; beyond the last they double.
+/// The widths of a step, in seconds. Each divides the next, so that steps merge exactly. Beyond the
+/// last, widths double.
 const WIDTHS: [i64; 12] = [1, 5, 10, 30, 60, 300, 600, 1800, 3600, 10_800, 21_600, 86_400];
 
 pub struct Timeline {
-    pub seconds: i64,
+    seconds: i64,
     /// By the number of the step since 1970.
     steps: BTreeMap<i64, TimelineStep>,
 }
@@ -20,7 +21,7 @@ pub struct TimelineStep {
     pub start: Timestamp,
     /// Requests that were sent on and not denied.
     pub allowed: u64,
-    /// Those that were denied, and sent on in report mode.
+    /// Requests that were denied, and sent on in report mode.
     pub would_refuse: u64,
     pub refused: u64,
 }
@@ -41,6 +42,11 @@ impl Timeline {
             }
             self.widen();
         }
+    }
+
+    /// The width of a step.
+    pub fn seconds(&self) -> i64 {
+        self.seconds
     }
 
     /// Every step from the first to the last.

@@ -1,46 +1,63 @@
-//! The state under the log's lock: the backlog, and whether the log can be written.
-//!
-//! Nothing here waits for a pipe. A file is written in place, by [`Appender::flush`]. A pipe is
-//! written by its flusher thread, between [`Appender::lend`] and [`Appender::on_pipe_write`].
+//! Where requests and the writer thread meet: the backlog, and whether the log can be written.
+//! Nothing here does I/O, so the lock is never held for long.
 
-use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::io::{self, ErrorKind};
+use std::mem;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
+use std::time::Duration;
 
-use serde::Serialize;
-use tokio::sync::oneshot;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
 
-use super::backlog::{Backlog, ENVELOPE_SIZE};
-use super::encode::encoded;
-use super::resume::{self, Tail};
-use super::sink::Sink;
-use crate::audit::files;
+use super::Error;
+use super::backlog::{Backlog, ENVELOPE_SIZE, encoded};
+use super::sink::SinkKind;
+use super::writer::WriterHandle;
 use crate::audit::id::Id;
-use crate::audit::link::{Head, MAX_LINE, RELEASE};
-use crate::audit::record::{Resume, Rotate, Torn};
+use crate::audit::link::{Head, MAX_LINE};
+use crate::audit::record::Resume;
 
-/// A backlog of this size is written to a file without waiting for the next decision.
-const BATCH_SIZE: usize = 64 << 10;
-/// While the log cannot be written, records beyond this are counted and dropped.
+/// While the log cannot be written, records beyond this many bytes are counted and dropped.
 const MAX_BACKLOG: usize = 8 << 20;
+/// How long a line may wait for a pipe whose reader is slow, but has not stalled.
+pub const PIPE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a line may wait for a regular file. A busy disk can hold a write for a second or two,
+/// which should delay requests and not refuse them.
+const FILE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A file that takes longer than this over a flush is too slow for a runtime thread to block on.
+const QUICK_FLUSH: Duration = Duration::from_millis(20);
 
 pub struct Appender {
-    sink: Arc<Sink>,
+    path: PathBuf,
+    kind: SinkKind,
+    state: Mutex<State>,
+    /// Whether a request is waiting for the writer on behalf of all. See [`Self::wait_for`].
+    has_leader: AtomicBool,
+    /// The writer wakes the leader after each flush.
+    flushed: Notify,
+    /// The leader wakes the other requests when it stops waiting.
+    leader_done: Notify,
+}
+
+#[derive(Default)]
+struct State {
     backlog: Backlog,
-    /// The size that the file has unless someone truncated it.
-    size: u64,
-    /// Set from a failed write until the whole backlog is written.
+    /// Set from a failed or overdue write until the whole backlog is written.
     write_error: Option<io::Error>,
     sync_error: Option<io::Error>,
-    /// The file has no name any more, and no other could be opened.
-    pub is_deleted: bool,
+    /// Whether the service log was last told that the log is failing.
+    is_reported_failing: bool,
+    is_slow: bool,
+    /// When the flush that requests are waiting for is overdue. It is kept here so that a leader
+    /// whose client hangs up does not give the next leader a fresh timeout.
+    deadline: Option<Instant>,
     /// Records lost since the last `resume` record, if one is due.
     unrecorded: Option<u64>,
     /// Requests whose allow stays in the backlog after a failed write, and whose refusal is to come.
     already_decided: Vec<Id>,
-    /// Tasks that wait for a line to reach a pipe, in order of its `seq`.
-    waiters: VecDeque<(u64, oneshot::Sender<()>)>,
 }
 
 /// What became of a line that had to be written.
@@ -52,270 +69,248 @@ pub enum Commit {
     Deferred(io::Error),
 }
 
+/// Gives up the leader's role, however its wait ends.
+struct Leader<'a>(&'a Appender);
+
 impl Appender {
-    pub fn new(sink: Sink) -> io::Result<Self> {
-        let mut appender = Self {
-            sink: Arc::new(sink),
-            backlog: Backlog::for_stream(),
-            size: 0,
-            write_error: None,
-            sync_error: None,
-            is_deleted: false,
-            unrecorded: None,
-            already_decided: Vec::new(),
-            waiters: VecDeque::new(),
-        };
-        appender.continue_chain()?;
-        Ok(appender)
+    pub fn new(path: &Path, kind: SinkKind) -> Self {
+        Self {
+            path: path.into(),
+            kind,
+            state: Mutex::default(),
+            has_leader: AtomicBool::new(false),
+            flushed: Notify::new(),
+            leader_done: Notify::new(),
+        }
     }
 
     /// Links a line that must be written, and returns its `seq` for [`Self::commit`].
-    pub fn stage(&mut self, body: &[u8]) -> io::Result<u64> {
+    pub fn stage(&self, body: &[u8]) -> io::Result<u64> {
         if body.len() + ENVELOPE_SIZE > MAX_LINE {
             return Err(io::Error::other("the record is too long"));
         }
-        if self.write_error.is_some() || self.unrecorded.is_some() {
-            self.flush();
+        let mut state = self.state.lock();
+        if state.backlog.unsent().len() > MAX_BACKLOG {
+            self.fail(&mut state);
         }
-        if self.backlog.unsent().len() > MAX_BACKLOG && self.sink.may_block {
-            self.fail(too_slow());
+        if let Some(error) = state.error() {
+            return Err(copy(error));
         }
-        self.error().map_or_else(|| Ok(self.backlog.push(body)), Err)
+        state.push_resume();
+        Ok(state.backlog.push(body))
     }
 
-    /// Settles a staged line. It is written to a file now, unless another commit has done so. For
-    /// a pipe, the caller has waited as long as it will.
-    pub fn commit(&mut self, seq: u64) -> Commit {
-        if !self.is_written(seq) {
-            self.flush();
+    /// Waits until line `seq` is written, or the log is failing.
+    ///
+    /// Handing work to another thread costs two context switches, which is more than the write
+    /// itself. So requests share one hand-over, as in a database's group commit. The first to
+    /// arrive is the leader: it lets all other ready requests stage their lines, wakes the writer
+    /// and keeps the only timer. The writer wakes the leader alone, because each wake-up from
+    /// outside the runtime is a system call, and the leader wakes the others.
+    pub async fn wait_for(&self, seq: u64, writer: &WriterHandle) {
+        loop {
+            let leader_done = self.leader_done.notified();
+            if !self.has_leader.swap(true, Ordering::SeqCst) {
+                break;
+            }
+            leader_done.await;
+            if !self.state.lock().is_pending(seq) {
+                return;
+            }
         }
-        if self.is_written(seq) {
+        let _leader = Leader(self);
+        let_others_run().await;
+        let deadline = *self.state.lock().deadline.get_or_insert(Instant::now() + self.timeout());
+        writer.wake();
+        while self.state.lock().is_pending(seq) {
+            // After a timeout the caller's commit marks the log as failing, for the others too.
+            if timeout_at(deadline, self.flushed.notified()).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Settles a staged line, for which the caller has waited as long as it will.
+    pub fn commit(&self, seq: u64) -> Commit {
+        let mut state = self.state.lock();
+        if state.is_written(seq) {
             return Commit::Written;
         }
-        let error = self.write_error.as_ref().map_or_else(too_slow, copy);
-        self.fail(copy(&error));
-        if !self.backlog.withdraw(seq) {
-            return Commit::Deferred(error);
-        }
-        // The `resume` record is then what the log is tried again with.
-        self.unrecorded.get_or_insert(0);
-        Commit::Withdrawn(error)
+        let error = self.fail(&mut state);
+        let commit = if state.backlog.withdraw(seq) {
+            // The backlog may now be empty. The `resume` record gives the writer a line to try.
+            state.unrecorded.get_or_insert(0);
+            Commit::Withdrawn(error)
+        } else {
+            Commit::Deferred(error)
+        };
+        self.report_health(state);
+        commit
     }
 
     /// Links a line that can wait for the next write, and returns its `seq` unless it was dropped.
-    pub fn queue(&mut self, body: &[u8]) -> Option<u64> {
-        if self.backlog.unsent().len() + body.len() > MAX_BACKLOG {
-            self.count_lost();
+    pub fn queue(&self, body: &[u8]) -> Option<u64> {
+        let mut state = self.state.lock();
+        if state.backlog.unsent().len() + body.len() > MAX_BACKLOG {
+            *state.unrecorded.get_or_insert(0) += 1;
             return None;
         }
-        let seq = self.backlog.push(body);
-        if self.backlog.unsent().len() >= BATCH_SIZE && self.write_error.is_none() {
-            self.flush();
+        Some(state.backlog.push(body))
+    }
+
+    /// Like [`Self::commit`], for the result of [`Self::queue`]. The line is never withdrawn.
+    pub fn check_written(&self, seq: Option<u64>) -> io::Result<()> {
+        let mut state = self.state.lock();
+        if seq.is_some_and(|seq| state.is_written(seq)) {
+            return Ok(());
         }
-        Some(seq)
+        Err(self.fail(&mut state))
     }
 
-    /// Links a line that corrects a staged one. It is never dropped, or the log would lie.
-    pub fn correct(&mut self, body: &[u8]) {
-        self.backlog.push(body);
+    /// Locks the backlog, for the writer and for lines that no limit may drop.
+    pub fn backlog(&self) -> MappedMutexGuard<'_, Backlog> {
+        MutexGuard::map(self.state.lock(), |state| &mut state.backlog)
     }
 
-    pub fn count_lost(&mut self) {
-        *self.unrecorded.get_or_insert(0) += 1;
+    pub fn count_lost(&self) {
+        *self.state.lock().unrecorded.get_or_insert(0) += 1;
     }
 
-    pub fn mark_decided(&mut self, id: Id) {
-        self.already_decided.push(id);
+    pub fn mark_decided(&self, id: Id) {
+        self.state.lock().already_decided.push(id);
     }
 
     /// Whether the request's one decision is already in the log or its backlog.
-    pub fn take_decided(&mut self, id: Id) -> bool {
-        let index = self.already_decided.iter().position(|&other| other == id);
-        index.map(|index| self.already_decided.swap_remove(index)).is_some()
-    }
-
-    /// Writes the backlog to a file. A failure is kept for [`Self::error`], and so are the lines.
-    pub fn flush(&mut self) {
-        if self.sink.may_block {
-            return;
-        }
-        let mut written = self.write_file();
-        if written.is_ok() && self.sync_error.is_none() && self.push_resume() {
-            written = self.write_file();
-        }
-        self.write_error = written.err();
-    }
-
-    /// Whether there is anything to write to a pipe, which includes a `resume` record that is due.
-    pub fn has_work(&mut self) -> bool {
-        !self.backlog.is_empty() || self.push_resume()
-    }
-
-    /// Copies the next bytes for a pipe into `chunk`.
-    pub fn lend(&mut self, limit: usize, chunk: &mut Vec<u8>) {
-        self.backlog.lend(limit, chunk);
-    }
-
-    pub fn on_pipe_write(&mut self, written: io::Result<usize>) {
-        self.backlog.advance(*written.as_ref().unwrap_or(&0));
-        let last = self.written_head().seq;
-        while self.waiters.pop_front_if(|(seq, _)| *seq <= last).is_some() {}
-        match written {
-            Ok(1..) if self.backlog.is_empty() => {
-                self.write_error = None;
-                self.push_resume();
-            }
-            Ok(_) => {}
-            Err(error) => self.fail(error),
-        }
-    }
-
-    /// A channel that closes when line `seq`, the last one staged, is written or the pipe fails.
-    pub fn subscribe(&mut self, seq: u64) -> oneshot::Receiver<()> {
-        let (sender, receiver) = oneshot::channel();
-        self.waiters.push_back((seq, sender));
-        receiver
-    }
-
-    /// Whether line `seq` is still on its way to a pipe that works.
-    pub fn is_pending(&self, seq: u64) -> bool {
-        self.sink.may_block && !self.is_written(seq) && self.write_error.is_none()
-    }
-
-    pub fn is_written(&self, seq: u64) -> bool {
-        // Past the highest number, lines can only be told apart by the backlog.
-        self.written_head().seq >= seq && (seq < u64::MAX || self.backlog.is_empty())
-    }
-
-    /// Continues in a new file, and returns the head of the old one. The new file may have lines,
-    /// as when an editor saved the log; the chain then shows whether they are the old ones.
-    pub fn switch_to(&mut self, sink: Sink) -> io::Result<Head> {
-        let size = sink.file.metadata()?.len();
-        // What the old file does not take goes into the new one.
-        self.flush();
-        let head = self.written_head();
-        let was_deleted = self.sink.file.metadata().is_ok_and(|old| old.nlink() == 0);
-        (self.sink, self.size, self.is_deleted) = (Arc::new(sink), size, false);
-        self.backlog.rewind();
-        if size == 0 {
-            self.push_rotate(head.seq + 1, was_deleted && self.has_no_copy());
-        }
-        Ok(head)
-    }
-
-    /// Notices a truncation, as by logrotate's `copytruncate`.
-    pub fn was_truncated(&mut self) -> io::Result<bool> {
-        let Some(path) = &self.sink.path else { return Ok(false) };
-        let size = self.sink.file.metadata()?.len();
-        if size >= self.size {
-            return Ok(false);
-        }
-        let first_seq = if size == 0 { None } else { files::first_seq(path)? };
-        self.size = size;
-        self.backlog.rewind();
-        let first_seq = first_seq.unwrap_or_else(|| self.written_head().seq + 1);
-        self.push_rotate(first_seq, self.has_no_copy());
-        Ok(true)
-    }
-
-    /// While syncing fails, what is written may be lost, so decisions are refused.
-    pub fn on_sync(&mut self, synced: io::Result<()>) {
-        self.sync_error = synced.err();
-    }
-
-    /// Why the log cannot be written, if it cannot.
-    pub fn error(&self) -> Option<io::Error> {
-        self.write_error.as_ref().or(self.sync_error.as_ref()).map(copy)
-    }
-
-    /// The last line that the kernel has in full.
-    pub fn written_head(&self) -> Head {
-        self.backlog.written_head()
-    }
-
-    pub fn sink(&self) -> Arc<Sink> {
-        Arc::clone(&self.sink)
-    }
-
-    pub fn size(&self) -> u64 {
-        self.size
-    }
-
-    fn continue_chain(&mut self) -> io::Result<()> {
-        let sink = self.sink();
-        let Some(path) = &sink.path else { return Ok(()) };
-        let tail = Tail::read(&sink.file)?;
-        let whole = tail.head.map_or_else(|| resume::head_elsewhere(path), Ok)?;
-        tail.end_line(&sink.file)?;
-        self.size = sink.file.metadata()?.len();
-        self.backlog = Backlog::after(tail.torn.map_or(whole, |(_, hash)| Head { hash, ..whole }));
-        if let Some((lines, _)) = tail.torn {
-            tracing::warn!("the audit log {} ends in a torn line, which is kept", path.display());
-            self.backlog.push(&encoded("torn", &Torn { lines, after: whole.hash }));
-        }
-        if tail.head.is_none() && whole.seq > 0 {
-            self.push_rotate(whole.seq + 1, self.has_no_copy());
-        }
-        self.write_file()
-    }
-
-    fn write_file(&mut self) -> io::Result<()> {
-        if self.is_deleted {
-            return Err(io::Error::other("it was deleted, and cannot be created again"));
-        }
-        if self.backlog.has_partial_line() {
-            // The room may have come from emptying this very file, and with it half a line.
-            self.was_truncated()?;
-        }
-        while !self.backlog.is_empty() {
-            match (&self.sink.file).write(self.backlog.unsent()) {
-                Ok(0) => return Err(ErrorKind::WriteZero.into()),
-                Ok(count) => {
-                    self.backlog.advance(count);
-                    self.size += count as u64;
-                }
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
-    }
-
-    fn fail(&mut self, error: io::Error) {
-        self.write_error = Some(error);
-        self.waiters.clear();
+    pub fn take_decided(&self, id: Id) -> bool {
+        let decided = &mut self.state.lock().already_decided;
+        let index = decided.iter().position(|&other| other == id);
+        index.map(|index| decided.swap_remove(index)).is_some()
     }
 
     /// Links a `resume` record if one is due, and says whether it was.
-    fn push_resume(&mut self) -> bool {
-        let Some(unrecorded) = self.unrecorded.take() else { return false };
-        self.backlog.push(&encoded("resume", &Resume { unrecorded }));
-        true
+    pub fn push_resume(&self) -> bool {
+        self.state.lock().push_resume()
     }
 
-    /// Whether no rotated file lies beside the log. If one does, the chain itself shows any gap.
-    fn has_no_copy(&self) -> bool {
-        self.sink
-            .path
-            .as_ref()
-            .is_some_and(|path| files::rotated(path).is_ok_and(|it| it.is_empty()))
-    }
-
-    fn push_rotate(&mut self, first_seq: u64, emptied: bool) {
-        #[derive(Serialize)]
-        struct Fields<'a> {
-            #[serde(flatten)]
-            rotate: Rotate<'a>,
-            #[serde(skip_serializing_if = "std::ops::Not::not")]
-            emptied: bool,
+    /// Takes the result of a flush. `took` is its duration, unless there was nothing to write.
+    pub fn on_flush(&self, written: io::Result<()>, took: Option<Duration>) {
+        let mut state = self.state.lock();
+        if written.is_err() || state.backlog.is_empty() {
+            state.write_error = written.err();
         }
-        let rotate = Rotate { version: Some(RELEASE.into()), first_seq };
-        self.backlog.push(&encoded("rotate", &Fields { rotate, emptied }));
+        state.is_slow = took.map_or(state.is_slow, |took| took > QUICK_FLUSH);
+        state.deadline = None;
+        self.report_health(state);
+        self.flushed.notify_one();
+    }
+
+    /// While syncing fails, what is written may be lost, so decisions are refused.
+    pub fn on_sync(&self, synced: io::Result<()>) {
+        self.state.lock().sync_error = synced.err();
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.state.lock().error().is_none()
+    }
+
+    /// Whether the log is a regular file whose last flush was quick.
+    pub fn is_quick(&self) -> bool {
+        self.kind == SinkKind::File && !self.state.lock().is_slow
+    }
+
+    /// Notes that a flush is taking long. The next quick flush undoes this.
+    pub fn mark_slow(&self) {
+        self.state.lock().is_slow = true;
+    }
+
+    /// How long a line may wait for its write before the log counts as failing.
+    pub fn timeout(&self) -> Duration {
+        match self.kind {
+            SinkKind::File => FILE_TIMEOUT,
+            SinkKind::Pipe => PIPE_TIMEOUT,
+        }
+    }
+
+    pub fn written_head(&self) -> Head {
+        self.backlog().written_head()
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn error(&self, cause: io::Error) -> Error {
+        Error { path: self.path.clone(), cause }
+    }
+
+    /// Gives the reason why a line is not written. If no write has failed, the writer is overdue,
+    /// and the log counts as failing until the writer has caught up.
+    fn fail(&self, state: &mut State) -> io::Error {
+        copy(state.write_error.get_or_insert_with(|| {
+            state.is_slow = true;
+            match self.kind {
+                SinkKind::File => io::Error::new(ErrorKind::WouldBlock, "a write has stalled"),
+                SinkKind::Pipe => io::Error::new(ErrorKind::TimedOut, "its reader is too slow"),
+            }
+        }))
+    }
+
+    /// Releases the lock, and tells the service log if writing has begun to fail or has recovered.
+    fn report_health(&self, mut state: MutexGuard<'_, State>) {
+        let is_failing = state.error().is_some();
+        if mem::replace(&mut state.is_reported_failing, is_failing) == is_failing {
+            return;
+        }
+        let error = state.error().map(copy);
+        drop(state);
+        match error {
+            Some(cause) => tracing::error!("refusing all requests: {}", self.error(cause)),
+            None => tracing::info!("the audit log can be written again"),
+        }
     }
 }
 
-pub fn too_slow() -> io::Error {
-    io::Error::new(ErrorKind::TimedOut, "its reader is too slow")
+impl State {
+    fn error(&self) -> Option<&io::Error> {
+        self.write_error.as_ref().or(self.sync_error.as_ref())
+    }
+
+    fn is_written(&self, seq: u64) -> bool {
+        // Numbers stop rising at the highest, where only the backlog tells lines apart.
+        self.backlog.written_head().seq >= seq && (seq < u64::MAX || self.backlog.is_empty())
+    }
+
+    fn is_pending(&self, seq: u64) -> bool {
+        !self.is_written(seq) && self.write_error.is_none()
+    }
+
+    fn push_resume(&mut self) -> bool {
+        let Some(unrecorded) = self.unrecorded.take_if(|_| self.sync_error.is_none()) else {
+            return false;
+        };
+        self.backlog.push(&encoded("resume", &Resume { unrecorded }));
+        true
+    }
+}
+
+impl Drop for Leader<'_> {
+    fn drop(&mut self) {
+        self.0.has_leader.store(false, Ordering::SeqCst);
+        self.0.leader_done.notify_waiters();
+    }
+}
+
+/// Goes to the back of the run queue. Unlike `yield_now`, this does not wait for the next I/O poll.
+async fn let_others_run() {
+    let mut has_yielded = false;
+    std::future::poll_fn(|cx| {
+        if mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 fn copy(error: &io::Error) -> io::Error {

@@ -3,18 +3,22 @@
 //! A line that was written in part is finished before any other, so a full disk or a stalled
 //! pipe never leaves a torn line inside the log.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 
 use jiff::Timestamp;
 use jiff::fmt::temporal::DateTimePrinter;
+use serde::Serialize;
 
 use crate::audit::link::{Head, VERSION};
 use crate::digest::Sha256;
 
-/// More than the chain adds to a line.
+/// An upper bound on the bytes that the chain adds to a line's body.
 pub const ENVELOPE_SIZE: usize = 256;
 /// An empty backlog keeps no more memory than this.
 const KEPT_CAPACITY: usize = 128 << 10;
+/// A thread's buffer for encoding keeps no more memory than this between records.
+const KEPT_BODY_CAPACITY: usize = 16 << 10;
 const MICROSECONDS: DateTimePrinter = DateTimePrinter::new().precision(Some(6));
 
 #[derive(Default)]
@@ -26,11 +30,11 @@ pub struct Backlog {
     start: usize,
     /// How many of `bytes` are written.
     sent: usize,
-    /// How many more are being written outside the lock.
+    /// How many bytes after `sent` the writer has borrowed for its current write.
     in_flight: usize,
     /// The last line that is written in full.
     written: Head,
-    /// The first line says that it begins a chain of its own.
+    /// The log is a stream, whose first line says that it begins a chain of its own.
     is_stream: bool,
 }
 
@@ -83,7 +87,7 @@ impl Backlog {
     /// until [`Self::advance`] is called.
     pub fn lend(&mut self, limit: usize, chunk: &mut Vec<u8>) {
         let next = &self.unsent()[..self.unsent().len().min(limit)];
-        // Ending on a line keeps the messages of a stderr on the same pipe out of our lines.
+        // The chunk ends with a line, so that a stderr on the same pipe cannot write into a record.
         let end = memchr::memrchr(b'\n', next).map_or(next.len(), |at| at + 1);
         chunk.clear();
         chunk.extend_from_slice(&next[..end]);
@@ -100,7 +104,8 @@ impl Backlog {
             self.start += length;
             self.written = head;
         }
-        // Only once half is written, so that a long backlog is not moved for every chunk.
+        // Written lines are removed only once they are half of the buffer, so that a long backlog
+        // is not moved for every chunk.
         if self.start >= self.bytes.len() / 2 {
             self.bytes.drain(..self.start);
             (self.start, self.sent) = (0, self.sent - self.start);
@@ -124,9 +129,37 @@ impl Backlog {
         self.lines.is_empty()
     }
 
+    /// The last line that the kernel has in full.
     pub fn written_head(&self) -> Head {
         self.written
     }
+}
+
+/// Lends `take` the body of a line: `,"event":"NAME"`, and then each field of `record` as
+/// `,"key":value`. The buffer is the thread's own, so nothing is allocated.
+pub fn with_encoded<T>(event: &str, record: &impl Serialize, take: impl FnOnce(&[u8]) -> T) -> T {
+    thread_local!(static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+    // A drop guard may log while its thread is ending, when the buffer is already gone.
+    let mut body = BUFFER.try_with(Cell::take).unwrap_or_default();
+    body.extend_from_slice(br#","event":""#);
+    body.extend_from_slice(event.as_bytes());
+    body.push(b'"');
+    let brace = body.len();
+    serde_json::to_writer(&mut body, record).expect("a record serializes into memory");
+    // Every record is an object with at least one field. The line has braces of its own.
+    body[brace] = b',';
+    body.pop();
+
+    let result = take(&body);
+    body.clear();
+    body.shrink_to(KEPT_BODY_CAPACITY);
+    let _ = BUFFER.try_with(|slot| slot.set(body));
+    result
+}
+
+/// Like [`with_encoded`], but allocates. For the rare events.
+pub fn encoded(event: &str, record: &impl Serialize) -> Vec<u8> {
+    with_encoded(event, record, <[u8]>::to_vec)
 }
 
 #[cfg(test)]

@@ -1,45 +1,36 @@
-//! The one writer of a log.
+//! Writes the log.
 //!
-//! A request's thread encodes its record, then takes the lock to link it into the chain. What
-//! happens next depends on where the log goes:
-//!
-//! - To a regular file, the request writes its decision itself. The [`flusher`] thread writes the
-//!   remaining records, and syncs, rotates and prunes outside the lock.
-//! - To anything that can block, called a pipe here, only the [`pipe`] thread writes, and the
-//!   request awaits the result.
+//! A request encodes its record and links it into the chain, in memory (`appender.rs`). Only the
+//! writer thread touches the file or pipe (`writer.rs`), so a disk or a reader that stalls cannot
+//! stop the runtime. A request waits until its decision is written, and is refused if the write
+//! fails or takes too long. Nobody waits for responses and fetches, which go out with the next
+//! write. A second thread syncs a regular file and deletes old ones (`syncer.rs`).
 
 mod appender;
 mod backlog;
-mod encode;
-mod flusher;
-mod pipe;
-mod resume;
-mod shared;
 mod sink;
 mod staged;
+mod syncer;
+mod tail;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::mpsc::{self, Sender};
-use std::thread::{self, Thread};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use serde::Serialize;
 
-use self::appender::{Appender, Commit, too_slow};
-use self::encode::{encoded, with_encoded};
-use self::flusher::Flusher;
-use self::pipe::PipeFlusher;
-pub use self::shared::Error;
-use self::shared::{FlusherCommand, Shared};
+use self::appender::{Appender, Commit};
+use self::backlog::{encoded, with_encoded};
 use self::sink::Sink;
-use self::staged::{PIPE_TIMEOUT, Staged};
+use self::staged::{Attempt, Staged};
+use self::writer::{Task, WriterHandle};
 use super::id::Id;
 use super::link::RELEASE;
 use super::record::{
@@ -49,19 +40,19 @@ use super::record::{
 use crate::config;
 use crate::digest::Sha256;
 
-/// How long a slow reader of a pipe has, at the end, to take what is left.
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The longest that a runtime thread blocks on the writer. See [`AuditLog::flush_if_quick`].
+const QUICK_FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long a stop waits for a log that is already failing.
+const FAILING_CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// An open audit log. Only `lifecycle`, `override_changed`, `reopen` and `close` block on anything
-/// but a file write.
+/// An open audit log. `lifecycle`, `override_changed`, `reopen` and `close` can block for seconds,
+/// so they are not for a runtime thread that is serving requests.
 pub struct AuditLog {
-    shared: Arc<Shared>,
+    appender: Arc<Appender>,
+    writer: WriterHandle,
+    settings: Arc<ArcSwap<config::Audit>>,
     next_id: AtomicU64,
     observers: Vec<Arc<dyn Observer>>,
-    /// Each sender waits for its reply, which bounds the channel.
-    commands: Sender<FlusherCommand>,
-    flusher: Thread,
-    is_pipe: bool,
     is_closed: AtomicBool,
 }
 
@@ -76,17 +67,26 @@ pub trait Observer: Send + Sync {
     fn handshake_failed(&self, _failure: &HandshakeFailed) {}
 }
 
+/// The log cannot be opened or written.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write the audit log {}: {cause}; {}", path.display(), hint(cause))]
+pub struct Error {
+    path: PathBuf,
+    cause: io::Error,
+}
+
 impl AuditLog {
     /// Opens the log at `path` (`-` is stdout) and continues its chain.
     pub fn open(path: &Path, settings: &config::Audit) -> Result<Self, Error> {
-        Self::start(path, settings).map_err(|cause| Error::new(path, cause))
+        let opened = Sink::open(path).and_then(|sink| Self::start(path, sink, settings));
+        opened.map_err(|cause| Error { path: path.into(), cause })
     }
 
     pub fn observe(&mut self, observer: Arc<dyn Observer>) {
         self.observers.push(observer);
     }
 
-    /// Counts up from a random point in 2^64, so that the ids of runs and gates do not collide.
+    /// Ids count up from a random point in 2^64, so that those of runs and gates do not collide.
     pub fn next_id(&self) -> Id {
         Id(self.next_id.fetch_add(1, Ordering::Relaxed))
     }
@@ -102,84 +102,87 @@ impl AuditLog {
         if decision.is_refused() {
             notify();
         }
-        self.write(Staged::decision(&self.shared, decision)).await?;
+        self.write(self.stage("decision", decision, Attempt::first(decision))).await?;
         if !decision.is_refused() {
             notify();
         }
         Ok(())
     }
 
-    /// Records a refusal without waiting for a pipe. It is left out if the request's failed allow
-    /// could not be withdrawn.
+    /// Records a refusal for a caller that cannot await. The record is left out if the log already
+    /// holds the request's allow, which failed and could not be withdrawn.
     pub fn refusal(&self, decision: &Decision) {
-        if let Ok(staged) = Staged::decision(&self.shared, decision) {
-            staged.write_without_waiting(&self.flusher);
+        if let Ok(staged) = self.stage("decision", decision, Attempt::first(decision)) {
+            if self.flush_if_quick() {
+                // The writer reports a failure to the service log.
+                let _ = staged.commit();
+            } else {
+                self.writer.wake();
+            }
         }
         self.observers.iter().for_each(|observer| observer.decision(decision));
     }
 
-    /// Succeeds only once the kernel has the line; otherwise the attempt must not be sent. If it
-    /// fails or is dropped, the line is withdrawn or a `retry_cancelled` record follows it.
+    /// Succeeds only once the kernel has the line; otherwise the attempt must not be sent. If the
+    /// future fails or is dropped, the line is withdrawn or a `retry_cancelled` record follows it.
     pub async fn retry(&self, retry: &Retry<'_>) -> Result<(), Error> {
-        self.write(Staged::retry(&self.shared, retry)).await?;
+        self.write(self.stage("retry", retry, Attempt::retry(retry))).await?;
         self.observers.iter().for_each(|observer| observer.retry(retry));
         Ok(())
     }
 
-    /// The line goes out with the next write.
     pub fn response(&self, response: &Response) {
-        with_encoded("response", response, |body| self.shared.appender.lock().queue(body));
+        self.queue("response", response);
         self.observers.iter().for_each(|observer| observer.response(response));
     }
 
-    /// The line goes out with the next write.
     pub fn fetch(&self, fetch: &Fetch) {
-        with_encoded(fetch.event(), fetch, |body| self.shared.appender.lock().queue(body));
+        self.queue(fetch.event(), fetch);
         self.observers.iter().for_each(|observer| observer.fetch(fetch));
     }
 
-    /// The line goes out with the next write.
     pub fn aia(&self, fetch: &Aia) {
-        with_encoded("aia", fetch, |body| self.shared.appender.lock().queue(body));
+        self.queue("aia", fetch);
     }
 
-    /// The line goes out with the next write.
     pub fn handshake_failed(&self, failure: &HandshakeFailed) {
-        with_encoded("handshake_failed", failure, |body| self.shared.appender.lock().queue(body));
+        self.queue("handshake_failed", failure);
         self.observers.iter().for_each(|observer| observer.handshake_failed(failure));
     }
 
-    /// An override takes effect whether or not its line can be written. This blocks until it is.
+    /// An override takes effect either way, so after an error its line is kept for a later write.
     pub fn override_changed(&self, change: &OverrideChange) -> Result<(), Error> {
-        self.write_or_keep(&encoded("override", change)).map_err(|cause| self.shared.error(cause))
+        self.write_or_keep("override", change)
     }
 
     /// A start or a reload must take effect exactly if this succeeds: after an error its record
-    /// never appears. That is why a line that a full disk cut short counts as a success: it has to
-    /// be finished. A stop happens either way, so its record is kept for [`Self::close`].
+    /// never appears. A line that a full disk cut short therefore counts as a success, because it
+    /// has to be finished. A stop happens either way, so its record is kept for [`Self::close`].
     pub fn lifecycle(&self, event: Lifecycle, config_sha256: &Sha256) -> Result<(), Error> {
-        let body = encoded(event.as_str(), &LifecycleFields { version: RELEASE, config_sha256 });
-        let recorded = match event {
-            Lifecycle::Start | Lifecycle::Reload => self.write_or_withdraw(&body),
-            Lifecycle::Stop => self.write_or_keep(&body),
-        };
-        recorded.map_err(|cause| self.shared.error(cause))
+        let fields = LifecycleFields { version: RELEASE, config_sha256 };
+        if event == Lifecycle::Stop {
+            return self.write_or_keep(event.as_str(), &fields);
+        }
+        let body = encoded(event.as_str(), &fields);
+        let staged = self.retrying(|| self.appender.stage(&body));
+        let seq = staged.map_err(|cause| self.appender.error(cause))?;
+        self.writer.ask(Task::Flush, self.appender.timeout());
+        match self.appender.commit(seq) {
+            Commit::Written | Commit::Deferred(_) => Ok(()),
+            Commit::Withdrawn(cause) => Err(self.appender.error(cause)),
+        }
     }
 
     /// Applies new settings for rotation and retention.
     pub fn reconfigure(&self, settings: &config::Audit) {
-        self.shared.settings.store(Arc::new(settings.clone()));
+        self.settings.store(Arc::new(settings.clone()));
     }
 
-    /// Reopens the file if it was moved away or truncated, as by logrotate.
+    /// Reopens the file if it was moved away or truncated, as by logrotate. A writer that does not
+    /// answer in time reopens the file when it gets that far.
     pub fn reopen(&self) -> Result<(), Error> {
-        if self.is_pipe {
-            return Ok(());
-        }
-        let (reply, reopened) = mpsc::sync_channel(1);
-        // Both fail only after `close`, when there is nothing to reopen.
-        let _ = self.commands.send(FlusherCommand::Reopen(reply));
-        reopened.recv().unwrap_or(Ok(())).map_err(|cause| self.shared.error(cause))
+        let reopened = self.writer.ask(Task::Reopen, self.appender.timeout());
+        reopened.unwrap_or(Ok(())).map_err(|cause| self.appender.error(cause))
     }
 
     /// Writes and syncs what is left, and gives the chain's head to the service log.
@@ -187,79 +190,95 @@ impl AuditLog {
         if self.is_closed.swap(true, Ordering::Relaxed) {
             return;
         }
-        let (reply, done) = mpsc::sync_channel(1);
-        let _ = self.commands.send(FlusherCommand::Close(reply));
-        self.flusher.unpark();
-        let _ = done.recv_timeout(if self.is_pipe { CLOSE_TIMEOUT } else { Duration::MAX });
-        let head = self.shared.appender.lock().written_head();
-        tracing::info!(%head, "audit log closed");
+        let timeout =
+            if self.is_healthy() { 2 * self.appender.timeout() } else { FAILING_CLOSE_TIMEOUT };
+        self.writer.ask(Task::Close, timeout);
+        tracing::info!(head = %self.appender.written_head(), "audit log closed");
     }
 
-    /// False from a failed write until one succeeds, which is tried with or without traffic.
+    /// False from a failed write until one succeeds. The writer tries with or without traffic.
     pub fn is_healthy(&self) -> bool {
-        self.shared.appender.lock().error().is_none()
+        self.appender.is_healthy()
     }
 
-    fn start(path: &Path, settings: &config::Audit) -> io::Result<Self> {
-        let sink = Sink::open(path)?;
-        let is_pipe = sink.may_block;
-        let shared = Arc::new(Shared {
-            path: path.into(),
-            settings: ArcSwap::from_pointee(settings.clone()),
-            appender: Mutex::new(Appender::new(sink)?),
-            pipe_progress: Condvar::new(),
-        });
-        let ((commands, inbox), state) = (mpsc::channel(), Arc::clone(&shared));
-        let flusher = thread::Builder::new().name("audit".into()).spawn(move || match is_pipe {
-            true => PipeFlusher::new(state).run(&inbox),
-            false => Flusher::new(state).run(&inbox),
-        })?;
+    fn start(path: &Path, sink: Sink, settings: &config::Audit) -> io::Result<Self> {
+        let settings = Arc::new(ArcSwap::from_pointee(settings.clone()));
+        let appender = Arc::new(Appender::new(path, sink.kind()));
         Ok(Self {
-            shared,
+            writer: WriterHandle::spawn(sink, appender.clone(), settings.clone())?,
+            appender,
+            settings,
             next_id: AtomicU64::new(RandomState::new().hash_one(std::process::id())),
             observers: Vec::new(),
-            commands,
-            flusher: flusher.thread().clone(),
-            is_pipe,
             is_closed: AtomicBool::new(false),
         })
     }
 
+    fn stage(
+        &self,
+        event: &str,
+        record: &impl Serialize,
+        attempt: Attempt,
+    ) -> io::Result<Staged<'_>> {
+        with_encoded(event, record, |body| {
+            self.retrying(|| Staged::new(&self.appender, body, attempt))
+                .inspect_err(|_| self.appender.count_lost())
+        })
+    }
+
     async fn write(&self, staged: io::Result<Staged<'_>>) -> Result<(), Error> {
-        let written = async { staged?.written(&self.flusher).await };
-        written.await.map_err(|cause| self.shared.error(cause))
+        let written = async { staged?.written(&self.writer).await };
+        written.await.map_err(|cause| self.appender.error(cause))
     }
 
-    fn write_or_withdraw(&self, body: &[u8]) -> io::Result<()> {
-        let mut appender = self.shared.appender.lock();
-        let seq = appender.stage(body)?;
-        self.wait_for_pipe(&mut appender, seq);
-        match appender.commit(seq) {
-            Commit::Written | Commit::Deferred(_) => Ok(()),
-            Commit::Withdrawn(cause) => Err(cause),
+    /// Links a record that nobody waits for.
+    fn queue(&self, event: &str, record: &impl Serialize) -> Option<u64> {
+        with_encoded(event, record, |body| self.appender.queue(body))
+    }
+
+    fn write_or_keep(&self, event: &str, record: &impl Serialize) -> Result<(), Error> {
+        let seq = self.queue(event, record);
+        if self.is_healthy() {
+            self.writer.ask(Task::Flush, self.appender.timeout());
+        } else {
+            self.flush_if_quick();
         }
+        self.appender.check_written(seq).map_err(|cause| self.appender.error(cause))
     }
 
-    fn write_or_keep(&self, body: &[u8]) -> io::Result<()> {
-        let mut appender = self.shared.appender.lock();
-        let seq = appender.queue(body);
-        appender.flush();
-        seq.inspect(|&seq| self.wait_for_pipe(&mut appender, seq));
-        match seq {
-            Some(seq) if appender.is_written(seq) => Ok(()),
-            _ => Err(appender.error().unwrap_or_else(too_slow)),
+    /// If the log is failing, tries the file again before giving up, so that the first request
+    /// after room is made on a full disk goes through.
+    fn retrying<T>(&self, stage: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        stage().or_else(|error| if self.flush_if_quick() { stage() } else { Err(error) })
+    }
+
+    /// Blocks until the writer has tried the backlog, and says whether it has. Only a regular file
+    /// whose last write was quick is waited for, so a stall blocks each thread at most once.
+    fn flush_if_quick(&self) -> bool {
+        if !self.appender.is_quick() {
+            return false;
         }
-    }
-
-    /// Blocks, with the lock released, while line `seq` is on its way to a pipe.
-    fn wait_for_pipe(&self, appender: &mut MutexGuard<'_, Appender>, seq: u64) {
-        self.flusher.unpark();
-        self.shared.pipe_progress.wait_while_for(appender, |it| it.is_pending(seq), PIPE_TIMEOUT);
+        let is_flushed = self.writer.ask(Task::Flush, QUICK_FLUSH_TIMEOUT).is_some();
+        if !is_flushed {
+            self.appender.mark_slow();
+        }
+        is_flushed
     }
 }
 
 impl Drop for AuditLog {
     fn drop(&mut self) {
         self.close();
+    }
+}
+
+fn hint(cause: &io::Error) -> &'static str {
+    use io::ErrorKind::*;
+    match cause.kind() {
+        StorageFull | QuotaExceeded | FileTooLarge => "make room for it",
+        ResourceBusy => "stop that gate, or give this one its own audit.path or state directory",
+        TimedOut | BrokenPipe => "check the program that reads it",
+        WouldBlock => "check the disk",
+        _ => "set audit.path to a log file that the gate may write",
     }
 }

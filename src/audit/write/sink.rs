@@ -1,27 +1,39 @@
 //! Where the bytes go: a file that the gate manages, or a stream that it only writes to.
 
 use std::fs::{self, File, OpenOptions, TryLockError};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::libc;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
 use crate::state;
 
 /// How long a named pipe may lack a reader at start, as when both are started together.
 const READER_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a pipe's reader may take nothing before the log counts as failing.
+const STALL_MILLIS: u16 = 250;
+const MAX_FILE_WRITE: usize = 256 << 10;
 
 pub struct Sink {
-    pub file: File,
-    /// The real path of a regular file. A stream has none: it is never read back or rotated.
-    pub path: Option<PathBuf>,
-    /// A write may wait for a reader. Stdout that is redirected to a file is a stream that does not.
-    pub may_block: bool,
+    file: Arc<File>,
+    path: Option<PathBuf>,
+    kind: SinkKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SinkKind {
+    /// A regular file, which includes stdout that is redirected to one.
+    File,
+    /// Anything whose writes may wait for a reader: a pipe, a socket or a device.
+    Pipe,
 }
 
 impl Sink {
@@ -34,7 +46,13 @@ impl Sink {
         } else {
             return Self::open_file(path);
         };
-        Ok(Self { may_block: !file.metadata()?.is_file(), file, path: None })
+        Self::stream(file)
+    }
+
+    /// A sink that is never read back, synced or rotated.
+    pub fn stream(file: File) -> io::Result<Self> {
+        let kind = if file.metadata()?.is_file() { SinkKind::File } else { SinkKind::Pipe };
+        Ok(Self { file: file.into(), path: None, kind })
     }
 
     /// Opens or creates a regular file, and locks out other writers.
@@ -49,7 +67,42 @@ impl Sink {
             }
             TryLockError::Error(error) => error,
         })?;
-        Ok(Self { file, path: Some(path.canonicalize()?), may_block: false })
+        Ok(Self { file: file.into(), path: Some(path.canonicalize()?), kind: SinkKind::File })
+    }
+
+    pub fn file(&self) -> &Arc<File> {
+        &self.file
+    }
+
+    /// The real path of a file that the gate manages. A stream has none.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    pub fn kind(&self) -> SinkKind {
+        self.kind
+    }
+
+    /// Gives the number of bytes that the next write should offer.
+    ///
+    /// Stdout is shared with other processes, so it cannot be made non-blocking. A pipe that polls
+    /// as writable takes PIPE_BUF bytes without blocking, unless another writer is quicker.
+    pub fn wait_for_room(&self) -> io::Result<usize> {
+        if self.kind == SinkKind::File {
+            return Ok(MAX_FILE_WRITE);
+        }
+        loop {
+            match poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)], STALL_MILLIS) {
+                Ok(0) => return Err(io::Error::new(ErrorKind::TimedOut, "its reader has stalled")),
+                Ok(_) => return Ok(libc::PIPE_BUF),
+                Err(Errno::EINTR) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    pub fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        (&*self.file).write(bytes)
     }
 
     /// Whether the path now names another file, or none.
@@ -64,7 +117,7 @@ impl Sink {
     }
 }
 
-/// Makes a write beyond RLIMIT_FSIZE fail as on a full disk, where it would end the process.
+/// Makes a write beyond RLIMIT_FSIZE fail as on a full disk. By default it would end the process.
 /// A handler, unlike an ignored signal, is not passed on to the crawler that `run` starts.
 #[expect(unsafe_code, reason = "sigaction has no safe form")]
 fn catch_sigxfsz() -> nix::Result<()> {

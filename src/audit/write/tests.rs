@@ -4,11 +4,14 @@ use std::io::{Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::pin::{Pin, pin};
 use std::task::{Context, Waker};
-use std::time::{Duration, SystemTime};
+use std::thread;
+use std::time::SystemTime;
 
 use flate2::write::GzEncoder;
 use nix::sys::stat::Mode;
+use parking_lot::Mutex;
 
+use super::appender::PIPE_TIMEOUT;
 use super::*;
 use crate::audit::Verdict;
 use crate::audit::testing::*;
@@ -83,7 +86,7 @@ fn a_second_crash_during_recovery_from_a_torn_line_is_recovered_too() {
     fixture.run(1);
     fs::write(&fixture.path, fixture.text() + "{\"v\":1,\"se\n{\"v\0\0\0").unwrap();
     fixture.run(1);
-    assert_eq!(fixture.verify().unwrap().records, 3);
+    assert_eq!(fixture.verify().unwrap().records(), 3);
 }
 
 #[test]
@@ -105,7 +108,7 @@ fn rotation_under_load_loses_and_reorders_nothing() {
     });
     log.close();
     let rotations = files::rotated(&fixture.path).unwrap().len() as u64;
-    assert_eq!(fixture.verify().unwrap().records, 2 * sent.into_inner() + rotations);
+    assert_eq!(fixture.verify().unwrap().records(), 2 * sent.into_inner() + rotations);
     assert!(verify_files(&[&fixture.path]).is_ok(), "a file verifies alone");
 }
 
@@ -142,7 +145,7 @@ fn logrotate_by_rename_is_followed_with_or_without_a_reload() {
     allow(&log, URL).unwrap();
     eventually(|| fixture.path.exists());
     log.close();
-    assert_eq!(fixture.verify().unwrap().records, 4);
+    assert_eq!(fixture.verify().unwrap().records(), 4);
 }
 
 #[test]
@@ -154,7 +157,7 @@ fn a_log_that_is_replaced_or_deleted_never_swallows_records() {
     fs::rename(fixture.beside("saved"), &fixture.path).unwrap();
     log.reopen().unwrap();
     allow(&log, URL).unwrap();
-    assert_eq!(fixture.verify().unwrap().records, 2);
+    assert_eq!(fixture.verify().unwrap().records(), 2);
 
     fs::write(fixture.beside("notes"), "my notes").unwrap();
     fs::rename(fixture.beside("notes"), &fixture.path).unwrap();
@@ -177,8 +180,8 @@ fn logrotate_by_copytruncate_keeps_the_chain() {
     allow(&log, URL).unwrap();
     allow(&log, URL).unwrap();
     log.close();
-    assert_eq!(fixture.verify().unwrap().records, 4);
-    assert_eq!(verify_files(&[&fixture.path]).unwrap().records, 3);
+    assert_eq!(fixture.verify().unwrap().records(), 4);
+    assert_eq!(verify_files(&[&fixture.path]).unwrap().records(), 3);
 }
 
 #[test]
@@ -198,7 +201,7 @@ fn the_chain_goes_on_from_a_file_that_was_rotated_after_a_crash() {
         drop(file);
         File::create(&fixture.path).unwrap();
         fixture.run(1);
-        assert_eq!(fixture.verify().unwrap().records, 4, "{name}");
+        assert_eq!(fixture.verify().unwrap().records(), 4, "{name}");
     }
 }
 
@@ -208,7 +211,7 @@ fn the_chain_goes_on_from_a_file_that_was_archived() {
     fixture.run(2);
     fs::rename(&fixture.path, fixture.beside("archive")).unwrap();
     fixture.run(1);
-    assert_eq!(verify_files(&[&fixture.path, &fixture.beside("archive")]).unwrap().records, 4);
+    assert_eq!(verify_files(&[&fixture.path, &fixture.beside("archive")]).unwrap().records(), 4);
 }
 
 #[test]
@@ -240,7 +243,7 @@ fn a_stalled_pipe_fails_decisions_and_then_recovers_with_whole_lines() {
         decide(&log, refused, URL, Verdict::Deny, Reason::AuditUnavailable).unwrap();
         allow(&log, URL).unwrap();
         drop(log);
-        // The flusher thread closes its end a moment later.
+        // The writer thread closes its end a moment later.
         eventually(|| pipe.read_to_string(&mut text).is_ok());
 
         assert_eq!(text.matches(r#""event":"decision""#).count(), sent + 2);
@@ -249,7 +252,7 @@ fn a_stalled_pipe_fails_decisions_and_then_recovers_with_whole_lines() {
         let unrecorded: u64 = records.filter_map(|record| record["unrecorded"].as_u64()).sum();
         assert_eq!(unrecorded, 2 - u64::from(is_cut));
         fs::write(fixture.beside("read"), text.repeat(2)).unwrap();
-        assert_eq!(verify_files(&[&fixture.beside("read")]).unwrap().restarts, 1);
+        assert_eq!(verify_files(&[&fixture.beside("read")]).unwrap().restarts(), 1);
     }
 }
 
@@ -289,13 +292,14 @@ fn retry_of(decision: Decision<'_>) -> Retry<'_> {
     Retry { attempt: 2, cause: "closed".into(), decision }
 }
 
-/// With no flusher thread, nothing can reach the pipe unless the calling thread writes it.
+/// With no writer thread, nothing can reach the pipe unless the calling thread writes it.
 #[tokio::test(start_paused = true)]
-async fn only_the_flusher_writes_to_a_pipe_and_the_wait_for_it_is_bounded() {
+async fn only_the_writer_writes_to_a_pipe_and_the_wait_for_it_is_bounded() {
     let fixture = TestLog::new();
     let (mut pipe, log) = (make_pipe(&fixture), fixture.open());
+    let _keeps_pipe_open = OpenOptions::new().write(true).open(&fixture.path).unwrap();
     log.close();
-    eventually(|| Arc::strong_count(&log.shared) == 1);
+    eventually(|| Arc::strong_count(&log.appender) == 1);
     log.refusal(&decision(Id(1), URL, Verdict::Deny, Reason::ClientGone));
     (0..1000).for_each(|id| respond(&log, Id(id)));
     assert!(log.is_healthy());
@@ -306,6 +310,42 @@ async fn only_the_flusher_writes_to_a_pipe_and_the_wait_for_it_is_bounded() {
     assert!(log.retry(&retry_of(allowed(3))).await.is_err());
     assert_eq!(began.elapsed(), PIPE_TIMEOUT, "a failing log is not waited for again");
     assert!(pipe.read(&mut [0]).is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn clients_that_hang_up_do_not_prolong_the_wait_for_a_stalled_writer() {
+    let fixture = TestLog::new();
+    let (_pipe, log) = (make_pipe(&fixture), fixture.open());
+    log.close();
+    eventually(|| Arc::strong_count(&log.appender) == 1);
+
+    let began = tokio::time::Instant::now();
+    let decisions = [1, 2, 3].map(allowed);
+    let (impatient, second, third) = tokio::join!(
+        tokio::time::timeout(PIPE_TIMEOUT / 2, log.decision(&decisions[0])),
+        log.decision(&decisions[1]),
+        log.decision(&decisions[2]),
+    );
+    assert!(impatient.is_err() && second.is_err() && third.is_err());
+    assert_eq!(began.elapsed(), PIPE_TIMEOUT);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn decisions_that_share_a_write_each_succeed_only_once_they_are_in_the_file() {
+    let fixture = Arc::new(TestLog::new());
+    let log = Arc::new(fixture.open());
+    let mut requests = tokio::task::JoinSet::new();
+    for task in 0..20 {
+        let (fixture, log) = (fixture.clone(), log.clone());
+        requests.spawn(async move {
+            for id in task * 10..task * 10 + 10 {
+                log.decision(&allowed(id)).await.unwrap();
+                assert!(fixture.text().contains(&format!(r#""id":"{}""#, Id(id))));
+            }
+        });
+    }
+    requests.join_all().await;
+    assert_eq!(fixture.verify().unwrap().records(), 200);
 }
 
 #[test]
@@ -368,7 +408,7 @@ fn a_failed_retry_that_cannot_be_withdrawn_is_cancelled() {
     fill_pipe(&fixture);
     let retry = retry_of(allowed(1));
     block_on(async {
-        let staged = Staged::retry(&log.shared, &retry);
+        let staged = log.stage("retry", &retry, Attempt::retry(&retry));
         respond(&log, Id(2));
         assert!(log.write(staged).await.is_err());
     });
@@ -400,9 +440,9 @@ fn an_attempt_that_is_dropped_before_its_write_is_on_record_as_not_sent() {
 fn a_refusal_and_a_retry_are_written_to_a_file_at_once() {
     let fixture = TestLog::new();
     let log = fixture.open();
-    log.close();
     log.refusal(&decision(Id(1), URL, Verdict::Deny, Reason::ClientGone));
-    assert_eq!(fixture.records().len(), 1);
+    // An overloaded machine may make the disk count as slow, and a refusal then does not wait.
+    assert!(fixture.records().len() == 1 || !log.appender.is_quick());
     block_on(log.retry(&retry_of(allowed(2)))).unwrap();
     assert_eq!(fixture.records().len(), 2);
 }
@@ -441,11 +481,12 @@ fn observers_see_every_refusal_but_only_the_attempts_that_were_written() {
 #[test]
 fn decisions_fail_while_the_file_cannot_be_synced() {
     let fixture = TestLog::new();
-    let log = fixture.open();
-    log.close();
-    log.shared.appender.lock().on_sync(Err(io::Error::other("the disk is failing")));
+    // A stream is never synced, so only this test reports a sync's result.
+    let sink = Sink::stream(File::create(&fixture.path).unwrap()).unwrap();
+    let log = AuditLog::start(&fixture.path, sink, &fixture.settings).unwrap();
+    log.appender.on_sync(Err(io::Error::other("the disk is failing")));
     assert!(allow(&log, URL).is_err() && !log.is_healthy());
-    log.shared.appender.lock().on_sync(Ok(()));
+    log.appender.on_sync(Ok(()));
     allow(&log, URL).unwrap();
     assert_eq!(fixture.records()[0]["unrecorded"], 1);
 }

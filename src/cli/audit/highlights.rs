@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use serde::Serialize;
 
-use super::format::{counted, seconds};
+use super::wording::{counted, seconds};
 use crate::audit::Reason;
-use crate::audit::report::{DelayGap, Gaps, Report, RequestCounts};
+use crate::audit::report::{DelayGap, Gaps, Report};
+use crate::audit::tally::RequestCounts;
 
 #[derive(Serialize)]
 pub struct Highlight {
@@ -109,7 +110,7 @@ fn too_soon(gaps: &Gaps) -> Option<String> {
     ))
 }
 
-/// Each agent has a Crawl-delay of its own, but the site sees them all.
+/// The gate keeps a Crawl-delay for each agent apart, but the site sees all agents' requests.
 fn too_soon_together(gaps: &Gaps) -> Option<String> {
     let missed: HashSet<_> =
         delays_where(gaps, |_, row| row.early > 0).into_iter().map(|(host, _)| host).collect();
@@ -128,7 +129,7 @@ fn too_soon_together(gaps: &Gaps) -> Option<String> {
 fn unchecked_gaps(gaps: &Gaps) -> Option<String> {
     let cause = if gaps.hosts.values().any(|row| row.gap.is_unordered) {
         "the records are not in order of time, as when files of several gates are mixed"
-    } else if gaps.table.is_partial || gaps.hosts.is_partial {
+    } else if gaps.table.is_partial() || gaps.hosts.is_partial() {
         "there were too many hosts, and a report for one host has room"
     } else {
         return None;
@@ -145,7 +146,7 @@ fn between_gates(gaps: &Gaps) -> Option<String> {
     ))
 }
 
-/// Nothing, unless a gap was measured and all were checked.
+/// Says that the delays were kept, but only if a gap was measured and every gap was checked.
 fn kept(gaps: &Gaps) -> Option<String> {
     let verdicts: HashSet<_> = gaps.table.values().filter_map(DelayGap::is_kept).collect();
     let is_kept = verdicts == HashSet::from([true]) && unchecked_gaps(gaps).is_none();
@@ -155,7 +156,7 @@ fn kept(gaps: &Gaps) -> Option<String> {
     })
 }
 
-/// Hosts with their rows, the worst first.
+/// The hosts and rows that pass `test`, the worst first.
 fn delays_where(gaps: &Gaps, test: impl Fn(&str, &DelayGap) -> bool) -> Vec<(&str, &DelayGap)> {
     let rows = gaps.table.rows().map(|([host, ..], row)| (host, row));
     rows.filter(|(host, row)| test(host, row)).collect()

@@ -9,10 +9,10 @@ use std::process::ExitCode;
 use anyhow::{bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::format::counted;
 use super::select;
-use crate::audit::chain::Chain;
-use crate::audit::read::{Filter, Join, Log, LogEntry, LogItem, LoggedRequest, MergedLogs};
+use super::wording::counted;
+use crate::audit::chain::{Chain, ChainError};
+use crate::audit::read::{AtEnd, Filter, Join, Log, LogEntry, LogItem, LoggedRequest, MergedLogs};
 use crate::audit::{Head, has_files, log_in, saved_head};
 use crate::cli::args::GlobalArgs;
 use crate::cli::output::{NEGATIVE, say};
@@ -40,7 +40,7 @@ pub enum LogKind {
 /// The logs to read, with the progress bar and the messages that go to stderr meanwhile.
 pub struct Input {
     pub kind: LogKind,
-    /// One, or one for each folder if only folders are named.
+    /// A single log, or one for each folder if only folders are named.
     pub logs: Vec<InputLog>,
     pub progress: ProgressBar,
     is_damaged: bool,
@@ -50,7 +50,8 @@ pub struct InputLog {
     pub log: Log,
     /// The folder that was named.
     pub folder: Option<PathBuf>,
-    /// Read before the log is, so that a gate that stops meanwhile cannot put it ahead.
+    /// The head of the last clean stop. It is read before the log, because a gate that stopped
+    /// meanwhile would save a head beyond the records that were read.
     saved_head: Option<Head>,
 }
 
@@ -72,9 +73,9 @@ impl Input {
         Ok(Self { kind, logs, progress, is_damaged: false })
     }
 
-    pub fn merged(&self, follow: bool) -> anyhow::Result<MergedLogs> {
+    pub fn merged(&self, at_end: AtEnd) -> anyhow::Result<MergedLogs> {
         let logs: Vec<_> = self.logs.iter().map(|it| it.log.clone()).collect();
-        Ok(MergedLogs::open(&logs, follow, self.progress.clone())?)
+        Ok(MergedLogs::open(&logs, at_end, self.progress.clone())?)
     }
 
     /// Reads the logs to their end, and gives `visit` each request that `filter` takes.
@@ -85,7 +86,8 @@ impl Input {
     ) -> anyhow::Result<()> {
         let mut drain =
             |join: &mut Join| iter::from_fn(|| join.pop()).try_for_each(|it| visit(&it));
-        let (mut logs, mut join) = (self.merged(false)?, Join::new(filter));
+        let mut logs = self.merged(AtEnd::Stop)?;
+        let mut join = Join::new(filter);
         while let Some((log, item)) = logs.next()? {
             if let Some(entry) = self.entry_of(item) {
                 join.add(log, entry);
@@ -99,7 +101,7 @@ impl Input {
         Ok(())
     }
 
-    /// Warns of a line that is not a record.
+    /// Gives the item's record, or warns that its line is not one.
     pub fn entry_of(&mut self, item: LogItem) -> Option<LogEntry> {
         match item {
             LogItem::LogEntry(entry) => return Some(entry),
@@ -113,15 +115,15 @@ impl Input {
     }
 
     pub fn warn_of_abandoned(&self, join: &Join) {
-        if join.abandoned > 0 {
-            let requests = counted(join.abandoned, "request");
+        if join.abandoned() > 0 {
+            let requests = counted(join.abandoned(), "request");
             self.warn(format_args!(
                 "too many were open at once to find the response of {requests}; narrow the filter"
             ));
         }
     }
 
-    /// A mistyped filter must not pass for a site that got no requests.
+    /// Warns of an empty result, so that a mistyped filter does not pass for a site with no requests.
     pub fn warn_of_no_match(&self, filter: &Filter, matched: u64) {
         if matched == 0 && *filter != Filter::default() {
             self.warn(select::no_match(filter));
@@ -146,13 +148,13 @@ impl InputLog {
         Self { log, folder, saved_head }
     }
 
-    /// Whether it is all the files of one log, not a choice of them.
+    /// Whether these are all the files of one log, and not a choice of them.
     pub fn is_whole(&self) -> bool {
         matches!(self.log, Log::Live(_))
     }
 
     /// Whether `chain`, read to its end, or the log's directory shows that records are missing.
-    pub fn check_complete(&self, chain: &Chain) -> Result<(), String> {
+    pub fn check_complete(&self, chain: &Chain) -> Result<(), ChainError> {
         chain.check_start()?;
         if self.is_whole() { chain.check_whole(self.saved_head) } else { Ok(()) }
     }

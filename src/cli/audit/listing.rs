@@ -10,15 +10,15 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::spreadsheet::CsvWriter;
 use super::wording::{label, meaning};
 use crate::audit::Id;
-use crate::audit::read::{Disposition, LoggedRequest};
+use crate::audit::read::{Disposition, Filter, LoggedRequest};
 use crate::audit::report::ScratchDb;
 use crate::text::clipped;
 
 /// How many requests a report on all sites shows.
 const LATEST: usize = 100;
-/// How many a report on named hosts shows.
+/// How many requests a report on named hosts shows.
 const LATEST_OF_HOSTS: usize = 1000;
-/// These bound the memory of those requests. Servers refuse far shorter URLs.
+/// Texts are cut, to bound the listing's memory. Servers refuse far shorter URLs than this.
 const MAX_URL_CHARS: usize = 16 << 10;
 const MAX_TEXT_CHARS: usize = 300;
 
@@ -26,7 +26,7 @@ const MAX_TEXT_CHARS: usize = 300;
 pub struct RequestListing {
     latest: VecDeque<ListedRequest>,
     earlier: Option<ScratchDb>,
-    pub is_complete: bool,
+    is_complete: bool,
 }
 
 /// What a site's owner may see of a request, which leaves out the caller's address.
@@ -62,8 +62,13 @@ const CSV_COLUMNS: [CsvColumn; 10] = [
 ];
 
 impl RequestListing {
-    pub fn new(is_complete: bool) -> Self {
-        Self { latest: VecDeque::new(), earlier: None, is_complete }
+    pub fn new(filter: &Filter) -> Self {
+        Self { latest: VecDeque::new(), earlier: None, is_complete: filter.names_hosts() }
+    }
+
+    /// Whether every request is kept, as it is when the filter names hosts.
+    pub fn is_complete(&self) -> bool {
+        self.is_complete
     }
 
     pub fn add(&mut self, request: &LoggedRequest) -> anyhow::Result<()> {
@@ -82,14 +87,14 @@ impl RequestListing {
         Ok(())
     }
 
-    /// In order of time.
+    /// The latest requests, in order of time.
     pub fn latest(&self) -> Vec<&ListedRequest> {
         let mut latest: Vec<_> = self.latest.iter().collect();
         latest.sort_by_key(|request| request.time);
         latest
     }
 
-    /// Whether it holds more than the latest.
+    /// Whether the listing holds more than the latest.
     pub fn has_earlier(&self) -> bool {
         self.earlier.is_some()
     }

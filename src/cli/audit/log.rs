@@ -6,11 +6,11 @@ use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
 
-use super::format::counted;
 use super::input::{FileArgs, Input};
 use super::log_rows::RowWriter;
 use super::select::FilterArgs;
-use crate::audit::read::{Filter, Join, MergedLogs};
+use super::wording::counted;
+use crate::audit::read::{AtEnd, Filter, Join, MergedLogs};
 use crate::audit::report::LostUrls;
 use crate::cli::args::GlobalArgs;
 use crate::text::printable;
@@ -40,26 +40,32 @@ pub struct Args {
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let filter = args.filter.into_filter()?;
     let mut input = Input::find(args.files, global)?;
-    match args.lost {
-        true => print_lost(&mut input, &filter)?,
-        false => {
-            let logs = input.merged(args.follow)?;
-            let out = RowWriter::start(args.json, args.csv)?;
-            print_requests(&mut input, logs, &filter, out, args.follow)?;
-        }
+    if args.lost {
+        print_lost(&mut input, &filter)?;
+        return Ok(input.exit_code());
     }
+    let at_end = if args.follow { AtEnd::Follow } else { AtEnd::Stop };
+    let logs = input.merged(at_end)?;
+    let stdout = BufWriter::new(io::stdout().lock());
+    let out = match (args.json, args.csv) {
+        (true, _) => RowWriter::Json(stdout),
+        (_, true) => RowWriter::csv(stdout)?,
+        _ => RowWriter::table(stdout)?,
+    };
+    print_requests(&mut input, logs, &filter, out, at_end)?;
     Ok(input.exit_code())
 }
 
 fn print_lost(input: &mut Input, filter: &Filter) -> anyhow::Result<()> {
-    let (mut lost, mut matched) = (LostUrls::new(filter)?, 0);
+    let mut lost = LostUrls::new(filter)?;
+    let mut matched = 0;
     input.for_each_request(&filter.hosts_only(), |request| {
         matched += u64::from(filter.matches(request));
         Ok(lost.add(request)?)
     })?;
     input.warn_of_no_match(filter, matched);
-    if lost.redacted > 0 {
-        let requests = counted(lost.redacted, "lost request");
+    if lost.redacted() > 0 {
+        let requests = counted(lost.redacted(), "lost request");
         input.warn(format_args!("left out {requests} whose URL is redacted (audit.redact_query)"));
     }
     let mut out = BufWriter::new(io::stdout().lock());
@@ -72,13 +78,13 @@ fn print_requests(
     mut logs: MergedLogs,
     filter: &Filter,
     mut out: RowWriter,
-    follow: bool,
+    at_end: AtEnd,
 ) -> anyhow::Result<()> {
     let mut matched = 0;
     // A bar and rows cannot share a terminal, so there the bar ends at the first row.
     let shares_terminal = io::stdout().is_terminal();
     let progress = input.progress.clone();
-    let mut print = |join: &mut Join, flush: bool| -> io::Result<()> {
+    let mut print = |join: &mut Join, out: &mut RowWriter| -> io::Result<()> {
         for request in iter::from_fn(|| join.pop()) {
             if shares_terminal && !progress.is_finished() {
                 progress.finish_and_clear();
@@ -86,7 +92,7 @@ fn print_requests(
             matched += 1;
             out.write(&request)?;
         }
-        if flush { out.flush() } else { Ok(()) }
+        Ok(())
     };
 
     let mut join = Join::new(filter);
@@ -94,8 +100,11 @@ fn print_requests(
         while let Some((log, item)) = logs.next()? {
             if let Some(entry) = input.entry_of(item) {
                 join.add(log, entry);
+                print(&mut join, &mut out)?;
                 // A followed pipe never reaches an end at which to flush.
-                print(&mut join, follow && !logs.is_following())?;
+                if at_end == AtEnd::Follow && !logs.is_following() {
+                    out.flush()?;
+                }
             }
         }
         input.progress.finish_and_clear();
@@ -103,12 +112,14 @@ fn print_requests(
             break;
         }
         join.release_finished();
-        print(&mut join, true)?;
+        print(&mut join, &mut out)?;
+        out.flush()?;
         thread::sleep(POLL_INTERVAL);
         logs.refresh()?;
     }
     join.finish();
-    print(&mut join, true)?;
+    print(&mut join, &mut out)?;
+    out.flush()?;
     input.warn_of_abandoned(&join);
     input.warn_of_no_match(filter, matched);
     Ok(())

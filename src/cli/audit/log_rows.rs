@@ -54,15 +54,12 @@ const CSV_COLUMNS: [CsvColumn; 29] = [
 ];
 
 impl RowWriter {
-    pub fn start(json: bool, csv: bool) -> io::Result<Self> {
-        let mut out = BufWriter::new(io::stdout().lock());
-        if json {
-            return Ok(Self::Json(out));
-        }
-        if csv {
-            let titles = CSV_COLUMNS.map(|(title, _)| title);
-            return Ok(Self::Csv(CsvWriter::with_header(out, titles)?.into()));
-        }
+    pub fn csv(out: Stdout) -> io::Result<Self> {
+        let titles = CSV_COLUMNS.map(|(title, _)| title);
+        Ok(Self::Csv(CsvWriter::with_header(out, titles)?.into()))
+    }
+
+    pub fn table(mut out: Stdout) -> io::Result<Self> {
         let titles = ["TIME (UTC)", "ID", "CLIENT", "AGENT", "VERDICT", "REASON", "STATUS"];
         write_table_row(&mut out, titles, "REQUEST")?;
         Ok(Self::Table(out))

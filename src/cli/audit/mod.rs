@@ -1,15 +1,15 @@
-//! `crawlgate audit`: filters, summarizes and verifies the log.
+//! `crawlgate audit`: lists, sums up and verifies the log.
+//!
+//! `log.rs`, `report.rs` and `verify.rs` are the commands. They find their logs through `input.rs`
+//! and their filters through `select.rs`. A report reads the log once (`summary.rs`), and its
+//! tables (`tables.rs`) are then shown by `terminal.rs`, by `page.rs`, or as JSON.
 
-mod findings;
-mod format;
 mod highlights;
 mod input;
-mod json;
 mod listing;
 mod log;
 mod log_rows;
 mod page;
-mod replay;
 mod report;
 mod select;
 mod spreadsheet;

@@ -3,12 +3,11 @@
 use askama::Template;
 use bytesize::ByteSize;
 
-use super::format::{counted, date_time, number};
 use super::listing::ListedRequest;
 use super::summary::LogSummary;
 use super::table::{Table, Value};
 use super::tables;
-use super::wording::{label, meaning};
+use super::wording::{counted, date_time, label, meaning, number};
 use crate::audit::read::Disposition;
 use crate::audit::report::{Report, TimelineStep};
 use crate::text::clipped;
@@ -23,7 +22,7 @@ pub fn render(summary: &LogSummary, top: usize, csv: Option<String>) -> askama::
         dispositions: tables::dispositions(report).collect(),
         tallest: steps.iter().map(TimelineStep::total).max().unwrap_or(0).max(1),
         steps,
-        step: in_words(report.timeline.seconds.unsigned_abs()),
+        step: in_words(report.timeline.seconds().unsigned_abs()),
         tables: tables::of(report).into_iter().filter(|table| table.len > 0).collect(),
         top,
         latest: summary.listing.latest(),
@@ -85,7 +84,7 @@ impl HtmlReport<'_> {
         label(*disposition)
     }
 
-    /// A CSS class.
+    /// The CSS class of a disposition.
     fn colour(&self, disposition: &Disposition) -> &'static str {
         match disposition {
             Disposition::Sent => "allowed",

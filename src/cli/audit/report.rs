@@ -68,7 +68,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     Ok(input.exit_code())
 }
 
-/// Logs that are named can be summed up without any settings.
+/// The operator from the settings. Named logs are summed up even if no settings can be read.
 fn operator(global: &GlobalArgs) -> Operator {
     match global.settings().map(|settings| settings.identity) {
         Ok(identity) => Operator { name: identity.name, contact: identity.contact },
@@ -80,7 +80,8 @@ fn operator(global: &GlobalArgs) -> Operator {
 }
 
 fn write_domains(out: impl Write, input: &mut Input, filter: &Filter) -> anyhow::Result<()> {
-    let (mut domains, mut matched) = (DomainTotals::new()?, 0);
+    let mut domains = DomainTotals::new()?;
+    let mut matched = 0;
     input.for_each_request(filter, |request| {
         matched += 1;
         Ok(domains.add(request)?)
@@ -108,7 +109,8 @@ fn write_page(
     }
 }
 
-/// Gives the name of the CSV file, unless the page goes where nothing can lie beside it.
+/// Writes every request to a CSV file beside the page, and gives the file's name. A page that goes
+/// to stdout or a device gets no such file.
 fn write_requests_beside(page: &Path, summary: &LogSummary) -> anyhow::Result<Option<String>> {
     if page == Path::new("-") || fs::metadata(page).is_ok_and(|it| !it.is_file()) {
         say(

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{anyhow, bail};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
@@ -141,10 +141,10 @@ fn status_text(range: &RangeInclusive<u16>) -> String {
 }
 
 /// Reads a value by its name in the log. The error lists the names.
-fn named<T: DeserializeOwned>(name: &str) -> Result<T, String> {
+fn named<T: DeserializeOwned>(name: &str) -> anyhow::Result<T> {
     T::deserialize(StrDeserializer::<Error>::new(name)).map_err(|error| {
         let error = error.to_string().replace('`', "");
-        error[error.rfind("expected").unwrap_or(0)..].into()
+        anyhow!("{}", &error[error.rfind("expected").unwrap_or(0)..])
     })
 }
 

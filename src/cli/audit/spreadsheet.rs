@@ -23,13 +23,13 @@ impl<W: Write> CsvWriter<W> {
     }
 }
 
-/// A spreadsheet would run a cell that starts like a formula.
+/// Puts `'` before a cell that starts like a formula, which a spreadsheet would run.
 fn escape_formula(cell: &str) -> String {
     let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@']);
     format!("{}{}", if is_formula { "'" } else { "" }, printable(cell))
 }
 
-/// Keeps the kind, by which a closed pipe is told from a failure.
+/// Converts an error and keeps its kind, by which a closed pipe is told from a failure.
 fn io_error(error: csv::Error) -> io::Error {
     match error.kind() {
         csv::ErrorKind::Io(cause) => io::Error::new(cause.kind(), error),

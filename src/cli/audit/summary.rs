@@ -1,16 +1,22 @@
 //! One pass over a log, from which every form of the report is made.
 
-use std::iter;
+use std::path::PathBuf;
+use std::{fmt, iter};
 
-use super::format::number;
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
 use super::highlights::{self, Highlight};
 use super::input::{Input, InputLog};
 use super::listing::RequestListing;
-use super::select;
+use super::wording::number;
+use super::{select, tables};
 use crate::audit::Head;
-use crate::audit::chain::Chain;
-use crate::audit::read::{Disposition, Filter, Join};
+use crate::audit::chain::{Chain, ChainError};
+use crate::audit::read::{AtEnd, Disposition, Filter, Join};
 use crate::audit::report::Report;
+use crate::text::printable;
 
 /// The figures of a log, and whether its chain verifies.
 pub struct LogSummary {
@@ -20,15 +26,22 @@ pub struct LogSummary {
     /// The filter, in words.
     pub scope: String,
     /// The head of each whole log, or what is wrong with the first chain that does not verify.
-    pub heads: Result<Vec<Head>, String>,
-    /// The check failed because the named files hold more than one chain.
-    pub has_several_chains: bool,
+    pub heads: Result<Vec<Head>, Unverified>,
     /// What limits the figures, a sentence each.
     pub caveats: Vec<String>,
 }
 
+/// Why a log's chain does not verify.
+pub struct Unverified {
+    cause: ChainError,
+    /// The log's folder, where there are several and `cause` may not name a file.
+    folder: Option<PathBuf>,
+    /// The named files hold more than one chain, which need not mean that any was changed.
+    pub is_another_chain: bool,
+}
+
 /// Who ran the crawl, from `[identity]`.
-#[derive(Default, serde::Serialize)]
+#[derive(Default, Serialize)]
 pub struct Operator {
     pub name: Option<String>,
     pub contact: Option<String>,
@@ -37,16 +50,23 @@ pub struct Operator {
 impl LogSummary {
     pub fn read(input: &mut Input, filter: &Filter, operator: Operator) -> anyhow::Result<Self> {
         let mut report = Report::new(filter.clone());
-        let mut listing = RequestListing::new(filter.names_hosts());
+        let mut listing = RequestListing::new(filter);
         let mut drain = |report: &mut Report, join: &mut Join| {
             iter::from_fn(|| report.take_next(join)).try_for_each(|request| listing.add(&request))
         };
         let hosts = filter.hosts_only();
-        let (mut logs, mut join) = (input.merged(false)?, Join::new(&hosts));
+        let mut logs = input.merged(AtEnd::Stop)?;
+        let mut join = Join::new(&hosts);
         let mut chains: Vec<_> = input.logs.iter().map(|_| Chain::default()).collect();
         let mut linked = Ok(());
         while let Some((log, item)) = logs.next()? {
-            linked = linked.and_then(|()| chains[log].check(&item));
+            if linked.is_ok()
+                && let Err(cause) = chains[log].check(&item)
+            {
+                let is_another_chain = !input.logs[log].is_whole()
+                    && matches!(cause, ChainError::NewChain { is_in_new_file: true, .. });
+                linked = Err(Unverified { cause, folder: None, is_another_chain });
+            }
             let Some(entry) = input.entry_of(item) else { continue };
             report.observe(&entry.record);
             join.add(log, entry);
@@ -57,17 +77,18 @@ impl LogSummary {
         report.finish();
         input.progress.finish_and_clear();
         input.warn_of_no_match(filter, report.totals.requests);
-        let checked = || iter::zip(&input.logs, &chains);
-        let head = |(log, chain)| head_of(log, chain, chains.len() > 1);
+        let head = |(log, chain): (&InputLog, &Chain)| {
+            let folder = log.folder.clone().filter(|_| chains.len() > 1);
+            let unverified = |cause| Unverified { cause, folder, is_another_chain: false };
+            log.check_complete(chain).map(|()| chain.head()).map_err(unverified)
+        };
         Ok(Self {
-            caveats: caveats(&report, &chains, join.abandoned),
+            caveats: caveats(&report, &chains, join.abandoned()),
             report,
             listing,
             operator,
             scope: select::describe(filter),
-            has_several_chains: checked()
-                .any(|(log, chain)| chain.found_another_chain && !log.is_whole()),
-            heads: linked.and_then(|()| checked().map(head).collect()),
+            heads: linked.and_then(|()| iter::zip(&input.logs, &chains).map(head).collect()),
         })
     }
 
@@ -75,7 +96,7 @@ impl LogSummary {
         let about_log = match &self.heads {
             _ if self.report.totals.requests == 0 => Some(select::no_match(&self.report.filter)),
             Ok(_) => None,
-            Err(_) if self.has_several_chains => {
+            Err(error) if error.is_another_chain => {
                 Some("These figures come from several logs, which were not verified.".into())
             }
             Err(_) => Some("The log does not verify, so these figures may be wrong.".into()),
@@ -85,7 +106,7 @@ impl LogSummary {
 }
 
 impl Operator {
-    /// Nothing if the settings name nobody.
+    /// The operator and the contact, or nothing if the settings name neither.
     pub fn in_words(&self) -> Option<String> {
         let parts = [("Operator", &self.name), ("Contact", &self.contact)];
         let parts =
@@ -94,16 +115,54 @@ impl Operator {
     }
 }
 
-fn head_of(log: &InputLog, chain: &Chain, is_one_of_several: bool) -> Result<Head, String> {
-    match (log.check_complete(chain), log.folder.as_ref().filter(|_| is_one_of_several)) {
-        (Ok(()), _) => Ok(chain.head()),
-        (Err(error), Some(folder)) => Err(format!("in {}, {error}", folder.display())),
-        (Err(error), None) => Err(error),
+impl Serialize for LogSummary {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let report = &self.report;
+        let tables = tables::of(report);
+        let mut map = serializer.serialize_map(None)?;
+        map.serialize_entry("first", &report.period.map(|(first, _)| first))?;
+        map.serialize_entry("last", &report.period.map(|(_, last)| last))?;
+        map.serialize_entry("totals", &report.totals)?;
+        map.serialize_entry("dispositions", &report.dispositions)?;
+        map.serialize_entry("retries", &report.totals.retries)?;
+        map.serialize_entry("identity", &self.operator)?;
+        map.serialize_entry("highlights", &self.highlights())?;
+        let heads: Vec<_> = self.heads.iter().flatten().map(Head::to_string).collect();
+        map.serialize_entry("head", &heads.first().filter(|_| heads.len() == 1))?;
+        map.serialize_entry("heads", &heads)?;
+        map.serialize_entry(
+            "chain_error",
+            &self.heads.as_ref().err().map(|error| printable(&error.to_string()).into_owned()),
+        )?;
+        map.serialize_entry("caveats", &self.caveats)?;
+        for table in &tables {
+            map.serialize_entry(table.key, table)?;
+        }
+        let partial = tables.iter().filter(|table| table.is_partial).map(|table| table.key);
+        map.serialize_entry("partial", &partial.collect::<Vec<_>>())?;
+        let steps: Vec<_> = report.timeline.steps().collect();
+        map.serialize_entry(
+            "timeline",
+            &json!({ "step_seconds": report.timeline.seconds(), "steps": steps }),
+        )?;
+        if self.listing.is_complete() {
+            map.serialize_entry("requests", &self.listing)?;
+        }
+        map.end()
+    }
+}
+
+impl fmt::Display for Unverified {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(folder) = &self.folder {
+            write!(f, "in {}, ", folder.display())?;
+        }
+        self.cause.fmt(f)
     }
 }
 
 fn caveats(report: &Report, chains: &[Chain], abandoned: u64) -> Vec<String> {
-    let starts = chains.iter().filter_map(|chain| chain.start.as_ref());
+    let starts = chains.iter().filter_map(Chain::start);
     let earlier = starts.fold(0, |sum: u64, (_, before)| sum.saturating_add(before.seq));
     let caveats = [
         (earlier, "Records from before these files, pruned or not read"),

@@ -1,14 +1,15 @@
-//! A table of the report, in no particular form.
+//! A table of the report, which can be shown in the terminal, as JSON or as HTML.
 
 use bytesize::ByteSize;
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
-use super::format::{date_time, number, seconds};
+use super::wording::{date_time, number, seconds};
 
 /// The title of a column that people are not shown, because others say it better.
 pub const JSON_ONLY: &str = "";
 
+/// The keys of the columns that hold figures, beside those that end in `_ms`.
 const FIGURES: [&str; 15] = [
     "requests",
     "forwarded",
@@ -28,10 +29,10 @@ const FIGURES: [&str; 15] = [
 ];
 
 pub struct Table<'a> {
-    /// Its name in JSON.
+    /// The table's name in JSON.
     pub key: &'static str,
     pub title: &'static str,
-    /// For a reader who does not know the gate.
+    /// An explanation for a reader who does not know the gate.
     pub about: &'static str,
     pub columns: Vec<Column>,
     pub len: usize,
@@ -126,5 +127,19 @@ impl Column {
     /// Figures are aligned to the right.
     pub fn is_figure(&self) -> bool {
         self.key.ends_with("_ms") || FIGURES.contains(&self.key)
+    }
+}
+
+impl Serialize for Table<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.rows().map(|values| Row(&self.columns, values)))
+    }
+}
+
+struct Row<'a>(&'a [Column], Vec<Value<'a>>);
+
+impl Serialize for Row<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|column| column.key).zip(&self.1))
     }
 }

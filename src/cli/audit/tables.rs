@@ -2,9 +2,10 @@
 
 use super::table::{JSON_ONLY, Table, Value};
 use crate::audit::read::Disposition;
-use crate::audit::report::{Report, RequestCounts, Tally};
+use crate::audit::report::Report;
+use crate::audit::tally::{RequestCounts, Tally};
 
-/// A column of counts.
+/// A column of counts: its key in JSON, its title, and how to read its value.
 #[derive(Clone, Copy)]
 struct Figure(&'static str, &'static str, fn(&RequestCounts) -> Value<'static>);
 
@@ -26,14 +27,14 @@ const VOLUME: &[Figure] =
 const HOST: (&str, &str) = ("host", "Host");
 const REASON: (&str, &str) = ("reason", "Reason");
 
-/// The parts of the total. Only sent and refused are given when there were none.
+/// The parts of the total. A part with no requests is left out, unless it is sent or refused.
 pub fn dispositions(report: &Report) -> impl Iterator<Item = (Disposition, u64)> {
     let counts = Disposition::ALL.into_iter().map(|it| (it, report.dispositions.get(it)));
     counts
         .filter(|(it, count)| *count > 0 || matches!(it, Disposition::Sent | Disposition::Refused))
 }
 
-/// In the order in which a site's owner would ask.
+/// Every table, in the order in which a site's owner would ask.
 pub fn of(report: &Report) -> Vec<Table<'_>> {
     let has_several_gates = report.gaps.hosts_in_several_logs() > 0;
     vec![
@@ -174,12 +175,12 @@ fn counts<'a, const N: usize>(
         });
         parts.chain(figures.iter().map(|figure| figure.2(counts))).collect()
     };
-    Table::new(columns, tally.len(), tally.is_partial, move || Box::new(tally.rows().map(row)))
+    Table::new(columns, tally.len(), tally.is_partial(), move || Box::new(tally.rows().map(row)))
 }
 
 fn closed_hosts(report: &Report) -> Table<'_> {
     let columns = [HOST, (DENIED.0, DENIED.1), (REFUSED_BY_GATE.0, REFUSED_BY_GATE.1)];
-    Table::new(columns, report.closed_hosts().count(), report.hosts.is_partial, || {
+    Table::new(columns, report.closed_hosts().count(), report.hosts.is_partial(), || {
         let rows = report.closed_hosts();
         Box::new(rows.map(|([host], counts)| {
             vec![Value::Text(host), DENIED.2(counts), REFUSED_BY_GATE.2(counts)]
@@ -188,8 +189,8 @@ fn closed_hosts(report: &Report) -> Table<'_> {
 }
 
 fn refusing_hosts(report: &Report) -> Table<'_> {
-    let (columns, hosts) =
-        ([HOST, ("token", "Crawler"), ("in_a_row", "In a row")], &report.refusing);
+    let columns = [HOST, ("token", "Crawler"), ("in_a_row", "In a row")];
+    let hosts = &report.refusing;
     Table::new(columns, hosts.rows().count(), hosts.is_partial(), || {
         Box::new(hosts.rows().map(|([host, token], run)| {
             vec![Value::Text(host), Value::text_or_none(token), Value::Count(run)]
@@ -209,7 +210,7 @@ fn crawl_delays(report: &Report) -> Table<'_> {
         ("kept", "Kept"),
     ];
     let gaps = &report.gaps;
-    Table::new(columns, gaps.table.len(), gaps.table.is_partial, || {
+    Table::new(columns, gaps.table.len(), gaps.table.is_partial(), || {
         Box::new(gaps.table.rows().map(|([host, agent, _], row)| {
             vec![
                 Value::Text(host),
@@ -229,7 +230,7 @@ fn gaps_between_gates(report: &Report) -> Table<'_> {
     let columns = [HOST, ("smallest_gap_ms", "Smallest gap"), ("smallest_gap_at", "At (UTC)")];
     let gaps = &report.gaps;
     let len = gaps.hosts_in_several_logs();
-    Table::new(columns, len, len > 0 && gaps.hosts.is_partial, || {
+    Table::new(columns, len, len > 0 && gaps.hosts.is_partial(), || {
         let row = |(host, ms, at)| vec![Value::Text(host), Value::Millis(ms), Value::Time(at)];
         Box::new(gaps.between_logs().map(row))
     })
@@ -243,7 +244,7 @@ fn host_gaps(report: &Report) -> Table<'_> {
         ("smallest_gap_at", "At (UTC)"),
     ];
     let hosts = &report.gaps.hosts;
-    Table::new(columns, hosts.len(), hosts.is_partial, || {
+    Table::new(columns, hosts.len(), hosts.is_partial(), || {
         Box::new(hosts.rows().map(|([host], row)| {
             let gap = &row.gap;
             vec![
@@ -259,9 +260,9 @@ fn host_gaps(report: &Report) -> Table<'_> {
 fn own_fetches(report: &Report) -> Table<'_> {
     let columns = [("url", "URL"), ("status", "Status"), ("fetches", "Fetches")];
     let fetches = &report.own_fetches;
-    Table::new(columns, fetches.len(), fetches.is_partial, || {
+    Table::new(columns, fetches.len(), fetches.is_partial(), || {
         Box::new(fetches.rows().map(|([url, status], count)| {
-            vec![Value::Text(url), Value::Text(status), Value::Count(count.0)]
+            vec![Value::Text(url), Value::Text(status), Value::Count(*count)]
         }))
     })
 }
@@ -274,7 +275,7 @@ fn waits(report: &Report) -> Table<'_> {
         ("waited_ms", "In all"),
         ("longest_ms", "Longest"),
     ];
-    Table::new(columns, report.waits.len(), report.waits.is_partial, || {
+    Table::new(columns, report.waits.len(), report.waits.is_partial(), || {
         Box::new(report.waits.rows().map(|([host, cause], waits)| {
             vec![
                 Value::Text(host),

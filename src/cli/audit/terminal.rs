@@ -4,12 +4,12 @@ use std::io::{self, Write};
 
 use bytesize::ByteSize;
 
-use super::format::{counted, date_time, number};
 use super::summary::LogSummary;
 use super::table::{Table, Value};
 use super::tables;
-use super::wording::label;
+use super::wording::{counted, date_time, label, number};
 use crate::audit::read::Disposition;
+use crate::audit::report::Report;
 use crate::text::{clipped, printable};
 
 pub fn write(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Result<()> {
@@ -24,23 +24,29 @@ pub fn write(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Resu
             writeln!(out, "Each of the {} chains is unbroken, up to", heads.len())?;
             heads.iter().try_for_each(|head| writeln!(out, "  {head}"))?;
         }
-        Err(error) if summary.has_several_chains => {
-            writeln!(out, "Not verified, as the files hold several chains: {}", printable(error))?;
+        Err(error) if error.is_another_chain => {
+            writeln!(
+                out,
+                "Not verified, as the files hold several chains: {}",
+                printable(&error.to_string())
+            )?;
         }
-        Err(error) => writeln!(out, "The chain does not verify: {}", printable(error))?,
+        Err(error) => {
+            writeln!(out, "The chain does not verify: {}", printable(&error.to_string()))?
+        }
     }
     summary.caveats.iter().try_for_each(|caveat| writeln!(out, "{caveat}"))?;
     for table in tables::of(&summary.report).iter().filter(|table| table.len > 0) {
         write_table(out, table, top)?;
     }
-    match summary.listing.is_complete && summary.report.totals.requests > 0 {
+    match summary.listing.is_complete() && summary.report.totals.requests > 0 {
         true => write_requests(out, summary),
         false => Ok(()),
     }
 }
 
 fn write_totals(out: &mut impl Write, summary: &LogSummary) -> io::Result<()> {
-    let (report, totals) = (&summary.report, summary.report.totals);
+    let report @ Report { totals, .. } = &summary.report;
     let requests = format!("{} {}", counted(totals.requests, "request"), printable(&summary.scope));
     write!(out, "{}", requests.trim_end())?;
     if let Some((first, last)) = report.period {

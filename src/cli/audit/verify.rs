@@ -1,20 +1,28 @@
-//! `crawlgate audit verify`.
+//! `crawlgate audit verify`: checks each log's chain, the heads that the operator gives, and with
+//! `--replay` the verdicts.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
-use super::findings::{FindingList, VerifyOutput};
-use super::format::counted;
+use jiff::Timestamp;
+
 use super::input::{FileArgs, Input, InputLog, LogKind, TORN};
-use super::replay::ReplayResults;
+use super::wording::{counted, number};
 use crate::audit::Head;
-use crate::audit::chain::Chain;
-use crate::audit::read::{LogItem, LogReader};
+use crate::audit::chain::{Chain, ChainError};
+use crate::audit::read::{AtEnd, Event, Location, LogEntry, LogItem, LogReader};
+use crate::audit::replay::{Finding, Replay};
 use crate::cli::args::GlobalArgs;
 use crate::cli::output::NEGATIVE;
 use crate::config::Settings;
 use crate::digest::Sha256;
-use crate::text::printable;
+use crate::store;
+use crate::text::{clipped, printable};
+
+/// How many findings of one kind are listed. The others are only counted.
+const MAX_LISTED: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,10 +39,10 @@ pub struct Args {
     excerpt: bool,
 }
 
-/// What holds for every log that is checked.
+/// The options that hold for every log that is checked.
 struct Verifier {
     input: Input,
-    /// None without `--replay`.
+    /// The settings to replay with, if `--replay` is given.
     replay_with: Option<Settings>,
     /// A folder's own store is used, unless `--state-dir` names another for the only log.
     uses_own_stores: bool,
@@ -59,7 +67,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         _ => verifier.verify_each(&args.head)?,
     };
     verifier.input.progress.finish_and_clear();
-    // A reader that has gone must not turn a failure into success.
+    // A closed stdout must not turn a failure into success.
     match io::stdout().write_all(out.text.as_bytes()) {
         _ if out.has_failed => Ok(ExitCode::from(NEGATIVE)),
         written => Ok(written.map(|()| ExitCode::SUCCESS)?),
@@ -69,7 +77,9 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
 impl Verifier {
     /// Each of `heads` must be in one of the logs.
     fn verify_each(&self, heads: &[Head]) -> anyhow::Result<VerifyOutput> {
-        let (mut all, mut missing, mut failed) = (VerifyOutput::default(), heads.to_vec(), 0);
+        let mut all = VerifyOutput::default();
+        let mut missing = heads.to_vec();
+        let mut failed = 0;
         for log in &self.input.logs {
             let mut heads = Heads { may_be_elsewhere: true, ..Heads::new(heads) };
             let out = self.verify(log, &mut heads)?;
@@ -92,10 +102,13 @@ impl Verifier {
     }
 
     fn verify(&self, log: &InputLog, heads: &mut Heads) -> anyhow::Result<VerifyOutput> {
-        let mut reader = LogReader::open(log.log.clone(), false, self.input.progress.clone())?;
+        let mut reader =
+            LogReader::open(log.log.clone(), AtEnd::Stop, self.input.progress.clone())?;
         let folder = log.folder.as_deref().filter(|_| self.uses_own_stores);
         let mut replay = self.replay_with.as_ref().map(|it| ReplayResults::new(it, folder));
-        let (mut chain, mut torn, mut broken) = (Chain::default(), FindingList::default(), None);
+        let mut chain = Chain::default();
+        let mut torn = FindingList::default();
+        let mut broken = None;
         while let Some(item) = reader.next()? {
             if let Err(error) = chain.check(&item) {
                 broken = Some(error);
@@ -114,9 +127,9 @@ impl Verifier {
         let mut out = VerifyOutput::default();
         torn.report(|line| out.note(line));
         match broken {
-            Some(error) => out.fail(error),
+            Some(error) => out.fail(error.to_string()),
             None => {
-                report_chain(&chain, log, self.is_excerpt, &mut out);
+                self.report_chain(&chain, log, &mut out);
                 heads.report(&chain, &mut out);
             }
         }
@@ -125,32 +138,36 @@ impl Verifier {
         }
         Ok(out)
     }
-}
 
-fn report_chain(chain: &Chain, log: &InputLog, is_excerpt: bool, out: &mut VerifyOutput) {
-    let Some((location, before)) = &chain.start else { return out.fail("the log has no records") };
-    if let (Err(error), false) = (log.check_complete(chain), is_excerpt) {
-        return out.fail(format!("{error} (--excerpt accepts a log that was cut on purpose)"));
-    }
-    if before.seq > 0 {
-        out.note(format!(
+    fn report_chain(&self, chain: &Chain, log: &InputLog, out: &mut VerifyOutput) {
+        let Some((location, before)) = chain.start() else {
+            return out.fail(ChainError::Empty.to_string());
+        };
+        if !self.is_excerpt
+            && let Err(error) = log.check_complete(chain)
+        {
+            return out.fail(format!("{error} (--excerpt accepts a log that was cut on purpose)"));
+        }
+        if before.seq > 0 {
+            out.note(format!(
             "the chain starts at record {} ({location}); earlier files were pruned or not given",
             before.seq + 1
         ));
+        }
+        if chain.restarts() > 0 {
+            let times = counted(chain.restarts(), "time");
+            out.note(format!("a gate that wrote to a stream began a new chain {times}"));
+        }
+        let records = counted(chain.records(), "record");
+        out.pass(format!("the chain of {records} is unbroken; its head is {}", chain.head()));
     }
-    if chain.restarts > 0 {
-        let times = counted(chain.restarts, "time");
-        out.note(format!("a gate that wrote to a stream began a new chain {times}"));
-    }
-    let records = counted(chain.records, "record");
-    out.pass(format!("the chain of {records} is unbroken; its head is {}", chain.head()));
 }
 
 /// The heads that the operator gave.
 struct Heads {
-    /// Each with the hash that the log has for that record.
+    /// Each head, with the hash that the log has for the record of the same number.
     given: Vec<(Head, Option<Sha256>)>,
-    /// One that this log lacks may be another's.
+    /// Several logs are checked, so a head that this log lacks may be another log's.
     may_be_elsewhere: bool,
 }
 
@@ -163,7 +180,7 @@ impl Heads {
         let seen = chain.head();
         for (head, found) in &mut self.given {
             // A stream's chain may begin anew, and pass the same number again.
-            if head.seq == seen.seq && chain.records > 0 && *found != Some(head.hash) {
+            if head.seq == seen.seq && chain.records() > 0 && *found != Some(head.hash) {
                 *found = Some(seen.hash);
             }
         }
@@ -194,5 +211,132 @@ impl Heads {
                 None => out.fail(format!("the head given is record {seq}, before these files start")),
             }
         }
+    }
+}
+
+/// A replay and its findings.
+struct ReplayResults {
+    replay: Replay,
+    agreed: u64,
+    agreed_retries: u64,
+    skipped: BTreeMap<&'static str, u64>,
+    lost: FindingList,
+    differences: FindingList,
+    from_other_versions: FindingList,
+}
+
+impl ReplayResults {
+    /// Uses the store in the log's `folder` if there is one, and else that of the settings.
+    fn new(settings: &Settings, folder: Option<&Path>) -> Self {
+        let state_dir = folder.filter(|it| store::is_in(it)).unwrap_or(&settings.state_dir);
+        let kept_since =
+            settings.audit.keep.and_then(|keep| Timestamp::now().checked_sub(keep).ok());
+        Self {
+            replay: Replay::new(state_dir.into(), kept_since),
+            agreed: 0,
+            agreed_retries: 0,
+            skipped: BTreeMap::new(),
+            lost: FindingList::default(),
+            differences: FindingList::default(),
+            from_other_versions: FindingList::default(),
+        }
+    }
+
+    fn add(&mut self, LogEntry { record, location, .. }: &LogEntry) -> anyhow::Result<()> {
+        let mut skip = |why| *self.skipped.entry(why).or_default() += 1;
+        match self.replay.check(record)? {
+            None => {}
+            Some(Finding::Agrees) if matches!(record.event, Event::Retry(_)) => {
+                self.agreed_retries += 1;
+            }
+            Some(Finding::Agrees) => self.agreed += 1,
+            Some(Finding::NoFile) => skip("no file had a say"),
+            Some(Finding::Redacted) => skip("the URL is redacted"),
+            Some(Finding::Pruned) => skip("the file was pruned after audit.keep"),
+            Some(Finding::Lost(file)) => {
+                self.lost.add(location, &format!("the store has no file {file}"));
+            }
+            Some(Finding::Differs(difference)) => self.differences.add(location, &difference),
+            Some(Finding::DiffersFromVersion(difference, version)) => {
+                let difference = format!("written by another version, {version}: {difference}");
+                self.from_other_versions.add(location, &difference);
+            }
+        }
+        Ok(())
+    }
+
+    fn report(&self, out: &mut VerifyOutput) {
+        for (why, &count) in &self.skipped {
+            out.note(format!("replay skipped {}: {why}", counted(count, "decision")));
+        }
+        self.from_other_versions.report(|line| out.note(line));
+        self.differences.report(|line| out.fail(line));
+        self.lost.report(|line| out.fail(line));
+        if self.lost.count > 0 {
+            out.fail(format!(
+                "replay could not check {} for lack of the files cited; check that --state-dir is \
+                 that of the gate that wrote the log",
+                counted(self.lost.count, "decision")
+            ));
+        }
+        let retries = match self.agreed_retries {
+            0 => String::new(),
+            1 => " and 1 retry".into(),
+            count => format!(" and {} retries", number(count)),
+        };
+        let agreed = format!("replay agrees with {}{retries}", counted(self.agreed, "decision"));
+        match self.differences.count {
+            0 if self.lost.count > 0 => out.note(agreed),
+            0 => out.pass(agreed),
+            count => out.fail(format!("{agreed} and differs from {}", number(count))),
+        }
+    }
+}
+
+/// Findings of one kind.
+#[derive(Default)]
+struct FindingList {
+    first: Vec<String>,
+    count: u64,
+}
+
+impl FindingList {
+    fn add(&mut self, location: &Location, finding: &str) {
+        self.count += 1;
+        if self.first.len() < MAX_LISTED {
+            self.first.push(format!("{location}: {}", clipped(finding, 1000)));
+        }
+    }
+
+    fn report(&self, print: impl FnMut(String)) {
+        let more = self.count - self.first.len() as u64;
+        let more = (more > 0).then(|| format!("and {} more of that kind", number(more)));
+        self.first.iter().cloned().chain(more).for_each(print);
+    }
+}
+
+/// The lines that the command prints.
+#[derive(Default)]
+struct VerifyOutput {
+    text: String,
+    has_failed: bool,
+}
+
+impl VerifyOutput {
+    fn pass(&mut self, finding: impl AsRef<str>) {
+        self.add("ok", finding.as_ref());
+    }
+
+    fn note(&mut self, finding: impl AsRef<str>) {
+        self.add("note", finding.as_ref());
+    }
+
+    fn fail(&mut self, finding: impl AsRef<str>) {
+        self.has_failed = true;
+        self.add("FAILED", finding.as_ref());
+    }
+
+    fn add(&mut self, label: &str, finding: &str) {
+        self.text += &format!("{label}: {}\n", printable(finding));
     }
 }

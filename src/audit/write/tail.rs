@@ -16,7 +16,7 @@ use crate::{state, text};
 pub struct Tail {
     /// The last whole record.
     pub head: Option<Head>,
-    /// How many lines after it are not records, and the hash of the last of them.
+    /// How many lines after that record are torn, and the hash of the last of them.
     pub torn: Option<(u64, Sha256)>,
     lacks_newline: bool,
 }
@@ -95,7 +95,7 @@ fn without_bom(line: &[u8]) -> &[u8] {
     }
 }
 
-/// A power cut can leave zeros in place of data.
+/// Whether `bytes` could be the start of a record. A power cut can leave zeros in place of data.
 fn is_torn_first_line(bytes: &[u8]) -> bool {
     let start = bytes.trim_ascii_start().iter().take_while(|&&byte| byte != b'\n' && byte != 0);
     start.zip(br#"{"v":1,"seq":"#).all(|(found, expected)| found == expected)

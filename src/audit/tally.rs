@@ -1,0 +1,296 @@
+//! How records are counted, for the admin listener, `crawlgate run` and the reports alike.
+//!
+//! [`RequestCounts`] turns a record into figures, which add up. A [`Tally`] keeps such figures by
+//! host or any other key that comes from the network, in bounded memory.
+
+use std::cmp::Reverse;
+use std::ops::AddAssign;
+
+use ahash::HashMap;
+use serde::Serialize;
+
+use super::read::LoggedRequest;
+use super::record::{Decision, Reason, Response, Verdict};
+use crate::text::clipped;
+
+/// Longer parts of a key are cut. Every host name is shorter.
+const MAX_PART: usize = 300;
+/// What a row costs beside its key's text.
+const ROW_BYTES: usize = 192;
+/// Joins the parts of a key. No part contains it, because `clipped` escapes control characters.
+const SEPARATOR: char = '\n';
+/// Fewer refusals in a row than this are likely to be a few dead links.
+const MIN_REFUSALS: u64 = 5;
+
+/// What a decision does to its request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    Allowed,
+    Refused,
+    /// Denied, and forwarded anyway in report mode.
+    Reported,
+}
+
+/// Figures for any number of requests. `forwarded`, `would_refuse` and `sent` depend on a request's
+/// decision and response together, so only [`Self::of_request`] counts them.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct RequestCounts {
+    pub requests: u64,
+    /// Sent, or let through to a site to which no connection could be made.
+    pub forwarded: u64,
+    /// Decisions that are [`Effect::Refused`], as is that of a client that hung up.
+    pub refused: u64,
+    /// Forwarded, or given their content, only because of report mode.
+    pub would_refuse: u64,
+    /// Forwarded, but the body was kept from the crawler.
+    pub withheld: u64,
+    pub bytes: u64,
+    /// Decisions that are [`Effect::Reported`].
+    #[serde(skip)]
+    pub reported: u64,
+    #[serde(skip)]
+    pub sent: u64,
+    /// Further attempts, which do not count as requests.
+    #[serde(skip)]
+    pub retries: u64,
+    /// `refused`, less the hang-ups.
+    #[serde(skip)]
+    pub refused_by_gate: u64,
+    /// Refused under the site's own rules, not for the gate's or the operator's reasons.
+    #[serde(skip)]
+    pub refused_by_site: u64,
+}
+
+/// What a [`Tally`] holds for one key.
+pub trait Ranked: Default {
+    /// Rows of higher rank are shown first, and dropped last.
+    fn rank(&self) -> u64;
+}
+
+/// A table whose keys have `N` parts. A full table drops its lower half, after which a row's
+/// figures may be too low, and [`Self::is_partial`] says so.
+pub struct Tally<C, const N: usize> {
+    rows: HashMap<Box<str>, C>,
+    bytes: usize,
+    budget: usize,
+    is_partial: bool,
+    /// The buffer in which keys are joined, so that a lookup allocates nothing.
+    key: String,
+}
+
+/// Hosts that keep turning a crawler away, by host and crawler.
+pub struct RefusingHosts(Tally<Refusals, 2>);
+
+/// Refusals in a row.
+#[derive(Default)]
+struct Refusals {
+    current: u64,
+    longest: u64,
+}
+
+impl Effect {
+    pub fn of(decision: &Decision) -> Self {
+        match (decision.verdict, decision.enforced) {
+            (Verdict::Allow, _) => Self::Allowed,
+            (Verdict::Deny, true) => Self::Refused,
+            (Verdict::Deny, false) => Self::Reported,
+        }
+    }
+}
+
+impl RequestCounts {
+    pub fn of_decision(decision: &Decision) -> Self {
+        use Reason::{ClientGone, RobotsDisallowed, RobotsUnreachable, UsageReserved};
+        let effect = Effect::of(decision);
+        let is_refused = effect == Effect::Refused;
+        let is_by_site =
+            matches!(decision.reason, RobotsDisallowed | RobotsUnreachable | UsageReserved);
+        Self {
+            requests: 1,
+            refused: is_refused.into(),
+            reported: (effect == Effect::Reported).into(),
+            refused_by_gate: (is_refused && decision.reason != ClientGone).into(),
+            refused_by_site: (is_refused && is_by_site).into(),
+            ..Self::default()
+        }
+    }
+
+    pub fn of_response(response: &Response) -> Self {
+        Self { withheld: response.withheld.into(), bytes: response.bytes, ..Self::default() }
+    }
+
+    pub fn of_request(request: &LoggedRequest) -> Self {
+        let mut counts = Self {
+            forwarded: request.is_attempted().into(),
+            would_refuse: (request.is_attempted() && request.is_reported()).into(),
+            sent: request.is_sent().into(),
+            retries: request.retries_sent(),
+            ..Self::of_decision(&request.decision)
+        };
+        counts += request.response.as_ref().map(Self::of_response).unwrap_or_default();
+        counts
+    }
+
+    /// The requests that were not refused, including those that only report mode let through.
+    pub fn allowed(&self) -> u64 {
+        self.requests - self.refused
+    }
+
+    /// The requests that were neither sent nor refused by the gate.
+    pub fn other(&self) -> u64 {
+        self.requests - self.sent - self.refused_by_gate
+    }
+}
+
+impl AddAssign for RequestCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.requests += other.requests;
+        self.forwarded += other.forwarded;
+        self.refused += other.refused;
+        self.would_refuse += other.would_refuse;
+        self.withheld += other.withheld;
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.reported += other.reported;
+        self.sent += other.sent;
+        self.retries += other.retries;
+        self.refused_by_gate += other.refused_by_gate;
+        self.refused_by_site += other.refused_by_site;
+    }
+}
+
+impl Ranked for RequestCounts {
+    fn rank(&self) -> u64 {
+        self.requests
+    }
+}
+
+impl Ranked for u64 {
+    fn rank(&self) -> u64 {
+        *self
+    }
+}
+
+impl Ranked for Refusals {
+    fn rank(&self) -> u64 {
+        self.longest
+    }
+}
+
+impl<C: Ranked, const N: usize> Tally<C, N> {
+    pub fn with_megabytes(megabytes: usize) -> Self {
+        let budget = megabytes << 20;
+        Self { rows: HashMap::default(), bytes: 0, budget, is_partial: false, key: String::new() }
+    }
+
+    /// The row for a key, which is made if there is none.
+    pub fn at(&mut self, parts: [&str; N]) -> &mut C {
+        write_key(&mut self.key, parts);
+        if !self.rows.contains_key(&*self.key) {
+            if self.bytes > self.budget {
+                self.drop_lower_half();
+            }
+            self.bytes += ROW_BYTES + self.key.len();
+            self.rows.insert(self.key.as_str().into(), C::default());
+        }
+        self.rows.get_mut(&*self.key).expect("the row was just made")
+    }
+
+    /// Like [`Self::at`], but makes no row.
+    fn get_mut(&mut self, parts: [&str; N]) -> Option<&mut C> {
+        if self.rows.is_empty() {
+            return None;
+        }
+        write_key(&mut self.key, parts);
+        self.rows.get_mut(&*self.key)
+    }
+
+    pub fn get(&self, parts: [&str; N]) -> Option<&C> {
+        let mut key = String::new();
+        write_key(&mut key, parts);
+        self.rows.get(&*key)
+    }
+
+    /// Drops the rows whose key fails the test.
+    pub fn retain(&mut self, test: impl Fn([&str; N]) -> bool) {
+        self.rows.retain(|key, _| test(split_key(key)));
+    }
+
+    /// The rows by rank, and then by key.
+    pub fn rows(&self) -> impl Iterator<Item = ([&str; N], &C)> {
+        let mut rows: Vec<_> = self.rows.iter().collect();
+        rows.sort_unstable_by_key(|&(key, row)| (Reverse(row.rank()), key));
+        rows.into_iter().map(|(key, row)| (split_key(key), row))
+    }
+
+    /// The rows in no order, which saves the sort of [`Self::rows`].
+    pub fn values(&self) -> impl Iterator<Item = &C> {
+        self.rows.values()
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.is_partial
+    }
+
+    /// Notes that figures are missing for a reason outside the table.
+    pub fn mark_partial(&mut self) {
+        self.is_partial = true;
+    }
+
+    fn drop_lower_half(&mut self) {
+        let mut rows: Vec<_> = self.rows.drain().collect();
+        let half = rows.len() / 2;
+        rows.select_nth_unstable_by_key(half, |(_, row)| Reverse(row.rank()));
+        rows.truncate(half);
+        self.bytes = rows.iter().map(|(key, _)| ROW_BYTES + key.len()).sum();
+        self.rows.extend(rows);
+        self.is_partial = true;
+    }
+}
+
+impl Default for RefusingHosts {
+    fn default() -> Self {
+        Self(Tally::with_megabytes(4))
+    }
+}
+
+impl RefusingHosts {
+    /// Must be given the responses in order.
+    pub fn add(&mut self, host: &str, crawler: &str, response: &Response) {
+        let Some(is_refusal) = response.is_refusal() else { return };
+        if is_refusal {
+            let refusals = self.0.at([host, crawler]);
+            refusals.current += 1;
+            refusals.longest = refusals.longest.max(refusals.current);
+        } else if let Some(refusals) = self.0.get_mut([host, crawler]) {
+            refusals.current = 0;
+        }
+    }
+
+    /// Host, crawler and the most refusals in a row, from the highest down.
+    pub fn rows(&self) -> impl Iterator<Item = ([&str; 2], u64)> {
+        let rows = self.0.rows().map(|(key, refusals)| (key, refusals.longest));
+        rows.take_while(|(_, longest)| *longest >= MIN_REFUSALS)
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.0.is_partial
+    }
+}
+
+fn write_key<const N: usize>(key: &mut String, parts: [&str; N]) {
+    key.clear();
+    for part in parts {
+        key.push_str(&clipped(part, MAX_PART));
+        key.push(SEPARATOR);
+    }
+}
+
+fn split_key<const N: usize>(key: &str) -> [&str; N] {
+    let mut parts = key.split(SEPARATOR);
+    std::array::from_fn(|_| parts.next().unwrap_or_default())
+}
