@@ -148,7 +148,8 @@ pub fn body(input: &[u8]) {
     }
 }
 
-/// The first line is a Content-Encoding, the second a Content-Type, and the rest the body of a page.
+/// The first line is a Content-Encoding, the second a Content-Type, and the rest the body of a
+/// page.
 pub fn page(input: &[u8]) {
     let (codings, rest) = first_line(input);
     let (content_type, body) = first_line(rest);

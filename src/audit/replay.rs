@@ -33,7 +33,8 @@ const IN_FLIGHT: usize = 100_000;
 
 pub struct Replay {
     state_dir: PathBuf,
-    /// The store is opened for the first file that is cited, so a log that cites none needs no store.
+    /// The store is opened for the first file that is cited, so a log that cites none needs no
+    /// store.
     store: Option<store::Reader>,
     /// A file cited before this time may have been pruned by `audit.keep`.
     kept_since: Option<Timestamp>,
@@ -146,7 +147,8 @@ impl Replay {
         })
     }
 
-    /// Headers and pages are not stored, so only the step from their signals to the outcome is checked.
+    /// Headers and pages are not stored, so only the step from their signals to the outcome is
+    /// checked.
     fn check_response(&mut self, logged: &Response) -> Option<Finding> {
         let (_, (purposes, content_use)) = self.intents.remove(&logged.id)?;
         let intent = Intent { purposes: &purposes, content_use };

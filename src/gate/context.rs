@@ -77,8 +77,8 @@ pub(super) enum SiteConnection {
     Failed(UpstreamError),
 }
 
-/// What is known of a request from the moment it arrives, even if it cannot be parsed. The client and
-/// the `[[site]]` entry are looked up once, and again only when the settings change.
+/// What is known of a request from the moment it arrives, even if it cannot be parsed. The client
+/// and the `[[site]]` entry are looked up once, and again only when the settings change.
 struct Arrival {
     id: Id,
     span: Span,
@@ -177,7 +177,8 @@ impl RequestContext {
         Ok(SiteLookup::new(request, &self.gate.cache, &mut self.findings, &mut self.reservation))
     }
 
-    /// Passes a Retry-After on a policy file on to the pacer, unless an earlier request has done so.
+    /// Passes a Retry-After on a policy file on to the pacer, unless an earlier request has done
+    /// so.
     pub(super) async fn start_robots_backoff(&mut self) {
         let Some(RobotsBackoff { resource, entry, address }) = &self.findings.backoff else {
             return;
@@ -431,7 +432,8 @@ impl Arrival {
         self.site.map(|position| &self.config.settings.sites[position])
     }
 
-    /// The User-Agent that the site gets: the one in the client's settings, or else the one in `head`.
+    /// The User-Agent that the site gets: the one in the client's settings, or else the one in
+    /// `head`.
     fn user_agent<'a>(&'a self, head: Option<&'a Parts>) -> Option<&'a HeaderValue> {
         let configured = self.client.as_ref().ok().and_then(|client| client.user_agent.as_ref());
         configured.or_else(|| head?.headers.get(USER_AGENT))

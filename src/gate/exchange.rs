@@ -1,8 +1,8 @@
 //! A forwarded request until it ends, and the stages that its response passes.
 //!
-//! A stage can read or edit the head, hold it back while it looks at the start of the body, or end the
-//! response with a [`Refusal`]. Stages take any [`PeekBody`], so a response need not come from a
-//! socket. [`CountedBody`](super::CountedBody) then counts the bytes. However the exchange ends,
+//! A stage can read or edit the head, hold it back while it looks at the start of the body, or end
+//! the response with a [`Refusal`]. Stages take any [`PeekBody`], so a response need not come from
+//! a socket. [`CountedBody`](super::CountedBody) then counts the bytes. However the exchange ends,
 //! dropping it writes one `response` record.
 
 use std::mem;
@@ -24,7 +24,7 @@ use super::stream_scan::StreamScan;
 use crate::audit;
 use crate::config::Settings;
 use crate::pacing::{Answer, Feedback, InFlight};
-use crate::policy::challenge::{self, Challenge};
+use crate::policy::challenge::Challenge;
 use crate::policy::client::Mode;
 use crate::policy::media_type::MediaType;
 use crate::policy::site::{Block, Treatment};
@@ -38,7 +38,8 @@ const MAX_CAUSE_URL: usize = 2048;
 
 pub struct Exchange {
     context: Box<RequestContext>,
-    /// The attempt that counts towards its host's `concurrency`. Without one, the pacer is told nothing.
+    /// The attempt that counts towards its host's `concurrency`. Without one, the pacer is told
+    /// nothing.
     in_flight: Option<InFlight>,
     /// The `response` record, which the stages fill in.
     record: audit::Response<'static>,
@@ -68,40 +69,31 @@ impl Exchange {
         Self { context, in_flight, record, content_type: None, held: 0, started, end: End::Open }
     }
 
-    /// Runs the stages on a response's head. If a page was not held to its end, returns the scan that
-    /// the rest of its body must pass.
+    /// Runs the stages on a response's head. If a page was not held to its end, returns the scan
+    /// that the rest of its body must pass.
     pub(super) async fn run_stages<B: PeekBody>(
         &mut self,
         response: &mut Response<B>,
     ) -> Result<Option<StreamScan>, Refusal> {
-        self.record.status = Some(response.status().as_u16());
+        let status = response.status();
+        self.record.status = Some(status.as_u16());
         self.record.challenge = Challenge::is_in(response.headers());
         self.content_type = MediaType::of(response.headers());
-        debug!(
-            "the response is {}, of type {}",
-            response.status(),
-            self.media_type().unwrap_or("unknown")
-        );
-        // Feedback comes first, so that the time for which a page is held is not put down to its site.
-        self.give_pacing_feedback(response).await;
+        debug!("the response is {status}, of type {}", self.media_type().unwrap_or("unknown"));
+        // Feedback comes first, so that the time for which a page is held is not put down to its
+        // site.
+        self.give_feedback(Feedback::of(status, response.headers(), SystemTime::now)).await;
+        if self.media_type() == Some("text/event-stream")
+            || status == StatusCode::SWITCHING_PROTOCOLS
+        {
+            self.on_stream();
+        }
         self.apply_header_opt_outs(response)?;
         self.check_protocol(response)?;
         let scan = self.apply_page_opt_outs(response).await?;
         rewrite_headers(response, self.context.request().head.version, self.settings());
         debug!("passing the response to the client");
         Ok(scan)
-    }
-
-    async fn give_pacing_feedback<B>(&mut self, response: &mut Response<B>) {
-        let status = response.status();
-        let feedback = Feedback::of(status, response.headers(), SystemTime::now);
-        let is_refusal = challenge::is_refusal(status.as_u16(), self.record.challenge);
-        self.give_feedback(feedback, is_refusal).await;
-        if self.media_type() == Some("text/event-stream")
-            || status == StatusCode::SWITCHING_PROTOCOLS
-        {
-            self.on_stream();
-        }
     }
 
     fn apply_header_opt_outs<B>(&mut self, response: &Response<B>) -> Result<(), Refusal> {
@@ -127,7 +119,8 @@ impl Exchange {
         Err(self.site_failed(UpstreamError::new(ErrorKind::Malformed, violation)))
     }
 
-    /// Holds an HTML page back and scans it for meta tags, if the client's purposes call for a scan.
+    /// Holds an HTML page back and scans it for meta tags, if the client's purposes call for a
+    /// scan.
     async fn apply_page_opt_outs<B: PeekBody>(
         &mut self,
         response: &mut Response<B>,
@@ -163,8 +156,8 @@ impl Exchange {
         Ok(rest)
     }
 
-    /// Takes what the scan of a page has found, and fails if the page must not pass. `body_end` says
-    /// what followed the bytes that were scanned.
+    /// Takes what the scan of a page has found, and fails if the page must not pass. `body_end`
+    /// says what followed the bytes that were scanned.
     pub(super) fn add_scan(&mut self, scan: Scan, body_end: PeekEnd) -> Result<(), Refusal> {
         debug!(
             "opt-out signals in the page: {}; the scan ended at {:?}",
@@ -212,17 +205,19 @@ impl Exchange {
     }
 
     /// Tells the pacer how an attempt has ended.
-    pub(super) async fn give_feedback(&mut self, feedback: Feedback, is_refusal: bool) {
+    pub(super) async fn give_feedback(&mut self, feedback: Feedback) {
         let Some(in_flight) = &self.in_flight else { return };
         debug!("feedback for the pacer: {feedback:?}");
         let target = &self.context.request().target;
         let secrets = &self.context.settings().audit.redact_query;
         let url = || clipped(&audit::redact(target, secrets).0, MAX_CAUSE_URL).into_owned();
         let has_upload = self.context.has_upload();
+        let is_refusal = self.record.is_refusal() == Some(true);
         in_flight.on_answer(Answer { feedback, is_refusal, has_upload, url }).await;
     }
 
-    /// Stops counting the request towards `concurrency`, because its response may stay open for long.
+    /// Stops counting the request towards `concurrency`, because its response may stay open for
+    /// long.
     pub(super) fn on_stream(&mut self) {
         if let Some(in_flight) = &mut self.in_flight {
             in_flight.on_stream();

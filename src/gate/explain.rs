@@ -1,7 +1,7 @@
 //! What the gate would decide about a URL, without pacing, sending or recording a request.
 //!
-//! An [`Explanation`] is the verdict, for which missing files are fetched. A [`Preview`] adds the wait,
-//! and uses only what a running gate already knows.
+//! An [`Explanation`] is the verdict, for which missing files are fetched. A [`Preview`] adds the
+//! wait, and uses only what a running gate already knows.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -56,7 +56,8 @@ pub enum Preview {
     Known {
         #[serde(flatten)]
         explanation: Explanation,
-        /// The least that the request would wait, or `None` for a refusal that waiting does not end.
+        /// The least that the request would wait, or `None` for a refusal that waiting does not
+        /// end.
         wait_ms: Option<u64>,
         /// A cause of `waited_for`, or the reason of a temporary refusal.
         waiting_for: Option<String>,
@@ -102,8 +103,8 @@ impl Query {
         Explanation::new(&request, &Findings { agents, evidence, ..Findings::default() }, &outcome)
     }
 
-    /// Evaluates by the files that the gate has. Nothing is fetched, no name is resolved, and no turn
-    /// is taken.
+    /// Evaluates by the files that the gate has. Nothing is fetched, no name is resolved, and no
+    /// turn is taken.
     pub async fn preview(&self, gate: &Gate, config: &ConfigSnapshot) -> Preview {
         let overrides = config.overrides().current();
         let request = self.request(config, &overrides);

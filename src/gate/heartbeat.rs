@@ -1,4 +1,5 @@
-//! Heartbeats: `100 Continue` responses that keep a client from timing out while its request is held.
+//! Heartbeats: `100 Continue` responses that keep a client from timing out while its request is
+//! held.
 
 use std::pin::Pin;
 use std::sync::Arc;

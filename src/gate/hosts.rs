@@ -71,7 +71,8 @@ pub fn any_url(host: &Host) -> Target {
     tunnel_target(Origin::new(Scheme::Https, host.clone(), Scheme::Https.default_port()))
 }
 
-/// A request by the first client. A host's group, budget and back-off are the same for every client.
+/// A request by the first client. A host's group, budget and back-off are the same for every
+/// client.
 pub fn any_request<'a>(
     config: &'a ConfigSnapshot,
     overrides: &'a Overrides,

@@ -46,8 +46,8 @@ pub struct SiteLookup<'a> {
     route: Option<Route>,
 }
 
-/// What evaluating a request has found. It outlives the lookup, so that a request that is refused or
-/// abandoned halfway is recorded with all that was known.
+/// What evaluating a request has found. It outlives the lookup, so that a request that is refused
+/// or abandoned halfway is recorded with all that was known.
 #[derive(Default)]
 pub struct Findings {
     pub agents: Arc<[String]>,
@@ -64,8 +64,8 @@ pub struct RobotsBackoff {
     pub address: Option<IpAddr>,
 }
 
-/// Where the response to an allowed request comes from. `T` is first the site's [`Destination`], and
-/// after the wait a connection to it.
+/// Where the response to an allowed request comes from. `T` is first the site's [`Destination`],
+/// and after the wait a connection to it.
 pub enum Allowed<T> {
     Forward(Outcome, T),
     Local(Box<RobotsReply>),
@@ -121,9 +121,9 @@ impl<'a> SiteLookup<'a> {
         }
     }
 
-    /// Evaluates the request, loading the files that the policy asks for. The destination passes the
-    /// address guard before anything is fetched or allowed, but a name is not resolved only to be
-    /// refused by rules that are cached.
+    /// Evaluates the request, loading the files that the policy asks for. The destination passes
+    /// the address guard before anything is fetched or allowed, but a name is not resolved only to
+    /// be refused by rules that are cached.
     pub async fn check(&mut self) -> Result<Allowed<Destination>, Refusal> {
         if self.is_literal_address() {
             self.route = Some(self.take_route().await?);
@@ -192,8 +192,8 @@ impl<'a> SiteLookup<'a> {
         SiteFiles { robots, tdmrep, ai_txt, failure, varies_by_caller }
     }
 
-    /// Tells a client whose robots.txt is unreachable when the next fetch is due. If waiting will not
-    /// help, as with an unknown name or a bad certificate, the refusal becomes a 502.
+    /// Tells a client whose robots.txt is unreachable when the next fetch is due. If waiting will
+    /// not help, as with an unknown name or a bad certificate, the refusal becomes a 502.
     fn with_next_fetch(&self, refusal: Refusal) -> Refusal {
         let Some(entry) = &self.robots else { return refusal };
         let permanent = entry.record.failure.as_ref().and_then(|it| it.permanent.as_deref());
@@ -214,8 +214,9 @@ impl<'a> SiteLookup<'a> {
         }
         debug!("{} is not cached", resource.path());
         let route = self.take_route().await?;
-        // A name with a trailing dot that does not exist is refused here, and not cached as a failure:
-        // the entry is shared with the name without the dot, which a search domain may still find.
+        // A name with a trailing dot that does not exist is refused here, and not cached as a
+        // failure: the entry is shared with the name without the dot, which a search domain may
+        // still find.
         if let Some(error) =
             route.no_such_name().filter(|_| self.request.target.origin.trailing_dot)
         {
@@ -282,7 +283,8 @@ impl<'a> SiteLookup<'a> {
         match resource {
             Resource::Robots => {
                 self.cache.note_agents(&self.request.target.origin, &entry, self.input.agents);
-                // A request that fetched the file is not recorded as a hit when it is evaluated again.
+                // A request that fetched the file is not recorded as a hit when it is evaluated
+                // again.
                 *self.cache_use = self.cache_use.filter(|_| how == CacheUse::Hit).or(Some(how));
                 if !entry.wants_credentials(&self.fetch_context) {
                     self.fetch_context.credentials = None;
@@ -314,7 +316,8 @@ pub fn outcome_of<T>(decided: &Result<Allowed<T>, Refusal>) -> Outcome {
 }
 
 impl Findings {
-    /// The fields of a decision that a request's record and the explanation of a URL have in common.
+    /// The fields of a decision that a request's record and the explanation of a URL have in
+    /// common.
     pub fn decision<'a>(
         &'a self,
         id: Id,

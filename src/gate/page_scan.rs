@@ -1,9 +1,9 @@
 //! Holds a response back until its page has been scanned, so that a reservation gives a clean 403.
 //!
 //! A page is read to its end and scanned once. A slow page is also scanned now and then as far
-//! as it has come, so that a tag near its top is refused early. A page that is too large or too slow
-//! to hold is released with a [`StreamScan`], which cuts it at a reservation. A page that finds no
-//! room for any of this is refused.
+//! as it has come, so that a tag near its top is refused early. A page that is too large or too
+//! slow to hold is released with a [`StreamScan`], which cuts it at a reservation. A page that
+//! finds no room for any of this is refused.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -108,7 +108,8 @@ impl<'a, B: PeekBody> HeldPage<'a, B> {
     /// Takes room for a quarter more than is held, so a site that stalls keeps little that it has
     /// not filled.
     async fn grow(&mut self) -> Result<(), Refusal> {
-        let (length, owner) = (self.body.peeked().len(), self.owner);
+        let length = self.body.peeked().len();
+        let owner = self.owner;
         let wanted = length + FREE_SIZE.max(length / 4);
         let kib = (wanted - self.allowed).div_ceil(1024) as u32;
         let taking = async {
@@ -129,7 +130,8 @@ impl<'a, B: PeekBody> HeldPage<'a, B> {
             return Ok(scan);
         }
         let room = self.wait_for(BLOCKING_SCANS.take(self.owner, 1)).await?;
-        let (page, bytes) = (self.page.clone(), self.body.peeked().clone());
+        let page = self.page.clone();
+        let bytes = self.body.peeked().clone();
         // The task keeps the room, since it runs on if the client hangs up.
         let scanning = spawn_blocking(move || {
             let _room = room;

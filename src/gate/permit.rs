@@ -131,7 +131,7 @@ async fn reach_site(
             Err(SendError::Retry(cause)) => Box::pin(retry(exchange, attempt, cause)).await?,
             Err(SendError::Site(error)) => {
                 if matches!(error.kind, ErrorKind::ConnectTimeout | ErrorKind::ReadTimeout) {
-                    Box::pin(exchange.give_feedback(Feedback::Timeout, false)).await;
+                    Box::pin(exchange.give_feedback(Feedback::Timeout)).await;
                 }
                 return Err(exchange.site_failed(error));
             }

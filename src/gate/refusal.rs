@@ -144,8 +144,8 @@ fn fleet_unavailable(why: impl Display) -> Refusal {
         .governed_by("fleet.on_outage")
 }
 
-/// Names the cause of the wait as `waited_for` does, and tells of any back-off. The URL that started
-/// the back-off is left out, since it may be another caller's.
+/// Names the cause of the wait as `waited_for` does, and tells of any back-off. The URL that
+/// started the back-off is left out, since it may be another caller's.
 fn rate_limited(problem: &str, LongWait { wait, cause, backoff }: &LongWait) -> Refusal {
     let mut why = format!("{problem}: it waits for {} ({})", awaited(*cause), cause.as_str());
     if let Some((left, cause)) = backoff {

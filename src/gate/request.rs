@@ -27,8 +27,8 @@ use crate::text::clipped;
 /// A crawler's token is stored with its refusals, and cut to this many characters.
 const MAX_TOKEN: usize = 64;
 
-/// Who asks for what, under which settings. The client and the `[[site]]` entry have been looked up,
-/// and every step takes them from here. `'s` borrows the settings, and `'r` the request.
+/// Who asks for what, under which settings. The client and the `[[site]]` entry have been looked
+/// up, and every step takes them from here. `'s` borrows the settings, and `'r` the request.
 #[derive(Clone, Copy)]
 pub struct PolicyRequest<'s, 'r> {
     pub config: &'s ConfigSnapshot,
@@ -90,15 +90,16 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
         self.config.signer(self.client).filter(|_| self.site.is_none_or(Site::is_signed_for))
     }
 
-    /// How the gate signs the request. It signs neither a tunnel nor a request that is already signed.
+    /// How the gate signs the request. It signs neither a tunnel nor a request that is already
+    /// signed.
     pub fn signing(&self) -> Option<Signing<'s>> {
         let signing = self.signer()?.signing(&self.config.settings, &self.target.origin)?;
         (self.kind != RequestKind::Tunnel && !self.headers.is_some_and(identity::is_signed))
             .then_some(signing)
     }
 
-    /// The gaps that the request keeps: those of its client's `pace_subresources`, or all of them if
-    /// an override slows its host.
+    /// The gaps that the request keeps: those of its client's `pace_subresources`, or all of them
+    /// if an override slows its host.
     pub fn gaps(&self) -> PaceSubresources {
         match self.headers.map(|headers| self.client.pace_subresources.for_request(headers)) {
             None | Some(PaceSubresources::All) => PaceSubresources::All,

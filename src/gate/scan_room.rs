@@ -8,8 +8,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use crate::policy::client::ClientId;
 use crate::target::Host;
 
-/// Sites and clients are hashed into this many shares, so no table of them has to be kept. Two sites
-/// or clients whose hashes collide divide one share between them.
+/// Sites and clients are hashed into this many shares, so no table of them has to be kept. Two
+/// sites or clients whose hashes collide divide one share between them.
 const SHARES: usize = 256;
 
 /// The bytes of the pages that are held, in KiB.

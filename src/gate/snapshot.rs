@@ -32,7 +32,8 @@ impl ConfigSnapshot {
         Ok(Self { settings: settings.into(), upstream: upstream.into(), keyring })
     }
 
-    /// Only the gate may have the upstream, so that nothing above it reaches a site without a permit.
+    /// Only the gate may have the upstream, so that nothing above it reaches a site without a
+    /// permit.
     pub(super) fn upstream(&self) -> &Arc<Upstream> {
         &self.upstream
     }

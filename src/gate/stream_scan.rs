@@ -1,7 +1,7 @@
 //! Scans a page while it streams to the client. Each chunk is passed on only once it has been read.
 //!
-//! The decoders and the tokenizer pull their input, so they run in a blocking task that is handed one
-//! chunk at a time. A chunk counts as read when the task asks for the next.
+//! The decoders and the tokenizer pull their input, so they run in a blocking task that is handed
+//! one chunk at a time. A chunk counts as read when the task asks for the next.
 
 use std::io::{self, BufReader, Read};
 use std::sync::Arc;

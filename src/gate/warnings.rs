@@ -75,7 +75,8 @@ impl HangUp {
 /// The names of the clients about which [`warn_if_unnamed`] has warned.
 static WARNED: LazyLock<RwLock<HashSet<Option<Arc<str>>>>> = LazyLock::new(RwLock::default);
 
-/// Warns, once for each client, if the User-Agent that sites get holds none of the client's `agents`.
+/// Warns, once for each client, if the User-Agent that sites get holds none of the client's
+/// `agents`.
 pub fn warn_if_unnamed(client: &Client, user_agent: Option<&HeaderValue>) {
     let Some(token) = client.agents.first() else { return };
     let sent = user_agent.map(HeaderValue::as_bytes).unwrap_or_default();

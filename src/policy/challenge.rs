@@ -36,8 +36,8 @@ enum Marker {
 }
 
 impl Challenge {
-    /// Looks for a challenge in a response. Pass an empty `html` if the body has not been read, or is
-    /// not a web page.
+    /// Looks for a challenge in a response. Pass an empty `html` if the body has not been read, or
+    /// is not a web page.
     pub fn find(status: StatusCode, headers: &HeaderMap, html: &[u8]) -> Option<Self> {
         // A lookup by text would parse and hash the name, which costs more than comparing a few.
         let has = |name| headers.keys().any(|key| key.as_str() == name);

@@ -99,8 +99,8 @@ struct NetworkClients {
     by_credentials: HashMap<Digest, usize>,
 }
 
-/// A digest that is compared in constant time. Looking one up in a `HashMap` reveals nothing either,
-/// because the map hashes with a secret key.
+/// A digest that is compared in constant time. Looking one up in a `HashMap` reveals nothing
+/// either, because the map hashes with a secret key.
 #[derive(Clone, Copy, Eq)]
 struct Digest(Sha256);
 

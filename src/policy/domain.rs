@@ -29,7 +29,8 @@ pub fn split(text: &str) -> Result<(Host, &str), NotASite> {
     }
 }
 
-/// Whether unrelated owners can register names directly below `host`, as with `co.uk` or `github.io`.
+/// Whether unrelated owners can register names directly below `host`, as with `co.uk` or
+/// `github.io`.
 pub fn is_public_suffix(host: &Host) -> bool {
     let Host::Name(name) = host else { return false };
     psl::suffix(name.as_bytes()).is_some_and(|it| it.is_known() && it.as_bytes() == name.as_bytes())

@@ -11,11 +11,13 @@ use super::restriction::{CredentialsId, Restriction, TryOutcome};
 use crate::digest::Sha256;
 use crate::target::Origin;
 
-/// How long a definite answer may be used in place of a file that cannot be fetched (RFC 9309, 2.3.1.4).
+/// How long a definite answer may be used in place of a file that cannot be fetched (RFC 9309,
+/// 2.3.1.4).
 pub const STALE_LIMIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
-/// How many crawlers get a fetch of their own from a site that answers the others with 401, 403 or a
-/// challenge. The limit applies to unsigned crawlers together, and to each signing key separately.
+/// How many crawlers get a fetch of their own from a site that answers the others with 401, 403 or
+/// a challenge. The limit applies to unsigned crawlers together, and to each signing key
+/// separately.
 const MAX_TRIES: usize = 4;
 
 /// The shortest lifetime of an entry after a Retry-After. It doubles with each failure in a row.
@@ -278,8 +280,8 @@ impl Record {
             (result, TryOutcome::Failed) => {
                 Self { refused_crawlers: earlier.refused_crawlers.clone(), ..anew(result) }
             }
-            // The credentials got past the challenge, and the site has no such file. The page that it
-            // showed instead is not kept, since it may show the crawler's own account.
+            // The credentials got past the challenge, and the site has no such file. The page that
+            // it showed instead is not kept, since it may show the crawler's own account.
             (
                 FetchResult::File { status, .. }
                 | FetchResult::WebPage { status, .. }

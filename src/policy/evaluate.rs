@@ -123,7 +123,7 @@ pub fn agents(client: &Client, user_agent: Option<&HeaderValue>) -> Arc<[String]
 }
 
 fn apply_files(input: &PolicyInput<'_>, files: SiteFiles<'_>, evidence: &mut Evidence) -> Action {
-    let (agents, path) = (&input.agents[..], input.path);
+    let PolicyInput { agents, path, .. } = *input;
     let allowed = match files.robots {
         FileState::NotLoaded => return Action::Load(Resource::Robots),
         FileState::Found(_) => Outcome::allowed(Reason::RobotsAllowed, None),
@@ -171,7 +171,7 @@ fn apply_opt_outs(
     files: SiteFiles<'_>,
     evidence: &mut Evidence,
 ) -> Option<Action> {
-    let (agents, path, intent) = (&input.agents[..], input.path, input.intent);
+    let PolicyInput { agents, path, intent, .. } = *input;
     let robots = files.robots.found().and_then(PolicyFile::robots);
     let mut consulted = OptOutFiles { robots, ..OptOutFiles::default() };
     if usage::includes_mining(intent.purposes) {
@@ -180,7 +180,8 @@ fn apply_opt_outs(
             FileState::Unreachable => evidence.unreachable.push(SignalSource::Tdmrep),
             FileState::Missing => {}
             FileState::Found(file) => {
-                (consulted.tdmrep, evidence.tdmrep_sha256) = (file.tdmrep(), Some(file.sha256));
+                consulted.tdmrep = file.tdmrep();
+                evidence.tdmrep_sha256 = Some(file.sha256);
             }
         }
     }
@@ -193,7 +194,8 @@ fn apply_opt_outs(
             FileState::Unreachable => evidence.unreachable.push(SignalSource::AiTxt),
             FileState::Missing => {}
             FileState::Found(file) => {
-                (consulted.ai_txt, evidence.ai_txt_sha256) = (file.robots(), Some(file.sha256));
+                consulted.ai_txt = file.robots();
+                evidence.ai_txt_sha256 = Some(file.sha256);
                 evidence.signals = consulted.signals(agents, path);
             }
         }

@@ -20,8 +20,8 @@ pub fn led_by(destination: &Origin, headers: &HeaderMap) -> Option<Host> {
     urls.filter_map(|url| url.host_str()?.parse().ok()).find(|host| !is_this_machine(host))
 }
 
-/// Returns the loopback URL to which a response redirects by Location or Refresh, unless `from` is on
-/// loopback itself. A URL with another scheme, such as `ftp:`, is returned as an HTTP URL.
+/// Returns the loopback URL to which a response redirects by Location or Refresh, unless `from` is
+/// on loopback itself. A URL with another scheme, such as `ftp:`, is returned as an HTTP URL.
 pub fn redirect(from: &Target, status: StatusCode, headers: &HeaderMap) -> Option<Target> {
     let locations = headers.get_all(LOCATION).iter().filter(|_| status.is_redirection());
     let locations = locations.map(|value| text::lossy(value.as_bytes()).trim().to_owned());

@@ -11,8 +11,8 @@ const MAX_LENGTH: usize = 255;
 pub struct MediaType(String);
 
 impl MediaType {
-    /// Reads Content-Type, and returns `None` if it is absent or malformed. Of several types the last
-    /// counts, as in a browser (Fetch Standard, "extract a MIME type").
+    /// Reads Content-Type, and returns `None` if it is absent or malformed. Of several types the
+    /// last counts, as in a browser (Fetch Standard, "extract a MIME type").
     pub fn of(headers: &HeaderMap) -> Option<Self> {
         let lines = headers.get_all(CONTENT_TYPE).into_iter();
         let values = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));

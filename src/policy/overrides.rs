@@ -45,8 +45,8 @@ pub enum OverrideAction {
     Slow {
         delay_ms: u64,
     },
-    /// A lift names the overrides that it ends. No clocks have to agree, and a block that the lift's
-    /// author did not know of stays in force.
+    /// A lift names the overrides that it ends. No clocks have to agree, and a block that the
+    /// lift's author did not know of stays in force.
     Lift {
         ends: Vec<String>,
     },
@@ -203,8 +203,8 @@ impl Overrides {
         &self.set
     }
 
-    /// The block that takes the place of the request's `[[site]]` entry, if any. The gate cannot see
-    /// the paths inside a tunnel, so a block of any path blocks the whole tunnel.
+    /// The block that takes the place of the request's `[[site]]` entry, if any. The gate cannot
+    /// see the paths inside a tunnel, so a block of any path blocks the whole tunnel.
     pub fn treatment(&self, target: &Target, kind: RequestKind) -> Option<&Treatment> {
         self.find_block(&target.origin.host, |rule| {
             kind == RequestKind::Tunnel || !rule.check(&[""; 0], target.path.as_str()).is_allowed()

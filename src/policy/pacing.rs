@@ -99,8 +99,8 @@ impl PaceSubresources {
 }
 
 impl HeartbeatMode {
-    /// Whether a request gets a heartbeat. `headers` must be the caller's own, before any `user_agent`
-    /// setting is applied.
+    /// Whether a request gets a heartbeat. `headers` must be the caller's own, before any
+    /// `user_agent` setting is applied.
     pub fn is_on(self, headers: &HeaderMap) -> bool {
         match self {
             Self::On => true,
@@ -139,8 +139,8 @@ impl WaitCause {
     }
 }
 
-/// Whether a browser asks on behalf of a page. Browsers send no `Sec-Fetch-Dest` over plain HTTP, so
-/// without that header the answer is a guess from User-Agent, Referer and Accept.
+/// Whether a browser asks on behalf of a page. Browsers send no `Sec-Fetch-Dest` over plain HTTP,
+/// so without that header the answer is a guess from User-Agent, Referer and Accept.
 pub fn is_subresource(headers: &HeaderMap) -> bool {
     if let Some(is_page) = has_destination(headers, &PAGE_DESTINATIONS) {
         return !is_page;

@@ -19,7 +19,8 @@ pub enum HostPattern {
     Domain(Arc<str>),
     /// `*`.
     Any,
-    /// Any other pattern. It is boxed, because a block list may hold a million patterns but few globs.
+    /// Any other pattern. It is boxed, because a block list may hold a million patterns but few
+    /// globs.
     Glob(Box<Glob>),
 }
 
@@ -55,8 +56,8 @@ impl HostPattern {
         }
     }
 
-    /// Whether this pattern matches every host that `other` does. If `other` is a domain, only its own
-    /// name is tested. A glob never counts as covered.
+    /// Whether this pattern matches every host that `other` does. If `other` is a domain, only its
+    /// own name is tested. A glob never counts as covered.
     pub fn covers(&self, other: &Self) -> bool {
         match other {
             Self::Exact(host) => self.matches(host),
@@ -68,8 +69,8 @@ impl HostPattern {
         }
     }
 
-    /// Whether the pattern names the start of a host and leaves the domain open, as `shop.*` does. A
-    /// range of addresses such as `10.2.*` does not count.
+    /// Whether the pattern names the start of a host and leaves the domain open, as `shop.*` does.
+    /// A range of addresses such as `10.2.*` does not count.
     pub fn is_open_ended(&self) -> bool {
         matches!(self, Self::Glob(glob) if glob.suffix.is_empty()
             && glob.middle.iter().chain([&glob.prefix]).any(|it| it.contains(char::is_alphabetic)))
@@ -88,7 +89,8 @@ impl HostPattern {
         }
     }
 
-    /// Matches a host's text. An exact pattern never matches here, because it is compared as a `Host`.
+    /// Matches a host's text. An exact pattern never matches here, because it is compared as a
+    /// `Host`.
     fn matches_text(&self, text: &str) -> bool {
         match self {
             Self::Exact(_) => false,

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// How many tries one crawler gets without a pause, for one set of cookie names. A session cookie may
-/// change with every response, and must not use up the tries that a later login needs.
+/// How many tries one crawler gets without a pause, for one set of cookie names. A session cookie
+/// may change with every response, and must not use up the tries that a later login needs.
 const MAX_TRIES_PER_KIND: usize = 3;
 /// How many tries one `[[client]]` of one gate gets without a pause.
 const MAX_TRIES_PER_CLIENT: usize = 8;
@@ -26,8 +26,8 @@ pub struct Restriction {
     pub tries: Vec<(CredentialsId, TryOutcome)>,
 }
 
-/// Tells credentials apart, and reveals nothing of them: its hashes have a key that only one process
-/// knows.
+/// Tells credentials apart, and reveals nothing of them: its hashes have a key that only one
+/// process knows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CredentialsId {
     /// A hash of the `[[client]]`. It differs in each process, so each run has tries of its own.

@@ -43,8 +43,8 @@ impl SecretNames {
         self.words.is_empty()
     }
 
-    /// Whether a parameter holds a secret. Pass `name` and `value` decoded; the start of a long value
-    /// is enough.
+    /// Whether a parameter holds a secret. Pass `name` and `value` decoded; the start of a long
+    /// value is enough.
     pub fn is_secret(&self, name: &[u8], value: &[u8]) -> bool {
         match self.is_default {
             true => {

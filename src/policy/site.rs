@@ -99,8 +99,8 @@ impl Sites {
         self.first_match(host).is_some_and(Site::is_blocked)
     }
 
-    /// Finds each pattern that an earlier entry makes unreachable. Yields the position of its entry,
-    /// its position within that entry, and the position of the earlier entry.
+    /// Finds each pattern that an earlier entry makes unreachable. Yields the position of its
+    /// entry, its position within that entry, and the position of the earlier entry.
     pub fn shadowed(&self) -> impl Iterator<Item = (usize, usize, usize)> {
         self.iter().enumerate().skip(1).flat_map(move |(entry, site)| {
             site.hosts.iter().enumerate().filter_map(move |(index, pattern)| {

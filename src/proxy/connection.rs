@@ -54,7 +54,8 @@ impl ClientConnection {
         Caller { credentials, ..self.caller.clone() }
     }
 
-    /// Checks that a request comes from a known client, and counts the connection against the client.
+    /// Checks that a request comes from a known client, and counts the connection against the
+    /// client.
     pub fn authenticate(&self, request: &RequestContext) -> Result<(), Refusal> {
         let client = request.client()?;
         if self.is_over_limit {

@@ -74,8 +74,8 @@ async fn serve_transparent(connection: &Arc<ClientConnection>, mut stream: Clien
     }
 }
 
-/// Serves redirected TLS as if a CONNECT had come first. There is no CONNECT to answer, so a refused
-/// tunnel can only be closed.
+/// Serves redirected TLS as if a CONNECT had come first. There is no CONNECT to answer, so a
+/// refused tunnel can only be closed.
 async fn serve_redirected_tls(
     connection: &Arc<ClientConnection>,
     mut stream: ClientStream,

@@ -68,7 +68,8 @@ impl Format {
         headers.insert(CONTENT_LENGTH, body.len().into());
         headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
         let mut response = Response::new(if self.head_only { Body::empty() } else { body.into() });
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        *response.status_mut() = status;
+        *response.headers_mut() = headers;
         response
     }
 }

@@ -54,7 +54,8 @@ pub fn handle(
             }
             response
         });
-        // Drop any heartbeat that is still unsent: it would be written into the middle of the response.
+        // Drop any heartbeat that is still unsent: it would be written into the middle of the
+        // response.
         session.take_continue();
         Ok(response)
     }

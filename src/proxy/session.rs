@@ -31,8 +31,8 @@ use crate::target::{Host, Origin};
 
 /// How long a session that is closing has to flush its last response.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long unread input is drained before a close. Closing with input unread resets the connection,
-/// which can destroy the last response.
+/// How long unread input is drained before a close. Closing with input unread resets the
+/// connection, which can destroy the last response.
 const LINGER_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_STREAMS: u32 = 256;
 const URL_HINT: &str =
@@ -155,8 +155,8 @@ impl Session {
                 self.connection.reject(self.credentials(), why);
                 true
             }
-            // An HTTP/1.0 client takes a normal close for the end of the body, so only a reset tells
-            // it that the body was cut short.
+            // An HTTP/1.0 client takes a normal close for the end of the body, so only a reset
+            // tells it that the body was cut short.
             (Err(_), _) if last_request.is_some_and(|last| last.version == Version::HTTP_10) => {
                 let _ = SockRef::from(stream.tcp()).set_linger(Some(Duration::ZERO));
                 false

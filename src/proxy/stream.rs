@@ -14,7 +14,8 @@ use tokio_rustls::server::TlsStream;
 
 use crate::idle_timeout::IdleTimeout;
 
-/// A client's socket, with bytes that can be put back and a time-out for a client that stops reading.
+/// A client's socket, with bytes that can be put back and a time-out for a client that stops
+/// reading.
 pub struct ClientStream {
     tcp: TcpStream,
     unread: Bytes,

@@ -40,7 +40,8 @@ pub async fn relay(
     let idle_timeout = exchange.settings().limits.idle_timeout;
     let mut counts = ByteCounts { exchange, up: AtomicU64::new(0), down: AtomicU64::new(0) };
     let ByteCounts { exchange, up, down } = &mut counts;
-    let ((from_client, to_client), (from_site, to_site)) = (split(client), split(site));
+    let (from_client, to_client) = split(client);
+    let (from_site, to_site) = split(site);
     let relaying = async {
         tokio::try_join!(copy(from_client, to_site, up), copy(from_site, to_client, down))
     };

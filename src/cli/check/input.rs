@@ -11,8 +11,8 @@ use crate::text::decode_stream;
 
 /// How many bytes of input go to a running gate at once.
 const BATCH_SIZE: usize = 64 << 10;
-/// The delimiters that make a line ambiguous. A `;` does not, because the matcher also judges a path
-/// without its `;` parameters.
+/// The delimiters that make a line ambiguous. A `;` does not, because the matcher also judges a
+/// path without its `;` parameters.
 const ROW_DELIMITERS: [char; 2] = [',', '|'];
 const COLUMN_NAMES: [&str; 5] = ["url", "urls", "uri", "link", "address"];
 
@@ -128,8 +128,8 @@ impl List {
         inputs
     }
 
-    /// Recognises a table by its header line. A table of one column is read as tab-separated, since a
-    /// URL may hold a comma.
+    /// Recognises a table by its header line. A table of one column is read as tab-separated, since
+    /// a URL may hold a comma.
     fn with_header(line: &str) -> Option<Self> {
         let delimiter =
             b"\t,;|".iter().copied().find(|it| line.as_bytes().contains(it)).unwrap_or(b'\t');
@@ -152,8 +152,8 @@ fn cells(line: &str, delimiter: u8) -> StringRecord {
     reader.records().next().and_then(Result::ok).unwrap_or_default()
 }
 
-/// A URL may be quoted, or be followed by a tab or a comment. Any other text after it would be judged
-/// as part of it, and could make a disallowed URL look allowed.
+/// A URL may be quoted, or be followed by a tab or a comment. Any other text after it would be
+/// judged as part of it, and could make a disallowed URL look allowed.
 fn url_in(line: &str) -> Result<&str, &'static str> {
     if let Some((url, _)) = line.strip_prefix('"').and_then(|rest| rest.split_once('"')) {
         return Ok(url.trim());

@@ -97,7 +97,8 @@ fn ask_sites(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow:
     let overrides = OverrideSources::read(&settings.state_dir, settings.file_state_dir.as_deref())?;
     let file = args.robots.as_deref().map(read_robots).transpose()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    // The command has a cache of its own, so it reports what the site says now and touches no state.
+    // The command has a cache of its own, so it reports what the site says now and touches no
+    // state.
     let cache = Arc::new(RobotsCache::new(&settings, None));
     let pacer = Pacer::new(settings.limits.robots_fetches, None, None);
     let config = ConfigSnapshot::new(settings, &[])?;
