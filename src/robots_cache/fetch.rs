@@ -112,6 +112,13 @@ pub(super) async fn fetch(
 impl<'a> Fetcher<'a> {
     /// Gives the first response that is no redirect, or the last of too many.
     async fn follow(&mut self, key: &Key, ask: Ask<'a>) -> Result<Reply, UpstreamError> {
+        // The request resolved the name before it waited for its permit to fetch. Asking about a dead
+        // name again would keep that permit from healthy sites for another time-out.
+        if key.resource == Resource::Robots
+            && let Some(error) = self.context.upstream.last_lookup_failure(&key.origin)
+        {
+            return Err(error);
+        }
         let known;
         (known, self.credentials) = match ask {
             Ask::Anonymously(known) => (known, None),

@@ -83,17 +83,18 @@ impl Room {
         limit: usize,
     ) -> Result<(), UpstreamError> {
         let is_done = |body: &ResponseBody| body.has_peeked_all() || body.peeked().len() >= limit;
-        let mut held = SMALL_FILE;
         loop {
-            held = body.peek(held + 1).await?.len();
+            let held = body.peeked().len();
             let total = self.charge(held.saturating_sub(SMALL_FILE));
+            let size = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX).max(held);
+            let budget = if size <= MEDIUM_FILE { MEDIUM_BUDGET } else { BUDGET };
             if is_done(body) {
                 return Ok(());
             }
-            let is_medium = body.size_hint().lower().max(held as u64) <= MEDIUM_FILE as u64;
-            if total > if is_medium { MEDIUM_BUDGET } else { BUDGET } {
+            if size > SMALL_FILE && total > budget {
                 break;
             }
+            body.peek(held + 1).await?;
         }
 
         let on_wait = || {

@@ -166,6 +166,11 @@ impl Upstream {
         self.router.route(origin, if is_open { Loopback::Open } else { Loopback::Closed })
     }
 
+    /// How the latest lookup of the origin's name failed, even if that failure has expired.
+    pub fn last_lookup_failure(&self, origin: &Origin) -> Option<UpstreamError> {
+        self.router.last_failure(origin)
+    }
+
     /// Gives a connection on which a request can leave at once.
     pub async fn connect(
         self: &Arc<Self>,
@@ -177,13 +182,7 @@ impl Upstream {
         options.http1_only |= origin.scheme == Scheme::Https && self.pool.avoids_http2(origin);
         if let Some(idle) = self.pool.take(origin, route.scope(), self.generation, &options).await {
             tracing::debug!("reusing a connection to {origin}");
-            return Ok(PooledConnection::new(
-                idle,
-                Source::Pool,
-                &self.pool,
-                options,
-                &self.settings,
-            ));
+            return Ok(self.lend(idle, Source::Pool, options));
         }
         // The future is boxed, or every request's future would be as large as a TLS handshake.
         Box::pin(self.establish_with_aia(origin, route, &options)).await.inspect_err(|error| {
@@ -255,8 +254,8 @@ impl Upstream {
                 .or(cause.map(|cause| format!("cannot fetch an issuer from {url} ({cause}), so ")));
             tried.push(url);
         }
-        let (failure, cause) = (failure.unwrap_or_default(), tls::explain(&chain.cause));
-        let cause = format!("TLS handshake with {}: {failure}{cause}", site.host);
+        let failure = failure.unwrap_or_default() + &tls::explain(&chain.cause);
+        let cause = format!("TLS handshake with {}: {failure}", site.host);
         Err(UpstreamError::new(ErrorKind::Certificate, cause))
     }
 
@@ -302,13 +301,11 @@ impl Upstream {
             generation: self.generation,
             owner: None,
         });
-        Ok(PooledConnection::new(
-            connection,
-            Source::Dial,
-            &self.pool,
-            options.clone(),
-            &self.settings,
-        ))
+        Ok(self.lend(connection, Source::Dial, options.clone()))
+    }
+
+    fn lend(&self, idle: Box<Connection>, from: Source, with: ConnectOptions) -> PooledConnection {
+        PooledConnection::new(idle, from, &self.pool, with, &self.settings)
     }
 
     async fn dial(&self, origin: &Origin, route: &Route) -> Result<Dialled, UpstreamError> {

@@ -124,36 +124,35 @@ impl Router {
         let Origin { host, port, .. } = origin;
         if self.settings.parent.is_some() {
             // The parent resolves names, so only a literal address can be guarded here.
-            let hop = match literal_addresses(host, *port)
-                .map(|it| self.guard(it, loopback))
-                .transpose()?
-            {
-                Some(unresolved @ Hop::Unresolved(_)) => unresolved,
-                _ => Hop::Parent,
-            };
-            return Ok(Route { hop, scope: NameScope::default() });
+            let guarded = literal_addresses(host, *port).map(|it| self.guard(it, loopback));
+            let shortage = guarded.transpose()?.filter(|hop| matches!(hop, Hop::Unresolved(_)));
+            return Ok(Route { hop: shortage.unwrap_or(Hop::Parent), scope: NameScope::default() });
         }
-        let search = if self.settings.search_domains && !origin.trailing_dot {
-            Search::Domains
-        } else {
-            Search::AsWritten
-        };
-        let (addresses, scope) = match self.resolve(host, *port, search).await {
+        let (addresses, scope) = match self.resolve(host, *port, self.search_for(origin)).await {
             (Ok(addresses), scope) => (addresses, scope),
             (Err(error), scope) => return Ok(Route { hop: Hop::Unresolved(error), scope }),
         };
         let with_late = addresses.has_late().then(|| addresses.clone());
-        let hop = match (self.guard(addresses, loopback), with_late) {
-            (
-                Err(denied @ (DestinationDenied::NotPublic(_) | DestinationDenied::Placeholder(_))),
-                Some(addresses),
-            ) => match Box::pin(addresses.late()).await {
+        let hop = match self.guard(addresses, loopback) {
+            Err(denied @ DestinationDenied::OwnListener(_)) => return Err(denied),
+            // The family that has yet to answer may have an address that passes.
+            Err(denied) => match Box::pin(with_late.ok_or(denied.clone())?.late()).await {
                 Ok(late) => self.guard(late.into(), loopback).map_err(|_| denied)?,
                 Err(shortage) => Hop::Unresolved(shortage),
             },
-            (guarded, _) => guarded?,
+            Ok(hop) => hop,
         };
         Ok(Route { hop, scope })
+    }
+
+    /// How the latest lookup of the origin's name failed, even if that failure has expired.
+    pub fn last_failure(&self, origin: &Origin) -> Option<UpstreamError> {
+        let Host::Name(name) = &origin.host else { return None };
+        let is_pinned = self.settings.hosts.lookup(&origin.host, origin.port).is_some();
+        let question = Question { name: name.clone(), search: self.search_for(origin) };
+        self.resolver
+            .last_failure(&question)
+            .filter(|_| !is_pinned && self.settings.parent.is_none())
     }
 
     /// The addresses of the parent proxy, which need not pass the guard.
@@ -185,6 +184,11 @@ impl Router {
             }
         }
         Ok(None)
+    }
+
+    fn search_for(&self, origin: &Origin) -> Search {
+        let may_search = self.settings.search_domains && !origin.trailing_dot;
+        if may_search { Search::Domains } else { Search::AsWritten }
     }
 
     async fn resolve(

@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 
 use self::namespace::Reply::{Addresses, After, NoSuchName, Silence};
 use self::namespace::{NameServer, Reply, in_namespace, name_server, write_etc};
-use crate::support::{Gate, Site, SiteBuilder, eventually, together};
+use crate::support::{Gate, Site, SiteBuilder, eventually, reply, together};
 
 const RULES: &str = "User-agent: *\nDisallow: /private\n";
 const REAL_DNS: &str = "upstream = { hosts = {} }";
@@ -197,5 +197,24 @@ fn neither_dead_names_nor_a_lack_of_ports_is_held_against_a_site() {
         eventually("the queries", async || (server.asked().len() > 110).then_some(())).await;
         assert_eq!(gate.get(&site.url_at("b.test", "/open")).await.status, 200);
         assert!(server.client_ports() < 100);
+    });
+}
+
+#[test]
+#[ignore = "needs root, unshare and ip"]
+fn a_dead_name_is_not_asked_again_by_a_fetch_that_waited_for_its_permit() {
+    in_namespace(async || {
+        write_etc("resolv.conf", "nameserver 127.0.0.53\noptions timeout:1 attempts:1");
+        write_etc("hosts", "127.0.0.1 a.test");
+        let server = name_server("127.0.0.53", |_, _| Silence).await;
+        let slow = Site::http("").await;
+        // The only permit is held until the lookup has failed, and its failure has expired.
+        slow.set("/robots.txt", reply(200, RULES).after(7000));
+        let gate = Gate::start(&format!("{REAL_DNS}\nlimits.robots_fetches = 1"));
+        let _holder = tokio::spawn(gate.get(&slow.url("/")).into_future());
+        slow.await_request("/robots.txt").await;
+        let dead = gate.get(&slow.url_at("dead.test", "/")).await;
+        assert_eq!(dead.outcome(), (503, "robots_unreachable"));
+        assert_eq!(server.asked(), ["dead.test"]);
     });
 }

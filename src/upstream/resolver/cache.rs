@@ -70,8 +70,14 @@ impl DnsCache {
         Some(self.entries.get(question).filter(|entry| now < entry.expires)?.answer)
     }
 
+    /// How the latest lookup of `question` failed, however long ago, if no other has begun since.
+    pub fn last_failure(&self, question: &Question) -> Option<LookupError> {
+        self.entries.get(question)?.answer.err()
+    }
+
     /// Waits for the one lookup of `question`, which no caller can cancel.
     pub async fn lookup(self: &Arc<Self>, question: &Question, limit: Duration) -> Answer {
+        self.entries.remove_if(question, |entry| entry.expires <= Instant::now());
         let ask = || self.clone().ask(question.clone(), limit);
         match self.lookups.join_or_spawn(question, ask).await {
             Ok((answer, _)) => answer,

@@ -106,6 +106,10 @@ impl Resolver {
         (found, scope)
     }
 
+    pub fn last_failure(&self, question: &Question) -> Option<UpstreamError> {
+        Some(self.current.load().system.dns.last_failure(question)?.about(&question.name))
+    }
+
     fn reading(files: SystemFiles) -> Self {
         let system = System::new(0, None, DnsConfig::parse(b""), HostsFile::default());
         let current = ArcSwap::from_pointee(Checked { at: Instant::now(), system });

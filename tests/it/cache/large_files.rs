@@ -11,7 +11,7 @@ use crate::support::{Gate, Reply, Server, Site, pause, raw_site, read_head, repl
 
 const DISALLOWED: (u16, &str) = (403, "robots_disallowed");
 /// No stalled fetch times out during a test, so a request that waited for one would fail the test.
-const NO_TIMEOUT: &str = "robots.fetch_timeout = '10m'";
+const NO_TIMEOUT: &str = "robots.fetch_timeout = '10m'\nupstream.read_timeout = '10m'";
 
 /// Requests to hosts that begin a robots.txt and then stall, until `hang_up` is dropped.
 struct Stalled {
