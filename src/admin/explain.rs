@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderValue, Request, StatusCode};
 use serde::{Deserialize, Serialize};
+use tokio::task::JoinError;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -36,9 +37,10 @@ pub struct ExplainParams {
     pub user_agent: Option<String>,
 }
 
-/// What is wrong with a set of [`ExplainParams`].
 #[derive(Debug, thiserror::Error)]
-enum InvalidParams {
+pub enum ExplainError {
+    #[error("these are more than {MAX_URLS} URLs; send them in parts")]
+    TooManyUrls,
     #[error("the settings have no [[client]]; leave client out")]
     NoClients,
     #[error("client must be one of {}", .0.join(", "))]
@@ -49,6 +51,8 @@ enum InvalidParams {
     UserAgent,
     #[error(transparent)]
     Url(#[from] TargetError),
+    #[error(transparent)]
+    Task(#[from] JoinError),
 }
 
 pub async fn handle(
@@ -81,9 +85,9 @@ pub async fn preview_all(
     gate: &Arc<Gate>,
     urls: Vec<ExplainParams>,
     caller: IpAddr,
-) -> Result<Vec<Preview>, String> {
+) -> Result<Vec<Preview>, ExplainError> {
     if urls.len() > MAX_URLS {
-        return Err(format!("these are more than {MAX_URLS} URLs; send them in parts"));
+        return Err(ExplainError::TooManyUrls);
     }
     let config = gate.config.load_full();
     let tasks = urls.chunks(urls.len().div_ceil(CONCURRENT_PREVIEWS).max(1)).map(|chunk| {
@@ -93,10 +97,10 @@ pub async fn preview_all(
             for params in chunk {
                 previews.push(match params.to_query(&config.settings, caller) {
                     Ok(query) => query.preview(&gate, &config).await,
-                    Err(InvalidParams::Url(error)) => {
+                    Err(ExplainError::Url(error)) => {
                         Preview::Invalid { url: params.url, error: error.to_string() }
                     }
-                    Err(error) => return Err(error.to_string()),
+                    Err(error) => return Err(error),
                 });
             }
             Ok(previews)
@@ -104,7 +108,7 @@ pub async fn preview_all(
     });
     let mut previews = Vec::new();
     for task in Vec::from_iter(tasks) {
-        previews.extend(task.await.map_err(|error| error.to_string())??);
+        previews.extend(task.await??);
     }
     Ok(previews)
 }
@@ -136,17 +140,17 @@ impl From<ArrayItem> for ExplainParams {
 }
 
 impl ExplainParams {
-    fn to_query(&self, settings: &Settings, caller: IpAddr) -> Result<Query, InvalidParams> {
+    fn to_query(&self, settings: &Settings, caller: IpAddr) -> Result<Query, ExplainError> {
         let mut client = select_client(&settings.clients, self.client.as_deref())?.clone();
         if !self.agents.iter().all(|agent| robots::is_token(agent)) {
-            return Err(InvalidParams::Agents);
+            return Err(ExplainError::Agents);
         }
         if !self.agents.is_empty() {
             Arc::make_mut(&mut client).agents = self.agents[..].into();
         }
         let user_agent =
             self.user_agent.as_ref().map(|it| HeaderValue::from_bytes(it.as_bytes())).transpose();
-        let user_agent = user_agent.or(Err(InvalidParams::UserAgent))?;
+        let user_agent = user_agent.or(Err(ExplainError::UserAgent))?;
         Ok(Query { client, caller, url: self.url.trim().parse()?, user_agent })
     }
 }
@@ -155,13 +159,13 @@ impl ExplainParams {
 fn select_client<'a>(
     clients: &'a [Arc<Client>],
     name: Option<&str>,
-) -> Result<&'a Arc<Client>, InvalidParams> {
+) -> Result<&'a Arc<Client>, ExplainError> {
     let client = match (clients, name) {
         ([only], None) => Some(only),
         _ => clients.iter().find(|client| client.name.as_deref() == name),
     };
     client.ok_or_else(|| {
         let names: Vec<_> = clients.iter().filter_map(|client| client.name.clone()).collect();
-        if names.is_empty() { InvalidParams::NoClients } else { InvalidParams::Client(names) }
+        if names.is_empty() { ExplainError::NoClients } else { ExplainError::Client(names) }
     })
 }
