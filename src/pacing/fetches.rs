@@ -75,7 +75,7 @@ impl Fetches {
         let waiter = admitted.map_err(|_| PacingError::GateFull)?;
         let _listed = Listed(self, room, client, ticket);
         let _waiting = self.await_robots(&request.origin.host);
-        tracing::debug!("pacing: waiting for one of limits.robots_fetches");
+        tracing::debug!("waiting for one of limits.robots_fetches");
         loop {
             if let Some(permit) = self.try_start(client, ticket) {
                 return Ok(permit);

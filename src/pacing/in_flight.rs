@@ -103,7 +103,7 @@ impl InFlight {
             Feedback::Failure(_) | Feedback::Timeout if is_failing => None,
             Feedback::Failure(_) | Feedback::Timeout => return None,
         };
-        tracing::debug!("pacing: the host backs off after {feedback:?}");
+        tracing::debug!("the host backs off after {feedback:?}");
         let (status, time) = (feedback.status(), Timestamp::now());
         let cause = Arc::new(BackoffCause { status, url: failed_url?, time });
         Some(Event::SlowDown { retry_after, cause })

@@ -112,7 +112,7 @@ impl Reservation {
                 Err(error) => return Err(error),
             }
         }
-        tracing::debug!("pacing: the host is no longer free; back in the queue");
+        tracing::debug!("the host is no longer free; back in the queue");
         place.requeue();
         self.place = Some(place);
         self.restarts += 1;
@@ -230,13 +230,13 @@ impl Reservation {
             }
             if !has_slept {
                 let LongWait { wait, cause, .. } = sleep.expected;
-                tracing::debug!("pacing: waiting at least {wait:.3?} for {}", cause.as_str());
+                tracing::debug!("waiting at least {wait:.3?} for {}", cause.as_str());
             }
             let _ = timeout_at(sleep.until, sleep.waiter.woken()).await;
             has_slept = true;
         }
         if has_slept {
-            tracing::debug!("pacing: the wait is over");
+            tracing::debug!("the wait is over");
         }
         Ok(self.place.take_if(|_| !has_slept))
     }
