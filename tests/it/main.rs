@@ -15,6 +15,7 @@ mod cache_commands;
 mod check;
 mod control;
 mod crawlers;
+mod diagnostics;
 mod env;
 mod fleet;
 mod gate;

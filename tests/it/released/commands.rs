@@ -54,6 +54,7 @@ fn spellings(usage: &str) -> Vec<String> {
         "DURATION" => vec!["10s", "2h"],
         "ID" => vec!["6f1c0a52d3e87b41"],
         "KEY=VALUE" => vec!["mode=report"],
+        "LEVEL" => vec!["off", "error", "warn", "info", "debug", "trace"],
         "PORT" | "ROWS" => vec!["80"],
         "PREFIX" => vec!["/private"],
         "PURPOSE" => vec!["search", "ai-input", "ai-train"],
