@@ -339,7 +339,7 @@ async fn only_the_first_mebibyte_counts_less_a_line_cut_there() {
 #[tokio::test]
 async fn neither_a_restart_nor_an_eviction_causes_a_fetch() {
     let (site, mut gate) = (Site::http("").await, Gate::start(r#"robots.cache_size = "1MiB""#));
-    // Too large to stay in a cache of that size.
+    // The file is too large to stay in the gate's small cache.
     site.set("/robots.txt", reply(200, format!("{RULES}{}", "#".repeat(900_000))));
     for _ in 0..2 {
         assert_eq!(gate.get(&site.url("/x")).await.status, 403);

@@ -108,7 +108,7 @@ async fn sites_that_break_http2_lose_no_page() {
     });
     let unprocessed = UNPROCESSED.map(|(name, frames)| {
         row(name, Page, move || async move {
-            // The first request for robots.txt, and the first for the page.
+            // This applies to the first request for robots.txt, and the first for the page.
             let site =
                 FrameSite::start(move |before| if before % 2 == 0 { frames } else { Frame::PAGE })
                     .await;
@@ -168,7 +168,7 @@ async fn what_hyper_cannot_read_is_a_stated_limit() {
         url("angle brackets in a path", "<x>"),
         url("a quote in a query", "?q=\"x\""),
         row("a path that is not UTF-8", Limit(None, "a URL must percent-encode"), async || {
-            // curl would percent-encode it in a URL.
+            // curl would percent-encode the byte in a URL.
             let config = NamedTempFile::new().unwrap();
             std::fs::write(&config, b"request-target = /caf\xe9").unwrap();
             let curl_args = vec!["--config".into(), config.path().display().to_string()];

@@ -27,14 +27,14 @@ pub struct Row {
 pub enum Expected {
     /// The page arrives whole, directly and through the gate.
     Page,
-    /// The same, with this status.
+    /// The same response arrives whole both ways, with this status.
     Status(u16),
     /// The same status and bytes arrive, and curl reports that they were cut short.
     CutShort,
     /// The page arrives directly. The gate obeys the site, and refuses with this status and reason.
     Refused(u16, &'static str),
     /// A stated limit: the page arrives directly, and the gate records an error with these words,
-    /// which the docs have too. If it can answer, it does so with this status.
+    /// which the docs have too. If the gate can answer, it does so with this status.
     Limit(Option<u16>, &'static str),
 }
 
@@ -42,13 +42,13 @@ pub enum Expected {
 #[derive(Default)]
 pub struct Case {
     pub url: String,
-    /// The gate's.
+    /// The gate's settings.
     pub settings: String,
-    /// For every request.
+    /// Arguments for every request.
     pub curl_args: Vec<String>,
-    /// For the direct request alone, such as what it takes to accept an old cipher.
+    /// Arguments for the direct request alone, such as those that accept an old cipher.
     pub direct_args: Vec<String>,
-    /// Kept until the request has ended, such as a server's process.
+    /// A value that must live until the request has ended, such as a server's process.
     pub guard: Option<Box<dyn Any>>,
 }
 
@@ -128,7 +128,7 @@ async fn fetch_directly(case: Case) -> Fetched {
     run(curl).await
 }
 
-/// Also gives the audit log.
+/// Gives what curl got, and the gate's audit log.
 async fn fetch_through_gate(case: Case, version: &str) -> (Fetched, String) {
     let mut gate = Gate::start(&case.settings);
     let mut curl = curl(&case);

@@ -6,7 +6,7 @@ use crate::support::{Answer, Gate, Site, pause, reply};
 const SHORT_TTL: &str = r#"robots.ttl = "20ms""#;
 const ANUBIS: &str = r#"<!doctype html><script id="anubis_challenge" type="application/json">"#;
 
-/// Each with what names it, and whether it allows a site whose rules are not known.
+/// Each challenge, the words that name it, and whether it allows a site whose rules are not known.
 fn challenges() -> [(Answer, &'static str, bool); 10] {
     [
         (reply(202, ""), "202 with a challenge", false),

@@ -4,7 +4,7 @@ use super::assert_fails_for_good;
 use super::pki::{Cert, TlsSite, ca, der, gate_trusting, leaf};
 use crate::support::{Gate, Site, closed_port, reply, together};
 
-/// A root, its intermediate, and a server that has that at `/ca`.
+/// A root, its intermediate, and a server that has the intermediate at `/ca`.
 struct Authority {
     root: Cert,
     intermediate: Cert,
@@ -33,7 +33,7 @@ impl Authority {
     }
 }
 
-/// With the lengths of DER, or the indefinite ones of BER.
+/// The result has either the definite lengths of DER or the indefinite ones of BER.
 fn pkcs7(certificates: &[&[u8]], indefinite: bool) -> Vec<u8> {
     let wrap = |tag, parts: &[&[u8]]| match indefinite {
         true => [&[tag, 0x80], &parts.concat()[..], &[0, 0]].concat(),

@@ -45,7 +45,7 @@ fn sealer(session: ServerConnection) -> impl FnMut(u8, &[u8]) -> Vec<u8> {
     }
 }
 
-/// Answers a request by asking to renegotiate. Once that is declined it sends `then`, and closes.
+/// Answers a request by asking to renegotiate. When the gate declines, sends `then` and closes.
 async fn renegotiating_site(then: Option<(u8, &'static [u8])>) -> (u16, Gate) {
     let own = leaf().self_signed();
     let mut config = server_config(&[&own], &rustls::version::TLS12);
@@ -74,7 +74,7 @@ async fn close(mut tcp: TcpStream) -> std::io::Result<u64> {
     copy(&mut tcp, &mut sink()).await
 }
 
-/// Both when robots.txt meets it and when a page does, the client and the log get `words`.
+/// Asserts that the client and the log get `words`, whether robots.txt or a page meets the limit.
 async fn assert_is_a_limit(gate: &Gate, port: u16, words: &str) {
     for (host, event, field) in [("a.test", "decision", "detail"), ("b.test", "response", "error")]
     {

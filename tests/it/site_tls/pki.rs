@@ -32,7 +32,7 @@ pub struct TlsSite {
     handshakes: Arc<AtomicUsize>,
 }
 
-/// For `a.test` and `b.test`.
+/// A certificate for `a.test` and `b.test`.
 pub fn leaf() -> Draft {
     let mut params = CertificateParams::new(["a.test".into(), "b.test".into()]).unwrap();
     params.distinguished_name = named("leaf");
@@ -79,7 +79,7 @@ pub fn der(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
 }
 
 impl Draft {
-    /// Says that its issuer is at these URLs.
+    /// Makes the certificate say that its issuer is at these URLs.
     pub fn aia(mut self, urls: &[&str]) -> Self {
         let ca_issuers = der(0x06, &[&[0x2b, 6, 1, 5, 5, 7, 48, 2]]);
         let describe = |url: &&str| der(0x30, &[&ca_issuers, &der(0x86, &[url.as_bytes()])]);
@@ -152,7 +152,7 @@ impl TlsSite {
         format!("https://{host}:{}{path}", self.port)
     }
 
-    /// Those that failed too.
+    /// Counts the handshakes that were begun, including those that failed.
     pub fn handshakes(&self) -> usize {
         self.handshakes.load(Relaxed)
     }
