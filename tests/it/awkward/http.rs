@@ -3,7 +3,7 @@
 use tempfile::NamedTempFile;
 use tokio::io::AsyncWriteExt;
 
-use super::Expected::{CutShort, Limit, Page, Status};
+use super::Expected::{BadUrl, CutShort, Limit, Page, Status};
 use super::{Case, Expected, Row, compare, row};
 use crate::http2_sites::{BROKEN, UNPROCESSED};
 use crate::support::{Frame, FrameSite, raw_site, read_head, site_tls};
@@ -130,7 +130,7 @@ async fn what_hyper_cannot_read_is_a_stated_limit() {
     let bad_gateway = |words| Limit(Some(502), words);
     let chunks = "Transfer-Encoding: chunked\r\n\r\n4\r\npage\r\n0\r\n\r\n";
     let url = |name, path: &'static str| {
-        row(name, Limit(None, "a URL must percent-encode"), move || async move {
+        row(name, BadUrl, move || async move {
             let mut case = answering(format!("{OK}\r\npage")).await;
             case.url += path;
             case
@@ -167,7 +167,7 @@ async fn what_hyper_cannot_read_is_a_stated_limit() {
         ),
         url("angle brackets in a path", "<x>"),
         url("a quote in a query", "?q=\"x\""),
-        row("a path that is not UTF-8", Limit(None, "a URL must percent-encode"), async || {
+        row("a path that is not UTF-8", BadUrl, async || {
             // curl would percent-encode the byte in a URL.
             let config = NamedTempFile::new().unwrap();
             std::fs::write(&config, b"request-target = /caf\xe9").unwrap();

@@ -36,6 +36,9 @@ pub enum Expected {
     /// A stated limit: the page arrives directly, and the gate records an error with these words,
     /// which the docs have too. If the gate can answer, it does so with this status.
     Limit(Option<u16>, &'static str),
+    /// The gate cannot parse the URL. Over HTTP/1.1 it answers 400 and records why. Over HTTP/2,
+    /// hyper resets the stream before the gate sees the request.
+    BadUrl,
 }
 
 /// A site that is ready to be asked. Only an `https` URL can be asked for over HTTP/2.
@@ -80,7 +83,7 @@ pub async fn compare(rows: impl IntoIterator<Item = Row>) {
         let direct = fetch_directly((row.start)().await).await;
         for version in ["--http1.1", "--http2"] {
             let (gated, log) = fetch_through_gate((row.start)().await, version).await;
-            if !row.expected.is_met(&direct, &gated, &log) {
+            if !row.expected.is_met(version, &direct, &gated, &log) {
                 failures.push(format!(
                     "{} {version}\ndirect: {direct:?}\ngated: {gated:?}\n{log}",
                     row.name
@@ -92,7 +95,7 @@ pub async fn compare(rows: impl IntoIterator<Item = Row>) {
 }
 
 impl Expected {
-    fn is_met(&self, direct: &Fetched, gated: &Fetched, log: &str) -> bool {
+    fn is_met(&self, version: &str, direct: &Fetched, gated: &Fetched, log: &str) -> bool {
         let page_exists = direct.complete && direct.status == 200;
         match *self {
             Self::Page => page_exists && gated == direct,
@@ -101,6 +104,9 @@ impl Expected {
             Self::Refused(status, reason) => {
                 page_exists && (gated.status, &*gated.reason) == (status, reason)
             }
+            Self::BadUrl if version == "--http2" => page_exists && !gated.complete,
+            Self::BadUrl => Self::Limit(Some(400), "a URL must percent-encode")
+                .is_met(version, direct, gated, log),
             Self::Limit(status, words) => {
                 let is_told = match status {
                     Some(502) => {
