@@ -4,7 +4,7 @@ const REFRESH_MS = 2000;
 const STATUS_TIMEOUT_MS = 10_000;
 // The gate keeps this many rates, one for every two seconds.
 const CHART_STEPS = 150;
-// The tiles show the mean of this many of them.
+// The tiles show the mean of this many rates.
 const RECENT_STEPS = 5;
 const STATES = { ready: "Ready", degraded: "Degraded", not_ready: "Not ready" };
 

@@ -5,11 +5,11 @@ use std::io::{self, ErrorKind};
 use std::mem;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Poll;
 use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Notify;
+use tokio::task::yield_now;
 use tokio::time::{Instant, timeout_at};
 
 use super::Error;
@@ -29,6 +29,8 @@ pub const PIPE_TIMEOUT: Duration = Duration::from_secs(1);
 const FILE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A file that takes longer than this over a flush is too slow for a runtime thread to block on.
 const QUICK_FLUSH: Duration = Duration::from_millis(20);
+/// How often a leader yields to let a batch grow, which bounds the delay under steady traffic.
+const MAX_YIELDS: usize = 4;
 
 pub struct Appender {
     path: PathBuf,
@@ -104,9 +106,9 @@ impl Appender {
     ///
     /// Handing work to another thread costs two context switches, which is more than the write
     /// itself. So requests share one hand-over, as in a database's group commit. The first to
-    /// arrive is the leader: it lets all other ready requests stage their lines, wakes the writer
-    /// and keeps the only timer. The writer wakes the leader alone, because each wake-up from
-    /// outside the runtime is a system call, and the leader wakes the others.
+    /// arrive is the leader: it yields for as long as other requests are adding lines, then wakes
+    /// the writer, and keeps the only timer. The writer wakes the leader alone, because each
+    /// wake-up from outside the runtime is a system call, and the leader wakes the others.
     pub async fn wait_for(&self, seq: u64, writer: &WriterHandle) {
         loop {
             let leader_done = self.leader_done.notified();
@@ -119,7 +121,14 @@ impl Appender {
             }
         }
         let _leader = Leader(self);
-        let_others_run().await;
+        // Each yield lasts until the runtime has run every ready task and looked for I/O again.
+        for _ in 0..MAX_YIELDS {
+            let before = self.backlog().unsent().len();
+            yield_now().await;
+            if self.backlog().unsent().len() <= before {
+                break;
+            }
+        }
         let deadline = *self.state.lock().deadline.get_or_insert(Instant::now() + self.timeout());
         writer.wake();
         while self.state.lock().is_pending(seq) {
@@ -298,19 +307,6 @@ impl Drop for Leader<'_> {
         self.0.has_leader.store(false, Ordering::SeqCst);
         self.0.leader_done.notify_waiters();
     }
-}
-
-/// Goes to the back of the run queue. Unlike `yield_now`, this does not wait for the next I/O poll.
-async fn let_others_run() {
-    let mut has_yielded = false;
-    std::future::poll_fn(|cx| {
-        if mem::replace(&mut has_yielded, true) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }
 
 fn copy(error: &io::Error) -> io::Error {
