@@ -68,9 +68,9 @@ pub trait Ranked: Default {
     fn rank(&self) -> u64;
 }
 
-/// A table whose keys have `N` parts. A full table drops its lower half, after which a row's
-/// figures may be too low, and [`Self::is_partial`] says so.
-pub struct Tally<C, const N: usize> {
+/// A table whose keys have `N` parts, in about `MIB` mebibytes. A full table drops its lower half,
+/// after which a row's figures may be too low, and [`Self::is_partial`] says so.
+pub struct Tally<C, const N: usize, const MIB: usize = 4> {
     rows: HashMap<Box<str>, C>,
     bytes: usize,
     budget: usize,
@@ -80,6 +80,7 @@ pub struct Tally<C, const N: usize> {
 }
 
 /// Hosts that keep turning a crawler away, by host and crawler.
+#[derive(Default)]
 pub struct RefusingHosts(Tally<Refusals, 2>);
 
 /// Refusals in a row.
@@ -177,7 +178,13 @@ impl Ranked for Refusals {
     }
 }
 
-impl<C: Ranked, const N: usize> Tally<C, N> {
+impl<C: Ranked, const N: usize, const MIB: usize> Default for Tally<C, N, MIB> {
+    fn default() -> Self {
+        Self::with_megabytes(MIB)
+    }
+}
+
+impl<C: Ranked, const N: usize, const MIB: usize> Tally<C, N, MIB> {
     pub fn with_megabytes(megabytes: usize) -> Self {
         let budget = megabytes << 20;
         Self { rows: HashMap::default(), bytes: 0, budget, is_partial: false, key: String::new() }
@@ -249,12 +256,6 @@ impl<C: Ranked, const N: usize> Tally<C, N> {
         self.bytes = rows.iter().map(|(key, _)| ROW_BYTES + key.len()).sum();
         self.rows.extend(rows);
         self.is_partial = true;
-    }
-}
-
-impl Default for RefusingHosts {
-    fn default() -> Self {
-        Self(Tally::with_megabytes(4))
     }
 }
 

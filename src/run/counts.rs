@@ -17,28 +17,30 @@ const MAX_POSTPONED: usize = 20_000;
 const MAX_IN_FLIGHT: usize = 100_000;
 const MAX_URL_CHARS: usize = 300;
 
+#[derive(Default)]
 pub struct Counter {
     counts: Mutex<Counts>,
     hasher: RandomState,
 }
 
+#[derive(Default)]
 pub struct Counts {
     pub total: RequestCounts,
     /// Allowed requests to which the site gave no complete response.
     failed: u64,
     /// Pages that passed without being read to the end of their head.
     unscanned: u64,
-    pub hosts: Tally<RequestCounts, 1>,
+    pub hosts: Tally<RequestCounts, 1, 8>,
     /// Denied and withheld requests by host, and by the rule or else the reason.
     pub by_rule: Tally<RequestCounts, 2>,
     /// Requests whose client hung up in the queue, by what they waited for and what would help.
-    pub hang_ups: Tally<u64, 2>,
+    pub hang_ups: Tally<u64, 2, 1>,
     /// Requests beyond a budget, by host and what the refusal said.
-    pub over_budget: Tally<u64, 2>,
+    pub over_budget: Tally<u64, 2, 1>,
     pub refusing: RefusingHosts,
     pub handshakes_failed: u64,
     /// The failed handshakes by host and error.
-    pub handshake_errors: Tally<u64, 2>,
+    pub handshake_errors: Tally<u64, 2, 1>,
     /// The hint about the CA, if any failed handshake had one.
     pub handshake_hint: Option<&'static str>,
     /// The key is the hash of the whole URL, since two URLs may differ only in what is redacted.
@@ -65,29 +67,6 @@ pub struct Postponed {
     pub order: u64,
     pub url: String,
     pub cause: &'static str,
-}
-
-impl Default for Counter {
-    fn default() -> Self {
-        let counts = Counts {
-            total: RequestCounts::default(),
-            failed: 0,
-            unscanned: 0,
-            hosts: Tally::with_megabytes(8),
-            by_rule: Tally::with_megabytes(4),
-            hang_ups: Tally::with_megabytes(1),
-            over_budget: Tally::with_megabytes(1),
-            refusing: RefusingHosts::default(),
-            handshakes_failed: 0,
-            handshake_errors: Tally::with_megabytes(1),
-            handshake_hint: None,
-            postponed: HashMap::new(),
-            untracked: 0,
-            postponements: 0,
-            in_flight: HashMap::new(),
-        };
-        Self { counts: counts.into(), hasher: RandomState::new() }
-    }
 }
 
 impl Counter {

@@ -19,7 +19,7 @@ pub const NOT_SENT: &str = "not sent:";
 pub const CUT_BY_BLOCK: &str = "cut off: the operator has blocked the site";
 
 /// The end of a forwarded request, however it ends.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Response<'a> {
     pub id: Id,
     /// The site's status; absent if it never answered.
@@ -70,24 +70,7 @@ pub struct Response<'a> {
 impl Response<'_> {
     /// A response with no other field set.
     pub fn new(id: Id) -> Self {
-        Self {
-            id,
-            status: None,
-            bytes: 0,
-            content_type: None,
-            duration: Duration::ZERO,
-            error: None,
-            fault: None,
-            challenge: false,
-            signals: Cow::Borrowed(&[]),
-            notices: Cow::Borrowed(&[]),
-            unscanned: None,
-            sniffed: false,
-            scanning_off: false,
-            reserved: false,
-            withheld: false,
-            target: None,
-        }
+        Self { id, ..Self::default() }
     }
 
     /// The URL, masked as in the request's decision.

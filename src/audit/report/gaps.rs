@@ -13,11 +13,12 @@ const GENERATION: usize = 200_000;
 /// A decision is stamped a moment after its slot is taken, and that moment varies.
 const TOLERANCE_MS: u64 = 10;
 
+#[derive(Default)]
 pub struct Gaps {
     /// By host, matched agent and delay.
-    pub table: Tally<DelayGap, 3>,
+    pub table: Tally<DelayGap, 3, 8>,
     /// By host, over all crawlers, with or without a delay.
-    pub hosts: Tally<HostGap, 1>,
+    pub hosts: Tally<HostGap, 1, 20>,
     /// The last request, by a hash of log, host and agent: the newer generation, then the older.
     last: [HashMap<u64, Timestamp>; 2],
     hasher: RandomState,
@@ -53,17 +54,6 @@ pub struct HostGap {
     pub between_logs: Option<(u64, Timestamp)>,
     /// The log and the time of the host's last attempt.
     last: Option<(usize, Timestamp)>,
-}
-
-impl Default for Gaps {
-    fn default() -> Self {
-        Self {
-            table: Tally::with_megabytes(8),
-            hosts: Tally::with_megabytes(20),
-            last: Default::default(),
-            hasher: RandomState::new(),
-        }
-    }
 }
 
 impl Gaps {

@@ -30,6 +30,7 @@ use super::tally::{Ranked, RefusingHosts, RequestCounts, Tally};
 use crate::policy::usage::{Notice, Purpose, includes_mining};
 
 /// The figures of a log. They are complete after [`Self::finish`].
+#[derive(Default)]
 pub struct Report {
     /// Selects the requests that are counted, and the hosts whose gaps are given.
     pub filter: Filter,
@@ -38,14 +39,14 @@ pub struct Report {
     pub totals: RequestCounts,
     pub dispositions: DispositionCounts,
     /// By name and declared purposes.
-    pub clients: Tally<RequestCounts, 2>,
-    pub hosts: Tally<RequestCounts, 1>,
-    pub agents: Tally<RequestCounts, 1>,
-    pub user_agents: Tally<RequestCounts, 1>,
-    pub reasons: Tally<RequestCounts, 1>,
-    pub statuses: Tally<RequestCounts, 1>,
+    pub clients: Tally<RequestCounts, 2, 1>,
+    pub hosts: Tally<RequestCounts, 1, 20>,
+    pub agents: Tally<RequestCounts, 1, 1>,
+    pub user_agents: Tally<RequestCounts, 1, 1>,
+    pub reasons: Tally<RequestCounts, 1, 1>,
+    pub statuses: Tally<RequestCounts, 1, 1>,
     /// By host, rule and line. Requests that something else stopped are left out.
-    pub rules: Tally<RequestCounts, 3>,
+    pub rules: Tally<RequestCounts, 3, 8>,
     /// By origin and SHA-256.
     pub files: Tally<RequestCounts, 2>,
     /// By host, signal, source and the purposes reserved. A request counts as refused or withheld
@@ -54,10 +55,10 @@ pub struct Report {
     /// By host, kind, source and value.
     pub notices: Tally<RequestCounts, 4>,
     /// Pages whose meta tags were not all read, by host and cause.
-    pub unscanned: Tally<RequestCounts, 2>,
+    pub unscanned: Tally<RequestCounts, 2, 2>,
     pub missed_scans: MissedScans,
     /// Requests that were sent although an opt-out file could not be fetched, by host and file.
-    pub unreachable_opt_outs: Tally<RequestCounts, 2>,
+    pub unreachable_opt_outs: Tally<RequestCounts, 2, 2>,
     pub without_opt_out_file: u64,
     /// Requests that were sent for a client without a purpose for which pages are scanned.
     pub without_ai_purpose: u64,
@@ -95,45 +96,6 @@ pub struct WaitCounts {
     pub requests: u64,
     pub total_ms: u64,
     pub longest_ms: u64,
-}
-
-impl Default for Report {
-    fn default() -> Self {
-        Self {
-            filter: Filter::default(),
-            period: None,
-            totals: RequestCounts::default(),
-            dispositions: DispositionCounts::default(),
-            clients: Tally::with_megabytes(1),
-            hosts: Tally::with_megabytes(20),
-            agents: Tally::with_megabytes(1),
-            user_agents: Tally::with_megabytes(1),
-            reasons: Tally::with_megabytes(1),
-            statuses: Tally::with_megabytes(1),
-            rules: Tally::with_megabytes(8),
-            files: Tally::with_megabytes(4),
-            signals: Tally::with_megabytes(4),
-            notices: Tally::with_megabytes(4),
-            unscanned: Tally::with_megabytes(2),
-            missed_scans: MissedScans::default(),
-            unreachable_opt_outs: Tally::with_megabytes(2),
-            without_opt_out_file: 0,
-            without_ai_purpose: 0,
-            exemptions: Tally::with_megabytes(4),
-            would_refuse: Tally::with_megabytes(4),
-            waits: Tally::with_megabytes(4),
-            own_fetches: Tally::with_megabytes(4),
-            refusing: RefusingHosts::default(),
-            gaps: Gaps::default(),
-            timeline: Timeline::default(),
-            unpaced: 0,
-            fleet_outage: 0,
-            insecure: 0,
-            unanswered: 0,
-            unrecorded: 0,
-            visited: HostSet::default(),
-        }
-    }
 }
 
 impl Report {

@@ -15,17 +15,8 @@ pub struct Highlight {
     pub text: String,
 }
 
-impl Highlight {
-    pub fn warning(text: impl Into<String>) -> Self {
-        Self { needs_attention: true, text: text.into() }
-    }
-
-    fn note(text: impl Into<String>) -> Self {
-        Self { needs_attention: false, text: text.into() }
-    }
-}
-
-pub fn of(report: &Report) -> Vec<Highlight> {
+/// `about_log` is a warning that goes before all others.
+pub fn of(report: &Report, about_log: Option<String>) -> Vec<Highlight> {
     let with_reason = |reason: Reason| -> RequestCounts {
         report.reasons.get([reason.as_str()]).copied().unwrap_or_default()
     };
@@ -85,7 +76,9 @@ pub fn of(report: &Report) -> Vec<Highlight> {
         .or_else(|| kept(gaps))
         .into_iter()
         .chain(stops.into_iter().filter_map(sentence));
-    warnings.map(Highlight::warning).chain(notes.map(Highlight::note)).collect()
+    let warnings = about_log.into_iter().chain(warnings);
+    let warnings = warnings.map(|text| Highlight { needs_attention: true, text });
+    warnings.chain(notes.map(|text| Highlight { needs_attention: false, text })).collect()
 }
 
 fn unpaced(gaps: &Gaps) -> Option<String> {

@@ -22,26 +22,26 @@ pub struct FilterArgs {
     #[arg(long, value_name = "TIME", value_parser = time)]
     until: Option<Timestamp>,
     /// To this host, on any port; *.example.com means the names below example.com
-    #[arg(long, value_parser = host)]
-    host: Vec<String>,
+    #[arg(long = "host", value_name = "HOST", value_parser = host)]
+    hosts: Vec<String>,
     /// To this name or any name below it
-    #[arg(long, value_parser = domain)]
-    domain: Vec<String>,
+    #[arg(long = "domain", value_name = "DOMAIN", value_parser = domain)]
+    domains: Vec<String>,
     /// From this [[client]]
-    #[arg(long, value_name = "NAME")]
-    client: Vec<String>,
+    #[arg(long = "client", value_name = "NAME")]
+    clients: Vec<String>,
     /// With this verdict: allow, deny, reported or withheld
     #[arg(long, value_parser = named::<VerdictFilter>)]
     verdict: Option<VerdictFilter>,
     /// With this reason, such as robots_disallowed
-    #[arg(long, value_parser = named::<Reason>)]
-    reason: Vec<Reason>,
+    #[arg(long = "reason", value_name = "REASON", value_parser = named::<Reason>)]
+    reasons: Vec<Reason>,
     /// That the site answered with this status, such as 404 or 5xx
-    #[arg(long, value_parser = status)]
-    status: Vec<RangeInclusive<u16>>,
+    #[arg(long = "status", value_name = "STATUS", value_parser = status)]
+    statuses: Vec<RangeInclusive<u16>>,
     /// With this id, as in a Crawlgate-Id header
-    #[arg(long)]
-    id: Vec<String>,
+    #[arg(long = "id", value_name = "ID")]
+    ids: Vec<String>,
     /// Whose URL contains this text
     #[arg(long, value_name = "TEXT")]
     url: Option<String>,
@@ -49,18 +49,8 @@ pub struct FilterArgs {
 
 impl FilterArgs {
     pub fn into_filter(self) -> anyhow::Result<Filter> {
-        let Self {
-            since,
-            until,
-            host: hosts,
-            domain: domains,
-            client: clients,
-            verdict,
-            reason: reasons,
-            status: statuses,
-            id: ids,
-            url,
-        } = self;
+        let Self { since, until, hosts, domains, clients, verdict, reasons, statuses, ids, url } =
+            self;
         if let Some((since, until)) = since.zip(until).filter(|(since, until)| since > until) {
             bail!("--since ({since:.0}) is later than --until ({until:.0}); swap them");
         }

@@ -101,7 +101,7 @@ impl LogSummary {
             }
             Err(_) => Some("The log does not verify, so these figures may be wrong.".into()),
         };
-        about_log.map(Highlight::warning).into_iter().chain(highlights::of(&self.report)).collect()
+        highlights::of(&self.report, about_log)
     }
 }
 

@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
 use super::wording::{date_time, number, seconds};
+use crate::audit::tally::{Ranked, Tally};
 
 /// The title of a column that people are not shown, because others say it better.
 pub const JSON_ONLY: &str = "";
@@ -98,6 +99,15 @@ impl<'a> Table<'a> {
     ) -> Self {
         let columns = columns.into_iter().map(|(key, title)| Column { key, title }).collect();
         Self { key: "", title: "", about: "", columns, len, is_partial, rows: Box::new(rows) }
+    }
+
+    /// A table with a row for each of `tally`'s.
+    pub fn of_tally<C: Ranked, const N: usize, const MIB: usize>(
+        columns: impl IntoIterator<Item = (&'static str, &'static str)>,
+        tally: &'a Tally<C, N, MIB>,
+        row: impl Fn(([&'a str; N], &'a C)) -> Vec<Value<'a>> + Copy + 'a,
+    ) -> Self {
+        Self::new(columns, tally.len(), tally.is_partial(), move || Box::new(tally.rows().map(row)))
     }
 
     pub fn named(self, key: &'static str, title: &'static str, about: &'static str) -> Self {

@@ -161,13 +161,13 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
     ]
 }
 
-fn counts<'a, const N: usize>(
-    tally: &'a Tally<RequestCounts, N>,
+fn counts<'a, const N: usize, const MIB: usize>(
+    tally: &'a Tally<RequestCounts, N, MIB>,
     keys: [(&'static str, &'static str); N],
     figures: &'static [Figure],
 ) -> Table<'a> {
     let columns = keys.into_iter().chain(figures.iter().map(|figure| (figure.0, figure.1)));
-    let row = move |(parts, counts): ([&'a str; N], &RequestCounts)| {
+    let row = move |(parts, counts): ([&'a str; N], &'a RequestCounts)| {
         let parts = parts.into_iter().zip(keys).map(|(part, (key, _))| match (key, part) {
             (_, "") => Value::None,
             ("rule_line", line) => line.parse().map_or(Value::None, Value::Count),
@@ -175,7 +175,7 @@ fn counts<'a, const N: usize>(
         });
         parts.chain(figures.iter().map(|figure| figure.2(counts))).collect()
     };
-    Table::new(columns, tally.len(), tally.is_partial(), move || Box::new(tally.rows().map(row)))
+    Table::of_tally(columns, tally, row)
 }
 
 fn closed_hosts(report: &Report) -> Table<'_> {
@@ -210,19 +210,17 @@ fn crawl_delays(report: &Report) -> Table<'_> {
         ("kept", "Kept"),
     ];
     let gaps = &report.gaps;
-    Table::new(columns, gaps.table.len(), gaps.table.is_partial(), || {
-        Box::new(gaps.table.rows().map(|([host, agent, _], row)| {
-            vec![
-                Value::Text(host),
-                Value::Text(agent),
-                Value::Count(row.gap.attempts),
-                Value::Count(row.unpaced),
-                Value::Millis(row.delay_ms),
-                row.gap.smallest_ms.map_or(Value::None, Value::Millis),
-                gaps.overall_ms(host).map_or(Value::None, Value::Millis),
-                row.is_kept().map_or(Value::None, Value::Kept),
-            ]
-        }))
+    Table::of_tally(columns, &gaps.table, |([host, agent, _], row)| {
+        vec![
+            Value::Text(host),
+            Value::Text(agent),
+            Value::Count(row.gap.attempts),
+            Value::Count(row.unpaced),
+            Value::Millis(row.delay_ms),
+            row.gap.smallest_ms.map_or(Value::None, Value::Millis),
+            gaps.overall_ms(host).map_or(Value::None, Value::Millis),
+            row.is_kept().map_or(Value::None, Value::Kept),
+        ]
     })
 }
 
@@ -243,27 +241,21 @@ fn host_gaps(report: &Report) -> Table<'_> {
         ("smallest_gap_ms", "Smallest gap"),
         ("smallest_gap_at", "At (UTC)"),
     ];
-    let hosts = &report.gaps.hosts;
-    Table::new(columns, hosts.len(), hosts.is_partial(), || {
-        Box::new(hosts.rows().map(|([host], row)| {
-            let gap = &row.gap;
-            vec![
-                Value::Text(host),
-                Value::Count(gap.attempts),
-                gap.smallest_ms.map_or(Value::None, Value::Millis),
-                gap.smallest_ms.map_or(Value::None, |_| Value::Time(gap.smallest_at)),
-            ]
-        }))
+    Table::of_tally(columns, &report.gaps.hosts, |([host], row)| {
+        let gap = &row.gap;
+        vec![
+            Value::Text(host),
+            Value::Count(gap.attempts),
+            gap.smallest_ms.map_or(Value::None, Value::Millis),
+            gap.smallest_ms.map_or(Value::None, |_| Value::Time(gap.smallest_at)),
+        ]
     })
 }
 
 fn own_fetches(report: &Report) -> Table<'_> {
     let columns = [("url", "URL"), ("status", "Status"), ("fetches", "Fetches")];
-    let fetches = &report.own_fetches;
-    Table::new(columns, fetches.len(), fetches.is_partial(), || {
-        Box::new(fetches.rows().map(|([url, status], count)| {
-            vec![Value::Text(url), Value::Text(status), Value::Count(*count)]
-        }))
+    Table::of_tally(columns, &report.own_fetches, |([url, status], count)| {
+        vec![Value::Text(url), Value::Text(status), Value::Count(*count)]
     })
 }
 
@@ -275,15 +267,13 @@ fn waits(report: &Report) -> Table<'_> {
         ("waited_ms", "In all"),
         ("longest_ms", "Longest"),
     ];
-    Table::new(columns, report.waits.len(), report.waits.is_partial(), || {
-        Box::new(report.waits.rows().map(|([host, cause], waits)| {
-            vec![
-                Value::Text(host),
-                Value::text_or_none(cause),
-                Value::Count(waits.requests),
-                Value::Millis(waits.total_ms),
-                Value::Millis(waits.longest_ms),
-            ]
-        }))
+    Table::of_tally(columns, &report.waits, |([host, cause], waits)| {
+        vec![
+            Value::Text(host),
+            Value::text_or_none(cause),
+            Value::Count(waits.requests),
+            Value::Millis(waits.total_ms),
+            Value::Millis(waits.longest_ms),
+        ]
     })
 }

@@ -32,7 +32,7 @@ pub fn write(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Resu
             )?;
         }
         Err(error) => {
-            writeln!(out, "The chain does not verify: {}", printable(&error.to_string()))?
+            writeln!(out, "The chain does not verify: {}", printable(&error.to_string()))?;
         }
     }
     summary.caveats.iter().try_for_each(|caveat| writeln!(out, "{caveat}"))?;
