@@ -27,10 +27,10 @@ declare_table! {
         user_agent: Option<HeaderValue> = get(value::user_agent);
         identity: Option<ClientIdentity> = inline();
         sign: Option<bool> = get(value::flag);
-        purposes: Option<Arc<[Purpose]>> = list(value::purpose);
-        content_use: Option<ContentUse> = get(value::content_use);
+        purposes: Option<Arc<[Purpose]>> = list(value::choice);
+        content_use: Option<ContentUse> = get(value::choice);
         page_signals: Option<bool> = get(value::flag);
-        mode: Option<Mode> = get(value::mode);
+        mode: Option<Mode> = get(value::choice);
         max_wait: Option<Duration> = get(duration(WAIT));
         pace_subresources: Option<PaceSubresources> = get(value::pace_subresources);
         heartbeat: Option<HeartbeatMode> = get(value::heartbeat);

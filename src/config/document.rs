@@ -8,8 +8,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::files::SettingsFile;
-use super::schema::SCHEMA;
-use super::{Error, value};
+use super::{Error, schema, value};
 
 /// Which of the files named in the settings are opened. Each variant includes those above it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -145,7 +144,7 @@ impl<'a> SetArg<'a> {
     /// Puts the value into the parsed file, in place of what is there.
     fn apply(&self, mut table: &mut DeTable<'a>) -> Result<(), Error> {
         let Some((&key, parents)) = self.path.split_last() else { return Ok(()) };
-        if let Some(name) = parents.first().filter(|name| SCHEMA.is_repeated(name)) {
+        if let Some(name) = parents.first().filter(|name| schema::is_repeated(name)) {
             return Err(self.error(format!(
                 "there can be many [[{name}]] entries, so this names none; edit the file, or \
                  replace them all with --set '{name}=[{{ key = \"value\" }}]'"
@@ -160,7 +159,7 @@ impl<'a> SetArg<'a> {
         }
         // `token` and `token_file` are two ways to give one setting.
         let twin = key.strip_suffix("_file").map_or_else(|| format!("{key}_file"), String::from);
-        if SCHEMA.has_key(&parents.join("."), &twin) {
+        if schema::has_key(&parents.join("."), &twin) {
             table.remove(twin.as_str());
         }
         let value = self.toml.clone().unwrap_or(DeValue::String(self.text.into()));

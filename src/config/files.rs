@@ -49,9 +49,9 @@ impl SettingsFile {
     }
 
     pub fn read(path: Option<PathBuf>) -> Result<Self, Error> {
-        let bytes = path.as_deref().map_or(Ok(Vec::new()), |path| read(path, MAX_MIB));
+        let blame = |cause: FileError| Error::new(cause.to_string()).in_file(path.as_deref());
         let bytes =
-            bytes.map_err(|cause| Error::new(cause.to_string()).in_file(path.as_deref()))?;
+            path.as_deref().map_or(Ok(Vec::new()), |it| read(it, MAX_MIB)).map_err(blame)?;
         let base = path.as_deref().and_then(Path::parent).unwrap_or(Path::new("/")).into();
         Ok(Self { text: decode(&bytes), path, base, bytes })
     }

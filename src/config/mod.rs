@@ -36,50 +36,39 @@ pub use self::value::{Secret, USER_AGENT_FORM, parse_duration, parse_user_agent}
 /// holds a secret.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub struct Error {
-    location: Location,
+    file: Option<PathBuf>,
+    line: Option<usize>,
+    /// The key of the `--set` at fault. It is shown in place of the file.
+    set_key: Option<String>,
     message: String,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-enum Location {
-    File {
-        path: Option<PathBuf>,
-        line: Option<usize>,
-    },
-    /// The key of a `--set`.
-    SetArg(String),
 }
 
 impl Error {
     fn new(message: impl Into<String>) -> Self {
-        Self { location: Location::File { path: None, line: None }, message: message.into() }
+        Self { file: None, line: None, set_key: None, message: message.into() }
     }
 
     fn at_line(line: usize, message: impl Into<String>) -> Self {
-        let location = Location::File { path: None, line: Some(line) };
-        Self { location, message: message.into() }
+        Self { line: Some(line), ..Self::new(message) }
     }
 
     fn in_set_arg(key: &str, message: impl Into<String>) -> Self {
-        Self { location: Location::SetArg(key.to_owned()), message: message.into() }
+        Self { set_key: Some(key.to_owned()), ..Self::new(message) }
     }
 
-    /// Names the settings file, unless the error is in a `--set` or in another file.
-    fn in_file(mut self, file: Option<&Path>) -> Self {
-        if let Location::File { path: path @ None, .. } = &mut self.location {
-            *path = file.map(Path::to_owned);
-        }
-        self
+    /// Names the file, unless the error already names another.
+    fn in_file(self, file: Option<&Path>) -> Self {
+        Self { file: self.file.or(file.map(Path::to_owned)), ..self }
     }
 
     /// The location alone, which the message of another error can cite.
     fn location(&self) -> String {
-        match &self.location {
-            Location::File { path: Some(path), line: Some(n) } => format!("{}:{n}", path.display()),
-            Location::File { path: Some(path), line: None } => path.display().to_string(),
-            Location::File { path: None, line: Some(n) } => format!("line {n}"),
-            Location::File { path: None, line: None } => String::new(),
-            Location::SetArg(key) => format!("--set {key}").trim_end().into(),
+        match (&self.set_key, &self.file, self.line) {
+            (Some(key), ..) => format!("--set {key}").trim_end().into(),
+            (None, Some(file), Some(line)) => format!("{}:{line}", file.display()),
+            (None, Some(file), None) => file.display().to_string(),
+            (None, None, Some(line)) => format!("line {line}"),
+            (None, None, None) => String::new(),
         }
     }
 }

@@ -7,8 +7,8 @@ use super::settings::Settings;
 use super::sites::SiteEntry;
 use super::table::Table;
 
-/// Declares a struct with one field per key, and from the same lines its `Default`, its list of
-/// keys, its reader and its restart check. Each key is written as:
+/// Declares a struct with one field per key, and from the same lines its list of keys, its
+/// reader and its restart check. Each key is written as:
 ///
 /// ```text
 /// name: Type = reader(parser) or default, restart;
@@ -39,16 +39,6 @@ macro_rules! declare_table {
             $($($(#[$computed_doc])* pub $computed: $computed_type,)*)?
         }
 
-        impl Default for $name {
-            fn default() -> Self {
-                Self {
-                    $($key: declare_table!(@default $($default)?),)*
-                    $($($section: Default::default(),)*)?
-                    $($($computed: Default::default(),)*)?
-                }
-            }
-        }
-
         impl $crate::config::schema::Declared for $name {
             const KEYS: $crate::config::schema::TableKeys =
                 $crate::config::schema::TableKeys { table: $table, keys: &[$(stringify!($key)),*] };
@@ -77,8 +67,6 @@ macro_rules! declare_table {
             }
         }
     };
-    (@default) => { None };
-    (@default $default:expr) => { $default };
     (@is) => { false };
     (@is restart) => { true };
 }
@@ -103,79 +91,69 @@ pub trait Declared: Sized {
     fn restart_keys_changed(&self, new: &Self) -> Vec<&'static str>;
 }
 
-pub const SCHEMA: Schema = Schema {
-    top: Settings::KEYS,
-    sections: Settings::SECTIONS,
-    repeated: &[ClientEntry::KEYS, SiteEntry::KEYS],
-    inline: &[ClientIdentity::KEYS],
-};
+/// The tables that are written `[[table]]`.
+const REPEATED: [TableKeys; 2] = [ClientEntry::KEYS, SiteEntry::KEYS];
 
-pub struct Schema {
-    top: TableKeys,
-    sections: &'static [TableKeys],
-    /// The tables that are written `[[table]]`.
-    repeated: &'static [TableKeys],
-    /// The tables that are the value of a key. Each goes by the full name of its key.
-    inline: &'static [TableKeys],
+/// Every table. One that is the value of a key goes by the full name of that key.
+pub fn tables() -> impl Iterator<Item = &'static TableKeys> {
+    [&Settings::KEYS]
+        .into_iter()
+        .chain(Settings::SECTIONS)
+        .chain(&REPEATED)
+        .chain([&ClientIdentity::KEYS])
 }
 
-impl Schema {
-    pub fn all(&self) -> impl Iterator<Item = &TableKeys> {
-        [&self.top].into_iter().chain(self.sections).chain(self.repeated).chain(self.inline)
-    }
+pub fn has_key(table: &str, key: &str) -> bool {
+    keys_of(table).any(|known| known == key)
+}
 
-    pub fn has_key(&self, table: &str, key: &str) -> bool {
-        self.keys_of(table).any(|known| known == key)
-    }
+pub fn is_repeated(table: &str) -> bool {
+    REPEATED.iter().any(|it| it.table == table)
+}
 
-    pub fn is_repeated(&self, table: &str) -> bool {
-        self.repeated.iter().any(|it| it.table == table)
+/// The line that opens a table.
+pub fn header(table: &str) -> String {
+    match is_repeated(table) {
+        true => format!("[[{table}]]"),
+        false => format!("[{table}]"),
     }
+}
 
-    /// The line that opens a table.
-    pub fn header(&self, table: &str) -> String {
-        match self.is_repeated(table) {
-            true => format!("[[{table}]]"),
-            false => format!("[{table}]"),
-        }
-    }
-
-    /// The hint for an unknown key: a similar key if there is one, or else all the table's keys.
-    /// `set_arg` is the `--set` in which the key was written, if any.
-    pub fn hint(&self, table: &str, key: &str, set_arg: Option<&SetArg<'_>>) -> String {
-        let Some((home, known)) = self.nearest(table, key) else {
-            let keys = self.keys_of(table).collect::<Vec<_>>().join(", ");
-            return match table {
-                "" => format!("the top-level keys and tables are {keys}"),
-                _ => format!("the keys of {} are {keys}", self.header(table)),
-            };
+/// The hint for an unknown key: a similar key if there is one, or else all the table's keys.
+/// `set_arg` is the `--set` in which the key was written, if any.
+pub fn hint(table: &str, key: &str, set_arg: Option<&SetArg<'_>>) -> String {
+    let Some((home, known)) = nearest(table, key) else {
+        let keys = keys_of(table).collect::<Vec<_>>().join(", ");
+        return match table {
+            "" => format!("the top-level keys and tables are {keys}"),
+            _ => format!("the keys of {} are {keys}", header(table)),
         };
-        match home {
-            _ if set_arg.is_some() && !self.is_repeated(home) => {
-                format!("did you mean `{}`?", dotted(home, known))
-            }
-            _ if home == table => format!("did you mean `{known}`?"),
-            "" => format!("did you mean `{known}`, which goes above the first [table]?"),
-            _ => format!("did you mean `{known}`, which goes under {}?", self.header(home)),
+    };
+    match home {
+        _ if set_arg.is_some() && !is_repeated(home) => {
+            format!("did you mean `{}`?", dotted(home, known))
         }
+        _ if home == table => format!("did you mean `{known}`?"),
+        "" => format!("did you mean `{known}`, which goes above the first [table]?"),
+        _ => format!("did you mean `{known}`, which goes under {}?", header(home)),
     }
+}
 
-    /// A typo is likelier than a wrong table, so a similar key of the same table wins.
-    fn nearest(&self, table: &str, key: &str) -> Option<(&'static str, &'static str)> {
-        let key = key.to_lowercase().replace('-', "_");
-        self.all()
-            .flat_map(|it| self.keys_of(it.table).map(|known| (it.table, known)))
-            .filter_map(|(home, known)| Some((home, known, distance_if_near(&key, known)?)))
-            .min_by_key(|&(home, _, distance)| (home != table, distance))
-            .map(|(home, known, _)| (home, known))
-    }
+/// A typo is likelier than a wrong table, so a similar key of the same table wins.
+fn nearest(table: &str, key: &str) -> Option<(&'static str, &'static str)> {
+    let key = key.to_lowercase().replace('-', "_");
+    tables()
+        .flat_map(|it| keys_of(it.table).map(|known| (it.table, known)))
+        .filter_map(|(home, known)| Some((home, known, distance_if_near(&key, known)?)))
+        .min_by_key(|&(home, _, distance)| (home != table, distance))
+        .map(|(home, known, _)| (home, known))
+}
 
-    /// The names of the other tables count as keys of the top level.
-    fn keys_of(&self, table: &str) -> impl Iterator<Item = &'static str> {
-        let own = self.all().filter(move |it| it.table == table).flat_map(|it| it.keys).copied();
-        let nested = self.sections.iter().chain(self.repeated).map(|it| it.table);
-        own.chain(nested.filter(move |_| table.is_empty()))
-    }
+/// The names of the other tables count as keys of the top level.
+fn keys_of(table: &str) -> impl Iterator<Item = &'static str> {
+    let own = tables().filter(move |it| it.table == table).flat_map(|it| it.keys).copied();
+    let nested = Settings::SECTIONS.iter().chain(&REPEATED).map(|it| it.table);
+    own.chain(nested.filter(move |_| table.is_empty()))
 }
 
 /// A key's full name, as in `pacing.delay`.

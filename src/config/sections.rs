@@ -15,6 +15,7 @@ use super::value::{
 use crate::policy::address::AllowList;
 use crate::policy::entry::STALE_LIMIT;
 use crate::policy::identity::{IdentityUrl, SignatureAgent};
+use crate::policy::named::named_enum;
 use crate::policy::pacing::HeartbeatMode;
 use crate::policy::secrets::SecretNames;
 use crate::policy::site::OnUnreachable;
@@ -26,7 +27,7 @@ declare_table! {
         /// The lifetime of a missing or unreachable file.
         miss_ttl: Duration = get(duration(LIFETIME)) or Duration::from_mins(5);
         fetch_timeout: Duration = get(duration(TIMEOUT)) or Duration::from_secs(10);
-        on_unreachable: OnUnreachable = get(value::on_unreachable) or OnUnreachable::Deny;
+        on_unreachable: OnUnreachable = get(value::choice) or OnUnreachable::Deny;
         cache_size: u64 = get(size(KIB..=TIB)) or 256 * MIB, restart;
     }
 }
@@ -40,7 +41,7 @@ declare_table! {
         burst: NonZeroU32 = get(value::per_host) or ONE;
         concurrency: NonZeroU32 = get(value::per_host) or TWO;
         max_wait: Duration = get(duration(WAIT)) or Duration::from_mins(5);
-        group_by: GroupBy = get(|it| value::choice(it, &GROUP_BY)) or GroupBy::Host;
+        group_by: GroupBy = get(value::choice) or GroupBy::Host;
         crawl_delay_cap: Option<Duration> = get(duration(WAIT));
         heartbeat: HeartbeatMode = get(value::heartbeat) or HeartbeatMode::Auto;
         latency_factor: Option<f64> = get(value::latency_factor);
@@ -104,7 +105,7 @@ declare_table! {
         url: Option<IdentityUrl> = get(value::identity_url);
         key_file: Option<PathBuf> = path();
         previous_keys: Vec<PathBuf> = paths() or Vec::new();
-        signature_agent: SignatureAgent = get(value::signature_agent) or SignatureAgent::String;
+        signature_agent: SignatureAgent = get(value::choice) or SignatureAgent::String;
     }
 }
 
@@ -115,7 +116,7 @@ declare_table! {
         /// The name under which the sentinels know the primary.
         sentinel: Option<String> = get(value::line), restart;
         password_file: Option<PathBuf> = path(), restart;
-        on_outage: OnOutage = get(|it| value::choice(it, &ON_OUTAGE)) or OnOutage::Deny;
+        on_outage: OnOutage = get(value::choice) or OnOutage::Deny;
         prefix: String = get(value::line) or "crawlgate".into(), restart;
         ca_file: Option<PathBuf> = path(), restart;
         cert_file: Option<PathBuf> = path(), restart;
@@ -145,23 +146,22 @@ declare_table! {
     }
 }
 
-/// Which requests are paced together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GroupBy {
-    Host,
-    Domain,
-    Ip,
+named_enum! {
+    /// Which requests are paced together.
+    pub enum GroupBy {
+        Host = "host",
+        Domain = "domain",
+        Ip = "ip",
+    }
 }
 
-/// What a gate does while the fleet's server is unreachable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OnOutage {
-    Deny,
-    Local,
+named_enum! {
+    /// What a gate does while the fleet's server is unreachable.
+    pub enum OnOutage {
+        Deny = "deny",
+        Local = "local",
+    }
 }
 
-const GROUP_BY: [(&str, GroupBy); 3] =
-    [("host", GroupBy::Host), ("domain", GroupBy::Domain), ("ip", GroupBy::Ip)];
-const ON_OUTAGE: [(&str, OnOutage); 2] = [("deny", OnOutage::Deny), ("local", OnOutage::Local)];
 const ONE: NonZeroU32 = NonZeroU32::MIN;
 const TWO: NonZeroU32 = ONE.saturating_add(1);

@@ -37,10 +37,10 @@ declare_table! {
         state_dir: PathBuf = path() or PathBuf::new(), restart;
         agents: Arc<[String]> = list(value::agent) or [].into();
         user_agent: Option<HeaderValue> = get(value::user_agent);
-        purposes: Arc<[Purpose]> = list(value::purpose) or [].into();
-        content_use: Option<ContentUse> = get(value::content_use);
+        purposes: Arc<[Purpose]> = list(value::choice) or [].into();
+        content_use: Option<ContentUse> = get(value::choice);
         page_signals: bool = get(value::flag) or true;
-        mode: Mode = get(value::mode) or Mode::Enforce;
+        mode: Mode = get(value::choice) or Mode::Enforce;
         pace_subresources: PaceSubresources = get(value::pace_subresources) or PaceSubresources::All;
     }
     sections {
@@ -99,13 +99,9 @@ impl Settings {
         };
         let entries = sites::read(&top)?;
         // No argument can hold a NUL, so a NUL separates the parts without ambiguity.
-        let mut hashed = file.bytes.clone();
-        for part in
-            set_args.iter().cloned().chain(entries.list_digests.iter().map(Sha256::to_string))
-        {
-            hashed.push(0);
-            hashed.extend(part.as_bytes());
-        }
+        let digests = entries.list_digests.iter().map(Sha256::to_string);
+        let mut parts = vec![file.bytes.clone()];
+        parts.extend(set_args.iter().cloned().chain(digests).map(String::into_bytes));
         let settings = Self {
             clients: clients::read(&top, settings.implicit_client())?,
             sites: entries.sites,
@@ -113,7 +109,7 @@ impl Settings {
             overridden: document.overridden_keys(),
             file_state_dir: document.file_state_dir().or(file.service_state_dir()),
             warnings: entries.warnings.into_iter().map(|it| file.blame(it)).collect(),
-            sha256: Sha256::of(&hashed),
+            sha256: Sha256::of(&parts.join(&0)),
             ..settings
         };
         let Some((key, message)) = settings.conflict() else { return Ok(settings) };
@@ -257,7 +253,7 @@ impl Settings {
         }
         let is_unreadable = |key: &Path| access(key, AccessFlags::R_OK).is_err();
         if !self.is_overridden("tls") && self.tls.ca_key.as_deref().is_some_and(is_unreadable) {
-            self.tls = Tls::default();
+            self.tls = Tls { ca_cert: None, ca_key: None };
         }
         Ok(())
     }
@@ -290,17 +286,15 @@ impl Settings {
     /// The first broken rule that spans several keys: the key to blame, and the message.
     fn conflict(&self) -> Option<(&'static str, String)> {
         let Self { tls, identity, fleet, .. } = self;
-        for pair in [
-            [("tls.ca_cert", tls.ca_cert.is_some()), ("tls.ca_key", tls.ca_key.is_some())],
-            [
-                ("identity.url", identity.url.is_some()),
-                ("identity.key_file", identity.key_file.is_some()),
-            ],
-            [
-                ("fleet.cert_file", fleet.cert_file.is_some()),
-                ("fleet.key_file", fleet.key_file.is_some()),
-            ],
-        ] {
+        let pairs = [
+            ("tls.ca_cert", tls.ca_cert.is_some()),
+            ("tls.ca_key", tls.ca_key.is_some()),
+            ("identity.url", identity.url.is_some()),
+            ("identity.key_file", identity.key_file.is_some()),
+            ("fleet.cert_file", fleet.cert_file.is_some()),
+            ("fleet.key_file", fleet.key_file.is_some()),
+        ];
+        for pair in pairs.chunks(2) {
             if let [(key, true), (other, false)] | [(other, false), (key, true)] = pair {
                 return Some((key, format!("`{key}` needs `{other}`; set both or neither")));
             }
@@ -314,14 +308,11 @@ impl Settings {
                 _ if address.port() != 0 && taken.contains(&address) => {
                     Some(format!("{address} is listened on twice; give `{key}` another port"))
                 }
-                "admin.listen" => {
-                    (!is_loopback(address) && self.admin.token.is_none()).then(|| {
-                        format!(
-                            "`admin.listen` on {address} would show the crawl to other machines; \
-                         set `admin.token` or `admin.token_file`, or listen on 127.0.0.1"
-                        )
-                    })
-                }
+                "admin.listen" if is_loopback(address) || self.admin.token.is_some() => None,
+                "admin.listen" => Some(format!(
+                    "`admin.listen` on {address} would show the crawl to other machines; \
+                     set `admin.token` or `admin.token_file`, or listen on 127.0.0.1"
+                )),
                 _ => self.open_proxy(address),
             };
             if let Some(message) = error {

@@ -27,10 +27,10 @@ declare_table! {
         tunnel: Option<Arc<str>> = get(value::reason);
         insecure: Option<Arc<str>> = get(value::reason);
         sign: bool = get(value::flag) or true;
-        signature_agent: Option<SignatureAgent> = get(value::signature_agent);
+        signature_agent: Option<SignatureAgent> = get(value::choice);
         delay: Option<Duration> = get(duration(DELAY));
         concurrency: Option<NonZeroU32> = get(value::per_host);
-        on_unreachable: Option<OnUnreachable> = get(value::on_unreachable);
+        on_unreachable: Option<OnUnreachable> = get(value::choice);
         group: Option<Arc<str>> = get(value::name);
         latency_factor: Option<f64> = get(value::latency_factor);
         max_refusals: Option<NonZeroU32> = get(value::per_host);
@@ -165,7 +165,8 @@ fn shadow_warnings(sites: &Sites, sources: &[SiteSource<'_>]) -> Vec<Error> {
     };
     let warn = |(entry, index, earlier): (usize, usize, usize)| {
         let pattern = &sites[entry].hosts[index];
-        let cover = sites[earlier].hosts.iter().position(|it| it.covers(pattern))?;
+        let host = pattern.stand_in()?;
+        let cover = sites[earlier].hosts.iter().position(|it| it.matches(&host))?;
         let message = format!(
             "\"{pattern}\" never reaches its [[site]], since \"{}\" ({}) matches first; move this \
              entry above that one",

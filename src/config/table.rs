@@ -12,7 +12,7 @@ use toml::de::{DeTable, DeValue};
 use super::Error;
 use super::document::{Document, NamedFiles};
 use super::files::read_secret;
-use super::schema::{Declared, SCHEMA, dotted};
+use super::schema::{self, Declared, dotted};
 use super::upstream::Parent;
 use super::value::{self, Invalid, Parsed, Secret};
 
@@ -220,9 +220,9 @@ impl<'a> Table<'a> {
     }
 
     fn wrong_form(&self, name: &str, value: &Spanned<DeValue<'_>>) -> Error {
-        let hint = match (self.document.set_arg_of(&self.key_path(name)), SCHEMA.is_repeated(name))
-        {
-            (None, _) => format!("put its keys under a line {}", SCHEMA.header(name)),
+        let set_arg = self.document.set_arg_of(&self.key_path(name));
+        let hint = match (set_arg, schema::is_repeated(name)) {
+            (None, _) => format!("put its keys under a line {}", schema::header(name)),
             (Some(_), true) => format!("write --set '{name}=[{{ key = \"value\" }}]'"),
             (Some(_), false) => format!("write --set {name}.KEY=VALUE"),
         };
@@ -231,11 +231,11 @@ impl<'a> Table<'a> {
 
     fn reject_unknown_keys(self) -> Result<Self, Error> {
         let unknown = (self.pairs.iter().flat_map(|pairs| pairs.keys()))
-            .filter(|key| !SCHEMA.has_key(self.name, key.get_ref()))
+            .filter(|key| !schema::has_key(self.name, key.get_ref()))
             .min_by_key(|key| key.span().start);
         let Some(unknown) = unknown else { return Ok(self) };
         let key = unknown.get_ref();
-        let hint = SCHEMA.hint(self.name, key, self.document.set_arg_of(&self.key_path(key)));
+        let hint = schema::hint(self.name, key, self.document.set_arg_of(&self.key_path(key)));
         let message = format!("unknown key `{}`; {hint}", dotted(self.name, key));
         Err(self.error_at(key, unknown.span().start, message))
     }

@@ -3,7 +3,6 @@ mod set_args;
 use std::time::Duration;
 use std::{env, fs};
 
-use super::schema::SCHEMA;
 use super::*;
 use crate::digest::Sha256;
 use crate::policy::client::{Admits, AuthError, Client, Credentials, Mode};
@@ -31,7 +30,7 @@ fn parse_example(text: &str) -> Settings {
 }
 
 fn all_keys() -> Vec<(&'static str, &'static str)> {
-    SCHEMA.all().flat_map(|it| it.keys.iter().map(|&key| (it.table, key))).collect()
+    schema::tables().flat_map(|it| it.keys.iter().map(|&key| (it.table, key))).collect()
 }
 
 #[test]
@@ -62,10 +61,8 @@ fn the_manual_has_valid_examples_and_every_key() {
     for (table, key) in all_keys() {
         let quoted = format!("`{key}`");
         assert!(MANUAL.iter().any(|page| page.contains(&quoted)), "{table}.{key}");
-        assert!(
-            EXAMPLE.contains(&format!("{key} = ")) || EXAMPLE.contains(&quoted),
-            "{table}.{key}"
-        );
+        let is_in_example = EXAMPLE.contains(&format!("{key} = ")) || EXAMPLE.contains(&quoted);
+        assert!(is_in_example, "{table}.{key}");
     }
 }
 
@@ -77,21 +74,12 @@ fn every_key_is_read_and_no_value_makes_it_panic() {
             ("client", _) if key != "name" => "[[client]]\nname = 'a'".into(),
             ("site", _) if key != "hosts" => "[[site]]\nhosts = 'a'".into(),
             ("client.identity", _) => "[[client]]\nname = 'a'\n[client.identity]".into(),
-            _ => SCHEMA.header(table),
+            _ => schema::header(table),
         };
         let line = format!("line {}: ", header.lines().count().max(1) + 1);
-        for value in [
-            "-1",
-            "nan",
-            "inf",
-            "1e99",
-            "0xffffffffffffffffff",
-            "1979-05-27",
-            "[[1]]",
-            "{ a = 1 }",
-            "''",
-            "\"\\u0000\\n\"",
-        ] {
+        let numbers = ["-1", "nan", "inf", "1e99", "0xffffffffffffffffff"];
+        let others = ["1979-05-27", "[[1]]", "{ a = 1 }", "''", "\"\\u0000\\n\""];
+        for value in numbers.into_iter().chain(others) {
             let text = format!("{header}\n{key} = {value}");
             let message = error(&text);
             assert!(message.starts_with(&line) && message.contains(key), "{text}: {message}");

@@ -15,12 +15,11 @@ use ipnet::{IpNet, Ipv4Net};
 use toml::de::DeValue;
 use url::Url;
 
-use crate::policy::client::Mode;
-use crate::policy::identity::{DIRECTORY_PATH, IdentityUrl, SignatureAgent};
+use crate::policy::identity::{DIRECTORY_PATH, IdentityUrl};
+use crate::policy::named::Named;
 use crate::policy::pacing::{HeartbeatMode, PaceSubresources};
 use crate::policy::pattern::{HostPattern, PatternError};
-use crate::policy::site::{Block, OnUnreachable};
-use crate::policy::usage::{ContentUse, Purpose};
+use crate::policy::site::Block;
 use crate::robots::is_token;
 use crate::text::is_one_of;
 
@@ -184,32 +183,12 @@ pub fn heartbeat(value: &DeValue<'_>) -> Parsed<HeartbeatMode> {
     flag_or(value, [HeartbeatMode::On, HeartbeatMode::Off], ("auto", HeartbeatMode::Auto))
 }
 
-pub fn choice<T: Copy>(value: &DeValue<'_>, choices: &[(&str, T)]) -> Parsed<T> {
-    let chosen = choices.iter().find(|(name, _)| value.as_str() == Some(name));
-    chosen.map(|&(_, choice)| choice).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|(name, _)| format!("{name:?}")).collect();
+pub fn choice<T: Named>(value: &DeValue<'_>) -> Parsed<T> {
+    let chosen = T::VARIANTS.iter().find(|it| value.as_str() == Some(&it.to_string()));
+    chosen.copied().ok_or_else(|| {
+        let names: Vec<_> = T::VARIANTS.iter().map(|it| format!("\"{it}\"")).collect();
         expected(&names.join(" or "), value)
     })
-}
-
-pub fn mode(value: &DeValue<'_>) -> Parsed<Mode> {
-    choice(value, &[("enforce", Mode::Enforce), ("report", Mode::Report)])
-}
-
-pub fn on_unreachable(value: &DeValue<'_>) -> Parsed<OnUnreachable> {
-    choice(value, &[("deny", OnUnreachable::Deny), ("allow", OnUnreachable::Allow)])
-}
-
-pub fn purpose(value: &DeValue<'_>) -> Parsed<Purpose> {
-    choice(value, &Purpose::ALL.map(|purpose| (purpose.as_str(), purpose)))
-}
-
-pub fn content_use(value: &DeValue<'_>) -> Parsed<ContentUse> {
-    choice(value, &ContentUse::ALL.map(|level| (level.as_str(), level)))
-}
-
-pub fn signature_agent(value: &DeValue<'_>) -> Parsed<SignatureAgent> {
-    choice(value, &[("string", SignatureAgent::String), ("dictionary", SignatureAgent::Dictionary)])
 }
 
 pub fn agent(value: &DeValue<'_>) -> Parsed<String> {

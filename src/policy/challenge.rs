@@ -41,14 +41,15 @@ impl Challenge {
     pub fn find(status: StatusCode, headers: &HeaderMap, html: &[u8]) -> Option<Self> {
         // A lookup by text would parse and hash the name, which costs more than comparing a few.
         let has = |name| headers.keys().any(|key| key.as_str() == name);
+        let scripts = || tags(html).filter(|tag| tag.is("script"));
         CHALLENGES.into_iter().find(|challenge| match challenge.marker {
             Marker::Header(name) | Marker::HeaderValue(name, _) if !has(name) => false,
             Marker::Header(_) => true,
             Marker::HeaderValue(name, value) => (headers.get_all(name).iter())
                 .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
                 .any(|item| item.trim_ascii().eq_ignore_ascii_case(value.as_bytes())),
-            Marker::ScriptId(id) => tags(html).any(|it| it.is("script") && it.has("id", id)),
-            Marker::InScript(text) => tags(html).any(|it| it.is("script") && holds(it.after, text)),
+            Marker::ScriptId(id) => scripts().any(|it| it.attribute("id") == Some(id.as_bytes())),
+            Marker::InScript(text) => scripts().any(|it| holds(it.after, text)),
             Marker::OnlyContent(url) => is_only_content(html, url),
             Marker::Status(marker) => status == marker,
         })
@@ -98,10 +99,6 @@ impl Tag<'_> {
 
     fn attribute(&self, name: &str) -> Option<&[u8]> {
         self.words().skip_while(|word| !word.eq_ignore_ascii_case(name.as_bytes())).nth(1)
-    }
-
-    fn has(&self, name: &str, value: &str) -> bool {
-        self.attribute(name) == Some(value.as_bytes())
     }
 }
 

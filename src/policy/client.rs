@@ -16,12 +16,13 @@ use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
 use super::identity::SigningIdentity;
+use super::named::named_enum;
 use super::pacing::{HeartbeatMode, PaceSubresources};
 use super::usage::{ContentUse, Intent, Purpose};
 use crate::digest::Sha256;
 
 /// The clients in the order of the file, indexed by address and credentials. Cheap to clone.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Clients {
     entries: Arc<[Arc<Client>]>,
     /// The address is looked up first, so a password is never compared with that of a client which
@@ -71,17 +72,19 @@ pub enum Admits {
     PasswordAndNetworks(Credentials, Vec<IpNet>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Enforce,
-    /// Forward what the site's rules would refuse, and log it as not enforced.
-    Report,
+named_enum! {
+    pub enum Mode {
+        Enforce = "enforce",
+        /// Forward what the site's rules would refuse, and log it as not enforced.
+        Report = "report",
+    }
 }
 
 /// A user name and password. Only their digest is kept, so that a comparison takes the same time
 /// whichever of the two is wrong and however long they are.
-#[derive(Clone)]
-pub struct Credentials(Option<Digest>);
+/// A lookup in a `HashMap` reveals nothing either, because the map hashes with a secret key.
+#[derive(Clone, Eq)]
+pub struct Credentials(Sha256);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AuthError {
@@ -92,17 +95,12 @@ pub enum AuthError {
 }
 
 /// The position of the first client that admits each kind of caller from one network.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 struct NetworkClients {
     everyone: Option<usize>,
     without_credentials: Option<usize>,
-    by_credentials: HashMap<Digest, usize>,
+    by_credentials: HashMap<Credentials, usize>,
 }
-
-/// A digest that is compared in constant time. Looking one up in a `HashMap` reveals nothing
-/// either, because the map hashes with a secret key.
-#[derive(Clone, Copy, Eq)]
-struct Digest(Sha256);
 
 impl Client {
     pub fn intent(&self) -> Intent<'_> {
@@ -153,12 +151,6 @@ impl Deref for Clients {
     }
 }
 
-impl PartialEq for Clients {
-    fn eq(&self, other: &Self) -> bool {
-        self.entries == other.entries
-    }
-}
-
 impl fmt::Debug for Clients {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.entries.fmt(f)
@@ -173,16 +165,14 @@ impl NetworkClients {
                 self.without_credentials.get_or_insert(position);
             }
             Admits::Password(credentials) | Admits::PasswordAndNetworks(credentials, _) => {
-                if let Some(digest) = credentials.0 {
-                    self.by_credentials.entry(digest).or_insert(position);
-                }
+                self.by_credentials.entry(credentials.clone()).or_insert(position);
             }
         }
     }
 
     fn first_match(&self, credentials: Option<&Credentials>) -> Option<usize> {
         let position = match credentials {
-            Some(given) => given.0.and_then(|digest| self.by_credentials.get(&digest).copied()),
+            Some(given) => self.by_credentials.get(given).copied(),
             None => self.without_credentials,
         };
         position.into_iter().chain(self.everyone).min()
@@ -215,18 +205,13 @@ impl Admits {
 impl Credentials {
     /// `name` must hold no colon (RFC 7617, section 2).
     pub fn new(name: &str, password: &str) -> Self {
-        Self(Some(Digest(Sha256::of(format!("{name}:{password}").as_bytes()))))
+        Self(Sha256::of(format!("{name}:{password}").as_bytes()))
     }
 
-    /// Reads Proxy-Authorization. Anything but well-formed Basic credentials matches nobody.
+    /// Reads Proxy-Authorization. Anything but well-formed Basic credentials counts as empty text,
+    /// which lacks the colon and so matches nobody.
     pub fn from_header(header: &HeaderValue) -> Self {
-        Self(decode_basic(header).map(|pair| Digest(Sha256::of(pair.as_bytes()))))
-    }
-}
-
-impl PartialEq for Credentials {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.is_some() && self.0 == other.0
+        Self(Sha256::of(decode_basic(header).unwrap_or_default().as_bytes()))
     }
 }
 
@@ -236,13 +221,13 @@ impl fmt::Debug for Credentials {
     }
 }
 
-impl PartialEq for Digest {
+impl PartialEq for Credentials {
     fn eq(&self, other: &Self) -> bool {
         verify_slices_are_equal(&self.0.0, &other.0.0).is_ok()
     }
 }
 
-impl Hash for Digest {
+impl Hash for Credentials {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.0.hash(state);
     }
@@ -422,7 +407,7 @@ mod tests {
     fn a_malformed_header_matches_nothing() {
         for text in ["", "Basic", "Basic !!!", "Bearer YTpwdw==", "YTpwdw=="] {
             assert_ne!(header(text), Credentials::new("a", "pw"), "{text}");
-            assert_ne!(header(text), header(text), "{text}");
+            assert_ne!(header(text), Credentials::new("", ""), "{text}");
         }
     }
 }

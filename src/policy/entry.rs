@@ -440,10 +440,7 @@ mod tests {
             assert!(!kept.should_refetch_for("c"));
             assert_ne!(then(31, result).version(), known.version());
         }
-        assert_eq!(
-            [404, 410].map(|status| then(1, missing(status)).version().is_none()),
-            [true; 2]
-        );
+        assert_eq!([404, 410].map(|it| then(1, missing(it)).version().is_none()), [true; 2]);
         assert!(!after([(0, "a", web_page()), (DAY, "a", web_page())]).is_stale());
     }
 
@@ -469,10 +466,8 @@ mod tests {
     fn four_tokens_get_one_try_each_per_miss_lifetime() {
         let no = || missing(403);
         let three = after([(0, "a", no()), (1, "b", failed()), (2, "c", no())]);
-        assert_eq!(
-            ["A", "b", "c", "d"].map(|t| three.should_refetch_for(t)),
-            [false, false, false, true]
-        );
+        let refetches = ["A", "b", "c", "d"].map(|token| three.should_refetch_for(token));
+        assert_eq!(refetches, [false, false, false, true]);
         let four = after([(0, "a", no()), (1, "b", no()), (2, "c", no()), (3, "d", no())]);
         assert!(!four.should_refetch_for("e"));
         assert!(after([(0, "a", no()), (301, "b", no())]).should_refetch_for("a"));

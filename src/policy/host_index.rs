@@ -23,47 +23,23 @@ impl HostIndex {
     pub fn insert(&mut self, pattern: &HostPattern, position: usize) {
         match pattern {
             HostPattern::Exact(host) => _ = self.exact.entry(host.clone()).or_insert(position),
+            HostPattern::Suffix(end) if end.is_empty() => _ = self.any.get_or_insert(position),
             HostPattern::Suffix(end) => _ = self.suffixes.entry(end.clone()).or_insert(position),
             HostPattern::Domain(name) => _ = self.domains.entry(name.clone()).or_insert(position),
-            HostPattern::Any => _ = self.any.get_or_insert(position),
             HostPattern::Glob(_) => self.globs.push((pattern.clone(), position)),
         }
     }
 
     /// The lowest position among the patterns that match `host`.
     pub fn first_match(&self, host: &Host) -> Option<usize> {
-        let by_ending = self.has_endings().then(|| self.first_by_ending(&host_text(host)));
-        let indexed = [self.exact.get(host).copied(), by_ending.flatten()];
-        self.first_of(indexed, |glob| glob.matches(host))
-    }
-
-    /// The lowest position among the patterns that [cover](HostPattern::covers) `pattern`.
-    pub fn first_covering(&self, pattern: &HostPattern) -> Option<usize> {
-        let by_ending = match pattern {
-            HostPattern::Exact(host) => return self.first_match(host),
-            HostPattern::Domain(name) => return self.first_match(&Host::Name(name.clone())),
-            HostPattern::Glob(_) => return None,
-            HostPattern::Suffix(suffix) => self.first_by_ending(suffix),
-            HostPattern::Any => None,
-        };
-        self.first_of([by_ending], |glob| glob.covers(pattern))
-    }
-
-    /// The lowest of `indexed`, `*` and the globs that `matches` picks.
-    fn first_of(
-        &self,
-        indexed: impl IntoIterator<Item = Option<usize>>,
-        matches: impl Fn(&HostPattern) -> bool,
-    ) -> Option<usize> {
-        let indexed = indexed.into_iter().chain([self.any]).flatten().min();
+        let has_endings = !self.suffixes.is_empty() || !self.domains.is_empty();
+        let by_ending = has_endings.then(|| self.first_by_ending(&host_text(host))).flatten();
+        let indexed =
+            [self.exact.get(host).copied(), by_ending, self.any].into_iter().flatten().min();
         (self.globs.iter())
             .take_while(|(_, position)| indexed.is_none_or(|indexed| *position < indexed))
-            .find_map(|(glob, position)| matches(glob).then_some(*position))
+            .find_map(|(glob, position)| glob.matches(host).then_some(*position))
             .or(indexed)
-    }
-
-    fn has_endings(&self) -> bool {
-        !self.suffixes.is_empty() || !self.domains.is_empty()
     }
 
     fn first_by_ending(&self, text: &str) -> Option<usize> {
@@ -103,19 +79,11 @@ mod tests {
             // Two patterns to a position, as in an entry with several hosts.
             let mut index = HostIndex::default();
             patterns.iter().enumerate().for_each(|(at, pattern)| index.insert(pattern, at / 2));
-            for pattern in &patterns {
-                let scanned = patterns.iter().position(|other| other.covers(pattern));
-                assert_eq!(index.first_covering(pattern), scanned.map(|at| at / 2), "{patterns:?}");
-            }
-            for _ in 0..20 {
-                let host = random_text(&mut rng, &["a", "b", "ab"], &addresses[..3]);
-                let host = host.parse().unwrap();
-                let scanned = patterns.iter().position(|pattern| pattern.matches(&host));
-                assert_eq!(
-                    index.first_match(&host),
-                    scanned.map(|at| at / 2),
-                    "{host} {patterns:?}"
-                );
+            let hosts = (0..20).map(|_| random_text(&mut rng, &["a", "b", "ab"], &addresses[..3]));
+            let stand_ins = patterns.iter().filter_map(HostPattern::stand_in);
+            for host in hosts.map(|text| text.parse().unwrap()).chain(stand_ins) {
+                let scanned = patterns.iter().position(|it| it.matches(&host)).map(|at| at / 2);
+                assert_eq!(index.first_match(&host), scanned, "{host} {patterns:?}");
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::path::PathBuf;
 
+use super::named::named_enum;
 use crate::target::Origin;
 
 /// Where a verifier looks for the keys of an origin.
@@ -26,11 +27,12 @@ pub struct IdentityUrl {
     pub has_path: bool,
 }
 
-/// The form of the Signature-Agent header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SignatureAgent {
-    String,
-    Dictionary,
+named_enum! {
+    /// The form of the Signature-Agent header.
+    pub enum SignatureAgent {
+        String = "string",
+        Dictionary = "dictionary",
+    }
 }
 
 /// The name under which a site's refusals are counted: `OtterBot`, or `OtterBot (key ID)`.

@@ -16,6 +16,7 @@ pub mod host_index;
 pub mod identity;
 pub mod loopback;
 pub mod media_type;
+pub mod named;
 pub mod overrides;
 pub mod pacing;
 pub mod pattern;

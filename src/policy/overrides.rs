@@ -165,36 +165,33 @@ fn oldest_first<'a>(overrides: impl Iterator<Item = &'a Override>) -> Vec<&'a Ov
 #[derive(Default)]
 pub struct Overrides {
     set: OverrideSet,
-    by_domain: HashMap<String, Vec<Restriction>>,
-    resumed: HashMap<Host, Timestamp>,
-}
-
-enum Restriction {
     /// A block of one path comes with a robots.txt that disallows the path.
-    Block(Treatment, Option<Robots>),
-    Slow(Duration),
+    blocks: HashMap<String, Vec<(Treatment, Option<Robots>)>>,
+    delays: HashMap<String, Duration>,
+    resumed: HashMap<Host, Timestamp>,
 }
 
 impl Overrides {
     pub fn new(set: OverrideSet) -> Self {
         let mut index = Self::default();
         for it in set.iter() {
-            let restriction = match &it.action {
-                OverrideAction::Block { path } => Restriction::Block(
-                    Treatment::Block(Block::Override(it.reason.clone())),
-                    path.as_deref().map(disallowing),
-                ),
-                &OverrideAction::Slow { delay_ms } => {
-                    Restriction::Slow(Duration::from_millis(delay_ms))
+            let domain = host_text(&it.domain).into_owned();
+            match &it.action {
+                OverrideAction::Block { path } => {
+                    let treatment = Treatment::Block(Block::Override(it.reason.clone()));
+                    let rule = path.as_deref().map(disallowing);
+                    index.blocks.entry(domain).or_default().push((treatment, rule));
                 }
-                OverrideAction::Lift { .. } => continue,
+                &OverrideAction::Slow { delay_ms } => {
+                    let longest = index.delays.entry(domain).or_default();
+                    *longest = Duration::from_millis(delay_ms).max(*longest);
+                }
                 OverrideAction::Resume => {
                     let latest = index.resumed.entry(it.domain.clone()).or_insert(it.issued);
                     *latest = it.issued.max(*latest);
-                    continue;
                 }
-            };
-            index.by_domain.entry(host_text(&it.domain).into()).or_default().push(restriction);
+                OverrideAction::Lift { .. } => {}
+            }
         }
         Self { set, ..index }
     }
@@ -218,11 +215,7 @@ impl Overrides {
 
     /// The longest delay that the host is slowed to.
     pub fn delay(&self, host: &Host) -> Option<Duration> {
-        let delays = self.covering(host).into_iter().filter_map(|it| match it {
-            Restriction::Slow(delay) => Some(*delay),
-            Restriction::Block(..) => None,
-        });
-        delays.max()
+        covering(&self.delays, host).into_iter().max().copied()
     }
 
     /// When the host was last resumed.
@@ -231,24 +224,18 @@ impl Overrides {
     }
 
     fn find_block(&self, host: &Host, matches: impl Fn(&Robots) -> bool) -> Option<&Treatment> {
-        self.covering(host).into_iter().find_map(|it| match it {
-            Restriction::Block(treatment, rule) => {
-                rule.as_ref().is_none_or(&matches).then_some(treatment)
-            }
-            Restriction::Slow(_) => None,
-        })
+        let mut blocks = covering(&self.blocks, host).into_iter().flatten();
+        blocks.find_map(|(treatment, rule)| rule.as_ref().is_none_or(&matches).then_some(treatment))
     }
+}
 
-    fn covering(&self, host: &Host) -> Vec<&Restriction> {
-        if self.by_domain.is_empty() {
-            return Vec::new();
-        }
-        // An address can be split like a name, because no domain is spelled like the end of one.
-        name_and_parents(&host_text(host))
-            .filter_map(|it| self.by_domain.get(it))
-            .flatten()
-            .collect()
+/// The values for `host` and for each domain above it.
+fn covering<'a, T>(by_domain: &'a HashMap<String, T>, host: &Host) -> Vec<&'a T> {
+    if by_domain.is_empty() {
+        return Vec::new();
     }
+    // An address can be split like a name, because no domain is spelled like the end of one.
+    name_and_parents(&host_text(host)).filter_map(|domain| by_domain.get(domain)).collect()
 }
 
 fn disallowing(path: &str) -> Robots {
@@ -261,14 +248,13 @@ mod tests {
     use super::*;
 
     fn entry(id: &str, domain: &str, action: OverrideAction) -> Override {
-        let (id, domain, issued) = (id.into(), domain.parse().unwrap(), Timestamp::UNIX_EPOCH);
         Override {
-            id,
+            id: id.into(),
             action,
-            domain,
+            domain: domain.parse().unwrap(),
             reason: "asked".into(),
             user: "root".into(),
-            issued,
+            issued: Timestamp::UNIX_EPOCH,
             until: None,
         }
     }

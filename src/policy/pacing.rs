@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use http::HeaderMap;
 use http::header::{ACCEPT, REFERER, USER_AGENT};
-use serde::{Deserialize, Serialize};
+
+use super::named::named_enum;
 
 /// The gap between two requests to a host, where the settings give no `delay`.
 pub const DEFAULT_DELAY: Duration = Duration::from_secs(1);
@@ -48,18 +49,18 @@ pub enum HeartbeatMode {
     Auto,
 }
 
-/// What a request waits for. If two waits end together, the cause listed later is reported.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum WaitCause {
-    Connect,
-    Robots,
-    Concurrency,
-    Latency,
-    Delay,
-    CrawlDelay,
-    Bandwidth,
-    Backoff,
+named_enum! {
+    /// What a request waits for. If two waits end together, the cause listed later is reported.
+    pub enum WaitCause {
+        Connect = "connect",
+        Robots = "robots",
+        Concurrency = "concurrency",
+        Latency = "latency",
+        Delay = "delay",
+        CrawlDelay = "crawl_delay",
+        Bandwidth = "bandwidth",
+        Backoff = "backoff",
+    }
 }
 
 impl SitePacing {
@@ -68,15 +69,12 @@ impl SitePacing {
         fn least<T: Ord>(one: Option<T>, other: Option<T>) -> Option<T> {
             one.into_iter().chain(other).min()
         }
+        let factors = self.latency_factor.into_iter().chain(other.latency_factor);
         *self = Self {
             group: other.group.clone(),
             delay: self.delay.max(other.delay),
             concurrency: least(self.concurrency, other.concurrency),
-            latency_factor: self
-                .latency_factor
-                .into_iter()
-                .chain(other.latency_factor)
-                .reduce(f64::max),
+            latency_factor: factors.reduce(f64::max),
             max_refusals: least(self.max_refusals, other.max_refusals),
             max_requests: least(self.max_requests, other.max_requests),
             max_bytes: least(self.max_bytes, other.max_bytes),
@@ -114,29 +112,6 @@ impl HeartbeatMode {
 
 impl WaitCause {
     pub const COUNT: usize = Self::ALL.len();
-    pub const ALL: [Self; 8] = [
-        Self::Connect,
-        Self::Robots,
-        Self::Concurrency,
-        Self::Latency,
-        Self::Delay,
-        Self::CrawlDelay,
-        Self::Bandwidth,
-        Self::Backoff,
-    ];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Connect => "connect",
-            Self::Robots => "robots",
-            Self::Concurrency => "concurrency",
-            Self::Latency => "latency",
-            Self::Delay => "delay",
-            Self::CrawlDelay => "crawl_delay",
-            Self::Bandwidth => "bandwidth",
-            Self::Backoff => "backoff",
-        }
-    }
 }
 
 /// Whether a browser asks on behalf of a page. Browsers send no `Sec-Fetch-Dest` over plain HTTP,

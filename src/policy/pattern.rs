@@ -13,23 +13,12 @@ use crate::target::{Host, is_within};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum HostPattern {
     Exact(Host),
-    /// `*.example`, kept as `.example`.
+    /// `*.example`, kept as `.example`. A lone `*` has the empty suffix.
     Suffix(Arc<str>),
     /// A name and all below it, as a `hosts_file` lists them.
     Domain(Arc<str>),
-    /// `*`.
-    Any,
-    /// Any other pattern. It is boxed, because a block list may hold a million patterns but few
-    /// globs.
-    Glob(Box<Glob>),
-}
-
-/// The text before the first star, between stars, and after the last.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Glob {
-    prefix: String,
-    middle: Vec<String>,
-    suffix: String,
+    /// Any other pattern, as the pieces of text before, between and after its stars.
+    Glob(Box<[String]>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,28 +41,29 @@ impl HostPattern {
     pub fn matches(&self, host: &Host) -> bool {
         match self {
             Self::Exact(exact) => exact == host,
-            _ => self.matches_text(&host_text(host)),
+            Self::Suffix(suffix) => host_text(host).ends_with(&**suffix),
+            Self::Domain(name) => is_within(&host_text(host), name),
+            Self::Glob(pieces) => match_glob(pieces, &host_text(host)).is_some(),
         }
     }
 
-    /// Whether this pattern matches every host that `other` does. If `other` is a domain, only its
-    /// own name is tested. A glob never counts as covered.
-    pub fn covers(&self, other: &Self) -> bool {
-        match other {
-            Self::Exact(host) => self.matches(host),
-            Self::Domain(name) => self.matches(&Host::Name(name.clone())),
-            // Only a star matches a star.
-            Self::Suffix(suffix) => self.matches_text(&format!("*{suffix}")),
-            Self::Any => self.matches_text("*"),
-            Self::Glob(_) => false,
+    /// A host that stands for this pattern: another pattern that matches it matches all of this
+    /// one's hosts. For a domain, only its own name is tested. A glob has no such host.
+    pub fn stand_in(&self) -> Option<Host> {
+        match self {
+            Self::Exact(host) => Some(host.clone()),
+            Self::Domain(name) => Some(Host::Name(name.clone())),
+            // The name keeps its star, which only another star matches.
+            Self::Suffix(_) => Some(Host::Name(self.to_string().into())),
+            Self::Glob(_) => None,
         }
     }
 
     /// Whether the pattern names the start of a host and leaves the domain open, as `shop.*` does.
     /// A range of addresses such as `10.2.*` does not count.
     pub fn is_open_ended(&self) -> bool {
-        matches!(self, Self::Glob(glob) if glob.suffix.is_empty()
-            && glob.middle.iter().chain([&glob.prefix]).any(|it| it.contains(char::is_alphabetic)))
+        matches!(self, Self::Glob(pieces) if pieces.last().is_some_and(String::is_empty)
+            && pieces.iter().any(|piece| piece.contains(char::is_alphabetic)))
     }
 
     /// A rank that is greater for a pattern that spells out more of the host.
@@ -82,22 +72,7 @@ impl HostPattern {
             Self::Exact(_) => usize::MAX,
             Self::Suffix(suffix) => suffix.len(),
             Self::Domain(name) => name.len(),
-            Self::Any => 0,
-            Self::Glob(glob) => {
-                glob.middle.iter().chain([&glob.prefix, &glob.suffix]).map(String::len).sum()
-            }
-        }
-    }
-
-    /// Matches a host's text. An exact pattern never matches here, because it is compared as a
-    /// `Host`.
-    fn matches_text(&self, text: &str) -> bool {
-        match self {
-            Self::Exact(_) => false,
-            Self::Suffix(suffix) => text.ends_with(&**suffix),
-            Self::Domain(name) => is_within(text, name),
-            Self::Any => true,
-            Self::Glob(glob) => glob.matches(text),
+            Self::Glob(pieces) => pieces.iter().map(String::len).sum(),
         }
     }
 }
@@ -111,15 +86,11 @@ impl FromStr for HostPattern {
         }
         let labels = text.strip_suffix('.').unwrap_or(text).split('.').map(canonical_label);
         let glob = labels.collect::<Result<Vec<_>, _>>()?.join(".");
-        let mut pieces = glob.split('*').map(String::from);
-        let prefix = pieces.next().unwrap_or_default();
-        let suffix = pieces.next_back().unwrap_or_default();
-        let middle: Vec<_> = pieces.collect();
-        let has_one_leading_star = prefix.is_empty() && middle.is_empty();
-        Ok(match suffix.chars().next() {
-            None if has_one_leading_star => Self::Any,
-            Some('.') if has_one_leading_star => Self::Suffix(suffix.into()),
-            _ => Self::Glob(Box::new(Glob { prefix, middle, suffix })),
+        Ok(match *Vec::from_iter(glob.split('*')) {
+            ["", suffix] if suffix.is_empty() || suffix.starts_with('.') => {
+                Self::Suffix(suffix.into())
+            }
+            _ => Self::Glob(glob.split('*').map(String::from).collect()),
         })
     }
 }
@@ -130,24 +101,16 @@ impl fmt::Display for HostPattern {
             Self::Exact(host) => host.fmt(f),
             Self::Suffix(suffix) => write!(f, "*{suffix}"),
             Self::Domain(name) => f.write_str(name),
-            Self::Any => f.write_str("*"),
-            Self::Glob(glob) => {
-                f.write_str(&glob.prefix)?;
-                glob.middle.iter().chain([&glob.suffix]).try_for_each(|it| write!(f, "*{it}"))
-            }
+            Self::Glob(pieces) => f.write_str(&pieces.join("*")),
         }
     }
 }
 
-impl Glob {
-    fn matches(&self, text: &str) -> bool {
-        text.strip_suffix(&self.suffix)
-            .and_then(|rest| rest.strip_prefix(&self.prefix))
-            .and_then(|rest| {
-                self.middle.iter().try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))
-            })
-            .is_some()
-    }
+/// Returns the text that is left for the last star, or `None` if the glob does not match.
+fn match_glob<'a>(pieces: &[String], text: &'a str) -> Option<&'a str> {
+    let [prefix, middle @ .., suffix] = pieces else { return None };
+    let rest = text.strip_suffix(suffix)?.strip_prefix(prefix)?;
+    middle.iter().try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))
 }
 
 /// The text that a pattern with a star is compared with.
@@ -215,17 +178,20 @@ mod tests {
     }
 
     #[test]
+    fn a_stand_in_is_matched_only_by_patterns_that_are_as_wide() {
+        let patterns = ["a.b.test", "*.b.test", "*b.test", "*.test", "*"];
+        let patterns = patterns.map(|text| text.parse::<HostPattern>().unwrap());
+        for (at, pattern) in patterns.iter().enumerate() {
+            let first =
+                pattern.stand_in().map(|host| patterns.iter().position(|it| it.matches(&host)));
+            assert_eq!(first, (at != 2).then_some(Some(at)), "{pattern}");
+        }
+    }
+
+    #[test]
     fn a_pattern_that_could_never_match_is_refused() {
-        for pattern in [
-            "",
-            ".a.test",
-            "http://a.test",
-            "a.test/x",
-            "a.test:80",
-            "*.test:80",
-            "*..test",
-            "* .a",
-        ] {
+        let urls = ["http://a.test", "a.test/x", "a.test:80", "*.test:80"];
+        for pattern in ["", ".a.test", "*..test", "* .a"].into_iter().chain(urls) {
             assert_eq!(pattern.parse::<HostPattern>(), Err(PatternError::Malformed), "{pattern}");
         }
         assert_eq!("bü*.test".parse::<HostPattern>(), Err(PatternError::SplitLabel));

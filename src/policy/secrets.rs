@@ -46,13 +46,12 @@ impl SecretNames {
     /// Whether a parameter holds a secret. Pass `name` and `value` decoded; the start of a long
     /// value is enough.
     pub fn is_secret(&self, name: &[u8], value: &[u8]) -> bool {
-        match self.is_default {
-            true => {
-                shows_secret(name, value)
-                    || (!is_one_of(ORDINARY_NAMES, name) && self.has_word_of(name))
-            }
-            false => self.has_word_of(name),
+        if !self.is_default {
+            return self.has_word_of(name);
         }
+        TOKEN_STARTS.iter().any(|start| value.starts_with(start.as_bytes()))
+            || (value.len() >= MIN_AMBIGUOUS_SECRET && is_one_of(&AMBIGUOUS_NAMES, name))
+            || (!is_one_of(ORDINARY_NAMES, name) && self.has_word_of(name))
     }
 
     fn has_word_of(&self, name: &[u8]) -> bool {
@@ -85,11 +84,6 @@ impl<T: AsRef<str>> FromIterator<T> for SecretNames {
         let word = |name: T| letters(name.as_ref().as_bytes()).iter().map(|it| it.0).collect();
         Self { words: names.into_iter().map(word).collect(), is_default: false }
     }
-}
-
-fn shows_secret(name: &[u8], value: &[u8]) -> bool {
-    TOKEN_STARTS.iter().any(|start| value.starts_with(start.as_bytes()))
-        || (value.len() >= MIN_AMBIGUOUS_SECRET && is_one_of(&AMBIGUOUS_NAMES, name))
 }
 
 /// A name's letters and digits in lower case, each with whether it begins a word. Words part at

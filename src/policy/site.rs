@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::host_index::HostIndex;
 use super::identity::SignatureAgent;
+use super::named::named_enum;
 use super::pacing::SitePacing;
 use super::pattern::HostPattern;
 use super::verdict::{Reason, Refusal};
@@ -53,11 +54,12 @@ pub enum Block {
     Override(Arc<str>),
 }
 
-/// What a request gets when robots.txt cannot be fetched and no earlier copy is cached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OnUnreachable {
-    Deny,
-    Allow,
+named_enum! {
+    /// What a request gets when robots.txt cannot be fetched and no earlier copy is cached.
+    pub enum OnUnreachable {
+        Deny = "deny",
+        Allow = "allow",
+    }
 }
 
 impl Site {
@@ -104,7 +106,7 @@ impl Sites {
     pub fn shadowed(&self) -> impl Iterator<Item = (usize, usize, usize)> {
         self.iter().enumerate().skip(1).flat_map(move |(entry, site)| {
             site.hosts.iter().enumerate().filter_map(move |(index, pattern)| {
-                let earlier = self.index.first_covering(pattern).filter(|&it| it < entry)?;
+                let earlier = self.position(&pattern.stand_in()?).filter(|&it| it < entry)?;
                 Some((entry, index, earlier))
             })
         })

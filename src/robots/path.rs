@@ -8,12 +8,15 @@ use super::normalize::normalize_path;
 /// Servers differ in which of these rewrites they apply, so every combination is tried. Parameters
 /// are dropped twice, because one server may pass a path on to another.
 const REWRITES: [Rewrite; 5] = [
-    Rewrite::DropParameters,
-    Rewrite::DecodeSlashes,
-    Rewrite::Backslashes(&["%5C", "%5c"]),
-    Rewrite::Backslashes(&["\\"]),
-    Rewrite::DropParameters,
+    (drop_parameters, |assumes| assumes.parameters = true),
+    (|path| path.replace("%2F", "/").replace("%2f", "/"), |assumes| assumes.encoded_slashes = true),
+    (|path| path.replace("%5C", "/").replace("%5c", "/"), |assumes| assumes.backslashes = true),
+    (|path| path.replace('\\', "/"), |assumes| assumes.backslashes = true),
+    (drop_parameters, |assumes| assumes.parameters = true),
 ];
+
+/// A change that a server may make to a path, and what a reading with that change assumes.
+type Rewrite = (fn(&str) -> String, fn(&mut Assumptions));
 
 /// A request's path and query.
 pub struct RequestPath<'a> {
@@ -43,14 +46,6 @@ pub struct Assumptions {
     backslashes: bool,
 }
 
-#[derive(Clone, Copy)]
-enum Rewrite {
-    DropParameters,
-    DecodeSlashes,
-    /// Reads these spellings of a backslash as a slash.
-    Backslashes(&'static [&'static str]),
-}
-
 impl<'a> RequestPath<'a> {
     pub fn new(target: &'a str) -> Self {
         let sent = rooted(target);
@@ -73,11 +68,11 @@ impl<'a> RequestPath<'a> {
         }
         let sent = self.sent.split_once('?').map_or(&*self.sent, |(path, _)| path);
         let mut readings = vec![(sent.to_owned(), Assumptions::default())];
-        for rewrite in REWRITES {
+        for (rewrite, assume) in REWRITES {
             for at in 0..readings.len() {
-                let (path, mut assumes) = (rewrite.apply(&readings[at].0), readings[at].1);
+                let (path, mut assumes) = (rewrite(&readings[at].0), readings[at].1);
                 if readings.iter().all(|(known, _)| *known != path) {
-                    *rewrite.assumption(&mut assumes) = true;
+                    assume(&mut assumes);
                     readings.push((path, assumes));
                 }
             }
@@ -101,26 +96,8 @@ impl<'a> RequestPath<'a> {
     }
 }
 
-impl Rewrite {
-    fn apply(self, path: &str) -> String {
-        let spellings = match self {
-            Self::DropParameters => {
-                let names = path.split('/').filter_map(|segment| segment.split(';').next());
-                return Vec::from_iter(names).join("/");
-            }
-            Self::DecodeSlashes => &["%2F", "%2f"],
-            Self::Backslashes(spellings) => spellings,
-        };
-        spellings.iter().fold(path.to_owned(), |path, spelling| path.replace(spelling, "/"))
-    }
-
-    fn assumption(self, assumes: &mut Assumptions) -> &mut bool {
-        match self {
-            Self::DropParameters => &mut assumes.parameters,
-            Self::DecodeSlashes => &mut assumes.encoded_slashes,
-            Self::Backslashes(_) => &mut assumes.backslashes,
-        }
-    }
+fn drop_parameters(path: &str) -> String {
+    Vec::from_iter(path.split('/').filter_map(|segment| segment.split(';').next())).join("/")
 }
 
 /// The path and query of any request target or URL, with a slash first.

@@ -1,7 +1,7 @@
 //! The CA's files: creating the pair once, and validating it. Nothing here replaces a file.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,7 @@ use x509_parser::parse_x509_certificate;
 
 use super::{Error, pem};
 use crate::config::Settings;
-use crate::state;
+use crate::state::{self, replace_durably};
 
 /// How far certificates are backdated, for crawlers whose clocks are behind.
 pub const CLOCK_SKEW: Duration = Duration::days(1);
@@ -130,27 +130,25 @@ impl CaFiles {
         Ok(files)
     }
 
-    /// Makes a new CA. Both files are synced under temporary names before either is renamed, and
-    /// the certificate is renamed last. A crash therefore leaves either no CA, or one rename for
-    /// the next start to finish.
+    /// Makes a new CA. The certificate is written first, under a temporary name, and is renamed
+    /// once the key is on the disk. A crash therefore leaves either no CA, or one rename for the
+    /// next start to finish.
     fn create(&self, dir: &Path) -> Result<(), Error> {
-        let (new_certificate, new_key) = (dir.join("ca.pem.new"), dir.join("ca.key.new"));
+        let new_certificate = dir.join("ca.pem.new");
         let failed = |error| {
             let hint = "check the disk and the directory's permissions";
             Error::file(dir, format_args!("cannot store a new CA: {error}"), hint)
         };
-        let sync_dir = || File::open(dir)?.sync_all();
-        let publish = |from, to| sync_dir().and_then(|()| fs::rename(from, to)).map_err(failed);
         if is_absent(&self.key) {
             let (certificate, key) = generate().map_err(Error::Certificate)?;
-            write(&new_key, &key, state::PRIVATE).map_err(failed)?;
-            write(&new_certificate, &certificate, state::PUBLIC).map_err(failed)?;
-            publish(&new_key, &self.key)?;
+            replace_durably(&new_certificate, certificate.as_bytes(), state::PUBLIC)
+                .map_err(failed)?;
+            replace_durably(&self.key, key.as_bytes(), state::PRIVATE).map_err(failed)?;
         } else if is_absent(&new_certificate) {
             return Err(incomplete_pair(&self.certificate, &self.key));
         }
-        publish(&new_certificate, &self.certificate)?;
-        sync_dir().map_err(failed)?;
+        fs::rename(&new_certificate, &self.certificate).map_err(failed)?;
+        File::open(dir).and_then(|dir| dir.sync_all()).map_err(failed)?;
         tracing::info!("made a new CA: {}", self.certificate.display());
         Ok(())
     }
@@ -214,15 +212,6 @@ fn incomplete_pair(missing: &Path, present: &Path) -> Error {
         present.display()
     );
     Error::file(missing, "is missing", hint)
-}
-
-fn write(path: &Path, text: &str, mode: u32) -> io::Result<()> {
-    if !is_absent(path) {
-        fs::remove_file(path)?;
-    }
-    let mut file = state::create(path, mode)?;
-    file.write_all(text.as_bytes())?;
-    file.sync_all()
 }
 
 /// A dangling link, or a file that this user may not look at, is not absent.

@@ -56,7 +56,8 @@ impl Intermediates {
 
     /// Follows issuers' names up from `leaf`, through what the site `sent` and what is kept here.
     pub(super) fn issuers(&self, leaf: &Arc<Certificate>, sent: &[Arc<Certificate>]) -> Issuers {
-        let (mut known, mut chain) = (sent.to_vec(), vec![(leaf.clone(), 0)]);
+        let mut known = sent.to_vec();
+        let mut chain = vec![(leaf.clone(), 0)];
         let (mut gaps, mut alternatives) = (Vec::new(), Vec::new());
         for position in 0..MAX_CHAIN {
             let Some((child, depth @ ..MAX_DEPTH)) = chain.get(position).cloned() else { break };

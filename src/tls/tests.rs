@@ -225,10 +225,8 @@ fn an_unusable_pair_gets_one_line_with_the_fix_and_is_not_replaced() {
         let dir = with_pair(&certificate, key);
         for settings in [OURS, THEIRS] {
             let error = open(&dir, settings).err().unwrap().to_string();
-            assert!(
-                error.contains(cause) && error.contains("; ") && !error.contains('\n'),
-                "{error}"
-            );
+            let is_one_line_with_a_fix = error.contains("; ") && !error.contains('\n');
+            assert!(error.contains(cause) && is_one_line_with_a_fix, "{error}");
             assert_eq!(fs::read_to_string(dir.path().join("ca.pem")).unwrap(), certificate);
         }
     }

@@ -132,7 +132,8 @@ fn pattern(entry: Entry<'_>, effect: Effect) -> Result<HostPattern, Problem> {
     let authority = text.split_once("://").map_or(text, |(_, rest)| rest);
     let is_url = authority.len() < text.len();
     let authority = authority.split(['/', '?', '#']).next().unwrap_or_default();
-    if effect == Effect::Exempts && (!path.is_empty() || has_user_or_port(authority, is_url)) {
+    let is_mail = !is_url && authority.contains('@');
+    if effect == Effect::Exempts && (!path.is_empty() || is_mail || has_unusual_port(authority)) {
         return Err(Problem::Widened(host.to_string()));
     }
     let Host::Name(name) = &host else { return Ok(HostPattern::Exact(host)) };
@@ -168,11 +169,9 @@ fn without_www(name: &str) -> Option<Host> {
     Some(Host::Name(rest.into())).filter(|it| is_www && rest.contains('.') && !is_public_suffix(it))
 }
 
-/// A mail address names a person, and a port one service of a host.
-fn has_user_or_port(authority: &str, is_url: bool) -> bool {
+/// A port other than 80 and 443 names only one service of a host.
+fn has_unusual_port(authority: &str) -> bool {
+    let Some((_, port)) = authority.rsplit_once(':') else { return false };
     let is_address = authority.parse::<std::net::Ipv6Addr>().is_ok();
-    let port =
-        authority.rsplit_once(':').map(|(_, port)| port).filter(|it| !it.contains([']', '@']));
-    (!is_url && authority.contains('@'))
-        || (!is_address && port.is_some_and(|it| !["80", "443"].contains(&it)))
+    !is_address && !port.contains([']', '@']) && !["80", "443"].contains(&port)
 }

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use http::StatusCode;
 use http::header::{CONTENT_TYPE, HeaderMap, HeaderName, LINK};
 
-use super::signal::{Notice, Notices, Signal, SignalSource, Signals, is_rsl};
+use super::signal::{Notice, NoticeKind, Notices, Signal, SignalSource, Signals, is_rsl};
 use super::vocabulary::{self, Mining, NO_MINING, Preferences};
 use crate::policy::media_type::parameter;
 use crate::robots::is_token;
@@ -98,7 +98,7 @@ fn notices(status: StatusCode, headers: &HeaderMap, agents: &[String]) -> Vec<No
     if status == StatusCode::PAYMENT_REQUIRED
         && let Some(price) = values(headers, &CRAWLER_PRICE).next()
     {
-        notices.add_price(&price);
+        notices.add(NoticeKind::Price, Some(&price));
     }
     notices.into_vec()
 }

@@ -11,10 +11,11 @@ use memchr::memmem::Finder;
 
 use super::html::Tag;
 use super::page::{Scan, ScanEnd};
-use super::signal::{Notices, SignalSource, Signals, is_rsl};
+use super::signal::{NoticeKind, Notices, SignalSource, Signals, is_rsl};
 use super::vocabulary::{self, Mining, NO_MINING, Preferences, is_punctuation, is_same_key};
 use crate::text::{self, is_one_of};
 
+const FOR_ALL_AGENTS: [&str; 3] = ["robots", "x-robots-tag", "robots-tag"];
 const CHUNK_SIZE: u64 = 32 * 1024;
 /// Each chunk repeats this many bytes of the chunk before, which is more than any word has.
 const OVERLAP: usize = 16;
@@ -59,7 +60,8 @@ impl<'a> MetaTags<'a> {
             {
                 match tag.attribute("href").or(tag.attribute("src")) {
                     Some(url) => self.notices.add_license(&text::lossy(url)),
-                    None if name == b"script" => self.notices.add_inline_license(),
+                    // The script itself holds the licence.
+                    None if name == b"script" => self.notices.add(NoticeKind::License, None),
                     None => {}
                 }
             }
@@ -75,15 +77,12 @@ impl<'a> MetaTags<'a> {
         Scan { signals: self.signals.into_vec(), notices: self.notices.into_vec(), end }
     }
 
-    fn is_addressed(&self, name: &str) -> bool {
-        is_one_of(&["robots", "x-robots-tag", "robots-tag"], name) || is_one_of(self.agents, name)
-    }
-
     fn add_meta(&mut self, name: &[u8], content: &[u8]) {
         let (name, content) = (text::lossy(name), text::lossy(content));
+        let is_addressed = |name| is_one_of(&FOR_ALL_AGENTS, name) || is_one_of(self.agents, name);
         let mining = if is_same_key(&name, "tdm-reservation") {
             vocabulary::tdm_reservation(&content)
-        } else if name.split(',').any(|name| self.is_addressed(name.trim_matches(is_punctuation))) {
+        } else if name.split(',').any(|name| is_addressed(name.trim_matches(is_punctuation))) {
             let mut directives = content.split(',').flat_map(vocabulary::directives);
             directives.clone().for_each(|directive| self.notices.add_directive(directive));
             directives.any(|directive| is_one_of(&NO_MINING, directive)).then_some(Mining::Reserved)

@@ -6,20 +6,20 @@
 
 use std::cell::Cell;
 use std::io::{self, BufRead, Read};
-use std::ops::ControlFlow;
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use http::header::{CONTENT_RANGE, CONTENT_TYPE, LOCATION, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderMap, StatusCode};
-use serde::{Deserialize, Serialize};
 
 use super::html::{self, Syntax};
 use super::meta::{MetaTags, last_mention};
 use super::signal::{Notice, Signal};
 use crate::codings::Codings;
 use crate::policy::media_type::{MediaType, parameter};
+use crate::policy::named::named_enum;
 use crate::text;
 
 /// How much of a page is read, once its codings are undone.
@@ -80,19 +80,19 @@ pub enum ScanEnd {
     Undecided,
 }
 
-/// Why some of a page passed unread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Unscanned {
-    TooLong,
-    /// The response is a range, and the rest of the page may hold a tag.
-    Range,
-    /// The site broke the response off.
-    CutShort,
-    Undecodable,
-    /// `Timeout` and `Busy` are never written, and exist so that the logs of 0.2.0 can be read.
-    Timeout,
-    Busy,
+named_enum! {
+    /// Why some of a page passed unread.
+    pub enum Unscanned {
+        TooLong = "too_long",
+        /// The response is a range, and the rest of the page may hold a tag.
+        Range = "range",
+        /// The site broke the response off.
+        CutShort = "cut_short",
+        Undecodable = "undecodable",
+        /// `Timeout` and `Busy` are never written, and exist so that the logs of 0.2.0 can be read.
+        Timeout = "timeout",
+        Busy = "busy",
+    }
 }
 
 /// A reader of a page's text that counts the bytes read. It reports an error as the end of the
@@ -178,7 +178,7 @@ impl Page {
         let mut tags = MetaTags::new(&self.agents);
         html::read_tags(&mut text, self.syntax(), |tag| {
             tags.add(tag);
-            if tags.has_reservation() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if tags.has_reservation() { Break(()) } else { Continue(()) }
         });
         let end = if tags.has_reservation() { ScanEnd::Reservation } else { text.end() };
         tags.into_scan(end)
@@ -202,10 +202,7 @@ impl Page {
         {
             html::read_tags(text, self.syntax(), |tag| {
                 tags.add(tag);
-                match length.get() > mention + html::READ_AHEAD {
-                    true => ControlFlow::Break(()),
-                    false => ControlFlow::Continue(()),
-                }
+                if length.get() > mention + html::READ_AHEAD { Break(()) } else { Continue(()) }
             });
         }
         tags.into_scan(end)
@@ -299,19 +296,6 @@ impl Read for Text<'_> {
         let length = read.unwrap_or(0);
         self.length.update(|before| before + length as u64);
         Ok(length)
-    }
-}
-
-impl Unscanned {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::TooLong => "too_long",
-            Self::Range => "range",
-            Self::CutShort => "cut_short",
-            Self::Undecodable => "undecodable",
-            Self::Timeout => "timeout",
-            Self::Busy => "busy",
-        }
     }
 }
 

@@ -9,6 +9,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::vocabulary::{ContentUse, Intent, Preferences, Purpose};
+use crate::policy::named::named_enum;
 
 /// A signal goes into the record of every request it covers, so a site must not choose its size.
 pub const MAX_SIGNAL_CHARS: usize = 200;
@@ -35,19 +36,15 @@ pub struct Signal {
     pub content_use: Option<ContentUse>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum SignalSource {
-    #[serde(rename = "robots.txt")]
-    RobotsTxt,
-    #[serde(rename = "tdmrep.json")]
-    Tdmrep,
-    #[serde(rename = "ai.txt")]
-    AiTxt,
-    #[serde(rename = "header")]
-    Header,
-    /// A tag of the page.
-    #[serde(rename = "meta")]
-    Meta,
+named_enum! {
+    pub enum SignalSource {
+        RobotsTxt = "robots.txt",
+        Tdmrep = "tdmrep.json",
+        AiTxt = "ai.txt",
+        Header = "header",
+        /// A tag of the page.
+        Meta = "meta",
+    }
 }
 
 impl Signal {
@@ -74,18 +71,6 @@ fn loggable(text: &str) -> String {
     line.extend(chars.by_ref().take(MAX_SIGNAL_CHARS));
     line.extend(chars.next().map(|_| '…'));
     line
-}
-
-impl fmt::Display for SignalSource {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::RobotsTxt => "robots.txt",
-            Self::Tdmrep => "tdmrep.json",
-            Self::AiTxt => "ai.txt",
-            Self::Header => "header",
-            Self::Meta => "meta",
-        })
-    }
 }
 
 /// A list of signals that stays short and loses no reservation.
@@ -127,36 +112,23 @@ pub struct Notice {
     pub value: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum NoticeKind {
-    Noindex,
-    Nofollow,
-    None,
-    Noarchive,
-    /// An RSL licence.
-    License,
-    /// The `crawler-price` of a 402.
-    Price,
+named_enum! {
+    pub enum NoticeKind {
+        Noindex = "noindex",
+        Nofollow = "nofollow",
+        None = "none",
+        Noarchive = "noarchive",
+        /// An RSL licence.
+        License = "license",
+        /// The `crawler-price` of a 402.
+        Price = "price",
+    }
 }
 
 /// The notices from one source, each once.
 pub struct Notices {
     source: SignalSource,
     list: Vec<Notice>,
-}
-
-impl NoticeKind {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Noindex => "noindex",
-            Self::Nofollow => "nofollow",
-            Self::None => "none",
-            Self::Noarchive => "noarchive",
-            Self::License => "license",
-            Self::Price => "price",
-        }
-    }
 }
 
 /// Shows a notice as `noindex`, or as `price USD 0.01`.
@@ -186,20 +158,11 @@ impl Notices {
         }
     }
 
-    /// Adds a licence that the page itself holds, and that therefore has no URL.
-    pub fn add_inline_license(&mut self) {
-        self.add(NoticeKind::License, None);
-    }
-
-    pub fn add_price(&mut self, price: &str) {
-        self.add(NoticeKind::Price, Some(price));
-    }
-
     pub fn into_vec(self) -> Vec<Notice> {
         self.list
     }
 
-    fn add(&mut self, kind: NoticeKind, value: Option<&str>) {
+    pub fn add(&mut self, kind: NoticeKind, value: Option<&str>) {
         let notice =
             Notice { kind, source: self.source, value: value.map(str::trim).map(loggable) };
         if !self.list.contains(&notice) {

@@ -45,10 +45,7 @@ fn intent(purposes: &[Purpose]) -> Intent<'_> {
 }
 
 fn reserved(signals: &[Signal]) -> Vec<Purpose> {
-    [Search, AiInput, AiTrain]
-        .into_iter()
-        .filter(|&p| reserving(signals, intent(&[p])).is_some())
-        .collect()
+    Purpose::ALL.into_iter().filter(|&it| reserving(signals, intent(&[it])).is_some()).collect()
 }
 
 #[test]
@@ -87,11 +84,8 @@ fn robots_lines_reserve_what_the_site_plainly_meant() {
         ("Content-Signal: ai-train=yes|Content-Usage: train-ai=n", &[AiTrain]),
         ("Content-Signal: ai-train=no|Content-Usage: /p train-ai=y", &[AiTrain]),
     ] {
-        assert_eq!(
-            reserved(&in_robots(&format!("User-agent: *|{line}"), "/p")),
-            expected,
-            "{line}"
-        );
+        let signals = in_robots(&format!("User-agent: *|{line}"), "/p");
+        assert_eq!(reserved(&signals), expected, "{line}");
     }
 }
 
@@ -187,22 +181,11 @@ fn an_untidy_tdmrep_reserves_what_the_site_plainly_meant() {
     let rule = r#"{"location": "/docs/", "tdm-reservation": 1}"#;
     let values = [r#""1""#, "1.0", "true", r#""true""#, "'1'", "True", "1,", "1 // ours\n"];
     let locations = ["docs/", "./docs/", " /docs/*", "https://a.test/docs/", r"\/docs\/"];
+    let wrappers = ["$", "[$,]", "[$", r#"{"rules": [$]}"#, "{} $", "{};$"];
+    let noise = ["# ours\n[$]", "[\u{200b}$]", "<pre>[$]</pre>"];
     let files = (values.iter().map(|value| format!("[{}]", rule.replace('1', value))))
         .chain(locations.iter().map(|location| format!("[{}]", rule.replace("/docs/", location))))
-        .chain(
-            [
-                "$",
-                "[$,]",
-                "[$",
-                r#"{"rules": [$]}"#,
-                "{} $",
-                "# ours\n[$]",
-                "{};$",
-                "[\u{200b}$]",
-                "<pre>[$]</pre>",
-            ]
-            .map(|it| it.replace('$', rule)),
-        )
+        .chain(wrappers.iter().chain(&noise).map(|it| it.replace('$', rule)))
         .chain([rule.replace('"', "'"), rule.replace('"', "“"), rule.replace("tdm-r", "TDM_R")]);
     for file in files {
         assert_eq!(reserved(&in_tdmrep(&file, "/docs/a")), MINING, "{file}");
@@ -350,13 +333,7 @@ fn names_are_shown_as_they_are_logged() {
     for purpose in [Search, AiInput, AiTrain] {
         assert_eq!(serde_json::to_value(purpose).unwrap(), purpose.to_string());
     }
-    for source in [
-        SignalSource::RobotsTxt,
-        SignalSource::Tdmrep,
-        SignalSource::AiTxt,
-        SignalSource::Header,
-        SignalSource::Meta,
-    ] {
+    for source in SignalSource::ALL {
         assert_eq!(serde_json::to_value(source).unwrap(), source.to_string());
     }
 }

@@ -1,35 +1,34 @@
 //! The purposes that an operator can declare, and the words in which sites reserve them.
 //!
 //! The specifications are drafts, and sites mix them up, so every spelling counts in every field.
-//! When a draft renames a category, only [`VOCABULARY`] has to change.
+//! When a draft renames a category, only [`Purpose::keys`] has to change.
 
-use std::{fmt, iter};
-
-use serde::{Deserialize, Serialize};
+use std::iter;
 
 use self::Purpose::{AiInput, AiTrain, Search};
+use crate::policy::named::named_enum;
 use crate::text::is_one_of;
 
-/// What a crawl is for, as its operator declares it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Purpose {
-    Search,
-    AiInput,
-    AiTrain,
+named_enum! {
+    /// What a crawl is for, as its operator declares it.
+    pub enum Purpose {
+        Search = "search",
+        AiInput = "ai-input",
+        AiTrain = "ai-train",
+    }
 }
 
-/// How much of a page is kept and shown again, from the least to the most. A site gives the most
-/// that it allows as Content-Signal's `use=`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ContentUse {
-    /// Nothing is stored.
-    Immediate,
-    /// The page is indexed, excerpted and linked to.
-    Reference,
-    /// The page is summarized or reproduced.
-    Full,
+named_enum! {
+    /// How much of a page is kept and shown again, from the least to the most. A site gives the
+    /// most that it allows as Content-Signal's `use=`.
+    pub enum ContentUse {
+        /// Nothing is stored.
+        Immediate = "immediate",
+        /// The page is indexed, excerpted and linked to.
+        Reference = "reference",
+        /// The page is summarized or reproduced.
+        Full = "full",
+    }
 }
 
 /// What a client declares about its crawl. Only a signal that conflicts with it refuses a page.
@@ -45,69 +44,22 @@ impl Intent<'_> {
     }
 }
 
-impl ContentUse {
-    pub const ALL: [Self; 3] = [Self::Immediate, Self::Reference, Self::Full];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Immediate => "immediate",
-            Self::Reference => "reference",
-            Self::Full => "full",
-        }
-    }
-}
-
 impl Purpose {
-    pub const ALL: [Self; 3] = [Self::Search, Self::AiInput, Self::AiTrain];
-
-    pub fn as_str(self) -> &'static str {
+    /// The keys by which sites name the purpose: Content-Signal's, then Content-Usage's, then names
+    /// from earlier drafts and common slips.
+    fn keys(self) -> &'static [&'static str] {
         match self {
-            Self::Search => "search",
-            Self::AiInput => "ai-input",
-            Self::AiTrain => "ai-train",
+            Search => &["search", "search"],
+            AiInput => &["ai-input", "ai-use", "ai", "tdm"],
+            AiTrain => {
+                &["ai-train", "train-ai", "ai", "tdm", "ai-training", "train-genai", "train"]
+            }
         }
     }
 }
 
-impl fmt::Display for Purpose {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
-
-struct Term {
-    purpose: Purpose,
-    content_signal: &'static str,
-    content_usage: &'static str,
-    /// Names from earlier drafts, and common slips.
-    aliases: &'static [&'static str],
-    /// Whether the opt-outs that name no purpose (`tdm-reservation`, `noai`) reserve this one.
-    is_mining: bool,
-}
-
-const VOCABULARY: [Term; 3] = [
-    Term {
-        purpose: Search,
-        content_signal: "search",
-        content_usage: "search",
-        aliases: &[],
-        is_mining: false,
-    },
-    Term {
-        purpose: AiInput,
-        content_signal: "ai-input",
-        content_usage: "ai-use",
-        aliases: &["ai", "tdm"],
-        is_mining: true,
-    },
-    Term {
-        purpose: AiTrain,
-        content_signal: "ai-train",
-        content_usage: "train-ai",
-        aliases: &["ai", "tdm", "ai-training", "train-genai", "train"],
-        is_mining: true,
-    },
-];
+/// The purposes that an opt-out reserves if it names none, as `tdm-reservation` and `noai` do.
+const MINING: [Purpose; 2] = [AiInput, AiTrain];
 
 const YES: [&str; 7] = ["yes", "y", "true", "1", "allow", "allowed", "on"];
 const NO: [&str; 9] = ["no", "n", "false", "0", "never", "disallow", "disallowed", "deny", "off"];
@@ -138,17 +90,16 @@ impl Preferences {
         let is_separator = |c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c);
         let words = text.split(is_separator).filter(|word| !word.is_empty());
         let pairs = iter::zip(words.clone(), words.skip(1));
-        let is_permitted = |term: &Term| {
-            let names =
-                || [&term.content_signal, &term.content_usage].into_iter().chain(term.aliases);
-            let own = pairs.clone().filter(|(key, _)| names().any(|name| is_same_key(name, key)));
-            let answers = own.filter(|(_, value)| is_one_of(&YES, value) || is_one_of(&NO, value));
-            answers.map(|(_, value)| is_one_of(&YES, value)).min()
-        };
         let mut reserves: Option<Vec<Purpose>> = None;
-        for term in &VOCABULARY {
-            if let Some(is_permitted) = is_permitted(term) {
-                reserves.get_or_insert_default().extend((!is_permitted).then_some(term.purpose));
+        for purpose in Purpose::ALL {
+            let is_own = |key| purpose.keys().iter().any(|own| is_same_key(own, key));
+            for (_, answer) in pairs.clone().filter(|&(key, _)| is_own(key)) {
+                if is_one_of(&NO, answer) {
+                    reserves.get_or_insert_default().push(purpose);
+                    break;
+                } else if is_one_of(&YES, answer) {
+                    reserves.get_or_insert_default();
+                }
             }
         }
         let uses = pairs.filter(|(key, _)| is_same_key(key, "use")).filter_map(|(_, value)| {
@@ -158,8 +109,8 @@ impl Preferences {
     }
 
     pub fn mining(mining: Mining) -> Self {
-        let terms = VOCABULARY.iter().filter(|term| mining == Mining::Reserved && term.is_mining);
-        Self { reserves: Some(terms.map(|term| term.purpose).collect()), content_use: None }
+        let reserves = if mining == Mining::Reserved { MINING.into() } else { Vec::new() };
+        Self { reserves: Some(reserves), content_use: None }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -169,17 +120,13 @@ impl Preferences {
 
 /// The lines with which a site reserves `purpose`, as it would write them.
 pub fn reservations(purpose: Purpose) -> impl Iterator<Item = String> {
-    VOCABULARY.iter().filter(move |term| term.purpose == purpose).flat_map(|term| {
-        [
-            format!("Content-Signal: {}=no", term.content_signal),
-            format!("Content-Usage: {}=n", term.content_usage),
-        ]
-    })
+    let keys = purpose.keys();
+    [format!("Content-Signal: {}=no", keys[0]), format!("Content-Usage: {}=n", keys[1])].into_iter()
 }
 
 /// Whether an opt-out that names no purpose would reserve one of these purposes.
 pub fn includes_mining(purposes: &[Purpose]) -> bool {
-    VOCABULARY.iter().any(|term| term.is_mining && purposes.contains(&term.purpose))
+    MINING.iter().any(|purpose| purposes.contains(purpose))
 }
 
 /// Reads a value of `tdm-reservation`, which should be 1 or 0. Sites also write `"1"`, `1.0`,

@@ -11,12 +11,8 @@ const NOAI: &str = "<meta name=robots content=noai>";
 
 fn page_of(status: u16, lines: &str) -> Option<Page> {
     let headers = headers(lines);
-    Page::of(
-        status.try_into().unwrap(),
-        MediaType::of(&headers).as_ref(),
-        &headers,
-        &otter().into(),
-    )
+    let media_type = MediaType::of(&headers);
+    Page::of(status.try_into().unwrap(), media_type.as_ref(), &headers, &otter().into())
 }
 
 /// Scans a body in all three ways, which must agree.
@@ -218,11 +214,8 @@ fn a_body_without_a_usable_type_is_a_page_if_it_begins_like_one() {
         ),
         ("Server: a", "{\"html\": \"", false),
     ] {
-        assert_eq!(
-            scan(lines, format!("{start}{NOAI}")).has_reservation(),
-            is_page,
-            "{lines} {start}"
-        );
+        let scan = scan(lines, format!("{start}{NOAI}"));
+        assert_eq!(scan.has_reservation(), is_page, "{lines} {start}");
     }
     assert!(scan("Content-Encoding: gzip", gzip(NOAI)).has_reservation());
 }
