@@ -65,8 +65,8 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-enum CommandResult {
-    Ended { status: ExitStatus, connections: u64 },
+enum Ending {
+    Exited { status: ExitStatus, connections: u64 },
     NeverStarted { exit_code: u8 },
 }
 
@@ -81,7 +81,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         let socket = daemon::bind((Ipv4Addr::LOCALHOST, 0).into(), "`crawlgate serve`")?;
         (None, vec![Listener::new(socket, ListenerKind::Proxy)?])
     };
-    let signals = SignalForwarder::block()?;
+    let mut signals = SignalForwarder::block()?;
     let stderr = BackgroundStderr::start()?;
     let folder = RunFolder::make(&settings.state_dir)?;
     let audit_log = settings.audit.path.get_or_insert_with(|| folder.audit_log()).clone();
@@ -90,21 +90,39 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     }
 
     let counter = Arc::new(Counter::default());
-    let mut crawl = Crawl { args: &args, sandbox, signals, folder: &folder, counter: &counter };
-    let result = daemon::runtime()?.block_on(async {
-        let proxy = listeners[0].address;
+    let ending = daemon::runtime()?.block_on(async {
+        let proxy = listeners[0].address.into();
         let daemon = Daemon::start(settings, listeners, Role::Run(counter.clone())).await?;
-        let result = crawl.run_command(&daemon, proxy).await;
+        let crawl = async {
+            let trust = Trust::new(&folder.trust_dir(), daemon.proxy().authority().pem())?;
+            let variables = Variables::all(&proxy, &trust)?;
+            if let Some(signal) = signals.pending_termination() {
+                return Ok(Ending::NeverStarted { exit_code: 128 + signal as u8 });
+            }
+            let started = match sandbox {
+                Some(sandbox) => sandbox.start(&variables),
+                None => signals.spawn(variables.command(&args.command)?),
+            };
+            let child = match started {
+                Ok(child) => child,
+                Err(error) => return Ok(cannot_start(&args.command[0], &error)),
+            };
+            // The command must not inherit the raised limit: select() breaks on high descriptors.
+            daemon::raise_descriptor_limit(&daemon.settings().limits);
+            let status = args.supervise(child, &mut signals, &daemon, &counter).await?;
+            anyhow::Ok(Ending::Exited { status, connections: daemon.proxy().accepted() })
+        };
+        let ending = crawl.await;
         daemon.stop().await;
-        result
+        ending
     });
     stderr.finish();
-    match result? {
-        CommandResult::Ended { status, connections } => {
+    match ending? {
+        Ending::Exited { status, connections } => {
             args.print_summary(&counter, &audit_log, connections);
             Ok(run::exit_code(status).into())
         }
-        CommandResult::NeverStarted { exit_code } => {
+        Ending::NeverStarted { exit_code } => {
             folder.discard();
             Ok(exit_code.into())
         }
@@ -162,43 +180,15 @@ impl Args {
         };
         tracing::warn!("no request came through the gate{explanation}");
     }
-}
-
-struct Crawl<'a> {
-    args: &'a Args,
-    sandbox: Option<Sandbox>,
-    signals: SignalForwarder,
-    folder: &'a RunFolder,
-    counter: &'a Counter,
-}
-
-impl Crawl<'_> {
-    async fn run_command(
-        &mut self,
-        daemon: &Daemon,
-        proxy: SocketAddr,
-    ) -> anyhow::Result<CommandResult> {
-        let trust = Trust::new(&self.folder.trust_dir(), daemon.proxy().authority().pem())?;
-        let variables = Variables::all(&proxy.into(), &trust)?;
-        if let Some(signal) = self.signals.pending_termination() {
-            return Ok(CommandResult::NeverStarted { exit_code: 128 + signal as u8 });
-        }
-        let started = match self.sandbox.take() {
-            Some(sandbox) => sandbox.start(&variables),
-            None => self.signals.spawn(variables.command(&self.args.command)?),
-        };
-        let child = match started {
-            Ok(child) => child,
-            Err(error) => return Ok(cannot_start(&self.args.command[0], &error)),
-        };
-        // The command must not inherit the raised limit, since select() breaks on high descriptors.
-        daemon::raise_descriptor_limit(&daemon.settings().limits);
-        let status = self.supervise(child, daemon).await?;
-        Ok(CommandResult::Ended { status, connections: daemon.proxy().accepted() })
-    }
 
     /// Passes signals on and shows the counts until the command ends.
-    async fn supervise(&mut self, mut child: Child, daemon: &Daemon) -> io::Result<ExitStatus> {
+    async fn supervise(
+        &self,
+        mut child: Child,
+        signals: &mut SignalForwarder,
+        daemon: &Daemon,
+        counter: &Counter,
+    ) -> io::Result<ExitStatus> {
         let pid = Pid::from_raw(child.id().cast_signed());
         let mut ended = spawn_blocking(move || child.wait());
         let mut line = StatusLine::default();
@@ -208,15 +198,15 @@ impl Crawl<'_> {
             tokio::select! {
                 biased;
                 status = &mut ended => return status?,
-                Some(signal) = self.signals.forward_next(pid) => {
+                Some(signal) = signals.forward_next(pid) => {
                     if signal == Signal::SIGTSTP {
                         line.hide();
                         let _ = spawn_blocking(|| Stderr.flush()).await;
-                        self.signals.suspend()?;
+                        signals.suspend()?;
                     }
                 }
-                _ = redraw.tick(), if !self.args.quiet => {
-                    let counts = self.counter.counts().headline();
+                _ = redraw.tick(), if !self.quiet => {
+                    let counts = counter.counts().headline();
                     line.show(&format!(" crawlgate: {counts}, {} waiting ", daemon.waiting_requests()));
                 }
             }
@@ -253,12 +243,12 @@ fn warn_of_other_gates(gate: Option<SocketAddr>, folder: &RunFolder, global: &Gl
     );
 }
 
-fn cannot_start(program: &OsString, error: &io::Error) -> CommandResult {
+fn cannot_start(program: &OsString, error: &io::Error) -> Ending {
     let (exit_code, hint) = match error.kind() {
         io::ErrorKind::NotFound => (NOT_FOUND, "check its name, PATH and any #! line"),
         _ => (NOT_RUNNABLE, "check that it is a program which this user may run"),
     };
     let program = shell::shown(program);
     say(format_args!("cannot run {program}: {error}; {hint}"));
-    CommandResult::NeverStarted { exit_code }
+    Ending::NeverStarted { exit_code }
 }

@@ -13,25 +13,27 @@ mod overrides;
 mod process;
 mod reload;
 mod stderr;
-mod systemd;
 
 use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
+use sd_notify::NotifyState::{self, Ready, Reloading, Status, Stopping, Watchdog};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, spawn_blocking};
 
+use self::control::ControlServer;
 pub use self::control::{ControlClient, GateKind};
 pub use self::listener::{Listener, bind};
 pub use self::logging::{LogFilter, log_to_stderr};
 pub use self::overrides::OVERRIDE_POLL;
 use self::overrides::OverrideFollower;
 pub use self::process::{forward_signals, raise_descriptor_limit, runtime};
-use self::reload::{ReloadError, Reloaded, Reloader};
+use self::reload::{Reloaded, Reloader};
 pub use self::stderr::{BackgroundStderr, Stderr};
 use crate::admin::{Activity, Admin, Sources};
 use crate::audit::{AuditLog, Lifecycle, Observer};
@@ -45,13 +47,24 @@ use crate::robots_cache::{Backing, RobotsCache};
 use crate::store::Store;
 use crate::tls::Authority;
 
+/// How often systemd's status line is refreshed, unless the watchdog needs a shorter interval.
+const STATUS_INTERVAL: Duration = Duration::from_secs(10);
+
 pub struct Daemon {
     proxy: Arc<Proxy>,
-    sources: Arc<Sources>,
-    reloader: Arc<Reloader>,
+    parts: Arc<Parts>,
     /// The periodic tasks, and the task that answers on the control socket.
     tasks: JoinSet<()>,
     _admin: Option<Admin>,
+}
+
+/// What the daemon shares with its periodic tasks and its control socket.
+struct Parts {
+    sources: Arc<Sources>,
+    reloader: Reloader,
+    overrides: OverrideFollower,
+    /// `None` for the private gate of a `run`, whose settings are fixed.
+    commands: Option<mpsc::Sender<Command>>,
 }
 
 pub enum Role {
@@ -63,7 +76,7 @@ pub enum Role {
 
 pub enum Command {
     /// Read the settings again. The outcome goes to the service log, and to the sender, if any.
-    Reload(Option<oneshot::Sender<Result<Reloaded, ReloadError>>>),
+    Reload(Option<oneshot::Sender<anyhow::Result<Reloaded>>>),
     Stop,
 }
 
@@ -90,14 +103,14 @@ impl Daemon {
             OverrideSources::read(&settings.state_dir, settings.file_state_dir.as_deref())?;
         let mut audit = AuditLog::open(&settings.audit_path(), &settings.audit)?;
         let admin = admin_socket.map(|socket| (socket, Arc::new(Activity::default())));
-        let commands = match role {
+        let (kind, commands) = match role {
             Role::Serve(commands) => {
                 admin.iter().for_each(|(_, activity)| audit.observe(activity.clone()));
-                Some(commands)
+                (GateKind::Serve, Some(commands))
             }
             Role::Run(observer) => {
                 audit.observe(observer);
-                None
+                (GateKind::Run, None)
             }
         };
         let audit = Arc::new(audit);
@@ -116,15 +129,7 @@ impl Daemon {
         audit.lifecycle(Lifecycle::Start, &settings.sha256)?;
 
         let gate = Arc::new(Gate { config: ArcSwap::from_pointee(config), cache, pacer, audit });
-        let overrides = OverrideFollower::start(gate.clone(), overrides).await;
-        if let Some(fleet) = &fleet {
-            let _ = overrides.follow_fleet(fleet).await;
-        }
         let proxy = Proxy::new(gate.clone(), authority);
-        for Listener { socket, kind, address, .. } in listeners {
-            proxy.listen(socket, kind).with_context(|| format!("cannot serve {address}"))?;
-        }
-        let reloader = Reloader::new(gate.clone(), fleet.clone(), admin_listen, own_listeners);
         let counted = proxy.clone();
         let sources = Arc::new(Sources {
             gate,
@@ -133,19 +138,29 @@ impl Daemon {
             connections: Box::new(move || counted.connections()),
             started: Timestamp::now(),
             draining: false.into(),
-            overrides_error: overrides.last_error(),
+            overrides_error: Arc::default(),
         });
+        let overrides = OverrideFollower::start(sources.clone(), overrides).await;
+        if let Some(fleet) = &sources.fleet {
+            let _ = overrides.follow_fleet(fleet).await;
+        }
+
+        for Listener { socket, kind, address, .. } in listeners {
+            proxy.listen(socket, kind).with_context(|| format!("cannot serve {address}"))?;
+        }
         let admin = admin.map(|(socket, activity)| Admin::serve(socket, sources.clone(), activity));
         let _admin = admin.transpose().context("cannot serve admin.listen")?;
-        let mut tasks = maintenance::start(&sources, &reloader, &overrides);
-        match control::listen(&settings.state_dir, sources.clone(), overrides, commands) {
-            Ok(task) => drop(tasks.spawn(task)),
+        let reloader = Reloader::new(sources.clone(), admin_listen, own_listeners);
+        let parts = Arc::new(Parts { sources, reloader, overrides, commands });
+        let mut tasks = maintenance::start(&parts);
+        match ControlServer::bind(&settings.state_dir, kind) {
+            Ok(server) => drop(tasks.spawn(server.serve(parts.clone()))),
             Err(error) => tracing::warn!(
                 "`status`, `reload` and `check --live` cannot reach this gate, for want of a socket in {}: {error}",
                 settings.state_dir.display()
             ),
         }
-        Ok(Self { proxy, sources, reloader, tasks, _admin })
+        Ok(Self { proxy, parts, tasks, _admin })
     }
 
     pub fn proxy(&self) -> &Proxy {
@@ -153,11 +168,11 @@ impl Daemon {
     }
 
     pub fn settings(&self) -> Arc<Settings> {
-        self.sources.gate.config.load().settings.clone()
+        self.parts.sources.gate.config.load().settings.clone()
     }
 
     pub fn waiting_requests(&self) -> usize {
-        self.sources.gate.pacer.queued()
+        self.parts.sources.gate.pacer.queued()
     }
 
     /// Carries out commands until one says to stop, and keeps the service manager informed.
@@ -167,37 +182,46 @@ impl Daemon {
         read_settings: impl Fn() -> anyhow::Result<Settings> + Clone + Send + 'static,
     ) {
         let obey = async {
-            systemd::ready(&self.status());
+            notify(&[Ready, Status(&self.status())]);
             while let Some(Command::Reload(reply)) = commands.recv().await {
-                systemd::reloading();
-                let reloader = self.reloader.clone();
+                let now = NotifyState::monotonic_usec_now();
+                notify(&Vec::from_iter([Reloading].into_iter().chain(now)));
+                let parts = self.parts.clone();
                 let read_settings = read_settings.clone();
-                let outcome = spawn_blocking(move || reloader.reload(read_settings())).await;
-                systemd::ready(&self.status());
+                let outcome = spawn_blocking(move || parts.reloader.reload(read_settings())).await;
+                notify(&[Ready, Status(&self.status())]);
                 if let Some((reply, outcome)) = reply.zip(outcome.ok()) {
                     let _ = reply.send(outcome);
                 }
             }
         };
+        let feed_watchdog = async {
+            let limit = sd_notify::watchdog_enabled().unwrap_or(Duration::MAX);
+            let mut due = tokio::time::interval(STATUS_INTERVAL.min(limit / 3));
+            loop {
+                due.tick().await;
+                notify(&[Watchdog, Status(&self.status())]);
+            }
+        };
         tokio::select! {
             biased;
-            () = obey => systemd::stopping(),
-            () = systemd::feed_watchdog(|| self.status()) => {}
+            () = obey => notify(&[Stopping, Status("Draining")]),
+            never = feed_watchdog => never,
         }
     }
 
     /// Refuses what is queued, drains what is under way, and closes the state.
     pub async fn stop(mut self) {
-        let Gate { pacer, audit, .. } = &*self.sources.gate;
+        let Gate { pacer, audit, .. } = &*self.parts.sources.gate;
         let settings = self.settings();
-        self.sources.draining.store(true, Relaxed);
+        self.parts.sources.draining.store(true, Relaxed);
         pacer.close();
         self.proxy.drain(settings.limits.drain_timeout).await;
         self.tasks.shutdown().await;
         if let Err(error) = pacer.save().await {
             tracing::warn!("the pace of recent hosts is not saved: {error}");
         }
-        self.sources.store.close().await;
+        self.parts.sources.store.close().await;
         let audit = audit.clone();
         let _ = spawn_blocking(move || {
             if let Err(error) = audit.lifecycle(Lifecycle::Stop, &settings.sha256) {
@@ -210,7 +234,7 @@ impl Daemon {
 
     /// The line that `systemctl status` shows.
     fn status(&self) -> String {
-        let Sources { gate, store, fleet, .. } = &*self.sources;
+        let Sources { gate, store, fleet, .. } = &*self.parts.sources;
         let state = if !gate.audit.is_healthy() {
             "The audit log cannot be written"
         } else if store.write_error().is_some() {
@@ -226,5 +250,12 @@ impl Daemon {
             gate.pacer.queued(),
             gate.cache.entry_count()
         )
+    }
+}
+
+/// Tells systemd of `state`. Without a service manager, this has no effect.
+fn notify(state: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(state) {
+        tracing::warn!("cannot notify the service manager: {error}");
     }
 }

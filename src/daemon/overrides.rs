@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::Mutex as AsyncMutex;
 use tokio::task::spawn_blocking;
 
+use crate::admin::Sources;
 use crate::audit::OverrideChange;
 use crate::fleet::{Fleet, Outage, OverrideStamps};
 use crate::gate::Gate;
@@ -18,10 +19,8 @@ use crate::policy::overrides::{OverrideAction, OverrideSet};
 pub const OVERRIDE_POLL: Duration = Duration::from_millis(200);
 
 pub(super) struct OverrideFollower {
-    gate: Arc<Gate>,
-    sources: Arc<AsyncMutex<OverrideSources>>,
-    /// Why the last attempt to read or write a file failed, if it did.
-    last_error: Arc<Mutex<Option<String>>>,
+    sources: Arc<Sources>,
+    files: Arc<AsyncMutex<OverrideSources>>,
     /// The fleet's stamps and the gate's own overrides, as they were at their last exchange.
     exchanged: Mutex<(OverrideStamps, Arc<OverrideSet>)>,
 }
@@ -33,17 +32,12 @@ enum Occasion {
 }
 
 impl OverrideFollower {
-    /// Puts the overrides of `sources` in force.
-    pub async fn start(gate: Arc<Gate>, sources: OverrideSources) -> Arc<Self> {
-        let set = sources.in_force();
-        let applied_to = gate.clone();
-        let _ = spawn_blocking(move || apply(&applied_to, set, Occasion::Start)).await;
-        let sources = Arc::new(sources.into());
-        Arc::new(Self { gate, sources, last_error: Arc::default(), exchanged: Mutex::default() })
-    }
-
-    pub fn last_error(&self) -> Arc<Mutex<Option<String>>> {
-        self.last_error.clone()
+    /// Puts the overrides of `files` in force.
+    pub async fn start(sources: Arc<Sources>, files: OverrideSources) -> Self {
+        let set = files.in_force();
+        let gate = sources.gate.clone();
+        let _ = spawn_blocking(move || apply(&gate, set, Occasion::Start)).await;
+        Self { sources, files: Arc::new(files.into()), exchanged: Mutex::default() }
     }
 
     /// Applies what has changed in the files, and what has expired.
@@ -52,31 +46,31 @@ impl OverrideFollower {
     }
 
     pub async fn follow_fleet(&self, fleet: &Fleet) -> Result<(), Outage> {
-        let own = self.sources.lock().await.own();
+        let own = self.files.lock().await.own();
         let (stamps, exchanged) = self.exchanged.lock().clone();
         if Arc::ptr_eq(&own, &exchanged) && !fleet.has_new_overrides(&stamps).await? {
             return Ok(());
         }
         let (merged, stamps) = fleet.exchange_overrides(&own).await?;
         *self.exchanged.lock() = (stamps, own);
-        // The overrides take effect even if they cannot be written, which `last_error` then shows.
+        // The overrides take effect even if they cannot be written, which `update` then reports.
         let _ = self.update(Some(merged)).await;
         Ok(())
     }
 
     async fn update(&self, from_fleet: Option<OverrideSet>) -> anyhow::Result<()> {
-        let gate = self.gate.clone();
-        let mut sources = self.sources.clone().lock_owned().await;
+        let gate = self.sources.gate.clone();
+        let mut files = self.files.clone().lock_owned().await;
         let updated = spawn_blocking(move || {
-            let (has_changed, synced) = sources.sync(from_fleet);
+            let (has_changed, synced) = files.sync(from_fleet);
             if has_changed {
-                apply(&gate, sources.in_force(), Occasion::Change);
+                apply(&gate, files.in_force(), Occasion::Change);
             }
             anyhow::Ok(synced?)
         });
         let result = updated.await.unwrap_or_else(|error| Err(error.into()));
         let message = result.as_ref().err().map(ToString::to_string);
-        let earlier = std::mem::replace(&mut *self.last_error.lock(), message);
+        let earlier = std::mem::replace(&mut *self.sources.overrides_error.lock(), message);
         if let (Err(error), None) = (&result, earlier) {
             tracing::warn!("{error}; the gate keeps the overrides that it has");
         }

@@ -4,17 +4,17 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use anyhow::anyhow;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::admin::Sources;
 use crate::audit::Lifecycle;
 use crate::config::Settings;
-use crate::fleet::Fleet;
 use crate::gate::Gate;
 
 pub(super) struct Reloader {
-    gate: Arc<Gate>,
-    fleet: Option<Arc<Fleet>>,
+    sources: Arc<Sources>,
     started_with: Arc<Settings>,
     /// `admin.listen` as it was written. The settings in force hold the address as it was bound.
     admin_listen: Option<SocketAddr>,
@@ -31,25 +31,20 @@ pub struct Reloaded {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("the old settings stay: {0:#}")]
-pub struct ReloadError(anyhow::Error);
-
 impl Reloader {
     pub fn new(
-        gate: Arc<Gate>,
-        fleet: Option<Arc<Fleet>>,
+        sources: Arc<Sources>,
         admin_listen: Option<SocketAddr>,
         own_listeners: Vec<SocketAddr>,
-    ) -> Arc<Self> {
-        let started_with = gate.config.load().settings.clone();
-        let replaced = Mutex::default();
-        Arc::new(Self { gate, fleet, started_with, admin_listen, own_listeners, replaced })
+    ) -> Self {
+        let started_with = sources.gate.config.load().settings.clone();
+        Self { sources, started_with, admin_listen, own_listeners, replaced: Mutex::default() }
     }
 
     /// Applies `settings`, and reports the outcome in the service log.
-    pub fn reload(&self, settings: anyhow::Result<Settings>) -> Result<Reloaded, ReloadError> {
-        let outcome = settings.and_then(|settings| self.apply(settings)).map_err(ReloadError);
+    pub fn reload(&self, settings: anyhow::Result<Settings>) -> anyhow::Result<Reloaded> {
+        let outcome = settings.and_then(|settings| self.apply(settings));
+        let outcome = outcome.map_err(|error| anyhow!("the old settings stay: {error:#}"));
         match &outcome {
             Ok(reloaded) => {
                 reloaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -61,7 +56,7 @@ impl Reloader {
             Err(error) => {
                 tracing::error!("{error}");
                 // logrotate sends SIGHUP too, and needs the log reopened even if the settings are bad.
-                if let Err(error) = self.gate.audit.reopen() {
+                if let Err(error) = self.sources.gate.audit.reopen() {
                     tracing::error!("{error}");
                 }
             }
@@ -77,7 +72,7 @@ impl Reloader {
 
     /// Puts `settings` in force, or changes nothing.
     fn apply(&self, mut settings: Settings) -> anyhow::Result<Reloaded> {
-        let Gate { config, audit, pacer, .. } = &*self.gate;
+        let Gate { config, audit, pacer, .. } = &*self.sources.gate;
         let old = config.load_full();
         if settings.admin.listen == self.admin_listen {
             settings.admin.listen = old.settings.admin.listen;
@@ -97,7 +92,7 @@ impl Reloader {
 
         // The reload is recorded, so nothing from here on may fail.
         audit.reconfigure(&new.settings.audit);
-        if let Some(fleet) = &self.fleet {
+        if let Some(fleet) = &self.sources.fleet {
             fleet.reconfigure(&new.settings.fleet);
         }
         config.store(new.clone());

@@ -26,10 +26,6 @@ static DROPPED: AtomicU64 = AtomicU64::new(0);
 /// A writer that never waits while a [`BackgroundStderr`] runs.
 pub struct Stderr;
 
-/// Like [`Stderr`], with a share of the queue of its own, so that a flood of debug lines crowds out
-/// neither warnings nor the codes that restore the terminal after the status line.
-pub(super) struct DebugStderr;
-
 /// The writing thread. Dropping it waits only briefly, so a stalled reader cannot hold up an exit.
 pub struct BackgroundStderr(Option<JoinHandle<()>>);
 
@@ -66,7 +62,7 @@ impl Drop for BackgroundStderr {
 
 impl Write for Stderr {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        enqueue(bytes, &FREE_MESSAGES, 1)
+        enqueue(bytes, &FREE_MESSAGES, 1).map(|()| bytes.len())
     }
 
     /// Blocks until all that is queued is written, or for [`FLUSH_TIMEOUT`].
@@ -78,24 +74,20 @@ impl Write for Stderr {
     }
 }
 
-impl Write for DebugStderr {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        enqueue(bytes, &FREE_DEBUG_BYTES, bytes.len().try_into().unwrap_or(u32::MAX))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Stderr.flush()
-    }
+/// Writes like [`Stderr`], but to a separate share of the queue, so that a flood of debug lines
+/// crowds out neither warnings nor the codes that restore the terminal after the status line.
+pub(super) fn write_debug(line: &[u8]) -> io::Result<()> {
+    enqueue(line, &FREE_DEBUG_BYTES, line.len().try_into().unwrap_or(u32::MAX))
 }
 
-fn enqueue(bytes: &[u8], free: &'static Semaphore, cost: u32) -> io::Result<usize> {
-    let Some(queue) = QUEUE.lock().clone() else { return io::stderr().write(bytes) };
+fn enqueue(bytes: &[u8], free: &'static Semaphore, cost: u32) -> io::Result<()> {
+    let Some(queue) = QUEUE.lock().clone() else { return io::stderr().write_all(bytes) };
     if let Ok(_room) = free.try_acquire_many(cost) {
         let _ = queue.send(Queued::Bytes { bytes: bytes.into(), _room });
     } else {
         DROPPED.fetch_add(1, Relaxed);
     }
-    Ok(bytes.len())
+    Ok(())
 }
 
 fn deliver(queue: Receiver<Queued>) {

@@ -4,7 +4,6 @@
 #![allow(unsafe_code, reason = "some system calls have no safe wrapper")]
 
 pub mod channel;
-pub mod mounts;
 pub mod namespace;
 pub mod process;
 pub mod socket;

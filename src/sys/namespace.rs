@@ -1,19 +1,28 @@
-//! Private user, network and mount namespaces.
+//! Private user, network and mount namespaces. The kernel passes no mount from a less privileged
+//! namespace back to the machine's.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::{array, fs, io, mem};
 
 use anyhow::Context;
 use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
 use nix::libc::{self, __c_anonymous_ifr_ifru as Value, c_char, c_short, ifreq};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
 use nix::sys::socket::SockaddrIn;
+use nix::sys::stat::Mode;
 use nix::unistd::{getegid, geteuid};
 use socket2::{Domain, Socket, Type};
 
-use super::process::kernel_setting;
+use super::process::{descriptor_path, kernel_setting};
+
+/// Mounted over for a moment, to hold the new files. Any directory that is sure to exist would do.
+const STAGING_DIR: &str = "/dev";
+const NONE: Option<&str> = None;
 
 nix::ioctl_write_ptr_bad!(set_flags, libc::SIOCSIFFLAGS, ifreq);
 nix::ioctl_write_ptr_bad!(set_address, libc::SIOCSIFADDR, ifreq);
@@ -82,6 +91,33 @@ pub fn bring_up_loopback(alias: Ipv4Addr) -> io::Result<()> {
         set_netmask(socket.as_raw_fd(), &netmask)?;
     }
     Ok(())
+}
+
+/// Shows read-only text in place of each named file of `directory`. A missing file stays missing.
+pub fn replace_files(directory: &str, files: &[(&str, &str)]) -> io::Result<()> {
+    mount_tmpfs(STAGING_DIR, MsFlags::empty())?;
+    for (name, text) in files {
+        let staged = Path::new(STAGING_DIR).join(name);
+        fs::write(&staged, text)?;
+        // The mount goes on a symlink itself: its target may be missing, hidden or replaced.
+        let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        let original = match open(&Path::new(directory).join(name), flags, Mode::empty()) {
+            Err(Errno::ENOENT) => continue,
+            original => original?,
+        };
+        mount(Some(&staged), &descriptor_path(&original), NONE, MsFlags::MS_BIND, NONE)?;
+    }
+    mount(NONE, STAGING_DIR, NONE, MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, NONE)?;
+    Ok(umount2(STAGING_DIR, MntFlags::MNT_DETACH)?)
+}
+
+/// Shows an empty, read-only directory in place of `directory`.
+pub fn hide(directory: &str) -> io::Result<()> {
+    mount_tmpfs(directory, MsFlags::MS_RDONLY)
+}
+
+fn mount_tmpfs(directory: &str, flags: MsFlags) -> io::Result<()> {
+    Ok(mount(Some("crawlgate"), directory, Some("tmpfs"), flags, NONE)?)
 }
 
 fn sockaddr(ip: Ipv4Addr) -> libc::sockaddr {

@@ -156,9 +156,11 @@ async fn by_default_no_step_is_shown_and_the_flag_wins_over_the_variable() {
 
 #[tokio::test]
 async fn a_filter_selects_one_module_whose_lines_keep_the_id() {
-    let (log, id) = log_of_a_request("crawlgate::upstream=debug", &[]).await;
-    assert!(log.contains(&format!(" id={id} upstream: ")) && log.contains("reloaded"), "{log}");
-    assert!(!log.contains(" gate: "), "{log}");
+    for filter in ["crawlgate::upstream=debug", "upstream=debug"] {
+        let (log, id) = log_of_a_request(filter, &[]).await;
+        assert!(log.contains(&format!(" id={id} upstream: ")) && log.contains("reloaded"), "{log}");
+        assert!(!log.contains(" gate: "), "{log}");
+    }
 }
 
 #[test]

@@ -17,7 +17,7 @@ use crate::daemon::bind;
 use crate::policy::address::ISOLATED_SITES;
 use crate::run::variables::Variables;
 use crate::sys::channel::Channel;
-use crate::sys::{mounts, namespace, process};
+use crate::sys::{namespace, process};
 
 /// The name under which the program is the helper. A hidden subcommand would show in completions.
 pub(super) const NAME: &str = "crawlgate-isolate";
@@ -79,9 +79,10 @@ fn isolate() -> anyhow::Result<()> {
         ("hosts", "127.0.0.1 localhost\n"),
         ("nsswitch.conf", &*hosts_from_dns(&String::from_utf8_lossy(&nsswitch))),
     ];
-    mounts::replace_files("/etc", &files).context("cannot replace the resolver's files in /etc")?;
+    namespace::replace_files("/etc", &files)
+        .context("cannot replace the resolver's files in /etc")?;
     for directory in RESOLVER_SOCKETS.into_iter().filter(|it| Path::new(it).is_dir()) {
-        mounts::hide(directory).with_context(|| format!("cannot hide {directory}"))?;
+        namespace::hide(directory).with_context(|| format!("cannot hide {directory}"))?;
     }
     Ok(())
 }
