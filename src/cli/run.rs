@@ -26,9 +26,7 @@ use crate::gate::ListenerKind;
 use crate::policy::pacing::PaceSubresources;
 use crate::policy::usage::Purpose;
 use crate::run::isolate::Sandbox;
-use crate::run::{
-    self, Counter, RunFolder, SignalForwarder, StatusLine, Summary, Trust, Variables, shell,
-};
+use crate::run::{self, Counter, RunFolder, SignalForwarder, StatusLine, Trust, Variables, shell};
 
 /// The exit codes that a shell gives for a command that does not start.
 const NOT_RUNNABLE: u8 = 126;
@@ -161,13 +159,14 @@ impl Args {
         if !self.quiet {
             // The command may have left its last line open, as Ctrl-C does.
             let gap = if io::stderr().is_terminal() { "\n" } else { "" };
-            let summary = format!("{gap}{}", Summary { counts, audit_log });
+            let summary =
+                format!("{gap}crawlgate: {counts}Audit log: {}\n", shell::shown(audit_log));
             let _ = Stderr.write_all(summary.as_bytes());
         }
         if !counts.is_empty() {
             return;
         }
-        let explanation = if counts.handshakes_failed > 0 {
+        let explanation = if counts.has_failed_handshakes() {
             ", because the command's TLS handshakes with it failed"
         } else if connections > 0 {
             ", though the command connected to it; see the command's own errors"

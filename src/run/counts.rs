@@ -1,7 +1,9 @@
 //! What became of a run's requests, in bounded memory. The figures are those of the reports. Beside
 //! them, a run tracks the URLs that were refused for the moment, to name those that it never got.
+//! [`Counts`] displays as the summary that is printed when the command has ended.
 
 use std::collections::HashMap;
+use std::fmt::{self, Display, Formatter};
 use std::hash::{BuildHasher, RandomState};
 
 use indicatif::HumanCount;
@@ -16,6 +18,11 @@ const MAX_POSTPONED: usize = 20_000;
 /// Requests whose URL is kept until their response.
 const MAX_IN_FLIGHT: usize = 100_000;
 const MAX_URL_CHARS: usize = 300;
+/// How many lines of each kind the summary shows.
+const HOSTS: usize = 10;
+const RULES_PER_HOST: usize = 3;
+const URLS: usize = 20;
+const MAX_RULE_CHARS: usize = 80;
 
 #[derive(Default)]
 pub struct Counter {
@@ -25,28 +32,28 @@ pub struct Counter {
 
 #[derive(Default)]
 pub struct Counts {
-    pub total: RequestCounts,
+    total: RequestCounts,
     /// Allowed requests to which the site gave no complete response.
     failed: u64,
     /// Pages that passed without being read to the end of their head.
     unscanned: u64,
-    pub hosts: Tally<RequestCounts, 1, 8>,
+    hosts: Tally<RequestCounts, 1, 8>,
     /// Denied and withheld requests by host, and by the rule or else the reason.
-    pub by_rule: Tally<RequestCounts, 2>,
+    by_rule: Tally<RequestCounts, 2>,
     /// Requests whose client hung up in the queue, by what they waited for and what would help.
-    pub hang_ups: Tally<u64, 2, 1>,
+    hang_ups: Tally<u64, 2, 1>,
     /// Requests beyond a budget, by host and what the refusal said.
-    pub over_budget: Tally<u64, 2, 1>,
-    pub refusing: RefusingHosts,
-    pub handshakes_failed: u64,
+    over_budget: Tally<u64, 2, 1>,
+    refusing: RefusingHosts,
+    handshakes_failed: u64,
     /// The failed handshakes by host and error.
-    pub handshake_errors: Tally<u64, 2, 1>,
+    handshake_errors: Tally<u64, 2, 1>,
     /// The hint about the CA, if any failed handshake had one.
-    pub handshake_hint: Option<&'static str>,
+    handshake_hint: Option<&'static str>,
     /// The key is the hash of the whole URL, since two URLs may differ only in what is redacted.
-    pub postponed: HashMap<u64, Postponed>,
+    postponed: HashMap<u64, Postponed>,
     /// Temporary refusals for which `postponed` had no room.
-    pub untracked: u64,
+    untracked: u64,
     /// How many temporary refusals there have been.
     postponements: u64,
     in_flight: HashMap<Id, RequestUrl>,
@@ -62,11 +69,11 @@ struct RequestUrl {
 }
 
 /// A URL that the gate or the site refused temporarily, and that has not been fetched since.
-pub struct Postponed {
+struct Postponed {
     /// The refusal's place among all temporary refusals.
-    pub order: u64,
-    pub url: String,
-    pub cause: &'static str,
+    order: u64,
+    url: String,
+    cause: &'static str,
 }
 
 impl Counter {
@@ -86,6 +93,10 @@ impl Counter {
 }
 
 impl Counts {
+    pub fn has_failed_handshakes(&self) -> bool {
+        self.handshakes_failed > 0
+    }
+
     pub fn is_empty(&self) -> bool {
         self.total.requests == 0
     }
@@ -131,6 +142,119 @@ impl Counts {
         } else {
             self.untracked += 1;
         }
+    }
+
+    fn write_hosts(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Counts { hosts, by_rule, .. } = self;
+        let number = |count| HumanCount(count).to_string();
+        if hosts.len() > 0 {
+            writeln!(f, "{:>11} {:>9}  host", "allowed", "refused")?;
+        }
+        for ([host], counts) in hosts.rows().take(HOSTS) {
+            writeln!(f, "{:>11} {:>9}  {host}", number(counts.allowed()), number(counts.refused))?;
+            let of_host = by_rule.rows().filter(|([of, _], _)| *of == host);
+            for ([_, rule], counts) in of_host.take(RULES_PER_HOST) {
+                let [allowed, refused] = [counts.allowed(), counts.refused]
+                    .map(|count| if count > 0 { number(count) } else { String::new() });
+                writeln!(f, "{allowed:>11} {refused:>9}    {}", clipped(rule, MAX_RULE_CHARS))?;
+            }
+        }
+        if hosts.is_partial() || by_rule.is_partial() {
+            writeln!(
+                f,
+                "  and too many more to count here; `crawlgate audit report` sums up the log"
+            )?;
+        } else if hosts.len() > HOSTS {
+            writeln!(f, "  and {} more", number((hosts.len() - HOSTS) as u64))?;
+        }
+        Ok(())
+    }
+
+    fn write_hang_ups(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        for ([cause, hint], count) in self.hang_ups.rows() {
+            writeln!(f, "Hung up in the queue, waiting for {cause}: {}", HumanCount(*count))?;
+            writeln!(f, "  Hint: {hint}")?;
+        }
+        Ok(())
+    }
+
+    fn write_budgets(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let rows = self.over_budget.rows();
+        let lines = rows
+            .map(|([host, why], count)| format!("{host} ({} refused): {why}", HumanCount(*count)));
+        list(f, "Hosts that reached their budget:", lines)
+    }
+
+    fn write_refusing_hosts(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let lines = self.refusing.rows().map(|([host, crawler], run)| {
+            let crawler = if crawler.is_empty() { "the crawler" } else { crawler };
+            format!(
+                "{host} answered {crawler} with 403 or a challenge {} times in a row",
+                HumanCount(run)
+            )
+        });
+        list(f, "Hosts that turn a crawler away, which pacing.max_refusals leaves alone:", lines)
+    }
+
+    fn write_handshakes(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Counts { handshakes_failed, handshake_errors, handshake_hint, .. } = self;
+        if *handshakes_failed == 0 {
+            return Ok(());
+        }
+        writeln!(f, "Failed TLS handshakes with the gate: {}", HumanCount(*handshakes_failed))?;
+        for ([host, error], failures) in handshake_errors.rows().take(HOSTS) {
+            writeln!(f, "  {host} ({}): {error}", HumanCount(*failures))?;
+        }
+        if handshake_errors.len() > HOSTS {
+            writeln!(f, "  and more; the log has them as handshake_failed")?;
+        }
+        handshake_hint.map_or(Ok(()), |hint| writeln!(f, "  Hint: {hint}"))
+    }
+
+    fn write_postponed(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let mut urls: Vec<_> = self.postponed.values().collect();
+        urls.sort_unstable_by_key(|it| it.order);
+        if !urls.is_empty() {
+            let count = HumanCount(urls.len() as u64);
+            writeln!(f, "Refused only for the moment, and never fetched afterwards: {count}")?;
+        }
+        for it in urls.iter().take(URLS) {
+            writeln!(f, "  {} ({})", it.url, it.cause)?;
+        }
+        if urls.len() > URLS {
+            let more = HumanCount((urls.len() - URLS) as u64);
+            writeln!(f, "  and {more} more; `crawlgate audit log --lost` lists them")?;
+        }
+        if self.untracked > 0 {
+            let count = HumanCount(self.untracked);
+            writeln!(f, "{count} more temporary refusals were not tracked; the log has them")?;
+        }
+        Ok(())
+    }
+}
+
+/// Writes a title and the first lines, or nothing if there are no lines.
+fn list(f: &mut Formatter<'_>, title: &str, lines: impl Iterator<Item = String>) -> fmt::Result {
+    let mut lines = lines.peekable();
+    if lines.peek().is_some() {
+        writeln!(f, "{title}")?;
+    }
+    lines.by_ref().take(HOSTS).try_for_each(|line| writeln!(f, "  {line}"))?;
+    match lines.count() {
+        0 => Ok(()),
+        more => writeln!(f, "  and {} more", HumanCount(more as u64)),
+    }
+}
+
+impl Display for Counts {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.headline())?;
+        self.write_hosts(f)?;
+        self.write_postponed(f)?;
+        self.write_hang_ups(f)?;
+        self.write_budgets(f)?;
+        self.write_refusing_hosts(f)?;
+        self.write_handshakes(f)
     }
 }
 

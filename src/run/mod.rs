@@ -3,7 +3,7 @@
 //! [`Trust`] writes the files that make clients trust the CA, and [`Variables`] points clients at
 //! those files and at the proxy. The command starts through [`SignalForwarder`], or inside an
 //! [`isolate::Sandbox`]. A [`Counter`] watches the audit log, for the [`StatusLine`] and the
-//! [`Summary`]. `cli/run.rs` puts these steps in order.
+//! summary. `cli/run.rs` puts these steps in order.
 
 mod child;
 mod counts;
@@ -13,16 +13,13 @@ pub mod isolate;
 mod java;
 pub mod shell;
 mod status_line;
-mod summary;
 mod trust;
 mod variables;
-mod wget;
 
 pub use self::child::{SignalForwarder, exit_code};
 pub use self::counts::Counter;
 pub use self::discovery::{GateInfo, fetch_ca};
 pub use self::folder::RunFolder;
 pub use self::status_line::StatusLine;
-pub use self::summary::Summary;
 pub use self::trust::Trust;
 pub use self::variables::{ProxyUrl, Variables};

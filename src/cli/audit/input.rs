@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 use std::fmt::Display;
-use std::iter;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
+use std::{iter, thread};
 
 use anyhow::{bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -20,6 +21,8 @@ use crate::run::RunFolder;
 use crate::text::printable;
 
 pub const TORN: &str = "a line torn by a crash or a full disk";
+/// How often a followed log is looked at.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct FileArgs {
@@ -78,27 +81,44 @@ impl Input {
         Ok(MergedLogs::open(&logs, at_end, self.progress.clone())?)
     }
 
-    /// Reads the logs to their end, and gives `visit` each request that `filter` takes.
+    /// Gives `visit` each request in `logs` that `filter` takes, and returns how many there were.
+    /// Logs that are followed have no end.
     pub fn for_each_request(
         &mut self,
+        mut logs: MergedLogs,
         filter: &Filter,
         mut visit: impl FnMut(&LoggedRequest) -> anyhow::Result<()>,
-    ) -> anyhow::Result<()> {
-        let mut drain =
-            |join: &mut Join| iter::from_fn(|| join.pop()).try_for_each(|it| visit(&it));
-        let mut logs = self.merged(AtEnd::Stop)?;
+    ) -> anyhow::Result<u64> {
+        let mut count = 0;
+        let mut drain = |join: &mut Join| {
+            iter::from_fn(|| join.pop()).inspect(|_| count += 1).try_for_each(|it| visit(&it))
+        };
         let mut join = Join::new(filter);
-        while let Some((log, item)) = logs.next()? {
-            if let Some(entry) = self.entry_of(item) {
-                join.add(log, entry);
-                drain(&mut join)?;
+        loop {
+            while let Some((log, item)) = logs.next()? {
+                if let Some(entry) = self.entry_of(item) {
+                    join.add(log, entry);
+                    drain(&mut join)?;
+                }
             }
+            self.progress.finish_and_clear();
+            if !logs.is_following() {
+                break;
+            }
+            join.release_finished();
+            drain(&mut join)?;
+            thread::sleep(POLL_INTERVAL);
+            logs.refresh()?;
         }
         join.finish();
         drain(&mut join)?;
-        self.progress.finish_and_clear();
-        self.warn_of_abandoned(&join);
-        Ok(())
+        if join.abandoned() > 0 {
+            let requests = counted(join.abandoned(), "request");
+            self.warn(format_args!(
+                "too many were open at once to find the response of {requests}; narrow the filter"
+            ));
+        }
+        Ok(count)
     }
 
     /// Gives the item's record, or warns that its line is not one.
@@ -112,15 +132,6 @@ impl Input {
             }
         }
         None
-    }
-
-    pub fn warn_of_abandoned(&self, join: &Join) {
-        if join.abandoned() > 0 {
-            let requests = counted(join.abandoned(), "request");
-            self.warn(format_args!(
-                "too many were open at once to find the response of {requests}; narrow the filter"
-            ));
-        }
     }
 
     /// Warns of an empty result, so that a mistyped filter does not pass for a site with no requests.

@@ -1,21 +1,21 @@
-//! `crawlgate audit log`.
+//! `crawlgate audit log`: a row for each request, in a table, as JSON Lines or as CSV.
 
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::iter;
 use std::process::ExitCode;
-use std::thread;
-use std::time::Duration;
+
+use serde::Serialize;
 
 use super::input::{FileArgs, Input};
-use super::log_rows::RowWriter;
 use super::select::FilterArgs;
+use super::spreadsheet::CsvWriter;
 use super::wording::counted;
-use crate::audit::read::{AtEnd, Filter, Join, MergedLogs};
+use crate::audit::millis;
+use crate::audit::read::{AtEnd, Filter, LoggedRequest, SentRetry, VerdictFilter};
 use crate::audit::report::LostUrls;
 use crate::cli::args::GlobalArgs;
-use crate::text::printable;
-
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
+use crate::policy::usage::{Notice, Signal, Unscanned};
+use crate::text::{clipped, printable, printable_json};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,22 +44,41 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         print_lost(&mut input, &filter)?;
         return Ok(input.exit_code());
     }
-    let at_end = if args.follow { AtEnd::Follow } else { AtEnd::Stop };
-    let logs = input.merged(at_end)?;
-    let stdout = BufWriter::new(io::stdout().lock());
-    let out = match (args.json, args.csv) {
-        (true, _) => RowWriter::Json(stdout),
-        (_, true) => RowWriter::csv(stdout)?,
-        _ => RowWriter::table(stdout)?,
+    let logs = input.merged(if args.follow { AtEnd::Follow } else { AtEnd::Stop })?;
+    let mut stdout = BufWriter::new(io::stdout().lock());
+    let mut out = if args.json {
+        RowWriter::Json(stdout)
+    } else if args.csv {
+        RowWriter::Csv(CsvWriter::with_header(stdout, CSV_COLUMNS.map(|(title, _)| title))?.into())
+    } else {
+        write_table_row(&mut stdout, TABLE_TITLES, "REQUEST")?;
+        RowWriter::Table(stdout)
     };
-    print_requests(&mut input, logs, &filter, out, at_end)?;
+    let progress = input.progress.clone();
+    let is_terminal = io::stdout().is_terminal();
+    if args.follow {
+        progress.suspend(|| out.flush())?;
+    }
+    let matched = input.for_each_request(logs, &filter, |request| {
+        // A bar and rows cannot share a terminal, so there the bar ends at the first row.
+        if is_terminal && !progress.is_finished() {
+            progress.finish_and_clear();
+        }
+        out.write(request)?;
+        if args.follow {
+            out.flush()?;
+        }
+        Ok(())
+    })?;
+    out.flush()?;
+    input.warn_of_no_match(&filter, matched);
     Ok(input.exit_code())
 }
 
 fn print_lost(input: &mut Input, filter: &Filter) -> anyhow::Result<()> {
     let mut lost = LostUrls::new(filter)?;
     let mut matched = 0;
-    input.for_each_request(&filter.hosts_only(), |request| {
+    input.for_each_request(input.merged(AtEnd::Stop)?, &filter.hosts_only(), |request| {
         matched += u64::from(filter.matches(request));
         Ok(lost.add(request)?)
     })?;
@@ -73,54 +92,152 @@ fn print_lost(input: &mut Input, filter: &Filter) -> anyhow::Result<()> {
     Ok(out.flush()?)
 }
 
-fn print_requests(
-    input: &mut Input,
-    mut logs: MergedLogs,
-    filter: &Filter,
-    mut out: RowWriter,
-    at_end: AtEnd,
-) -> anyhow::Result<()> {
-    let mut matched = 0;
-    // A bar and rows cannot share a terminal, so there the bar ends at the first row.
-    let shares_terminal = io::stdout().is_terminal();
-    let progress = input.progress.clone();
-    let mut print = |join: &mut Join, out: &mut RowWriter| -> io::Result<()> {
-        for request in iter::from_fn(|| join.pop()) {
-            if shares_terminal && !progress.is_finished() {
-                progress.finish_and_clear();
-            }
-            matched += 1;
-            out.write(&request)?;
-        }
-        Ok(())
-    };
+enum RowWriter {
+    Table(Stdout),
+    Json(Stdout),
+    Csv(Box<CsvWriter<Stdout>>),
+}
 
-    let mut join = Join::new(filter);
-    loop {
-        while let Some((log, item)) = logs.next()? {
-            if let Some(entry) = input.entry_of(item) {
-                join.add(log, entry);
-                print(&mut join, &mut out)?;
-                // A followed pipe never reaches an end at which to flush.
-                if at_end == AtEnd::Follow && !logs.is_following() {
-                    out.flush()?;
-                }
-            }
+type Stdout = BufWriter<io::StdoutLock<'static>>;
+
+const TABLE_TITLES: [&str; 7] =
+    ["TIME (UTC)", "ID", "CLIENT", "AGENT", "VERDICT", "REASON", "STATUS"];
+
+type CsvColumn = (&'static str, fn(&LoggedRequest) -> String);
+
+const CSV_COLUMNS: [CsvColumn; 29] = [
+    ("time", |row| format!("{:.6}", row.time)),
+    ("id", |row| row.decision.id.to_string()),
+    ("client", |row| cell(row.decision.client.as_ref())),
+    ("peer", |row| cell(row.decision.peer.as_ref())),
+    ("method", |row| cell(row.decision.method.as_ref())),
+    ("url", |row| cell(row.decision.url.as_ref())),
+    ("user_agent", |row| cell(row.decision.user_agent.as_ref())),
+    ("agents", |row| row.decision.agents.join(" ")),
+    ("matched_agent", |row| row.decision.agent().into()),
+    ("verdict", |row| row.decision.verdict.as_str().into()),
+    ("reason", |row| row.decision.reason.as_str().into()),
+    ("enforced", |row| row.decision.enforced.to_string()),
+    ("rule", |row| cell(row.decision.rule.as_ref())),
+    ("rule_line", |row| cell(row.decision.rule_line)),
+    ("robots_sha256", |row| cell(row.decision.robots_sha256)),
+    ("cache", |row| cell(row.decision.cache.map(|cache| cache.as_str()))),
+    ("waited_ms", |row| millis(row.decision.waited).to_string()),
+    ("crawl_delay_ms", |row| cell(row.decision.crawl_delay.map(millis))),
+    ("detail", |row| cell(row.decision.detail.as_ref())),
+    ("signals", |row| row.signals().map(|seen| &*seen.signal).collect::<Vec<_>>().join("; ")),
+    ("status", |row| cell(row.status())),
+    ("bytes", |row| cell(row.response.as_ref().map(|response| response.bytes))),
+    ("duration_ms", |row| cell(row.response.as_ref().map(|response| millis(response.duration)))),
+    ("error", |row| cell(row.response.as_ref().and_then(|response| response.error.as_ref()))),
+    ("withheld", |row| cell(row.response.as_ref().map(|response| response.withheld))),
+    ("retries", |row| row.retries.len().to_string()),
+    ("content_type", |row| cell(row.response.as_ref().and_then(|it| it.content_type.as_ref()))),
+    ("notices", |row| Vec::from_iter(row.notices().map(Notice::to_string)).join("; ")),
+    ("unscanned", |row| cell(row.response.as_ref().and_then(|it| Some(it.unscanned?.as_str())))),
+];
+
+impl RowWriter {
+    fn write(&mut self, request: &LoggedRequest) -> io::Result<()> {
+        match self {
+            Self::Table(out) => write_table(out, request),
+            Self::Json(out) => write_json(out, request),
+            Self::Csv(out) => out.write_row(CSV_COLUMNS.map(|(_, value)| value(request))),
         }
-        input.progress.finish_and_clear();
-        if !logs.is_following() {
-            break;
-        }
-        join.release_finished();
-        print(&mut join, &mut out)?;
-        out.flush()?;
-        thread::sleep(POLL_INTERVAL);
-        logs.refresh()?;
     }
-    join.finish();
-    print(&mut join, &mut out)?;
-    out.flush()?;
-    input.warn_of_abandoned(&join);
-    input.warn_of_no_match(filter, matched);
-    Ok(())
+
+    fn flush(&mut self) -> io::Result<()> {
+        match self {
+            Self::Table(out) | Self::Json(out) => out.flush(),
+            Self::Csv(out) => out.flush(),
+        }
+    }
+}
+
+fn write_table(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
+    let decision = &request.decision;
+    let verdict = if request.is_reported() {
+        VerdictFilter::Reported.as_str()
+    } else if request.is_withheld() {
+        VerdictFilter::Withheld.as_str()
+    } else {
+        decision.verdict.as_str()
+    };
+    let cells = [
+        &request.time.strftime("%F %T%.3f").to_string(),
+        &decision.id.to_string(),
+        decision.client.as_deref().unwrap_or("-"),
+        decision.agent(),
+        verdict,
+        decision.reason.as_str(),
+        &request.status_text(),
+    ];
+    let retries = request.retries.iter().map(|retry| format!("retried: {}", retry.cause));
+    let notes = iter::once(request.explanation().to_owned()).chain(retries);
+    let notes: Vec<_> = notes.filter(|note| !note.is_empty()).collect();
+    let description = match notes.is_empty() {
+        true => decision.request(),
+        false => format!("{}  ({})", decision.request(), notes.join("; ")),
+    };
+    write_table_row(out, cells, &description)
+}
+
+/// Rows are printed as they come, so the widths are fixed.
+fn write_table_row(out: &mut impl Write, cells: [&str; 7], request: &str) -> io::Result<()> {
+    for (cell, width) in cells.into_iter().zip([23, 16, 10, 12, 8, 18, 7]) {
+        write!(out, "{:width$} ", clipped(cell, 32))?;
+    }
+    writeln!(out, "{}", printable(request))
+}
+
+/// The decision's own line goes out as it is, with any fields that this release does not know.
+fn write_json(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
+    #[derive(Serialize)]
+    struct Joined<'a> {
+        #[serde(skip_serializing_if = "<[_]>::is_empty")]
+        retries: &'a [SentRetry],
+        #[serde(flatten)]
+        response: Option<ResponseFields<'a>>,
+    }
+    #[derive(Serialize)]
+    struct ResponseFields<'a> {
+        status: Option<u16>,
+        bytes: u64,
+        content_type: Option<&'a str>,
+        duration_ms: u64,
+        error: Option<&'a str>,
+        fault: Option<&'a str>,
+        response_signals: &'a [Signal],
+        response_notices: &'a [Notice],
+        unscanned: Option<Unscanned>,
+        scanning_off: bool,
+        reserved: bool,
+        withheld: bool,
+    }
+    let response = request.response.as_ref().map(|response| ResponseFields {
+        status: response.status,
+        bytes: response.bytes,
+        content_type: response.content_type.as_deref(),
+        duration_ms: millis(response.duration),
+        error: response.error.as_deref(),
+        fault: response.fault.as_deref(),
+        response_signals: &response.signals,
+        response_notices: &response.notices,
+        unscanned: response.unscanned,
+        scanning_off: response.scanning_off,
+        reserved: response.reserved,
+        withheld: response.withheld,
+    });
+    let joined = serde_json::to_string(&Joined { retries: &request.retries, response })?;
+    let line = String::from_utf8_lossy(&request.line);
+    match line.trim().strip_suffix('}') {
+        Some(unclosed) if joined != "{}" => {
+            writeln!(out, "{},{}", printable_json(unclosed), printable_json(&joined[1..]))
+        }
+        _ => writeln!(out, "{}", printable_json(line.trim())),
+    }
+}
+
+fn cell(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
 }

@@ -8,7 +8,6 @@ mod highlights;
 mod input;
 mod listing;
 mod log;
-mod log_rows;
 mod page;
 mod report;
 mod select;

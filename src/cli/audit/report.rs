@@ -12,7 +12,7 @@ use super::select::FilterArgs;
 use super::spreadsheet::CsvWriter;
 use super::summary::{LogSummary, Operator};
 use super::{page, terminal};
-use crate::audit::read::Filter;
+use crate::audit::read::{AtEnd, Filter};
 use crate::audit::report::DomainTotals;
 use crate::cli::args::GlobalArgs;
 use crate::cli::output::say;
@@ -81,11 +81,8 @@ fn operator(global: &GlobalArgs) -> Operator {
 
 fn write_domains(out: impl Write, input: &mut Input, filter: &Filter) -> anyhow::Result<()> {
     let mut domains = DomainTotals::new()?;
-    let mut matched = 0;
-    input.for_each_request(filter, |request| {
-        matched += 1;
-        Ok(domains.add(request)?)
-    })?;
+    let logs = input.merged(AtEnd::Stop)?;
+    let matched = input.for_each_request(logs, filter, |request| Ok(domains.add(request)?))?;
     input.warn_of_no_match(filter, matched);
     let mut out = CsvWriter::with_header(out, DomainTotals::column_names())?;
     domains.for_each(|row| Ok(out.write_row(row)?))?;

@@ -130,10 +130,7 @@ impl Serialize for LogSummary {
         let heads: Vec<_> = self.heads.iter().flatten().map(Head::to_string).collect();
         map.serialize_entry("head", &heads.first().filter(|_| heads.len() == 1))?;
         map.serialize_entry("heads", &heads)?;
-        map.serialize_entry(
-            "chain_error",
-            &self.heads.as_ref().err().map(|error| printable(&error.to_string()).into_owned()),
-        )?;
+        map.serialize_entry("chain_error", &self.heads.as_ref().err().map(Unverified::to_string))?;
         map.serialize_entry("caveats", &self.caveats)?;
         for table in &tables {
             map.serialize_entry(table.key, table)?;
@@ -155,9 +152,9 @@ impl Serialize for LogSummary {
 impl fmt::Display for Unverified {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(folder) = &self.folder {
-            write!(f, "in {}, ", folder.display())?;
+            write!(f, "in {}, ", printable(&folder.to_string_lossy()))?;
         }
-        self.cause.fmt(f)
+        f.write_str(&printable(&self.cause.to_string()))
     }
 }
 

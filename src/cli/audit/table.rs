@@ -35,7 +35,7 @@ pub struct Table<'a> {
     pub title: &'static str,
     /// An explanation for a reader who does not know the gate.
     pub about: &'static str,
-    pub columns: Vec<Column>,
+    columns: Vec<Column>,
     pub len: usize,
     /// The table outgrew its memory, so rows are missing and figures may be too low.
     pub is_partial: bool,
@@ -59,20 +59,16 @@ pub enum Value<'a> {
     None,
 }
 
-pub type Rows<'a> = Box<dyn Iterator<Item = Vec<Value<'a>>> + 'a>;
+type Rows<'a> = Box<dyn Iterator<Item = Vec<Value<'a>>> + 'a>;
 
 impl<'a> Table<'a> {
-    pub fn rows(&self) -> Rows<'a> {
-        (self.rows)()
-    }
-
     pub fn shown_columns(&self) -> impl Iterator<Item = &Column> {
         self.columns.iter().filter(|column| column.title != JSON_ONLY)
     }
 
     /// The rows, with the values of [`Self::shown_columns`].
     pub fn shown_rows(&self) -> impl Iterator<Item = Vec<Value<'a>>> {
-        self.rows().map(|row| {
+        (self.rows)().map(|row| {
             let cells = row.into_iter().zip(&self.columns);
             cells.filter(|(_, column)| column.title != JSON_ONLY).map(|(value, _)| value).collect()
         })
@@ -91,14 +87,15 @@ impl<'a> Table<'a> {
         format!("{more}{partial}").trim_end().into()
     }
 
-    pub fn new(
+    pub fn new<I: Iterator<Item = Vec<Value<'a>>> + 'a>(
         columns: impl IntoIterator<Item = (&'static str, &'static str)>,
         len: usize,
         is_partial: bool,
-        rows: impl Fn() -> Rows<'a> + 'a,
+        rows: impl Fn() -> I + 'a,
     ) -> Self {
         let columns = columns.into_iter().map(|(key, title)| Column { key, title }).collect();
-        Self { key: "", title: "", about: "", columns, len, is_partial, rows: Box::new(rows) }
+        let rows = Box::new(move || Box::new(rows()) as Rows);
+        Self { key: "", title: "", about: "", columns, len, is_partial, rows }
     }
 
     /// A table with a row for each of `tally`'s.
@@ -107,7 +104,7 @@ impl<'a> Table<'a> {
         tally: &'a Tally<C, N, MIB>,
         row: impl Fn(([&'a str; N], &'a C)) -> Vec<Value<'a>> + Copy + 'a,
     ) -> Self {
-        Self::new(columns, tally.len(), tally.is_partial(), move || Box::new(tally.rows().map(row)))
+        Self::new(columns, tally.len(), tally.is_partial(), move || tally.rows().map(row))
     }
 
     pub fn named(self, key: &'static str, title: &'static str, about: &'static str) -> Self {
@@ -142,7 +139,7 @@ impl Column {
 
 impl Serialize for Table<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.rows().map(|values| Row(&self.columns, values)))
+        serializer.collect_seq((self.rows)().map(|values| Row(&self.columns, values)))
     }
 }
 

@@ -181,10 +181,9 @@ fn counts<'a, const N: usize, const MIB: usize>(
 fn closed_hosts(report: &Report) -> Table<'_> {
     let columns = [HOST, (DENIED.0, DENIED.1), (REFUSED_BY_GATE.0, REFUSED_BY_GATE.1)];
     Table::new(columns, report.closed_hosts().count(), report.hosts.is_partial(), || {
-        let rows = report.closed_hosts();
-        Box::new(rows.map(|([host], counts)| {
+        report.closed_hosts().map(|([host], counts)| {
             vec![Value::Text(host), DENIED.2(counts), REFUSED_BY_GATE.2(counts)]
-        }))
+        })
     })
 }
 
@@ -192,9 +191,9 @@ fn refusing_hosts(report: &Report) -> Table<'_> {
     let columns = [HOST, ("token", "Crawler"), ("in_a_row", "In a row")];
     let hosts = &report.refusing;
     Table::new(columns, hosts.rows().count(), hosts.is_partial(), || {
-        Box::new(hosts.rows().map(|([host, token], run)| {
+        hosts.rows().map(|([host, token], run)| {
             vec![Value::Text(host), Value::text_or_none(token), Value::Count(run)]
-        }))
+        })
     })
 }
 
@@ -230,7 +229,7 @@ fn gaps_between_gates(report: &Report) -> Table<'_> {
     let len = gaps.hosts_in_several_logs();
     Table::new(columns, len, len > 0 && gaps.hosts.is_partial(), || {
         let row = |(host, ms, at)| vec![Value::Text(host), Value::Millis(ms), Value::Time(at)];
-        Box::new(gaps.between_logs().map(row))
+        gaps.between_logs().map(row)
     })
 }
 

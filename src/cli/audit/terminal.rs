@@ -25,15 +25,9 @@ pub fn write(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Resu
             heads.iter().try_for_each(|head| writeln!(out, "  {head}"))?;
         }
         Err(error) if error.is_another_chain => {
-            writeln!(
-                out,
-                "Not verified, as the files hold several chains: {}",
-                printable(&error.to_string())
-            )?;
+            writeln!(out, "Not verified, as the files hold several chains: {error}")?;
         }
-        Err(error) => {
-            writeln!(out, "The chain does not verify: {}", printable(&error.to_string()))?;
-        }
+        Err(error) => writeln!(out, "The chain does not verify: {error}")?,
     }
     summary.caveats.iter().try_for_each(|caveat| writeln!(out, "{caveat}"))?;
     for table in tables::of(&summary.report).iter().filter(|table| table.len > 0) {

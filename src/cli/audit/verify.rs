@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::path::Path;
 use std::process::ExitCode;
 
 use jiff::Timestamp;
@@ -104,8 +103,8 @@ impl Verifier {
     fn verify(&self, log: &InputLog, heads: &mut Heads) -> anyhow::Result<VerifyOutput> {
         let mut reader =
             LogReader::open(log.log.clone(), AtEnd::Stop, self.input.progress.clone())?;
-        let folder = log.folder.as_deref().filter(|_| self.uses_own_stores);
-        let mut replay = self.replay_with.as_ref().map(|it| ReplayResults::new(it, folder));
+        let mut replay = self.replay_of(log);
+        let mut results = ReplayResults::default();
         let mut chain = Chain::default();
         let mut torn = FindingList::default();
         let mut broken = None;
@@ -115,7 +114,9 @@ impl Verifier {
                 break;
             }
             match (&item, &mut replay) {
-                (LogItem::LogEntry(entry), Some(replay)) => replay.add(entry)?,
+                (LogItem::LogEntry(entry), Some(replay)) => {
+                    replay.check(&entry.record)?.into_iter().for_each(|it| results.add(it, entry));
+                }
                 (LogItem::Torn(location), _) => {
                     torn.add(location, &format!("{TORN}; it is not a record"));
                 }
@@ -133,10 +134,19 @@ impl Verifier {
                 heads.report(&chain, &mut out);
             }
         }
-        if let Some(replay) = replay {
-            replay.report(&mut out);
+        if replay.is_some() {
+            results.report(&mut out);
         }
         Ok(out)
+    }
+
+    /// The replay uses the store in the log's folder if there is one, and else that of the settings.
+    fn replay_of(&self, log: &InputLog) -> Option<Replay> {
+        let settings = self.replay_with.as_ref()?;
+        let folder = log.folder.as_ref().filter(|it| self.uses_own_stores && store::is_in(it));
+        let kept_since =
+            settings.audit.keep.and_then(|keep| Timestamp::now().checked_sub(keep).ok());
+        Some(Replay::new(folder.unwrap_or(&settings.state_dir).clone(), kept_since))
     }
 
     fn report_chain(&self, chain: &Chain, log: &InputLog, out: &mut VerifyOutput) {
@@ -150,9 +160,9 @@ impl Verifier {
         }
         if before.seq > 0 {
             out.note(format!(
-            "the chain starts at record {} ({location}); earlier files were pruned or not given",
-            before.seq + 1
-        ));
+                "the chain starts at record {} ({location}); earlier files were pruned or not given",
+                before.seq + 1
+            ));
         }
         if chain.restarts() > 0 {
             let times = counted(chain.restarts(), "time");
@@ -214,9 +224,9 @@ impl Heads {
     }
 }
 
-/// A replay and its findings.
+/// What a replay has found.
+#[derive(Default)]
 struct ReplayResults {
-    replay: Replay,
     agreed: u64,
     agreed_retries: u64,
     skipped: BTreeMap<&'static str, u64>,
@@ -226,43 +236,23 @@ struct ReplayResults {
 }
 
 impl ReplayResults {
-    /// Uses the store in the log's `folder` if there is one, and else that of the settings.
-    fn new(settings: &Settings, folder: Option<&Path>) -> Self {
-        let state_dir = folder.filter(|it| store::is_in(it)).unwrap_or(&settings.state_dir);
-        let kept_since =
-            settings.audit.keep.and_then(|keep| Timestamp::now().checked_sub(keep).ok());
-        Self {
-            replay: Replay::new(state_dir.into(), kept_since),
-            agreed: 0,
-            agreed_retries: 0,
-            skipped: BTreeMap::new(),
-            lost: FindingList::default(),
-            differences: FindingList::default(),
-            from_other_versions: FindingList::default(),
-        }
-    }
-
-    fn add(&mut self, LogEntry { record, location, .. }: &LogEntry) -> anyhow::Result<()> {
+    fn add(&mut self, finding: Finding, LogEntry { record, location, .. }: &LogEntry) {
         let mut skip = |why| *self.skipped.entry(why).or_default() += 1;
-        match self.replay.check(record)? {
-            None => {}
-            Some(Finding::Agrees) if matches!(record.event, Event::Retry(_)) => {
-                self.agreed_retries += 1;
+        match finding {
+            Finding::Agrees if matches!(record.event, Event::Retry(_)) => self.agreed_retries += 1,
+            Finding::Agrees => self.agreed += 1,
+            Finding::NoFile => skip("no file had a say"),
+            Finding::Redacted => skip("the URL is redacted"),
+            Finding::Pruned => skip("the file was pruned after audit.keep"),
+            Finding::Lost(file) => {
+                self.lost.add(location, &format!("the store has no file {file}"))
             }
-            Some(Finding::Agrees) => self.agreed += 1,
-            Some(Finding::NoFile) => skip("no file had a say"),
-            Some(Finding::Redacted) => skip("the URL is redacted"),
-            Some(Finding::Pruned) => skip("the file was pruned after audit.keep"),
-            Some(Finding::Lost(file)) => {
-                self.lost.add(location, &format!("the store has no file {file}"));
-            }
-            Some(Finding::Differs(difference)) => self.differences.add(location, &difference),
-            Some(Finding::DiffersFromVersion(difference, version)) => {
+            Finding::Differs(difference) => self.differences.add(location, &difference),
+            Finding::DiffersFromVersion(difference, version) => {
                 let difference = format!("written by another version, {version}: {difference}");
                 self.from_other_versions.add(location, &difference);
             }
         }
-        Ok(())
     }
 
     fn report(&self, out: &mut VerifyOutput) {
@@ -324,19 +314,15 @@ struct VerifyOutput {
 
 impl VerifyOutput {
     fn pass(&mut self, finding: impl AsRef<str>) {
-        self.add("ok", finding.as_ref());
+        self.text += &format!("ok: {}\n", printable(finding.as_ref()));
     }
 
     fn note(&mut self, finding: impl AsRef<str>) {
-        self.add("note", finding.as_ref());
+        self.text += &format!("note: {}\n", printable(finding.as_ref()));
     }
 
     fn fail(&mut self, finding: impl AsRef<str>) {
+        self.text += &format!("FAILED: {}\n", printable(finding.as_ref()));
         self.has_failed = true;
-        self.add("FAILED", finding.as_ref());
-    }
-
-    fn add(&mut self, label: &str, finding: &str) {
-        self.text += &format!("{label}: {}\n", printable(finding));
     }
 }
