@@ -47,21 +47,8 @@ struct HtmlReport<'a> {
 }
 
 impl HtmlReport<'_> {
-    fn number(&self, count: &u64) -> String {
-        number(*count)
-    }
-
     fn received(&self) -> ByteSize {
         ByteSize(self.report.totals.bytes)
-    }
-
-    fn period(&self) -> Option<String> {
-        let (first, last) = self.report.period?;
-        Some(format!("{} to {} UTC", date_time(first), date_time(last)))
-    }
-
-    fn start(&self, step: &TimelineStep) -> String {
-        date_time(step.start)
     }
 
     fn percent(&self, count: &u64) -> String {
@@ -78,10 +65,6 @@ impl HtmlReport<'_> {
             "reason" => serde_json::from_value(value.text().into()).map_or("", meaning),
             _ => "",
         }
-    }
-
-    fn label(&self, disposition: &Disposition) -> &'static str {
-        label(*disposition)
     }
 
     /// The CSS class of a disposition.
