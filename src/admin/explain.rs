@@ -75,7 +75,11 @@ pub async fn handle(
         return explain(gate, &serde_json::from_slice(body).map_err(malformed)?, caller).await;
     }
     let items: Vec<ArrayItem> = serde_json::from_slice(body).map_err(malformed)?;
-    let previews = preview_all(gate, items.into_iter().map(Into::into).collect(), caller).await;
+    let urls = items.into_iter().map(|item| match item {
+        ArrayItem::Url(url) => ExplainParams { url, ..ExplainParams::default() },
+        ArrayItem::Params(params) => params,
+    });
+    let previews = preview_all(gate, urls.collect(), caller).await;
     Ok(reply::json(&previews.map_err(ErrorReply::bad_request)?))
 }
 
@@ -128,15 +132,6 @@ async fn explain(gate: &Gate, params: &ExplainParams, caller: IpAddr) -> Result<
 enum ArrayItem {
     Url(String),
     Params(ExplainParams),
-}
-
-impl From<ArrayItem> for ExplainParams {
-    fn from(item: ArrayItem) -> Self {
-        match item {
-            ArrayItem::Url(url) => Self { url, ..Self::default() },
-            ArrayItem::Params(params) => params,
-        }
-    }
 }
 
 impl ExplainParams {

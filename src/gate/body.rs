@@ -13,6 +13,7 @@ use super::response_headers::rewrite_trailers;
 use super::stream_scan::{Progress, StreamScan};
 use crate::audit::CUT_BY_BLOCK;
 use crate::policy::site::Block;
+use crate::policy::verdict::Refusal;
 use crate::upstream::{ErrorKind, ResponseBody, UpstreamError};
 
 type NextFrame = Option<Result<Frame<Bytes>, UpstreamError>>;
@@ -98,12 +99,12 @@ impl<B: PeekBody> CountedBody<B> {
     }
 
     /// Records why the body is given up.
-    pub fn fail(&mut self, why: &str) {
+    pub fn fail(&mut self, why: &'static str) {
         self.exchange.fail(why);
     }
 
     /// Returns the next frame, once any scan has read it. Fails if the page must be cut.
-    fn poll_scanned(&mut self, cx: &mut Context<'_>) -> Poll<Result<NextFrame, Cut>> {
+    fn poll_scanned(&mut self, cx: &mut Context<'_>) -> Poll<Result<NextFrame, Refusal>> {
         let Some(scanning) = &mut self.scanning else {
             return Pin::new(&mut self.body).poll_frame(cx).map(Ok);
         };
@@ -121,10 +122,7 @@ impl<B: PeekBody> CountedBody<B> {
         if let Progress::Done(scan) = progress {
             self.scanning = None;
             let end = if let Some(Err(_)) = next { PeekEnd::Error } else { PeekEnd::Complete };
-            if let Err(refusal) = self.exchange.add_scan(scan, end) {
-                self.exchange.cut(refusal);
-                return Poll::Ready(Err(Cut));
-            }
+            self.exchange.add_scan(scan, end)?;
         }
         Poll::Ready(Ok(next))
     }
@@ -135,22 +133,20 @@ impl<B: PeekBody> CountedBody<B> {
     }
 }
 
-/// The scan has cut the page off, and the exchange has recorded why.
-struct Cut;
-
 impl<B: PeekBody> Body for CountedBody<B> {
     type Data = Bytes;
     type Error = UpstreamError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<NextFrame> {
-        let _entered = self.exchange.span().clone().entered();
+        let _entered = self.exchange.context().span().clone().entered();
         let has_more = !self.body.is_complete();
         let Some(blocked) = &mut self.blocked else { return self.cut() };
         if has_more && blocked.as_mut().poll(cx).is_ready() {
             self.exchange.fail(CUT_BY_BLOCK);
             return self.cut();
         }
-        let Ok(mut next) = ready!(self.poll_scanned(cx)) else { return self.cut() };
+        let scanned = ready!(self.poll_scanned(cx)).map_err(|refusal| self.exchange.cut(refusal));
+        let Ok(mut next) = scanned else { return self.cut() };
         if let Some(Ok(frame)) = &mut next {
             frame.trailers_mut().into_iter().for_each(rewrite_trailers);
             self.exchange.count(frame.data_ref().map_or(0, Bytes::len) as u64);

@@ -13,15 +13,15 @@ use tracing::{Span, debug, debug_span};
 
 use super::decision::Gate;
 use super::heartbeat::{Heartbeat, Interim};
-use super::lookup::{Findings, RobotsBackoff, SiteLookup};
+use super::lookup::{Findings, SiteLookup};
 use super::refusal::Refused;
 use super::request::PolicyRequest;
 use super::snapshot::ConfigSnapshot;
 use super::warnings::{HangUp, warn_if_unnamed};
 use crate::audit::{self, Decision, Id, Retry};
 use crate::config::Settings;
-use crate::pacing::{BackoffCause, Dial, PacingError, Reservation, Slot, Turn};
-use crate::policy::client::{AuthError, Client, ClientId, Credentials};
+use crate::pacing::{Dial, PacingError, Reservation, Slot, Turn};
+use crate::policy::client::{AuthError, Client, Credentials};
 use crate::policy::evaluate::RequestKind;
 use crate::policy::overrides::Overrides;
 use crate::policy::pacing::{PaceSubresources, WaitCause, is_subresource};
@@ -45,7 +45,6 @@ pub struct RequestContext {
     heartbeat: Option<Heartbeat>,
     /// The request could have had a heartbeat, but its client's settings give it none.
     lacks_heartbeat: bool,
-    has_upload: bool,
     is_recorded: bool,
 }
 
@@ -103,7 +102,8 @@ impl RequestContext {
         };
         let arrival = Arrival::new(gate, caller, kind, Some(&request.target));
         arrival.span.in_scope(|| {
-            let url = || arrival.redact(&request.target).0;
+            let url =
+                || audit::redact(&request.target, &arrival.config.settings.audit.redact_query).0;
             debug!("{} {} from {}", request.head.method, url(), arrival.caller.peer);
         });
         Box::new(Self {
@@ -116,7 +116,6 @@ impl RequestContext {
             },
             heartbeat: None,
             lacks_heartbeat: false,
-            has_upload: !request.body.is_end_stream(),
             arrival,
             request,
             is_recorded: false,
@@ -136,7 +135,7 @@ impl RequestContext {
     /// ask for one.
     pub fn offer_heartbeat(&mut self, connection: &Arc<impl Interim + 'static>) {
         let head = &self.request.head;
-        if head.version == Version::HTTP_11 && !self.has_upload {
+        if head.version == Version::HTTP_11 && self.request.body.is_end_stream() {
             let is_on = self.client().is_ok_and(|client| client.heartbeat.is_on(&head.headers));
             self.heartbeat = is_on.then(|| Heartbeat::new(connection.clone()));
             self.lacks_heartbeat = !is_on;
@@ -155,10 +154,9 @@ impl RequestContext {
         self.is_recorded = true;
         self.span().in_scope(|| debug!("intercepting the connection"));
     }
-}
 
-/// The steps of the decision, in the order in which they run.
-impl RequestContext {
+    // The steps of the decision, in the order in which they run.
+
     /// Takes up the settings and overrides that are in force, if they have changed.
     pub(super) fn refresh(&mut self) {
         if !self.is_current() {
@@ -177,27 +175,10 @@ impl RequestContext {
         Ok(SiteLookup::new(request, &self.gate.cache, &mut self.findings, &mut self.reservation))
     }
 
-    /// Passes a Retry-After on a policy file on to the pacer, unless an earlier request has done
-    /// so.
-    pub(super) async fn start_robots_backoff(&mut self) {
-        let Some(RobotsBackoff { resource, entry, address }) = &self.findings.backoff else {
-            return;
-        };
-        let Some(wait) = entry.backoff().filter(|_| !entry.is_backoff_started()) else { return };
-        let Ok(request) = self.policy().map(|it| it.fetch_pacing(*address)) else { return };
-        let cause = BackoffCause {
-            status: entry.record.retry_after().and_then(|it| it.status),
-            url: format!("{}{}", self.request.target.origin, resource.path()),
-            time: entry.record.fetched,
-        };
-        Box::pin(self.gate.pacer.back_off(request, wait, cause)).await;
-        entry.set_backoff_started();
-    }
-
     /// Returns `None` if the request has had to wait, and must be evaluated again.
     pub(super) async fn wait_for_turn(&mut self, route: &Route) -> Result<Option<Turn>, Refusal> {
-        let policy = self.arrival.policy(&self.request.head, &self.request.target);
-        let request = policy?.pacing(&self.findings, route.address());
+        let policy = self.arrival.policy(&self.request.head, &self.request.target)?;
+        let request = policy.pacing(&self.findings, route.address());
         Ok(self.reservation.wait_for_turn(&request).await?)
     }
 
@@ -288,14 +269,10 @@ impl RequestContext {
     /// Refuses and records the request for a loopback URL to which the site redirects the client.
     pub(super) fn refuse_redirect(&self, target: Target) -> Box<Refused> {
         let refusal = DestinationDenied::LedToLoopback(self.request.target.origin.host.clone());
-        let next = Arrival::new(
-            &self.gate,
-            self.arrival.caller.clone(),
-            RequestKind::Other,
-            Some(&target),
-        );
-        debug!("the site redirects to this machine; refusing the redirect as {}", next.id);
-        next.refuse(&self.gate, None, Some(target), refusal.into())
+        let caller = self.arrival.caller.clone();
+        let refused = reject(&self.gate, caller, None, Some(target), refusal.into());
+        debug!("the site redirects to this machine; refused the redirect as {}", refused.id);
+        refused
     }
 
     /// What the client is told of a refusal. Nothing is recorded.
@@ -309,10 +286,9 @@ impl RequestContext {
             refusal,
         })
     }
-}
 
-/// What the permit and the response stages need to know.
-impl RequestContext {
+    // What the permit and the response stages need to know.
+
     pub(super) fn id(&self) -> Id {
         self.arrival.id
     }
@@ -330,16 +306,8 @@ impl RequestContext {
         &self.request
     }
 
-    pub(super) fn has_upload(&self) -> bool {
-        self.has_upload
-    }
-
     pub(super) fn settings(&self) -> &Settings {
         &self.arrival.config.settings
-    }
-
-    pub(super) fn client_id(&self) -> Result<ClientId, Refusal> {
-        Ok(self.client()?.id(self.arrival.caller.address))
     }
 
     pub(super) fn agents(&self) -> &Arc<[String]> {
@@ -358,7 +326,8 @@ impl RequestContext {
         async move { config.overrides().blocked(|it| it.treatment(&target, kind)).await }
     }
 
-    fn policy(&self) -> Result<PolicyRequest<'_, '_>, Refusal> {
+    /// The request with the settings that apply to it.
+    pub(super) fn policy(&self) -> Result<PolicyRequest<'_, '_>, Refusal> {
         self.arrival.policy(&self.request.head, &self.request.target)
     }
 
@@ -394,9 +363,18 @@ impl Drop for RequestContext {
     }
 }
 
-/// Refuses and records input that names no URL.
-pub fn reject(gate: &Gate, caller: Caller, head: Option<&Parts>, refusal: Refusal) -> Box<Refused> {
-    Arrival::new(gate, caller, RequestKind::Other, None).refuse(gate, head, None, refusal)
+/// Refuses and records input that is never evaluated, with as much of a request as it has.
+pub fn reject(
+    gate: &Gate,
+    caller: Caller,
+    head: Option<&Parts>,
+    url: Option<Target>,
+    refusal: Refusal,
+) -> Box<Refused> {
+    let arrival = Arrival::new(gate, caller, RequestKind::Other, url.as_ref());
+    let outcome = Outcome::refused(&refusal);
+    gate.audit.refusal(&arrival.decision(head, url.as_ref(), &Findings::default(), &outcome));
+    Box::new(Refused { id: arrival.id, refusal, url, matched_agent: None, rule: None })
 }
 
 impl Arrival {
@@ -439,10 +417,6 @@ impl Arrival {
         configured.or_else(|| head?.headers.get(USER_AGENT))
     }
 
-    fn redact(&self, target: &Target) -> (String, bool) {
-        audit::redact(target, &self.config.settings.audit.redact_query)
-    }
-
     fn policy<'s: 'r, 'r>(
         &'s self,
         head: &'r Parts,
@@ -461,19 +435,6 @@ impl Arrival {
         })
     }
 
-    /// Refuses and records a request that is never evaluated.
-    fn refuse(
-        &self,
-        gate: &Gate,
-        head: Option<&Parts>,
-        url: Option<Target>,
-        refusal: Refusal,
-    ) -> Box<Refused> {
-        let outcome = Outcome::refused(&refusal);
-        gate.audit.refusal(&self.decision(head, url.as_ref(), &Findings::default(), &outcome));
-        Box::new(Refused { id: self.id, refusal, url, matched_agent: None, rule: None })
-    }
-
     /// Builds the record of a decision, and logs the verdict at debug.
     fn decision<'a>(
         &'a self,
@@ -487,7 +448,9 @@ impl Arrival {
         let policy = head.zip(target).and_then(|(head, target)| self.policy(head, target).ok());
         let gaps = policy.map(|it| it.gaps());
         let signing = policy.and_then(|it| it.signing());
-        let (url, redacted) = target.map(|target| self.redact(target)).unzip();
+        let user_agent = policy.map_or_else(|| self.user_agent(head), |it| it.user_agent);
+        let secrets = &self.config.settings.audit.redact_query;
+        let (url, redacted) = target.map(|target| audit::redact(target, secrets)).unzip();
         Decision {
             client: client.and_then(|client| client.name.as_deref()).map(Into::into),
             peer: Some((*self.caller.peer).into()),
@@ -497,14 +460,7 @@ impl Arrival {
             target,
             unpaced: gaps == Some(PaceSubresources::None),
             subresource: gaps == Some(PaceSubresources::CrawlDelay),
-            ..findings.decision(
-                self.id,
-                outcome,
-                client,
-                self.site(),
-                self.user_agent(head),
-                signing,
-            )
+            ..findings.decision(self.id, outcome, client, self.site(), user_agent, signing)
         }
     }
 }
@@ -518,14 +474,5 @@ impl Caller {
 
     fn identify(&self, settings: &Settings) -> Result<Arc<Client>, AuthError> {
         settings.identify(self.address, self.credentials.as_ref()).cloned()
-    }
-}
-
-impl SiteConnection {
-    pub fn into_error(self) -> Option<UpstreamError> {
-        match self {
-            Self::Failed(error) => Some(error),
-            Self::Http(_) | Self::Tunnel(_) => None,
-        }
     }
 }

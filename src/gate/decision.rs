@@ -4,20 +4,19 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use http::request::Parts;
 use tracing::Instrument;
 
-use super::context::{self, Caller, RequestContext, SiteConnection};
+use super::context::{RequestContext, SiteConnection};
 use super::heartbeat;
 use super::hosts::{self, HostStatus};
-use super::lookup::{Allowed, outcome_of};
+use super::lookup::{Allowed, Destination, outcome_of};
 use super::permit::Permit;
 use super::refusal::Refused;
 use super::snapshot::ConfigSnapshot;
 use crate::audit::AuditLog;
 use crate::pacing::{Pacer, Slot};
 use crate::policy::verdict::Refusal;
-use crate::robots_cache::{RobotsCache, RobotsReply};
+use crate::robots_cache::{RobotsCache, RobotsReply, Superseded};
 use crate::target::Host;
 
 /// What all requests share. A reload swaps `config`; the rest lives as long as the process.
@@ -70,25 +69,31 @@ impl Gate {
         let mut failed_dial = None;
         loop {
             context.refresh();
-            let checked = context.lookup()?.check().await;
-            context.start_robots_backoff().await;
-            let (outcome, destination) = match checked? {
+            let checked = {
+                let mut lookup = context.lookup()?;
+                let checked = lookup.check().await;
+                lookup.start_backoff(&self.pacer).await;
+                checked
+            };
+            let (outcome, Destination { route, superseded }) = match checked? {
                 Allowed::Forward(outcome, destination) => (outcome, destination),
                 Allowed::Local(reply) => return Ok(Allowed::Local(reply)),
             };
-            let Some(turn) = context.wait_for_turn(destination.route()).await? else { continue };
+            let Some(turn) = context.wait_for_turn(&route).await? else { continue };
             // A dial that fails takes its slot like any other, and is reported in the response.
             let connection = match failed_dial.take() {
                 Some(error) => SiteConnection::Failed(error),
-                None => context.connect(destination.route()).await?,
+                None => context.connect(&route).await?,
             };
-            if !context.is_current() || destination.has_new_rules() {
+            if !context.is_current() || superseded.as_ref().is_some_and(Superseded::is_set) {
                 context.keep_turn(turn);
             } else if let Some(slot) = context.take_slot(turn, &connection).await? {
                 return Ok(Allowed::Forward(outcome, (connection, slot)));
             }
             // A dial that has failed is not made twice.
-            failed_dial = connection.into_error();
+            if let SiteConnection::Failed(error) = connection {
+                failed_dial = Some(error);
+            }
         }
     }
 
@@ -109,11 +114,6 @@ impl Gate {
         };
         *context.heartbeat() = heartbeat;
         decided
-    }
-
-    /// Refuses and records input that names no URL, and so cannot be evaluated.
-    pub fn reject(&self, caller: Caller, head: Option<&Parts>, refusal: Refusal) -> Box<Refused> {
-        context::reject(self, caller, head, refusal)
     }
 
     /// The state of any host, busy or not.

@@ -5,13 +5,15 @@
 //! a socket. [`CountedBody`](super::CountedBody) then counts the bytes. However the exchange ends,
 //! dropping it writes one `response` record.
 
+use std::borrow::Cow;
 use std::mem;
 use std::pin::pin;
 use std::time::SystemTime;
 
 use http::{Response, StatusCode};
+use hyper::body::Body as _;
 use tokio::time::Instant;
-use tracing::{Span, debug};
+use tracing::debug;
 
 use super::body::{PeekBody, PeekEnd};
 use super::context::RequestContext;
@@ -30,6 +32,7 @@ use crate::policy::media_type::MediaType;
 use crate::policy::site::{Block, Treatment};
 use crate::policy::usage::{self, Page, Scan, ScanEnd, Unscanned};
 use crate::policy::verdict::Refusal;
+use crate::target::Host;
 use crate::text::clipped;
 use crate::upstream::{ErrorKind, UpstreamError, hop_by_hop};
 
@@ -47,26 +50,23 @@ pub struct Exchange {
     /// Bytes read for a scan, which the site has sent even if the client never gets them.
     held: u64,
     started: Instant,
-    end: End,
-}
-
-enum End {
-    /// The exchange is under way. If it is dropped now, the client's connection has ended.
-    Open,
-    Complete,
-    /// The response reserves the client's use, and the client got a 403 in its place.
-    Withheld,
-    /// The page was already streaming when its reservation was found.
-    CutAtReservation,
-    SiteFailed(UpstreamError),
-    Failed(String),
+    has_upload: bool,
+    /// No end has been noted. If the exchange is dropped now, the client's connection has ended.
+    is_open: bool,
 }
 
 impl Exchange {
     pub(super) fn new(context: Box<RequestContext>, in_flight: Option<InFlight>) -> Self {
-        let record = audit::Response::new(context.id());
-        let started = Instant::now();
-        Self { context, in_flight, record, content_type: None, held: 0, started, end: End::Open }
+        Self {
+            in_flight,
+            record: audit::Response::new(context.id()),
+            content_type: None,
+            held: 0,
+            started: Instant::now(),
+            has_upload: !context.request().body.is_end_stream(),
+            is_open: true,
+            context,
+        }
     }
 
     /// Runs the stages on a response's head. If a page was not held to its end, returns the scan
@@ -144,8 +144,7 @@ impl Exchange {
         self.record.unscanned = page.is_partial.then_some(Unscanned::Range);
 
         debug!("holding the page to scan it");
-        let host = &self.context.request().target.origin.host;
-        let owner = Owner::new(host, &self.context.client_id()?);
+        let owner = Owner::new(self.host(), &client.id(self.context.policy()?.caller));
         let held = HeldPage::new(page, response.body_mut(), owner, client.max_wait);
         let heartbeat = self.context.heartbeat();
         let scanned =
@@ -200,8 +199,10 @@ impl Exchange {
         let Some(signal) = reserving.filter(|_| client.mode == Mode::Enforce) else {
             return Ok(());
         };
-        self.end = End::Withheld;
-        Err(signal.into())
+        let refusal = signal.into();
+        self.end(None);
+        self.record.withheld = true;
+        Err(refusal)
     }
 
     /// Tells the pacer how an attempt has ended.
@@ -211,7 +212,7 @@ impl Exchange {
         let target = &self.context.request().target;
         let secrets = &self.context.settings().audit.redact_query;
         let url = || clipped(&audit::redact(target, secrets).0, MAX_CAUSE_URL).into_owned();
-        let has_upload = self.context.has_upload();
+        let has_upload = self.has_upload;
         let is_refusal = self.record.is_refusal() == Some(true);
         in_flight.on_answer(Answer { feedback, is_refusal, has_upload, url }).await;
     }
@@ -236,27 +237,28 @@ impl Exchange {
 
     /// Notes that the response has ended normally, so that it stops counting towards `concurrency`.
     pub fn complete(&mut self) {
-        self.end = End::Complete;
+        self.end(None);
         if let Some(in_flight) = self.in_flight.take() {
             in_flight.end(self.record.bytes);
         }
     }
 
-    pub fn fail(&mut self, why: impl Into<String>) {
-        self.end = End::Failed(why.into());
+    pub fn fail(&mut self, why: impl Into<Cow<'static, str>>) {
+        self.end(Some(why.into()));
     }
 
     /// Notes that the site's side has failed, and returns the refusal that tells the client so.
     pub(super) fn site_failed(&mut self, error: UpstreamError) -> Refusal {
         let refusal = Refusal::from(&error);
-        self.end = End::SiteFailed(error);
+        self.fail(error.cause);
+        self.record.fault = Some(error.kind.as_str().into());
         refusal
     }
 
     /// Ends the exchange with a response of the gate's own in place of the site's.
     pub(super) fn refuse(&mut self, refusal: Refusal) -> Box<Refused> {
         self.record.unscanned = None;
-        if matches!(self.end, End::Open) {
+        if self.is_open {
             self.fail(refusal.why.clone());
         }
         self.context.for_client(refusal)
@@ -265,9 +267,13 @@ impl Exchange {
     /// Ends the exchange when the client already has the head, so that `refusal` comes too late.
     pub(super) fn cut(&mut self, refusal: Refusal) {
         self.refuse(refusal);
-        if matches!(self.end, End::Withheld) {
-            self.end = End::CutAtReservation;
+        if self.record.withheld {
+            self.fail("cut off: the page reserves this use");
         }
+    }
+
+    pub fn host(&self) -> &Host {
+        &self.context.request().target.origin.host
     }
 
     /// The settings under which the request was allowed.
@@ -280,12 +286,15 @@ impl Exchange {
         self.context.blocked()
     }
 
-    pub(super) fn span(&self) -> &Span {
-        self.context.span()
-    }
-
     pub(super) fn context(&mut self) -> &mut RequestContext {
         &mut self.context
+    }
+
+    /// Notes how the exchange has ended, in place of any earlier end.
+    fn end(&mut self, error: Option<Cow<'static, str>>) {
+        self.is_open = false;
+        self.record.error = error;
+        self.record.fault = None;
     }
 
     fn media_type(&self) -> Option<&str> {
@@ -299,31 +308,22 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        let _entered = self.span().clone().entered();
-        let record = mem::replace(&mut self.record, audit::Response::new(self.context.id()));
+        let _entered = self.context.span().clone().entered();
         if let Some(in_flight) = self.in_flight.take() {
-            if matches!(self.end, End::Open)
-                && record.status.is_none()
-                && !self.context.has_upload()
-            {
+            if self.is_open && self.record.status.is_none() && !self.has_upload {
                 in_flight.on_abandoned();
             }
-            in_flight.end(record.bytes.max(self.held));
+            in_flight.end(self.record.bytes.max(self.held));
         }
-        let (error, kind) = match &self.end {
-            End::Open => (Some("the client's connection ended first"), None),
-            End::Complete | End::Withheld => (None, None),
-            End::CutAtReservation => (Some("cut off: the page reserves this use"), None),
-            End::SiteFailed(error) => (Some(error.cause.as_str()), Some(error.kind.as_str())),
-            End::Failed(why) => (Some(why.as_str()), None),
-        };
-        debug!("ended after {} bytes: {}", record.bytes, error.unwrap_or("no error"));
+        if self.is_open {
+            self.fail("the client's connection ended first");
+        }
+        let record = mem::replace(&mut self.record, audit::Response::new(self.context.id()));
+        let error = record.error.as_deref().unwrap_or("no error");
+        debug!("ended after {} bytes: {error}", record.bytes);
         self.context.gate().audit.response(&audit::Response {
             content_type: self.media_type().map(Into::into),
             duration: self.started.elapsed(),
-            error: error.map(Into::into),
-            fault: kind.map(Into::into),
-            withheld: matches!(self.end, End::Withheld | End::CutAtReservation),
             target: Some((&self.context.request().target, &self.settings().audit.redact_query)),
             ..record
         });

@@ -3,15 +3,13 @@
 //! An [`Explanation`] is the verdict, for which missing files are fetched. A [`Preview`] adds the
 //! wait, and uses only what a running gate already knows.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
-use serde::de::{MapAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use tokio::time::Instant;
 
 use super::decision::Gate;
@@ -24,7 +22,7 @@ use crate::policy::client::Client;
 use crate::policy::evaluate::{Action, FileState, RequestKind, SiteFiles, agents, evaluate};
 use crate::policy::file::PolicyFile;
 use crate::policy::overrides::Overrides;
-use crate::policy::verdict::{Outcome, Refusal, Verdict};
+use crate::policy::verdict::{Outcome, Refusal};
 use crate::robots_cache::RobotsCache;
 use crate::target::Target;
 
@@ -36,23 +34,16 @@ pub struct Query {
     pub user_agent: Option<HeaderValue>,
 }
 
-/// The JSON fields of a [`Decision`] in their order, without the id and the wait that only a real
-/// request has.
-pub struct Explanation(Vec<(String, Value)>);
+/// A decision without the id and the wait that only a real request has.
+#[derive(Serialize, Deserialize)]
+#[serde(try_from = "Map<String, Value>")]
+pub struct Explanation(pub Box<Decision<'static>>);
 
-/// `Known` comes last, because deserializing tries the variants in order and any object fits it.
+/// What is said of one URL in a list. Deserializing tries the variants in order, so `Known` comes
+/// before `Unknown`, whose fields it also has.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Preview {
-    Unknown {
-        url: String,
-        verdict: Unknown,
-        detail: String,
-    },
-    Invalid {
-        url: String,
-        error: String,
-    },
     Known {
         #[serde(flatten)]
         explanation: Explanation,
@@ -62,12 +53,18 @@ pub enum Preview {
         /// A cause of `waited_for`, or the reason of a temporary refusal.
         waiting_for: Option<String>,
     },
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Unknown {
-    Unknown,
+    Unknown {
+        url: String,
+        verdict: String,
+        detail: String,
+    },
+    Invalid {
+        url: String,
+        error: String,
+    },
+    /// The verdict alone, where there is no running gate to know the wait.
+    #[serde(skip_deserializing)]
+    Explained(Explanation),
 }
 
 impl Query {
@@ -117,7 +114,7 @@ impl Query {
             Ok(Action::Load(file)) => {
                 let url = self.url.to_string();
                 let detail = format!("the gate has no current {} of this origin", file.path());
-                return Preview::Unknown { url, verdict: Unknown::Unknown, detail };
+                return Preview::Unknown { url, verdict: "unknown".into(), detail };
             }
             Ok(Action::AnswerRobotsTxt) => Ok((Outcome::ROBOTS_TXT, None)),
             Ok(Action::Forward(outcome)) => {
@@ -161,45 +158,18 @@ impl Explanation {
             url: Some(target.to_string().into()),
             ..findings.decision(Id(0), outcome, Some(client), site, user_agent, request.signing())
         };
-        let json = serde_json::to_string(&decision).and_then(|json| serde_json::from_str(&json));
-        let Self(mut fields) = json.expect("a decision is a JSON object");
-        fields.retain(|(name, _)| name != "id" && name != "waited_ms");
-        Self(fields)
-    }
-
-    pub fn is_denied(&self) -> bool {
-        self.0.iter().any(|(name, value)| name == "verdict" && value == Verdict::Deny.as_str())
-    }
-
-    /// Reads the fields back as a decision, whose id means nothing.
-    pub fn to_decision(&self) -> serde_json::Result<Decision<'static>> {
-        serde_json::from_value(self.0.iter().cloned().chain([("id".into(), "0".into())]).collect())
+        // The decision borrows its fields, and reading it back from JSON makes a copy that does not.
+        let copy = serde_json::to_value(decision).and_then(serde_json::from_value);
+        copy.expect("a decision can be read back")
     }
 }
 
-impl Serialize for Explanation {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.iter().map(|(name, value)| (name, value)))
-    }
-}
+impl TryFrom<Map<String, Value>> for Explanation {
+    type Error = serde_json::Error;
 
-impl<'de> Deserialize<'de> for Explanation {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Explanation {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the fields of a decision")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(field) = map.next_entry()? {
-            self.0.push(field);
-        }
-        Ok(self)
+    fn try_from(mut fields: Map<String, Value>) -> serde_json::Result<Self> {
+        // A decision cannot be read without an id.
+        fields.insert("id".into(), "0".into());
+        Ok(Self(Decision::deserialize(Value::Object(fields))?.without_request().into()))
     }
 }

@@ -13,7 +13,7 @@ use super::refusal::bad_gateway;
 use super::request::PolicyRequest;
 use crate::audit::{CacheUse, Decision, Id};
 use crate::identity::Signing;
-use crate::pacing::Reservation;
+use crate::pacing::{BackoffCause, Pacer, Reservation};
 use crate::policy::client::Client;
 use crate::policy::entry::{Key, Resource};
 use crate::policy::evaluate::{
@@ -36,7 +36,6 @@ pub struct SiteLookup<'a> {
     input: PolicyInput<'a>,
     evidence: &'a mut Evidence,
     cache_use: &'a mut Option<CacheUse>,
-    backoff: &'a mut Option<RobotsBackoff>,
     reservation: &'a mut Reservation,
     cache: &'a Arc<RobotsCache>,
     fetch_context: FetchContext,
@@ -44,6 +43,7 @@ pub struct SiteLookup<'a> {
     tdmrep: Option<Arc<Entry>>,
     ai_txt: Option<Arc<Entry>>,
     route: Option<Route>,
+    backoff: Option<RobotsBackoff>,
 }
 
 /// What evaluating a request has found. It outlives the lookup, so that a request that is refused
@@ -53,15 +53,14 @@ pub struct Findings {
     pub agents: Arc<[String]>,
     pub cache: Option<CacheUse>,
     pub evidence: Evidence,
-    pub backoff: Option<RobotsBackoff>,
 }
 
 /// A Retry-After on a policy file that binds the request.
-pub struct RobotsBackoff {
-    pub resource: Resource,
-    pub entry: Arc<Entry>,
+struct RobotsBackoff {
+    resource: Resource,
+    entry: Arc<Entry>,
     /// The site's address, if its name had to be resolved.
-    pub address: Option<IpAddr>,
+    address: Option<IpAddr>,
 }
 
 /// Where the response to an allowed request comes from. `T` is first the site's [`Destination`],
@@ -73,8 +72,9 @@ pub enum Allowed<T> {
 
 /// A site that has passed the address guard.
 pub struct Destination {
-    route: Route,
-    superseded: Option<Superseded>,
+    pub route: Route,
+    /// Set once a refetch or a `cache clear` has replaced the robots.txt that allowed the request.
+    pub superseded: Option<Superseded>,
 }
 
 impl<'a> SiteLookup<'a> {
@@ -84,14 +84,9 @@ impl<'a> SiteLookup<'a> {
         findings: &'a mut Findings,
         reservation: &'a mut Reservation,
     ) -> Self {
-        let agents = agents(request.client, request.user_agent);
-        *findings = Findings {
-            agents,
-            cache: findings.cache,
-            evidence: Evidence::default(),
-            backoff: None,
-        };
-        let Findings { agents, cache: cache_use, evidence, backoff } = findings;
+        findings.agents = agents(request.client, request.user_agent);
+        findings.evidence = Evidence::default();
+        let Findings { agents, cache: cache_use, evidence } = findings;
         let input = request.input(agents);
         let credentials = request.headers.and_then(|headers| {
             SiteCredentials::of(headers, request.client.name.as_ref(), || input.is_for_robots_txt())
@@ -110,7 +105,6 @@ impl<'a> SiteLookup<'a> {
             input,
             evidence,
             cache_use,
-            backoff,
             reservation,
             cache,
             fetch_context,
@@ -118,6 +112,7 @@ impl<'a> SiteLookup<'a> {
             tdmrep: None,
             ai_txt: None,
             route: None,
+            backoff: None,
         }
     }
 
@@ -160,6 +155,19 @@ impl<'a> SiteLookup<'a> {
                 action => return Ok(action),
             }
         }
+    }
+
+    /// Passes a Retry-After on a policy file on to the pacer, unless an earlier request has done so.
+    pub async fn start_backoff(&mut self, pacer: &Pacer) {
+        let Some(RobotsBackoff { resource, entry, address }) = &self.backoff else { return };
+        let Some(wait) = entry.backoff().filter(|_| !entry.is_backoff_started()) else { return };
+        let cause = BackoffCause {
+            status: entry.record.retry_after().and_then(|it| it.status),
+            url: format!("{}{}", self.request.target.origin, resource.path()),
+            time: entry.record.fetched,
+        };
+        Box::pin(pacer.back_off(self.request.fetch_pacing(*address), wait, cause)).await;
+        entry.set_backoff_started();
     }
 
     /// Evaluates the request as far as the files in memory allow.
@@ -278,7 +286,7 @@ impl<'a> SiteLookup<'a> {
             && (resource == Resource::Robots || entry.is_worth_waiting_for())
         {
             let address = self.route.as_ref().and_then(Route::address);
-            *self.backoff = Some(RobotsBackoff { resource, entry: entry.clone(), address });
+            self.backoff = Some(RobotsBackoff { resource, entry: entry.clone(), address });
         }
         match resource {
             Resource::Robots => {
@@ -327,8 +335,11 @@ impl Findings {
         user_agent: Option<&'a HeaderValue>,
         signing: Option<Signing<'a>>,
     ) -> Decision<'a> {
-        let Self { agents, cache, evidence, .. } = self;
+        let Self { agents, cache, evidence } = self;
         Decision {
+            id,
+            verdict: outcome.verdict,
+            reason: outcome.reason,
             user_agent: user_agent.map(|it| text::lossy(it.as_bytes())),
             signed_by: signing.filter(|_| outcome.is_forwarded()).map(|it| it.key_id().into()),
             enforced: outcome.enforced,
@@ -348,18 +359,19 @@ impl Findings {
             tdmrep_sha256: evidence.tdmrep_sha256,
             ai_txt_sha256: evidence.ai_txt_sha256,
             unreachable: evidence.unreachable[..].into(),
-            ..Decision::new(id, outcome.verdict, outcome.reason)
+            // The caller fills in what it knows of the rest.
+            client: None,
+            peer: None,
+            method: None,
+            url: None,
+            redacted: false,
+            target: None,
+            waited: Duration::ZERO,
+            waited_for: None,
+            fleet_outage: false,
+            unpaced: false,
+            subresource: false,
+            hint: None,
         }
-    }
-}
-
-impl Destination {
-    pub fn route(&self) -> &Route {
-        &self.route
-    }
-
-    /// Whether a refetch or a `cache clear` has replaced the robots.txt that allowed the request.
-    pub fn has_new_rules(&self) -> bool {
-        self.superseded.as_ref().is_some_and(Superseded::is_set)
     }
 }

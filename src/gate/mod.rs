@@ -31,7 +31,7 @@ mod stream_scan;
 mod warnings;
 
 pub use self::body::CountedBody;
-pub use self::context::{Caller, ListenerKind, RequestContext};
+pub use self::context::{Caller, ListenerKind, RequestContext, reject};
 pub use self::decision::{Admission, Gate};
 pub use self::exchange::Exchange;
 pub use self::explain::{Explanation, Preview, Query};

@@ -78,7 +78,9 @@ impl<'a, B: PeekBody> HeldPage<'a, B> {
             }
             if is_full || self.site_time() >= self.hold_time {
                 scan.end = ScanEnd::Input;
-                break (scan, Some(self.stream().await?));
+                let mib = 1 + self.page.decoder_mib();
+                let room = self.wait_for(STREAMS.take(self.owner, mib)).await?;
+                break (scan, Some(StreamScan::start(self.page.clone(), room)));
             }
             is_undecided &= scan.end == ScanEnd::Undecided;
             if self.site_time() >= next_scan {
@@ -140,11 +142,6 @@ impl<'a, B: PeekBody> HeldPage<'a, B> {
         scanning
             .await
             .map_err(|_| Refusal::new(Reason::Overloaded, "the page's scan ended abnormally"))
-    }
-
-    async fn stream(&mut self) -> Result<StreamScan, Refusal> {
-        let room = self.wait_for(STREAMS.take(self.owner, 1 + self.page.decoder_mib())).await?;
-        Ok(StreamScan::start(self.page.clone(), room))
     }
 
     async fn wait_for<T>(&mut self, room: impl Future<Output = T>) -> Result<T, Refusal> {

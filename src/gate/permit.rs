@@ -15,7 +15,7 @@ use crate::audit::{CUT_BY_BLOCK, NOT_SENT};
 use crate::pacing::{Feedback, Slot};
 use crate::policy::loopback;
 use crate::policy::verdict::{Reason, Refusal};
-use crate::target::{Host, Target};
+use crate::target::Target;
 use crate::upstream::{ErrorKind, ResponseBody, RetryCause, SendError};
 
 /// A request that is allowed, recorded and has its pacing slot. Only the gate makes a permit, and a
@@ -36,7 +36,6 @@ pub enum Forwarded {
     },
     /// The request was a CONNECT.
     Tunnel {
-        host: Host,
         site: TcpStream,
         exchange: Box<Exchange>,
     },
@@ -62,8 +61,8 @@ impl Permit {
     /// Sends the request, retries it if a connection fails, and passes the response through the
     /// stages. An override that blocks the site cuts the request off at any point.
     pub fn send(self) -> impl Future<Output = Result<Forwarded, Box<Refused>>> {
-        let Self { exchange, connection } = self;
-        let span = exchange.span().clone();
+        let Self { mut exchange, connection } = self;
+        let span = exchange.context().span().clone();
         forward(exchange, connection).instrument(span)
     }
 }
@@ -96,10 +95,7 @@ async fn forward(
             exchange.complete();
             Err(exchange.context().refuse_redirect(target))
         }
-        Ok(Reached::Tunnel(site)) => {
-            let host = exchange.context().request().target.origin.host.clone();
-            Ok(Forwarded::Tunnel { host, site, exchange })
-        }
+        Ok(Reached::Tunnel(site)) => Ok(Forwarded::Tunnel { site, exchange }),
         Err(refusal) => {
             match refusal.reason {
                 Reason::SiteBlocked if has_left => exchange.fail(CUT_BY_BLOCK),

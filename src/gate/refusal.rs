@@ -20,16 +20,10 @@ pub struct Refused {
     pub id: Id,
     pub refusal: Refusal,
     pub url: Option<Target>,
+    /// `None` if no named group of robots.txt was obeyed.
     pub matched_agent: Option<String>,
     /// The rule and its line, if a rule is what refused the request.
     pub rule: Option<(String, u32)>,
-}
-
-impl Refused {
-    /// The matched agent as it is shown to people: `*` if no named group was obeyed.
-    pub fn agent(&self) -> &str {
-        self.matched_agent.as_deref().unwrap_or("*")
-    }
 }
 
 impl From<TargetError> for Refusal {

@@ -93,7 +93,10 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
     /// How the gate signs the request. It signs neither a tunnel nor a request that is already
     /// signed.
     pub fn signing(&self) -> Option<Signing<'s>> {
-        let signing = self.signer()?.signing(&self.config.settings, &self.target.origin)?;
+        let signer = self.signer()?;
+        let form = self.site.and_then(|site| site.signature_agent);
+        let form = form.unwrap_or(self.config.settings.identity.signature_agent);
+        let signing = signer.signing_in(form, &self.target.origin)?;
         (self.kind != RequestKind::Tunnel && !self.headers.is_some_and(identity::is_signed))
             .then_some(signing)
     }

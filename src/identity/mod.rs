@@ -53,10 +53,10 @@ pub struct Signing<'a> {
 
 /// What differs between two signatures for one authority. Times are Unix seconds.
 struct Parameters<'a> {
-    pub label: &'a str,
-    pub created: i64,
-    pub expires: i64,
-    pub nonce: &'a str,
+    label: &'a str,
+    created: i64,
+    expires: i64,
+    nonce: &'a str,
 }
 
 /// Whether the sender has signed a request itself.
@@ -85,7 +85,11 @@ impl Keyring {
 impl Signer {
     /// How to sign requests to `origin`, or `None` if they go unsigned.
     pub fn signing(&self, settings: &Settings, origin: &Origin) -> Option<Signing<'_>> {
-        let form = settings.signature_agent(&origin.host)?;
+        self.signing_in(settings.signature_agent(&origin.host)?, origin)
+    }
+
+    /// Like [`Self::signing`], for a caller that has the origin's `[[site]]` entry and so its form.
+    pub fn signing_in(&self, form: SignatureAgent, origin: &Origin) -> Option<Signing<'_>> {
         (origin.scheme == Scheme::Https).then_some(Signing { signer: self, form })
     }
 }

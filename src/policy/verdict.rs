@@ -38,39 +38,53 @@ pub struct Refusal {
     pub closes_connection: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    Allow,
-    Deny,
+/// Defines an enum whose variants have one name each, for serde and for `as_str`.
+macro_rules! named_enum {
+    ($enum:ident { $($variant:ident = $name:literal,)* }) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        pub enum $enum {
+            $(#[serde(rename = $name)] $variant,)*
+        }
+
+        impl $enum {
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+    };
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Reason {
-    RobotsAllowed,
-    RobotsMissing,
-    RobotsTxt,
-    SiteExempt,
-    Tunnel,
-    RobotsUnreachable,
-    RobotsDisallowed,
-    SiteBlocked,
-    UsageReserved,
-    ClientDenied,
-    DestinationDenied,
-    RateLimited,
-    BudgetSpent,
-    SiteRefusing,
-    AuthRequired,
-    HostMismatch,
-    BadRequest,
-    UpstreamFailed,
-    Overloaded,
-    AuditUnavailable,
-    FleetUnavailable,
-    ClientGone,
-}
+named_enum!(Verdict {
+    Allow = "allow",
+    Deny = "deny",
+});
+
+named_enum!(Reason {
+    RobotsAllowed = "robots_allowed",
+    RobotsMissing = "robots_missing",
+    RobotsTxt = "robots_txt",
+    SiteExempt = "site_exempt",
+    Tunnel = "tunnel",
+    RobotsUnreachable = "robots_unreachable",
+    RobotsDisallowed = "robots_disallowed",
+    SiteBlocked = "site_blocked",
+    UsageReserved = "usage_reserved",
+    ClientDenied = "client_denied",
+    DestinationDenied = "destination_denied",
+    RateLimited = "rate_limited",
+    BudgetSpent = "budget_spent",
+    SiteRefusing = "site_refusing",
+    AuthRequired = "auth_required",
+    HostMismatch = "host_mismatch",
+    BadRequest = "bad_request",
+    UpstreamFailed = "upstream_failed",
+    Overloaded = "overloaded",
+    AuditUnavailable = "audit_unavailable",
+    FleetUnavailable = "fleet_unavailable",
+    ClientGone = "client_gone",
+});
 
 impl Outcome {
     /// The outcome of a crawler's own request for robots.txt, which the cache answers.
@@ -165,13 +179,6 @@ impl Verdict {
     pub fn forwards(self, reason: Reason, enforced: bool) -> bool {
         (self == Self::Allow || !enforced) && reason != Reason::RobotsTxt
     }
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Allow => "allow",
-            Self::Deny => "deny",
-        }
-    }
 }
 
 impl Reason {
@@ -199,32 +206,5 @@ impl Reason {
                 | Self::SiteBlocked
                 | Self::DestinationDenied
         )
-    }
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::RobotsAllowed => "robots_allowed",
-            Self::RobotsMissing => "robots_missing",
-            Self::RobotsTxt => "robots_txt",
-            Self::SiteExempt => "site_exempt",
-            Self::Tunnel => "tunnel",
-            Self::RobotsUnreachable => "robots_unreachable",
-            Self::RobotsDisallowed => "robots_disallowed",
-            Self::SiteBlocked => "site_blocked",
-            Self::UsageReserved => "usage_reserved",
-            Self::ClientDenied => "client_denied",
-            Self::DestinationDenied => "destination_denied",
-            Self::RateLimited => "rate_limited",
-            Self::BudgetSpent => "budget_spent",
-            Self::SiteRefusing => "site_refusing",
-            Self::AuthRequired => "auth_required",
-            Self::HostMismatch => "host_mismatch",
-            Self::BadRequest => "bad_request",
-            Self::UpstreamFailed => "upstream_failed",
-            Self::Overloaded => "overloaded",
-            Self::AuditUnavailable => "audit_unavailable",
-            Self::FleetUnavailable => "fleet_unavailable",
-            Self::ClientGone => "client_gone",
-        }
     }
 }

@@ -5,7 +5,8 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::Version;
-use http_body_util::{BodyExt, Full};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Either, Full};
 use hyper::body::{Body as HttpBody, Frame, SizeHint};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
@@ -13,7 +14,8 @@ use tokio::time::timeout;
 use super::session::OpenRequest;
 use crate::gate::CountedBody;
 
-pub struct Body(Kind);
+/// The gate's own body, or a site's.
+pub type Body = Either<Full<Bytes>, UnsyncBoxBody<Bytes, CutShort>>;
 
 /// Makes hyper end the response abruptly, so that the client cannot take it for whole.
 #[derive(Debug, thiserror::Error)]
@@ -22,77 +24,38 @@ pub struct CutShort;
 
 type Next = Option<Result<Frame<Bytes>, CutShort>>;
 
-enum Kind {
-    Local(Full<Bytes>),
-    Relayed(Box<Relay>),
-    Pumped(mpsc::Receiver<Next>),
-}
-
 struct Relay {
     body: CountedBody,
     failed: bool,
     open: OpenRequest,
 }
 
-impl Body {
-    pub fn empty() -> Self {
-        Bytes::new().into()
-    }
+/// The frames that [`Relay::pump`] has read.
+struct Pumped(mpsc::Receiver<Next>);
 
-    pub fn relay(body: CountedBody, open: OpenRequest, client: Version) -> Self {
-        let needs_pump = client == Version::HTTP_2 && !body.is_end_stream();
-        let relay = Box::new(Relay { body, failed: false, open });
-        if !needs_pump {
-            return Self(Kind::Relayed(relay));
-        }
-        let proxy = relay.open.session().connection().proxy().clone();
-        let (sender, receiver) = mpsc::channel(1);
-        proxy.spawn(relay.pump(sender));
-        Self(Kind::Pumped(receiver))
-    }
+pub fn local(bytes: Bytes) -> Body {
+    Either::Left(Full::new(bytes))
 }
 
-impl From<Bytes> for Body {
-    fn from(bytes: Bytes) -> Self {
-        Self(Kind::Local(Full::new(bytes)))
-    }
+pub fn empty() -> Body {
+    local(Bytes::new())
 }
 
-impl HttpBody for Body {
-    type Data = Bytes;
-    type Error = CutShort;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Next> {
-        match &mut self.0 {
-            Kind::Local(bytes) => Pin::new(bytes).poll_frame(cx).map_err(|never| match never {}),
-            Kind::Relayed(relay) => Pin::new(&mut **relay).poll_frame(cx),
-            Kind::Pumped(frames) => {
-                frames.poll_recv(cx).map(|it| it.unwrap_or(Some(Err(CutShort))))
-            }
-        }
+pub fn relay(body: CountedBody, open: OpenRequest, client: Version) -> Body {
+    let relay = Relay { body, failed: false, open };
+    if client != Version::HTTP_2 || relay.is_end_stream() {
+        return Either::Right(relay.boxed_unsync());
     }
-
-    fn is_end_stream(&self) -> bool {
-        match &self.0 {
-            Kind::Local(bytes) => bytes.is_end_stream(),
-            Kind::Relayed(relay) => relay.body.is_end_stream() && !relay.failed,
-            Kind::Pumped(_) => false,
-        }
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        match &self.0 {
-            Kind::Local(bytes) => bytes.size_hint(),
-            Kind::Relayed(relay) => relay.body.size_hint(),
-            Kind::Pumped(_) => SizeHint::default(),
-        }
-    }
+    let proxy = relay.open.session().connection().proxy().clone();
+    let (sender, receiver) = mpsc::channel(1);
+    proxy.spawn(relay.pump(sender));
+    Either::Right(Pumped(receiver).boxed_unsync())
 }
 
 impl Relay {
     /// An HTTP/2 client can stall one stream while its connection stays active, and hyper then
     /// never polls the body again. This task does the polling instead, so that it can time out.
-    async fn pump(mut self: Box<Self>, frames: mpsc::Sender<Next>) {
+    async fn pump(mut self, frames: mpsc::Sender<Next>) {
         let client_timeout = self.open.session().connection().limits().client_timeout;
         loop {
             let next = tokio::select! {
@@ -145,5 +108,22 @@ impl HttpBody for Relay {
         // Yield once before failing, so that hyper flushes the bytes that did arrive.
         cx.waker().wake_by_ref();
         Poll::Pending
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream() && !self.failed
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl HttpBody for Pumped {
+    type Data = Bytes;
+    type Error = CutShort;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Next> {
+        self.0.poll_recv(cx).map(|next| next.unwrap_or(Some(Err(CutShort))))
     }
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::server::Proxy;
 use crate::config::Limits;
-use crate::gate::{Caller, Refusal, RequestContext};
+use crate::gate::{self, Caller, Refusal, RequestContext};
 use crate::policy::client::{ClientId, Credentials};
 
 /// How many connections beyond `limits.connections` are served a refusal. Further ones are closed.
@@ -78,7 +78,8 @@ impl ClientConnection {
 
     /// Records input that never became a request.
     pub fn reject(&self, credentials: Option<Credentials>, why: String) {
-        self.proxy.gate().reject(self.caller_with(credentials), None, Refusal::bad_request(why));
+        let caller = self.caller_with(credentials);
+        gate::reject(self.proxy.gate(), caller, None, None, Refusal::bad_request(why));
     }
 }
 

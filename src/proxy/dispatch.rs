@@ -52,8 +52,8 @@ async fn serve_proxy(connection: &Arc<ClientConnection>, mut stream: ClientStrea
         Handover::Intercept { origin, credentials } => {
             Box::pin(intercept(connection, stream, origin, credentials)).await;
         }
-        Handover::Tunnel { host, site, exchange } => {
-            Box::pin(relay_tls(connection, stream, &host, site, exchange)).await;
+        Handover::Tunnel { site, exchange } => {
+            Box::pin(relay_tls(connection, stream, site, exchange)).await;
         }
         Handover::WebSocket { site, exchange } => {
             Box::pin(tunnel::relay_websocket(stream, &[], site, exchange)).await;
@@ -100,9 +100,9 @@ async fn serve_redirected_tls(
         }
         Ok(ParsedRequest::ForSite(context)) => {
             if let Admission::Forward(permit) = connection.proxy().gate().admit(context).await
-                && let Ok(Forwarded::Tunnel { host, site, exchange }) = permit.send().await
+                && let Ok(Forwarded::Tunnel { site, exchange }) = permit.send().await
             {
-                relay_tls(connection, stream, &host, site, exchange).await;
+                relay_tls(connection, stream, site, exchange).await;
             }
         }
         Ok(ParsedRequest::OwnPage(_)) | Err(_) => {}
@@ -150,12 +150,12 @@ async fn terminate_tls(
 async fn relay_tls(
     connection: &ClientConnection,
     mut stream: ClientStream,
-    host: &Host,
     site: TcpStream,
     mut exchange: Box<Exchange>,
 ) {
+    let host = exchange.host().clone();
     match hello::server_name(&mut stream, connection.limits().handshake_timeout).await {
-        Ok(Some(name)) if name == *host => {}
+        Ok(Some(name)) if name == host => {}
         // SNI cannot name an address (RFC 6066, section 3).
         Ok(None) if matches!(host, Host::Ip(_)) => {}
         Ok(_) => return exchange.fail(format!("closed: the client's SNI is not {host}")),

@@ -101,7 +101,9 @@ impl HandshakeError {
         let config = gate.config.load();
         let client = config.settings.identify(caller.address, credentials).ok();
         let peer = &*caller.peer;
-        let hint = self.hint();
+        let may_be_distrust =
+            matches!(self, Self::Alert(_) | Self::Closed | Self::NoRequest | Self::Timeout);
+        let hint = may_be_distrust.then_some(CA_HINT);
         gate.audit.handshake_failed(&HandshakeFailed {
             client: client.and_then(|client| client.name.as_deref()),
             peer,
@@ -125,13 +127,6 @@ impl HandshakeError {
             Self::Timeout => HandshakeCause::Timeout,
             Self::HyphenInName | Self::InvalidName => HandshakeCause::ServerName,
             Self::Protocol(_) => HandshakeCause::Protocol,
-        }
-    }
-
-    fn hint(&self) -> Option<&'static str> {
-        match self {
-            Self::Alert(_) | Self::Closed | Self::NoRequest | Self::Timeout => Some(CA_HINT),
-            Self::HyphenInName | Self::InvalidName | Self::Protocol(_) => None,
         }
     }
 }

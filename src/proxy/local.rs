@@ -13,7 +13,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
-use super::body::Body;
+use super::body::{self, Body};
 use super::server::Proxy;
 use crate::gate::{Refusal, Refused};
 use crate::policy::verdict::Reason;
@@ -67,7 +67,8 @@ impl Format {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         headers.insert(CONTENT_LENGTH, body.len().into());
         headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        let mut response = Response::new(if self.head_only { Body::empty() } else { body.into() });
+        let mut response =
+            Response::new(if self.head_only { body::empty() } else { body::local(body) });
         *response.status_mut() = status;
         *response.headers_mut() = headers;
         response
@@ -101,7 +102,7 @@ pub fn refusal(refused: &Refused, format: Format) -> Response<Body> {
         set(name, &Cow::from(utf8_percent_encode(&clipped(text, MAX_RULE_LENGTH), CONTROLS)));
     };
     if matches!(reason, Reason::RobotsDisallowed | Reason::RobotsUnreachable) {
-        set_encoded(AGENT, refused.agent());
+        set_encoded(AGENT, refused.matched_agent.as_deref().unwrap_or("*"));
     }
     if let Some((rule, _)) = refused.rule.as_ref() {
         set_encoded(RULE, rule);
@@ -147,7 +148,7 @@ fn text(refused: &Refused) -> String {
     if let Some((rule, number)) = &refused.rule {
         let rule = clipped(rule, MAX_RULE_LENGTH);
         line(&["rule:    ", &rule, " (line ", itoa::Buffer::new().format(*number), ")"]);
-        line(&["agent:   ", &printable(refused.agent())]);
+        line(&["agent:   ", &printable(refused.matched_agent.as_deref().unwrap_or("*"))]);
     }
     if let Some(wait) = refusal.retry_after {
         line(&["retry:   in ", itoa::Buffer::new().format(whole_seconds(wait)), " s"]);

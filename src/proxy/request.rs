@@ -8,13 +8,13 @@ use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, Version};
 use hyper::body::Incoming;
 
-use super::body::Body;
+use super::body::{self, Body};
 use super::connection::ClientConnection;
 use super::local::{self, Format};
 use super::session::{Handover, OpenRequest, Scope, Session};
 use crate::config::Limits;
 use crate::gate::{
-    Admission, Forwarded, ListenerKind, Refusal, Refused, RequestContext, tunnel_target,
+    self, Admission, Forwarded, ListenerKind, Refusal, Refused, RequestContext, tunnel_target,
 };
 use crate::policy::client::Credentials;
 use crate::policy::site::Treatment;
@@ -40,9 +40,9 @@ pub fn handle(
     open: OpenRequest,
     request: Request<Incoming>,
 ) -> impl Future<Output = Result<Response<Body>, Infallible>> + Send {
+    let session = open.session().clone();
     let format = Format::of(&request);
     let is_http1 = request.version() < Version::HTTP_2;
-    let session = open.session().clone();
     // Parse outside the future, so that the request gets its record even if hyper drops the future
     // unpolled because the client has already gone.
     let parsed = parse_request(&session, request, format);
@@ -71,7 +71,7 @@ async fn respond(
         ParsedRequest::OwnPage(page) => return Ok(*page),
         ParsedRequest::Intercept { origin, credentials } => {
             session.hand_over(Handover::Intercept { origin, credentials });
-            return Ok(Response::new(Body::empty()));
+            return Ok(Response::new(body::empty()));
         }
         ParsedRequest::ForSite(context) => context,
     };
@@ -83,15 +83,15 @@ async fn respond(
     Ok(match permit.send().await? {
         Forwarded::Response(response) => {
             let version = response.version();
-            response.map(|body| Body::relay(body, open, version))
+            response.map(|body| body::relay(body, open, version))
         }
         Forwarded::WebSocket { head, site, exchange } => {
             session.hand_over(Handover::WebSocket { site, exchange });
-            head.map(|()| Body::empty())
+            head.map(|()| body::empty())
         }
-        Forwarded::Tunnel { host, site, exchange } => {
-            session.hand_over(Handover::Tunnel { host, site, exchange });
-            Response::new(Body::empty())
+        Forwarded::Tunnel { site, exchange } => {
+            session.hand_over(Handover::Tunnel { site, exchange });
+            Response::new(body::empty())
         }
     })
 }
@@ -115,7 +115,8 @@ fn parse_request(
     let target = match target(&head, scope, connection.limits()) {
         Ok(target) => target,
         Err(refusal) => {
-            return Err(gate.reject(connection.caller_with(credentials), Some(&head), refusal));
+            let caller = connection.caller_with(credentials);
+            return Err(gate::reject(gate, caller, Some(&head), None, refusal));
         }
     };
     let request = SiteRequest { target, head, body: body.into() };

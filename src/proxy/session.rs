@@ -27,7 +27,7 @@ use super::stream::Transport;
 use super::{request, tunnel};
 use crate::gate::{Exchange, Interim};
 use crate::policy::client::Credentials;
-use crate::target::{Host, Origin};
+use crate::target::Origin;
 
 /// How long a session that is closing has to flush its last response.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -60,7 +60,7 @@ pub enum Scope {
 /// What becomes of a connection that leaves HTTP.
 pub enum Handover {
     Intercept { origin: Origin, credentials: Option<Credentials> },
-    Tunnel { host: Host, site: TcpStream, exchange: Box<Exchange> },
+    Tunnel { site: TcpStream, exchange: Box<Exchange> },
     WebSocket { site: OnUpgrade, exchange: Box<Exchange> },
 }
 

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use nix::sys::socket::MsgFlags;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
@@ -47,17 +47,6 @@ impl ClientStream {
         let mut byte = [0];
         Ok((self.tcp.peek(&mut byte).await? > 0).then_some(byte[0]))
     }
-
-    fn with_write_timeout(
-        &mut self,
-        cx: &mut Context<'_>,
-        write: Poll<io::Result<usize>>,
-    ) -> Poll<io::Result<usize>> {
-        let watched = self.write_timeout.watch(cx, write);
-        watched.map(|write| {
-            write.map_err(|elapsed| io::Error::new(io::ErrorKind::TimedOut, elapsed))?
-        })
-    }
 }
 
 impl Transport for ClientStream {
@@ -81,25 +70,19 @@ impl AsyncRead for ClientStream {
         if self.unread.is_empty() {
             return Pin::new(&mut self.tcp).poll_read(cx, buf);
         }
-        let mut unread = std::mem::take(&mut self.unread);
-        let length = unread.len().min(buf.remaining());
-        buf.put_slice(&unread[..length]);
-        unread.advance(length);
-        if !unread.is_empty() {
-            self.unread = unread;
-        }
+        let length = self.unread.len().min(buf.remaining());
+        buf.put_slice(&self.unread.split_to(length));
         Poll::Ready(Ok(()))
     }
 }
 
 impl AsyncWrite for ClientStream {
     fn poll_write(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let write = Pin::new(&mut self.tcp).poll_write(cx, buf);
-        self.with_write_timeout(cx, write)
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
     fn poll_write_vectored(
@@ -120,7 +103,8 @@ impl AsyncWrite for ClientStream {
                 write => break write,
             }
         };
-        self.with_write_timeout(cx, write)
+        let watched = self.write_timeout.watch(cx, write);
+        watched.map(|it| it.map_err(|elapsed| io::Error::new(io::ErrorKind::TimedOut, elapsed))?)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Bytes relayed both ways unread: WebSockets, and tunnels to sites that are not intercepted.
 
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -35,31 +35,31 @@ pub async fn relay_websocket(
 pub async fn relay(
     client: impl AsyncRead + AsyncWrite,
     site: impl AsyncRead + AsyncWrite,
-    exchange: Box<Exchange>,
+    mut exchange: Box<Exchange>,
 ) {
     let idle_timeout = exchange.settings().limits.idle_timeout;
-    let mut counts = ByteCounts { exchange, up: AtomicU64::new(0), down: AtomicU64::new(0) };
-    let ByteCounts { exchange, up, down } = &mut counts;
+    let blocked = exchange.blocked();
+    let is_active = AtomicBool::new(true);
     let (from_client, to_client) = split(client);
     let (from_site, to_site) = split(site);
     let relaying = async {
-        tokio::try_join!(copy(from_client, to_site, up), copy(from_site, to_client, down))
+        let up = copy(from_client, to_site, |_| is_active.store(true, Relaxed));
+        let down = copy(from_site, to_client, |bytes| {
+            is_active.store(true, Relaxed);
+            exchange.count(bytes as u64);
+        });
+        tokio::try_join!(up, down)
     };
     let idle = async {
-        let moved = || up.load(Relaxed) + down.load(Relaxed);
-        let mut before = None;
-        while before.replace(moved()) != Some(moved()) {
+        while is_active.swap(false, Relaxed) {
             sleep(idle_timeout).await;
         }
     };
     tokio::select! {
         biased;
-        _ = exchange.blocked() => exchange.fail(CUT_BY_BLOCK),
+        _ = blocked => exchange.fail(CUT_BY_BLOCK),
         ended = relaying => match ended {
-            Ok(_) => {
-                exchange.count(down.swap(0, Relaxed));
-                exchange.complete();
-            }
+            Ok(_) => exchange.complete(),
             Err(error) => exchange.fail(format!("the relay broke off: {error}")),
         },
         () = idle => exchange.fail("closed after limits.idle_timeout"),
@@ -69,7 +69,7 @@ pub async fn relay(
 async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
-    moved: &AtomicU64,
+    mut on_read: impl FnMut(usize),
 ) -> io::Result<()> {
     let mut chunk = Vec::with_capacity(CHUNK);
     loop {
@@ -78,25 +78,12 @@ async fn copy(
             Ok(0) => break,
             // The peer closed TLS without a close_notify, which many do.
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break,
-            read => moved.fetch_add(read? as u64, Relaxed),
-        };
+            read => on_read(read?),
+        }
         to.write_all(&chunk).await?;
         to.flush().await?;
     }
     // The other side may have gone already, which is no error at the end.
     let _ = to.shutdown().await;
     Ok(())
-}
-
-/// Hands the count to the exchange however the relay ends, a drain's deadline included.
-struct ByteCounts {
-    exchange: Box<Exchange>,
-    up: AtomicU64,
-    down: AtomicU64,
-}
-
-impl Drop for ByteCounts {
-    fn drop(&mut self) {
-        self.exchange.count(*self.down.get_mut());
-    }
 }

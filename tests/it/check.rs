@@ -73,6 +73,9 @@ fn json_gives_a_line_per_url_in_order_and_a_file_stands_in_for_the_site() {
     let urls = "\u{feff}http://a.test/é\r\n\r\nnonsense\nhttp://a.test/private\nhttp://b.test/\nhttp://a.test/art";
     let (status, lines) =
         check(&gate, &["-", "--json", "--robots", "robots.txt", "--agent", "OtterBot"], urls);
+    // Keys keep the order of the audit log, and those of a real request are left out.
+    assert!(lines.starts_with(r#"{"url":"#) && !lines.contains("waited_ms"), "{lines}");
+    assert!(lines.contains(r#""signals":[{"signal":"#), "{lines}");
     let lines: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let reasons: Vec<_> =
         lines.iter().map(|line| line["reason"].as_str().unwrap_or("error")).collect();

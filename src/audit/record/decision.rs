@@ -15,9 +15,14 @@ use crate::policy::verdict::{Reason, Verdict};
 use crate::robots;
 use crate::target::Target;
 
+/// The id and the wait of a decision that only explains a URL. Neither is written.
+const NO_ID: Id = Id(u64::MAX);
+const NO_WAIT: Duration = Duration::MAX;
+
 /// The one decision of a request, on record before the request leaves.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Decision<'a> {
+    #[serde(skip_serializing_if = "is_no_id")]
     pub id: Id,
     /// The name of the `[[client]]`, if any are defined and one matched.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -57,7 +62,7 @@ pub struct Decision<'a> {
     pub robots_sha256: Option<Sha256>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache: Option<CacheUse>,
-    #[serde(rename = "waited_ms", default, with = "as_millis")]
+    #[serde(rename = "waited_ms", default, with = "as_millis", skip_serializing_if = "is_no_wait")]
     pub waited: Duration,
     /// The cause of most of the wait.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -137,43 +142,16 @@ pub enum CacheUse {
 
 impl Decision<'_> {
     /// An enforced decision with no other field set.
+    #[cfg(test)]
     pub fn new(id: Id, verdict: Verdict, reason: Reason) -> Self {
-        Self {
-            id,
-            client: None,
-            peer: None,
-            method: None,
-            url: None,
-            redacted: false,
-            target: None,
-            user_agent: None,
-            signed_by: None,
-            agents: Cow::Borrowed(&[]),
-            matched_agent: None,
-            verdict,
-            reason,
-            enforced: true,
-            rule: None,
-            rule_line: None,
-            robots_sha256: None,
-            cache: None,
-            waited: Duration::ZERO,
-            waited_for: None,
-            crawl_delay: None,
-            detail: None,
-            insecure: None,
-            purposes: Cow::Borrowed(&[]),
-            content_use: None,
-            signals: Cow::Borrowed(&[]),
-            notices: Cow::Borrowed(&[]),
-            tdmrep_sha256: None,
-            ai_txt_sha256: None,
-            unreachable: Cow::Borrowed(&[]),
-            fleet_outage: false,
-            unpaced: false,
-            subresource: false,
-            hint: None,
-        }
+        let fields =
+            serde_json::json!({"id": id, "verdict": verdict, "reason": reason, "enforced": true});
+        serde_json::from_value(fields).unwrap()
+    }
+
+    /// The decision without the id and the wait that only a real request has.
+    pub fn without_request(self) -> Self {
+        Self { id: NO_ID, waited: NO_WAIT, ..self }
     }
 
     pub fn intent(&self) -> Intent<'_> {
@@ -237,4 +215,12 @@ fn split_url(url: &str) -> Option<(&str, &str)> {
     let (_, rest) = url.split_once("://")?;
     let path = rest.find(['/', '?']).map_or("", |at| &rest[at..]);
     Some((&url[..url.len() - path.len()], path))
+}
+
+fn is_no_id(id: &Id) -> bool {
+    *id == NO_ID
+}
+
+fn is_no_wait(waited: &Duration) -> bool {
+    *waited == NO_WAIT
 }

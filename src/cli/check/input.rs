@@ -5,8 +5,8 @@ use std::io::{self, BufRead, BufReader, Read};
 use anyhow::ensure;
 use csv::{ReaderBuilder, StringRecord, Trim};
 
-use crate::admin::MAX_URLS;
-use crate::gate::Preview;
+use crate::audit::Verdict;
+use crate::gate::{Explanation, Preview};
 use crate::text::decode_stream;
 
 /// How many bytes of input go to a running gate at once.
@@ -25,25 +25,27 @@ pub enum Input {
 }
 
 impl Input {
-    /// The URLs to check, or the error to print. A line that may be a row is taken for one URL,
-    /// unless that would hide the refusal of its first cell.
-    pub fn into_urls(
+    /// Passes the URLs to `judge`. A line that may be a row is taken for one URL, unless that would
+    /// hide the refusal of its first cell.
+    pub fn judge(
         self,
-        mut is_refused: impl FnMut(&str) -> bool,
-    ) -> Result<Vec<String>, Box<Preview>> {
-        match self {
-            Self::Urls(urls) => Ok(urls),
-            Self::UrlOrRow(url) => {
-                let first_cell = url.split(ROW_DELIMITERS).next().unwrap_or_default();
-                let error =
-                    "the part before the delimiter is refused; put the URL in double quotes";
-                match is_refused(first_cell) && !is_refused(&url) {
-                    true => Err(Preview::Invalid { url, error: error.into() }.into()),
-                    false => Ok(vec![url]),
-                }
-            }
-            Self::Unclear(error) => Err(error.into()),
+        mut judge: impl FnMut(Vec<String>) -> anyhow::Result<Vec<Preview>>,
+    ) -> anyhow::Result<Vec<Preview>> {
+        let url = match self {
+            Self::Urls(urls) => return judge(urls),
+            Self::Unclear(error) => return Ok(vec![error]),
+            Self::UrlOrRow(url) => url,
+        };
+        let mut is_refused = |url: &str| match judge(vec![url.into()]).as_deref() {
+            Ok([Preview::Known { wait_ms, .. }]) => wait_ms.is_none(),
+            Ok([Preview::Explained(Explanation(decision))]) => decision.verdict == Verdict::Deny,
+            _ => false,
+        };
+        if is_refused(url.split(ROW_DELIMITERS).next().unwrap_or_default()) && !is_refused(&url) {
+            let error = "the part before the delimiter is refused; put the URL in double quotes";
+            return Ok(vec![Preview::Invalid { url, error: error.into() }]);
         }
+        judge(vec![url])
     }
 }
 
@@ -59,10 +61,11 @@ enum List {
     },
 }
 
-/// Calls `check` for each batch of URLs. A batch never waits for more input, so a scheduler can ask
-/// through a pipe, line by line.
+/// Calls `check` for each batch of at most `max_urls`. A batch never waits for more input, so a
+/// scheduler can ask through a pipe, line by line.
 pub fn for_each_batch(
     arguments: &[String],
+    max_urls: usize,
     mut check: impl FnMut(Input) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     for (index, urls) in arguments.split(|url| url == "-").enumerate() {
@@ -71,10 +74,10 @@ pub fn for_each_batch(
                 BufReader::with_capacity(BATCH_SIZE, decode_stream(io::stdin().lock())?);
             let mut list = List::Unknown;
             while let Some(text) = read_batch(&mut input)? {
-                list.parse(&text).into_iter().try_for_each(&mut check)?;
+                list.parse(&text, max_urls).into_iter().try_for_each(&mut check)?;
             }
         }
-        for urls in urls.chunks(MAX_URLS) {
+        for urls in urls.chunks(max_urls) {
             check(Input::Urls(urls.iter().map(|url| without_note(url).into()).collect()))?;
         }
     }
@@ -90,7 +93,7 @@ fn read_batch(input: &mut BufReader<impl Read>) -> anyhow::Result<Option<String>
 }
 
 impl List {
-    fn parse(&mut self, text: &str) -> Vec<Input> {
+    fn parse(&mut self, text: &str, max_urls: usize) -> Vec<Input> {
         let mut inputs = Vec::new();
         let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}'));
         let is_blank = |line: &str| line.chars().all(|c| c.is_whitespace() || ",;|".contains(c));
@@ -117,7 +120,7 @@ impl List {
                 (Ok(url), _) if may_be_row && url.contains(ROW_DELIMITERS) => {
                     inputs.push(Input::UrlOrRow(url));
                 }
-                (Ok(url), Some(Input::Urls(urls))) if urls.len() < MAX_URLS => urls.push(url),
+                (Ok(url), Some(Input::Urls(urls))) if urls.len() < max_urls => urls.push(url),
                 (Ok(url), _) => inputs.push(Input::Urls(vec![url])),
                 (Err(error), _) => {
                     let (url, error) = (line.trim().into(), error.into());

@@ -1,12 +1,12 @@
 //! `crawlgate check`: the verdict on URLs, without requesting them.
 //!
 //! [`input`] reads the URLs in batches. Each is judged by the site's own files, by a robots.txt on
-//! disk, or with `--live` by the running gate, and [`print`] writes the result.
+//! disk, or with `--live` by the running gate, and [`print`] puts the result into words.
 
 mod input;
 mod print;
 
-use std::io::Read;
+use std::io::{self, BufWriter, Read, Write};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -17,11 +17,11 @@ use bytes::Bytes;
 use http::HeaderValue;
 
 use self::input::for_each_batch;
-use self::print::{Format, Printer};
 use super::args::{GlobalArgs, PolicyArgs};
 use super::control::running_gate;
-use super::output::warn;
-use crate::admin::ExplainParams;
+use super::output::{FAILED, NEGATIVE, say, warn, write_json_line};
+use crate::admin::{ExplainParams, MAX_URLS};
+use crate::audit::Verdict;
 use crate::codings::Codings;
 use crate::daemon;
 use crate::digest::Sha256;
@@ -33,7 +33,7 @@ use crate::policy::file::PolicyFile;
 use crate::robots::{self, MAX_SIZE};
 use crate::robots_cache::RobotsCache;
 use crate::target::Target;
-use crate::text::lossy;
+use crate::text::{lossy, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -58,15 +58,13 @@ pub struct Args {
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     daemon::log_to_stderr(tracing::Level::WARN);
-    let mut printer = Printer::new(if args.json { Format::Json } else { Format::Text });
     match args.live {
-        true => ask_gate(&args, global, &mut printer)?,
-        false => ask_sites(&args, global, &mut printer)?,
+        true => ask_gate(&args, global),
+        false => ask_sites(&args, global),
     }
-    Ok(printer.status().into())
 }
 
-fn ask_gate(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow::Result<()> {
+fn ask_gate(args: &Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let mut gate = running_gate(global)?;
     let params = ExplainParams {
         url: String::new(),
@@ -74,25 +72,12 @@ fn ask_gate(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow::
         agents: args.policy.agents.clone(),
         user_agent: args.user_agent.as_ref().map(|it| lossy(it.as_bytes()).into()),
     };
-    for_each_batch(&args.urls, |input| {
-        let mut ask = |urls: Vec<String>| {
-            gate.preview(
-                urls.into_iter().map(|url| ExplainParams { url, ..params.clone() }).collect(),
-            )
-        };
-        let is_refused = |url: &str| {
-            matches!(ask(vec![url.into()]).as_deref(), Ok([Preview::Known { wait_ms: None, .. }]))
-        };
-        let previews = match input.into_urls(is_refused) {
-            Ok(urls) => ask(urls)?,
-            Err(error) => vec![*error],
-        };
-        previews.iter().try_for_each(|it| printer.preview(it))?;
-        Ok(printer.flush()?)
+    check_all(args, MAX_URLS, |urls| {
+        gate.preview(urls.into_iter().map(|url| ExplainParams { url, ..params.clone() }).collect())
     })
 }
 
-fn ask_sites(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow::Result<()> {
+fn ask_sites(args: &Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let settings = args.policy.settings(global)?;
     let overrides = OverrideSources::read(&settings.state_dir, settings.file_state_dir.as_deref())?;
     let file = args.robots.as_deref().map(read_robots).transpose()?;
@@ -117,26 +102,44 @@ fn ask_sites(args: &Args, global: &GlobalArgs, printer: &mut Printer) -> anyhow:
             None => runtime.block_on(query.by_site(&config, &cache, &pacer)),
         }
     };
-    for_each_batch(&args.urls, |input| {
-        let is_refused = |url: &str| url.parse().is_ok_and(|url| explain(url).is_denied());
-        let urls = match input.into_urls(is_refused) {
-            Ok(urls) => urls,
-            Err(error) => {
-                printer.preview(&error)?;
-                return Ok(printer.flush()?);
-            }
-        };
-        for url in urls {
-            match url.parse().map(explain) {
-                Ok(explanation) => printer.explanation(&explanation, &explanation)?,
-                Err(error) => {
-                    printer.preview(&Preview::Invalid { url, error: error.to_string() })?;
+    let judge = |url: String| match url.parse() {
+        Ok(url) => Preview::Explained(explain(url)),
+        Err(error) => Preview::Invalid { url, error: error.to_string() },
+    };
+    // A site may be slow, so each verdict is printed before the next URL is judged.
+    check_all(args, 1, |urls| Ok(urls.into_iter().map(judge).collect()))
+}
+
+/// Prints what `judge` says of every URL, in batches of `max_urls`, and exits by the worst result.
+fn check_all(
+    args: &Args,
+    max_urls: usize,
+    mut judge: impl FnMut(Vec<String>) -> anyhow::Result<Vec<Preview>>,
+) -> anyhow::Result<ExitCode> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    let mut status = 0;
+    for_each_batch(&args.urls, max_urls, |input| {
+        for preview in input.judge(&mut judge)? {
+            match &preview {
+                Preview::Invalid { url, error } => {
+                    status = FAILED;
+                    say(format_args!("{}: {error}", printable(url)));
                 }
+                Preview::Known { explanation, .. } | Preview::Explained(explanation)
+                    if explanation.0.verdict == Verdict::Deny =>
+                {
+                    status = status.max(NEGATIVE);
+                }
+                _ => {}
             }
-            printer.flush()?;
+            match args.json {
+                true => write_json_line(&mut out, &preview)?,
+                false => print::preview(&mut out, &preview)?,
+            }
         }
-        Ok(())
-    })
+        Ok(out.flush()?)
+    })?;
+    Ok(status.into())
 }
 
 /// Reads a file as the gate would read it from a site.

@@ -1,78 +1,30 @@
 //! What `crawlgate check` prints for a URL.
 
-use std::io::{self, BufWriter, StdoutLock, Write};
-
-use serde::Serialize;
+use std::io::{self, Write};
 
 use crate::audit::{Decision, Verdict};
-use crate::cli::output::{FAILED, NEGATIVE, say, write_json_line};
 use crate::cli::table::rounded;
-use crate::gate::{Explanation, Preview};
+use crate::gate::Preview;
 use crate::text::printable;
 
-pub struct Printer {
-    out: BufWriter<StdoutLock<'static>>,
-    format: Format,
-    status: u8,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Format {
-    Text,
-    Json,
-}
-
-impl Printer {
-    pub fn new(format: Format) -> Self {
-        Self { out: BufWriter::new(io::stdout().lock()), format, status: 0 }
-    }
-
-    /// The exit status for the URLs printed so far.
-    pub fn status(&self) -> u8 {
-        self.status
-    }
-
-    pub fn flush(&mut self) -> io::Result<()> {
-        self.out.flush()
-    }
-
-    /// Prints `explanation` as text, or `json` in its place under `--json`.
-    pub fn explanation(
-        &mut self,
-        explanation: &Explanation,
-        json: &impl Serialize,
-    ) -> io::Result<()> {
-        if explanation.is_denied() {
-            self.status = self.status.max(NEGATIVE);
-        }
-        match self.format {
-            Format::Text => describe(&mut self.out, &explanation.to_decision()?),
-            Format::Json => write_json_line(&mut self.out, json),
-        }
-    }
-
-    pub fn preview(&mut self, preview: &Preview) -> io::Result<()> {
-        if let Preview::Invalid { url, error } = preview {
-            self.status = FAILED;
-            say(format_args!("{}: {error}", printable(url)));
-        }
-        match preview {
-            Preview::Known { explanation, wait_ms, waiting_for } => {
-                self.explanation(explanation, preview)?;
-                match (wait_ms.filter(|_| self.format == Format::Text), waiting_for) {
-                    (Some(wait), Some(cause)) => {
-                        writeln!(self.out, "  wait:    at least {} ({cause})", rounded(wait))
-                    }
-                    (Some(_), None) => writeln!(self.out, "  wait:    none"),
-                    (None, _) => Ok(()),
+/// Writes nothing for an invalid URL, whose error goes to stderr.
+pub fn preview(out: &mut impl Write, preview: &Preview) -> io::Result<()> {
+    match preview {
+        Preview::Explained(explanation) => describe(out, &explanation.0),
+        Preview::Known { explanation, wait_ms, waiting_for } => {
+            describe(out, &explanation.0)?;
+            match (wait_ms, waiting_for) {
+                (Some(wait), Some(cause)) => {
+                    writeln!(out, "  wait:    at least {} ({cause})", rounded(*wait))
                 }
+                (Some(_), None) => writeln!(out, "  wait:    none"),
+                (None, _) => Ok(()),
             }
-            _ if self.format == Format::Json => write_json_line(&mut self.out, preview),
-            Preview::Unknown { url, detail, .. } => {
-                writeln!(self.out, "unknown {}\n  why:     {detail}", printable(url))
-            }
-            Preview::Invalid { .. } => Ok(()),
         }
+        Preview::Unknown { url, detail, .. } => {
+            writeln!(out, "unknown {}\n  why:     {detail}", printable(url))
+        }
+        Preview::Invalid { .. } => Ok(()),
     }
 }
 
