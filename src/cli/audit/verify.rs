@@ -245,7 +245,7 @@ impl ReplayResults {
             Finding::Redacted => skip("the URL is redacted"),
             Finding::Pruned => skip("the file was pruned after audit.keep"),
             Finding::Lost(file) => {
-                self.lost.add(location, &format!("the store has no file {file}"))
+                self.lost.add(location, &format!("the store has no file {file}"));
             }
             Finding::Differs(difference) => self.differences.add(location, &difference),
             Finding::DiffersFromVersion(difference, version) => {
