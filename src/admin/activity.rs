@@ -37,11 +37,11 @@ pub struct Activity {
     durations: Histogram,
     /// The newest refusal comes first, and so does the newest failure.
     refusals: Mutex<VecDeque<RecentRefusal>>,
-    failures: Mutex<VecDeque<RecentFailure>>,
+    failures: Mutex<VecDeque<Value>>,
     /// The fields of the last such record in the audit log, and its time.
     last_handshake_failed: Mutex<Option<Value>>,
-    /// The oldest step comes first. With these the page has a chart as soon as it opens.
-    rates: Mutex<VecDeque<Rates>>,
+    /// Decisions per second, oldest step first, so that the page has a chart as soon as it opens.
+    rates: Mutex<VecDeque<Value>>,
 }
 
 /// The totals, and their parts by the labels of the metrics. No label comes from the network, so
@@ -67,15 +67,8 @@ pub struct Counters {
 
 pub type CountMap<K> = BTreeMap<K, u64>;
 
-/// Decisions per second over one step.
-#[derive(Serialize)]
-struct Rates {
-    allowed: f32,
-    refused: f32,
-    reported: f32,
-}
-
-/// A denied request, with the field names of a decision in the audit log.
+/// A denied request, with the field names of a decision in the audit log. Refusals can be most of a
+/// gate's traffic, so they become JSON only when the page asks.
 #[derive(Serialize)]
 struct RecentRefusal {
     time: Timestamp,
@@ -90,17 +83,6 @@ struct RecentRefusal {
     enforced: bool,
     rule: Option<String>,
     rule_line: Option<u32>,
-    detail: Option<String>,
-}
-
-/// A request that was allowed, and brought its client no page.
-#[derive(Serialize)]
-struct RecentFailure {
-    time: Timestamp,
-    id: Id,
-    url: Option<String>,
-    failure: String,
-    /// The error, or the signals of a response that was withheld.
     detail: Option<String>,
 }
 
@@ -176,7 +158,8 @@ impl Activity {
             if rates.len() == RATE_STEPS {
                 rates.pop_front();
             }
-            rates.push_back(Rates { allowed, refused, reported });
+            rates
+                .push_back(json!({ "allowed": allowed, "refused": refused, "reported": reported }));
         }
     }
 
@@ -206,10 +189,13 @@ impl Activity {
     fn keep_failure(&self, response: &Response, failure: String) {
         let signals = response.signals.iter().map(|it| format!("{} ({})", it.signal, it.source));
         let signals = response.withheld.then(|| Vec::from_iter(signals).join(", ").into());
-        let url = keep(&response.url().map(Into::into));
-        let detail = keep(&response.error).or(keep(&signals));
-        let recent =
-            RecentFailure { time: Timestamp::now(), id: response.id, url, failure, detail };
+        let recent = json!({
+            "time": Timestamp::now(),
+            "id": response.id,
+            "url": keep(&response.url().map(Into::into)),
+            "failure": failure,
+            "detail": keep(&response.error).or(keep(&signals)),
+        });
         push_newest(&self.failures, recent);
     }
 }

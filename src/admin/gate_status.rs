@@ -31,8 +31,9 @@ pub struct GateStatus {
 }
 
 impl GateStatus {
-    /// Lists up to `limit` hosts of each [`HoldKind`], so that many hosts of one kind do not hide
-    /// the other kinds. The time that this takes grows with the number of hosts.
+    /// Lists up to `limit` hosts of each kind (paused, backing off, awaiting robots.txt, or only
+    /// queued), so that many hosts of one kind do not hide the other kinds. The time that this
+    /// takes grows with the number of hosts.
     pub fn of(sources: &Sources, limit: usize) -> Self {
         let mut busy = sources.gate.pacer.busy();
         let busy_hosts = busy.len();
@@ -44,9 +45,14 @@ impl GateStatus {
         });
         let mut shown = [0; 4];
         busy.retain(|it| {
-            let count = &mut shown[HoldKind::of(it) as usize];
-            *count += 1;
-            *count <= limit
+            let kind = match it {
+                HostState { pause: Some(_), .. } => 0,
+                HostState { backoff: Some(_), .. } => 1,
+                HostState { awaiting_robots: 1.., .. } => 2,
+                _ => 3,
+            };
+            shown[kind] += 1;
+            shown[kind] <= limit
         });
         let overrides = sources.gate.config.load().overrides().current();
         Self {
@@ -66,24 +72,5 @@ impl GateStatus {
     pub fn narrowed(mut self, host: &Host, status: HostStatus) -> Self {
         self.overrides.retain(|it| host.is_within(&it.domain));
         Self { hosts: vec![status], ..self }
-    }
-}
-
-/// What holds a host's requests back.
-enum HoldKind {
-    Backoff,
-    Robots,
-    Pause,
-    Queue,
-}
-
-impl HoldKind {
-    fn of(host: &HostState) -> Self {
-        match host {
-            HostState { pause: Some(_), .. } => Self::Pause,
-            HostState { backoff: Some(_), .. } => Self::Backoff,
-            HostState { awaiting_robots: 1.., .. } => Self::Robots,
-            _ => Self::Queue,
-        }
     }
 }

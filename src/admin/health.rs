@@ -32,6 +32,7 @@ pub enum HealthState {
 
 impl Health {
     pub fn of(sources: &Sources) -> Self {
+        use HealthState::{Degraded, NotReady, Ready};
         let Sources { gate, fleet, store, .. } = sources;
         let draining = sources.draining.load(Relaxed);
         let audit_up = gate.audit.is_healthy();
@@ -39,38 +40,32 @@ impl Health {
         let fleet_up = fleet_health.as_ref().map(FleetHealth::is_up);
         let store_error = store.write_error();
 
-        let mut state = HealthState::Ready;
+        let mut state = Ready;
         let mut causes = Vec::new();
         let mut report = |at_best: HealthState, cause: &str| {
             state = state.max(at_best);
             causes.push(cause.to_owned());
         };
         if draining {
-            report(HealthState::NotReady, "the gate is draining");
+            report(NotReady, "the gate is draining");
         }
         if !audit_up {
-            report(HealthState::NotReady, "the audit log cannot be written");
+            report(NotReady, "the audit log cannot be written");
         }
         if let Some((fleet, health)) = fleet.as_ref().zip(fleet_health.as_ref()) {
             if let Some((at_best, cause)) = fleet_outage(fleet, health) {
                 report(at_best, &cause);
             }
             if health.is_full {
-                report(
-                    HealthState::Degraded,
-                    "the fleet's server is full, and drops shared entries",
-                );
+                report(Degraded, "the fleet's server is full, and drops shared entries");
             }
         }
         if let Some(error) = &store_error {
             // Origins whose files are stored are still served, so the gate is worth routing to.
-            report(
-                HealthState::Degraded,
-                &format!("the store cannot be written: {}", error.summary()),
-            );
+            report(Degraded, &format!("the store cannot be written: {}", error.summary()));
         }
         if let Some(error) = &*sources.overrides_error.lock() {
-            report(HealthState::Degraded, error);
+            report(Degraded, error);
         }
         Self { state, causes, draining, audit_up, store_up: store_error.is_none(), fleet_up }
     }

@@ -130,11 +130,8 @@ fn load(out: &mut MetricWriter, sources: &Sources) -> fmt::Result {
     let waiting = busy.iter().filter(|host| host.queue.is_some()).count();
     let backing_off = busy.iter().filter(|host| host.backoff.is_some()).count();
     out.gauge("crawlgate_connections", "Open client connections.", (sources.connections)())?;
-    out.gauge(
-        "crawlgate_connections_limit",
-        "The setting limits.connections.",
-        limits.connections,
-    )?;
+    let help = "The setting limits.connections.";
+    out.gauge("crawlgate_connections_limit", help, limits.connections)?;
     out.gauge("crawlgate_queued_requests", "Requests queued for pacing.", gate.pacer.queued())?;
     out.gauge("crawlgate_queued_requests_limit", "The setting limits.queued.", limits.queued)?;
     out.gauge("crawlgate_waiting_hosts", "Hosts with requests waiting.", waiting)?;
@@ -150,11 +147,8 @@ fn health(out: &mut MetricWriter, health: &Health) -> fmt::Result {
 fn fleet(out: &mut MetricWriter, health: &FleetHealth, counters: &Counters) -> fmt::Result {
     out.flag("crawlgate_fleet_up", "Whether any of the fleet's shards is usable.", health.is_up())?;
     out.gauge("crawlgate_fleet_shards_down", "Shards that are not usable.", health.shards_down)?;
-    out.flag(
-        "crawlgate_fleet_full",
-        "Whether a shard was full in the last minute.",
-        health.is_full,
-    )?;
+    let help = "Whether a shard was full in the last minute.";
+    out.flag("crawlgate_fleet_full", help, health.is_full)?;
     let help = "Decisions made alone while the fleet's server was unavailable.";
     out.counter("crawlgate_fleet_outage_decisions", help, counters.fleet_outage)
 }

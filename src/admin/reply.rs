@@ -18,11 +18,7 @@ const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; st
     frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
 /// An error response, with a message of one line.
-pub struct ErrorReply {
-    status: StatusCode,
-    message: String,
-    header: Option<(HeaderName, &'static str)>,
-}
+pub struct ErrorReply(Box<Reply>);
 
 pub fn content(content_type: &'static str, body: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(Full::new(body.into()));
@@ -51,21 +47,19 @@ pub fn json(value: &impl Serialize) -> Reply {
 
 impl ErrorReply {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: message.to_string(), header: None }
+        Self(Box::new(text(status, printable(&message.to_string()))))
     }
 
     pub fn bad_request(message: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
-    pub fn with(self, name: HeaderName, value: &'static str) -> Self {
-        Self { header: Some((name, value)), ..self }
+    pub fn with(mut self, name: HeaderName, value: &'static str) -> Self {
+        self.0.headers_mut().insert(name, HeaderValue::from_static(value));
+        self
     }
 
     pub fn into_reply(self) -> Reply {
-        let mut reply = text(self.status, printable(&self.message));
-        let header = self.header.map(|(name, value)| (name, HeaderValue::from_static(value)));
-        reply.headers_mut().extend(header);
-        reply
+        *self.0
     }
 }

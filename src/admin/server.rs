@@ -150,16 +150,16 @@ impl Server {
         let config = self.sources.gate.config.load();
         let token = config.settings.admin.token.as_ref();
         access::check_addressing(request, token)?;
-        let endpoint = Endpoint::from_path(request.uri().path()).ok_or_else(|| {
-            ErrorReply::new(
-                StatusCode::NOT_FOUND,
-                "no such page; try /, /healthz, /readyz or /metrics",
-            )
-        })?;
-        if endpoint.needs_token() {
+        let Some(endpoint) = Endpoint::from_path(request.uri().path()) else {
+            let message = "no such page; try /, /healthz, /readyz or /metrics";
+            return Err(ErrorReply::new(StatusCode::NOT_FOUND, message));
+        };
+        // Load balancers' probes often cannot send a token, and the page is what asks a person for one.
+        if !matches!(endpoint, Endpoint::File(..) | Endpoint::Healthz | Endpoint::Readyz) {
             access::check_token(request.headers(), token)?;
         }
-        let methods = endpoint.methods();
+        // An explanation can cause a fetch, which a link or an image must not be able to do.
+        let methods = if matches!(endpoint, Endpoint::Explain) { "POST" } else { "GET, HEAD" };
         if !methods.split(", ").any(|method| request.method() == method) {
             let message = format!("this path takes only {methods}");
             return Err(
@@ -214,19 +214,6 @@ impl Endpoint {
             "/explain" => Self::Explain,
             _ => return None,
         })
-    }
-
-    /// Load balancers' probes often cannot send a token, and the page is what asks a person for one.
-    fn needs_token(self) -> bool {
-        !matches!(self, Self::File(..) | Self::Healthz | Self::Readyz)
-    }
-
-    fn methods(self) -> &'static str {
-        match self {
-            // An explanation can cause a fetch, which a link or an image must not be able to do.
-            Self::Explain => "POST",
-            _ => "GET, HEAD",
-        }
     }
 }
 
