@@ -20,8 +20,7 @@ pub fn rotated_name(path: &Path, now: Timestamp, seq: u64) -> PathBuf {
 
 /// The files beside `path` that were rotated out of it, by the gate or by logrotate.
 pub fn rotated(path: &Path) -> io::Result<Vec<PathBuf>> {
-    siblings(path, |suffix| {
-        let stamp = suffix.strip_suffix(".gz").unwrap_or(suffix);
+    siblings(path, |stamp| {
         stamp.starts_with(|c: char| c.is_ascii_digit())
             && stamp.bytes().all(|byte| byte.is_ascii_digit() || b"TZ-_.".contains(&byte))
     })
@@ -30,8 +29,7 @@ pub fn rotated(path: &Path) -> io::Result<Vec<PathBuf>> {
 /// The rotated files that the gate named itself, which are the only ones that the gate may delete.
 pub fn rotated_by_gate(path: &Path) -> io::Result<Vec<PathBuf>> {
     siblings(path, |suffix| {
-        let name = suffix.strip_suffix(".gz").unwrap_or(suffix);
-        name.split_once('-').is_some_and(|(stamp, seq)| {
+        suffix.split_once('-').is_some_and(|(stamp, seq)| {
             jiff::fmt::strtime::parse(STAMP, stamp).is_ok() && seq.parse::<u64>().is_ok()
         })
     })
@@ -108,6 +106,7 @@ pub fn without_ending(line: &[u8]) -> &[u8] {
     line.strip_suffix(b"\r").unwrap_or(line)
 }
 
+/// The files named `path`, a dot or a dash, a suffix that `is_wanted`, and perhaps `.gz`.
 fn siblings(path: &Path, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<PathBuf>> {
     let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else {
         return Ok(Vec::new());
@@ -115,12 +114,12 @@ fn siblings(path: &Path, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<Pat
     let name = name.to_string_lossy();
     let mut found = Vec::new();
     for entry in fs::read_dir(directory)? {
-        let entry = entry?;
-        let other = entry.file_name();
-        let other = other.to_string_lossy();
+        let file = entry?.path();
+        let other = file.file_name().unwrap_or_default().to_string_lossy();
         let suffix = other.strip_prefix(&*name).and_then(|rest| rest.strip_prefix(['.', '-']));
-        if suffix.is_some_and(&is_wanted) && entry.path().is_file() {
-            found.push(entry.path());
+        let suffix = suffix.map(|suffix| suffix.strip_suffix(".gz").unwrap_or(suffix));
+        if suffix.is_some_and(&is_wanted) && file.is_file() {
+            found.push(file);
         }
     }
     found.sort();

@@ -24,6 +24,10 @@ pub struct Head {
     pub hash: Sha256,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("expected SEQ:HASH, a record's number and 64 hex digits")]
+pub struct InvalidHead;
+
 impl Head {
     /// The head that `line` makes, if it is a whole record.
     pub fn of(line: &[u8]) -> Option<Self> {
@@ -43,13 +47,13 @@ impl fmt::Display for Head {
 }
 
 impl FromStr for Head {
-    type Err = &'static str;
+    type Err = InvalidHead;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         // The service log prints `head=SEQ:HASH`.
         let parts = text.trim().trim_start_matches("head=").split_once(':');
         parts
             .and_then(|(seq, hash)| Some(Self { seq: seq.parse().ok()?, hash: hash.parse().ok()? }))
-            .ok_or("expected SEQ:HASH, a record's number and 64 hex digits")
+            .ok_or(InvalidHead)
     }
 }

@@ -70,10 +70,10 @@ pub trait Ranked: Default {
 
 /// A table whose keys have `N` parts, in about `MIB` mebibytes. A full table drops its lower half,
 /// after which a row's figures may be too low, and [`Self::is_partial`] says so.
+#[derive(Default)]
 pub struct Tally<C, const N: usize, const MIB: usize = 4> {
     rows: HashMap<Box<str>, C>,
     bytes: usize,
-    budget: usize,
     is_partial: bool,
     /// The buffer in which keys are joined, so that a lookup allocates nothing.
     key: String,
@@ -178,23 +178,12 @@ impl Ranked for Refusals {
     }
 }
 
-impl<C: Ranked, const N: usize, const MIB: usize> Default for Tally<C, N, MIB> {
-    fn default() -> Self {
-        Self::with_megabytes(MIB)
-    }
-}
-
 impl<C: Ranked, const N: usize, const MIB: usize> Tally<C, N, MIB> {
-    pub fn with_megabytes(megabytes: usize) -> Self {
-        let budget = megabytes << 20;
-        Self { rows: HashMap::default(), bytes: 0, budget, is_partial: false, key: String::new() }
-    }
-
     /// The row for a key, which is made if there is none.
     pub fn at(&mut self, parts: [&str; N]) -> &mut C {
         write_key(&mut self.key, parts);
         if !self.rows.contains_key(&*self.key) {
-            if self.bytes > self.budget {
+            if self.bytes > MIB << 20 {
                 self.drop_lower_half();
             }
             self.bytes += ROW_BYTES + self.key.len();

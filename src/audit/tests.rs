@@ -12,46 +12,33 @@ use super::read::{
     LoggedRequest, VerdictFilter,
 };
 use super::report::Report;
-use super::tally::Tally;
 use super::testing::*;
 use crate::digest::Sha256;
 
-/// What `verify` says of a log of five records after `edit`.
-fn error_after(edit: impl FnOnce(&mut Vec<String>)) -> String {
-    let fixture = TestLog::new();
-    fixture.run(5);
-    let mut lines = fixture.text().lines().map(String::from).collect();
-    edit(&mut lines);
-    fs::write(&fixture.path, lines.join("\n") + "\n").unwrap();
-    let error = fixture.verify().err().expect("the edit must be found");
-    error.split_once("audit.jsonl:").unwrap().1.into()
-}
-
 #[test]
 fn the_first_line_that_was_changed_removed_or_moved_is_named() {
-    for (error, expected) in [
-        (
-            error_after(|lines| lines[2] = lines[2].replace("a.test", "b.test")),
-            "3: record 3 was changed",
-        ),
-        (error_after(|lines| lines[2].push(' ')), "3: record 3 was changed"),
-        (
-            error_after(|lines| lines[2] = lines[2].replace(":3,", ":9,")),
-            "3: this line was changed",
-        ),
-        (error_after(|lines| drop(lines.remove(2))), "3: record 3 was removed or moved"),
-        (error_after(|lines| drop(lines.remove(0))), "1: the log begins with record 2"),
-        (error_after(|lines| lines.swap(1, 3)), "2: record 2 was removed or moved"),
-        (
-            error_after(|lines| lines.insert(3, lines[1].clone())),
-            "4: record 2 was moved or repeated",
-        ),
-        (error_after(|lines| lines.push(lines[0].clone())), "6: a new chain begins"),
-        (error_after(|lines| lines[2].truncate(50)), "3: this line is not an audit record"),
-        (error_after(|lines| lines[4].truncate(50)), "5: this line is not an audit record"),
-        (error_after(|lines| lines.insert(2, "{\"v\":1,".into())), "3: this line is not an audit"),
-    ] {
-        assert!(error.starts_with(expected), "{error}");
+    type Edit = fn(&mut Vec<String>);
+    let cases: [(Edit, &str); _] = [
+        (|lines| lines[2] = lines[2].replace("a.test", "b.test"), "3: record 3 was changed"),
+        (|lines| lines[2].push(' '), "3: record 3 was changed"),
+        (|lines| lines[2] = lines[2].replace(":3,", ":9,"), "3: this line was changed"),
+        (|lines| drop(lines.remove(2)), "3: record 3 was removed or moved"),
+        (|lines| drop(lines.remove(0)), "1: the log begins with record 2"),
+        (|lines| lines.swap(1, 3), "2: record 2 was removed or moved"),
+        (|lines| lines.insert(3, lines[1].clone()), "4: record 2 was moved or repeated"),
+        (|lines| lines.push(lines[0].clone()), "6: a new chain begins"),
+        (|lines| lines[2].truncate(50), "3: this line is not an audit record"),
+        (|lines| lines[4].truncate(50), "5: this line is not an audit record"),
+        (|lines| lines.insert(2, "{\"v\":1,".into()), "3: this line is not an audit"),
+    ];
+    for (edit, expected) in cases {
+        let fixture = TestLog::new();
+        fixture.run(5);
+        let mut lines = fixture.text().lines().map(String::from).collect();
+        edit(&mut lines);
+        fs::write(&fixture.path, lines.join("\n") + "\n").unwrap();
+        let error = fixture.verify().err().expect("the edit must be found");
+        assert!(error.split_once("audit.jsonl:").unwrap().1.starts_with(expected), "{error}");
     }
 }
 
@@ -154,8 +141,7 @@ fn entry(millis: i64, fields: Value) -> LogEntry {
 }
 
 fn joined(entries: impl IntoIterator<Item = LogEntry>) -> (Vec<LoggedRequest>, u64) {
-    let filter = Filter::default();
-    let (mut join, mut requests) = (Join::new(&filter), Vec::new());
+    let (mut join, mut requests) = (Join::default(), Vec::new());
     for entry in entries {
         join.add(0, entry);
         requests.extend(std::iter::from_fn(|| join.pop()));
@@ -170,8 +156,7 @@ fn report(entries: impl IntoIterator<Item = LogEntry>) -> Report {
 }
 
 fn filtered_report(filter: Filter, entries: impl IntoIterator<Item = LogEntry>) -> Report {
-    let hosts = filter.hosts_only();
-    let (mut join, mut report) = (Join::new(&hosts), Report::new(filter));
+    let (mut join, mut report) = (Join::new(&filter.hosts_only()), Report::new(filter));
     for entry in entries {
         join.add(0, entry);
         report.take_from(&mut join);
@@ -186,6 +171,15 @@ fn response(id: i64) -> LogEntry {
     entry(id, json!({ "event": "response", "status": 200 + id }))
 }
 
+fn bulky(millis: i64) -> LogEntry {
+    LogEntry { line: vec![b' '; 1 << 20], ..entry(millis, json!({})) }
+}
+
+/// Enough finished requests that an open one before them is parked.
+fn crowd() -> impl Iterator<Item = LogEntry> {
+    (10..50).flat_map(|id| [bulky(id), response(id)])
+}
+
 #[test]
 fn exchanges_keep_the_order_of_their_decisions() {
     let decisions = [1, 2, 3].map(|id| entry(id, json!({})));
@@ -196,7 +190,6 @@ fn exchanges_keep_the_order_of_their_decisions() {
 
 #[test]
 fn a_slow_response_is_found_but_requests_that_never_end_are_let_go() {
-    let bulky = |id| LogEntry { line: vec![b' '; 1 << 20], ..entry(id, json!({})) };
     let quick = (2..50).flat_map(|id| [bulky(id), response(id)]);
     let (requests, abandoned) = joined([bulky(1)].into_iter().chain(quick).chain([response(1)]));
     assert_eq!((requests.len(), abandoned), (49, 0));
@@ -252,11 +245,8 @@ fn a_request_that_never_left_is_neither_sent_nor_part_of_a_gap() {
 
 #[test]
 fn a_request_that_comes_out_late_keeps_its_place_among_the_gaps() {
-    let paced = |millis| entry(millis, json!({ "crawl_delay_ms": 1000 }));
-    let bulky = |id| LogEntry { line: vec![b' '; 1 << 20], ..entry(id, json!({})) };
-    let others = (10..50).flat_map(|id| [bulky(id), response(id)]);
-    let report =
-        report([paced(1), paced(4), response(4)].into_iter().chain(others).chain([response(1)]));
+    let first = [paced(1), paced(4), response(4)];
+    let report = report(first.into_iter().chain(crowd()).chain([response(1)]));
     assert_eq!(gap_of(&report), (2, Some(3), 1));
 }
 
@@ -313,10 +303,8 @@ fn a_cancelled_retry_counts_nowhere_and_its_request_is_still_sent() {
 
 #[test]
 fn a_retry_of_a_parked_request_keeps_its_place_and_can_be_cancelled() {
-    let bulky = |id| LogEntry { line: vec![b' '; 1 << 20], ..entry(id, json!({})) };
     for (is_cancelled, expected) in [(false, (3, Some(7), 1)), (true, (2, Some(5007), 0))] {
-        let others = (10..50).flat_map(|id| [bulky(id), response(id)]);
-        let entries = [paced(0)].into_iter().chain(others).chain([retry(5000, 0), paced(5007)]);
+        let entries = [paced(0)].into_iter().chain(crowd()).chain([retry(5000, 0), paced(5007)]);
         let end = is_cancelled.then(|| retry_cancelled(0)).into_iter().chain([response(0)]);
         assert_eq!(gap_of(&report(entries.chain(end))), expected);
     }
@@ -377,10 +365,12 @@ fn a_rule_is_not_charged_with_what_something_else_refused() {
     assert_eq!(rows.collect::<Vec<_>>(), [("Allow: /", 1, 0), ("Disallow: /a", 1, 1)]);
 }
 
+fn refused(url: &str, reason: &str) -> LogEntry {
+    entry(0, json!({ "url": url, "verdict": "deny", "reason": reason }))
+}
+
 #[test]
 fn a_host_is_closed_only_if_its_own_rules_let_nothing_through() {
-    let refused =
-        |url, reason| entry(0, json!({ "url": url, "verdict": "deny", "reason": reason }));
     let report = report([
         entry(0, json!({})),
         refused("http://a.test/", "robots_disallowed"),
@@ -393,17 +383,12 @@ fn a_host_is_closed_only_if_its_own_rules_let_nothing_through() {
 
 #[test]
 fn a_host_that_was_visited_is_not_closed_after_its_row_was_dropped() {
-    let refused = |host: &str| {
-        let url = format!("http://{host}/");
-        entry(0, json!({ "url": url, "verdict": "deny", "reason": "robots_disallowed" }))
-    };
-    let filter = Filter::default();
-    let (mut join, mut report) = (Join::new(&filter), Report::default());
-    report.hosts = Tally::with_megabytes(0);
-    for entry in [entry(1, json!({})), response(1), refused("b.test"), refused("a.test")] {
-        join.add(0, entry);
-        report.take_from(&mut join);
-    }
+    let mut report = report([entry(1, json!({})), response(1)]);
+    report.hosts.retain(|_| false);
+    report.hosts.mark_partial();
+    let mut join = Join::default();
+    join.add(0, refused("http://a.test/", "robots_disallowed"));
+    report.take_from(&mut join);
     let (host, counts) = report.hosts.rows().next().unwrap();
     assert_eq!((host, counts.forwarded), (["a.test"], 0));
     assert_eq!(report.closed_hosts().count(), 0);

@@ -20,8 +20,9 @@ use crate::policy::usage::Signal;
 /// The memory for the ordered queue, and as much again for parked requests.
 const BUDGET: usize = 24 << 20;
 
-pub struct Join<'a> {
-    filter: &'a Filter,
+#[derive(Default)]
+pub struct Join {
+    filter: Filter,
     ordered: Queue,
     parked: Queue,
     /// The positions of forwarded requests whose response may still come, by log and id.
@@ -50,17 +51,9 @@ enum Queued {
     },
 }
 
-impl<'a> Join<'a> {
-    pub fn new(filter: &'a Filter) -> Self {
-        Self {
-            filter,
-            ordered: Queue::default(),
-            parked: Queue::default(),
-            awaited: HashMap::default(),
-            last_position: 0,
-            ready: VecDeque::new(),
-            abandoned: 0,
-        }
+impl Join {
+    pub fn new(filter: &Filter) -> Self {
+        Self { filter: filter.clone(), ..Self::default() }
     }
 
     /// `log` tells apart logs that are read together. Call [`Self::pop`] until it has no more
@@ -195,10 +188,13 @@ impl<'a> Join<'a> {
         change: impl FnOnce(&mut LoggedRequest) -> T,
     ) -> Option<T> {
         let position = *self.awaited.get(&id)?;
-        match self.parked.by_position.contains_key(&position) {
-            true => self.parked.update(position, change),
-            false => self.ordered.update(position, change),
-        }
+        let is_parked = self.parked.by_position.contains_key(&position);
+        let queue = if is_parked { &mut self.parked } else { &mut self.ordered };
+        // The request is taken out and put back, because the change alters its weight.
+        let Queued::Request(mut request) = queue.take(position)? else { return None };
+        let result = change(&mut request);
+        queue.put(position, Queued::Request(request));
+        Some(result)
     }
 
     /// Takes the first attempt out of the ordered queue, if there is one.
@@ -241,18 +237,6 @@ impl Queue {
         self.by_position.insert(position, queued);
     }
 
-    fn update<T>(
-        &mut self,
-        position: u64,
-        change: impl FnOnce(&mut LoggedRequest) -> T,
-    ) -> Option<T> {
-        let Queued::Request(request) = self.by_position.get_mut(&position)? else { return None };
-        self.weight -= weight_of(request);
-        let result = change(request);
-        self.weight += weight_of(request);
-        Some(result)
-    }
-
     fn take(&mut self, position: u64) -> Option<Queued> {
         self.by_position.remove(&position).inspect(|queued| self.weight -= queued.weight())
     }
@@ -263,21 +247,18 @@ impl Queue {
 }
 
 impl Queued {
+    /// Roughly the bytes that the attempt takes in memory.
     fn weight(&self) -> usize {
-        match self {
-            Self::Request(request) => weight_of(request),
-            Self::Retry { weight, .. } => *weight,
-        }
+        let request = match self {
+            Self::Request(request) => request,
+            Self::Retry { weight, .. } => return *weight,
+        };
+        let signal = |signal: &Signal| 128 + signal.signal.len();
+        let response = request.response.as_ref().map_or(0, |response| {
+            response.error.as_deref().map_or(0, str::len)
+                + response.signals.iter().map(signal).sum::<usize>()
+        });
+        let retries: usize = request.retries.iter().map(|retry| 128 + retry.cause.len()).sum();
+        1024 + 2 * request.line.len() + 64 * request.decision.agents.len() + retries + response
     }
-}
-
-/// Roughly the bytes that a request takes in memory.
-fn weight_of(request: &LoggedRequest) -> usize {
-    let signal = |signal: &Signal| 128 + signal.signal.len();
-    let response = request.response.as_ref().map_or(0, |response| {
-        response.error.as_deref().map_or(0, str::len)
-            + response.signals.iter().map(signal).sum::<usize>()
-    });
-    let retries: usize = request.retries.iter().map(|retry| 128 + retry.cause.len()).sum();
-    1024 + 2 * request.line.len() + 64 * request.decision.agents.len() + retries + response
 }

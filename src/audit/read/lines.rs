@@ -84,7 +84,7 @@ impl LineReader {
             }
             Log::Files(paths) => {
                 let named: Result<Vec<_>, _> = paths.iter().map(|path| named_files(path)).collect();
-                let log_files = ordered(named?.into_iter().flatten().map(Ok::<_, Error>))?;
+                let log_files = ordered(named?.into_iter().flatten().collect());
                 let last = log_files.last().map(|file| file.path.clone());
                 (log_files, last.filter(|path| path.is_file()))
             }
@@ -201,10 +201,9 @@ impl OpenFile {
 }
 
 /// Sorts files by their first record, whatever their names, so `audit.jsonl*` reads in order.
-fn ordered<E>(log_files: impl Iterator<Item = Result<LogFile, E>>) -> Result<Vec<LogFile>, E> {
-    let mut log_files = log_files.collect::<Result<Vec<_>, E>>()?;
+fn ordered(mut log_files: Vec<LogFile>) -> Vec<LogFile> {
     log_files.sort_by_key(|file| file.first_seq.unwrap_or(u64::MAX));
-    Ok(log_files)
+    log_files
 }
 
 fn named_files(path: &Path) -> Result<Vec<LogFile>, Error> {
@@ -222,24 +221,22 @@ fn live_files(path: &Path) -> io::Result<Vec<LogFile>> {
         return Err(io::Error::other("it is not a regular file; name the files that hold the log"));
     }
     let live = File::open(path);
-    let rotated = || ordered(files::rotated(path)?.iter().map(|path| LogFile::at(path)));
+    let rotated: io::Result<Vec<_>> =
+        files::rotated(path).and_then(|paths| paths.iter().map(|path| LogFile::at(path)).collect());
     let live = match live {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            return rotated().ok().filter(|log_files| !log_files.is_empty()).ok_or(error);
+            return rotated.ok().filter(|found| !found.is_empty()).map(ordered).ok_or(error);
         }
         live => live?,
     };
-    let mut log_files = rotated()?;
+    let mut log_files = ordered(rotated?);
     // The file that we hold may have been rotated while the others were listed.
     let inode = live.metadata()?.ino();
     if let Some(at) = log_files.iter().position(|file| inode_at(&file.path) == Some(inode)) {
         log_files.truncate(at);
     }
-    log_files.push(LogFile {
-        path: path.into(),
-        first_seq: files::first_seq_of(&live)?,
-        handle: Some(live),
-    });
+    let first_seq = files::first_seq_of(&live)?;
+    log_files.push(LogFile { path: path.into(), first_seq, handle: Some(live) });
     Ok(log_files)
 }
 

@@ -11,7 +11,7 @@ use crate::digest::Sha256;
 pub struct LogReader {
     lines: LineReader,
     /// Lines that are not records. What comes next tells whether a crash explains them.
-    invalid: Option<InvalidLines>,
+    invalid: Option<Damage>,
     peeked: Option<LogItem>,
 }
 
@@ -37,10 +37,7 @@ pub struct Damage {
     lines: u64,
     /// Why the first line does not parse.
     cause: String,
-}
-
-struct InvalidLines {
-    damage: Damage,
+    /// The hash of the last line.
     last: Sha256,
 }
 
@@ -60,19 +57,18 @@ impl LogReader {
                 Ok(record) => LogItem::LogEntry(LogEntry { record, line: bytes, location }),
                 Err(_) if !has_newline && could_be_torn(&bytes) => LogItem::Torn(location),
                 Err(cause) => {
-                    let damage = Damage { location, lines: 0, cause: cause.to_string() };
-                    let invalid = self
-                        .invalid
-                        .get_or_insert(InvalidLines { damage, last: Sha256::default() });
-                    invalid.damage.lines += 1;
-                    invalid.last = Sha256::of(&bytes);
+                    let last = Sha256::of(&bytes);
+                    self.invalid = Some(match self.invalid.take() {
+                        Some(damage) => Damage { lines: damage.lines + 1, last, ..damage },
+                        None => Damage { location, lines: 1, cause: cause.to_string(), last },
+                    });
                     continue;
                 }
             };
             let Some(invalid) = self.invalid.take() else { return Ok(Some(item)) };
             return Ok(Some(invalid.classify(self.peeked.insert(item))));
         }
-        Ok(self.invalid.take().map(|invalid| LogItem::Damaged(invalid.damage)))
+        Ok(self.invalid.take().map(LogItem::Damaged))
     }
 
     pub fn is_following(&self) -> bool {
@@ -85,17 +81,16 @@ impl LogReader {
     }
 }
 
-impl InvalidLines {
+impl Damage {
+    /// The lines count as torn if the next item is a `torn` record that covers exactly them.
     fn classify(self, next: &LogItem) -> LogItem {
-        match next {
-            LogItem::LogEntry(LogEntry {
-                record: LogRecord { event: Event::Torn(torn), prev, .. },
-                ..
-            }) if torn.lines == self.damage.lines && *prev == self.last => {
-                LogItem::Torn(self.damage.location)
-            }
-            _ => LogItem::Damaged(self.damage),
+        if let LogItem::LogEntry(LogEntry { record, .. }) = next
+            && let Event::Torn(torn) = &record.event
+            && (torn.lines, record.prev) == (self.lines, self.last)
+        {
+            return LogItem::Torn(self.location);
         }
+        LogItem::Damaged(self)
     }
 }
 

@@ -182,12 +182,21 @@ impl<'a> OverrideChange<'a> {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lifecycle {
     Start,
     Reload,
     Stop,
+}
+
+impl Lifecycle {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Start => "start",
+            Self::Reload => "reload",
+            Self::Stop => "stop",
+        }
+    }
 }
 
 /// The fields of a [`Lifecycle`] event.
@@ -218,14 +227,4 @@ pub struct Torn {
 #[derive(Serialize, Deserialize)]
 pub struct Resume {
     pub unrecorded: u64,
-}
-
-impl Lifecycle {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Start => "start",
-            Self::Reload => "reload",
-            Self::Stop => "stop",
-        }
-    }
 }

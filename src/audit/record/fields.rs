@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 /// A duration as the log gives it.
 pub fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
@@ -12,12 +14,10 @@ pub fn is_false(flag: &bool) -> bool {
 }
 
 pub mod as_millis {
-    use std::time::Duration;
-
-    use serde::{Deserialize, Deserializer, Serializer};
+    use super::*;
 
     pub fn serialize<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_u64(super::millis(*time))
+        serializer.serialize_u64(millis(*time))
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
@@ -26,12 +26,10 @@ pub mod as_millis {
 }
 
 pub mod as_optional_millis {
-    use std::time::Duration;
-
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+    use super::*;
 
     pub fn serialize<S: Serializer>(time: &Option<Duration>, output: S) -> Result<S::Ok, S::Error> {
-        time.map(super::millis).serialize(output)
+        time.map(millis).serialize(output)
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {

@@ -64,7 +64,7 @@ impl DomainTotals {
         let decision = &request.decision;
         let Some(host) = decision.host() else { return Ok(()) };
         let media_type = request.response.as_ref().and_then(|it| it.content_type.as_deref());
-        let effect = SignalEffect::on(request);
+        let strongest = request.signals().map(|signal| SignalEffect::of(signal, request)).max();
         let values = (
             registrable_domain(host),
             request.time.as_microsecond(),
@@ -72,9 +72,9 @@ impl DomainTotals {
             i64::try_from(request.bytes()).unwrap_or(i64::MAX),
             media_type.map_or("unknown", content_kind),
             decision.is_refused() && decision.reason == Reason::RobotsDisallowed,
-            effect.is_opt_out(),
-            effect.is_honoured(),
-            effect == SignalEffect::Overridden,
+            strongest.is_some_and(|effect| effect != SignalEffect::Permits),
+            matches!(strongest, Some(SignalEffect::Withheld | SignalEffect::Refused)),
+            strongest == Some(SignalEffect::Overridden),
             request.signals().any(|it| it.source == SignalSource::Meta && !it.reserves.is_empty()),
             MissedScan::of(request).is_some(),
             Vec::from_iter(request.notices().map(|it| it.kind.as_str())).join(" "),

@@ -171,11 +171,7 @@ impl Report {
         let counts = RequestCounts::of_request(request);
         self.dispositions.0[request.disposition() as usize] += 1;
         self.totals += counts;
-        let step = self.timeline.at(time);
-        step.allowed += counts.forwarded - counts.would_refuse;
-        step.would_refuse += counts.would_refuse;
-        step.refused += counts.refused;
-
+        *self.timeline.at(time) += counts;
         *self.clients.at([or_blank(&decision.client), &comma_separated(&decision.purposes)]) +=
             counts;
         *self.agents.at([decision.agent()]) += counts;
@@ -256,7 +252,11 @@ impl Report {
         }
         if let Some(missed) = MissedScan::of(request) {
             *self.unscanned.at([host, missed.as_str()]) += counts;
-            self.missed_scans.add(missed);
+            match missed {
+                MissedScan::Failed(_) => self.missed_scans.failed += 1,
+                MissedScan::TurnedOff => self.missed_scans.turned_off += 1,
+                MissedScan::NoContentType => self.missed_scans.no_content_type += 1,
+            }
         }
     }
 }

@@ -48,20 +48,6 @@ impl SignalEffect {
             _ => Self::Seen,
         }
     }
-
-    /// The strongest effect among a request's signals.
-    pub fn on(request: &LoggedRequest) -> Self {
-        request.signals().map(|signal| Self::of(signal, request)).max().unwrap_or(Self::Permits)
-    }
-
-    pub fn is_opt_out(self) -> bool {
-        self != Self::Permits
-    }
-
-    /// Whether the signal kept the content from the crawler.
-    pub fn is_honoured(self) -> bool {
-        matches!(self, Self::Withheld | Self::Refused)
-    }
 }
 
 impl MissedScan {
@@ -86,15 +72,5 @@ impl MissedScan {
             Self::TurnedOff => "scanning_off",
             Self::NoContentType => "no_content_type",
         }
-    }
-}
-
-impl MissedScans {
-    pub fn add(&mut self, missed: MissedScan) {
-        *match missed {
-            MissedScan::Failed(_) => &mut self.failed,
-            MissedScan::TurnedOff => &mut self.turned_off,
-            MissedScan::NoContentType => &mut self.no_content_type,
-        } += 1;
     }
 }

@@ -1,7 +1,6 @@
 //! A temporary database, which sorts and groups on disk what would not fit in memory.
 
 use std::env;
-use std::path::PathBuf;
 
 use rusqlite::{Connection, ErrorCode, Params, Row};
 
@@ -14,10 +13,10 @@ pub struct ScratchDb(Connection);
 #[derive(Debug, thiserror::Error)]
 pub enum ScratchError {
     #[error(
-        "cannot write temporary files in {}: {cause}; set TMPDIR to a writable directory with room",
-        directory.display()
+        "cannot write temporary files in {directory}: {0}; set TMPDIR to a writable directory with room",
+        directory = env::temp_dir().display()
     )]
-    Directory { directory: PathBuf, cause: rusqlite::Error },
+    Directory(rusqlite::Error),
     #[error("cannot sum the log up: {0}")]
     Query(rusqlite::Error),
 }
@@ -28,7 +27,7 @@ impl ScratchDb {
         let db = Connection::open("")?;
         // By itself, SQLite would pass over an unusable TMPDIR in silence, and fill another disk.
         db.pragma_update(None, "temp_store_directory", env::temp_dir().to_string_lossy())
-            .map_err(ScratchError::in_directory)?;
+            .map_err(ScratchError::Directory)?;
         db.pragma_update(None, "cache_size", -CACHE_KIB)?;
         db.execute_batch(&format!("PRAGMA journal_mode = OFF; BEGIN; {schema}"))?;
         Ok(Self(db))
@@ -56,17 +55,11 @@ impl ScratchDb {
     }
 }
 
-impl ScratchError {
-    fn in_directory(cause: rusqlite::Error) -> Self {
-        Self::Directory { directory: env::temp_dir(), cause }
-    }
-}
-
 impl From<rusqlite::Error> for ScratchError {
     fn from(cause: rusqlite::Error) -> Self {
         match cause.sqlite_error_code() {
             Some(ErrorCode::DiskFull | ErrorCode::CannotOpen | ErrorCode::SystemIoFailure) => {
-                Self::in_directory(cause)
+                Self::Directory(cause)
             }
             _ => Self::Query(cause),
         }

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use crate::audit::tally::RequestCounts;
+
 const MAX_STEPS: i64 = 120;
 /// The widths of a step, in seconds. Each divides the next, so that steps merge exactly. Beyond the
 /// last, widths double.
@@ -13,10 +15,10 @@ const WIDTHS: [i64; 12] = [1, 5, 10, 30, 60, 300, 600, 1800, 3600, 10_800, 21_60
 pub struct Timeline {
     seconds: i64,
     /// By the number of the step since 1970.
-    steps: BTreeMap<i64, TimelineStep>,
+    steps: BTreeMap<i64, RequestCounts>,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Serialize)]
 pub struct TimelineStep {
     pub start: Timestamp,
     /// Requests that were sent on and not denied.
@@ -33,7 +35,7 @@ impl Default for Timeline {
 }
 
 impl Timeline {
-    pub fn at(&mut self, time: Timestamp) -> &mut TimelineStep {
+    pub fn at(&mut self, time: Timestamp) -> &mut RequestCounts {
         loop {
             let number = time.as_second().div_euclid(self.seconds);
             let (first, last) = self.ends().unwrap_or((number, number));
@@ -53,7 +55,9 @@ impl Timeline {
     pub fn steps(&self) -> impl Iterator<Item = TimelineStep> {
         self.ends().into_iter().flat_map(|(first, last)| first..=last).map(|number| {
             let start = Timestamp::from_second(number * self.seconds).unwrap_or(Timestamp::MIN);
-            TimelineStep { start, ..self.steps.get(&number).copied().unwrap_or_default() }
+            let RequestCounts { forwarded, would_refuse, refused, .. } =
+                self.steps.get(&number).copied().unwrap_or_default();
+            TimelineStep { start, allowed: forwarded - would_refuse, would_refuse, refused }
         })
     }
 
@@ -64,11 +68,8 @@ impl Timeline {
     fn widen(&mut self) {
         let wider = WIDTHS.into_iter().find(|&width| width > self.seconds);
         let wider = wider.unwrap_or(2 * self.seconds);
-        for (number, step) in std::mem::take(&mut self.steps) {
-            let merged = self.steps.entry(number.div_euclid(wider / self.seconds)).or_default();
-            merged.allowed += step.allowed;
-            merged.would_refuse += step.would_refuse;
-            merged.refused += step.refused;
+        for (number, counts) in std::mem::take(&mut self.steps) {
+            *self.steps.entry(number.div_euclid(wider / self.seconds)).or_default() += counts;
         }
         self.seconds = wider;
     }
