@@ -105,14 +105,8 @@ fn cache(out: &mut MetricWriter, metrics: &Metrics, counters: &Counters) -> fmt:
     let help = "How requests got their robots.txt.";
     out.counters("crawlgate_cache_lookups", help, ["result"], lookups)?;
 
-    let outcomes = [
-        FetchOutcome::Rules,
-        FetchOutcome::Unchanged,
-        FetchOutcome::Missing,
-        FetchOutcome::Unreachable,
-    ];
-    let fetches =
-        with_zeros(&counters.fetches, outcomes.map(|it| (Resource::Robots.path(), it.as_str())));
+    let expected = FetchOutcome::ALL.map(|it| (Resource::Robots.path(), it.as_str()));
+    let fetches = with_zeros(&counters.fetches, expected);
     let fetches = fetches.map(|((file, outcome), count)| ([file, outcome], count));
     out.counters("crawlgate_fetches", "Fetches of policy files.", ["file", "outcome"], fetches)?;
 

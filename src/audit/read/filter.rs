@@ -3,11 +3,11 @@
 use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
-use serde::Deserialize;
 
 use super::request::LoggedRequest;
 use crate::audit::id::Id;
 use crate::audit::record::{Decision, Reason, Verdict};
+use crate::policy::named::named_enum;
 use crate::target::is_within;
 
 /// A request must meet every condition that is set, and one value of each list.
@@ -29,14 +29,14 @@ pub struct Filter {
     pub url: Option<String>,
 }
 
-/// A logged verdict, or one of the two cases that the log's table tells apart.
-#[derive(Clone, Copy, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum VerdictFilter {
-    Allow,
-    Deny,
-    Reported,
-    Withheld,
+named_enum! {
+    /// A logged verdict, or one of the two cases that the log's table tells apart.
+    pub enum VerdictFilter {
+        Allow = "allow",
+        Deny = "deny",
+        Reported = "reported",
+        Withheld = "withheld",
+    }
 }
 
 impl Filter {
@@ -103,17 +103,6 @@ impl Filter {
         one_of(&self.reasons, |&reason| {
             reason == logged || (reason == Reason::UsageReserved && is_reserved_by_header)
         })
-    }
-}
-
-impl VerdictFilter {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Allow => "allow",
-            Self::Deny => "deny",
-            Self::Reported => "reported",
-            Self::Withheld => "withheld",
-        }
     }
 }
 

@@ -3,9 +3,10 @@
 use std::borrow::Cow;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Serialize, Serializer};
 
 use crate::audit::record::{Decision, NOT_SENT, Reason, Response};
+use crate::policy::named::named_enum;
 use crate::policy::usage::{self, Notice, Signal};
 
 /// The values of a response's `fault` that mean that no connection was made.
@@ -45,32 +46,21 @@ pub struct SentRetry {
     pub position: u64,
 }
 
-/// What became of a request. Every request has exactly one disposition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Disposition {
-    /// Only these requests are in the site's own log.
-    Sent,
-    Refused,
-    /// The client hung up before the decision.
-    HungUp,
-    /// A crawler asked for robots.txt, and the gate answered.
-    FromCache,
-    /// Let through, but no connection to the site could be made.
-    ConnectFailed,
-    /// On record as let through, but stopped before it left.
-    Unsent,
-}
-
-impl Disposition {
-    pub const ALL: [Self; 6] = [
-        Self::Sent,
-        Self::Refused,
-        Self::HungUp,
-        Self::FromCache,
-        Self::ConnectFailed,
-        Self::Unsent,
-    ];
+named_enum! {
+    /// What became of a request. Every request has exactly one disposition.
+    pub enum Disposition {
+        /// Only these requests are in the site's own log.
+        Sent = "sent",
+        Refused = "refused",
+        /// The client hung up before the decision.
+        HungUp = "hung_up",
+        /// A crawler asked for robots.txt, and the gate answered.
+        FromCache = "from_cache",
+        /// Let through, but no connection to the site could be made.
+        ConnectFailed = "connect_failed",
+        /// On record as let through, but stopped before it left.
+        Unsent = "unsent",
+    }
 }
 
 impl LoggedRequest {

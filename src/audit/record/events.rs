@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::fields::{is_false, millis};
 use crate::digest::Sha256;
 use crate::policy::entry::Resource;
+use crate::policy::named::named_enum;
 use crate::policy::overrides::Override;
 use crate::target::{Host, Origin};
 
@@ -42,13 +43,13 @@ pub struct Aia<'a> {
     pub error: Option<&'a str>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum FetchOutcome {
-    Rules,
-    Unchanged,
-    Missing,
-    Unreachable,
+named_enum! {
+    pub enum FetchOutcome {
+        Rules = "rules",
+        Unchanged = "unchanged",
+        Missing = "missing",
+        Unreachable = "unreachable",
+    }
 }
 
 impl Fetch<'_> {
@@ -82,17 +83,6 @@ impl Serialize for Fetch<'_> {
     }
 }
 
-impl FetchOutcome {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Rules => "rules",
-            Self::Unchanged => "unchanged",
-            Self::Missing => "missing",
-            Self::Unreachable => "unreachable",
-        }
-    }
-}
-
 /// A client's TLS handshake with the gate failed, so none of its requests was seen.
 #[derive(Clone, Debug, Serialize)]
 pub struct HandshakeFailed<'a> {
@@ -110,37 +100,15 @@ pub struct HandshakeFailed<'a> {
     pub hint: Option<&'static str>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum HandshakeCause {
-    Alert,
-    Closed,
-    /// The client hung up just after the handshake.
-    NoRequest,
-    Timeout,
-    ServerName,
-    Protocol,
-}
-
-impl HandshakeCause {
-    pub const ALL: [Self; 6] = [
-        Self::Alert,
-        Self::Closed,
-        Self::NoRequest,
-        Self::Timeout,
-        Self::ServerName,
-        Self::Protocol,
-    ];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Alert => "alert",
-            Self::Closed => "closed",
-            Self::NoRequest => "no_request",
-            Self::Timeout => "timeout",
-            Self::ServerName => "server_name",
-            Self::Protocol => "protocol",
-        }
+named_enum! {
+    pub enum HandshakeCause {
+        Alert = "alert",
+        Closed = "closed",
+        /// The client hung up just after the handshake.
+        NoRequest = "no_request",
+        Timeout = "timeout",
+        ServerName = "server_name",
+        Protocol = "protocol",
     }
 }
 
@@ -182,20 +150,11 @@ impl<'a> OverrideChange<'a> {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lifecycle {
-    Start,
-    Reload,
-    Stop,
-}
-
-impl Lifecycle {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Start => "start",
-            Self::Reload => "reload",
-            Self::Stop => "stop",
-        }
+named_enum! {
+    pub enum Lifecycle {
+        Start = "start",
+        Reload = "reload",
+        Stop = "stop",
     }
 }
 
