@@ -333,9 +333,10 @@ impl RequestContext {
 
     fn decision<'a>(&'a self, outcome: &'a Outcome) -> Decision<'a> {
         let SiteRequest { head, target, .. } = &self.request;
+        let now = Instant::now();
         Decision {
-            waited: self.arrival.time.elapsed(),
-            waited_for: self.reservation.waited_for(),
+            waited: now - self.arrival.time,
+            waited_for: self.reservation.waited_for(now),
             fleet_outage: self.reservation.in_fleet_outage(),
             ..self.arrival.decision(Some(head), Some(target), &self.findings, outcome)
         }
@@ -343,7 +344,8 @@ impl RequestContext {
 
     /// If the client has hung up in the queue, warns the operator and returns what would help.
     fn warn_of_hang_up(&self) -> Option<String> {
-        let cause = self.reservation.waited_for().filter(|_| self.reservation.is_queued())?;
+        let cause =
+            self.reservation.waited_for(Instant::now()).filter(|_| self.reservation.is_queued())?;
         let headers = &self.request.head.headers;
         let gaps = self.client().map(|client| client.pace_subresources.for_request(headers));
         let is_paced_subresource = is_subresource(headers) && gaps == Ok(PaceSubresources::All);

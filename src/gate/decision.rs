@@ -41,7 +41,7 @@ type Decided = Result<Allowed<(SiteConnection, Slot)>, Refusal>;
 impl Gate {
     /// Decides a request and records the decision. If the future is dropped, the context records
     /// that the client has gone.
-    pub fn admit(&self, mut context: Box<RequestContext>) -> impl Future<Output = Admission> {
+    pub async fn admit(&self, mut context: Box<RequestContext>) -> Admission {
         let span = context.span().clone();
         let admitting = async move {
             let decided = self.hold(&mut context).await;
@@ -60,7 +60,7 @@ impl Gate {
                 }
             }
         };
-        admitting.instrument(span)
+        pin!(admitting).instrument(span).await
     }
 
     /// Takes a request up to the moment at which it may leave. After any wait the loop starts over,

@@ -58,11 +58,11 @@ pub struct Exchange {
 impl Exchange {
     pub(super) fn new(context: Box<RequestContext>, in_flight: Option<InFlight>) -> Self {
         Self {
+            started: in_flight.as_ref().map_or_else(Instant::now, InFlight::sent),
             in_flight,
             record: audit::Response::new(context.id()),
             content_type: None,
             held: 0,
-            started: Instant::now(),
             has_upload: !context.request().body.is_end_stream(),
             is_open: true,
             context,

@@ -1,5 +1,7 @@
 //! Sending a request that has been allowed, and retrying it.
 
+use std::pin::pin;
+
 use http::{Response, StatusCode};
 use hyper::upgrade::OnUpgrade;
 use tokio::net::TcpStream;
@@ -60,10 +62,9 @@ impl Permit {
 
     /// Sends the request, retries it if a connection fails, and passes the response through the
     /// stages. An override that blocks the site cuts the request off at any point.
-    pub fn send(self) -> impl Future<Output = Result<Forwarded, Box<Refused>>> {
-        let Self { mut exchange, connection } = self;
-        let span = exchange.context().span().clone();
-        forward(exchange, connection).instrument(span)
+    pub async fn send(mut self) -> Result<Forwarded, Box<Refused>> {
+        let span = self.exchange.context().span().clone();
+        pin!(forward(self.exchange, self.connection)).instrument(span).await
     }
 }
 
@@ -93,7 +94,9 @@ async fn forward(
         )),
         Ok(Reached::RedirectToLoopback(target)) => {
             exchange.complete();
-            Err(exchange.context().refuse_redirect(target))
+            let refused = exchange.context().refuse_redirect(target);
+            exchange.context().gate().audit.flushed().await;
+            Err(refused)
         }
         Ok(Reached::Tunnel(site)) => Ok(Forwarded::Tunnel { site, exchange }),
         Err(refusal) => {

@@ -344,9 +344,9 @@ impl Place {
     }
 
     /// What the request has waited for since it joined the queue, if it is still there.
-    pub fn waits(&self) -> Waits {
+    pub fn waits(&self, now: Instant) -> Waits {
         let Stage::Waiting(before) = &self.stage else { return Waits::default() };
-        self.group.lock().schedule.waits(&self.request, Instant::now()).since(before)
+        self.group.lock().schedule.waits(&self.request, now).since(before)
     }
 
     /// Takes the request's turn and adds its time in the queue to `waits`, or else says how to sleep.

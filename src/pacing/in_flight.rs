@@ -33,6 +33,10 @@ impl InFlight {
         Self { place, sent }
     }
 
+    pub fn sent(&self) -> Instant {
+        self.sent
+    }
+
     /// Any back-off or pause that the answer starts is in force in the whole fleet once this returns.
     pub async fn on_answer(&self, answer: Answer<impl FnOnce() -> String>) {
         let (place, at) = (&self.place, Instant::now());

@@ -172,10 +172,13 @@ impl Pacer {
     ) -> Result<Arc<HostGroup>, PacingError> {
         let host = &request.origin.host;
         // A host that joins a group takes its own gaps along, and those may be in the store.
-        let mut _former = None;
+        let mut former = None::<Arc<HostGroup>>;
         if !request.group.is_host(host) && self.groups.joined_by(host).is_none() {
-            let own = _former.insert(self.groups.named(&GroupName::Host(host.clone())));
-            self.ledger.load(own).await?;
+            // A sweep can drop the former group while it loads, since it has no pace until then.
+            while former.as_ref().is_none_or(|group| group.lock().is_dropped()) {
+                let own = former.insert(self.groups.named(&GroupName::Host(host.clone())));
+                self.ledger.load(own).await?;
+            }
         }
         let group = self.groups.find(host, &request.group);
         self.ledger.load(&group).await?;

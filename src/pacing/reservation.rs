@@ -65,11 +65,10 @@ impl Reservation {
         &mut self,
         request: &PacingRequest<'_>,
     ) -> Result<Option<Turn>, PacingError> {
-        self.waits.stop();
         let Some(place) = self.queue(request).await? else { return Ok(None) };
         // These two checks spare the site a connection for a request that cannot leave.
         if self.restarts > 1 && self.ticket.arrived().elapsed() > request.max_wait {
-            let cause = self.waited_for().unwrap_or(WaitCause::Connect);
+            let cause = self.waited_for(Instant::now()).unwrap_or(WaitCause::Connect);
             let wait = LongWait { wait: Duration::ZERO, cause, backoff: None };
             return Err(PacingError::TooLong(wait));
         }
@@ -163,11 +162,10 @@ impl Reservation {
     }
 
     /// What the request has waited for the most so far, if it has waited.
-    pub fn waited_for(&self) -> Option<WaitCause> {
-        let mut waits = self.waits.clone();
-        waits.stop();
+    pub fn waited_for(&self, now: Instant) -> Option<WaitCause> {
+        let mut waits = self.waits.stopped_at(now);
         if let Some(place) = &self.place {
-            waits.add(&place.waits());
+            waits.add(&place.waits(now));
         }
         waits.largest()
     }
@@ -203,6 +201,7 @@ impl Reservation {
         let place = loop {
             let group = self.pacer.group_for(request).await?;
             let now = Instant::now();
+            self.waits.switch(None, now);
             let params = group.params_for(request, now);
             if let Some(place) = self.place.take_if(|place| place.is_for(&group, &params)) {
                 break place;
@@ -243,7 +242,7 @@ impl Reservation {
 
     fn leave_queue(&mut self) {
         if let Some(place) = self.place.take() {
-            self.waits.add(&place.waits());
+            self.waits.add(&place.waits(Instant::now()));
         }
     }
 }

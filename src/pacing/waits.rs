@@ -24,12 +24,6 @@ impl Waits {
         }
     }
 
-    pub fn stop(&mut self) {
-        if self.running.is_some() {
-            self.switch(None, Instant::now());
-        }
-    }
-
     pub fn stopped_at(&self, now: Instant) -> Self {
         let mut stopped = self.clone();
         stopped.switch(None, now);

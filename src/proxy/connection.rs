@@ -77,9 +77,10 @@ impl ClientConnection {
     }
 
     /// Records input that never became a request.
-    pub fn reject(&self, credentials: Option<Credentials>, why: String) {
+    pub async fn reject(&self, credentials: Option<Credentials>, why: String) {
         let caller = self.caller_with(credentials);
         gate::reject(self.proxy.gate(), caller, None, None, Refusal::bad_request(why));
+        self.proxy.gate().audit.flushed().await;
     }
 }
 

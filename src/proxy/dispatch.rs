@@ -40,7 +40,7 @@ async fn serve_proxy(connection: &Arc<ClientConnection>, mut stream: ClientStrea
         const HINT: &str = "a client opened with TLS, but the proxy speaks plain HTTP: give it \
                             http:// as the proxy's scheme, in https_proxy too";
         warn_throttled!("{HINT} (from {})", connection.caller().peer);
-        return connection.reject(None, HINT.into());
+        return connection.reject(None, HINT.into()).await;
     }
     let session = Session::new(connection, Scope::Proxy, None);
     let Some((handover, mut stream, read_ahead)) = session.serve_http1(stream).await else {
@@ -87,7 +87,7 @@ async fn serve_redirected_tls(
         Ok(name) => name.unwrap_or(address),
         Err(BadHello { name, error }) => {
             error.report(connection, None, &name.unwrap_or(address), port);
-            return connection.reject(None, format!("no usable TLS hello came: {error}"));
+            return connection.reject(None, format!("no usable TLS hello came: {error}")).await;
         }
     };
     let (mut head, body) = Request::new(Upload::default()).into_parts();
@@ -177,7 +177,9 @@ async fn detect_protocol(
         hello::HANDSHAKE => Some(Protocol::Tls),
         byte if byte.is_ascii_alphabetic() => Some(Protocol::Http),
         _ => {
-            connection.reject(credentials.cloned(), "the client spoke neither TLS nor HTTP".into());
+            connection
+                .reject(credentials.cloned(), "the client spoke neither TLS nor HTTP".into())
+                .await;
             None
         }
     }

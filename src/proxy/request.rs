@@ -67,6 +67,10 @@ async fn respond(
     format: Format,
 ) -> Result<Response<Body>, Box<Refused>> {
     let session = open.session();
+    let gate = session.connection().proxy().gate();
+    if parsed.is_err() {
+        gate.audit.flushed().await;
+    }
     let context = match parsed? {
         ParsedRequest::OwnPage(page) => return Ok(*page),
         ParsedRequest::Intercept { origin, credentials } => {
@@ -75,7 +79,7 @@ async fn respond(
         }
         ParsedRequest::ForSite(context) => context,
     };
-    let permit = match session.connection().proxy().gate().admit(context).await {
+    let permit = match gate.admit(context).await {
         Admission::Refuse(refused) => return Err(refused),
         Admission::Local(reply) => return Ok(local::robots_txt(*reply, format)),
         Admission::Forward(permit) => permit,

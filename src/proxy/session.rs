@@ -152,7 +152,7 @@ impl Session {
                 // hyper tells its parse errors apart only in their text.
                 let hint = if error.to_string() == "invalid URI" { URL_HINT } else { "" };
                 let why = format!("the request is not valid HTTP/1: {error}{hint}");
-                self.connection.reject(self.credentials(), why);
+                self.connection.reject(self.credentials(), why).await;
                 true
             }
             // An HTTP/1.0 client takes a normal close for the end of the body, so only a reset

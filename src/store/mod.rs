@@ -115,7 +115,7 @@ impl Store {
 
     /// The pace of a host or group, which has no fields if the store does not know it.
     pub async fn pace(&self, name: String) -> Result<PaceFields, Error> {
-        self.worker.read(move |db| paces::get(db, &name)).await
+        self.worker.unless_stalled(self.worker.read(move |db| paces::get(db, &name))).await?
     }
 
     /// Some of the hosts that are in a back-off, each with its pace.
@@ -130,7 +130,9 @@ impl Store {
 
     /// Returns once the paces are committed.
     pub async fn save_paces(&self, updates: Vec<impl PaceUpdate>) -> Result<(), Error> {
-        self.worker.write(move |db| updates.iter().try_for_each(|it| paces::update(db, it))).await
+        let saving =
+            self.worker.write(move |db| updates.iter().try_for_each(|it| paces::update(db, it)));
+        self.worker.unless_stalled(saving).await?
     }
 
     /// Deletes expired rows, and files unused for longer than `keep`. The work is done in small
@@ -148,7 +150,8 @@ impl Store {
         Ok(())
     }
 
-    /// Commits what is queued and syncs it to the disk. Later calls fail, on every handle.
+    /// Commits what is queued and syncs it to the disk. Later calls fail, on every handle. A
+    /// disk that has stalled is not waited for.
     pub async fn close(&self) {
         self.worker.close().await;
     }

@@ -460,6 +460,20 @@ async fn damage_that_a_read_finds_is_set_aside_though_the_store_is_locked() {
     assert_eq!((set_aside(&dir).len(), rows(&dir, "hosts")), (1, 1));
 }
 
+#[tokio::test]
+async fn a_stalled_disk_holds_up_neither_a_pace_nor_a_stop() {
+    let (_dir, store) = new_store();
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    store.worker.note(move |_| {
+        let _ = released.recv();
+        Ok(())
+    });
+    assert!(matches!(store.save_paces(vec![pace("a.test", day(1))]).await, Err(Error::Stalled)));
+    assert!(matches!(store.pace("a.test".into()).await, Err(Error::Stalled)));
+    store.close().await;
+    drop(release);
+}
+
 #[test]
 fn a_summary_names_no_path() {
     let dir = tempdir().unwrap();

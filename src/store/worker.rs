@@ -5,6 +5,7 @@
 
 use std::mem;
 use std::path::Path;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
@@ -13,7 +14,7 @@ use std::time::Duration;
 
 use tokio::sync::{Semaphore, oneshot};
 use tokio::task::yield_now;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::database::{self, Database};
 use super::error::Error;
@@ -24,6 +25,9 @@ use super::write_queue::{MAX_BATCH, NOTE_DELAY, WriteError, WriteQueue};
 pub const MAX_CALLS: usize = 1024;
 /// How many notes, which are writes that nobody waits for, may be queued. Further ones are dropped.
 pub const MAX_NOTES: usize = 16_384;
+/// A healthy thread goes round its loop at least once a second, even while another process holds the
+/// write lock. One that has not for this long is stuck on its disk.
+const STALL_TIME: Duration = Duration::from_secs(5);
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Worker {
@@ -32,6 +36,10 @@ pub struct Worker {
     thread: Thread,
     /// Whether the thread will look at the queue within [`NOTE_DELAY`], without being woken.
     is_polling: Arc<AtomicBool>,
+    /// Counts the rounds of the thread's loop.
+    rounds: Arc<AtomicU64>,
+    /// The round in which the thread was last found to be stuck.
+    stalled_in: AtomicU64,
     reads: Arc<Semaphore>,
     writes: Arc<Semaphore>,
     notes: Arc<Semaphore>,
@@ -53,13 +61,16 @@ impl Worker {
         let (committed, commits) = mpsc::sync_channel(1);
         let (synced, write_error) = (path.clone(), WriteError::default());
         let (error, is_polling) = (write_error.clone(), Arc::<AtomicBool>::default());
-        let inbox = Inbox { messages, is_polling: is_polling.clone() };
+        let rounds = Arc::<AtomicU64>::default();
+        let inbox = Inbox { messages, is_polling: is_polling.clone(), rounds: rounds.clone() };
         spawn("store-sync", &path, move || sync_after(&commits, &synced))?;
         let thread = spawn("store", &path, move || serve(database, error, &inbox, &committed))?;
         Ok(Self {
             queue,
             thread,
             is_polling,
+            rounds,
+            stalled_in: AtomicU64::new(u64::MAX),
             reads: Arc::new(Semaphore::new(MAX_CALLS)),
             writes: Arc::new(Semaphore::new(MAX_CALLS)),
             notes: Arc::new(Semaphore::new(MAX_NOTES)),
@@ -98,7 +109,24 @@ impl Worker {
     pub async fn close(&self) {
         let (closing, closed) = oneshot::channel();
         self.send_close(closing);
-        let _ = closed.await;
+        if let Err(error) = self.unless_stalled(closed).await {
+            tracing::warn!("{error}");
+        }
+    }
+
+    /// Waits for a call for as long as the thread makes progress.
+    pub async fn unless_stalled<T>(&self, call: impl Future<Output = T>) -> Result<T, Error> {
+        let mut call = pin!(call);
+        loop {
+            let round = self.rounds.load(Ordering::Relaxed);
+            if self.stalled_in.load(Ordering::Relaxed) == round {
+                return Err(Error::Stalled);
+            }
+            match timeout(STALL_TIME, &mut call).await {
+                Ok(result) => return Ok(result),
+                Err(_) => self.stalled_in.store(round, Ordering::Relaxed),
+            }
+        }
     }
 
     fn send_close(&self, closing: oneshot::Sender<()>) {
@@ -135,11 +163,13 @@ impl Drop for Worker {
 struct Inbox {
     messages: Receiver<Message>,
     is_polling: Arc<AtomicBool>,
+    rounds: Arc<AtomicU64>,
 }
 
 impl Inbox {
     /// Gives the next batch, which is empty only once `due` has come.
     fn receive(&self, due: Instant) -> Vec<Message> {
+        self.rounds.fetch_add(1, Ordering::Relaxed);
         let mut has_polled = false;
         loop {
             let batch: Vec<_> = self.messages.try_iter().take(MAX_BATCH).collect();
@@ -181,6 +211,7 @@ fn serve(mut database: Database, error: WriteError, inbox: &Inbox, committed: &S
         }
     }
     while writes.is_pending(Instant::now()) {
+        inbox.rounds.fetch_add(1, Ordering::Relaxed);
         thread::sleep(writes.due() - Instant::now());
         writes.flush(&mut database, Instant::now());
     }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
 use tokio::task::yield_now;
 use tokio::time::{Instant, timeout_at};
 
@@ -27,8 +28,6 @@ pub const PIPE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a line may wait for a regular file. A busy disk can hold a write for a second or two,
 /// which should delay requests and not refuse them.
 const FILE_TIMEOUT: Duration = Duration::from_secs(5);
-/// A file that takes longer than this over a flush is too slow for a runtime thread to block on.
-const QUICK_FLUSH: Duration = Duration::from_millis(20);
 /// How often a leader yields to let a batch grow, which bounds the delay under steady traffic.
 const MAX_YIELDS: usize = 4;
 
@@ -42,6 +41,8 @@ pub struct Appender {
     flushed: Notify,
     /// The leader wakes the other requests when it stops waiting.
     leader_done: Notify,
+    /// The writer wakes all requests that wait here after each flush of a failing log.
+    retried: Notify,
 }
 
 #[derive(Default)]
@@ -52,7 +53,6 @@ struct State {
     sync_error: Option<io::Error>,
     /// Whether the service log was last told that the log is failing.
     is_reported_failing: bool,
-    is_slow: bool,
     /// When the flush that requests are waiting for is overdue. It is kept here so that a leader
     /// whose client hangs up does not give the next leader a fresh timeout.
     deadline: Option<Instant>,
@@ -83,6 +83,7 @@ impl Appender {
             has_leader: AtomicBool::new(false),
             flushed: Notify::new(),
             leader_done: Notify::new(),
+            retried: Notify::new(),
         }
     }
 
@@ -132,8 +133,13 @@ impl Appender {
         let deadline = *self.state.lock().deadline.get_or_insert(Instant::now() + self.timeout());
         writer.wake();
         while self.state.lock().is_pending(seq) {
-            // After a timeout the caller's commit marks the log as failing, for the others too.
             if timeout_at(deadline, self.flushed.notified()).await.is_err() {
+                // The log now counts as failing, which ends the wait of the others too.
+                let mut state = self.state.lock();
+                if state.is_pending(seq) {
+                    self.fail(&mut state);
+                    self.report_health(state);
+                }
                 return;
             }
         }
@@ -201,13 +207,14 @@ impl Appender {
         self.state.lock().push_resume()
     }
 
-    /// Takes the result of a flush. `took` is its duration, unless there was nothing to write.
-    pub fn on_flush(&self, written: io::Result<()>, took: Option<Duration>) {
+    pub fn on_flush(&self, written: io::Result<()>) {
         let mut state = self.state.lock();
+        if state.write_error.is_some() {
+            self.retried.notify_waiters();
+        }
         if written.is_err() || state.backlog.is_empty() {
             state.write_error = written.err();
         }
-        state.is_slow = took.map_or(state.is_slow, |took| took > QUICK_FLUSH);
         state.deadline = None;
         self.report_health(state);
         self.flushed.notify_one();
@@ -222,14 +229,11 @@ impl Appender {
         self.state.lock().error().is_none()
     }
 
-    /// Whether the log is a regular file whose last flush was quick.
-    pub fn is_quick(&self) -> bool {
-        self.kind == SinkKind::File && !self.state.lock().is_slow
-    }
-
-    /// Notes that a flush is taking long. The next quick flush undoes this.
-    pub fn mark_slow(&self) {
-        self.state.lock().is_slow = true;
+    /// If writes to a regular file are failing, gives a future that ends with the next attempt.
+    pub fn next_flush_if_failing(&self) -> Option<Notified<'_>> {
+        let state = self.state.lock();
+        (self.kind == SinkKind::File && state.write_error.is_some())
+            .then(|| self.retried.notified())
     }
 
     /// How long a line may wait for its write before the log counts as failing.
@@ -255,12 +259,9 @@ impl Appender {
     /// Gives the reason why a line is not written. If no write has failed, the writer is overdue,
     /// and the log counts as failing until the writer has caught up.
     fn fail(&self, state: &mut State) -> io::Error {
-        copy(state.write_error.get_or_insert_with(|| {
-            state.is_slow = true;
-            match self.kind {
-                SinkKind::File => io::Error::new(ErrorKind::WouldBlock, "a write has stalled"),
-                SinkKind::Pipe => io::Error::new(ErrorKind::TimedOut, "its reader is too slow"),
-            }
+        copy(state.write_error.get_or_insert_with(|| match self.kind {
+            SinkKind::File => io::Error::new(ErrorKind::WouldBlock, "a write has stalled"),
+            SinkKind::Pipe => io::Error::new(ErrorKind::TimedOut, "its reader is too slow"),
         }))
     }
 

@@ -49,7 +49,7 @@ impl Backlog {
 
     /// Makes a line of the fields in `body`, links it to the one before, and returns its `seq`.
     pub fn push(&mut self, body: &[u8]) -> u64 {
-        let prev = self.lines.back().map_or(self.written, |&(_, head)| head);
+        let prev = self.last_head();
         let (start, seq) = (self.bytes.len(), prev.seq.saturating_add(1));
         let line = &mut self.bytes;
         line.extend_from_slice(br#"{"v":"#);
@@ -127,6 +127,11 @@ impl Backlog {
 
     pub fn is_empty(&self) -> bool {
         self.lines.is_empty()
+    }
+
+    /// The last line of the chain, written or not.
+    pub fn last_head(&self) -> Head {
+        self.lines.back().map_or(self.written, |&(_, head)| head)
     }
 
     /// The last line that the kernel has in full.

@@ -40,8 +40,8 @@ use super::record::{
 use crate::config;
 use crate::digest::Sha256;
 
-/// The longest that a runtime thread blocks on the writer. See [`AuditLog::flush_if_quick`].
-const QUICK_FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long a record waits for the writer to try a failing log once more.
+const RECOVERY_TIMEOUT: Duration = Duration::from_millis(100);
 /// How long a stop waits for a log that is already failing.
 const FAILING_CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -91,8 +91,8 @@ impl AuditLog {
         Id(self.next_id.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// Succeeds only once the kernel has the line. If an allow fails, follow it with a
-    /// [`Self::refusal`]; a refusal that fails needs no other.
+    /// Succeeds only once the kernel has the line. If an allow fails, follow it with the
+    /// refusal; a refusal that fails needs no other.
     ///
     /// From the first poll on, this is the request's one decision. If the future is dropped, the
     /// log adds a response that says that the request was not sent.
@@ -102,6 +102,7 @@ impl AuditLog {
         if decision.is_refused() {
             notify();
         }
+        self.try_recovery().await;
         self.write(self.stage("decision", decision, Attempt::first(decision))).await?;
         if !decision.is_refused() {
             notify();
@@ -112,20 +113,22 @@ impl AuditLog {
     /// Records a refusal for a caller that cannot await. The record is left out if the log already
     /// holds the request's allow, which failed and could not be withdrawn.
     pub fn refusal(&self, decision: &Decision) {
-        if let Ok(staged) = self.stage("decision", decision, Attempt::first(decision)) {
-            if self.flush_if_quick() {
-                // The writer reports a failure to the service log.
-                let _ = staged.commit();
-            } else {
-                self.writer.wake();
-            }
-        }
+        // A refusal's line stays in the backlog although nobody waits for it.
+        let _ = self.stage("decision", decision, Attempt::first(decision));
         self.observers.iter().for_each(|observer| observer.decision(decision));
+    }
+
+    /// Waits until the kernel has every line so far, or the log is failing. A client's answer waits
+    /// for this after a [`Self::refusal`], so that the id in the answer can be looked up at once.
+    pub async fn flushed(&self) {
+        let last = self.appender.backlog().last_head().seq;
+        Box::pin(self.appender.wait_for(last, &self.writer)).await;
     }
 
     /// Succeeds only once the kernel has the line; otherwise the attempt must not be sent. If the
     /// future fails or is dropped, the line is withdrawn or a `retry_cancelled` record follows it.
     pub async fn retry(&self, retry: &Retry<'_>) -> Result<(), Error> {
+        self.try_recovery().await;
         self.write(self.stage("retry", retry, Attempt::retry(retry))).await?;
         self.observers.iter().for_each(|observer| observer.retry(retry));
         Ok(())
@@ -164,9 +167,11 @@ impl AuditLog {
             return self.write_or_keep(event.as_str(), &fields);
         }
         let body = encoded(event.as_str(), &fields);
-        let staged = self.retrying(|| self.appender.stage(&body));
-        let seq = staged.map_err(|cause| self.appender.error(cause))?;
-        self.writer.ask(Task::Flush, self.appender.timeout());
+        if !self.is_healthy() {
+            self.flush();
+        }
+        let seq = self.appender.stage(&body).map_err(|cause| self.appender.error(cause))?;
+        self.flush();
         match self.appender.commit(seq) {
             Commit::Written | Commit::Deferred(_) => Ok(()),
             Commit::Withdrawn(cause) => Err(self.appender.error(cause)),
@@ -221,8 +226,7 @@ impl AuditLog {
         attempt: Attempt,
     ) -> io::Result<Staged<'_>> {
         with_encoded(event, record, |body| {
-            self.retrying(|| Staged::new(&self.appender, body, attempt))
-                .inspect_err(|_| self.appender.count_lost())
+            Staged::new(&self.appender, body, attempt).inspect_err(|_| self.appender.count_lost())
         })
     }
 
@@ -238,31 +242,23 @@ impl AuditLog {
 
     fn write_or_keep(&self, event: &str, record: &impl Serialize) -> Result<(), Error> {
         let seq = self.queue(event, record);
-        if self.is_healthy() {
-            self.writer.ask(Task::Flush, self.appender.timeout());
-        } else {
-            self.flush_if_quick();
-        }
+        self.flush();
         self.appender.check_written(seq).map_err(|cause| self.appender.error(cause))
     }
 
-    /// If the log is failing, tries the file again before giving up, so that the first request
-    /// after room is made on a full disk goes through.
-    fn retrying<T>(&self, stage: impl Fn() -> io::Result<T>) -> io::Result<T> {
-        stage().or_else(|error| if self.flush_if_quick() { stage() } else { Err(error) })
+    /// If a file is failing, has the writer try it again, so that the first request after room is
+    /// made on a full disk goes through.
+    async fn try_recovery(&self) {
+        if let Some(next_flush) = self.appender.next_flush_if_failing() {
+            self.writer.wake();
+            let _ = Box::pin(tokio::time::timeout(RECOVERY_TIMEOUT, next_flush)).await;
+        }
     }
 
-    /// Blocks until the writer has tried the backlog, and says whether it has. Only a regular file
-    /// whose last write was quick is waited for, so a stall blocks each thread at most once.
-    fn flush_if_quick(&self) -> bool {
-        if !self.appender.is_quick() {
-            return false;
-        }
-        let is_flushed = self.writer.ask(Task::Flush, QUICK_FLUSH_TIMEOUT).is_some();
-        if !is_flushed {
-            self.appender.mark_slow();
-        }
-        is_flushed
+    /// Blocks until the writer has tried the backlog, but only briefly for a log that is failing.
+    fn flush(&self) {
+        let timeout = if self.is_healthy() { self.appender.timeout() } else { RECOVERY_TIMEOUT };
+        self.writer.ask(Task::Flush, timeout);
     }
 }
 

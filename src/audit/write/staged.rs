@@ -35,16 +35,10 @@ impl<'a> Staged<'a> {
     }
 
     /// Succeeds once the kernel has the line.
-    pub async fn written(self, writer: &WriterHandle) -> io::Result<()> {
-        if let Some(seq) = self.seq {
-            self.appender.wait_for(seq, writer).await;
-        }
-        self.commit()
-    }
-
-    /// Succeeds if the kernel has the line by now.
-    pub fn commit(mut self) -> io::Result<()> {
-        let Some(seq) = self.seq.take() else { return Ok(()) };
+    pub async fn written(mut self, writer: &WriterHandle) -> io::Result<()> {
+        let Some(seq) = self.seq else { return Ok(()) };
+        self.appender.wait_for(seq, writer).await;
+        self.seq = None;
         match self.appender.commit(seq) {
             Commit::Written => Ok(()),
             Commit::Withdrawn(error) => {

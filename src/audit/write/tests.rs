@@ -441,8 +441,8 @@ fn a_refusal_and_a_retry_are_written_to_a_file_at_once() {
     let fixture = TestLog::new();
     let log = fixture.open();
     log.refusal(&decision(Id(1), URL, Verdict::Deny, Reason::ClientGone));
-    // An overloaded machine may make the disk count as slow, and a refusal then does not wait.
-    assert!(!log.appender.is_quick() || fixture.records().len() == 1);
+    block_on(log.flushed());
+    assert_eq!(fixture.records().len(), 1);
     block_on(log.retry(&retry_of(allowed(2)))).unwrap();
     assert_eq!(fixture.records().len(), 2);
 }

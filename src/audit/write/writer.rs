@@ -32,8 +32,7 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct WriterHandle {
-    /// Each sender waits for its reply, and requests stop sending when the writer is slow, which
-    /// bounds the channel.
+    /// Only the operator's commands send tasks, and each waits for its reply, so few can queue up.
     tasks: Sender<(Task, Reply)>,
     thread: Thread,
 }
@@ -155,13 +154,11 @@ impl Writer {
 
     /// Writes the backlog, then a `resume` record if one is due, and tells the waiting requests.
     fn flush(&mut self) {
-        let (began, size) = (Instant::now(), self.size);
         let mut written = self.write_backlog();
         if written.is_ok() && self.appender.push_resume() {
             written = self.write_backlog();
         }
-        let has_tried = written.is_err() || self.size != size;
-        self.appender.on_flush(written, has_tried.then(|| began.elapsed()));
+        self.appender.on_flush(written);
     }
 
     /// Writes as much as the backlog holds now. Lines that are added meanwhile may be left, so

@@ -34,8 +34,6 @@ use crate::throttle::Throttle;
 
 /// How many observations of one group can wait for the fleet's server.
 const MAX_UNSHARED: usize = 1024;
-/// How long a request waits for its host's pace to be read.
-const LOAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a request waits for its send to be saved. A slow store must not stop the crawl.
 const SAVE_TIMEOUT: Duration = Duration::from_millis(250);
 /// A `delay` up to this has passed by the time a crashed gate is back, so its sends are not saved.
@@ -86,19 +84,15 @@ impl Ledger {
     pub async fn load(&self, group: &Arc<HostGroup>) -> Result<(), PacingError> {
         static FAILURES: Throttle = Throttle::new(Duration::from_secs(10));
         let Some(store) = self.store.as_ref().filter(|_| !group.is_loaded()) else { return Ok(()) };
-        let loading = timeout(LOAD_TIMEOUT, async {
+        let loading = async {
             let _syncing = group.lock_for_sync().await;
             if !group.is_loaded() {
-                stored::adopt(
-                    store,
-                    &self.home,
-                    group,
-                    &store.pace(group.name().to_string()).await?,
-                );
+                let fields = store.pace(group.name().to_string()).await?;
+                stored::adopt(store, &self.home, group, &fields);
             }
             Ok(())
-        });
-        Box::pin(loading).await.unwrap_or(Err(store::Error::Stalled)).map_err(|error| {
+        };
+        Box::pin(loading).await.map_err(|error: store::Error| {
             if FAILURES.allows() {
                 tracing::error!("cannot read the pace of {}: {error}", group.name());
             }

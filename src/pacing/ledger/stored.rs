@@ -56,7 +56,12 @@ impl PaceUpdate for Arc<HostGroup> {
         drop(state);
 
         pace.counters = pace.counters.or(stored.counters.take());
-        if !reading.is_from_future() {
+        if !self.is_loaded() {
+            // The group has yet to learn what the row holds, so it only adds to that.
+            stored.merge(&pace);
+            stored.counters = pace.counters;
+            pace = stored;
+        } else if !reading.is_from_future() {
             pace.merge_stored(stored);
         }
         pace.keep_latest_agents(MAX_AGENTS);

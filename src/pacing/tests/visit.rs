@@ -127,7 +127,7 @@ impl Visit {
                 break slot.commit();
             }
         };
-        let (sent, waited_for) = (Instant::now(), reservation.waited_for());
+        let (sent, waited_for) = (Instant::now(), reservation.waited_for(Instant::now()));
         sleep(self.response).await;
         let url = || format!("{}/{}", self.origin, self.path);
         let answer = Answer { feedback: self.feedback, is_refusal: false, has_upload: false, url };
