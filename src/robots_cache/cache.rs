@@ -3,17 +3,18 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::Duration;
 
+use ahash::RandomState;
 use bytes::Bytes;
 use parking_lot::Mutex;
+use quick_cache::sync::Cache;
 use quick_cache::{OptionsBuilder, Weighter};
 use tokio::task::spawn_blocking;
 
 use super::context::FetchContext;
 use super::entry::{Entry, ParsedFiles};
-use super::large_files::{LargeFiles, Room, SMALL_FILE};
-use super::load::Load;
+use super::large_files::{Room, SMALL_FILE};
+use super::load::load;
 use crate::audit::{AuditLog, CacheUse};
 use crate::config::Settings;
 use crate::digest::Sha256;
@@ -30,14 +31,10 @@ const MIN_SHARD_SIZE: u64 = 16 << 20;
 const TYPICAL_ENTRY: u64 = 2048;
 /// How many loads may wait for the store or the fleet at once. Further loads wait for a place.
 const MAX_LOOKUPS: usize = 4096;
-/// How long a download may wait for room beyond `fetch_timeout`. In a fleet it gets no extra time,
-/// because it would outlive its lease, and another gate would fetch the file too.
-const MAX_WAIT_FOR_ROOM: Duration = Duration::from_secs(60);
 
 pub struct RobotsCache {
-    entries: quick_cache::sync::Cache<Key, Arc<Entry>, ByHeapSize, ahash::RandomState>,
+    entries: Cache<Key, Arc<Entry>, ByHeapSize, RandomState>,
     files: ParsedFiles,
-    large_files: Arc<LargeFiles>,
     loads: SingleFlight<Key, Result<Found, Error>>,
     store_reads: SingleFlight<Key, Option<Arc<Entry>>>,
     backing: Option<Backing>,
@@ -57,7 +54,7 @@ pub struct Backing {
 pub type Found = (Arc<Entry>, CacheUse);
 
 /// Whatever entitles a load to fetch. It is dropped as soon as the load has no more use for it.
-pub type MaybePermit = Option<Box<dyn Send>>;
+pub type MaybePermit = Option<Box<dyn Send + Sync>>;
 
 /// The gate's own failure to load a file. A site's failure is cached as an entry instead.
 #[derive(Clone, Debug)]
@@ -99,18 +96,15 @@ impl RobotsCache {
             .estimated_items_capacity((size / TYPICAL_ENTRY).max(1) as usize)
             .build()
             .expect("both capacities are given");
-        let has_fleet = backing.as_ref().is_some_and(|backing| backing.fleet.is_some());
-        let wait_for_room = if has_fleet { Duration::ZERO } else { MAX_WAIT_FOR_ROOM };
         let mark = backing.as_ref().map(|backing| backing.store.mark_at_open());
         Self {
-            entries: quick_cache::sync::Cache::with_options(
+            entries: Cache::with_options(
                 options,
                 ByHeapSize,
-                Default::default(),
+                RandomState::new(),
                 Default::default(),
             ),
             files: ParsedFiles::default(),
-            large_files: Arc::new(LargeFiles::new(wait_for_room)),
             // Each client may have one fetch past the limit, up to as many again.
             loads: SingleFlight::new(
                 settings.limits.robots_fetches * 2 + MAX_LOOKUPS,
@@ -127,7 +121,7 @@ impl RobotsCache {
     pub fn get_in_memory(&self, key: &Key, context: &FetchContext) -> Option<Found> {
         let entry =
             self.entries.get(key).filter(|entry| entry.is_saved() && context.can_use(entry))?;
-        tracing::debug!("{}{} is in memory", key.origin, key.resource.path());
+        tracing::debug!("{} is in memory", url(key));
         Some(found(entry, CacheUse::Hit))
     }
 
@@ -140,7 +134,7 @@ impl RobotsCache {
         let restore = || self.clone().restore(key.clone());
         let (entry, _) = self.store_reads.join_or_spawn(key, restore).await.ok()?;
         let entry = entry.filter(|entry| context.can_use(entry))?;
-        tracing::debug!("{}{} is in the store", key.origin, key.resource.path());
+        tracing::debug!("{} is in the store", url(key));
         Some(found(entry, CacheUse::Hit))
     }
 
@@ -157,10 +151,7 @@ impl RobotsCache {
         }
         loop {
             let permit = permit.take();
-            let load = move || {
-                let (cache, key, context) = (self.clone(), key.clone(), context.clone());
-                async move { Load::new(&cache, &key, &context, permit).run().await }
-            };
+            let load = || load(self.clone(), key.clone(), context.clone(), permit);
             let flight = self.loads.join_or_spawn(key, load).await;
             let (loaded, role) =
                 flight.map_err(|error| Error::Internal(format!("the fetch {error}")))?;
@@ -168,19 +159,13 @@ impl RobotsCache {
             if role == Role::Leader {
                 return Ok(found(entry, how));
             }
-            tracing::debug!(
-                "joined another request's load of {}{}",
-                key.origin,
-                key.resource.path()
-            );
+            tracing::debug!("joined another request's load of {}", url(key));
             // The site may show this request a file that it kept from the leader.
             if !context.gets_own_fetch(&entry.record)
                 && context.credentials_to_try(&entry).is_none()
             {
-                return Ok(found(
-                    entry,
-                    if how == CacheUse::Fetched { CacheUse::Joined } else { how },
-                ));
+                let how = if how == CacheUse::Fetched { CacheUse::Joined } else { how };
+                return Ok(found(entry, how));
             }
         }
     }
@@ -243,8 +228,8 @@ impl RobotsCache {
         self.backing.as_ref()
     }
 
-    pub(super) fn room(&self) -> Room {
-        self.large_files.room()
+    pub(super) fn fleet(&self) -> Option<&Arc<Fleet>> {
+        self.backing.as_ref()?.fleet.as_ref()
     }
 
     /// Looks in memory and in the store, and gives the newer entry.
@@ -324,7 +309,7 @@ impl RobotsCache {
 
     /// Brings the stored entry into memory, fresh or not, unless a load or a clear overtakes it.
     async fn restore(self: Arc<Self>, key: Key) -> Option<Arc<Entry>> {
-        let last = self.last_entry(&key, &self.room()).await.ok()?;
+        let last = self.last_entry(&key, &Room::default()).await.ok()?;
         let entry = self.entries.get_or_insert_with(&key, || last.entry.ok_or(())).ok()?;
         if self.clears.load(SeqCst) != last.clears.in_memory {
             self.entries.remove(&key);
@@ -332,6 +317,11 @@ impl RobotsCache {
         }
         entry.is_saved().then_some(entry)
     }
+}
+
+/// The file's URL, for debug lines.
+pub(super) fn url(key: &Key) -> String {
+    format!("{}{}", key.origin, key.resource.path())
 }
 
 fn found(entry: Arc<Entry>, how: CacheUse) -> Found {

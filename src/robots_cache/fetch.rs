@@ -15,10 +15,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::cache::Error;
 use super::context::FetchContext;
-use super::cookies::CookieJar;
 use super::credentials::SiteCredentials;
 use super::large_files::{Room, no_room};
-use super::redirect;
+use super::redirect::{self, CookieJar};
 use super::reply::{Fetched, MAX_BODY, Reply};
 use crate::codings::{Codings, GZIP_MAGIC, MAX_OVERHEAD};
 use crate::policy::challenge::Challenge;
@@ -42,10 +41,8 @@ const SUSPENSION: Duration = Duration::from_secs(2);
 struct Fetcher<'a> {
     context: &'a FetchContext,
     room: &'a Room,
-    resource: Resource,
+    key: &'a Key,
     cookies: CookieJar,
-    /// The credentials are dropped once a redirect has left the origin that they are for.
-    credentials: Option<&'a SiteCredentials>,
     /// A redirect has led to another path than the file's, or nowhere.
     is_diverted: bool,
     /// The status of the last response, if there was one.
@@ -56,15 +53,17 @@ struct Fetcher<'a> {
 /// which the process was stopped, its machine paused, or there was no room for the file.
 struct Deadline {
     limit: Duration,
+    /// How much of a wait for room does not count.
+    wait_for_room: Duration,
     was_suspended: bool,
 }
 
 /// How the site is asked for a file.
 #[derive(Clone, Copy)]
-pub(super) enum Ask<'a> {
+pub(super) struct Ask<'a> {
     /// The request is conditional if a version of the file is known.
-    Anonymously(Option<&'a Version>),
-    With(&'a SiteCredentials),
+    pub known: Option<&'a Version>,
+    pub credentials: Option<&'a SiteCredentials>,
 }
 
 pub(super) async fn fetch(
@@ -72,22 +71,16 @@ pub(super) async fn fetch(
     context: &FetchContext,
     ask: Ask<'_>,
     room: &Room,
+    wait_for_room: Duration,
 ) -> Result<Fetched, Error> {
-    let mut fetch = Fetcher {
-        context,
-        room,
-        resource: key.resource,
-        cookies: CookieJar::default(),
-        credentials: None,
-        is_diverted: false,
-        status: None,
-    };
+    let cookies = CookieJar::default();
+    let mut fetch = Fetcher { context, room, key, cookies, is_diverted: false, status: None };
     let limit = context.settings.robots.fetch_timeout;
-    let mut deadline = Deadline { limit, was_suspended: false };
-    let mut ended = deadline.run(room, fetch.follow(key, ask)).await;
+    let mut deadline = Deadline { limit, wait_for_room, was_suspended: false };
+    let mut ended = deadline.run(room, fetch.follow(ask)).await;
     // During a suspension the site may have given up, or a lower time-out may have run out.
     if deadline.was_suspended && matches!(ended, Some(Err(_))) {
-        ended = deadline.run(room, fetch.follow(key, ask)).await;
+        ended = deadline.run(room, fetch.follow(ask)).await;
     }
     let ended = ended.unwrap_or_else(|| {
         let limit = humantime::format_duration(limit);
@@ -109,9 +102,10 @@ pub(super) async fn fetch(
     }
 }
 
-impl<'a> Fetcher<'a> {
+impl Fetcher<'_> {
     /// Gives the first response that is no redirect, or the last of too many.
-    async fn follow(&mut self, key: &Key, ask: Ask<'a>) -> Result<Reply, UpstreamError> {
+    async fn follow(&mut self, mut ask: Ask<'_>) -> Result<Reply, UpstreamError> {
+        let key = self.key;
         // The request resolved the name before it waited for its permit to fetch. Asking about a dead
         // name again would keep that permit from healthy sites for another time-out.
         if key.resource == Resource::Robots
@@ -119,17 +113,12 @@ impl<'a> Fetcher<'a> {
         {
             return Err(error);
         }
-        let known;
-        (known, self.credentials) = match ask {
-            Ask::Anonymously(known) => (known, None),
-            Ask::With(credentials) => (None, Some(credentials)),
-        };
         let path = PathAndQuery::from_static(key.resource.path());
         let mut target = Target { origin: key.origin.clone(), path };
-        let mut known = known.filter(|known| known.etag.is_some() || known.last_modified.is_some());
+        ask.known.take_if(|known| known.etag.is_none() && known.last_modified.is_none());
         let mut redirects = 0;
         loop {
-            let (head, body) = self.get(&target, known).await?.into_parts();
+            let (head, body) = self.get(&target, ask).await?.into_parts();
             self.status = Some(head.status.as_u16());
             let (body, is_whole) = read(&head, body, self.room).await?;
             if !redirect::is_redirect(&head) || redirects == MAX_REDIRECTS {
@@ -137,7 +126,7 @@ impl<'a> Fetcher<'a> {
                     head,
                     body,
                     is_whole,
-                    was_conditional: known.is_some(),
+                    was_conditional: ask.known.is_some(),
                     was_redirected: redirects > 0,
                     was_diverted: self.is_diverted,
                     from_own_host: target.origin.host == key.origin.host,
@@ -149,8 +138,8 @@ impl<'a> Fetcher<'a> {
                 !next.as_ref().is_ok_and(|it| it.path.path() == key.resource.path());
             target = next?;
             tracing::debug!("following a redirect to {}", target.origin);
-            self.credentials.take_if(|_| target.origin != key.origin);
-            known = None;
+            ask.credentials.take_if(|_| target.origin != key.origin);
+            ask.known = None;
             redirects += 1;
         }
     }
@@ -158,7 +147,7 @@ impl<'a> Fetcher<'a> {
     async fn get(
         &self,
         target: &Target,
-        known: Option<&Version>,
+        ask: Ask<'_>,
     ) -> Result<Response<ResponseBody>, UpstreamError> {
         let (upstream, origin) = (&self.context.upstream, &target.origin);
         if upstream.is_blocked(&origin.host) {
@@ -168,7 +157,7 @@ impl<'a> Fetcher<'a> {
         }
         let route = (upstream.route(origin, self.context.from_loopback).await)
             .map_err(|denied| unusable(format!("{origin} may not be reached: {denied}")))?;
-        let mut request = self.request(target, known).map_err(|e| unusable(e.to_string()))?;
+        let mut request = self.request(target, ask).map_err(|e| unusable(e.to_string()))?;
         let mut options = ConnectOptions::default();
         loop {
             match self.attempt(&mut request, &route, &options).await {
@@ -205,29 +194,29 @@ impl<'a> Fetcher<'a> {
     /// robots.txt is asked for again at once if a connection failed before any answer, other than by
     /// a time-out. An opt-out file is asked for again after a pause instead.
     fn retries_at_once(&self, error: &UpstreamError) -> bool {
-        self.resource == Resource::Robots
+        self.key.resource == Resource::Robots
             && !error.kind.is_timeout()
             && !matches!(error.kind, ErrorKind::Protocol | ErrorKind::Malformed)
     }
 
-    fn request(&self, target: &Target, known: Option<&Version>) -> http::Result<SiteRequest> {
+    fn request(&self, target: &Target, ask: Ask<'_>) -> http::Result<SiteRequest> {
         let mut request = Request::builder()
             .header(USER_AGENT, &self.context.user_agent)
             .header(ACCEPT, "*/*")
             .header(ACCEPT_ENCODING, "gzip");
-        if let Some(etag) = known.and_then(|known| known.etag.as_ref()) {
+        if let Some(etag) = ask.known.and_then(|known| known.etag.as_ref()) {
             request = request.header(IF_NONE_MATCH, etag);
         }
-        if let Some(date) = known.and_then(|known| known.last_modified.as_ref()) {
+        if let Some(date) = ask.known.and_then(|known| known.last_modified.as_ref()) {
             request = request.header(IF_MODIFIED_SINCE, date);
         }
         let from_redirects = self.cookies.header_for(target);
-        let cookies = self.credentials.into_iter().flat_map(SiteCredentials::cookies);
+        let cookies = ask.credentials.into_iter().flat_map(SiteCredentials::cookies);
         let cookies = Vec::from_iter(cookies.chain(&from_redirects).map(HeaderValue::as_bytes));
         if !cookies.is_empty() {
             request = request.header(COOKIE, cookies.join(&b"; "[..]));
         }
-        if let Some(authorization) = self.credentials.and_then(SiteCredentials::authorization) {
+        if let Some(authorization) = ask.credentials.and_then(SiteCredentials::authorization) {
             request = request.header(AUTHORIZATION, authorization);
         }
         let (head, body) = request.body(Upload::default())?.into_parts();
@@ -240,7 +229,7 @@ impl Deadline {
     async fn run<T>(&mut self, room: &Room, future: impl Future<Output = T>) -> Option<T> {
         let mut future = pin!(future);
         let mut left = self.limit;
-        let mut uncounted = room.uncounted_wait();
+        let mut uncounted = self.wait_for_room;
         while !left.is_zero() {
             let step = left.min(STEP);
             let started = Instant::now();

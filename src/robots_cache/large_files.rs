@@ -8,13 +8,12 @@
 //! Decoding, parsing and saving are bounded separately, and their permit is never held while a site
 //! is waited for. A stored file therefore never waits for any site.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use hyper::body::Body;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 
 use crate::upstream::{ErrorKind, LifoPermit, LifoSemaphore, ResponseBody, UpstreamError};
@@ -26,53 +25,28 @@ const BUDGET: usize = 8 << 20;
 /// Files up to this size have a higher budget, so that huge files do not make them wait.
 const MEDIUM_FILE: usize = 128 * 1024;
 const MEDIUM_BUDGET: usize = 24 << 20;
-const OVERFLOW_PERMITS: usize = 16;
 /// The holder of an overflow permit counts as stalled if this much takes its site a second.
 const OVERFLOW_STEP: usize = 64 * 1024;
-/// A file of 500 KB takes about 2 MiB while it is parsed and saved.
-const PARSE_PERMITS: usize = 16;
 
+/// The bytes that count against the budget.
+static DOWNLOADED: AtomicUsize = AtomicUsize::new(0);
+static OVERFLOW: LazyLock<LifoSemaphore> = LazyLock::new(|| LifoSemaphore::new(16));
+/// A file of 500 KB takes about 2 MiB while it is parsed and saved.
+static PARSING: Semaphore = Semaphore::const_new(16);
 /// Bounds the threads that decode and parse, and the memory that decoders' windows take.
 static BLOCKING_TASKS: Semaphore = Semaphore::const_new(4);
 
-pub(super) struct LargeFiles {
-    downloaded: AtomicUsize,
-    overflow: LifoSemaphore,
-    parsing: Arc<Semaphore>,
-    uncounted_wait: Duration,
-}
+/// One load's share of these bounds, until it is released or dropped.
+#[derive(Default)]
+pub(super) struct Room(Mutex<Share>);
 
-/// What one load holds of [`LargeFiles`], until it is released or dropped.
-pub(super) struct Room {
-    shared: Arc<LargeFiles>,
-    downloaded: AtomicUsize,
-    overflow: Mutex<Option<LifoPermit>>,
-    parsing: Mutex<Option<OwnedSemaphorePermit>>,
-    is_waiting: AtomicBool,
-    has_waited: AtomicBool,
-}
-
-impl LargeFiles {
-    /// `uncounted_wait` is how long a download may wait for room before its time limit runs again.
-    pub fn new(uncounted_wait: Duration) -> Self {
-        Self {
-            downloaded: AtomicUsize::new(0),
-            overflow: LifoSemaphore::new(OVERFLOW_PERMITS),
-            parsing: Arc::new(Semaphore::new(PARSE_PERMITS)),
-            uncounted_wait,
-        }
-    }
-
-    pub fn room(self: &Arc<Self>) -> Room {
-        Room {
-            shared: self.clone(),
-            downloaded: AtomicUsize::new(0),
-            overflow: Mutex::default(),
-            parsing: Mutex::default(),
-            is_waiting: false.into(),
-            has_waited: false.into(),
-        }
-    }
+#[derive(Default)]
+struct Share {
+    downloaded: usize,
+    overflow: Option<LifoPermit>,
+    parsing: Option<SemaphorePermit<'static>>,
+    has_waited: bool,
+    is_waiting: bool,
 }
 
 impl Room {
@@ -85,7 +59,7 @@ impl Room {
         let is_done = |body: &ResponseBody| body.has_peeked_all() || body.peeked().len() >= limit;
         loop {
             let held = body.peeked().len();
-            let total = self.charge(held.saturating_sub(SMALL_FILE));
+            let total = self.0.lock().charge(held.saturating_sub(SMALL_FILE));
             let size = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX).max(held);
             let budget = if size <= MEDIUM_FILE { MEDIUM_BUDGET } else { BUDGET };
             if is_done(body) {
@@ -99,58 +73,53 @@ impl Room {
 
         let on_wait = || {
             tracing::debug!("waiting for room for a large file");
-            self.is_waiting.store(true, Relaxed);
-            self.has_waited.store(true, Relaxed);
+            let mut share = self.0.lock();
+            share.is_waiting = true;
+            share.has_waited = true;
         };
-        let permit = self.shared.overflow.acquire(on_wait).await;
-        self.is_waiting.store(false, Relaxed);
-        self.charge(0);
+        let permit = OVERFLOW.acquire(on_wait).await;
+        self.0.lock().is_waiting = false;
+        self.0.lock().charge(0);
         while !is_done(body) {
             let step = body.peek(limit.min(body.peeked().len() + OVERFLOW_STEP));
             permit.unless_stalled(step).await.ok_or_else(no_room)??;
         }
-        *self.overflow.lock() = Some(permit);
+        self.0.lock().overflow = Some(permit);
         Ok(())
     }
 
     /// Waits until this load may decode, parse and save a large file.
     pub async fn admit_parsing(&self) {
-        if self.parsing.lock().is_none() {
-            let permit = self.shared.parsing.clone().acquire_owned().await.ok();
-            *self.parsing.lock() = permit;
+        if self.0.lock().parsing.is_none() {
+            let permit = PARSING.acquire().await.ok();
+            self.0.lock().parsing = permit;
         }
     }
 
     /// Gives everything back. A load must do so before it waits for a site or for another gate.
     pub fn release(&self) {
-        self.charge(0);
-        self.overflow.lock().take();
-        self.parsing.lock().take();
-        self.is_waiting.store(false, Relaxed);
-        self.has_waited.store(false, Relaxed);
+        *self.0.lock() = Share::default();
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.is_waiting.load(Relaxed)
+        self.0.lock().is_waiting
     }
 
     /// Whether the gate has kept the site waiting, which may be why the download then failed.
     pub fn has_waited(&self) -> bool {
-        self.has_waited.load(Relaxed)
-    }
-
-    pub fn uncounted_wait(&self) -> Duration {
-        self.shared.uncounted_wait
-    }
-
-    /// Sets this load's share of the budget, and gives what all loads then hold.
-    fn charge(&self, bytes: usize) -> usize {
-        let change = bytes.wrapping_sub(self.downloaded.swap(bytes, Relaxed));
-        self.shared.downloaded.fetch_add(change, Relaxed).wrapping_add(change)
+        self.0.lock().has_waited
     }
 }
 
-impl Drop for Room {
+impl Share {
+    /// Sets this load's part of the budget, and gives what all loads then hold.
+    fn charge(&mut self, bytes: usize) -> usize {
+        let change = bytes.wrapping_sub(std::mem::replace(&mut self.downloaded, bytes));
+        DOWNLOADED.fetch_add(change, Relaxed).wrapping_add(change)
+    }
+}
+
+impl Drop for Share {
     fn drop(&mut self) {
         self.charge(0);
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use super::cache::{Error, Found, MaybePermit, RobotsCache};
+use super::cache::{Error, Found, MaybePermit, RobotsCache, url};
 use super::context::FetchContext;
 use super::entry::Entry;
 use super::fetch::{Ask, fetch};
@@ -26,6 +26,9 @@ const LEASE_MARGIN: Duration = Duration::from_secs(2);
 const LEASE_POLL: Duration = Duration::from_millis(50);
 /// How many lease holders in a row may die before a waiting gate gives up.
 const MAX_LEASES: u32 = 3;
+/// How long a download may wait for room beyond `fetch_timeout`. In a fleet it gets no extra time,
+/// because it would outlive its lease, and another gate would fetch the file too.
+const MAX_WAIT_FOR_ROOM: Duration = Duration::from_secs(60);
 
 /// The pauses before an opt-out file is asked for again. A file that keeps failing counts as absent,
 /// which a single bad answer must not decide.
@@ -34,12 +37,11 @@ const OPT_OUT_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_se
 pub(super) const MAX_PAUSE: Duration = Duration::from_secs(5);
 
 /// The one load of a file, on behalf of the request that began it.
-pub(super) struct Load<'a> {
+struct Load<'a> {
     cache: &'a RobotsCache,
     key: &'a Key,
     context: &'a FetchContext,
-    /// The permit is in a mutex only to make the load `Sync`.
-    permit: parking_lot::Mutex<MaybePermit>,
+    permit: MaybePermit,
     room: Room,
     stored_file: Option<Sha256>,
     /// The newest entry that the load has found so far, fresh or not.
@@ -63,50 +65,43 @@ enum CacheLookup {
     Miss(Option<Lease>),
 }
 
-impl<'a> Load<'a> {
-    pub fn new(
-        cache: &'a RobotsCache,
-        key: &'a Key,
-        context: &'a FetchContext,
-        permit: MaybePermit,
-    ) -> Self {
-        let permit = permit.into();
-        Self { cache, key, context, permit, room: cache.room(), stored_file: None, known: None }
-    }
-
-    pub async fn run(mut self) -> Result<Found, Error> {
-        for _ in 0..=MAX_RESTARTS {
-            if let Some(found) = self.try_once().await? {
-                return Ok(found);
-            }
+pub(super) async fn load(
+    cache: Arc<RobotsCache>,
+    key: Key,
+    context: FetchContext,
+    permit: MaybePermit,
+) -> Result<Found, Error> {
+    let (cache, key, context) = (&*cache, &key, &context);
+    let mut load =
+        Load { cache, key, context, permit, room: Room::default(), stored_file: None, known: None };
+    for _ in 0..=MAX_RESTARTS {
+        if let Some(found) = load.try_once().await? {
+            return Ok(found);
         }
-        Err(Error::Internal("the cache was cleared again and again during the fetch".into()))
     }
+    Err(Error::Internal("the cache was cleared again and again during the fetch".into()))
+}
 
+impl Load<'_> {
     /// `None` if a `cache clear` came in between: what was loaded may be the very file that the
     /// operator wanted gone.
     async fn try_once(&mut self) -> Result<Option<Found>, Error> {
         let last = self.cache.last_entry(self.key, &self.room).await?;
         self.stored_file = last.stored_file;
         self.known = last.entry.map(|entry| self.know(entry));
-        let lookup = match self.cache.backing().and_then(|backing| backing.fleet.as_ref()) {
+        let lookup = match self.cache.fleet() {
             Some(fleet) => Box::pin(self.look_up_in_fleet(fleet)).await?,
             None => self.look_up_here(),
         };
         let (entry, how) = match lookup {
             CacheLookup::Hit(entry, how) => (entry, how),
-            CacheLookup::Miss(lease) if self.permit.get_mut().is_none() => {
-                if let Some(lease) = lease {
-                    lease.release().await;
-                }
-                return Err(Error::NoPermit);
-            }
             CacheLookup::Miss(lease) => {
-                let Some(entry) = self.fetch_entry().await? else {
+                let fetched = self.fetch_entry().await;
+                let Ok(Some(entry)) = fetched else {
                     if let Some(lease) = lease {
                         lease.release().await;
                     }
-                    return Ok(None);
+                    return fetched.map(|_| None);
                 };
                 if let Some(lease) = lease
                     && !lease.publish(&entry.record, entry.bytes()).await
@@ -140,7 +135,7 @@ impl<'a> Load<'a> {
         let Some(entry) = self.known_entry().filter(|entry| self.context.can_use(entry)) else {
             return CacheLookup::Miss(None);
         };
-        tracing::debug!("{}{} is in the store", self.key.origin, self.key.resource.path());
+        tracing::debug!("{} is in the store", url(self.key));
         CacheLookup::Hit(entry, CacheUse::Hit)
     }
 
@@ -173,14 +168,10 @@ impl<'a> Load<'a> {
                 }
                 Ok(Claimed::Busy) => {
                     if how != CacheUse::Joined {
-                        tracing::debug!(
-                            "another gate is fetching {}{}",
-                            key.origin,
-                            key.resource.path()
-                        );
+                        tracing::debug!("another gate is fetching {}", url(key));
                     }
                     how = CacheUse::Joined;
-                    *self.permit.get_mut() = None;
+                    self.permit = None;
                     self.room.release();
                     sleep(LEASE_POLL).await;
                 }
@@ -191,14 +182,11 @@ impl<'a> Load<'a> {
                         continue;
                     };
                     if context.can_use(&shared) {
-                        tracing::debug!("{}{} is in the fleet", key.origin, key.resource.path());
+                        tracing::debug!("{} is in the fleet", url(key));
                         return Ok(CacheLookup::Hit(shared, how));
                     }
-                    if self
-                        .known
-                        .as_ref()
-                        .is_none_or(|own| own.record.fetched <= shared.record.fetched)
-                    {
+                    let own = self.known.as_ref();
+                    if own.is_none_or(|own| own.record.fetched <= shared.record.fetched) {
                         self.known = Some(self.know(shared));
                     }
                 }
@@ -216,46 +204,37 @@ impl<'a> Load<'a> {
     /// Fetches without credentials, unless the known entry has that answer. If the site keeps the
     /// file back, a second fetch carries the request's credentials. `None` is as for [`Load::ask`].
     async fn fetch_entry(&mut self) -> Result<Option<Arc<Entry>>, Error> {
+        self.permit.as_ref().ok_or(Error::NoPermit)?;
         let context = self.context;
         let lifetimes = context.lifetimes();
         let mut entry = self.known_entry().filter(|entry| context.is_current(entry));
         if entry.is_none() {
             let known = self.known.as_ref();
             let previous = known.map(|it| Previous { record: &it.record, has_rules: it.has_rules });
+            let uncleared = known.filter(|it| !it.is_cleared).map(|it| &it.record);
+            let crawler = context.crawler();
             let update = |fetched: &Fetched| {
                 let result = fetched.result.clone();
-                let mut record = Record::after(
-                    previous,
-                    result,
-                    &context.crawler(),
-                    Timestamp::now(),
-                    lifetimes,
-                );
+                let mut record =
+                    Record::after(previous, result, &crawler, Timestamp::now(), lifetimes);
                 if let Some(restriction) = fetched.restriction_after(previous) {
-                    record.restrict(
-                        restriction,
-                        known.filter(|it| !it.is_cleared).map(|it| &it.record),
-                    );
+                    record.restrict(restriction, uncleared);
                 }
                 record
             };
-            entry = self
-                .ask(Ask::Anonymously(known.and_then(|it| it.record.version())), update)
-                .await?;
+            let ask = Ask { known: known.and_then(|it| it.record.version()), credentials: None };
+            entry = self.ask(ask, update).await?;
         }
         let Some(entry) = entry else { return Ok(None) };
-        let (Some(id), Some(credentials)) =
-            (context.credentials_to_try(&entry), &context.credentials)
-        else {
-            return Ok(Some(entry));
-        };
+        let Some(id) = context.credentials_to_try(&entry) else { return Ok(Some(entry)) };
         self.known = Some(self.know(entry.clone()));
         let previous = Previous { record: &entry.record, has_rules: entry.has_rules() };
         let update = |fetched: &Fetched| {
             let (result, outcome) = (fetched.result.clone(), fetched.try_outcome());
             Record::after_try(previous, result, outcome, id.clone(), Timestamp::now(), lifetimes)
         };
-        Box::pin(self.ask(Ask::With(credentials), update)).await
+        let ask = Ask { known: None, credentials: context.credentials.as_deref() };
+        Box::pin(self.ask(ask, update)).await
     }
 
     /// Asks the site, and gives the entry for the record that `update` makes of the answer. `None`
@@ -298,11 +277,12 @@ impl<'a> Load<'a> {
         if let Some(Treatment::Block(block)) = overrides.current().host_treatment(host) {
             return Err(Error::Blocked(block.clone()));
         }
-        tracing::debug!("fetching {}{}", self.key.origin, self.key.resource.path());
+        tracing::debug!("fetching {}", url(self.key));
+        let wait_for_room = self.cache.fleet().map_or(MAX_WAIT_FOR_ROOM, |_| Duration::ZERO);
         let block = tokio::select! {
             biased;
             block = overrides.blocked(|it| it.host_treatment(host)) => block,
-            fetched = fetch(self.key, self.context, ask, &self.room) => return fetched,
+            fetched = fetch(self.key, self.context, ask, &self.room, wait_for_room) => return fetched,
         };
         self.log(&audit::Fetch { error: Some(audit::CUT_BY_BLOCK), ..self.unreachable(ask) });
         Err(Error::Blocked(block))
@@ -359,13 +339,13 @@ impl<'a> Load<'a> {
             status: None,
             sha256: None,
             error: None,
-            with_credentials: matches!(ask, Ask::With(_)),
+            with_credentials: ask.credentials.is_some(),
         }
     }
 
     fn log(&self, fetch: &audit::Fetch<'_>) {
-        let audit::Fetch { origin, resource, outcome, status, error, .. } = fetch;
-        tracing::debug!(status, error, "fetched {origin}{}: {outcome:?}", resource.path());
+        let audit::Fetch { outcome, status, error, .. } = fetch;
+        tracing::debug!(status, error, "fetched {}: {outcome:?}", url(self.key));
         if let Some(backing) = self.cache.backing() {
             backing.audit.fetch(fetch);
         }

@@ -11,7 +11,6 @@
 
 mod cache;
 mod context;
-mod cookies;
 mod credentials;
 mod entry;
 mod fetch;

@@ -64,7 +64,7 @@ impl Addresses {
     pub async fn connect(
         &self,
         may_dial: impl Fn(SocketAddr) -> bool,
-    ) -> Result<(TcpStream, SocketAddr), UpstreamError> {
+    ) -> Result<TcpStream, UpstreamError> {
         let mut known = pin!(connect_any(&self.known));
         if self.late.is_none() {
             return known.await;
@@ -94,8 +94,7 @@ impl From<Vec<SocketAddr>> for Addresses {
 }
 
 /// Races the addresses, so that one that swallows packets does not use up the whole time-out.
-/// The result includes the address that won.
-async fn connect_any(addresses: &[SocketAddr]) -> Result<(TcpStream, SocketAddr), UpstreamError> {
+async fn connect_any(addresses: &[SocketAddr]) -> Result<TcpStream, UpstreamError> {
     if let [only] = addresses {
         return connect(*only).await;
     }
@@ -105,26 +104,27 @@ async fn connect_any(addresses: &[SocketAddr]) -> Result<(TcpStream, SocketAddr)
         .flatten()
         .take(MAX_ATTEMPTS);
     let mut attempts = JoinSet::new();
-    let mut failure = None::<UpstreamError>;
+    let mut failures = Vec::new();
     loop {
         let started = untried.next().map(|address| attempts.spawn(connect(address))).is_some();
         tokio::select! {
             ended = attempts.join_next() => match ended {
                 Some(Ok(Ok(connected))) => return Ok(connected),
-                Some(Ok(Err(error))) => failure = failure.into_iter().chain([error]).reduce(UpstreamError::or_shortage),
+                Some(Ok(Err(error))) => failures.push(error),
                 Some(Err(_)) | None => break,
             },
             () = sleep(ATTEMPT_DELAY), if started => {}
         }
     }
+    let failure = failures.into_iter().reduce(UpstreamError::or_shortage);
     Err(failure.unwrap_or_else(|| UpstreamError::new(ErrorKind::Unroutable, "no address to dial")))
 }
 
-async fn connect(address: SocketAddr) -> Result<(TcpStream, SocketAddr), UpstreamError> {
-    let connected = TcpStream::connect(address).await;
-    connected
-        .and_then(|stream| stream.set_nodelay(true).map(|()| (stream, address)))
-        .map_err(|error| connect_error(address, &error))
+async fn connect(address: SocketAddr) -> Result<TcpStream, UpstreamError> {
+    let failed = |error| connect_error(address, &error);
+    let stream = TcpStream::connect(address).await.map_err(failed)?;
+    stream.set_nodelay(true).map_err(failed)?;
+    Ok(stream)
 }
 
 /// Tells a shortage at the gate apart from a failure to reach `address`, for TCP and UDP alike.

@@ -4,14 +4,12 @@
 //! Such a URL comes from a certificate that is not verified, so anyone who can answer for a site can
 //! choose it. One fetch serves all the connections that need the same URL.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::header::{ACCEPT, USER_AGENT};
 use http::{Request, Response, StatusCode};
-use parking_lot::Mutex;
-use quick_cache::unsync::Cache;
+use quick_cache::sync::Cache;
 use tokio::time::{Instant, timeout};
 
 use super::body::ResponseBody;
@@ -35,6 +33,8 @@ const REMEMBERED_ATTEMPTS: usize = 1024;
 type Observer = Box<dyn Fn(&AiaFetch) + Send + Sync>;
 /// The hash of the fetched file, or why there is none.
 type Outcome = Result<Sha256, UpstreamError>;
+/// A URL, and whether a public site names it. What is denied to such a site may be open to others.
+type AttemptKey = (String, bool);
 
 pub(super) struct AiaRequest {
     pub url: Target,
@@ -56,28 +56,19 @@ pub(super) struct AiaFetcher {
     intermediates: Arc<Intermediates>,
     running: SingleFlight<AttemptKey, Outcome>,
     /// The fetches that have ended, with the time at which each began.
-    recent: Mutex<Cache<AttemptKey, (Instant, Outcome)>>,
-    reloads: AtomicU64,
-    observer: OnceLock<Observer>,
-}
-
-/// A URL that is denied to a public site, or under earlier settings, may be open to another request.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct AttemptKey {
-    url: String,
-    site_is_public: bool,
-    reloads: u64,
+    recent: Cache<AttemptKey, (Instant, Outcome)>,
+    observer: Arc<OnceLock<Observer>>,
 }
 
 impl AiaFetcher {
-    pub fn new() -> Self {
-        Self {
-            intermediates: Arc::default(),
-            running: SingleFlight::new(MAX_CONCURRENT_FETCHES, WhenFull::Refuse),
-            recent: Mutex::new(Cache::new(REMEMBERED_ATTEMPTS)),
-            reloads: AtomicU64::new(0),
-            observer: OnceLock::new(),
-        }
+    pub fn new(intermediates: Arc<Intermediates>, observer: Arc<OnceLock<Observer>>) -> Self {
+        let running = SingleFlight::new(MAX_CONCURRENT_FETCHES, WhenFull::Refuse);
+        Self { intermediates, running, recent: Cache::new(REMEMBERED_ATTEMPTS), observer }
+    }
+
+    /// A fetcher that tries every URL again, as new settings may permit what the old ones denied.
+    pub fn without_history(&self) -> Self {
+        Self::new(self.intermediates.clone(), self.observer.clone())
     }
 
     pub fn intermediates(&self) -> Arc<Intermediates> {
@@ -88,37 +79,24 @@ impl AiaFetcher {
         self.observer.get_or_init(|| Box::new(observer));
     }
 
-    /// Lets every URL be tried again, as new settings may permit what the old ones denied.
-    pub fn forget(&self) {
-        self.reloads.fetch_add(1, Relaxed);
-    }
-
     /// Adds the certificates at the request's URL to the intermediates, unless that was tried lately.
     /// The fetch ends, and is recorded, even if every caller stops waiting.
     pub async fn fetch(self: &Arc<Self>, upstream: &Arc<Upstream>, request: AiaRequest) -> Outcome {
-        let key = AttemptKey {
-            url: request.url.to_string(),
-            site_is_public: request.site_is_public,
-            reloads: self.reloads.load(Relaxed),
-        };
+        let key = (request.url.to_string(), request.site_is_public);
         if let Some(outcome) = self.recent_outcome(&key) {
             return outcome;
         }
         let attempt = || self.clone().attempt(upstream.clone(), key.clone(), request);
-        match self.running.join_or_spawn(&key, attempt).await {
-            Ok((outcome, _)) => outcome,
-            Err(FlightError::Full) => Err(UpstreamError::new(
-                ErrorKind::Exhausted,
-                "too many certificates are being fetched",
-            )),
-            Err(error) => {
-                Err(UpstreamError::new(ErrorKind::Terminated, format!("the fetch {error}")))
-            }
-        }
+        let cause = match self.running.join_or_spawn(&key, attempt).await {
+            Ok((outcome, _)) => return outcome,
+            Err(FlightError::Full) => "too many certificates are being fetched".into(),
+            Err(error) => format!("the fetch {error}"),
+        };
+        Err(UpstreamError::new(ErrorKind::Exhausted, cause))
     }
 
     fn recent_outcome(&self, key: &AttemptKey) -> Option<Outcome> {
-        let (started, outcome) = self.recent.lock().get(key)?.clone();
+        let (started, outcome) = self.recent.get(key)?;
         (started.elapsed() < RETRY_INTERVAL).then_some(outcome)
     }
 
@@ -154,7 +132,7 @@ impl AiaFetcher {
         }
         // A shortage at the gate says nothing about the URL, so it is not remembered.
         if !fetch.result.as_ref().is_err_and(|error| error.kind == ErrorKind::Exhausted) {
-            self.recent.lock().insert(key, (started, fetch.result.clone()));
+            self.recent.insert(key, (started, fetch.result.clone()));
         }
         fetch.result
     }

@@ -1,12 +1,11 @@
 //! [`Upstream`], which makes routes and connections: TCP, then TLS, then HTTP.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::{ServerName, UnixTime};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -15,11 +14,11 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
 use super::aia::{AiaFetch, AiaFetcher, AiaRequest};
-use super::connection::{ConnectOptions, PooledConnection, Source};
+use super::connection::{ConnectOptions, PooledConnection};
 use super::error::{ErrorKind, UpstreamError};
 use super::parent::{self, parent_error};
 use super::pool::{Connection, Peer, Pool};
-use super::route::{DestinationDenied, Hop, Loopback, Route, Router};
+use super::route::{DestinationDenied, Hop, Route, Router};
 use super::sender::Sender;
 use super::tls_stream::SiteTlsStream;
 use crate::config::{self, Parent, ParentKind, Settings};
@@ -33,6 +32,7 @@ const MAX_ISSUER_FETCHES_PER_HANDSHAKE: usize = 5;
 
 /// Reaches sites under one version of the settings. All versions share the pool, the resolver, the
 /// fetched certificates and the overrides, which live as long as the process.
+#[derive(Clone)]
 pub struct Upstream {
     pub overrides: LiveOverrides,
     settings: Arc<config::Upstream>,
@@ -51,14 +51,8 @@ pub struct Upstream {
 struct Connectors {
     verifier: Arc<Verifier>,
     created: Timestamp,
-    verified: ByProtocol,
-    insecure: ByProtocol,
-}
-
-/// Two TLS clients that share one session cache, and differ in the protocols that they offer.
-struct ByProtocol {
-    any_version: TlsConnector,
-    http1_only: TlsConnector,
+    verified: TlsConnector,
+    insecure: TlsConnector,
 }
 
 struct DialError {
@@ -72,18 +66,12 @@ struct Incomplete {
     site_is_public: bool,
 }
 
-struct Dialled {
-    stream: TcpStream,
-    /// The site's address, unless only a parent knows it.
-    site: Option<IpAddr>,
-}
-
 impl Upstream {
     /// `own_listeners` are the gate's addresses, which are never a destination.
     pub fn new(settings: &Settings, own_listeners: &[SocketAddr]) -> Result<Self, tls::Error> {
         let upstream = Arc::new(settings.upstream.clone());
         let roots = TrustedRoots::load(upstream.ca_file.as_deref())?;
-        let aia = Arc::new(AiaFetcher::new());
+        let aia = Arc::new(AiaFetcher::new(Arc::default(), Arc::default()));
         Ok(Self {
             overrides: LiveOverrides::default(),
             sites: settings.sites.clone(),
@@ -105,17 +93,16 @@ impl Upstream {
         let same_routes = (&old.allow, old.allow_loopback, &old.hosts, &old.parent)
             == (&new.allow, new.allow_loopback, &new.hosts, &new.parent);
         Ok(Self {
-            overrides: self.overrides.clone(),
             sites: settings.sites.clone(),
             router: self.router.reconfigured(new.clone()),
             settings: new,
-            pool: self.pool.clone(),
             connectors: match same_trust {
                 true => self.connectors.clone(),
                 false => Connectors::new(roots, &self.aia)?,
             },
-            aia: self.aia.clone(),
+            aia: Arc::new(self.aia.without_history()),
             generation: self.generation + u64::from(!(same_trust && same_routes)),
+            ..self.clone()
         })
     }
 
@@ -134,7 +121,6 @@ impl Upstream {
     pub fn activate(&self) {
         self.pool.set_generation(self.generation);
         self.close_blocked();
-        self.aia.forget();
         self.router.refresh_resolver();
     }
 
@@ -161,9 +147,7 @@ impl Upstream {
         origin: &Origin,
         from_loopback: bool,
     ) -> impl Future<Output = Result<Route, DestinationDenied>> {
-        let is_open =
-            from_loopback && self.settings.allow_loopback && origin.host.is_literal_loopback();
-        self.router.route(origin, if is_open { Loopback::Open } else { Loopback::Closed })
+        self.router.route(origin, from_loopback)
     }
 
     /// How the latest lookup of the origin's name failed, even if that failure has expired.
@@ -182,13 +166,15 @@ impl Upstream {
         options.http1_only |= origin.scheme == Scheme::Https && self.pool.avoids_http2(origin);
         if let Some(idle) = self.pool.take(origin, route.scope(), self.generation, &options).await {
             tracing::debug!("reusing a connection to {origin}");
-            return Ok(self.lend(idle, Source::Pool, options));
+            return Ok(PooledConnection::new(idle, &self.pool, options, &self.settings));
         }
         // The future is boxed, or every request's future would be as large as a TLS handshake.
-        Box::pin(self.establish_with_aia(origin, route, &options)).await.inspect_err(|error| {
+        let established = Box::pin(self.establish_with_aia(origin, route, &options)).await;
+        let connection = established.inspect_err(|error| {
             tracing::debug!("cannot connect to {origin}: {error}");
             self.pool.allow_http2(origin);
-        })
+        })?;
+        Ok(PooledConnection::new(connection, &self.pool, options, &self.settings))
     }
 
     /// Opens a bare stream to the site, for a tunnel.
@@ -197,7 +183,7 @@ impl Upstream {
         origin: &Origin,
         route: &Route,
     ) -> Result<TcpStream, UpstreamError> {
-        Ok(self.with_connect_timeout(origin, pin!(self.dial(origin, route))).await?.stream)
+        self.with_connect_timeout(origin, pin!(self.dial(origin, route))).await
     }
 
     /// Dials the server of an issuer's certificate. Its own chain is never completed by fetching.
@@ -207,7 +193,8 @@ impl Upstream {
         route: &Route,
     ) -> Result<PooledConnection, UpstreamError> {
         let options = ConnectOptions { http1_only: true, ..ConnectOptions::default() };
-        self.establish(origin, route, &options).await.map_err(|failed| failed.error)
+        let connection = self.establish(origin, route, &options).await.map_err(|it| it.error)?;
+        Ok(PooledConnection::new(connection, &self.pool, options, &self.settings))
     }
 
     /// A handshake cannot wait for a fetch. So a handshake that lacks an intermediate certificate
@@ -217,7 +204,7 @@ impl Upstream {
         origin: &Origin,
         route: &Route,
         options: &ConnectOptions,
-    ) -> Result<PooledConnection, UpstreamError> {
+    ) -> Result<Box<Connection>, UpstreamError> {
         match self.establish(origin, route, options).await {
             Err(DialError { incomplete: Some(incomplete), .. }) => {
                 self.complete_chain(origin, *incomplete).await?;
@@ -264,7 +251,7 @@ impl Upstream {
         origin: &Origin,
         route: &Route,
         options: &ConnectOptions,
-    ) -> Result<PooledConnection, DialError> {
+    ) -> Result<Box<Connection>, DialError> {
         // Plain HTTP is handed to an HTTP parent. Everything else is tunnelled through a parent.
         let relay = self.settings.parent.as_ref().filter(|parent| {
             matches!((&parent.kind, origin.scheme), (ParentKind::Http, Scheme::Http))
@@ -272,11 +259,11 @@ impl Upstream {
         });
         let handshake = pin!(async {
             let tcp = match relay {
-                Some(parent) => Dialled { stream: self.dial_parent(parent).await?, site: None },
+                Some(parent) => self.dial_parent(parent).await?,
                 None => self.dial(origin, route).await?,
             };
             if origin.scheme == Scheme::Http {
-                return Ok::<_, DialError>(Sender::http1(Either::Left(tcp.stream)).await?);
+                return Ok::<_, DialError>(Sender::http1(Either::Left(tcp)).await?);
             }
             let tls = self.tls_handshake(tcp, &origin.host, options).await?;
             let session = tls.get_ref().1;
@@ -292,7 +279,7 @@ impl Upstream {
                 false => Sender::http1(Either::Right(tls)).await?,
             })
         });
-        let connection = Box::new(Connection {
+        Ok(Box::new(Connection {
             sender: self.with_connect_timeout(origin, handshake).await?,
             origin: origin.clone(),
             scope: route.scope(),
@@ -300,28 +287,23 @@ impl Upstream {
                 .map_or(Peer::Site, |it| Peer::Parent { authorization: parent::authorization(it) }),
             generation: self.generation,
             owner: None,
-        });
-        Ok(self.lend(connection, Source::Dial, options.clone()))
+            was_pooled: false,
+        }))
     }
 
-    fn lend(&self, idle: Box<Connection>, from: Source, with: ConnectOptions) -> PooledConnection {
-        PooledConnection::new(idle, from, &self.pool, with, &self.settings)
-    }
-
-    async fn dial(&self, origin: &Origin, route: &Route) -> Result<Dialled, UpstreamError> {
+    async fn dial(&self, origin: &Origin, route: &Route) -> Result<TcpStream, UpstreamError> {
         match (route.hop(), &self.settings.parent) {
             (Hop::Direct(addresses), _) => {
-                let (stream, address) =
-                    addresses.connect(|late| self.router.may_dial(late)).await?;
-                tracing::debug!("dialled {origin} at {address}");
-                Ok(Dialled { stream, site: Some(address.ip()) })
+                let stream = addresses.connect(|late| self.router.may_dial(late)).await?;
+                tracing::debug!("dialled {origin} at {}", peer_of(&stream));
+                Ok(stream)
             }
             (Hop::Unresolved(error), _) => Err(error.clone()),
             (Hop::Parent, Some(parent)) => {
                 let stream =
                     parent::tunnel(parent, self.dial_parent(parent).await?, origin).await?;
                 tracing::debug!("the parent proxy opened a tunnel to {origin}");
-                Ok(Dialled { stream, site: None })
+                Ok(stream)
             }
             (Hop::Parent, None) => Err(parent_error("is not set")),
         }
@@ -339,32 +321,36 @@ impl Upstream {
             return Err(UpstreamError::new(ErrorKind::Loop, cause));
         }
         let may_dial = |late| matches!(self.router.own_listener(&[late]), Ok(None));
-        let (stream, address) = addresses.connect(may_dial).await.map_err(blame)?;
-        tracing::debug!("dialled the parent proxy at {address}");
+        let stream = addresses.connect(may_dial).await.map_err(blame)?;
+        tracing::debug!("dialled the parent proxy at {}", peer_of(&stream));
         Ok(stream)
     }
 
     async fn tls_handshake(
         &self,
-        Dialled { stream, site }: Dialled,
+        stream: TcpStream,
         host: &Host,
         options: &ConnectOptions,
     ) -> Result<TlsStream<TcpStream>, DialError> {
-        let clients = match self.sites.insecure(host) {
+        // The address that answered counts, since a name may have public and private ones.
+        let site_is_public = match self.settings.parent {
+            Some(_) => may_be_public(host),
+            None => stream.peer_addr().map_or(true, |site| is_public(site.ip())),
+        };
+        let connector = match self.sites.insecure(host) {
             Some(_) => &self.connectors.insecure,
             None => &self.connectors.verified,
         };
-        let connector = if options.http1_only { &clients.http1_only } else { &clients.any_version };
+        let protocols: &[&str] =
+            if options.http1_only { &["http/1.1"] } else { &["h2", "http/1.1"] };
+        let connector = connector.with_alpn(protocols.iter().map(|&name| name.into()).collect());
         let error = match connector.connect(server_name(host)?, stream).await {
             Ok(tls) => return Ok(tls),
             Err(error) => error,
         };
         let tls_error = error.get_ref().and_then(|error| error.downcast_ref());
-        let incomplete = tls_error.and_then(IncompleteChain::behind).map(|chain| {
-            // The address that answered counts, since a name may have public and private ones.
-            let site_is_public = site.map_or_else(|| may_be_public(host), is_public);
-            Box::new(Incomplete { chain: chain.clone(), site_is_public })
-        });
+        let chain = tls_error.and_then(IncompleteChain::behind).cloned();
+        let incomplete = chain.map(|chain| Box::new(Incomplete { chain, site_is_public }));
         Err(DialError { error: handshake_error(host, &error), incomplete })
     }
 
@@ -386,26 +372,11 @@ impl Connectors {
     fn new(roots: TrustedRoots, aia: &AiaFetcher) -> Result<Arc<Self>, tls::Error> {
         let verifier = Arc::new(Verifier::new(roots, aia.intermediates()));
         Ok(Arc::new(Self {
-            verified: ByProtocol::new(verifier.clone())?,
-            insecure: ByProtocol::new(Arc::new(NoVerifier))?,
+            verified: Arc::new(tls::client_config(verifier.clone())?).into(),
+            insecure: Arc::new(tls::client_config(Arc::new(NoVerifier))?).into(),
             verifier,
             created: Timestamp::now(),
         }))
-    }
-}
-
-impl ByProtocol {
-    fn new(verifier: Arc<dyn ServerCertVerifier>) -> Result<Self, tls::Error> {
-        let config = tls::client_config(verifier)?;
-        let offering = |protocols: &[&[u8]]| {
-            let mut config = config.clone();
-            config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
-            TlsConnector::from(Arc::new(config))
-        };
-        Ok(Self {
-            any_version: offering(&[b"h2", b"http/1.1"]),
-            http1_only: offering(&[b"http/1.1"]),
-        })
     }
 }
 
@@ -413,6 +384,10 @@ impl From<UpstreamError> for DialError {
     fn from(error: UpstreamError) -> Self {
         Self { error, incomplete: None }
     }
+}
+
+fn peer_of(stream: &TcpStream) -> String {
+    stream.peer_addr().map_or_else(|error| error.to_string(), |address| address.to_string())
 }
 
 /// Of the names that [`Host`] takes, rustls refuses only those with a hyphen at an end of a label.

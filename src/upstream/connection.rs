@@ -29,20 +29,12 @@ pub struct PooledConnection {
     /// Only the drop takes the connection out.
     connection: Option<Box<Connection>>,
     pool: Arc<Pool>,
-    source: Source,
     /// No response is under way, so the connection can carry another request.
     reusable: bool,
     options: ConnectOptions,
     upload: Option<UploadProgress>,
     read_timeout: Duration,
     adds_via: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Source {
-    /// The connection has carried a request before, so the site may have closed it since.
-    Pool,
-    Dial,
 }
 
 /// What a request needs of its connection.
@@ -90,7 +82,6 @@ pub enum RetryCause {
 impl PooledConnection {
     pub(super) fn new(
         connection: Box<Connection>,
-        source: Source,
         pool: &Arc<Pool>,
         options: ConnectOptions,
         settings: &config::Upstream,
@@ -98,7 +89,6 @@ impl PooledConnection {
         Self {
             connection: Some(connection),
             pool: pool.clone(),
-            source,
             reusable: true,
             options,
             upload: None,
@@ -205,7 +195,7 @@ impl PooledConnection {
             }
             Some(_) => RetryCause::Http2Failed(error),
             // A response that cannot be parsed may be the surplus of the response before.
-            None if self.source == Source::Pool
+            None if self.get_mut().was_pooled
                 && matches!(error.kind, ErrorKind::Terminated | ErrorKind::Malformed) =>
             {
                 RetryCause::Closed(error)
@@ -246,7 +236,7 @@ impl Drop for PooledConnection {
                 if let Some(upload) = &upload {
                     upload.ended().await;
                 }
-                connection.sender.becomes_ready().await
+                connection.sender.ready().await.is_ok()
             };
             if timeout_unless_uploading(limit, upload.as_ref(), ready).await == Some(true) {
                 pool.put(connection);

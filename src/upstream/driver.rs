@@ -28,23 +28,25 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 pub(super) type Http1Stream = Either<TcpStream, Box<SiteTlsStream>>;
 type Connection = http1::Connection<TokioIo<Http1Stream>, Upload>;
 
-/// A driver is empty once its connection has ended, or has a task of its own. The connection's errors
-/// reach the request or the body that they concern.
+/// Does the I/O of one connection, whose errors reach the request or the body that they concern.
 #[derive(Default)]
-pub(super) struct Driver(Option<Box<Connection>>);
+pub(super) struct Driver {
+    /// `None` once the connection has ended, or has a task of its own.
+    inline: Option<Box<Connection>>,
+    tasks: Tasks,
+}
 
 /// The tasks of one connection, if it has any.
 #[derive(Clone, Default)]
 pub(super) struct Tasks(Arc<Mutex<Vec<AbortHandle>>>);
 
-/// Dropping the guard ends the tasks. hyper flushes before it closes, and so would otherwise wait
-/// for ever on a site that has stopped reading.
-#[derive(Default)]
-pub(super) struct TasksGuard(Tasks);
-
 impl Driver {
     pub fn new(connection: Connection) -> Self {
-        Self(Some(Box::new(connection)))
+        Self { inline: Some(Box::new(connection)), tasks: Tasks::default() }
+    }
+
+    pub fn executor(&self) -> Tasks {
+        self.tasks.clone()
     }
 
     /// Polls something that only the connection can bring about, and the connection meanwhile.
@@ -54,14 +56,14 @@ impl Driver {
         mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
         // hyper's channels get this task's waker only if the task must wait, or it would wake itself.
-        if self.0.is_some() {
+        if self.inline.is_some() {
             self.catch_up();
             if let Poll::Ready(output) = poll(&mut without_waker()) {
                 return Poll::Ready(output);
             }
             self.poll(cx);
         }
-        if self.0.is_some() { poll(&mut without_waker()) } else { poll(cx) }
+        if self.inline.is_some() { poll(&mut without_waker()) } else { poll(cx) }
     }
 
     /// Does what can be done without waiting, such as noticing that the site has closed.
@@ -70,36 +72,40 @@ impl Driver {
     }
 
     /// Gives the connection a task, for good.
-    pub fn spawn(&mut self, tasks: &Tasks) {
-        if let Some(connection) = self.0.take() {
-            tasks.execute(connection.with_upgrades());
+    pub fn spawn(&mut self) {
+        if let Some(connection) = self.inline.take() {
+            self.tasks.execute(connection.with_upgrades());
         }
     }
 
     /// Takes the stream of an idle connection away from hyper.
     pub fn take_stream(&mut self) -> Option<Http1Stream> {
-        Some(self.0.take()?.into_parts().io.into_inner())
+        Some(self.inline.take()?.into_parts().io.into_inner())
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) {
-        if let Some(mut connection) = self.0.take()
+        if let Some(mut connection) = self.inline.take()
             && Pin::new(&mut *connection).poll(cx).is_pending()
         {
-            self.0 = Some(connection);
+            self.inline = Some(connection);
         }
     }
 }
 
-/// A last poll lets an idle connection close in good order, if its sender was dropped first.
+/// A last poll lets an idle connection close in good order, if its sender was dropped first. Tasks
+/// are ended too: hyper flushes before it closes, and would wait for ever on a site that reads no more.
 impl Drop for Driver {
     fn drop(&mut self) {
         self.catch_up();
-    }
-}
-
-impl TasksGuard {
-    pub fn executor(&self) -> &Tasks {
-        &self.0
+        if !self.tasks.0.lock().is_empty()
+            && let Ok(runtime) = Handle::try_current()
+        {
+            let Tasks(tasks) = self.executor();
+            runtime.spawn(async move {
+                sleep(CLOSE_TIMEOUT).await;
+                tasks.lock().iter().for_each(AbortHandle::abort);
+            });
+        }
     }
 }
 
@@ -109,21 +115,6 @@ impl<F: Future<Output: Send> + Send + 'static> Executor<F> for Tasks {
         let mut tasks = self.0.lock();
         tasks.retain(|task| !task.is_finished());
         tasks.push(task);
-    }
-}
-
-impl Drop for TasksGuard {
-    fn drop(&mut self) {
-        let Self(Tasks(tasks)) = self;
-        if tasks.lock().is_empty() {
-            return;
-        }
-        let Ok(runtime) = Handle::try_current() else { return };
-        let tasks = tasks.clone();
-        runtime.spawn(async move {
-            sleep(CLOSE_TIMEOUT).await;
-            tasks.lock().iter().for_each(AbortHandle::abort);
-        });
     }
 }
 

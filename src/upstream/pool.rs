@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use ahash::RandomState;
 use http::HeaderValue;
-use parking_lot::Mutex;
 use quick_cache::UnitWeighter;
 use quick_cache::sync::Cache;
 use tokio::time::{Instant, timeout};
@@ -17,7 +16,7 @@ use tokio::time::{Instant, timeout};
 use super::connection::{CallerId, ConnectOptions};
 use super::resolver::NameScope;
 use super::sender::Sender;
-use crate::sharded::{SHARDS, Sharded};
+use crate::sharded::Sharded;
 use crate::target::Origin;
 
 /// How long a connection may idle. Most servers and NAT tables allow longer.
@@ -35,9 +34,6 @@ const MAX_HTTP1_ORIGINS: usize = 16_384;
 pub(super) struct Pool {
     /// Each shard is ordered oldest first, and is so short that a scan beats a map of lists.
     idle: Sharded<VecDeque<(Box<Connection>, Instant)>>,
-    /// For each shard, a time before which none of its connections became idle. Only eviction uses
-    /// these, to find the oldest connection without locking every shard.
-    idle_since_at_earliest: Mutex<[Instant; SHARDS]>,
     count: AtomicUsize,
     cap: usize,
     /// Connections of other generations are not taken back.
@@ -56,6 +52,8 @@ pub(super) struct Connection {
     pub generation: u64,
     /// The caller that has authenticated the connection, and that alone may use it from then on.
     pub owner: Option<CallerId>,
+    /// The connection has been in the pool, where the site may have closed it.
+    pub was_pooled: bool,
 }
 
 /// Who reads the requests on a connection.
@@ -69,19 +67,14 @@ pub(super) enum Peer {
 impl Pool {
     pub fn new(cap: usize) -> Self {
         let (items, hasher) = (MAX_HTTP1_ORIGINS, RandomState::new());
+        let http2_failures =
+            Cache::with(items, items as u64, UnitWeighter, hasher, Default::default());
         Self {
             idle: Sharded::default(),
-            idle_since_at_earliest: Mutex::new([Instant::now(); SHARDS]),
             count: 0.into(),
             cap,
             generation: 0.into(),
-            http2_failures: Cache::with(
-                items,
-                items as u64,
-                UnitWeighter,
-                hasher,
-                Default::default(),
-            ),
+            http2_failures,
         }
     }
 
@@ -114,7 +107,7 @@ impl Pool {
             let (mut connection, _) = take_next()?;
             let sender = &mut connection.sender;
             if sender.is_ready()
-                || Box::pin(timeout(READY_TIMEOUT, sender.becomes_ready())).await == Ok(true)
+                || matches!(Box::pin(timeout(READY_TIMEOUT, sender.ready())).await, Ok(Ok(())))
             {
                 return Some(connection);
             }
@@ -139,15 +132,15 @@ impl Pool {
         if self.count.load(Relaxed) >= MAX_LARGE_BUFFERS {
             connection.sender.shrink();
         }
+        connection.was_pooled = true;
         let mut idle = self.idle.lock(&connection.origin);
         if connection.generation != self.generation.load(Relaxed) {
             return;
         }
         idle.push_back((connection, Instant::now()));
-        if self.count.fetch_add(1, Relaxed) >= self.cap {
-            drop(idle);
-            self.evict_oldest();
-        }
+        self.count.fetch_add(1, Relaxed);
+        drop(idle);
+        self.evict_surplus();
     }
 
     /// HTTP/2 is the gate's own choice, so its failure must not cost a page twice.
@@ -164,19 +157,16 @@ impl Pool {
         self.http2_failures.get(origin).is_some_and(|since| since.elapsed() < AVOID_HTTP2_FOR)
     }
 
-    /// Closes connections until the pool is within its cap. A thread that finds another one evicting
-    /// leaves the work to that thread.
-    fn evict_oldest(&self) {
-        let Some(mut earliest) = self.idle_since_at_earliest.try_lock() else { return };
-        // Each round evicts a connection or corrects a time, and at most every time needs correcting.
-        for _ in (0..2 * SHARDS).take_while(|_| self.count.load(Relaxed) > self.cap) {
-            let shard = (0..SHARDS).min_by_key(|&shard| earliest[shard]).unwrap_or_default();
-            let mut idle = self.idle.lock_at(shard);
-            let oldest = idle.pop_front_if(|(_, since)| *since <= earliest[shard]);
-            earliest[shard] = idle.front().map_or_else(Instant::now, |(_, since)| *since);
+    /// Closes the oldest connections until the pool is within its cap. Looking at every shard costs
+    /// little beside closing a connection, which is done outside the locks.
+    fn evict_surplus(&self) {
+        while self.count.load(Relaxed) > self.cap {
+            let shards = self.idle.each().enumerate();
+            let fronts = shards.filter_map(|(shard, idle)| Some((idle.front()?.1, shard)));
+            let Some((since, shard)) = fronts.min() else { return };
+            // Another thread may have taken that connection meanwhile.
+            let oldest = self.idle.lock_at(shard).pop_front_if(|(_, it)| *it == since);
             self.count.fetch_sub(usize::from(oldest.is_some()), Relaxed);
-            // Closing a connection is a system call, so the shard is unlocked first.
-            drop((idle, oldest));
         }
     }
 

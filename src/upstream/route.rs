@@ -12,6 +12,7 @@ use crate::policy::address;
 use crate::target::{Host, Origin};
 
 /// Makes routes under one version of the settings.
+#[derive(Clone)]
 pub(super) struct Router {
     settings: Arc<config::Upstream>,
     resolver: Arc<Resolver>,
@@ -37,7 +38,7 @@ pub(super) enum Hop {
 
 /// Whether `allow_loopback` lets a request reach loopback addresses.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Loopback {
+enum Loopback {
     Open,
     Closed,
 }
@@ -104,11 +105,7 @@ impl Router {
     }
 
     pub fn reconfigured(&self, settings: Arc<config::Upstream>) -> Self {
-        Self {
-            settings,
-            resolver: self.resolver.clone(),
-            own_listeners: self.own_listeners.clone(),
-        }
+        Self { settings, ..self.clone() }
     }
 
     pub fn refresh_resolver(&self) {
@@ -119,12 +116,15 @@ impl Router {
     pub async fn route(
         &self,
         origin: &Origin,
-        loopback: Loopback,
+        from_loopback: bool,
     ) -> Result<Route, DestinationDenied> {
         let Origin { host, port, .. } = origin;
+        let is_open = from_loopback && self.settings.allow_loopback && host.is_literal_loopback();
+        let loopback = if is_open { Loopback::Open } else { Loopback::Closed };
         if self.settings.parent.is_some() {
             // The parent resolves names, so only a literal address can be guarded here.
-            let guarded = literal_addresses(host, *port).map(|it| self.guard(it, loopback));
+            let is_literal = matches!(host, Host::Ip(_)) || host.is_literal_loopback();
+            let guarded = is_literal.then(|| self.guard(literal_addresses(host, *port), loopback));
             let shortage = guarded.transpose()?.filter(|hop| matches!(hop, Hop::Unresolved(_)));
             return Ok(Route { hop: shortage.unwrap_or(Hop::Parent), scope: NameScope::default() });
         }
@@ -197,12 +197,10 @@ impl Router {
         port: u16,
         search: Search,
     ) -> (Result<Addresses, UpstreamError>, NameScope) {
-        let pinned = self.settings.hosts.lookup(host, port).map(|pinned| vec![pinned].into());
-        let name = match (pinned.or_else(|| literal_addresses(host, port)), host) {
-            (None, Host::Name(name)) => name.clone(),
-            (addresses, _) => {
-                return (Ok(addresses.expect("an IP address is literal")), NameScope::default());
-            }
+        let name = match (self.settings.hosts.lookup(host, port), host) {
+            (Some(pinned), _) => return (Ok(vec![pinned].into()), NameScope::default()),
+            (None, Host::Name(name)) if !host.is_literal_loopback() => name.clone(),
+            (None, _) => return (Ok(literal_addresses(host, port)), NameScope::default()),
         };
         let limit = self.settings.connect_timeout;
         let (found, scope) = self.resolver.lookup(&Question { name, search }, limit).await;
@@ -235,16 +233,14 @@ impl Router {
     }
 }
 
-/// The addresses of a host that needs no resolver: an IP address, or `localhost`.
-fn literal_addresses(host: &Host, port: u16) -> Option<Addresses> {
-    let addresses: Vec<SocketAddr> = match host {
+/// The addresses of a host that needs no resolver: an IP address, or else `localhost`.
+fn literal_addresses(host: &Host, port: u16) -> Addresses {
+    Addresses::from(match host {
         Host::Ip(ip) => vec![(*ip, port).into()],
-        Host::Name(_) if host.is_literal_loopback() => {
+        Host::Name(_) => {
             vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()]
         }
-        Host::Name(_) => return None,
-    };
-    Some(addresses.into())
+    })
 }
 
 /// Whether `address` is one of this machine's, which are the only ones that can be bound. In doubt

@@ -11,7 +11,7 @@ use hyper::client::conn::{TrySendError, http1, http2};
 use hyper::rt::Executor;
 use hyper_util::rt::TokioIo;
 
-use super::driver::{Driver, Http1Stream, TasksGuard, without_waker};
+use super::driver::{Driver, Http1Stream, without_waker};
 use super::error::UpstreamError;
 use super::tls_stream::SiteTlsStream;
 use super::upload::Upload;
@@ -27,7 +27,6 @@ const HTTP2_WINDOW: u32 = 1024 * 1024;
 pub(super) struct Sender {
     requests: SendRequest,
     driver: Driver,
-    tasks: TasksGuard,
     /// How many bytes of bodies have passed through hyper's present read buffer.
     received: usize,
 }
@@ -51,23 +50,23 @@ impl Sender {
             .handshake(TokioIo::new(stream))
             .await
             .map_err(handshake_error)?;
-        let mut this =
-            Self::new(SendRequest::Http1(sender), Driver::new(connection), TasksGuard::default());
+        let driver = Driver::new(connection);
+        let mut this = Self { requests: SendRequest::Http1(sender), driver, received: 0 };
         this.ready().await.map_err(handshake_error)?;
         Ok(this)
     }
 
     pub async fn http2(stream: Box<SiteTlsStream>) -> Result<Self, UpstreamError> {
-        let tasks = TasksGuard::default();
-        let (sender, connection) = http2::Builder::new(tasks.executor().clone())
+        let driver = Driver::default();
+        let (sender, connection) = http2::Builder::new(driver.executor())
             .initial_stream_window_size(HTTP2_WINDOW)
             .initial_connection_window_size(HTTP2_WINDOW)
             .max_header_list_size(256 * 1024)
             .handshake(TokioIo::new(stream))
             .await
             .map_err(handshake_error)?;
-        tasks.executor().execute(connection);
-        Ok(Self::new(SendRequest::Http2(sender), Driver::default(), tasks))
+        driver.executor().execute(connection);
+        Ok(Self { requests: SendRequest::Http2(sender), driver, received: 0 })
     }
 
     pub fn is_http2(&self) -> bool {
@@ -88,14 +87,19 @@ impl Sender {
         }
     }
 
-    /// Waits until a request could leave. False if the connection closes instead.
-    pub async fn becomes_ready(&mut self) -> bool {
-        self.ready().await.is_ok()
+    /// Waits until a request could leave, and fails if the connection closes instead.
+    pub async fn ready(&mut self) -> hyper::Result<()> {
+        match &mut self.requests {
+            SendRequest::Http1(sender) => {
+                poll_fn(|cx| self.driver.poll_with(cx, |cx| sender.poll_ready(cx))).await
+            }
+            SendRequest::Http2(sender) => sender.ready().await,
+        }
     }
 
     /// Gives the connection a task, since an upload or an upgrade goes on while nobody reads.
     pub fn run_in_background(&mut self) {
-        self.driver.spawn(self.tasks.executor());
+        self.driver.spawn();
     }
 
     /// Requests travel in boxes, or each future on the way would hold a copy.
@@ -134,19 +138,6 @@ impl Sender {
             && let Poll::Ready(Ok(new)) = pin!(Self::http1(stream)).poll(&mut without_waker())
         {
             *self = new;
-        }
-    }
-
-    fn new(requests: SendRequest, driver: Driver, tasks: TasksGuard) -> Self {
-        Self { requests, driver, tasks, received: 0 }
-    }
-
-    async fn ready(&mut self) -> hyper::Result<()> {
-        match &mut self.requests {
-            SendRequest::Http1(sender) => {
-                poll_fn(|cx| self.driver.poll_with(cx, |cx| sender.poll_ready(cx))).await
-            }
-            SendRequest::Http2(sender) => sender.ready().await,
         }
     }
 }

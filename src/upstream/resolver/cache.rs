@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 
 use super::error::LookupError;
 use super::files::DnsConfig;
-use super::search::{FirstFamily, OtherFamily, Question, look_up};
+use super::search::{FirstFamily, Question, look_up};
 use super::servers::{NameServers, Records, TimeLimit};
 use crate::single_flight::{FlightError, SingleFlight, WhenFull};
 use crate::upstream::error::UpstreamError;
@@ -23,6 +23,10 @@ const ENTRY_BYTES: usize = 192;
 const MAX_TTL: Duration = Duration::from_hours(24);
 /// How long a failure is kept, and also the addresses of one family where the other failed.
 const FAILURE_TTL: Duration = Duration::from_secs(5);
+/// How long IPv4 addresses wait for IPv6 ones (RFC 8305, section 3).
+const WAIT_FOR_IPV6: Duration = Duration::from_millis(50);
+/// IPv6 addresses wait longer for IPv4 ones, which are the only ones that many machines can reach.
+const WAIT_FOR_IPV4: Duration = Duration::from_millis(500);
 /// How long a family's query stays open after the other's addresses have been handed out.
 const LATE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Lookups outlive the requests that began them, so they need a bound of their own. As many again
@@ -94,13 +98,16 @@ impl DnsCache {
         let place = place.map_err(|_| LookupError::too_many())?;
         let time_limit = TimeLimit { start: Instant::now(), total: limit };
         let first = place.unless_stalled(Box::pin(look_up(&self.servers, &question, time_limit)));
-        let (records, other) = match first.await.ok_or_else(LookupError::too_many)? {
-            Ok(FirstFamily { records, other: OtherFamily::Late(other) }) => (records, other),
-            Ok(FirstFamily { records, other: OtherFamily::Ended(other) }) => {
-                return self.keep_both(&question, records, other);
-            }
-            Err(error) => return self.keep(&question, Err(error), FAILURE_TTL),
-        };
+        let FirstFamily { records, mut other } =
+            match first.await.ok_or_else(LookupError::too_many)? {
+                Ok(first) => first,
+                Err(error) => return self.keep(&question, Err(error), FAILURE_TTL),
+            };
+        let has_ipv4 = records.addresses.iter().any(IpAddr::is_ipv4);
+        let wait = if has_ipv4 { WAIT_FOR_IPV6 } else { WAIT_FOR_IPV4 };
+        if let Ok(other) = timeout(wait, &mut other).await {
+            return self.keep_both(&question, records, other);
+        }
 
         // One family's addresses are handed out at once, and a task waits for the other's.
         let (late_sender, late) = watch::channel(None);

@@ -65,8 +65,8 @@ impl Sockets {
     pub fn new(server: SocketAddr, config: &DnsConfig) -> Self {
         Self {
             server,
-            edns: config.edns,
-            tcp_only: config.tcp_only,
+            edns: config.options.edns0,
+            tcp_only: config.options.use_vc,
             udp: Mutex::default(),
             tcp: LifoSemaphore::new(MAX_SOCKETS),
             last_tcp_wait: Mutex::default(),

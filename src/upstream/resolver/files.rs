@@ -23,12 +23,11 @@ pub(super) struct SystemFiles {
     pub port: u16,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Stamps([Option<Stamp>; 2]);
+pub(super) type Stamps = [Option<Stamp>; 2];
 
 /// A file's stamp changes when it is written, replaced or mounted over, or its link is redirected.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Stamp {
+pub(super) struct Stamp {
     device: u64,
     inode: u64,
     size: u64,
@@ -43,11 +42,11 @@ impl Default for SystemFiles {
 
 impl SystemFiles {
     pub fn stamps(&self) -> Stamps {
-        Stamps([&self.resolv_conf, &self.hosts].map(|path| {
+        [&self.resolv_conf, &self.hosts].map(|path| {
             let file = fs::metadata(path).ok()?;
             let changed = (file.ctime(), file.ctime_nsec());
             Some(Stamp { device: file.dev(), inode: file.ino(), size: file.size(), changed })
-        }))
+        })
     }
 
     /// Fails only for a reason that may pass, such as a lack of descriptors.
@@ -60,7 +59,7 @@ impl SystemFiles {
         }
         let mut config = DnsConfig::parse(&text);
         config.servers.iter_mut().for_each(|server| server.set_port(self.port));
-        Ok((config, HostsFile::parse(&read_or_empty(&self.hosts)?)))
+        Ok((config, parse_hosts(&read_or_empty(&self.hosts)?)))
     }
 }
 
@@ -76,7 +75,6 @@ fn read_or_empty(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 /// What resolv.conf says, with glibc's defaults and bounds.
-#[derive(Clone, Debug, PartialEq)]
 pub(super) struct DnsConfig {
     /// There is always at least one server.
     pub servers: Vec<SocketAddr>,
@@ -86,13 +84,8 @@ pub(super) struct DnsConfig {
     pub timeout: Duration,
     /// How many times the list of servers is gone through.
     pub attempts: usize,
-    pub rotate: bool,
-    /// A name without a dot is tried under the search domains first: `ndots` is not 0.
-    pub search_first: bool,
-    pub no_tld_query: bool,
-    pub no_aaaa: bool,
-    pub edns: bool,
-    pub tcp_only: bool,
+    /// The file as it was parsed, for the options that need no adjusting.
+    pub options: Config,
 }
 
 impl DnsConfig {
@@ -113,12 +106,7 @@ impl DnsConfig {
             search: domains.filter(|domain| !domain.is_empty()).map(String::from).collect(),
             timeout: Duration::from_secs(file.timeout.clamp(1, 30).into()),
             attempts: file.attempts.clamp(1, 5) as usize,
-            rotate: file.rotate,
-            search_first: file.ndots > 0,
-            no_tld_query: file.no_tld_query,
-            no_aaaa: file.no_aaaa,
-            edns: file.edns0,
-            tcp_only: file.use_vc,
+            options: file,
         }
     }
 }
@@ -133,29 +121,23 @@ fn socket_address(server: &ScopedIp) -> SocketAddr {
     }
 }
 
-/// Each name's addresses, in the order of /etc/hosts. hickory's reader is not used, because it drops
-/// names with an underscore and stops at a byte that is not UTF-8.
-#[derive(Default)]
-pub(super) struct HostsFile(HashMap<Box<str>, Arc<[IpAddr]>>);
+/// Each name's addresses, in the order of /etc/hosts.
+pub(super) type HostsFile = HashMap<Box<str>, Arc<[IpAddr]>>;
 
-impl HostsFile {
-    pub fn parse(bytes: &[u8]) -> Self {
-        let text = String::from_utf8_lossy(bytes).to_ascii_lowercase();
-        let mut names = HashMap::<&str, Vec<IpAddr>>::new();
-        for line in text.trim_start_matches('\u{feff}').lines() {
-            let mut words = line.split_once('#').map_or(line, |it| it.0).split_ascii_whitespace();
-            let Some(Ok(address)) = words.next().map(str::parse) else { continue };
-            for name in words {
-                let addresses = names.entry(name.trim_end_matches('.')).or_default();
-                if !addresses.contains(&address) {
-                    addresses.push(address);
-                }
+/// hickory's reader is not used, because it drops names with an underscore and stops at a byte that
+/// is not UTF-8.
+fn parse_hosts(bytes: &[u8]) -> HostsFile {
+    let text = String::from_utf8_lossy(bytes).to_ascii_lowercase();
+    let mut names = HashMap::<&str, Vec<IpAddr>>::new();
+    for line in text.trim_start_matches('\u{feff}').lines() {
+        let mut words = line.split_once('#').map_or(line, |it| it.0).split_ascii_whitespace();
+        let Some(Ok(address)) = words.next().map(str::parse) else { continue };
+        for name in words {
+            let addresses = names.entry(name.trim_end_matches('.')).or_default();
+            if !addresses.contains(&address) {
+                addresses.push(address);
             }
         }
-        Self(names.into_iter().map(|(name, addresses)| (name.into(), addresses.into())).collect())
     }
-
-    pub fn get(&self, name: &str) -> Option<Arc<[IpAddr]>> {
-        self.0.get(name).cloned()
-    }
+    names.into_iter().map(|(name, addresses)| (name.into(), addresses.into())).collect()
 }

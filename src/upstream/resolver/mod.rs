@@ -39,7 +39,7 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Resolver {
     files: SystemFiles,
-    current: ArcSwap<Checked>,
+    current: ArcSwap<System>,
     /// This lock is held while the files are checked, so that many lookups share one check.
     checking: Arc<Mutex<()>>,
 }
@@ -52,17 +52,15 @@ pub(super) struct NameScope {
     search: Search,
 }
 
-struct Checked {
-    at: Instant,
-    system: Arc<System>,
-}
-
 /// One version of the files, and what has been looked up under it.
+#[derive(Clone)]
 struct System {
+    /// When the files were last checked for changes.
+    checked: Instant,
     version: u64,
     /// `None` until the files have been read.
     stamps: Option<Stamps>,
-    hosts: HostsFile,
+    hosts: Arc<HostsFile>,
     dns: Arc<DnsCache>,
 }
 
@@ -73,18 +71,18 @@ impl Resolver {
 
     /// Starts over, with an empty cache, if the system's files have changed. This call blocks.
     pub fn refresh(&self) {
-        let at = Instant::now();
-        let stamps = self.files.stamps();
-        let mut system = self.current.load().system.clone();
-        if system.stamps != Some(stamps) {
+        let checked = Instant::now();
+        let stamps = Some(self.files.stamps());
+        let mut system = System::clone(&self.current.load());
+        if system.stamps != stamps {
             match self.files.read() {
                 Ok((config, hosts)) => {
-                    system = System::new(system.version + 1, Some(stamps), config, hosts);
+                    system = System::new(system.version + 1, stamps, config, hosts);
                 }
                 Err(error) => tracing::debug!("cannot read the resolver's files yet: {error}"),
             }
         }
-        self.current.store(Arc::new(Checked { at, system }));
+        self.current.store(Arc::new(System { checked, ..system }));
     }
 
     /// Gives at least one address. Name servers get `limit` in all.
@@ -107,24 +105,21 @@ impl Resolver {
     }
 
     pub fn last_failure(&self, question: &Question) -> Option<UpstreamError> {
-        Some(self.current.load().system.dns.last_failure(question)?.about(&question.name))
+        Some(self.current.load().dns.last_failure(question)?.about(&question.name))
     }
 
     fn reading(files: SystemFiles) -> Self {
         let system = System::new(0, None, DnsConfig::parse(b""), HostsFile::default());
-        let current = ArcSwap::from_pointee(Checked { at: Instant::now(), system });
-        let resolver = Self { files, current, checking: Arc::default() };
+        let resolver =
+            Self { files, current: ArcSwap::from_pointee(system), checking: Arc::default() };
         resolver.refresh();
         resolver
     }
 
     fn recently_known(&self, question: &Question) -> Option<(Answer, u64)> {
-        let checked = self.current.load();
-        let now = Instant::now();
-        if now >= checked.at + CHECK_INTERVAL {
-            return None;
-        }
-        Some((checked.system.known(question, now)?, checked.system.version))
+        let system = self.current.load();
+        let now = Some(Instant::now()).filter(|&now| now < system.checked + CHECK_INTERVAL)?;
+        Some((system.known(question, now)?, system.version))
     }
 
     async fn check_and_look_up(
@@ -133,7 +128,7 @@ impl Resolver {
         limit: Duration,
     ) -> (Answer, u64) {
         let _ = timeout(CHECK_TIMEOUT, self.check_files()).await;
-        let system = self.current.load().system.clone();
+        let system = self.current.load_full();
         let found = match system.known(question, Instant::now()) {
             Some(found) => found,
             None => {
@@ -147,7 +142,7 @@ impl Resolver {
     async fn check_files(self: &Arc<Self>) {
         let asked = Instant::now();
         let checking = self.checking.clone().lock_owned().await;
-        if self.current.load().at <= asked {
+        if self.current.load().checked <= asked {
             let resolver = self.clone();
             let _ = spawn_blocking(move || {
                 resolver.refresh();
@@ -159,8 +154,9 @@ impl Resolver {
 }
 
 impl System {
-    fn new(version: u64, stamps: Option<Stamps>, config: DnsConfig, hosts: HostsFile) -> Arc<Self> {
-        Arc::new(Self { version, stamps, hosts, dns: Arc::new(DnsCache::new(config)) })
+    fn new(version: u64, stamps: Option<Stamps>, config: DnsConfig, hosts: HostsFile) -> Self {
+        let dns = Arc::new(DnsCache::new(config));
+        Self { checked: Instant::now(), version, stamps, hosts: Arc::new(hosts), dns }
     }
 
     /// Gives the answer if no query is needed for it.
@@ -169,7 +165,7 @@ impl System {
         let cached = || {
             self.dns.get(question, now).inspect(|_| tracing::debug!("{name} is in the DNS cache"))
         };
-        (self.hosts.get(name).map(|addresses| Ok(addresses.into())))
+        (self.hosts.get(&**name).map(|addresses| Ok(addresses.clone().into())))
             .or_else(|| special_use(name))
             .or_else(cached)
     }

@@ -1,5 +1,6 @@
-//! One lookup: which names are tried, and how long each address family is waited for.
+//! One lookup: which names are tried, and which address family is believed.
 
+use std::future::ready;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,10 +11,8 @@ use tokio::time::timeout;
 use super::error::LookupError;
 use super::servers::{NameServers, Records, TimeLimit};
 
-/// How long IPv4 addresses wait for IPv6 ones (RFC 8305, section 3).
-const SHORT_WAIT: Duration = Duration::from_millis(50);
-/// How long the other family is waited for where its answer may well change the result.
-const LONG_WAIT: Duration = Duration::from_millis(500);
+/// How long IPv6 addresses are waited for once the A query has found no such name.
+const AAAA_AFTER_NXDOMAIN: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Question {
@@ -33,15 +32,11 @@ pub enum Search {
 /// The records of the address family that answered with addresses first.
 pub(super) struct FirstFamily {
     pub records: Records,
-    pub other: OtherFamily,
+    /// The other family's query, which may have ended.
+    pub other: FamilyQuery,
 }
 
-pub(super) enum OtherFamily {
-    Ended(Result<Records, LookupError>),
-    Late(FamilyQuery),
-}
-
-type FamilyQuery = Pin<Box<dyn Future<Output = Result<Records, LookupError>> + Send>>;
+pub(super) type FamilyQuery = Pin<Box<dyn Future<Output = Result<Records, LookupError>> + Send>>;
 
 pub(super) async fn look_up(
     servers: &Arc<NameServers>,
@@ -62,13 +57,12 @@ pub(super) async fn look_up(
             found => found,
         };
     }
-    if !config.search_first
-        && let ended @ (Ok(_) | Err(LookupError::Exhausted(_))) = as_written().await
-    {
+    let search_first = config.options.ndots > 0;
+    if !search_first && let ended @ (Ok(_) | Err(LookupError::Exhausted(_))) = as_written().await {
         return ended;
     }
     match searched().await {
-        Err(error) if config.search_first && !config.no_tld_query => {
+        Err(error) if search_first && !config.options.no_tld_query => {
             as_written().await.map_err(|last| last.if_exhausted_or(error))
         }
         found => found,
@@ -100,52 +94,35 @@ async fn both_families(
     // The labels are given as bytes, since hickory refuses text with an underscore or hyphen in some places.
     let labels = name.split('.').map(str::as_bytes);
     let name = Name::from_labels(labels).map_err(|_| LookupError::NoSuchName)?;
-    let mut v4: FamilyQuery =
-        Box::pin(servers.clone().addresses(name.clone(), RecordType::A, time_limit));
-    if servers.config().no_aaaa {
-        return Ok(FirstFamily::after(LookupError::NoAddress, v4.await?));
-    }
-    let mut v6: FamilyQuery =
-        Box::pin(servers.clone().addresses(name, RecordType::AAAA, time_limit));
-
-    // Some servers mishandle AAAA queries (RFC 4074), so of two failures A's is the one to believe.
-    tokio::select! {
+    let ask = |family| -> FamilyQuery {
+        Box::pin(servers.clone().addresses(name.clone(), family, time_limit))
+    };
+    let failed = |error| -> FamilyQuery { Box::pin(ready(Err(error))) };
+    let no_aaaa = servers.config().options.no_aaaa;
+    let mut v4 = ask(RecordType::A);
+    let mut v6 = if no_aaaa { failed(LookupError::NoAddress) } else { ask(RecordType::AAAA) };
+    let v4_ended = tokio::select! {
         biased;
-        ended = &mut v4 => match ended {
-            Ok(records) => Ok(FirstFamily::awaiting(records, v6, SHORT_WAIT).await),
-            Err(LookupError::NoSuchName) => match timeout(LONG_WAIT, v6).await {
-                Ok(Ok(records)) => Ok(FirstFamily::after(LookupError::NoAddress, records)),
-                _ => Err(LookupError::NoSuchName),
-            },
-            Err(v4_error) => match v6.await {
-                Ok(records) => Ok(FirstFamily::after(v4_error, records)),
-                Err(v6_error) => Err(combine(v4_error, v6_error)),
-            },
-        },
+        ended = &mut v4 => ended,
         ended = &mut v6 => match ended {
-            Ok(records) => Ok(FirstFamily::awaiting(records, v4, LONG_WAIT).await),
-            Err(v6_error) => match v4.await {
-                Ok(records) => Ok(FirstFamily::after(v6_error, records)),
-                Err(v4_error) => Err(combine(v4_error, v6_error)),
-            },
+            Ok(records) => return Ok(FirstFamily { records, other: v4 }),
+            Err(error) => {
+                v6 = failed(error);
+                v4.await
+            }
         },
-    }
-}
-
-fn combine(v4: LookupError, v6: LookupError) -> LookupError {
-    if v4 == LookupError::NoAddress && !v6.is_answer() { v6 } else { v6.if_exhausted_or(v4) }
-}
-
-impl FirstFamily {
-    fn after(other: LookupError, records: Records) -> Self {
-        Self { records, other: OtherFamily::Ended(Err(other)) }
-    }
-
-    async fn awaiting(records: Records, mut other: FamilyQuery, wait: Duration) -> Self {
-        let other = match timeout(wait, &mut other).await {
-            Ok(ended) => OtherFamily::Ended(ended),
-            Err(_) => OtherFamily::Late(other),
-        };
-        Self { records, other }
+    };
+    // Some servers mishandle AAAA queries (RFC 4074), so of two failures A's is the one to believe.
+    match v4_ended {
+        Ok(records) => Ok(FirstFamily { records, other: v6 }),
+        Err(error @ LookupError::NoSuchName) => match timeout(AAAA_AFTER_NXDOMAIN, v6).await {
+            Ok(Ok(records)) => Ok(FirstFamily { records, other: failed(error) }),
+            _ => Err(error),
+        },
+        Err(error) => match v6.await {
+            Ok(records) => Ok(FirstFamily { records, other: failed(error) }),
+            Err(other) if error == LookupError::NoAddress && !other.is_answer() => Err(other),
+            Err(other) => Err(other.if_exhausted_or(error)),
+        },
     }
 }

@@ -106,7 +106,8 @@ impl NameServers {
     async fn ask(&self, query: Query, time_limit: TimeLimit) -> Result<Message, LookupError> {
         let count = self.servers.len();
         let started = Instant::now();
-        let first = if self.config.rotate { self.queries.fetch_add(1, Relaxed) % count } else { 0 };
+        let rotate = self.config.options.rotate;
+        let first = if rotate { self.queries.fetch_add(1, Relaxed) % count } else { 0 };
         let server_at = |turn: usize| &self.servers[(first + turn) % count];
         // Every server gets its turn within the time limit.
         let full_wait = self.config.timeout.min(time_limit.total / count as u32);

@@ -64,9 +64,21 @@ impl Machine {
     }
 
     async fn find(&self, name: &str) -> Result<Found, UpstreamError> {
-        let search = if name.ends_with('.') { Search::AsWritten } else { Search::Domains };
-        let question = Question { name: name.trim_end_matches('.').into(), search };
-        self.resolver.lookup(&question, Duration::from_secs(600)).await.0
+        self.resolver.lookup(&question(name), Duration::from_secs(600)).await.0
+    }
+
+    /// Starts lookups of `count` names under `.dead`, and waits until `server` has been asked for all.
+    async fn find_dead(
+        self: &Arc<Self>,
+        count: usize,
+        server: &NameServer,
+    ) -> JoinSet<Result<Found, UpstreamError>> {
+        let find = |machine: Arc<Self>, n| async move { machine.find(&format!("{n}.dead")).await };
+        let lookups = (0..count).map(|n| find(self.clone(), n)).collect();
+        while server.asked().len() < count {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        lookups
     }
 
     /// The addresses of both families, or the cause.
@@ -79,14 +91,13 @@ impl Machine {
     }
 }
 
-fn listed(addresses: &[IpAddr]) -> String {
-    addresses.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(" ")
+fn question(name: &str) -> Question {
+    let search = if name.ends_with('.') { Search::AsWritten } else { Search::Domains };
+    Question { name: name.trim_end_matches('.').into(), search }
 }
 
-async fn skip(seconds: u32) {
-    tokio::time::pause();
-    tokio::time::advance(Duration::from_secs(seconds.into())).await;
-    tokio::time::resume();
+fn listed(addresses: &[IpAddr]) -> String {
+    addresses.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(" ")
 }
 
 #[tokio::test]
@@ -276,41 +287,33 @@ async fn many_requests_share_one_lookup_until_its_ttl_ends() {
     assert_eq!(machine.resolve("a.test").await, "192.0.2.1");
     assert_eq!(server.asked().len(), 1);
 
-    let question = Question { name: "a.test".into(), search: Search::Domains };
     let expired = Instant::now() + Duration::from_secs(TTL.into());
-    assert!(machine.resolver.current.load().system.known(&question, expired).is_none());
+    assert!(machine.resolver.current.load().known(&question("a.test"), expired).is_none());
 }
 
 #[tokio::test]
 async fn a_failure_is_remembered_briefly() {
     let machine = Machine::new(1, "options timeout:1 attempts:1");
     machine.serve(1, |_, _| Silence).await;
-    let (question, before) =
-        (Question { name: "a.test".into(), search: Search::Domains }, Instant::now());
+    let before = Instant::now();
     assert_eq!(machine.resolve("a.test").await, SILENT);
 
-    let system = machine.resolver.current.load().system.clone();
-    let remembered = system.known(&question, before + Duration::from_secs(2));
+    let system = machine.resolver.current.load_full();
+    let remembered = system.known(&question("a.test"), before + Duration::from_secs(2));
     assert_eq!(remembered.unwrap().err(), Some(LookupError::Timeout));
-    assert!(system.known(&question, Instant::now() + Duration::from_secs(10)).is_none());
+    assert!(system.known(&question("a.test"), Instant::now() + Duration::from_secs(10)).is_none());
 }
 
 #[tokio::test]
 async fn dead_names_share_sockets_and_a_healthy_name_is_answered_among_them() {
-    const DEAD: usize = 3 * MAX_SOCKETS;
     let machine = Arc::new(Machine::new(1, "options no-aaaa"));
-    let server = machine.serve(1, |name, _| match name {
+    let zone = |name: &str, _| match name {
         "a.test" => ONE,
         "b.test" => Long("192.0.2.2"),
         _ => Silence,
-    });
-    let server = server.await;
-    let resolve =
-        |machine: Arc<Machine>, n| async move { machine.resolve(&format!("{n}.dead")).await };
-    let _dead: JoinSet<_> = (0..DEAD).map(|n| resolve(machine.clone(), n)).collect();
-    while server.asked().len() < DEAD {
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
+    };
+    let server = machine.serve(1, zone).await;
+    let _dead = machine.find_dead(3 * MAX_SOCKETS, &server).await;
     let answers = tokio::join!(machine.resolve("a.test"), machine.resolve("b.test"));
     assert_eq!(answers, ("192.0.2.1".into(), "192.0.2.2".into()));
     assert_eq!(server.client_ports(), MAX_SOCKETS);
@@ -321,11 +324,7 @@ async fn over_tcp_a_stalled_query_yields_its_connection_and_its_name_is_not_blam
     let machine = Arc::new(Machine::new(1, "options no-aaaa use-vc"));
     let zone = |name: &str, _| if name == "a.test" { ONE } else { After(600_000, &ONE) };
     let server = machine.serve(1, zone).await;
-    let find = |machine: Arc<Machine>, n| async move { machine.find(&format!("{n}.dead")).await };
-    let mut dead: JoinSet<_> = (0..MAX_SOCKETS).map(|n| find(machine.clone(), n)).collect();
-    while server.asked().len() < MAX_SOCKETS {
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
+    let mut dead = machine.find_dead(MAX_SOCKETS, &server).await;
     assert_eq!(machine.resolve("a.test").await, "192.0.2.1");
     let yielded = timeout(Duration::from_secs(20), dead.join_next()).await.unwrap();
     assert_eq!(yielded.unwrap().unwrap().unwrap_err().kind, ErrorKind::Exhausted);
@@ -343,7 +342,7 @@ async fn changed_files_replace_what_was_known() {
     assert_eq!(machine.resolve("a.test").await, "192.0.2.2");
 
     fs::write(&machine.resolver.files.hosts, "192.0.2.3 a.test").unwrap();
-    skip(2).await;
+    tokio::time::sleep(CHECK_INTERVAL).await;
     assert_eq!(machine.resolve("a.test").await, "192.0.2.3");
 }
 
@@ -357,5 +356,5 @@ fn resolv_conf_is_read_as_glibc_reads_it() {
     );
     assert_eq!(config.servers, ["192.0.2.1:53", "[fe80::1%7]:53"].map(|it| it.parse().unwrap()));
     assert_eq!(config.search, ["corp.test"]);
-    assert_eq!((config.timeout.as_secs(), config.attempts, config.tcp_only), (1, 5, true));
+    assert_eq!((config.timeout.as_secs(), config.attempts, config.options.use_vc), (1, 5, true));
 }
