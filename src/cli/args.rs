@@ -61,7 +61,7 @@ impl GlobalArgs {
     fn load_private(&self, named_files: NamedFiles) -> anyhow::Result<Settings> {
         let mut settings = self.load(named_files)?;
         if self.config.is_none() {
-            settings.avoid_service_files(self.state_dir.is_some())?;
+            settings.avoid_service_files(self.state_dir.as_deref())?;
         }
         Ok(settings)
     }

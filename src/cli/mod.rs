@@ -29,7 +29,7 @@ use tracing::level_filters::LevelFilter;
 
 use self::args::GlobalArgs;
 use self::output::{FAILED, say};
-use crate::daemon::{self, LogFilter};
+use crate::daemon;
 
 /// A forward proxy that makes any crawler obey robots.txt.
 #[derive(Parser)]
@@ -125,10 +125,7 @@ impl Cli {
     }
 
     fn run(self) -> anyhow::Result<ExitCode> {
-        daemon::log_to_stderr(match self.log_level {
-            Some(level) => level.into(),
-            None => LogFilter::from_env(self.command.default_log_level())?,
-        });
+        daemon::log_to_stderr(self.log_level, self.command.default_log_level())?;
         let global = &self.global;
         match self.command {
             Command::Serve(args) => serve::run(args, global),

@@ -243,11 +243,11 @@ impl Settings {
 
     /// Lets a private gate use the system service's settings without its files. A state directory
     /// or a CA that belongs to another user is given up, unless a flag named it.
-    pub fn avoid_service_files(&mut self, keep_state_dir: bool) -> Result<(), Error> {
+    pub fn avoid_service_files(&mut self, state_dir_flag: Option<&Path>) -> Result<(), Error> {
         if !self.is_of_service() {
             return Ok(());
         }
-        let keep_state_dir = keep_state_dir || self.is_overridden("state_dir");
+        let keep_state_dir = state_dir_flag.is_some() || self.is_overridden("state_dir");
         if !keep_state_dir && belongs_to_another_user(&self.state_dir) {
             self.state_dir = files::default_state_dir()?;
         }

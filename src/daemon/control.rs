@@ -249,5 +249,5 @@ async fn status(parts: &Parts, host: Option<Host>) -> anyhow::Result<GateStatus>
     let status = spawn_blocking(move || GateStatus::of(&sources, MAX_HOSTS)).await?;
     let Some(host) = host else { return Ok(status) };
     let of_host = parts.sources.gate.host_status(&host).await;
-    Ok(status.narrowed(&host, of_host.map_err(|refusal| anyhow!(refusal.describe().why))?))
+    Ok(status.narrowed(&host, of_host?))
 }

@@ -4,7 +4,7 @@ use std::env;
 use std::io::Write;
 use std::sync::LazyLock;
 
-use anyhow::bail;
+use anyhow::Context as _;
 use jiff::Timestamp;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber, span};
@@ -22,28 +22,26 @@ use crate::text::printable;
 
 const CRATE: &str = env!("CARGO_CRATE_NAME");
 
-/// Selects the events that are shown.
-pub struct LogFilter(EnvFilter);
+/// Starts the service log, at the level of `flag` or else with the filter in `CRAWLGATE_LOG`. Modules
+/// that the variable leaves out keep the `default` level.
+pub fn log_to_stderr(flag: Option<LevelFilter>, default: LevelFilter) -> anyhow::Result<()> {
+    let variable = env::var_os("CRAWLGATE_LOG").filter(|_| flag.is_none()).unwrap_or_default();
+    let filter = parse_filter(&variable.to_string_lossy(), flag.unwrap_or(default))?;
+    Ok(subscriber(filter).try_init()?)
+}
 
-impl LogFilter {
-    /// The filter in `CRAWLGATE_LOG`. Modules that the variable leaves out keep the `default` level.
-    pub fn from_env(default: LevelFilter) -> anyhow::Result<Self> {
-        Self::parse(&env::var_os("CRAWLGATE_LOG").unwrap_or_default().to_string_lossy(), default)
-    }
-
-    fn parse(value: &str, default: LevelFilter) -> anyhow::Result<Self> {
-        // Naming the span of a request keeps its id on the lines of whichever module is selected.
-        let base = format!("[request]=off,{default}");
-        let mut directives = value.split(',').map(str::trim).filter(|it| !it.is_empty());
-        let all = directives.try_fold(base, |all, it| Some(all + "," + &qualified(it)?));
-        match all.and_then(|all| EnvFilter::builder().with_regex(false).parse(all).ok()) {
-            Some(filter) => Ok(Self(filter)),
-            None => bail!(
-                "CRAWLGATE_LOG cannot be {value:?}; give a level (off, error, warn, info, debug or \
-                 trace), or a filter such as crawlgate::upstream=debug"
-            ),
-        }
-    }
+fn parse_filter(value: &str, default: LevelFilter) -> anyhow::Result<EnvFilter> {
+    let mut directives = value.split(',').map(str::trim).filter(|it| !it.is_empty());
+    // Naming the span of a request keeps its id on the lines of whichever module is selected.
+    let base =
+        if value.is_empty() { default.to_string() } else { format!("[request]=off,{default}") };
+    let all = directives.try_fold(base, |all, it| Some(all + "," + &qualified(it)?));
+    all.and_then(|all| EnvFilter::builder().with_regex(false).parse(all).ok()).with_context(|| {
+        format!(
+            "CRAWLGATE_LOG cannot be {value:?}; give a level (off, error, warn, info, debug or \
+             trace), or a filter such as crawlgate::upstream=debug"
+        )
+    })
 }
 
 /// Puts the crate's name before a module that is named as a debug line names it. Refuses a lone
@@ -58,18 +56,7 @@ fn qualified(directive: &str) -> Option<String> {
     directive.contains('=').then(|| format!("{CRATE}::{directive}"))
 }
 
-impl<L: Into<LevelFilter>> From<L> for LogFilter {
-    fn from(level: L) -> Self {
-        Self(EnvFilter::default().add_directive(level.into().into()))
-    }
-}
-
-/// Starts the service log. Only the first call in a process has an effect.
-pub fn log_to_stderr(filter: impl Into<LogFilter>) {
-    let _ = subscriber(filter.into()).try_init();
-}
-
-fn subscriber(LogFilter(filter): LogFilter) -> impl Subscriber {
+fn subscriber(filter: EnvFilter) -> impl Subscriber {
     // Libraries log headers and passwords, so no filter may select their events. This test has no
     // level of its own, which would raise the maximum that makes a disabled `debug!` free.
     let own_events = filter_fn(|metadata| metadata.target().starts_with(CRATE));
@@ -124,8 +111,6 @@ fn text_of(fields: impl RecordFields) -> String {
 
 #[test]
 fn the_maximum_level_stays_low_so_that_debug_lines_cost_nothing() {
-    let unset = LogFilter::parse("", LevelFilter::INFO).unwrap();
-    for filter in [unset, LevelFilter::INFO.into()] {
-        assert_eq!(subscriber(filter).max_level_hint(), Some(LevelFilter::INFO));
-    }
+    let filter = parse_filter("", LevelFilter::INFO).unwrap();
+    assert_eq!(subscriber(filter).max_level_hint(), Some(LevelFilter::INFO));
 }

@@ -29,7 +29,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use self::control::ControlServer;
 pub use self::control::{ControlClient, GateKind};
 pub use self::listener::{Listener, bind};
-pub use self::logging::{LogFilter, log_to_stderr};
+pub use self::logging::log_to_stderr;
 pub use self::overrides::OVERRIDE_POLL;
 use self::overrides::OverrideFollower;
 pub use self::process::{forward_signals, raise_descriptor_limit, runtime};

@@ -166,11 +166,6 @@ impl Refusal {
     pub fn closing_connection(self) -> Self {
         Self { closes_connection: true, ..self }
     }
-
-    /// A copy of the refusal, whose `why` describes it.
-    pub fn describe(&self) -> Self {
-        self.clone()
-    }
 }
 
 impl Verdict {

@@ -57,7 +57,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
-    daemon::log_to_stderr(tracing::Level::WARN);
     match args.live {
         true => ask_gate(&args, global),
         false => ask_sites(&args, global),
