@@ -23,7 +23,6 @@ use super::output::{FAILED, NEGATIVE, say, warn, write_json_line};
 use crate::admin::{ExplainParams, MAX_URLS};
 use crate::audit::Verdict;
 use crate::codings::Codings;
-use crate::daemon;
 use crate::digest::Sha256;
 use crate::gate::{ConfigSnapshot, Preview, Query};
 use crate::overrides::OverrideSources;
