@@ -48,7 +48,7 @@ pub struct Appender {
 #[derive(Default)]
 struct State {
     backlog: Backlog,
-    /// Set from a failed or overdue write until the whole backlog is written.
+    /// Set from a failed or overdue write until a flush succeeds.
     write_error: Option<io::Error>,
     sync_error: Option<io::Error>,
     /// Whether the service log was last told that the log is failing.
@@ -134,8 +134,9 @@ impl Appender {
         writer.wake();
         while self.state.lock().is_pending(seq) {
             if timeout_at(deadline, self.flushed.notified()).await.is_err() {
-                // The log now counts as failing, which ends the wait of the others too.
                 let mut state = self.state.lock();
+                state.deadline = None;
+                // A log that counts as failing ends the wait of the other requests too.
                 if state.is_pending(seq) {
                     self.fail(&mut state);
                     self.report_health(state);
@@ -212,10 +213,11 @@ impl Appender {
         if state.write_error.is_some() {
             self.retried.notify_waiters();
         }
-        if written.is_err() || state.backlog.is_empty() {
-            state.write_error = written.err();
+        state.write_error = written.err();
+        // No leader has asked for this flush. If one is held up, the others must not wait for it.
+        if state.deadline.take().is_none() {
+            self.leader_done.notify_waiters();
         }
-        state.deadline = None;
         self.report_health(state);
         self.flushed.notify_one();
     }

@@ -348,6 +348,16 @@ async fn decisions_that_share_a_write_each_succeed_only_once_they_are_in_the_fil
     assert_eq!(fixture.verify().unwrap().records(), 200);
 }
 
+#[tokio::test]
+async fn a_request_that_is_no_longer_polled_holds_up_no_other() {
+    let fixture = TestLog::new();
+    let (log, first, second) = (fixture.open(), allowed(1), allowed(2));
+    let mut stuck = pin!(log.decision(&first));
+    assert!(is_pending(stuck.as_mut()));
+    let other = tokio::time::timeout(Duration::from_secs(60), log.decision(&second));
+    other.await.unwrap().unwrap();
+}
+
 #[test]
 fn a_decision_succeeds_only_once_the_pipe_has_its_line() {
     let fixture = TestLog::new();

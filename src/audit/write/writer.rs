@@ -241,7 +241,9 @@ impl Writer {
         let new = opened.inspect_err(|_| self.is_deleted |= was_deleted)?;
         let size = new.file().metadata()?.len();
         // What the old file does not take goes into the new one, so an error here costs nothing.
-        let _ = self.write_backlog();
+        if !was_deleted {
+            let _ = self.write_backlog();
+        }
         let head = self.appender.written_head();
         self.sink = new;
         self.size = size;
