@@ -12,6 +12,8 @@ use http::Uri;
 use http::uri::PathAndQuery;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::text;
+
 /// What a request asks for. The path and query stay exactly as the client spelled them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
@@ -229,8 +231,8 @@ pub fn split_authority(authority: &str) -> Result<(Host, Option<u16>), TargetErr
 
 /// Splits off the port. `Uri` would not do, because it reads a bad port as no port.
 fn split_port(authority: &str) -> Result<(&str, Option<u16>), TargetError> {
-    let authority = authority.rsplit_once('@').map_or(authority, |(_, rest)| rest);
-    let (host, port) = match authority.rsplit_once(':') {
+    let authority = text::split_last(authority, b'@').map_or(authority, |(_, rest)| rest);
+    let (host, port) = match text::split_last(authority, b':') {
         Some((host, port)) if !port.contains(']') => (host, port),
         _ => (authority, ""),
     };

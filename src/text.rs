@@ -91,6 +91,16 @@ pub fn is_one_of(words: &[impl AsRef<str>], word: impl AsRef<[u8]>) -> bool {
     words.iter().any(|known| known.as_ref().as_bytes().eq_ignore_ascii_case(word.as_ref()))
 }
 
+/// Like [`str::split_once`] at an ASCII `byte`, but quicker on the short texts of a request.
+pub fn split_first(text: &str, byte: u8) -> Option<(&str, &str)> {
+    memchr::memchr(byte, text.as_bytes()).map(|at| (&text[..at], &text[at + 1..]))
+}
+
+/// Like [`split_first`], at the last `byte`.
+pub fn split_last(text: &str, byte: u8) -> Option<(&str, &str)> {
+    memchr::memrchr(byte, text.as_bytes()).map(|at| (&text[..at], &text[at + 1..]))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -63,6 +63,25 @@ impl Gate {
         pin!(admitting).instrument(span).await
     }
 
+    /// Runs [`Self::decide`] with the request's heartbeat beating, and ends any wait at once if the
+    /// operator blocks the site.
+    pub(super) async fn hold(&self, context: &mut RequestContext) -> Decided {
+        let mut heartbeat = context.heartbeat().take();
+        let decided = {
+            let blocked = context.blocked();
+            let deciding = pin!(async {
+                tokio::select! {
+                    biased;
+                    decided = self.decide(context) => decided,
+                    block = blocked => Err(Refusal::from(&block)),
+                }
+            });
+            heartbeat::during(&mut heartbeat, deciding).await
+        };
+        *context.heartbeat() = heartbeat;
+        decided
+    }
+
     /// Takes a request up to the moment at which it may leave. After any wait the loop starts over,
     /// with the request's place in the queue kept, so it leaves under the rules of that moment.
     async fn decide(&self, context: &mut RequestContext) -> Decided {
@@ -95,25 +114,6 @@ impl Gate {
                 failed_dial = Some(error);
             }
         }
-    }
-
-    /// Runs [`Self::decide`] with the request's heartbeat beating, and ends any wait at once if the
-    /// operator blocks the site.
-    pub(super) async fn hold(&self, context: &mut RequestContext) -> Decided {
-        let mut heartbeat = context.heartbeat().take();
-        let decided = {
-            let blocked = context.blocked();
-            let deciding = pin!(async {
-                tokio::select! {
-                    biased;
-                    decided = self.decide(context) => decided,
-                    block = blocked => Err(Refusal::from(&block)),
-                }
-            });
-            heartbeat::during(&mut heartbeat, deciding).await
-        };
-        *context.heartbeat() = heartbeat;
-        decided
     }
 
     /// The state of any host, busy or not.

@@ -1,7 +1,8 @@
 //! The hosts that share one schedule, and a request's place among theirs.
 //!
-//! Only the request that is next in the schedule sleeps on a timer. All others sleep until they are
-//! woken, so every change to the schedule ends with [`GroupState::wake_next`].
+//! Only the request that is next in the schedule sleeps until its due time. The others sleep until
+//! they are woken or reach `max_wait`, so every change to the schedule ends with
+//! [`GroupState::wake_next`].
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -42,7 +43,7 @@ pub struct GroupState {
     waiters: Waiters,
     /// How many requests have a [`Place`] in the group.
     places: u32,
-    /// How often the waiting requests have been sent back to be judged again.
+    /// How often the waiting requests have been sent back to be evaluated again.
     interruptions: u64,
     /// Whether the pacer has dropped the group. Whoever still holds it must look it up again.
     is_dropped: bool,
@@ -91,7 +92,8 @@ pub struct Place {
 }
 
 enum Stage {
-    /// Holds what the request's lane had already waited for when the request joined it.
+    /// Holds the lane's totals of waiting at the time of joining. Subtracting them later gives the
+    /// request's own.
     Waiting(Box<Waits>),
     Connecting,
     Sent,
@@ -105,12 +107,18 @@ pub enum Dial {
     Failed,
 }
 
+pub enum Polled {
+    HasTurn,
+    /// The request must sleep, and then poll again.
+    Sleep(Sleep),
+}
+
 /// What a waiting request sleeps on, and until when.
 pub struct Sleep {
     pub waiter: Arc<Waiter>,
     pub until: Instant,
     pub expected: LongWait,
-    /// The gate's and the group's interruptions so far. A rise means "judge the request again".
+    /// The gate's and the group's interruptions so far. A rise means "evaluate the request again".
     pub interruptions: u64,
 }
 
@@ -199,7 +207,7 @@ impl GroupState {
     }
 
     /// Follows a change to the counters. If they now refuse requests with these params, every
-    /// waiting request is sent back to be judged again, and keeps its place.
+    /// waiting request is sent back to be evaluated again, and keeps its place.
     pub fn on_counted(&mut self, params: &PacingParams) {
         let Some(counters) = &self.schedule.pace.counters else { return };
         let now = Timestamp::now();
@@ -350,14 +358,14 @@ impl Place {
     }
 
     /// Takes the request's turn and adds its time in the queue to `waits`, or else says how to sleep.
-    /// `deadline` is asked only if the request must wait, and is handed the time.
+    /// `deadline` gives the end of `max_wait`, and is called only if the request must wait.
     pub fn poll(
         &mut self,
         request: &PacingRequest<'_>,
         waits: &mut Waits,
         deadline: impl FnOnce(Instant) -> Instant,
-    ) -> Result<Option<Sleep>, PacingError> {
-        let Stage::Waiting(before) = &mut self.stage else { return Ok(None) };
+    ) -> Result<Polled, PacingError> {
+        let Stage::Waiting(before) = &mut self.stage else { return Ok(Polled::HasTurn) };
         let (state, now) = (&mut *self.group.lock(), Instant::now());
         let (own, room) = (&mut self.request, self.pacer.waiting_room());
         // Requests for an origin that cannot be reached wait in a lane of their own.
@@ -379,7 +387,7 @@ impl Place {
                 self.stage = Stage::Connecting;
                 state.schedule.start(&own.params);
                 state.wake_next();
-                return Ok(None);
+                return Ok(Polled::HasTurn);
             }
             next => next.and_then(|next| next.at),
         };
@@ -390,6 +398,7 @@ impl Place {
             expected.cause = waited_for.unwrap_or(expected.cause);
         }
         if now >= deadline || expected.wait > deadline - now {
+            tracing::debug!("the wait for {} would pass max_wait", expected.cause.as_str());
             return Err(PacingError::TooLong(expected));
         }
         let admitted = match &self.waiter {
@@ -403,13 +412,13 @@ impl Place {
             Err(QueueLimit::Host) => return Err(PacingError::HostFull(expected)),
             Err(QueueLimit::Gate) => return Err(PacingError::GateFull),
         };
-        // A stop or a reload wakes only the requests that are listed, so look for one after listing.
+        // Check for a stop or a reload only now that the request is listed, or its wake-up could be missed.
         if room.is_closed() {
             return Err(PacingError::Closed);
         }
         let interruptions = room.interruptions() + state.interruptions;
         let until = due.map_or(deadline, |due| due.min(deadline));
-        Ok(Some(Sleep { waiter, until, expected, interruptions }))
+        Ok(Polled::Sleep(Sleep { waiter, until, expected, interruptions }))
     }
 
     /// Notes how the dial of a request with a turn has ended. Says whether the request is still

@@ -107,7 +107,14 @@ impl InFlight {
             Feedback::Failure(_) | Feedback::Timeout if is_failing => None,
             Feedback::Failure(_) | Feedback::Timeout => return None,
         };
-        tracing::debug!("the host backs off after {feedback:?}");
+        match retry_after {
+            Some(wait) => {
+                tracing::debug!("the host backs off for {wait:?}, as its Retry-After asks");
+            }
+            None => tracing::debug!(
+                "the host backs off for a doubling pause, with no usable Retry-After"
+            ),
+        }
         let (status, time) = (feedback.status(), Timestamp::now());
         let cause = Arc::new(BackoffCause { status, url: failed_url?, time });
         Some(Event::SlowDown { retry_after, cause })

@@ -56,7 +56,7 @@ impl Pacer {
         self.ledger.save(groups).await
     }
 
-    /// Sends every waiting request back to be judged again. Each keeps its place.
+    /// Sends every waiting request back to be evaluated again. Each keeps its place.
     pub fn interrupt(&self) {
         self.waiting_room.interrupt();
     }

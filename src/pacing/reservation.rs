@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::error::{LongWait, PacingError};
 use super::fetches::{FetchPermit, RobotsWait};
-use super::group::{Dial, Place};
+use super::group::{Dial, Place, Polled};
 use super::in_flight::InFlight;
 use super::ledger::Booking;
 use super::pacer::Pacer;
@@ -31,7 +31,7 @@ use crate::target::{Host, Origin};
 pub struct Reservation {
     pacer: Arc<Pacer>,
     ticket: Ticket,
-    /// The request's place in the queue, or a turn that it keeps while it is judged again.
+    /// The request's place in the queue, or a turn that it keeps while it is evaluated again.
     place: Option<Place>,
     waits: Waits,
     /// When the request first had to wait in a queue. `max_wait` counts from here.
@@ -59,14 +59,15 @@ impl Reservation {
         Self::with_ticket(pacer, Ticket::new(arrived))
     }
 
-    /// Waits for the request's turn. `None` means that time has passed, and with it perhaps the
-    /// rules: the caller judges the request again and comes back, and the request keeps its place.
+    /// Waits for the request's turn. `None` means that the request has slept, so the rules may have
+    /// changed. The caller evaluates it again and calls again, and it keeps its place or its turn.
     pub async fn wait_for_turn(
         &mut self,
         request: &PacingRequest<'_>,
     ) -> Result<Option<Turn>, PacingError> {
         let Some(place) = self.queue(request).await? else { return Ok(None) };
-        // These two checks spare the site a connection for a request that cannot leave.
+        // Refuse before the dial if the request keeps losing its slot and is past `max_wait`, or if
+        // the fleet is down. The site is then spared a connection that would not be used.
         if self.restarts > 1 && self.ticket.arrived().elapsed() > request.max_wait {
             let cause = self.waited_for(Instant::now()).unwrap_or(WaitCause::Connect);
             let wait = LongWait { wait: Duration::ZERO, cause, backoff: None };
@@ -79,7 +80,7 @@ impl Reservation {
         Ok(Some(Turn(place)))
     }
 
-    /// Holds on to a turn while the request is judged and connected again.
+    /// Holds on to a turn while the request is evaluated and connected again.
     pub fn keep_turn(&mut self, turn: Turn) {
         self.place = Some(turn.0);
         self.restarts += 1;
@@ -194,8 +195,8 @@ impl Reservation {
         }
     }
 
-    /// Gives the request's place if it has its turn at once. Otherwise this sleeps until the turn
-    /// comes or the queue is interrupted, and keeps the place for the next call.
+    /// Returns the request's place, with its turn, if no sleep was needed. Otherwise this sleeps until
+    /// the turn comes or the queue is interrupted, keeps the place in `self`, and returns `None`.
     async fn queue(&mut self, request: &PacingRequest<'_>) -> Result<Option<Place>, PacingError> {
         let reloads = self.pacer.waiting_room().interruptions();
         let place = loop {
@@ -223,7 +224,7 @@ impl Reservation {
         let mut has_slept = false;
         let patience = request.max_wait.saturating_sub(self.waited_before);
         let mut deadline = |now| *self.waiting_since.get_or_insert(now) + patience;
-        while let Some(sleep) = place.poll(request, &mut self.waits, &mut deadline)? {
+        while let Polled::Sleep(sleep) = place.poll(request, &mut self.waits, &mut deadline)? {
             if sleep.interruptions != interruptions {
                 return Ok(None);
             }
@@ -237,6 +238,7 @@ impl Reservation {
         if has_slept {
             tracing::debug!("the wait is over");
         }
+        // A request that has slept has its turn too, but must be evaluated again before using it.
         Ok(self.place.take_if(|_| !has_slept))
     }
 

@@ -78,7 +78,7 @@ impl Schedule {
         is_clear
     }
 
-    /// The request that may have its turn, or else the first that time alone can make due. The
+    /// The request that may have its turn, or else the one with the earliest due time. The
     /// answer holds only until the schedule changes.
     pub fn next(&mut self, now: Instant) -> Option<NextTurn> {
         let heads: Vec<_> = self.queue.heads().collect();

@@ -67,7 +67,7 @@ impl WaitingRoom {
         self.all.lock().remove(client, ticket);
     }
 
-    /// Sends every waiting request back to be judged again. Each keeps its place.
+    /// Sends every waiting request back to be evaluated again. Each keeps its place.
     pub fn interrupt(&self) {
         self.interruptions.fetch_add(1, Relaxed);
         self.all.lock().wake_all();

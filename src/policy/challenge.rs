@@ -39,12 +39,9 @@ impl Challenge {
     /// Looks for a challenge in a response. Pass an empty `html` if the body has not been read, or
     /// is not a web page.
     pub fn find(status: StatusCode, headers: &HeaderMap, html: &[u8]) -> Option<Self> {
-        // A lookup by text would parse and hash the name, which costs more than comparing a few.
-        let has = |name| headers.keys().any(|key| key.as_str() == name);
         let scripts = || tags(html).filter(|tag| tag.is("script"));
         CHALLENGES.into_iter().find(|challenge| match challenge.marker {
-            Marker::Header(name) | Marker::HeaderValue(name, _) if !has(name) => false,
-            Marker::Header(_) => true,
+            Marker::Header(name) => headers.contains_key(name),
             Marker::HeaderValue(name, value) => (headers.get_all(name).iter())
                 .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
                 .any(|item| item.trim_ascii().eq_ignore_ascii_case(value.as_bytes())),
@@ -58,7 +55,14 @@ impl Challenge {
     /// Whether a header marks the response as a challenge. The status is ignored, because 202 is
     /// ordinary for a page.
     pub fn is_in(headers: &HeaderMap) -> bool {
-        Self::find(StatusCode::OK, headers, &[]).is_some()
+        // Every response is asked, so one pass over its names rules out the usual case.
+        let is_marker = |name: &str| {
+            CHALLENGES.iter().any(|challenge| {
+                matches!(challenge.marker, Marker::Header(own) | Marker::HeaderValue(own, _) if own == name)
+            })
+        };
+        headers.keys().any(|name| is_marker(name.as_str()))
+            && Self::find(StatusCode::OK, headers, &[]).is_some()
     }
 }
 

@@ -3,6 +3,8 @@
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
+use crate::text::split_first;
+
 /// A type and a subtype have at most 127 characters each (RFC 6838, section 4.2).
 const MAX_LENGTH: usize = 255;
 
@@ -19,7 +21,7 @@ impl MediaType {
         values.rev().find_map(|value| {
             let essence = value.split(|&byte| byte == b';').next()?.trim_ascii();
             let essence = str::from_utf8(essence).ok().filter(|it| it.len() <= MAX_LENGTH)?;
-            let (kind, subtype) = essence.split_once('/')?;
+            let (kind, subtype) = split_first(essence, b'/')?;
             (is_name(kind) && is_name(subtype)).then(|| Self(essence.to_ascii_lowercase()))
         })
     }
@@ -37,7 +39,10 @@ pub fn parameter<'a>(header: &'a str, name: &str) -> Option<&'a str> {
 }
 
 fn is_name(text: &str) -> bool {
-    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"!#$&-^_.+".contains(&byte);
+    let is_allowed = |byte: u8| {
+        byte.is_ascii_alphanumeric()
+            || matches!(byte, b'!' | b'#' | b'$' | b'&' | b'-' | b'^' | b'_' | b'.' | b'+')
+    };
     !text.is_empty() && text.bytes().all(is_allowed)
 }
 

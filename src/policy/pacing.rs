@@ -8,6 +8,7 @@ use http::HeaderMap;
 use http::header::{ACCEPT, REFERER, USER_AGENT};
 
 use super::named::named_enum;
+use crate::text::split_first;
 
 /// The gap between two requests to a host, where the settings give no `delay`.
 pub const DEFAULT_DELAY: Duration = Duration::from_secs(1);
@@ -135,7 +136,7 @@ fn has_destination(headers: &HeaderMap, names: &[&str]) -> Option<bool> {
 fn products(headers: &HeaderMap) -> impl Iterator<Item = &str> {
     let text = headers.get(USER_AGENT).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let words = text.split_ascii_whitespace().take_while(|word| !word.starts_with('('));
-    words.filter_map(|word| Some(word.split_once('/')?.0))
+    words.filter_map(|word| Some(split_first(word, b'/')?.0))
 }
 
 #[cfg(test)]

@@ -136,7 +136,10 @@ pub fn own_page(head: &Parts, proxy: &Proxy, format: Format) -> Option<Response<
 fn text(refused: &Refused) -> String {
     let refusal = &refused.refusal;
     let mut page = String::with_capacity(512);
-    let mut line = |parts: &[&str]| page.extend(parts.iter().copied().chain(["\n"]));
+    let mut line = |parts: &[&str]| {
+        parts.iter().for_each(|part| page.push_str(part));
+        page.push('\n');
+    };
     let mut url = String::with_capacity(128);
     let _ = match &refused.url {
         Some(target) => write!(url, "{target}"),

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::iter;
 
 use super::normalize::normalize_path;
+use crate::text;
 
 /// Servers differ in which of these rewrites they apply, so every combination is tried. Parameters
 /// are dropped twice, because one server may pass a path on to another.
@@ -66,7 +67,7 @@ impl<'a> RequestPath<'a> {
         if !may_resolve(normalized) {
             return Vec::new();
         }
-        let sent = self.sent.split_once('?').map_or(&*self.sent, |(path, _)| path);
+        let sent = text::split_first(&self.sent, b'?').map_or(&*self.sent, |(path, _)| path);
         let mut readings = vec![(sent.to_owned(), Assumptions::default())];
         for (rewrite, assume) in REWRITES {
             for at in 0..readings.len() {
@@ -102,7 +103,7 @@ fn drop_parameters(path: &str) -> String {
 
 /// The path and query of any request target or URL, with a slash first.
 fn rooted(target: &str) -> Cow<'_, str> {
-    let target = target.split_once('#').map_or(target, |(before, _)| before);
+    let target = text::split_first(target, b'#').map_or(target, |(before, _)| before);
     if target.starts_with('/') {
         return target.into();
     }

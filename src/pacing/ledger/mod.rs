@@ -44,7 +44,7 @@ pub struct Ledger {
     store: Option<Store>,
 }
 
-/// Where the copy of a pace lives that decides.
+/// Which copy of a pace decides whether a request may leave.
 enum Home {
     Memory,
     Fleet(Arc<Fleet>),
@@ -346,9 +346,9 @@ impl Drop for Booking {
     }
 }
 
-/// Under a limit on refusals, only the one request that is let through after a pause changes the
-/// counters, and they refuse the next request once it has.
+/// Whether a crash right after this send could lose a gap or a count that matters.
 fn must_save_send(group: &HostGroup, params: &PacingParams) -> bool {
+    // The one request that is let through after a pause for refusals starts the next pause.
     let stops_next = || {
         let counters = &group.lock().schedule.pace.counters;
         counters.as_ref().is_some_and(|it| it.check(params, Timestamp::now()).is_err())
