@@ -1,5 +1,6 @@
 //! Java reads neither the proxy variables nor PEM: it needs system properties and a key store.
 
+use std::env;
 use std::ffi::{OsStr, OsString};
 use std::net::SocketAddr;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -8,8 +9,34 @@ use std::path::Path;
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use rustls::pki_types::CertificateDer;
 
+use super::inherited;
+
 /// Java's customary password for a key store, which only keys a checksum and hides nothing.
 const PASSWORD: &str = "changeit";
+/// Every JVM reads this variable, but any other source of options wins over it.
+const TOOL_OPTIONS: &str = "JAVA_TOOL_OPTIONS";
+/// This variable may name an `@file` of options, so the gate's are repeated at its end.
+const LAUNCHER_OPTIONS: &str = "JDK_JAVA_OPTIONS";
+/// The JVM reads the first of these, and start scripts put the others on its command line.
+const OTHER_OPTIONS: [&str; 4] = ["_JAVA_OPTIONS", "JAVA_OPTS", "MAVEN_OPTS", "GRADLE_OPTS"];
+const PROPERTIES: [(&str, Value); 8] = [
+    ("-Dhttp.proxyHost", Value::Host),
+    ("-Dhttp.proxyPort", Value::Port),
+    ("-Dhttps.proxyHost", Value::Host),
+    ("-Dhttps.proxyPort", Value::Port),
+    // Loopback bypasses the proxy unless this property is set and empty.
+    ("-Dhttp.nonProxyHosts", Value::Fixed("")),
+    ("-Djavax.net.ssl.trustStore", Value::Store),
+    ("-Djavax.net.ssl.trustStoreType", Value::Fixed("JKS")),
+    ("-Djavax.net.ssl.trustStorePassword", Value::Fixed(PASSWORD)),
+];
+
+enum Value {
+    Host,
+    Port,
+    Store,
+    Fixed(&'static str),
+}
 
 /// A JKS file that trusts `roots`.
 pub fn trust_store(roots: &[CertificateDer]) -> Vec<u8> {
@@ -35,38 +62,43 @@ pub fn trust_store(roots: &[CertificateDer]) -> Vec<u8> {
     store
 }
 
-/// `JAVA_TOOL_OPTIONS`: the `inherited` options, with the gate's in place of any that conflict.
-pub fn options(inherited: &OsStr, proxy: SocketAddr, trust_store: &Path) -> OsString {
-    let (host, port) = (proxy.ip().to_string(), proxy.port().to_string());
-    let properties: [(&str, &[u8]); _] = [
-        ("-Dhttp.proxyHost=", host.as_bytes()),
-        ("-Dhttp.proxyPort=", port.as_bytes()),
-        ("-Dhttps.proxyHost=", host.as_bytes()),
-        ("-Dhttps.proxyPort=", port.as_bytes()),
-        // Loopback bypasses the proxy unless this property is set and empty.
-        ("-Dhttp.nonProxyHosts=", b""),
-        ("-Djavax.net.ssl.trustStore=", &quote(trust_store.as_os_str().as_bytes())),
-        ("-Djavax.net.ssl.trustStoreType=", b"JKS"),
-        ("-Djavax.net.ssl.trustStorePassword=", PASSWORD.as_bytes()),
-    ];
-    let is_ours = |word: &[u8]| properties.iter().any(|(key, _)| word.starts_with(key.as_bytes()));
-    let kept = words(inherited.as_bytes()).filter(|word| !is_ours(word)).map(Vec::from);
-    let ours = properties.iter().map(|(key, value)| [key.as_bytes(), value].concat());
-    OsString::from_vec(kept.chain(ours).collect::<Vec<_>>().join(&b' '))
+/// The variables that give Java the gate's properties, in place of any inherited ones that conflict.
+pub fn variables(proxy: SocketAddr, trust_store: &Path) -> Vec<(String, OsString)> {
+    let ours = properties(proxy, trust_store);
+    let tool_options = env::var_os(TOOL_OPTIONS).unwrap_or_default();
+    let mut variables = vec![(TOOL_OPTIONS.into(), options(&tool_options, &ours))];
+    if let Some(inherited) = env::var_os(LAUNCHER_OPTIONS) {
+        variables.push((LAUNCHER_OPTIONS.into(), options(&inherited, &ours)));
+    }
+    for name in OTHER_OPTIONS {
+        variables
+            .extend(env::var_os(name).map(|inherited| (name.into(), options(&inherited, &[]))));
+    }
+    variables
 }
 
-/// The JVM splits at white space outside quotes, and knows no backslash.
-fn words(options: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let mut open_quote = None;
-    let ends_word = move |&byte: &u8| {
-        match (open_quote, byte) {
-            (None, b'"' | b'\'') => open_quote = Some(byte),
-            (Some(quote), _) if quote == byte => open_quote = None,
-            _ => {}
-        }
-        open_quote.is_none() && byte.is_ascii_whitespace()
+fn properties(proxy: SocketAddr, trust_store: &Path) -> [Vec<u8>; PROPERTIES.len()] {
+    let (host, port) = (proxy.ip().to_string(), proxy.port().to_string());
+    let store = quote(trust_store.as_os_str().as_bytes());
+    PROPERTIES.map(|(name, value)| {
+        let value = match value {
+            Value::Host => host.as_bytes(),
+            Value::Port => port.as_bytes(),
+            Value::Store => &store,
+            Value::Fixed(text) => text.as_bytes(),
+        };
+        [name.as_bytes(), b"=", value].concat()
+    })
+}
+
+/// The `inherited` options, less those that set one of the gate's properties, and then `added`.
+fn options(inherited: &OsStr, added: &[Vec<u8>]) -> OsString {
+    let conflicts = |word: &[u8]| {
+        let (name, _) = inherited::name_and_value(word);
+        PROPERTIES.iter().any(|(ours, _)| *ours == name)
     };
-    options.split(ends_word).filter(|word| !word.is_empty())
+    let kept = inherited::words(inherited.as_bytes()).filter(|word| !conflicts(word));
+    OsString::from_vec(kept.chain(added.iter().map(Vec::as_slice)).collect::<Vec<_>>().join(&b' '))
 }
 
 fn quote(value: &[u8]) -> Vec<u8> {
@@ -86,10 +118,18 @@ mod tests {
     fn own_options_are_kept_and_ours_are_not_repeated() {
         let (proxy, store) = ("127.0.0.1:3128".parse().unwrap(), Path::new(r#"/a "b' c"#));
         let own = OsStr::new("-Xmx1g  -Dhttp.nonProxyHosts='a b' -Dname=\"x  -Dhttp.proxyHost=y\"");
-        let once = options(own, proxy, store);
+        let ours = properties(proxy, store);
+        let once = options(own, &ours);
         let text = once.to_str().unwrap();
         assert!(text.starts_with("-Xmx1g -Dname=\"x  -Dhttp.proxyHost=y\" -Dhttp.proxyHost=127"));
         assert!(text.contains(r#"trustStore="/a "'"'"b' c" "#) && !text.contains("a b"), "{text}");
-        assert_eq!(options(&once, proxy, store), once);
+        assert_eq!(options(&once, &ours), once);
+    }
+
+    #[test]
+    fn a_conflict_is_found_however_it_is_quoted() {
+        let own =
+            r#""-Dhttp.nonProxyHosts=a|b" -D'https.proxyHost'=c -Dhttp.proxyHost -Dhttp.agent=d"#;
+        assert_eq!(options(own.as_ref(), &[]), "-Dhttp.agent=d");
     }
 }

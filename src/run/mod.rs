@@ -6,9 +6,11 @@
 //! summary. `cli/run.rs` puts these steps in order.
 
 mod child;
+mod chromium;
 mod counts;
 mod discovery;
 mod folder;
+mod inherited;
 pub mod isolate;
 mod java;
 pub mod shell;

@@ -13,8 +13,9 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use x509_parser::parse_x509_certificate;
 
-use super::java;
+use super::inherited::PREFIX;
 use super::variables::ProxyUrl;
+use super::{chromium, java};
 use crate::digest::Sha256;
 use crate::state;
 use crate::tls::{pem, system_roots};
@@ -27,6 +28,13 @@ pub const BUNDLE_VARIABLES: [&str; 5] = [
     "NODE_EXTRA_CA_CERTS",
     "GIT_SSL_CAINFO",
 ];
+/// The variables by which Perl's LWP takes such a file. It prefers the first.
+pub const LWP_BUNDLE_VARIABLES: [&str; 2] = ["PERL_LWP_SSL_CA_FILE", "HTTPS_CA_FILE"];
+/// PHP's curl reads no variable for roots, and its streams read none if php.ini names a file.
+const PHP_SETTINGS: &str = "; Written by crawlgate\n\
+                            curl.cainfo = \"${SSL_CERT_FILE}\"\n\
+                            openssl.cafile = \"${SSL_CERT_FILE}\"\n";
+const CERTIFI: &str = include_str!("certifi.py");
 /// Separates the user's own wget settings from the gate's.
 const WGET_MARKER: &str = "\n# Added by crawlgate\n";
 const MAX_WGETRC_SIZE: u64 = 1 << 20;
@@ -44,7 +52,8 @@ impl Trust {
     pub fn new(dir: &Path, ca_pem: &str) -> anyhow::Result<Self> {
         let ca: Vec<_> = CertificateDer::pem_slice_iter(ca_pem.as_bytes()).flatten().collect();
         ensure!(!ca.is_empty(), "the gate's CA certificate is not PEM; restart the gate");
-        let named = BUNDLE_VARIABLES.into_iter().filter_map(env::var_os);
+        let named =
+            BUNDLE_VARIABLES.into_iter().chain(LWP_BUNDLE_VARIABLES).filter_map(env::var_os);
         let own = named.flat_map(|file| pem::certificates(file.as_ref(), "").unwrap_or_default());
         let mut roots: Vec<_> = system_roots().into_iter().chain(own).chain(ca.clone()).collect();
         // The CA comes first, for programs that read only one certificate.
@@ -57,13 +66,40 @@ impl Trust {
     }
 
     pub fn bundle(&self) -> anyhow::Result<PathBuf> {
-        let bundle: String = self.roots.iter().map(pem::encode).collect();
+        let bundle = self.roots_pem();
         write(self.path("roots", "pem", bundle.as_bytes()), bundle.as_bytes(), state::PUBLIC)
     }
 
     pub fn java_store(&self) -> anyhow::Result<PathBuf> {
         let store = java::trust_store(&self.roots);
         write(self.path("roots", "jks", &store), &store, state::PUBLIC)
+    }
+
+    /// A folder of PHP settings, for `PHP_INI_SCAN_DIR`.
+    pub fn php_folder(&self) -> anyhow::Result<PathBuf> {
+        let folder = self.path(&format!("{PREFIX}php"), "d", PHP_SETTINGS.as_bytes());
+        state::prepare(&folder)?;
+        write(folder.join("roots.ini"), PHP_SETTINGS.as_bytes(), state::PUBLIC)?;
+        Ok(folder)
+    }
+
+    /// A folder for `PYTHONPATH`. Its only package wraps certifi, and gives out the bundle.
+    pub fn python_folder(&self) -> anyhow::Result<PathBuf> {
+        let bundle = self.roots_pem();
+        let content = [CERTIFI, &bundle].concat();
+        let folder = self.path(&format!("{PREFIX}python"), "d", content.as_bytes());
+        let package = folder.join("certifi");
+        state::prepare(&folder)?;
+        state::prepare(&package)?;
+        write(package.join("cacert.pem"), bundle.as_bytes(), state::PUBLIC)?;
+        write(package.join("__init__.py"), CERTIFI.as_bytes(), state::PUBLIC)?;
+        Ok(folder)
+    }
+
+    /// The script that makes Node pass the gate's flags to the browsers that it starts.
+    pub fn node_preload(&self) -> anyhow::Result<PathBuf> {
+        let script = chromium::PRELOAD.as_bytes();
+        write(self.path(&format!("{PREFIX}chromium"), "cjs", script), script, state::PUBLIC)
     }
 
     /// wget takes a CA only from its settings, and reads only one file of the user's. This file
@@ -90,11 +126,15 @@ impl Trust {
         write(path, &settings(proxy.expose()), state::PRIVATE)
     }
 
-    /// The CA's public keys as Chromium names them: base64 of SHA-256, with commas between.
-    pub fn key_hashes(&self) -> String {
+    /// The CA's public keys as Chromium names them: base64 of SHA-256.
+    pub fn key_hashes(&self) -> Vec<String> {
         let certificates = self.ca.iter().filter_map(|der| parse_x509_certificate(der).ok());
         let hashes = certificates.map(|(_, ca)| STANDARD.encode(Sha256::of(ca.public_key().raw).0));
-        hashes.collect::<Vec<_>>().join(",")
+        hashes.collect()
+    }
+
+    fn roots_pem(&self) -> String {
+        self.roots.iter().map(pem::encode).collect()
     }
 
     fn path(&self, stem: &str, extension: &str, content: &[u8]) -> PathBuf {

@@ -9,8 +9,9 @@ use std::{env, io};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
-use super::trust::{BUNDLE_VARIABLES, Trust};
-use super::{java, shell};
+use super::inherited::folders_with;
+use super::trust::{BUNDLE_VARIABLES, LWP_BUNDLE_VARIABLES, Trust};
+use super::{chromium, java, shell};
 use crate::config::Secret;
 
 /// curl and wget read the lower case, while Go prefers the upper.
@@ -48,22 +49,19 @@ impl Variables {
     /// The variables for every client, fitted to this process's environment. Writes the trust files.
     pub fn all(proxy: &ProxyUrl, trust: &Trust) -> anyhow::Result<Self> {
         let bundle = trust.bundle()?;
-        // Java and Chromium get no credentials. Neither would send them, and both would leak them:
-        // the JVM prints its options on stderr, and Chromium's show in the list of processes.
-        let address = proxy.address;
-        let inherited_java = env::var_os("JAVA_TOOL_OPTIONS").unwrap_or_default();
-        let java = java::options(&inherited_java, address, &trust.java_store()?);
-        let chromium = format!(
-            "--proxy-server=http://{address} --proxy-bypass-list=<-loopback> \
-             --ignore-certificate-errors-spki-list={}",
-            trust.key_hashes()
-        );
         let mut variables = Self::common(proxy, &bundle);
         variables.set.extend([
             ("WGETRC".into(), trust.wgetrc(proxy, &bundle)?.into()),
-            ("JAVA_TOOL_OPTIONS".into(), java),
-            ("CRAWLGATE_CHROMIUM_FLAGS".into(), chromium.into()),
+            ("PERL_LWP_ENV_PROXY".into(), "1".into()),
+            (LWP_BUNDLE_VARIABLES[0].into(), bundle.into()),
         ]);
+        // To PHP, an empty entry stands for the folder that it scans by default.
+        variables.set.extend(folders_with("PHP_INI_SCAN_DIR", &[""], &trust.php_folder()?));
+        variables.set.extend(folders_with("PYTHONPATH", &[], &trust.python_folder()?));
+        // Java and Chromium get no credentials. Neither would send them, and both would leak them:
+        // the JVM prints its options on stderr, and Chromium's show in the list of processes.
+        variables.set.extend(java::variables(proxy.address, &trust.java_store()?));
+        variables.set.extend(chromium_variables(proxy.address, trust)?);
         variables.set.extend(git_variables(&proxy.expose()));
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         variables.unset.extend(inherited.filter(|name| overrides_proxy(name)));
@@ -119,6 +117,17 @@ impl From<SocketAddr> for ProxyUrl {
     fn from(address: SocketAddr) -> Self {
         Self { address, credentials: None }
     }
+}
+
+fn chromium_variables(proxy: SocketAddr, trust: &Trust) -> anyhow::Result<[(String, OsString); 3]> {
+    let (keys, preload) = (trust.key_hashes(), trust.node_preload()?);
+    let extra_flags = env::var_os("CHROME_EXTRA_FLAGS").unwrap_or_default();
+    let node_options = env::var_os("NODE_OPTIONS").unwrap_or_default();
+    Ok([
+        ("CRAWLGATE_CHROMIUM_FLAGS".into(), chromium::flags(proxy, &keys).into()),
+        ("CHROME_EXTRA_FLAGS".into(), chromium::extra_flags(&extra_flags, &keys)),
+        ("NODE_OPTIONS".into(), chromium::node_options(&node_options, &preload)),
+    ])
 }
 
 /// Overrides git's `http.proxy`, which git prefers to the proxy variables. Other git settings in

@@ -1,18 +1,23 @@
-// Prints the pages that a page links to: go run crawl.go URL
+// Prints the pages that a page links to: go run crawl.go [-direct] URL
 package main
 
 import (
+	"flag"
 	"fmt"
 	"io"
 	"log"
 	"net/http"
 	"net/url"
-	"os"
 	"regexp"
 )
 
 func main() {
-	start := must(url.Parse(os.Args[1]))
+	direct := flag.Bool("direct", false, "use a transport that knows no proxy")
+	flag.Parse()
+	if *direct {
+		http.DefaultClient.Transport = &http.Transport{}
+	}
+	start := must(url.Parse(flag.Arg(0)))
 	for _, link := range regexp.MustCompile(`<a href="([^"]+)"`).FindAllStringSubmatch(get(start), -1) {
 		fmt.Println(get(must(start.Parse(link[1]))))
 	}

@@ -16,6 +16,12 @@ def with_urllib(url: str) -> str:
         return str(refusal.read(), "utf-8")
 
 
+def with_urllib3(url: str) -> str:
+    import urllib3
+
+    return str(urllib3.request("GET", url, timeout=300).data, "utf-8")
+
+
 def with_requests(url: str) -> str:
     import requests
 
@@ -47,6 +53,7 @@ def with_trafilatura(url: str) -> str:
 def main(library: str, start: str) -> None:
     get = {
         "urllib": with_urllib,
+        "urllib3": with_urllib3,
         "requests": with_requests,
         "httpx": with_httpx,
         "aiohttp": with_aiohttp,

@@ -9,9 +9,11 @@ node_version=26.10.0
 mkdir -p "$into"
 
 missing=
-for need in curl:curl wget:wget git:git javac:default-jdk-headless go:golang-go node:nodejs chromium:chromium; do
+for need in curl:curl wget:wget git:git javac:default-jdk-headless go:golang-go node:nodejs \
+    chromium:chromium chromium-headless-shell:chromium-headless-shell php:php-cli lwp-request:libwww-perl; do
     command -v "${need%:*}" >/dev/null || missing="$missing ${need#*:}"
 done
+php -m 2>/dev/null | grep -qx curl || missing="$missing php-curl"
 python3 -c 'import ensurepip' 2>/dev/null || missing="$missing python3-venv"
 if [ -n "$missing" ]; then
     apt-get update -qq

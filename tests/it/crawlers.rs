@@ -40,17 +40,22 @@ recipes! {
     curl_obeys: "curl",
     wget_obeys: "wget",
     urllib_obeys: "urllib",
+    urllib3_obeys: "urllib3",
     requests_obeys: "requests",
     httpx_obeys: "httpx",
     aiohttp_obeys: "aiohttp",
     scrapy_obeys: "Scrapy",
     trafilatura_obeys: "trafilatura",
     crawlee_obeys: "crawlee",
+    langchain_obeys: "LangChain",
     node_26_obeys: "Node 26",
     node_20_obeys: "Node 20",
     java_obeys: "Java",
     go_obeys: "Go",
+    lwp_obeys: "Perl",
+    php_obeys: "PHP",
     chromium_obeys: "Chromium",
+    playwright_obeys: "Playwright",
 }
 
 #[tokio::test]
@@ -58,6 +63,141 @@ recipes! {
 async fn clients_that_would_skip_the_proxy_for_loopback_are_told_not_to() {
     obeys("Java", "localhost").await;
     obeys("Chromium", "localhost").await;
+    obeys("Playwright", "localhost").await;
+}
+
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn clients_that_use_no_proxy_trust_the_gate_at_their_first_try() {
+    for client in [
+        "php crawl.php streams",
+        "python load.py sitemap",
+        "python crawl.py trafilatura",
+        "go run crawl.go -direct",
+    ] {
+        let trial = Trial::new("a.test").await;
+        let (got, said) = trial.run("", &format!("crawlgate run --isolate -- {client} $URL"));
+        assert!(!said.contains("handshake"), "{client}: {said}");
+        trial.assert_obeyed(&(got, said));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn langchains_recursive_loader_obeys() {
+    let trial = Trial::new("a.test").await;
+    trial.assert_obeyed(&trial.run("", &recipe("LangChain").replace(" web ", " recursive ")));
+}
+
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn the_full_browser_obeys_under_playwright_and_with_no_flags() {
+    let playwright = recipe("Playwright").replace("chromium-headless-shell", "chromium");
+    for script in [playwright, recipe("Chromium").replace("$CRAWLGATE_CHROMIUM_FLAGS", "")] {
+        let trial = Trial::new("a.test").await;
+        trial.assert_obeyed(&trial.run("", &script));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn playwright_leaves_the_users_certificate_database_alone() {
+    let trial = Trial::new("a.test").await;
+    // Where this folder exists, Chromium looks for a database nowhere else.
+    fs::create_dir_all(trial.gate.path(".pki/nssdb")).unwrap();
+    trial.assert_obeyed(&trial.run("", &recipe("Playwright")));
+
+    let without_preload = recipe("Playwright").replace(" -- ", " -- env -u NODE_OPTIONS ");
+    let output = trial.shell("", &without_preload);
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(said.contains("ERR_CERT_AUTHORITY_INVALID"), "{said}");
+}
+
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn node_adds_flags_to_browsers_alone_and_keeps_their_own_proxy_and_keys() {
+    let trial = Trial::new("a.test").await;
+    let program = r#"import { spawn } from "node:child_process";
+        spawn("echo", process.argv.slice(2), { stdio: "inherit" });"#;
+    fs::write(trial.gate.path("start.mjs"), program).unwrap();
+    let browser = "--remote-debugging-pipe --user-data-dir=a --proxy-server=own \
+                   --ignore-certificate-errors-spki-list=own";
+    for node in ["Node 20", "Node 26"] {
+        let start = |words| trial.run(node, &format!("crawlgate run -- node start.mjs {words}")).0;
+        assert_eq!(start("--user-data-dir=a"), "--user-data-dir=a\n");
+        let got = start(browser);
+        let gates_key = got.trim().strip_prefix(&format!("{browser},"));
+        assert!(gates_key.is_some_and(|key| key.len() == 44), "{got}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn java_obeys_whatever_options_it_inherits() {
+    let own = "-Dhttp.agent=OtterBot";
+    let rivals = "'-Dhttp.nonProxyHosts=*' -Djavax.net.ssl.trustStore=missing";
+    for (name, options) in
+        [("JDK_JAVA_OPTIONS", rivals), ("JDK_JAVA_OPTIONS", "@options"), ("_JAVA_OPTIONS", rivals)]
+    {
+        let trial = Trial::new("localhost").await;
+        fs::write(trial.gate.path("options"), rivals).unwrap();
+        let script = format!("{name}=\"{own} {options}\" {} && cat */runs/*/*", recipe("Java"));
+        let (got, said) = trial.run("Java", &script);
+        assert!(got.contains("OtterBot"), "{name} lost the user's own option:\n{got}");
+        trial.assert_obeyed(&(got, said));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn php_keeps_its_own_settings_but_for_the_roots() {
+    let trial = Trial::new("a.test").await;
+    let settings = "extension = curl\nprecision = 5\nopenssl.cafile = site-ca.pem\n";
+    fs::create_dir(trial.gate.path("own")).unwrap();
+    fs::write(trial.gate.path("own/z.ini"), settings).unwrap();
+    let script = format!(
+        "export PHP_INI_SCAN_DIR=own; crawlgate run -- php -r 'echo M_PI, PHP_EOL;'; {}",
+        recipe("PHP")
+    );
+    let (got, said) = trial.run("", &script);
+    assert!(got.starts_with("3.1416\n"), "{got}");
+    trial.assert_obeyed(&(got, said));
+}
+
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn certifi_is_the_installed_one_but_for_its_roots() {
+    let trial = Trial::new("a.test").await;
+    let version = "python -c 'import certifi; print(certifi.__version__)'";
+    assert_eq!(trial.run("", &format!("crawlgate run -- {version}")).0, trial.run("", version).0);
+    trial.run(
+        "",
+        r#"crawlgate run -- sh -c 'python -m certifi -c | grep . | cmp - "$SSL_CERT_FILE"'"#,
+    );
+
+    // Without its site packages, Python has no certifi.
+    let output = trial.shell("", "crawlgate run -- python -S -c 'import certifi'");
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(said.contains("ModuleNotFoundError: No module named 'certifi'"), "{said}");
+}
+
+#[tokio::test]
+#[ignore = "needs the clients that tests/crawlers/install.sh installs"]
+async fn clients_obey_after_env_too() {
+    let mut trial = Trial::new("a.test").await;
+    trial.gate.serve();
+    for heading in ["LangChain", "Java", "Perl", "PHP", "Playwright"] {
+        let recipe = recipe(heading);
+        let (_, client) = recipe.split_once(" -- ").unwrap();
+        let script = format!(
+            r#"export _JAVA_OPTIONS=-Dhttps.proxyPort={}; eval "$(crawlgate env)"; {client}"#,
+            closed_port()
+        );
+        let (got, _) = trial.run(heading, &script);
+        assert!(OPEN.iter().all(|page| got.contains(&format!("page {page}"))), "{heading}: {got}");
+        assert!(got.contains("Disallow: /private"), "{heading}: {got}");
+    }
+    assert!(!trial.site.paths().iter().any(|path| path.starts_with("/private")));
 }
 
 #[tokio::test]
@@ -119,11 +259,11 @@ async fn clients_authenticate_with_any_password_that_env_gives_them() {
     let script = r#"set -e; eval "$(crawlgate env --client otter)"
         curl --fail "$URL"open/1; wget "$URL"open/2; git ls-remote "$URL"open/pages.git
         for library in urllib requests httpx; do python crawl.py $library "$URL"open/3; done
-        node crawl.mjs "$URL"open/3"#;
+        node crawl.mjs "$URL"open/3; perl crawl.pl "$URL"open/3; php crawl.php curl "$URL"open/3"#;
     trial.run("Node 26", script);
     let decisions = fs::read_to_string(trial.gate.path("it's \"the\" state/audit.jsonl")).unwrap();
     let decisions: Vec<_> = decisions.lines().filter(|it| it.contains(r#""decision""#)).collect();
-    assert!(decisions.len() >= 7);
+    assert!(decisions.len() >= 9);
     assert!(decisions.iter().all(|it| it.contains(r#""client":"otter""#)), "{decisions:?}");
 }
 
@@ -193,6 +333,14 @@ impl Trial {
             [OPEN, PRIVATE].concat().into_iter().map(|it| format!("<a href=\"{it}\">a</a>"));
         let index = format!("<body>{}{SCRIPT}", links.collect::<String>());
         site.set("/", reply(200, index).header("content-type", "text/html"));
+        let entries = [OPEN, PRIVATE]
+            .concat()
+            .into_iter()
+            .map(|it| format!("<url><loc>https://a.test{it}</loc></url>"));
+        site.set(
+            "/sitemap.xml",
+            reply(200, format!("<urlset>{}</urlset>", entries.collect::<String>())),
+        );
         // Every client is given paths with spaces and quotes, and no way to any other host.
         let gate = Gate::prepare(&format!(
             r#"

@@ -95,6 +95,33 @@ fn a_second_eval_changes_nothing() {
     assert!(fs::read_to_string(&first["WGETRC"]).unwrap().starts_with("user_agent = mine\n"));
 }
 
+#[test]
+fn inherited_lists_keep_the_users_entries_and_lose_an_earlier_gates() {
+    let (earlier, gate) = (Gate::start(AWKWARD_STATE), Gate::start(""));
+    let lists = [
+        ("JDK_JAVA_OPTIONS", "-Xmx1g"),
+        ("CHROME_EXTRA_FLAGS", "--lang=de"),
+        ("NODE_OPTIONS", "--require=own.cjs"),
+        ("PHP_INI_SCAN_DIR", ":/own"),
+        ("PYTHONPATH", "/own:"),
+    ];
+    let first = exported(&earlier.command().arg("env").envs(lists).output().unwrap());
+    let second = exported(&gate.command().arg("env").envs(&first).output().unwrap());
+    for (name, own) in lists {
+        assert!(second[name].starts_with(own) && second[name] != own, "{}", second[name]);
+        assert!(!second[name].contains("$(state)"), "{}", second[name]);
+    }
+}
+
+#[test]
+fn javas_other_variables_lose_only_what_would_override_the_gate() {
+    let gate = Gate::start("");
+    let names = ["_JAVA_OPTIONS", "JAVA_OPTS", "MAVEN_OPTS", "GRADLE_OPTS"];
+    let inherited = names.map(|name| (name, "-Dhttp.nonProxyHosts=* -Xmx1g"));
+    let environment = exported(&gate.command().arg("env").envs(inherited).output().unwrap());
+    assert_eq!(names.map(|name| &*environment[name]), ["-Xmx1g"; 4]);
+}
+
 #[tokio::test]
 async fn a_clients_password_reaches_the_variables_and_a_private_file_of_its_own() {
     let mut gate = Gate::prepare(
