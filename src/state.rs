@@ -1,11 +1,16 @@
 //! The state directory, which holds the CA, the store, the overrides and by default the audit log.
 //! Files there are made through this module, which gives each its mode and its owner.
+//!
+//! Any process may be suspended at any point, so no lock here is waited for without end. [`lock`] is
+//! taken from a holder that keeps it, and [`exclusively`] also stops that holder from doing harm.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::process;
+use std::thread;
+use std::time::{Duration, SystemTime};
 
 use nix::libc::{O_DIRECTORY, O_NOFOLLOW};
 use nix::unistd::{AccessFlags, access, geteuid};
@@ -17,6 +22,14 @@ pub const PUBLIC: u32 = 0o644;
 /// Crawlers run as other users and need the CA certificate, so each file has its own mode.
 const DIRECTORY_MODE: u32 = 0o755;
 const PRIVATE_DIRECTORY_MODE: u32 = 0o700;
+
+/// How long a holder may keep the lock while another process waits. One that has lost the lock
+/// asks for twice as long, so that work on a slow disk gets done in the end.
+const LOCK_TERM: Duration = Duration::from_secs(1);
+const MAX_LOCK_TERM: Duration = Duration::from_secs(30);
+const LOCK_POLL: Duration = Duration::from_millis(2);
+/// How the name of the empty directory begins through which [`exclusively`] reaches its files.
+const FENCE_PREFIX: &str = ".fence-";
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -44,17 +57,37 @@ pub fn prepare(dir: &Path) -> Result<(), Error> {
     make().map_err(|cause| Error { dir: dir.into(), cause })
 }
 
-/// Keeps other processes from making or moving files in `dir` until the result is dropped.
+/// Makes other processes wait until the result is dropped, but for no more than a second. Work that
+/// must never overlap with theirs needs [`exclusively`].
 pub fn lock(dir: &Path) -> Result<File, Error> {
-    // The lock is on a private file, since any user could lock the directory itself, and keep it.
-    let path = dir.join(".lock");
-    create(&path, PRIVATE)
-        .or_else(|error| match error.kind() {
-            io::ErrorKind::AlreadyExists => OpenOptions::new().write(true).open(&path),
-            _ => Err(error),
-        })
-        .and_then(|file| file.lock().map(|()| file))
-        .map_err(|cause| Error { dir: dir.into(), cause })
+    take_lock(dir, LOCK_TERM).map_err(|cause| Error { dir: dir.into(), cause })
+}
+
+/// Runs `work` under the lock of `dir`, and from the start again if the lock was taken from it.
+///
+/// `work` must make its changes through the path that it is given. That path leads to `dir` by way
+/// of a directory which the next holder removes. So a process that was suspended, and wakes to
+/// write what it had read before, changes nothing.
+pub fn exclusively<T>(dir: &Path, mut work: impl FnMut(&Path) -> T) -> Result<T, Error> {
+    let failed = |cause| Error { dir: dir.into(), cause };
+    let mut term = LOCK_TERM;
+    loop {
+        let _lock = take_lock(dir, term).map_err(failed)?;
+        let fence = replace_fence(dir).map_err(failed)?;
+        let result = work(&fence.join(".."));
+        match fs::remove_dir(&fence) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                term = MAX_LOCK_TERM.min(term * 2);
+            }
+            _ => return Ok(result),
+        }
+    }
+}
+
+/// A name beside `path` for a file that will replace it. Containers that share a volume can have
+/// the same process ids, so the name is random.
+pub fn temporary_name(path: &Path) -> PathBuf {
+    path.with_added_extension(format!("{}.new", random_name()))
 }
 
 /// Makes a new file with exactly this mode, whatever the umask. Root makes it for the directory's
@@ -95,14 +128,68 @@ pub fn private_dir(path: &Path) -> io::Result<File> {
     }
 }
 
+/// Counts it as success that the file to be moved or removed was not there.
+pub fn if_present(result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
+}
+
+fn take_lock(dir: &Path, term: Duration) -> io::Result<File> {
+    // The lock is on a private file, since any user could lock the directory itself, and keep it.
+    let path = dir.join(".lock");
+    let (mut last_holder, mut left) = (None, Duration::ZERO);
+    loop {
+        let file = open(OpenOptions::new().write(true).mode(PRIVATE), &path)?;
+        match file.try_lock() {
+            Ok(()) => {
+                // The time tells waiters that the lock has changed hands, and when its term ends.
+                let _ = file.set_modified(SystemTime::now() + term);
+                return Ok(file);
+            }
+            Err(TryLockError::WouldBlock) => {}
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+        let metadata = file.metadata()?;
+        let term_end = metadata.modified()?;
+        if last_holder.replace((metadata.ino(), term_end)) != Some((metadata.ino(), term_end)) {
+            let announced = term_end.duration_since(SystemTime::now()).unwrap_or_default();
+            left = announced.clamp(LOCK_TERM, MAX_LOCK_TERM);
+        }
+        left = left.saturating_sub(LOCK_POLL);
+        if left.is_zero() {
+            // The holder keeps its lock, on a file that no longer counts.
+            if_present(fs::remove_file(&path))?;
+        }
+        thread::sleep(LOCK_POLL);
+    }
+}
+
+/// Makes a fence, and only then removes all others. Of two processes that both believe that they
+/// have the lock, at least one therefore loses its fence.
+fn replace_fence(dir: &Path) -> io::Result<PathBuf> {
+    let own = dir.join(format!("{FENCE_PREFIX}{}", random_name()));
+    DirBuilder::new().mode(PRIVATE_DIRECTORY_MODE).create(&own)?;
+    for file in fs::read_dir(dir)? {
+        let file = file?;
+        if file.file_name().to_string_lossy().starts_with(FENCE_PREFIX) && file.path() != own {
+            if_present(fs::remove_dir(file.path()))?;
+        }
+    }
+    Ok(own)
+}
+
+fn random_name() -> String {
+    format!("{:016x}", RandomState::new().hash_one(()))
+}
+
 fn replace_with(
     path: &Path,
     mode: u32,
     write: impl FnOnce(File) -> io::Result<()>,
 ) -> io::Result<()> {
-    let new = path.with_added_extension(format!("{}.new", process::id()));
-    // A crash may have left a file of this name.
-    let _ = fs::remove_file(&new);
+    let new = temporary_name(path);
     let written = create(&new, mode).and_then(write);
     written.and_then(|()| fs::rename(&new, path)).inspect_err(|_| drop(fs::remove_file(&new)))
 }
@@ -143,6 +230,40 @@ mod tests {
         fs::set_permissions(&dir, Permissions::from_mode(0o700)).unwrap();
         prepare(&dir).unwrap();
         assert_eq!(mode(&dir), 0o700);
+    }
+
+    #[test]
+    fn a_holder_that_lost_the_lock_changes_nothing_and_starts_again() {
+        let temp = tempfile::tempdir().unwrap();
+        let read = || fs::read_to_string(temp.path().join("list")).unwrap_or_default();
+        let write = |dir: &Path, text: String| replace(&dir.join("list"), text.as_bytes(), PRIVATE);
+        let slow = |dir: &Path| {
+            let found = read();
+            if found.is_empty() {
+                // This stands for another process, which works while this one is suspended.
+                exclusively(temp.path(), |dir| write(dir, read() + "quick ")).unwrap().unwrap();
+            }
+            write(dir, found + "slow")
+        };
+        exclusively(temp.path(), slow).unwrap().unwrap();
+        assert_eq!(read(), "quick slow");
+        assert_eq!(fs::read_dir(&temp).unwrap().count(), 2, "only the list and the lock are left");
+    }
+
+    #[test]
+    fn work_that_outlasts_a_term_is_done_although_another_process_keeps_asking() {
+        let temp = tempfile::tempdir().unwrap();
+        let slow = |dir: &Path| {
+            thread::sleep(LOCK_TERM * 2);
+            replace(&dir.join("done"), b"", PRIVATE)
+        };
+        thread::scope(|scope| {
+            let slow = scope.spawn(|| exclusively(temp.path(), slow).unwrap().unwrap());
+            while !slow.is_finished() {
+                exclusively(temp.path(), |_| ()).unwrap();
+                thread::sleep(LOCK_POLL);
+            }
+        });
     }
 
     #[test]

@@ -155,8 +155,6 @@ impl ControlServer {
     /// Makes this process's socket, and removes those that dead gates have left.
     pub fn bind(state_dir: &Path, kind: GateKind) -> io::Result<Self> {
         let dir = state::private_dir(&state_dir.join(DIRECTORY))?;
-        // Gates start in turn, because a socket also looks dead between its bind and its listen.
-        dir.lock()?;
         for (_, path) in sockets(&dir)? {
             if UnixStream::connect(&path).is_err_and(|error| error.kind() == ConnectionRefused) {
                 let _ = fs::remove_file(path);
@@ -164,9 +162,11 @@ impl ControlServer {
         }
         let name =
             format!("{}-{}-{}", kind.as_str(), Timestamp::now().as_microsecond(), process::id());
+        // A socket also looks dead between its bind and its listen, so it gets its name only after both.
+        let unnamed = descriptor_path(&dir).join(format!(".{name}"));
+        let listener = UnixListener::bind(&unnamed)?;
         let path = descriptor_path(&dir).join(name);
-        let listener = UnixListener::bind(&path)?;
-        dir.unlock()?;
+        fs::rename(unnamed, &path)?;
         Ok(Self { listener, path, _dir: dir })
     }
 

@@ -169,15 +169,16 @@ impl OverrideFile {
             return Ok(found);
         }
         state::prepare(&self.dir)?;
-        let _lock = state::lock(&self.dir)?;
-        let merged = with_more(self.read()?);
-        let contents = Contents { v: VERSION, overrides: Vec::from_iter(merged.iter()) };
-        let write = || {
-            let json = serde_json::to_string_pretty(&contents)? + "\n";
-            state::replace_durably(&self.path(), json.as_bytes(), state::PUBLIC)
-        };
-        write().map_err(|error| Error::Unwritable(self.path(), error))?;
-        Ok(merged)
+        state::exclusively(&self.dir, |dir| {
+            let merged = with_more(self.read()?);
+            let contents = Contents { v: VERSION, overrides: Vec::from_iter(merged.iter()) };
+            let write = || {
+                let json = serde_json::to_string_pretty(&contents)? + "\n";
+                state::replace_durably(&dir.join(FILE_NAME), json.as_bytes(), state::PUBLIC)
+            };
+            write().map_err(|error| Error::Unwritable(self.path(), error))?;
+            Ok(merged)
+        })?
     }
 
     /// Returns `None` if there is no file, or none that this user can see.

@@ -119,10 +119,10 @@ impl CaFiles {
         let files = Self { certificate: dir.join("ca.pem"), key: dir.join("ca.key"), hint };
         if is_absent(&files.certificate) {
             state::prepare(dir)?;
-            let _lock = state::lock(dir)?;
-            if is_absent(&files.certificate) {
-                files.create(dir)?;
-            }
+            state::exclusively(dir, |locked| match is_absent(&files.certificate) {
+                true => files.create(dir, locked),
+                false => Ok(()),
+            })??;
         }
         if is_absent(&files.key) {
             return Err(incomplete_pair(&files.key, &files.certificate));
@@ -132,9 +132,9 @@ impl CaFiles {
 
     /// Makes a new CA. The certificate is written first, under a temporary name, and is renamed
     /// once the key is on the disk. A crash therefore leaves either no CA, or one rename for the
-    /// next start to finish.
-    fn create(&self, dir: &Path) -> Result<(), Error> {
-        let new_certificate = dir.join("ca.pem.new");
+    /// next start to finish. `locked` is the path to `dir` that [`state::exclusively`] gives.
+    fn create(&self, dir: &Path, locked: &Path) -> Result<(), Error> {
+        let new_certificate = locked.join("ca.pem.new");
         let failed = |error| {
             let hint = "check the disk and the directory's permissions";
             Error::file(dir, format_args!("cannot store a new CA: {error}"), hint)
@@ -143,7 +143,8 @@ impl CaFiles {
             let (certificate, key) = generate().map_err(Error::Certificate)?;
             replace_durably(&new_certificate, certificate.as_bytes(), state::PUBLIC)
                 .map_err(failed)?;
-            replace_durably(&self.key, key.as_bytes(), state::PRIVATE).map_err(failed)?;
+            replace_durably(&locked.join("ca.key"), key.as_bytes(), state::PRIVATE)
+                .map_err(failed)?;
         } else if is_absent(&new_certificate) {
             return Err(incomplete_pair(&self.certificate, &self.key));
         }
