@@ -38,7 +38,7 @@ impl Health {
         let audit_up = gate.audit.is_healthy();
         let fleet_health = fleet.as_ref().map(|fleet| fleet.health());
         let fleet_up = fleet_health.as_ref().map(FleetHealth::is_up);
-        let store_error = store.write_error();
+        let store_error = store.write_error().or_else(|| store.lasting_lock());
 
         let mut state = Ready;
         let mut causes = Vec::new();

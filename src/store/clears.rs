@@ -4,6 +4,7 @@ use std::path::Path;
 
 use jiff::Timestamp;
 use rusqlite::{Connection, OpenFlags, Result};
+use serde::{Deserialize, Serialize};
 
 use super::database;
 use super::error::Error;
@@ -15,7 +16,7 @@ const MAX_PER_POLL: i64 = 4096;
 
 /// A point in the sequence of clears. Marks are times, so they keep rising in a store that
 /// replaces another.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ClearMark(i64);
 
 /// Removes the entries of these origins, or of all, and returns how many origins had one. Files stay,
@@ -25,7 +26,9 @@ pub fn clear(state_dir: &Path, origins: Option<&[Origin]>) -> Result<usize, Erro
     if let Ok(false) = path.try_exists() {
         return Err(Error::Absent(path));
     }
-    let (db, 1..) = database::connect(&path, OpenFlags::SQLITE_OPEN_READ_WRITE)? else {
+    let (db, 1..) =
+        database::connect(&path, OpenFlags::SQLITE_OPEN_READ_WRITE, database::BUSY_TIMEOUT)?
+    else {
         return Err(Error::Absent(path));
     };
     transact(&db, "BEGIN IMMEDIATE", |db| match origins {

@@ -21,14 +21,17 @@ pub enum Put {
     Cleared,
 }
 
+pub fn record(db: &Connection, key: &Key) -> Result<Option<Record>> {
+    db.prepare_cached(
+        "SELECT record FROM entries WHERE origin = ?1 AND path = ?2 AND record IS NOT NULL",
+    )?
+    .query_row((key.origin.to_string(), key.resource.path()), |row| row.get(0))
+    .map(|Json(record)| record)
+    .optional()
+}
+
 pub fn get(db: &Connection, key: &Key, max_file: usize) -> Result<Option<(Record, Option<Bytes>)>> {
-    let record: Option<Json<Record>> = db
-        .prepare_cached(
-            "SELECT record FROM entries WHERE origin = ?1 AND path = ?2 AND record IS NOT NULL",
-        )?
-        .query_row((key.origin.to_string(), key.resource.path()), |row| row.get(0))
-        .optional()?;
-    let Some(Json(record)) = record else { return Ok(None) };
+    let Some(record) = record(db, key)? else { return Ok(None) };
     let Some(version) = record.version() else { return Ok(Some((record, None))) };
     let is_too_large = db
         .prepare_cached(
@@ -77,16 +80,24 @@ pub fn add_agents(db: &Connection, origin: &Origin, agents: &[String]) -> Result
         .query_row((&origin, path), |row| row.get(0))
         .optional()?
         .unwrap_or(Json(Vec::new()));
-    if lists.len() >= MAX_AGENT_LISTS || lists.iter().any(|list| list == agents) {
+    if !add_list(&mut lists, agents) {
         return Ok(());
     }
-    lists.push(agents.to_vec());
     db.prepare_cached(
         "INSERT INTO entries (origin, path, expires, agents) VALUES (?1, ?2, ?3, ?4)
          ON CONFLICT (origin, path) DO UPDATE SET agents = ?4",
     )?
     .execute((&origin, path, Timestamp::now().as_microsecond(), Json(lists)))?;
     Ok(())
+}
+
+/// False if the list is known, or there is no room for it.
+pub fn add_list(lists: &mut Vec<Vec<String>>, agents: &[String]) -> bool {
+    let is_added = lists.len() < MAX_AGENT_LISTS && !lists.iter().any(|list| list == agents);
+    if is_added {
+        lists.push(agents.to_vec());
+    }
+    is_added
 }
 
 /// SQLite has no checksums, and rules that changed on the disk must not be obeyed.
@@ -102,7 +113,7 @@ pub fn file(db: &Connection, sha256: &Sha256) -> Result<Option<Vec<u8>>> {
 }
 
 /// Makes sure that the file is held and counts as used `until` then, and returns its id.
-fn keep_file(
+pub fn keep_file(
     db: &Connection,
     sha256: &Sha256,
     body: Option<&[u8]>,

@@ -47,7 +47,9 @@ impl Error {
             | (_, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)) => {
                 return Self::Damaged { path, cause };
             }
-            (_, Some(ErrorCode::DatabaseBusy)) => return Self::Locked(path),
+            (_, Some(ErrorCode::DatabaseBusy | ErrorCode::FileLockingProtocolFailed)) => {
+                return Self::Locked(path);
+            }
             (_, Some(ErrorCode::DiskFull)) => "make room on the disk",
             (
                 _,

@@ -1,18 +1,18 @@
 //! A unit of work for the store's thread, and the way its result gets back to the caller.
 
-use rusqlite::Connection;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::error::Error;
+use super::tables::Tables;
 
 /// A step in a transaction. The step runs again if the store proves damaged and is replaced.
-pub trait Work<T>: FnMut(&Connection) -> rusqlite::Result<T> + Send + 'static {}
+pub trait Work<T>: FnMut(&Tables) -> rusqlite::Result<T> + Send + 'static {}
 
-impl<T, F: FnMut(&Connection) -> rusqlite::Result<T> + Send + 'static> Work<T> for F {}
+impl<T, F: FnMut(&Tables) -> rusqlite::Result<T> + Send + 'static> Work<T> for F {}
 
 /// [`Work`] of any result type.
 pub trait Job: Send {
-    fn run(&mut self, db: &Connection) -> rusqlite::Result<()>;
+    fn run(&mut self, tables: &Tables) -> rusqlite::Result<()>;
     /// Answers the caller, now that the transaction has ended.
     fn finish(self: Box<Self>, result: Result<(), Error>);
     /// Whether the job was queued with nobody to answer.
@@ -42,8 +42,8 @@ pub fn note(work: impl Work<()>, permit: OwnedSemaphorePermit) -> Box<dyn Job> {
 }
 
 impl<T: Send, W: Work<T>> Job for TypedJob<T, W> {
-    fn run(&mut self, db: &Connection) -> rusqlite::Result<()> {
-        self.value = Some((self.work)(db)?);
+    fn run(&mut self, tables: &Tables) -> rusqlite::Result<()> {
+        self.value = Some((self.work)(tables)?);
         Ok(())
     }
 

@@ -4,7 +4,12 @@
 //! holds a [`Store`], whose calls are jobs for a thread of its own (`worker.rs`), so that no request
 //! blocks on SQLite. The thread answers reads at once, and commits writes in batches
 //! (`write_queue.rs`). A command uses a [`Reader`] or [`clear`] instead, with no thread.
+//!
+//! A gate that is suspended keeps whatever lock it had. The others then write to a directory of
+//! files (`spool.rs`), which every read consults too (`tables.rs`). `claims.rs` decides which of the
+//! gates fetches a file that the store lacks.
 
+mod claims;
 mod clears;
 mod database;
 mod entries;
@@ -13,7 +18,9 @@ mod job;
 mod paces;
 mod prune;
 mod reader;
+mod spool;
 mod sql;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod worker;
@@ -26,12 +33,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use jiff::Timestamp;
 
+pub use self::claims::Claims;
 pub use self::clears::{ClearMark, clear};
 use self::database::Database;
 pub use self::entries::Put;
 pub use self::error::Error;
 pub use self::paces::{PaceFields, PaceRow, PaceUpdate};
 pub use self::reader::{Listing, Reader, is_in};
+use self::spool::Spool;
+use self::tables::Tables;
 use self::worker::Worker;
 use crate::policy::entry::{Key, Record};
 use crate::target::Origin;
@@ -43,6 +53,7 @@ pub const CLEAR_POLL: Duration = Duration::from_millis(200);
 #[derive(Clone)]
 pub struct Store {
     worker: Arc<Worker>,
+    claims: Arc<Claims>,
     mark_at_open: ClearMark,
 }
 
@@ -59,15 +70,24 @@ impl Store {
     pub fn open(state_dir: &Path) -> Result<Self, Error> {
         let mut database = Database::open(state_dir)?;
         let mark_at_open = database.read(clears::latest)?;
-        Ok(Self { worker: Arc::new(Worker::start(database)?), mark_at_open })
+        let claims = Arc::new(Claims::open(state_dir)?);
+        let worker = Arc::new(Worker::start(database, Spool::new(state_dir))?);
+        Ok(Self { worker, claims, mark_at_open })
+    }
+
+    pub fn claims(&self) -> &Claims {
+        &self.claims
     }
 
     /// Reads an entry, but leaves out its file if that has more than `max_file` bytes.
     pub async fn get(&self, key: &Key, max_file: usize) -> Result<Stored, Error> {
         let key = key.clone();
         self.worker
-            .read(move |db| {
-                Ok(Stored { entry: entries::get(db, &key, max_file)?, mark: clears::latest(db)? })
+            .read(move |tables| {
+                Ok(Stored {
+                    entry: tables.entry(&key, max_file)?,
+                    mark: clears::latest(tables.db())?,
+                })
             })
             .await
     }
@@ -83,14 +103,19 @@ impl Store {
     ) -> Result<Put, Error> {
         let (key, record) = (key.clone(), record.clone());
         let put =
-            self.worker.write(move |db| entries::put(db, &key, &record, file.as_deref(), mark));
+            self.worker.write(move |tables| tables.put_entry(&key, &record, file.as_deref(), mark));
         put.await?.ok_or(Error::FileNotHeld)
     }
 
     /// Why the store cannot be written at present. Reads go on meanwhile. The store is tested
     /// every second, so the answer is current without any traffic.
     pub fn write_error(&self) -> Option<Error> {
-        self.worker.write_error()
+        self.worker.status().error
+    }
+
+    /// Set while another process has kept the database locked for over a second. Writes go on.
+    pub fn lasting_lock(&self) -> Option<Error> {
+        self.worker.status().lasting_lock
     }
 
     pub fn mark_at_open(&self) -> ClearMark {
@@ -102,48 +127,63 @@ impl Store {
         &self,
         mark: ClearMark,
     ) -> Result<(ClearMark, Vec<Option<Origin>>), Error> {
-        self.worker.read(move |db| clears::since(db, mark)).await
+        self.worker.read(move |tables| clears::since(tables.db(), mark)).await
     }
 
     /// Notes for the manifest that this agent list asked, without making the caller wait.
     pub fn note_agents(&self, origin: &Origin, agents: &[String]) {
         if agents.iter().map(String::len).sum::<usize>() <= entries::MAX_AGENT_LIST_SIZE {
             let (origin, agents) = (origin.clone(), agents.to_vec());
-            self.worker.note(move |db| entries::add_agents(db, &origin, &agents));
+            self.worker.note(move |tables| tables.add_agents(&origin, &agents));
         }
     }
 
     /// The pace of a host or group, which has no fields if the store does not know it.
     pub async fn pace(&self, name: String) -> Result<PaceFields, Error> {
-        self.worker.unless_stalled(self.worker.read(move |db| paces::get(db, &name))).await?
+        self.worker.unless_stalled(self.worker.read(move |tables| tables.pace(&name))).await?
     }
 
     /// Some of the hosts that are in a back-off, each with its pace.
     pub async fn backoffs(&self) -> Result<Vec<(String, PaceFields)>, Error> {
-        self.worker.read(|db| paces::backoffs(db, Timestamp::now())).await
+        self.worker.read(|tables| tables.backoffs()).await
     }
 
     /// Saves a pace within moments, without making the caller wait.
     pub fn note_pace(&self, update: impl PaceUpdate) {
-        self.worker.note(move |db| paces::update(db, &update));
+        self.worker.note(move |tables| tables.update_pace(&update));
     }
 
-    /// Returns once the paces are committed.
+    /// Returns once the paces are committed. Many are saved in steps, so that other gates can write
+    /// in between.
     pub async fn save_paces(&self, updates: Vec<impl PaceUpdate>) -> Result<(), Error> {
-        let saving =
-            self.worker.write(move |db| updates.iter().try_for_each(|it| paces::update(db, it)));
-        self.worker.unless_stalled(saving).await?
+        let mut updates = updates.into_iter();
+        loop {
+            let step = Vec::from_iter(updates.by_ref().take(write_queue::MAX_BATCH));
+            let saving = self
+                .worker
+                .write(move |tables| step.iter().try_for_each(|it| tables.update_pace(it)));
+            self.worker.unless_stalled(saving).await??;
+            if updates.as_slice().is_empty() {
+                return Ok(());
+            }
+        }
     }
 
     /// Deletes expired rows, and files unused for longer than `keep`. The work is done in small
-    /// steps, between which other calls are served.
+    /// steps, between which other calls are served. What a lock prevents is left for the next time.
     pub async fn prune(&self, keep: Option<Duration>, now: Timestamp) -> Result<(), Error> {
         for sweep in prune::sweeps(keep, now) {
             let mut after = 0;
-            while let Some(step) = self.worker.read(move |db| sweep.next_step(db, after)).await? {
+            while let Some(step) =
+                self.worker.read(move |tables| sweep.next_step(tables.db(), after)).await?
+            {
                 after = step.last;
                 if step.has_dead_rows {
-                    self.worker.write(move |db| sweep.delete(db, step)).await?;
+                    let delete = move |tables: &Tables| match tables.is_spooling() {
+                        true => Ok(()),
+                        false => sweep.delete(tables.db(), step),
+                    };
+                    self.worker.write(delete).await?;
                 }
             }
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use rusqlite::{Connection, Result};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::sql::Json;
 
@@ -15,7 +15,7 @@ const MAX_BACKOFFS: u32 = 2048;
 
 pub type PaceFields = BTreeMap<String, String>;
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct PaceRow {
     pub fields: PaceFields,
     /// When the row stops mattering.
@@ -67,22 +67,24 @@ pub fn get(db: &Connection, name: &str) -> Result<PaceFields> {
     })
 }
 
-pub fn update(db: &Connection, update: &impl PaceUpdate) -> Result<()> {
-    let name = update.row_name();
-    let found = get(db, &name)?;
-    let Some(PaceRow { fields, until, backoff_until }) = update.apply(&found) else {
-        return Ok(());
-    };
+/// When the fields were written. This is the only one of them that the store itself reads.
+pub fn written(fields: &PaceFields) -> Option<Timestamp> {
+    Timestamp::from_microsecond(fields.get("at")?.parse().ok()?).ok()
+}
+
+/// Writes `row` in place of the fields `found`.
+pub fn put(db: &Connection, name: &str, row: &PaceRow, found: &PaceFields) -> Result<()> {
+    let PaceRow { fields, until, backoff_until } = row;
     if !found.is_empty() {
-        db.prepare_cached("DELETE FROM paces WHERE name = ?1")?.execute([&name])?;
-        db.prepare_cached("DELETE FROM counters WHERE name = ?1")?.execute([&name])?;
+        db.prepare_cached("DELETE FROM paces WHERE name = ?1")?.execute([name])?;
+        db.prepare_cached("DELETE FROM counters WHERE name = ?1")?.execute([name])?;
     }
     let backoff_until = backoff_until.map(Timestamp::as_microsecond);
     db.prepare_cached(
         "INSERT INTO hosts (name, until, backoff_until, fields) VALUES (?1, ?2, ?3, ?4)
          ON CONFLICT (name) DO UPDATE SET until = ?2, backoff_until = ?3, fields = ?4",
     )?
-    .execute((&name, until.as_microsecond(), backoff_until, Json(fields)))
+    .execute((name, until.as_microsecond(), backoff_until, Json(fields)))
     .map(drop)
 }
 

@@ -1,16 +1,17 @@
 //! Reading the store from a command, beside any running gates.
 
-use std::os::unix::ffi::OsStrExt;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, iter};
 
 use nix::unistd::{AccessFlags, access};
-use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::{Connection, OpenFlags, Params};
 
+use super::database;
 use super::error::Error;
+use super::spool::Spool;
 use super::sql::{Json, damage};
-use super::{database, entries};
+use super::tables::Tables;
 use crate::digest::Sha256;
 use crate::policy::entry::{Record, Resource};
 use crate::target::{Host, Origin, Scheme};
@@ -22,6 +23,7 @@ const PAGE: i64 = 256;
 pub struct Reader {
     path: PathBuf,
     db: Connection,
+    spool: Option<Spool>,
     /// Damaged stores, which may still hold files that the log cites.
     set_aside: Vec<Reader>,
 }
@@ -46,18 +48,74 @@ impl Reader {
                 name.starts_with(database::SET_ASIDE_PREFIX) && name.ends_with(".db")
             })
             .filter_map(|file| Self::at(file.path()).ok());
-        Ok(Self { set_aside: set_aside.collect(), ..reader })
+        Ok(Self { spool: Some(Spool::new(state_dir)), set_aside: set_aside.collect(), ..reader })
     }
 
     /// The file with this hash, checked against it.
     pub fn file(&self, sha256: &Sha256) -> Result<Option<Vec<u8>>, Error> {
-        let file = entries::file(&self.db, sha256)
-            .map_err(|error| Error::from_sqlite(&self.path, &error))?;
+        let file =
+            self.tables().file(sha256).map_err(|error| Error::from_sqlite(&self.path, &error))?;
         Ok(file.or_else(|| self.set_aside.iter().find_map(|old| old.file(sha256).ok()?)))
     }
 
     /// Every origin's entry, in order of origin.
     pub fn listings(&self) -> impl Iterator<Item = Result<Listing, Error>> {
+        let (mut spooled, mut error) = match self.spooled() {
+            Ok(spooled) => (spooled, None),
+            Err(error) => (BTreeMap::new(), Some(error)),
+        };
+        let mut stored = self.stored_listings().peekable();
+        iter::from_fn(move || {
+            let Some(first) = spooled.first_entry() else {
+                return error.take().map(Err).or_else(|| stored.next());
+            };
+            let comes_first = |next: &Result<Listing, Error>| {
+                next.as_ref().map_or(true, |next| next.origin.to_string() <= *first.key())
+            };
+            match stored.next_if(comes_first) {
+                Some(Ok(Listing { origin, agents, .. })) if origin == first.get().origin => {
+                    Some(Ok(Listing { agents, ..first.remove() }))
+                }
+                Some(next) => Some(next),
+                None => Some(Ok(first.remove())),
+            }
+        })
+    }
+
+    /// The entries of one host, over every scheme and port.
+    pub fn listings_of(&self, host: &Host) -> Result<Vec<Listing>, Error> {
+        let spooled = self.spooled()?;
+        let mut listings = Vec::new();
+        for scheme in [Scheme::Http, Scheme::Https] {
+            let bare = format!("{}://{host}", scheme.as_str());
+            listings.extend(self.select("origin = ?1", [&bare])?);
+            // The semicolon follows the colon in ASCII.
+            listings.extend(self.select("origin > ?1 || ':' AND origin < ?1 || ';'", [&bare])?);
+        }
+        for new in spooled.into_values().filter(|listing| listing.origin.host == *host) {
+            match listings.iter_mut().find(|old| old.origin == new.origin) {
+                Some(old) => old.record = new.record,
+                None => listings.push(new),
+            }
+        }
+        Ok(listings)
+    }
+
+    /// The entries that are newer in the spool than in the database, by origin.
+    fn spooled(&self) -> Result<BTreeMap<String, Listing>, Error> {
+        let entries = self.tables().spooled_robots();
+        let entries = entries.map_err(|error| Error::from_sqlite(&self.path, &error))?;
+        let listing = |(origin, record): (Origin, Record)| {
+            (origin.to_string(), Listing { origin, record, agents: Vec::new() })
+        };
+        Ok(entries.into_iter().map(listing).collect())
+    }
+
+    fn tables(&self) -> Tables<'_> {
+        Tables::new(&self.db, self.spool.as_ref())
+    }
+
+    fn stored_listings(&self) -> impl Iterator<Item = Result<Listing, Error>> {
         let mut page = Vec::new().into_iter();
         let mut after = Some(String::new());
         iter::from_fn(move || {
@@ -72,33 +130,18 @@ impl Reader {
         })
     }
 
-    /// The entries of one host, over every scheme and port.
-    pub fn listings_of(&self, host: &Host) -> Result<Vec<Listing>, Error> {
-        let mut listings = Vec::new();
-        for scheme in [Scheme::Http, Scheme::Https] {
-            let bare = format!("{}://{host}", scheme.as_str());
-            listings.extend(self.select("origin = ?1", [&bare])?);
-            // The semicolon follows the colon in ASCII.
-            listings.extend(self.select("origin > ?1 || ':' AND origin < ?1 || ';'", [&bare])?);
-        }
-        Ok(listings)
-    }
-
     fn at(path: PathBuf) -> Result<Self, Error> {
         if let Ok(false) = path.try_exists() {
             return Err(Error::Absent(path));
         }
-        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY;
         let connected = if is_archived(&path) {
-            let name = percent_encode(path.as_os_str().as_bytes(), NON_ALPHANUMERIC);
-            let uri = format!("file:{name}?immutable=1");
-            database::connect(uri.as_ref(), flags | OpenFlags::SQLITE_OPEN_URI)
+            database::connect_without_locks(&path)
         } else {
-            database::connect(&path, flags)
+            database::connect(&path, OpenFlags::SQLITE_OPEN_READ_ONLY, database::BUSY_TIMEOUT)
         };
         match connected? {
             (_, 0) => Err(Error::Absent(path)),
-            (db, _) => Ok(Self { path, db, set_aside: Vec::new() }),
+            (db, _) => Ok(Self { path, db, spool: None, set_aside: Vec::new() }),
         }
     }
 

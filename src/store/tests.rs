@@ -60,6 +60,20 @@ impl PaceUpdate for Count {
     }
 }
 
+/// Writes only the time of writing, for `a.test`.
+struct WrittenAt(Timestamp);
+
+impl PaceUpdate for WrittenAt {
+    fn row_name(&self) -> String {
+        "a.test".into()
+    }
+
+    fn apply(&self, _: &PaceFields) -> Option<PaceRow> {
+        let fields = [("at".into(), self.0.as_microsecond().to_string())].into();
+        Some(PaceRow { fields, until: self.0, backoff_until: None })
+    }
+}
+
 fn pace(group: &str, until: Timestamp) -> Count {
     Count(group.into(), until)
 }
@@ -93,6 +107,10 @@ async fn eventually(condition: impl Fn() -> bool) {
 
 fn has_file(dir: &TempDir, file: &str) -> bool {
     Reader::open(dir.path()).unwrap().file(&sha256(file)).unwrap().is_some()
+}
+
+fn has_spool(dir: &TempDir) -> bool {
+    Spool::new(dir.path()).exists()
 }
 
 fn sqlite(dir: &TempDir) -> Connection {
@@ -163,6 +181,8 @@ async fn gates_that_start_and_write_at_once_share_one_store_and_one_copy_of_a_fi
         fetches.spawn(async move { fetch(&store, &format!("{n}.test"), RULES, day(1)).await });
     }
     fetches.join_all().await;
+
+    eventually(|| !has_spool(&dir)).await;
 
     let reader = Reader::open(dir.path()).unwrap();
     let origins: Vec<_> =
@@ -386,8 +406,9 @@ async fn a_store_removed_under_a_gate_is_made_again() {
 async fn a_full_disk_fails_writes_only_and_only_while_it_lasts() {
     let (dir, store) = new_store();
     fetch(&store, "a.test", RULES, day(1)).await;
-    let limit =
-        |pages: u32| store.worker.read(move |db| db.pragma_update(None, "max_page_count", pages));
+    let limit = |pages: u32| {
+        store.worker.read(move |it| it.db().pragma_update(None, "max_page_count", pages))
+    };
     let (key, large) = (key("b.test"), "#".repeat(100_000));
 
     limit(1).await.unwrap();
@@ -404,8 +425,9 @@ async fn a_full_disk_fails_writes_only_and_only_while_it_lasts() {
 #[tokio::test]
 async fn a_full_disk_is_reported_until_there_is_room_with_no_write_to_show_it() {
     let (dir, store) = new_store();
-    let limit =
-        |pages: u32| store.worker.read(move |db| db.pragma_update(None, "max_page_count", pages));
+    let limit = |pages: u32| {
+        store.worker.read(move |it| it.db().pragma_update(None, "max_page_count", pages))
+    };
     limit(1).await.unwrap();
     store.note_pace(pace(&"x".repeat(100_000), day(1)));
     eventually(|| store.write_error().is_some()).await;
@@ -442,8 +464,7 @@ async fn reads_go_on_while_every_queue_of_writes_is_full_behind_a_lock() {
     assert_eq!(cleared, [Some(key("b.test").origin)]);
 
     drop(other);
-    store.close().await;
-    assert_eq!(rows(&dir, "hosts"), worker::MAX_NOTES as i64);
+    eventually(|| rows(&dir, "hosts") >= worker::MAX_NOTES as i64).await;
 }
 
 #[tokio::test]
@@ -453,11 +474,118 @@ async fn damage_that_a_read_finds_is_set_aside_though_the_store_is_locked() {
     let other = sqlite(&dir);
     other.execute_batch("UPDATE entries SET record = '{'; BEGIN IMMEDIATE").unwrap();
     store.note_pace(pace("a.test", day(1)));
-    eventually(|| store.write_error().is_some()).await;
+    eventually(|| store.lasting_lock().is_some()).await;
 
     assert!(!has_entry(&store, "a.test").await);
-    eventually(|| store.write_error().is_none()).await;
+    eventually(|| store.lasting_lock().is_none() && !has_spool(&dir)).await;
     assert_eq!((set_aside(&dir).len(), rows(&dir, "hosts")), (1, 1));
+}
+
+#[tokio::test]
+async fn whatever_lock_another_process_keeps_gates_start_share_their_writes_and_stop() {
+    let writer = "BEGIN IMMEDIATE";
+    let sole_user = "PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE";
+    for lock in [writer, sole_user] {
+        let (dir, store) = new_store();
+        fetch(&store, "a.test", "old", day(1)).await;
+        store.save_paces(vec![pace("a.test", day(1))]).await.unwrap();
+        store.close().await;
+        let other = sqlite(&dir);
+        other.execute_batch(lock).unwrap();
+        let _held = crate::state::lock(dir.path()).unwrap();
+
+        let [first, second] = [(); 2].map(|()| Store::open(dir.path()).unwrap());
+        assert!(has_entry(&first, "a.test").await, "{lock}");
+        fetch(&first, "a.test", "replaced", day(2)).await;
+        fetch(&first, "a.test", RULES, day(3)).await;
+        first.note_agents(&key("a.test").origin, &["OtterBot".into()]);
+        first.note_pace(pace("a.test", day(1)));
+        first.prune(None, day(5000)).await.unwrap();
+        first.close().await;
+        second.save_paces(vec![pace("a.test", day(1))]).await.unwrap();
+
+        let check = async || {
+            let entry = second.get(&key("a.test"), usize::MAX).await.unwrap().entry;
+            assert_eq!(entry, Some((record(RULES, day(3)), Some(RULES.into()))), "{lock}");
+            assert_eq!(second.pace("a.test".into()).await.unwrap()["count"], "III", "{lock}");
+        };
+        check().await;
+        drop(other);
+        eventually(|| !has_spool(&dir)).await;
+        check().await;
+        assert!(["old", "replaced", RULES].iter().all(|file| has_file(&dir, file)));
+        let listing = Reader::open(dir.path()).unwrap().listings().next().unwrap().unwrap();
+        assert_eq!(listing.agents, [["OtterBot"]]);
+    }
+}
+
+#[tokio::test]
+async fn commands_see_a_spool_that_no_gate_has_moved_in_and_a_clear_covers_it() {
+    let (dir, store) = new_store();
+    fetch(&store, "b.test", "old", day(1)).await;
+    fetch(&store, "c.test", "old", day(1)).await;
+    let other = sqlite(&dir);
+    other.execute_batch("BEGIN IMMEDIATE").unwrap();
+    for host in ["a.test", "b.test", "d.test"] {
+        fetch(&store, host, RULES, day(2)).await;
+    }
+    store.close().await;
+    drop(other);
+
+    let reader = Reader::open(dir.path()).unwrap();
+    let expiries = Vec::from_iter(reader.listings().map(|it| it.unwrap().record.expires));
+    assert_eq!(expiries, [2, 2, 1, 2].map(day));
+    for host in ["a.test", "b.test"] {
+        let listings = reader.listings_of(&key(host).origin.host).unwrap();
+        assert_eq!(Vec::from_iter(listings.iter().map(|it| it.record.expires)), [day(2)]);
+    }
+
+    clear(dir.path(), None).unwrap();
+    assert_eq!(reader.listings().count(), 0);
+    let store = Store::open(dir.path()).unwrap();
+    assert!(!has_entry(&store, "a.test").await);
+    eventually(|| !has_spool(&dir)).await;
+    assert!(!has_entry(&store, "a.test").await && has_file(&dir, RULES));
+}
+
+#[tokio::test]
+async fn a_row_left_in_the_spool_never_replaces_a_later_one() {
+    let (dir, store) = new_store();
+    store.close().await;
+    let (db, spool) = (sqlite(&dir), Spool::new(dir.path()));
+    let write = |tables: &Tables, time: Timestamp| {
+        let record = Record { fetched: time, ..record(RULES, time) };
+        tables
+            .put_entry(&key("a.test"), &record, Some(RULES.as_bytes()), ClearMark::default())
+            .unwrap();
+        tables.update_pace(&WrittenAt(time)).unwrap();
+    };
+    spool.change(|writer| write(&Tables::spooling(&db, &spool, writer), day(1))).unwrap();
+    let tables = Tables::new(&db, Some(&spool));
+    write(&tables, day(2));
+    spool.names().for_each(|name| tables.copy_from_spool(name).unwrap());
+    assert_eq!(tables.entry(&key("a.test"), 0).unwrap().unwrap().0.fetched, day(2));
+    assert_eq!(paces::written(&tables.pace("a.test").unwrap()), Some(day(2)));
+}
+
+#[tokio::test]
+async fn a_reader_that_never_ends_does_not_make_the_log_grow_without_bound() {
+    let (dir, store) = new_store();
+    fetch(&store, "a.test", RULES, day(1)).await;
+    let reader = sqlite(&dir);
+    reader.execute_batch("BEGIN; SELECT * FROM entries").unwrap();
+    let log = fs::File::options().write(true).open(dir.path().join("store.db-wal")).unwrap();
+    log.set_len(database::MAX_LOG_SIZE + 1).unwrap();
+
+    let late = Store::open(dir.path()).unwrap();
+    fetch(&late, "b.test", RULES, day(1)).await;
+    store.close().await;
+    fetch(&late, "c.test", RULES, day(1)).await;
+    assert!(has_spool(&dir));
+    drop(reader);
+    eventually(|| !has_spool(&dir)).await;
+    assert!(log.metadata().unwrap().len() < database::MAX_LOG_SIZE);
+    assert_eq!(rows(&dir, "entries"), 3);
 }
 
 #[tokio::test]

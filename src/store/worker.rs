@@ -12,6 +12,7 @@ use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::task::yield_now;
 use tokio::time::{Instant, timeout};
@@ -19,7 +20,9 @@ use tokio::time::{Instant, timeout};
 use super::database::{self, Database};
 use super::error::Error;
 use super::job::{self, Job, Work};
-use super::write_queue::{MAX_BATCH, NOTE_DELAY, WriteError, WriteQueue};
+use super::spool::Spool;
+use super::tables::Tables;
+use super::write_queue::{MAX_BATCH, NOTE_DELAY, WriteQueue, WriteStatus};
 
 /// How many reads may be queued, and as many writes. Further callers wait their turn.
 pub const MAX_CALLS: usize = 1024;
@@ -44,7 +47,7 @@ pub struct Worker {
     writes: Arc<Semaphore>,
     notes: Arc<Semaphore>,
     dropped_notes: AtomicU64,
-    write_error: WriteError,
+    status: Arc<Mutex<WriteStatus>>,
 }
 
 enum Message {
@@ -55,16 +58,20 @@ enum Message {
 }
 
 impl Worker {
-    pub fn start(database: Database) -> Result<Self, Error> {
+    pub fn start(database: Database, spool: Spool) -> Result<Self, Error> {
         let path = database.path().to_owned();
         let (queue, messages) = mpsc::channel();
         let (committed, commits) = mpsc::sync_channel(1);
-        let (synced, write_error) = (path.clone(), WriteError::default());
-        let (error, is_polling) = (write_error.clone(), Arc::<AtomicBool>::default());
+        let spool = Arc::new(spool);
+        let status = Arc::<Mutex<WriteStatus>>::default();
+        let writes = WriteQueue::new(spool.clone(), status.clone(), Instant::now());
+        let is_polling = Arc::<AtomicBool>::default();
         let rounds = Arc::<AtomicU64>::default();
         let inbox = Inbox { messages, is_polling: is_polling.clone(), rounds: rounds.clone() };
-        spawn("store-sync", &path, move || sync_after(&commits, &synced))?;
-        let thread = spawn("store", &path, move || serve(database, error, &inbox, &committed))?;
+        let (synced_path, synced_spool) = (path.clone(), spool.clone());
+        spawn("store-sync", &path, move || sync_after(&commits, &synced_path, &synced_spool))?;
+        let thread =
+            spawn("store", &path, move || serve(database, &spool, writes, &inbox, &committed))?;
         Ok(Self {
             queue,
             thread,
@@ -75,7 +82,7 @@ impl Worker {
             writes: Arc::new(Semaphore::new(MAX_CALLS)),
             notes: Arc::new(Semaphore::new(MAX_NOTES)),
             dropped_notes: AtomicU64::new(0),
-            write_error,
+            status,
         })
     }
 
@@ -102,8 +109,8 @@ impl Worker {
         }
     }
 
-    pub fn write_error(&self) -> Option<Error> {
-        self.write_error.lock().clone()
+    pub fn status(&self) -> WriteStatus {
+        self.status.lock().clone()
     }
 
     pub async fn close(&self) {
@@ -188,8 +195,13 @@ impl Inbox {
     }
 }
 
-fn serve(mut database: Database, error: WriteError, inbox: &Inbox, committed: &SyncSender<()>) {
-    let mut writes = WriteQueue::new(error, Instant::now());
+fn serve(
+    mut database: Database,
+    spool: &Spool,
+    mut writes: WriteQueue,
+    inbox: &Inbox,
+    committed: &SyncSender<()>,
+) {
     let (mut reads, mut closers) = (Vec::new(), Vec::new());
     while closers.is_empty() {
         let batch = inbox.receive(writes.due());
@@ -203,27 +215,42 @@ fn serve(mut database: Database, error: WriteError, inbox: &Inbox, committed: &S
         }
         // Reads have a transaction of their own, which needs neither the lock nor room on the disk.
         if !reads.is_empty() {
-            let result = database.read(|db| reads.iter_mut().try_for_each(|job| job.run(db)));
-            reads.drain(..).for_each(|job| job.finish(result.clone()));
+            answer_reads(&mut database, spool, &mut reads);
         }
         if writes.due() <= now && writes.flush(&mut database, now) {
             let _ = committed.try_send(());
         }
     }
-    while writes.is_pending(Instant::now()) {
+    while writes.is_pending() {
         inbox.rounds.fetch_add(1, Ordering::Relaxed);
         thread::sleep(writes.due() - Instant::now());
         writes.flush(&mut database, Instant::now());
     }
     database::sync(database.path());
-    drop(database);
+    spool.sync();
+    database.close();
     drop(closers);
 }
 
+fn answer_reads(database: &mut Database, spool: &Spool, reads: &mut Vec<Box<dyn Job>>) {
+    if spool.exists() {
+        // Each read must look in the spool before its transaction's view is fixed.
+        for mut job in reads.drain(..) {
+            let result = database.read(|db| job.run(&Tables::new(db, Some(spool))));
+            job.finish(result);
+        }
+    } else {
+        let result = database
+            .read(|db| reads.iter_mut().try_for_each(|job| job.run(&Tables::new(db, None))));
+        reads.drain(..).for_each(|job| job.finish(result.clone()));
+    }
+}
+
 /// Syncs after commits, on a thread of its own so that no fetch waits for the disk.
-fn sync_after(commits: &Receiver<()>, path: &Path) {
+fn sync_after(commits: &Receiver<()>, path: &Path, spool: &Spool) {
     for () in commits {
         database::sync(path);
+        spool.sync();
         thread::sleep(SYNC_INTERVAL);
     }
 }

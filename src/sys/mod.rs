@@ -6,5 +6,6 @@
 pub mod channel;
 pub mod namespace;
 pub mod process;
+pub mod range_lock;
 pub mod socket;
 pub mod usage;

@@ -109,7 +109,7 @@ async fn stored_origins_are_served_while_another_process_locks_the_store() {
 }
 
 #[tokio::test]
-async fn a_clear_is_followed_while_the_store_is_locked_and_a_new_file_is_not_cited_unsaved() {
+async fn a_clear_is_followed_while_the_store_is_locked_and_a_new_file_is_obeyed() {
     let ((gate, admin), site) = (start(""), Site::http(ROBOTS).await);
     gate.get(&site.url("/")).await;
     let lock = lock_store(&gate);
@@ -121,7 +121,7 @@ async fn a_clear_is_followed_while_the_store_is_locked_and_a_new_file_is_not_cit
 
     // The second finds the file in memory.
     for _ in 0..2 {
-        assert_eq!(gate.get(&site.url("/locked")).await.outcome(), (503, "audit_unavailable"));
+        assert_eq!(gate.get(&site.url("/private")).await.outcome(), (403, "robots_disallowed"));
     }
     drop(lock);
     await_readiness(&admin, (200, "ready")).await;
