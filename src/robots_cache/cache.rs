@@ -250,7 +250,7 @@ impl RobotsCache {
                 break;
             }
             if let Some(entry) = self.new_entry(key, record, bytes).await? {
-                entry.set_saved();
+                entry.set_restored();
                 last.entry = Some(entry);
                 break;
             }

@@ -56,7 +56,7 @@ impl FetchContext {
     pub(super) fn is_current(&self, entry: &Entry) -> bool {
         let record = &entry.record;
         !self.gets_own_fetch(record)
-            && !self.may_now_accept_certificate(record)
+            && !self.may_now_accept_certificate(entry)
             && !entry.remaining(self.lifetimes()).is_zero()
     }
 
@@ -74,11 +74,14 @@ impl FetchContext {
         record.restriction.as_ref().and(self.credentials.as_ref())?.id(&self.crawler())
     }
 
-    /// Whether the fetch failed on a certificate, under settings that may have trusted less.
-    fn may_now_accept_certificate(&self, record: &Record) -> bool {
+    /// Whether the fetch failed on a certificate, under settings that may have trusted less: this
+    /// gate's earlier ones, or another gate's. No request reached the site, so a new try repeats none.
+    fn may_now_accept_certificate(&self, entry: &Entry) -> bool {
+        let record = &entry.record;
         let permanent = record.failure.as_ref().and_then(|failure| failure.permanent.as_deref());
         permanent == Some(ErrorKind::Certificate.as_str())
-            && (record.fetched..Timestamp::now()).contains(&self.upstream.trusts_since())
+            && (entry.is_restored()
+                || (record.fetched..Timestamp::now()).contains(&self.upstream.trusts_since()))
     }
 
     pub(super) fn signing(&self, origin: &Origin) -> Option<Signing<'_>> {

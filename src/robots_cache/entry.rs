@@ -36,6 +36,8 @@ pub struct Entry {
     loaded: Instant,
     age_when_loaded: Duration,
     saved: AtomicBool,
+    /// The entry was read from the store, so another gate may have fetched it.
+    restored: AtomicBool,
     superseded: Superseded,
     backoff_started: AtomicBool,
     agent_lists: Mutex<Vec<Arc<[String]>>>,
@@ -66,6 +68,7 @@ impl Entry {
             file,
             loaded: Instant::now(),
             saved: false.into(),
+            restored: false.into(),
             superseded: Superseded::default(),
             backoff_started: false.into(),
             agent_lists: Mutex::default(),
@@ -174,6 +177,15 @@ impl Entry {
 
     pub(super) fn set_saved(&self) {
         self.saved.store(true, Relaxed);
+    }
+
+    pub(super) fn is_restored(&self) -> bool {
+        self.restored.load(Relaxed)
+    }
+
+    pub(super) fn set_restored(&self) {
+        self.restored.store(true, Relaxed);
+        self.set_saved();
     }
 
     pub(super) fn bytes(&self) -> Option<Bytes> {

@@ -1,4 +1,7 @@
 //! Loading an entry: from this gate's store, else from the fleet, and only then from the site.
+//!
+//! A load first claims its file among the gates of the state directory, and then looks in the store.
+//! If the store has nothing fresh and another gate has the claim, it waits and looks again.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use super::cache::{Error, Found, MaybePermit, RobotsCache, url};
+use super::cache::{ClearsSeen, Error, Found, MaybePermit, RobotsCache, url};
 use super::context::FetchContext;
 use super::entry::Entry;
 use super::fetch::{Ask, fetch};
@@ -75,7 +78,7 @@ pub(super) async fn load(
     let mut load =
         Load { cache, key, context, permit, room: Room::default(), stored_file: None, known: None };
     for _ in 0..=MAX_RESTARTS {
-        if let Some(found) = load.try_once().await? {
+        if let Some(found) = load.claim_and_try().await? {
             return Ok(found);
         }
     }
@@ -83,12 +86,50 @@ pub(super) async fn load(
 }
 
 impl Load<'_> {
-    /// `None` if a `cache clear` came in between: what was loaded may be the very file that the
-    /// operator wanted gone.
-    async fn try_once(&mut self) -> Result<Option<Found>, Error> {
+    /// Like [`Load::try_once`], but fetches only with the claim, and holds that until the entry is
+    /// saved. The permit is kept during a wait, so that this gate can take over at once.
+    async fn claim_and_try(&mut self) -> Result<Option<Found>, Error> {
+        let Some(backing) = self.cache.backing() else {
+            let clears = self.recall().await?;
+            return self.try_once(clears).await;
+        };
+        let patience = self.longest_fetching() + LEASE_MARGIN;
+        let mut claimant =
+            backing.store.claims().claimant(&url(self.key), patience, patience * MAX_LEASES);
+        let mut has_waited = false;
+        let (claim, clears) = loop {
+            let claim = claimant.try_claim();
+            let clears = self.recall().await?;
+            if claim.is_some() || self.known_entry().is_some_and(|it| self.context.can_use(&it)) {
+                break (claim, clears);
+            }
+            tracing::debug!("another gate is fetching {}", url(self.key));
+            has_waited = true;
+            self.room.release();
+            claimant.wait().await;
+        };
+        let found = tokio::select! {
+            biased;
+            found = self.try_once(clears) => found?,
+            Some(never) = async { Some(claim.as_ref()?.keep_alive().await) } => match never {},
+        };
+        Ok(found.map(|(entry, how)| match how {
+            CacheUse::Hit if has_waited => (entry, CacheUse::Joined),
+            how => (entry, how),
+        }))
+    }
+
+    /// Takes up the last entry that memory or the store has.
+    async fn recall(&mut self) -> Result<ClearsSeen, Error> {
         let last = self.cache.last_entry(self.key, &self.room).await?;
         self.stored_file = last.stored_file;
         self.known = last.entry.map(|entry| self.know(entry));
+        Ok(last.clears)
+    }
+
+    /// `None` if a `cache clear` came in between: what was loaded may be the very file that the
+    /// operator wanted gone.
+    async fn try_once(&mut self, clears: ClearsSeen) -> Result<Option<Found>, Error> {
         let lookup = match self.cache.fleet() {
             Some(fleet) => Box::pin(self.look_up_in_fleet(fleet)).await?,
             None => self.look_up_here(),
@@ -111,7 +152,7 @@ impl Load<'_> {
                 (entry, CacheUse::Fetched)
             }
         };
-        let put = self.cache.put(self.key, &entry, last.clears).await?;
+        let put = self.cache.put(self.key, &entry, clears).await?;
         Ok((!matches!(put, Put::Cleared)).then_some((entry, how)))
     }
 

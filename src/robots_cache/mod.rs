@@ -2,7 +2,8 @@
 //! tdmrep.json and ai.txt are cached the same way.
 //!
 //! [`RobotsCache`] (`cache`) answers from memory. On a miss, one task for each file runs a `load`,
-//! which tries the store, then the fleet, and only then the site. A `fetch` follows redirects within
+//! which tries the store, then the fleet, and only then the site. Of the gates that share a store,
+//! one fetches and the others wait. A `fetch` follows redirects within
 //! its time limit, and `reply` says what the last response means. The resulting [`Entry`] is saved
 //! before any request sees it. `large_files` bounds the memory of files on their way in.
 //!

@@ -5,6 +5,7 @@ mod credentials;
 pub mod fetch;
 mod large_files;
 mod retry_after;
+mod shared;
 
 use std::io::Read;
 
