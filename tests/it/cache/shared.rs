@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use tempfile::tempdir;
@@ -168,14 +169,18 @@ async fn a_gate_goes_on_wherever_a_busy_neighbour_is_suspended() {
             }
         })
     });
-    for round in 0..30 {
-        let before = site.robots_fetches();
-        eventually("more fetches", async || (site.robots_fetches() > before + 4).then_some(()))
-            .await;
+    let probe = rusqlite::Connection::open(state.path().join("store.db")).unwrap();
+    probe.busy_timeout(Duration::from_millis(50)).unwrap();
+    // Only a few suspensions in a hundred come in the middle of a write.
+    for round in 0..300 {
         busy.signal(Signal::SIGSTOP);
         let reply = other.get(&site.url_at(&format!("other{round}.test"), "/")).await;
+        let had_the_lock = probe.execute_batch("BEGIN IMMEDIATE; ROLLBACK").is_err();
         busy.signal(Signal::SIGCONT);
         assert_eq!(reply.status, 200);
+        if had_the_lock {
+            break;
+        }
     }
     is_done.store(true, Relaxed);
     for crawler in crawlers {
