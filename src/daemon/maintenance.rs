@@ -11,12 +11,16 @@ use super::{OVERRIDE_POLL, Parts};
 use crate::{fleet, store};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub(super) fn start(parts: &Arc<Parts>) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
     // Each sweep visits every host, which takes too long for a runtime thread.
     tasks.spawn(every(SWEEP_INTERVAL, parts.clone(), |it| spawn_blocking(move || sweep(&it))));
+    tasks
+        .spawn(every(SWEEP_INTERVAL, parts.clone(), async |it| it.sources.gate.pacer.tidy().await));
+    tasks.spawn(every(SYNC_INTERVAL, parts.clone(), async |it| it.sources.gate.pacer.sync().await));
     // A store that fails is reported by the requests that need it; no clear is lost meanwhile.
     tasks.spawn(every(store::CLEAR_POLL, parts.clone(), async |it| {
         it.sources.gate.cache.follow_clears().await

@@ -124,7 +124,11 @@ impl Daemon {
         }
         let backing = Backing { store: store.clone(), audit: audit.clone(), fleet: fleet.clone() };
         let cache = Arc::new(RobotsCache::new(settings, Some(backing)));
-        let pacer = Pacer::new(settings.limits.robots_fetches, Some(store.clone()), fleet.clone());
+        let max_fetches = settings.limits.robots_fetches;
+        let pacer = match &fleet {
+            Some(_) => Pacer::new(max_fetches, Some(store.clone()), fleet.clone()),
+            None => Pacer::in_directory(max_fetches, store.clone(), &settings.state_dir)?,
+        };
         pacer.restore().await?;
         audit.lifecycle(Lifecycle::Start, &settings.sha256)?;
 
@@ -218,8 +222,9 @@ impl Daemon {
         pacer.close();
         self.proxy.drain(settings.limits.drain_timeout).await;
         self.tasks.shutdown().await;
-        if let Err(error) = pacer.save().await {
-            tracing::warn!("the pace of recent hosts is not saved: {error}");
+        match pacer.save().await {
+            Ok(()) => pacer.leave().await,
+            Err(error) => tracing::warn!("the pace of recent hosts is not saved: {error}"),
         }
         self.parts.sources.store.close().await;
         let audit = audit.clone();

@@ -225,6 +225,14 @@ impl Exchange {
         }
     }
 
+    /// Whether the attempt still has its slot. Nothing may wait between this and the write.
+    pub(super) async fn may_leave(&mut self) -> bool {
+        match &mut self.in_flight {
+            Some(in_flight) => in_flight.may_leave().await,
+            None => true,
+        }
+    }
+
     /// Replaces the attempt that is in flight. There is none while a retry waits.
     pub(super) fn set_in_flight(&mut self, in_flight: Option<InFlight>) {
         self.in_flight = in_flight;

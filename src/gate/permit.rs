@@ -116,7 +116,11 @@ async fn reach_site(
 ) -> Result<Reached, Refusal> {
     let mut attempt = 1;
     let mut response = loop {
+        let has_lost_slot = !exchange.may_leave().await;
         let sent = match connection {
+            SiteConnection::Http(_) | SiteConnection::Tunnel(_) if has_lost_slot => {
+                Err(SendError::Retry(RetryCause::SlotLost))
+            }
             SiteConnection::Http(connection) => exchange.context().send(connection).await,
             SiteConnection::Tunnel(site) => {
                 exchange.on_stream();
@@ -127,6 +131,10 @@ async fn reach_site(
         attempt += 1;
         connection = match sent {
             Ok(response) => break response,
+            Err(SendError::Retry(cause @ RetryCause::SlotLost)) => {
+                let retried = Box::pin(retry(exchange, attempt, cause.clone())).await;
+                retried.inspect_err(|_| exchange.fail(cause.to_string()))?
+            }
             Err(SendError::Retry(cause)) => Box::pin(retry(exchange, attempt, cause)).await?,
             Err(SendError::Site(error)) => {
                 if matches!(error.kind, ErrorKind::ConnectTimeout | ErrorKind::ReadTimeout) {

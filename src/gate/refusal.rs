@@ -80,7 +80,7 @@ impl From<PacingError> for Refusal {
             PacingError::Stopped(stop) => Self::from(&stop),
             PacingError::StoreUnreadable => Self::new(
                 Reason::Overloaded,
-                "the site's pace is unknown, because the store cannot be read",
+                "the site's pace is unknown, because the store cannot be read or the state directory written",
             ),
             PacingError::Closed => {
                 Self::new(Reason::Overloaded, "the gate is stopping").closing_connection()

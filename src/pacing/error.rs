@@ -19,7 +19,7 @@ pub enum PacingError {
     /// The gate is stopping, and the request would have to wait.
     Closed,
     Fleet(Outage),
-    /// The host's pace cannot be read from the store. The service log has the cause.
+    /// The host's pace cannot be read from the store, or shared with other gates. The service log has the cause.
     StoreUnreadable,
 }
 

@@ -32,7 +32,10 @@ pub struct HostGroup {
     state: Mutex<GroupState>,
     /// Whether the pace has been read from the store.
     is_loaded: AtomicBool,
-    /// Held while the pace is loaded, or updated in the fleet, so that the gate never races itself.
+    /// Whether the pace only follows the one that the gates on the state directory share. This
+    /// changes only while `state` is locked.
+    is_copy: AtomicBool,
+    /// Held while the pace is loaded, or a shared one updated, so that the gate never races itself.
     syncing: tokio::sync::Mutex<()>,
 }
 
@@ -124,8 +127,8 @@ pub struct Sleep {
 
 impl HostGroup {
     pub fn new(name: GroupName) -> Arc<Self> {
-        let (state, is_loaded, syncing) = Default::default();
-        Arc::new(Self { name, state, is_loaded, syncing })
+        let (state, is_loaded, is_copy, syncing) = Default::default();
+        Arc::new(Self { name, state, is_loaded, is_copy, syncing })
     }
 
     pub fn name(&self) -> &GroupName {
@@ -146,6 +149,14 @@ impl HostGroup {
 
     pub fn set_loaded(&self) {
         self.is_loaded.store(true, Ordering::Release);
+    }
+
+    pub fn is_copy(&self) -> bool {
+        self.is_copy.load(Ordering::Acquire)
+    }
+
+    pub fn set_copy(&self, is_copy: bool) {
+        self.is_copy.store(is_copy, Ordering::Release);
     }
 
     /// The request's params, with the slowest Crawl-delay of any origin of its host.
@@ -257,7 +268,7 @@ impl GroupState {
 
     /// Whether the group can be forgotten without letting any request go early.
     pub fn is_expired(&self, now: Instant) -> bool {
-        self.places == 0 && self.schedule.pace.expires() <= Some(now)
+        self.places == 0 && self.schedule.pace.expires() <= Some(now) && !self.sync.has_reports()
     }
 
     pub fn is_dropped(&self) -> bool {
@@ -462,13 +473,15 @@ impl Place {
             self.stage = Stage::Streaming;
             state.schedule.finish();
             state.wake_next();
+            drop(state);
+            self.ledger().on_in_flight_changed(&self.group);
         }
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        let (state, request) = (&mut *self.group.lock(), &self.request);
+        let (mut state, request) = (self.group.lock(), &self.request);
         match self.stage {
             Stage::Waiting(_) => _ = state.schedule.dequeue(request, Instant::now()),
             Stage::Connecting => state.schedule.cancel(&request.params),
@@ -481,5 +494,7 @@ impl Drop for Place {
         }
         state.places -= 1;
         state.wake_next();
+        drop(state);
+        self.ledger().on_in_flight_changed(&self.group);
     }
 }

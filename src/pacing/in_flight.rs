@@ -6,12 +6,14 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::group::Place;
+use super::ledger::Departure;
 use super::rules::{BackoffCause, Event, Feedback, MAX_PAUSE, Observation, Sample};
 
 /// A request that has been sent. It counts towards `concurrency` until it is dropped.
 pub struct InFlight {
     place: Place,
     sent: Instant,
+    departure: Option<Departure>,
 }
 
 /// How an attempt has ended, up to the head of its response.
@@ -30,14 +32,27 @@ impl InFlight {
     pub(super) fn new(mut place: Place) -> Self {
         let sent = Instant::now();
         place.send(sent);
-        Self { place, sent }
+        Self { place, sent, departure: None }
+    }
+
+    pub(super) fn set_departure(&mut self, departure: Option<Departure>) {
+        self.departure = departure;
+    }
+
+    /// Asked right before the request is written. False means that other gates have gone on since
+    /// the slot was taken, as they do if this one is suspended, and the request must queue again.
+    pub async fn may_leave(&mut self) -> bool {
+        match self.departure.take() {
+            Some(departure) => self.place.ledger().depart(self.place.group(), departure).await,
+            None => true,
+        }
     }
 
     pub fn sent(&self) -> Instant {
         self.sent
     }
 
-    /// Any back-off or pause that the answer starts is in force in the whole fleet once this returns.
+    /// Any back-off or pause that the answer starts is in force at every gate once this returns.
     pub async fn on_answer(&self, answer: Answer<impl FnOnce() -> String>) {
         let (place, at) = (&self.place, Instant::now());
         let observe = |event| {
@@ -50,7 +65,7 @@ impl InFlight {
         }
         must_share |= self.assess(answer, at).is_some_and(observe);
         if must_share {
-            Box::pin(place.ledger().share(place.group())).await;
+            Box::pin(place.ledger().publish(place.group())).await;
         }
     }
 

@@ -10,8 +10,9 @@
 //! - `schedule.rs` and `queue.rs` say whose turn it is at this gate, and are as pure.
 //! - `group.rs` puts a lock around a schedule, and wakes the requests that sleep on it.
 //!   `groups.rs` finds the group of a host.
-//! - `ledger/` keeps each pace where it lives: in memory with a copy in the store, or on the
-//!   fleet's server.
+//! - `ledger/` keeps each pace where it lives: in memory with a copy in the store, in the state
+//!   directory's journal, or on the fleet's server.
+//! - `journal/` is how the gates on one state directory find each other and agree.
 //! - `fetches.rs` limits how many fetches of robots.txt run at once.
 
 mod error;
@@ -19,6 +20,7 @@ mod fetches;
 mod group;
 mod groups;
 mod in_flight;
+mod journal;
 mod ledger;
 mod pacer;
 mod queue;

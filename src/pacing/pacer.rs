@@ -1,5 +1,6 @@
 //! The schedules of all hosts, and the limits that they share.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,8 @@ use super::error::PacingError;
 use super::fetches::Fetches;
 use super::group::{HostGroup, HostState};
 use super::groups::Groups;
-use super::ledger::Ledger;
+use super::journal::JournalError;
+use super::ledger::{Directory, Home, Ledger};
 use super::request::{GroupName, PacingRequest};
 use super::rules::{BackoffCause, Event, Observation};
 use super::waiters::WaitingRoom;
@@ -24,7 +26,7 @@ const MAX_IN_MEMORY: usize = 16_384;
 const SAVE_BATCH: usize = 256;
 
 pub struct Pacer {
-    groups: Groups,
+    groups: Arc<Groups>,
     ledger: Arc<Ledger>,
     fetches: Arc<Fetches>,
     waiting_room: WaitingRoom,
@@ -33,27 +35,57 @@ pub struct Pacer {
 impl Pacer {
     /// Without a store, a pacer remembers each host only in memory.
     pub fn new(max_fetches: usize, store: Option<Store>, fleet: Option<Arc<Fleet>>) -> Arc<Self> {
-        Arc::new(Self {
-            groups: Groups::default(),
-            ledger: Ledger::new(store, fleet),
-            fetches: Fetches::new(max_fetches),
-            waiting_room: WaitingRoom::default(),
-        })
+        let ledger = Ledger::new(fleet.map_or(Home::Memory, Home::Fleet), store);
+        Self::with_ledger(max_fetches, Arc::default(), ledger)
+    }
+
+    /// A pacer that acts as one with all others on `state_dir`.
+    pub fn in_directory(
+        max_fetches: usize,
+        store: Store,
+        state_dir: &Path,
+    ) -> Result<Arc<Self>, JournalError> {
+        let groups = Arc::<Groups>::default();
+        let directory = Directory::join(state_dir, store.clone(), groups.clone())?;
+        let ledger = Ledger::new(Home::Directory(directory), Some(store));
+        Ok(Self::with_ledger(max_fetches, groups, ledger))
     }
 
     /// Loads the hosts that an earlier process has left in a back-off, so that `status` lists them.
     /// Any other pace is loaded by the first request that needs it.
     pub async fn restore(&self) -> Result<(), store::Error> {
+        if let Some(directory) = self.ledger.directory() {
+            directory.take_over().await;
+        }
         self.ledger.load_backoffs(|name| self.groups.named(name)).await
     }
 
-    /// Leaves all that the pacer knows with the fleet and in the store, before a stop.
+    /// Leaves all that the pacer knows with the other gates and in the store, before a stop.
     pub async fn save(&self) -> Result<(), store::Error> {
-        let groups = self.groups.all();
-        for group in &groups {
-            self.ledger.share(group).await;
+        self.ledger.save_all(self.groups.all()).await
+    }
+
+    /// Tells the gates on the state directory that this one has saved everything and sends no more.
+    /// Without this, they allow for unsaved sends.
+    pub async fn leave(&self) {
+        if let Some(directory) = self.ledger.directory() {
+            directory.leave().await;
         }
-        self.ledger.save(groups).await
+    }
+
+    /// Moves idle paces from the state directory's journal to the store, and goes back to deciding
+    /// in memory once the other gates have gone. This is due every few seconds.
+    pub async fn tidy(&self) {
+        if let Some(directory) = self.ledger.directory() {
+            directory.tidy().await;
+        }
+    }
+
+    /// Returns once the paces that this gate has put into the journal would outlast a power cut.
+    pub async fn sync(&self) {
+        if let Some(directory) = self.ledger.directory() {
+            directory.sync().await;
+        }
     }
 
     /// Sends every waiting request back to be evaluated again. Each keeps its place.
@@ -71,7 +103,7 @@ impl Pacer {
     }
 
     /// Drops the groups that can no longer delay a request, starts to move the excess to the store,
-    /// and tells the fleet what it has missed in an outage. This visits every group, so call it
+    /// and tells other gates what they have missed in an outage. This visits every group, so call it
     /// from a blocking task.
     pub fn sweep(self: &Arc<Self>) {
         self.groups.all().iter().for_each(|group| self.ledger.share_soon(group));
@@ -104,7 +136,7 @@ impl Pacer {
         self.ledger.resume(&group, &request);
         let event = Event::SlowDown { retry_after: Some(wait), cause: cause.into() };
         self.ledger.observe(&group, Observation { event, params: request.params.into(), at });
-        self.ledger.share(&group).await;
+        self.ledger.publish(&group).await;
     }
 
     /// Ends the host's back-off now, as its next request would.
@@ -134,7 +166,7 @@ impl Pacer {
         busy
     }
 
-    /// The request's host, busy or not, with what the store and the fleet know of it.
+    /// The request's host, busy or not, with what the store and other gates know of it.
     pub async fn inspect(&self, request: &PacingRequest<'_>) -> Result<HostState, PacingError> {
         let (group, params) = (self.peek(request).await?, &request.params);
         let mut state = HostState {
@@ -218,7 +250,12 @@ impl Pacer {
         &self.waiting_room
     }
 
-    /// The request's group as the store and the fleet have it. A group that was not in memory is
+    fn with_ledger(max_fetches: usize, groups: Arc<Groups>, ledger: Arc<Ledger>) -> Arc<Self> {
+        let fetches = Fetches::new(max_fetches);
+        Arc::new(Self { groups, ledger, fetches, waiting_room: WaitingRoom::default() })
+    }
+
+    /// The request's group as the store and other gates have it. A group that was not in memory is
     /// forgotten again.
     async fn peek(&self, request: &PacingRequest<'_>) -> Result<Arc<HostGroup>, PacingError> {
         let known = self.groups.peek(&request.origin.host, &request.group);

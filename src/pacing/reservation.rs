@@ -1,7 +1,7 @@
 //! The steps of one request, from joining a queue to leaving.
 //!
 //! ```text
-//! Reservation ─ wait_for_turn → Turn ─ take_slot → Slot ─ commit → InFlight
+//! Reservation ─ wait_for_turn → Turn ─ take_slot → Slot ─ commit → InFlight ─ may_leave
 //!                                │                  └ forfeit
 //!                                └ keep_turn
 //! ```
@@ -18,7 +18,7 @@ use super::error::{LongWait, PacingError};
 use super::fetches::{FetchPermit, RobotsWait};
 use super::group::{Dial, Place, Polled};
 use super::in_flight::InFlight;
-use super::ledger::Booking;
+use super::ledger::{Booking, Listing};
 use super::pacer::Pacer;
 use super::queue::Ticket;
 use super::request::PacingRequest;
@@ -33,6 +33,8 @@ pub struct Reservation {
     ticket: Ticket,
     /// The request's place in the queue, or a turn that it keeps while it is evaluated again.
     place: Option<Place>,
+    /// Present while other gates on the state directory may be yielding to the request.
+    listing: Option<Arc<Listing>>,
     waits: Waits,
     /// When the request first had to wait in a queue. `max_wait` counts from here.
     waiting_since: Option<Instant>,
@@ -66,6 +68,7 @@ impl Reservation {
         request: &PacingRequest<'_>,
     ) -> Result<Option<Turn>, PacingError> {
         let Some(place) = self.queue(request).await? else { return Ok(None) };
+        let Some(place) = self.unless_others_first(place).await? else { return Ok(None) };
         // Refuse before the dial if the request keeps losing its slot and is past `max_wait`, or if
         // the fleet is down. The site is then spared a connection that would not be used.
         if self.restarts > 1 && self.ticket.arrived().elapsed() > request.max_wait {
@@ -99,8 +102,10 @@ impl Reservation {
         if place.on_dial(origin, dial, Instant::now()) {
             let uncounted = (dial == Dial::Failed).then(|| place.params().uncounted().into());
             let params = uncounted.as_ref().unwrap_or(place.params());
-            match self.pacer.ledger().book(place.group(), params, self.ticket.arrived()).await {
+            let (ledger, arrived) = (self.pacer.ledger(), self.ticket.arrived());
+            match ledger.book(place.group(), params, arrived, &mut self.listing).await {
                 Ok(Some(booking)) if !place.is_backing_off() => {
+                    self.listing = None;
                     self.paced_alone = booking.is_without_fleet();
                     return Ok(Some(Slot { booking, place }));
                 }
@@ -139,7 +144,11 @@ impl Reservation {
             let mut fetch = Self::with_ticket(self.pacer.clone(), self.ticket);
             fetch.waiting_since = Some(since);
             while in_group.is_none() {
-                in_group = fetch.queue(request).await?.map(InFlight::new);
+                let Some(place) = fetch.queue(request).await? else { continue };
+                let Some(place) = fetch.unless_others_first(place).await? else { continue };
+                let group = place.group().clone();
+                in_group = Some(InFlight::new(place));
+                self.pacer.ledger().on_in_flight_changed(&group);
             }
         }
         let (fetches, room) = (self.pacer.fetches(), self.pacer.waiting_room());
@@ -186,6 +195,7 @@ impl Reservation {
             pacer,
             ticket,
             place: None,
+            listing: None,
             waits: Waits::default(),
             waiting_since: None,
             waited_before: Duration::ZERO,
@@ -242,6 +252,21 @@ impl Reservation {
         Ok(self.place.take_if(|_| !has_slept))
     }
 
+    /// Gives a turn back, and keeps its place in `self`, if other gates leave no slot for it yet.
+    /// Asking before the dial spares the site a connection that would not be used.
+    async fn unless_others_first(
+        &mut self,
+        mut place: Place,
+    ) -> Result<Option<Place>, PacingError> {
+        let (ledger, arrived) = (self.pacer.ledger(), self.ticket.arrived());
+        if ledger.is_clear(place.group(), place.params(), arrived, &mut self.listing).await? {
+            return Ok(Some(place));
+        }
+        place.requeue();
+        self.place = Some(place);
+        Ok(None)
+    }
+
     fn leave_queue(&mut self) {
         if let Some(place) = self.place.take() {
             self.waits.add(&place.waits(Instant::now()));
@@ -252,8 +277,8 @@ impl Reservation {
 impl Slot {
     /// The request leaves now, and the host's gaps count from here.
     pub fn commit(self) -> InFlight {
-        let in_flight = InFlight::new(self.place);
-        self.booking.commit();
+        let mut in_flight = InFlight::new(self.place);
+        in_flight.set_departure(self.booking.commit());
         in_flight
     }
 

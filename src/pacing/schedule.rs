@@ -23,7 +23,7 @@ pub struct Schedule {
     connecting: Vec<Arc<PacingParams>>,
     /// How many requests are connecting or sent.
     in_flight: u32,
-    /// No request has its turn before this time, which the fleet has named.
+    /// No request has its turn before this time, which follows from what other gates do.
     deferred: Option<Due>,
 }
 
@@ -157,6 +157,15 @@ impl Schedule {
         pace
     }
 
+    /// Other gates keep a request from leaving until `due`. Their `pace` shows why, unless one of
+    /// them is itself the cause.
+    pub fn wait_for_others(&mut self, params: &PacingParams, due: Due, pace: &Pace, now: Instant) {
+        self.pace.merge(pace);
+        if self.is_due(params, now) {
+            self.defer(due);
+        }
+    }
+
     pub fn defer(&mut self, due: Due) {
         self.deferred = self.deferred.max(Some(due));
         self.pace.keep_until(due.0);
@@ -208,6 +217,11 @@ impl Schedule {
 
     pub fn in_flight(&self) -> u32 {
         self.in_flight
+    }
+
+    /// How many requests have been sent, and still count towards `concurrency`.
+    pub fn sent(&self) -> u32 {
+        self.in_flight - self.connecting.len() as u32
     }
 
     fn due(&self, params: &PacingParams, now: Instant) -> Option<Due> {

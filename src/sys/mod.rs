@@ -5,6 +5,7 @@
 
 pub mod channel;
 pub mod namespace;
+pub mod presence;
 pub mod process;
 pub mod range_lock;
 pub mod socket;

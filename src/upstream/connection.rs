@@ -77,6 +77,9 @@ pub enum RetryCause {
     Http1Required,
     #[error("HTTP/2 failed, so HTTP/1.1 is used ({0})")]
     Http2Failed(UpstreamError),
+    /// The readers of the audit log know by its first words that the attempt before it never left.
+    #[error("not sent: another gate on the state directory has taken over the site's pace")]
+    SlotLost,
 }
 
 impl PooledConnection {
@@ -246,7 +249,7 @@ impl Drop for PooledConnection {
 }
 
 impl RetryCause {
-    /// Rules out a second retry for this cause, which bounds the attempts at four.
+    /// Rules out a second retry for this cause, which bounds the attempts that reach the site at four.
     pub fn avoid_in(&self, options: &mut ConnectOptions) {
         tracing::debug!("retrying on a new connection: {self}");
         options.fresh = true;

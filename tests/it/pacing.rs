@@ -2,6 +2,7 @@
 
 mod browsers;
 mod causes;
+mod directory;
 mod heartbeat;
 mod rules;
 mod turns;

@@ -14,7 +14,7 @@ use super::filter::Filter;
 use super::reader::LogEntry;
 use super::request::{LoggedRequest, SentRetry};
 use crate::audit::id::Id;
-use crate::audit::record::{Decision, Response, Retry, RetryCancelled};
+use crate::audit::record::{Decision, NOT_SENT, Response, Retry, RetryCancelled};
 use crate::policy::usage::Signal;
 
 /// The memory for the ordered queue, and as much again for parked requests.
@@ -149,12 +149,29 @@ impl Join {
             return;
         }
         self.last_position += 1;
+        if cause.starts_with(NOT_SENT) && self.replace_unsent((log, decision.id), time) {
+            return;
+        }
         let sent = SentRetry { time, attempt, cause: cause.into(), position: self.last_position };
         if self.update((log, decision.id), |request| request.retries.push(sent)).is_some() {
             let weight = 1024 + length + 64 * decision.agents.len();
             let queued = Queued::Retry { log, time, decision: decision.into(), weight };
             self.ordered.put(self.last_position, queued);
         }
+    }
+
+    /// Takes back an attempt that was recorded and never left. If that was the first, the request
+    /// moves to the `time` and the position of its retry, and the result is true.
+    fn replace_unsent(&mut self, id: (usize, Id), time: Timestamp) -> bool {
+        if let Some(retry) = self.update(id, |request| request.retries.pop()).flatten() {
+            self.ordered.take(retry.position);
+            return false;
+        }
+        let first = self.awaited.get(&id).and_then(|&position| self.ordered.take(position));
+        let Some(Queued::Request(request)) = first else { return false };
+        self.awaited.insert(id, self.last_position);
+        self.ordered.put(self.last_position, Queued::Request(LoggedRequest { time, ..request }));
+        true
     }
 
     fn cancel_retry(&mut self, log: usize, cancelled: &RetryCancelled) {

@@ -272,7 +272,9 @@ fn hint(cause: &io::Error) -> &'static str {
     use io::ErrorKind::*;
     match cause.kind() {
         StorageFull | QuotaExceeded | FileTooLarge => "make room for it",
-        ResourceBusy => "stop that gate, or give this one its own audit.path or state directory",
+        ResourceBusy => {
+            "stop that gate, or give this one a log of its own with --set audit.path=FILE"
+        }
         TimedOut | BrokenPipe => "check the program that reads it",
         WouldBlock => "check the disk",
         _ => "set audit.path to a log file that the gate may write",

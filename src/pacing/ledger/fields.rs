@@ -14,7 +14,7 @@
 //! | `bandwidth` | when the bytes received are within `bandwidth` again |
 //! | `counters` | budgets and refusals, as JSON |
 //!
-//! The following describe one gate's view, so only the store has them:
+//! The following describe one machine's view, so the fleet's server does not have them:
 //!
 //! | Field | Holds |
 //! |---|---|
@@ -22,6 +22,7 @@
 //! | `resumed` | when the operator last ended a back-off, in RFC 3339 |
 //! | `delay:ORIGIN AGENT` | the Crawl-delay that an origin asks of an agent |
 //! | `latency`, `failures` | the time to first byte, and the length of a run of failures |
+//! | `version` | orders the copies that the gates on a state directory move from their journal to the store |
 
 use std::time::Duration;
 
@@ -31,6 +32,8 @@ use tokio::time::Instant;
 use crate::pacing::rules::{Backoff, BackoffCause, Bucket, Health, MAX_GAP, Pace};
 use crate::policy::retry_after::MAX_RETRY_AFTER;
 use crate::store::PaceFields;
+
+pub const VERSION: &str = "version";
 
 /// One moment on two clocks. Gaps are kept on the monotonic one, which means nothing to another
 /// process. The wall clock is this machine's, or that of the fleet's server.
@@ -80,6 +83,11 @@ pub fn encode(pace: &Pace, now: Clocks) -> PaceFields {
     fixed.chain(sends).chain(delays).collect()
 }
 
+/// The `version` field, which is a time in microseconds that each change to a shared pace raises.
+pub fn version(fields: &PaceFields) -> i64 {
+    fields.get(VERSION).and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
 impl<'a> Reading<'a> {
     pub fn new(fields: &'a PaceFields, now: Clocks) -> Self {
         let written = ["at", "last"].into_iter().filter_map(|name| timestamp(fields.get(name)?));
@@ -126,6 +134,17 @@ impl<'a> Reading<'a> {
             {
                 pace.crawl_delays.slowest(&origin, agent, delay, now);
             }
+        }
+        pace
+    }
+
+    /// Fields can outlive their gaps for the sake of their counters, and then only those count.
+    pub fn current_pace(&self) -> Pace {
+        let mut pace = self.pace();
+        if pace.expires() <= Some(self.now.monotonic) {
+            let counters = pace.counters.take();
+            pace = Pace::default();
+            pace.counters = counters;
         }
         pace
     }

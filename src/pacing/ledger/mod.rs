@@ -1,14 +1,23 @@
 //! The one interface to where a group's [`Pace`] lives.
 //!
-//! A gate always keeps its own copy of a pace up to date. With [`Home::Memory`] that copy decides
-//! whether a request may leave. With [`Home::Fleet`] the server's copy decides: `shared.rs` reads
-//! it, runs the same rules on it and writes it back, and the gate's own copy serves in an outage.
+//! A gate always keeps its own copy of a pace up to date, and [`Home`] says which copy decides
+//! whether a request may leave. Where several gates share one, `shared.rs` runs the same rules on it
+//! as the gate runs on its own.
 //!
-//! In either case `stored.rs` reads the pace from the store before its first use, and writes it
-//! back as it changes, so that a restart is no way round a gap, a back-off or a budget. The store
-//! and the server hold a pace in the same form, which `fields.rs` defines.
+//! - With [`Home::Directory`], the gate's own copy decides while the gate is alone on its state
+//!   directory, and otherwise the copy in the journal there does (`directory.rs`).
+//! - With [`Home::Fleet`], the server's copy decides, and the gate's own serves in an outage
+//!   (`fleet.rs`).
+//! - With [`Home::Memory`], as in `crawlgate check`, the gate's own copy always decides.
+//!
+//! A pace is read from the store before its first use, and written back as it changes (`stored.rs`),
+//! so that a restart is no way round a gap, a back-off or a budget. The store, the journal and the
+//! server hold a pace in the same form, which `fields.rs` defines.
 
+mod directory;
 mod fields;
+mod fleet;
+mod reports;
 mod shared;
 mod stored;
 #[cfg(test)]
@@ -21,23 +30,25 @@ use jiff::Timestamp;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout};
 
+use self::directory::LocalSlot;
+pub use self::directory::{Clearance, Directory};
 use self::fields::Clocks;
-use self::shared::FleetSlot;
+use self::fleet::FleetSlot;
+pub use self::reports::Listing;
+use self::reports::Reports;
 pub use self::stored::fits_store;
 use super::error::PacingError;
 use super::group::HostGroup;
 use super::request::{GroupName, PacingRequest};
-use super::rules::{Counters, Event, Observation, PacingParams};
+use super::rules::{Counters, Event, MAX_UNSAVED_DELAY, Observation, Pace, PacingParams};
 use crate::fleet::{Fleet, Hold, Outage};
 use crate::store::{self, Store};
 use crate::throttle::Throttle;
 
-/// How many observations of one group can wait for the fleet's server.
+/// How many observations of one group can wait to be shared.
 const MAX_UNSHARED: usize = 1024;
 /// How long a request waits for its send to be saved. A slow store must not stop the crawl.
 const SAVE_TIMEOUT: Duration = Duration::from_millis(250);
-/// A `delay` up to this has passed by the time a crashed gate is back, so its sends are not saved.
-const MAX_UNSAVED_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Ledger {
     home: Home,
@@ -45,22 +56,25 @@ pub struct Ledger {
 }
 
 /// Which copy of a pace decides whether a request may leave.
-enum Home {
+pub enum Home {
     Memory,
+    Directory(Arc<Directory>),
     Fleet(Arc<Fleet>),
 }
 
-/// How the gate's own copy of a pace differs from the store's and the fleet's.
+/// How the gate's own copy of a pace differs from the store's and a shared one.
 #[derive(Default)]
 pub struct SyncState {
     /// The counters as this process last saw them in the store, which shows what other processes
     /// have added since. A fleet has none, because its server does the adding.
     stored_counters: Option<Box<Counters>>,
-    /// What the fleet has yet to be told, oldest first.
+    /// What the other gates have yet to be told, oldest first.
     unshared: Vec<Observation>,
     /// Whether every count of the gate's own is either in the fleet or in `unshared`. Counts from
     /// the store, or from a long outage, may be in neither.
     fleet_has_all_counts: bool,
+    /// Present once the gate has shared the pace through the state directory.
+    reports: Option<Box<Reports>>,
 }
 
 /// A send that has been entered in a group's pace. Dropping it takes the request out of the budget
@@ -68,12 +82,26 @@ pub struct SyncState {
 pub struct Booking {
     is_without_fleet: bool,
     _hold: Option<Hold>,
+    clearance: Option<Clearance>,
     refund: Option<(Arc<Ledger>, Arc<HostGroup>, Observation)>,
 }
 
+/// What is left of a [`Booking`] on a state directory once its request is about to be written.
+pub struct Departure {
+    clearance: Clearance,
+    refund: Option<Box<Observation>>,
+}
+
 impl Ledger {
-    pub fn new(store: Option<Store>, fleet: Option<Arc<Fleet>>) -> Arc<Self> {
-        Arc::new(Self { home: fleet.map_or(Home::Memory, Home::Fleet), store })
+    pub fn new(home: Home, store: Option<Store>) -> Arc<Self> {
+        Arc::new(Self { home, store })
+    }
+
+    pub fn directory(&self) -> Option<&Arc<Directory>> {
+        match &self.home {
+            Home::Directory(directory) => Some(directory),
+            Home::Memory | Home::Fleet(_) => None,
+        }
     }
 
     pub fn has_store(&self) -> bool {
@@ -82,7 +110,12 @@ impl Ledger {
 
     /// Reads the group's pace from the store, unless that has been done.
     pub async fn load(&self, group: &Arc<HostGroup>) -> Result<(), PacingError> {
-        static FAILURES: Throttle = Throttle::new(Duration::from_secs(10));
+        if let Some(directory) = self.directory() {
+            return match directory.must_load(group) {
+                true => Box::pin(directory.load(group)).await,
+                false => Ok(()),
+            };
+        }
         let Some(store) = self.store.as_ref().filter(|_| !group.is_loaded()) else { return Ok(()) };
         let loading = async {
             let _syncing = group.lock_for_sync().await;
@@ -92,12 +125,7 @@ impl Ledger {
             }
             Ok(())
         };
-        Box::pin(loading).await.map_err(|error: store::Error| {
-            if FAILURES.allows() {
-                tracing::error!("cannot read the pace of {}: {error}", group.name());
-            }
-            PacingError::StoreUnreadable
-        })
+        Box::pin(loading).await.map_err(|error: store::Error| unreadable(group, &error))
     }
 
     /// Loads some of the groups that the store has in a back-off. `group_named` makes each.
@@ -106,9 +134,12 @@ impl Ledger {
         group_named: impl Fn(&GroupName) -> Arc<HostGroup>,
     ) -> Result<(), store::Error> {
         let Some(store) = &self.store else { return Ok(()) };
+        let term = self.directory().and_then(|directory| directory.term());
         for (name, fields) in store.backoffs().await? {
-            if let Ok(name) = name.parse() {
-                stored::adopt(store, &self.home, &group_named(&name), &fields);
+            let Ok(group) = name.parse().map(|name| group_named(&name)) else { continue };
+            match self.directory() {
+                Some(directory) => directory.adopt(&group, &fields, term),
+                None => stored::adopt(store, &self.home, &group, &fields),
             }
         }
         Ok(())
@@ -120,11 +151,29 @@ impl Ledger {
         store.save_paces(groups).await
     }
 
+    /// Leaves all that the gate knows of the groups with the other gates and in the store.
+    pub async fn save_all(
+        self: &Arc<Self>,
+        mut groups: Vec<Arc<HostGroup>>,
+    ) -> Result<(), store::Error> {
+        for group in &groups {
+            self.share(group).await;
+        }
+        if let Some(directory) = self.directory() {
+            directory.empty_journal().await;
+            groups.retain(|group| directory.decides(group));
+            if groups.is_empty() {
+                return Ok(());
+            }
+        }
+        self.save(groups).await
+    }
+
     /// Fails if the gate must not send to `group` because the pace's home cannot be reached.
     pub fn check_home(&self, group: &GroupName) -> Result<(), Outage> {
         match &self.home {
             Home::Fleet(fleet) if !fleet.may_act_alone() => fleet.check(group),
-            Home::Fleet(_) | Home::Memory => Ok(()),
+            Home::Fleet(_) | Home::Directory(_) | Home::Memory => Ok(()),
         }
     }
 
@@ -145,8 +194,7 @@ impl Ledger {
     pub async fn counters(&self, group: &HostGroup) -> (Counters, Timestamp) {
         // Once the gate has counters of its own, they follow the fleet's for use in an outage.
         let own = Counters::clone(group.lock().schedule.pace.counters.get_or_insert_default());
-        if let Home::Fleet(fleet) = &self.home
-            && let Ok((pace, now)) = shared::read(fleet, group).await
+        if let Some((pace, now)) = self.read_shared(group).await
             && let Some(counters) = pace.counters
         {
             return (*counters, now);
@@ -154,11 +202,9 @@ impl Ledger {
         (own, Timestamp::now())
     }
 
-    /// Takes over what the fleet's other gates have sent. In an outage, the gate's own pace stands.
+    /// Takes over what other gates have sent. In an outage, the gate's own pace stands.
     pub async fn refresh(&self, group: &HostGroup) {
-        if let Home::Fleet(fleet) = &self.home
-            && let Ok((pace, _)) = shared::read(fleet, group).await
-        {
+        if let Some((pace, _)) = self.read_shared(group).await {
             group.lock().schedule.pace.merge(&pace);
         }
     }
@@ -173,16 +219,48 @@ impl Ledger {
         }
     }
 
-    /// Books a send for a request that is due at this gate. `None` means that the fleet has no slot
-    /// for it yet, and the group's schedule has been told until when.
+    /// Whether a request that is due at this gate should connect. If other gates on the state
+    /// directory stand in its way, the group's schedule has been told until when.
+    pub async fn is_clear(
+        self: &Arc<Self>,
+        group: &Arc<HostGroup>,
+        params: &Arc<PacingParams>,
+        arrived: Instant,
+        listing: &mut Option<Arc<Listing>>,
+    ) -> Result<bool, PacingError> {
+        let Some(directory) = self.directory() else { return Ok(true) };
+        if !directory.is_past_unsaved(group, params) {
+            return Ok(false);
+        }
+        if directory.decides(group) {
+            return Ok(true);
+        }
+        let listing = Listing::renew(listing, self, group, params);
+        let checking = directory.clone().is_clear(listing, params.clone(), arrived);
+        tokio::spawn(checking).await.unwrap_or(Err(PacingError::Closed))
+    }
+
+    /// Books a send for a request that is due at this gate. `None` means that other gates leave no
+    /// slot for it yet, and the group's schedule has been told until when.
     pub async fn book(
         self: &Arc<Self>,
         group: &Arc<HostGroup>,
         params: &Arc<PacingParams>,
         arrived: Instant,
+        listing: &mut Option<Arc<Listing>>,
     ) -> Result<Option<Booking>, PacingError> {
         let booking = match &self.home {
-            Home::Memory => self.book_in_memory(group, params),
+            Home::Memory => self.book_in_memory(group, params, None),
+            Home::Directory(directory) => match directory.clearance_alone(group) {
+                Some(clearance) => self.book_in_memory(group, params, Some(clearance)),
+                None => {
+                    let listing = Listing::renew(listing, self, group, params);
+                    let (directory, params) = (directory.clone(), params.clone());
+                    // A task does this, for the same reason as in a fleet.
+                    let booking = self.clone().book_locally(directory, listing, params, arrived);
+                    tokio::spawn(booking).await.unwrap_or(Err(PacingError::Closed))
+                }
+            },
             Home::Fleet(fleet) => {
                 // A task does this, so that a booking whose client hangs up meanwhile is refunded.
                 let booking = (self.clone()).book_in_fleet(
@@ -193,7 +271,7 @@ impl Ledger {
                 );
                 match tokio::spawn(booking).await.unwrap_or(Err(PacingError::Closed)) {
                     Err(PacingError::Fleet(_)) if fleet.may_act_alone() => {
-                        self.book_in_memory(group, params)
+                        self.book_in_memory(group, params, None)
                     }
                     booked => booked,
                 }
@@ -202,16 +280,37 @@ impl Ledger {
         // The send is saved before it happens, so that not even a crash loses its gap or its count.
         if let (Some(_), Some(store)) = (&booking, &self.store)
             && must_save_send(group, params)
+            && !group.is_copy()
         {
-            match store.write_error() {
-                None => _ = Box::pin(timeout(SAVE_TIMEOUT, self.save(vec![group.clone()]))).await,
-                Some(_) => store.note_pace(group.clone()),
-            }
+            self.save_briefly(store, group).await;
         }
         Ok(booking)
     }
 
-    /// Applies an observation at this gate. True if the fleet must be told, by [`Self::share`].
+    /// Whether a request whose booking was committed may still be written, which it may not if the
+    /// gate was suspended and others have gone on. If not, it is taken out of the budget again.
+    pub async fn depart(self: &Arc<Self>, group: &Arc<HostGroup>, departure: Departure) -> bool {
+        let Departure { mut clearance, refund } = departure;
+        let Some(directory) = self.directory() else { return true };
+        if directory.is_valid(&clearance) || Box::pin(directory.renew(&mut clearance)).await {
+            return true;
+        }
+        if let Some(not_sent) = refund.filter(|_| directory.has_counted(&clearance)) {
+            self.observe(group, *not_sent);
+            // The request's next attempt may need the very count that this one gives back.
+            Box::pin(self.share(group)).await;
+        }
+        false
+    }
+
+    /// Tells any other gates on the state directory how many requests count towards `concurrency`.
+    pub fn on_in_flight_changed(self: &Arc<Self>, group: &Arc<HostGroup>) {
+        if group.is_copy() {
+            self.share_soon(group);
+        }
+    }
+
+    /// Applies an observation at this gate. True if other gates must be told, by [`Self::publish`].
     pub fn observe(&self, group: &Arc<HostGroup>, observation: Observation) -> bool {
         let (state, now) = (&mut *group.lock(), Clocks::now());
         let pace = &mut state.schedule.pace;
@@ -229,42 +328,89 @@ impl Ledger {
         // The group must stay in memory until the store has this change, or it would be read stale.
         state.schedule.pace.keep_until(now.monotonic);
         state.wake_next();
-        if let Some(store) = &self.store {
+        let (is_shared, is_stored) = match &self.home {
+            Home::Directory(directory) if !directory.decides(group) => (true, false),
+            Home::Directory(_) | Home::Memory => (false, true),
+            Home::Fleet(_) => (true, true),
+        };
+        if let Some(store) = self.store.as_ref().filter(|_| is_stored) {
             store.note_pace(group.clone());
         }
-        let is_shared = matches!(self.home, Home::Fleet(_));
+        let is_backoff = matches!(observation.event, Event::SlowDown { .. });
         if is_shared {
-            state.sync.keep_for_fleet(observation);
+            state.sync.keep_unshared(observation);
         }
-        is_shared
+        is_shared || (is_backoff && self.directory().is_some())
     }
 
-    /// Applies an observation at this gate, and tells the fleet in the background.
+    /// Applies an observation at this gate, and tells the others in the background.
     pub fn note(self: &Arc<Self>, group: &Arc<HostGroup>, observation: Observation) {
         if self.observe(group, observation) {
             self.share_soon(group);
         }
     }
 
-    /// Tells the fleet what this gate has observed. In an outage, the observations are kept.
-    pub async fn share(&self, group: &Arc<HostGroup>) {
-        if let Home::Fleet(fleet) = &self.home
-            && !group.lock().sync.unshared.is_empty()
+    /// Returns once what this gate has observed binds the others. For a gate that is alone on its state
+    /// directory, those are the gates that go on from the store if this one is killed or suspended.
+    pub async fn publish(self: &Arc<Self>, group: &Arc<HostGroup>) {
+        if let Some((directory, store)) = self.directory().zip(self.store.as_ref())
+            && directory.decides(group)
         {
-            let (fleet, group) = (fleet.clone(), group.clone());
-            // A task does this, because an update that is cancelled halfway would be made twice.
-            let _ = tokio::spawn(async move { shared::update(&fleet, &group, |_| ()).await }).await;
+            self.save_briefly(store, group).await;
         }
+        self.share(group).await;
     }
 
     pub fn share_soon(self: &Arc<Self>, group: &Arc<HostGroup>) {
-        if let Home::Fleet(fleet) = &self.home
-            && !group.lock().sync.unshared.is_empty()
-            && fleet.check(group.name()).is_ok()
-            && let Ok(runtime) = Handle::try_current()
+        if let Ok(runtime) = Handle::try_current()
+            && self.has_news(group)
+            && !matches!(&self.home, Home::Fleet(fleet) if fleet.check(group.name()).is_err())
         {
-            let (ledger, group) = (self.clone(), group.clone());
-            runtime.spawn(async move { ledger.share(&group).await });
+            runtime.spawn(self.clone().send_news(group.clone()));
+        }
+    }
+
+    /// Tells the other gates what this one has observed. In an outage, the observations are kept.
+    async fn share(self: &Arc<Self>, group: &Arc<HostGroup>) {
+        if self.has_news(group) {
+            // A task does this, because an update that is cancelled halfway would be made twice.
+            let _ = tokio::spawn(self.clone().send_news(group.clone())).await;
+        }
+    }
+
+    fn has_news(&self, group: &HostGroup) -> bool {
+        match &self.home {
+            Home::Memory => false,
+            Home::Directory(directory) => directory.has_news(group),
+            Home::Fleet(_) => !group.lock().sync.unshared.is_empty(),
+        }
+    }
+
+    async fn send_news(self: Arc<Self>, group: Arc<HostGroup>) {
+        match &self.home {
+            Home::Directory(directory) => directory.send_news(&group).await,
+            Home::Fleet(fleet) if self.has_news(&group) => {
+                let _ = fleet::update(fleet, &group, |_| ()).await;
+            }
+            Home::Fleet(_) | Home::Memory => {}
+        }
+    }
+
+    /// The shared pace and the time on its clock, if there is one and it can be reached.
+    async fn read_shared(&self, group: &HostGroup) -> Option<(Pace, Timestamp)> {
+        match &self.home {
+            Home::Directory(directory) if !directory.decides(group) => {
+                Box::pin(directory.read_pace(group)).await
+            }
+            Home::Fleet(fleet) => fleet::read(fleet, group).await.ok(),
+            Home::Directory(_) | Home::Memory => None,
+        }
+    }
+
+    async fn save_briefly(&self, store: &Store, group: &Arc<HostGroup>) {
+        match store.write_error() {
+            None => _ = Box::pin(timeout(SAVE_TIMEOUT, self.save(vec![group.clone()]))).await,
+            Some(_) => store.note_pace(group.clone()),
         }
     }
 
@@ -272,19 +418,43 @@ impl Ledger {
         self: &Arc<Self>,
         group: &Arc<HostGroup>,
         params: &Arc<PacingParams>,
+        clearance: Option<Clearance>,
     ) -> Result<Option<Booking>, PacingError> {
         let is_without_fleet = matches!(self.home, Home::Fleet(_));
         if params.has_counters() {
             let (state, now) = (&mut *group.lock(), Clocks::now());
+            // The pace has just been handed over, so a count here would be lost.
+            if group.is_copy() {
+                return Ok(None);
+            }
             let counters = state.schedule.pace.counters.get_or_insert_default();
             counters.check(params, now.wall).map_err(PacingError::Stopped)?;
             counters.count_request(params, now.wall);
             if is_without_fleet {
                 let (params, at) = (params.clone(), now.monotonic);
-                state.sync.keep_for_fleet(Observation { event: Event::Counted, params, at });
+                state.sync.keep_unshared(Observation { event: Event::Counted, params, at });
             }
         }
-        Ok(Some(Booking { is_without_fleet, _hold: None, refund: self.refund(group, params) }))
+        let refund = self.refund(group, params);
+        Ok(Some(Booking { is_without_fleet, _hold: None, clearance, refund }))
+    }
+
+    async fn book_locally(
+        self: Arc<Self>,
+        directory: Arc<Directory>,
+        listing: Arc<Listing>,
+        params: Arc<PacingParams>,
+        arrived: Instant,
+    ) -> Result<Option<Booking>, PacingError> {
+        let group = listing.group();
+        match directory.book(&listing, &params, arrived).await? {
+            LocalSlot::Alone(clearance) => self.book_in_memory(group, &params, Some(clearance)),
+            LocalSlot::Taken(clearance) => {
+                let (clearance, refund) = (Some(clearance), self.refund(group, &params));
+                Ok(Some(Booking { is_without_fleet: false, _hold: None, clearance, refund }))
+            }
+            LocalSlot::Later => Ok(None),
+        }
     }
 
     async fn book_in_fleet(
@@ -294,10 +464,11 @@ impl Ledger {
         params: Arc<PacingParams>,
         arrived: Instant,
     ) -> Result<Option<Booking>, PacingError> {
-        let FleetSlot::Taken(_hold) = shared::book(&fleet, &group, &params, arrived).await? else {
+        let FleetSlot::Taken(_hold) = fleet::book(&fleet, &group, &params, arrived).await? else {
             return Ok(None);
         };
-        Ok(Some(Booking { is_without_fleet: false, _hold, refund: self.refund(&group, &params) }))
+        let refund = self.refund(&group, &params);
+        Ok(Some(Booking { is_without_fleet: false, _hold, clearance: None, refund }))
     }
 
     /// What takes a counted request out of the budget again, should it not leave.
@@ -315,7 +486,12 @@ impl Ledger {
 }
 
 impl SyncState {
-    fn keep_for_fleet(&mut self, observation: Observation) {
+    /// Whether the state directory's journal must still be told something about requests that have ended.
+    pub fn has_reports(&self) -> bool {
+        self.reports.as_ref().is_some_and(|reports| reports.has_news(0))
+    }
+
+    fn keep_unshared(&mut self, observation: Observation) {
         if self.unshared.len() < MAX_UNSHARED {
             self.unshared.push(observation);
         } else {
@@ -331,10 +507,14 @@ impl Booking {
 
     /// The request has left, so in a fleet the gaps count from here. If it was the last that the
     /// budget allows, the waiting requests are told.
-    pub fn commit(mut self) {
-        if let Some((_, group, Observation { params, .. })) = self.refund.take() {
-            group.lock().on_counted(&params);
-        }
+    pub fn commit(mut self) -> Option<Departure> {
+        let refund = self.refund.take().map(|(_, group, not_sent)| {
+            group.lock().on_counted(&not_sent.params);
+            not_sent
+        });
+        let mut clearance = self.clearance.take()?;
+        clearance.on_sent();
+        Some(Departure { clearance, refund: refund.map(Box::new) })
     }
 }
 
@@ -344,6 +524,15 @@ impl Drop for Booking {
             ledger.note(&group, not_sent);
         }
     }
+}
+
+/// Logs why a group's pace cannot be had, unless that was done moments ago.
+fn unreadable(group: &HostGroup, error: &dyn std::error::Error) -> PacingError {
+    static FAILURES: Throttle = Throttle::new(Duration::from_secs(10));
+    if FAILURES.allows() {
+        tracing::error!("cannot read the pace of {}: {error}", group.name());
+    }
+    PacingError::StoreUnreadable
 }
 
 /// Whether a crash right after this send could lose a gap or a count that matters.

@@ -1,39 +1,44 @@
-//! A pace on the fleet's server, in the hash `PREFIX:v1:{HOST}:pace`.
+//! A pace that several gates share, whether on the fleet's server or in the state directory.
 //!
-//! A gate reads the hash, runs the same rules on it as on its own pace, and writes back what has
-//! changed, unless another gate has come first. A fleet adds three rules: one gate sends at a time,
-//! the oldest request goes first, and a send that may have gone unrecorded counts as made. For
-//! those, the hash has these fields beside the pace's own:
+//! A gate reads the pace, runs the same rules on it as on its own, and writes it back unless another
+//! gate has come first. `fleet.rs` and `directory.rs` do the reading and writing, and there is no I/O
+//! here. Sharing adds three rules: one gate sends at a time, the oldest request goes first, and a
+//! send that may have gone unrecorded counts as made. Gates on a state directory also share
+//! `concurrency`. These fields are kept beside the pace's own:
 //!
 //! | Field | Holds |
 //! |---|---|
 //! | `hold`, `holder` | until when a gate that is about to send keeps the others away, and its token |
-//! | `next:AGENT` | `GATE ARRIVED DUE` of the agent's oldest waiting request |
+//! | `next:AGENT` | `GATE ARRIVED DUE` of the agent's oldest waiting request. In a state directory, the end of the agent's Crawl-delay follows |
 //! | `emptied` | the latest time at which a request may have left without being recorded |
+//! | `flight:GATE` | how many of a gate's requests count towards `concurrency`; not in a fleet |
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::fields::{self, Clocks, Reading};
-use crate::fleet::{FAILOVER_OVERLAP, Fleet, Hold, Outage, PaceSnapshot, PaceWrite};
-use crate::pacing::error::PacingError;
-use crate::pacing::group::HostGroup;
-use crate::pacing::rules::{Backoff, Counters, Due, Observation, Pace, PacingParams, Stop};
+use crate::fleet::{FAILOVER_OVERLAP, PaceSnapshot, PaceWrite};
+use crate::pacing::group::GroupState;
+use crate::pacing::rules::{Backoff, Counters, Due, Health, Observation, Pace, PacingParams, Stop};
 use crate::policy::pacing::WaitCause;
+use crate::store::PaceFields;
 
 /// How long the server keeps a key after it has stopped mattering.
-const KEY_LINGER: Duration = Duration::from_secs(60);
+pub const KEY_LINGER: Duration = Duration::from_secs(60);
+/// How often an update is tried. Each conflict is another gate's success, so the gates move on.
+pub const MAX_CONFLICTS: usize = 16;
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
+/// The longest that a request sleeps before it asks whether other gates still stand in its way.
+const MAX_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 /// How long after it was due another gate's request is still waited for.
 const WAITER_TIMEOUT: Duration = Duration::from_millis(250);
-/// How often an update is tried. Each conflict is another gate's success, so the fleet moves on.
-const MAX_CONFLICTS: usize = 16;
+/// A site chooses how many agents it names, so a state directory shares only those that sent last.
+const MAX_AGENTS: usize = 256;
 
-/// One reading of the hash.
+/// One reading of a shared pace.
 pub struct SharedPace {
     /// The moment of the reading, on this gate's clock and the server's.
     now: Clocks,
@@ -49,15 +54,26 @@ pub struct SharedPace {
     server_emptied: Option<Instant>,
     /// The oldest waiting request of each matched agent.
     waiting: BTreeMap<String, WaitingRequest>,
+    local: Option<LocalGates>,
+}
+
+/// What only the gates on a state directory know of each other.
+struct LocalGates {
+    /// The requests that each living gate has in flight. No count is zero.
+    in_flight: BTreeMap<String, u32>,
+    /// When a gate that was alone may last have sent a request and not saved it.
+    unsaved: Option<Instant>,
 }
 
 struct WaitingRequest {
     gate: String,
     arrived: Instant,
     due: Instant,
+    /// From this time on, nothing but the gaps of the whole host holds the request back.
+    ready: Option<Instant>,
 }
 
-/// A request that asks the fleet whether it may leave now.
+/// A request that asks the other gates whether it may leave now.
 pub struct Claim<'a> {
     pub params: &'a PacingParams,
     pub arrived: Instant,
@@ -76,145 +92,62 @@ pub enum ClaimResult {
     Stopped(Stop),
 }
 
-pub enum FleetSlot {
-    /// Dropping the hold records the send. A request that causes no gap needs none.
-    Taken(Option<Hold>),
-    /// The request must wait, and the group's schedule has been told until when.
-    Later,
-}
-
-/// The group's pace in the fleet, and the time on the server. The gate's own pace takes over any
-/// back-off.
-pub async fn read(fleet: &Fleet, group: &HostGroup) -> Result<(Pace, Timestamp), Outage> {
-    read_hash(fleet, group).await.map(|shared| (shared.pace, shared.now.wall))
-}
-
-/// Claims a send for a request that is due at this gate.
-pub async fn book(
-    fleet: &Arc<Fleet>,
-    group: &HostGroup,
-    params: &PacingParams,
-    arrived: Instant,
-) -> Result<FleetSlot, PacingError> {
-    let (token, own_send) = (fleet.token(), group.lock().schedule.pace.last_send);
-    let (gate, hold_time) = (fleet.gate_id(), fleet.hold_time());
-    let claim = Claim { params, arrived, gate, token: &token, hold_time, own_send };
-    let has_gap = !params.gap().is_zero();
-    let result = match has_gap || params.has_counters() || params.bandwidth.is_some() {
-        true => update(fleet, group, |shared| shared.claim(&claim)).await,
-        false => read_hash(fleet, group).await.map(|mut shared| Some(shared.claim(&claim))),
-    };
-    match result.map_err(PacingError::Fleet)? {
-        Some(ClaimResult::Granted) => {
-            let token = has_gap.then_some(token.as_str());
-            let hold = || fleet.hold(group.name(), token, &params.agent, KEY_LINGER);
-            Ok(FleetSlot::Taken((!params.is_unpaced()).then(hold)))
-        }
-        Some(ClaimResult::Wait(due, pace)) => {
-            let schedule = &mut group.lock().schedule;
-            schedule.pace.merge(&pace);
-            if schedule.is_due(params, Instant::now()) {
-                schedule.defer(due);
-            }
-            Ok(FleetSlot::Later)
-        }
-        Some(ClaimResult::Stopped(stop)) => Err(PacingError::Stopped(stop)),
-        None => Ok(FleetSlot::Later),
-    }
-}
-
-/// Applies what the gate has observed and then `change`, and takes over the result. `None` means
-/// that other gates came first too often, and nothing was written.
-pub async fn update<T>(
-    fleet: &Fleet,
-    group: &HostGroup,
-    change: impl Fn(&mut SharedPace) -> T,
-) -> Result<Option<T>, Outage> {
-    let _syncing = group.lock_for_sync().await;
-    let (unshared, own_counters, fleet_has_all_counts) = {
-        let state = group.lock();
-        let sync = &state.sync;
-        (sync.unshared.clone(), state.schedule.pace.counters.clone(), sync.fleet_has_all_counts)
-    };
-    let asked = Instant::now();
-    let mut snapshot = fleet.read_pace(group.name()).await?;
-    for _ in 0..MAX_CONFLICTS {
-        let mut shared = SharedPace::decode(&snapshot, Instant::now());
-        shared.observe(&unshared, asked);
-        // The gate's own counters include all that is unshared, and restore a server's lost data.
-        match (&mut shared.pace.counters, &own_counters) {
-            (None, Some(own)) => shared.pace.counters = own.expires().map(|_| own.clone()),
-            (Some(counters), Some(own)) if !fleet_has_all_counts => counters.raise_to(own),
-            _ => {}
-        }
-        let outcome = change(&mut shared);
-        let writes = shared.changes(&snapshot);
-        if !writes.is_empty()
-            && let Some(current) =
-                fleet.write_pace(group.name(), &writes, shared.lifetime()).await?
-        {
-            snapshot = current;
-            continue;
-        }
-        shared.copy_to(group, unshared.len());
-        return Ok(Some(outcome));
-    }
-    Ok(None)
-}
-
-async fn read_hash(fleet: &Fleet, group: &HostGroup) -> Result<SharedPace, Outage> {
-    let mut shared = SharedPace::decode(&fleet.read_pace(group.name()).await?, Instant::now());
-    // Rewrite a hash from before the clock was set back, or each read would begin its pauses anew.
-    if shared.is_from_future {
-        update(fleet, group, |_| ()).await?;
-    }
-    let mut state = group.lock();
-    // The update by which this gate ends a resumed back-off may still be on its way to the server.
-    if shared.pace.backoff.began_before(state.schedule.pace.backoff.resumed) {
-        shared.pace.backoff = Backoff::default();
-    }
-    state.schedule.pace.merge_pauses(&shared.pace);
-    state.wake_next();
-    Ok(shared)
-}
-
 impl SharedPace {
-    /// `received` is when the server's reply came.
+    /// Reads the fleet's hash. `received` is when the server's reply came.
     pub fn decode(snapshot: &PaceSnapshot, received: Instant) -> Self {
         let now = Clocks { monotonic: received, wall: snapshot.now };
         let reading = Reading::new(&snapshot.fields, now);
-        let waiting = reading.prefixed("next:").filter_map(|(agent, value)| {
-            let mut words = value.split(' ');
-            let gate = words.next()?.into();
-            let arrived = reading.instant(words.next()?)?;
-            let due = reading.instant(words.next()?)?;
-            Some((agent.to_owned(), WaitingRequest { gate, arrived, due }))
-        });
         Self {
-            now,
-            pace: reading.pace(),
             is_new: snapshot.fields.is_empty(),
-            is_from_future: reading.is_from_future(),
-            hold: reading.time("hold").zip(reading.text("holder").map(String::from)),
-            unrecorded: reading.time("emptied"),
             server_emptied: snapshot.emptied.map(|at| now.monotonic(at)),
-            waiting: waiting.collect(),
+            ..Self::new(&reading, reading.pace())
         }
     }
 
-    /// The writes that turn `snapshot` into this.
+    /// Reads a pace of the state directory, without what the gates that have gone had under way.
+    pub fn decode_local(
+        reading: &Reading<'_>,
+        is_living: impl Fn(&str) -> bool,
+        unsaved: Option<Instant>,
+    ) -> Self {
+        let counts = reading.prefixed("flight:").filter(|(gate, _)| is_living(gate));
+        let in_flight = counts.filter_map(|(gate, count)| Some((gate.into(), count.parse().ok()?)));
+        let local = Some(LocalGates { in_flight: in_flight.collect(), unsaved });
+        let mut shared = Self { local, ..Self::new(reading, reading.current_pace()) };
+        let now = reading.now().monotonic;
+        shared.waiting.retain(|_, it| is_living(&it.gate) && now < it.due + WAITER_TIMEOUT);
+        shared
+    }
+
+    /// The pace of a gate that has been alone, as it hands that over.
+    pub fn of_own(state: &GroupState, gate: &str, now: Clocks) -> Self {
+        let mut shared = Self::decode_local(&Reading::new(&PaceFields::new(), now), |_| true, None);
+        shared.pace = state.schedule.pace.clone();
+        shared.set_in_flight(gate, state.schedule.sent());
+        shared
+    }
+
+    pub fn encode(&self) -> PaceFields {
+        let time = |at| self.now.encode(at);
+        let mut fields = fields::encode(&self.pace, self.now);
+        if let Some((until, token)) = &self.hold {
+            fields.extend([("hold".into(), time(*until)), ("holder".into(), token.clone())]);
+        }
+        fields.extend(self.unrecorded.map(|at| ("emptied".into(), time(at))));
+        for (agent, WaitingRequest { gate, arrived, due, ready }) in &self.waiting {
+            let times = [*arrived, *due].into_iter().chain(*ready).map(time);
+            fields.insert(format!("next:{agent}"), times.fold(gate.clone(), |a, b| a + " " + &b));
+        }
+        let counts = self.local.iter().flat_map(|local| &local.in_flight);
+        fields.extend(counts.map(|(gate, count)| (format!("flight:{gate}"), count.to_string())));
+        fields
+    }
+
+    /// The writes that turn the fleet's `snapshot` into this.
     pub fn changes(&self, snapshot: &PaceSnapshot) -> Vec<PaceWrite> {
-        let (old, time) = (&snapshot.fields, |at| self.now.encode(at));
-        let mut new = fields::encode(&self.pace, self.now);
+        let (old, mut new) = (&snapshot.fields, self.encode());
         let written_at = new.remove_entry("at");
         new.retain(|name, _| !matches!(name.as_str(), "expires" | "resumed"));
-        if let Some((until, token)) = &self.hold {
-            new.extend([("hold".into(), time(*until)), ("holder".into(), token.clone())]);
-        }
-        new.extend(self.unrecorded.map(|at| ("emptied".into(), time(at))));
-        new.extend(self.waiting.iter().map(|(agent, it)| {
-            (format!("next:{agent}"), format!("{} {} {}", it.gate, time(it.arrived), time(it.due)))
-        }));
 
         let can_end = |name: &str| {
             matches!(name, "rest" | "pause" | "cause" | "began") || name.starts_with("next:")
@@ -232,39 +165,28 @@ impl SharedPace {
         writes.into_iter().map(write).collect()
     }
 
+    /// Lets the request leave if nothing stands in its way.
     pub fn claim(&mut self, claim: &Claim<'_>) -> ClaimResult {
         let (params, now) = (claim.params, self.now.monotonic);
-        if let Some(counters) = &self.pace.counters
-            && let Err(stop) = counters.check(params, self.now.wall)
-        {
-            return ClaimResult::Stopped(stop);
-        }
-        let (mut pace, has_gap) = (self.pace.clone(), !params.gap().is_zero());
-        let mut retry = None;
-        if has_gap {
-            self.unrecorded = self.latest_unrecorded(claim);
-            self.unrecorded.into_iter().for_each(|at| pace.assume_sends(params, at));
-            retry = self.other_gates_until(claim).map(|at| (at, WaitCause::Connect));
-        }
-        let is_oldest =
-            !self.waiting.get(&*params.agent).is_some_and(|it| it.goes_first(claim, now));
-        if let Some((due, cause)) = pace.due(params, now).max(retry).filter(|&(due, _)| due > now) {
-            if has_gap && is_oldest {
-                let request =
-                    WaitingRequest { gate: claim.gate.into(), arrived: claim.arrived, due };
-                self.waiting.insert(params.agent.to_string(), request);
-            }
-            self.pace.keep_until(due);
-            pace.keep_until(due);
-            return ClaimResult::Wait((due, cause), pace.into());
-        }
-
-        if has_gap {
+        let mut pace = match self.check(claim) {
+            Ok(pace) => pace,
+            Err(refused) => return refused,
+        };
+        let has_gap = self.has_gap(params);
+        if has_gap || self.local.is_some() {
             pace.commit(params, now);
-            pace.keep_until(now + claim.hold_time + params.gap());
+            if self.is_oldest(claim) {
+                self.waiting.remove(&*params.agent);
+            }
+            if has_gap {
+                pace.keep_until(now + claim.hold_time + params.gap());
+                self.hold = Some((now + claim.hold_time, claim.token.into()));
+            }
             self.pace = pace;
-            self.hold = Some((now + claim.hold_time, claim.token.into()));
-            self.waiting.retain(|agent, _| !is_oldest || *agent != params.agent);
+        }
+        if let Some(local) = &mut self.local {
+            *local.in_flight.entry(claim.gate.into()).or_default() += 1;
+            self.pace.keep_latest_agents(MAX_AGENTS);
         }
         if params.has_counters() {
             self.pace.counters.get_or_insert_default().count_request(params, self.now.wall);
@@ -272,9 +194,131 @@ impl SharedPace {
         ClaimResult::Granted
     }
 
+    /// The first half of [`Self::claim`]. If the request could leave, this gives the pace with any
+    /// unrecorded sends. If it must wait, it is listed for the other gates to yield to.
+    pub fn check(&mut self, claim: &Claim<'_>) -> Result<Pace, ClaimResult> {
+        let (params, now) = (claim.params, self.now.monotonic);
+        if let Some(counters) = &self.pace.counters {
+            counters.check(params, self.now.wall).map_err(ClaimResult::Stopped)?;
+        }
+        let (mut pace, has_gap) = (self.pace.clone(), self.has_gap(params));
+        let mut retry = None;
+        if has_gap {
+            self.unrecorded = self.latest_unrecorded(claim);
+            self.unrecorded.into_iter().for_each(|at| pace.assume_sends(params, at));
+            retry = self.held_until(claim).map(|at| (at, WaitCause::Connect));
+        }
+        if has_gap || self.local.is_some() {
+            retry = retry.or_else(|| self.yield_until(claim));
+        }
+        let unsaved = self.local.as_ref().and_then(|local| local.unsaved);
+        let after_unsaved = unsaved.and_then(|at| pace.allow_for_unsaved(params, at, now));
+        let own_due = pace.due(params, now).max(after_unsaved).filter(|&(due, _)| due > now);
+        let crowded = (self.in_flight() >= params.concurrency.get())
+            .then(|| (self.retry_time(claim), WaitCause::Concurrency));
+        let Some((due, cause)) = own_due.max(retry).max(crowded) else { return Ok(pace) };
+
+        // A request with no gap that only yields is not listed, or the gates would take turns forever.
+        let has_cause = has_gap || (self.local.is_some() && own_due.or(crowded).is_some());
+        if has_cause && self.is_oldest(claim) {
+            let (gate, arrived) = (claim.gate.into(), claim.arrived);
+            let request = match self.local {
+                None => WaitingRequest { gate, arrived, due, ready: None },
+                Some(_) => {
+                    let ready = Some(pace.agent_due(params).map_or(arrived, |(at, _)| at));
+                    WaitingRequest { gate, arrived, due: own_due.map_or(now, |(at, _)| at), ready }
+                }
+            };
+            self.waiting.insert(params.agent.to_string(), request);
+        }
+        self.pace.keep_until(due);
+        pace.keep_until(due);
+        Err(ClaimResult::Wait((due, cause), pace.into()))
+    }
+
+    /// Says whether a request that was granted may still leave, and if so extends any hold of its own.
+    pub fn renew(&mut self, token: Option<&str>, hold_time: Duration) -> bool {
+        let now = self.now.monotonic;
+        match (&mut self.hold, token) {
+            _ if self.pace.backoff.is_active(now) => false,
+            (_, None) => true,
+            (Some((until, holder)), Some(token)) if holder == token => {
+                *until = now + hold_time;
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// Ends the hold that has this token, and moves its send to the time at which the request left.
+    pub fn release(&mut self, token: &str, agent: &str, sent: Instant) {
+        if self.hold.take_if(|(_, holder)| holder == token).is_some() {
+            let sent = sent.min(self.now.monotonic);
+            self.pace.postpone_last_send(sent);
+            self.pace.note_send(agent, sent, sent);
+        }
+    }
+
+    /// Takes a gate's request off the list of those that wait.
+    pub fn withdraw(&mut self, gate: &str, agent: &str) {
+        self.waiting.retain(|listed, it| listed != agent || it.gate != gate);
+    }
+
+    pub fn set_in_flight(&mut self, gate: &str, count: u32) {
+        if let Some(LocalGates { in_flight, .. }) = &mut self.local {
+            in_flight.insert(gate.into(), count);
+            in_flight.retain(|_, count| *count > 0);
+        }
+    }
+
+    pub fn in_flight_of(&self, gate: &str) -> u32 {
+        self.local.as_ref().and_then(|local| local.in_flight.get(gate)).copied().unwrap_or(0)
+    }
+
+    /// Takes over what a gate has measured for itself. The latency gap counts from any gate's send.
+    pub fn take_measures(&mut self, own: &Pace) {
+        let latency = own.health.latency().or(self.pace.health.latency());
+        self.pace.health = Health::restored(latency, self.pace.last_send, own.health.failures());
+        self.pace.crawl_delays.clone_from(&own.crawl_delays);
+    }
+
+    pub fn is_held_by(&self, token: &str) -> bool {
+        self.hold.as_ref().is_some_and(|(_, holder)| holder == token)
+    }
+
+    /// Whether any request is in flight, is about to leave, or waits.
+    pub fn is_in_use(&self) -> bool {
+        let is_held = self.hold.as_ref().is_some_and(|(until, _)| *until > self.now.monotonic);
+        is_held || self.in_flight() > 0 || !self.waiting.is_empty()
+    }
+
+    pub fn read_at(&self) -> Instant {
+        self.now.monotonic
+    }
+
+    pub fn is_from_future(&self) -> bool {
+        self.is_from_future
+    }
+
+    pub fn pace_mut(&mut self) -> &mut Pace {
+        &mut self.pace
+    }
+
+    /// The pace, and the time on its clock.
+    pub fn into_pace(self) -> (Pace, Timestamp) {
+        (self.pace, self.now.wall)
+    }
+
+    /// The pace for a place that has no holds. A send that is in doubt counts as made as late as it can be.
+    pub fn into_settled_pace(mut self) -> Pace {
+        let held = self.hold.map(|(until, _)| until.min(self.now.monotonic));
+        held.max(self.unrecorded).inspect(|&at| self.pace.postpone_last_send(at));
+        self.pace
+    }
+
     /// Applies observations whose ages count up to `asked`, when the read began, so that a slow
     /// reply shortens no pause.
-    fn observe(&mut self, observations: &[Observation], asked: Instant) {
+    pub fn observe(&mut self, observations: &[Observation], asked: Instant) {
         let server = Clocks { monotonic: asked, wall: self.now.wall };
         for observation in observations {
             let at = server.wall(observation.at);
@@ -284,8 +328,7 @@ impl SharedPace {
     }
 
     /// Updates the gate's own pace from this one, which includes its first `shared` observations.
-    fn copy_to(self, group: &HostGroup, shared: usize) {
-        let state = &mut *group.lock();
+    pub fn copy_to(self, state: &mut GroupState, shared: usize) {
         let (own, sync) = (&mut state.schedule.pace, &mut state.sync);
         sync.unshared.drain(..shared);
         own.merge_pauses(&self.pace);
@@ -299,10 +342,56 @@ impl SharedPace {
         state.wake_next();
     }
 
-    fn lifetime(&self) -> Duration {
+    /// Gives the gate's own pace any back-off and `bandwidth` pause of this one.
+    pub fn copy_pauses_to(&mut self, state: &mut GroupState) {
+        // The update by which this gate ends a resumed back-off may still be on its way.
+        if self.pace.backoff.began_before(state.schedule.pace.backoff.resumed) {
+            self.pace.backoff = Backoff::default();
+        }
+        state.schedule.pace.merge_pauses(&self.pace);
+        state.wake_next();
+    }
+
+    /// How long the fleet's server must keep the hash.
+    pub fn lifetime(&self) -> Duration {
         let counters = self.pace.counters.as_deref().and_then(Counters::expires);
         let expires = self.pace.expires().max(counters.map(|at| self.now.monotonic(at)));
         expires.map_or(Duration::ZERO, |at| at - self.now.monotonic) + KEY_LINGER
+    }
+
+    fn new(reading: &Reading<'_>, pace: Pace) -> Self {
+        let waiting = reading.prefixed("next:").filter_map(|(agent, value)| {
+            let mut words = value.split(' ');
+            let gate = words.next()?.into();
+            let mut time = || reading.instant(words.next()?);
+            let request = WaitingRequest { gate, arrived: time()?, due: time()?, ready: time() };
+            Some((agent.to_owned(), request))
+        });
+        Self {
+            now: reading.now(),
+            pace,
+            is_new: false,
+            is_from_future: reading.is_from_future(),
+            hold: reading.time("hold").zip(reading.text("holder").map(String::from)),
+            unrecorded: reading.time("emptied"),
+            server_emptied: None,
+            waiting: waiting.collect(),
+            local: None,
+        }
+    }
+
+    fn has_gap(&self, params: &PacingParams) -> bool {
+        !params.gap().max(self.pace.health.gap(params)).is_zero()
+    }
+
+    fn in_flight(&self) -> u32 {
+        let counts = self.local.iter().flat_map(|local| local.in_flight.values());
+        counts.fold(0, |sum, &count| sum.saturating_add(count))
+    }
+
+    fn is_oldest(&self, claim: &Claim<'_>) -> bool {
+        let listed = self.waiting.get(&*claim.params.agent);
+        !listed.is_some_and(|it| it.goes_first(claim, self.now.monotonic))
     }
 
     /// When the server last lost data, or a hold ran out. A hash that should be there and is not
@@ -320,20 +409,37 @@ impl SharedPace {
         times.into_iter().flatten().filter(|&at| at <= now).max()
     }
 
-    /// When to ask again, if another gate is sending, may still be using a replaced server, or has
-    /// an older request that is due.
-    fn other_gates_until(&self, claim: &Claim<'_>) -> Option<Instant> {
+    /// When to ask again, if another gate is sending or may still be using a replaced server.
+    fn held_until(&self, claim: &Claim<'_>) -> Option<Instant> {
         let now = self.now.monotonic;
         let failover = self.server_emptied.filter(|&at| now < at && at <= now + FAILOVER_OVERLAP);
         if failover.is_some() {
             return failover;
         }
-        if self.hold.as_ref().is_some_and(|(until, _)| *until > now) {
-            let held_for = self.pace.last_send.map_or(Duration::ZERO, |sent| now - sent);
-            return Some(now + RETRY_INTERVAL.max(held_for.min(claim.hold_time) / 4));
-        }
-        let must_yield = self.waiting.values().any(|it| it.due <= now && it.goes_first(claim, now));
-        must_yield.then(|| now + RETRY_INTERVAL)
+        self.hold.as_ref().filter(|(until, _)| *until > now)?;
+        let held_for = self.pace.last_send.map_or(Duration::ZERO, |sent| now - sent);
+        Some(now + RETRY_INTERVAL.max(held_for.min(claim.hold_time) / 4))
+    }
+
+    /// When to ask again, if another gate has an older request that is due. A page also yields to one
+    /// that only the host's gaps hold back, or a gate with a shorter `delay` would starve the others.
+    fn yield_until(&self, claim: &Claim<'_>) -> Option<Due> {
+        let now = self.now.monotonic;
+        let is_ready = |it: &WaitingRequest| {
+            it.due <= now || (!claim.params.subresource && it.ready.is_some_and(|at| at <= now))
+        };
+        let older = self.waiting.values().find(|it| is_ready(it) && it.goes_first(claim, now))?;
+        Some(match self.local {
+            None => (now + RETRY_INTERVAL, WaitCause::Connect),
+            Some(_) if older.due <= now => (self.retry_time(claim), WaitCause::Connect),
+            Some(_) => (older.due.min(now + MAX_RETRY_INTERVAL), WaitCause::Delay),
+        })
+    }
+
+    /// When to ask about something whose end is unknown. A long wait asks less often.
+    fn retry_time(&self, claim: &Claim<'_>) -> Instant {
+        let now = self.now.monotonic;
+        now + ((now - claim.arrived) / 16).clamp(RETRY_INTERVAL, MAX_RETRY_INTERVAL)
     }
 }
 

@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::Home;
-use super::fields::{self, Clocks, Reading};
+use super::fields::{self, Clocks, Reading, VERSION};
+use super::shared::SharedPace;
 use crate::pacing::group::{GroupState, HostGroup};
 use crate::pacing::rules::{Counters, Pace};
 use crate::store::{PaceFields, PaceRow, PaceUpdate, Store};
@@ -14,9 +15,16 @@ use crate::store::{PaceFields, PaceRow, PaceUpdate, Store};
 /// A site chooses how many agents it names, so only the ones that sent last are stored.
 const MAX_AGENTS: usize = 64;
 
+/// A pace that moves from the state directory's journal to the store. It replaces the row.
+pub struct JournalPace {
+    pub group: String,
+    pub fields: PaceFields,
+}
+
 /// Whether the store can take all that would delay the group's next request.
 pub fn fits_store(state: &GroupState, now: Instant) -> bool {
     state.sync.unshared.is_empty()
+        && !state.sync.has_reports()
         && !state.schedule.is_deferred(now)
         && state.schedule.pace.sends().count() <= MAX_AGENTS
 }
@@ -24,7 +32,7 @@ pub fn fits_store(state: &GroupState, now: Instant) -> bool {
 /// Makes the stored pace the group's own, merged with what the group has learnt meanwhile.
 pub(super) fn adopt(store: &Store, home: &Home, group: &Arc<HostGroup>, fields: &PaceFields) {
     let reading = Reading::new(fields, Clocks::now());
-    let (mut pace, state) = (current_pace(&reading), &mut *group.lock());
+    let (mut pace, state) = (reading.current_pace(), &mut *group.lock());
     if let Home::Memory = home {
         state.sync.stored_counters = Some(pace.counters.clone().unwrap_or_default());
     }
@@ -46,7 +54,10 @@ impl PaceUpdate for Arc<HostGroup> {
     fn apply(&self, found: &PaceFields) -> Option<PaceRow> {
         let now = Clocks::now();
         let reading = Reading::new(found, now);
-        let (mut stored, mut state) = (current_pace(&reading), self.lock());
+        let (mut stored, mut state) = (reading.current_pace(), self.lock());
+        if self.is_copy() {
+            return None;
+        }
         let GroupState { schedule, sync, .. } = &mut *state;
         if let (Some(own), Some(base)) = (&mut schedule.pace.counters, &mut sync.stored_counters) {
             own.add_changes(base, &stored.counters.take().unwrap_or_default());
@@ -64,21 +75,41 @@ impl PaceUpdate for Arc<HostGroup> {
         } else if !reading.is_from_future() {
             pace.merge_stored(stored);
         }
-        pace.keep_latest_agents(MAX_AGENTS);
-        let counted_until = pace.counters.as_deref().and_then(Counters::expires);
-        let until: Timestamp = pace.expires().map(|at| now.wall(at)).max(counted_until)?;
-        let backoff_until = pace.backoff.until.map(|at| now.wall(at));
-        Some(PaceRow { fields: fields::encode(&pace, now), until, backoff_until })
+        row(pace, found.get(VERSION), now)
     }
 }
 
-/// A row can outlive its gaps for the sake of its counters, and then only those count.
-fn current_pace(reading: &Reading<'_>) -> Pace {
-    let mut pace = reading.pace();
-    if pace.expires() <= Some(reading.now().monotonic) {
-        let counters = pace.counters.take();
-        pace = Pace::default();
-        pace.counters = counters;
+impl PaceUpdate for JournalPace {
+    fn row_name(&self) -> String {
+        self.group.clone()
     }
-    pace
+
+    fn apply(&self, found: &PaceFields) -> Option<PaceRow> {
+        let now = Clocks::now();
+        // Another gate may have saved this version or a later one while this gate was suspended. A
+        // version that is yet to come is from before the clock was set back.
+        let later = fields::version(&self.fields)..=now.wall.as_microsecond();
+        if later.contains(&fields::version(found)) {
+            return None;
+        }
+        let shared = SharedPace::decode_local(&Reading::new(&self.fields, now), |_| false, None);
+        let mut pace = shared.into_settled_pace();
+        // A pace with nothing left in it must still replace an older row.
+        pace.expire_at(now.monotonic);
+        row(pace, self.fields.get(VERSION), now)
+    }
+}
+
+/// When the pace stops mattering. `None` if it has never mattered.
+pub(super) fn matters_until(pace: &Pace, now: Clocks) -> Option<Timestamp> {
+    let counted_until = pace.counters.as_deref().and_then(Counters::expires);
+    pace.expires().map(|at| now.wall(at)).max(counted_until)
+}
+
+fn row(mut pace: Pace, version: Option<&String>, now: Clocks) -> Option<PaceRow> {
+    pace.keep_latest_agents(MAX_AGENTS);
+    let until = matters_until(&pace, now)?;
+    let mut fields = fields::encode(&pace, now);
+    fields.extend(version.map(|version| (VERSION.into(), version.clone())));
+    Some(PaceRow { fields, until, backoff_until: pace.backoff.until.map(|at| now.wall(at)) })
 }

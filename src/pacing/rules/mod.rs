@@ -18,5 +18,5 @@ pub use self::counters::{BudgetUse, Counters, Stop};
 pub use self::health::{Health, Sample};
 pub use self::observation::{Event, Observation};
 pub use self::pace::{Due, Pace};
-pub use self::params::{Budget, MAX_GAP, PacingParams, RefusalLimit};
+pub use self::params::{Budget, MAX_GAP, MAX_UNSAVED_DELAY, PacingParams, RefusalLimit};
 pub use self::rate_limit::Bucket;

@@ -10,7 +10,7 @@ use super::backoff::Backoff;
 use super::counters::Counters;
 use super::crawl_delays::CrawlDelays;
 use super::health::{Health, Sample};
-use super::params::{LINGER, MAX_GAP, PacingParams};
+use super::params::{LINGER, MAX_GAP, MAX_UNSAVED_DELAY, PacingParams};
 use super::rate_limit::Bucket;
 use crate::policy::pacing::WaitCause;
 
@@ -99,12 +99,35 @@ impl Pace {
 
     /// Allows for requests that nobody recorded, and that left no later than `at`.
     pub fn assume_sends(&mut self, params: &PacingParams, at: Instant) {
-        if !params.subresource {
-            let (known, empty) =
-                (self.bucket(params, at), Bucket::emptied_at(at, params.delay, params.burst));
-            self.bucket = Some(if known.full > empty.full { known } else { empty });
-        }
+        self.empty_bucket(params, at);
         self.note_send(&params.agent, at, at + params.crawl_delay + LINGER);
+    }
+
+    /// Allows for the sends of a gate that ended by `at` without saving them, and gives the time
+    /// that follows for the request. Any send under a Crawl-delay or a longer `delay` was saved.
+    pub fn allow_for_unsaved(
+        &mut self,
+        params: &PacingParams,
+        at: Instant,
+        now: Instant,
+    ) -> Option<Due> {
+        let delay = params.delay.min(MAX_UNSAVED_DELAY);
+        if now - at >= delay * params.burst.get() {
+            return None;
+        }
+        if params.delay == delay {
+            self.empty_bucket(params, at);
+        }
+        Some((at + delay, WaitCause::Delay))
+    }
+
+    /// Moves the last send to `at`, if that is later, and with it every gap that counts from there.
+    pub fn postpone_last_send(&mut self, at: Instant) {
+        let Some(last) = self.last_send.filter(|&last| last < at) else { return };
+        self.last_send = Some(at);
+        self.agents.iter_mut().filter(|it| it.sent == last).for_each(|it| it.sent = at);
+        self.bucket.iter_mut().for_each(|bucket| bucket.full += at - last);
+        self.expires = self.expires.map(|expires| expires + (at - last));
     }
 
     /// Takes a sample of the host's latency, from a request that was `sent` and is answered `now`.
@@ -205,6 +228,14 @@ impl Pace {
             (Some(bucket), _) if bucket.is_for(delay, burst) => Bucket { delay, ..bucket },
             (_, Some(sent)) => Bucket::emptied_at(sent, delay, burst),
             (_, None) => Bucket { delay, burst, full: now },
+        }
+    }
+
+    fn empty_bucket(&mut self, params: &PacingParams, at: Instant) {
+        if !params.subresource {
+            let (known, empty) =
+                (self.bucket(params, at), Bucket::emptied_at(at, params.delay, params.burst));
+            self.bucket = Some(if known.full > empty.full { known } else { empty });
         }
     }
 

@@ -12,6 +12,9 @@ use crate::policy::client::ClientId;
 pub const MAX_GAP: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// How long a send is remembered once no gap needs it, in case a gap is about to grow.
 pub const LINGER: Duration = Duration::from_secs(15);
+/// Saving each send under a `delay` up to this would cost too much, so after a crash every host is
+/// taken to have just had one.
+pub const MAX_UNSAVED_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PacingParams {

@@ -1,6 +1,7 @@
 //! The pacer on a paused clock, where every wait is exact.
 
 mod counters;
+mod directory;
 mod feedback;
 mod gaps;
 mod properties;

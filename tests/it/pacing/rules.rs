@@ -1,5 +1,5 @@
-//! One suite for the rules that a fleet shares. Each test runs on one gate alone, and again on two
-//! gates of a fleet that take its requests in turn.
+//! One suite for the rules that gates share. Each test runs on one gate alone, on two gates with one
+//! state directory, and on two gates of a fleet. Two gates take the test's requests in turn.
 
 use std::cell::Cell;
 use std::time::{Duration, SystemTime};
@@ -17,7 +17,14 @@ macro_rules! suite {
         mod alone {
             $(#[tokio::test]
             async fn $test() {
-                super::$test(&super::Setup(None)).await;
+                super::$test(&super::Setup::Alone).await;
+            })*
+        }
+
+        mod on_one_state_directory {
+            $(#[tokio::test]
+            async fn $test() {
+                super::$test(&super::Setup::Directory).await;
             })*
         }
 
@@ -25,7 +32,7 @@ macro_rules! suite {
             $(#[tokio::test]
             #[ignore = "needs redis-server"]
             async fn $test() {
-                super::$test(&super::Setup(Some(super::Server::start().await))).await;
+                super::$test(&super::Setup::Fleet(super::Server::start().await.into())).await;
             })*
         }
     };
@@ -47,7 +54,11 @@ suite! {
     a_named_group_shares_one_pace_and_one_budget,
 }
 
-struct Setup(Option<Server>);
+enum Setup {
+    Alone,
+    Directory,
+    Fleet(Box<Server>),
+}
 
 struct Gates {
     gates: Vec<Gate>,
@@ -56,9 +67,16 @@ struct Gates {
 
 impl Setup {
     fn start(&self, settings: &str) -> Gates {
-        let gates = match &self.0 {
-            Some(server) => server.gates::<2>(&format!("fleet.timeout = '30s'\n{settings}")).into(),
-            None => vec![Gate::start(settings)],
+        let gates = match self {
+            Self::Fleet(server) => {
+                server.gates::<2>(&format!("fleet.timeout = '30s'\n{settings}")).into()
+            }
+            Self::Directory => {
+                let first = Gate::start(settings);
+                let second = first.start_neighbour(settings);
+                vec![first, second]
+            }
+            Self::Alone => vec![Gate::start(settings)],
         };
         Gates { gates, calls: Cell::new(0) }
     }

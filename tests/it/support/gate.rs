@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -63,6 +64,21 @@ impl Gate {
         gate
     }
 
+    /// A gate with settings and a log of its own on this one's state directory, and no process yet.
+    pub fn neighbour(&self, settings: &str) -> Self {
+        let state_dir = self.path("state");
+        Self::prepare(&format!(
+            "state_dir = {state_dir:?}\naudit.path = 'state/audit.jsonl'\n{settings}"
+        ))
+    }
+
+    /// Like [`Self::neighbour`], but serving.
+    pub fn start_neighbour(&self, settings: &str) -> Self {
+        let mut gate = self.neighbour(settings);
+        gate.serve();
+        gate
+    }
+
     /// Replaces the settings file.
     pub fn configure(&self, settings: &str) {
         let mut merged: toml::Table = BASE.parse().unwrap();
@@ -78,6 +94,15 @@ impl Gate {
     /// Starts `crawlgate serve`, and returns once it is ready.
     pub fn serve(&mut self) {
         self.serve_with(self.command().arg("serve"));
+    }
+
+    /// Starts `crawlgate run` with a command that greets as `serve` does, and then idles.
+    pub fn run(&mut self) {
+        let script =
+            r#"printf '%s\nCA certificate: %s\n' "$http_proxy" "$SSL_CERT_FILE"; exec cat"#;
+        self.serve_with(
+            self.command().args(["run", "--", "sh", "-c", script]).stdin(Stdio::piped()),
+        );
     }
 
     pub fn serve_with(&mut self, command: &mut Command) {
@@ -148,6 +173,12 @@ impl Gate {
 
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid().try_into().unwrap()), signal).unwrap();
+    }
+
+    /// Sends SIGSTOP, and returns once every thread has stopped.
+    pub fn suspend(&self) {
+        self.signal(Signal::SIGSTOP);
+        waitpid(Pid::from_raw(self.pid().cast_signed()), Some(WaitPidFlag::WUNTRACED)).unwrap();
     }
 
     /// Sends SIGHUP with new settings, and waits until they are in force.

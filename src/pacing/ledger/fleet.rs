@@ -1,0 +1,107 @@
+//! A pace on the fleet's server, in the hash `PREFIX:v1:{HOST}:pace`.
+//!
+//! A gate reads the hash as a [`SharedPace`], changes that, and writes back the fields that differ,
+//! unless another gate has come first.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::shared::{Claim, ClaimResult, KEY_LINGER, MAX_CONFLICTS, SharedPace};
+use crate::fleet::{Fleet, Hold, Outage};
+use crate::pacing::error::PacingError;
+use crate::pacing::group::HostGroup;
+use crate::pacing::rules::{Pace, PacingParams};
+
+pub enum FleetSlot {
+    /// Dropping the hold records the send. A request that causes no gap needs none.
+    Taken(Option<Hold>),
+    /// The request must wait, and the group's schedule has been told until when.
+    Later,
+}
+
+/// The group's pace in the fleet, and the time on the server. The gate's own pace takes over any
+/// back-off.
+pub async fn read(fleet: &Fleet, group: &HostGroup) -> Result<(Pace, Timestamp), Outage> {
+    read_hash(fleet, group).await.map(SharedPace::into_pace)
+}
+
+/// Claims a send for a request that is due at this gate.
+pub async fn book(
+    fleet: &Arc<Fleet>,
+    group: &HostGroup,
+    params: &PacingParams,
+    arrived: Instant,
+) -> Result<FleetSlot, PacingError> {
+    let (token, own_send) = (fleet.token(), group.lock().schedule.pace.last_send);
+    let (gate, hold_time) = (fleet.gate_id(), fleet.hold_time());
+    let claim = Claim { params, arrived, gate, token: &token, hold_time, own_send };
+    let has_gap = !params.gap().is_zero();
+    let result = match has_gap || params.has_counters() || params.bandwidth.is_some() {
+        true => update(fleet, group, |shared| shared.claim(&claim)).await,
+        false => read_hash(fleet, group).await.map(|mut shared| Some(shared.claim(&claim))),
+    };
+    match result.map_err(PacingError::Fleet)? {
+        Some(ClaimResult::Granted) => {
+            let token = has_gap.then_some(token.as_str());
+            let hold = || fleet.hold(group.name(), token, &params.agent, KEY_LINGER);
+            Ok(FleetSlot::Taken((!params.is_unpaced()).then(hold)))
+        }
+        Some(ClaimResult::Wait(due, pace)) => {
+            group.lock().schedule.wait_for_others(params, due, &pace, Instant::now());
+            Ok(FleetSlot::Later)
+        }
+        Some(ClaimResult::Stopped(stop)) => Err(PacingError::Stopped(stop)),
+        None => Ok(FleetSlot::Later),
+    }
+}
+
+/// Applies what the gate has observed and then `change`, and takes over the result. `None` means
+/// that other gates came first too often, and nothing was written.
+pub async fn update<T>(
+    fleet: &Fleet,
+    group: &HostGroup,
+    change: impl Fn(&mut SharedPace) -> T,
+) -> Result<Option<T>, Outage> {
+    let _syncing = group.lock_for_sync().await;
+    let (unshared, own_counters, fleet_has_all_counts) = {
+        let state = group.lock();
+        let sync = &state.sync;
+        (sync.unshared.clone(), state.schedule.pace.counters.clone(), sync.fleet_has_all_counts)
+    };
+    let asked = Instant::now();
+    let mut snapshot = fleet.read_pace(group.name()).await?;
+    for _ in 0..MAX_CONFLICTS {
+        let mut shared = SharedPace::decode(&snapshot, Instant::now());
+        shared.observe(&unshared, asked);
+        // The gate's own counters include all that is unshared, and restore a server's lost data.
+        match (&mut shared.pace_mut().counters, &own_counters) {
+            (counters @ None, Some(own)) => *counters = own.expires().map(|_| own.clone()),
+            (Some(counters), Some(own)) if !fleet_has_all_counts => counters.raise_to(own),
+            _ => {}
+        }
+        let outcome = change(&mut shared);
+        let writes = shared.changes(&snapshot);
+        if !writes.is_empty()
+            && let Some(current) =
+                fleet.write_pace(group.name(), &writes, shared.lifetime()).await?
+        {
+            snapshot = current;
+            continue;
+        }
+        shared.copy_to(&mut group.lock(), unshared.len());
+        return Ok(Some(outcome));
+    }
+    Ok(None)
+}
+
+async fn read_hash(fleet: &Fleet, group: &HostGroup) -> Result<SharedPace, Outage> {
+    let mut shared = SharedPace::decode(&fleet.read_pace(group.name()).await?, Instant::now());
+    // Rewrite a hash from before the clock was set back, or each read would begin its pauses anew.
+    if shared.is_from_future() {
+        update(fleet, group, |_| ()).await?;
+    }
+    shared.copy_pauses_to(&mut group.lock());
+    Ok(shared)
+}
