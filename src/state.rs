@@ -1,8 +1,8 @@
 //! The state directory, which holds the CA, the store, the overrides and by default the audit log.
 //! Files there are made through this module, which gives each its mode and its owner.
 //!
-//! Any process may be suspended at any point, so no lock here is waited for without end. [`lock`] is
-//! taken from a holder that keeps it, and [`exclusively`] also stops that holder from doing harm.
+//! Any process may be suspended at any point, so no lock here is waited for without end. The lock
+//! of [`exclusively`] is taken from a holder that keeps it, which can then do no harm.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::hash::{BuildHasher, RandomState};
@@ -55,12 +55,6 @@ pub fn prepare(dir: &Path) -> Result<(), Error> {
         Ok(access(dir, AccessFlags::W_OK | AccessFlags::X_OK)?)
     };
     make().map_err(|cause| Error { dir: dir.into(), cause })
-}
-
-/// Makes other processes wait until the result is dropped, but for no more than a second. Work that
-/// must never overlap with theirs needs [`exclusively`].
-pub fn lock(dir: &Path) -> Result<File, Error> {
-    take_lock(dir, LOCK_TERM).map_err(|cause| Error { dir: dir.into(), cause })
 }
 
 /// Runs `work` under the lock of `dir`, and from the start again if the lock was taken from it.

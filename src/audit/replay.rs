@@ -106,7 +106,7 @@ impl Replay {
     ) -> Result<Finding, store::Error> {
         if logged.is_forwarded()
             && !logged.intent().is_empty()
-            && logged.reason != Reason::SiteExempt
+            && !matches!(logged.reason, Reason::SiteExempt | Reason::Passthrough)
         {
             self.intents.insert(logged.id, (logged.purposes.to_vec(), logged.content_use));
         }
@@ -193,7 +193,9 @@ impl<K> Weighter<K, Option<Rc<PolicyFile>>> for ByHeapSize {
 fn check_coherence(logged: &Decision) -> Result<(), Difference> {
     use Reason::*;
     let verdict = match logged.reason {
-        RobotsAllowed | RobotsMissing | RobotsTxt | SiteExempt | Tunnel => Verdict::Allow,
+        RobotsAllowed | RobotsMissing | RobotsTxt | SiteExempt | Tunnel | Passthrough => {
+            Verdict::Allow
+        }
         RobotsUnreachable => logged.verdict,
         _ => Verdict::Deny,
     };

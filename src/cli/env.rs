@@ -12,7 +12,7 @@ use nix::unistd::geteuid;
 
 use super::args::GlobalArgs;
 use crate::config::{SERVICE_STATE, Secret};
-use crate::run::{GateInfo, ProxyUrl, Trust, Variables, fetch_ca, shell};
+use crate::run::{GateInfo, ProxyUrl, RunningGate, Trust, Variables, fetch_ca, shell};
 use crate::state;
 use crate::tls::CaCertificate;
 
@@ -35,9 +35,8 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let credentials = args.client.map_or(Ok(None), |name| credentials(global, name))?;
     let (gate, state_dir) = match args.proxy {
         Some(address) => {
-            let ca_pem = fetch_ca(address)
-                .map_err(|error| anyhow!("no gate answers at {address}: {error}; check --proxy"))?;
-            (GateInfo::new(address, &ca_pem), None)
+            let RunningGate { proxy, ca_pem } = RunningGate::at(address.into())?;
+            (GateInfo::new(proxy.address, &ca_pem), None)
         }
         None => {
             let (gate, dir) = published_gate(global).map_or_else(|| configured_gate(global), Ok)?;
@@ -84,7 +83,7 @@ fn overridden_state_dir(global: &GlobalArgs) -> Option<PathBuf> {
     state_dir(global).filter(|dir| Some(dir) != from_file.as_ref())
 }
 
-fn credentials(global: &GlobalArgs, name: String) -> anyhow::Result<Option<(String, Secret)>> {
+pub fn credentials(global: &GlobalArgs, name: String) -> anyhow::Result<Option<(String, Secret)>> {
     let password = global.settings()?.read_password(&name, &global.set_args)?;
     if password.is_none() {
         tracing::warn!(
@@ -129,7 +128,7 @@ fn trust_dir(state_dir: Option<&Path>) -> anyhow::Result<PathBuf> {
         .context("there is no folder to write trust files to; name one with XDG_CACHE_HOME")
 }
 
-fn address(text: &str) -> anyhow::Result<SocketAddr> {
+pub fn address(text: &str) -> anyhow::Result<SocketAddr> {
     let text = text.trim_start_matches("http://").trim_end_matches('/');
     let hint = "write it as in 10.0.0.5:3128";
     let found = text.to_socket_addrs().map_err(|error| anyhow!("{error}; {hint}"))?;

@@ -49,7 +49,7 @@ struct Cli {
 enum Command {
     /// Run the proxy
     Serve(serve::Args),
-    /// Run one crawler behind a private gate
+    /// Run one crawler behind a gate, whether or not it uses proxy settings
     Run(run::Args),
     /// Print the variables that point a shell at a running gate
     Env(env::Args),
@@ -88,8 +88,8 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    if crate::run::isolate::helper::is_called() {
-        return crate::run::isolate::helper::main();
+    if let Some(code) = crate::run::act_as_helper() {
+        return code;
     }
     match Cli::parse_with_set_args().run() {
         Ok(code) => code,

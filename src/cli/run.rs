@@ -1,37 +1,32 @@
-//! `crawlgate run`: starts a private gate, runs the command behind it, and prints a summary.
+//! `crawlgate run`: runs the command behind a gate, and prints a summary. The gate is a private one,
+//! unless `--proxy` or the inherited variables name one that is running.
 
+use std::env::var_os;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{self, Path, PathBuf};
-use std::process::{Child, ExitCode, ExitStatus};
+use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use clap::ValueEnum;
 use clap::builder::PossibleValue;
+use clap::{ValueEnum, value_parser};
 use http::HeaderValue;
-use nix::sys::signal::Signal;
-use nix::unistd::Pid;
-use tokio::task::spawn_blocking;
-use tokio::time::{MissedTickBehavior, interval};
 
 use super::args::{GlobalArgs, PolicyArgs};
 use super::env;
 use super::output::say;
 use crate::config::{self, Settings};
-use crate::daemon::{self, BackgroundStderr, Daemon, Listener, Role, Stderr};
-use crate::gate::ListenerKind;
+use crate::daemon::{self, BackgroundStderr, Daemon, Role, Stderr};
 use crate::policy::pacing::PaceSubresources;
+use crate::policy::pattern::OriginPattern;
 use crate::policy::usage::Purpose;
-use crate::run::isolate::Sandbox;
-use crate::run::{self, Counter, RunFolder, SignalForwarder, StatusLine, Trust, Variables, shell};
-
-/// The exit codes that a shell gives for a command that does not start.
-const NOT_RUNNABLE: u8 = 126;
-const NOT_FOUND: u8 = 127;
-const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
+use crate::run::{
+    self, Confinement, Counter, Crawler, Ended, GateInfo, HiddenFiles, Inherited, NeverStarted,
+    Plan, ProxyUrl, RunFolder, RunningGate, Trust, Variables, shell,
+};
+use crate::{proxy, sys};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,12 +38,21 @@ pub struct Args {
     /// Refuse the pages that sites reserve against this use; may be repeated
     #[arg(long = "purpose", value_name = "PURPOSE")]
     purposes: Vec<Purpose>,
-    /// Leave the command no way out but the gate, so that it is checked even if it ignores proxies
+    /// Take direct connections to this port as well as 80 and 443; may be repeated
+    #[arg(long = "port", value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
+    ports: Vec<u16>,
+    /// Leave the command no way out but the gate, and hide the gate's files from it
     #[arg(long)]
     isolate: bool,
-    /// With --isolate, take direct connections on this port as well as 80 and 443; may be repeated
-    #[arg(long = "port", value_name = "PORT", requires = "isolate")]
-    ports: Vec<u16>,
+    /// Only set the proxy variables, for a command that needs sudo or is a snap
+    #[arg(long, conflicts_with_all = ["isolate", "ports"])]
+    no_capture: bool,
+    /// Relay one of the crawler's own services untouched, such as an API; may be repeated
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = passthrough)]
+    passthrough: Vec<OriginPattern>,
+    /// Use the gate that runs at this address, with its settings and its log
+    #[arg(long, value_name = "HOST:PORT", value_parser = env::address)]
+    proxy: Option<SocketAddr>,
     /// Let all that a page loads skip pacing.delay; it still keeps the site's Crawl-delay
     #[arg(long)]
     browser: bool,
@@ -63,71 +67,179 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-enum Ending {
-    Exited { status: ExitStatus, connections: u64 },
-    NeverStarted { exit_code: u8 },
-}
-
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
-    let mut settings = args.settings(global)?;
-    let neighbour = env::published_gate(global);
-    // The sandbox's helper starts before any signal is blocked, since it would inherit the mask.
-    let (sandbox, listeners) = if args.isolate {
-        let (sandbox, listeners) = Sandbox::prepare(&args.command, &args.ports)?;
-        (Some(sandbox), listeners)
-    } else {
-        let socket = daemon::bind((Ipv4Addr::LOCALHOST, 0).into(), "`crawlgate serve`")?;
-        (None, vec![Listener::new(socket, ListenerKind::Proxy)?])
-    };
-    let mut signals = SignalForwarder::block()?;
-    let stderr = BackgroundStderr::start()?;
-    let folder = RunFolder::make(&settings.state_dir)?;
-    let audit_log = settings.audit.path.get_or_insert_with(|| folder.audit_log()).clone();
-    if settings.fleet.url.is_none() {
-        warn_of_other_gates(neighbour.map(|(gate, _)| gate.address), &folder, global);
+    if let Some(address) = args.proxy {
+        return args.run_with_running_gate(args.named_gate(address, global)?, global);
     }
-
-    let counter = Arc::new(Counter::default());
-    let ending = daemon::runtime()?.block_on(async {
-        let proxy = listeners[0].address.into();
-        let daemon = Daemon::start(settings, listeners, Role::Run(counter.clone())).await?;
-        let crawl = async {
-            let trust = Trust::new(&folder.trust_dir(), daemon.proxy().authority().pem())?;
-            let variables = Variables::all(&proxy, &trust)?;
-            if let Some(signal) = signals.pending_termination() {
-                return Ok(Ending::NeverStarted { exit_code: 128 + signal as u8 });
-            }
-            let started = match sandbox {
-                Some(sandbox) => sandbox.start(&variables),
-                None => signals.spawn(variables.command(&args.command)?),
-            };
-            let child = match started {
-                Ok(child) => child,
-                Err(error) => return Ok(cannot_start(&args.command[0], &error)),
-            };
-            // The command must not inherit the raised limit: select() breaks on high descriptors.
-            daemon::raise_descriptor_limit(&daemon.settings().limits);
-            let status = args.supervise(child, &mut signals, &daemon, &counter).await?;
-            anyhow::Ok(Ending::Exited { status, connections: daemon.proxy().accepted() })
-        };
-        let ending = crawl.await;
-        daemon.stop().await;
-        ending
-    });
-    stderr.finish();
-    match ending? {
-        Ending::Exited { status, connections } => {
-            args.print_summary(&counter, &audit_log, connections);
-            Ok(run::exit_code(status).into())
+    let is_published = |gate: &GateInfo| {
+        env::published_gate(global).is_some_and(|(published, _)| published.ca_pem == gate.ca_pem)
+    };
+    match Inherited::find(|gate| gate.is_trusted() || is_published(gate)) {
+        Ok(Inherited::Gate(gate)) if !args.needs_private_gate(global) => {
+            args.run_with_running_gate(gate, global)
         }
-        Ending::NeverStarted { exit_code } => {
-            folder.discard();
-            Ok(exit_code.into())
-        }
+        inherited => args.run_with_private_gate(inherited, global),
     }
 }
 
 impl Args {
+    fn run_with_private_gate(
+        &self,
+        inherited: anyhow::Result<Inherited>,
+        global: &GlobalArgs,
+    ) -> anyhow::Result<ExitCode> {
+        let mut settings = self.settings(global)?;
+        let kept_variables = inherited.as_ref().map(Inherited::kept_variables).unwrap_or_default();
+        if settings.upstream.parent.is_none() {
+            settings.upstream.inherited = inherited?.own_proxies()?;
+            settings.validate()?;
+        }
+        let crawler = Crawler::prepare(self.plan(), None)?;
+        let stderr = BackgroundStderr::start()?;
+        let folder = RunFolder::make(&settings.state_dir)?;
+        warn_of_separate_pace(&settings, global);
+        let audit_log = settings.audit.path.get_or_insert_with(|| folder.audit_log()).clone();
+        let mut hidden = self.hidden_files(global);
+        hidden.hide([audit_log.clone()]);
+        hidden.keep(folder.trust_dir());
+
+        let counter = Arc::new(Counter::default());
+        let port = (!self.isolate).then(|| crawler.proxy());
+        let role = Role::Run { observer: counter.clone(), port };
+        let ending = daemon::runtime()?.block_on(async {
+            let daemon = Daemon::start(settings, Vec::new(), role).await?;
+            let crawl = async {
+                let trust = Trust::new(&folder.trust_dir(), daemon.proxy().authority().pem())?;
+                let mut variables = Variables::all(&crawler.proxy().into(), &trust)?;
+                variables.add(kept_variables);
+                let running =
+                    match crawler.start(&variables, &hidden, |it| daemon.proxy().serve(it))? {
+                        Ok(running) => running,
+                        Err(never_started) => return Ok(Err(never_started)),
+                    };
+                // The command must not inherit the raised limit: select() breaks on high descriptors.
+                daemon::raise_descriptor_limit(&daemon.settings().limits);
+                let status = || {
+                    let (counts, waiting) =
+                        (counter.counts().headline(), daemon.waiting_requests());
+                    (!self.quiet).then(|| format!(" crawlgate: {counts}, {waiting} waiting "))
+                };
+                anyhow::Ok(Ok((running.wait(status).await?, daemon.proxy().accepted())))
+            };
+            let ending = crawl.await;
+            daemon.stop().await;
+            ending
+        });
+        stderr.finish();
+        let (ended, connections) = match ending? {
+            Ok(ending) => ending,
+            Err(never_started) => {
+                folder.discard();
+                return Ok(report(never_started));
+            }
+        };
+        let log = format!("Audit log: {}\n", shell::shown(&audit_log));
+        self.print_summary(&counter.counts().to_string(), &ended, &log);
+        warn_if_unused(&counter, &ended, connections);
+        Ok(run::exit_code(ended.status).into())
+    }
+
+    fn run_with_running_gate(
+        &self,
+        gate: RunningGate,
+        global: &GlobalArgs,
+    ) -> anyhow::Result<ExitCode> {
+        let (address, parent) = (gate.proxy.address, gate.as_parent());
+        let crawler = Crawler::prepare(self.plan(), Some(address))?;
+        let stderr = BackgroundStderr::start()?;
+        let trust_dir = tempfile::Builder::new().prefix("crawlgate-").tempdir();
+        let trust_dir = trust_dir.context("cannot make a folder for trust files; check TMPDIR")?;
+        let trust = Trust::new(trust_dir.path(), &gate.ca_pem)?;
+        let variables =
+            Variables::all(&ProxyUrl { address: crawler.proxy(), ..gate.proxy }, &trust)?;
+        let hidden = self.hidden_files(global);
+        let ending = daemon::runtime()?.block_on(async {
+            let relay = |connections| drop(tokio::spawn(proxy::relay_to(parent, connections)));
+            anyhow::Ok(match crawler.start(&variables, &hidden, relay)? {
+                Ok(running) => {
+                    sys::process::raise_descriptor_limit();
+                    Ok(running.wait(|| None).await?)
+                }
+                Err(never_started) => Err(never_started),
+            })
+        });
+        stderr.finish();
+        Ok(ending?.map_or_else(report, |ended| {
+            let headline =
+                format!("used the gate at {address}, whose audit log has the requests\n");
+            self.print_summary(&headline, &ended, "");
+            run::exit_code(ended.status).into()
+        }))
+    }
+
+    /// The gate that `--proxy` names.
+    fn named_gate(&self, address: SocketAddr, global: &GlobalArgs) -> anyhow::Result<RunningGate> {
+        // Under --isolate, the run opens the port inside, and the gate's settings pass it through.
+        let opens_ports = self.isolate && self.passthrough.iter().all(|it| it.port.is_some());
+        let flag = self.private_gate_flag().filter(|&flag| flag != "--passthrough" || !opens_ports);
+        if let Some(flag) = flag {
+            anyhow::bail!(
+                "{flag} needs a private gate; leave out --proxy, or change the settings of the \
+                 gate at {address}"
+            );
+        }
+        let client = self.policy.client.clone();
+        let credentials = client.map_or(Ok(None), |name| env::credentials(global, name))?;
+        let is_another_proxy = |name: &&str| {
+            var_os(name).is_some_and(|url| {
+                !url.is_empty() && !url.to_string_lossy().contains(&address.to_string())
+            })
+        };
+        if let Some(name) = ["https_proxy", "HTTPS_PROXY", "http_proxy", "all_proxy", "ALL_PROXY"]
+            .into_iter()
+            .find(is_another_proxy)
+        {
+            tracing::warn!("{name} is not used: the gate at {address} has its own upstream.parent");
+        }
+        RunningGate::at(ProxyUrl { address, credentials })
+    }
+
+    /// Whether the flags ask for more than an inherited gate would give.
+    fn needs_private_gate(&self, global: &GlobalArgs) -> bool {
+        self.private_gate_flag().is_some()
+            || self.policy.client.is_some()
+            || global.config.is_some()
+            || global.state_dir.is_some()
+            || !global.set_args.is_empty()
+    }
+
+    /// A flag that changes what the gate does, which a running gate cannot follow.
+    fn private_gate_flag(&self) -> Option<&'static str> {
+        let flags = [
+            ("--agent", !self.policy.agents.is_empty()),
+            ("--user-agent", self.user_agent.is_some()),
+            ("--purpose", !self.purposes.is_empty()),
+            ("--browser", self.browser),
+            ("--audit", self.audit.is_some()),
+            ("--passthrough", !self.passthrough.is_empty()),
+        ];
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+    }
+
+    fn plan(&self) -> Plan<'_> {
+        let confinement = match (self.isolate, self.no_capture) {
+            (true, _) => Confinement::Isolate,
+            (false, true) => Confinement::None,
+            (false, false) => Confinement::Capture,
+        };
+        Plan {
+            command: &self.command,
+            confinement,
+            ports: &self.ports,
+            passthrough: &self.passthrough,
+        }
+    }
+
     fn settings(&self, global: &GlobalArgs) -> anyhow::Result<Settings> {
         ensure!(
             self.audit.as_deref() != Some(Path::new("-")),
@@ -145,6 +257,7 @@ impl Args {
                 client.pace_subresources = PaceSubresources::CrawlDelay;
             }
         });
+        settings.passthrough.clone_from(&self.passthrough);
         settings.listen.clear();
         settings.transparent.clear();
         settings.admin.listen = None;
@@ -154,62 +267,32 @@ impl Args {
         Ok(settings)
     }
 
-    fn print_summary(&self, counter: &Counter, audit_log: &Path, connections: u64) {
-        let counts = &*counter.counts();
+    /// The state and the keys that the settings name, which an isolated command must not touch.
+    fn hidden_files(&self, global: &GlobalArgs) -> HiddenFiles {
+        let mut files = HiddenFiles::default();
+        // The settings are read again, because the run's own have lost the other clients' keys.
+        if let Some(Ok(settings)) = self.isolate.then(|| global.private_settings()) {
+            files.hide(settings.key_files());
+            files.hide(settings.audit.path);
+            for dir in [settings.state_dir].into_iter().chain(settings.file_state_dir) {
+                files.keep(dir.join("ca.pem"));
+                files.hide([dir]);
+            }
+        }
+        files
+    }
+
+    fn print_summary(&self, head: &str, ended: &Ended, foot: &str) {
         if !self.quiet {
             // The command may have left its last line open, as Ctrl-C does.
             let gap = if io::stderr().is_terminal() { "\n" } else { "" };
-            let summary =
-                format!("{gap}crawlgate: {counts}Audit log: {}\n", shell::shown(audit_log));
+            let forbidden = (ended.capture_forbidden.iter())
+                .map(|why| format!("Direct connections were not captured, since {why}\n"))
+                .collect::<String>();
+            let summary = format!("{gap}crawlgate: {head}{}{forbidden}{foot}", ended.unchecked);
             let _ = Stderr.write_all(summary.as_bytes());
         }
-        if !counts.is_empty() {
-            return;
-        }
-        let explanation = if counts.has_failed_handshakes() {
-            ", because the command's TLS handshakes with it failed"
-        } else if connections > 0 {
-            ", though the command connected to it; see the command's own errors"
-        } else if self.isolate {
-            ", so none left; a client that ignores proxies needs sites by name, and --port for \
-             ports other than 80 and 443"
-        } else {
-            "; if the command fetched anything, it ignored the proxy settings and went \
-             unchecked: run it with --isolate"
-        };
-        tracing::warn!("no request came through the gate{explanation}");
-    }
-
-    /// Passes signals on and shows the counts until the command ends.
-    async fn supervise(
-        &self,
-        mut child: Child,
-        signals: &mut SignalForwarder,
-        daemon: &Daemon,
-        counter: &Counter,
-    ) -> io::Result<ExitStatus> {
-        let pid = Pid::from_raw(child.id().cast_signed());
-        let mut ended = spawn_blocking(move || child.wait());
-        let mut line = StatusLine::default();
-        let mut redraw = interval(REDRAW_INTERVAL);
-        redraw.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
-            tokio::select! {
-                biased;
-                status = &mut ended => return status?,
-                Some(signal) = signals.forward_next(pid) => {
-                    if signal == Signal::SIGTSTP {
-                        line.hide();
-                        let _ = spawn_blocking(|| Stderr.flush()).await;
-                        signals.suspend()?;
-                    }
-                }
-                _ = redraw.tick(), if !self.quiet => {
-                    let counts = counter.counts().headline();
-                    line.show(&format!(" crawlgate: {counts}, {} waiting ", daemon.waiting_requests()));
-                }
-            }
-        }
+        ended.unchecked.warning().inspect(|warning| tracing::warn!("{warning}"));
     }
 }
 
@@ -227,27 +310,62 @@ fn user_agent(text: &str) -> anyhow::Result<HeaderValue> {
     config::parse_user_agent(text).with_context(|| format!("give {}", config::USER_AGENT_FORM))
 }
 
-fn warn_of_other_gates(gate: Option<SocketAddr>, folder: &RunFolder, global: &GlobalArgs) {
-    let (other, start) = match gate {
-        Some(address) => (format!("the gate at {address}"), ""),
-        None if folder.has_other_runs() => {
-            ("another `crawlgate run`".into(), "`crawlgate serve` and ")
-        }
-        None => return,
-    };
-    tracing::warn!(
-        "this run paces alone, beside {other}, so a site that both visit gets both paces; \
-         to share one, use {start}{}",
-        env::invocation(global)
+fn passthrough(text: &str) -> anyhow::Result<OriginPattern> {
+    let pattern = OriginPattern::parse(text).context(
+        "write a host with an optional port, as in api.example, '*.example' or localhost:6379",
+    )?;
+    ensure!(
+        !pattern.host.is_open_ended(),
+        "it also matches names that anyone can register; name the domains instead"
     );
+    Ok(pattern)
 }
 
-fn cannot_start(program: &OsString, error: &io::Error) -> Ending {
-    let (exit_code, hint) = match error.kind() {
-        io::ErrorKind::NotFound => (NOT_FOUND, "check its name, PATH and any #! line"),
-        _ => (NOT_RUNNABLE, "check that it is a program which this user may run"),
+fn report(NeverStarted { exit_code, message }: NeverStarted) -> ExitCode {
+    message.inspect(|message| say(format_args!("{message}")));
+    exit_code.into()
+}
+
+/// Gates share a pace only through one state directory or a fleet, and the service has its own.
+fn warn_of_separate_pace(settings: &Settings, global: &GlobalArgs) {
+    let is_apart = |dir: &Path| dir.canonicalize().ok() != settings.state_dir.canonicalize().ok();
+    if settings.fleet.url.is_none()
+        && let Some((GateInfo { address, .. }, _)) =
+            env::published_gate(global).filter(|(_, dir)| is_apart(dir))
+    {
+        tracing::warn!(
+            "this run paces alone, beside the gate at {address}, so a site that both visit gets \
+             both paces; to share one, add --proxy {address}"
+        );
+    }
+}
+
+/// A run in which the gate saw no request has most likely not done what its user thinks.
+fn warn_if_unused(counter: &Counter, ended: &Ended, connections: u64) {
+    let counts = counter.counts();
+    let explanation = match ended.confinement {
+        _ if !counts.is_empty() => return,
+        _ if counts.has_failed_handshakes() => {
+            ", because the command's TLS handshakes with it failed"
+        }
+        _ if connections > 0 => {
+            ", though the command connected to it; see the command's own errors"
+        }
+        Confinement::Isolate => {
+            ", so none left; a client that ignores proxies needs sites by name, and --port for \
+             ports other than 80 and 443"
+        }
+        Confinement::Capture if ended.unchecked.is_empty() => {
+            ", and the command made no other connection"
+        }
+        Confinement::Capture => {
+            "; if the command fetched anything, it went unchecked, from another port or from \
+             loopback: run it with --port or --isolate"
+        }
+        Confinement::None => {
+            "; if the command fetched anything, it ignored the proxy settings and went \
+             unchecked: run it with --isolate"
+        }
     };
-    let program = shell::shown(program);
-    say(format_args!("cannot run {program}: {error}; {hint}"));
-    Ending::NeverStarted { exit_code }
+    tracing::warn!("no request came through the gate{explanation}");
 }

@@ -12,6 +12,7 @@ mod clients;
 mod document;
 mod files;
 mod host_list;
+mod inherited;
 mod schema;
 mod sections;
 mod settings;
@@ -27,6 +28,7 @@ use std::path::{Path, PathBuf};
 
 pub use self::document::NamedFiles;
 pub use self::files::{GateLocation, SERVICE_STATE, read_secret};
+pub use self::inherited::InheritedProxies;
 pub use self::sections::*;
 pub use self::settings::{Settings, load};
 pub use self::upstream::{Parent, ParentKind};

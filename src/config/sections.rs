@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytesize::{KIB, MIB, TIB};
 
+use super::inherited::InheritedProxies;
 use super::schema::declare_table;
 use super::upstream::{HostEntry, HostMap, Parent};
 use super::value::{
@@ -19,6 +20,7 @@ use crate::policy::named::named_enum;
 use crate::policy::pacing::HeartbeatMode;
 use crate::policy::secrets::SecretNames;
 use crate::policy::site::OnUnreachable;
+use crate::target::Origin;
 
 declare_table! {
     pub struct RobotsSettings = "robots" {
@@ -68,6 +70,22 @@ declare_table! {
         hosts: HostMap = map(HostEntry::parse) or HostMap::default();
         /// Whether sites' names are tried under the search domains. A parent's name always is.
         search_domains: bool = get(value::flag) or true;
+    }
+    computed {
+        /// The proxies that `run` has inherited. They apply only if there is no `parent`.
+        inherited: Option<InheritedProxies>;
+    }
+}
+
+impl Upstream {
+    /// The proxy through which `origin` is reached, if any.
+    pub fn parent_for(&self, origin: &Origin) -> Option<&Parent> {
+        self.parent.as_ref().or_else(|| self.inherited.as_ref()?.for_origin(origin))
+    }
+
+    /// The setting or variable that names a parent, if one does.
+    pub fn parent_source(&self) -> Option<&'static str> {
+        self.parent.as_ref().or_else(|| self.inherited.as_ref()?.all().next()).map(|it| it.source)
     }
 }
 

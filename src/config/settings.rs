@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use http::HeaderValue;
 use nix::errno::Errno;
@@ -21,9 +21,10 @@ use crate::digest::Sha256;
 use crate::policy::client::{Admits, AuthError, Client, Clients, Credentials, Mode};
 use crate::policy::identity::{SignatureAgent, SigningIdentity};
 use crate::policy::pacing::PaceSubresources;
-use crate::policy::site::{Site, Sites};
+use crate::policy::pattern::OriginPattern;
+use crate::policy::site::{Site, Sites, Treatment};
 use crate::policy::usage::{ContentUse, Purpose};
-use crate::target::Host;
+use crate::target::{Host, Origin};
 
 const SERVICE_USER: &str = "crawlgate";
 
@@ -58,6 +59,8 @@ declare_table! {
         /// There is always a client: without `[[client]]` entries, an implicit one admits everyone.
         clients: Clients;
         sites: Sites;
+        /// The hosts that `run --passthrough` names.
+        passthrough: Vec<OriginPattern>;
         file: Option<PathBuf>;
         /// The keys that `--set` gave, without their values.
         overridden: Vec<String>;
@@ -147,6 +150,32 @@ impl Settings {
     /// The first `[[site]]` entry that covers `host`.
     pub fn site(&self, host: &Host) -> Option<&Site> {
         self.sites.first_match(host)
+    }
+
+    /// How requests to `origin` are treated, given its `[[site]]` entry. A block in the entry wins
+    /// over `--passthrough`, which wins over the rest.
+    pub fn treatment<'a>(&self, origin: &Origin, site: Option<&'a Site>) -> &'a Treatment {
+        static NAMED_BY_FLAG: LazyLock<Treatment> =
+            LazyLock::new(|| Treatment::Passthrough("run --passthrough".into()));
+        let is_named = self.passthrough.iter().any(|pattern| pattern.matches(origin));
+        match site {
+            _ if is_named && !site.is_some_and(Site::is_blocked) => &NAMED_BY_FLAG,
+            Some(site) => &site.treatment,
+            None => &Treatment::Check,
+        }
+    }
+
+    /// Whether any host is passed through.
+    pub fn has_passthrough(&self) -> bool {
+        !self.passthrough.is_empty() || self.sites.has_passthrough()
+    }
+
+    /// The files that hold a private key: the operator's own CA's, and every signing key.
+    pub fn key_files(&self) -> Vec<PathBuf> {
+        let identities = self.clients.iter().filter_map(|client| client.identity.as_deref());
+        let of_clients = identities.flat_map(|it| it.previous_keys.iter().chain([&it.key_file]));
+        let Identity { key_file, previous_keys, .. } = &self.identity;
+        of_clients.chain(key_file).chain(previous_keys).chain(&self.tls.ca_key).cloned().collect()
     }
 
     /// The form of Signature-Agent that `host` gets, or `None` if its requests go unsigned.
@@ -320,11 +349,13 @@ impl Settings {
             }
             taken.push(address);
         }
-        (self.pacing.group_by == GroupBy::Ip && self.upstream.parent.is_some()).then(|| {
-            let message = "`pacing.group_by = \"ip\"` needs sites' addresses, which only the \
-                           `upstream.parent` proxy learns; group by \"host\" or \"domain\"";
-            ("pacing.group_by", message.to_owned())
-        })
+        let parent =
+            self.upstream.parent_source().filter(|_| self.pacing.group_by == GroupBy::Ip)?;
+        let message = format!(
+            "`pacing.group_by = \"ip\"` needs sites' addresses, which only the `{parent}` proxy \
+             learns; group by \"host\" or \"domain\""
+        );
+        Some(("pacing.group_by", message))
     }
 
     fn open_proxy(&self, address: SocketAddr) -> Option<String> {

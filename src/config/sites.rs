@@ -25,6 +25,7 @@ declare_table! {
         block: Option<Block> = get(value::block) or None;
         exempt: Option<Arc<str>> = get(value::reason);
         tunnel: Option<Arc<str>> = get(value::reason);
+        passthrough: Option<Arc<str>> = get(value::reason);
         insecure: Option<Arc<str>> = get(value::reason);
         sign: bool = get(value::flag) or true;
         signature_agent: Option<SignatureAgent> = get(value::choice);
@@ -94,7 +95,9 @@ fn site(table: &Table<'_>) -> Result<(Site, Option<HostList>), Error> {
             "this [[site]] has no hosts; add them, as in hosts = [\"*.example\"], or a hosts_file";
         return Err(table.error("hosts", message));
     }
-    let exempts = [&entry.exempt, &entry.tunnel, &entry.insecure].iter().any(|it| it.is_some())
+    let exempts = [&entry.exempt, &entry.tunnel, &entry.passthrough, &entry.insecure]
+        .iter()
+        .any(|it| it.is_some())
         || entry.on_unreachable == Some(OnUnreachable::Allow);
     let effect = match (&entry.block, exempts) {
         (Some(_), _) => Effect::Blocks,
@@ -119,18 +122,20 @@ fn site(table: &Table<'_>) -> Result<(Site, Option<HostList>), Error> {
     });
     let list = list.transpose()?;
     hosts.shrink_to_fit();
-    let both = |first, second| {
-        let message = format!("a [[site]] cannot have both `{first}` and `{second}`; keep one");
-        table.error(second, message)
-    };
-    let treatment = match (entry.block, entry.exempt, entry.tunnel) {
-        (None, None, None) => Treatment::Check,
-        (Some(block), None, None) => Treatment::Block(block),
-        (None, Some(reason), None) => Treatment::Exempt(reason),
-        (None, None, Some(reason)) => Treatment::Tunnel(reason),
-        (Some(_), Some(_), _) => return Err(both("block", "exempt")),
-        (Some(_), None, Some(_)) => return Err(both("block", "tunnel")),
-        (None, Some(_), Some(_)) => return Err(both("exempt", "tunnel")),
+    let treatments = [
+        ("block", entry.block.map(Treatment::Block)),
+        ("exempt", entry.exempt.map(Treatment::Exempt)),
+        ("tunnel", entry.tunnel.map(Treatment::Tunnel)),
+        ("passthrough", entry.passthrough.map(Treatment::Passthrough)),
+    ];
+    let mut treatments = treatments.into_iter().filter_map(|(key, it)| Some((key, it?)));
+    let treatment = match (treatments.next(), treatments.next()) {
+        (None, _) => Treatment::Check,
+        (Some((_, treatment)), None) => treatment,
+        (Some((first, _)), Some((second, _))) => {
+            let message = format!("a [[site]] cannot have both `{first}` and `{second}`; keep one");
+            return Err(table.error(second, message));
+        }
     };
     let pacing = SitePacing {
         group: entry.group,

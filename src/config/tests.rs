@@ -276,12 +276,25 @@ fn a_parent_url_is_taken_apart_and_decoded() {
     let parent = |url| parse(&format!("upstream.parent = '{url}'")).upstream.parent.unwrap();
     let credentials = Some(("m@e".into(), "p/w:".into()));
     let host = "p.test".parse().unwrap();
-    let socks =
-        Parent { kind: ParentKind::Socks5, host, trailing_dot: false, port: 1080, credentials };
+    let source = "upstream.parent";
+    let socks = Parent {
+        kind: ParentKind::Socks5,
+        host,
+        trailing_dot: false,
+        port: 1080,
+        credentials,
+        source,
+    };
     assert_eq!(parent("socks5://m%40e:p%2Fw:@P.test"), socks);
     let host = "::1".parse().unwrap();
-    let http =
-        Parent { kind: ParentKind::Http, host, trailing_dot: false, port: 80, credentials: None };
+    let http = Parent {
+        kind: ParentKind::Http,
+        host,
+        trailing_dot: false,
+        port: 80,
+        credentials: None,
+        source,
+    };
     assert_eq!(parent("http://[::1]:80/"), http);
 }
 

@@ -4,15 +4,15 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
-use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use percent_encoding::percent_decode_str;
 use toml::de::DeValue;
+use url::Url;
 
 use super::value::{self, Invalid, Parsed, Secret, secret_url};
 use crate::policy::host_index::HostIndex;
-use crate::policy::pattern::HostPattern;
+use crate::policy::pattern::{HostPattern, OriginPattern};
 use crate::target::Host;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +24,8 @@ pub struct Parent {
     pub port: u16,
     /// User name and password, percent-decoded.
     pub credentials: Option<(String, Secret)>,
+    /// The setting or the variable that names the proxy, for messages.
+    pub source: &'static str,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,23 +35,27 @@ pub enum ParentKind {
 }
 
 impl Parent {
+    pub(super) const FORM: &str = "\"http://host:8080\" or \"socks5://host:1080\"";
+
     pub(super) fn parse(value: &DeValue<'_>) -> Parsed<Self> {
-        secret_url(value, "\"http://host:8080\" or \"socks5://host:1080\"", |url| {
-            let (kind, port) = match url.scheme() {
-                "http" => (ParentKind::Http, 80),
-                "socks5" | "socks5h" => (ParentKind::Socks5, 1080),
-                _ => return None,
-            };
-            let decode = |text| percent_decode_str(text).decode_utf8().ok();
-            let credentials = match (url.username(), url.password().unwrap_or_default()) {
-                ("", "") => None,
-                (user, password) => Some((decode(user)?.into(), Secret::from(&*decode(password)?))),
-            };
-            let (host, trailing_dot) = Host::parse_with_dot(url.host_str()?).ok()?;
-            let port = url.port().unwrap_or(port);
-            let is_bare = matches!(url.path(), "" | "/") && url.query().is_none();
-            is_bare.then_some(Self { kind, host, trailing_dot, port, credentials })
-        })
+        secret_url(value, Self::FORM, |url| Self::from_url(url, "upstream.parent"))
+    }
+
+    pub(super) fn from_url(url: &Url, source: &'static str) -> Option<Self> {
+        let (kind, port) = match url.scheme() {
+            "http" => (ParentKind::Http, 80),
+            "socks5" | "socks5h" => (ParentKind::Socks5, 1080),
+            _ => return None,
+        };
+        let decode = |text| percent_decode_str(text).decode_utf8().ok();
+        let credentials = match (url.username(), url.password().unwrap_or_default()) {
+            ("", "") => None,
+            (user, password) => Some((decode(user)?.into(), Secret::from(&*decode(password)?))),
+        };
+        let (host, trailing_dot) = Host::parse_with_dot(url.host_str()?).ok()?;
+        let port = url.port().unwrap_or(port);
+        let is_bare = matches!(url.path(), "" | "/") && url.query().or(url.fragment()).is_none();
+        is_bare.then_some(Self { kind, host, trailing_dot, port, credentials, source })
     }
 
     /// SOCKS5 takes a user name and a password of 1 to 255 bytes each (RFC 1929, section 2).
@@ -103,20 +109,13 @@ impl HostEntry {
         if address.is_table() {
             return Err(Invalid::UnquotedHost(quoted));
         }
-        let (pattern, port) = split_key(key).ok_or_else(|| Invalid::HostKey(quoted.clone()))?;
+        let OriginPattern { host: pattern, port } =
+            OriginPattern::parse(key).ok_or_else(|| Invalid::HostKey(quoted.clone()))?;
         let what = "an IP address with an optional port, such as \"127.0.0.1:8443\"";
         let (to_ip, to_port) = value::from_text(address, what, split_address)
             .map_err(|cause| Invalid::Entry(quoted, cause.into()))?;
         Ok(Self { pattern, port, to_ip, to_port })
     }
-}
-
-fn split_key(key: &str) -> Option<(HostPattern, Option<u16>)> {
-    if let Ok(pattern) = key.parse() {
-        return Some((pattern, None));
-    }
-    let (pattern, port) = key.rsplit_once(':')?;
-    Some((pattern.parse().ok()?, Some(port.parse::<NonZeroU16>().ok()?.get())))
 }
 
 fn split_address(text: &str) -> Option<(IpAddr, Option<u16>)> {

@@ -28,10 +28,6 @@ impl Listener {
         Ok(Self { address: socket.local_addr()?, socket, kind, isolated: false })
     }
 
-    pub fn isolated(socket: TcpListener, kind: ListenerKind) -> io::Result<Self> {
-        Ok(Self { isolated: true, ..Self::new(socket, kind)? })
-    }
-
     /// The listeners of `serve`. Inherited sockets take the place of `listen`, and an inherited socket
     /// whose address is in `transparent` serves as a transparent listener. Call this before any
     /// thread starts, since it edits the environment.

@@ -14,7 +14,7 @@ mod process;
 mod reload;
 mod stderr;
 
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -70,8 +70,9 @@ struct Parts {
 pub enum Role {
     /// The gate of `serve`, whose control socket sends `crawlgate reload` to this channel.
     Serve(mpsc::Sender<Command>),
-    /// The private gate of `run`, which shows every record of its audit log to this observer.
-    Run(Arc<dyn Observer>),
+    /// The private gate of `run`, which shows every record of its audit log to `observer`. The run
+    /// accepts the gate's connections itself, at `port` unless its command is isolated.
+    Run { observer: Arc<dyn Observer>, port: Option<SocketAddr> },
 }
 
 pub enum Command {
@@ -92,8 +93,11 @@ impl Daemon {
         // The settings in force hold the address as it was bound, which the proxy must not reach.
         settings.admin.listen = admin_socket.as_ref().map(TcpListener::local_addr).transpose()?;
         let reachable = listeners.iter().filter(|listener| !listener.isolated);
-        let own_listeners: Vec<_> =
+        let mut own_listeners: Vec<_> =
             reachable.map(|listener| listener.address).chain(settings.admin.listen).collect();
+        if let Role::Run { port, .. } = &role {
+            own_listeners.extend(port);
+        }
         let config = ConfigSnapshot::new(settings, &own_listeners)?;
         let settings = &config.settings.clone();
         settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -108,7 +112,7 @@ impl Daemon {
                 admin.iter().for_each(|(_, activity)| audit.observe(activity.clone()));
                 (GateKind::Serve, Some(commands))
             }
-            Role::Run(observer) => {
+            Role::Run { observer, .. } => {
                 audit.observe(observer);
                 (GateKind::Run, None)
             }
@@ -167,7 +171,7 @@ impl Daemon {
         Ok(Self { proxy, parts, tasks, _admin })
     }
 
-    pub fn proxy(&self) -> &Proxy {
+    pub fn proxy(&self) -> &Arc<Proxy> {
         &self.proxy
     }
 

@@ -3,13 +3,13 @@
 use std::io;
 use std::thread::available_parallelism;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::Command;
 use crate::config::Limits;
+use crate::sys;
 
 /// How many tasks a busy thread polls before it looks for I/O and timers. A request takes about six
 /// polls, so tokio's 61 would let only ten share an `epoll_wait` and a write to the audit log.
@@ -43,8 +43,7 @@ pub fn forward_signals(commands: mpsc::Sender<Command>) -> io::Result<()> {
 
 /// Raises the limit on descriptors as far as is allowed, and says so if `limits` may need more.
 pub fn raise_descriptor_limit(limits: &Limits) {
-    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return };
-    let granted = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
+    let Some(granted) = sys::process::raise_descriptor_limit() else { return };
     let wanted = 2 * limits.connections + limits.idle_upstream + limits.robots_fetches;
     if granted < wanted as u64 {
         tracing::info!(

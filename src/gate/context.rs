@@ -30,7 +30,7 @@ use crate::policy::verdict::{Outcome, Reason, Refusal};
 use crate::target::Target;
 use crate::upstream::{
     CallerId, ConnectOptions, DestinationDenied, ErrorKind, Identification, PooledConnection,
-    ResponseBody, RetryCause, Route, SendError, SiteRequest, UpstreamError,
+    ResponseBody, RetryCause, Route, SendError, SiteRequest, Traffic, UpstreamError,
 };
 
 /// The context owns the request, so what is evaluated is what is sent. It records exactly one
@@ -58,6 +58,8 @@ pub struct Caller {
     /// A number that is unique among the client connections of this process.
     pub connection: u64,
     pub listener: ListenerKind,
+    /// Only a listener for one port of a `passthrough` host has other traffic than the web's.
+    pub traffic: Traffic,
     pub credentials: Option<Credentials>,
 }
 
@@ -126,16 +128,19 @@ impl RequestContext {
         self.arrival.client()
     }
 
-    /// What the operator's `[[site]]` entry says about the target.
+    /// What the operator's settings say about the target.
     pub fn treatment(&self) -> &Treatment {
-        self.arrival.site().map_or(&Treatment::Check, |site| &site.treatment)
+        self.arrival.treatment(&self.request.target)
     }
 
     /// Gives the request a heartbeat on `connection`, if it can have one and its client's settings
     /// ask for one.
     pub fn offer_heartbeat(&mut self, connection: &Arc<impl Interim + 'static>) {
         let head = &self.request.head;
-        if head.version == Version::HTTP_11 && self.request.body.is_end_stream() {
+        if head.version == Version::HTTP_11
+            && self.request.body.is_end_stream()
+            && !self.treatment().is_passthrough()
+        {
             let is_on = self.client().is_ok_and(|client| client.heartbeat.is_on(&head.headers));
             self.heartbeat = is_on.then(|| Heartbeat::new(connection.clone()));
             self.lacks_heartbeat = !is_on;
@@ -172,7 +177,8 @@ impl RequestContext {
 
     pub(super) fn lookup(&mut self) -> Result<SiteLookup<'_>, Refusal> {
         let request = self.arrival.policy(&self.request.head, &self.request.target)?;
-        Ok(SiteLookup::new(request, &self.gate.cache, &mut self.findings, &mut self.reservation))
+        let Self { gate, findings, reservation, .. } = self;
+        Ok(SiteLookup::new(request, &gate.cache, findings, reservation))
     }
 
     /// Returns `None` if the request has had to wait, and must be evaluated again.
@@ -184,6 +190,7 @@ impl RequestContext {
 
     pub(super) async fn connect(&mut self, route: &Route) -> Result<SiteConnection, Refusal> {
         self.reservation.start_wait(WaitCause::Connect);
+        self.connect_options.is_passthrough = self.treatment().is_passthrough();
         self.connect_options.caller = Some(CallerId {
             connection: self.arrival.caller.connection,
             client: self.client().ok().and_then(|client| client.name.clone()),
@@ -247,7 +254,8 @@ impl RequestContext {
             warn_if_unnamed(policy.client, policy.user_agent);
             policy.signing()
         });
-        connection.send(request, Identification { user_agent: arrival.user_agent(None), signing })
+        let user_agent = arrival.user_agent(None, Some(&request.target));
+        connection.send(request, Identification { user_agent, signing })
     }
 
     /// Makes the next connection avoid whatever made the last attempt fail.
@@ -412,11 +420,20 @@ impl Arrival {
         self.site.map(|position| &self.config.settings.sites[position])
     }
 
-    /// The User-Agent that the site gets: the one in the client's settings, or else the one in
-    /// `head`.
-    fn user_agent<'a>(&'a self, head: Option<&'a Parts>) -> Option<&'a HeaderValue> {
+    fn treatment(&self, target: &Target) -> &Treatment {
+        self.config.settings.treatment(&target.origin, self.site())
+    }
+
+    /// The User-Agent that `target` gets: the one in the client's settings, or else the one in
+    /// `head`. A `passthrough` host always gets the one in `head`.
+    fn user_agent<'a>(
+        &'a self,
+        head: Option<&'a Parts>,
+        target: Option<&Target>,
+    ) -> Option<&'a HeaderValue> {
         let configured = self.client.as_ref().ok().and_then(|client| client.user_agent.as_ref());
-        configured.or_else(|| head?.headers.get(USER_AGENT))
+        let applies = |_: &_| !target.is_some_and(|it| self.treatment(it).is_passthrough());
+        configured.filter(applies).or_else(|| head?.headers.get(USER_AGENT))
     }
 
     fn policy<'s: 'r, 'r>(
@@ -429,10 +446,12 @@ impl Arrival {
             overrides: &self.overrides,
             client: self.client()?,
             site: self.site(),
+            treatment: self.treatment(target),
             caller: self.caller.address,
+            traffic: self.caller.traffic,
             target,
             kind: self.kind,
-            user_agent: self.user_agent(Some(head)),
+            user_agent: self.user_agent(Some(head), Some(target)),
             headers: Some(&head.headers),
         })
     }
@@ -450,7 +469,7 @@ impl Arrival {
         let policy = head.zip(target).and_then(|(head, target)| self.policy(head, target).ok());
         let gaps = policy.map(|it| it.gaps());
         let signing = policy.and_then(|it| it.signing());
-        let user_agent = policy.map_or_else(|| self.user_agent(head), |it| it.user_agent);
+        let user_agent = policy.map_or_else(|| self.user_agent(head, target), |it| it.user_agent);
         let secrets = &self.config.settings.audit.redact_query;
         let (url, redacted) = target.map(|target| audit::redact(target, secrets)).unzip();
         Decision {
@@ -471,7 +490,7 @@ impl Caller {
     pub fn new(peer: SocketAddr, connection: u64, listener: ListenerKind) -> Self {
         let address = peer.ip().to_canonical();
         let peer = SocketAddr::new(address, peer.port()).to_string().into();
-        Self { address, peer, connection, listener, credentials: None }
+        Self { address, peer, connection, listener, traffic: Traffic::Web, credentials: None }
     }
 
     fn identify(&self, settings: &Settings) -> Result<Arc<Client>, AuthError> {

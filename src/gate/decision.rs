@@ -35,8 +35,9 @@ pub enum Admission {
     Forward(Permit),
 }
 
-/// The end of a decision. A request that may leave has a connection, and its slot from the pacer.
-type Decided = Result<Allowed<(SiteConnection, Slot)>, Refusal>;
+/// The end of a decision. A request that may leave has a connection, and its slot from the pacer
+/// unless its host is passed through.
+type Decided = Result<Allowed<(SiteConnection, Option<Slot>)>, Refusal>;
 
 impl Gate {
     /// Decides a request and records the decision. If the future is dropped, the context records
@@ -49,7 +50,7 @@ impl Gate {
             match (decided, recorded) {
                 (Err(refusal), _) => Admission::Refuse(context.for_client(refusal)),
                 (Ok(allowed), Err(unrecorded)) => {
-                    if let Allowed::Forward(_, (_, slot)) = allowed {
+                    if let Allowed::Forward(_, (_, Some(slot))) = allowed {
                         slot.forfeit();
                     }
                     Admission::Refuse(context.refuse(unrecorded))
@@ -98,6 +99,10 @@ impl Gate {
                 Allowed::Forward(outcome, destination) => (outcome, destination),
                 Allowed::Local(reply) => return Ok(Allowed::Local(reply)),
             };
+            if context.treatment().is_passthrough() {
+                let connection = Box::pin(context.connect(&route)).await?;
+                return Ok(Allowed::Forward(outcome, (connection, None)));
+            }
             let Some(turn) = context.wait_for_turn(&route).await? else { continue };
             // A dial that fails takes its slot like any other, and is reported in the response.
             let connection = match failed_dial.take() {
@@ -107,7 +112,7 @@ impl Gate {
             if !context.is_current() || superseded.as_ref().is_some_and(Superseded::is_set) {
                 context.keep_turn(turn);
             } else if let Some(slot) = context.take_slot(turn, &connection).await? {
-                return Ok(Allowed::Forward(outcome, (connection, slot)));
+                return Ok(Allowed::Forward(outcome, (connection, Some(slot))));
             }
             // A dial that has failed is not made twice.
             if let SiteConnection::Failed(error) = connection {

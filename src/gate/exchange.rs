@@ -34,7 +34,7 @@ use crate::policy::usage::{self, Page, Scan, ScanEnd, Unscanned};
 use crate::policy::verdict::Refusal;
 use crate::target::Host;
 use crate::text::clipped;
-use crate::upstream::{ErrorKind, UpstreamError, hop_by_hop};
+use crate::upstream::{self, ErrorKind, UpstreamError, hop_by_hop};
 
 /// The URL that started a back-off is kept with it, and cut to this many characters.
 const MAX_CAUSE_URL: usize = 2048;
@@ -88,10 +88,14 @@ impl Exchange {
         {
             self.on_stream();
         }
-        self.apply_header_opt_outs(response)?;
+        if !self.is_passthrough() {
+            self.apply_header_opt_outs(response)?;
+        }
         self.check_protocol(response)?;
         let scan = self.apply_page_opt_outs(response).await?;
-        rewrite_headers(response, self.context.request().head.version, self.settings());
+        let via = self.settings().upstream.via && !self.is_passthrough();
+        let via = via.then(|| upstream::via(response.version()));
+        rewrite_headers(response, self.context.request().head.version, via);
         debug!("passing the response to the client");
         Ok(scan)
     }
@@ -284,6 +288,10 @@ impl Exchange {
         &self.context.request().target.origin.host
     }
 
+    pub fn is_passthrough(&self) -> bool {
+        self.context.treatment().is_passthrough()
+    }
+
     /// The settings under which the request was allowed.
     pub fn settings(&self) -> &Settings {
         self.context.settings()
@@ -310,7 +318,7 @@ impl Exchange {
     }
 
     fn is_exempt(&self) -> bool {
-        matches!(self.context.treatment(), Treatment::Exempt(_))
+        matches!(self.context.treatment(), Treatment::Exempt(_) | Treatment::Passthrough(_))
     }
 }
 

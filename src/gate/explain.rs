@@ -117,6 +117,9 @@ impl Query {
                 return Preview::Unknown { url, verdict: "unknown".into(), detail };
             }
             Ok(Action::AnswerRobotsTxt) => Ok((Outcome::ROBOTS_TXT, None)),
+            Ok(Action::Forward(outcome)) if request.treatment.is_passthrough() => {
+                Ok((outcome, None))
+            }
             Ok(Action::Forward(outcome)) => {
                 let wait = gate.pacer.preview(&request.pacing(&findings, None)).await;
                 wait.map(|wait| (outcome, wait)).map_err(Refusal::from)

@@ -267,6 +267,9 @@ impl<'a> SiteLookup<'a> {
             return Err(DestinationDenied::LedToLoopback(site).into());
         }
         let upstream = self.request.config.upstream();
+        if self.request.treatment.is_passthrough() {
+            return Ok(Box::pin(upstream.route_passthrough(origin, self.request.traffic)).await?);
+        }
         let mut routing = pin!(upstream.route(origin, self.request.caller.is_loopback()));
         // The stopwatch starts only if the answer is not cached, so a warm request reads no clock.
         let route = poll_fn(|cx| {

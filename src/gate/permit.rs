@@ -20,7 +20,7 @@ use crate::policy::verdict::{Reason, Refusal};
 use crate::target::Target;
 use crate::upstream::{ErrorKind, ResponseBody, RetryCause, SendError};
 
-/// A request that is allowed, recorded and has its pacing slot. Only the gate makes a permit, and a
+/// A request that is allowed, recorded and paced. Only the gate makes a permit, and a
 /// permit sends only the request that it holds.
 pub struct Permit {
     exchange: Box<Exchange>,
@@ -55,9 +55,9 @@ impl Permit {
     pub(super) fn new(
         context: Box<RequestContext>,
         connection: SiteConnection,
-        slot: Slot,
+        slot: Option<Slot>,
     ) -> Self {
-        Self { exchange: Box::new(Exchange::new(context, Some(slot.commit()))), connection }
+        Self { exchange: Box::new(Exchange::new(context, slot.map(Slot::commit))), connection }
     }
 
     /// Sends the request, retries it if a connection fails, and passes the response through the
@@ -171,9 +171,9 @@ async fn retry(
         return Err(Refusal::new(Reason::Overloaded, why));
     };
     if let Err(unrecorded) = context.record_retry(attempt, &cause, &outcome).await {
-        slot.forfeit();
+        slot.into_iter().for_each(Slot::forfeit);
         return Err(unrecorded);
     }
-    exchange.set_in_flight(Some(slot.commit()));
+    exchange.set_in_flight(slot.map(Slot::commit));
     Ok(connection)
 }

@@ -23,6 +23,7 @@ use crate::policy::site::{Site, Treatment};
 use crate::robots_cache::FetchContext;
 use crate::target::{Host, Origin, Scheme, Target};
 use crate::text::clipped;
+use crate::upstream::Traffic;
 
 /// A crawler's token is stored with its refusals, and cut to this many characters.
 const MAX_TOKEN: usize = 64;
@@ -35,7 +36,10 @@ pub struct PolicyRequest<'s, 'r> {
     pub overrides: &'s Overrides,
     pub client: &'s Client,
     pub site: Option<&'s Site>,
+    /// What the settings say about the target. An override may still block it.
+    pub treatment: &'s Treatment,
     pub caller: IpAddr,
+    pub traffic: Traffic,
     pub target: &'r Target,
     pub kind: RequestKind,
     /// The User-Agent that the site gets.
@@ -53,8 +57,11 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
         target: &'r Target,
     ) -> Self {
         let site = config.settings.site(&target.origin.host);
-        let kind = match (site.map(|site| &site.treatment), target.origin.scheme) {
-            (Some(Treatment::Tunnel(_)), Scheme::Https) => RequestKind::Tunnel,
+        let treatment = config.settings.treatment(&target.origin, site);
+        let kind = match (treatment, target.origin.scheme) {
+            (Treatment::Tunnel(_) | Treatment::Passthrough(_), Scheme::Https) => {
+                RequestKind::Tunnel
+            }
             _ => RequestKind::Read,
         };
         let caller = Ipv4Addr::LOCALHOST.into();
@@ -63,7 +70,9 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
             overrides,
             client,
             site,
+            treatment,
             caller,
+            traffic: Traffic::Web,
             target,
             kind,
             user_agent: None,
@@ -80,14 +89,16 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
             agents,
             intent: self.client.intent(),
             mode: self.client.mode,
-            treatment: block.or(self.site.map(|site| &site.treatment)).unwrap_or(&Treatment::Check),
+            treatment: block.unwrap_or(self.treatment),
             on_unreachable: on_unreachable.unwrap_or(self.config.settings.robots.on_unreachable),
         }
     }
 
     /// The client's signer, unless the site gets no signatures.
     pub fn signer(&self) -> Option<&'s Arc<Signer>> {
-        self.config.signer(self.client).filter(|_| self.site.is_none_or(Site::is_signed_for))
+        let signer = self.config.signer(self.client)?;
+        let is_signed_for = self.site.is_none_or(Site::is_signed_for);
+        (is_signed_for && !self.treatment.is_passthrough()).then_some(signer)
     }
 
     /// How the gate signs the request. It signs neither a tunnel nor a request that is already
@@ -127,7 +138,9 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
 
         let gaps = self.gaps();
         let subresource = gaps != PaceSubresources::All;
-        let delay = site.delay.or(pacing.delay);
+        // The default delay spares other people's servers, so a URL that names loopback has none.
+        let delay =
+            site.delay.or(pacing.delay).or(host.is_literal_loopback().then_some(Duration::ZERO));
         // Slow responses stretch the default delay, but not one that the operator has chosen.
         let default_factor = if delay.is_some() { 0.0 } else { 1.0 };
         let delay = if subresource { Duration::ZERO } else { delay.unwrap_or(DEFAULT_DELAY) };

@@ -3,19 +3,16 @@
 use http::header::{CONTENT_LENGTH, VIA};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, Version};
 
-use crate::config::Settings;
 use crate::upstream::hop_by_hop::{self, HopByHop};
-use crate::upstream::via;
 
 /// The one place where a response's headers are added or removed. The remaining headers keep their
 /// order.
 pub fn rewrite_headers<B>(
     response: &mut Response<B>,
     client_version: Version,
-    settings: &Settings,
+    via: Option<HeaderValue>,
 ) {
     let status = response.status();
-    let version = response.version();
     let headers = response.headers_mut();
     remove_unrelayed(headers);
     normalize_content_length(headers, status);
@@ -25,8 +22,8 @@ pub fn rewrite_headers<B>(
     if status == StatusCode::SWITCHING_PROTOCOLS {
         hop_by_hop::upgrade_to_websocket(headers);
     }
-    if settings.upstream.via {
-        headers.append(VIA, via(version));
+    if let Some(via) = via {
+        headers.append(VIA, via);
     }
     *response.version_mut() = client_version;
 }

@@ -91,6 +91,9 @@ pub fn evaluate(input: &PolicyInput<'_>, files: SiteFiles<'_>) -> (Action, Evide
     let mut evidence = Evidence::default();
     let action = match (input.treatment, input.kind) {
         (Treatment::Block(block), _) => Action::Refuse(block.into()),
+        (Treatment::Passthrough(why), _) => {
+            Action::Forward(Outcome::allowed(Reason::Passthrough, Some(why)))
+        }
         (Treatment::Tunnel(why), RequestKind::Tunnel) => {
             match apply_files(input, files, &mut evidence) {
                 Action::Forward(_) => Action::Forward(Outcome::allowed(Reason::Tunnel, Some(why))),

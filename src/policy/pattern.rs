@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::iter::successors;
+use std::num::NonZeroU16;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::target::{Host, is_within};
+use crate::target::{Host, Origin, is_within};
 
 /// A pattern is spelled as [`Host`] spells names, so case, a trailing dot and Punycode make no
 /// difference.
@@ -19,6 +20,13 @@ pub enum HostPattern {
     Domain(Arc<str>),
     /// Any other pattern, as the pieces of text before, between and after its stars.
     Glob(Box<[String]>),
+}
+
+/// A host pattern with an optional port, as in `*.example:8443`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OriginPattern {
+    pub host: HostPattern,
+    pub port: Option<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -103,6 +111,20 @@ impl fmt::Display for HostPattern {
             Self::Domain(name) => f.write_str(name),
             Self::Glob(pieces) => f.write_str(&pieces.join("*")),
         }
+    }
+}
+
+impl OriginPattern {
+    pub fn parse(text: &str) -> Option<Self> {
+        if let Ok(host) = text.parse() {
+            return Some(Self { host, port: None });
+        }
+        let (host, port) = text.rsplit_once(':')?;
+        Some(Self { host: host.parse().ok()?, port: Some(port.parse::<NonZeroU16>().ok()?.get()) })
+    }
+
+    pub fn matches(&self, origin: &Origin) -> bool {
+        self.port.is_none_or(|port| port == origin.port) && self.host.matches(&origin.host)
     }
 }
 

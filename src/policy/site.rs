@@ -18,6 +18,7 @@ pub struct Sites {
     entries: Arc<[Site]>,
     index: Arc<HostIndex>,
     any_insecure: bool,
+    any_passthrough: bool,
 }
 
 /// One `[[site]]` entry. Where a field is `None`, the general setting applies.
@@ -44,6 +45,8 @@ pub enum Treatment {
     Exempt(Arc<str>),
     /// TLS is relayed without interception, for the reason given.
     Tunnel(Arc<str>),
+    /// The host is a service of the crawler's own, and is relayed untouched for the reason given.
+    Passthrough(Arc<str>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,6 +77,12 @@ impl Site {
     }
 }
 
+impl Treatment {
+    pub fn is_passthrough(&self) -> bool {
+        matches!(self, Self::Passthrough(_))
+    }
+}
+
 impl From<&Block> for Refusal {
     fn from(block: &Block) -> Self {
         const WHY: &str = "the operator has blocked this site";
@@ -99,6 +108,10 @@ impl Sites {
 
     pub fn blocks(&self, host: &Host) -> bool {
         self.first_match(host).is_some_and(Site::is_blocked)
+    }
+
+    pub fn has_passthrough(&self) -> bool {
+        self.any_passthrough
     }
 
     /// Finds each pattern that an earlier entry makes unreachable. Yields the position of its
@@ -137,7 +150,8 @@ impl FromIterator<Site> for Sites {
             site.hosts.iter().for_each(|pattern| index.insert(pattern, position));
         }
         let any_insecure = entries.iter().any(|site| site.insecure.is_some());
-        Self { entries, index: index.into(), any_insecure }
+        let any_passthrough = entries.iter().any(|site| site.treatment.is_passthrough());
+        Self { entries, index: index.into(), any_insecure, any_passthrough }
     }
 }
 

@@ -67,6 +67,7 @@ named_enum!(Reason {
     RobotsTxt = "robots_txt",
     SiteExempt = "site_exempt",
     Tunnel = "tunnel",
+    Passthrough = "passthrough",
     RobotsUnreachable = "robots_unreachable",
     RobotsDisallowed = "robots_disallowed",
     SiteBlocked = "site_blocked",
@@ -177,6 +178,11 @@ impl Verdict {
 }
 
 impl Reason {
+    /// Whether the operator has set the request's host apart from the checks.
+    pub fn is_exemption(self) -> bool {
+        matches!(self, Self::SiteExempt | Self::Tunnel | Self::Passthrough)
+    }
+
     /// Whether a request that was refused for this reason may well pass later. A spent budget does
     /// not count as temporary, since it is the operator's own limit.
     pub fn is_temporary(self) -> bool {

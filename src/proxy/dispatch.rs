@@ -4,18 +4,19 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::{Method, Request};
+use socket2::SockRef;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::connection::ClientConnection;
 use super::hello::BadHello;
+use super::incoming::{Entrance, Incoming};
 use super::request::{self, ParsedRequest};
 use super::session::{Handover, Scope, Session};
 use super::stream::{ClientStream, Transport};
-use super::{handshake, hello, tunnel};
-use crate::gate::{Admission, Exchange, Forwarded, ListenerKind, tunnel_target};
+use super::{destination, handshake, hello, tunnel};
+use crate::gate::{Admission, Exchange, Forwarded, tunnel_target};
 use crate::policy::client::Credentials;
-use crate::sys::socket::original_destination;
 use crate::target::{Host, Origin, Scheme};
 use crate::upstream::{SiteRequest, Upload};
 
@@ -24,14 +25,18 @@ enum Protocol {
     Http,
 }
 
-pub async fn serve_connection(connection: Arc<ClientConnection>, tcp: TcpStream) {
+pub async fn serve_connection(
+    connection: Arc<ClientConnection>,
+    Incoming { tcp, entrance, .. }: Incoming,
+) {
     // Setting the option fails only on a dead socket, which the first read then reports.
     let _ = tcp.set_nodelay(true);
     let stream = ClientStream::new(tcp, connection.limits().client_timeout);
     // The rarer paths are boxed, or each idle connection would hold the memory that they need.
-    match connection.caller().listener {
-        ListenerKind::Proxy => serve_proxy(&connection, stream).await,
-        ListenerKind::Transparent => Box::pin(serve_transparent(&connection, stream)).await,
+    match entrance {
+        Entrance::Proxy => serve_proxy(&connection, stream).await,
+        Entrance::Site(dialled) => Box::pin(serve_transparent(&connection, stream, dialled)).await,
+        Entrance::Service(origin) => Box::pin(serve_as_connect(&connection, stream, *origin)).await,
     }
 }
 
@@ -53,7 +58,7 @@ async fn serve_proxy(connection: &Arc<ClientConnection>, mut stream: ClientStrea
             Box::pin(intercept(connection, stream, origin, credentials)).await;
         }
         Handover::Tunnel { site, exchange } => {
-            Box::pin(relay_tls(connection, stream, site, exchange)).await;
+            Box::pin(relay_tunnel(connection, stream, site, exchange)).await;
         }
         Handover::WebSocket { site, exchange } => {
             Box::pin(tunnel::relay_websocket(stream, &[], site, exchange)).await;
@@ -61,8 +66,14 @@ async fn serve_proxy(connection: &Arc<ClientConnection>, mut stream: ClientStrea
     }
 }
 
-async fn serve_transparent(connection: &Arc<ClientConnection>, mut stream: ClientStream) {
-    let Ok(dialled) = original_destination(stream.tcp()) else { return };
+async fn serve_transparent(
+    connection: &Arc<ClientConnection>,
+    mut stream: ClientStream,
+    dialled: SocketAddr,
+) {
+    if let Some(origin) = passthrough_host(connection, &mut stream, dialled).await {
+        return serve_as_connect(connection, stream, origin).await;
+    }
     match detect_protocol(connection, &mut stream, None).await {
         Some(Protocol::Http) => {
             Session::new(connection, Scope::Port(dialled.port()), None)
@@ -74,8 +85,25 @@ async fn serve_transparent(connection: &Arc<ClientConnection>, mut stream: Clien
     }
 }
 
-/// Serves redirected TLS as if a CONNECT had come first. There is no CONNECT to answer, so a
-/// refused tunnel can only be closed.
+/// The `passthrough` host that a direct connection is for, if it is for one. The address is tried
+/// before any name, because in some protocols the client waits for the server to speak.
+async fn passthrough_host(
+    connection: &ClientConnection,
+    stream: &mut ClientStream,
+    dialled: SocketAddr,
+) -> Option<Origin> {
+    let config = connection.proxy().gate().config.load_full();
+    let settings = Some(&config.settings).filter(|it| it.has_passthrough())?;
+    let passes = |it: &Origin| settings.treatment(it, settings.site(&it.host)).is_passthrough();
+    let address = Origin::new(Scheme::Https, Host::Ip(dialled.ip().to_canonical()), dialled.port());
+    if passes(&address) {
+        return Some(address);
+    }
+    first_byte(connection, stream).await?;
+    Some(destination::of(stream, dialled, connection.limits().handshake_timeout).await)
+        .filter(passes)
+}
+
 async fn serve_redirected_tls(
     connection: &Arc<ClientConnection>,
     mut stream: ClientStream,
@@ -90,10 +118,19 @@ async fn serve_redirected_tls(
             return connection.reject(None, format!("no usable TLS hello came: {error}")).await;
         }
     };
+    serve_as_connect(connection, stream, Origin::new(Scheme::Https, host, port)).await;
+}
+
+/// Serves a direct connection as if a CONNECT to `origin` had come first. There is no CONNECT to
+/// answer, so a refused tunnel can only be closed.
+async fn serve_as_connect(
+    connection: &Arc<ClientConnection>,
+    stream: ClientStream,
+    origin: Origin,
+) {
     let (mut head, body) = Request::new(Upload::default()).into_parts();
     head.method = Method::CONNECT;
-    let target = tunnel_target(Origin::new(Scheme::Https, host, port));
-    let connect = SiteRequest { target, head, body };
+    let connect = SiteRequest { target: tunnel_target(origin), head, body };
     match request::open_connect(connection, None, connect) {
         Ok(ParsedRequest::Intercept { origin, .. }) => {
             terminate_tls(connection, stream, origin, None).await;
@@ -102,7 +139,7 @@ async fn serve_redirected_tls(
             if let Admission::Forward(permit) = connection.proxy().gate().admit(context).await
                 && let Ok(Forwarded::Tunnel { site, exchange }) = permit.send().await
             {
-                relay_tls(connection, stream, site, exchange).await;
+                relay_tunnel(connection, stream, site, exchange).await;
             }
         }
         Ok(ParsedRequest::OwnPage(_)) | Err(_) => {}
@@ -146,13 +183,21 @@ async fn terminate_tls(
     }
 }
 
-/// Relays TLS unread, if it is for the host that was allowed.
-async fn relay_tls(
+/// Relays a connection unread. Unless its host is passed through, it must be TLS for that host.
+async fn relay_tunnel(
     connection: &ClientConnection,
     mut stream: ClientStream,
     site: TcpStream,
     mut exchange: Box<Exchange>,
 ) {
+    if exchange.is_passthrough() {
+        // With no time-out on silence, only keep-alive probes show that a peer has vanished.
+        for tcp in [stream.tcp(), &site] {
+            let _ = SockRef::from(tcp).set_keepalive(true);
+        }
+        stream.lift_timeout();
+        return tunnel::relay(stream, site, exchange).await;
+    }
     let host = exchange.host().clone();
     match hello::server_name(&mut stream, connection.limits().handshake_timeout).await {
         Ok(Some(name)) if name == host => {}

@@ -4,6 +4,7 @@
 //! intercept, or a [`tunnel`]. HTTP is served as a [`session`]. Plain, intercepted and transparent
 //! traffic differ only in how their session starts; from there they share the path in [`request`],
 //! which asks the gate and then relays the site's [`body`] or writes a [`local`] response.
+//! A `run` without a gate of its own hands its connections to a [`remote`] gate instead.
 
 /// Warns at most once in ten seconds per call site, for warnings whose rate the network decides.
 macro_rules! warn_throttled {
@@ -18,15 +19,20 @@ macro_rules! warn_throttled {
 
 mod body;
 mod connection;
+mod destination;
 mod dispatch;
 mod handshake;
 mod hello;
+mod incoming;
 mod interim;
 mod local;
+mod remote;
 mod request;
 mod server;
 mod session;
 mod stream;
 mod tunnel;
 
+pub use self::incoming::{Entrance, Incoming};
+pub use self::remote::relay_to;
 pub use self::server::Proxy;

@@ -14,14 +14,15 @@ use super::local::{self, Format};
 use super::session::{Handover, OpenRequest, Scope, Session};
 use crate::config::Limits;
 use crate::gate::{
-    self, Admission, Forwarded, ListenerKind, Refusal, Refused, RequestContext, tunnel_target,
+    self, Admission, Caller, Forwarded, ListenerKind, Refusal, Refused, RequestContext,
+    tunnel_target,
 };
 use crate::policy::client::Credentials;
 use crate::policy::site::Treatment;
 use crate::policy::verdict::Reason;
 use crate::target::{Origin, Scheme, Target};
-use crate::upstream::SiteRequest;
 use crate::upstream::hop_by_hop::has_unknown_transfer_coding;
+use crate::upstream::{SiteRequest, Traffic};
 
 const NOT_A_PROXY_REQUEST: &str = "this is a proxy, and the request names no site; set http_proxy and https_proxy to this address";
 
@@ -135,7 +136,7 @@ fn parse_request(
     Ok(ParsedRequest::ForSite(context))
 }
 
-/// Only a CONNECT to a `tunnel` site is decided as a whole. Other refusals are given inside the
+/// Only a CONNECT to a `tunnel` or `passthrough` host is decided as a whole. Other refusals are given inside the
 /// intercepted connection, where clients show them as ordinary responses.
 pub fn open_connect(
     connection: &ClientConnection,
@@ -145,8 +146,10 @@ pub fn open_connect(
     let origin = connect.target.origin.clone();
     let caller = connection.caller_with(credentials.clone());
     let mut context = RequestContext::new(connection.proxy().gate(), caller, connect);
-    let is_tunnel = matches!(context.treatment(), Treatment::Tunnel(_));
-    if is_tunnel || connection.caller().listener == ListenerKind::Proxy {
+    let Caller { listener, traffic, .. } = *connection.caller();
+    let is_tunnel = traffic == Traffic::Other
+        || matches!(context.treatment(), Treatment::Tunnel(_) | Treatment::Passthrough(_));
+    if is_tunnel || listener == ListenerKind::Proxy {
         connection.authenticate(&context).map_err(|refusal| context.refuse(refusal))?;
     }
     if is_tunnel {

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::net::TcpListener;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -16,7 +17,8 @@ use tokio_util::task::TaskTracker;
 
 use super::connection::ClientConnection;
 use super::dispatch;
-use crate::gate::{Caller, Gate, ListenerKind};
+use super::incoming::{Incoming, Source};
+use crate::gate::{Gate, ListenerKind};
 use crate::policy::client::ClientId;
 use crate::sharded::Sharded;
 use crate::tls::Authority;
@@ -60,8 +62,13 @@ impl Proxy {
         kind: ListenerKind,
     ) -> io::Result<()> {
         socket.set_nonblocking(true)?;
-        self.tasks.spawn(self.clone().accept(TcpListener::from_std(socket)?, kind));
+        self.tasks.spawn(self.clone().accept(Source::Socket(TcpListener::from_std(socket)?, kind)));
         Ok(())
+    }
+
+    /// Serves connections that were accepted elsewhere, until the drain.
+    pub fn serve(self: &Arc<Self>, connections: mpsc::Receiver<Incoming>) {
+        self.tasks.spawn(self.clone().accept(Source::Channel(connections)));
     }
 
     pub fn authority(&self) -> &Authority {
@@ -134,7 +141,7 @@ impl Proxy {
         self.open.fetch_sub(1, Relaxed);
     }
 
-    async fn accept(self: Arc<Self>, listener: TcpListener, kind: ListenerKind) {
+    async fn accept(self: Arc<Self>, mut source: Source) {
         let mut connections = JoinSet::new();
         let mut stopping = pin!(self.stopping.cancelled());
         loop {
@@ -142,15 +149,15 @@ impl Proxy {
                 biased;
                 () = &mut stopping => break,
                 Some(_) = connections.join_next() => continue,
-                accepted = listener.accept() => accepted,
+                accepted = source.next() => accepted,
             };
             match accepted {
-                Ok((tcp, peer)) => {
+                Ok(incoming) => {
                     let id = self.accepted.fetch_add(1, Relaxed);
                     let already_open = self.open.fetch_add(1, Relaxed);
-                    let caller = Caller::new(peer, id, kind);
+                    let caller = incoming.caller(id);
                     if let Some(connection) = ClientConnection::new(&self, caller, already_open) {
-                        connections.spawn(dispatch::serve_connection(connection, tcp));
+                        connections.spawn(dispatch::serve_connection(connection, incoming));
                     }
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
@@ -160,7 +167,7 @@ impl Proxy {
                 }
             }
         }
-        drop(listener);
+        drop(source);
         let drained = async { while connections.join_next().await.is_some() {} };
         self.stopped.run_until_cancelled(drained).await;
         connections.shutdown().await;

@@ -32,6 +32,11 @@ impl ClientStream {
         Self { tcp, unread: Bytes::new(), write_timeout: IdleTimeout::new(client_timeout) }
     }
 
+    /// Lets the client stop reading for as long as it likes, as it may on a direct connection.
+    pub fn lift_timeout(&mut self) {
+        self.write_timeout = IdleTimeout::new(Duration::from_hours(24 * 365));
+    }
+
     /// Puts bytes back, to be read before any others.
     pub fn unread(&mut self, bytes: &[u8]) {
         if !bytes.is_empty() {

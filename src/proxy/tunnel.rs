@@ -31,13 +31,14 @@ pub async fn relay_websocket(
 }
 
 /// Relays until both sides have closed, one fails, neither has spoken for `limits.idle_timeout`, or
-/// an override blocks the site.
+/// an override blocks the site. A `passthrough` host's connection may be silent for any time.
 pub async fn relay(
     client: impl AsyncRead + AsyncWrite,
     site: impl AsyncRead + AsyncWrite,
     mut exchange: Box<Exchange>,
 ) {
     let idle_timeout = exchange.settings().limits.idle_timeout;
+    let may_be_idle = exchange.is_passthrough();
     let blocked = exchange.blocked();
     let is_active = AtomicBool::new(true);
     let (from_client, to_client) = split(client);
@@ -62,7 +63,7 @@ pub async fn relay(
             Ok(_) => exchange.complete(),
             Err(error) => exchange.fail(format!("the relay broke off: {error}")),
         },
-        () = idle => exchange.fail("closed after limits.idle_timeout"),
+        () = idle, if !may_be_idle => exchange.fail("closed after limits.idle_timeout"),
     }
 }
 

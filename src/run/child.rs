@@ -26,6 +26,32 @@ pub struct SignalForwarder {
     inherited_mask: SigSet,
 }
 
+/// The command's process, which need not be a child of this one.
+pub struct Process {
+    pid: Pid,
+    wait: Box<dyn FnOnce() -> io::Result<ExitStatus> + Send>,
+}
+
+impl Process {
+    pub fn new(pid: Pid, wait: impl FnOnce() -> io::Result<ExitStatus> + Send + 'static) -> Self {
+        Self { pid, wait: Box::new(wait) }
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.pid
+    }
+
+    pub fn wait(self) -> io::Result<ExitStatus> {
+        (self.wait)()
+    }
+}
+
+impl From<Child> for Process {
+    fn from(mut child: Child) -> Self {
+        Self::new(Pid::from_raw(child.id().cast_signed()), move || child.wait())
+    }
+}
+
 impl SignalForwarder {
     /// Blocks the signals. Call this before any thread starts, so that all inherit the mask.
     pub fn block() -> io::Result<Self> {

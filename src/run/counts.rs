@@ -37,6 +37,8 @@ pub struct Counts {
     failed: u64,
     /// Pages that passed without being read to the end of their head.
     unscanned: u64,
+    /// Connections and requests to `passthrough` hosts.
+    passed_through: u64,
     hosts: Tally<RequestCounts, 1, 8>,
     /// Denied and withheld requests by host, and by the rule or else the reason.
     by_rule: Tally<RequestCounts, 2>,
@@ -107,6 +109,7 @@ impl Counts {
         let refused = HumanCount(self.total.refused);
         let details = [
             (self.total.reported, "only by report mode"),
+            (self.passed_through, "passed through"),
             (self.failed, "failed"),
             (self.total.withheld, "withheld"),
             (self.unscanned, "unscanned"),
@@ -266,6 +269,11 @@ impl Observer for Counter {
         let counts = &mut *self.counts();
         counts.total += added;
         *counts.hosts.at([host]) += added;
+        if decision.reason == Reason::Passthrough {
+            counts.passed_through += 1;
+            *counts.by_rule.at([host, decision.reason.as_str()]) += added;
+            return;
+        }
         if decision.verdict == Verdict::Deny {
             let rule =
                 decision.rule.as_deref().filter(|_| decision.reason == Reason::RobotsDisallowed);

@@ -1,14 +1,19 @@
 //! How a running gate is found: it publishes `gate.json` in its state directory.
 
+use std::env;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::path::Path;
 use std::time::Duration;
 
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 
+use super::trust::BUNDLE_VARIABLES;
 use crate::state;
+use crate::tls::{pem, system_roots};
 
 const FILE_NAME: &str = "gate.json";
 const VERSION: u32 = 1;
@@ -38,6 +43,14 @@ impl GateInfo {
     /// The gate that is published in `state_dir`, if that gate still answers.
     pub fn of_running_gate(state_dir: &Path) -> Option<Self> {
         Self::read(state_dir).filter(|it| fetch_ca(it.address).is_ok_and(|ca| ca == it.ca_pem))
+    }
+
+    /// Whether this process trusts the gate's CA already, as it does after `env` or inside a `run`.
+    pub fn is_trusted(&self) -> bool {
+        let ca = CertificateDer::from_pem_slice(self.ca_pem.as_bytes());
+        let named = BUNDLE_VARIABLES.into_iter().filter_map(env::var_os);
+        let own = named.flat_map(|file| pem::certificates(file.as_ref(), "").unwrap_or_default());
+        ca.is_ok_and(|ca| own.chain(system_roots()).any(|root| root == ca))
     }
 
     pub fn publish(&self, state_dir: &Path) -> io::Result<()> {

@@ -1,6 +1,6 @@
 //! The folder of one `run`, under `runs` in the state directory.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
@@ -18,9 +18,6 @@ const STAMP: &str = "%Y%m%dT%H%M%SZ";
 /// Dropping the value removes the trust files, and the folder too unless it holds an audit log.
 pub struct RunFolder {
     path: PathBuf,
-    has_other_runs: bool,
-    /// A file on which every run holds a shared lock.
-    _running_lock: File,
 }
 
 impl RunFolder {
@@ -28,8 +25,6 @@ impl RunFolder {
         let runs = state_dir.join(RUNS);
         state::prepare(state_dir)?;
         state::prepare(&runs)?;
-        // Runs that start together take turns, or one could mistake another's probe for a run.
-        let _lock = state::lock(&runs)?;
         Self::make_in(&runs).with_context(|| format!("cannot make a folder in {}", runs.display()))
     }
 
@@ -43,11 +38,6 @@ impl RunFolder {
             Some(((second, count.parse::<u64>().ok()?), log_in(&folder.path())))
         });
         logs.filter(|(_, log)| has_files(log)).max().map(|(_, log)| log)
-    }
-
-    /// Whether another run was under way when this one began.
-    pub fn has_other_runs(&self) -> bool {
-        self.has_other_runs
     }
 
     pub fn audit_log(&self) -> PathBuf {
@@ -64,12 +54,6 @@ impl RunFolder {
     }
 
     fn make_in(runs: &Path) -> io::Result<Self> {
-        let running_lock = runs.join(".running");
-        let running_lock =
-            state::create(&running_lock, state::PRIVATE).or_else(|_| File::open(running_lock))?;
-        let has_other_runs = running_lock.try_lock().is_err();
-        running_lock.lock_shared()?;
-
         let stamp = Timestamp::now().strftime(STAMP).to_string();
         let (mut path, mut count) = (runs.join(&stamp), 1);
         while let Err(error) = fs::create_dir(&path) {
@@ -79,7 +63,7 @@ impl RunFolder {
             count += 1;
             path = runs.join(format!("{stamp}-{count}"));
         }
-        Ok(Self { path, has_other_runs, _running_lock: running_lock })
+        Ok(Self { path })
     }
 }
 

@@ -68,6 +68,10 @@ impl Variables {
         Ok(variables)
     }
 
+    pub fn add(&mut self, more: impl IntoIterator<Item = (String, String)>) {
+        self.set.extend(more.into_iter().map(|(name, value)| (name, value.into())));
+    }
+
     /// A command that runs `words`, a program and its arguments, with these variables.
     pub fn command(&self, words: &[OsString]) -> io::Result<Command> {
         let (program, arguments) = words.split_first().ok_or(io::ErrorKind::NotFound)?;

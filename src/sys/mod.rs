@@ -5,8 +5,11 @@
 
 pub mod channel;
 pub mod namespace;
+pub mod other_process;
 pub mod presence;
 pub mod process;
 pub mod range_lock;
+pub mod seccomp;
 pub mod socket;
+pub mod socket_owner;
 pub mod usage;

@@ -1,10 +1,12 @@
 //! Private user, network and mount namespaces. The kernel passes no mount from a less privileged
 //! namespace back to the machine's.
 
+use std::fs::{self, File, Permissions};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::AsRawFd;
-use std::path::Path;
-use std::{array, fs, io, mem};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::{array, io, mem};
 
 use anyhow::Context;
 use nix::errno::Errno;
@@ -20,7 +22,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::process::{descriptor_path, kernel_setting};
 
-/// Mounted over for a moment, to hold the new files. Any directory that is sure to exist would do.
+/// Mounted over for a moment, to hold a new file. Any directory that is sure to exist would do.
 const STAGING_DIR: &str = "/dev";
 const NONE: Option<&str> = None;
 
@@ -77,47 +79,78 @@ pub fn drop_capabilities() -> nix::Result<()> {
     prctl::set_no_new_privs()
 }
 
-/// Brings up the one interface of a new network namespace, with `alias` as a second address.
-pub fn bring_up_loopback(alias: Ipv4Addr) -> io::Result<()> {
+/// Brings up the one interface of a new network namespace, with `aliases` as further addresses.
+pub fn bring_up_loopback(aliases: impl IntoIterator<Item = Ipv4Addr>) -> io::Result<()> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
     let up = request(b"lo", Value { ifru_flags: libc::IFF_UP as c_short });
-    let address = request(b"lo:1", Value { ifru_addr: sockaddr(alias) });
-    // A loopback interface answers for its whole subnet, which would be a /24.
-    let netmask = request(b"lo:1", Value { ifru_netmask: sockaddr(Ipv4Addr::BROADCAST) });
-    // SAFETY: each call only reads the `ifreq`, whose union holds the member for that call.
-    unsafe {
-        set_flags(socket.as_raw_fd(), &up)?;
-        set_address(socket.as_raw_fd(), &address)?;
-        set_netmask(socket.as_raw_fd(), &netmask)?;
+    // SAFETY: the call only reads the `ifreq`, whose union holds the member for that call.
+    unsafe { set_flags(socket.as_raw_fd(), &up) }?;
+    for (alias, number) in aliases.into_iter().zip(1..) {
+        let label = format!("lo:{number}").into_bytes();
+        let address = request(&label, Value { ifru_addr: sockaddr(alias) });
+        // A loopback interface answers for its whole subnet, which would be a /24.
+        let netmask = request(&label, Value { ifru_netmask: sockaddr(Ipv4Addr::BROADCAST) });
+        // SAFETY: as above.
+        unsafe {
+            set_address(socket.as_raw_fd(), &address)?;
+            set_netmask(socket.as_raw_fd(), &netmask)?;
+        }
     }
     Ok(())
 }
 
 /// Shows read-only text in place of each named file of `directory`. A missing file stays missing.
 pub fn replace_files(directory: &str, files: &[(&str, &str)]) -> io::Result<()> {
-    mount_tmpfs(STAGING_DIR, MsFlags::empty())?;
-    for (name, text) in files {
-        let staged = Path::new(STAGING_DIR).join(name);
-        fs::write(&staged, text)?;
-        // The mount goes on a symlink itself: its target may be missing, hidden or replaced.
-        let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-        let original = match open(&Path::new(directory).join(name), flags, Mode::empty()) {
-            Err(Errno::ENOENT) => continue,
-            original => original?,
-        };
-        mount(Some(&staged), &descriptor_path(&original), NONE, MsFlags::MS_BIND, NONE)?;
+    files.iter().try_for_each(|(name, text)| cover(&Path::new(directory).join(name), text, 0o644))
+}
+
+/// Shows a file that nobody can open in place of `path`.
+pub fn hide_file(path: &Path) -> io::Result<()> {
+    cover(path, "", 0)
+}
+
+/// Shows a read-only directory in place of `directory`, which holds only those of the paths in
+/// `kept` that are inside it. A kept file is a copy, and a kept directory is the real one.
+pub fn hide_directory(directory: &Path, kept: &[PathBuf]) -> io::Result<()> {
+    let kept = kept.iter().filter(|path| path.starts_with(directory));
+    let kept: Vec<_> = kept.map(|path| Ok((path, File::open(path)?))).collect::<io::Result<_>>()?;
+    mount_tmpfs(directory)?;
+    for (path, mut original) in kept {
+        if original.metadata()?.is_dir() {
+            fs::create_dir_all(path)?;
+            mount(Some(&descriptor_path(&original)), path, NONE, MsFlags::MS_BIND, NONE)?;
+        } else {
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            io::copy(&mut original, &mut File::create(path)?)?;
+        }
     }
-    mount(NONE, STAGING_DIR, NONE, MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, NONE)?;
-    Ok(umount2(STAGING_DIR, MntFlags::MNT_DETACH)?)
+    make_read_only(directory)
 }
 
-/// Shows an empty, read-only directory in place of `directory`.
-pub fn hide(directory: &str) -> io::Result<()> {
-    mount_tmpfs(directory, MsFlags::MS_RDONLY)
+/// Mounts a read-only file with this text and mode over `path`, unless `path` is missing.
+fn cover(path: &Path, text: &str, mode: u32) -> io::Result<()> {
+    // The mount goes on a symlink itself: its target may be missing, hidden or replaced.
+    let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+    let original = match open(path, flags, Mode::empty()) {
+        Err(Errno::ENOENT) => return Ok(()),
+        original => original?,
+    };
+    let staging = Path::new(STAGING_DIR);
+    let staged = staging.join("file");
+    mount_tmpfs(staging)?;
+    fs::write(&staged, text)?;
+    fs::set_permissions(&staged, Permissions::from_mode(mode))?;
+    mount(Some(&staged), &descriptor_path(&original), NONE, MsFlags::MS_BIND, NONE)?;
+    make_read_only(staging)?;
+    Ok(umount2(staging, MntFlags::MNT_DETACH)?)
 }
 
-fn mount_tmpfs(directory: &str, flags: MsFlags) -> io::Result<()> {
-    Ok(mount(Some("crawlgate"), directory, Some("tmpfs"), flags, NONE)?)
+fn mount_tmpfs(directory: &Path) -> io::Result<()> {
+    Ok(mount(Some("crawlgate"), directory, Some("tmpfs"), MsFlags::empty(), NONE)?)
+}
+
+fn make_read_only(directory: &Path) -> io::Result<()> {
+    Ok(mount(NONE, directory, NONE, MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, NONE)?)
 }
 
 fn sockaddr(ip: Ipv4Addr) -> libc::sockaddr {

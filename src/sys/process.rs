@@ -1,17 +1,20 @@
 //! This process: its streams, descriptors, signals and children.
 
+use std::fs::{self, File};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
-use std::{env, fs, io};
+use std::{env, io};
 
-use nix::libc::{SI_KERNEL, STDERR_FILENO};
-use nix::sys::prctl::set_pdeathsig;
+use nix::libc::{SI_KERNEL, STDERR_FILENO, waitpid};
+use nix::sys::prctl::{set_child_subreaper, set_pdeathsig};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::stat::fstat;
-use nix::unistd::close;
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::{Pid, close, dup2_stderr, dup2_stdin, dup2_stdout};
 
 /// A path that leads to the running program, even after an upgrade has replaced its file.
 pub const EXECUTABLE: &str = "/proc/self/exe";
@@ -20,6 +23,34 @@ pub struct CaughtSignal {
     pub signal: Signal,
     /// The kernel sent the signal, as it does for a terminal's keys, rather than another process.
     pub is_from_kernel: bool,
+}
+
+/// What a process holds only because its parent did: descriptors, streams and a working directory.
+pub struct Inheritance(Vec<RawFd>);
+
+impl Inheritance {
+    /// Call this before anything opens a file.
+    pub fn list() -> io::Result<Self> {
+        let others = descriptors()?.into_iter().filter(|&it| it > STDERR_FILENO);
+        // The listing's own descriptor is closed already, and its number will be used again.
+        let is_open = |it: &RawFd| fs::symlink_metadata(descriptor_path(it)).is_ok();
+        Ok(Self(others.filter(is_open).collect()))
+    }
+
+    /// Closes all descriptors but the standard streams.
+    pub fn close_descriptors(self) {
+        // Linux frees a descriptor even on an error.
+        self.0.into_iter().for_each(|descriptor| _ = close(descriptor));
+    }
+
+    /// Lets go of everything, for a process that may outlive its parent.
+    pub fn release(self) {
+        self.close_descriptors();
+        let _ = env::set_current_dir("/");
+        if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
+            let _ = (dup2_stdin(&null), dup2_stdout(&null), dup2_stderr(&null));
+        }
+    }
 }
 
 /// A short path to an open file or directory, however long its real path is.
@@ -33,13 +64,27 @@ pub(super) fn descriptors() -> io::Result<Vec<RawFd>> {
     Ok(names.iter().filter_map(|name| name.to_str()?.parse().ok()).collect())
 }
 
-/// Closes all descriptors but the standard streams. Call this before anything opens a file.
-pub fn close_inherited_descriptors() -> io::Result<()> {
-    for descriptor in descriptors()?.into_iter().filter(|&it| it > STDERR_FILENO) {
-        // The listing's own descriptor is closed already. Linux frees the others even on an error.
-        let _ = close(descriptor);
-    }
-    Ok(())
+/// Raises the limit on descriptors as far as is allowed, and returns the limit in force.
+pub fn raise_descriptor_limit() -> Option<u64> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
+    Some(setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard))
+}
+
+/// Makes this process the parent of any descendant whose own parent ends.
+pub fn adopt_orphans() -> io::Result<()> {
+    Ok(set_child_subreaper(true)?)
+}
+
+/// Waits for a child to end, and returns its id and raw status. Returns `None` if there is no child.
+pub fn reap_child() -> Option<(Pid, i32)> {
+    let mut status = 0;
+    // SAFETY: the call writes one integer. nix's wrapper fails for a real-time signal's status.
+    let child = unsafe { waitpid(-1, &raw mut status, 0) };
+    (child > 0).then(|| (Pid::from_raw(child), status))
+}
+
+pub fn has_children() -> bool {
+    waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT).is_ok()
 }
 
 /// Whether stderr leads to systemd's journal. Programs whose stderr leads elsewhere inherit

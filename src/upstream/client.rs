@@ -18,7 +18,7 @@ use super::connection::{ConnectOptions, PooledConnection};
 use super::error::{ErrorKind, UpstreamError};
 use super::parent::{self, parent_error};
 use super::pool::{Connection, Peer, Pool};
-use super::route::{DestinationDenied, Hop, Route, Router};
+use super::route::{DestinationDenied, Hop, Route, Router, Traffic};
 use super::sender::Sender;
 use super::tls_stream::SiteTlsStream;
 use crate::config::{self, Parent, ParentKind, Settings};
@@ -150,6 +150,15 @@ impl Upstream {
         self.router.route(origin, from_loopback)
     }
 
+    /// Like [`Self::route`] for a `passthrough` host, which may have a private address.
+    pub fn route_passthrough(
+        &self,
+        origin: &Origin,
+        traffic: Traffic,
+    ) -> impl Future<Output = Result<Route, DestinationDenied>> {
+        self.router.route_passthrough(origin, traffic)
+    }
+
     /// How the latest lookup of the origin's name failed, even if that failure has expired.
     pub fn last_lookup_failure(&self, origin: &Origin) -> Option<UpstreamError> {
         self.router.last_failure(origin)
@@ -253,9 +262,9 @@ impl Upstream {
         options: &ConnectOptions,
     ) -> Result<Box<Connection>, DialError> {
         // Plain HTTP is handed to an HTTP parent. Everything else is tunnelled through a parent.
-        let relay = self.settings.parent.as_ref().filter(|parent| {
+        let relay = self.settings.parent_for(origin).filter(|parent| {
             matches!((&parent.kind, origin.scheme), (ParentKind::Http, Scheme::Http))
-                && !matches!(route.hop(), Hop::Unresolved(_))
+                && matches!(route.hop(), Hop::Parent)
         });
         let handshake = pin!(async {
             let tcp = match relay {
@@ -265,7 +274,7 @@ impl Upstream {
             if origin.scheme == Scheme::Http {
                 return Ok::<_, DialError>(Sender::http1(Either::Left(tcp)).await?);
             }
-            let tls = self.tls_handshake(tcp, &origin.host, options).await?;
+            let tls = self.tls_handshake(tcp, &origin.host, route, options).await?;
             let session = tls.get_ref().1;
             let is_http2 = session.alpn_protocol() == Some(b"h2");
             tracing::debug!(
@@ -292,7 +301,7 @@ impl Upstream {
     }
 
     async fn dial(&self, origin: &Origin, route: &Route) -> Result<TcpStream, UpstreamError> {
-        match (route.hop(), &self.settings.parent) {
+        match (route.hop(), self.settings.parent_for(origin)) {
             (Hop::Direct(addresses), _) => {
                 let stream = addresses.connect(|late| self.router.may_dial(late)).await?;
                 tracing::debug!("dialled {origin} at {}", peer_of(&stream));
@@ -317,7 +326,10 @@ impl Upstream {
         };
         let addresses = self.router.resolve_parent(parent).await.map_err(blame)?;
         if self.router.own_listener(addresses.known())?.is_some() {
-            let cause = "upstream.parent names this gate itself; name another proxy or remove it";
+            let cause = format!(
+                "{} names this gate itself; name another proxy or remove it",
+                parent.source
+            );
             return Err(UpstreamError::new(ErrorKind::Loop, cause));
         }
         let may_dial = |late| matches!(self.router.own_listener(&[late]), Ok(None));
@@ -330,12 +342,13 @@ impl Upstream {
         &self,
         stream: TcpStream,
         host: &Host,
+        route: &Route,
         options: &ConnectOptions,
     ) -> Result<TlsStream<TcpStream>, DialError> {
         // The address that answered counts, since a name may have public and private ones.
-        let site_is_public = match self.settings.parent {
-            Some(_) => may_be_public(host),
-            None => stream.peer_addr().map_or(true, |site| is_public(site.ip())),
+        let site_is_public = match route.hop() {
+            Hop::Parent => may_be_public(host),
+            _ => stream.peer_addr().map_or(true, |site| is_public(site.ip())),
         };
         let connector = match self.sites.insecure(host) {
             Some(_) => &self.connectors.insecure,

@@ -18,6 +18,8 @@ use super::sender::Sender;
 use super::upload::{UploadProgress, timeout_unless_uploading};
 use crate::config;
 
+/// A model or a database may think for minutes before it answers.
+const PASSTHROUGH_READ_TIMEOUT: Duration = Duration::from_hours(24);
 const MAX_CHECKED_LENGTH: usize = 64 * 1024;
 const CHECK_LENGTH_TIMEOUT: Duration = Duration::from_millis(250);
 
@@ -46,6 +48,8 @@ pub struct ConnectOptions {
     pub fresh: bool,
     /// The request has been repeated because the site did not process it.
     pub was_unprocessed: bool,
+    /// The request is for a `passthrough` host. It gets no Via, and a longer time-out.
+    pub is_passthrough: bool,
     /// The gate's own fetches have no caller.
     pub caller: Option<CallerId>,
 }
@@ -93,10 +97,13 @@ impl PooledConnection {
             connection: Some(connection),
             pool: pool.clone(),
             reusable: true,
-            options,
             upload: None,
-            read_timeout: settings.read_timeout,
-            adds_via: settings.via,
+            read_timeout: match options.is_passthrough {
+                true => PASSTHROUGH_READ_TIMEOUT.max(settings.read_timeout),
+                false => settings.read_timeout,
+            },
+            adds_via: settings.via && !options.is_passthrough,
+            options,
         }
     }
 

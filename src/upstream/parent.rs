@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
 use http::header::{HOST, PROXY_AUTHORIZATION};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
@@ -33,7 +34,11 @@ pub(super) async fn tunnel(
     origin: &Origin,
 ) -> Result<TcpStream, UpstreamError> {
     match parent.kind {
-        ParentKind::Http => http_connect(stream, parent, origin).await,
+        ParentKind::Http => match open_tunnel(parent, stream, origin).await? {
+            // In TLS the client speaks first, so nothing can have been read ahead.
+            (stream, read_ahead) if read_ahead.is_empty() => Ok(stream),
+            _ => Err(parent_error("sent stray bytes after its answer to CONNECT")),
+        },
         ParentKind::Socks5 => socks_connect(stream, parent, origin).await,
     }
 }
@@ -48,9 +53,11 @@ pub fn check_not_from_parent<B>(response: &Response<B>) -> Result<(), UpstreamEr
 
 pub(super) fn refused_by_parent(status: StatusCode) -> UpstreamError {
     match status {
-        StatusCode::PROXY_AUTHENTICATION_REQUIRED | StatusCode::UNAUTHORIZED => parent_error(
-            format_args!("answered {status}; check the credentials in upstream.parent"),
-        ),
+        StatusCode::PROXY_AUTHENTICATION_REQUIRED | StatusCode::UNAUTHORIZED => {
+            parent_error(format_args!(
+                "answered {status}; check the credentials in upstream.parent, or in the proxy variable that `run` inherited"
+            ))
+        }
         _ => parent_error(format_args!("answered {status}")),
     }
 }
@@ -65,11 +72,13 @@ fn is_written_by_proxy(headers: &HeaderMap) -> bool {
         || holds("server", "tinyproxy")
 }
 
-async fn http_connect(
-    stream: TcpStream,
+/// Sends CONNECT on a stream to an HTTP proxy. Returns the stream, and the bytes from `origin` that
+/// were read together with the proxy's answer.
+pub async fn open_tunnel(
     parent: &Parent,
+    stream: TcpStream,
     origin: &Origin,
-) -> Result<TcpStream, UpstreamError> {
+) -> Result<(TcpStream, Bytes), UpstreamError> {
     let authority = format!("{}:{}", origin.host, origin.port);
     let mut request = Request::connect(&authority).header(HOST, &authority);
     if let Some(authorization) = authorization(parent) {
@@ -85,9 +94,8 @@ async fn http_connect(
     let upgraded = hyper::upgrade::on(response).await.map_err(failed)?;
     let parts = upgraded.downcast::<TokioIo<Http1Stream>>();
     match parts.map(|parts| (parts.io.into_inner(), parts.read_buf)) {
-        // In TLS the client speaks first, so nothing can have been read ahead.
-        Ok((Either::Left(stream), read_ahead)) if read_ahead.is_empty() => Ok(stream),
-        _ => Err(parent_error("sent stray bytes after its answer to CONNECT")),
+        Ok((Either::Left(stream), read_ahead)) => Ok((stream, read_ahead)),
+        _ => Err(parent_error("gave no stream for CONNECT")),
     }
 }
 

@@ -36,11 +36,23 @@ pub(super) enum Hop {
     Unresolved(UpstreamError),
 }
 
-/// Whether `allow_loopback` lets a request reach loopback addresses.
+/// Which addresses a request may reach, beside public ones and those of `upstream.allow`.
 #[derive(Clone, Copy, PartialEq)]
-enum Loopback {
-    Open,
-    Closed,
+enum Reach {
+    NoOthers,
+    /// `allow_loopback` applies.
+    Loopback,
+    /// The host is passed through.
+    All,
+}
+
+/// What a connection to a `passthrough` host carries.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Traffic {
+    /// HTTP or TLS, which goes through any parent proxy.
+    Web,
+    /// Another protocol, such as a database's, whose clients know nothing of proxies.
+    Other,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -118,26 +130,53 @@ impl Router {
         origin: &Origin,
         from_loopback: bool,
     ) -> Result<Route, DestinationDenied> {
-        let Origin { host, port, .. } = origin;
-        let is_open = from_loopback && self.settings.allow_loopback && host.is_literal_loopback();
-        let loopback = if is_open { Loopback::Open } else { Loopback::Closed };
-        if self.settings.parent.is_some() {
-            // The parent resolves names, so only a literal address can be guarded here.
-            let is_literal = matches!(host, Host::Ip(_)) || host.is_literal_loopback();
-            let guarded = is_literal.then(|| self.guard(literal_addresses(host, *port), loopback));
-            let shortage = guarded.transpose()?.filter(|hop| matches!(hop, Hop::Unresolved(_)));
-            return Ok(Route { hop: shortage.unwrap_or(Hop::Parent), scope: NameScope::default() });
+        let is_open =
+            from_loopback && self.settings.allow_loopback && origin.host.is_literal_loopback();
+        let reach = if is_open { Reach::Loopback } else { Reach::NoOthers };
+        match self.settings.parent_for(origin) {
+            Some(_) => self.route_by_parent(origin, reach),
+            None => self.route_directly(origin, reach).await,
         }
+    }
+
+    /// Like [`Self::route`] for a `passthrough` host, which may have any address but the gate's own.
+    pub async fn route_passthrough(
+        &self,
+        origin: &Origin,
+        traffic: Traffic,
+    ) -> Result<Route, DestinationDenied> {
+        let may_use_parent = traffic == Traffic::Web && !origin.host.is_literal_loopback();
+        match self.settings.parent_for(origin).filter(|_| may_use_parent) {
+            Some(_) => self.route_by_parent(origin, Reach::All),
+            None => self.route_directly(origin, Reach::All).await,
+        }
+    }
+
+    /// The parent resolves names, so only a literal address can be guarded here.
+    fn route_by_parent(&self, origin: &Origin, reach: Reach) -> Result<Route, DestinationDenied> {
+        let Origin { host, port, .. } = origin;
+        let is_literal = matches!(host, Host::Ip(_)) || host.is_literal_loopback();
+        let guarded = is_literal.then(|| self.guard(literal_addresses(host, *port), reach));
+        let shortage = guarded.transpose()?.filter(|hop| matches!(hop, Hop::Unresolved(_)));
+        Ok(Route { hop: shortage.unwrap_or(Hop::Parent), scope: NameScope::default() })
+    }
+
+    async fn route_directly(
+        &self,
+        origin: &Origin,
+        reach: Reach,
+    ) -> Result<Route, DestinationDenied> {
+        let Origin { host, port, .. } = origin;
         let (addresses, scope) = match self.resolve(host, *port, self.search_for(origin)).await {
             (Ok(addresses), scope) => (addresses, scope),
             (Err(error), scope) => return Ok(Route { hop: Hop::Unresolved(error), scope }),
         };
         let with_late = addresses.has_late().then(|| addresses.clone());
-        let hop = match self.guard(addresses, loopback) {
+        let hop = match self.guard(addresses, reach) {
             Err(denied @ DestinationDenied::OwnListener(_)) => return Err(denied),
             // The family that has yet to answer may have an address that passes.
             Err(denied) => match Box::pin(with_late.ok_or(denied.clone())?.late()).await {
-                Ok(late) => self.guard(late.into(), loopback).map_err(|_| denied)?,
+                Ok(late) => self.guard(late.into(), reach).map_err(|_| denied)?,
                 Err(shortage) => Hop::Unresolved(shortage),
             },
             Ok(hop) => hop,
@@ -152,7 +191,7 @@ impl Router {
         let question = Question { name: name.clone(), search: self.search_for(origin) };
         self.resolver
             .last_failure(&question)
-            .filter(|_| !is_pinned && self.settings.parent.is_none())
+            .filter(|_| !is_pinned && self.settings.parent_for(origin).is_none())
     }
 
     /// The addresses of the parent proxy, which need not pass the guard.
@@ -163,7 +202,7 @@ impl Router {
 
     /// Applies the guard to an address that arrived after its route was made.
     pub fn may_dial(&self, address: SocketAddr) -> bool {
-        matches!(self.guard(vec![address].into(), Loopback::Closed), Ok(Hop::Direct(_)))
+        matches!(self.guard(vec![address].into(), Reach::NoOthers), Ok(Hop::Direct(_)))
     }
 
     /// The first of `addresses` at which the gate itself listens. This fails only if the gate lacks
@@ -208,20 +247,17 @@ impl Router {
     }
 
     /// Keeps the known addresses that may be dialled, and fails if that leaves none.
-    fn guard(
-        &self,
-        mut addresses: Addresses,
-        loopback: Loopback,
-    ) -> Result<Hop, DestinationDenied> {
+    fn guard(&self, mut addresses: Addresses, reach: Reach) -> Result<Hop, DestinationDenied> {
         match self.own_listener(addresses.known()) {
             Ok(None) => {}
             Ok(Some(own)) => return Err(DestinationDenied::OwnListener(own)),
             Err(shortage) => return Ok(Hop::Unresolved(shortage)),
         }
         let first = addresses.known().first().map_or(Ipv4Addr::UNSPECIFIED.into(), SocketAddr::ip);
-        let is_permitted = |address: &SocketAddr| {
-            (loopback == Loopback::Open && address.ip().is_loopback())
-                || address::is_permitted(address.ip(), &self.settings.allow)
+        let is_permitted = |address: &SocketAddr| match reach {
+            Reach::All => address.ip().to_canonical() != address::ISOLATED_SITES,
+            Reach::Loopback if address.ip().is_loopback() => true,
+            _ => address::is_permitted(address.ip(), &self.settings.allow),
         };
         if addresses.retain_known(is_permitted) {
             return Ok(Hop::Direct(addresses));

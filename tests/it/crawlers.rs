@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::{env, fs};
 
-use crate::support::{Gate, Site, closed_port, reply};
+use crate::run::internet::namespace_for;
+use crate::support::{Gate, Namespace, Site, closed_port, reply};
 
 const PAGE: &str = include_str!("../../docs/crawlers.md");
 pub const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/crawlers");
@@ -75,8 +76,8 @@ async fn clients_that_use_no_proxy_trust_the_gate_at_their_first_try() {
         "python crawl.py trafilatura",
         "go run crawl.go -direct",
     ] {
-        let trial = Trial::new("a.test").await;
-        let (got, said) = trial.run("", &format!("crawlgate run --isolate -- {client} $URL"));
+        let trial = Trial::new("a.test").await.with_address();
+        let (got, said) = trial.run("", &format!("crawlgate run -- {client} $URL"));
         assert!(!said.contains("handshake"), "{client}: {said}");
         trial.assert_obeyed(&(got, said));
     }
@@ -307,7 +308,10 @@ async fn clients_with_a_time_out_on_silence_outlast_a_longer_wait() {
 }
 
 async fn obeys(heading: &str, host: &str) {
-    let trial = Trial::new(host).await;
+    let mut trial = Trial::new(host).await;
+    if ["urllib3", "aiohttp", "trafilatura", "crawlee", "Node 20"].contains(&heading) {
+        trial = trial.with_address();
+    }
     trial.assert_obeyed(&trial.run(heading, &recipe(heading)));
 }
 
@@ -324,6 +328,8 @@ struct Trial {
     site: Site,
     gate: Gate,
     url: String,
+    /// Where the client runs, if it looks the site up by itself.
+    namespace: Option<Namespace>,
 }
 
 impl Trial {
@@ -356,7 +362,14 @@ impl Trial {
         fs::write(gate.path(".wgetrc"), "use_proxy = off\nno_proxy = a.test\ndir_prefix = saved")
             .unwrap();
         let url = if host == "a.test" { "https://a.test/".into() } else { site.url_at(host, "/") };
-        Self { site, gate, url }
+        Self { site, gate, url, namespace: None }
+    }
+
+    /// Gives the site an address beyond loopback, for a client that uses no proxy.
+    fn with_address(self) -> Self {
+        let namespace = namespace_for(&self.gate);
+        namespace.forward(self.site.port, self.site.port);
+        Self { namespace: Some(namespace), ..self }
     }
 
     /// Serves a repository with one file, by git's "dumb" protocol, to a user whose own settings
@@ -374,7 +387,11 @@ impl Trial {
     }
 
     fn shell(&self, heading: &str, script: &str) -> Output {
-        shell(&self.gate, &self.url, heading, script)
+        let run = |script: &str| shell_command(&self.gate, &self.url, heading, script);
+        let Some(namespace) = &self.namespace else { return run(script).output().unwrap() };
+        let mut command =
+            run(r#"unshare --mount sh -ec 'mount --bind hosts /etc/hosts; eval "$1"' sh "$1""#);
+        namespace.enter(|| command.args(["sh", script]).output()).unwrap()
     }
 
     /// Gives all that the client printed or saved, and what `run` said.
@@ -415,7 +432,7 @@ pub fn shell_command(gate: &Gate, url: &str, heading: &str, script: &str) -> Com
     command
 }
 
-fn search_path(heading: &str) -> OsString {
+pub fn search_path(heading: &str) -> OsString {
     let installed = env::var_os("CRAWLGATE_TEST_CLIENTS")
         .map_or_else(|| Path::new(PROGRAMS).join("../../target/crawlers"), PathBuf::from);
     let installed = installed.canonicalize().expect("run tests/crawlers/install.sh first");

@@ -17,7 +17,7 @@ pub const STRANGER: u32 = 54321;
 const ROBOTS: &str = "User-agent: *\nDisallow: /private\n";
 /// `direct URL` ignores the proxy and `proxied URL` uses it. Each prints the status and the gate's
 /// reason, or how curl failed.
-const FETCH: &str = r#"
+pub const FETCH: &str = r#"
 proxied() {
     curl -s -o /dev/null -A OtterBot -w '%{http_code} %header{crawlgate-reason}' "$@" || printf "exit $?"
     echo

@@ -35,6 +35,7 @@ mod opt_outs;
 mod overrides;
 mod pacing;
 mod parents;
+mod passthrough;
 mod policy;
 mod pool;
 mod relay;

@@ -1,5 +1,9 @@
 //! `crawlgate run`, with a shell as the command and the tests' own client as its crawler.
 
+mod capture;
+mod gates;
+pub mod internet;
+mod ownership;
 mod process;
 
 use std::fs;
@@ -23,8 +27,14 @@ pub struct Run {
 
 impl Run {
     pub fn start(gate: &Gate, options: &[&str]) -> Self {
+        Self::start_with(gate, options, |_| ())
+    }
+
+    fn start_with(gate: &Gate, options: &[&str], adjust: impl FnOnce(&mut Command)) -> Self {
         let script = r#"printf '%s\n' "${https_proxy#http://}" "$SSL_CERT_FILE"; cat"#;
-        let mut process = piped(&mut shell(gate, options, script));
+        let mut command = shell(gate, options, script);
+        adjust(&mut command);
+        let mut process = piped(&mut command);
         let [address, bundle] = read_lines(&mut process);
         Self { process, address: address.parse().unwrap(), bundle: bundle.into() }
     }
@@ -209,7 +219,7 @@ async fn listeners_sign_in_and_the_log_of_the_settings_are_ignored_but_a_policy_
 }
 
 #[tokio::test]
-async fn runs_at_once_share_the_ca_keep_their_own_logs_and_say_that_they_pace_alone() {
+async fn runs_at_once_share_the_ca_and_keep_their_own_logs() {
     let (site, gate) = (Site::https(ROBOTS).await, Gate::prepare(""));
     let runs = std::thread::scope(|scope| {
         [(); 4].map(|()| scope.spawn(|| Run::start(&gate, &[]))).map(|it| it.join().unwrap())
@@ -219,22 +229,9 @@ async fn runs_at_once_share_the_ca_keep_their_own_logs_and_say_that_they_pace_al
         assert_eq!(call.await.status, 200);
     }
     let said = runs.map(Run::finish);
-    let warned = said.iter().filter(|said| said.contains("beside another `crawlgate run`"));
-    assert_eq!(warned.count(), 3, "{said:?}");
     for said in &said {
         assert_eq!(fs::read_to_string(audit_log(said)).unwrap().matches("\"decision\"").count(), 1);
     }
-    assert!(!Run::start(&gate, &[]).finish().contains("paces alone"));
-}
-
-#[test]
-fn beside_a_gate_it_points_to_env() {
-    let mut gate = Gate::start("");
-    let said = Run::start(&gate, &[]).finish();
-    let beside = format!("paces alone, beside the gate at {}", gate.address);
-    assert!(said.contains(&beside) && said.contains("crawlgate env"), "{said}");
-    gate.kill();
-    assert!(!Run::start(&gate, &[]).finish().contains("paces alone"));
 }
 
 #[tokio::test]
@@ -244,14 +241,16 @@ async fn with_a_fleet_it_does_not_crawl_alone() {
     let run = Run::start(&gate, &[]);
     assert_eq!(run.get(&site.url("/a")).await.status, 503);
     let said = run.finish();
-    assert!(said.contains("(fleet_unavailable)") && !said.contains("paces alone"), "{said}");
+    assert!(said.contains("(fleet_unavailable)"), "{said}");
 }
 
 #[test]
-fn a_run_without_requests_points_to_isolate_even_when_quiet() {
-    let said = Run::start(&Gate::prepare(""), &["--quiet"]).finish();
-    assert!(said.contains("no request came through") && said.contains("--isolate"), "{said}");
-    assert_eq!(said.lines().count(), 1);
+fn a_run_without_requests_says_so_even_when_quiet() {
+    for (flag, advice) in [("--no-capture", "--isolate"), ("--port=81", "no other connection")] {
+        let said = Run::start(&Gate::prepare(""), &["--quiet", flag]).finish();
+        assert!(said.contains("no request came through") && said.contains(advice), "{said}");
+        assert_eq!(said.lines().count(), 1);
+    }
 }
 
 #[tokio::test]
@@ -283,13 +282,13 @@ async fn a_command_that_only_connects_is_not_told_that_it_ignored_the_proxy() {
 
 #[test]
 fn ways_round_the_gate_are_cleared_and_the_users_own_settings_kept() {
-    let gate = Gate::prepare("");
+    let gate = Gate::prepare("upstream.parent = 'http://127.0.0.1:1'");
     let own_root = rcgen::generate_simple_self_signed(["db.test".into()]).unwrap().cert.pem();
     fs::write(gate.path("own.pem"), &own_root).unwrap();
     fs::write(gate.path("own wgetrc"), "user_agent = mine").unwrap();
     let rivals = ["no_proxy", "NO_PROXY", "No_Proxy", "ALL_PROXY", "Https_Proxy", "HTTP_PROXY"];
     let output = shell(&gate, &[], r#"env; cat "$WGETRC" "$NODE_EXTRA_CA_CERTS"; ls -l "$WGETRC""#)
-        .envs(rivals.map(|name| (name, "rival")))
+        .envs(rivals.map(|name| (name, "rival://")))
         .envs([
             ("WGETRC", "own wgetrc"),
             ("JAVA_TOOL_OPTIONS", "-Xss2m"),
@@ -324,7 +323,10 @@ fn without_a_gate_the_command_does_not_run() {
         (["--audit", "-"], "--audit"),
         (["--audit", "site-ca.pem/log"], "audit log"),
         (["--client", "nobody"], "nobody"),
-        (["--port", "8080"], "--isolate"),
+        (["--port=8080", "--no-capture"], "--no-capture"),
+        (["--passthrough", "https://api.test/v1"], "write a host"),
+        (["--passthrough", "api.*"], "anyone can register"),
+        (["--proxy=127.0.0.1:1", "--browser"], "--browser needs a private gate"),
     ];
     for (options, named) in faults {
         let output = shell(&gate, &options, "echo ran").output().unwrap();

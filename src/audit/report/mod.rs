@@ -164,8 +164,8 @@ impl Report {
             self.unpaced += u64::from(decision.unpaced);
             self.without_ai_purpose += u64::from(!includes_mining(&decision.purposes));
             self.insecure += u64::from(decision.insecure.is_some());
-            self.unanswered +=
-                u64::from(request.status().is_none() && decision.reason != Reason::Tunnel);
+            let is_unread = matches!(decision.reason, Reason::Tunnel | Reason::Passthrough);
+            self.unanswered += u64::from(request.status().is_none() && !is_unread);
         }
 
         let counts = RequestCounts::of_request(request);
@@ -220,7 +220,7 @@ impl Report {
         if let Some(sha256) = decision.robots_sha256 {
             *self.files.at([origin, sha256.hex().as_str()]) += counts;
         }
-        if matches!(decision.reason, Reason::SiteExempt | Reason::Tunnel) {
+        if decision.reason.is_exemption() {
             *self.exemptions.at([host, reason, or_blank(&decision.detail)]) += counts;
         }
         if counts.would_refuse > 0 {

@@ -54,7 +54,7 @@ impl MissedScan {
     pub fn of(request: &LoggedRequest) -> Option<Self> {
         let (decision, response) = (&request.decision, request.response.as_ref()?);
         let may_be_page = matches!(response.status, Some(200..300)) && response.bytes > 0;
-        let is_checked = !matches!(decision.reason, Reason::SiteExempt | Reason::Tunnel);
+        let is_checked = !decision.reason.is_exemption();
         match response.unscanned {
             Some(cause) => Some(Self::Failed(cause)),
             None if response.scanning_off => Some(Self::TurnedOff),

@@ -31,6 +31,10 @@ pub fn of(report: &Report, about_log: Option<String>) -> Vec<Highlight> {
             "# opened a tunnel. What passed inside was not checked, paced or counted.",
         ),
         (
+            with_reason(Reason::Passthrough).sent,
+            "# passed through to the crawler's own services, neither checked nor paced.",
+        ),
+        (
             with_reason(Reason::RobotsUnreachable).sent,
             "# went out while robots.txt could not be read.",
         ),

@@ -46,6 +46,7 @@ pub fn meaning(reason: Reason) -> &'static str {
         Reason::RobotsTxt => "a crawler asked for robots.txt, and got the gate's copy",
         Reason::SiteExempt => "the operator exempted the site from checks",
         Reason::Tunnel => "a connection was passed through unread",
+        Reason::Passthrough => "the operator named the host as one of the crawler's own services",
         Reason::RobotsUnreachable => "robots.txt could not be read",
         Reason::RobotsDisallowed => "robots.txt disallows the URL",
         Reason::SiteBlocked => "the operator blocked the site",

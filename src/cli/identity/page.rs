@@ -75,7 +75,8 @@ impl OwnersPage<'_> {
 
     fn has_unsigned_sites(&self) -> bool {
         self.any_site(|site| {
-            !site.is_signed_for() || matches!(site.treatment, Treatment::Tunnel(_))
+            !site.is_signed_for()
+                || matches!(site.treatment, Treatment::Tunnel(_) | Treatment::Passthrough(_))
         })
     }
 

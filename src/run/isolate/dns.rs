@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, UdpSocket};
 use hickory_proto::op::{Message, MessageType, Metadata, OpCode, ResponseCode};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 
-use super::GATE_ADDRESS;
+use super::network::{GATE_ADDRESS, Names};
 use crate::policy::address::ISOLATED_SITES;
 use crate::sys::process::kernel_setting;
 
@@ -16,12 +16,12 @@ const TTL: u32 = 3600;
 const MAX_QUERY_SIZE: usize = 1232;
 
 /// Answers for as long as the process lives.
-pub fn serve(socket: &UdpSocket) {
-    let hostname = kernel_setting("hostname").unwrap_or_default();
+pub fn serve(socket: &UdpSocket, services: Names) {
+    let names = known_names(&kernel_setting("hostname").unwrap_or_default(), services);
     let mut query = [0; MAX_QUERY_SIZE];
     loop {
         if let Ok((size, peer)) = socket.recv_from(&mut query)
-            && let Some(answer) = answer(&query[..size], &hostname)
+            && let Some(answer) = answer(&query[..size], &names)
         {
             // A resolver that gets no answer retries.
             let _ = socket.send_to(&answer, peer);
@@ -30,7 +30,7 @@ pub fn serve(socket: &UdpSocket) {
 }
 
 /// The response to a packet, or `None` if the packet is not a query.
-fn answer(query: &[u8], hostname: &str) -> Option<Vec<u8>> {
+fn answer(query: &[u8], names: &Names) -> Option<Vec<u8>> {
     let query = Message::from_vec(query).ok()?;
     if query.metadata.message_type != MessageType::Query {
         return None;
@@ -43,7 +43,7 @@ fn answer(query: &[u8], hostname: &str) -> Option<Vec<u8>> {
             response.add_query(question.clone());
             // Other types get an empty answer: NXDOMAIN would deny the A record too (RFC 8020).
             if (question.query_class, question.query_type) == (DNSClass::IN, RecordType::A) {
-                let address = RData::A(address_of(&question.name, hostname).into());
+                let address = RData::A(address_of(&question.name, names).into());
                 response.add_answer(Record::from_rdata(question.name.clone(), TTL, address));
             }
         }
@@ -54,16 +54,23 @@ fn answer(query: &[u8], hostname: &str) -> Option<Vec<u8>> {
     response.to_vec().ok()
 }
 
-/// The machine's own names stay on 127.0.0.1, where the command's own servers listen.
-fn address_of(name: &Name, hostname: &str) -> Ipv4Addr {
-    let name = name.to_ascii();
-    let name = name.trim_end_matches('.');
+/// The machine's own names stay on 127.0.0.1, where the command's own servers listen, unless they
+/// are among the `services` that are passed through.
+fn known_names(hostname: &str, services: Names) -> Names {
     let short_hostname = hostname.split_once('.').map_or(hostname, |(first, _)| first);
-    // Every name under `localhost` is loopback (RFC 6761, section 6.3).
-    let top_label = name.rsplit_once('.').map_or(name, |(_, last)| last);
-    let is_own = top_label.eq_ignore_ascii_case("localhost")
-        || [hostname, short_hostname].iter().any(|own| own.eq_ignore_ascii_case(name));
-    if is_own { GATE_ADDRESS } else { ISOLATED_SITES }
+    let own = [hostname, short_hostname].map(|name| (name.to_ascii_lowercase(), GATE_ADDRESS));
+    own.into_iter().chain(services).collect()
+}
+
+fn address_of(name: &Name, names: &Names) -> Ipv4Addr {
+    let name = name.to_ascii().to_ascii_lowercase();
+    let name = name.trim_end_matches('.');
+    match names.get(name) {
+        Some(&address) => address,
+        // Every name under `localhost` is loopback (RFC 6761, section 6.3).
+        None if name.rsplit('.').next() == Some("localhost") => GATE_ADDRESS,
+        None => ISOLATED_SITES,
+    }
 }
 
 #[cfg(test)]
@@ -72,7 +79,9 @@ mod tests {
 
     use super::*;
 
-    const HOSTNAME: &str = "Box.corp.test";
+    fn names() -> Names {
+        known_names("Box.corp.test", Names::new())
+    }
 
     fn query(name: &str, kind: RecordType) -> Message {
         let mut query = Message::query();
@@ -81,7 +90,7 @@ mod tests {
     }
 
     fn ask(query: &Message) -> Option<Message> {
-        answer(&query.to_vec().unwrap(), HOSTNAME).map(|bytes| Message::from_vec(&bytes).unwrap())
+        answer(&query.to_vec().unwrap(), &names()).map(|bytes| Message::from_vec(&bytes).unwrap())
     }
 
     #[test]
@@ -89,7 +98,7 @@ mod tests {
         let longest = format!("{0}.{0}.{0}.{1}.", "a".repeat(63), "b".repeat(61));
         for name in ["a.test.", "MiXed.Case.test.", "_under.test.", &longest] {
             let query = query(name, RecordType::A);
-            assert!(answer(&query.to_vec().unwrap(), HOSTNAME).unwrap().len() <= 512);
+            assert!(answer(&query.to_vec().unwrap(), &names()).unwrap().len() <= 512);
             let response = ask(&query).unwrap();
             assert_eq!(response.metadata.id, query.metadata.id);
             assert_eq!(response.queries[0].name.to_ascii(), name);
@@ -100,7 +109,7 @@ mod tests {
 
     #[test]
     fn only_the_machines_own_names_are_loopback() {
-        let address = |name| address_of(&Name::from_ascii(name).unwrap(), HOSTNAME);
+        let address = |name| address_of(&Name::from_ascii(name).unwrap(), &names());
         for own in ["localhost.", "app.LocalHost.", "box.", "box.corp.test."] {
             assert_eq!(address(own), GATE_ADDRESS, "{own}");
         }
@@ -125,7 +134,7 @@ mod tests {
         let mut message = query("a.test.", RecordType::A);
         assert_eq!(code(&message.clone().into_response()), None);
         let bytes = message.to_vec().unwrap();
-        assert!((0..bytes.len()).all(|size| answer(&bytes[..size], HOSTNAME).is_none()));
+        assert!((0..bytes.len()).all(|size| answer(&bytes[..size], &names()).is_none()));
         message.metadata.op_code = OpCode::Status;
         assert_eq!(code(&message), Some(ResponseCode::NotImp));
     }

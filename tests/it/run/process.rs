@@ -20,6 +20,7 @@ const IDLE: &str = "set -- $(seq 1200); echo ready; for _; do sleep 0.05; done";
 #[test]
 fn streams_signals_limits_and_exit_codes_are_the_commands() {
     behaves_as_the_command(&[]);
+    behaves_as_the_command(&["--no-capture"]);
 }
 
 #[test]
@@ -121,6 +122,18 @@ fn the_command_is_told_to_end_when_run_is_killed() {
     assert_eq!(read_lines(&mut run), ["ready"]);
     run.kill().unwrap();
     assert_eq!(stdout(&run.wait_with_output().unwrap()), "told\n");
+}
+
+#[test]
+fn the_command_inherits_descriptors_and_a_survivor_does_not_keep_the_run_waiting() {
+    let gate = Gate::prepare("");
+    // The survivor ends when the test closes its stdin.
+    let script = "cat <&3; exec 4<&0; cat <&4 >/dev/null 2>&1 &";
+    let start = ["sh", "-c", r#"echo third > "$HOME/file"; exec "$@" 3< "$HOME/file""#, "sh"];
+    let mut run = piped(&mut through(&start, &shell(&gate, &[], script)));
+    let _stdin = run.stdin.take();
+    let output = run.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), &*stdout(&output)), (Some(0), "third\n"));
 }
 
 #[tokio::test]

@@ -1,18 +1,14 @@
 //! The manual's rules and settings, word for word, in network namespaces: a container, its
 //! host with the gate, and the internet. The machine's own network is never touched.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::os::fd::AsRawFd;
-use std::process::Command;
 use std::thread;
-
-use nix::sched::{CloneFlags, setns, unshare};
 
 use super::{Page, ROBOTS, dial, get, tls};
 use crate::isolate::{STRANGER, as_stranger};
-use crate::support::{Gate, PATIENCE, Site, eventually};
+use crate::support::{Gate, Namespace, PATIENCE, Site, eventually};
 
 const MANUAL: &str = include_str!("../../../docs/isolation.md");
 const SITE_ADDRESSES: [&str; 2] = ["203.0.113.10", "2001:db8:2::10"];
@@ -25,9 +21,6 @@ hosts = { "*.test" = "203.0.113.10" }
 hosts = "b.test"
 tunnel = "pinned"
 "#;
-
-/// It has no name, so it goes with its last user, however the test ends.
-struct Namespace(File);
 
 struct Network {
     container: Namespace,
@@ -84,8 +77,7 @@ impl Network {
         let [container, host, internet] = wire();
         let (http, https) = (Site::http(ROBOTS).await, Site::https(ROBOTS).await);
         for (port, site) in [(80, &http), (8080, &http), (81, &http), (443, &https)] {
-            let listener = internet.enter(|| TcpListener::bind(("::", port))).unwrap();
-            tokio::spawn(relay(listener, site.port));
+            internet.forward(port, site.port);
         }
 
         let settings = example(heading, "toml").to_owned() + SITE_SETTINGS;
@@ -169,39 +161,8 @@ impl Network {
 }
 
 impl Namespace {
-    fn new() -> Self {
-        let made = thread::spawn(|| {
-            unshare(CloneFlags::CLONE_NEWNET).unwrap();
-            File::open("/proc/thread-self/ns/net").unwrap()
-        });
-        let namespace = Self(made.join().unwrap());
-        // Addresses are usable at once, and every rejection is reported.
-        namespace.sh("cd /proc/sys/net; echo 0 > ipv6/conf/default/accept_dad
-            echo 0 > ipv4/icmp_ratemask; echo 0 > ipv6/icmp/ratelimit; ip link set lo up");
-        namespace
-    }
-
-    /// Sockets and processes that `work` makes belong to this namespace.
-    fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        let inside = || {
-            setns(&self.0, CloneFlags::CLONE_NEWNET).unwrap();
-            work()
-        };
-        thread::scope(|scope| scope.spawn(inside).join().unwrap())
-    }
-
-    fn sh(&self, script: &str) {
-        let output = self.enter(|| Command::new("sh").args(["-ec", script]).output()).unwrap();
-        assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
-    }
-
     fn dial(&self, ip: &str, port: u16) -> io::Result<TcpStream> {
         self.enter(|| dial(SocketAddr::new(ip.parse::<IpAddr>().unwrap(), port)))
-    }
-
-    /// How `ip` can refer to it.
-    fn path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 }
 
@@ -232,16 +193,6 @@ fn wire() -> [Namespace; 3] {
     internet.sh(&up("eth0", SITE_ADDRESSES[0], SITE_ADDRESSES[1]));
     internet.sh(&route("198.51.100.2", "2001:db8:1::2"));
     [container, host, internet]
-}
-
-/// Gives a site on the machine's loopback a port in another namespace.
-async fn relay(listener: TcpListener, site_port: u16) {
-    listener.set_nonblocking(true).unwrap();
-    let listener = tokio::net::TcpListener::from_std(listener).unwrap();
-    while let Ok((mut client, _)) = listener.accept().await {
-        let mut site = tokio::net::TcpStream::connect(("127.0.0.1", site_port)).await.unwrap();
-        tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut site).await });
-    }
 }
 
 /// The first block in `language` under a heading of the manual.

@@ -1,0 +1,70 @@
+//! A connection as it reaches the proxy, and the places that connections come from.
+
+use std::future::pending;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+
+use crate::gate::{Caller, ListenerKind};
+use crate::sys::socket::original_destination;
+use crate::target::Origin;
+use crate::upstream::Traffic;
+
+pub struct Incoming {
+    pub tcp: TcpStream,
+    pub peer: SocketAddr,
+    pub entrance: Entrance,
+}
+
+/// What the client believes that it has connected to.
+#[derive(Clone)]
+pub enum Entrance {
+    Proxy,
+    /// A site at this address. The connection was redirected or captured.
+    Site(SocketAddr),
+    /// This port of a `passthrough` host.
+    Service(Box<Origin>),
+}
+
+pub(super) enum Source {
+    Socket(TcpListener, ListenerKind),
+    Channel(mpsc::Receiver<Incoming>),
+}
+
+impl Incoming {
+    /// `id` is the connection's number.
+    pub(super) fn caller(&self, id: u64) -> Caller {
+        let caller = |listener| Caller::new(self.peer, id, listener);
+        match self.entrance {
+            Entrance::Proxy => caller(ListenerKind::Proxy),
+            Entrance::Site(_) => caller(ListenerKind::Transparent),
+            Entrance::Service(_) => {
+                Caller { traffic: Traffic::Other, ..caller(ListenerKind::Transparent) }
+            }
+        }
+    }
+}
+
+impl Source {
+    /// Waits for the next connection, which a closed channel never gives.
+    pub async fn next(&mut self) -> io::Result<Incoming> {
+        match self {
+            Self::Socket(listener, kind) => {
+                let (tcp, peer) = listener.accept().await?;
+                let entrance = match kind {
+                    ListenerKind::Proxy => Entrance::Proxy,
+                    ListenerKind::Transparent => Entrance::Site(
+                        original_destination(&tcp).map_err(|_| ErrorKind::ConnectionAborted)?,
+                    ),
+                };
+                Ok(Incoming { tcp, peer, entrance })
+            }
+            Self::Channel(channel) => match channel.recv().await {
+                Some(incoming) => Ok(incoming),
+                None => pending().await,
+            },
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Handing connections on to a gate in another process, for a `run` that has no gate of its own.
+//!
+//! That gate sees an ordinary proxy client. A connection that was made directly to a site reaches
+//! it as a CONNECT to that site, inside which a gate serves both TLS and plain HTTP.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::io::{AsyncWriteExt, copy_bidirectional};
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::timeout;
+
+use super::destination;
+use super::incoming::{Entrance, Incoming};
+use super::stream::ClientStream;
+use crate::config::Parent;
+use crate::upstream;
+
+/// Further connections wait to be accepted. This is the default of `limits.connections`.
+const MAX_CONNECTIONS: usize = 20_000;
+/// How long a client has to name its site. This is the default of `limits.idle_timeout`, since
+/// browsers connect ahead of need.
+const NAMING_TIMEOUT: Duration = Duration::from_mins(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Relays each connection to `gate`, until the channel closes.
+pub async fn relay_to(gate: Parent, mut connections: mpsc::Receiver<Incoming>) {
+    let (gate, room) = (Arc::new(gate), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    while let Ok(permit) = room.clone().acquire_owned().await
+        && let Some(incoming) = connections.recv().await
+    {
+        let gate = gate.clone();
+        tokio::spawn(async move {
+            if let Err(error) = relay(&gate, incoming).await {
+                let Parent { host, port, .. } = &*gate;
+                warn_throttled!(
+                    "a connection did not get through the gate at {host}:{port}: {error}"
+                );
+            }
+            drop(permit);
+        });
+    }
+}
+
+async fn relay(gate: &Parent, Incoming { tcp, entrance, .. }: Incoming) -> anyhow::Result<()> {
+    let _ = tcp.set_nodelay(true);
+    let mut client = ClientStream::new(tcp, NAMING_TIMEOUT);
+    let site = match entrance {
+        Entrance::Proxy => None,
+        Entrance::Site(dialled) => {
+            Some(destination::of(&mut client, dialled, NAMING_TIMEOUT).await)
+        }
+        Entrance::Service(origin) => Some(*origin),
+    };
+    let connecting = async {
+        let stream = TcpStream::connect(format!("{}:{}", gate.host, gate.port)).await?;
+        stream.set_nodelay(true)?;
+        anyhow::Ok(match &site {
+            Some(site) => upstream::open_tunnel(gate, stream, site).await?,
+            None => (stream, Bytes::new()),
+        })
+    };
+    let (mut stream, read_ahead) = timeout(CONNECT_TIMEOUT, connecting).await??;
+    client.lift_timeout();
+    // The client and the gate each learn of a broken connection by themselves.
+    if client.write_all(&read_ahead).await.is_ok() {
+        let _ = copy_bidirectional(&mut client, &mut stream).await;
+    }
+    Ok(())
+}
