@@ -492,7 +492,8 @@ async fn whatever_lock_another_process_keeps_gates_start_share_their_writes_and_
         store.close().await;
         let other = sqlite(&dir);
         other.execute_batch(lock).unwrap();
-        let _held = crate::state::lock(dir.path()).unwrap();
+        let held = std::fs::File::create(dir.path().join(".lock")).unwrap();
+        held.lock().unwrap();
 
         let [first, second] = [(); 2].map(|()| Store::open(dir.path()).unwrap());
         assert!(has_entry(&first, "a.test").await, "{lock}");
