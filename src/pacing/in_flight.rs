@@ -28,24 +28,32 @@ pub struct Answer<U> {
 }
 
 impl InFlight {
-    /// Ends the turn of `place` with a send.
-    pub(super) fn new(mut place: Place) -> Self {
+    /// Ends the turn of `place` with a send. If the request's clearance has run out, that is left to
+    /// [`Self::may_leave`], so that a request which never leaves causes no gap.
+    pub(super) fn new(mut place: Place, mut departure: Option<Departure>) -> Self {
         let sent = Instant::now();
-        place.send(sent);
-        Self { place, sent, departure: None }
-    }
-
-    pub(super) fn set_departure(&mut self, departure: Option<Departure>) {
-        self.departure = departure;
+        if departure.as_ref().is_none_or(|it| place.ledger().is_cleared(it, sent)) {
+            place.send(sent);
+            departure.iter_mut().for_each(|it| it.on_sent(place.group(), sent));
+        }
+        Self { place, sent, departure }
     }
 
     /// Asked right before the request is written. False means that other gates have gone on since
     /// the slot was taken, as they do if this one is suspended, and the request must queue again.
     pub async fn may_leave(&mut self) -> bool {
-        match self.departure.take() {
-            Some(departure) => self.place.ledger().depart(self.place.group(), departure).await,
-            None => true,
+        let Some(mut departure) = self.departure.take() else { return true };
+        let ledger = self.place.ledger();
+        if !ledger.is_cleared(&departure, Instant::now())
+            && !Box::pin(ledger.renew(self.place.group(), &mut departure)).await
+        {
+            return false;
         }
+        if self.place.has_turn() {
+            self.sent = Instant::now();
+            self.place.send(self.sent);
+        }
+        true
     }
 
     pub fn sent(&self) -> Instant {

@@ -147,7 +147,7 @@ impl Reservation {
                 let Some(place) = fetch.queue(request).await? else { continue };
                 let Some(place) = fetch.unless_others_first(place).await? else { continue };
                 let group = place.group().clone();
-                in_group = Some(InFlight::new(place));
+                in_group = Some(InFlight::new(place, None));
                 self.pacer.ledger().on_in_flight_changed(&group);
             }
         }
@@ -277,9 +277,7 @@ impl Reservation {
 impl Slot {
     /// The request leaves now, and the host's gaps count from here.
     pub fn commit(self) -> InFlight {
-        let mut in_flight = InFlight::new(self.place);
-        in_flight.set_departure(self.booking.commit());
-        in_flight
+        InFlight::new(self.place, self.booking.commit())
     }
 
     /// Gives the slot up because a fault of the gate's own refuses the request. The requests behind

@@ -36,7 +36,7 @@ use crate::store::{PaceFields, Store};
 /// How long a gate that is about to send keeps the others away.
 const HOLD_TIME: Duration = Duration::from_secs(1);
 /// The part of a hold that is left for writing the request.
-const HOLD_MARGIN: Duration = Duration::from_millis(100);
+pub const HOLD_MARGIN: Duration = Duration::from_millis(100);
 /// How often a newcomer looks for the paces of the gate that was alone.
 const HAND_OVER_POLL: Duration = Duration::from_millis(10);
 /// How long the store may take over a batch of paces. They stay in the journal if it is slower.
@@ -220,8 +220,8 @@ impl Directory {
         Ok(LocalSlot::Taken(Clearance::Shared { grant, until, terms_ended }))
     }
 
-    pub fn is_valid(&self, clearance: &Clearance) -> bool {
-        let (lease, now) = (self.journal.lease(), Instant::now());
+    pub fn is_valid(&self, clearance: &Clearance, now: Instant) -> bool {
+        let lease = self.journal.lease();
         match *clearance {
             Clearance::Alone(term) => lease.term_at(now) == Some(term),
             Clearance::Shared { until, terms_ended, .. } => {
@@ -248,7 +248,7 @@ impl Directory {
                 *until = renewing.await.ok().flatten().unwrap_or(*until);
             }
         }
-        self.is_valid(clearance)
+        self.is_valid(clearance, Instant::now())
     }
 
     /// Whether the request is sure to be in the budget that now decides. A gate that was expelled
@@ -465,15 +465,6 @@ impl Directory {
         }
         let forgetting = self.journal.call(move |member| member.write(seen, Change::Forget(done)));
         forgetting.await.unwrap_or(false) && is_saved
-    }
-}
-
-impl Clearance {
-    /// The group's schedule now counts the request as sent.
-    pub fn on_sent(&mut self) {
-        if let Self::Shared { grant, .. } = self {
-            grant.on_sent();
-        }
     }
 }
 

@@ -30,8 +30,8 @@ use jiff::Timestamp;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout};
 
-use self::directory::LocalSlot;
 pub use self::directory::{Clearance, Directory};
+use self::directory::{HOLD_MARGIN, LocalSlot};
 use self::fields::Clocks;
 use self::fleet::FleetSlot;
 pub use self::reports::Listing;
@@ -90,6 +90,8 @@ pub struct Booking {
 pub struct Departure {
     clearance: Clearance,
     refund: Option<Box<Observation>>,
+    /// When the send was entered in a pace that decides. Any later hand-over includes the send.
+    recorded: Option<Instant>,
 }
 
 impl Ledger {
@@ -287,18 +289,28 @@ impl Ledger {
         Ok(booking)
     }
 
-    /// Whether a request whose booking was committed may still be written, which it may not if the
-    /// gate was suspended and others have gone on. If not, it is taken out of the budget again.
-    pub async fn depart(self: &Arc<Self>, group: &Arc<HostGroup>, departure: Departure) -> bool {
-        let Departure { mut clearance, refund } = departure;
+    /// Whether a request whose booking was committed may be written at `now`, with no more ado.
+    pub fn is_cleared(&self, departure: &Departure, now: Instant) -> bool {
+        departure.recorded.is_some_and(|at| now - at < HOLD_MARGIN)
+            || self.directory().is_none_or(|it| it.is_valid(&departure.clearance, now))
+    }
+
+    /// Clears a request again, unless other gates have gone on without it, as they do if this gate is
+    /// suspended. In that case the request is taken out of the budget.
+    pub async fn renew(
+        self: &Arc<Self>,
+        group: &Arc<HostGroup>,
+        departure: &mut Departure,
+    ) -> bool {
+        let Departure { clearance, refund, .. } = departure;
         let Some(directory) = self.directory() else { return true };
-        if directory.is_valid(&clearance) || Box::pin(directory.renew(&mut clearance)).await {
+        if directory.renew(clearance).await {
             return true;
         }
-        if let Some(not_sent) = refund.filter(|_| directory.has_counted(&clearance)) {
+        if let Some(not_sent) = refund.take().filter(|_| directory.has_counted(clearance)) {
             self.observe(group, *not_sent);
             // The request's next attempt may need the very count that this one gives back.
-            Box::pin(self.share(group)).await;
+            self.share(group).await;
         }
         false
     }
@@ -512,9 +524,18 @@ impl Booking {
             group.lock().on_counted(&not_sent.params);
             not_sent
         });
-        let mut clearance = self.clearance.take()?;
-        clearance.on_sent();
-        Some(Departure { clearance, refund: refund.map(Box::new) })
+        let clearance = self.clearance.take()?;
+        Some(Departure { clearance, refund: refund.map(Box::new), recorded: None })
+    }
+}
+
+impl Departure {
+    /// The group's schedule has entered the send, as made `at` this time.
+    pub fn on_sent(&mut self, group: &HostGroup, at: Instant) {
+        match &mut self.clearance {
+            Clearance::Alone(_) => self.recorded = Some(at).filter(|_| !group.is_copy()),
+            Clearance::Shared { grant, .. } => grant.on_sent(),
+        }
     }
 }
 

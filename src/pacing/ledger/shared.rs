@@ -215,12 +215,12 @@ impl SharedPace {
         let after_unsaved = unsaved.and_then(|at| pace.allow_for_unsaved(params, at, now));
         let own_due = pace.due(params, now).max(after_unsaved).filter(|&(due, _)| due > now);
         let crowded = (self.in_flight() >= params.concurrency.get())
-            .then(|| (self.retry_time(claim), WaitCause::Concurrency));
+            .then(|| (self.retry_time(), WaitCause::Concurrency));
         let Some((due, cause)) = own_due.max(retry).max(crowded) else { return Ok(pace) };
 
         // A request with no gap that only yields is not listed, or the gates would take turns forever.
         let has_cause = has_gap || (self.local.is_some() && own_due.or(crowded).is_some());
-        if has_cause && self.is_oldest(claim) {
+        if has_cause && self.is_oldest(claim) && (own_due.is_some() || !self.is_listed(claim)) {
             let (gate, arrived) = (claim.gate.into(), claim.arrived);
             let request = match self.local {
                 None => WaitingRequest { gate, arrived, due, ready: None },
@@ -389,6 +389,16 @@ impl SharedPace {
         counts.fold(0, |sum, &count| sum.saturating_add(count))
     }
 
+    /// Whether a state directory has lately listed the request as due, so that it need not be written again.
+    fn is_listed(&self, claim: &Claim<'_>) -> bool {
+        let (now, listed) = (self.now.monotonic, self.waiting.get(&*claim.params.agent));
+        listed.filter(|it| self.local.is_some() && it.gate == claim.gate).is_some_and(|it| {
+            let is_same =
+                it.arrived.max(claim.arrived) - it.arrived.min(claim.arrived) < RETRY_INTERVAL;
+            is_same && it.due <= now && now < it.due + WAITER_TIMEOUT / 2
+        })
+    }
+
     fn is_oldest(&self, claim: &Claim<'_>) -> bool {
         let listed = self.waiting.get(&*claim.params.agent);
         !listed.is_some_and(|it| it.goes_first(claim, self.now.monotonic))
@@ -431,15 +441,16 @@ impl SharedPace {
         let older = self.waiting.values().find(|it| is_ready(it) && it.goes_first(claim, now))?;
         Some(match self.local {
             None => (now + RETRY_INTERVAL, WaitCause::Connect),
-            Some(_) if older.due <= now => (self.retry_time(claim), WaitCause::Connect),
+            Some(_) if older.due <= now => (self.retry_time(), WaitCause::Connect),
             Some(_) => (older.due.min(now + MAX_RETRY_INTERVAL), WaitCause::Delay),
         })
     }
 
-    /// When to ask about something whose end is unknown. A long wait asks less often.
-    fn retry_time(&self, claim: &Claim<'_>) -> Instant {
+    /// When to ask about something whose end is unknown. A busy host is asked about more often.
+    fn retry_time(&self) -> Instant {
         let now = self.now.monotonic;
-        now + ((now - claim.arrived) / 16).clamp(RETRY_INTERVAL, MAX_RETRY_INTERVAL)
+        let quiet_for = self.pace.last_send.map_or(Duration::MAX, |sent| now - sent);
+        now + (quiet_for / 16).clamp(RETRY_INTERVAL, MAX_RETRY_INTERVAL)
     }
 }
 

@@ -110,6 +110,17 @@ async fn a_slot_from_before_a_hand_over_is_given_back() {
 }
 
 #[tokio::test]
+async fn a_slot_that_is_lost_in_a_hand_over_causes_no_gap() {
+    let dir = tempdir().unwrap();
+    let first = pacer_on(&dir).await;
+    let slot = take_slot(&first, &visit(HOUR, HOUR)).await;
+    let _second = pacer_on(&dir).await;
+    assert_eq!(paces_in_journal(&first).await, 1);
+    assert!(!slot.commit().may_leave().await);
+    assert_eq!(served(&first, &visit(HOUR, HOUR), 2).await, 1);
+}
+
+#[tokio::test]
 async fn a_suspended_gate_that_was_alone_takes_up_what_the_others_have_done() {
     let dir = tempdir().unwrap();
     let first = pacer_on(&dir).await;
@@ -145,7 +156,8 @@ async fn a_gate_that_is_left_alone_takes_over_and_hands_over_again_without_a_los
     let slow = visit(0, HOUR).at("http://b.test", "b.test");
     let single = visit(0, 0).at("http://c.test", "c.test");
     let single = single.with(|it| it.params.concurrency = NonZeroU32::MIN);
-    let download = take_slot(&first, &single).await.commit();
+    let mut download = take_slot(&first, &single).await.commit();
+    assert!(download.may_leave().await);
     for round in 0..2 {
         assert!(is_alone(&first));
         assert_eq!(served(&first, &budget, 2).await, 2);

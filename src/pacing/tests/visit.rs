@@ -124,7 +124,10 @@ impl Visit {
             };
             sleep(self.handshake).await;
             if let Some(slot) = reservation.take_slot(turn, &origin, dial).await? {
-                break slot.commit();
+                let mut in_flight = slot.commit();
+                if in_flight.may_leave().await {
+                    break in_flight;
+                }
             }
         };
         let (sent, waited_for) = (Instant::now(), reservation.waited_for(Instant::now()));
