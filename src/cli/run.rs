@@ -1,7 +1,6 @@
 //! `crawlgate run`: runs the command behind a gate, and prints a summary. The gate is a private one,
 //! unless `--proxy` or the inherited variables name one that is running.
 
-use std::env::var_os;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 use std::net::SocketAddr;
@@ -89,8 +88,8 @@ impl Args {
         global: &GlobalArgs,
     ) -> anyhow::Result<ExitCode> {
         let mut settings = self.settings(global)?;
-        let kept_variables = inherited.as_ref().map(Inherited::kept_variables).unwrap_or_default();
-        if settings.upstream.parent.is_none() {
+        let parent = settings.upstream.parent.clone();
+        if parent.is_none() {
             settings.upstream.inherited = inherited?.own_proxies()?;
             settings.validate()?;
         }
@@ -111,7 +110,7 @@ impl Args {
             let crawl = async {
                 let trust = Trust::new(&folder.trust_dir(), daemon.proxy().authority().pem())?;
                 let mut variables = Variables::all(&crawler.proxy().into(), &trust)?;
-                variables.add(kept_variables);
+                parent.inspect(|parent| variables.keep_parent(parent));
                 let running =
                     match crawler.start(&variables, &hidden, |it| daemon.proxy().serve(it))? {
                         Ok(running) => running,
@@ -190,15 +189,7 @@ impl Args {
         }
         let client = self.policy.client.clone();
         let credentials = client.map_or(Ok(None), |name| env::credentials(global, name))?;
-        let is_another_proxy = |name: &&str| {
-            var_os(name).is_some_and(|url| {
-                !url.is_empty() && !url.to_string_lossy().contains(&address.to_string())
-            })
-        };
-        if let Some(name) = ["https_proxy", "HTTPS_PROXY", "http_proxy", "all_proxy", "ALL_PROXY"]
-            .into_iter()
-            .find(is_another_proxy)
-        {
+        if let Some(name) = run::own_proxy_variable(address) {
             tracing::warn!("{name} is not used: the gate at {address} has its own upstream.parent");
         }
         RunningGate::at(ProxyUrl { address, credentials })
@@ -274,7 +265,12 @@ impl Args {
         if let Some(Ok(settings)) = self.isolate.then(|| global.private_settings()) {
             files.hide(settings.key_files());
             files.hide(settings.audit.path);
-            for dir in [settings.state_dir].into_iter().chain(settings.file_state_dir) {
+            let dirs = [
+                Some(settings.state_dir),
+                settings.file_state_dir,
+                config::default_state_dir().ok(),
+            ];
+            for dir in dirs.into_iter().flatten() {
                 files.keep(dir.join("ca.pem"));
                 files.hide([dir]);
             }
@@ -352,8 +348,8 @@ fn warn_if_unused(counter: &Counter, ended: &Ended, connections: u64) {
             ", though the command connected to it; see the command's own errors"
         }
         Confinement::Isolate => {
-            ", so none left; a client that ignores proxies needs sites by name, and --port for \
-             ports other than 80 and 443"
+            ", so none left; a client that ignores proxies needs sites by name, --port for ports \
+             other than 80 and 443, and --passthrough HOST:PORT for a service"
         }
         Confinement::Capture if ended.unchecked.is_empty() => {
             ", and the command made no other connection"

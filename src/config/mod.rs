@@ -27,7 +27,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use self::document::NamedFiles;
-pub use self::files::{GateLocation, SERVICE_STATE, read_secret};
+pub use self::files::{GateLocation, SERVICE_STATE, default_state_dir, read_secret};
 pub use self::inherited::InheritedProxies;
 pub use self::sections::*;
 pub use self::settings::{Settings, load};

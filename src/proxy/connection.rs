@@ -1,7 +1,9 @@
 //! One client connection: who is at its other end, and the limits that it counts towards.
 
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
+use super::incoming::Incoming;
 use super::server::Proxy;
 use crate::config::Limits;
 use crate::gate::{self, Caller, Refusal, RequestContext};
@@ -14,6 +16,8 @@ pub struct ClientConnection {
     proxy: Arc<Proxy>,
     limits: Limits,
     caller: Caller,
+    /// The address that the client dialled, if it took the gate for a site.
+    dialled: Option<SocketAddr>,
     /// The connection was accepted only so that its request can be refused.
     is_over_limit: bool,
     /// The client that the connection counts against, known from its first request.
@@ -22,7 +26,12 @@ pub struct ClientConnection {
 
 impl ClientConnection {
     /// Returns `None` if the gate is so far over its limit that the connection is simply closed.
-    pub fn new(proxy: &Arc<Proxy>, caller: Caller, already_open: usize) -> Option<Arc<Self>> {
+    pub fn new(
+        proxy: &Arc<Proxy>,
+        incoming: &Incoming,
+        id: u64,
+        already_open: usize,
+    ) -> Option<Arc<Self>> {
         let mut limits = proxy.gate().config.load().settings.limits.clone();
         let excess = already_open.checked_sub(limits.connections);
         let is_over_limit = excess.is_some();
@@ -31,8 +40,14 @@ impl ClientConnection {
             limits.idle_timeout = limits.idle_timeout.min(limits.handshake_timeout);
         }
         // Built even if it is closed at once, because dropping it takes it off the proxy's count.
-        let connection =
-            Self { proxy: proxy.clone(), limits, caller, is_over_limit, owner: OnceLock::new() };
+        let connection = Self {
+            proxy: proxy.clone(),
+            limits,
+            caller: incoming.caller(id),
+            dialled: incoming.dialled(),
+            is_over_limit,
+            owner: OnceLock::new(),
+        };
         (excess < Some(MAX_OVER_LIMIT)).then(|| Arc::new(connection))
     }
 
@@ -76,8 +91,21 @@ impl ClientConnection {
         Ok(())
     }
 
+    /// Tells the operator of a direct connection that was not a request for a site, since its
+    /// record has no host to go by.
+    pub fn warn_if_direct(&self) {
+        if let Some(dialled) = self.dialled {
+            warn_throttled!(
+                "refused a direct connection to {dialled}, which carried no request for a site; \
+                 if that is a service of the crawler's own, pass its address through, and if it \
+                 is a proxy, give it to the gate as http_proxy or upstream.parent"
+            );
+        }
+    }
+
     /// Records input that never became a request.
     pub async fn reject(&self, credentials: Option<Credentials>, why: String) {
+        self.warn_if_direct();
         let caller = self.caller_with(credentials);
         gate::reject(self.proxy.gate(), caller, None, None, Refusal::bad_request(why));
         self.proxy.gate().audit.flushed().await;

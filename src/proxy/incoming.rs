@@ -34,6 +34,13 @@ pub(super) enum Source {
 }
 
 impl Incoming {
+    pub(super) fn dialled(&self) -> Option<SocketAddr> {
+        match self.entrance {
+            Entrance::Site(dialled) => Some(dialled),
+            Entrance::Proxy | Entrance::Service(_) => None,
+        }
+    }
+
     /// `id` is the connection's number.
     pub(super) fn caller(&self, id: u64) -> Caller {
         let caller = |listener| Caller::new(self.peer, id, listener);

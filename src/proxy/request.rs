@@ -120,6 +120,9 @@ fn parse_request(
     let target = match target(&head, scope, connection.limits()) {
         Ok(target) => target,
         Err(refusal) => {
+            if head.method == Method::CONNECT {
+                connection.warn_if_direct();
+            }
             let caller = connection.caller_with(credentials);
             return Err(gate::reject(gate, caller, Some(&head), None, refusal));
         }

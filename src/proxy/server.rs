@@ -155,8 +155,9 @@ impl Proxy {
                 Ok(incoming) => {
                     let id = self.accepted.fetch_add(1, Relaxed);
                     let already_open = self.open.fetch_add(1, Relaxed);
-                    let caller = incoming.caller(id);
-                    if let Some(connection) = ClientConnection::new(&self, caller, already_open) {
+                    if let Some(connection) =
+                        ClientConnection::new(&self, &incoming, id, already_open)
+                    {
                         connections.spawn(dispatch::serve_connection(connection, incoming));
                     }
                 }

@@ -31,15 +31,29 @@ pub fn name_and_value(word: &[u8]) -> (String, String) {
     (name.into(), value.into())
 }
 
-/// The variable `name`, a list of folders, with the gate's `folder` at its end. The list `default`
+/// Where in a list of folders the gate's own takes effect.
+pub enum Position {
+    First,
+    Last,
+}
+
+/// The variable `name`, a list of folders, with the gate's `folder` added. The list `default`
 /// stands in for a variable that is not set.
-pub fn folders_with(name: &str, default: &[&str], folder: &Path) -> Option<(String, OsString)> {
+pub fn folders_with(
+    name: &str,
+    default: &[&str],
+    folder: &Path,
+    position: Position,
+) -> Option<(String, OsString)> {
     let mut folders: Vec<PathBuf> = match env::var_os(name) {
         None => default.iter().map(PathBuf::from).collect(),
         Some(list) if list.is_empty() => Vec::new(),
         Some(list) => env::split_paths(&list).filter(|it| !is_like(it, folder)).collect(),
     };
-    folders.push(folder.into());
+    match position {
+        Position::First => folders.insert(0, folder.into()),
+        Position::Last => folders.push(folder.into()),
+    }
     let list = env::join_paths(folders).inspect_err(|_| {
         tracing::warn!(
             "{name} cannot hold {folder:?}, so some clients will not trust the gate; \

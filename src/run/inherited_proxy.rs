@@ -11,8 +11,10 @@ use super::variables::ProxyUrl;
 use crate::config::{InheritedProxies, Parent, ParentKind};
 use crate::target::Host;
 
-/// A run keeps the user's own proxy variables under this prefix, for the runs inside it.
+/// `run` and `env` keep the user's own proxy variables under this prefix, for later runs.
 const KEPT_PREFIX: &str = "CRAWLGATE_INHERITED_";
+/// Holds the address of the gate that `run` or `env` has put into the proxy variables.
+const GATE_VARIABLE: &str = "CRAWLGATE_PROXY";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A gate in another process.
@@ -28,53 +30,61 @@ pub enum Inherited {
 }
 
 impl Inherited {
-    /// Reads the variables, and asks each proxy whether it is a gate. Any proxy could claim to be
-    /// one, and would then read the crawler's HTTPS, so a gate's CA must pass `is_trusted`.
+    /// Reads the proxy variables. A proxy of the user's own wins over a gate beside it, since that
+    /// gate would not use it. Any proxy could claim to be a gate, and would then read the crawler's
+    /// HTTPS, so a gate's CA must pass `is_trusted`.
     pub fn find(is_trusted: impl Fn(&GateInfo) -> bool) -> anyhow::Result<Self> {
-        let Some(proxies) = read("")? else { return Ok(Self::Nothing) };
-        let mut distinct = Vec::from_iter(proxies.all());
-        distinct.dedup_by_key(|proxy| (proxy.host.clone(), proxy.port));
-        for proxy in &distinct {
-            let Parent { host, port, source, .. } = proxy;
-            let gate = match probe(proxy) {
-                Ok(Some(gate)) => gate,
-                Err(error) if !proxies.is_turned_off() => bail!(
-                    "the proxy in {source}, {host}:{port}, cannot be reached: {error}; start it, \
-                     or unset {source} to go without it"
-                ),
-                _ => continue,
-            };
-            ensure!(
-                is_trusted(&gate),
-                "{source} names a gate at {0} whose CA this shell does not trust; use it with \
-                 --proxy {0}, or unset {source}",
-                gate.address
-            );
-            ensure!(
-                distinct.len() == 1,
-                "{source} names a gate, but another variable names another proxy; unset one"
-            );
-            let proxy = ProxyUrl { address: gate.address, credentials: proxy.credentials.clone() };
-            return Ok(Self::Gate(RunningGate { proxy, ca_pem: gate.ca_pem }));
-        }
-        Ok(if proxies.is_turned_off() { Self::Nothing } else { Self::Proxies(proxies) })
+        Self::under("", &is_trusted)
     }
 
-    /// The user's own proxies, for a run's private gate. Below another run, those are the ones that
-    /// the outer run inherited.
+    /// The user's own proxies, for a run's private gate. Where `run` or `env` has replaced them,
+    /// those are the ones that it kept.
     pub fn own_proxies(self) -> anyhow::Result<Option<InheritedProxies>> {
-        match self {
-            Self::Nothing | Self::Gate(_) => read(KEPT_PREFIX),
-            Self::Proxies(proxies) => Ok(Some(proxies)),
-        }
+        let found = match self {
+            Self::Nothing | Self::Gate(_) => Self::under(KEPT_PREFIX, &|_| true)?,
+            proxies => proxies,
+        };
+        Ok(match found {
+            Self::Proxies(proxies) => Some(proxies),
+            Self::Nothing | Self::Gate(_) => None,
+        })
     }
 
-    /// The variables in which a run keeps the user's own proxies for the runs inside it.
-    pub fn kept_variables(&self) -> Vec<(String, String)> {
-        let names = InheritedProxies::variables().filter(|_| matches!(self, Self::Proxies(_)));
-        names
-            .filter_map(|name| Some((format!("{KEPT_PREFIX}{name}"), env::var(name).ok()?)))
-            .collect()
+    /// Reads the variables whose names begin with `prefix`, and asks each proxy if it is a gate.
+    fn under(prefix: &str, is_trusted: &dyn Fn(&GateInfo) -> bool) -> anyhow::Result<Self> {
+        let value = |name: &str| variable(&format!("{prefix}{name}"));
+        let (mut found, mut gate_urls) = (Self::Nothing, Vec::new());
+        'read: while let Some(proxies) =
+            InheritedProxies::read(|name| value(name).filter(|url| !gate_urls.contains(url)))?
+        {
+            let mut distinct = Vec::from_iter(proxies.all());
+            distinct.dedup_by_key(|proxy| (proxy.host.clone(), proxy.port));
+            for proxy @ Parent { host, port, source, credentials, .. } in distinct {
+                let gate = match probe(proxy) {
+                    Ok(Some(gate)) => gate,
+                    Err(error) if !proxies.is_turned_off() => bail!(
+                        "the proxy in {prefix}{source}, {host}:{port}, cannot be reached: {error}; \
+                         start it, or unset {prefix}{source} to go without it"
+                    ),
+                    _ => continue,
+                };
+                ensure!(
+                    is_trusted(&gate),
+                    "{source} names a gate at {0} whose CA this shell does not trust; use it with \
+                     --proxy {0}, or unset {source}",
+                    gate.address
+                );
+                if let Self::Nothing = found {
+                    let proxy =
+                        ProxyUrl { address: gate.address, credentials: credentials.clone() };
+                    found = Self::Gate(RunningGate { proxy, ca_pem: gate.ca_pem });
+                }
+                gate_urls.extend(value(source));
+                continue 'read;
+            }
+            return Ok(if proxies.is_turned_off() { found } else { Self::Proxies(proxies) });
+        }
+        Ok(found)
     }
 }
 
@@ -102,10 +112,44 @@ impl RunningGate {
     }
 }
 
-fn read(prefix: &str) -> anyhow::Result<Option<InheritedProxies>> {
-    let variable =
-        |name: &str| Some(env::var_os(format!("{prefix}{name}"))?.to_string_lossy().into());
-    Ok(InheritedProxies::read(variable)?)
+/// What `run` and `env` set, or with `None` remove, so that a later run with a private gate can
+/// still use the proxies that `gate` is about to replace.
+pub(super) fn kept_variables(gate: SocketAddr) -> Vec<(String, Option<String>)> {
+    let own = |name: &str| variable(name).filter(|url| !names_gate(url, gate));
+    let kept = own_proxy_variable(gate).map(|_| kept(own)).unwrap_or_default();
+    [kept, vec![(GATE_VARIABLE.into(), Some(gate.to_string()))]].concat()
+}
+
+/// Like [`kept_variables`], for `upstream.parent`. The command is not given the parent's password.
+pub(super) fn kept_parent(parent: &Parent) -> Vec<(String, Option<String>)> {
+    let scheme = match parent.kind {
+        ParentKind::Http => "http",
+        ParentKind::Socks5 => "socks5h",
+    };
+    kept(|name| {
+        (name == "all_proxy").then(|| format!("{scheme}://{}:{}", parent.host, parent.port))
+    })
+}
+
+/// A variable that names a proxy other than `gate` or the gate of an earlier `run` or `env`.
+pub fn own_proxy_variable(gate: SocketAddr) -> Option<&'static str> {
+    let mut names = InheritedProxies::variables().filter(|it| !it.eq_ignore_ascii_case("no_proxy"));
+    names.find(|name| variable(name).is_some_and(|url| !url.is_empty() && !names_gate(&url, gate)))
+}
+
+fn kept(value: impl Fn(&str) -> Option<String>) -> Vec<(String, Option<String>)> {
+    InheritedProxies::variables()
+        .map(|name| (format!("{KEPT_PREFIX}{name}"), value(name)))
+        .collect()
+}
+
+fn names_gate(url: &str, gate: SocketAddr) -> bool {
+    let authority = url.trim_end_matches('/').rsplit(['/', '@']).next().map(String::from);
+    [Some(gate.to_string()), variable(GATE_VARIABLE)].contains(&authority)
+}
+
+fn variable(name: &str) -> Option<String> {
+    Some(env::var_os(name)?.to_string_lossy().into())
 }
 
 /// Fails if the proxy cannot be reached, and otherwise says whether it is a gate.

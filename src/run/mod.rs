@@ -30,7 +30,7 @@ pub use self::counts::Counter;
 pub use self::crawler::{Confinement, Crawler, Ended, NeverStarted, Plan};
 pub use self::discovery::{GateInfo, fetch_ca};
 pub use self::folder::RunFolder;
-pub use self::inherited_proxy::{Inherited, RunningGate};
+pub use self::inherited_proxy::{Inherited, RunningGate, own_proxy_variable};
 pub use self::isolate::HiddenFiles;
 pub use self::trust::Trust;
 pub use self::variables::{ProxyUrl, Variables};

@@ -9,10 +9,10 @@ use std::{env, io};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
-use super::inherited::folders_with;
+use super::inherited::{Position, folders_with};
 use super::trust::{BUNDLE_VARIABLES, LWP_BUNDLE_VARIABLES, Trust};
-use super::{chromium, java, shell};
-use crate::config::Secret;
+use super::{chromium, inherited_proxy, java, shell};
+use crate::config::{Parent, Secret};
 
 /// curl and wget read the lower case, while Go prefers the upper.
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
@@ -56,8 +56,18 @@ impl Variables {
             (LWP_BUNDLE_VARIABLES[0].into(), bundle.into()),
         ]);
         // To PHP, an empty entry stands for the folder that it scans by default.
-        variables.set.extend(folders_with("PHP_INI_SCAN_DIR", &[""], &trust.php_folder()?));
-        variables.set.extend(folders_with("PYTHONPATH", &[], &trust.python_folder()?));
+        variables.set.extend(folders_with(
+            "PHP_INI_SCAN_DIR",
+            &[""],
+            &trust.php_folder()?,
+            Position::Last,
+        ));
+        variables.set.extend(folders_with(
+            "PYTHONPATH",
+            &[],
+            &trust.python_folder()?,
+            Position::First,
+        ));
         // Java and Chromium get no credentials. Neither would send them, and both would leak them:
         // the JVM prints its options on stderr, and Chromium's show in the list of processes.
         variables.set.extend(java::variables(proxy.address, &trust.java_store()?));
@@ -65,11 +75,22 @@ impl Variables {
         variables.set.extend(git_variables(&proxy.expose()));
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         variables.unset.extend(inherited.filter(|name| overrides_proxy(name)));
+        // A client such as curl also sends FTP to `all_proxy`. Without the variable, that would go
+        // out directly and show the user's address, so the gate gets it and refuses it.
+        for name in ["all_proxy", "ALL_PROXY"].into_iter().filter(|it| env::var_os(it).is_some()) {
+            variables.put(name, Some(proxy.expose()));
+        }
+        for (name, value) in inherited_proxy::kept_variables(proxy.address) {
+            variables.put(&name, value);
+        }
         Ok(variables)
     }
 
-    pub fn add(&mut self, more: impl IntoIterator<Item = (String, String)>) {
-        self.set.extend(more.into_iter().map(|(name, value)| (name, value.into())));
+    /// Makes runs inside this one use `parent` as their user's own proxy.
+    pub fn keep_parent(&mut self, parent: &Parent) {
+        for (name, value) in inherited_proxy::kept_parent(parent) {
+            self.put(&name, value);
+        }
     }
 
     /// A command that runs `words`, a program and its arguments, with these variables.
@@ -93,6 +114,16 @@ impl Variables {
             script.extend(b";\n");
         }
         script
+    }
+
+    /// Sets a variable, or with `None` removes it, in place of anything said of it so far.
+    fn put(&mut self, name: &str, value: Option<String>) {
+        self.set.retain(|(other, _)| other != name);
+        self.unset.retain(|other| other != name);
+        match value {
+            Some(value) => self.set.push((name.into(), value.into())),
+            None => self.unset.push(name.into()),
+        }
     }
 }
 

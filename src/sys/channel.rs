@@ -2,12 +2,13 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::Shutdown;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use nix::cmsg_space;
 use nix::errno::Errno;
 use nix::libc::SOMAXCONN;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg,
@@ -45,6 +46,12 @@ impl Channel {
     /// The process at the other end.
     pub fn peer(&self) -> io::Result<Pid> {
         Ok(Pid::from_raw(getsockopt(&self.0, PeerCredentials)?.pid()))
+    }
+
+    /// Waits at most `patience` for the other side to catch up, so that a few sends will not block.
+    pub fn has_room(&self, patience: Duration) -> bool {
+        let mut socket = [PollFd::new(self.0.as_fd(), PollFlags::POLLOUT)];
+        poll(&mut socket, PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX)) != Ok(0)
     }
 
     /// Ends the channel for both sides, which can still read what has been sent.

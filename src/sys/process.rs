@@ -5,9 +5,9 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
-use std::{env, io};
+use std::{env, io, mem};
 
-use nix::libc::{SI_KERNEL, STDERR_FILENO, waitpid};
+use nix::libc::{self, SI_KERNEL, STDERR_FILENO, waitpid};
 use nix::sys::prctl::{set_child_subreaper, set_pdeathsig};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
@@ -68,6 +68,22 @@ pub(super) fn descriptors() -> io::Result<Vec<RawFd>> {
 pub fn raise_descriptor_limit() -> Option<u64> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
     Some(setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard))
+}
+
+/// Asks for the shortest time slice, which makes Linux 6.12 and later run this thread sooner after
+/// it wakes. Threads and processes that it starts afterwards inherit that.
+pub fn prefer_low_latency() {
+    const SHORTEST_SLICE_NS: u64 = 100_000;
+    // SAFETY: the structure holds only integers, and both calls stay within the size that they are
+    // given.
+    unsafe {
+        let mut attributes: libc::sched_attr = mem::zeroed();
+        let size = size_of_val(&attributes);
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0 {
+            attributes.sched_runtime = SHORTEST_SLICE_NS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
 }
 
 /// Makes this process the parent of any descendant whose own parent ends.

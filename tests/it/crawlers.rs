@@ -171,10 +171,10 @@ async fn certifi_is_the_installed_one_but_for_its_roots() {
     let trial = Trial::new("a.test").await;
     let version = "python -c 'import certifi; print(certifi.__version__)'";
     assert_eq!(trial.run("", &format!("crawlgate run -- {version}")).0, trial.run("", version).0);
-    trial.run(
-        "",
-        r#"crawlgate run -- sh -c 'python -m certifi -c | grep . | cmp - "$SSL_CERT_FILE"'"#,
-    );
+    let same_roots =
+        r#"crawlgate run -- sh -c 'python -m certifi -c | grep . | cmp - "$SSL_CERT_FILE"'"#;
+    trial.run("", same_roots);
+    trial.run("", &format!("PYTHONPATH=$(python -m certifi | sed 's,/certifi/.*,,') {same_roots}"));
 
     // Without its site packages, Python has no certifi.
     let output = trial.shell("", "crawlgate run -- python -S -c 'import certifi'");

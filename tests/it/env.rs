@@ -108,7 +108,10 @@ fn inherited_lists_keep_the_users_entries_and_lose_an_earlier_gates() {
     let first = exported(&earlier.command().arg("env").envs(lists).output().unwrap());
     let second = exported(&gate.command().arg("env").envs(&first).output().unwrap());
     for (name, own) in lists {
-        assert!(second[name].starts_with(own) && second[name] != own, "{}", second[name]);
+        // Python takes the first package that it finds, and the others take the last setting.
+        let is_kept =
+            if name == "PYTHONPATH" { str::ends_with::<&str> } else { str::starts_with::<&str> };
+        assert!(is_kept(&second[name], own) && second[name] != own, "{}", second[name]);
         assert!(!second[name].contains("$(state)"), "{}", second[name]);
     }
 }

@@ -26,15 +26,20 @@ pub struct Run {
 }
 
 impl Run {
+    const SCRIPT: &str = r#"printf '%s\n' "${https_proxy#http://}" "$SSL_CERT_FILE"; cat"#;
+
     pub fn start(gate: &Gate, options: &[&str]) -> Self {
         Self::start_with(gate, options, |_| ())
     }
 
     fn start_with(gate: &Gate, options: &[&str], adjust: impl FnOnce(&mut Command)) -> Self {
-        let script = r#"printf '%s\n' "${https_proxy#http://}" "$SSL_CERT_FILE"; cat"#;
-        let mut command = shell(gate, options, script);
+        let mut command = shell(gate, options, Self::SCRIPT);
         adjust(&mut command);
-        let mut process = piped(&mut command);
+        Self::of(&mut command)
+    }
+
+    fn of(command: &mut Command) -> Self {
+        let mut process = piped(command);
         let [address, bundle] = read_lines(&mut process);
         Self { process, address: address.parse().unwrap(), bundle: bundle.into() }
     }

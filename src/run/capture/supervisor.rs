@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::{self, Command, ExitCode};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 use std::{env, io, thread};
 
 use nix::errno::Errno;
@@ -22,12 +23,15 @@ use super::{CommandEvent, Message, Rules};
 use crate::sys::channel::{Channel, ChannelListener};
 use crate::sys::other_process::{ForeignSocket, Protocol, lineage};
 use crate::sys::process::{
-    Inheritance, adopt_orphans, has_children, raise_descriptor_limit, reap_child, tie_to_parent,
+    Inheritance, adopt_orphans, has_children, prefer_low_latency, raise_descriptor_limit,
+    reap_child, tie_to_parent,
 };
 use crate::sys::seccomp::{Answer, Call, CallKind, Interceptor};
 
 /// The name under which the program is the supervisor.
 pub const NAME: &str = "crawlgate-capture";
+/// How long all calls wait for a run that has fallen behind, before it counts as stalled.
+const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_INNER_RUNS: usize = 4096;
 /// Lookups over TCP are not worth a line in the summary.
 const DNS_PORT: u16 = 53;
@@ -47,6 +51,8 @@ struct Run {
     rules: Rules,
     channel: Channel,
     has_ended: AtomicBool,
+    /// The run has stopped reading its channel, as when it is suspended.
+    is_stalled: AtomicBool,
 }
 
 /// The name at which the supervisor with this id takes registrations.
@@ -100,6 +106,8 @@ fn serve() -> anyhow::Result<Infallible> {
         Ok(interceptor) => interceptor,
         Err(why) => supervisor.give_up(CommandEvent::Forbidden(why.to_string())),
     };
+    // Until a call has been received here, a signal to its caller can make it fail with EINTR.
+    prefer_low_latency();
     loop {
         let call = interceptor.next()?;
         let socket = ForeignSocket { thread: call.thread(), descriptor: call.socket() };
@@ -135,7 +143,7 @@ impl Supervisor {
         // The gate of an inner run makes its own checks.
         let Some(run) = self.run_of(call.thread()) else { return Answer::Continue };
         let Ok(destinations) = destinations else {
-            if is_connect && interceptor.is_waiting(call) {
+            if is_connect && interceptor.is_waiting(call) && run.is_listening() {
                 run.tell(&Message::Unseen);
             }
             return Answer::Continue;
@@ -244,7 +252,7 @@ impl Supervisor {
 
 impl Run {
     fn new(pid: Pid, rules: Rules, channel: Channel) -> Arc<Self> {
-        Arc::new(Self { pid, rules, channel, has_ended: false.into() })
+        Arc::new(Self { pid, rules, channel, has_ended: false.into(), is_stalled: false.into() })
     }
 
     fn captures(&self, address: &SocketAddr) -> bool {
@@ -263,16 +271,25 @@ impl Run {
             Some(stream) => self.channel.send(&Message::Captured(site), Some(stream.as_fd())),
             None => Ok(()),
         };
-        match !self.has_ended.load(Relaxed) && handed_over().is_ok() {
+        match !self.has_ended.load(Relaxed) && self.is_listening() && handed_over().is_ok() {
             true => Answer::Succeed,
             false => Answer::Fail(Errno::ECONNREFUSED),
         }
     }
 
     fn note_unchecked(&self, address: SocketAddr) {
-        if address != self.rules.proxy && address.port() != DNS_PORT {
+        if address != self.rules.proxy && address.port() != DNS_PORT && self.is_listening() {
             self.tell(&Message::Unchecked(address));
         }
+    }
+
+    /// Whether the run can be told of a connection. A stalled run must not hold up other calls, so
+    /// until it reads again its web connections are refused and the rest go uncounted.
+    fn is_listening(&self) -> bool {
+        let patience = if self.is_stalled.load(Relaxed) { Duration::ZERO } else { PATIENCE };
+        let has_room = self.channel.has_room(patience);
+        self.is_stalled.store(!has_room, Relaxed);
+        has_room
     }
 
     /// A run that has ended needs no telling.

@@ -58,19 +58,17 @@ impl Display for Unchecked {
         if self.by_address.len() > ADDRESSES {
             writeln!(f, "  and more")?;
         }
-        let mut addresses = self.by_address.rows().filter_map(|([it], _)| it.parse().ok());
-        match addresses.find(|address| !is_this_machine(address)) {
-            Some(remote) => writeln!(
-                f,
-                "  Hint: if one is a site, name its port, as in --port {}; or use --isolate, which \
-                 leaves no other way out",
-                remote.port()
-            ),
-            None => writeln!(
-                f,
-                "  Hint: --port does not capture loopback; if one is a site, give the crawler the \
-                 proxy, or use --isolate"
-            ),
-        }
+        let addresses = self.by_address.rows().filter_map(|([it], _)| it.parse().ok());
+        let ports = Vec::from_iter(addresses.filter(|it| !is_this_machine(it)).map(|it| it.port()));
+        let looks_like_web =
+            |port: &&u16| matches!(**port, 8000..9000) || matches!(**port % 1000, 80 | 443);
+        let hint = match ports.iter().find(looks_like_web) {
+            Some(port) => format!("add --port {port}"),
+            None if ports.is_empty() => {
+                "give the crawler the proxy, since --port leaves out loopback".into()
+            }
+            None => "name its port with --port".into(),
+        };
+        writeln!(f, "  Hint: if one is a site, {hint}; --isolate leaves no other way out")
     }
 }

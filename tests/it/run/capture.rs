@@ -66,7 +66,7 @@ async fn a_spider_writes_to_redis_with_and_without_isolation() {
     );
     for (flags, host, note) in [
         ("", "localhost", "  127.0.0.1:6379 (1)\n"),
-        ("", "db.test", "as in --port 6379;"),
+        ("", "db.test", "name its port with --port;"),
         ("--isolate --passthrough localhost:6379", "localhost", "(1 passed through), 1 refused"),
         ("--isolate --passthrough db.test:6379", "db.test", "(1 passed through), 1 refused"),
     ] {
@@ -249,6 +249,36 @@ async fn a_process_that_cannot_be_looked_into_is_reported_even_when_quiet() {
     internet.write("hidden.py", &format!("{RAW_CLIENT}{undumpable}\nfetch('{ADDRESS}')"));
     let (_, said) = internet.sh("crawlgate run --quiet -- python3 hidden.py");
     assert!(said.contains("did not let capture see 1 of the command's connections"), "{said}");
+}
+
+#[tokio::test]
+#[ignore = "needs root, ip and python3"]
+async fn a_suspended_run_does_not_hold_up_the_commands_other_connections() {
+    let program = r#"
+import os, signal, socket
+run = int(open(f"/proc/{os.getppid()}/stat").read().split()[3])
+os.kill(run, signal.SIGSTOP)
+signal.signal(signal.SIGALRM, lambda *_: (os.kill(run, signal.SIGCONT), os._exit(1)))
+signal.alarm(60)
+server = socket.create_server(("127.0.0.1", 0))
+for _ in range(2000):
+    socket.create_connection(server.getsockname()).close()
+    server.accept()[0].close()
+os.kill(run, signal.SIGCONT)
+print("done")"#;
+    let internet = Internet::new("").await;
+    internet.write("busy.py", program);
+    assert_eq!(internet.sh("crawlgate run -- python3 busy.py").0, "done\n");
+}
+
+#[tokio::test]
+#[ignore = "needs root, ip and curl"]
+async fn a_captured_connection_that_is_not_for_a_site_is_named() {
+    let internet = Internet::new("").await;
+    let (_, said) =
+        internet.sh("crawlgate run -- sh fetch proxied --proxy b.test:80 https://a.test/");
+    assert!(said.contains(&format!("refused a direct connection to {ADDRESS}:80")), "{said}");
+    assert!(internet.http.seen().is_empty());
 }
 
 /// Runs a script with the installed clients, and returns its stderr. The user has no privileges,

@@ -84,13 +84,30 @@ async fn after_env_a_run_joins_the_gate_unless_its_flags_need_their_own() {
 }
 
 #[tokio::test]
-async fn an_inner_run_with_its_own_gate_still_uses_the_users_proxy() {
-    let (gate, proxy) = (Gate::prepare(""), own_proxy().await);
-    let inner = ["--", env!("CARGO_BIN_EXE_crawlgate"), "run", "--agent", "HeronBot"];
-    let run = Run::start_with(&gate, &inner, with(&[("http_proxy", &proxy)]));
-    assert_eq!(run.get("http://a.test:1/").await.text(), "GET http://a.test:1/ HTTP/1.1");
-    let said = run.finish();
-    assert!(said.contains("1 allowed") && said.contains("0 allowed"), "{said}");
+async fn the_users_proxy_is_kept_through_env_and_through_an_outer_run() {
+    let (gate, proxy) = (Gate::start(""), own_proxy().await);
+    let env = r#"eval "$(crawlgate env)""#;
+    for script in [
+        format!("http_proxy={proxy} crawlgate run -- crawlgate run --browser"),
+        format!("crawlgate run --set upstream.parent=http://{proxy} -- crawlgate run --browser"),
+        format!("export ALL_PROXY={proxy}; {env}; {env}; crawlgate run --browser"),
+        format!("{env}; ALL_PROXY={proxy} crawlgate run"),
+    ] {
+        let script = script.replace("crawlgate", r#""$0""#) + r#" "$@""#;
+        let original = shell(&gate, &[], Run::SCRIPT);
+        let mut command = Command::new("sh");
+        command
+            .args(["-ec", &script])
+            .arg(original.get_program())
+            .args(original.get_args().skip(1));
+        command
+            .env_clear()
+            .envs(original.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let run = Run::of(&mut command);
+        let got = run.get("http://a.test:1/").await;
+        assert_eq!(got.text(), "GET http://a.test:1/ HTTP/1.1", "{script}");
+        run.finish();
+    }
 }
 
 #[tokio::test]

@@ -32,6 +32,7 @@ async fn an_isolated_command_sees_only_the_trust_files_and_no_key() {
     let internet = Internet::new("").await;
     internet.sh(
         "crawlgate identity keygen own.key; crawlgate identity keygen other.key; ln -s own.key link
+        crawlgate --config /dev/null ca pem
         crawlgate site block b.test --reason asked",
     );
     let settings = "[identity]\nurl = 'https://bot.test/'\nkey_file = 'link'\n[[client]]\n\
@@ -41,7 +42,7 @@ async fn an_isolated_command_sees_only_the_trust_files_and_no_key() {
     internet.write(
         "attempts",
         r#"fails() { if (eval "$1") >/dev/null 2>&1; then echo "could $1"; fi; }
-        for file in state/ca.key state/store.db own.key link other.key log.jsonl; do
+        for file in .local/state/crawlgate/ca.key state/ca.key state/store.db own.key link other.key log.jsonl; do
             fails "cat $file"; fails "cat /proc/$PPID/cwd/$file"; fails "echo >> $file"
         done
         fails "chmod 600 own.key"; fails "rm log.jsonl"; fails "umount state"
