@@ -292,7 +292,8 @@ async fn latency_spaces_requests_unless_the_operator_has_written_a_delay() {
         ("site = [{ hosts = '*', delay = '1s' }]", false),
     ] {
         let (site, mut gate) = (Site::http("").await, Gate::prepare(""));
-        let base = "listen = '127.0.0.1:0'\npacing.burst = 9";
+        let base = "listen = '127.0.0.1:0'\npacing.burst = 9\n\
+                    upstream = { allow = ['127.0.0.1'], hosts = { 'a.test' = '127.0.0.1' } }";
         std::fs::write(
             gate.path("crawlgate.toml"),
             format!("state_dir = 'state'\n{base}\n{written}"),
@@ -301,7 +302,7 @@ async fn latency_spaces_requests_unless_the_operator_has_written_a_delay() {
         gate.serve();
         site.set("/slow", reply(200, "").after(3000));
         for path in ["/slow", "/", "/"] {
-            gate.get(&site.url_at("127.0.0.1", path)).await;
+            gate.get(&site.url(path)).await;
         }
         assert_eq!(gate.decided("waited_for")[2] == "latency", is_spaced, "{written}");
     }
