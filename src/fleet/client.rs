@@ -370,7 +370,7 @@ impl Lease {
     }
 
     /// Shares an entry, in the background if the server is away. False if the cache has been cleared
-    /// during the lease, and nothing was stored.
+    /// during the lease, or another gate has taken over, and nothing was stored.
     pub async fn publish(mut self, record: &Record, file: Option<Bytes>) -> bool {
         self.has_ended = true;
         let file = file.unwrap_or_default();
@@ -391,7 +391,9 @@ impl Lease {
         let age = micros(Timestamp::now().duration_since(record.fetched).unsigned_abs());
         let keep = micros(time_to_keep(record).min(self.fleet.settings.load().keep));
         let as_holder = |holder: &str| {
-            PUBLISH.call(self.keys.clone(), (holder, &self.token, age, &json, file, keep))
+            let lease_age = micros(Timestamp::now().duration_since(self.taken).unsigned_abs());
+            PUBLISH
+                .call(self.keys.clone(), (holder, &self.token, age, &json, file, keep, lease_age))
         };
         if self.fleet.connections.run(&as_holder(&self.token)).await? {
             return Ok(true);
@@ -400,7 +402,7 @@ impl Lease {
             return Ok(false);
         }
         // The lease has run out, or was lost in a failover.
-        self.fleet.connections.run::<()>(&as_holder("")).await.map(|()| true)
+        self.fleet.connections.run(&as_holder("")).await
     }
 
     fn release_call(&self) -> Call {

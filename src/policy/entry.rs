@@ -47,6 +47,9 @@ pub struct Record {
     pub failure: Option<Failure>,
     /// When the latest fetch ended.
     pub fetched: Timestamp,
+    /// How long before `fetched` the gate decided to fetch, with any time that it was suspended.
+    #[serde(default, skip_serializing_if = "Duration::is_zero")]
+    pub took: Duration,
     pub expires: Timestamp,
     /// The [crawlers](super::identity::crawler_name) that were answered 401, 403 or a challenge,
     /// while no rules are known.
@@ -88,6 +91,20 @@ pub struct Failure {
     /// How many fetches in a row had failed before this one.
     #[serde(default)]
     pub earlier_failures: u8,
+    /// Set if the failure may be due to the fetching gate. It then binds only gates that are alike.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approach: Option<Box<Approach>>,
+}
+
+/// How a gate tried to reach a site.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Approach {
+    /// The file's origin, and those that redirects led to.
+    pub origins: Vec<String>,
+    /// A digest of the gate's settings for reaching them.
+    pub route: Sha256,
+    /// The limits on the whole fetch, on connecting and on reading, if one may have ended the fetch.
+    pub timeouts: Option<[Duration; 3]>,
 }
 
 /// What a 429 or 503 asked for.
@@ -157,7 +174,7 @@ impl Version {
 
 impl Failure {
     pub fn new(cause: String) -> Self {
-        Self { cause, permanent: None, retry_after: None, earlier_failures: 0 }
+        Self { cause, permanent: None, retry_after: None, earlier_failures: 0, approach: None }
     }
 
     /// The site has answered, but not with the file.
@@ -242,6 +259,7 @@ impl Record {
             answer,
             failure,
             fetched: now,
+            took: Duration::ZERO,
             expires: now,
             refused_crawlers,
             restriction: None,
@@ -300,6 +318,24 @@ impl Record {
     pub fn should_try(&self, credentials: &CredentialsId, age: Duration) -> bool {
         self.retry_after().is_none()
             && self.restriction.as_ref().is_some_and(|it| it.should_try(credentials, age))
+    }
+
+    /// When the latest fetch began. What the site answered may be as old as this.
+    pub fn began(&self) -> Timestamp {
+        self.fetched.checked_sub(self.took).unwrap_or(Timestamp::MIN)
+    }
+
+    /// Whether this record must not replace `stored`: that one's fetch began later, or brought an
+    /// answer while this one's was failing. A record from the future was written before the clock
+    /// was set back, and overtakes nothing.
+    pub fn is_overtaken_by(&self, stored: &Self, now: Timestamp) -> bool {
+        let only_this_failed = self.failure.is_some() && stored.failure.is_none();
+        let stored_at = if only_this_failed { stored.fetched } else { stored.began() };
+        stored_at > self.began() && stored.fetched <= now
+    }
+
+    pub fn approach(&self) -> Option<&Approach> {
+        self.failure.as_ref()?.approach.as_deref()
     }
 
     pub fn retry_after(&self) -> Option<RetryAfter> {

@@ -246,7 +246,7 @@ impl RobotsCache {
             last.clears.in_store = stored.mark;
             let Some((record, bytes)) = stored.entry else { break };
             last.stored_file = record.version().map(|version| version.sha256);
-            if last.entry.as_ref().is_some_and(|entry| entry.record.fetched >= record.fetched) {
+            if last.entry.as_ref().is_some_and(|entry| entry.record.began() >= record.began()) {
                 break;
             }
             if let Some(entry) = self.new_entry(key, record, bytes).await? {
@@ -277,17 +277,21 @@ impl RobotsCache {
         Ok(Some(Arc::new(Entry::new(record, file))))
     }
 
-    /// Saves `entry` and keeps it in memory, unless the store has been cleared since `clears`.
+    /// Saves `entry` and keeps it in memory, unless the store has been cleared since `clears`, or
+    /// the entry was just fetched and the store has a later one.
     pub(super) async fn put(
         &self,
         key: &Key,
         entry: &Arc<Entry>,
+        how: CacheUse,
         clears: ClearsSeen,
     ) -> Result<Put, Error> {
         let mut saved = Ok(Put::Stored);
         if let Some(backing) = self.backing.as_ref().filter(|_| !entry.is_saved()) {
             match backing.store.put(key, &entry.record, entry.bytes(), clears.in_store).await {
                 Ok(Put::Cleared) => return Ok(Put::Cleared),
+                // The fleet's entry holds even so, since its times are only estimates on this clock.
+                Ok(Put::Overtaken) if how == CacheUse::Fetched => return Ok(Put::Overtaken),
                 Err(error) if entry.file.is_some() => saved = Err(Error::Store(error.to_string())),
                 // An entry without a file is cited by no decision, so losing it costs only a fetch.
                 Ok(_) | Err(_) => {}

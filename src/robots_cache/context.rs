@@ -7,6 +7,7 @@ use std::time::Duration;
 use http::HeaderValue;
 use jiff::Timestamp;
 
+use super::approach::would_fail_alike;
 use super::credentials::SiteCredentials;
 use super::entry::Entry;
 use crate::config::Settings;
@@ -56,6 +57,7 @@ impl FetchContext {
     pub(super) fn is_current(&self, entry: &Entry) -> bool {
         let record = &entry.record;
         !self.gets_own_fetch(record)
+            && !self.may_fare_better(record)
             && !self.may_now_accept_certificate(entry)
             && !entry.remaining(self.lifetimes()).is_zero()
     }
@@ -63,6 +65,11 @@ impl FetchContext {
     /// Whether the site has turned other crawlers away, and this one may still be shown the file.
     pub(super) fn gets_own_fetch(&self, record: &Record) -> bool {
         !record.refused_crawlers.is_empty() && record.should_refetch_for(&self.crawler())
+    }
+
+    /// Whether the fetch failed in a way that may be due to settings which this request lacks.
+    pub(super) fn may_fare_better(&self, record: &Record) -> bool {
+        record.approach().is_some_and(|approach| !would_fail_alike(self, approach))
     }
 
     pub(super) fn credentials_to_try(&self, entry: &Entry) -> Option<CredentialsId> {

@@ -227,7 +227,11 @@ impl Entry {
             let challenges: usize = it.authenticate.iter().map(String::len).sum();
             size_of::<Restriction>() + challenges + size_of_val(&*it.tries)
         });
-        size_of::<Self>() + OVERHEAD + validators + cause + tokens + restriction + file
+        let approach = self.record.approach().map_or(0, |it| {
+            let origins: usize = it.origins.iter().map(String::len).sum();
+            size_of_val(it) + size_of_val(&*it.origins) + origins
+        });
+        size_of::<Self>() + OVERHEAD + validators + cause + approach + tokens + restriction + file
     }
 
     pub(super) fn has_rules(&self) -> bool {

@@ -1,5 +1,6 @@
 //! One fetch of a policy file, redirects and all (RFC 9309, section 2.3.1).
 
+use std::mem;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use http::header::{
 };
 use http::response::Parts;
 use http::uri::PathAndQuery;
-use http::{HeaderMap, HeaderValue, Request, Response};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use hyper::body::Body;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -23,7 +24,7 @@ use crate::codings::{Codings, GZIP_MAGIC, MAX_OVERHEAD};
 use crate::policy::challenge::Challenge;
 use crate::policy::entry::{Failure, FetchResult, Key, Resource, Version};
 use crate::policy::restriction::Restriction;
-use crate::target::Target;
+use crate::target::{Origin, Target};
 use crate::upstream::{
     ConnectOptions, ErrorKind, Identification, ResponseBody, Route, SendError, SiteRequest, Upload,
     UpstreamError, check_not_from_parent,
@@ -37,6 +38,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
 const STEP: Duration = Duration::from_millis(250);
 /// A timer that is this late shows that the gate was suspended.
 const SUSPENSION: Duration = Duration::from_secs(2);
+/// How often a fetch starts over because it failed after a suspension.
+const MAX_RESUMPTIONS: usize = 3;
 
 struct Fetcher<'a> {
     context: &'a FetchContext,
@@ -47,6 +50,8 @@ struct Fetcher<'a> {
     is_diverted: bool,
     /// The status of the last response, if there was one.
     status: Option<u16>,
+    /// The file's origin, and those that redirects have led to.
+    origins: Vec<Origin>,
 }
 
 /// A time limit that runs only while the gate waits for the site. No site is blamed for the time in
@@ -73,13 +78,20 @@ pub(super) async fn fetch(
     room: &Room,
     wait_for_room: Duration,
 ) -> Result<Fetched, Error> {
-    let cookies = CookieJar::default();
-    let mut fetch = Fetcher { context, room, key, cookies, is_diverted: false, status: None };
+    let mut fetch = Fetcher::new(key, context, room);
     let limit = context.settings.robots.fetch_timeout;
     let mut deadline = Deadline { limit, wait_for_room, was_suspended: false };
     let mut ended = deadline.run(room, fetch.follow(ask)).await;
-    // During a suspension the site may have given up, or a lower time-out may have run out.
-    if deadline.was_suspended && matches!(ended, Some(Err(_))) {
+    // During a suspension the site may have given up, with or without a word, or a lower time-out
+    // may have run out.
+    let mut resumptions = 0..MAX_RESUMPTIONS;
+    while mem::take(&mut deadline.was_suspended)
+        && !matches!(&ended, Some(Ok(reply)) if reply.head.status != StatusCode::REQUEST_TIMEOUT)
+    {
+        if resumptions.next().is_none() {
+            return Err(Error::Internal("the gate was suspended during each fetch".into()));
+        }
+        fetch = Fetcher::new(key, context, room);
         ended = deadline.run(room, fetch.follow(ask)).await;
     }
     let ended = ended.unwrap_or_else(|| {
@@ -87,8 +99,9 @@ pub(super) async fn fetch(
         let cause = format!("no complete answer in {limit} (robots.fetch_timeout)");
         Err(UpstreamError::new(ErrorKind::ReadTimeout, cause))
     });
+    let Fetcher { origins, status, .. } = fetch;
     match ended {
-        Ok(reply) => reply.interpret(key.resource, room).await,
+        Ok(reply) => Ok(Fetched { origins, ..reply.interpret(key.resource, room).await? }),
         Err(_) if room.has_waited() => Err(Error::Internal(no_room().cause)),
         Err(UpstreamError { kind: ErrorKind::Exhausted, cause }) => Err(Error::Internal(cause)),
         Err(UpstreamError { kind, cause }) => {
@@ -97,12 +110,25 @@ pub(super) async fn fetch(
             let restriction = fetch.is_diverted.then(Restriction::default);
             let may_pass = !kind.is_timeout() && !ErrorKind::PERMANENT.contains(&kind);
             let retry_in = (may_pass && !fetch.is_diverted).then_some(Duration::ZERO);
-            Ok(Fetched { result, status: fetch.status, body: None, restriction, retry_in })
+            Ok(Fetched {
+                result,
+                status,
+                body: None,
+                restriction,
+                retry_in,
+                origins,
+                error: Some(kind),
+            })
         }
     }
 }
 
-impl Fetcher<'_> {
+impl<'a> Fetcher<'a> {
+    fn new(key: &'a Key, context: &'a FetchContext, room: &'a Room) -> Self {
+        let (cookies, origins) = (CookieJar::default(), vec![key.origin.clone()]);
+        Self { context, room, key, cookies, is_diverted: false, status: None, origins }
+    }
+
     /// Gives the first response that is no redirect, or the last of too many.
     async fn follow(&mut self, mut ask: Ask<'_>) -> Result<Reply, UpstreamError> {
         let key = self.key;
@@ -137,6 +163,7 @@ impl Fetcher<'_> {
             self.is_diverted |=
                 !next.as_ref().is_ok_and(|it| it.path.path() == key.resource.path());
             target = next?;
+            self.origins.push(target.origin.clone());
             tracing::debug!("following a redirect to {}", target.origin);
             ask.credentials.take_if(|_| target.origin != key.origin);
             ask.known = None;

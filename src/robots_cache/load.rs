@@ -2,6 +2,8 @@
 //!
 //! A load first claims its file among the gates of the state directory, and then looks in the store.
 //! If the store has nothing fresh and another gate has the claim, it waits and looks again.
+//! A fetch that another has overtaken, as happens to a suspended gate, is dropped, and the load
+//! starts over.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +11,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
+use super::approach;
 use super::cache::{ClearsSeen, Error, Found, MaybePermit, RobotsCache, url};
 use super::context::FetchContext;
 use super::entry::Entry;
@@ -22,7 +25,7 @@ use crate::policy::entry::{Failure, FetchResult, Key, Previous, Record, Resource
 use crate::policy::site::Treatment;
 use crate::store::Put;
 
-/// How often a load starts over because the cache was cleared under it.
+/// How often a load starts over because the cache was cleared under it, or its fetch overtaken.
 const MAX_RESTARTS: usize = 3;
 /// What a lease allows beyond the fetches, for parsing and publishing.
 const LEASE_MARGIN: Duration = Duration::from_secs(2);
@@ -49,6 +52,9 @@ struct Load<'a> {
     stored_file: Option<Sha256>,
     /// The newest entry that the load has found so far, fresh or not.
     known: Option<Known>,
+    /// When the load last began to look for an entry. A fetch counts as begun then, because its
+    /// record builds on what was known then.
+    looked: Timestamp,
 }
 
 struct Known {
@@ -75,14 +81,22 @@ pub(super) async fn load(
     permit: MaybePermit,
 ) -> Result<Found, Error> {
     let (cache, key, context) = (&*cache, &key, &context);
-    let mut load =
-        Load { cache, key, context, permit, room: Room::default(), stored_file: None, known: None };
+    let mut load = Load {
+        cache,
+        key,
+        context,
+        permit,
+        room: Room::default(),
+        stored_file: None,
+        known: None,
+        looked: Timestamp::now(),
+    };
     for _ in 0..=MAX_RESTARTS {
         if let Some(found) = load.claim_and_try().await? {
             return Ok(found);
         }
     }
-    Err(Error::Internal("the cache was cleared again and again during the fetch".into()))
+    Err(Error::Internal("the entry was cleared or replaced during each fetch".into()))
 }
 
 impl Load<'_> {
@@ -121,6 +135,7 @@ impl Load<'_> {
 
     /// Takes up the last entry that memory or the store has.
     async fn recall(&mut self) -> Result<ClearsSeen, Error> {
+        self.looked = Timestamp::now();
         let last = self.cache.last_entry(self.key, &self.room).await?;
         self.stored_file = last.stored_file;
         self.known = last.entry.map(|entry| self.know(entry));
@@ -128,7 +143,7 @@ impl Load<'_> {
     }
 
     /// `None` if a `cache clear` came in between: what was loaded may be the very file that the
-    /// operator wanted gone.
+    /// operator wanted gone. Also `None` if another gate has fetched the file since.
     async fn try_once(&mut self, clears: ClearsSeen) -> Result<Option<Found>, Error> {
         let lookup = match self.cache.fleet() {
             Some(fleet) => Box::pin(self.look_up_in_fleet(fleet)).await?,
@@ -152,8 +167,8 @@ impl Load<'_> {
                 (entry, CacheUse::Fetched)
             }
         };
-        let put = self.cache.put(self.key, &entry, clears).await?;
-        Ok((!matches!(put, Put::Cleared)).then_some((entry, how)))
+        let put = self.cache.put(self.key, &entry, how, clears).await?;
+        Ok((put == Put::Stored).then_some((entry, how)))
     }
 
     fn know(&self, entry: Arc<Entry>) -> Known {
@@ -191,6 +206,7 @@ impl Load<'_> {
         let mut seen = String::new();
         let mut how = CacheUse::Hit;
         while Instant::now() < give_up {
+            self.looked = Timestamp::now();
             match fleet.claim(key, &seen, lease_time).await {
                 Ok(Claimed::Lease(lease)) => {
                     let fresh = self
@@ -227,7 +243,7 @@ impl Load<'_> {
                         return Ok(CacheLookup::Hit(shared, how));
                     }
                     let own = self.known.as_ref();
-                    if own.is_none_or(|own| own.record.fetched <= shared.record.fetched) {
+                    if own.is_none_or(|own| own.record.began() <= shared.record.began()) {
                         self.known = Some(self.know(shared));
                     }
                 }
@@ -253,6 +269,8 @@ impl Load<'_> {
             let known = self.known.as_ref();
             let previous = known.map(|it| Previous { record: &it.record, has_rules: it.has_rules });
             let uncleared = known.filter(|it| !it.is_cleared).map(|it| &it.record);
+            // Credentials that failed for another gate's reasons are tried again.
+            let uncleared = uncleared.filter(|record| !context.may_fare_better(record));
             let crawler = context.crawler();
             let update = |fetched: &Fetched| {
                 let result = fetched.result.clone();
@@ -289,7 +307,7 @@ impl Load<'_> {
         self.room.release();
         let (record, mut bytes) = loop {
             let fetched = self.fetch_unless_blocked(ask).await?;
-            let record = update(&fetched);
+            let record = self.stamp(update(&fetched), &fetched);
             self.log_fetch(ask, &fetched, &record);
             match fetched.retry_in.filter(|&asked| asked <= MAX_PAUSE).zip(pauses.next()) {
                 Some((asked, &pause)) => {
@@ -310,6 +328,15 @@ impl Load<'_> {
             bytes = file.filter(|file| file.sha256 == cited.sha256).map(|file| file.bytes.clone());
         }
         self.cache.new_entry(self.key, record, bytes).await
+    }
+
+    /// Adds what other gates need to judge the record: when its fetch began, and how it went out.
+    fn stamp(&self, mut record: Record, fetched: &Fetched) -> Record {
+        record.took = record.fetched.duration_since(self.looked).try_into().unwrap_or_default();
+        if let Some(failure) = record.failure.as_mut().filter(|it| it.approach.is_none()) {
+            failure.approach = approach::of(self.context, fetched, failure).map(Box::new);
+        }
+        record
     }
 
     async fn fetch_unless_blocked(&self, ask: Ask<'_>) -> Result<Fetched, Error> {

@@ -8,8 +8,10 @@
 //! before any request sees it. `large_files` bounds the memory of files on their way in.
 //!
 //! A site's failure is cached as an entry, and the gate's own failure is an [`Error`], which is never
-//! cached. How long an entry lasts, and what replaces it, is decided in `policy::entry`.
+//! cached. How long an entry lasts, and what replaces it, is decided in `policy::entry`. A failure
+//! that may be due to one gate's settings binds only gates with the same `approach`.
 
+mod approach;
 mod cache;
 mod context;
 mod credentials;

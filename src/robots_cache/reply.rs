@@ -17,6 +17,8 @@ use crate::policy::restriction::{Restriction, TryOutcome};
 use crate::policy::retry_after::{asks_to_slow_down, retry_after};
 use crate::policy::sniff::{BodyKind, is_markup};
 use crate::robots::{self, MAX_SIZE};
+use crate::target::Origin;
+use crate::upstream::ErrorKind;
 
 /// One character past the size limit, in UTF-16 too, shows whether the last line is whole.
 pub(super) const MAX_BODY: usize = MAX_SIZE + 2;
@@ -46,6 +48,10 @@ pub(super) struct Fetched {
     pub restriction: Option<Restriction>,
     /// If the fetch failed in a way that may pass, the pause that the site asks for.
     pub retry_in: Option<Duration>,
+    /// The file's origin, and those that redirects led to.
+    pub origins: Vec<Origin>,
+    /// Set if no complete answer came.
+    pub error: Option<ErrorKind>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -200,7 +206,15 @@ impl Reply {
             _ => None,
         };
         let restriction = is_restricted.then(|| self.restriction());
-        Fetched { result, status: Some(status), body, restriction, retry_in }
+        Fetched {
+            result,
+            status: Some(status),
+            body,
+            restriction,
+            retry_in,
+            origins: Vec::new(),
+            error: None,
+        }
     }
 
     fn restriction(&self) -> Restriction {

@@ -19,6 +19,8 @@ pub enum Put {
     Stored,
     /// The origin was cleared after the given mark. The file is kept, the entry is not.
     Cleared,
+    /// The store has the entry of a later fetch. The file is kept, the entry is not.
+    Overtaken,
 }
 
 pub fn record(db: &Connection, key: &Key) -> Result<Option<Record>> {
@@ -46,12 +48,14 @@ pub fn get(db: &Connection, key: &Key, max_file: usize) -> Result<Option<(Record
 }
 
 /// Returns `None`, and stores nothing, if the record cites a file that is neither given nor held.
+/// `current` is the record in force, which may be the spool's.
 pub fn put(
     db: &Connection,
     key: &Key,
     record: &Record,
     body: Option<&[u8]>,
     mark: ClearMark,
+    current: Option<&Record>,
 ) -> Result<Option<Put>> {
     let expires = record.expires.as_microsecond();
     let file = match record.version() {
@@ -62,8 +66,8 @@ pub fn put(
         None => None,
     };
     let origin = key.origin.to_string();
-    if clears::covers(db, &origin, mark)? {
-        return Ok(Some(Put::Cleared));
+    if let Some(refusal) = refusal(db, &origin, record, mark, current)? {
+        return Ok(Some(refusal));
     }
     db.prepare_cached(
         "INSERT INTO entries (origin, path, expires, file, record) VALUES (?1, ?2, ?3, ?4, ?5)
@@ -71,6 +75,21 @@ pub fn put(
     )?
     .execute((origin, key.resource.path(), expires, file, Json(record)))?;
     Ok(Some(Put::Stored))
+}
+
+/// Why `record` may not take the place of `current`, if it may not.
+pub fn refusal(
+    db: &Connection,
+    origin: &str,
+    record: &Record,
+    mark: ClearMark,
+    current: Option<&Record>,
+) -> Result<Option<Put>> {
+    if clears::covers(db, origin, mark)? {
+        return Ok(Some(Put::Cleared));
+    }
+    let is_overtaken = current.is_some_and(|it| record.is_overtaken_by(it, Timestamp::now()));
+    Ok(is_overtaken.then_some(Put::Overtaken))
 }
 
 pub fn add_agents(db: &Connection, origin: &Origin, agents: &[String]) -> Result<()> {

@@ -82,8 +82,9 @@ impl<'a> Tables<'a> {
         body: Option<&[u8]>,
         mark: ClearMark,
     ) -> Result<Option<Put>> {
+        let current = self.record(key)?;
         let Some(writer) = self.writer else {
-            return entries::put(self.db, key, record, body, mark);
+            return entries::put(self.db, key, record, body, mark, current.as_ref());
         };
         if let Some(sha256) = record.version().map(|version| version.sha256)
             && self.spooled_file(&sha256)?.is_none()
@@ -95,8 +96,8 @@ impl<'a> Tables<'a> {
             }
         }
         let origin = key.origin.to_string();
-        if clears::covers(self.db, &origin, mark)? {
-            return Ok(Some(Put::Cleared));
+        if let Some(refusal) = entries::refusal(self.db, &origin, record, mark, current.as_ref())? {
+            return Ok(Some(refusal));
         }
         let entry = SpooledEntry { origin, resource: key.resource, record: record.clone(), mark };
         writer.put_row(entry_name(key), &entry).map_err(failure)?;
@@ -172,7 +173,7 @@ impl<'a> Tables<'a> {
                 if let Some((key, SpooledEntry { record, mark, .. })) = self.entry_in_force(name)? {
                     let body = record.version().map(|it| self.spooled_file(&it.sha256));
                     let body = body.transpose()?.flatten();
-                    entries::put(self.db, &key, &record, body.as_deref(), mark)?;
+                    entries::put(self.db, &key, &record, body.as_deref(), mark, None)?;
                 }
             }
             Kind::Agents => {
@@ -194,6 +195,16 @@ impl<'a> Tables<'a> {
         Ok(())
     }
 
+    /// The record in force, whether the spool has it or the database.
+    fn record(&self, key: &Key) -> Result<Option<Record>> {
+        if self.spool.is_some()
+            && let Some((_, spooled)) = self.entry_in_force(entry_name(key))?
+        {
+            return Ok(Some(spooled.record));
+        }
+        entries::record(self.db, key)
+    }
+
     fn entry_in_force(&self, name: Name) -> Result<Option<(Key, SpooledEntry)>> {
         let Some(entry) = self.spooled::<SpooledEntry>(name)? else { return Ok(None) };
         let Ok(origin) = entry.origin.parse() else { return Ok(None) };
@@ -203,8 +214,8 @@ impl<'a> Tables<'a> {
 
     /// Whether neither a clear nor a later fetch has overtaken the entry.
     fn is_in_force(&self, key: &Key, entry: &SpooledEntry) -> Result<bool> {
-        let stored = entries::record(self.db, key)?.map(|record| record.fetched);
-        Ok(is_newer(Some(entry.record.fetched), stored)
+        let stored = entries::record(self.db, key)?;
+        Ok(!stored.is_some_and(|it| entry.record.is_overtaken_by(&it, Timestamp::now()))
             && !clears::covers(self.db, &entry.origin, entry.mark)?)
     }
 
@@ -221,12 +232,9 @@ fn entry_name(key: &Key) -> Name {
     Name::of(Kind::Entry, &format!("{}{}", key.origin, key.resource.path()))
 }
 
-fn is_newer_pace(spooled: &PaceFields, stored: &PaceFields) -> bool {
-    is_newer(paces::written(spooled), paces::written(stored))
-}
-
 /// A stored row from the future was written before the clock was set back, and is the older one.
-fn is_newer(spooled: Option<Timestamp>, stored: Option<Timestamp>) -> bool {
+fn is_newer_pace(spooled: &PaceFields, stored: &PaceFields) -> bool {
+    let (spooled, stored) = (paces::written(spooled), paces::written(stored));
     spooled >= stored || stored > Some(Timestamp::now())
 }
 

@@ -39,6 +39,7 @@ fn record(file: &str, expires: Timestamp) -> Record {
         answer,
         failure: None,
         fetched: day(0),
+        took: Duration::ZERO,
         expires,
         refused_crawlers: Vec::new(),
         restriction: None,
@@ -567,6 +568,32 @@ async fn a_row_left_in_the_spool_never_replaces_a_later_one() {
     spool.names().for_each(|name| tables.copy_from_spool(name).unwrap());
     assert_eq!(tables.entry(&key("a.test"), 0).unwrap().unwrap().0.fetched, day(2));
     assert_eq!(paces::written(&tables.pace("a.test").unwrap()), Some(day(2)));
+}
+
+#[tokio::test]
+async fn a_fetch_that_began_earlier_replaces_no_entry_in_the_database_or_the_spool() {
+    let newer = Record { fetched: day(2), ..record(RULES, day(4)) };
+    let older = Record { fetched: day(3), took: DAY * 2, ..record("# old", day(4)) };
+    for spooled in [[false, false], [false, true], [true, false], [true, true]] {
+        let (dir, store) = new_store();
+        store.close().await;
+        let (db, spool, key) = (sqlite(&dir), Spool::new(dir.path()), key("a.test"));
+        let tables = Tables::new(&db, Some(&spool));
+        let put = |record: &Record, file: &str, is_spooled: bool| {
+            let put = |tables: &Tables| {
+                tables.put_entry(&key, record, Some(file.as_bytes()), ClearMark::default()).unwrap()
+            };
+            match is_spooled {
+                true => spool.change(|it| put(&Tables::spooling(&db, &spool, it))).unwrap(),
+                false => put(&tables),
+            }
+        };
+        assert_eq!(put(&newer, RULES, spooled[0]), Some(Put::Stored));
+        assert_eq!(put(&older, "# old", spooled[1]), Some(Put::Overtaken), "{spooled:?}");
+        spool.names().for_each(|name| tables.copy_from_spool(name).unwrap());
+        assert_eq!(tables.entry(&key, 0).unwrap().unwrap().0, newer);
+        assert!(tables.file(&sha256("# old")).unwrap().is_some());
+    }
 }
 
 #[tokio::test]

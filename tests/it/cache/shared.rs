@@ -9,9 +9,14 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use tempfile::tempdir;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
 
 use super::RULES;
-use crate::support::{Gate, Site, eventually, reply, together};
+use crate::support::{
+    Gate, Reply, Server, Site, closed_port, eventually, pause, raw_site, read_head, reply, together,
+};
 
 /// Longer than any test waits, so a request that is answered has not waited for this.
 const LONG_TIMEOUT: &str = "robots.fetch_timeout = '5m'";
@@ -49,6 +54,54 @@ fn hold_file(path: &Path) -> File {
     let file = File::create(path).unwrap();
     file.lock().unwrap();
     file
+}
+
+/// A site that holds back its first answer, which has no rules. Every later answer is [`RULES`].
+struct HeldSite {
+    url: String,
+    asked: Arc<Notify>,
+    release: Arc<Notify>,
+}
+
+impl HeldSite {
+    async fn start(first_status: u16) -> Self {
+        let (asked, release) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
+        let (signals, was_asked) = ((asked.clone(), release.clone()), AtomicBool::new(false));
+        let port = raw_site(move |mut stream| {
+            let (asked, release) = signals.clone();
+            let is_first = !was_asked.swap(true, Relaxed);
+            async move {
+                read_head(&mut stream).await;
+                if is_first {
+                    asked.notify_one();
+                    release.notified().await;
+                }
+                let (status, body) = if is_first { (first_status, "# old") } else { (200, RULES) };
+                let head = format!("HTTP/1.1 {status} X\r\nConnection: close\r\n");
+                let response = format!("{head}Content-Length: {}\r\n\r\n{body}", body.len());
+                let _ = stream.write_all(response.as_bytes()).await;
+            }
+        });
+        Self { url: format!("http://a.test:{}/x", port.await), asked, release }
+    }
+
+    async fn suspend_in_fetch(&self, gate: &Gate) -> JoinHandle<Reply> {
+        let call = tokio::spawn(gate.get(&self.url).into_future());
+        self.asked.notified().await;
+        gate.suspend();
+        call
+    }
+
+    /// The first gate is suspended while the second fetches, and the third asks last.
+    async fn assert_newer_rules_hold(&self, [woken, other, later]: &[Gate; 3]) {
+        let refused = (403, "robots_disallowed");
+        let call = self.suspend_in_fetch(woken).await;
+        self.release.notify_one();
+        assert_eq!(other.get(&self.url).await.outcome(), refused);
+        woken.signal(Signal::SIGCONT);
+        assert_eq!(call.await.unwrap().outcome(), refused);
+        assert_eq!(later.get(&self.url).await.outcome(), refused);
+    }
 }
 
 #[tokio::test]
@@ -104,6 +157,68 @@ async fn one_gate_takes_over_the_fetch_of_a_gate_that_is_killed_or_suspended() {
         assert_all_refuse(&others, &site.url("/x")).await;
         assert_eq!(site.robots_fetches(), 2, "{signal}");
     }
+}
+
+#[tokio::test]
+async fn a_woken_gate_uses_the_newer_entry_and_does_not_replace_it() {
+    for late_status in [200, 503] {
+        let (state, site) = (tempdir().unwrap(), HeldSite::start(late_status).await);
+        site.assert_newer_rules_hold(&start(state.path(), LONG_TIMEOUT)).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_woken_gate_does_not_replace_its_fleets_newer_entry() {
+    let (server, site) = (Server::start().await, HeldSite::start(200).await);
+    site.assert_newer_rules_hold(&server.gates("robots.fetch_timeout = '5s'")).await;
+}
+
+#[tokio::test]
+async fn a_time_out_after_a_suspension_is_not_held_against_the_site() {
+    let site = HeldSite::start(200).await;
+    let gate = Gate::start("robots.fetch_timeout = '5s'");
+    let call = site.suspend_in_fetch(&gate).await;
+    // Only a stop of over 2 s counts as a suspension. The first fetch is never answered.
+    pause(2500).await;
+    gate.signal(Signal::SIGCONT);
+    assert_eq!(call.await.unwrap().outcome(), (403, "robots_disallowed"));
+}
+
+#[tokio::test]
+async fn a_failure_of_one_gates_own_making_binds_only_gates_like_it() {
+    let parent = Site::http("").await;
+    parent.set("/robots.txt", reply(407, ""));
+    for broken in [
+        format!("upstream.parent = 'http://127.0.0.1:{}'", closed_port()),
+        format!("upstream.parent = '{}'", parent.url_at("127.0.0.1", "")),
+        format!("upstream.hosts = {{ '*.test' = '127.0.0.1:{}' }}", closed_port()),
+        "robots.fetch_timeout = '500ms'".into(),
+        "upstream.read_timeout = '500ms'".into(),
+    ] {
+        let (state, site) = (tempdir().unwrap(), Site::http("").await);
+        site.set("/robots.txt", reply(200, RULES).after(600_000));
+        let gates = start::<2>(state.path(), &broken);
+        for gate in &gates {
+            assert_eq!(gate.get(&site.url("/")).await.outcome(), (503, "robots_unreachable"));
+        }
+        site.set("/robots.txt", reply(200, RULES));
+        let [healthy] = start(state.path(), "");
+        assert_eq!(healthy.get(&site.url("/")).await.status, 200, "{broken}");
+        let log = std::fs::read_to_string(gates[1].path("audit.jsonl")).unwrap();
+        assert!(!log.contains(r#""event":"fetch""#), "{broken}");
+    }
+}
+
+#[tokio::test]
+async fn a_redirect_that_one_gate_may_not_follow_does_not_close_the_site_for_another() {
+    let (state, site) = (tempdir().unwrap(), Site::http("").await);
+    site.set("/robots.txt", reply(302, "").header("location", &site.url("/rules")));
+    site.set("/rules", reply(200, RULES));
+    let url = site.url_at("127.0.0.1", "/x");
+    let [narrow] = start(state.path(), "upstream.allow = []");
+    assert_eq!(narrow.get(&url).await.outcome(), (503, "robots_unreachable"));
+    assert_all_refuse(&start::<1>(state.path(), ""), &url).await;
 }
 
 #[tokio::test]
