@@ -48,7 +48,7 @@ fn the_examples_in_the_example_file_are_valid() {
     let settings = parse_example(&uncommented.collect::<Vec<_>>().join("\n"));
     assert_eq!(settings.admin.token.unwrap().expose(), "hunter2");
     assert_eq!(settings.clients[0].name.as_deref(), Some("otter"));
-    assert_eq!(settings.sites.len(), 5);
+    assert_eq!(settings.sites.len(), 6);
 }
 
 #[test]
