@@ -6,7 +6,8 @@ use std::fmt;
 use std::time::Duration;
 
 use http::StatusCode;
-use serde::{Deserialize, Serialize};
+
+use super::named::named_enum;
 
 /// The Retry-After of the gate's own errors, whose end it cannot foresee.
 const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(5);
@@ -38,54 +39,40 @@ pub struct Refusal {
     pub closes_connection: bool,
 }
 
-/// Defines an enum whose variants have one name each, for serde and for `as_str`.
-macro_rules! named_enum {
-    ($enum:ident { $($variant:ident = $name:literal,)* }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-        pub enum $enum {
-            $(#[serde(rename = $name)] $variant,)*
-        }
-
-        impl $enum {
-            pub fn as_str(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $name,)*
-                }
-            }
-        }
-    };
+named_enum! {
+    pub enum Verdict {
+        Allow = "allow",
+        Deny = "deny",
+    }
 }
 
-named_enum!(Verdict {
-    Allow = "allow",
-    Deny = "deny",
-});
-
-named_enum!(Reason {
-    RobotsAllowed = "robots_allowed",
-    RobotsMissing = "robots_missing",
-    RobotsTxt = "robots_txt",
-    SiteExempt = "site_exempt",
-    Tunnel = "tunnel",
-    Passthrough = "passthrough",
-    RobotsUnreachable = "robots_unreachable",
-    RobotsDisallowed = "robots_disallowed",
-    SiteBlocked = "site_blocked",
-    UsageReserved = "usage_reserved",
-    ClientDenied = "client_denied",
-    DestinationDenied = "destination_denied",
-    RateLimited = "rate_limited",
-    BudgetSpent = "budget_spent",
-    SiteRefusing = "site_refusing",
-    AuthRequired = "auth_required",
-    HostMismatch = "host_mismatch",
-    BadRequest = "bad_request",
-    UpstreamFailed = "upstream_failed",
-    Overloaded = "overloaded",
-    AuditUnavailable = "audit_unavailable",
-    FleetUnavailable = "fleet_unavailable",
-    ClientGone = "client_gone",
-});
+named_enum! {
+    pub enum Reason {
+        RobotsAllowed = "robots_allowed",
+        RobotsMissing = "robots_missing",
+        RobotsTxt = "robots_txt",
+        SiteExempt = "site_exempt",
+        Tunnel = "tunnel",
+        Passthrough = "passthrough",
+        RobotsUnreachable = "robots_unreachable",
+        RobotsDisallowed = "robots_disallowed",
+        SiteBlocked = "site_blocked",
+        UsageReserved = "usage_reserved",
+        ClientDenied = "client_denied",
+        DestinationDenied = "destination_denied",
+        RateLimited = "rate_limited",
+        BudgetSpent = "budget_spent",
+        SiteRefusing = "site_refusing",
+        AuthRequired = "auth_required",
+        HostMismatch = "host_mismatch",
+        BadRequest = "bad_request",
+        UpstreamFailed = "upstream_failed",
+        Overloaded = "overloaded",
+        AuditUnavailable = "audit_unavailable",
+        FleetUnavailable = "fleet_unavailable",
+        ClientGone = "client_gone",
+    }
+}
 
 impl Outcome {
     /// The outcome of a crawler's own request for robots.txt, which the cache answers.

@@ -1,6 +1,5 @@
 //! How a running gate is found: it publishes `gate.json` in its state directory.
 
-use std::env;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
@@ -11,9 +10,8 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 
-use super::trust::BUNDLE_VARIABLES;
+use super::trust::{BUNDLE_VARIABLES, inherited_roots};
 use crate::state;
-use crate::tls::{pem, system_roots};
 
 const FILE_NAME: &str = "gate.json";
 const VERSION: u32 = 1;
@@ -48,9 +46,7 @@ impl GateInfo {
     /// Whether this process trusts the gate's CA already, as it does after `env` or inside a `run`.
     pub fn is_trusted(&self) -> bool {
         let ca = CertificateDer::from_pem_slice(self.ca_pem.as_bytes());
-        let named = BUNDLE_VARIABLES.into_iter().filter_map(env::var_os);
-        let own = named.flat_map(|file| pem::certificates(file.as_ref(), "").unwrap_or_default());
-        ca.is_ok_and(|ca| own.chain(system_roots()).any(|root| root == ca))
+        ca.is_ok_and(|ca| inherited_roots(BUNDLE_VARIABLES).contains(&ca))
     }
 
     pub fn publish(&self, state_dir: &Path) -> io::Result<()> {

@@ -52,10 +52,8 @@ impl Trust {
     pub fn new(dir: &Path, ca_pem: &str) -> anyhow::Result<Self> {
         let ca: Vec<_> = CertificateDer::pem_slice_iter(ca_pem.as_bytes()).flatten().collect();
         ensure!(!ca.is_empty(), "the gate's CA certificate is not PEM; restart the gate");
-        let named =
-            BUNDLE_VARIABLES.into_iter().chain(LWP_BUNDLE_VARIABLES).filter_map(env::var_os);
-        let own = named.flat_map(|file| pem::certificates(file.as_ref(), "").unwrap_or_default());
-        let mut roots: Vec<_> = system_roots().into_iter().chain(own).chain(ca.clone()).collect();
+        let mut roots = inherited_roots(BUNDLE_VARIABLES.into_iter().chain(LWP_BUNDLE_VARIABLES));
+        roots.extend(ca.clone());
         // The CA comes first, for programs that read only one certificate.
         roots.sort_by_cached_key(|root| (!ca.contains(root), root.to_vec()));
         roots.dedup();
@@ -141,6 +139,15 @@ impl Trust {
         let hash = hex::encode(&Sha256::of(content).0[..6]);
         self.dir.join(format!("{stem}-{hash}.{extension}"))
     }
+}
+
+/// The system's roots, and those in the files that these variables name.
+pub fn inherited_roots(
+    variables: impl IntoIterator<Item = &'static str>,
+) -> Vec<CertificateDer<'static>> {
+    let named = variables.into_iter().filter_map(env::var_os);
+    let own = named.flat_map(|file| pem::certificates(file.as_ref(), "").unwrap_or_default());
+    system_roots().into_iter().chain(own).collect()
 }
 
 fn write(path: PathBuf, bytes: &[u8], mode: u32) -> anyhow::Result<PathBuf> {

@@ -6,7 +6,6 @@
 pub mod channel;
 pub mod namespace;
 pub mod other_process;
-pub mod presence;
 pub mod process;
 pub mod range_lock;
 pub mod seccomp;

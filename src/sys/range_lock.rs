@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
-use nix::libc::{F_UNLCK, F_WRLCK, SEEK_SET, c_int, c_short, flock};
+use nix::libc::{F_RDLCK, F_UNLCK, F_WRLCK, SEEK_SET, c_int, c_short, flock};
 
 /// False if another open file has a lock within the range.
 pub fn try_lock(file: &File, range: Range<u64>) -> io::Result<bool> {
@@ -16,6 +16,12 @@ pub fn try_lock(file: &File, range: Range<u64>) -> io::Result<bool> {
         Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
         Err(error) => Err(error.into()),
     }
+}
+
+/// Takes a lock that others may have too. The file must be open for reading.
+pub fn share(file: &File, range: Range<u64>) -> io::Result<()> {
+    fcntl(file, FcntlArg::F_OFD_SETLK(&describe(F_RDLCK, range)?))?;
+    Ok(())
 }
 
 pub fn unlock(file: &File, range: Range<u64>) -> io::Result<()> {

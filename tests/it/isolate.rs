@@ -36,7 +36,7 @@ pub fn as_stranger(gate: &Gate) -> Command {
     command
 }
 
-fn in_place_of(original: &Command, program: &str) -> Command {
+pub fn in_place_of(original: &Command, program: &str) -> Command {
     let mut command = Command::new(program);
     command.env_clear().current_dir(original.get_current_dir().unwrap());
     command.envs(original.get_envs().filter_map(|(name, value)| Some((name, value?))));

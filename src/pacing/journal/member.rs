@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use super::file::JournalFile;
 use super::lease::{Lease, Term};
 use crate::state;
 use crate::store::PaceFields;
-use crate::sys::presence;
+use crate::sys::range_lock;
 
 /// How often a gate with nothing to do reads the journal. A newcomer waits this long for its paces.
 pub const POLL: Duration = Duration::from_millis(100);
@@ -190,7 +191,9 @@ impl Member {
         self.heard.retain(|gate, (position, _)| gates.get(gate) == Some(position));
         for (gate, position) in gates {
             let (_, since) = *self.heard.entry(gate).or_insert((position, Instant::now()));
-            if now - since >= MAX_SILENCE || !presence::is_announced(&self.presence, byte(gate))? {
+            if now - since >= MAX_SILENCE
+                || range_lock::locked_length(&self.presence, byte(gate))?.is_none()
+            {
                 tracing::debug!("a gate on the state directory is dead or silent; going on");
                 self.file.append(seen, Change::Expel { gate, at: Timestamp::now() })?;
             }
@@ -217,11 +220,12 @@ fn open(dir: &Path, id: GateId) -> io::Result<(File, JournalFile)> {
     state::private_dir(dir)?;
     let options = OpenOptions::new().read(true).write(true).mode(state::PRIVATE).clone();
     let presence = state::open(&options, &dir.join(PRESENCE_FILE))?;
-    presence::announce(&presence, byte(id))?;
+    range_lock::share(&presence, byte(id))?;
     Ok((presence, JournalFile::open(dir, id)?))
 }
 
 /// The byte that a gate locks. Any system can address it.
-fn byte(gate: GateId) -> u32 {
-    (gate >> 33) as u32
+fn byte(gate: GateId) -> Range<u64> {
+    let offset = u64::from((gate >> 33) as u32);
+    offset..offset + 1
 }

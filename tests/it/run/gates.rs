@@ -7,6 +7,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::internet::{Internet, lines};
 use super::{ROBOTS, Run, audit_log, shell, stderr, stdout};
+use crate::isolate::in_place_of;
 use crate::support::{Gate, Site, closed_port, raw_site, read_head};
 
 const REFUSED: &str = "403 robots_disallowed";
@@ -95,14 +96,11 @@ async fn the_users_proxy_is_kept_through_env_and_through_an_outer_run() {
     ] {
         let script = script.replace("crawlgate", r#""$0""#) + r#" "$@""#;
         let original = shell(&gate, &[], Run::SCRIPT);
-        let mut command = Command::new("sh");
+        let mut command = in_place_of(&original, "sh");
         command
             .args(["-ec", &script])
             .arg(original.get_program())
             .args(original.get_args().skip(1));
-        command
-            .env_clear()
-            .envs(original.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let run = Run::of(&mut command);
         let got = run.get("http://a.test:1/").await;
         assert_eq!(got.text(), "GET http://a.test:1/ HTTP/1.1", "{script}");

@@ -2,10 +2,10 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::process::{Command, Output};
+use std::process::Output;
 
 use super::{ROBOTS, stderr, stdout};
-use crate::isolate::{FETCH, STRANGER, as_stranger};
+use crate::isolate::{FETCH, STRANGER, as_stranger, in_place_of};
 use crate::support::{Gate, Namespace, Site};
 
 /// Crawlers' own guards take this address for public. It is in a range that has no sites.
@@ -54,10 +54,7 @@ impl Internet {
         let setup = format!(
             "mount --bind hosts /etc/hosts; PATH=$HOME:$PATH; exec {launcher} sh -ec \"$0\""
         );
-        let original = self.gate.command();
-        let mut command = Command::new("unshare");
-        command.env_clear().current_dir(self.gate.path(""));
-        command.envs(original.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let mut command = in_place_of(&self.gate.command(), "unshare");
         command.env("PATH", path).args(["--mount", "sh", "-ec", &setup, script]);
         self.namespace.enter(|| command.output()).unwrap()
     }
