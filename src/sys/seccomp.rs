@@ -24,6 +24,12 @@ const ARCHITECTURE: Option<u32> = match std::env::consts::ARCH.as_bytes() {
     b"riscv64" => Some(0xc000_00f3),
     _ => None,
 };
+/// An x86-64 machine also runs 32-bit programs, whose calls have other numbers. They connect by a
+/// call of that name, or by `socketcall`, which takes a number and a pointer to the arguments.
+const X86: u32 = 0x4000_0003;
+const X86_CONNECT: u32 = 362;
+const X86_SOCKETCALL: u32 = 102;
+const SOCKETCALL_CONNECT: u32 = 3;
 /// `SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP`, which hands the CPU straight from caller to interceptor.
 const SYNC_WAKE_UP: u64 = 1;
 /// The kernel takes no more messages than this from one `sendmmsg`.
@@ -112,7 +118,7 @@ impl Interceptor {
             match unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) } {
                 // A signal has interrupted the call, or this wait.
                 Err(Errno::ENOENT | Errno::EINTR) => {}
-                received => return Ok(received.map(|()| Call(call))?),
+                received => return Ok(received.map(|()| Call::new(call))?),
             }
         }
     }
@@ -169,6 +175,26 @@ impl Interceptor {
 }
 
 impl Call {
+    /// Gives a 32-bit program's `connect` the form of a native one.
+    fn new(mut call: libc::seccomp_notif) -> Self {
+        let (thread, data) = (Pid::from_raw(call.pid.cast_signed()), &mut call.data);
+        if data.arch == X86 {
+            let mut words = [0; 12];
+            // If the memory may not be read, the address is not read either, which is reported.
+            if data.nr == X86_SOCKETCALL as i32
+                && read_memory(thread, data.args[1], &mut words).is_ok()
+            {
+                for (argument, word) in data.args.iter_mut().zip(words.as_chunks().0) {
+                    *argument = u32::from_ne_bytes(*word).into();
+                }
+            } else if data.nr == X86_SOCKETCALL as i32 {
+                data.args[2] = size_of::<sockaddr_in6>() as u64;
+            }
+            data.nr = libc::SYS_connect as i32;
+        }
+        Self(call)
+    }
+
     pub fn thread(&self) -> Pid {
         Pid::from_raw(self.0.pid.cast_signed())
     }
@@ -306,7 +332,20 @@ fn filter(architecture: u32) -> Vec<sock_filter> {
         calls.push(unless_equal(call as u32, steps.len() as u8));
         calls.extend(steps);
     }
-    let native =
-        [load(offset_of!(seccomp_data, arch)), unless_equal(architecture, calls.len() as u8)];
-    [&native[..], &calls, &[allow]].concat()
+    let x86_calls = [
+        load(offset_of!(seccomp_data, nr)),
+        unless_equal(X86_CONNECT, 1),
+        notify,
+        unless_equal(X86_SOCKETCALL, 3),
+        load(argument(0)),
+        unless_equal(SOCKETCALL_CONNECT, 1),
+        notify,
+    ];
+    let mut program = vec![load(offset_of!(seccomp_data, arch))];
+    for (architecture, calls) in [(architecture, &calls[..]), (X86, &x86_calls)] {
+        program.push(unless_equal(architecture, calls.len() as u8 + 1));
+        program.extend(calls.iter().chain([&allow]));
+    }
+    program.push(allow);
+    program
 }

@@ -281,6 +281,34 @@ async fn a_captured_connection_that_is_not_for_a_site_is_named() {
     assert!(internet.http.seen().is_empty());
 }
 
+#[cfg(target_arch = "x86_64")]
+#[tokio::test]
+#[ignore = "needs root, ip, a C compiler and a kernel that runs 32-bit programs"]
+async fn a_32_bit_program_is_captured_by_either_of_its_calls() {
+    let program = r#"
+static int call(int number, int a, const void *b, int c) {
+    __asm__ volatile("int $0x80" : "+a"(number) : "b"(a), "c"(b), "d"(c) : "memory");
+    return number;
+}
+static const char request[] = "GET /private HTTP/1.1\r\nHost: a.test\r\n\r\n";
+static const unsigned char site[16] = {2, 0, 0, 80, ADDRESS};
+void _start(void) {
+    for (int by_socketcall = 0; by_socketcall < 2; by_socketcall++) {
+        char answer[13];
+        int socket = call(359, 2, (void *)1, 0), arguments[] = {socket, (int)site, 16};
+        by_socketcall ? call(102, 3, arguments, 0) : call(362, socket, site, 16);
+        call(4, socket, request, sizeof request - 1);
+        call(4, 1, answer, call(3, socket, answer, sizeof answer));
+    }
+    call(1, 0, 0, 0);
+}"#;
+    let internet = Internet::new("").await;
+    internet.write("old.c", &program.replace("ADDRESS", &ADDRESS.replace('.', ",")));
+    let (got, _) = internet
+        .sh("cc -m32 -nostdlib -static -fno-stack-protector -o old old.c; crawlgate run -- ./old");
+    assert_eq!(got, "HTTP/1.1 403 ".repeat(2));
+}
+
 /// Runs a script with the installed clients, and returns its stderr. The user has no privileges,
 /// but can read root's files, among which the clients may be.
 fn with_clients(internet: &Internet, script: &str) -> String {
