@@ -34,8 +34,8 @@ use self::writer::{Task, WriterHandle};
 use super::id::Id;
 use super::link::RELEASE;
 use super::record::{
-    Aia, Decision, Fetch, HandshakeFailed, Lifecycle, LifecycleFields, OverrideChange, Response,
-    Retry,
+    Aia, Decision, Fetch, HandshakeFailed, Lifecycle, LifecycleFields, NOT_SENT, OverrideChange,
+    Response, Retry,
 };
 use crate::config;
 use crate::digest::Sha256;
@@ -130,7 +130,10 @@ impl AuditLog {
     pub async fn retry(&self, retry: &Retry<'_>) -> Result<(), Error> {
         self.try_recovery().await;
         self.write(self.stage("retry", retry, Attempt::retry(retry))).await?;
-        self.observers.iter().for_each(|observer| observer.retry(retry));
+        // If the attempt before never left, the site gets only this one.
+        if !retry.cause.starts_with(NOT_SENT) {
+            self.observers.iter().for_each(|observer| observer.retry(retry));
+        }
         Ok(())
     }
 

@@ -483,6 +483,8 @@ fn observers_see_every_refusal_but_only_the_attempts_that_were_written() {
         log.observe(observed.clone());
         let _ = allow(&log, URL);
         let _ = block_on(log.retry(&retry_of(allowed(1))));
+        let after_unsent = Retry { cause: "not sent: why".into(), ..retry_of(allowed(1)) };
+        let _ = block_on(log.retry(&after_unsent));
         let _ = decide(&log, Id(2), URL, Verdict::Deny, Reason::SiteBlocked);
         assert_eq!(*observed.0.lock(), expected);
     }
