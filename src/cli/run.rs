@@ -18,6 +18,7 @@ use super::env;
 use super::output::say;
 use crate::config::{self, Settings};
 use crate::daemon::{self, BackgroundStderr, Daemon, Role, Stderr};
+use crate::policy::address::ISOLATED_CALLER;
 use crate::policy::pacing::PaceSubresources;
 use crate::policy::pattern::OriginPattern;
 use crate::policy::usage::Purpose;
@@ -149,6 +150,13 @@ impl Args {
         global: &GlobalArgs,
     ) -> anyhow::Result<ExitCode> {
         let (address, parent) = (gate.proxy.address, gate.as_parent());
+        let source = (self.isolate && address.ip().to_canonical().is_loopback())
+            .then_some(ISOLATED_CALLER.into());
+        ensure!(
+            source.is_none() || address.is_ipv4(),
+            "--isolate cannot keep the command off loopback behind the gate at {address}; give \
+             --proxy its IPv4 address, or add --audit FILE for a private gate"
+        );
         let crawler = Crawler::prepare(self.plan(), Some(address))?;
         let stderr = BackgroundStderr::start()?;
         let trust_dir = tempfile::Builder::new().prefix("crawlgate-").tempdir();
@@ -158,7 +166,8 @@ impl Args {
             Variables::all(&ProxyUrl { address: crawler.proxy(), ..gate.proxy }, &trust)?;
         let hidden = self.hidden_files(global);
         let ending = daemon::runtime()?.block_on(async {
-            let relay = |connections| drop(tokio::spawn(proxy::relay_to(parent, connections)));
+            let relay =
+                |connections| drop(tokio::spawn(proxy::relay_to(parent, source, connections)));
             anyhow::Ok(match crawler.start(&variables, &hidden, relay)? {
                 Ok(running) => {
                     sys::process::raise_descriptor_limit();
@@ -190,7 +199,9 @@ impl Args {
         let client = self.policy.client.clone();
         let credentials = client.map_or(Ok(None), |name| env::credentials(global, name))?;
         if let Some(name) = run::own_proxy_variable(address) {
-            tracing::warn!("{name} is not used: the gate at {address} has its own upstream.parent");
+            tracing::warn!(
+                "{name} is not used: the gate at {address} uses no proxy but its upstream.parent"
+            );
         }
         RunningGate::at(ProxyUrl { address, credentials })
     }

@@ -1,6 +1,6 @@
 //! One request on its way through the gate, and the steps that [`Gate::admit`] takes with it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use http::header::USER_AGENT;
@@ -21,6 +21,7 @@ use super::warnings::{HangUp, warn_if_unnamed};
 use crate::audit::{self, Decision, Id, Retry};
 use crate::config::Settings;
 use crate::pacing::{Dial, PacingError, Reservation, Slot, Turn};
+use crate::policy::address::ISOLATED_CALLER;
 use crate::policy::client::{AuthError, Client, Credentials};
 use crate::policy::evaluate::RequestKind;
 use crate::policy::overrides::Overrides;
@@ -494,6 +495,9 @@ impl Caller {
     }
 
     fn identify(&self, settings: &Settings) -> Result<Arc<Client>, AuthError> {
-        settings.identify(self.address, self.credentials.as_ref()).cloned()
+        // An isolated run is the same client as any other caller on this machine.
+        let is_isolated = self.address == ISOLATED_CALLER;
+        let address = if is_isolated { Ipv4Addr::LOCALHOST.into() } else { self.address };
+        settings.identify(address, self.credentials.as_ref()).cloned()
     }
 }

@@ -14,6 +14,7 @@ use super::request::PolicyRequest;
 use crate::audit::{CacheUse, Decision, Id};
 use crate::identity::Signing;
 use crate::pacing::{BackoffCause, Pacer, Reservation};
+use crate::policy::address::shares_loopback;
 use crate::policy::client::Client;
 use crate::policy::entry::{Key, Resource};
 use crate::policy::evaluate::{
@@ -96,7 +97,7 @@ impl<'a> SiteLookup<'a> {
             upstream: request.config.upstream().clone(),
             user_agent: FetchContext::user_agent(request.user_agent, agents),
             signer: request.signer().cloned(),
-            from_loopback: request.caller.is_loopback(),
+            from_loopback: shares_loopback(request.caller),
             crawl_delay: Duration::ZERO,
             credentials,
         };
@@ -270,7 +271,7 @@ impl<'a> SiteLookup<'a> {
         if self.request.treatment.is_passthrough() {
             return Ok(Box::pin(upstream.route_passthrough(origin, self.request.traffic)).await?);
         }
-        let mut routing = pin!(upstream.route(origin, self.request.caller.is_loopback()));
+        let mut routing = pin!(upstream.route(origin, shares_loopback(self.request.caller)));
         // The stopwatch starts only if the answer is not cached, so a warm request reads no clock.
         let route = poll_fn(|cx| {
             let polled = routing.as_mut().poll(cx);

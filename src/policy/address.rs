@@ -14,6 +14,15 @@ pub type AllowList = JointPrefixSet<IpNet>;
 /// public, yet no site is there: it belongs to AS112, a sink for stray DNS queries (RFC 7535).
 pub const ISOLATED_SITES: Ipv4Addr = Ipv4Addr::new(192, 31, 196, 1);
 
+/// The address from which `run --isolate` calls a running gate on loopback. That gate then knows
+/// that the caller could not reach the machine's loopback by itself.
+pub const ISOLATED_CALLER: Ipv4Addr = Ipv4Addr::new(127, 31, 196, 1);
+
+/// Whether `allow_loopback` applies to a caller at this address.
+pub fn shares_loopback(caller: IpAddr) -> bool {
+    caller.is_loopback() && caller != ISOLATED_CALLER
+}
+
 /// Whether `ip` is a public unicast address, or inside a range that the operator allows. No range
 /// opens [`ISOLATED_SITES`].
 pub fn is_permitted(ip: IpAddr, allow: &AllowList) -> bool {

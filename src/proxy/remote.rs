@@ -3,12 +3,13 @@
 //! That gate sees an ordinary proxy client. A connection that was made directly to a site reaches
 //! it as a CONNECT to that site, inside which a gate serves both TLS and plain HTTP.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::io::{AsyncWriteExt, copy_bidirectional};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout;
 
@@ -25,15 +26,20 @@ const MAX_CONNECTIONS: usize = 20_000;
 const NAMING_TIMEOUT: Duration = Duration::from_mins(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Relays each connection to `gate`, until the channel closes.
-pub async fn relay_to(gate: Parent, mut connections: mpsc::Receiver<Incoming>) {
+/// Relays each connection to `gate` until the channel closes, from the address `source` if one is
+/// given.
+pub async fn relay_to(
+    gate: Parent,
+    source: Option<IpAddr>,
+    mut connections: mpsc::Receiver<Incoming>,
+) {
     let (gate, room) = (Arc::new(gate), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
     while let Ok(permit) = room.clone().acquire_owned().await
         && let Some(incoming) = connections.recv().await
     {
         let gate = gate.clone();
         tokio::spawn(async move {
-            if let Err(error) = relay(&gate, incoming).await {
+            if let Err(error) = relay(&gate, source, incoming).await {
                 let Parent { host, port, .. } = &*gate;
                 warn_throttled!(
                     "a connection did not get through the gate at {host}:{port}: {error}"
@@ -44,7 +50,11 @@ pub async fn relay_to(gate: Parent, mut connections: mpsc::Receiver<Incoming>) {
     }
 }
 
-async fn relay(gate: &Parent, Incoming { tcp, entrance, .. }: Incoming) -> anyhow::Result<()> {
+async fn relay(
+    gate: &Parent,
+    source: Option<IpAddr>,
+    Incoming { tcp, entrance, .. }: Incoming,
+) -> anyhow::Result<()> {
     let _ = tcp.set_nodelay(true);
     let mut client = ClientStream::new(tcp, NAMING_TIMEOUT);
     let site = match entrance {
@@ -55,7 +65,15 @@ async fn relay(gate: &Parent, Incoming { tcp, entrance, .. }: Incoming) -> anyho
         Entrance::Service(origin) => Some(*origin),
     };
     let connecting = async {
-        let stream = TcpStream::connect(format!("{}:{}", gate.host, gate.port)).await?;
+        let address = format!("{}:{}", gate.host, gate.port).parse()?;
+        let stream = match source {
+            None => TcpStream::connect(address).await?,
+            Some(source) => {
+                let socket = TcpSocket::new_v4()?;
+                socket.bind((source, 0).into())?;
+                socket.connect(address).await?
+            }
+        };
         stream.set_nodelay(true)?;
         anyhow::Ok(match &site {
             Some(site) => upstream::open_tunnel(gate, stream, site).await?,

@@ -132,6 +132,20 @@ async fn a_running_gate_gets_captured_and_isolated_connections_as_the_named_clie
 }
 
 #[tokio::test]
+#[ignore = "needs user namespaces and curl"]
+async fn a_running_gate_gives_an_isolated_command_no_way_to_loopback() {
+    let site = Site::http("").await;
+    let gate =
+        Gate::start("upstream.allow = []\n[[client]]\nname = 'local'\nnetworks = '127.0.0.1'");
+    let proxy = format!("--proxy={}", gate.address);
+    let script = format!("curl -s {}", site.url_at("localhost", "/a"));
+    let got = |options: &[&str]| stdout(&shell(&gate, options, &script).output().unwrap());
+    assert_eq!(got(&[&proxy]), "page /a");
+    assert!(got(&[&proxy, "--isolate"]).contains("destination_denied"));
+    assert_eq!(site.count("/a"), 1);
+}
+
+#[tokio::test]
 #[ignore = "needs root, user namespaces, ip and curl"]
 async fn a_run_inside_a_run_is_captured_for_the_gate_that_its_flags_choose() {
     let internet = Internet::new("").await;
