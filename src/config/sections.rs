@@ -43,6 +43,8 @@ declare_table! {
         burst: NonZeroU32 = get(value::per_host) or ONE;
         concurrency: NonZeroU32 = get(value::per_host) or TWO;
         max_wait: Duration = get(duration(WAIT)) or Duration::from_mins(5);
+        /// Further tries of a request that is told "too fast", or of a robots.txt that fails.
+        retries: u32 = get(value::retries) or 2;
         group_by: GroupBy = get(value::choice) or GroupBy::Host;
         crawl_delay_cap: Option<Duration> = get(duration(WAIT));
         heartbeat: HeartbeatMode = get(value::heartbeat) or HeartbeatMode::Auto;

@@ -148,6 +148,14 @@ pub fn per_host(value: &DeValue<'_>) -> Parsed<NonZeroU32> {
     count(value, MAX_PER_HOST)
 }
 
+pub fn retries(value: &DeValue<'_>) -> Parsed<u32> {
+    const MAX: u32 = 10;
+    scalar(value)
+        .and_then(|text| text.parse().ok())
+        .filter(|&retries| retries <= MAX)
+        .ok_or_else(|| expected(&format!("a whole number from 0 to {MAX}"), value))
+}
+
 pub fn limit(value: &DeValue<'_>) -> Parsed<usize> {
     Ok(count(value, MAX_LIMIT)?.get() as usize)
 }

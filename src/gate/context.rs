@@ -13,6 +13,7 @@ use tracing::{Span, debug, debug_span};
 
 use super::decision::Gate;
 use super::heartbeat::{Heartbeat, Interim};
+use super::held::HeldRequest;
 use super::lookup::{Findings, SiteLookup};
 use super::refusal::Refused;
 use super::request::PolicyRequest;
@@ -270,8 +271,12 @@ impl RequestContext {
         cause: &RetryCause,
         outcome: &Outcome,
     ) -> Result<(), Refusal> {
-        let retry =
-            Retry { attempt, cause: cause.to_string().into(), decision: self.decision(outcome) };
+        let retry = Retry {
+            attempt,
+            cause: cause.to_string().into(),
+            status: None,
+            decision: self.decision(outcome),
+        };
         Ok(self.gate.audit.retry(&retry).await?)
     }
 
@@ -333,6 +338,23 @@ impl RequestContext {
         let target = self.request.target.clone();
         let kind = self.arrival.kind;
         async move { config.overrides().blocked(|it| it.treatment(&target, kind)).await }
+    }
+
+    pub(super) fn held(&self) -> HeldRequest {
+        let Self { arrival, request: SiteRequest { head, target, .. }, .. } = self;
+        HeldRequest {
+            id: arrival.id,
+            arrived: arrival.time,
+            config: arrival.config.clone(),
+            client: arrival.client.as_ref().ok().cloned(),
+            method: head.method.clone(),
+            target: target.clone(),
+            user_agent: arrival.user_agent(Some(head), Some(target)).cloned(),
+        }
+    }
+
+    pub(super) fn is_recorded(&self) -> bool {
+        self.is_recorded
     }
 
     /// The request with the settings that apply to it.

@@ -1,5 +1,6 @@
 //! The decision, from top to bottom.
 
+use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -64,17 +65,25 @@ impl Gate {
         pin!(admitting).instrument(span).await
     }
 
-    /// Runs [`Self::decide`] with the request's heartbeat beating, and ends any wait at once if the
-    /// operator blocks the site.
+    /// Runs [`Self::decide`] with the request's heartbeat beating. A long wait is put on record,
+    /// and any wait ends at once if the operator blocks the site.
     pub(super) async fn hold(&self, context: &mut RequestContext) -> Decided {
         let mut heartbeat = context.heartbeat().take();
         let decided = {
             let blocked = context.blocked();
+            let unrecorded = (!context.is_recorded()).then(|| context.held());
+            let recording = async {
+                if let Some(held) = unrecorded {
+                    held.record_when_due(&self.audit).await;
+                }
+                pending().await
+            };
             let deciding = pin!(async {
                 tokio::select! {
                     biased;
                     decided = self.decide(context) => decided,
                     block = blocked => Err(Refusal::from(&block)),
+                    never = recording => never,
                 }
             });
             heartbeat::during(&mut heartbeat, deciding).await

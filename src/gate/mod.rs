@@ -18,6 +18,7 @@ mod decision;
 mod exchange;
 mod explain;
 mod heartbeat;
+mod held;
 mod hosts;
 mod lookup;
 mod page_scan;

@@ -370,7 +370,7 @@ mod tests {
         let counter = Counter::default();
         let decision = decision(Id(1), "http://a.test/", Verdict::Allow, Reason::RobotsAllowed);
         counter.decision(&decision);
-        counter.retry(&Retry { attempt: 2, cause: "closed".into(), decision });
+        counter.retry(&Retry { attempt: 2, cause: "closed".into(), status: None, decision });
         assert_eq!(counter.counts().headline(), "1 allowed (1 retry), 0 refused");
     }
 

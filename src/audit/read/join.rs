@@ -144,7 +144,7 @@ impl Join {
     }
 
     fn add_retry(&mut self, log: usize, time: Timestamp, retry: Retry<'static>, length: usize) {
-        let Retry { attempt, cause, decision } = retry;
+        let Retry { attempt, cause, decision, .. } = retry;
         if !decision.is_forwarded() {
             return;
         }

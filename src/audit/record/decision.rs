@@ -116,9 +116,35 @@ pub struct Retry<'a> {
     pub attempt: u32,
     /// Why the attempt before this one failed.
     pub cause: Cow<'a, str>,
+    /// The status with which the site told the attempt before this one that it came too fast.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
     /// The request as it was evaluated again for this attempt, under the same id.
     #[serde(flatten)]
     pub decision: Decision<'a>,
+}
+
+/// The gate is holding a request. If the gate is then killed, this is the last that the log says of
+/// it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Held<'a> {
+    pub id: Id,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client: Option<Cow<'a, str>>,
+    pub method: Cow<'a, str>,
+    /// The URL, masked as in a [`Decision`].
+    pub url: Cow<'a, str>,
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub redacted: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user_agent: Option<Cow<'a, str>>,
+    /// The time since the request arrived.
+    #[serde(rename = "waited_ms", with = "as_millis")]
+    pub waited: Duration,
+    /// The site has answered "too fast" with this status, and the request waits for a retry.
+    /// Without a status, the request has no decision yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
 }
 
 /// A retry that is on record did not leave after all.

@@ -9,6 +9,7 @@ use super::fields::{as_millis, is_false};
 use crate::audit::id::Id;
 use crate::audit::redact::redact;
 use crate::policy::challenge;
+use crate::policy::retry_after::asks_to_slow_down;
 use crate::policy::secrets::SecretNames;
 use crate::policy::usage::{Notice, Signal, Unscanned};
 use crate::target::Target;
@@ -41,6 +42,9 @@ pub struct Response<'a> {
     /// A header marks the response as a firewall's challenge.
     #[serde(default, skip_serializing_if = "is_false")]
     pub challenge: bool,
+    /// The answer means "too fast". [`Self::is_too_fast`] also reads logs that lack this field.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub too_fast: bool,
     /// Usage signals in the response's headers, and in the page's meta tags.
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub signals: Cow<'a, [Signal]>,
@@ -80,6 +84,10 @@ impl Response<'_> {
 
     pub fn is_cut_by_block(&self) -> bool {
         self.error.as_ref().is_some_and(|error| error.ends_with(CUT_BY_BLOCK))
+    }
+
+    pub fn is_too_fast(&self) -> bool {
+        self.too_fast || self.status.is_some_and(asks_to_slow_down)
     }
 
     /// Whether the site turned the crawler away; `None` if it never answered.

@@ -34,8 +34,8 @@ use self::writer::{Task, WriterHandle};
 use super::id::Id;
 use super::link::RELEASE;
 use super::record::{
-    Aia, Decision, Fetch, HandshakeFailed, Lifecycle, LifecycleFields, NOT_SENT, OverrideChange,
-    Response, Retry,
+    Aia, Decision, Fetch, HandshakeFailed, Held, Lifecycle, LifecycleFields, NOT_SENT,
+    OverrideChange, Response, Retry,
 };
 use crate::config;
 use crate::digest::Sha256;
@@ -135,6 +135,10 @@ impl AuditLog {
             self.observers.iter().for_each(|observer| observer.retry(retry));
         }
         Ok(())
+    }
+
+    pub fn held(&self, held: &Held) {
+        self.queue("held", held);
     }
 
     pub fn response(&self, response: &Response) {

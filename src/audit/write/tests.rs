@@ -289,7 +289,7 @@ fn allowed(id: u64) -> Decision<'static> {
 }
 
 fn retry_of(decision: Decision<'_>) -> Retry<'_> {
-    Retry { attempt: 2, cause: "closed".into(), decision }
+    Retry { attempt: 2, cause: "closed".into(), status: None, decision }
 }
 
 /// With no writer thread, nothing can reach the pipe unless the calling thread writes it.
