@@ -13,8 +13,9 @@ use super::schema::{Declared, declare_table};
 use super::table::Table;
 use super::value::{self, Secret, WAIT, duration};
 use crate::policy::client::{Admits, Client, Clients, Credentials, Mode};
+use crate::policy::heartbeat::HeartbeatMode;
 use crate::policy::identity::{IdentityUrl, SigningIdentity};
-use crate::policy::pacing::{HeartbeatMode, PaceSubresources};
+use crate::policy::pacing::PaceSubresources;
 use crate::policy::usage::{ContentUse, Purpose};
 
 declare_table! {

@@ -15,9 +15,9 @@ use super::value::{
 };
 use crate::policy::address::AllowList;
 use crate::policy::entry::STALE_LIMIT;
+use crate::policy::heartbeat::HeartbeatMode;
 use crate::policy::identity::{IdentityUrl, SignatureAgent};
 use crate::policy::named::named_enum;
-use crate::policy::pacing::HeartbeatMode;
 use crate::policy::secrets::SecretNames;
 use crate::policy::site::OnUnreachable;
 use crate::target::Origin;

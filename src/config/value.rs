@@ -15,9 +15,10 @@ use ipnet::{IpNet, Ipv4Net};
 use toml::de::DeValue;
 use url::Url;
 
+use crate::policy::heartbeat::HeartbeatMode;
 use crate::policy::identity::{DIRECTORY_PATH, IdentityUrl};
 use crate::policy::named::Named;
-use crate::policy::pacing::{HeartbeatMode, PaceSubresources};
+use crate::policy::pacing::PaceSubresources;
 use crate::policy::pattern::{HostPattern, PatternError};
 use crate::policy::site::Block;
 use crate::robots::is_token;

@@ -15,9 +15,10 @@ use http::HeaderValue;
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
+use super::heartbeat::HeartbeatMode;
 use super::identity::SigningIdentity;
 use super::named::named_enum;
-use super::pacing::{HeartbeatMode, PaceSubresources};
+use super::pacing::PaceSubresources;
 use super::usage::{ContentUse, Intent, Purpose};
 use crate::digest::Sha256;
 

@@ -12,6 +12,7 @@ pub mod domain;
 pub mod entry;
 pub mod evaluate;
 pub mod file;
+pub mod heartbeat;
 pub mod host_index;
 pub mod identity;
 pub mod loopback;

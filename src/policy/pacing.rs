@@ -8,14 +8,10 @@ use http::HeaderMap;
 use http::header::{ACCEPT, REFERER, USER_AGENT};
 
 use super::named::named_enum;
-use crate::text::split_first;
 
 /// The gap between two requests to a host, where the settings give no `delay`.
 pub const DEFAULT_DELAY: Duration = Duration::from_secs(1);
 
-/// The HTTP clients that tolerate an unasked `100 Continue`, and restart their time-out on it.
-const HEARTBEAT_PRODUCTS: [&str; 5] =
-    ["Python-urllib", "python-requests", "python-httpx", "aiohttp", "Wget"];
 /// The values of `Sec-Fetch-Dest` that `pace_subresources = false` is about.
 const STATIC_DESTINATIONS: [&str; 4] = ["image", "style", "script", "font"];
 const PAGE_DESTINATIONS: [&str; 3] = ["document", "iframe", "frame"];
@@ -40,14 +36,6 @@ pub enum PaceSubresources {
     All,
     CrawlDelay,
     None,
-}
-
-/// Whether a request that is held gets `100 Continue` meanwhile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HeartbeatMode {
-    On,
-    Off,
-    Auto,
 }
 
 named_enum! {
@@ -97,20 +85,6 @@ impl PaceSubresources {
     }
 }
 
-impl HeartbeatMode {
-    /// Whether a request gets a heartbeat. `headers` must be the caller's own, before any
-    /// `user_agent` setting is applied.
-    pub fn is_on(self, headers: &HeaderMap) -> bool {
-        match self {
-            Self::On => true,
-            Self::Off => false,
-            Self::Auto => products(headers).any(|product| {
-                HEARTBEAT_PRODUCTS.iter().any(|known| product.eq_ignore_ascii_case(known))
-            }),
-        }
-    }
-}
-
 impl WaitCause {
     pub const COUNT: usize = Self::ALL.len();
 }
@@ -130,13 +104,6 @@ pub fn is_subresource(headers: &HeaderMap) -> bool {
 fn has_destination(headers: &HeaderMap, names: &[&str]) -> Option<bool> {
     let destination = headers.get("sec-fetch-dest")?;
     Some(names.iter().any(|name| destination == name))
-}
-
-/// The names in User-Agent, up to its first comment.
-fn products(headers: &HeaderMap) -> impl Iterator<Item = &str> {
-    let text = headers.get(USER_AGENT).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let words = text.split_ascii_whitespace().take_while(|word| !word.starts_with('('));
-    words.filter_map(|word| Some(split_first(word, b'/')?.0))
 }
 
 #[cfg(test)]
@@ -166,27 +133,6 @@ mod tests {
         ] {
             let found = [All, CrawlDelay, None].map(|it| it.for_request(&headers(lines)));
             assert_eq!(found, [All, under_crawl_delay, under_false], "{lines}");
-        }
-    }
-
-    #[test]
-    fn auto_is_on_only_for_clients_that_are_known_to_take_it() {
-        for (agent, is_on) in [
-            ("Python-urllib/3.11", true),
-            ("python-requests/2.34.0", true),
-            ("python-httpx/0.29.0", true),
-            ("Python/3.11 aiohttp/3.14.0", true),
-            ("Wget/1.21.3 (linux-gnu)", true),
-            ("OtterBot/2.0 python-requests/2.34.0", true),
-            ("OtterBot/2.0 (like Wget/1.21)", false),
-            ("Java-http-client/17", false),
-            ("node", false),
-            ("", false),
-        ] {
-            let headers = headers(&format!("user-agent: {agent}"));
-            let found = [HeartbeatMode::Auto, HeartbeatMode::On, HeartbeatMode::Off]
-                .map(|it| it.is_on(&headers));
-            assert_eq!(found, [is_on, true, false], "{agent}");
         }
     }
 }
