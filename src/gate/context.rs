@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use http::header::USER_AGENT;
 use http::request::Parts;
-use http::{HeaderValue, Method, Response, Version};
+use http::{HeaderValue, Method, Response};
 use hyper::body::Body;
 use tokio::net::TcpStream;
 use tokio::time::Instant;
@@ -25,6 +25,7 @@ use crate::pacing::{Dial, PacingError, Reservation, Slot, Turn};
 use crate::policy::address::ISOLATED_CALLER;
 use crate::policy::client::{AuthError, Client, Credentials};
 use crate::policy::evaluate::RequestKind;
+use crate::policy::heartbeat::{HeartbeatMode, SentRequest};
 use crate::policy::overrides::Overrides;
 use crate::policy::pacing::{PaceSubresources, WaitCause, is_subresource};
 use crate::policy::site::{Block, Site, Treatment};
@@ -138,14 +139,18 @@ impl RequestContext {
     /// Gives the request a heartbeat on `connection`, if it can have one and its client's settings
     /// ask for one.
     pub fn offer_heartbeat(&mut self, connection: &Arc<impl Interim + 'static>) {
-        let head = &self.request.head;
-        if head.version == Version::HTTP_11
-            && self.request.body.is_end_stream()
+        let request = SentRequest {
+            head: &self.request.head,
+            has_body: !self.request.body.is_end_stream(),
+            has_lower_case_host: connection.has_lower_case_host(),
+        };
+        if let Ok(client) = &self.arrival.client
             && !self.treatment().is_passthrough()
         {
-            let is_on = self.client().is_ok_and(|client| client.heartbeat.is_on(&head.headers));
-            self.heartbeat = is_on.then(|| Heartbeat::new(connection.clone()));
-            self.lacks_heartbeat = !is_on;
+            let start = |beats| Heartbeat::new(connection.clone(), beats, self.arrival.time);
+            self.heartbeat = client.heartbeat.beats(request).map(start);
+            self.lacks_heartbeat =
+                self.heartbeat.is_none() && HeartbeatMode::Auto.beats(request).is_some();
         }
     }
 

@@ -63,7 +63,7 @@ impl HangUp {
             }
         };
         let heartbeat = match self.lacks_heartbeat {
-            true => "set pacing.heartbeat = true if its time-out is on silence, ",
+            true => "set pacing.heartbeat = \"auto\" if its time-out is on silence, ",
             false => "",
         };
         format!(

@@ -1,61 +1,99 @@
-//! Interim responses on an HTTP/1 connection, which hyper's server cannot send.
+//! Heartbeats on an HTTP/1 connection, which hyper's server cannot send.
 //!
 //! hyper flushes its stream after each poll of a request's future, and only once it has written all
-//! that it holds. While that future is pending, a flush is therefore between two responses.
+//! that it holds. While that future is pending, a flush is therefore between two responses, and
+//! that is when heartbeats are written. hyper's next write begins a status line. If the heartbeats
+//! have gone no further than `HTTP/1.1 `, those bytes are left out of it. Otherwise their interim
+//! response is completed first.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
+use crate::policy::heartbeat::{COMMON_PREFIX, CONTINUE};
 
-pub struct InterimStream<T, F> {
-    stream: T,
-    /// Returns true once for each `100 Continue` that is owed.
-    take_continue: F,
-    /// What is left of an interim response, which must be written before anything else.
-    unwritten: &'static [u8],
+/// What a stream shares with the requests that are served on it.
+#[derive(Default)]
+pub struct InterimState {
+    /// The bytes of heartbeats that the request which is being served is owed.
+    owed: AtomicUsize,
+    /// hyper does not say how a header's name was spelled, so the stream looks at the first request.
+    has_lower_case_host: AtomicBool,
 }
 
-impl<T: AsyncWrite + Unpin, F> InterimStream<T, F> {
-    pub fn new(stream: T, take_continue: F) -> Self {
-        Self { stream, take_continue, unwritten: &[] }
+pub struct InterimStream<'a, T> {
+    stream: T,
+    state: &'a InterimState,
+    /// How much of an interim response the client has got, short of a whole one.
+    sent: usize,
+    has_read: bool,
+}
+
+impl InterimState {
+    pub fn owe(&self, count: usize) {
+        self.owed.fetch_add(count, Relaxed);
+    }
+
+    /// Drops any heartbeat that is still unsent: it would be written into the middle of the response.
+    pub fn end_request(&self) {
+        self.owed.store(0, Relaxed);
+    }
+
+    pub fn has_lower_case_host(&self) -> bool {
+        self.has_lower_case_host.load(Relaxed)
+    }
+}
+
+impl<'a, T: AsyncWrite + Unpin> InterimStream<'a, T> {
+    pub fn new(stream: T, state: &'a InterimState) -> Self {
+        Self { stream, state, sent: 0, has_read: false }
     }
 
     pub fn into_inner(self) -> T {
         self.stream
     }
 
-    fn poll_interim(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Pin<&mut T>>> {
-        while !self.unwritten.is_empty() {
-            match ready!(Pin::new(&mut self.stream).poll_write(cx, self.unwritten))? {
-                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                written => self.unwritten = &self.unwritten[written..],
+    /// Writes up to `most` further bytes of the interim response, and says how many.
+    fn poll_interim(&mut self, cx: &mut Context<'_>, most: usize) -> Poll<io::Result<usize>> {
+        let rest = &CONTINUE[self.sent..];
+        match ready!(Pin::new(&mut self.stream).poll_write(cx, &rest[..rest.len().min(most)]))? {
+            0 => Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+            written => {
+                self.sent = (self.sent + written) % CONTINUE.len();
+                Poll::Ready(Ok(written))
             }
         }
-        Poll::Ready(Ok(Pin::new(&mut self.stream)))
     }
 }
 
-impl<T: AsyncRead + Unpin, F: Unpin> AsyncRead for InterimStream<T, F> {
+impl<T: AsyncRead + Unpin> AsyncRead for InterimStream<'_, T> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buf)
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        if !self.has_read
+            && let Some(end_of_line) = memchr::memchr(b'\n', buf.filled())
+        {
+            self.has_read = true;
+            let is_lower_case = buf.filled()[end_of_line..].starts_with(b"\nhost:");
+            self.state.has_lower_case_host.store(is_lower_case, Relaxed);
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
-impl<T: AsyncWrite + Unpin, F: Fn() -> bool + Unpin> AsyncWrite for InterimStream<T, F> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for InterimStream<'_, T> {
     fn poll_write(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        ready!(self.poll_interim(cx))?.poll_write(cx, buf)
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
     fn poll_write_vectored(
@@ -63,7 +101,15 @@ impl<T: AsyncWrite + Unpin, F: Fn() -> bool + Unpin> AsyncWrite for InterimStrea
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        ready!(self.poll_interim(cx))?.poll_write_vectored(cx, bufs)
+        while self.sent > COMMON_PREFIX {
+            ready!(self.poll_interim(cx, CONTINUE.len()))?;
+        }
+        if self.sent == 0 {
+            return Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
+        }
+        let skipped = self.sent.min(bufs.iter().map(|buf| buf.len()).sum());
+        self.sent -= skipped;
+        Poll::Ready(Ok(skipped))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -71,10 +117,11 @@ impl<T: AsyncWrite + Unpin, F: Fn() -> bool + Unpin> AsyncWrite for InterimStrea
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if (self.take_continue)() && self.unwritten.is_empty() {
-            self.unwritten = CONTINUE;
+        while let owed @ 1.. = self.state.owed.load(Relaxed) {
+            let written = ready!(self.poll_interim(cx, owed))?;
+            self.state.owed.store(owed - written, Relaxed);
         }
-        ready!(self.poll_interim(cx))?.poll_flush(cx)
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -84,7 +131,6 @@ impl<T: AsyncWrite + Unpin, F: Fn() -> bool + Unpin> AsyncWrite for InterimStrea
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
     use std::time::Duration;
 
     use http::{Request, Response};
@@ -96,49 +142,46 @@ mod tests {
 
     use super::*;
 
-    /// The pipe is smaller than an interim response, and its reader is slow.
-    #[tokio::test(start_paused = true)]
-    async fn it_lands_whole_between_two_responses_wherever_the_writes_stall() {
-        for beat_at in (0..200).step_by(3) {
-            let (owed, (server, mut client)) = (AtomicBool::new(false), duplex(8));
-            let requests = b"PUT / HTTP/1.1\r\nContent-Length: 1\r\n\r\nxGET /held HTTP/1.1\r\nConnection: close\r\n\r\n";
-            let (unread, _open) = duplex(1);
-            let server = tokio::io::join(requests.chain(unread), server);
-            let service = service_fn(|request: Request<_>| {
-                let owed = &owed;
-                async move {
-                    if request.uri() == "/held" {
-                        owed.store(true, Relaxed);
-                        sleep(Duration::from_millis(beat_at)).await;
-                        owed.store(false, Relaxed);
-                    }
-                    http::Result::Ok(Response::new("body".repeat(10)))
-                }
-            });
-            let stream = InterimStream::new(server, || owed.swap(false, Relaxed));
-            let (mut http, mut received) = (http1::Builder::new(), Vec::new());
-            let serving =
-                http.auto_date_header(false).serve_connection(TokioIo::new(stream), service);
-            let reading = async {
-                while let Ok(byte) = client.read_u8().await {
-                    received.push(byte);
-                    sleep(Duration::from_millis(1)).await;
-                }
-            };
-            tokio::join!(serving, reading).0.unwrap();
+    /// What a slow client reads from a pipe that is smaller than an interim response. Its second
+    /// request is owed so many bytes of heartbeats, and held for so long.
+    async fn received(owed: usize, held_millis: u64) -> String {
+        let (state, (server, mut client)) = (&InterimState::default(), duplex(8));
+        let requests = b"PUT / HTTP/1.1\r\nContent-Length: 1\r\n\r\nxGET /held HTTP/1.1\r\n\r\n\
+                         GET / HTTP/1.1\r\nConnection: close\r\n\r\n";
+        let (unread, _open) = duplex(1);
+        let stream = InterimStream::new(tokio::io::join(requests.chain(unread), server), state);
+        let service = service_fn(|request: Request<_>| async move {
+            if request.uri() == "/held" {
+                state.owe(owed);
+                sleep(Duration::from_millis(held_millis)).await;
+                state.end_request();
+            }
+            http::Result::Ok(Response::new("body".repeat(10)))
+        });
+        let (mut http, mut received) = (http1::Builder::new(), Vec::new());
+        let serving = http.auto_date_header(false).serve_connection(TokioIo::new(stream), service);
+        let reading = async {
+            while let Ok(byte) = client.read_u8().await {
+                received.push(byte);
+                sleep(Duration::from_millis(1)).await;
+            }
+        };
+        tokio::join!(serving, reading).0.unwrap();
+        String::from_utf8(received).unwrap()
+    }
 
-            let text = String::from_utf8(received).unwrap();
-            let (first, second) = text.split_once(&"body".repeat(10)).unwrap();
-            let rest = second.as_bytes().strip_prefix(CONTINUE);
-            assert_eq!(first, "HTTP/1.1 200 OK\r\ncontent-length: 40\r\n\r\n");
-            assert!(
-                rest.unwrap_or(second.as_bytes()).starts_with(b"HTTP/1.1 200 OK\r\n"),
-                "{text}"
-            );
-            assert!(
-                second.ends_with(&"body".repeat(10)) && (rest.is_some() || beat_at < 100),
-                "{text}"
-            );
+    #[tokio::test(start_paused = true)]
+    async fn heartbeats_leave_whole_responses_wherever_they_end_and_the_writes_stall() {
+        let plain = received(0, 0).await;
+        let (first, others) = plain.split_at(plain.find("bodyHTTP").unwrap() + "body".len());
+        let interim = str::from_utf8(CONTINUE).unwrap();
+        let with = |count| format!("{first}{}{others}", interim.repeat(count));
+        for (owed, interims) in [(1, 0), (9, 0), (10, 1), (25, 1), (34, 1), (35, 2)] {
+            assert_eq!(received(owed, 1000).await, with(interims));
+            for held in (0..130).step_by(3) {
+                let text = received(owed, held).await;
+                assert!((0..=interims).any(|count| text == with(count)), "{text}");
+            }
         }
     }
 }

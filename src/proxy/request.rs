@@ -55,9 +55,7 @@ pub fn handle(
             }
             response
         });
-        // Drop any heartbeat that is still unsent: it would be written into the middle of the
-        // response.
-        session.take_continue();
+        session.interim().end_request();
         Ok(response)
     }
 }
@@ -129,7 +127,11 @@ fn parse_request(
     };
     let request = SiteRequest { target, head, body: body.into() };
     if request.head.method == Method::CONNECT {
-        return open_connect(connection, credentials, request);
+        let mut parsed = open_connect(connection, credentials, request)?;
+        if let ParsedRequest::ForSite(tunnel) = &mut parsed {
+            tunnel.offer_heartbeat(session);
+        }
+        return Ok(parsed);
     }
     let valid = validate(&request.head, scope, &request.target.origin);
     let mut context = RequestContext::new(gate, connection.caller_with(credentials), request);

@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,7 +20,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::body::Body;
 use super::connection::ClientConnection;
-use super::interim::InterimStream;
+use super::interim::{InterimState, InterimStream};
 use super::server::Proxy;
 use super::stream::Transport;
 use super::{request, tunnel};
@@ -43,8 +42,7 @@ pub struct Session {
     scope: Scope,
     credentials: Option<Credentials>,
     state: Mutex<State>,
-    /// The request that is being served is owed a `100 Continue`.
-    owes_continue: AtomicBool,
+    interim: InterimState,
 }
 
 /// Which sites a session's requests may be for.
@@ -97,7 +95,7 @@ impl Session {
             credentials,
             state: State { open_requests: 0, idle_since, last_request: None, handover: None }
                 .into(),
-            owes_continue: false.into(),
+            interim: InterimState::default(),
         })
     }
 
@@ -119,9 +117,8 @@ impl Session {
         self.state.lock().handover = Some(Box::new(handover));
     }
 
-    /// Whether a `100 Continue` is owed. The caller takes over the debt.
-    pub fn take_continue(&self) -> bool {
-        self.owes_continue.load(Relaxed) && self.owes_continue.swap(false, Relaxed)
+    pub fn interim(&self) -> &InterimState {
+        &self.interim
     }
 
     /// Serves HTTP/1. If the connection leaves HTTP, returns what it is handed over to, the stream,
@@ -137,7 +134,7 @@ impl Session {
             .header_read_timeout(None)
             .max_header_size(self.connection.limits().header_size)
             .serve_connection(
-                TokioIo::new(InterimStream::new(stream, || self.take_continue())),
+                TokioIo::new(InterimStream::new(stream, &self.interim)),
                 Handler(self.clone()),
             );
         let ended = self.drive(&mut http, http1::Connection::graceful_shutdown).await?;
@@ -240,8 +237,12 @@ impl Session {
 }
 
 impl Interim for Session {
-    fn send_continue(&self) {
-        self.owes_continue.store(true, Relaxed);
+    fn send_ahead(&self, count: usize) {
+        self.interim.owe(count);
+    }
+
+    fn has_lower_case_host(&self) -> bool {
+        self.interim.has_lower_case_host()
     }
 }
 

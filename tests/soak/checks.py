@@ -102,7 +102,7 @@ def check_clients(crawl: Crawl) -> Findings:
         "no client waits for ever": crawl.unanswered,
         "no broken page or echo passes as whole": crawl.garbled,
         "no reserved page passes": crawl.reserved,
-        "no heartbeat for a client that may fail on one": crawl.unwanted_heartbeats,
+        "no interim response after a short wait": crawl.unwanted_heartbeats,
         "overrides take effect at every gate": crawl.ignored_overrides,
         "/readyz follows the outage": crawl.wrong_readiness,
         "the gates serve after a lift and after a wave": crawl.unserved,

@@ -17,12 +17,25 @@ from sites import DOMAIN, HEAD_BOMB, PAGE, PAGES, RESERVING, ROBOTS, WITH_RULES,
 # Far above every time-out in the gate's settings.
 SOCKET_TIMEOUT = 30
 HEARTBEAT = b"HTTP/1.1 100 Continue\r\n\r\n"
-# A minute's worth. They must not keep a client waiting for ever.
-MOST_HEARTBEATS = 18
-# Only the second is one to which `heartbeat = "auto"` applies.
+# They must not keep a client waiting for ever. Whole ones come every 3.5 s.
+MOST_INTERIMS = 18
+# Under `heartbeat = "auto"`, the first accepts one interim response and the second many.
 SOAKBOT, LIBRARY = "SoakBot/1", "python-requests/2.32"
 OPEN = ["/open", "/open/" + "a" * 2000]
 PRIVATE = ["/private", "/%70rivate", "/open/../private", "//private", "/open/..%2Fprivate"]
+
+
+class InterimCounter(io.BufferedReader):
+    """Counts the interim responses that http.client skips, however they are split."""
+
+    count = 0
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        line = super().readline(size)
+        self.count += line + b"\r\n" == HEARTBEAT
+        if self.count == MOST_INTERIMS:
+            raise TimeoutError
+        return line
 
 
 class Client:
@@ -32,7 +45,7 @@ class Client:
         self.crawl, self.gate, self.url = crawl, gate, ""
         self.status, self.headers = 0, http.client.HTTPMessage()
         self.user_agent = random.choice([SOAKBOT, SOAKBOT, LIBRARY])
-        self.wants_heartbeats = is_patient or self.user_agent == LIBRARY
+        self.is_patient = is_patient
         self.set_site(site).set_host(random.choice([*ROBOTS, *WITH_RULES, *["plain"] * 10]))
         source = (PATIENT_ADDRESS, 0) if is_patient else None
         self.socket = socket.create_connection(("127.0.0.1", gate.port), SOCKET_TIMEOUT, source)
@@ -98,27 +111,19 @@ class Client:
             + (f"Content-Length: {upload}\r\n\r\n" if upload else "\r\n")
         ).encode()
 
-    def heartbeats(self, response: http.client.HTTPResponse, most: int) -> int:
-        """Reads those that come before the final head."""
-        assert isinstance(response.fp, io.BufferedReader)
-        count = 0
-        while count < most and response.fp.peek().startswith(HEARTBEAT):
-            response.fp.read(len(HEARTBEAT))
-            count += 1
-        if count and not self.wants_heartbeats:
-            self.crawl.unwanted_heartbeats.append(self.url)
-        return count
-
     def response(self, method: str = "GET") -> http.client.HTTPResponse:
         response = http.client.HTTPResponse(self.socket, method=method)
+        assert isinstance(response.fp, io.BufferedReader)
+        response.fp = interims = InterimCounter(response.fp.detach())
         try:
-            if self.heartbeats(response, MOST_HEARTBEATS) == MOST_HEARTBEATS:
-                raise TimeoutError
             response.begin()
         except BaseException:
             # It would keep the socket open.
             response.close()
             raise
+        # Under "auto", the bytes that any status line begins with last for over 30 s.
+        if interims.count and not self.is_patient:
+            self.crawl.unwanted_heartbeats.append(self.url)
         self.status, self.headers = response.status, response.headers
         return response
 

@@ -1,6 +1,5 @@
 """What operators and servers do while the clients run. Each says whether it came about in full."""
 
-import http.client
 import random
 import threading
 import time
@@ -9,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
-from client import Client, get, visit
+from client import HEARTBEAT, Client, get, visit
 from crawl import Burst, Crawl
 from gate import Gate
 from sites import CRAWL_DELAY, DOMAIN
@@ -62,16 +61,14 @@ def block_override(crawl: Crawl, gates: list[Gate]) -> bool:
 
 def heartbeats(crawl: Crawl, gates: list[Gate]) -> bool:
     """Hangs up after two. A request that leaves gets one, so two show that it is being held."""
-    count = 0
+    beats: list[bytes] = []
 
     def listen(client: Client) -> None:
-        nonlocal count
         client.set_host("held").open().send(client.head("whole", "/open"))
-        with http.client.HTTPResponse(client.socket) as response:
-            count = client.heartbeats(response, 2)
+        beats.extend(client.socket.recv(100) for _ in range(2))
 
     visit(crawl, random.choice(gates), any_site(crawl), listen, is_patient=True)
-    return count == 2
+    return beats in ([b"H", b"T"], [HEARTBEAT, HEARTBEAT])
 
 
 def outage(crawl: Crawl, gates: list[Gate]) -> bool:

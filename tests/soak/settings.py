@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sites import DOMAIN
 
 ROBOTS_TTL = 3
-# A client that calls from here is held for as long as it takes, and gets heartbeats.
+# A client that calls from here is held for as long as it takes.
 PATIENT_ADDRESS = "127.0.0.2"
 
 COMMON = """
@@ -19,7 +19,7 @@ pacing = {{ delay = "0s", concurrency = {concurrency}, max_wait = "2s" }}
 audit = {{ rotate_size = "1MiB" }}
 limits = {{ idle_timeout = "2s", handshake_timeout = "2s", client_timeout = "1s" }}
 client = [
-    {{ name = "patient", networks = "{patient}", max_wait = "24h", heartbeat = true }},
+    {{ name = "patient", networks = "{patient}", max_wait = "24h", heartbeat = {heartbeat} }},
     {{ name = "hasty" }},
 ]
 site = [{{ hosts = ["tunnel0.{domain}", "closed0.{domain}"], tunnel = "pinned" }}]
@@ -44,6 +44,7 @@ class Settings:
             admin_port=admin_port,
             ttl=ROBOTS_TTL,
             patient=PATIENT_ADDRESS,
+            heartbeat=random.choice(["true", '"auto"']),
             domain=DOMAIN,
             concurrency=random.choice([8, 16]),
             connect_timeout=random.choice([2, 3]),

@@ -29,9 +29,10 @@ async fn with_browser_what_a_page_loads_over_plain_http_skips_the_delay() {
 async fn the_summary_says_what_would_have_kept_clients_from_hanging_up() {
     for (headers, hint) in [
         ("Sec-Fetch-Dest: image\r\n", "`crawlgate run --browser`"),
-        ("", "pacing.heartbeat = true"),
+        ("", "pacing.heartbeat = \"auto\""),
     ] {
-        let (site, gate) = (Site::http("").await, Gate::prepare("pacing.delay = '200s'"));
+        let site = Site::http("").await;
+        let gate = Gate::prepare("pacing = { delay = '200s', heartbeat = false }");
         let audit_log = gate.path("state/audit.jsonl");
         let run = Run::start(&gate, &["--audit", audit_log.to_str().unwrap()]);
         run.get(&site.url("/")).await;

@@ -1,65 +1,94 @@
-//! `100 Continue` for requests that are held.
+//! Heartbeats for requests that are held.
 
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 
-use crate::support::{Gate, Site, read_head, reply};
+use crate::support::{Gate, PATIENCE, Site, read_head, reply};
 
 const CONTINUE: &str = "HTTP/1.1 100 Continue\r\n\r\n";
-const URLLIB: &str = "User-Agent: Python-urllib/3.11\r\n";
+const NEVER: u64 = 600_000;
 
 /// A site that holds every first request for so long, as its robots.txt is slow.
-async fn holding(site: Site, millis: u64) -> Site {
+fn holding(site: Site, millis: u64) -> Site {
     site.set("/robots.txt", reply(404, "").after(millis));
     site
 }
 
-/// How many interim responses come before the final one, which must be 200.
-async fn beats(mut stream: impl AsyncRead + AsyncWrite + Unpin, request: &str) -> usize {
+async fn send<S: AsyncWrite + Unpin>(mut stream: S, request: &str) -> S {
     stream.write_all(request.as_bytes()).await.unwrap();
-    let mut beats = 0;
-    loop {
-        match read_head(&mut stream).await {
-            head if head == CONTINUE => beats += 1,
-            head if head.contains(" 200 OK\r\n") => return beats,
-            head => panic!("{head}"),
-        }
+    stream
+}
+
+async fn ask(gate: &Gate, request: &str) -> TcpStream {
+    send(TcpStream::connect(gate.address).await.unwrap(), request).await
+}
+
+/// The next `count` bytes.
+async fn read(stream: &mut (impl AsyncRead + Unpin), count: usize) -> String {
+    let mut bytes = vec![0; count];
+    timeout(PATIENCE, stream.read_exact(&mut bytes)).await.unwrap().unwrap();
+    String::from_utf8(bytes).unwrap()
+}
+
+#[tokio::test]
+async fn every_held_request_gets_the_start_of_its_status_line_inside_tls_too() {
+    let site = holding(Site::https("").await, NEVER);
+    let gate = Gate::start(
+        "user_agent = 'OtterBot/2.0'\nrobots.fetch_timeout = '10m'\n\
+         site = [{ hosts = ['b.test'], tunnel = 'pinned' }]",
+    );
+    let mut streams = Vec::new();
+    for rest in
+        ["\r\n", "accept-language: *\r\nsec-fetch-mode: cors\r\n\r\n", "Content-Length: 1\r\n\r\nx"]
+    {
+        let request = format!("PUT / HTTP/1.1\r\nHost: a.test:{}\r\n{rest}", site.port);
+        streams.push(send(gate.get(&site.url("/")).tls().await, &request).await);
     }
+    let mut tunnel = ask(&gate, &format!("CONNECT b.test:{} HTTP/1.1\r\n\r\n", site.port)).await;
+    for stream in &mut streams {
+        assert_eq!(read(stream, 2).await, "HT");
+    }
+    assert_eq!(read(&mut tunnel, 2).await, "HT");
+    assert_eq!(gate.records("decision").len(), 0);
 }
 
 #[tokio::test]
-async fn a_held_request_gets_beats_and_one_as_it_leaves_inside_tls_too() {
-    let (site, gate) =
-        (holding(Site::https("").await, 4000).await, Gate::start("robots.fetch_timeout = '50s'"));
-    // Or the response could come in place of the last beat.
-    site.set("/", reply(200, "").after(200));
-    let request = format!("GET / HTTP/1.1\r\nHost: a.test:{}\r\n{URLLIB}\r\n", site.port);
-    assert!(beats(gate.get(&site.url("/")).tls().await, &request).await >= 2);
-}
-
-#[tokio::test]
-async fn only_http_1_1_without_a_body_gets_beats_and_only_as_the_settings_say() {
-    let java = "User-Agent: Java-http-client/17\r\n";
-    let replaced = "client = [{ name = 'a', user_agent = 'OtterBot/2.0' }]";
-    for (settings, version, rest, has_beat) in [
-        ("", "1.1", URLLIB, true),
-        ("", "1.1", java, false),
-        ("", "1.0", URLLIB, false),
-        (replaced, "1.1", URLLIB, true),
-        ("pacing.heartbeat = false", "1.1", URLLIB, false),
-        ("pacing.heartbeat = true", "1.1", java, true),
-        ("pacing.heartbeat = true", "1.1", "Content-Length: 2\r\n", false),
-        (
-            "pacing.heartbeat = true\nclient = [{ name = 'a', heartbeat = 'auto' }]",
-            "1.1",
-            java,
-            false,
-        ),
+async fn a_request_gets_a_beat_as_it_leaves_and_only_as_the_settings_say() {
+    let own = "pacing.heartbeat = true\nclient = [{ name = 'a', heartbeat = 'auto' }]";
+    for (settings, version, beat) in [
+        ("", "1.1", "H"),
+        ("", "1.0", ""),
+        ("pacing.heartbeat = false", "1.1", ""),
+        ("pacing.heartbeat = true", "1.1", CONTINUE),
+        (own, "1.1", "H"),
     ] {
-        let (site, gate) = (holding(Site::http("").await, 400).await, Gate::start(settings));
-        site.set("/", reply(200, "").after(200));
-        let request = format!("PUT {} HTTP/{version}\r\n{rest}\r\n\r\n", site.url("/"));
-        let beats = beats(TcpStream::connect(gate.address).await.unwrap(), &request).await;
-        assert_eq!(beats > 0, has_beat, "{settings} {request}");
+        let (site, gate) = (holding(Site::http("").await, 400), Gate::start(settings));
+        site.set("/", reply(200, "").after(NEVER));
+        let mut stream = ask(&gate, &format!("GET {} HTTP/{version}\r\n\r\n", site.url("/"))).await;
+        site.await_request("/").await;
+        assert_eq!(read(&mut stream, beat.len()).await, beat, "{settings}");
+        drop(gate);
+        let rest = read_head(&mut stream).await;
+        // On a busy machine, the hold may have lasted for a further beat.
+        assert!(rest.is_empty() || (!beat.is_empty() && "TTP".starts_with(&rest)) || rest == beat);
     }
+}
+
+#[tokio::test]
+async fn responses_are_whole_after_beats_in_a_pipeline_and_with_expect() {
+    let (site, gate) = (holding(Site::http("").await, 400), Gate::start(""));
+    site.set("/", reply(200, "").after(100));
+    let [first, second, third] = ["a.test", "b.test", "c.test"].map(|it| site.url_at(it, "/"));
+    let requests = format!(
+        "GET {first} HTTP/1.1\r\n\r\nGET {second} HTTP/1.1\r\n\r\n\
+         PUT {third} HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\n"
+    );
+    let mut stream = ask(&gate, &requests).await;
+    for _ in 0..2 {
+        assert!(read_head(&mut stream).await.starts_with("HTTP/1.1 200 OK\r\n"));
+    }
+    assert_eq!(read_head(&mut stream).await, CONTINUE);
+    assert!(read_head(&mut send(stream, "body").await).await.starts_with("HTTP/1.1 200 OK\r\n"));
+    assert_eq!(site.pages()[2].body, "body");
 }
