@@ -9,7 +9,9 @@ use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, StatusCode, Uri};
 
 use crate::audit::chain::Chain;
-use crate::audit::read::{Event, Filter, Join, Location, LogEntry, LogItem, LogRecord};
+use crate::audit::read::{
+    Disposition, Event, Filter, Join, Location, LogEntry, LogItem, LogRecord,
+};
 use crate::audit::redact;
 use crate::audit::report::Report;
 use crate::codings::{Codings, GZIP_MAGIC};
@@ -100,8 +102,12 @@ pub fn user_agent(input: &[u8]) {
 pub fn audit(input: &[u8]) {
     let filter = Filter::default();
     let (mut chain, mut join, mut report) =
-        (Chain::default(), Join::new(&filter), Report::default());
+        (Chain::default(), Join::new(&filter), Report::new(filter.clone(), vec![0]));
     let mut decisions = 0;
+    let mut add = |request| {
+        report.add(request);
+        Ok(())
+    };
     for (line, number) in input.split(|&byte| byte == b'\n').zip(1..) {
         let Ok(record) = LogRecord::parse(line) else { continue };
         decisions += u64::from(matches!(record.event, Event::Decision(_)));
@@ -110,16 +116,16 @@ pub fn audit(input: &[u8]) {
         // A broken chain is a valid result. Only a panic counts as a failure.
         let _ = (chain.check(&item), chain.check_start());
         if let LogItem::LogEntry(entry) = item {
-            join.add(0, entry);
-            report.take_from(&mut join);
+            join.add(0, entry, &mut add).unwrap();
         }
     }
-    join.finish();
-    report.take_from(&mut join);
-    assert_eq!(report.totals.requests, decisions);
+    join.finish(&mut add).unwrap();
+    report.finish().unwrap();
+    let undecided = report.dispositions.get(Disposition::Undecided);
+    assert!((decisions..=decisions + undecided).contains(&report.totals.requests));
     let charted: u64 = report.timeline.steps().map(|step| step.total()).sum();
     assert_eq!(charted, report.totals.forwarded + report.totals.refused);
-    assert_eq!(report.gaps.table.rows().count(), report.gaps.table.len());
+    assert_eq!(report.gaps.delays.rows().count(), report.gaps.delays.len());
 }
 
 /// The first line is a Content-Encoding, and the rest the body of a robots.txt.

@@ -4,6 +4,7 @@
 //! request leaves. `read/` reads a log back and joins each decision with its response. On top of
 //! `read/`, `chain.rs` checks the hashes, `replay.rs` the verdicts, and `report/` sums a log up.
 //! `tally.rs` has the counts that the reports share with a running gate's [`Observer`]s.
+//! What does not fit in memory goes to disk, through `sorter.rs` or `scratch.rs`.
 
 pub mod chain;
 mod files;
@@ -14,6 +15,8 @@ mod record;
 mod redact;
 pub mod replay;
 pub mod report;
+pub mod scratch;
+pub mod sorter;
 pub mod tally;
 #[cfg(test)]
 pub mod testing;

@@ -7,9 +7,9 @@ use std::cmp::Reverse;
 use std::ops::AddAssign;
 
 use ahash::HashMap;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::read::LoggedRequest;
+use super::read::{Disposition, LoggedRequest};
 use super::record::{Decision, Reason, Response, Verdict};
 use crate::text::clipped;
 
@@ -19,8 +19,6 @@ const MAX_PART: usize = 300;
 const ROW_BYTES: usize = 192;
 /// Joins the parts of a key. No part contains it, because `clipped` escapes control characters.
 const SEPARATOR: char = '\n';
-/// Fewer refusals in a row than this are likely to be a few dead links.
-const MIN_REFUSALS: u64 = 5;
 
 /// What a decision does to its request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -32,9 +30,9 @@ pub enum Effect {
     Reported,
 }
 
-/// Figures for any number of requests. `forwarded`, `would_refuse` and `sent` depend on a request's
-/// decision and response together, so only [`Self::of_request`] counts them.
-#[derive(Clone, Copy, Default, Serialize)]
+/// Figures for any number of requests. Some, such as `forwarded` and `sent`, depend on all of a
+/// request's records together, so only [`Self::of_request`] counts them.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct RequestCounts {
     pub requests: u64,
     /// Sent, or let through to a site to which no connection could be made.
@@ -47,19 +45,18 @@ pub struct RequestCounts {
     pub withheld: u64,
     pub bytes: u64,
     /// Decisions that are [`Effect::Reported`].
-    #[serde(skip)]
     pub reported: u64,
-    #[serde(skip)]
     pub sent: u64,
-    /// Further attempts, which do not count as requests.
-    #[serde(skip)]
+    /// Further attempts that the site got, which do not count as requests.
     pub retries: u64,
-    /// `refused`, less the hang-ups.
-    #[serde(skip)]
+    /// `refused`, less the hang-ups and the requests that were left undecided.
     pub refused_by_gate: u64,
     /// Refused under the site's own rules, not for the gate's or the operator's reasons.
-    #[serde(skip)]
     pub refused_by_site: u64,
+    /// Refused or failed because the site, or its robots.txt, could not be reached.
+    pub unreachable: u64,
+    /// Answers of "too fast", including those after which a retry got the page.
+    pub too_fast: u64,
 }
 
 /// What a [`Tally`] holds for one key.
@@ -69,25 +66,14 @@ pub trait Ranked: Default {
 }
 
 /// A table whose keys have `N` parts, in about `MIB` mebibytes. A full table drops its lower half,
-/// after which a row's figures may be too low, and [`Self::is_partial`] says so.
+/// after which a row's figures may be too low. Reports therefore use an
+/// [`ExactTally`](super::report::ExactTally).
 #[derive(Default)]
 pub struct Tally<C, const N: usize, const MIB: usize = 4> {
     rows: HashMap<Box<str>, C>,
     bytes: usize,
-    is_partial: bool,
     /// The buffer in which keys are joined, so that a lookup allocates nothing.
     key: String,
-}
-
-/// Hosts that keep turning a crawler away, by host and crawler.
-#[derive(Default)]
-pub struct RefusingHosts(Tally<Refusals, 2>);
-
-/// Refusals in a row.
-#[derive(Default)]
-struct Refusals {
-    current: u64,
-    longest: u64,
 }
 
 impl Effect {
@@ -102,7 +88,7 @@ impl Effect {
 
 impl RequestCounts {
     pub fn of_decision(decision: &Decision) -> Self {
-        use Reason::{ClientGone, RobotsDisallowed, RobotsUnreachable, UsageReserved};
+        use Reason::*;
         let effect = Effect::of(decision);
         let is_refused = effect == Effect::Refused;
         let is_by_site =
@@ -111,7 +97,11 @@ impl RequestCounts {
             requests: 1,
             refused: is_refused.into(),
             reported: (effect == Effect::Reported).into(),
-            refused_by_gate: (is_refused && decision.reason != ClientGone).into(),
+            refused_by_gate: (is_refused && !matches!(decision.reason, ClientGone | Undecided))
+                .into(),
+            unreachable: (is_refused
+                && matches!(decision.reason, RobotsUnreachable | UpstreamFailed))
+            .into(),
             refused_by_site: (is_refused && is_by_site).into(),
             ..Self::default()
         }
@@ -127,8 +117,10 @@ impl RequestCounts {
             would_refuse: (request.is_attempted() && request.is_reported()).into(),
             sent: request.is_sent().into(),
             retries: request.retries_sent(),
+            too_fast: request.too_fast().count() as u64,
             ..Self::of_decision(&request.decision)
         };
+        counts.unreachable += u64::from(request.disposition() == Disposition::ConnectFailed);
         counts += request.response.as_ref().map(Self::of_response).unwrap_or_default();
         counts
     }
@@ -157,6 +149,8 @@ impl AddAssign for RequestCounts {
         self.retries += other.retries;
         self.refused_by_gate += other.refused_by_gate;
         self.refused_by_site += other.refused_by_site;
+        self.unreachable += other.unreachable;
+        self.too_fast += other.too_fast;
     }
 }
 
@@ -169,12 +163,6 @@ impl Ranked for RequestCounts {
 impl Ranked for u64 {
     fn rank(&self) -> u64 {
         *self
-    }
-}
-
-impl Ranked for Refusals {
-    fn rank(&self) -> u64 {
-        self.longest
     }
 }
 
@@ -192,26 +180,6 @@ impl<C: Ranked, const N: usize, const MIB: usize> Tally<C, N, MIB> {
         self.rows.get_mut(&*self.key).expect("the row was just made")
     }
 
-    /// Like [`Self::at`], but makes no row.
-    fn get_mut(&mut self, parts: [&str; N]) -> Option<&mut C> {
-        if self.rows.is_empty() {
-            return None;
-        }
-        write_key(&mut self.key, parts);
-        self.rows.get_mut(&*self.key)
-    }
-
-    pub fn get(&self, parts: [&str; N]) -> Option<&C> {
-        let mut key = String::new();
-        write_key(&mut key, parts);
-        self.rows.get(&*key)
-    }
-
-    /// Drops the rows whose key fails the test.
-    pub fn retain(&mut self, test: impl Fn([&str; N]) -> bool) {
-        self.rows.retain(|key, _| test(split_key(key)));
-    }
-
     /// The rows by rank, and then by key.
     pub fn rows(&self) -> impl Iterator<Item = ([&str; N], &C)> {
         let mut rows: Vec<_> = self.rows.iter().collect();
@@ -219,22 +187,8 @@ impl<C: Ranked, const N: usize, const MIB: usize> Tally<C, N, MIB> {
         rows.into_iter().map(|(key, row)| (split_key(key), row))
     }
 
-    /// The rows in no order, which saves the sort of [`Self::rows`].
-    pub fn values(&self) -> impl Iterator<Item = &C> {
-        self.rows.values()
-    }
-
     pub fn len(&self) -> usize {
         self.rows.len()
-    }
-
-    pub fn is_partial(&self) -> bool {
-        self.is_partial
-    }
-
-    /// Notes that figures are missing for a reason outside the table.
-    pub fn mark_partial(&mut self) {
-        self.is_partial = true;
     }
 
     fn drop_lower_half(&mut self) {
@@ -244,35 +198,10 @@ impl<C: Ranked, const N: usize, const MIB: usize> Tally<C, N, MIB> {
         rows.truncate(half);
         self.bytes = rows.iter().map(|(key, _)| ROW_BYTES + key.len()).sum();
         self.rows.extend(rows);
-        self.is_partial = true;
     }
 }
 
-impl RefusingHosts {
-    /// Must be given the responses in order.
-    pub fn add(&mut self, host: &str, crawler: &str, response: &Response) {
-        let Some(is_refusal) = response.is_refusal() else { return };
-        if is_refusal {
-            let refusals = self.0.at([host, crawler]);
-            refusals.current += 1;
-            refusals.longest = refusals.longest.max(refusals.current);
-        } else if let Some(refusals) = self.0.get_mut([host, crawler]) {
-            refusals.current = 0;
-        }
-    }
-
-    /// Host, crawler and the most refusals in a row, from the highest down.
-    pub fn rows(&self) -> impl Iterator<Item = ([&str; 2], u64)> {
-        let rows = self.0.rows().map(|(key, refusals)| (key, refusals.longest));
-        rows.take_while(|(_, longest)| *longest >= MIN_REFUSALS)
-    }
-
-    pub fn is_partial(&self) -> bool {
-        self.0.is_partial
-    }
-}
-
-fn write_key<const N: usize>(key: &mut String, parts: [&str; N]) {
+pub(super) fn write_key<const N: usize>(key: &mut String, parts: [&str; N]) {
     key.clear();
     for part in parts {
         key.push_str(&clipped(part, MAX_PART));
@@ -280,7 +209,7 @@ fn write_key<const N: usize>(key: &mut String, parts: [&str; N]) {
     }
 }
 
-fn split_key<const N: usize>(key: &str) -> [&str; N] {
+pub(super) fn split_key<const N: usize>(key: &str) -> [&str; N] {
     let mut parts = key.split(SEPARATOR);
     std::array::from_fn(|_| parts.next().unwrap_or_default())
 }

@@ -103,7 +103,7 @@ impl Args {
         hidden.hide([audit_log.clone()]);
         hidden.keep(folder.trust_dir());
 
-        let counter = Arc::new(Counter::default());
+        let counter = Arc::new(Counter::start()?);
         let port = (!self.isolate).then(|| crawler.proxy());
         let role = Role::Run { observer: counter.clone(), port };
         let ending = daemon::runtime()?.block_on(async {
@@ -139,7 +139,7 @@ impl Args {
             }
         };
         let log = format!("Audit log: {}\n", shell::shown(&audit_log));
-        self.print_summary(&counter.counts().to_string(), &ended, &log);
+        self.print_summary(&counter.summary(), &ended, &log);
         warn_if_unused(&counter, &ended, connections);
         Ok(run::exit_code(ended.status).into())
     }

@@ -71,6 +71,8 @@ named_enum! {
         AuditUnavailable = "audit_unavailable",
         FleetUnavailable = "fleet_unavailable",
         ClientGone = "client_gone",
+        /// No gate logs this. The readers give it to a request that was held when its gate ended.
+        Undecided = "undecided",
     }
 }
 

@@ -20,6 +20,7 @@ mod isolate;
 mod java;
 pub mod shell;
 mod status_line;
+mod summary;
 mod trust;
 mod variables;
 

@@ -74,7 +74,7 @@ pub enum RetryCause {
     #[error("the site closed a pooled connection as it was reused ({0})")]
     Closed(UpstreamError),
     /// The site refused the stream, or went away before it (RFC 9113, section 8.7).
-    #[error("the site did not process the request ({0})")]
+    #[error("{0}")]
     Unprocessed(UpstreamError),
     /// IIS requires HTTP/1.1 for paths with Windows authentication or client certificates.
     #[error("the site requires HTTP/1.1")]
@@ -147,7 +147,10 @@ impl PooledConnection {
                 let is_safe = is_repeatable
                     || unsent.is_some()
                     || (upload.is_none() && is_unprocessed(failed.error()));
-                let error = UpstreamError::awaiting_response(failed.error());
+                let error = match unsent.is_some() || is_unprocessed(failed.error()) {
+                    true => UpstreamError::never_arrived(unsent.is_none(), failed.error()),
+                    false => UpstreamError::awaiting_response(failed.error()),
+                };
                 let cause = self.diagnose(failed.error(), error.clone()).filter(|_| is_safe);
                 return Err(cause.map_or(SendError::Site(error), SendError::Retry));
             }

@@ -56,6 +56,15 @@ impl UpstreamError {
         if other.kind == ErrorKind::Exhausted { other } else { self }
     }
 
+    /// Explains that the site cannot have a request in its log. The readers of the audit log know
+    /// such an attempt by the first words.
+    pub(super) fn never_arrived(was_written: bool, error: &hyper::Error) -> Self {
+        match was_written {
+            true => Self::during("the site did not process the request", error),
+            false => Self::during("the request was never written", error),
+        }
+    }
+
     /// Explains why a request that was sent has no response.
     pub(super) fn awaiting_response(error: &hyper::Error) -> Self {
         // hyper tells its parse errors apart only in their text.

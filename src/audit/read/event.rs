@@ -9,7 +9,7 @@ use serde::de::value::{BorrowedStrDeserializer, MapAccessDeserializer};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, Visitor};
 
 use crate::audit::link::VERSION;
-use crate::audit::record::{Decision, Response, Resume, Retry, RetryCancelled, Rotate, Torn};
+use crate::audit::record::{Decision, Held, Response, Resume, Retry, RetryCancelled, Rotate, Torn};
 use crate::digest::Sha256;
 use crate::policy::entry::Resource;
 
@@ -26,6 +26,7 @@ pub struct LogRecord {
 
 pub enum Event {
     Decision(Box<Decision<'static>>),
+    Held(Held<'static>),
     Retry(Box<Retry<'static>>),
     RetryCancelled(RetryCancelled<'static>),
     Response(Response<'static>),
@@ -52,8 +53,8 @@ impl LogRecord {
         Self::parse_common(line).or_else(|_| Self::parse_any(line))
     }
 
-    /// Parses in one pass the decisions and responses that begin as the gate writes them, which are
-    /// nearly all lines. Where this succeeds, [`Self::parse_any`] gives the same record.
+    /// Parses in one pass the decisions, holds and responses that begin as the gate writes them,
+    /// which are nearly all lines. Where this succeeds, [`Self::parse_any`] gives the same record.
     fn parse_common(line: &str) -> serde_json::Result<Self> {
         let mut input = serde_json::Deserializer::from_str(line);
         let record = input.deserialize_map(CommonRecord)?;
@@ -80,6 +81,7 @@ impl LogRecord {
         }
         let event = match &*event {
             "decision" => Event::Decision(serde_json::from_str(line)?),
+            "held" => Event::Held(serde_json::from_str(line)?),
             "retry" => Event::Retry(serde_json::from_str(line)?),
             "retry_cancelled" => Event::RetryCancelled(serde_json::from_str(line)?),
             "response" => Event::Response(serde_json::from_str(line)?),
@@ -115,7 +117,7 @@ impl<'de> Visitor<'de> for CommonRecord {
     type Value = LogRecord;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a decision or a response")
+        f.write_str("a decision, a hold or a response")
     }
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<LogRecord, A::Error> {
@@ -125,6 +127,7 @@ impl<'de> Visitor<'de> for CommonRecord {
         let rest = MapAccessDeserializer::new(&mut fields);
         let event = match (v, name) {
             (VERSION, "decision") => Event::Decision(Deserialize::deserialize(rest)?),
+            (VERSION, "held") => Event::Held(Deserialize::deserialize(rest)?),
             (VERSION, "response") => Event::Response(Deserialize::deserialize(rest)?),
             _ => return Err(de::Error::unknown_variant(name, &[])),
         };

@@ -1,281 +1,243 @@
-//! Joins decisions with their retries and responses, in bounded memory.
+//! Joins decisions with their retries and responses, in fixed memory.
 //!
-//! Requests come out in the order of their decisions. One that holds up too many others is
-//! parked, and comes out when its response does. When too many are parked, the oldest comes out
-//! without a response.
+//! Requests come out in the order of their decisions. One that holds up too many others is parked,
+//! and comes out when it ends. However many are open, each comes out once, with all its records.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::fs::{File, TryLockError};
+use std::path::Path;
+use std::rc::Rc;
 
 use ahash::HashMap;
-use jiff::Timestamp;
 
+use super::attempt::Attempt;
 use super::event::Event;
 use super::filter::Filter;
+use super::parked::{Key, Open, Parked};
 use super::reader::LogEntry;
-use super::request::{LoggedRequest, SentRetry};
-use crate::audit::id::Id;
-use crate::audit::record::{Decision, NOT_SENT, Response, Retry, RetryCancelled};
-use crate::policy::usage::Signal;
+use super::request::LoggedRequest;
+use crate::audit::record::{Held, Response};
+use crate::audit::scratch::ScratchError;
 
-/// The memory for the ordered queue, and as much again for parked requests.
-const BUDGET: usize = 24 << 20;
+/// The memory for the queue. Unit tests have so little that a few requests fill it.
+const BUDGET: usize = if cfg!(test) { 16 << 10 } else { 24 << 20 };
 
+/// Its methods give each request that has ended and that the filter takes to `visit`.
 #[derive(Default)]
 pub struct Join {
     filter: Filter,
-    ordered: Queue,
-    parked: Queue,
-    /// The positions of forwarded requests whose response may still come, by log and id.
-    awaited: HashMap<(usize, Id), u64>,
-    last_position: u64,
-    ready: VecDeque<LoggedRequest>,
-    abandoned: u64,
-}
-
-/// Attempts by their position in the log.
-#[derive(Default)]
-struct Queue {
-    by_position: BTreeMap<u64, Queued>,
+    queue: VecDeque<LoggedRequest>,
     weight: usize,
+    /// How many requests have left the queue.
+    dequeued: usize,
+    /// The open requests in the queue, by their index plus `dequeued`.
+    awaited: HashMap<Key, usize>,
+    parked: Parked,
+    /// How many records have been added.
+    position: u64,
+    /// By the index of the log.
+    sources: BTreeMap<usize, Source>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "nearly every value is the large one")]
-enum Queued {
-    Request(LoggedRequest),
-    /// Holds a retry's place among the attempts, for as long as the retry can be cancelled.
-    Retry {
-        log: usize,
-        time: Timestamp,
-        decision: Box<Decision<'static>>,
-        weight: usize,
-    },
+/// Where a log's latest record was read.
+struct Source {
+    file: Rc<Path>,
+    /// A gate was writing one of the log's files when that file was reached.
+    was_being_written: bool,
 }
+
+pub trait Visit: FnMut(LoggedRequest) -> anyhow::Result<()> {}
+
+impl<F: FnMut(LoggedRequest) -> anyhow::Result<()>> Visit for F {}
 
 impl Join {
     pub fn new(filter: &Filter) -> Self {
         Self { filter: filter.clone(), ..Self::default() }
     }
 
-    /// `log` tells apart logs that are read together. Call [`Self::pop`] until it has no more
-    /// before adding the next entry.
-    pub fn add(&mut self, log: usize, LogEntry { record, line, .. }: LogEntry) {
+    /// `log` tells apart logs that are read together.
+    pub fn add(
+        &mut self,
+        log: usize,
+        LogEntry { record, line, location }: LogEntry,
+        visit: &mut impl Visit,
+    ) -> anyhow::Result<()> {
+        self.note_source(log, location.file);
+        self.position += 1;
+        let (position, time) = (self.position, record.time);
         match record.event {
-            Event::Decision(decision) if self.filter.may_match(record.time, &decision) => {
-                self.add_decision(log, record.time, decision, line);
+            Event::Held(Held { id, status: None, .. }) => {
+                if !self.awaited.contains_key(&(log, id.0)) {
+                    let open = self.parked.take((log, id.0))?;
+                    self.parked.put((log, id.0), open.unwrap_or(Open::Held { time, line }))?;
+                }
             }
-            Event::Retry(retry) => self.add_retry(log, record.time, *retry, line.len()),
-            Event::RetryCancelled(cancelled) => self.cancel_retry(log, &cancelled),
-            Event::Response(response) => self.add_response(log, response),
-            Event::Start => self.give_up(|other| other == log),
+            Event::Decision(decision) => {
+                self.add_request(LoggedRequest::new(log, time, decision, line), visit)?;
+            }
+            Event::Held(Held { id, status: Some(status), .. }) => {
+                self.update((log, id.0), |request| request.hold_for_retry(status))?;
+            }
+            Event::Retry(retry) if retry.decision.is_forwarded() => {
+                let key = (log, retry.decision.id.0);
+                self.update(key, |request| request.add_retry(position, time, *retry))?;
+            }
+            Event::RetryCancelled(it) => {
+                self.update((log, it.id.0), |request| request.cancel_retry(it.attempt))?;
+            }
+            Event::Response(response) => {
+                self.add_response((log, response.id.0), response, visit)?
+            }
+            Event::Start => self.end_log(log, visit)?,
             _ => {}
         }
+        self.advance(BUDGET, visit)
     }
 
     /// Lets every finished request out, without waiting for earlier ones.
-    pub fn release_finished(&mut self) {
-        while self.advance(|_, _, _| {}) {}
+    pub fn release_finished(&mut self, visit: &mut impl Visit) -> anyhow::Result<()> {
+        self.advance(0, visit)
     }
 
-    /// Stops waiting for responses, because the logs have ended.
-    pub fn finish(&mut self) {
-        self.give_up(|_| true);
+    /// Gives up on a log's open requests, because their gate has ended.
+    pub fn end_log(&mut self, log: usize, visit: &mut impl Visit) -> anyhow::Result<()> {
+        self.awaited.retain(|&(other, _), _| other != log);
+        self.advance(BUDGET, visit)?;
+        self.unpark(log, false, visit)
     }
 
-    /// How many requests came out without their response, for lack of room.
-    pub fn abandoned(&self) -> u64 {
-        self.abandoned
+    /// Stops waiting for responses, because the logs have been read to their end.
+    pub fn finish(mut self, visit: &mut impl Visit) -> anyhow::Result<()> {
+        let is_running = |it: &Source| it.was_being_written || is_being_written(&it.file);
+        let running: BTreeMap<_, _> =
+            self.sources.iter().map(|(&log, source)| (log, is_running(source))).collect();
+        for ((log, _), index) in self.awaited.drain() {
+            self.queue[index - self.dequeued].is_in_flight = running[&log];
+        }
+        self.advance(0, visit)?;
+        running.into_iter().try_for_each(|(log, is_running)| self.unpark(log, is_running, visit))
     }
 
-    /// The next request that matches the filter.
-    pub fn pop(&mut self) -> Option<LoggedRequest> {
-        self.pop_with(|_, _, _| {})
+    fn note_source(&mut self, log: usize, file: Rc<Path>) {
+        let source = self.sources.get(&log);
+        if source.is_none_or(|source| !Rc::ptr_eq(&source.file, &file)) {
+            let was_being_written =
+                source.is_some_and(|it| it.was_being_written) || is_being_written(&file);
+            self.sources.insert(log, Source { file, was_being_written });
+        }
     }
 
-    /// Like [`Self::pop`]. `on_sent` sees each attempt that was sent, retries included, in the order
-    /// of the log. It therefore sees a slow request early, and the filter may yet rule that out.
-    pub fn pop_with(
+    fn add_request(
         &mut self,
-        mut on_sent: impl FnMut(usize, Timestamp, &Decision),
-    ) -> Option<LoggedRequest> {
-        while self.ready.is_empty() {
-            let (&position, first) = self.ordered.by_position.first_key_value()?;
-            if self.is_open(position, first) && self.ordered.weight <= BUDGET {
-                return None;
+        mut request: LoggedRequest,
+        visit: &mut impl Visit,
+    ) -> anyhow::Result<()> {
+        let key = key_of(&request);
+        // The decision replaces any `held` record. Should an open request have its id, that ends.
+        if self.awaited.remove(&key).is_none()
+            && let Some(Open::Forwarded(earlier)) = self.parked.take(key)?
+        {
+            self.release(*earlier, visit)?;
+        }
+        if !self.filter.may_match(request.time, &request.decision) {
+            return Ok(());
+        }
+        if request.decision.is_forwarded() {
+            request.attempts = vec![Attempt::new(self.position, request.time, &request.decision)];
+            self.awaited.insert(key, self.dequeued + self.queue.len());
+        }
+        self.weight += request.weight();
+        self.queue.push_back(request);
+        Ok(())
+    }
+
+    /// Changes the forwarded request that is open under `key`, if there is one.
+    fn update(
+        &mut self,
+        key: Key,
+        change: impl FnOnce(&mut LoggedRequest),
+    ) -> Result<(), ScratchError> {
+        if let Some(index) = self.awaited.get(&key) {
+            let request = &mut self.queue[index - self.dequeued];
+            self.weight -= request.weight();
+            change(request);
+            self.weight += request.weight();
+        } else if let Some(mut open) = self.parked.take(key)? {
+            if let Open::Forwarded(request) = &mut open {
+                change(request);
             }
-            self.advance(&mut on_sent);
+            self.parked.put(key, open)?;
         }
-        self.ready.pop_front()
+        Ok(())
     }
 
-    /// Whether the request's response may still come.
-    fn is_open(&self, position: u64, queued: &Queued) -> bool {
-        match queued {
-            Queued::Request(it) => self.awaited.get(&(it.log, it.decision.id)) == Some(&position),
-            Queued::Retry { log, decision, .. } => self.awaited.contains_key(&(*log, decision.id)),
+    fn add_response(
+        &mut self,
+        key: Key,
+        response: Response<'static>,
+        visit: &mut impl Visit,
+    ) -> anyhow::Result<()> {
+        if self.awaited.contains_key(&key) {
+            self.update(key, |request| request.add_response(response))?;
+            self.awaited.remove(&key);
+        } else if let Some(Open::Forwarded(mut request)) = self.parked.take(key)? {
+            request.add_response(response);
+            self.release(*request, visit)?;
         }
+        Ok(())
     }
 
-    /// Stops waiting for responses in the logs whose gate has ended.
-    fn give_up(&mut self, has_ended: impl Fn(usize) -> bool) {
-        self.awaited.retain(|&(log, _), _| !has_ended(log));
-        let parked = self.parked.by_position.iter();
-        let ended = parked.filter(|(_, it)| matches!(it, Queued::Request(it) if has_ended(it.log)));
-        for position in Vec::from_iter(ended.map(|(&position, _)| position)) {
-            if let Some(Queued::Request(request)) = self.parked.take(position) {
-                self.release(request);
-            }
-        }
-    }
-
-    fn add_decision(
+    /// Lets out a log's parked requests. Those that a running gate has yet to decide are left out.
+    fn unpark(
         &mut self,
         log: usize,
-        time: Timestamp,
-        decision: Box<Decision<'static>>,
-        line: Vec<u8>,
-    ) {
-        self.last_position += 1;
-        if decision.is_forwarded() {
-            self.awaited.insert((log, decision.id), self.last_position);
-        }
-        let request =
-            LoggedRequest { log, time, decision, line, retries: Vec::new(), response: None };
-        self.ordered.put(self.last_position, Queued::Request(request));
-    }
-
-    fn add_retry(&mut self, log: usize, time: Timestamp, retry: Retry<'static>, length: usize) {
-        let Retry { attempt, cause, decision, .. } = retry;
-        if !decision.is_forwarded() {
-            return;
-        }
-        self.last_position += 1;
-        if cause.starts_with(NOT_SENT) && self.replace_unsent((log, decision.id), time) {
-            return;
-        }
-        let sent = SentRetry { time, attempt, cause: cause.into(), position: self.last_position };
-        if self.update((log, decision.id), |request| request.retries.push(sent)).is_some() {
-            let weight = 1024 + length + 64 * decision.agents.len();
-            let queued = Queued::Retry { log, time, decision: decision.into(), weight };
-            self.ordered.put(self.last_position, queued);
-        }
-    }
-
-    /// Takes back an attempt that was recorded and never left. If that was the first, the request
-    /// moves to the `time` and the position of its retry, and the result is true.
-    fn replace_unsent(&mut self, id: (usize, Id), time: Timestamp) -> bool {
-        if let Some(retry) = self.update(id, |request| request.retries.pop()).flatten() {
-            self.ordered.take(retry.position);
-            return false;
-        }
-        let first = self.awaited.get(&id).and_then(|&position| self.ordered.take(position));
-        let Some(Queued::Request(request)) = first else { return false };
-        self.awaited.insert(id, self.last_position);
-        self.ordered.put(self.last_position, Queued::Request(LoggedRequest { time, ..request }));
-        true
-    }
-
-    fn cancel_retry(&mut self, log: usize, cancelled: &RetryCancelled) {
-        let retry = self.update((log, cancelled.id), |request| {
-            request.retries.pop_if(|retry| retry.attempt == cancelled.attempt)
-        });
-        if let Some(retry) = retry.flatten() {
-            self.ordered.take(retry.position);
-        }
-    }
-
-    fn add_response(&mut self, log: usize, response: Response<'static>) {
-        let id = (log, response.id);
-        let unsent_retry = self.update(id, |request| {
-            request.response = Some(response);
-            request.retries.last().filter(|_| request.last_connect_failed()).map(|it| it.position)
-        });
-        if let Some(position) = unsent_retry.flatten() {
-            self.ordered.take(position);
-        }
-        let position = self.awaited.remove(&id);
-        if let Some(Queued::Request(request)) = position.and_then(|it| self.parked.take(it)) {
-            self.release(request);
-        }
-    }
-
-    /// Changes the request that awaits the response to `id`, if there is one.
-    fn update<T>(
-        &mut self,
-        id: (usize, Id),
-        change: impl FnOnce(&mut LoggedRequest) -> T,
-    ) -> Option<T> {
-        let position = *self.awaited.get(&id)?;
-        let is_parked = self.parked.by_position.contains_key(&position);
-        let queue = if is_parked { &mut self.parked } else { &mut self.ordered };
-        // The request is taken out and put back, because the change alters its weight.
-        let Queued::Request(mut request) = queue.take(position)? else { return None };
-        let result = change(&mut request);
-        queue.put(position, Queued::Request(request));
-        Some(result)
-    }
-
-    /// Takes the first attempt out of the ordered queue, if there is one.
-    fn advance(&mut self, on_sent: impl FnOnce(usize, Timestamp, &Decision)) -> bool {
-        let Some((position, queued)) = self.ordered.take_first() else { return false };
-        let is_open = self.is_open(position, &queued);
-        match queued {
-            Queued::Retry { log, time, decision, .. } => on_sent(log, time, &decision),
-            Queued::Request(request) => {
-                if request.is_sent() {
-                    on_sent(request.log, request.time, &request.decision);
-                }
-                match is_open {
-                    true => self.parked.put(position, Queued::Request(request)),
-                    false => self.release(request),
-                }
+        is_running: bool,
+        visit: &mut impl Visit,
+    ) -> anyhow::Result<()> {
+        while let Some(open) = self.parked.take_any(log)? {
+            let request = match open {
+                Open::Held { .. } if is_running => continue,
+                Open::Held { time, line } => LoggedRequest::undecided(log, time, &line)?,
+                Open::Forwarded(request) => LoggedRequest { is_in_flight: is_running, ..*request },
+            };
+            if self.filter.may_match(request.time, &request.decision) {
+                self.release(request, visit)?;
             }
         }
-        while self.parked.weight > BUDGET
-            && let Some((_, Queued::Request(oldest))) = self.parked.take_first()
-        {
-            self.awaited.remove(&(oldest.log, oldest.decision.id));
-            self.abandoned += 1;
-            self.release(oldest);
-        }
-        true
+        Ok(())
     }
 
-    /// Lets a request out, unless the filter rules it out.
-    fn release(&mut self, request: LoggedRequest) {
-        if self.filter.matches_end(&request) {
-            self.ready.push_back(request);
+    /// Lets out the finished requests at the head of the queue. Open ones there are parked for as
+    /// long as the queue weighs more than `budget`.
+    fn advance(&mut self, budget: usize, visit: &mut impl Visit) -> anyhow::Result<()> {
+        while let Some(key) = self.queue.front().map(key_of) {
+            let is_open = self.awaited.get(&key) == Some(&self.dequeued);
+            let is_due = !is_open || self.weight > budget;
+            let Some(request) = self.queue.pop_front_if(|_| is_due) else { break };
+            self.dequeued += 1;
+            self.weight -= request.weight();
+            if is_open {
+                self.awaited.remove(&key);
+                self.parked.put(key, Open::Forwarded(request.into()))?;
+            } else {
+                self.release(request, visit)?;
+            }
         }
+        Ok(())
+    }
+
+    fn release(&self, request: LoggedRequest, visit: &mut impl Visit) -> anyhow::Result<()> {
+        if self.filter.matches_end(&request) { visit(request) } else { Ok(()) }
     }
 }
 
-impl Queue {
-    fn put(&mut self, position: u64, queued: Queued) {
-        self.weight += queued.weight();
-        self.by_position.insert(position, queued);
-    }
-
-    fn take(&mut self, position: u64) -> Option<Queued> {
-        self.by_position.remove(&position).inspect(|queued| self.weight -= queued.weight())
-    }
-
-    fn take_first(&mut self) -> Option<(u64, Queued)> {
-        self.by_position.pop_first().inspect(|(_, queued)| self.weight -= queued.weight())
-    }
+fn key_of(request: &LoggedRequest) -> Key {
+    (request.log, request.decision.id.0)
 }
 
-impl Queued {
-    /// Roughly the bytes that the attempt takes in memory.
-    fn weight(&self) -> usize {
-        let request = match self {
-            Self::Request(request) => request,
-            Self::Retry { weight, .. } => return *weight,
-        };
-        let signal = |signal: &Signal| 128 + signal.signal.len();
-        let response = request.response.as_ref().map_or(0, |response| {
-            response.error.as_deref().map_or(0, str::len)
-                + response.signals.iter().map(signal).sum::<usize>()
-        });
-        let retries: usize = request.retries.iter().map(|retry| 128 + retry.cause.len()).sum();
-        1024 + 2 * request.line.len() + 64 * request.decision.agents.len() + retries + response
-    }
+/// Whether a gate has the file open for writing, which it shows by a lock.
+fn is_being_written(path: &Path) -> bool {
+    path.is_file()
+        && File::open(path)
+            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }

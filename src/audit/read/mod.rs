@@ -4,14 +4,17 @@
 //! of `event.rs`, and `merge.rs` interleaves the logs of several gates. `join.rs` then puts each
 //! decision together with its retries and response, as a [`LoggedRequest`].
 
+mod attempt;
 mod event;
 mod filter;
 mod join;
 mod lines;
 mod merge;
+mod parked;
 mod reader;
 mod request;
 
+pub use self::attempt::{Attempt, Reach};
 pub use self::event::{Event, LogRecord};
 pub use self::filter::{Filter, VerdictFilter};
 pub use self::join::Join;

@@ -3,24 +3,13 @@
 use std::borrow::Cow;
 
 use jiff::Timestamp;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::{Map, Value};
 
-use crate::audit::record::{Decision, NOT_SENT, Reason, Response};
+use super::attempt::{Attempt, Reach};
+use crate::audit::record::{Decision, Held, NOT_SENT, Reason, Response, Retry, Verdict};
 use crate::policy::named::named_enum;
 use crate::policy::usage::{self, Notice, Signal};
-
-/// The values of a response's `fault` that mean that no connection was made.
-const CONNECT_FAULTS: [&str; 9] = [
-    "dns_error",
-    "dns_timeout",
-    "connection_refused",
-    "connection_timeout",
-    "destination_ip_unroutable",
-    "destination_unavailable",
-    "proxy_loop_detected",
-    "tls_certificate_error",
-    "tls_protocol_error",
-];
 
 /// A request from its decision to its end.
 pub struct LoggedRequest {
@@ -30,20 +19,24 @@ pub struct LoggedRequest {
     pub decision: Box<Decision<'static>>,
     /// The decision as it was logged.
     pub line: Vec<u8>,
-    /// The further attempts that were made.
+    /// Every attempt that is on record. A request that was not let through has none.
+    pub attempts: Vec<Attempt>,
+    /// Why further attempts were made. An attempt that only replaces an unsent one is not listed.
     pub retries: Vec<SentRetry>,
     pub response: Option<Response<'static>>,
+    /// The request has no response yet, and its gate is still running.
+    pub is_in_flight: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct SentRetry {
     #[serde(serialize_with = "in_microseconds")]
     pub time: Timestamp,
     pub attempt: u32,
     pub cause: String,
-    /// The retry's key in the queue of the `Join`.
-    #[serde(skip)]
-    pub position: u64,
+    /// The status with which the site told the attempt before that it came too fast.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
 }
 
 named_enum! {
@@ -60,20 +53,25 @@ named_enum! {
         ConnectFailed = "connect_failed",
         /// On record as let through, but stopped before it left.
         Unsent = "unsent",
+        /// The site turned every attempt down unread, as HTTP/2 lets it.
+        Unprocessed = "unprocessed",
+        /// The request was still waiting when its gate was killed.
+        Undecided = "undecided",
     }
 }
 
 impl LoggedRequest {
     pub fn disposition(&self) -> Disposition {
+        let any = |reach| self.attempts.iter().any(|attempt| attempt.reach == reach);
         match &self.decision {
             decision if decision.reason == Reason::ClientGone => Disposition::HungUp,
+            decision if decision.reason == Reason::Undecided => Disposition::Undecided,
             decision if decision.is_refused() => Disposition::Refused,
             decision if !decision.is_forwarded() => Disposition::FromCache,
-            _ if self.why_unsent().is_some() => Disposition::Unsent,
-            _ if self.retries.is_empty() && self.last_connect_failed() => {
-                Disposition::ConnectFailed
-            }
-            _ => Disposition::Sent,
+            _ if any(Reach::Arrived) => Disposition::Sent,
+            _ if any(Reach::NoConnection) => Disposition::ConnectFailed,
+            _ if any(Reach::Unprocessed) => Disposition::Unprocessed,
+            _ => Disposition::Unsent,
         }
     }
 
@@ -81,25 +79,39 @@ impl LoggedRequest {
         self.disposition() == Disposition::Sent
     }
 
-    /// Whether the gate sent the request, or tried to connect for it.
+    /// Whether the gate sent the request, or tried to.
     pub fn is_attempted(&self) -> bool {
-        matches!(self.disposition(), Disposition::Sent | Disposition::ConnectFailed)
+        use Disposition::{ConnectFailed, Sent, Unprocessed};
+        matches!(self.disposition(), Sent | ConnectFailed | Unprocessed)
     }
 
-    /// Whether the last attempt got no connection to the site.
-    pub fn last_connect_failed(&self) -> bool {
-        let fault = self.response.as_ref().and_then(|response| response.fault.as_deref());
-        self.status().is_none() && fault.is_some_and(|fault| CONNECT_FAULTS.contains(&fault))
+    /// Whether the request opened a connection whose requests the gate does not see.
+    pub fn is_tunnel(&self) -> bool {
+        self.decision.reason == Reason::Tunnel || self.decision.method.as_deref() == Some("CONNECT")
     }
 
-    /// How many retries got a connection.
+    /// The attempts that the site's own log has.
+    pub fn arrivals(&self) -> impl Iterator<Item = &Attempt> {
+        self.attempts.iter().filter(|attempt| attempt.has_arrived())
+    }
+
+    /// How often the site got the request after the first time.
     pub fn retries_sent(&self) -> u64 {
-        (self.retries.len() as u64).saturating_sub(self.last_connect_failed().into())
+        self.arrivals().skip(1).count() as u64
     }
 
-    /// The site's status, if it answered.
+    /// The status of each answer that said "too fast", whether or not a retry followed.
+    pub fn too_fast(&self) -> impl Iterator<Item = u16> {
+        self.attempts.iter().filter_map(|attempt| attempt.too_fast)
+    }
+
+    /// The site's status, if it answered. Without a response, that is the answer for whose retry
+    /// the request was waiting.
     pub fn status(&self) -> Option<u16> {
-        self.response.as_ref()?.status
+        match &self.response {
+            Some(response) => response.status,
+            None => self.attempts.last()?.too_fast,
+        }
     }
 
     /// The body bytes that the client got.
@@ -110,7 +122,7 @@ impl LoggedRequest {
     /// Why a request whose allow is on record never left.
     pub fn why_unsent(&self) -> Option<&str> {
         let error = self.response.as_ref()?.error.as_deref()?;
-        (error.starts_with(NOT_SENT) && self.retries.is_empty()).then_some(error)
+        (self.disposition() == Disposition::Unsent).then_some(error)
     }
 
     /// Whether only report mode let the request, or its content, through.
@@ -130,9 +142,11 @@ impl LoggedRequest {
 
     /// How a forwarded request ended, in a word: the site's status if it gave one.
     pub fn status_text(&self) -> Cow<'_, str> {
+        if let Some(status) = self.status() {
+            return status.to_string().into();
+        }
         match &self.response {
             _ if self.why_unsent().is_some() => "unsent".into(),
-            Some(Response { status: Some(status), .. }) => status.to_string().into(),
             Some(Response { fault: Some(fault), .. }) => Cow::Borrowed(fault),
             Some(Response { error: Some(_), .. }) => "failed".into(),
             Some(_) => "closed".into(),
@@ -166,6 +180,91 @@ impl LoggedRequest {
             .signals
             .iter()
             .chain(self.response.iter().flat_map(|response| &*response.signals))
+    }
+}
+
+/// How a [`Join`](super::Join) puts a request together from its records.
+impl LoggedRequest {
+    pub(super) fn new(
+        log: usize,
+        time: Timestamp,
+        decision: Box<Decision<'static>>,
+        line: Vec<u8>,
+    ) -> Self {
+        let (attempts, retries) = (Vec::new(), Vec::new());
+        Self { log, time, decision, line, attempts, retries, response: None, is_in_flight: false }
+    }
+
+    /// The request of which a `held` record is the last trace. Its line gains the fields that
+    /// every decision has.
+    pub(super) fn undecided(log: usize, time: Timestamp, held: &[u8]) -> serde_json::Result<Self> {
+        let envelope = ["v", "seq", "time", "event", "prev"];
+        let mut fields: Map<String, Value> = serde_json::from_slice(held)?;
+        fields.retain(|name, _| envelope.contains(&name.as_str()));
+        let known = serde_json::to_value(serde_json::from_slice::<Held>(held)?)?;
+        let verdict = serde_json::json!({
+            "agents": [], "matched_agent": null,
+            "verdict": Verdict::Deny, "reason": Reason::Undecided, "enforced": true,
+        });
+        for mut more in [known, verdict] {
+            more.as_object_mut().into_iter().for_each(|more| fields.append(more));
+        }
+        let line = serde_json::to_vec(&fields)?;
+        Ok(Self::new(log, time, serde_json::from_slice(&line)?, line))
+    }
+
+    pub(super) fn hold_for_retry(&mut self, status: u16) {
+        if let Some(last) = self.attempts.last_mut() {
+            last.too_fast = Some(status);
+        }
+    }
+
+    pub(super) fn add_retry(&mut self, position: u64, time: Timestamp, retry: Retry) {
+        let Retry { attempt, cause, status, decision } = retry;
+        self.end_attempt(Reach::of_failure(&cause), status);
+        self.attempts.push(Attempt::new(position, time, &decision));
+        match (cause.starts_with(NOT_SENT), self.retries.last_mut()) {
+            (true, Some(unsent)) => (unsent.time, unsent.attempt) = (time, attempt),
+            (true, None) => self.time = time,
+            (false, _) => {
+                self.retries.push(SentRetry { time, attempt, cause: cause.into(), status })
+            }
+        }
+    }
+
+    pub(super) fn cancel_retry(&mut self, attempt: u32) {
+        self.retries.pop_if(|retry| retry.attempt == attempt);
+        if self.attempts.len() > 1 {
+            self.end_attempt(Reach::NeverLeft, None);
+        }
+    }
+
+    pub(super) fn add_response(&mut self, response: Response<'static>) {
+        let too_fast = response.status.filter(|_| response.is_too_fast());
+        self.end_attempt(Reach::of_response(&response), too_fast);
+        self.response = Some(response);
+    }
+
+    /// Roughly the bytes that the request takes in memory.
+    pub(super) fn weight(&self) -> usize {
+        let signal = |signal: &Signal| 128 + signal.signal.len();
+        let notice = |notice: &Notice| 128 + notice.value.as_deref().map_or(0, str::len);
+        let response = self.response.as_ref().map_or(0, |response| {
+            response.error.as_deref().map_or(0, str::len)
+                + response.signals.iter().map(signal).sum::<usize>()
+                + response.notices.iter().map(notice).sum::<usize>()
+        });
+        let retries: usize = self.retries.iter().map(|retry| 256 + retry.cause.len()).sum();
+        1280 + 2 * self.line.len() + 64 * self.decision.agents.len() + retries + response
+    }
+
+    /// Notes how the last attempt ended, unless it is known not to have arrived. A response that
+    /// follows such an attempt may repeat the status of an earlier one.
+    fn end_attempt(&mut self, reach: Reach, too_fast: Option<u16>) {
+        if let Some(last) = self.attempts.last_mut().filter(|last| last.has_arrived()) {
+            last.reach = reach;
+            last.too_fast = too_fast.or(last.too_fast).filter(|_| reach == Reach::Arrived);
+        }
     }
 }
 

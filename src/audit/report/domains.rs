@@ -7,9 +7,9 @@ use rusqlite::Row;
 use rusqlite::types::{FromSqlError, ValueRef};
 
 use super::opt_outs::{MissedScan, SignalEffect};
-use super::scratch::{ScratchDb, ScratchError};
 use crate::audit::read::LoggedRequest;
 use crate::audit::record::Reason;
+use crate::audit::scratch::{ScratchDb, ScratchError};
 use crate::policy::usage::SignalSource;
 
 const SCHEMA: &str = "
@@ -80,7 +80,8 @@ impl DomainTotals {
             Vec::from_iter(request.notices().map(|it| it.kind.as_str())).join(" "),
             request.status(),
         );
-        self.0.insert("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+        self.0
+            .execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
     }
 
     /// Gives the cells of each domain's row, from the most bytes to the fewest.

@@ -1,70 +1,95 @@
 //! The URLs that a crawl lost and could still get.
 
-use std::hash::{BuildHasher, RandomState};
+use std::mem;
 
-use super::scratch::{ScratchDb, ScratchError};
+use ahash::HashMap;
+use serde::{Deserialize, Serialize};
+
 use crate::audit::read::{Disposition, Filter, LoggedRequest};
 use crate::audit::record::{Reason, Response};
+use crate::audit::scratch::ScratchError;
+use crate::audit::sorter::{Sorted, Sorter, fingerprint};
 
-/// Times are in microseconds. They decide whether an answer came after a loss, because the logs of
-/// several runs or gates may be read in any order. A successful fetch has no `crawler`, since it
-/// counts for every crawler.
-const SCHEMA: &str = "
-    CREATE TABLE losses (url TEXT, crawler INTEGER, time INTEGER);
-    CREATE TABLE answers (url TEXT, crawler INTEGER, time INTEGER);";
-
-const DROP_ANSWERED: &str = "
-    CREATE TABLE lost AS
-        SELECT url, crawler, min(time) AS first, max(time) AS last FROM losses GROUP BY url, crawler;
-    CREATE INDEX lost_by_url ON lost (url);
-    DELETE FROM lost WHERE rowid IN (
-        SELECT lost.rowid FROM answers CROSS JOIN lost USING (url)
-        WHERE answers.time >= lost.last AND ifnull(answers.crawler = lost.crawler, true)
-    );";
-
-pub struct LostUrls<'a> {
-    filter: &'a Filter,
-    db: ScratchDb,
-    hasher: RandomState,
+/// The lost URLs of a log. They are known after [`Self::finish`].
+#[derive(Default)]
+pub struct LostUrls {
+    filter: Filter,
+    losses: Losses,
     redacted: u64,
+}
+
+/// Losses of URLs, less those that a later answer has made good. URLs and crawlers are given as
+/// fingerprints. Times decide what came later, so the events may be added in any order.
+#[derive(Default)]
+pub struct Losses {
+    /// By URL and time. At equal times, an answer sorts after a loss.
+    events: Sorter<(u128, i64, bool), UrlEvent>,
+    /// The text of each URL that stays lost, after the time at which it was first lost.
+    remaining: Sorted<(i64, String), ()>,
+    len: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct UrlEvent {
+    /// `None` stands for any crawler.
+    crawler: Option<u64>,
+    /// Only a loss has a text.
+    text: Option<Box<str>>,
 }
 
 /// What a request means for its URL.
 enum Fate {
     Lost,
     Fetched,
+    /// The response may yet come.
+    InFlight,
     /// Asking again would get this crawler the same refusal.
     Forbidden,
 }
 
-impl<'a> LostUrls<'a> {
+impl LostUrls {
     /// `filter` selects the losses. A later fetch counts whether it matches or not.
-    pub fn new(filter: &'a Filter) -> Result<Self, ScratchError> {
-        Ok(Self { filter, db: ScratchDb::create(SCHEMA)?, hasher: RandomState::new(), redacted: 0 })
+    pub fn new(filter: &Filter) -> Self {
+        Self { filter: filter.clone(), ..Self::default() }
     }
 
-    pub fn add(&mut self, request: &LoggedRequest) -> Result<(), ScratchError> {
+    pub fn add(&mut self, request: &LoggedRequest) {
         let decision = &request.decision;
         let (Some("GET"), Some(url), Some(fate)) =
             (decision.method.as_deref(), decision.url.as_deref(), Fate::of(request))
         else {
-            return Ok(());
+            return;
         };
-        let crawler = self.hasher.hash_one((&decision.client, &decision.agents)).cast_signed();
+        // The log does not say which agents a request without a decision would have had.
+        let crawler = || {
+            (decision.reason != Reason::Undecided)
+                .then(|| fingerprint((&decision.client, &decision.agents)) as u64)
+        };
         let start = request.time.as_microsecond();
         let duration = request.response.as_ref().map_or(0, |it| it.duration.as_micros());
         let end = start.saturating_add(duration.try_into().unwrap_or(i64::MAX));
-        let answer = "INSERT INTO answers VALUES (?, ?, ?)";
+        let key = fingerprint(url);
         match fate {
             Fate::Lost if !self.filter.matches(request) => {}
             Fate::Lost if decision.redacted => self.redacted += 1,
-            Fate::Lost => {
-                self.db.insert("INSERT INTO losses VALUES (?, ?, ?)", (url, crawler, start))?;
-            }
-            Fate::Fetched => self.db.insert(answer, (url, None::<i64>, end))?,
-            Fate::Forbidden => self.db.insert(answer, (url, crawler, end))?,
+            Fate::Lost => self.losses.lose(key, crawler(), start, url),
+            Fate::Fetched => self.losses.answer(key, None, end),
+            Fate::InFlight => self.losses.answer(key, None, i64::MAX),
+            Fate::Forbidden => self.losses.answer(key, crawler(), end),
         }
-        Ok(())
+    }
+
+    pub fn finish(&mut self) -> Result<(), ScratchError> {
+        self.losses.finish()
+    }
+
+    /// Each URL once, in the order in which they were lost.
+    pub fn urls(&self) -> impl Iterator<Item = String> {
+        self.losses.texts()
+    }
+
+    pub fn count(&self) -> u64 {
+        self.losses.count()
     }
 
     /// How many lost requests have a masked URL. The log cannot tell which URLs those were, nor
@@ -72,12 +97,54 @@ impl<'a> LostUrls<'a> {
     pub fn redacted(&self) -> u64 {
         self.redacted
     }
+}
 
-    /// Gives each URL once, in the order in which they were first lost.
-    pub fn for_each(self, visit: impl FnMut(String) -> anyhow::Result<()>) -> anyhow::Result<()> {
-        self.db.execute_batch(DROP_ANSWERED)?;
-        let query = "SELECT url FROM lost GROUP BY url ORDER BY min(first), url";
-        self.db.for_each(query, |row| row.get(0), visit)
+impl Losses {
+    /// `text` is what [`Self::texts`] shows for the URL, unless a later loss replaces it.
+    pub fn lose(&mut self, url: u128, crawler: Option<u64>, time: i64, text: &str) {
+        let event = UrlEvent { crawler, text: Some(text.into()) };
+        self.events.push((url, time, false), event, text.len());
+    }
+
+    /// Notes that `crawler` has no need to ask for the URL again.
+    pub fn answer(&mut self, url: u128, crawler: Option<u64>, time: i64) {
+        self.events.push((url, time, true), UrlEvent { crawler, text: None }, 0);
+    }
+
+    pub fn finish(&mut self) -> Result<(), ScratchError> {
+        let events = mem::take(&mut self.events).finish()?;
+        let mut events = events.iter().peekable();
+        let mut remaining = Sorter::default();
+        while let Some(&((url, ..), _)) = events.peek() {
+            let mut lost_since = HashMap::default();
+            let mut last_text = String::new();
+            while let Some(((_, time, _), event)) = events.next_if(|((it, ..), _)| *it == url) {
+                match (event.text, event.crawler) {
+                    (Some(text), crawler) => {
+                        lost_since.entry(crawler).or_insert(time);
+                        last_text = text.into();
+                    }
+                    (None, None) => lost_since.clear(),
+                    (None, crawler) => lost_since.retain(|it, _| it.is_some() && *it != crawler),
+                }
+            }
+            if let Some(first) = lost_since.into_values().min() {
+                self.len += 1;
+                let length = last_text.len();
+                remaining.push((first, last_text), (), length);
+            }
+        }
+        self.remaining = remaining.finish()?;
+        Ok(())
+    }
+
+    /// The text of each URL that stays lost, in the order in which they were lost.
+    pub fn texts(&self) -> impl Iterator<Item = String> {
+        self.remaining.iter().map(|((_, text), ())| text)
+    }
+
+    pub fn count(&self) -> u64 {
+        self.len
     }
 }
 
@@ -87,7 +154,8 @@ impl Fate {
         match request.disposition() {
             Disposition::Refused => Self::of_refusal(request.decision.reason),
             Disposition::FromCache => Some(Self::Fetched),
-            // A request with no response was in flight when the gate was killed.
+            _ if request.is_in_flight => Some(Self::InFlight),
+            // Without a response, the client hung up in the queue or the gate was killed.
             _ => Some(request.response.as_ref().map_or(Self::Lost, Self::of_response)),
         }
     }
@@ -103,7 +171,8 @@ impl Fate {
     fn of_response(response: &Response) -> Self {
         match response.status {
             _ if response.is_cut_by_block() => Self::Forbidden,
-            None | Some(429 | 430 | 500..600) => Self::Lost,
+            _ if response.is_too_fast() => Self::Lost,
+            None | Some(500..600) => Self::Lost,
             _ if response.withheld => Self::Forbidden,
             // Only a page needs its whole body. The status of a redirect or a 404 says all.
             Some(200..300) if response.error.is_some() => Self::Lost,

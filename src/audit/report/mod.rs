@@ -1,35 +1,45 @@
-//! Sums a log up, in bounded memory.
+//! Sums a log up, exactly and in fixed memory.
 //!
-//! A [`Report`] takes requests from a [`Join`] one at a time, and adds each to its tables. What
-//! must be exact however large the log is ([`DomainTotals`], [`LostUrls`]) goes through a temporary
-//! database. `cli/audit/` turns the figures into text.
+//! A [`Report`] takes requests from a [`Join`](super::read::Join) one at a time, and adds each to its
+//! tables, which go to disk when they outgrow their memory. Requests may come in any order: what
+//! depends on order is sorted first, and is worked out by [`Report::finish`]. `cli/audit/` turns the
+//! figures into text.
 
+mod by_host;
 mod domains;
+mod exact_tally;
 mod gaps;
-mod host_set;
 mod lost;
 mod opt_outs;
-mod scratch;
+mod other_hosts;
+mod refusing;
+#[cfg(test)]
+mod tests;
 mod timeline;
 
 use std::borrow::Cow;
+use std::mem;
+use std::ops::AddAssign;
 
 use jiff::Timestamp;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
+use self::by_host::ByHost;
 pub use self::domains::DomainTotals;
-pub use self::gaps::{DelayGap, Gaps};
-use self::host_set::HostSet;
-pub use self::lost::LostUrls;
+pub use self::exact_tally::ExactTally;
+use self::gaps::Arrival;
+pub use self::gaps::{Finding, Gaps};
+pub use self::lost::{Losses, LostUrls};
 use self::opt_outs::{MissedScan, MissedScans, SignalEffect};
-pub use self::scratch::ScratchDb;
+pub use self::refusing::RefusingHosts;
 pub use self::timeline::{Timeline, TimelineStep};
-use super::read::{Disposition, Event, Filter, Join, LogRecord, LoggedRequest};
-use super::record::{Reason, host_of, millis};
-use super::tally::{Ranked, RefusingHosts, RequestCounts, Tally};
+use super::read::{Disposition, Event, Filter, LogRecord, LoggedRequest, Reach};
+use super::record::{Reason, Response, host_of, millis};
+use super::scratch::ScratchError;
+use super::tally::{Ranked, RequestCounts};
 use crate::policy::usage::{Notice, Purpose, includes_mining};
 
-/// The figures of a log. They are complete after [`Self::finish`].
+/// The figures of a log. They are complete, and the tables show their rows, after [`Self::finish`].
 #[derive(Default)]
 pub struct Report {
     /// Selects the requests that are counted, and the hosts whose gaps are given.
@@ -38,38 +48,43 @@ pub struct Report {
     pub period: Option<(Timestamp, Timestamp)>,
     pub totals: RequestCounts,
     pub dispositions: DispositionCounts,
+    /// Every attempt on record, by how far it got.
+    pub attempts: AttemptCounts,
     /// By name and declared purposes.
-    pub clients: Tally<RequestCounts, 2, 1>,
-    pub hosts: Tally<RequestCounts, 1, 20>,
-    pub agents: Tally<RequestCounts, 1, 1>,
-    pub user_agents: Tally<RequestCounts, 1, 1>,
-    pub reasons: Tally<RequestCounts, 1, 1>,
-    pub statuses: Tally<RequestCounts, 1, 1>,
+    pub clients: ExactTally<RequestCounts, 2>,
+    pub hosts: ExactTally<RequestCounts, 1>,
+    pub agents: ExactTally<RequestCounts, 1>,
+    pub user_agents: ExactTally<RequestCounts, 1>,
+    pub reasons: ExactTally<RequestCounts, 1>,
+    pub statuses: ExactTally<RequestCounts, 1>,
     /// By host, rule and line. Requests that something else stopped are left out.
-    pub rules: Tally<RequestCounts, 3, 8>,
+    pub rules: ExactTally<RequestCounts, 3>,
     /// By origin and SHA-256.
-    pub files: Tally<RequestCounts, 2>,
+    pub files: ExactTally<RequestCounts, 2>,
     /// By host, signal, source and the purposes reserved. A request counts as refused or withheld
     /// only under the signals that reserve one of its own purposes.
-    pub signals: Tally<RequestCounts, 4>,
+    pub signals: ExactTally<RequestCounts, 4>,
     /// By host, kind, source and value.
-    pub notices: Tally<RequestCounts, 4>,
+    pub notices: ExactTally<RequestCounts, 4>,
     /// Pages whose meta tags were not all read, by host and cause.
-    pub unscanned: Tally<RequestCounts, 2, 2>,
+    pub unscanned: ExactTally<RequestCounts, 2>,
     pub missed_scans: MissedScans,
     /// Requests that were sent although an opt-out file could not be fetched, by host and file.
-    pub unreachable_opt_outs: Tally<RequestCounts, 2, 2>,
+    pub unreachable_opt_outs: ExactTally<RequestCounts, 2>,
     pub without_opt_out_file: u64,
     /// Requests that were sent for a client without a purpose for which pages are scanned.
     pub without_ai_purpose: u64,
     /// By host, reason and the operator's reason.
-    pub exemptions: Tally<RequestCounts, 3>,
+    pub exemptions: ExactTally<RequestCounts, 3>,
     /// By host, reason, and the rule or signal.
-    pub would_refuse: Tally<RequestCounts, 3>,
+    pub would_refuse: ExactTally<RequestCounts, 3>,
     /// By host and `waited_for`.
-    pub waits: Tally<WaitCounts, 2>,
+    pub waits: ExactTally<WaitCounts, 2>,
     /// The gate's own fetches, by URL and status.
-    pub own_fetches: Tally<u64, 2>,
+    pub own_fetches: ExactTally<u64, 2>,
+    /// Answers of "too fast", by host and status.
+    pub too_fast: ExactTally<u64, 2>,
+    pub lost: LostUrls,
     pub refusing: RefusingHosts,
     pub gaps: Gaps,
     pub timeline: Timeline,
@@ -83,15 +98,22 @@ pub struct Report {
     pub unanswered: u64,
     /// Records that the gate could not write.
     pub unrecorded: u64,
-    /// The hosts that were sent a request, including those whose row `hosts` has dropped.
-    visited: HostSet,
+    /// The machine of each log.
+    machines: Vec<usize>,
+    /// The filter may take some of a host's requests and hide others.
+    is_narrow: bool,
+    by_host: ByHost,
 }
 
 /// Requests by what became of them.
 #[derive(Default)]
 pub struct DispositionCounts([u64; Disposition::ALL.len()]);
 
+/// Attempts by how far they got.
 #[derive(Default)]
+pub struct AttemptCounts([u64; Reach::ALL.len()]);
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct WaitCounts {
     pub requests: u64,
     pub total_ms: u64,
@@ -99,27 +121,37 @@ pub struct WaitCounts {
 }
 
 impl Report {
-    pub fn new(filter: Filter) -> Self {
-        Self { filter, ..Self::default() }
-    }
-
-    /// Adds and returns the next request that `join` has ready and the filter takes. The gaps need
-    /// all of a host's requests, so `join` must filter by [`Filter::hosts_only`].
-    pub fn take_next(&mut self, join: &mut Join) -> Option<LoggedRequest> {
-        loop {
-            let request =
-                join.pop_with(|log, time, decision| self.gaps.add(log, time, decision))?;
-            if self.filter.matches(&request) {
-                self.add(&request);
-                return Some(request);
-            }
+    /// `machines` has a number for each log. Logs with the same number share a clock, so the gaps
+    /// between them are judged.
+    pub fn new(filter: Filter, machines: Vec<usize>) -> Self {
+        Self {
+            lost: LostUrls::new(&filter),
+            is_narrow: filter.is_narrower_than_hosts(),
+            filter,
+            machines,
+            ..Self::default()
         }
     }
 
-    /// Adds all the requests that `join` has ready.
-    #[cfg(any(test, fuzzing))]
-    pub fn take_from(&mut self, join: &mut Join) {
-        while self.take_next(join).is_some() {}
+    /// Counts a request, and returns it as the report may show it, unless the filter rules it out.
+    /// Gaps and losses need all of a host's requests, so give this all that
+    /// [`Filter::hosts_only`] takes.
+    pub fn add(&mut self, mut request: LoggedRequest) -> Option<LoggedRequest> {
+        self.lost.add(&request);
+        if let Some(host) = request.decision.host() {
+            for attempt in request.arrivals() {
+                let arrival = Arrival::new(self.machines[request.log], &request, attempt);
+                self.by_host.add_arrival(host, attempt.position, arrival);
+            }
+        }
+        if !self.filter.matches(&request) {
+            return None;
+        }
+        if self.filter.names_hosts() {
+            other_hosts::hide(&mut request, &self.filter);
+        }
+        self.count(&request);
+        Some(request)
     }
 
     /// Counts the records that belong to no request: the gate's own fetches, and losses.
@@ -129,33 +161,53 @@ impl Report {
             Event::Resume(resume) => {
                 self.unrecorded = self.unrecorded.saturating_add(resume.unrecorded);
             }
-            Event::OwnFetch(fetch)
-                if host_of(&fetch.url).is_some_and(|host| self.filter.covers_host(host)) =>
-            {
-                let status = fetch.status.map_or("no answer".into(), |status| status.to_string());
-                *self.own_fetches.at([&fetch.url, &status]) += 1;
+            Event::OwnFetch(fetch) => {
+                if let Some(host) = host_of(&fetch.url).filter(|it| self.filter.covers_host(it)) {
+                    self.by_host.add_own_fetch(host, &fetch.url, fetch.status);
+                }
             }
             _ => {}
         }
     }
 
-    /// Drops the gaps and fetches of the hosts of which the filter took no request.
-    pub fn finish(&mut self) {
-        if !self.filter.is_narrower_than_hosts() {
-            return;
-        }
-        let is_selected = |host: &str| self.hosts.get([host]).is_some();
-        self.gaps.table.retain(|[host, ..]| is_selected(host));
-        self.gaps.hosts.retain(|[host]| is_selected(host));
-        self.own_fetches.retain(|[url, _]| host_of(url).is_some_and(is_selected));
-        if self.hosts.is_partial() {
-            self.gaps.table.mark_partial();
-            self.gaps.hosts.mark_partial();
-            self.own_fetches.mark_partial();
-        }
+    /// Completes the figures. Hosts of which the filter took no request have no gaps or fetches.
+    pub fn finish(&mut self) -> Result<(), ScratchError> {
+        mem::take(&mut self.by_host).finish(
+            self.is_narrow,
+            &mut self.gaps,
+            &mut self.own_fetches,
+        )?;
+        self.lost.finish()?;
+        self.refusing.finish()?;
+        self.clients.finish()?;
+        self.hosts.finish()?;
+        self.agents.finish()?;
+        self.user_agents.finish()?;
+        self.reasons.finish()?;
+        self.statuses.finish()?;
+        self.rules.finish()?;
+        self.files.finish()?;
+        self.signals.finish()?;
+        self.notices.finish()?;
+        self.unscanned.finish()?;
+        self.unreachable_opt_outs.finish()?;
+        self.exemptions.finish()?;
+        self.would_refuse.finish()?;
+        self.waits.finish()?;
+        self.too_fast.finish()
     }
 
-    fn add(&mut self, request: &LoggedRequest) {
+    /// Hosts whose own rules refused requests or could not be read, and to which none was sent.
+    pub fn closed_hosts(&self) -> impl Iterator<Item = ([String; 1], RequestCounts)> {
+        self.hosts.rows().filter(|(_, counts)| counts.refused_by_site > 0 && counts.forwarded == 0)
+    }
+
+    /// Hosts that could not be reached for some requests, or whose robots.txt could not.
+    pub fn down_hosts(&self) -> impl Iterator<Item = ([String; 1], RequestCounts)> {
+        self.hosts.rows().filter(|(_, counts)| counts.unreachable > 0)
+    }
+
+    fn count(&mut self, request: &LoggedRequest) {
         let (time, decision) = (request.time, &request.decision);
         let (first, last) = self.period.unwrap_or((time, time));
         self.period = Some((first.min(time), last.max(time)));
@@ -170,26 +222,20 @@ impl Report {
 
         let counts = RequestCounts::of_request(request);
         self.dispositions.0[request.disposition() as usize] += 1;
+        for attempt in &request.attempts {
+            self.attempts.0[attempt.reach as usize] += 1;
+        }
         self.totals += counts;
         *self.timeline.at(time) += counts;
-        *self.clients.at([or_blank(&decision.client), &comma_separated(&decision.purposes)]) +=
-            counts;
-        *self.agents.at([decision.agent()]) += counts;
-        *self.user_agents.at([or_blank(&decision.user_agent)]) += counts;
-        *self.reasons.at([decision.reason.as_str()]) += counts;
+        self.clients
+            .add([or_blank(&decision.client), &comma_separated(&decision.purposes)], counts);
+        self.agents.add([decision.agent()], counts);
+        self.user_agents.add([or_blank(&decision.user_agent)], counts);
+        self.reasons.add([decision.reason.as_str()], counts);
         if request.is_attempted() {
-            *self.statuses.at([&request.status_text()]) += counts;
+            self.statuses.add([&request.status_text()], counts);
         }
         self.add_to_host(request, counts);
-    }
-
-    /// Hosts whose own rules refused requests, and to which none was sent.
-    pub fn closed_hosts(&self) -> impl Iterator<Item = ([&str; 1], &RequestCounts)> {
-        // A row that was dropped and made again has forgotten its forwarded requests.
-        let may_be_visited = |host| self.hosts.is_partial() && self.visited.may_contain(host);
-        self.hosts.rows().filter(move |([host], counts)| {
-            counts.refused_by_site > 0 && counts.forwarded == 0 && !may_be_visited(*host)
-        })
     }
 
     fn add_to_host(&mut self, request: &LoggedRequest, counts: RequestCounts) {
@@ -198,34 +244,37 @@ impl Report {
             return;
         };
         let reason = decision.reason.as_str();
-        *self.hosts.at([host]) += counts;
-        if request.is_attempted() {
-            self.visited.insert(host);
+        self.hosts.add([host], counts);
+        if self.is_narrow {
+            self.by_host.select(host);
+        }
+        for status in request.too_fast() {
+            self.too_fast.add([host, itoa::Buffer::new().format(status)], 1);
         }
         if let waited_ms @ 1.. = millis(decision.waited) {
-            let waits = self.waits.at([host, decision.waited_for.map_or("", |it| it.as_str())]);
-            waits.requests += 1;
-            waits.total_ms = waits.total_ms.saturating_add(waited_ms);
-            waits.longest_ms = waits.longest_ms.max(waited_ms);
+            let waits = WaitCounts { requests: 1, total_ms: waited_ms, longest_ms: waited_ms };
+            self.waits.add([host, decision.waited_for.map_or("", |it| it.as_str())], waits);
         }
-        if let Some(response) = &request.response {
-            self.refusing.add(host, &decision.crawler(), response);
+        if let Some(is_refusal) = request.response.as_ref().and_then(Response::is_refusal)
+            && let Some(last) = request.attempts.last()
+        {
+            self.refusing.add(host, &decision.crawler(), last.position, is_refusal);
         }
         let is_decided_by_rule = request.is_attempted()
             || (decision.is_refused() && decision.reason == Reason::RobotsDisallowed);
         if let Some(rule) = decision.rule.as_ref().filter(|_| is_decided_by_rule) {
             let line = decision.rule_line.unwrap_or_default();
-            *self.rules.at([host, rule, itoa::Buffer::new().format(line)]) += counts;
+            self.rules.add([host, rule, itoa::Buffer::new().format(line)], counts);
         }
         if let Some(sha256) = decision.robots_sha256 {
-            *self.files.at([origin, sha256.hex().as_str()]) += counts;
+            self.files.add([origin, sha256.hex().as_str()], counts);
         }
         if decision.reason.is_exemption() {
-            *self.exemptions.at([host, reason, or_blank(&decision.detail)]) += counts;
+            self.exemptions.add([host, reason, or_blank(&decision.detail)], counts);
         }
         if counts.would_refuse > 0 {
             let reason = if decision.enforced { Reason::UsageReserved.as_str() } else { reason };
-            *self.would_refuse.at([host, reason, request.explanation()]) += counts;
+            self.would_refuse.add([host, reason, request.explanation()], counts);
         }
         self.add_opt_outs(host, request, counts);
     }
@@ -233,25 +282,27 @@ impl Report {
     fn add_opt_outs(&mut self, host: &str, request: &LoggedRequest, counts: RequestCounts) {
         for signal in request.signals() {
             let reserves = comma_separated(&signal.reserves);
-            let row =
-                self.signals.at([host, &signal.signal, &signal.source.to_string(), &reserves]);
             let effect = SignalEffect::of(signal, request);
-            row.requests += 1;
-            row.refused += u64::from(effect == SignalEffect::Refused);
-            row.withheld += u64::from(effect == SignalEffect::Withheld);
+            let counts = RequestCounts {
+                requests: 1,
+                refused: (effect == SignalEffect::Refused).into(),
+                withheld: (effect == SignalEffect::Withheld).into(),
+                ..RequestCounts::default()
+            };
+            self.signals.add([host, &signal.signal, &signal.source.to_string(), &reserves], counts);
         }
         for Notice { kind, source, value } in request.notices() {
             let value = value.as_deref().unwrap_or_default();
-            *self.notices.at([host, kind.as_str(), &source.to_string(), value]) += counts;
+            self.notices.add([host, kind.as_str(), &source.to_string(), value], counts);
         }
         if request.is_sent() && !request.decision.unreachable.is_empty() {
             self.without_opt_out_file += 1;
             for file in request.decision.unreachable.iter() {
-                *self.unreachable_opt_outs.at([host, &file.to_string()]) += counts;
+                self.unreachable_opt_outs.add([host, &file.to_string()], counts);
             }
         }
         if let Some(missed) = MissedScan::of(request) {
-            *self.unscanned.at([host, missed.as_str()]) += counts;
+            self.unscanned.add([host, missed.as_str()], counts);
             match missed {
                 MissedScan::Failed(_) => self.missed_scans.failed += 1,
                 MissedScan::TurnedOff => self.missed_scans.turned_off += 1,
@@ -270,6 +321,26 @@ impl DispositionCounts {
 impl Serialize for DispositionCounts {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(Disposition::ALL.map(|it| (it, self.get(it))))
+    }
+}
+
+impl AttemptCounts {
+    pub fn get(&self, reach: Reach) -> u64 {
+        self.0[reach as usize]
+    }
+}
+
+impl Serialize for AttemptCounts {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(Reach::ALL.map(|it| (it, self.get(it))))
+    }
+}
+
+impl AddAssign for WaitCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.requests += other.requests;
+        self.total_ms = self.total_ms.saturating_add(other.total_ms);
+        self.longest_ms = self.longest_ms.max(other.longest_ms);
     }
 }
 

@@ -20,6 +20,8 @@ use crate::state;
 const READER_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a pipe's reader may take nothing before the log counts as failing.
 const STALL_MILLIS: u16 = 250;
+/// How often a file that is locked is tried again, 10 ms apart.
+const LOCK_RETRIES: u32 = 20;
 const MAX_FILE_WRITE: usize = 256 << 10;
 
 pub struct Sink {
@@ -61,7 +63,14 @@ impl Sink {
             fs::create_dir_all(directory)?;
         }
         let file = state::open(OpenOptions::new().read(true).append(true).mode(0o640), path)?;
-        file.try_lock().map_err(|error| match error {
+        // A reader holds the lock for a moment, to find out whether a gate is running.
+        let mut locked = file.try_lock();
+        for _ in 0..LOCK_RETRIES {
+            let Err(TryLockError::WouldBlock) = locked else { break };
+            thread::sleep(Duration::from_millis(10));
+            locked = file.try_lock();
+        }
+        locked.map_err(|error| match error {
             TryLockError::WouldBlock => {
                 io::Error::new(ErrorKind::ResourceBusy, "another crawlgate is writing it")
             }

@@ -1,12 +1,10 @@
 //! The first lines of a report: what was not kept or not checked, and then what was.
 
-use std::collections::HashSet;
-
 use serde::Serialize;
 
 use super::wording::{counted, seconds};
 use crate::audit::Reason;
-use crate::audit::report::{DelayGap, Gaps, Report};
+use crate::audit::report::{Finding, Gaps, Report};
 use crate::audit::tally::RequestCounts;
 
 #[derive(Serialize)]
@@ -18,7 +16,7 @@ pub struct Highlight {
 /// `about_log` is a warning that goes before all others.
 pub fn of(report: &Report, about_log: Option<String>) -> Vec<Highlight> {
     let with_reason = |reason: Reason| -> RequestCounts {
-        report.reasons.get([reason.as_str()]).copied().unwrap_or_default()
+        report.reasons.find([reason.as_str()]).unwrap_or_default()
     };
     let exceptions = [
         (
@@ -74,7 +72,13 @@ pub fn of(report: &Report, about_log: Option<String>) -> Vec<Highlight> {
         (count > 0).then(|| text.replace('#', &counted(count, "request")))
     };
     let gaps = &report.gaps;
-    let pace = [unpaced(gaps), too_soon(gaps), too_soon_together(gaps), unchecked_gaps(gaps)];
+    let pace = [
+        unpaced(gaps),
+        too_soon(gaps),
+        too_soon_together(gaps),
+        unchecked_gaps(gaps),
+        tunnelled(gaps),
+    ];
     let warnings = pace.into_iter().flatten().chain(exceptions.into_iter().filter_map(sentence));
     let notes = between_gates(gaps)
         .or_else(|| kept(gaps))
@@ -86,9 +90,7 @@ pub fn of(report: &Report, about_log: Option<String>) -> Vec<Highlight> {
 }
 
 fn unpaced(gaps: &Gaps) -> Option<String> {
-    let rows = delays_where(gaps, |_, row| row.unpaced > 0);
-    let hosts = name_hosts(&rows)?;
-    let requests = counted(rows.iter().map(|(_, row)| row.unpaced).sum(), "request");
+    let (hosts, requests) = (name_hosts(&gaps.unpaced)?, counted(gaps.unpaced.requests, "request"));
     Some(format!(
         "{requests} to {hosts} for images, styles, scripts or fonts skipped the Crawl-delay, by \
          the operator's choice."
@@ -96,47 +98,45 @@ fn unpaced(gaps: &Gaps) -> Option<String> {
 }
 
 fn too_soon(gaps: &Gaps) -> Option<String> {
-    let rows = delays_where(gaps, |_, row| row.early > 0);
-    let (hosts, (host, worst)) = (name_hosts(&rows)?, rows.first()?);
-    let requests = counted(rows.iter().map(|(_, row)| row.early).sum(), "request");
+    let (hosts, (host, worst)) = (name_hosts(&gaps.too_soon)?, gaps.too_soon.worst.as_ref()?);
+    let requests = counted(gaps.too_soon.requests, "request");
     Some(format!(
         "{requests} to {hosts} came sooner than a Crawl-delay asks. {host} asks for {}, and its \
          smallest gap was {}.",
         seconds(worst.delay_ms),
-        seconds(gaps.overall_ms(host).or(worst.gap.smallest_ms)?),
+        seconds(worst.overall_ms?),
     ))
 }
 
 /// The gate keeps a Crawl-delay for each agent apart, but the site sees all agents' requests.
 fn too_soon_together(gaps: &Gaps) -> Option<String> {
-    let missed: HashSet<_> =
-        delays_where(gaps, |_, row| row.early > 0).into_iter().map(|(host, _)| host).collect();
-    let rows = delays_where(gaps, |host, row| {
-        !missed.contains(host) && gaps.overall_ms(host).is_some_and(|ms| row.is_too_short(ms))
-    });
-    let (hosts, (host, row)) = (name_hosts(&rows)?, rows.first()?);
+    let finding = &gaps.too_soon_together;
+    let (hosts, (host, worst)) = (name_hosts(finding)?, finding.worst.as_ref()?);
     Some(format!(
         "Over all crawlers, requests to {hosts} were closer than the Crawl-delay, which the gate \
          keeps for each agent apart. {host} asks for {}, and its smallest gap was {}.",
-        seconds(row.delay_ms),
-        seconds(gaps.overall_ms(host)?),
+        seconds(worst.delay_ms),
+        seconds(worst.overall_ms?),
     ))
 }
 
 fn unchecked_gaps(gaps: &Gaps) -> Option<String> {
-    let cause = if gaps.hosts.values().any(|row| row.gap.is_unordered) {
-        "the records are not in order of time, as when files of several gates are mixed"
-    } else if gaps.table.is_partial() || gaps.hosts.is_partial() {
-        "there were too many hosts, and a report for one host has room"
-    } else {
-        return None;
-    };
-    Some(format!("Not every gap between requests was checked: {cause}."))
+    gaps.is_unordered.then(|| {
+        "Not every gap between requests was checked: the records are not in order of time, as when \
+         files of several gates are mixed."
+            .into()
+    })
+}
+
+fn tunnelled(gaps: &Gaps) -> Option<String> {
+    let hosts = name_hosts(&gaps.tunnelled)?;
+    Some(format!(
+        "Whether the Crawl-delay of {hosts} was kept is unknown: a tunnel hides its requests."
+    ))
 }
 
 fn between_gates(gaps: &Gaps) -> Option<String> {
-    let is_shared = |host: &str| gaps.hosts.get([host]).is_some_and(|it| it.between_logs.is_some());
-    let hosts = name_hosts(&delays_where(gaps, |host, _| is_shared(host)))?;
+    let hosts = name_hosts(&gaps.several_machines)?;
     Some(format!(
         "Requests to {hosts} came from several gates. Their clocks may differ, so these logs cannot \
          show whether the Crawl-delay held from one gate to another."
@@ -145,25 +145,18 @@ fn between_gates(gaps: &Gaps) -> Option<String> {
 
 /// Says that the delays were kept, but only if a gap was measured and every gap was checked.
 fn kept(gaps: &Gaps) -> Option<String> {
-    let verdicts: HashSet<_> = gaps.table.values().filter_map(DelayGap::is_kept).collect();
-    let is_kept = verdicts == HashSet::from([true]) && unchecked_gaps(gaps).is_none();
-    is_kept.then(|| match too_soon_together(gaps) {
-        Some(_) => "Each agent by itself kept its Crawl-delay.".into(),
-        None => "Requests were as far apart as each Crawl-delay asks.".into(),
+    let is_in_doubt = gaps.too_soon.hosts + gaps.tunnelled.hosts > 0 || gaps.is_unordered;
+    (gaps.is_any_kept && !is_in_doubt).then(|| match gaps.too_soon_together.hosts {
+        0 => "Requests were as far apart as each Crawl-delay asks.".into(),
+        _ => "Each agent by itself kept its Crawl-delay.".into(),
     })
 }
 
-/// The hosts and rows that pass `test`, the worst first.
-fn delays_where(gaps: &Gaps, test: impl Fn(&str, &DelayGap) -> bool) -> Vec<(&str, &DelayGap)> {
-    let rows = gaps.table.rows().map(|([host, ..], row)| (host, row));
-    rows.filter(|(host, row)| test(host, row)).collect()
-}
-
 /// `a.test and 2 other hosts`, or nothing if there are none.
-fn name_hosts(rows: &[(&str, &DelayGap)]) -> Option<String> {
-    let (first, _) = rows.first()?;
-    Some(match rows.iter().map(|(host, _)| host).collect::<HashSet<_>>().len() - 1 {
-        0 => (*first).into(),
-        others => format!("{first} and {}", counted(others as u64, "other host")),
+fn name_hosts(finding: &Finding) -> Option<String> {
+    let (first, _) = finding.worst.as_ref()?;
+    Some(match finding.hosts - 1 {
+        0 => first.clone(),
+        others => format!("{first} and {}", counted(others, "other host")),
     })
 }

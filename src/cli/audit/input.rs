@@ -4,14 +4,13 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::thread;
 use std::time::Duration;
-use std::{iter, thread};
 
 use anyhow::{bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::select;
-use super::wording::counted;
 use crate::audit::chain::{Chain, ChainError};
 use crate::audit::read::{AtEnd, Filter, Join, Log, LogEntry, LogItem, LoggedRequest, MergedLogs};
 use crate::audit::{Head, has_files, log_in, saved_head};
@@ -90,34 +89,26 @@ impl Input {
         mut visit: impl FnMut(&LoggedRequest) -> anyhow::Result<()>,
     ) -> anyhow::Result<u64> {
         let mut count = 0;
-        let mut drain = |join: &mut Join| {
-            iter::from_fn(|| join.pop()).inspect(|_| count += 1).try_for_each(|it| visit(&it))
+        let mut visit = |request: LoggedRequest| {
+            count += 1;
+            visit(&request)
         };
         let mut join = Join::new(filter);
         loop {
             while let Some((log, item)) = logs.next()? {
                 if let Some(entry) = self.entry_of(item) {
-                    join.add(log, entry);
-                    drain(&mut join)?;
+                    join.add(log, entry, &mut visit)?;
                 }
             }
             self.progress.finish_and_clear();
             if !logs.is_following() {
                 break;
             }
-            join.release_finished();
-            drain(&mut join)?;
+            join.release_finished(&mut visit)?;
             thread::sleep(POLL_INTERVAL);
             logs.refresh()?;
         }
-        join.finish();
-        drain(&mut join)?;
-        if join.abandoned() > 0 {
-            let requests = counted(join.abandoned(), "request");
-            self.warn(format_args!(
-                "too many were open at once to find the response of {requests}; narrow the filter"
-            ));
-        }
+        join.finish(&mut visit)?;
         Ok(count)
     }
 

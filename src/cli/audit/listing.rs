@@ -11,7 +11,7 @@ use super::spreadsheet::CsvWriter;
 use super::wording::{label, meaning};
 use crate::audit::Id;
 use crate::audit::read::{Disposition, Filter, LoggedRequest};
-use crate::audit::report::ScratchDb;
+use crate::audit::scratch::ScratchDb;
 use crate::text::clipped;
 
 /// How many requests a report on all sites shows.
@@ -82,7 +82,7 @@ impl RequestListing {
                 Some(db) => db,
                 None => self.earlier.insert(ScratchDb::create("CREATE TABLE requests (json)")?),
             };
-            db.insert("INSERT INTO requests VALUES (?)", [serde_json::to_string(&oldest)?])?;
+            db.execute("INSERT INTO requests VALUES (?)", [serde_json::to_string(&oldest)?])?;
         }
         Ok(())
     }

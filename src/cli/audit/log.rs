@@ -76,19 +76,21 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
 }
 
 fn print_lost(input: &mut Input, filter: &Filter) -> anyhow::Result<()> {
-    let mut lost = LostUrls::new(filter)?;
+    let mut lost = LostUrls::new(filter);
     let mut matched = 0;
     input.for_each_request(input.merged(AtEnd::Stop)?, &filter.hosts_only(), |request| {
         matched += u64::from(filter.matches(request));
-        Ok(lost.add(request)?)
+        lost.add(request);
+        Ok(())
     })?;
+    lost.finish()?;
     input.warn_of_no_match(filter, matched);
     if lost.redacted() > 0 {
         let requests = counted(lost.redacted(), "lost request");
         input.warn(format_args!("left out {requests} whose URL is redacted (audit.redact_query)"));
     }
     let mut out = BufWriter::new(io::stdout().lock());
-    lost.for_each(|url| Ok(writeln!(out, "{}", printable(&url))?))?;
+    lost.urls().try_for_each(|url| writeln!(out, "{}", printable(&url)))?;
     Ok(out.flush()?)
 }
 

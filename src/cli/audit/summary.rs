@@ -14,8 +14,9 @@ use super::wording::number;
 use super::{select, tables};
 use crate::audit::Head;
 use crate::audit::chain::{Chain, ChainError};
-use crate::audit::read::{AtEnd, Disposition, Filter, Join};
+use crate::audit::read::{AtEnd, Disposition, Filter, Join, Reach};
 use crate::audit::report::Report;
+use crate::audit::tally::RequestCounts;
 use crate::text::printable;
 
 /// The figures of a log, and whether its chain verifies.
@@ -49,10 +50,10 @@ pub struct Operator {
 
 impl LogSummary {
     pub fn read(input: &mut Input, filter: &Filter, operator: Operator) -> anyhow::Result<Self> {
-        let mut report = Report::new(filter.clone());
+        let mut report = Report::new(filter.clone(), (0..input.logs.len()).collect());
         let mut listing = RequestListing::new(filter);
-        let mut drain = |report: &mut Report, join: &mut Join| {
-            iter::from_fn(|| report.take_next(join)).try_for_each(|request| listing.add(&request))
+        let mut add = |report: &mut Report, request| {
+            report.add(request).map_or(Ok(()), |request| listing.add(&request))
         };
         let hosts = filter.hosts_only();
         let mut logs = input.merged(AtEnd::Stop)?;
@@ -69,12 +70,10 @@ impl LogSummary {
             }
             let Some(entry) = input.entry_of(item) else { continue };
             report.observe(&entry.record);
-            join.add(log, entry);
-            drain(&mut report, &mut join)?;
+            join.add(log, entry, &mut |request| add(&mut report, request))?;
         }
-        join.finish();
-        drain(&mut report, &mut join)?;
-        report.finish();
+        join.finish(&mut |request| add(&mut report, request))?;
+        report.finish()?;
         input.progress.finish_and_clear();
         input.warn_of_no_match(filter, report.totals.requests);
         let head = |(log, chain): (&InputLog, &Chain)| {
@@ -83,7 +82,7 @@ impl LogSummary {
             log.check_complete(chain).map(|()| chain.head()).map_err(unverified)
         };
         Ok(Self {
-            caveats: caveats(&report, &chains, join.abandoned()),
+            caveats: caveats(&report, &chains),
             report,
             listing,
             operator,
@@ -122,9 +121,17 @@ impl Serialize for LogSummary {
         let mut map = serializer.serialize_map(None)?;
         map.serialize_entry("first", &report.period.map(|(first, _)| first))?;
         map.serialize_entry("last", &report.period.map(|(_, last)| last))?;
-        map.serialize_entry("totals", &report.totals)?;
+        let RequestCounts { requests, forwarded, refused, would_refuse, withheld, bytes, .. } =
+            report.totals;
+        let totals = json!({
+            "requests": requests, "forwarded": forwarded, "refused": refused,
+            "would_refuse": would_refuse, "withheld": withheld, "bytes": bytes,
+        });
+        map.serialize_entry("totals", &totals)?;
         map.serialize_entry("dispositions", &report.dispositions)?;
         map.serialize_entry("retries", &report.totals.retries)?;
+        map.serialize_entry("attempts", &report.attempts)?;
+        map.serialize_entry("lost_urls", &report.lost.count())?;
         map.serialize_entry("identity", &self.operator)?;
         map.serialize_entry("highlights", &self.highlights())?;
         let heads: Vec<_> = self.heads.iter().flatten().map(Head::to_string).collect();
@@ -135,8 +142,8 @@ impl Serialize for LogSummary {
         for table in &tables {
             map.serialize_entry(table.key, table)?;
         }
-        let partial = tables.iter().filter(|table| table.is_partial).map(|table| table.key);
-        map.serialize_entry("partial", &partial.collect::<Vec<_>>())?;
+        // Scripts may read this list of incomplete tables, of which there are none.
+        map.serialize_entry("partial", &[(); 0])?;
         let steps: Vec<_> = report.timeline.steps().collect();
         map.serialize_entry(
             "timeline",
@@ -158,7 +165,7 @@ impl fmt::Display for Unverified {
     }
 }
 
-fn caveats(report: &Report, chains: &[Chain], abandoned: u64) -> Vec<String> {
+fn caveats(report: &Report, chains: &[Chain]) -> Vec<String> {
     let starts = chains.iter().filter_map(Chain::start);
     let earlier = starts.fold(0, |sum: u64, (_, before)| sum.saturating_add(before.seq));
     let caveats = [
@@ -183,7 +190,10 @@ fn caveats(report: &Report, chains: &[Chain], abandoned: u64) -> Vec<String> {
              are not scanned for meta tags",
         ),
         (report.fleet_outage, "Requests judged while the gate was cut off from its fleet"),
-        (abandoned, "Responses not looked for, because too many requests were open at once"),
+        (
+            report.attempts.get(Reach::Unprocessed),
+            "Attempts that the site turned down unread, which count as neither sent nor retried",
+        ),
     ];
     let present = caveats.into_iter().filter(|&(count, _)| count > 0);
     let gaps = (report.filter.is_narrower_than_hosts() && report.gaps.hosts.len() > 0).then(|| {

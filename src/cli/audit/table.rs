@@ -1,17 +1,21 @@
 //! A table of the report, which can be shown in the terminal, as JSON or as HTML.
 
+use std::ops::AddAssign;
+
 use bytesize::ByteSize;
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
 use super::wording::{date_time, number, seconds};
-use crate::audit::tally::{Ranked, Tally};
+use crate::audit::report::ExactTally;
+use crate::audit::sorter::Stored;
+use crate::audit::tally::Ranked;
 
 /// The title of a column that people are not shown, because others say it better.
 pub const JSON_ONLY: &str = "";
 
 /// The keys of the columns that hold figures, beside those that end in `_ms`.
-const FIGURES: [&str; 15] = [
+const FIGURES: [&str; 16] = [
     "requests",
     "forwarded",
     "sent",
@@ -27,6 +31,7 @@ const FIGURES: [&str; 15] = [
     "rule_line",
     "kept",
     "in_a_row",
+    "answers",
 ];
 
 pub struct Table<'a> {
@@ -37,8 +42,6 @@ pub struct Table<'a> {
     pub about: &'static str,
     columns: Vec<Column>,
     pub len: usize,
-    /// The table outgrew its memory, so rows are missing and figures may be too low.
-    pub is_partial: bool,
     rows: Box<dyn Fn() -> Rows<'a> + 'a>,
 }
 
@@ -49,8 +52,8 @@ pub struct Column {
 
 #[derive(Serialize)]
 #[serde(untagged)]
-pub enum Value<'a> {
-    Text(&'a str),
+pub enum Value {
+    Text(String),
     Count(u64),
     Bytes(u64),
     Millis(u64),
@@ -59,7 +62,7 @@ pub enum Value<'a> {
     None,
 }
 
-type Rows<'a> = Box<dyn Iterator<Item = Vec<Value<'a>>> + 'a>;
+type Rows<'a> = Box<dyn Iterator<Item = Vec<Value>> + 'a>;
 
 impl<'a> Table<'a> {
     pub fn shown_columns(&self) -> impl Iterator<Item = &Column> {
@@ -67,7 +70,7 @@ impl<'a> Table<'a> {
     }
 
     /// The rows, with the values of [`Self::shown_columns`].
-    pub fn shown_rows(&self) -> impl Iterator<Item = Vec<Value<'a>>> {
+    pub fn shown_rows(&self) -> impl Iterator<Item = Vec<Value>> {
         (self.rows)().map(|row| {
             let cells = row.into_iter().zip(&self.columns);
             cells.filter(|(_, column)| column.title != JSON_ONLY).map(|(value, _)| value).collect()
@@ -76,35 +79,29 @@ impl<'a> Table<'a> {
 
     /// What a reader of the first `shown` rows must know about the rest.
     pub fn remainder(&self, shown: usize) -> String {
-        let more = match self.len.saturating_sub(shown) {
+        match self.len.saturating_sub(shown) {
             0 => String::new(),
-            more => format!("{} more not shown. ", number(more as u64)),
-        };
-        let partial = match self.is_partial {
-            true => "There were too many rows to keep, so the figures cover only part of the log.",
-            false => "",
-        };
-        format!("{more}{partial}").trim_end().into()
+            more => format!("{} more not shown.", number(more as u64)),
+        }
     }
 
-    pub fn new<I: Iterator<Item = Vec<Value<'a>>> + 'a>(
+    pub fn new<I: Iterator<Item = Vec<Value>> + 'a>(
         columns: impl IntoIterator<Item = (&'static str, &'static str)>,
         len: usize,
-        is_partial: bool,
         rows: impl Fn() -> I + 'a,
     ) -> Self {
         let columns = columns.into_iter().map(|(key, title)| Column { key, title }).collect();
         let rows = Box::new(move || Box::new(rows()) as Rows);
-        Self { key: "", title: "", about: "", columns, len, is_partial, rows }
+        Self { key: "", title: "", about: "", columns, len, rows }
     }
 
     /// A table with a row for each of `tally`'s.
-    pub fn of_tally<C: Ranked, const N: usize, const MIB: usize>(
+    pub fn of_tally<C: Ranked + Stored + AddAssign, const N: usize>(
         columns: impl IntoIterator<Item = (&'static str, &'static str)>,
-        tally: &'a Tally<C, N, MIB>,
-        row: impl Fn(([&'a str; N], &'a C)) -> Vec<Value<'a>> + Copy + 'a,
+        tally: &'a ExactTally<C, N>,
+        row: impl Fn(([String; N], C)) -> Vec<Value> + Copy + 'a,
     ) -> Self {
-        Self::new(columns, tally.len(), tally.is_partial(), move || tally.rows().map(row))
+        Self::new(columns, tally.len(), move || tally.rows().map(row))
     }
 
     pub fn named(self, key: &'static str, title: &'static str, about: &'static str) -> Self {
@@ -112,14 +109,14 @@ impl<'a> Table<'a> {
     }
 }
 
-impl<'a> Value<'a> {
-    pub fn text_or_none(text: &'a str) -> Self {
+impl Value {
+    pub fn text_or_none(text: String) -> Self {
         if text.is_empty() { Self::None } else { Self::Text(text) }
     }
 
     pub fn text(&self) -> String {
         match *self {
-            Self::Text(text) => text.into(),
+            Self::Text(ref text) => text.clone(),
             Self::Count(count) => number(count),
             Self::Bytes(bytes) => ByteSize(bytes).to_string(),
             Self::Millis(millis) => seconds(millis),
@@ -143,7 +140,7 @@ impl Serialize for Table<'_> {
     }
 }
 
-struct Row<'a>(&'a [Column], Vec<Value<'a>>);
+struct Row<'a>(&'a [Column], Vec<Value>);
 
 impl Serialize for Row<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

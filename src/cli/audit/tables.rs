@@ -2,12 +2,12 @@
 
 use super::table::{JSON_ONLY, Table, Value};
 use crate::audit::read::Disposition;
-use crate::audit::report::Report;
-use crate::audit::tally::{RequestCounts, Tally};
+use crate::audit::report::{ExactTally, Report};
+use crate::audit::tally::RequestCounts;
 
 /// A column of counts: its key in JSON, its title, and how to read its value.
 #[derive(Clone, Copy)]
-struct Figure(&'static str, &'static str, fn(&RequestCounts) -> Value<'static>);
+struct Figure(&'static str, &'static str, fn(&RequestCounts) -> Value);
 
 const REQUESTS: Figure = Figure("requests", "Requests", |counts| Value::Count(counts.requests));
 const FORWARDED: Figure = Figure("forwarded", JSON_ONLY, |counts| Value::Count(counts.forwarded));
@@ -36,7 +36,7 @@ pub fn dispositions(report: &Report) -> impl Iterator<Item = (Disposition, u64)>
 
 /// Every table, in the order in which a site's owner would ask.
 pub fn of(report: &Report) -> Vec<Table<'_>> {
-    let has_several_gates = report.gaps.hosts_in_several_logs() > 0;
+    let has_several_gates = report.gaps.hosts_on_several_machines > 0;
     vec![
         counts(&report.hosts, [HOST], VOLUME).named(
             "hosts",
@@ -48,7 +48,7 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         own_fetches(report).named(
             "own_fetches",
             "The gate's own fetches",
-            "These are in no other figure, and keep no gap. One that was redirected or retried \
+            "These are in no other figure, and keep no gap. One that was redirected \
              counts once, with its last status.",
         ),
         counts(&report.would_refuse, [HOST, REASON, ("ground", "Rule or signal")], &[REQUESTS]).named(
@@ -72,22 +72,28 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         ),
         crawl_delays(report).named(
             "crawl_delays",
-            if has_several_gates { "Crawl-delay within each gate" } else { "Crawl-delay" },
+            if has_several_gates { "Crawl-delay within each machine" } else { "Crawl-delay" },
             "The pause that robots.txt asks of each agent, the smallest gap between that agent's \
-             requests, and the smallest over all crawlers. Retries and subresources count.",
+             requests, and the smallest over all crawlers while it was asked for. Retries and \
+             subresources count. The requests inside a tunnel are not seen, so they keep no known gap.",
         ),
         host_gaps(report).named(
             "gaps",
-            if has_several_gates { "Smallest gaps within each gate" } else { "Smallest gaps" },
+            if has_several_gates { "Smallest gaps within each machine" } else { "Smallest gaps" },
             "The shortest time between two requests that a host got from any of the crawlers, \
              retries and subresources included.",
         ),
         gaps_between_gates(report).named(
             "gaps_between_gates",
             "Gaps between gates",
-            "The shortest time between requests to a host from two different gates. It compares two \
+            "The shortest time between requests to a host from gates on two machines. It compares two \
              clocks, which may differ, so it shows neither that a Crawl-delay was kept nor that it was \
-             broken. The other tables have the gaps within each gate.",
+             broken. The other tables have the gaps within each machine.",
+        ),
+        too_fast(report).named(
+            "too_fast",
+            "Answers of \"too fast\"",
+            "Each time a host asked the crawlers to slow down, also where a retry then got the page.",
         ),
         waits(report).named(
             "waits",
@@ -133,6 +139,11 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
             "Hosts that refused everything",
             "No request was sent to these hosts: their rules refused it, or could not be read.",
         ),
+        down_hosts(report).named(
+            "down_hosts",
+            "Hosts that could not be reached",
+            "These requests were refused because robots.txt could not be read, or got no connection.",
+        ),
         refusing_hosts(report).named(
             "refusing_hosts",
             "Hosts that turned a crawler away, which pacing.max_refusals leaves alone",
@@ -161,36 +172,44 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
     ]
 }
 
-fn counts<'a, const N: usize, const MIB: usize>(
-    tally: &'a Tally<RequestCounts, N, MIB>,
+fn counts<'a, const N: usize>(
+    tally: &'a ExactTally<RequestCounts, N>,
     keys: [(&'static str, &'static str); N],
     figures: &'static [Figure],
 ) -> Table<'a> {
     let columns = keys.into_iter().chain(figures.iter().map(|figure| (figure.0, figure.1)));
-    let row = move |(parts, counts): ([&'a str; N], &'a RequestCounts)| {
-        let parts = parts.into_iter().zip(keys).map(|(part, (key, _))| match (key, part) {
-            (_, "") => Value::None,
-            ("rule_line", line) => line.parse().map_or(Value::None, Value::Count),
-            _ => Value::Text(part),
+    let row = move |(parts, counts): ([String; N], RequestCounts)| {
+        let parts = parts.into_iter().zip(keys).map(|(part, (key, _))| match key {
+            "rule_line" => part.parse().map_or(Value::None, Value::Count),
+            _ => Value::text_or_none(part),
         });
-        parts.chain(figures.iter().map(|figure| figure.2(counts))).collect()
+        parts.chain(figures.iter().map(|figure| figure.2(&counts))).collect()
     };
     Table::of_tally(columns, tally, row)
 }
 
 fn closed_hosts(report: &Report) -> Table<'_> {
     let columns = [HOST, (DENIED.0, DENIED.1), (REFUSED_BY_GATE.0, REFUSED_BY_GATE.1)];
-    Table::new(columns, report.closed_hosts().count(), report.hosts.is_partial(), || {
+    Table::new(columns, report.closed_hosts().count(), || {
         report.closed_hosts().map(|([host], counts)| {
-            vec![Value::Text(host), DENIED.2(counts), REFUSED_BY_GATE.2(counts)]
+            vec![Value::Text(host), DENIED.2(&counts), REFUSED_BY_GATE.2(&counts)]
         })
+    })
+}
+
+fn down_hosts(report: &Report) -> Table<'_> {
+    Table::new([HOST, (REQUESTS.0, REQUESTS.1)], report.down_hosts().count(), || {
+        let row = |([host], counts): ([String; 1], RequestCounts)| {
+            vec![Value::Text(host), Value::Count(counts.unreachable)]
+        };
+        report.down_hosts().map(row)
     })
 }
 
 fn refusing_hosts(report: &Report) -> Table<'_> {
     let columns = [HOST, ("token", "Crawler"), ("in_a_row", "In a row")];
     let hosts = &report.refusing;
-    Table::new(columns, hosts.rows().count(), hosts.is_partial(), || {
+    Table::new(columns, hosts.len(), || {
         hosts.rows().map(|([host, token], run)| {
             vec![Value::Text(host), Value::text_or_none(token), Value::Count(run)]
         })
@@ -208,28 +227,29 @@ fn crawl_delays(report: &Report) -> Table<'_> {
         ("smallest_overall_gap_ms", "Gap over all"),
         ("kept", "Kept"),
     ];
-    let gaps = &report.gaps;
-    Table::of_tally(columns, &gaps.table, |([host, agent, _], row)| {
-        vec![
-            Value::Text(host),
-            Value::Text(agent),
-            Value::Count(row.gap.attempts),
-            Value::Count(row.unpaced),
-            Value::Millis(row.delay_ms),
-            row.gap.smallest_ms.map_or(Value::None, Value::Millis),
-            gaps.overall_ms(host).map_or(Value::None, Value::Millis),
-            row.is_kept().map_or(Value::None, Value::Kept),
-        ]
+    let delays = &report.gaps.delays;
+    Table::new(columns, delays.len(), || {
+        delays.rows().map(|([host, agent, _], row)| {
+            vec![
+                Value::Text(host),
+                Value::Text(agent),
+                Value::Count(row.gap.attempts),
+                Value::Count(row.unpaced),
+                Value::Millis(row.delay_ms),
+                row.gap.smallest_ms.map_or(Value::None, Value::Millis),
+                row.overall_ms.map_or(Value::None, Value::Millis),
+                row.is_kept().map_or(Value::None, Value::Kept),
+            ]
+        })
     })
 }
 
 fn gaps_between_gates(report: &Report) -> Table<'_> {
     let columns = [HOST, ("smallest_gap_ms", "Smallest gap"), ("smallest_gap_at", "At (UTC)")];
     let gaps = &report.gaps;
-    let len = gaps.hosts_in_several_logs();
-    Table::new(columns, len, len > 0 && gaps.hosts.is_partial(), || {
+    Table::new(columns, gaps.hosts_on_several_machines, || {
         let row = |(host, ms, at)| vec![Value::Text(host), Value::Millis(ms), Value::Time(at)];
-        gaps.between_logs().map(row)
+        gaps.between_machines().map(row)
     })
 }
 
@@ -240,21 +260,31 @@ fn host_gaps(report: &Report) -> Table<'_> {
         ("smallest_gap_ms", "Smallest gap"),
         ("smallest_gap_at", "At (UTC)"),
     ];
-    Table::of_tally(columns, &report.gaps.hosts, |([host], row)| {
-        let gap = &row.gap;
-        vec![
-            Value::Text(host),
-            Value::Count(gap.attempts),
-            gap.smallest_ms.map_or(Value::None, Value::Millis),
-            gap.smallest_ms.map_or(Value::None, |_| Value::Time(gap.smallest_at)),
-        ]
+    let hosts = &report.gaps.hosts;
+    Table::new(columns, hosts.len(), || {
+        hosts.rows().map(|([host], row)| {
+            let gap = row.gap;
+            vec![
+                Value::Text(host),
+                Value::Count(gap.attempts),
+                gap.smallest_ms.map_or(Value::None, Value::Millis),
+                gap.smallest_ms.map_or(Value::None, |_| Value::Time(gap.smallest_at)),
+            ]
+        })
     })
 }
 
 fn own_fetches(report: &Report) -> Table<'_> {
     let columns = [("url", "URL"), ("status", "Status"), ("fetches", "Fetches")];
     Table::of_tally(columns, &report.own_fetches, |([url, status], count)| {
-        vec![Value::Text(url), Value::Text(status), Value::Count(*count)]
+        vec![Value::Text(url), Value::Text(status), Value::Count(count)]
+    })
+}
+
+fn too_fast(report: &Report) -> Table<'_> {
+    let columns = [HOST, ("status", "Status"), ("answers", "Answers")];
+    Table::of_tally(columns, &report.too_fast, |([host, status], count)| {
+        vec![Value::Text(host), Value::Text(status), Value::Count(count)]
     })
 }
 

@@ -36,6 +36,8 @@ pub fn label(disposition: Disposition) -> &'static str {
         Disposition::FromCache => "answered from the cache",
         Disposition::ConnectFailed => "could not connect",
         Disposition::Unsent => "let through but not sent",
+        Disposition::Unprocessed => "turned down unread by the site",
+        Disposition::Undecided => "still waiting when the gate ended",
     }
 }
 
@@ -64,5 +66,6 @@ pub fn meaning(reason: Reason) -> &'static str {
         Reason::AuditUnavailable => "the audit log could not be written",
         Reason::FleetUnavailable => "the gate could not agree a pace with its fleet",
         Reason::ClientGone => "the crawler hung up while it waited",
+        Reason::Undecided => "the gate ended while the request waited",
     }
 }

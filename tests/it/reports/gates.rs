@@ -57,7 +57,7 @@ async fn the_report_sums_all_gates_up_and_judges_no_gap_between_them() {
     assert_eq!(warnings(&report), "");
 
     let tables = gates[0].stdout(&["audit", "report", &first, &second]);
-    assert!(tables.contains("Smallest gaps within each gate"), "{tables}");
+    assert!(tables.contains("Smallest gaps within each machine"), "{tables}");
 
     let rows = gates[0].stdout(&["audit", "log", "--json", "--host", "a.test", &second, &first]);
     for (number, row) in rows.lines().enumerate() {

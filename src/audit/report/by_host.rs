@@ -1,0 +1,75 @@
+//! Sorts attempts and the gate's own fetches by host.
+//!
+//! Whether a site saw an attempt is known only when its request ends, and requests end in any
+//! order. Sorting gives each host's attempts back in the order in which they left.
+
+use serde::{Deserialize, Serialize};
+
+use super::exact_tally::ExactTally;
+use super::gaps::{Arrival, Gaps, HostTraffic};
+use crate::audit::scratch::ScratchError;
+use crate::audit::sorter::{Sorter, fingerprint};
+
+/// Each row has the host's fingerprint and a position as its key, and the host in its value.
+#[derive(Default)]
+pub struct ByHost(Sorter<(u128, u64), (Box<str>, HostEvent)>);
+
+#[derive(Clone, Serialize, Deserialize)]
+enum HostEvent {
+    Selected,
+    Arrival(Arrival),
+    OwnFetch { url: String, status: Option<u16> },
+}
+
+/// A selection sorts before all else of its host. Attempts have positions from 1.
+const SELECTION: u64 = 0;
+const OWN_FETCH: u64 = u64::MAX;
+
+impl ByHost {
+    /// Notes that the filter has taken one of the host's requests.
+    pub fn select(&mut self, host: &str) {
+        self.push(host, SELECTION, HostEvent::Selected, 0);
+    }
+
+    pub fn add_arrival(&mut self, host: &str, position: u64, arrival: Arrival) {
+        let length = arrival.text_bytes();
+        self.push(host, position, HostEvent::Arrival(arrival), length);
+    }
+
+    pub fn add_own_fetch(&mut self, host: &str, url: &str, status: Option<u16>) {
+        self.push(host, OWN_FETCH, HostEvent::OwnFetch { url: url.into(), status }, url.len());
+    }
+
+    /// Fills the two tables in. With `selected_only`, they leave out hosts that were not selected.
+    pub fn finish(
+        self,
+        selected_only: bool,
+        gaps: &mut Gaps,
+        own_fetches: &mut ExactTally<u64, 2>,
+    ) -> Result<(), ScratchError> {
+        let rows = self.0.finish()?;
+        let mut rows = rows.iter().peekable();
+        while let Some(((key, first), (host, _))) = rows.peek() {
+            let (key, host) = (*key, host.clone());
+            let is_shown = *first == SELECTION || !selected_only;
+            let mut traffic = HostTraffic::default();
+            while let Some((_, (_, event))) = rows.next_if(|((next, _), _)| *next == key) {
+                match event {
+                    HostEvent::Arrival(arrival) if is_shown => traffic.add(arrival),
+                    HostEvent::OwnFetch { url, status } if is_shown => {
+                        let status = status.map_or("no answer".into(), |it| it.to_string());
+                        own_fetches.add([&url, &status], 1);
+                    }
+                    _ => {}
+                }
+            }
+            gaps.add(&host, traffic);
+        }
+        gaps.finish()?;
+        own_fetches.finish()
+    }
+
+    fn push(&mut self, host: &str, position: u64, event: HostEvent, text_bytes: usize) {
+        self.0.push((fingerprint(host), position), (host.into(), event), host.len() + text_bytes);
+    }
+}

@@ -1,0 +1,52 @@
+//! Hosts that keep turning a crawler away.
+
+use std::mem;
+
+use super::exact_tally::RankedRows;
+use crate::audit::scratch::ScratchError;
+use crate::audit::sorter::{Sorter, fingerprint};
+
+/// Fewer refusals in a row than this are likely to be a few dead links.
+const MIN_REFUSALS: u64 = 5;
+
+#[derive(Default)]
+pub struct RefusingHosts {
+    /// Each answer, by host and crawler and then in order. Only a refusal names the two.
+    answers: Sorter<(u128, u64), Option<Box<[String; 2]>>>,
+    table: RankedRows<u64, 2>,
+}
+
+impl RefusingHosts {
+    /// `position` puts the answers in order.
+    pub fn add(&mut self, host: &str, crawler: &str, position: u64, is_refusal: bool) {
+        let names = is_refusal.then(|| Box::new([host, crawler].map(String::from)));
+        let bytes = names.as_deref().map_or(0, |it| size_of_val(it) + host.len() + crawler.len());
+        self.answers.push((fingerprint((host, crawler)), position), names, bytes);
+    }
+
+    pub fn finish(&mut self) -> Result<(), ScratchError> {
+        let answers = mem::take(&mut self.answers).finish()?;
+        let mut answers = answers.iter().peekable();
+        while let Some(&((pair, _), _)) = answers.peek() {
+            let (mut in_a_row, mut longest, mut names) = (0, 0, None);
+            while let Some((_, refusal)) = answers.next_if(|((next, _), _)| *next == pair) {
+                in_a_row = if refusal.is_some() { in_a_row + 1 } else { 0 };
+                longest = longest.max(in_a_row);
+                names = names.or(refusal);
+            }
+            if let Some([host, crawler]) = names.as_deref().filter(|_| longest >= MIN_REFUSALS) {
+                self.table.push([host, crawler], longest);
+            }
+        }
+        self.table.finish()
+    }
+
+    /// Host, crawler and the most refusals in a row, from the highest down.
+    pub fn rows(&self) -> impl Iterator<Item = ([String; 2], u64)> {
+        self.table.rows()
+    }
+
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+}
