@@ -1,5 +1,5 @@
 //! What the admin listener collects from the audit log's records, on the requests' own threads:
-//! counts, the latest refusals and failures, and the rates of the last minutes.
+//! counts, the latest refusals, hang-ups and failures, and the rates of the last minutes.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
@@ -13,15 +13,15 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use super::recent::Recent;
 use crate::audit::tally::{Effect, RequestCounts};
 use crate::audit::{
     Decision, Fetch, HandshakeFailed, Id, Observer, Reason, Response, Retry, Verdict,
 };
+use crate::policy::pacing::WaitCause;
 use crate::sharded::Sharded;
 use crate::text::clipped;
 
-/// How many refusals are kept, and how many failures.
-const KEPT_RECORDS: usize = 50;
 /// The characters kept of each text that comes from the network.
 const KEPT_TEXT: usize = 400;
 /// The upper bounds of a histogram's buckets, in seconds: from a cache hit to `pacing.max_wait`.
@@ -35,9 +35,10 @@ pub struct Activity {
     counters: Sharded<Counters>,
     waits: Histogram,
     durations: Histogram,
-    /// The newest refusal comes first, and so does the newest failure.
-    refusals: Mutex<VecDeque<RecentRefusal>>,
-    failures: Mutex<VecDeque<Value>>,
+    refusals: Mutex<Recent<Reason, RecentRefusal>>,
+    /// A client that hung up was refused nothing, so it is listed apart.
+    hang_ups: Mutex<Recent<Reason, RecentRefusal>>,
+    failures: Mutex<Recent<String, Value>>,
     /// The fields of the last such record in the audit log, and its time.
     last_handshake_failed: Mutex<Option<Value>>,
     /// Decisions per second, oldest step first, so that the page has a chart as soon as it opens.
@@ -84,6 +85,10 @@ struct RecentRefusal {
     rule: Option<String>,
     rule_line: Option<u32>,
     detail: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    waited_for: Option<WaitCause>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hint: Option<String>,
 }
 
 impl Default for Activity {
@@ -93,6 +98,7 @@ impl Default for Activity {
             waits: Histogram::new(BUCKETS),
             durations: Histogram::new(BUCKETS),
             refusals: Mutex::default(),
+            hang_ups: Mutex::default(),
             failures: Mutex::default(),
             last_handshake_failed: Mutex::default(),
             rates: Mutex::default(),
@@ -136,6 +142,7 @@ impl Activity {
         status["last_handshake_failed"] = json!(*self.last_handshake_failed.lock());
         status["rates"] = json!(*self.rates.lock());
         status["refusals"] = json!(*self.refusals.lock());
+        status["hang_ups"] = json!(*self.hang_ups.lock());
         status["failures"] = json!(*self.failures.lock());
         status
     }
@@ -182,8 +189,12 @@ impl Activity {
             rule: keep(&decision.rule),
             rule_line: decision.rule_line,
             detail: keep(&decision.detail),
+            waited_for: decision.waited_for,
+            hint: keep(&decision.hint),
         };
-        push_newest(&self.refusals, refusal);
+        let is_hang_up = decision.reason == Reason::ClientGone;
+        let list = if is_hang_up { &self.hang_ups } else { &self.refusals };
+        list.lock().push(decision.reason, refusal);
     }
 
     fn keep_failure(&self, response: &Response, failure: String) {
@@ -196,7 +207,7 @@ impl Activity {
             "failure": failure,
             "detail": keep(&response.error).or(keep(&signals)),
         });
-        push_newest(&self.failures, recent);
+        self.failures.lock().push(failure, recent);
     }
 }
 
@@ -318,12 +329,6 @@ fn status_class(status: Option<u16>) -> &'static str {
 
 fn keep(text: &Option<Cow<str>>) -> Option<String> {
     Some(clipped(text.as_ref()?, KEPT_TEXT).into_owned())
-}
-
-fn push_newest<T>(list: &Mutex<VecDeque<T>>, newest: T) {
-    let mut list = list.lock();
-    list.truncate(KEPT_RECORDS - 1);
-    list.push_front(newest);
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::reply::{self, ErrorReply, Reply};
 use crate::config::Settings;
-use crate::gate::{Gate, Preview, Query};
+use crate::gate::{Gate, MissingFiles, Preview, Query};
 use crate::policy::client::Client;
 use crate::policy::media_type::MediaType;
 use crate::robots;
@@ -100,7 +100,7 @@ pub async fn preview_all(
             let mut previews = Vec::new();
             for params in chunk {
                 previews.push(match params.to_query(&config.settings, caller) {
-                    Ok(query) => query.preview(&gate, &config).await,
+                    Ok(query) => query.preview(&gate, &config, MissingFiles::Unknown).await,
                     Err(ExplainError::Url(error)) => {
                         Preview::Invalid { url: params.url, error: error.to_string() }
                     }
@@ -117,12 +117,12 @@ pub async fn preview_all(
     Ok(previews)
 }
 
-/// Explains one URL. Unlike a preview, an explanation fetches the files that the gate lacks.
+/// Judges one URL as an array would, but fetches the files that the gate lacks.
 async fn explain(gate: &Gate, params: &ExplainParams, caller: IpAddr) -> Result<Reply, ErrorReply> {
     let config = gate.config.load_full();
     let query = params.to_query(&config.settings, caller).map_err(ErrorReply::bad_request)?;
-    let explained = timeout(FETCH_TIMEOUT, query.by_site(&config, &gate.cache, &gate.pacer)).await;
-    explained.map(|explanation| reply::json(&explanation)).map_err(|_| {
+    let preview = timeout(FETCH_TIMEOUT, query.preview(gate, &config, MissingFiles::Fetch)).await;
+    preview.map(|preview| reply::json(&preview)).map_err(|_| {
         ErrorReply::new(StatusCode::GATEWAY_TIMEOUT, "the site has not answered yet; ask again")
     })
 }

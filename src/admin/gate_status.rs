@@ -54,7 +54,8 @@ impl GateStatus {
             shown[kind] += 1;
             shown[kind] <= limit
         });
-        let overrides = sources.gate.config.load().overrides().current();
+        let config = sources.gate.config.load_full();
+        let overrides = config.overrides().current();
         Self {
             version: VERSION.into(),
             uptime_s: Timestamp::now().duration_since(sources.started).unsigned_abs().as_secs(),
@@ -63,7 +64,7 @@ impl GateStatus {
             queued: sources.gate.pacer.queued(),
             waiting,
             busy_hosts,
-            hosts: busy.into_iter().map(HostStatus::from).collect(),
+            hosts: busy.into_iter().map(|it| HostStatus::new(it, &config, &overrides)).collect(),
             overrides: overrides.set().restrictions().into_iter().cloned().collect(),
         }
     }

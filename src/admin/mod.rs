@@ -11,6 +11,7 @@ mod explain;
 mod gate_status;
 mod health;
 mod metrics;
+mod recent;
 mod reply;
 mod server;
 

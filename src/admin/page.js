@@ -6,11 +6,16 @@ const STATUS_TIMEOUT_MS = 10_000;
 const CHART_STEPS = 150;
 // The tiles show the mean of this many rates.
 const RECENT_STEPS = 5;
+// Until it is unfolded, a table shows this many rows of each kind, so that no kind hides another.
+const FOLDED_ROWS = 10;
+const FOLDED_OVERRIDES = 50;
+const HTTP_PORTS = ["80", "3000", "5000", "8000", "8008", "8080", "8888"];
 const STATES = { ready: "Ready", degraded: "Degraded", not_ready: "Not ready" };
 
 const $ = (id) => document.getElementById(id);
 const main = document.querySelector("main");
 const rendered = new Map();
+const unfolded = new Set();
 let timer;
 
 $("sign-in").addEventListener("submit", signIn);
@@ -78,11 +83,29 @@ function show(status) {
   fill("client", status.clients, (name) => element("option", "", name));
   $("hosts-note").textContent = busy_hosts > hosts.length ? `showing ${hosts.length} of ${number(busy_hosts)}` : "";
   // Back-offs and pauses come first, so that queues do not push them out of sight.
-  fill("hosts", hosts.sort((a, b) => (a.left_ms === null) - (b.left_ms === null)), hostRow);
-  fill("overrides", status.overrides, overrideRow);
-  fill("decisions", status.decisions.sort((a, b) => b.count - a.count), decisionRow);
-  if (!$("hold-failures").checked) fill("failures", status.failures, failureRow);
-  if (!$("hold").checked) fill("refusals", status.refusals, refusalRow);
+  table("hosts", hosts.sort((a, b) => (a.left_ms === null) - (b.left_ms === null)), hostRow, causeOf);
+  table("overrides", status.overrides.reverse(), overrideRow, (it) => it.action, FOLDED_OVERRIDES);
+  table("decisions", status.decisions.sort((a, b) => b.count - a.count), decisionRow, (it) => it.reason);
+  if (!$("hold").checked) table("refusals", status.refusals, refusalRow, (it) => it.reason);
+  if (!$("hold-failures").checked) table("failures", status.failures, failureRow, (it) => it.failure);
+  if (!$("hold-hang-ups").checked) table("hang-ups", status.hang_ups, hangUpRow, (it) => it.waited_for);
+}
+
+function table(id, items, draw, kindOf, limit = FOLDED_ROWS) {
+  const counts = new Map();
+  const folded = items.filter((item) => {
+    const kind = kindOf(item);
+    counts.set(kind, (counts.get(kind) ?? 0) + 1);
+    return counts.get(kind) <= limit;
+  });
+  fill(id, unfolded.has(id) ? items : folded, draw);
+  const more = $(`${id}-more`);
+  more.hidden = folded.length === items.length;
+  more.textContent = unfolded.has(id) ? "Show fewer" : `Show all ${number(items.length)}`;
+  more.onclick = () => {
+    if (!unfolded.delete(id)) unfolded.add(id);
+    table(id, items, draw, kindOf, limit);
+  };
 }
 
 function showState(state, label, causes) {
@@ -144,7 +167,12 @@ function showChart(rates) {
   }
 }
 
-function hostRow({ host, cause, detail, left_ms, waiting, in_flight, gap_ms, latency_ms, budget }) {
+function causeOf({ cause, slowed_by }) {
+  return slowed_by ? "site slow" : cause;
+}
+
+function hostRow(it) {
+  const { host, detail, left_ms, waiting, in_flight, gap_ms, latency_ms, budget } = it;
   const isStopped = left_ms !== null;
   const used = budget && [
     budget.max_requests && `${number(budget.requests)} of ${number(budget.max_requests)}`,
@@ -152,7 +180,7 @@ function hostRow({ host, cause, detail, left_ms, waiting, in_flight, gap_ms, lat
   ];
   return element("tr", "",
     element("td", "name whole", host),
-    element("td", "whole", element("span", `badge ${isStopped ? "refused" : "allowed"}`, cause), element("small", "", detail)),
+    element("td", "whole", element("span", `badge ${isStopped ? "refused" : "allowed"}`, causeOf(it)), element("small", "", detail)),
     figure("Left", isStopped && duration(Math.ceil(left_ms / 1000))),
     figure("Waiting", number(waiting)),
     figure("In flight", number(in_flight)),
@@ -196,11 +224,20 @@ function decisionRow({ client, fate, reason, count }) {
 }
 
 function refusalRow(it) {
+  const badge = reasonBadge(it.enforced ? "refused" : "reported", it.reason);
+  return requestRow(it, badge, it.detail ?? `${rule(it)}, for ${it.matched_agent ?? "*"}`);
+}
+
+function hangUpRow(it) {
+  return requestRow(it, element("span", "badge gone", it.waited_for ?? "nothing"), it.hint ?? "");
+}
+
+function requestRow(it, badge, detail) {
   const target = it.url ? `${it.method} ${it.url}` : it.method ?? "(not a request)";
   return element("tr", "",
     timeCell(it.time, it.id),
-    element("td", "", reasonBadge(it.enforced ? "refused" : "reported", it.reason)),
-    element("td", "whole", element("code", "", target), element("small", "", it.detail ?? `${rule(it)}, for ${it.matched_agent ?? "*"}`)),
+    element("td", "", badge),
+    element("td", "whole", element("code", "", target), element("small", "", detail)),
     element("td", "from", it.client ?? it.peer, element("small", "", it.user_agent ?? "")));
 }
 
@@ -216,9 +253,10 @@ function fateOf(fate, reason) {
 
 async function explain(event) {
   event.preventDefault();
-  const url = $("url").value.trim();
+  const typed = $("url").value.trim();
+  const url = withScheme(typed);
   const params = {
-    url: /^[a-z][a-z\d+.-]*:\/\//i.test(url) ? url : `https://${url}`,
+    url,
     client: $("client").value || undefined,
     user_agent: $("user-agent").value || undefined,
   };
@@ -226,27 +264,46 @@ async function explain(event) {
   $("answer").replaceChildren();
   try {
     const response = await request("explain", { method: "POST", body: JSON.stringify(params) });
-    $("answer").append(...explanation(await parse(response)));
+    $("answer").append(...explanation(await parse(response), url !== typed));
   } catch (error) {
     $("answer").append(element("p", "error", `Cannot explain this: ${error.message}`));
   }
   $("ask").disabled = false;
 }
 
-function explanation(it) {
+// A URL without a scheme gets the one that its port suggests.
+function withScheme(url) {
+  if (/^[a-z][a-z\d+.-]*:\/\//i.test(url)) return url;
+  const rest = url.replace(/^\/\//, "");
+  const port = rest.split(/[/?#]/)[0].match(/:0*(\d+)$/)?.[1];
+  return `${HTTP_PORTS.includes(port) ? "http" : "https"}://${rest}`;
+}
+
+function explanation(it, isSchemeGuessed) {
+  const wait = it.wait_ms ? duration(Math.ceil(it.wait_ms / 1000)) : null;
+  const goes = it.verdict === "allow" || !it.enforced;
+  const notes = [
+    ...(it.notes ?? []),
+    isSchemeGuessed && `${it.url.split(":")[0]}:// is assumed; the other scheme has a robots.txt of its own`,
+    goes && it.purposes && "the page's own headers and tags are not read, and may still reserve it",
+  ];
   const [fate, verdict] =
-    it.verdict === "allow" ? ["allowed", "Allowed"]
+    it.verdict === "allow" ? ["allowed", it.waiting_for ? "Allowed after a wait" : "Allowed"]
     : it.enforced ? ["refused", "Refused"]
     : ["reported", "Forwarded only by report mode"];
   const facts = [
     ["Reason", it.reason],
+    ["Status", it.status && String(it.status)],
     ["Why", it.detail],
+    ["Setting", it.setting],
+    goes ? ["Wait", it.waiting_for && `${wait ? `at least ${wait}, ` : ""}for ${it.waiting_for}`] : ["Retry after", wait],
     ["Rule", it.robots_sha256 && rule(it)],
     ["Matched agent", it.robots_sha256 && (it.matched_agent ?? "*")],
     ["Judged as", it.agents.join(", ")],
     ["Crawl-delay", it.crawl_delay_ms && `${it.crawl_delay_ms / 1000} s`],
     ...(it.signals ?? []).map(({ signal, source }) => ["Signal", `${signal} (${source})`]),
     ["robots.txt", it.robots_sha256 && `SHA-256 ${it.robots_sha256}`],
+    ...notes.map((note) => ["Note", note]),
   ];
   const rows = facts.filter(([, value]) => value).flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
   return [element("p", "", element("span", `badge ${fate}`, verdict), " ", element("code", "", it.url)), element("dl", "", ...rows)];

@@ -57,7 +57,8 @@ fn describe(out: &mut impl Write, status: &GateStatus, only: Option<&Host>) -> i
     if only.is_none() && *busy_hosts > hosts.len() {
         writeln!(out, "and {} more; `crawlgate status HOST` shows any", busy_hosts - hosts.len())?;
     }
-    let explained = hosts.iter().filter(|it| only.is_some() || it.left_ms.is_some());
+    let explained =
+        hosts.iter().filter(|it| only.is_some() || it.left_ms.is_some() || it.slowed_by.is_some());
     for (index, HostStatus { host, detail, .. }) in explained.enumerate() {
         let detail =
             detail.as_deref().unwrap_or("no request is waiting, and it is in no back-off or pause");

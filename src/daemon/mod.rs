@@ -39,7 +39,7 @@ use crate::admin::{Activity, Admin, Sources};
 use crate::audit::{AuditLog, Lifecycle, Observer};
 use crate::config::Settings;
 use crate::fleet::Fleet;
-use crate::gate::{ConfigSnapshot, Gate};
+use crate::gate::{ConfigSnapshot, Gate, PauseReview};
 use crate::overrides::OverrideSources;
 use crate::pacing::Pacer;
 use crate::proxy::Proxy;
@@ -152,6 +152,7 @@ impl Daemon {
         if let Some(fleet) = &sources.fleet {
             let _ = overrides.follow_fleet(fleet).await;
         }
+        let pauses = PauseReview::start(sources.gate.clone(), sources.store.clone()).await;
 
         for Listener { socket, kind, address, .. } in listeners {
             proxy.listen(socket, kind).with_context(|| format!("cannot serve {address}"))?;
@@ -161,6 +162,7 @@ impl Daemon {
         let reloader = Reloader::new(sources.clone(), admin_listen, own_listeners);
         let parts = Arc::new(Parts { sources, reloader, overrides, commands });
         let mut tasks = maintenance::start(&parts);
+        tasks.spawn(pauses.follow_settings());
         match ControlServer::bind(&settings.state_dir, kind) {
             Ok(server) => drop(tasks.spawn(server.serve(parts.clone()))),
             Err(error) => tracing::warn!(

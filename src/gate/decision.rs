@@ -135,7 +135,8 @@ impl Gate {
         let config = self.config.load_full();
         let overrides = config.overrides().current();
         let target = hosts::any_url(host);
-        Ok(self.pacer.inspect(&hosts::any_request(&config, &overrides, &target)).await?.into())
+        let state = self.pacer.inspect(&hosts::any_request(&config, &overrides, &target)).await?;
+        Ok(HostStatus::new(state, &config, &overrides))
     }
 
     /// Ends the back-off that a host is in, once the operator's `site resume` is in force.

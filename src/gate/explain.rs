@@ -1,7 +1,8 @@
-//! What the gate would decide about a URL, without pacing, sending or recording a request.
+//! What the gate would decide about a URL, without sending or recording a request.
 //!
-//! An [`Explanation`] is the verdict, for which missing files are fetched. A [`Preview`] adds the
-//! wait, and uses only what a running gate already knows.
+//! An [`Explanation`] is the verdict of the settings and the site's files, which needs no running
+//! gate. A [`Preview`] is a running gate's whole answer to "would this go?". It takes the steps of
+//! `decision.rs` in their order, and so adds the wait and every refusal that follows from the pace.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -13,18 +14,21 @@ use serde_json::{Map, Value};
 use tokio::time::Instant;
 
 use super::decision::Gate;
-use super::lookup::{Findings, SiteLookup, outcome_of};
+use super::lookup::{Allowed, Findings, SiteLookup, outcome_of};
+use super::refusal::audit_unavailable;
 use super::request::PolicyRequest;
 use super::snapshot::ConfigSnapshot;
 use crate::audit::{self, Decision, Id};
-use crate::pacing::{Pacer, Reservation};
+use crate::pacing::{Pacer, PacingError, Reservation};
 use crate::policy::client::Client;
 use crate::policy::evaluate::{Action, FileState, RequestKind, SiteFiles, agents, evaluate};
 use crate::policy::file::PolicyFile;
 use crate::policy::overrides::Overrides;
+use crate::policy::pacing::WaitCause;
 use crate::policy::verdict::{Outcome, Refusal};
 use crate::robots_cache::RobotsCache;
 use crate::target::Target;
+use crate::text::lossy;
 
 /// A URL to explain, and who would ask for it.
 pub struct Query {
@@ -34,10 +38,25 @@ pub struct Query {
     pub user_agent: Option<HeaderValue>,
 }
 
-/// A decision without the id and the wait that only a real request has.
+/// What a preview does about a policy file that the gate lacks.
+#[derive(Clone, Copy)]
+pub enum MissingFiles {
+    /// Resolve the name and fetch the file, as a request would.
+    Fetch,
+    /// Answer [`Preview::Unknown`], so that a long list costs no site anything.
+    Unknown,
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(try_from = "Map<String, Value>")]
-pub struct Explanation(pub Box<Decision<'static>>);
+pub struct Explanation {
+    /// A decision without the id and the wait that only a real request has.
+    #[serde(flatten)]
+    pub decision: Box<Decision<'static>>,
+    /// What the asker may not expect, such as a part of the question that made no difference.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+}
 
 /// What is said of one URL in a list. Deserializing tries the variants in order, so `Known` comes
 /// before `Unknown`, whose fields it also has.
@@ -50,8 +69,14 @@ pub enum Preview {
         /// The least that the request would wait, or `None` for a refusal that waiting does not
         /// end.
         wait_ms: Option<u64>,
-        /// A cause of `waited_for`, or the reason of a temporary refusal.
+        /// A cause of `waited_for`, or else the reason of a temporary refusal.
         waiting_for: Option<String>,
+        /// The status with which the proxy would refuse the request.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        status: Option<u16>,
+        /// The setting that governs that refusal.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        setting: Option<String>,
     },
     Unknown {
         url: String,
@@ -65,6 +90,13 @@ pub enum Preview {
     /// The verdict alone, where there is no running gate to know the wait.
     #[serde(skip_deserializing)]
     Explained(Explanation),
+}
+
+/// What would become of a request.
+enum Prospect {
+    Goes(Outcome, Option<(Duration, WaitCause)>),
+    /// The cause is that of a wait which the proxy would refuse to begin.
+    Refused(Refusal, Option<WaitCause>),
 }
 
 impl Query {
@@ -82,7 +114,7 @@ impl Query {
         let mut reservation = Reservation::new(pacer.clone(), Instant::now());
         let checked =
             SiteLookup::new(request, cache, &mut findings, &mut reservation).check().await;
-        Explanation::new(&request, &findings, &outcome_of(&checked))
+        self.explanation(&request, &findings, &outcome_of(&checked))
     }
 
     /// Evaluates as if `robots` were the site's only policy file. Nothing is resolved or fetched.
@@ -97,47 +129,69 @@ impl Query {
         let (action, evidence) =
             evaluate(&request.input(&agents), SiteFiles::only(FileState::Found(robots)));
         let outcome = action.into_outcome().expect("no file is left to load");
-        Explanation::new(&request, &Findings { agents, evidence, ..Findings::default() }, &outcome)
+        self.explanation(&request, &Findings { agents, evidence, ..Findings::default() }, &outcome)
     }
 
-    /// Evaluates by the files that the gate has. Nothing is fetched, no name is resolved, and no
-    /// turn is taken.
-    pub async fn preview(&self, gate: &Gate, config: &ConfigSnapshot) -> Preview {
+    /// What the running gate would do with the request if it came now. No turn is taken.
+    pub async fn preview(
+        &self,
+        gate: &Gate,
+        config: &ConfigSnapshot,
+        missing: MissingFiles,
+    ) -> Preview {
         let overrides = config.overrides().current();
         let request = self.request(config, &overrides);
-        let mut findings = Findings::default();
-        let mut reservation = Reservation::new(gate.pacer.clone(), Instant::now());
-        let checked = SiteLookup::new(request, &gate.cache, &mut findings, &mut reservation)
-            .check_cached()
-            .await;
-        let previewed = match checked {
-            Ok(Action::Load(file)) => {
+        let (mut findings, mut notes) = (Findings::default(), Vec::new());
+        let prospect = match look_up(gate, request, &mut findings, missing).await {
+            Ok((Action::Load(file), _)) => {
                 let url = self.url.to_string();
                 let detail = format!("the gate has no current {} of this origin", file.path());
                 return Preview::Unknown { url, verdict: "unknown".into(), detail };
             }
-            Ok(Action::AnswerRobotsTxt) => Ok((Outcome::ROBOTS_TXT, None)),
-            Ok(Action::Forward(outcome)) if request.treatment.is_passthrough() => {
-                Ok((outcome, None))
+            Ok((Action::Refuse(refusal), _)) | Err(refusal) => Prospect::Refused(refusal, None),
+            Ok((Action::AnswerRobotsTxt, _)) => Prospect::Goes(Outcome::ROBOTS_TXT, None),
+            Ok((Action::Forward(outcome), _)) if request.treatment.is_passthrough() => {
+                Prospect::Goes(outcome, None)
             }
-            Ok(Action::Forward(outcome)) => {
-                let wait = gate.pacer.preview(&request.pacing(&findings, None)).await;
-                wait.map(|wait| (outcome, wait)).map_err(Refusal::from)
-            }
-            Ok(Action::Refuse(refusal)) | Err(refusal) => Err(refusal),
-        };
-        let (outcome, wait, waiting_for) = match previewed {
-            Ok((outcome, None)) => (outcome, Some(Duration::ZERO), None),
-            Ok((outcome, Some((wait, cause)))) => (outcome, Some(wait), Some(cause.as_str())),
-            Err(refusal) => {
-                let reason = refusal.retry_after.map(|_| refusal.reason.as_str());
-                (Outcome::refused(&refusal), refusal.retry_after, reason)
+            Ok((Action::Forward(outcome), address)) => {
+                match ask_pacer(&gate.pacer, &request, &findings, address, &mut notes).await {
+                    Ok(wait) => Prospect::Goes(outcome, wait),
+                    Err(error) => error.into(),
+                }
             }
         };
+        let prospect = match prospect {
+            Prospect::Goes(..) if !gate.audit.is_healthy() => {
+                Prospect::Refused(audit_unavailable("the audit log cannot be written"), None)
+            }
+            prospect => prospect,
+        };
+
+        let (outcome, wait, waiting_for, refusal) = match prospect {
+            Prospect::Goes(outcome, wait) => {
+                let (wait, cause) = wait.unzip();
+                (outcome, Some(wait.unwrap_or_default()), cause.map(WaitCause::as_str), None)
+            }
+            Prospect::Refused(refusal, cause) => {
+                let cause = cause.map_or(refusal.reason.as_str(), WaitCause::as_str);
+                let wait = refusal.retry_after;
+                (Outcome::refused(&refusal), wait, wait.and(Some(cause)), Some(refusal))
+            }
+        };
+        if let Some(delay) = overrides.delay(&self.url.origin.host)
+            && waiting_for == Some(WaitCause::Delay.as_str())
+        {
+            let delay = humantime::format_duration(delay);
+            notes.push(format!("`site slow` keeps this host's requests at least {delay} apart"));
+        }
+        let mut explanation = self.explanation(&request, &findings, &outcome);
+        explanation.notes.append(&mut notes);
         Preview::Known {
-            explanation: Explanation::new(&request, &findings, &outcome),
+            explanation,
             wait_ms: wait.map(audit::millis),
             waiting_for: waiting_for.map(Into::into),
+            status: refusal.as_ref().map(|it| it.status.as_u16()),
+            setting: refusal.and_then(|it| it.setting).map(Into::into),
         }
     }
 
@@ -152,10 +206,13 @@ impl Query {
             ..PolicyRequest::for_url(config, overrides, &self.client, &self.url)
         }
     }
-}
 
-impl Explanation {
-    fn new(request: &PolicyRequest<'_, '_>, findings: &Findings, outcome: &Outcome) -> Self {
+    fn explanation(
+        &self,
+        request: &PolicyRequest<'_, '_>,
+        findings: &Findings,
+        outcome: &Outcome,
+    ) -> Explanation {
         let PolicyRequest { client, site, user_agent, target, .. } = *request;
         let decision = Decision {
             url: Some(target.to_string().into()),
@@ -163,7 +220,81 @@ impl Explanation {
         };
         // The decision borrows its fields, and reading it back from JSON makes a copy that does not.
         let copy = serde_json::to_value(decision).and_then(serde_json::from_value);
-        copy.expect("a decision can be read back")
+        let notes = Vec::from_iter(self.why_user_agent_is_ignored());
+        Explanation { notes, ..copy.expect("a decision can be read back") }
+    }
+
+    /// Says why the User-Agent in the question has not chosen the rules, if it has not.
+    fn why_user_agent_is_ignored(&self) -> Option<String> {
+        let given = self.user_agent.as_ref()?;
+        let Client { agents, user_agent, .. } = &*self.client;
+        if !agents.is_empty() {
+            let agents = agents.join(", ");
+            return Some(format!(
+                "the User-Agent does not choose the rules, because `agents` is set to {agents}"
+            ));
+        }
+        let configured = lossy(user_agent.as_ref().filter(|it| *it != given)?.as_bytes());
+        Some(format!(
+            "the User-Agent does not choose the rules, because `user_agent` replaces it with \
+             {configured}"
+        ))
+    }
+}
+
+/// Takes a request as far as the pacer, and gives the site's address if that is known.
+async fn look_up(
+    gate: &Gate,
+    request: PolicyRequest<'_, '_>,
+    findings: &mut Findings,
+    missing: MissingFiles,
+) -> Result<(Action, Option<IpAddr>), Refusal> {
+    if request.target.path.as_str().len() > request.config.settings.limits.url_size {
+        return Err(Refusal::url_too_long());
+    }
+    let mut reservation = Reservation::new(gate.pacer.clone(), Instant::now());
+    let mut lookup = SiteLookup::new(request, &gate.cache, findings, &mut reservation);
+    let checked = match missing {
+        MissingFiles::Unknown => lookup.check_cached().await,
+        MissingFiles::Fetch => lookup.check().await.map(|allowed| match allowed {
+            Allowed::Forward(outcome, site) => (Action::Forward(outcome), site.route.address()),
+            Allowed::Local(_) => (Action::AnswerRobotsTxt, None),
+        }),
+    };
+    lookup.start_backoff(&gate.pacer).await;
+    checked
+}
+
+/// A site turns away one crawler at a time, which the gate knows by its User-Agent. A question that
+/// names no crawler at all may be about any, so the pause of any counts.
+async fn ask_pacer(
+    pacer: &Pacer,
+    request: &PolicyRequest<'_, '_>,
+    findings: &Findings,
+    address: Option<IpAddr>,
+    notes: &mut Vec<String>,
+) -> Result<Option<(Duration, WaitCause)>, PacingError> {
+    let pacing = request.pacing(findings, address);
+    let wait = pacer.preview(&pacing).await?;
+    if request.user_agent.is_none()
+        && pacing.params.refusal_limit.is_some()
+        && let Some(stop) = pacer.inspect(&pacing).await?.pause
+    {
+        notes.push("the site turns a crawler away; give a User-Agent to see if it is yours".into());
+        if findings.agents.is_empty() {
+            return Err(PacingError::Stopped(stop));
+        }
+    }
+    Ok(wait)
+}
+
+impl From<PacingError> for Prospect {
+    fn from(error: PacingError) -> Self {
+        let cause = match &error {
+            PacingError::TooLong(wait) | PacingError::HostFull(wait) => Some(wait.cause),
+            _ => None,
+        };
+        Self::Refused(error.into(), cause)
     }
 }
 
@@ -171,8 +302,10 @@ impl TryFrom<Map<String, Value>> for Explanation {
     type Error = serde_json::Error;
 
     fn try_from(mut fields: Map<String, Value>) -> serde_json::Result<Self> {
+        let notes = fields.remove("notes").map_or(Ok(Vec::new()), serde_json::from_value)?;
         // A decision cannot be read without an id.
         fields.insert("id".into(), "0".into());
-        Ok(Self(Decision::deserialize(Value::Object(fields))?.without_request().into()))
+        let decision = Decision::deserialize(Value::Object(fields))?.without_request().into();
+        Ok(Self { decision, notes })
     }
 }

@@ -9,8 +9,9 @@ use super::refusal::{awaited, backing_off};
 use super::request::{PolicyRequest, tunnel_target};
 use super::snapshot::ConfigSnapshot;
 use crate::audit::millis;
-use crate::pacing::{BudgetUse, HostState, PacingRequest, Stop};
-use crate::policy::overrides::Overrides;
+use crate::config::GroupBy;
+use crate::pacing::{BudgetUse, GroupName, HostState, PacingRequest, Stop};
+use crate::policy::overrides::{Override, Overrides};
 use crate::policy::pacing::WaitCause;
 use crate::policy::verdict::Refusal;
 use crate::target::{Host, Origin, Scheme, Target};
@@ -23,6 +24,8 @@ pub struct HostStatus {
     pub cause: Option<String>,
     /// The cause in words.
     pub detail: Option<String>,
+    /// The id of the `site slow` override that the cause `delay` stands for, if it does.
+    pub slowed_by: Option<String>,
     pub waiting: usize,
     pub in_flight: u32,
     /// What is left of the host's back-off.
@@ -34,8 +37,8 @@ pub struct HostStatus {
     pub budget: Option<BudgetUse>,
 }
 
-impl From<HostState> for HostStatus {
-    fn from(state: HostState) -> Self {
+impl HostStatus {
+    pub fn new(state: HostState, config: &ConfigSnapshot, overrides: &Overrides) -> Self {
         let awaits_robots = (state.awaiting_robots > 0).then_some(WaitCause::Robots);
         let (cause, detail) = match (&state.pause, &state.backoff) {
             (Some(stop), _) => {
@@ -50,11 +53,17 @@ impl From<HostState> for HostStatus {
                 .map(|cause| (cause.as_str(), format!("requests wait for {}", awaited(cause)))),
         }
         .unzip();
+        let is_delayed = cause == Some(WaitCause::Delay.as_str());
+        let slowed_by = is_delayed.then(|| slowing(&state, config, overrides)).flatten();
+        let detail = slowed_by.map_or(detail, |Override { domain, reason, .. }| {
+            Some(format!("requests wait for the gap of `site slow {domain}`: {reason}"))
+        });
         let backoff = state.backoff.as_ref().map(|(left, _)| *left);
         Self {
             host: state.host.to_string(),
             cause: cause.map(Into::into),
             detail,
+            slowed_by: slowed_by.map(|it| it.id.clone()),
             waiting: state.waiting(),
             in_flight: state.in_flight,
             rest_s: backoff.unwrap_or(Duration::ZERO).as_secs_f64(),
@@ -64,6 +73,22 @@ impl From<HostState> for HostStatus {
             budget: state.budget,
         }
     }
+}
+
+/// The override that sets the group's gap, if one does.
+fn slowing<'a>(
+    state: &HostState,
+    config: &ConfigSnapshot,
+    overrides: &'a Overrides,
+) -> Option<&'a Override> {
+    let covers_group = |domain| match &state.host {
+        GroupName::Host(host) if host.is_within(domain) => true,
+        // Without DNS, only the equal gap ties an override to a group of one address.
+        GroupName::Host(Host::Ip(_)) if config.settings.pacing.group_by == GroupBy::Ip => true,
+        group => any_request(config, overrides, &any_url(domain)).group == *group,
+    };
+    let gap = state.gap?;
+    overrides.set().iter().find(|it| it.action.delay() == Some(gap) && covers_group(&it.domain))
 }
 
 /// A URL that stands for `host`, which is paced as one on every scheme and port.

@@ -144,18 +144,23 @@ impl<'a> SiteLookup<'a> {
         }
     }
 
-    /// Evaluates the request by the files in memory and in the store, without resolving a name or
-    /// fetching. [`Action::Load`] names a file that is in neither.
-    pub async fn check_cached(&mut self) -> Result<Action, Refusal> {
+    /// Like [`Self::check`], but with no fetch and no query to a name server, so the address is
+    /// guarded and returned only if it is known. [`Action::Load`] names a file that the gate lacks.
+    pub async fn check_cached(&mut self) -> Result<(Action, Option<IpAddr>), Refusal> {
         if self.is_literal_address() {
             self.route = Some(self.take_route().await?);
         }
-        loop {
+        let action = loop {
             match self.evaluate() {
                 Action::Load(file) if self.load_from_store(file).await => {}
-                action => return Ok(action),
+                Action::Refuse(refusal) => return Err(refusal),
+                action => break action,
             }
+        };
+        if self.request.config.upstream().is_resolved(&self.request.target.origin) {
+            self.route = Some(self.take_route().await?);
         }
+        Ok((action, self.route.as_ref().and_then(Route::address)))
     }
 
     /// Passes a Retry-After on a policy file on to the pacer, unless an earlier request has done so.

@@ -10,7 +10,8 @@
 //!    [`body`] is then counted on its way to the client, and its end is recorded.
 //!
 //! Any step can end the request with a [`Refusal`]. [`explain`] runs the same lookup for `check`
-//! and the admin listener, without sending or recording anything.
+//! and the admin listener, without sending or recording anything. [`hosts`] and [`pauses`] tell the
+//! operator what holds each host back.
 
 mod body;
 mod context;
@@ -22,6 +23,7 @@ mod held;
 mod hosts;
 mod lookup;
 mod page_scan;
+mod pauses;
 mod permit;
 mod refusal;
 mod request;
@@ -35,9 +37,10 @@ pub use self::body::CountedBody;
 pub use self::context::{Caller, ListenerKind, RequestContext, reject};
 pub use self::decision::{Admission, Gate};
 pub use self::exchange::Exchange;
-pub use self::explain::{Explanation, Preview, Query};
+pub use self::explain::{Explanation, MissingFiles, Preview, Query};
 pub use self::heartbeat::Interim;
 pub use self::hosts::HostStatus;
+pub use self::pauses::PauseReview;
 pub use self::permit::Forwarded;
 pub use self::refusal::Refused;
 pub use self::request::tunnel_target;

@@ -128,7 +128,7 @@ pub fn bad_gateway(kind: ErrorKind, cause: &str) -> Refusal {
     Refusal { status, proxy_error: kind.as_str(), ..Refusal::new(Reason::UpstreamFailed, why) }
 }
 
-fn audit_unavailable(why: impl Display) -> Refusal {
+pub fn audit_unavailable(why: impl Display) -> Refusal {
     Refusal::new(Reason::AuditUnavailable, format!("the request cannot be put on record: {why}"))
         .governed_by("audit.path; state_dir")
 }

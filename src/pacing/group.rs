@@ -19,7 +19,7 @@ use super::queue::{QueuedRequest, Ticket};
 use super::request::{GroupName, PacingRequest};
 use super::rules::{BackoffCause, BudgetUse, PacingParams, Stop};
 use super::schedule::{Forfeit, Schedule};
-use super::waiters::{QueueLimit, Waiter, Waiters};
+use super::waiters::{QueueLimit, Waiter, Waiters, WaitingRoom};
 use super::waits::Waits;
 use crate::policy::pacing::WaitCause;
 use crate::target::Origin;
@@ -171,13 +171,29 @@ impl HostGroup {
     }
 
     /// How long the request would wait if it came now, and for what. `None` if it could leave.
-    pub fn preview(&self, request: &PacingRequest<'_>) -> Option<(Duration, WaitCause)> {
+    /// This fails wherever [`Place::join`] or the first [`Place::poll`] would.
+    pub fn preview(
+        &self,
+        request: &PacingRequest<'_>,
+        room: &WaitingRoom,
+    ) -> Result<Option<(Duration, WaitCause)>, PacingError> {
         let (state, now, mut params) = (self.lock(), Instant::now(), request.params.clone());
         let on_host = state.schedule.pace.crawl_delays.on_host(&request.origin.host, &params.agent);
         params.crawl_delay =
             params.crawl_delay.max(on_host).min(request.crawl_delay_cap.unwrap_or_default());
         let queued = state.queued(Ticket::new(now), request.origin, params);
-        state.schedule.preview(&queued, now)
+        if !state.schedule.has_room(&queued, now) {
+            return Err(PacingError::HostFull(state.long_wait(&queued, now)));
+        }
+        let Some((wait, cause)) = state.schedule.preview(&queued, now) else { return Ok(None) };
+        if request.max_wait.is_zero() || wait > request.max_wait {
+            return Err(PacingError::TooLong(state.long_wait(&queued, now)));
+        }
+        match room.limit_for(&state.waiters, request) {
+            Some(QueueLimit::Host) => Err(PacingError::HostFull(state.long_wait(&queued, now))),
+            Some(QueueLimit::Gate) => Err(PacingError::GateFull),
+            None => Ok(Some((wait, cause))),
+        }
     }
 
     pub fn describe(&self, now: Instant) -> HostState {
@@ -246,6 +262,10 @@ impl GroupState {
                 !pause.is_refusal() || pause.params.refusal_limit == params.refusal_limit
             });
         }
+    }
+
+    pub fn hide_pause(&mut self) {
+        self.pause = None;
     }
 
     /// Remembers for `status` the gaps of the page that has started a back-off.

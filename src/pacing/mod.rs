@@ -36,9 +36,10 @@ mod waits;
 pub use self::error::{LongWait, PacingError};
 pub use self::group::{Dial, HostState};
 pub use self::in_flight::{Answer, InFlight};
+pub use self::ledger::stored_counters;
 pub use self::pacer::Pacer;
 pub use self::request::{GroupName, PacingRequest};
 pub use self::reservation::{Reservation, Slot, Turn};
 pub use self::rules::{
-    BackoffCause, Budget, BudgetUse, Feedback, MAX_GAP, PacingParams, RefusalLimit, Stop,
+    BackoffCause, Budget, BudgetUse, Counters, Feedback, MAX_GAP, PacingParams, RefusalLimit, Stop,
 };

@@ -14,7 +14,7 @@ use super::groups::Groups;
 use super::journal::JournalError;
 use super::ledger::{Directory, Home, Ledger};
 use super::request::{GroupName, PacingRequest};
-use super::rules::{BackoffCause, Event, Observation};
+use super::rules::{BackoffCause, Counters, Event, Observation};
 use super::waiters::WaitingRoom;
 use crate::fleet::Fleet;
 use crate::policy::pacing::WaitCause;
@@ -188,13 +188,38 @@ impl Pacer {
         &self,
         request: &PacingRequest<'_>,
     ) -> Result<Option<(Duration, WaitCause)>, PacingError> {
+        if self.waiting_room.is_closed() {
+            return Err(PacingError::Closed);
+        }
         self.ledger.check_home(&request.group).map_err(PacingError::Fleet)?;
         let group = self.peek(request).await?;
         if request.params.has_counters() {
             let (counters, now) = self.ledger.counters(&group).await;
             counters.check(&request.params, now).map_err(PacingError::Stopped)?;
         }
-        Ok(group.preview(request))
+        group.preview(request, &self.waiting_room)
+    }
+
+    /// The groups that [`Self::busy`] lists as paused, with their counters.
+    pub fn paused(&self) -> Vec<(GroupName, Counters)> {
+        let (groups, now) = (self.groups.all(), Instant::now());
+        let paused = groups.iter().filter_map(|group| {
+            let state = group.lock();
+            let counters = state.schedule.pace.counters.as_deref().filter(|_| state.is_paused(now));
+            Some((group.name().clone(), counters?.clone()))
+        });
+        paused.collect()
+    }
+
+    /// Has [`Self::busy`] list the group as paused only if its counters stop `request`.
+    pub async fn review_pause(&self, name: &GroupName, request: Option<&PacingRequest<'_>>) {
+        let group = self.groups.named(name);
+        let Some(PacingRequest { params, .. }) = request else { return group.lock().hide_pause() };
+        if self.ledger.load(&group).await.is_ok() {
+            let (counters, now) = self.ledger.counters(&group).await;
+            let stop = counters.check_any_crawler(params, now).err();
+            group.lock().show_pause(params, stop, counters.used_of(params, now));
+        }
     }
 
     /// The request's group, with its pace loaded and the operator's last resume applied.

@@ -62,6 +62,16 @@ impl WaitingRoom {
         Ok(waiter)
     }
 
+    /// The limit at which [`Self::admit`] would refuse a request that waits in its host's queue.
+    pub fn limit_for(&self, own: &Waiters, request: &PacingRequest<'_>) -> Option<QueueLimit> {
+        let (client, all) = (&request.params.client, self.all.lock());
+        let (host, gate) = (request.max_queued_per_host, request.max_queued);
+        match own.to_displace(client, host, QueueLimit::Host) {
+            Ok(None) => all.to_displace(client, gate, QueueLimit::Gate).err(),
+            displaced => displaced.err(),
+        }
+    }
+
     pub fn leave(&self, own: &mut Waiters, client: &ClientId, ticket: Ticket) {
         own.remove(client, ticket);
         self.all.lock().remove(client, ticket);
@@ -117,17 +127,26 @@ impl Waiters {
         max: usize,
         limit: QueueLimit,
     ) -> Result<Option<(ClientId, Ticket)>, QueueLimit> {
+        let Some((other, ticket)) = self.to_displace(client, max, limit)? else { return Ok(None) };
+        let waiter = self.remove(&other, ticket).ok_or(limit)?;
+        let _ = waiter.displaced_by.set(limit);
+        waiter.wake.notify_one();
+        Ok(Some((other, ticket)))
+    }
+
+    fn to_displace(
+        &self,
+        client: &ClientId,
+        max: usize,
+        limit: QueueLimit,
+    ) -> Result<Option<(ClientId, Ticket)>, QueueLimit> {
         if self.len < max {
             return Ok(None);
         }
         let own = self.by_client.get(client).map_or(0, BTreeMap::len);
         let largest = self.by_client.iter().max_by_key(|(_, held)| held.len());
         let (other, held) = largest.filter(|(_, held)| held.len() > own).ok_or(limit)?;
-        let (other, ticket) = (other.clone(), *held.keys().next_back().ok_or(limit)?);
-        let waiter = self.remove(&other, ticket).ok_or(limit)?;
-        let _ = waiter.displaced_by.set(limit);
-        waiter.wake.notify_one();
-        Ok(Some((other, ticket)))
+        Ok(Some((other.clone(), *held.keys().next_back().ok_or(limit)?)))
     }
 
     fn insert(&mut self, client: &ClientId, ticket: Ticket, waiter: Arc<Waiter>) {

@@ -140,6 +140,10 @@ impl Refusal {
         Self::new(Reason::BadRequest, why)
     }
 
+    pub fn url_too_long() -> Self {
+        Self::bad_request("the URL is longer than limits.url_size")
+    }
+
     pub fn limit_reached(setting: &'static str) -> Self {
         Self::new(Reason::Overloaded, format!("the gate has reached {setting}"))
             .governed_by(setting)

@@ -195,7 +195,7 @@ fn target(head: &Parts, scope: &Scope, limits: &Limits) -> Result<Target, Refusa
         }
     };
     if target.path.as_str().len() > limits.url_size {
-        return Err(Refusal::bad_request("the URL is longer than limits.url_size"));
+        return Err(Refusal::url_too_long());
     }
     Ok(target)
 }

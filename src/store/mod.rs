@@ -148,6 +148,11 @@ impl Store {
         self.worker.read(|tables| tables.backoffs()).await
     }
 
+    /// One step of a walk, by name, over every pace that may have counters. The last step is empty.
+    pub async fn paces_after(&self, name: String) -> Result<Vec<(String, PaceFields)>, Error> {
+        self.worker.read(move |tables| tables.paces_after(&name)).await
+    }
+
     /// Saves a pace within moments, without making the caller wait.
     pub fn note_pace(&self, update: impl PaceUpdate) {
         self.worker.note(move |tables| tables.update_pace(&update));

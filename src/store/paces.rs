@@ -12,6 +12,8 @@ use super::sql::Json;
 
 /// How many rows of each table [`backoffs`] reads, so that a start is quick however many there are.
 const MAX_BACKOFFS: u32 = 2048;
+/// How many names [`names_after`] reads at once, so that other reads are served in between.
+const NAMES_PER_STEP: u32 = 256;
 
 pub type PaceFields = BTreeMap<String, String>;
 
@@ -101,6 +103,16 @@ pub fn backoffs(db: &Connection, now: Timestamp) -> Result<Vec<(String, PaceFiel
         let name: String = row.get(0)?;
         get(db, &name).map(|fields| (name, fields))
     })?
+    .collect()
+}
+
+/// The next names, in order, of the hosts that may have counters.
+pub fn names_after(db: &Connection, name: &str) -> Result<Vec<String>> {
+    db.prepare_cached(
+        "SELECT name FROM hosts WHERE name > ?1 UNION SELECT name FROM counters WHERE name > ?1
+         ORDER BY name LIMIT ?2",
+    )?
+    .query_map((name, NAMES_PER_STEP), |row| row.get(0))?
     .collect()
 }
 

@@ -137,6 +137,12 @@ impl<'a> Tables<'a> {
         Ok(backoffs)
     }
 
+    /// Hosts that only the spool knows are left out.
+    pub fn paces_after(&self, name: &str) -> Result<Vec<(String, PaceFields)>> {
+        let names = paces::names_after(self.db, name)?.into_iter();
+        names.map(|name| self.pace(&name).map(|fields| (name, fields))).collect()
+    }
+
     pub fn update_pace(&self, update: &impl PaceUpdate) -> Result<()> {
         let name = update.row_name();
         let found = self.pace(&name)?;

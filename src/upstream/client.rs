@@ -159,6 +159,11 @@ impl Upstream {
         self.router.route_passthrough(origin, traffic)
     }
 
+    /// Whether a route to `origin` can be made without asking a name server.
+    pub fn is_resolved(&self, origin: &Origin) -> bool {
+        self.router.is_resolved(origin)
+    }
+
     /// How the latest lookup of the origin's name failed, even if that failure has expired.
     pub fn last_lookup_failure(&self, origin: &Origin) -> Option<UpstreamError> {
         self.router.last_failure(origin)

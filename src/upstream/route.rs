@@ -184,6 +184,14 @@ impl Router {
         Ok(Route { hop, scope })
     }
 
+    /// Whether a route to `origin` can be made without asking a name server.
+    pub fn is_resolved(&self, origin: &Origin) -> bool {
+        let Host::Name(name) = &origin.host else { return true };
+        let question = Question { name: name.clone(), search: self.search_for(origin) };
+        self.settings.hosts.lookup(&origin.host, origin.port).is_some()
+            || self.resolver.knows(&question)
+    }
+
     /// How the latest lookup of the origin's name failed, even if that failure has expired.
     pub fn last_failure(&self, origin: &Origin) -> Option<UpstreamError> {
         let Host::Name(name) = &origin.host else { return None };

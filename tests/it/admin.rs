@@ -2,7 +2,9 @@
 
 mod access;
 mod browser;
+mod explain;
 mod health;
+mod lists;
 mod metrics;
 mod page;
 mod status;
@@ -14,6 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+pub use self::browser::Browser;
 use crate::support::{Gate, PATIENCE};
 
 const LISTEN: &str = "admin.listen = '127.0.0.1:0'\n";

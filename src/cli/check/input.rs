@@ -38,7 +38,9 @@ impl Input {
         };
         let mut is_refused = |url: &str| match judge(vec![url.into()]).as_deref() {
             Ok([Preview::Known { wait_ms, .. }]) => wait_ms.is_none(),
-            Ok([Preview::Explained(Explanation(decision))]) => decision.verdict == Verdict::Deny,
+            Ok([Preview::Explained(Explanation { decision, .. })]) => {
+                decision.verdict == Verdict::Deny
+            }
             _ => false,
         };
         if is_refused(url.split(ROW_DELIMITERS).next().unwrap_or_default()) && !is_refused(&url) {

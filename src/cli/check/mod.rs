@@ -47,7 +47,7 @@ pub struct Args {
     /// Use this robots.txt, and contact no site
     #[arg(long, value_name = "FILE")]
     robots: Option<PathBuf>,
-    /// Ask the running gate, which adds the wait; it fetches nothing, so an origin can be unknown
+    /// Ask the running gate, which knows waits and budgets; it fetches nothing, so an origin can be unknown
     #[arg(long, conflicts_with = "robots")]
     live: bool,
     /// One JSON object per URL, with the field names of the audit log
@@ -124,7 +124,7 @@ fn check_all(
                     say(format_args!("{}: {error}", printable(url)));
                 }
                 Preview::Known { explanation, .. } | Preview::Explained(explanation)
-                    if explanation.0.verdict == Verdict::Deny =>
+                    if explanation.decision.verdict == Verdict::Deny =>
                 {
                     status = status.max(NEGATIVE);
                 }

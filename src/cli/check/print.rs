@@ -2,17 +2,20 @@
 
 use std::io::{self, Write};
 
-use crate::audit::{Decision, Verdict};
+use crate::audit::Verdict;
 use crate::cli::table::rounded;
-use crate::gate::Preview;
+use crate::gate::{Explanation, Preview};
 use crate::text::printable;
 
 /// Writes nothing for an invalid URL, whose error goes to stderr.
 pub fn preview(out: &mut impl Write, preview: &Preview) -> io::Result<()> {
     match preview {
-        Preview::Explained(explanation) => describe(out, &explanation.0),
-        Preview::Known { explanation, wait_ms, waiting_for } => {
-            describe(out, &explanation.0)?;
+        Preview::Explained(explanation) => describe(out, explanation),
+        Preview::Known { explanation, wait_ms, waiting_for, status, .. } => {
+            describe(out, explanation)?;
+            if let Some(status) = status {
+                writeln!(out, "  status:  {status}")?;
+            }
             match (wait_ms, waiting_for) {
                 (Some(wait), Some(cause)) => {
                     writeln!(out, "  wait:    at least {} ({cause})", rounded(*wait))
@@ -28,7 +31,8 @@ pub fn preview(out: &mut impl Write, preview: &Preview) -> io::Result<()> {
     }
 }
 
-fn describe(out: &mut impl Write, it: &Decision) -> io::Result<()> {
+fn describe(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
+    let Explanation { decision: it, notes } = explanation;
     let verdict = match (it.verdict, it.enforced) {
         (Verdict::Allow, _) => "allowed",
         (Verdict::Deny, true) => "refused",
@@ -62,5 +66,8 @@ fn describe(out: &mut impl Write, it: &Decision) -> io::Result<()> {
     for it in it.signals.iter() {
         line("signal:", &format!("{} ({})", it.signal, it.source))?;
     }
-    it.notices.iter().try_for_each(|it| line("notice:", &format!("{it} ({})", it.source)))
+    for it in it.notices.iter() {
+        line("notice:", &format!("{it} ({})", it.source))?;
+    }
+    notes.iter().try_for_each(|note| line("note:", note))
 }

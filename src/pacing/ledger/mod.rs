@@ -36,7 +36,7 @@ use self::fields::Clocks;
 use self::fleet::FleetSlot;
 pub use self::reports::Listing;
 use self::reports::Reports;
-pub use self::stored::fits_store;
+pub use self::stored::{fits_store, stored_counters};
 use super::error::PacingError;
 use super::group::HostGroup;
 use super::request::{GroupName, PacingRequest};

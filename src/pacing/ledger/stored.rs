@@ -29,6 +29,11 @@ pub fn fits_store(state: &GroupState, now: Instant) -> bool {
         && state.schedule.pace.sends().count() <= MAX_AGENTS
 }
 
+/// The counters in a row of the store, if it has any.
+pub fn stored_counters(fields: &PaceFields) -> Option<Counters> {
+    Reading::new(fields, Clocks::now()).pace().counters.map(|counters| *counters)
+}
+
 /// Makes the stored pace the group's own, merged with what the group has learnt meanwhile.
 pub(super) fn adopt(store: &Store, home: &Home, group: &Arc<HostGroup>, fields: &PaceFields) {
     let reading = Reading::new(fields, Clocks::now());

@@ -93,6 +93,11 @@ impl Counters {
         self.check(params, now)
     }
 
+    /// The hosts that have been turning a crawler away.
+    pub fn refusing_hosts(&self) -> impl Iterator<Item = &str> {
+        self.refusals.iter().map(|run| &*run.host)
+    }
+
     pub fn used_of(&self, params: &PacingParams, now: Timestamp) -> Option<BudgetUse> {
         let Budget { max_requests, max_bytes, period } = params.budget?;
         let Window { requests, bytes, end, .. } = self.window(Window::around(now, period));

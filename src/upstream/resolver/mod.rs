@@ -104,6 +104,11 @@ impl Resolver {
         (found, scope)
     }
 
+    /// Whether a lookup would need no query.
+    pub fn knows(&self, question: &Question) -> bool {
+        self.current.load().known(question, Instant::now()).is_some()
+    }
+
     pub fn last_failure(&self, question: &Question) -> Option<UpstreamError> {
         Some(self.current.load().dns.last_failure(question)?.about(&question.name))
     }

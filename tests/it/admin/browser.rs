@@ -104,6 +104,10 @@ impl Browser {
         eventually(&format!("{part} in {selector}"), shown).await
     }
 
+    pub async fn click(&mut self, selector: &str) {
+        self.evaluate(&format!("document.querySelector({selector:?}).click()")).await;
+    }
+
     /// Types over what a field holds.
     async fn fill(&mut self, selector: &str, text: &str) {
         let field = format!("document.querySelector({selector:?})");

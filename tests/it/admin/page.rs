@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 
 use super::browser::Browser;
+use super::lists::hang_up;
 use super::{LISTEN, ROBOTS, start};
-use crate::support::{Site, eventually, raw_site, reply};
+use crate::support::{Site, eventually, raw_site, reply, together};
 
 #[tokio::test]
 #[ignore = "needs Chromium"]
@@ -32,6 +33,9 @@ async fn the_page_follows_a_crawl_and_explains_urls() {
     let bar = "document.querySelector('#chart .refused').getBBox().height > 0";
     eventually("a rate", async || (page.evaluate(bar).await == true).then_some(())).await;
 
+    page.submit("#url", &site.url("/open")).await;
+    page.await_text("#answer", "the gate is backing off").await;
+    gate.site("resume a.test");
     page.submit("#url", &site.url("/open")).await;
     page.await_text("#answer", "Allowed").await;
     page.submit("#user-agent", "HeronBot/1.0").await;
@@ -146,4 +150,69 @@ async fn the_status_page_and_the_report_are_legible_on_a_phone() {
         }
         assert_eq!(page.close().await, Vec::<Value>::new());
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn explain_gives_the_proxys_answer_and_says_what_it_assumes() {
+    let site = Site::http("").await;
+    let (gate, admin) = start(&format!(
+        "agents = 'OtterBot'\npacing = {{ max_requests = 1, budget_period = '365d' }}
+        upstream.hosts = {{ 'shop.test' = '127.0.0.1:{}' }}",
+        site.port
+    ));
+    let mut page = Browser::open(&format!("http://{}/", admin.address)).await;
+    page.await_text("#state", "Ready").await;
+    for (typed, url) in [
+        ("shop.test:80/cart", "http://shop.test/cart"),
+        ("//shop.test:8080?next=a:443", "http://shop.test:8080/?next=a:443"),
+    ] {
+        page.submit("#url", typed).await;
+        let answer = page.await_text("#answer", url).await;
+        assert!(answer.starts_with("Allowed") && answer.contains("http:// is assumed"), "{answer}");
+    }
+
+    gate.get("http://shop.test/").await;
+    page.submit("#user-agent", "HeronBot/1.0").await;
+    let answer = page.await_text("#answer", "Refused").await;
+    for part in ["budget_spent", "429", "Retry after", "`agents` is set to OtterBot"] {
+        assert!(answer.contains(part), "{answer}");
+    }
+    assert_eq!(page.close().await, Vec::<Value>::new());
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn no_row_is_out_of_sight_and_a_paused_list_claims_nothing() {
+    let ((gate, admin), site) = (start("pacing.max_wait = '2h'"), Site::http(ROBOTS).await);
+    let mut page = Browser::open(&format!("http://{}/", admin.address)).await;
+    page.await_text("main", "Nothing has been refused.").await;
+    page.click("#hold").await;
+    assert!(!page.await_text("main", "This list is paused").await.contains("Nothing has been"));
+
+    (0..8).for_each(|number| drop(gate.site(&format!("block h{number}.test"))));
+    gate.get(&site.url_at("h0.test", "/")).await;
+    together(vec![gate.get(&site.url("/private")); 20]).await;
+    hang_up(&gate, 12).await;
+    let waiting = tokio::spawn(gate.get(&site.url_at("slow.test", "/")).attempt());
+    page.await_text("#hosts", "site slow").await;
+    assert_eq!(page.text("#refusals").await, "");
+
+    page.evaluate("location = '/healthz'").await;
+    page.await_text("pre", "ok").await;
+    page.evaluate("history.back()").await;
+    let refusals = page.await_text("#refusals", "site_blocked").await;
+    assert_eq!(refusals.matches("robots_disallowed").count(), 10);
+    page.await_text("#refusals-more", "Show all 21").await;
+    page.click("#refusals-more").await;
+    assert_eq!(page.text("#refusals").await.matches("robots_disallowed").count(), 20);
+
+    page.await_text("#hang-ups", "slow.test").await;
+    assert_eq!(page.text("#overrides").await.matches("every path").count(), 8);
+    let is_cut =
+        "(it) => it.scrollHeight > it.clientHeight && getComputedStyle(it).overflowY != 'visible'";
+    let cut = format!("[...document.querySelectorAll('section, section *')].some({is_cut})");
+    assert_eq!(page.evaluate(&cut).await, false);
+    assert_eq!(page.close().await, Vec::<Value>::new());
+    waiting.abort();
 }

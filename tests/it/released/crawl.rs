@@ -249,7 +249,8 @@ impl Crawl {
             self.emitted.admin.add(&format!("GET {path}"), media_type);
         }
         self.emitted.admin.add_json("GET /status", "", &admin.status().await);
-        for url in ["http://shop.test/cart", "http://shop.test/reserved/1", "http://slow.test/"] {
+        for url in ["shop.test/cart", "shop.test/cart/help", "shop.test/reserved/1", "slow.test/"] {
+            let url = format!("http://{url}");
             let request = json!({ "url": url, "client": "otter", "user_agent": "OtterBot/2.0" });
             self.emitted.admin.add_json("POST /explain", "", &admin.explain(request).await.json());
         }
