@@ -2,6 +2,7 @@
 
 mod commands;
 mod names;
+mod page;
 mod verifier;
 
 use std::collections::HashSet;

@@ -1,6 +1,7 @@
 //! `crawlgate identity`: the key that signs requests, and what sites need to verify them. `publish`
 //! signs a directory of the keys, and writes it to a folder with a [`page`] for site owners.
 
+mod crawler;
 mod page;
 
 use std::collections::{BTreeSet, HashSet};

@@ -1,19 +1,17 @@
 //! The page for site owners. Every claim on it is read from the settings.
 
-use std::sync::Arc;
-
 use askama::Template;
 use humantime::format_duration;
 
 use super::MARK;
+use super::crawler::{Crawler, OptOut, Share};
 use crate::config::Settings;
 use crate::identity::Key;
-use crate::policy::client::{Client, Mode};
-use crate::policy::evaluate::agents;
+use crate::policy::client::Client;
 use crate::policy::identity::DIRECTORY_PATH;
 use crate::policy::pacing::{DEFAULT_DELAY, PaceSubresources};
 use crate::policy::site::{OnUnreachable, Site, Treatment};
-use crate::policy::usage::{Purpose, includes_mining, reservations};
+use crate::policy::usage::Purpose;
 use crate::target::Origin;
 
 #[derive(Template)]
@@ -25,43 +23,13 @@ struct OwnersPage<'a> {
     crawlers: Vec<Crawler<'a>>,
 }
 
-/// What a site can see of a client. Clients that look the same are described once.
-#[derive(PartialEq)]
-struct Crawler<'a> {
-    user_agent: Option<&'a str>,
-    tokens: Arc<[String]>,
-    purposes: &'a [Purpose],
-    obeys: bool,
-    reads_meta_tags: bool,
-    pace_subresources: PaceSubresources,
-}
-
 pub fn render(
     settings: &Settings,
     origin: &Origin,
     clients: &[&Client],
     keys: &[Key],
 ) -> askama::Result<String> {
-    let mut crawlers = Vec::new();
-    for crawler in clients.iter().copied().map(Crawler::of) {
-        if !crawlers.contains(&crawler) {
-            crawlers.push(crawler);
-        }
-    }
-    OwnersPage { settings, origin, keys, crawlers }.render()
-}
-
-impl<'a> Crawler<'a> {
-    fn of(client: &'a Client) -> Self {
-        Self {
-            user_agent: client.user_agent.as_ref().and_then(|it| it.to_str().ok()),
-            tokens: agents(client, client.user_agent.as_ref()),
-            purposes: &client.purposes,
-            obeys: client.mode == Mode::Enforce,
-            reads_meta_tags: client.page_signals,
-            pace_subresources: client.pace_subresources,
-        }
-    }
+    OwnersPage { settings, origin, keys, crawlers: Crawler::all(clients, settings) }.render()
 }
 
 impl OwnersPage<'_> {
@@ -86,6 +54,7 @@ impl OwnersPage<'_> {
 
     fn may_crawl_when_unreachable(&self) -> bool {
         self.settings.robots.on_unreachable == OnUnreachable::Allow
+            || self.crawlers.iter().any(|crawler| crawler.obeys() != Share::All)
             || self.any_site(|site| site.on_unreachable == Some(OnUnreachable::Allow))
     }
 
