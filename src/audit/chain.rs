@@ -1,7 +1,7 @@
 //! Checks that each line follows from the one before.
 
 use super::link::Head;
-use super::read::{Damage, Event, Location, LogEntry, LogItem};
+use super::read::{Damage, Event, Location, Log, LogEntry, LogItem};
 use crate::digest::Sha256;
 
 /// A log's chain, as far as its items have been checked.
@@ -17,10 +17,16 @@ pub struct Chain {
     starts_emptied: bool,
     is_stream: bool,
     follows_torn: bool,
+    /// The files are all that a log has up to its end, and not a choice of them.
+    is_whole: bool,
+    /// The head that the gate's last clean stop left.
+    saved: Option<Head>,
+    /// The record with the saved head's number, if its hash is another.
+    unlike_saved: Option<Location>,
 }
 
 /// The first line that was changed, removed or moved, or a sign that records are missing.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum ChainError {
     #[error("{0}")]
     Damaged(Damage),
@@ -30,9 +36,9 @@ pub enum ChainError {
     Changed { at: Location, seq: u64 },
     #[error(
         "{at}: a new chain begins here, after record {after}; if these are different runs or \
-         gates, verify each by itself, or name their folders"
+         gates, keep them in separate files and folders"
     )]
-    NewChain { at: Location, after: u64, is_in_new_file: bool },
+    NewChain { at: Location, after: u64 },
     #[error("{at}: record {due} was removed or moved: record {found} stands in its place")]
     Removed { at: Location, found: u64, due: u64 },
     #[error("{at}: record {found} was moved or repeated: record {due} is due here")]
@@ -53,9 +59,25 @@ pub enum ChainError {
         "the gate last stopped at record {saved}, but the log ends at {last}: its tail is missing"
     )]
     TailCut { saved: u64, last: u64 },
+    #[error(
+        "{at}: record {seq} is not the one at which the gate last stopped: it or an earlier one \
+         was changed"
+    )]
+    Rewritten { at: Location, seq: u64 },
 }
 
 impl Chain {
+    /// Call this before `log` is read, because a gate that stopped meanwhile would save a head
+    /// beyond the records that were read.
+    pub fn of(log: &Log) -> Self {
+        let saved = log.saved_head();
+        Self {
+            is_whole: saved.is_some() || !matches!(log, Log::Files(_)),
+            saved,
+            ..Self::default()
+        }
+    }
+
     pub fn check(&mut self, item: &LogItem) -> Result<(), ChainError> {
         match item {
             LogItem::LogEntry(entry) => return self.check_entry(entry),
@@ -74,19 +96,26 @@ impl Chain {
         Err(ChainError::TopCut { at, first: before.seq + 1 })
     }
 
-    /// After the last item of all a log's files: whether records that the gate wrote are gone.
-    /// `saved` is the head that the gate's last clean stop left.
-    pub fn check_whole(&self, saved: Option<Head>) -> Result<(), ChainError> {
+    /// After the last item: whether the chain's start or the saved head shows that records which
+    /// the gate wrote are gone.
+    pub fn check_complete(&self) -> Result<(), ChainError> {
+        self.check_start()?;
         let last = self.head().seq;
-        match (self.start.clone(), saved) {
-            (Some((at, Head { seq, .. })), _) if self.starts_emptied => {
+        match (self.start.clone(), self.saved, self.unlike_saved.clone()) {
+            (Some((at, Head { seq, .. })), ..) if self.starts_emptied && self.is_whole => {
                 Err(ChainError::Emptied { at, seq })
             }
-            (_, Some(Head { seq, .. })) if seq > last => {
+            (_, Some(Head { seq, .. }), _) if seq > last => {
                 Err(ChainError::TailCut { saved: seq, last })
             }
+            (_, Some(Head { seq, .. }), Some(at)) => Err(ChainError::Rewritten { at, seq }),
             _ => Ok(()),
         }
+    }
+
+    /// Whether the log ends at the head that its gate saved.
+    pub fn ends_at_saved_head(&self) -> bool {
+        self.saved == Some(self.head())
     }
 
     pub fn records(&self) -> u64 {
@@ -132,7 +161,11 @@ impl Chain {
             self.starts_emptied |= is_about_start && rotate.emptied && start.seq > 0;
         }
         self.records += 1;
-        self.last = Some((location.clone(), Head { seq: record.seq, hash: Sha256::of(line) }));
+        let head = Head { seq: record.seq, hash: Sha256::of(line) };
+        if self.saved.is_some_and(|saved| saved.seq == head.seq && saved != head) {
+            self.unlike_saved = Some(location.clone());
+        }
+        self.last = Some((location.clone(), head));
         Ok(())
     }
 }
@@ -145,7 +178,7 @@ fn explain(before: &Location, head: Head, at: Location, claimed: Head) -> ChainE
     } else if found == due {
         ChainError::Changed { at: before.clone(), seq: head.seq }
     } else if claimed == Head::default() {
-        ChainError::NewChain { is_in_new_file: before.file != at.file, at, after: head.seq }
+        ChainError::NewChain { at, after: head.seq }
     } else if found > due {
         ChainError::Removed { at, found, due }
     } else {

@@ -20,10 +20,22 @@ pub fn rotated_name(path: &Path, now: Timestamp, seq: u64) -> PathBuf {
 
 /// The files beside `path` that were rotated out of it, by the gate or by logrotate.
 pub fn rotated(path: &Path) -> io::Result<Vec<PathBuf>> {
-    siblings(path, |stamp| {
-        stamp.starts_with(|c: char| c.is_ascii_digit())
-            && stamp.bytes().all(|byte| byte.is_ascii_digit() || b"TZ-_.".contains(&byte))
-    })
+    siblings(path, is_rotation_suffix)
+}
+
+/// The file that `path` was rotated or compressed out of, going by its name, or else `path`.
+pub fn live_name(path: &Path) -> PathBuf {
+    let Some(name) = path.file_name().and_then(|name| name.to_str()) else { return path.into() };
+    let name = name.strip_suffix(".gz").unwrap_or(name);
+    let mut separators = name.match_indices(['.', '-']).map(|(at, _)| at);
+    let end = separators.find(|&at| at > 0 && is_rotation_suffix(&name[at + 1..]));
+    path.with_file_name(&name[..end.unwrap_or(name.len())])
+}
+
+/// `path` with its links resolved, as the gate names the log that it writes. `-` is stdin.
+pub fn real_path(path: &Path) -> PathBuf {
+    let named = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+    named.canonicalize().unwrap_or_else(|_| path.into())
 }
 
 /// The rotated files that the gate named itself, which are the only ones that the gate may delete.
@@ -61,21 +73,34 @@ pub fn is_log(path: &Path) -> bool {
     path.is_file() && matches!(first_seq(path), Ok(Some(_)))
 }
 
-/// The number of the first record in a regular file.
-pub fn first_seq(path: &Path) -> io::Result<Option<u64>> {
-    first_seq_of(&File::open(path)?)
+/// Whether a gate writes or wrote its log at `path`. The output of `audit log --json` has records
+/// too, but never begins a chain and is not rotated.
+pub fn is_live_log(path: &Path) -> bool {
+    let first = || {
+        let mut line = Vec::new();
+        read_line(&mut decoded(File::open(path).ok()?).ok()?, &mut line).ok()?;
+        Head::of(&line)
+    };
+    let is_rotated = || rotated(path).is_ok_and(|files| !files.is_empty());
+    let is_jsonl = path.extension().is_some_and(|it| it == "jsonl") && path.is_file();
+    head_path(path).exists() || is_jsonl && first().is_some_and(|it| it.seq == 1 || is_rotated())
 }
 
-/// Like [`first_seq`], for a file that is open at its start. The file is rewound afterwards.
-pub fn first_seq_of(mut file: &File) -> io::Result<Option<u64>> {
+/// The number of the first record in a regular file.
+pub fn first_seq(path: &Path) -> io::Result<Option<u64>> {
+    Ok(first_head_of(&File::open(path)?)?.map(|head| head.seq))
+}
+
+/// The first record of a file that is open at its start. The file is rewound afterwards.
+pub fn first_head_of(mut file: &File) -> io::Result<Option<Head>> {
     let mut input = decoded(file.try_clone()?)?;
     let (mut line, mut first) = (Vec::new(), None);
     while first.is_none() && read_line(&mut input, &mut line)? > 0 {
-        first = Head::of(&line);
+        first = Head::of(without_ending(&line));
         line.clear();
     }
     file.rewind()?;
-    Ok(first.map(|head| head.seq))
+    Ok(first)
 }
 
 /// Undoes what logrotate, an editor or a shell may have done: gzip, a byte-order mark, UTF-16.
@@ -104,6 +129,11 @@ pub fn read_line(input: &mut dyn BufRead, line: &mut Vec<u8>) -> io::Result<usiz
 pub fn without_ending(line: &[u8]) -> &[u8] {
     let line = line.strip_suffix(b"\n").unwrap_or(line);
     line.strip_suffix(b"\r").unwrap_or(line)
+}
+
+fn is_rotation_suffix(suffix: &str) -> bool {
+    suffix.starts_with(|c: char| c.is_ascii_digit())
+        && suffix.bytes().all(|byte| byte.is_ascii_digit() || b"TZ-_.".contains(&byte))
 }
 
 /// The files named `path`, a dot or a dash, a suffix that `is_wanted`, and perhaps `.gz`.

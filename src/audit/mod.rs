@@ -7,7 +7,7 @@
 //! What does not fit in memory goes to disk, through `sorter.rs` or `scratch.rs`.
 
 pub mod chain;
-mod files;
+pub mod files;
 mod id;
 mod link;
 pub mod read;
@@ -24,7 +24,6 @@ pub mod testing;
 mod tests;
 mod write;
 
-pub use files::{has_files, is_log, log_in, saved_head};
 pub use id::Id;
 pub use link::Head;
 pub use record::*;

@@ -6,6 +6,7 @@ use clap::Args;
 
 use super::output::warn;
 use crate::config::{GateLocation, NamedFiles, Settings};
+use crate::run::shell;
 
 /// The heading of [`GlobalArgs`] in `--help`.
 const HEADING: &str = "Settings and state";
@@ -56,6 +57,19 @@ impl GlobalArgs {
     pub fn location(&self) -> anyhow::Result<GateLocation> {
         let (file, state_dir) = (self.config.as_deref(), self.state_dir.as_deref());
         Ok(GateLocation::find(file, state_dir, &self.set_args)?)
+    }
+
+    /// The flags that lead a suggested command to the same state and logs, each after a space.
+    /// Other `--set` values are left out, since they may hold secrets.
+    pub fn location_flags(&self) -> String {
+        let paths = [("--config", &self.config), ("--state-dir", &self.state_dir)];
+        let paths = paths.iter().filter_map(|(flag, it)| Some((*flag, shell::shown(it.as_ref()?))));
+        let is_location = |arg: &&String| {
+            arg.split_once('=')
+                .is_some_and(|(key, _)| matches!(key.trim(), "state_dir" | "audit.path"))
+        };
+        let sets = self.set_args.iter().filter(is_location).map(|it| ("--set", shell::shown(it)));
+        paths.chain(sets).map(|(flag, value)| format!(" {flag} {value}")).collect()
     }
 
     fn load_private(&self, named_files: NamedFiles) -> anyhow::Result<Settings> {

@@ -127,18 +127,20 @@ impl Args {
                 anyhow::Ok(Ok((running.wait(status).await?, daemon.proxy().accepted())))
             };
             let ending = crawl.await;
-            daemon.stop().await;
-            ending
+            let head = daemon.stop().await;
+            ending.map(|ending| (ending, head))
         });
         stderr.finish();
-        let (ended, connections) = match ending? {
+        let (ending, head) = ending?;
+        let (ended, connections) = match ending {
             Ok(ending) => ending,
             Err(never_started) => {
                 folder.discard();
                 return Ok(report(never_started));
             }
         };
-        let log = format!("Audit log: {}\n", shell::shown(&audit_log));
+        let (path, report) = (shell::shown(&audit_log), self.report_command(&folder, global));
+        let log = format!("Audit log: {path}\nIts head: {head}\nReport: {report}\n");
         self.print_summary(&counter.summary(), &ended, &log);
         warn_if_unused(&counter, &ended, connections);
         Ok(run::exit_code(ended.status).into())
@@ -287,6 +289,16 @@ impl Args {
             }
         }
         files
+    }
+
+    /// The command that reports on this run alone.
+    fn report_command(&self, folder: &RunFolder, global: &GlobalArgs) -> String {
+        let source = match &self.audit {
+            Some(path) => shell::shown(Path::new(".").join(path)),
+            None if folder.is_newest() => format!("--last-run{}", global.location_flags()),
+            None => shell::shown(folder.path()),
+        };
+        format!("crawlgate audit report {source}")
     }
 
     fn print_summary(&self, head: &str, ended: &Ended, foot: &str) {

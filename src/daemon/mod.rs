@@ -36,7 +36,7 @@ pub use self::process::{forward_signals, raise_descriptor_limit, runtime};
 use self::reload::{Reloaded, Reloader};
 pub use self::stderr::{BackgroundStderr, Stderr};
 use crate::admin::{Activity, Admin, Sources};
-use crate::audit::{AuditLog, Lifecycle, Observer};
+use crate::audit::{AuditLog, Head, Lifecycle, Observer};
 use crate::config::Settings;
 use crate::fleet::Fleet;
 use crate::gate::{ConfigSnapshot, Gate, PauseReview};
@@ -220,8 +220,9 @@ impl Daemon {
         }
     }
 
-    /// Refuses what is queued, drains what is under way, and closes the state.
-    pub async fn stop(mut self) {
+    /// Refuses what is queued, drains what is under way, and closes the state. Gives the head of
+    /// the audit log.
+    pub async fn stop(mut self) -> Head {
         let Gate { pacer, audit, .. } = &*self.parts.sources.gate;
         let settings = self.settings();
         self.parts.sources.draining.store(true, Relaxed);
@@ -241,6 +242,7 @@ impl Daemon {
             audit.close();
         })
         .await;
+        self.parts.sources.gate.audit.head()
     }
 
     /// The line that `systemctl status` shows.

@@ -8,7 +8,7 @@ use anyhow::Context;
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 
-use crate::audit::{has_files, log_in};
+use crate::audit::files::log_in;
 use crate::state;
 
 const RUNS: &str = "runs";
@@ -22,22 +22,42 @@ pub struct RunFolder {
 
 impl RunFolder {
     pub fn make(state_dir: &Path) -> anyhow::Result<Self> {
-        let runs = state_dir.join(RUNS);
+        let runs = Self::parent_in(state_dir);
         state::prepare(state_dir)?;
         state::prepare(&runs)?;
         Self::make_in(&runs).with_context(|| format!("cannot make a folder in {}", runs.display()))
     }
 
-    /// The log of the newest run that has left one.
-    pub fn newest_log(state_dir: &Path) -> Option<PathBuf> {
-        let folders = fs::read_dir(state_dir.join(RUNS)).ok()?.flatten();
-        let logs = folders.filter_map(|folder| {
-            let name = folder.file_name().into_string().ok()?;
-            let (stamp, count) = name.split_once('-').unwrap_or((&name, "1"));
-            let second = DateTime::strptime(STAMP, stamp).ok()?;
-            Some(((second, count.parse::<u64>().ok()?), log_in(&folder.path())))
-        });
-        logs.filter(|(_, log)| has_files(log)).max().map(|(_, log)| log)
+    /// The folder that holds the folders of all runs.
+    pub fn parent_in(state_dir: &Path) -> PathBuf {
+        state_dir.join(RUNS)
+    }
+
+    /// Where each folder in `runs` would have its log, with the newest run last.
+    pub fn logs_in(runs: &Path) -> io::Result<Vec<PathBuf>> {
+        let entries = match fs::read_dir(runs) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries?.flatten(),
+        };
+        let folders = entries.filter(|it| it.file_type().is_ok_and(|kind| !kind.is_file()));
+        let mut folders = Vec::from_iter(folders.map(|it| (start_of(&it.path()), it.path())));
+        folders.sort();
+        Ok(folders.iter().map(|(_, folder)| log_in(folder)).collect())
+    }
+
+    /// Whether `folder` has the name that a run would give it.
+    pub fn is_named_like(folder: &Path) -> bool {
+        start_of(folder).is_some()
+    }
+
+    /// Whether no other run has begun since this one.
+    pub fn is_newest(&self) -> bool {
+        let logs = self.path.parent().and_then(|runs| Self::logs_in(runs).ok());
+        logs.is_some_and(|logs| logs.last() == Some(&self.audit_log()))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub fn audit_log(&self) -> PathBuf {
@@ -72,4 +92,11 @@ impl Drop for RunFolder {
         let _ = fs::remove_dir_all(self.trust_dir());
         let _ = fs::remove_dir(&self.path);
     }
+}
+
+/// The second in which the run of this folder began, and its number within that second.
+fn start_of(folder: &Path) -> Option<(DateTime, u64)> {
+    let name = folder.file_name()?.to_str()?;
+    let (stamp, count) = name.split_once('-').unwrap_or((name, "1"));
+    Some((DateTime::strptime(STAMP, stamp).ok()?, count.parse().ok()?))
 }

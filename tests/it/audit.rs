@@ -53,10 +53,10 @@ pub fn edit(gate: &Gate, old: &str, new: &str) -> String {
     first.unwrap()
 }
 
-/// Recomputes every hash, as a forger would.
+/// Recomputes every hash and the saved head, as a forger would.
 pub fn rechain(gate: &Gate) {
     let mut prev = "0".repeat(64);
-    let mut whole = prev.clone();
+    let (mut whole, mut seq) = (prev.clone(), 0);
     for file in log_files(gate) {
         let mut text = String::new();
         for line in fs::read_to_string(&file).unwrap().split_inclusive('\n') {
@@ -68,11 +68,13 @@ pub fn rechain(gate: &Gate) {
             prev = hex::encode(digest(&SHA256, line.trim_end_matches('\n').as_bytes()));
             if record.is_object() {
                 whole.clone_from(&prev);
+                seq = record["seq"].as_u64().unwrap();
             }
             text += &line;
         }
         fs::write(file, text).unwrap();
     }
+    fs::write(gate.path("state/.audit.jsonl.head"), format!("{seq}:{whole}\n")).unwrap();
 }
 
 fn last_head(gate: &Gate) -> String {

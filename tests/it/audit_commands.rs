@@ -1,11 +1,8 @@
 //! `audit log` and `audit report` on the log of a real crawl.
 
 use std::fs;
-use std::process::Stdio;
 
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::time::timeout;
 
 use crate::audit::{assert_verify, audit, edit, json_lines, rechain};
 use crate::support::*;
@@ -153,24 +150,6 @@ async fn bad_input_is_named_and_costs_nothing() {
         assert!(code == 2 && err.contains(words), "{err}");
     }
     assert_eq!(fs::read_to_string(gate.path("state/audit.jsonl")).unwrap(), log);
-}
-
-#[tokio::test]
-async fn follow_prints_requests_as_they_end_across_rotations() {
-    let site = Site::http("").await;
-    let gate = Gate::start("audit.rotate_size = '4KiB'");
-    let mut command = tokio::process::Command::from(gate.command());
-    command.args(["audit", "log", "--follow", "--json"]).stdout(Stdio::piped()).kill_on_drop(true);
-    let mut follower = command.spawn().unwrap();
-    let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
-    for round in 0..4 {
-        let url = site.url(&format!("/{round}/{}", "x".repeat(3000)));
-        gate.get(&url).await;
-        let line = timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap().unwrap();
-        let row: Value = line.parse().unwrap();
-        assert_eq!((&row["url"], &row["status"]), (&json!(url), &json!(200)));
-    }
-    assert!(gate.stderr().contains("audit log rotated"));
 }
 
 #[tokio::test]

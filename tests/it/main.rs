@@ -7,6 +7,8 @@ mod support;
 mod admin;
 mod audit;
 mod audit_commands;
+mod audit_follow;
+mod audit_sources;
 mod awkward;
 mod benches;
 mod ca;

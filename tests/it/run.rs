@@ -12,7 +12,6 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
 
-use crate::audit::{assert_verify, audit};
 use crate::support::{Call, Gate, Site, eventually, reply, site_ca_pem};
 
 const ROBOTS: &str =
@@ -81,7 +80,7 @@ fn stderr(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into_owned()
 }
 
-fn audit_log(said: &str) -> &str {
+pub fn audit_log(said: &str) -> &str {
     said.lines().find_map(|line| line.strip_prefix("Audit log: ")).unwrap()
 }
 
@@ -96,6 +95,7 @@ async fn the_summary_counts_each_host_and_names_its_rules_and_a_log_that_verifie
     let said = run.finish();
 
     let log = audit_log(&said);
+    let head = fs::read_to_string(log.replace("audit.jsonl", ".audit.jsonl.head")).unwrap();
     let expected = [
         "crawlgate: 2 allowed, 2 refused",
         "    allowed   refused  host",
@@ -103,6 +103,8 @@ async fn the_summary_counts_each_host_and_names_its_rules_and_a_log_that_verifie
         "                    2    Disallow: /private",
         "          1         0  b.test",
         &format!("Audit log: {log}"),
+        &format!("Its head: {}", head.trim_end()),
+        "Report: crawlgate audit report --last-run",
     ];
     assert_eq!(said.lines().collect::<Vec<_>>(), expected);
     assert_eq!(site.paths(), ["/a", "/b"]);
@@ -148,41 +150,6 @@ async fn the_summary_names_what_the_site_put_off_and_what_was_withheld() {
     ] {
         assert!(said.contains(expected), "{expected} is not in {said}");
     }
-}
-
-#[tokio::test]
-async fn audit_commands_find_the_newest_run_and_take_folders() {
-    let (site, mut gate) = (Site::http(ROBOTS).await, Gate::prepare(""));
-    let (code, _, err) = audit(&gate, &["report"]);
-    assert!(code == 2 && err.contains("name the log's files"), "{err}");
-    let mut logs = Vec::new();
-    for path in ["/first", "/second"] {
-        let run = Run::start(&gate, &[]);
-        run.get(&site.url(path)).await;
-        logs.push(audit_log(&run.finish()).to_owned());
-    }
-    let [first, second] = [0, 1].map(|run| logs[run].strip_suffix("/audit.jsonl").unwrap());
-
-    let (_, out, err) = audit(&gate, &["log"]);
-    assert!(out.contains("/second") && !out.contains("/first"), "{out}");
-    assert!(err.contains(&format!("reading the newest run's, {}", logs[1])), "{err}");
-    assert_verify(&gate, &["--replay"], 0, "agrees with 1 decision");
-
-    fs::rename(&logs[0], format!("{}.1", logs[0])).unwrap();
-    assert_verify(&gate, &[first], 0, "unbroken");
-    assert_verify(&gate, &["--replay", first, second], 0, "each of the 2 logs verifies");
-    let files = [&*format!("{}.1", logs[0]), &logs[1]];
-    assert_verify(&gate, &files, 1, "different runs or gates, verify each by itself");
-    for form in [&["report"][..], &["report", "--html", "-"]] {
-        let report = audit(&gate, &[form, &files].concat()).1;
-        assert!(report.contains("verify each by itself"), "{report}");
-        assert!(!report.contains("does not verify") && !report.contains("unbroken"), "{report}");
-    }
-    assert!(audit(&gate, &["report", first, second]).1.starts_with("2 requests"));
-
-    gate.serve();
-    let (_, out, err) = audit(&gate, &["log"]);
-    assert_eq!((out.lines().count(), &*err), (1, ""), "a gate's log comes first");
 }
 
 #[tokio::test]

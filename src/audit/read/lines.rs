@@ -3,23 +3,19 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{self, BufRead, ErrorKind};
+use std::io::{self, BufRead, Cursor, ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use indicatif::ProgressBar;
 
+use super::log::Log;
 use crate::audit::files;
+use crate::audit::link::Head;
 
-/// Which files to read.
-#[derive(Clone)]
-pub enum Log {
-    /// The file that a gate writes, after those rotated out of it.
-    Live(PathBuf),
-    /// Exactly these files. `-` is stdin, and a folder stands for all the files of its log.
-    Files(Vec<PathBuf>),
-}
+/// The size below which a file is read at once.
+const SMALL_FILE: u64 = 64 << 10;
 
 /// What a reader does at the end of a log.
 #[derive(Clone, Copy, PartialEq)]
@@ -55,6 +51,8 @@ pub struct LineReader {
     current: Option<OpenFile>,
     /// The path to watch for more, once the queue is empty.
     followed: Option<PathBuf>,
+    /// The log is followed only until its gate has gone.
+    is_of_run: bool,
     /// The highest first record of the files queued so far.
     newest: Option<u64>,
     progress: ProgressBar,
@@ -62,7 +60,8 @@ pub struct LineReader {
 
 struct LogFile {
     path: PathBuf,
-    first_seq: Option<u64>,
+    /// The first record, by which files are ordered and copies are known.
+    first: Option<Head>,
     /// The live file is opened at once, because its name may pass to another.
     handle: Option<File>,
 }
@@ -77,25 +76,33 @@ struct OpenFile {
 
 impl LineReader {
     pub fn open(log: Log, at_end: AtEnd, progress: ProgressBar) -> Result<Self, Error> {
+        let is_of_run = matches!(log, Log::Run(_));
         let (log_files, last) = match log {
-            Log::Live(path) => {
-                let path = path.canonicalize().unwrap_or(path);
-                (live_files(&path).map_err(read_error(&path))?, Some(path))
+            Log::Live(path) | Log::Run(path) => {
+                let path = files::real_path(&path);
+                let has_ended = is_of_run && at_end == AtEnd::Follow && run_has_ended(&path);
+                let log_files = match live_files(&path) {
+                    // The folder of a run can be deleted at any time.
+                    Err(error) if is_of_run && error.kind() == ErrorKind::NotFound => Vec::new(),
+                    log_files => log_files.map_err(read_error(&path))?,
+                };
+                (log_files, (!has_ended).then_some(path))
             }
             Log::Files(paths) => {
-                let named: Result<Vec<_>, _> = paths.iter().map(|path| named_files(path)).collect();
-                let log_files = ordered(named?.into_iter().flatten().collect());
+                let named = paths.iter().map(|path| LogFile::at(path).map_err(read_error(path)));
+                let log_files = ordered(named.collect::<Result<_, _>>()?);
                 let last = log_files.last().map(|file| file.path.clone());
                 (log_files, last.filter(|path| path.is_file()))
             }
         };
         let sizes = log_files.iter().filter_map(|file| fs::metadata(&file.path).ok());
         progress.inc_length(sizes.map(|metadata| metadata.len()).sum());
-        let newest = log_files.iter().filter_map(|file| file.first_seq).max();
+        let newest = log_files.iter().filter_map(LogFile::first_seq).max();
         Ok(Self {
             queue: log_files.into(),
             current: None,
             newest,
+            is_of_run,
             followed: last.filter(|_| at_end == AtEnd::Follow),
             progress,
         })
@@ -107,7 +114,10 @@ impl LineReader {
             let open = match &mut self.current {
                 Some(open) => open,
                 None => match self.queue.pop_front() {
-                    Some(file) => self.current.insert(file.open(&self.progress)?),
+                    Some(file) => {
+                        let may_grow = self.followed.is_some() && self.queue.is_empty();
+                        self.current.insert(file.open(may_grow, &self.progress)?)
+                    }
                     None => return Ok(None),
                 },
             };
@@ -136,6 +146,14 @@ impl LineReader {
 
     /// Queues the files that have come after the one being read. Call this at the end of the queue.
     pub fn refresh(&mut self) -> Result<(), Error> {
+        // A run that has ended by now writes no file after those that are then queued.
+        let has_ended = self.is_of_run && self.followed.as_deref().is_some_and(run_has_ended);
+        self.queue_new_files()?;
+        self.followed.take_if(|_| has_ended);
+        Ok(())
+    }
+
+    fn queue_new_files(&mut self) -> Result<(), Error> {
         let Some(path) = &self.followed else { return Ok(()) };
         let Ok(Some(first_seq)) = files::first_seq(path) else { return Ok(()) };
         let Some(open) = &mut self.current else { return Ok(()) };
@@ -143,19 +161,23 @@ impl LineReader {
         if is_same_inode && *open.first_seq.get_or_insert(first_seq) == first_seq {
             return Ok(());
         }
-        let mut log_files = live_files(path).map_err(read_error(path))?;
-        let copy = log_files.iter().position(|file| file.first_seq == open.first_seq);
+        let mut log_files = match live_files(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            log_files => log_files.map_err(read_error(path))?,
+        };
+        let copy = log_files.iter().position(|file| file.first_seq() == open.first_seq);
         let copy = copy.filter(|_| is_same_inode).map(|at| log_files.remove(at));
         // A file that was empty when we opened it is known only by its inode.
         let newest = self.newest.max(open.first_seq);
-        let is_new = |file: &LogFile| file.first_seq > newest && inode_at(&file.path) != open.inode;
+        let is_new =
+            |file: &LogFile| file.first_seq() > newest && inode_at(&file.path) != open.inode;
         log_files.retain(|file| file.handle.is_some() || is_new(file));
-        self.newest = log_files.iter().map(|file| file.first_seq).fold(newest, Ord::max);
+        self.newest = log_files.iter().map(LogFile::first_seq).fold(newest, Ord::max);
         self.queue = log_files.into();
         if is_same_inode {
             // The file was truncated in place, so its unread lines can only be in logrotate's copy.
             let read = open.location.line;
-            self.current = copy.map(|copy| copy.open(&self.progress)?.skip(read)).transpose()?;
+            self.current = copy.map(|it| it.open(false, &self.progress)?.skip(read)).transpose()?;
         }
         Ok(())
     }
@@ -171,18 +193,31 @@ impl LogFile {
     fn at(path: &Path) -> io::Result<Self> {
         // A pipe can be read only once, so it is not looked into.
         let is_file = path != Path::new("-") && fs::metadata(path)?.is_file();
-        let first_seq = if is_file { files::first_seq(path)? } else { None };
-        Ok(Self { path: path.into(), first_seq, handle: None })
+        let first = if is_file { files::first_head_of(&File::open(path)?)? } else { None };
+        Ok(Self { path: path.into(), first, handle: None })
     }
 
-    fn open(self, progress: &ProgressBar) -> Result<OpenFile, Error> {
-        let Self { path, first_seq, handle } = self;
+    fn first_seq(&self) -> Option<u64> {
+        self.first.map(|head| head.seq)
+    }
+
+    /// How many bytes can be read from the file, once it is decompressed.
+    fn decoded_len(&self) -> u64 {
+        let input = File::open(&self.path).and_then(files::decoded);
+        input.and_then(|mut input| io::copy(&mut input, &mut io::sink())).unwrap_or(0)
+    }
+
+    fn open(self, may_grow: bool, progress: &ProgressBar) -> Result<OpenFile, Error> {
+        let first_seq = self.first_seq();
+        let Self { path, handle, .. } = self;
         let (input, inode) = if path == Path::new("-") {
             (files::decoded(io::stdin()), None)
         } else {
             let file = handle.map_or_else(|| File::open(&path), Ok).map_err(read_error(&path))?;
-            let inode = file.metadata().ok().map(|metadata| metadata.ino());
-            (files::decoded(progress.wrap_read(file)), inode)
+            let metadata = file.metadata().map_err(read_error(&path))?;
+            let input = files::decoded(progress.wrap_read(file));
+            let is_complete = metadata.is_file() && !may_grow;
+            (if is_complete { input.and_then(close_if_small) } else { input }, Some(metadata.ino()))
         };
         let input = input.map_err(read_error(&path))?;
         let location = Location { file: path.into(), line: 0 };
@@ -202,18 +237,52 @@ impl OpenFile {
 
 /// Sorts files by their first record, whatever their names, so `audit.jsonl*` reads in order.
 fn ordered(mut log_files: Vec<LogFile>) -> Vec<LogFile> {
-    log_files.sort_by_key(|file| file.first_seq.unwrap_or(u64::MAX));
+    log_files.sort_by_key(|file| file.first_seq().unwrap_or(u64::MAX));
     log_files
 }
 
-fn named_files(path: &Path) -> Result<Vec<LogFile>, Error> {
-    if !path.is_dir() {
-        return Ok(vec![LogFile::at(path).map_err(read_error(path))?]);
+/// Reads a small file at once, so that thousands of short logs can be merged without holding a
+/// descriptor and buffers for each.
+fn close_if_small(mut input: Box<dyn BufRead>) -> io::Result<Box<dyn BufRead>> {
+    let mut start = Vec::new();
+    let is_all = input.by_ref().take(SMALL_FILE).read_to_end(&mut start)? < SMALL_FILE as usize;
+    let start = Cursor::new(start);
+    Ok(if is_all { Box::new(start) } else { Box::new(start.chain(input)) })
+}
+
+/// The rotated files in order. Of several copies of one file, only the longest is given.
+fn rotated_files(path: &Path) -> io::Result<Vec<LogFile>> {
+    let paths = files::rotated(path)?;
+    let mut found: Vec<LogFile> = Vec::new();
+    for path in &paths {
+        let is_being_compressed = || paths.binary_search(&path.with_extension("")).is_ok();
+        let file = match LogFile::at(path) {
+            // The gate or logrotate has deleted the file since it was listed.
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof && is_being_compressed() => {
+                continue;
+            }
+            file => file?,
+        };
+        match found.iter_mut().find(|other| file.first.is_some() && other.first == file.first) {
+            Some(other) if other.decoded_len() < file.decoded_len() => *other = file,
+            Some(_) => {}
+            None => found.push(file),
+        }
     }
-    let log = files::log_in(path);
-    let log_files = live_files(&log).map_err(read_error(&log))?;
-    // There may be more folders than a process may hold files.
-    Ok(log_files.into_iter().map(|file| LogFile { handle: None, ..file }).collect())
+    Ok(ordered(found))
+}
+
+/// Whether the gate of a run has stopped or died. It locks each file of its log before it writes
+/// there, so a look at the lock of a file that has records never gets in its way.
+fn run_has_ended(path: &Path) -> bool {
+    let Ok(file) = File::open(path) else {
+        // The gate names a new file within a moment of a rotation, and saves its head at a stop.
+        return path.parent().is_some_and(|it| !it.exists()) || files::saved_head(path).is_some();
+    };
+    file.metadata().is_ok_and(|opened| {
+        opened.len() > 0 && file.try_lock_shared().is_ok() && inode_at(path) == Some(opened.ino())
+    })
 }
 
 fn live_files(path: &Path) -> io::Result<Vec<LogFile>> {
@@ -221,22 +290,22 @@ fn live_files(path: &Path) -> io::Result<Vec<LogFile>> {
         return Err(io::Error::other("it is not a regular file; name the files that hold the log"));
     }
     let live = File::open(path);
-    let rotated: io::Result<Vec<_>> =
-        files::rotated(path).and_then(|paths| paths.iter().map(|path| LogFile::at(path)).collect());
+    let rotated = rotated_files(path);
     let live = match live {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            return rotated.ok().filter(|found| !found.is_empty()).map(ordered).ok_or(error);
+            return rotated.ok().filter(|found| !found.is_empty()).ok_or(error);
         }
         live => live?,
     };
-    let mut log_files = ordered(rotated?);
+    let mut log_files = rotated?;
     // The file that we hold may have been rotated while the others were listed.
     let inode = live.metadata()?.ino();
     if let Some(at) = log_files.iter().position(|file| inode_at(&file.path) == Some(inode)) {
         log_files.truncate(at);
     }
-    let first_seq = files::first_seq_of(&live)?;
-    log_files.push(LogFile { path: path.into(), first_seq, handle: Some(live) });
+    let first = files::first_head_of(&live)?;
+    log_files.retain(|file| first.is_none() || file.first != first);
+    log_files.push(LogFile { path: path.into(), first, handle: Some(live) });
     Ok(log_files)
 }
 
@@ -244,6 +313,6 @@ fn inode_at(path: &Path) -> Option<u64> {
     fs::metadata(path).ok().map(|metadata| metadata.ino())
 }
 
-fn read_error(path: &Path) -> impl FnOnce(io::Error) -> Error {
+pub(super) fn read_error(path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |cause| Error { path: path.into(), cause }
 }

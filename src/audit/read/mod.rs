@@ -1,14 +1,16 @@
 //! Reads a log back, a record at a time.
 //!
-//! `lines.rs` gives the lines of a log's files in order, `reader.rs` parses them into the records
-//! of `event.rs`, and `merge.rs` interleaves the logs of several gates. `join.rs` then puts each
-//! decision together with its retries and response, as a [`LoggedRequest`].
+//! `log.rs` says which files make up a log, and `lines.rs` gives their lines in order. `reader.rs`
+//! parses those into the records of `event.rs`, and `merge.rs` interleaves the logs of several
+//! gates, leaving out copies. `join.rs` then puts each decision together with its retries and
+//! response, as a [`LoggedRequest`].
 
 mod attempt;
 mod event;
 mod filter;
 mod join;
 mod lines;
+mod log;
 mod merge;
 mod parked;
 mod reader;
@@ -18,7 +20,8 @@ pub use self::attempt::{Attempt, Reach};
 pub use self::event::{Event, LogRecord};
 pub use self::filter::{Filter, VerdictFilter};
 pub use self::join::Join;
-pub use self::lines::{AtEnd, Location, Log};
+pub use self::lines::{AtEnd, Location};
+pub use self::log::Log;
 pub use self::merge::MergedLogs;
 pub use self::reader::{Damage, LogEntry, LogItem, LogReader};
 pub use self::request::{Disposition, LoggedRequest, SentRetry};

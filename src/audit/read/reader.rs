@@ -5,7 +5,8 @@ use std::fmt;
 use indicatif::ProgressBar;
 
 use super::event::{Event, LogRecord};
-use super::lines::{AtEnd, Error, LineReader, Location, Log, RawLine};
+use super::lines::{AtEnd, Error, LineReader, Location, RawLine};
+use super::log::Log;
 use crate::digest::Sha256;
 
 pub struct LogReader {
@@ -68,7 +69,8 @@ impl LogReader {
             let Some(invalid) = self.invalid.take() else { return Ok(Some(item)) };
             return Ok(Some(invalid.classify(self.peeked.insert(item))));
         }
-        Ok(self.invalid.take().map(LogItem::Damaged))
+        // In a followed log, the `torn` record that explains the lines may be about to come.
+        Ok(self.invalid.take_if(|_| !self.lines.is_following()).map(LogItem::Damaged))
     }
 
     pub fn is_following(&self) -> bool {

@@ -32,7 +32,7 @@ use self::sink::Sink;
 use self::staged::{Attempt, Staged};
 use self::writer::{Task, WriterHandle};
 use super::id::Id;
-use super::link::RELEASE;
+use super::link::{Head, RELEASE};
 use super::record::{
     Aia, Decision, Fetch, HandshakeFailed, Held, Lifecycle, LifecycleFields, NOT_SENT,
     OverrideChange, Response, Retry,
@@ -205,7 +205,12 @@ impl AuditLog {
         let timeout =
             if self.is_healthy() { 2 * self.appender.timeout() } else { FAILING_CLOSE_TIMEOUT };
         self.writer.ask(Task::Close, timeout);
-        tracing::info!(head = %self.appender.written_head(), "audit log closed");
+        tracing::info!(head = %self.head(), "audit log closed");
+    }
+
+    /// The last record that has been written.
+    pub fn head(&self) -> Head {
+        self.appender.written_head()
     }
 
     /// False from a failed write until one succeeds. The writer tries with or without traffic.

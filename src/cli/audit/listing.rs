@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::Write;
+use std::path::Path;
 
 use jiff::Timestamp;
 use serde::ser::{Error as _, SerializeSeq};
@@ -103,6 +104,13 @@ impl RequestListing {
         let mut out = CsvWriter::with_header(out, CSV_COLUMNS.map(|(title, _)| title))?;
         self.for_each(|row| Ok(out.write_row(CSV_COLUMNS.map(|(_, cell)| cell(row)))?))?;
         Ok(out.flush()?)
+    }
+
+    /// Whether the file at `path` begins as [`Self::write_csv`] would begin it.
+    pub fn is_csv_at(path: &Path) -> bool {
+        let titles = || csv::Reader::from_path(path)?.headers().cloned();
+        let ours = CSV_COLUMNS.map(|(title, _)| title);
+        path.is_file() && titles().is_ok_and(|titles| titles.iter().take(ours.len()).eq(ours))
     }
 
     fn for_each(

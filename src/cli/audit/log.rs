@@ -6,8 +6,9 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
-use super::input::{FileArgs, Input};
+use super::input::Input;
 use super::select::FilterArgs;
+use super::sources::SourceArgs;
 use super::spreadsheet::CsvWriter;
 use super::wording::counted;
 use crate::audit::millis;
@@ -20,8 +21,8 @@ use crate::text::{clipped, printable, printable_json};
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    files: FileArgs,
-    /// Go on printing requests as they end, across rotations
+    sources: SourceArgs,
+    /// Go on printing requests as they end, across rotations, restarts and new runs
     #[arg(long, short)]
     follow: bool,
     /// Print JSON Lines: each decision with its retries and the fields of its response
@@ -39,12 +40,13 @@ pub struct Args {
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     let filter = args.filter.into_filter()?;
-    let mut input = Input::find(args.files, global)?;
+    let at_end = if args.follow { AtEnd::Follow } else { AtEnd::Stop };
+    let mut input = Input::find(args.sources, global, at_end)?;
     if args.lost {
         print_lost(&mut input, &filter)?;
         return Ok(input.exit_code());
     }
-    let logs = input.merged(if args.follow { AtEnd::Follow } else { AtEnd::Stop })?;
+    let logs = input.merged()?;
     let mut stdout = BufWriter::new(io::stdout().lock());
     let mut out = if args.json {
         RowWriter::Json(stdout)
@@ -78,7 +80,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
 fn print_lost(input: &mut Input, filter: &Filter) -> anyhow::Result<()> {
     let mut lost = LostUrls::new(filter);
     let mut matched = 0;
-    input.for_each_request(input.merged(AtEnd::Stop)?, &filter.hosts_only(), |request| {
+    input.for_each_request(input.merged()?, &filter.hosts_only(), |request| {
         matched += u64::from(filter.matches(request));
         lost.add(request);
         Ok(())
@@ -209,6 +211,7 @@ fn write_json(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
         duration_ms: u64,
         error: Option<&'a str>,
         fault: Option<&'a str>,
+        too_fast: bool,
         response_signals: &'a [Signal],
         response_notices: &'a [Notice],
         unscanned: Option<Unscanned>,
@@ -223,6 +226,7 @@ fn write_json(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
         duration_ms: millis(response.duration),
         error: response.error.as_deref(),
         fault: response.fault.as_deref(),
+        too_fast: response.is_too_fast(),
         response_signals: &response.signals,
         response_notices: &response.notices,
         unscanned: response.unscanned,

@@ -1,8 +1,10 @@
 //! `crawlgate audit`: lists, sums up and verifies the log.
 //!
-//! `log.rs`, `report.rs` and `verify.rs` are the commands. They find their logs through `input.rs`
-//! and their filters through `select.rs`. A report reads the log once (`summary.rs`), and its
-//! tables (`tables.rs`) are then shown by `terminal.rs`, by `page.rs`, or as JSON.
+//! `log.rs`, `report.rs` and `verify.rs` are the commands. They find their logs through `sources.rs`,
+//! read them through `input.rs`, and get their filters from `select.rs`.
+//!
+//! A report reads the logs once (`summary.rs`), and its tables (`tables.rs`) are then shown
+//! by `terminal.rs`, by `page.rs`, or as JSON.
 
 mod highlights;
 mod input;
@@ -11,6 +13,7 @@ mod log;
 mod page;
 mod report;
 mod select;
+mod sources;
 mod spreadsheet;
 mod summary;
 mod table;

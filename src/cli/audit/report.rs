@@ -7,8 +7,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 
-use super::input::{FileArgs, Input};
+use super::input::Input;
+use super::listing::RequestListing;
 use super::select::FilterArgs;
+use super::sources::SourceArgs;
 use super::spreadsheet::CsvWriter;
 use super::summary::{LogSummary, Operator};
 use super::{page, terminal};
@@ -21,7 +23,7 @@ use crate::text::printable;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    files: FileArgs,
+    sources: SourceArgs,
     /// Write one self-contained HTML page to this file; `-` is stdout
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -42,13 +44,13 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     if let Some(path) = &args.html {
         // `--html audit.jsonl` is an easy mistake, and would overwrite the log.
         ensure!(
-            !crate::audit::is_log(path),
+            !crate::audit::files::is_log(path),
             "{} is an audit log; --html takes the name of the page to write",
             path.display()
         );
     }
     let filter = args.filter.into_filter()?;
-    let mut input = Input::find(args.files, global)?;
+    let mut input = Input::find(args.sources, global, AtEnd::Stop)?;
     let mut out = BufWriter::new(io::stdout().lock());
     if args.csv {
         write_domains(out, &mut input, &filter)?;
@@ -81,7 +83,7 @@ fn operator(global: &GlobalArgs) -> Operator {
 
 fn write_domains(out: impl Write, input: &mut Input, filter: &Filter) -> anyhow::Result<()> {
     let mut domains = DomainTotals::new()?;
-    let logs = input.merged(AtEnd::Stop)?;
+    let logs = input.merged()?;
     let matched = input.for_each_request(logs, filter, |request| Ok(domains.add(request)?))?;
     input.warn_of_no_match(filter, matched);
     let mut out = CsvWriter::with_header(out, DomainTotals::column_names())?;
@@ -97,7 +99,7 @@ fn write_page(
 ) -> anyhow::Result<()> {
     let csv = match summary.listing.has_earlier() {
         true => write_requests_beside(path, summary)?,
-        false => None,
+        false => remove_stale_requests(path).map(|()| None)?,
     };
     let page = page::render(summary, top, csv)?;
     match path.to_str() {
@@ -115,9 +117,23 @@ fn write_requests_beside(page: &Path, summary: &LogSummary) -> anyhow::Result<Op
         );
         return Ok(None);
     }
-    let path = page.with_extension("requests.csv");
+    let path = requests_path(page);
     let write = || summary.listing.write_csv(File::create(&path)?);
     write().with_context(|| format!("cannot write {}", path.display()))?;
     say(printable(&format!("every request is in {}; hand it over with the page", path.display())));
     Ok(path.file_name().map(|name| name.to_string_lossy().into_owned()))
+}
+
+/// Removes the requests that an earlier page of this name left, which may be another site's.
+fn remove_stale_requests(page: &Path) -> anyhow::Result<()> {
+    let path = requests_path(page);
+    if page != Path::new("-") && RequestListing::is_csv_at(&path) {
+        fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        say(printable(&format!("removed {}, which belonged to an earlier page", path.display())));
+    }
+    Ok(())
+}
+
+fn requests_path(page: &Path) -> PathBuf {
+    page.with_extension("requests.csv")
 }

@@ -1,5 +1,6 @@
 //! One pass over a log, from which every form of the report is made.
 
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::{fmt, iter};
 
@@ -8,13 +9,13 @@ use serde::{Serialize, Serializer};
 use serde_json::json;
 
 use super::highlights::{self, Highlight};
-use super::input::{Input, InputLog};
+use super::input::Input;
 use super::listing::RequestListing;
 use super::wording::number;
-use super::{select, tables};
+use super::{select, sources, tables};
 use crate::audit::Head;
 use crate::audit::chain::{Chain, ChainError};
-use crate::audit::read::{AtEnd, Disposition, Filter, Join, Reach};
+use crate::audit::read::{Disposition, Filter, Join, Reach};
 use crate::audit::report::Report;
 use crate::audit::tally::RequestCounts;
 use crate::text::printable;
@@ -35,10 +36,8 @@ pub struct LogSummary {
 /// Why a log's chain does not verify.
 pub struct Unverified {
     cause: ChainError,
-    /// The log's folder, where there are several and `cause` may not name a file.
-    folder: Option<PathBuf>,
-    /// The named files hold more than one chain, which need not mean that any was changed.
-    pub is_another_chain: bool,
+    /// The log, where there are several and `cause` may not name a file.
+    log: Option<PathBuf>,
 }
 
 /// Who ran the crawl, from `[identity]`.
@@ -50,24 +49,16 @@ pub struct Operator {
 
 impl LogSummary {
     pub fn read(input: &mut Input, filter: &Filter, operator: Operator) -> anyhow::Result<Self> {
-        let mut report = Report::new(filter.clone(), (0..input.logs.len()).collect());
+        let mut report = Report::new(filter.clone(), sources::machines(&input.logs));
         let mut listing = RequestListing::new(filter);
         let mut add = |report: &mut Report, request| {
             report.add(request).map_or(Ok(()), |request| listing.add(&request))
         };
         let hosts = filter.hosts_only();
-        let mut logs = input.merged(AtEnd::Stop)?;
+        let mut logs = input.merged()?;
+        logs.check_chains();
         let mut join = Join::new(&hosts);
-        let mut chains: Vec<_> = input.logs.iter().map(|_| Chain::default()).collect();
-        let mut linked = Ok(());
         while let Some((log, item)) = logs.next()? {
-            if linked.is_ok()
-                && let Err(cause) = chains[log].check(&item)
-            {
-                let is_another_chain = !input.logs[log].is_whole()
-                    && matches!(cause, ChainError::NewChain { is_in_new_file: true, .. });
-                linked = Err(Unverified { cause, folder: None, is_another_chain });
-            }
             let Some(entry) = input.entry_of(item) else { continue };
             report.observe(&entry.record);
             join.add(log, entry, &mut |request| add(&mut report, request))?;
@@ -76,18 +67,14 @@ impl LogSummary {
         report.finish()?;
         input.progress.finish_and_clear();
         input.warn_of_no_match(filter, report.totals.requests);
-        let head = |(log, chain): (&InputLog, &Chain)| {
-            let folder = log.folder.clone().filter(|_| chains.len() > 1);
-            let unverified = |cause| Unverified { cause, folder, is_another_chain: false };
-            log.check_complete(chain).map(|()| chain.head()).map_err(unverified)
-        };
+        let chains = logs.into_chains();
         Ok(Self {
             caveats: caveats(&report, &chains),
             report,
             listing,
             operator,
             scope: select::describe(filter),
-            heads: linked.and_then(|()| iter::zip(&input.logs, &chains).map(head).collect()),
+            heads: heads(input, &chains),
         })
     }
 
@@ -95,9 +82,6 @@ impl LogSummary {
         let about_log = match &self.heads {
             _ if self.report.totals.requests == 0 => Some(select::no_match(&self.report.filter)),
             Ok(_) => None,
-            Err(error) if error.is_another_chain => {
-                Some("These figures come from several logs, which were not verified.".into())
-            }
             Err(_) => Some("The log does not verify, so these figures may be wrong.".into()),
         };
         highlights::of(&self.report, about_log)
@@ -158,16 +142,30 @@ impl Serialize for LogSummary {
 
 impl fmt::Display for Unverified {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(folder) = &self.folder {
-            write!(f, "in {}, ", printable(&folder.to_string_lossy()))?;
+        if let Some(log) = &self.log {
+            write!(f, "in {}, ", printable(&log.to_string_lossy()))?;
         }
         f.write_str(&printable(&self.cause.to_string()))
     }
 }
 
-fn caveats(report: &Report, chains: &[Chain]) -> Vec<String> {
-    let starts = chains.iter().filter_map(Chain::start);
-    let earlier = starts.fold(0, |sum: u64, (_, before)| sum.saturating_add(before.seq));
+/// The head of each log, of which copies share one.
+fn heads(input: &Input, chains: &[Result<Chain, ChainError>]) -> Result<Vec<Head>, Unverified> {
+    let (mut heads, mut seen) = (Vec::new(), HashSet::new());
+    for (source, chain) in iter::zip(&input.logs, chains) {
+        let log = (chains.len() > 1).then(|| source.log.path().to_owned());
+        let chain = chain.as_ref().map_err(ChainError::clone);
+        let head = chain.and_then(|chain| chain.check_complete().map(|()| chain.head()));
+        let head = head.map_err(|cause| Unverified { cause, log })?;
+        heads.extend(seen.insert(head.hash).then_some(head));
+    }
+    Ok(heads)
+}
+
+fn caveats(report: &Report, chains: &[Result<Chain, ChainError>]) -> Vec<String> {
+    let starts = chains.iter().flatten().filter_map(Chain::start);
+    let starts: HashMap<_, _> = starts.map(|(_, before)| (before.hash, before.seq)).collect();
+    let earlier = starts.into_values().fold(0, u64::saturating_add);
     let caveats = [
         (earlier, "Records from before these files, pruned or not read"),
         (report.unrecorded, "Records lost while the log could not be written and the gate refused"),

@@ -22,10 +22,10 @@ pub fn write(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Resu
         Ok([head]) => writeln!(out, "The chain is unbroken up to {head}")?,
         Ok(heads) => {
             writeln!(out, "Each of the {} chains is unbroken, up to", heads.len())?;
-            heads.iter().try_for_each(|head| writeln!(out, "  {head}"))?;
-        }
-        Err(error) if error.is_another_chain => {
-            writeln!(out, "Not verified, as the files hold several chains: {error}")?;
+            heads.iter().take(top).try_for_each(|head| writeln!(out, "  {head}"))?;
+            if heads.len() > top {
+                writeln!(out, "  {} more not shown.", number((heads.len() - top) as u64))?;
+            }
         }
         Err(error) => writeln!(out, "The chain does not verify: {error}")?,
     }

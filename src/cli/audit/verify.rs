@@ -7,7 +7,8 @@ use std::process::ExitCode;
 
 use jiff::Timestamp;
 
-use super::input::{FileArgs, Input, InputLog, LogKind, TORN};
+use super::input::{Input, TORN};
+use super::sources::{Source, SourceArgs};
 use super::wording::{counted, number};
 use crate::audit::Head;
 use crate::audit::chain::{Chain, ChainError};
@@ -22,15 +23,21 @@ use crate::text::{clipped, printable};
 
 /// How many findings of one kind are listed. The others are only counted.
 const MAX_LISTED: usize = 20;
+/// With more logs than this, only those that fail or have a given head get lines of their own.
+const MAX_LOGS_SHOWN: usize = 5;
+
+const NO_HEAD: &str = "without --head, a cut tail or a rewritten chain cannot be ruled out";
+const ENDS_AT_SAVED_HEAD: &str =
+    "it ends at the head saved beside it; without --head, a change to both cannot be ruled out";
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    files: FileArgs,
+    sources: SourceArgs,
     /// Also derive each verdict again from the stored robots.txt and the logged agents
     #[arg(long)]
     replay: bool,
-    /// A head that the gate wrote to its service log, which the chain must pass through
+    /// A head that a run printed or a gate wrote to its service log, which the chain must pass through
     #[arg(long, value_name = "SEQ:HASH")]
     head: Vec<Head>,
     /// Accept a log that begins or ends anywhere, such as the kept part of a gate's stdout
@@ -43,22 +50,13 @@ struct Verifier {
     input: Input,
     /// The settings to replay with, if `--replay` is given.
     replay_with: Option<Settings>,
-    /// A folder's own store is used, unless `--state-dir` names another for the only log.
-    uses_own_stores: bool,
     is_excerpt: bool,
 }
 
 pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
-    let input = Input::find(args.files, global)?;
-    let replay_with = args.replay.then(|| match input.kind {
-        LogKind::NewestRun => global.private_settings(),
-        LogKind::Gate | LogKind::Named => global.settings(),
-    });
-    let uses_own_stores = input.logs.len() > 1 || global.state_dir.is_none();
     let verifier = Verifier {
-        input,
-        replay_with: replay_with.transpose()?,
-        uses_own_stores,
+        input: Input::find(args.sources, global, AtEnd::Stop)?,
+        replay_with: args.replay.then(|| global.settings()).transpose()?,
         is_excerpt: args.excerpt,
     };
     let out = match &verifier.input.logs[..] {
@@ -78,34 +76,52 @@ impl Verifier {
     fn verify_each(&self, heads: &[Head]) -> anyhow::Result<VerifyOutput> {
         let mut all = VerifyOutput::default();
         let mut missing = heads.to_vec();
+        let logs = &self.input.logs;
+        let shows_all = logs.len() <= MAX_LOGS_SHOWN;
         let mut failed = 0;
-        for log in &self.input.logs {
+        for log in logs {
             let mut heads = Heads { may_be_elsewhere: true, ..Heads::new(heads) };
             let out = self.verify(log, &mut heads)?;
-            missing.retain(|head| !heads.given.contains(&(*head, Some(head.hash))));
-            failed += u64::from(out.has_failed);
-            let folder = log.folder.as_deref().unwrap_or("-".as_ref()).to_string_lossy();
-            all.text += &format!("{}:\n{}\n", printable(&folder), out.text);
+            let is_in_log = |head: &Head| heads.given.contains(&(*head, Some(head.hash)));
+            let has_head = missing.extract_if(.., |head| is_in_log(head)).count() > 0;
+            failed += usize::from(out.has_failed);
+            all.records += out.records;
+            all.replayed += out.replayed;
+            if shows_all || has_head || (out.has_failed && failed <= MAX_LISTED) {
+                let path = log.log.path().to_string_lossy();
+                all.text += &format!("{}:\n{}\n", printable(&path), out.text);
+            }
+        }
+        if !shows_all && heads.is_empty() {
+            all.note("without --head, a log that was deleted or rewritten cannot be ruled out");
         }
         for head in missing {
             all.fail(format!(
                 "no log passes through the head {head}: one was changed, cut or left out"
             ));
         }
-        let logs = self.input.logs.len();
-        match failed {
-            0 => all.pass(format!("each of the {logs} logs verifies by itself")),
-            _ => all.fail(format!("{failed} of the {logs} logs did not verify")),
+        let (logs, records) = (number(logs.len() as u64), counted(all.records, "record"));
+        if failed > 0 {
+            let shown = match failed > MAX_LISTED && !shows_all {
+                true => format!("; the first {MAX_LISTED} are shown"),
+                false => String::new(),
+            };
+            all.fail(format!("{} of the {logs} logs did not verify{shown}", number(failed as u64)));
+            return Ok(all);
+        }
+        all.pass(format!("each of the {logs} logs verifies by itself, with {records} in all"));
+        if self.replay_with.is_some() {
+            all.pass(format!("replay agrees with {} in all", counted(all.replayed, "decision")));
         }
         Ok(all)
     }
 
-    fn verify(&self, log: &InputLog, heads: &mut Heads) -> anyhow::Result<VerifyOutput> {
+    fn verify(&self, log: &Source, heads: &mut Heads) -> anyhow::Result<VerifyOutput> {
+        let mut chain = Chain::of(&log.log);
         let mut reader =
             LogReader::open(log.log.clone(), AtEnd::Stop, self.input.progress.clone())?;
         let mut replay = self.replay_of(log);
         let mut results = ReplayResults::default();
-        let mut chain = Chain::default();
         let mut torn = FindingList::default();
         let mut broken = None;
         while let Some(item) = reader.next()? {
@@ -125,12 +141,13 @@ impl Verifier {
             heads.observe(&chain);
         }
 
-        let mut out = VerifyOutput::default();
+        let (records, replayed) = (chain.records(), results.agreed);
+        let mut out = VerifyOutput { records, replayed, ..VerifyOutput::default() };
         torn.report(|line| out.note(line));
         match broken {
             Some(error) => out.fail(error.to_string()),
             None => {
-                self.report_chain(&chain, log, &mut out);
+                self.report_chain(&chain, &mut out);
                 heads.report(&chain, &mut out);
             }
         }
@@ -140,21 +157,21 @@ impl Verifier {
         Ok(out)
     }
 
-    /// The replay uses the store in the log's folder if there is one, and else that of the settings.
-    fn replay_of(&self, log: &InputLog) -> Option<Replay> {
+    /// The replay uses the log's own store if that is known, and else that of the settings.
+    fn replay_of(&self, log: &Source) -> Option<Replay> {
         let settings = self.replay_with.as_ref()?;
-        let folder = log.folder.as_ref().filter(|it| self.uses_own_stores && store::is_in(it));
+        let own = log.state_dir.as_ref().filter(|dir| store::is_in(dir));
         let kept_since =
             settings.audit.keep.and_then(|keep| Timestamp::now().checked_sub(keep).ok());
-        Some(Replay::new(folder.unwrap_or(&settings.state_dir).clone(), kept_since))
+        Some(Replay::new(own.unwrap_or(&settings.state_dir).clone(), kept_since))
     }
 
-    fn report_chain(&self, chain: &Chain, log: &InputLog, out: &mut VerifyOutput) {
+    fn report_chain(&self, chain: &Chain, out: &mut VerifyOutput) {
         let Some((location, before)) = chain.start() else {
             return out.fail(ChainError::Empty.to_string());
         };
         if !self.is_excerpt
-            && let Err(error) = log.check_complete(chain)
+            && let Err(error) = chain.check_complete()
         {
             return out.fail(format!("{error} (--excerpt accepts a log that was cut on purpose)"));
         }
@@ -202,7 +219,7 @@ impl Heads {
             self.given.retain(|(head, found)| *found == Some(head.hash));
         }
         if self.given.is_empty() {
-            out.note("without --head, a cut tail or a rewritten chain cannot be ruled out");
+            out.note(if chain.ends_at_saved_head() { ENDS_AT_SAVED_HEAD } else { NO_HEAD });
         }
         for &(Head { seq, hash }, found) in &self.given {
             match found {
@@ -310,6 +327,9 @@ impl FindingList {
 struct VerifyOutput {
     text: String,
     has_failed: bool,
+    /// How many records were checked, and with how many decisions a replay agreed.
+    records: u64,
+    replayed: u64,
 }
 
 impl VerifyOutput {

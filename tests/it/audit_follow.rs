@@ -1,0 +1,106 @@
+//! `audit log --follow --json`, as a log stack would run it.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout, Command};
+use tokio::time::timeout;
+
+use crate::run::Run;
+use crate::support::*;
+
+struct Follower {
+    process: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+}
+
+impl Follower {
+    fn start(gate: &Gate, args: &[&str]) -> Self {
+        let mut command = Command::from(gate.command());
+        command.args(["audit", "log", "--follow", "--json"]).args(args);
+        let mut process = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+        let lines = BufReader::new(process.stdout.take().unwrap()).lines();
+        Self { process, lines }
+    }
+
+    async fn expect(&mut self, url: &str, status: Option<u16>) {
+        let line = timeout(PATIENCE, self.lines.next_line()).await.unwrap().unwrap().unwrap();
+        let row: Value = line.parse().unwrap();
+        assert_eq!(json!([row["url"], row["status"]]), json!([url, status]));
+    }
+}
+
+#[tokio::test]
+async fn each_request_is_printed_once_across_rotations_restarts_and_a_kill() {
+    let (site, mut gate) = (Site::http("").await, Gate::prepare("audit.rotate_size = '4KiB'"));
+    let mut follower = Follower::start(&gate, &[]);
+    for start in 0..2 {
+        gate.serve();
+        for round in 0..3 {
+            let url = site.url(&format!("/{start}/{round}/{}", "x".repeat(3000)));
+            gate.get(&url).await;
+            follower.expect(&url, Some(200)).await;
+        }
+        gate.stop().await;
+    }
+    assert!(gate.stderr().contains("audit log rotated"));
+
+    gate.configure("");
+    gate.serve();
+    site.set("/slow", reply(200, "").after(60_000));
+    tokio::spawn(gate.get(&site.url("/slow")).attempt());
+    site.await_request("/slow").await;
+    gate.kill();
+    let live = File::options().append(true).open(gate.path("state/audit.jsonl"));
+    live.unwrap().write_all(br#"{"v":1,"seq":"#).unwrap();
+    gate.serve();
+    follower.expect(&site.url("/slow"), None).await;
+    gate.get(&site.url("/after")).await;
+    follower.expect(&site.url("/after"), Some(200)).await;
+}
+
+#[tokio::test]
+async fn new_runs_are_followed_and_let_go_when_they_end() {
+    let (site, mut gate) = (Site::http("").await, Gate::prepare(""));
+    let mut follower = Follower::start(&gate, &[]);
+    for path in ["/first", "/second"] {
+        let run = Run::start(&gate, &[]);
+        run.get(&site.url(path)).await;
+        follower.expect(&site.url(path), Some(200)).await;
+        run.finish();
+    }
+
+    gate.run();
+    site.set("/slow", reply(200, "").after(60_000));
+    tokio::spawn(gate.get(&site.url("/slow")).attempt());
+    site.await_request("/slow").await;
+    gate.kill();
+    follower.expect(&site.url("/slow"), None).await;
+
+    let descriptors = format!("/proc/{}/fd", follower.process.id().unwrap());
+    eventually("the logs to be closed", async || {
+        let open = fs::read_dir(&descriptors).unwrap().flatten();
+        let mut open = open.filter_map(|it| fs::read_link(it.path()).ok());
+        open.all(|path| !path.ends_with("audit.jsonl")).then_some(())
+    })
+    .await;
+
+    fs::remove_dir_all(gate.path("state/runs")).unwrap();
+    gate.serve();
+    gate.get(&site.url("/gate")).await;
+    follower.expect(&site.url("/gate"), Some(200)).await;
+}
+
+#[tokio::test]
+async fn following_the_last_run_ends_with_it() {
+    let (site, gate) = (Site::http("").await, Gate::prepare(""));
+    let run = Run::start(&gate, &[]);
+    let mut follower = Follower::start(&gate, &["--last-run"]);
+    run.get(&site.url("/page")).await;
+    follower.expect(&site.url("/page"), Some(200)).await;
+    run.finish();
+    assert!(timeout(PATIENCE, follower.process.wait()).await.unwrap().unwrap().success());
+}
