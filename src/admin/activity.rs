@@ -236,7 +236,8 @@ impl Observer for Activity {
     }
 
     fn fetch(&self, fetch: &Fetch) {
-        count(&mut self.thread_counters().fetches, (fetch.resource.path(), fetch.outcome.as_str()));
+        let outcome = if fetch.retried { "retried" } else { fetch.outcome.as_str() };
+        count(&mut self.thread_counters().fetches, (fetch.resource.path(), outcome));
     }
 
     fn handshake_failed(&self, failure: &HandshakeFailed) {

@@ -22,6 +22,7 @@ use crate::policy::overrides::{Override, OverrideSet};
 use crate::target::Origin;
 
 static CLAIM: LazyLock<Script> = script!("claim.lua");
+static RENEW: LazyLock<Script> = script!("renew.lua");
 static PUBLISH: LazyLock<Script> = script!("publish.lua");
 static CLEARS: LazyLock<Script> = script!("clears.lua");
 static SWAP: LazyLock<Script> = script!("swap.lua");
@@ -68,6 +69,7 @@ pub struct Lease {
     keys: [String; 2],
     token: String,
     taken: Timestamp,
+    millis: u64,
     has_ended: bool,
 }
 
@@ -169,7 +171,8 @@ impl Fleet {
         lease_time: Duration,
     ) -> Result<Claimed, Outage> {
         let (keys, token, taken) = (self.entry_keys(key), self.token(), Timestamp::now());
-        let call = CLAIM.call(keys.clone(), (seen, &token, micros(lease_time) / 1000));
+        let millis = micros(lease_time) / 1000;
+        let call = CLAIM.call(keys.clone(), (seen, &token, millis));
         let (kind, stamp, age, record, file): (String, String, u64, Vec<u8>, Vec<u8>) =
             self.connections.run(&call).await?;
         Ok(match kind.as_str() {
@@ -180,9 +183,14 @@ impl Fleet {
                 }
                 None => Claimed::Unreadable { stamp },
             },
-            "lease" => {
-                Claimed::Lease(Lease { fleet: self.clone(), keys, token, taken, has_ended: false })
-            }
+            "lease" => Claimed::Lease(Lease {
+                fleet: self.clone(),
+                keys,
+                token,
+                taken,
+                millis,
+                has_ended: false,
+            }),
             _ => Claimed::Busy,
         })
     }
@@ -358,6 +366,13 @@ impl Fleet {
 }
 
 impl Lease {
+    /// Starts the lease's time anew. If that fails, another gate may take the fetch over.
+    pub async fn renew(&self) {
+        let [_, lease] = &self.keys;
+        let call = RENEW.call([lease.clone()], (&self.token, self.millis));
+        let _ = self.fleet.connections.run::<()>(&call).await;
+    }
+
     /// Returns once the lease can be claimed again.
     pub async fn release(mut self) {
         self.has_ended = true;

@@ -7,16 +7,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
+use jiff::Timestamp;
 use tracing::debug;
 
 use super::refusal::bad_gateway;
 use super::request::PolicyRequest;
 use crate::audit::{CacheUse, Decision, Id};
 use crate::identity::Signing;
-use crate::pacing::{BackoffCause, Pacer, Reservation};
+use crate::pacing::{BackoffCause, LongWait, Pacer, PacingError, Reservation};
 use crate::policy::address::shares_loopback;
 use crate::policy::client::Client;
-use crate::policy::entry::{Key, Resource};
+use crate::policy::entry::{Key, Resource, RetryAfter};
 use crate::policy::evaluate::{
     Action, Evidence, FileState, PolicyInput, SiteFiles, agents, evaluate,
 };
@@ -99,6 +100,9 @@ impl<'a> SiteLookup<'a> {
             signer: request.signer().cloned(),
             from_loopback: shares_loopback(request.caller),
             crawl_delay: Duration::ZERO,
+            on_unreachable: input.on_unreachable,
+            max_wait: request.client.max_wait,
+            depth: 0,
             credentials,
         };
         Self {
@@ -244,7 +248,11 @@ impl<'a> SiteLookup<'a> {
         let found = loop {
             let held = permit.map(|permit| Box::new(permit) as _);
             let waiting = self.reservation.await_robots(&key.origin.host);
-            let found = self.cache.get(&key, &self.fetch_context, held).await;
+            let found = tokio::select! {
+                biased;
+                found = self.cache.get(&key, &self.fetch_context, held) => found,
+                too_long = self.follow_pauses(&key), if resource == Resource::Robots => return Err(too_long),
+            };
             drop(waiting);
             match found {
                 Err(robots_cache::Error::NoPermit) => {
@@ -255,6 +263,32 @@ impl<'a> SiteLookup<'a> {
         };
         self.insert(resource, found);
         Ok(())
+    }
+
+    /// Follows the pauses between the tries for robots.txt, and passes each Retry-After on to the
+    /// pacer. Ends if they outlast this request's `max_wait`, which may be shorter than that of the
+    /// request which began the fetch.
+    async fn follow_pauses(&self, key: &Key) -> Refusal {
+        let mut pauses = self.cache.pauses(key);
+        let mut time_left = self.request.client.max_wait;
+        loop {
+            let pause = pauses.next().await;
+            let wait = pause.remaining();
+            if self.input.obeys_robots_retry_after()
+                && let Some(RetryAfter { status, .. }) = pause.take_backoff()
+            {
+                let url = format!("{}{}", key.origin, key.resource.path());
+                let cause = BackoffCause { status, url, time: Timestamp::now() };
+                let request =
+                    self.request.fetch_pacing(self.route.as_ref().and_then(Route::address));
+                Box::pin(self.reservation.pacer().back_off(request, wait, cause)).await;
+            }
+            let Some(rest) = time_left.checked_sub(wait) else {
+                let wait = LongWait { wait, cause: WaitCause::Robots, backoff: None };
+                return PacingError::TooLong(wait).into();
+            };
+            time_left = rest;
+        }
     }
 
     /// Returns false if the store has no fresh entry.

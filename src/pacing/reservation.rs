@@ -161,6 +161,10 @@ impl Reservation {
         Ok(permit.holding(in_group))
     }
 
+    pub fn pacer(&self) -> &Pacer {
+        &self.pacer
+    }
+
     /// Shows the request as waiting for the host's robots.txt, until the result is dropped.
     pub fn await_robots(&self, host: &Host) -> RobotsWait {
         self.pacer.fetches().await_robots(host)

@@ -58,6 +58,9 @@ pub struct Record {
     /// Set if the site kept the file from the latest fetch without credentials.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restriction: Option<Box<Restriction>>,
+    /// The origin that each redirect of the latest fetch led to.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub redirects: Box<[String]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -263,6 +266,7 @@ impl Record {
             expires: now,
             refused_crawlers,
             restriction: None,
+            redirects: Box::default(),
         };
         record.expires = later(now, record.configured_lifetime(lifetimes));
         record
@@ -312,6 +316,22 @@ impl Record {
         restriction.add_try(credentials, outcome);
         record.restriction = Some(restriction);
         record
+    }
+
+    /// Completes a record that was made from `target`, the entry of the origin to which the file
+    /// redirects. The record lasts no longer than that entry, which is fresh for `remaining`.
+    pub fn inherit(&mut self, target: &Self, remaining: Duration) {
+        self.expires = self.expires.min(later(self.fetched, remaining));
+        if self.answer.is_none() {
+            self.answer = target.answer.as_ref().map(Answer::without_validators);
+        }
+        if self.refused_crawlers.is_empty() && !self.is_stale() {
+            self.refused_crawlers.clone_from(&target.refused_crawlers);
+        }
+    }
+
+    pub fn redirect_origins(&self) -> impl Iterator<Item = Origin> {
+        self.redirects.iter().filter_map(|origin| origin.parse().ok())
     }
 
     /// Whether these credentials get a fetch of their own, `age` after the latest fetch.
@@ -376,6 +396,12 @@ impl Record {
 }
 
 impl Answer {
+    /// The answer for an origin that redirects to it, where its validators could match another file.
+    pub fn without_validators(&self) -> Self {
+        let file = self.file.clone().map(|it| Version { etag: None, last_modified: None, ..it });
+        Self { file, ..*self }
+    }
+
     /// Whether the answer may be used while the file cannot be fetched. A 202 never may: a store
     /// written by version 0.1 holds challenges with that status as if they were the file.
     fn can_stand_in(&self, now: Timestamp) -> bool {

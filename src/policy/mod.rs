@@ -21,6 +21,7 @@ pub mod named;
 pub mod overrides;
 pub mod pacing;
 pub mod pattern;
+pub mod refetch;
 pub mod restriction;
 pub mod retry_after;
 pub mod secrets;

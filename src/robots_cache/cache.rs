@@ -11,10 +11,12 @@ use quick_cache::sync::Cache;
 use quick_cache::{OptionsBuilder, Weighter};
 use tokio::task::spawn_blocking;
 
+use super::alias::{self, Aliases};
 use super::context::FetchContext;
 use super::entry::{Entry, ParsedFiles};
 use super::large_files::{Room, SMALL_FILE};
 use super::load::load;
+use super::pause::{PauseChannel, Pauses};
 use crate::audit::{AuditLog, CacheUse};
 use crate::config::Settings;
 use crate::digest::Sha256;
@@ -37,6 +39,8 @@ pub struct RobotsCache {
     files: ParsedFiles,
     loads: SingleFlight<Key, Result<Found, Error>>,
     store_reads: SingleFlight<Key, Option<Arc<Entry>>>,
+    pauses: Pauses,
+    aliases: Aliases,
     backing: Option<Backing>,
     /// Counts the clears that have been applied to `entries`.
     clears: AtomicU64,
@@ -105,12 +109,15 @@ impl RobotsCache {
                 Default::default(),
             ),
             files: ParsedFiles::default(),
-            // Each client may have one fetch past the limit, up to as many again.
+            // Each client may have one fetch past the limit, up to as many again. Each fetch may
+            // wait for the loads of its redirects, which must always find a place.
             loads: SingleFlight::new(
-                settings.limits.robots_fetches * 2 + MAX_LOOKUPS,
+                settings.limits.robots_fetches * 2 * (1 + alias::MAX_DEPTH) + MAX_LOOKUPS,
                 WhenFull::Wait,
             ),
             store_reads: SingleFlight::new(MAX_LOOKUPS, WhenFull::Wait),
+            pauses: Pauses::default(),
+            aliases: Aliases::default(),
             backing,
             clears: AtomicU64::new(0),
             clear_mark: Mutex::new(mark.unwrap_or_default()),
@@ -170,6 +177,11 @@ impl RobotsCache {
         }
     }
 
+    /// The pauses that a fetch of this file makes between its tries.
+    pub fn pauses(&self, key: &Key) -> PauseChannel {
+        self.pauses.channel(key)
+    }
+
     /// Notes for the crawl manifest that `agents` asked about `origin`.
     pub fn note_agents(&self, origin: &Origin, entry: &Entry, agents: &Arc<[String]>) {
         if let Some(backing) = &self.backing
@@ -213,6 +225,7 @@ impl RobotsCache {
 
     pub fn sweep(&self) {
         self.files.sweep();
+        self.pauses.sweep();
     }
 
     pub fn entry_count(&self) -> usize {
@@ -222,6 +235,10 @@ impl RobotsCache {
     /// The bytes that count against `cache_size`.
     pub fn size(&self) -> u64 {
         self.entries.weight()
+    }
+
+    pub(super) fn aliases(&self) -> &Aliases {
+        &self.aliases
     }
 
     pub(super) fn backing(&self) -> Option<&Backing> {

@@ -7,14 +7,17 @@ use std::time::Duration;
 use http::HeaderValue;
 use jiff::Timestamp;
 
+use super::alias;
 use super::approach::would_fail_alike;
 use super::credentials::SiteCredentials;
 use super::entry::Entry;
 use crate::config::Settings;
 use crate::identity::{Signer, Signing};
-use crate::policy::entry::{Lifetimes, Record};
+use crate::policy::entry::{Lifetimes, Record, Resource};
 use crate::policy::identity::crawler_name;
+use crate::policy::refetch::Retries;
 use crate::policy::restriction::CredentialsId;
+use crate::policy::site::OnUnreachable;
 use crate::robots;
 use crate::target::Origin;
 use crate::upstream::{ErrorKind, OWN_USER_AGENT, Upstream};
@@ -31,6 +34,10 @@ pub struct FetchContext {
     pub from_loopback: bool,
     /// The Crawl-delay that applies to the request, once robots.txt has been read.
     pub crawl_delay: Duration,
+    pub on_unreachable: OnUnreachable,
+    pub max_wait: Duration,
+    /// How many loads of other origins lie between the request and this one.
+    pub depth: usize,
     /// The credentials are sent only in a second fetch, if the first is not shown the file.
     pub credentials: Option<Box<SiteCredentials>>,
 }
@@ -46,6 +53,35 @@ impl FetchContext {
 
     pub fn lifetimes(&self) -> Lifetimes {
         Lifetimes { ttl: self.settings.robots.ttl, miss_ttl: self.settings.robots.miss_ttl }
+    }
+
+    /// The tries that a fetch gets after its first.
+    pub(super) fn retries(&self, resource: Resource) -> Retries {
+        match (resource, self.on_unreachable) {
+            (Resource::Robots, OnUnreachable::Deny) => {
+                Retries::for_robots_txt(self.settings.pacing.retries, self.max_wait)
+            }
+            (Resource::Robots, OnUnreachable::Allow) => Retries::for_robots_txt(0, self.max_wait),
+            (Resource::Tdmrep | Resource::AiTxt, _) => Retries::for_opt_out_file(self.crawl_delay),
+        }
+    }
+
+    /// The context for loading the file of `target`, to which a redirect has led. `None` if the
+    /// redirects have started too many loads.
+    pub(super) fn after_redirect(&self, target: &Origin) -> Option<Self> {
+        // The fetch serves both sites, so it gets further tries if a failure would close either.
+        let of_target = self.settings.site(&target.host).and_then(|site| site.on_unreachable);
+        let on_unreachable = match self.on_unreachable {
+            OnUnreachable::Deny => OnUnreachable::Deny,
+            OnUnreachable::Allow => of_target.unwrap_or(self.settings.robots.on_unreachable),
+        };
+        let depth = self.depth + 1;
+        (depth <= alias::MAX_DEPTH).then(|| Self {
+            credentials: None,
+            on_unreachable,
+            depth,
+            ..self.clone()
+        })
     }
 
     /// Whether `entry` serves this request without a fetch.

@@ -14,11 +14,11 @@ use tokio::time::Instant;
 
 use super::context::FetchContext;
 use super::large_files::{SMALL_FILE, blocking};
-use super::load::MAX_PAUSE;
 use crate::digest::Sha256;
 use crate::policy::entry::{Lifetimes, Record, Resource};
 use crate::policy::evaluate::FileState;
 use crate::policy::file::PolicyFile;
+use crate::policy::refetch::MAX_PAUSE;
 use crate::policy::restriction::{Restriction, TryOutcome};
 use crate::policy::sniff::BodyKind;
 use crate::sharded::Sharded;
@@ -221,7 +221,8 @@ impl Entry {
         let validators =
             self.record.version().map_or(0, |v| text(&v.etag) + text(&v.last_modified));
         let cause = self.record.failure.as_ref().map_or(0, |failure| failure.cause.len());
-        let tokens: usize = self.record.refused_crawlers.iter().map(String::len).sum();
+        let names = self.record.refused_crawlers.iter().chain(&self.record.redirects);
+        let names: usize = names.map(String::len).sum();
         let file = self.file.as_deref().map_or(0, |file| OVERHEAD + file.size());
         let restriction = self.record.restriction.as_deref().map_or(0, |it| {
             let challenges: usize = it.authenticate.iter().map(String::len).sum();
@@ -231,7 +232,7 @@ impl Entry {
             let origins: usize = it.origins.iter().map(String::len).sum();
             size_of_val(it) + size_of_val(&*it.origins) + origins
         });
-        size_of::<Self>() + OVERHEAD + validators + cause + approach + tokens + restriction + file
+        size_of::<Self>() + OVERHEAD + validators + cause + approach + names + restriction + file
     }
 
     pub(super) fn has_rules(&self) -> bool {

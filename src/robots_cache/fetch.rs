@@ -2,6 +2,8 @@
 
 use std::mem;
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::header::{
@@ -14,10 +16,13 @@ use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use hyper::body::Body;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::alias;
 use super::cache::Error;
 use super::context::FetchContext;
 use super::credentials::SiteCredentials;
+use super::entry::Entry;
 use super::large_files::{Room, no_room};
+use super::leader::Leader;
 use super::redirect::{self, CookieJar};
 use super::reply::{Fetched, MAX_BODY, Reply};
 use crate::codings::{Codings, GZIP_MAGIC, MAX_OVERHEAD};
@@ -42,6 +47,7 @@ const SUSPENSION: Duration = Duration::from_secs(2);
 const MAX_RESUMPTIONS: usize = 3;
 
 struct Fetcher<'a> {
+    leader: &'a Leader<'a>,
     context: &'a FetchContext,
     room: &'a Room,
     key: &'a Key,
@@ -54,9 +60,18 @@ struct Fetcher<'a> {
     origins: Vec<Origin>,
 }
 
+/// Where a fetch's redirects end.
+enum Ending {
+    Reply(Reply),
+    /// They lead to the same file at another origin, and this is that origin's entry.
+    Target(Result<Arc<Entry>, Error>),
+}
+
 /// A time limit that runs only while the gate waits for the site. No site is blamed for the time in
-/// which the process was stopped, its machine paused, or there was no room for the file.
-struct Deadline {
+/// which the process was stopped, its machine paused, there was no room for the file, or another
+/// origin's load was waited for.
+struct Deadline<'a> {
+    leader: &'a Leader<'a>,
     limit: Duration,
     /// How much of a wait for room does not count.
     wait_for_room: Duration,
@@ -72,26 +87,26 @@ pub(super) struct Ask<'a> {
 }
 
 pub(super) async fn fetch(
-    key: &Key,
-    context: &FetchContext,
+    leader: &Leader<'_>,
     ask: Ask<'_>,
     room: &Room,
     wait_for_room: Duration,
 ) -> Result<Fetched, Error> {
-    let mut fetch = Fetcher::new(key, context, room);
+    let Leader { key, context, .. } = *leader;
+    let mut fetch = Fetcher::new(leader, room);
     let limit = context.settings.robots.fetch_timeout;
-    let mut deadline = Deadline { limit, wait_for_room, was_suspended: false };
+    let mut deadline = Deadline { leader, limit, wait_for_room, was_suspended: false };
     let mut ended = deadline.run(room, fetch.follow(ask)).await;
     // During a suspension the site may have given up, with or without a word, or a lower time-out
     // may have run out.
     let mut resumptions = 0..MAX_RESUMPTIONS;
     while mem::take(&mut deadline.was_suspended)
-        && !matches!(&ended, Some(Ok(reply)) if reply.head.status != StatusCode::REQUEST_TIMEOUT)
+        && !matches!(&ended, Some(Ok(it)) if it.is_answer())
     {
         if resumptions.next().is_none() {
             return Err(Error::Internal("the gate was suspended during each fetch".into()));
         }
-        fetch = Fetcher::new(key, context, room);
+        fetch = Fetcher::new(leader, room);
         ended = deadline.run(room, fetch.follow(ask)).await;
     }
     let ended = ended.unwrap_or_else(|| {
@@ -101,36 +116,44 @@ pub(super) async fn fetch(
     });
     let Fetcher { origins, status, .. } = fetch;
     match ended {
-        Ok(reply) => Ok(Fetched { origins, ..reply.interpret(key.resource, room).await? }),
+        Ok(Ending::Reply(reply)) => {
+            Ok(Fetched { origins, ..reply.interpret(key.resource, room).await? })
+        }
+        Ok(Ending::Target(entry)) => Ok(alias::fetched(entry?, origins, status)),
         Err(_) if room.has_waited() => Err(Error::Internal(no_room().cause)),
         Err(UpstreamError { kind: ErrorKind::Exhausted, cause }) => Err(Error::Internal(cause)),
         Err(UpstreamError { kind, cause }) => {
             let permanent = ErrorKind::PERMANENT.contains(&kind).then(|| kind.as_str().to_owned());
             let result = FetchResult::Failed(Failure { permanent, ..Failure::new(cause) });
             let restriction = fetch.is_diverted.then(Restriction::default);
-            let may_pass = !kind.is_timeout() && !ErrorKind::PERMANENT.contains(&kind);
-            let retry_in = (may_pass && !fetch.is_diverted).then_some(Duration::ZERO);
             Ok(Fetched {
                 result,
                 status,
                 body: None,
                 restriction,
-                retry_in,
                 origins,
                 error: Some(kind),
+                target: None,
             })
         }
     }
 }
 
+impl Ending {
+    fn is_answer(&self) -> bool {
+        !matches!(self, Self::Reply(reply) if reply.head.status == StatusCode::REQUEST_TIMEOUT)
+    }
+}
+
 impl<'a> Fetcher<'a> {
-    fn new(key: &'a Key, context: &'a FetchContext, room: &'a Room) -> Self {
+    fn new(leader: &'a Leader<'a>, room: &'a Room) -> Self {
+        let Leader { key, context, .. } = *leader;
         let (cookies, origins) = (CookieJar::default(), vec![key.origin.clone()]);
-        Self { context, room, key, cookies, is_diverted: false, status: None, origins }
+        Self { leader, context, room, key, cookies, is_diverted: false, status: None, origins }
     }
 
-    /// Gives the first response that is no redirect, or the last of too many.
-    async fn follow(&mut self, mut ask: Ask<'_>) -> Result<Reply, UpstreamError> {
+    /// Goes on to the first response that is no redirect, or the last of too many.
+    async fn follow(&mut self, mut ask: Ask<'_>) -> Result<Ending, UpstreamError> {
         let key = self.key;
         // The request resolved the name before it waited for its permit to fetch. Asking about a dead
         // name again would keep that permit from healthy sites for another time-out.
@@ -148,7 +171,7 @@ impl<'a> Fetcher<'a> {
             self.status = Some(head.status.as_u16());
             let (body, is_whole) = read(&head, body, self.room).await?;
             if !redirect::is_redirect(&head) || redirects == MAX_REDIRECTS {
-                return Ok(Reply {
+                return Ok(Ending::Reply(Reply {
                     head,
                     body,
                     is_whole,
@@ -156,7 +179,7 @@ impl<'a> Fetcher<'a> {
                     was_redirected: redirects > 0,
                     was_diverted: self.is_diverted,
                     from_own_host: target.origin.host == key.origin.host,
-                });
+                }));
             }
             self.cookies.store(&target, &head.headers);
             let next = redirect_target(&target, &head.headers);
@@ -168,7 +191,51 @@ impl<'a> Fetcher<'a> {
             ask.credentials.take_if(|_| target.origin != key.origin);
             ask.known = None;
             redirects += 1;
+            if let Some(entry) = self.entry_for(&target, redirects).await.transpose() {
+                return Ok(Ending::Target(entry));
+            }
         }
+    }
+
+    /// The entry of the origin that so many redirects have led to, if it holds what this fetch would
+    /// find by going on.
+    async fn entry_for(
+        &self,
+        target: &Target,
+        redirects: usize,
+    ) -> Result<Option<Arc<Entry>>, Error> {
+        // The gate may have a cookie for a site, which the other origin's fetch lacks. A trailing dot
+        // changes how a name is resolved.
+        let is_asked_alike = |origin: &Origin| {
+            *origin != self.key.origin
+                && !origin.trailing_dot
+                && !self.cookies.has_any_from(&origin.host)
+        };
+        if self.is_diverted
+            || target.path.query().is_some()
+            || !is_asked_alike(&target.origin)
+            || self.route(&target.origin).await.is_err()
+        {
+            return Ok(None);
+        }
+        let entry = self.leader.entry_at(&target.origin).await?;
+        Ok(entry.filter(|entry| {
+            let record = &entry.record;
+            redirects + record.redirects.len() <= MAX_REDIRECTS
+                && record.redirect_origins().all(|origin| is_asked_alike(&origin))
+                && !record.version().is_some_and(|version| version.is_private)
+        }))
+    }
+
+    async fn route(&self, origin: &Origin) -> Result<Route, UpstreamError> {
+        let upstream = &self.context.upstream;
+        if upstream.is_blocked(&origin.host) {
+            return Err(unusable(format!(
+                "a redirect leads to {origin}, which the operator blocks"
+            )));
+        }
+        (upstream.route(origin, self.context.from_loopback).await)
+            .map_err(|denied| unusable(format!("{origin} may not be reached: {denied}")))
     }
 
     async fn get(
@@ -176,14 +243,7 @@ impl<'a> Fetcher<'a> {
         target: &Target,
         ask: Ask<'_>,
     ) -> Result<Response<ResponseBody>, UpstreamError> {
-        let (upstream, origin) = (&self.context.upstream, &target.origin);
-        if upstream.is_blocked(&origin.host) {
-            return Err(unusable(format!(
-                "a redirect leads to {origin}, which the operator blocks"
-            )));
-        }
-        let route = (upstream.route(origin, self.context.from_loopback).await)
-            .map_err(|denied| unusable(format!("{origin} may not be reached: {denied}")))?;
+        let route = self.route(&target.origin).await?;
         let mut request = self.request(target, ask).map_err(|e| unusable(e.to_string()))?;
         let mut options = ConnectOptions::default();
         loop {
@@ -219,11 +279,15 @@ impl<'a> Fetcher<'a> {
     }
 
     /// robots.txt is asked for again at once if a connection failed before any answer, other than by
-    /// a time-out. An opt-out file is asked for again after a pause instead.
+    /// a time-out. The exception is a failure that gets further tries after a pause, as does any of
+    /// an opt-out file.
     fn retries_at_once(&self, error: &UpstreamError) -> bool {
-        self.key.resource == Resource::Robots
-            && !error.kind.is_timeout()
-            && !matches!(error.kind, ErrorKind::Protocol | ErrorKind::Malformed)
+        match error.kind {
+            _ if self.key.resource != Resource::Robots => false,
+            ErrorKind::Terminated => !self.context.retries(Resource::Robots).has_any(),
+            ErrorKind::Protocol | ErrorKind::Malformed => false,
+            kind => !kind.is_timeout(),
+        }
     }
 
     fn request(&self, target: &Target, ask: Ask<'_>) -> http::Result<SiteRequest> {
@@ -251,7 +315,7 @@ impl<'a> Fetcher<'a> {
     }
 }
 
-impl Deadline {
+impl Deadline<'_> {
     /// `None` means that the limit passed first. The limit starts anew after a suspension.
     async fn run<T>(&mut self, room: &Room, future: impl Future<Output = T>) -> Option<T> {
         let mut future = pin!(future);
@@ -263,6 +327,7 @@ impl Deadline {
             tokio::select! {
                 biased;
                 () = sleep(step) => match uncounted.checked_sub(step) {
+                    _ if self.leader.is_following.load(Relaxed) => {}
                     Some(rest) if room.is_waiting() => uncounted = rest,
                     _ => left -= step,
                 },

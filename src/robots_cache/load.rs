@@ -17,13 +17,16 @@ use super::context::FetchContext;
 use super::entry::Entry;
 use super::fetch::{Ask, fetch};
 use super::large_files::Room;
+use super::leader::Leader;
+use super::pause::Pause;
 use super::reply::Fetched;
 use crate::audit::{self, CacheUse, FetchOutcome};
 use crate::digest::Sha256;
 use crate::fleet::{Claimed, Fleet, Lease, Outage};
-use crate::policy::entry::{Failure, FetchResult, Key, Previous, Record, Resource};
+use crate::policy::entry::{Failure, FetchResult, Key, Previous, Record};
+use crate::policy::refetch::MAX_PAUSING;
 use crate::policy::site::Treatment;
-use crate::store::Put;
+use crate::store::{Claim, Put};
 
 /// How often a load starts over because the cache was cleared under it, or its fetch overtaken.
 const MAX_RESTARTS: usize = 3;
@@ -36,15 +39,9 @@ const MAX_LEASES: u32 = 3;
 /// because it would outlive its lease, and another gate would fetch the file too.
 const MAX_WAIT_FOR_ROOM: Duration = Duration::from_secs(60);
 
-/// The pauses before an opt-out file is asked for again. A file that keeps failing counts as absent,
-/// which a single bad answer must not decide.
-const OPT_OUT_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
-/// The longest such pause. A longer Crawl-delay is cut to it, and a longer Retry-After ends the fetch.
-pub(super) const MAX_PAUSE: Duration = Duration::from_secs(5);
-
 /// The one load of a file, on behalf of the request that began it.
 struct Load<'a> {
-    cache: &'a RobotsCache,
+    cache: &'a Arc<RobotsCache>,
     key: &'a Key,
     context: &'a FetchContext,
     permit: MaybePermit,
@@ -80,7 +77,7 @@ pub(super) async fn load(
     context: FetchContext,
     permit: MaybePermit,
 ) -> Result<Found, Error> {
-    let (cache, key, context) = (&*cache, &key, &context);
+    let (cache, key, context) = (&cache, &key, &context);
     let mut load = Load {
         cache,
         key,
@@ -105,7 +102,7 @@ impl Load<'_> {
     async fn claim_and_try(&mut self) -> Result<Option<Found>, Error> {
         let Some(backing) = self.cache.backing() else {
             let clears = self.recall().await?;
-            return self.try_once(clears).await;
+            return self.try_once(None, clears).await;
         };
         let patience = self.longest_fetching() + LEASE_MARGIN;
         let mut claimant =
@@ -124,7 +121,7 @@ impl Load<'_> {
         };
         let found = tokio::select! {
             biased;
-            found = self.try_once(clears) => found?,
+            found = self.try_once(claim.as_ref(), clears) => found?,
             Some(never) = async { Some(claim.as_ref()?.keep_alive().await) } => match never {},
         };
         Ok(found.map(|(entry, how)| match how {
@@ -144,7 +141,11 @@ impl Load<'_> {
 
     /// `None` if a `cache clear` came in between: what was loaded may be the very file that the
     /// operator wanted gone. Also `None` if another gate has fetched the file since.
-    async fn try_once(&mut self, clears: ClearsSeen) -> Result<Option<Found>, Error> {
+    async fn try_once(
+        &mut self,
+        claim: Option<&Claim<'_>>,
+        clears: ClearsSeen,
+    ) -> Result<Option<Found>, Error> {
         let lookup = match self.cache.fleet() {
             Some(fleet) => Box::pin(self.look_up_in_fleet(fleet)).await?,
             None => self.look_up_here(),
@@ -152,7 +153,16 @@ impl Load<'_> {
         let (entry, how) = match lookup {
             CacheLookup::Hit(entry, how) => (entry, how),
             CacheLookup::Miss(lease) => {
-                let fetched = self.fetch_entry().await;
+                let Self { cache, key, context, .. } = *self;
+                let leader = Leader {
+                    cache,
+                    key,
+                    context,
+                    claim,
+                    lease: lease.as_ref(),
+                    is_following: false.into(),
+                };
+                let fetched = self.fetch_entry(&leader).await;
                 let Ok(Some(entry)) = fetched else {
                     if let Some(lease) = lease {
                         lease.release().await;
@@ -202,7 +212,9 @@ impl Load<'_> {
             return Ok(self.look_up_here());
         }
         let lease_time = self.longest_fetching() + LEASE_MARGIN;
-        let give_up = Instant::now() + lease_time * MAX_LEASES;
+        // A holder renews its lease for each further try.
+        let leases = MAX_LEASES + context.settings.pacing.retries;
+        let give_up = Instant::now() + lease_time * leases + MAX_PAUSING;
         let mut seen = String::new();
         let mut how = CacheUse::Hit;
         while Instant::now() < give_up {
@@ -260,7 +272,7 @@ impl Load<'_> {
 
     /// Fetches without credentials, unless the known entry has that answer. If the site keeps the
     /// file back, a second fetch carries the request's credentials. `None` is as for [`Load::ask`].
-    async fn fetch_entry(&mut self) -> Result<Option<Arc<Entry>>, Error> {
+    async fn fetch_entry(&mut self, leader: &Leader<'_>) -> Result<Option<Arc<Entry>>, Error> {
         self.permit.as_ref().ok_or(Error::NoPermit)?;
         let context = self.context;
         let lifetimes = context.lifetimes();
@@ -282,7 +294,7 @@ impl Load<'_> {
                 record
             };
             let ask = Ask { known: known.and_then(|it| it.record.version()), credentials: None };
-            entry = self.ask(ask, update).await?;
+            entry = self.ask(leader, ask, update).await?;
         }
         let Some(entry) = entry else { return Ok(None) };
         let Some(id) = context.credentials_to_try(&entry) else { return Ok(Some(entry)) };
@@ -293,31 +305,38 @@ impl Load<'_> {
             Record::after_try(previous, result, outcome, id.clone(), Timestamp::now(), lifetimes)
         };
         let ask = Ask { known: None, credentials: context.credentials.as_deref() };
-        Box::pin(self.ask(ask, update)).await
+        Box::pin(self.ask(leader, ask, update)).await
     }
 
     /// Asks the site, and gives the entry for the record that `update` makes of the answer. `None`
     /// if the record cites the known file, and that file has left the store meanwhile.
     async fn ask(
         &self,
+        leader: &Leader<'_>,
         ask: Ask<'_>,
         update: impl Fn(&Fetched) -> Record,
     ) -> Result<Option<Arc<Entry>>, Error> {
-        let mut pauses = self.pauses().iter();
-        self.room.release();
-        let (record, mut bytes) = loop {
-            let fetched = self.fetch_unless_blocked(ask).await?;
+        let mut retries = self.context.retries(self.key.resource);
+        let (record, fetched) = loop {
+            self.room.release();
+            let fetched = self.fetch_unless_blocked(leader, ask).await?;
             let record = self.stamp(update(&fetched), &fetched);
-            self.log_fetch(ask, &fetched, &record);
-            match fetched.retry_in.filter(|&asked| asked <= MAX_PAUSE).zip(pauses.next()) {
-                Some((asked, &pause)) => {
-                    self.room.release();
-                    sleep(pause.max(asked).max(self.context.crawl_delay.min(MAX_PAUSE))).await;
-                }
-                None if is_cited(&fetched.result, &record) => break (record, fetched.body),
-                None => break (record, None),
-            }
+            let pause = fetched.passing_failure(self.key.resource).and_then(|failure| {
+                let length =
+                    retries.take(failure.retry_after.map_or(Duration::ZERO, |it| it.wait))?;
+                Some(Pause::new(Instant::now() + length, failure.retry_after))
+            });
+            self.log_fetch(ask, &fetched, &record, pause.is_some());
+            let Some(pause) = pause else { break (record, fetched) };
+            self.room.release();
+            leader.pause(pause).await;
         };
+        let is_targets_file = |target: &Arc<Entry>| {
+            target.file.as_ref().map(|it| it.sha256) == record.version().map(|it| it.sha256)
+        };
+        let is_at_hand = is_cited(&fetched.result, &record)
+            || fetched.target.as_ref().is_some_and(is_targets_file);
+        let mut bytes = fetched.body.filter(|_| is_at_hand);
         // The record may cite the known file, whatever has come in its place.
         if let (None, Some(cited)) = (&bytes, record.version()) {
             let earlier = match self.known.as_ref().and_then(|known| known.entry.clone()) {
@@ -330,8 +349,12 @@ impl Load<'_> {
         self.cache.new_entry(self.key, record, bytes).await
     }
 
-    /// Adds what other gates need to judge the record: when its fetch began, and how it went out.
+    /// Adds what other gates need to judge the record: when its fetch began, and where it went.
     fn stamp(&self, mut record: Record, fetched: &Fetched) -> Record {
+        record.redirects = fetched.origins.iter().skip(1).map(ToString::to_string).collect();
+        if let Some(target) = &fetched.target {
+            record.inherit(&target.record, target.remaining(self.context.lifetimes()));
+        }
         record.took = record.fetched.duration_since(self.looked).try_into().unwrap_or_default();
         if let Some(failure) = record.failure.as_mut().filter(|it| it.approach.is_none()) {
             failure.approach = approach::of(self.context, fetched, failure).map(Box::new);
@@ -339,7 +362,11 @@ impl Load<'_> {
         record
     }
 
-    async fn fetch_unless_blocked(&self, ask: Ask<'_>) -> Result<Fetched, Error> {
+    async fn fetch_unless_blocked(
+        &self,
+        leader: &Leader<'_>,
+        ask: Ask<'_>,
+    ) -> Result<Fetched, Error> {
         let overrides = &self.context.upstream.overrides;
         let host = &self.key.origin.host;
         if let Some(Treatment::Block(block)) = overrides.current().host_treatment(host) {
@@ -350,25 +377,20 @@ impl Load<'_> {
         let block = tokio::select! {
             biased;
             block = overrides.blocked(|it| it.host_treatment(host)) => block,
-            fetched = fetch(self.key, self.context, ask, &self.room, wait_for_room) => return fetched,
+            fetched = fetch(leader, ask, &self.room, wait_for_room) => return fetched,
         };
         self.log(&audit::Fetch { error: Some(audit::CUT_BY_BLOCK), ..self.unreachable(ask) });
         Err(Error::Blocked(block))
     }
 
-    fn pauses(&self) -> &'static [Duration] {
-        if self.key.resource == Resource::Robots { &[] } else { &OPT_OUT_PAUSES }
-    }
-
-    /// The longest that all the fetches of this load can take.
+    /// The longest that this load can take to fetch without renewing its claim.
     fn longest_fetching(&self) -> Duration {
         let timeout = self.context.settings.robots.fetch_timeout;
-        let one_ask = timeout + (MAX_PAUSE + timeout) * self.pauses().len() as u32;
-        if self.context.credentials.is_some() { 2 * one_ask } else { one_ask }
+        if self.context.credentials.is_some() { 2 * timeout } else { timeout }
     }
 
     /// `record` is what came of the fetch.
-    fn log_fetch(&self, ask: Ask<'_>, fetched: &Fetched, record: &Record) {
+    fn log_fetch(&self, ask: Ask<'_>, fetched: &Fetched, record: &Record, retried: bool) {
         let result = &fetched.result;
         let is_cited = is_cited(result, record);
         let outcome = match result {
@@ -394,6 +416,7 @@ impl Load<'_> {
             status: fetched.status,
             sha256: record.version().filter(|_| is_cited).map(|version| &version.sha256),
             error: failure.map(|it| it.cause.as_str()),
+            retried,
             ..self.unreachable(ask)
         });
     }
@@ -408,6 +431,7 @@ impl Load<'_> {
             sha256: None,
             error: None,
             with_credentials: ask.credentials.is_some(),
+            retried: false,
         }
     }
 

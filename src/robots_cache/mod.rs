@@ -7,10 +7,15 @@
 //! its time limit, and `reply` says what the last response means. The resulting [`Entry`] is saved
 //! before any request sees it. `large_files` bounds the memory of files on their way in.
 //!
+//! The load that fetches is the `leader`. After a failure that may pass, it tries again, and tells the
+//! waiting requests of each `pause`. If it is redirected to another origin's file, it is an `alias`,
+//! and takes that origin's entry.
+//!
 //! A site's failure is cached as an entry, and the gate's own failure is an [`Error`], which is never
 //! cached. How long an entry lasts, and what replaces it, is decided in `policy::entry`. A failure
 //! that may be due to one gate's settings binds only gates with the same `approach`.
 
+mod alias;
 mod approach;
 mod cache;
 mod context;
@@ -18,7 +23,9 @@ mod credentials;
 mod entry;
 mod fetch;
 mod large_files;
+mod leader;
 mod load;
+mod pause;
 mod redirect;
 mod reply;
 

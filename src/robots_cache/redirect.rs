@@ -41,6 +41,10 @@ impl CookieJar {
         }
     }
 
+    pub fn has_any_from(&self, host: &Host) -> bool {
+        self.by_host.contains_key(host)
+    }
+
     pub fn header_for(&self, target: &Target) -> Option<HeaderValue> {
         let store = self.by_host.get(&target.origin.host)?;
         let mut cookies = store.matches(&Url::parse(&target.to_string()).ok()?);

@@ -1,6 +1,7 @@
 //! What the last response of a fetch says about the file.
 
-use std::time::{Duration, SystemTime};
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use http::HeaderName;
@@ -8,6 +9,7 @@ use http::header::{CONTENT_TYPE, ETAG, LAST_MODIFIED, WWW_AUTHENTICATE};
 use http::response::Parts;
 
 use super::cache::Error;
+use super::entry::Entry;
 use super::large_files::{Room, SMALL_FILE, blocking};
 use super::redirect::is_redirect;
 use crate::codings::{Codings, Decoded};
@@ -46,12 +48,12 @@ pub(super) struct Fetched {
     pub body: Option<Bytes>,
     /// Set if the answer may be the site's way of asking for credentials.
     pub restriction: Option<Restriction>,
-    /// If the fetch failed in a way that may pass, the pause that the site asks for.
-    pub retry_in: Option<Duration>,
     /// The file's origin, and those that redirects led to.
     pub origins: Vec<Origin>,
     /// Set if no complete answer came.
     pub error: Option<ErrorKind>,
+    /// Set if the result is taken from the entry of the origin to which a redirect led.
+    pub target: Option<Arc<Entry>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +67,22 @@ enum Unreadable {
 }
 
 impl Fetched {
+    /// The failure, if it may pass so that another try is worth making. A target's entry has had
+    /// its tries.
+    pub fn passing_failure(&self, resource: Resource) -> Option<&Failure> {
+        let FetchResult::Failed(failure) = &self.result else { return None };
+        let may_pass = match (self.error, resource) {
+            _ if self.target.is_some() => false,
+            (None, Resource::Robots) => matches!(self.status, Some(429 | 500..)),
+            (None, _) => matches!(self.status, Some(408 | 429 | 500..)),
+            (Some(kind), Resource::Robots) => kind == ErrorKind::Terminated,
+            (Some(kind), _) => {
+                !kind.is_timeout() && failure.permanent.is_none() && self.restriction.is_none()
+            }
+        };
+        may_pass.then_some(failure)
+    }
+
     /// The restriction that this fetch without credentials has met. A page that has not changed is
     /// still not the file.
     pub fn restriction_after(&self, previous: Option<Previous<'_>>) -> Option<Restriction> {
@@ -199,21 +217,15 @@ impl Reply {
             FetchResult::Failed(failure) => self.was_diverted && failure.retry_after.is_none(),
             FetchResult::File { .. } | FetchResult::Unchanged => false,
         };
-        let retry_in = match &result {
-            FetchResult::Failed(failure) if matches!(status, 408 | 429 | 500..) => {
-                Some(failure.retry_after.map_or(Duration::ZERO, |it| it.wait))
-            }
-            _ => None,
-        };
         let restriction = is_restricted.then(|| self.restriction());
         Fetched {
             result,
             status: Some(status),
             body,
             restriction,
-            retry_in,
             origins: Vec::new(),
             error: None,
+            target: None,
         }
     }
 

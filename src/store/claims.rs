@@ -3,14 +3,17 @@
 //! A claim is a lock on a range of `.fetches`, at an offset that the file's URL gives. Nothing is
 //! ever written there. A gate that is killed loses its locks at once. A gate that is alive makes its
 //! lock one byte longer at each heartbeat, so a waiter can tell a suspended gate from a slow site.
+//! It shrinks the lock to renew its claim, and the waiters then count their patience anew.
 //!
 //! A suspended gate's lock cannot be broken, so each URL has a row of ranges. The waiters move on
 //! to the next range, and again only one of them gets it.
 
 use std::fs::{File, OpenOptions};
+use std::mem;
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::time::sleep;
@@ -51,6 +54,8 @@ pub struct Claimant<'a> {
 pub struct Claim<'a> {
     file: &'a File,
     range: Range<u64>,
+    /// How much of the range is locked.
+    length: AtomicU64,
 }
 
 impl Claims {
@@ -77,7 +82,7 @@ impl<'a> Claimant<'a> {
         let is_taken = range_lock::try_lock(self.file, self.start..self.start + 1)
             .is_ok_and(|is_locked| !is_locked);
         let must_wait = is_taken && !self.time_left.is_zero();
-        (!must_wait).then(|| Claim { file: self.file, range: self.range() })
+        (!must_wait).then(|| Claim { file: self.file, range: self.range(), length: 1.into() })
     }
 
     /// Waits until the holder has let go, is suspended or is overdue. Time is counted in polls, so
@@ -91,6 +96,9 @@ impl<'a> Claimant<'a> {
                 return;
             };
             waited += POLL;
+            if length < last_length {
+                self.time_left += mem::take(&mut waited);
+            }
             silence = if length == last_length { silence + POLL } else { Duration::ZERO };
             last_length = length;
         }
@@ -107,11 +115,17 @@ impl<'a> Claimant<'a> {
 impl Claim<'_> {
     /// Shows the waiters that this gate is alive, for as long as the future is polled.
     pub async fn keep_alive(&self) -> std::convert::Infallible {
-        for end in self.range.clone().skip(2) {
+        loop {
             sleep(HEARTBEAT).await;
-            let _ = range_lock::try_lock(self.file, self.range.start..end);
+            let length = RANGE_LENGTH.min(self.length.fetch_add(1, Relaxed) + 1);
+            let _ = range_lock::try_lock(self.file, self.range.start..self.range.start + length);
         }
-        std::future::pending().await
+    }
+
+    /// Asks the waiters for as much time again as they gave at first.
+    pub fn renew(&self) {
+        self.length.store(1, Relaxed);
+        let _ = range_lock::unlock(self.file, self.range.start + 1..self.range.end);
     }
 }
 
@@ -153,6 +167,25 @@ mod tests {
         assert!(third.try_claim().is_none());
         drop(taken_over);
         assert!(third.try_claim().is_some());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_holder_that_renews_its_claim_is_waited_for_anew() {
+        let gates = gates();
+        let [holder, mut waiter, _] = gates.each_ref().map(claimant);
+        let (held, start) = (holder.try_claim().unwrap(), Instant::now());
+        let renewing = async {
+            for _ in 0..8 {
+                sleep(PATIENCE / 2).await;
+                held.renew();
+            }
+            std::future::pending::<()>().await;
+        };
+        tokio::select! {
+            never = held.keep_alive() => match never {},
+            () = renewing => {}
+            () = waiter.wait() => assert!(start.elapsed() >= PATIENCE * 5),
+        }
     }
 
     #[tokio::test(start_paused = true)]

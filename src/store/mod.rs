@@ -33,7 +33,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use jiff::Timestamp;
 
-pub use self::claims::Claims;
+pub use self::claims::{Claim, Claims};
 pub use self::clears::{ClearMark, clear};
 use self::database::Database;
 pub use self::entries::Put;

@@ -1,9 +1,11 @@
 //! The robots.txt cache, counted at the site.
 
+mod aliases;
 mod answers;
 mod credentials;
 pub mod fetch;
 mod large_files;
+mod retries;
 mod retry_after;
 mod shared;
 
@@ -42,7 +44,7 @@ async fn the_rules_for_a_crawler_bind_where_its_name_follows_a_librarys() {
 
 #[tokio::test]
 async fn each_status_of_robots_txt_has_its_outcome_and_is_fetched_once() {
-    let gate = Gate::start("");
+    let gate = Gate::start("pacing.retries = 0");
     let missing = [400, 401, 403, 404, 410, 451].map(|status| (status, (200, "")));
     let unreachable = [304, 407, 408, 429, 500, 503].map(|s| (s, (503, "robots_unreachable")));
     let present = [(200, (403, "robots_disallowed")), (204, (200, ""))];
@@ -64,7 +66,7 @@ async fn each_status_of_robots_txt_has_its_outcome_and_is_fetched_once() {
 
 #[tokio::test]
 async fn faults_on_the_way_make_robots_txt_unreachable_and_are_named() {
-    let gate = Gate::start(r#"robots.fetch_timeout = "1s""#);
+    let gate = Gate::start("pacing.retries = 0\nrobots.fetch_timeout = '1s'");
     let answering = |response: &'static str, then_wait| {
         raw_site(move |mut stream| async move {
             read_head(&mut stream).await;
@@ -158,7 +160,8 @@ async fn a_slow_fetch_does_not_eat_its_own_lifetime() {
 
 #[tokio::test]
 async fn an_expired_entry_is_refetched_conditionally_and_stands_in_when_that_fails() {
-    let (site, gate) = (Site::http("").await, Gate::start(r#"robots.ttl = "200ms""#));
+    let (site, gate) =
+        (Site::http("").await, Gate::start("pacing.retries = 0\nrobots.ttl = '200ms'"));
     let date = "Sun, 06 Nov 1994 12:00:00 GMT";
     let first = reply(200, RULES).header("etag", "\"v1\"").header("last-modified", date);
     for answer in [first, reply(304, ""), reply(500, "")] {
@@ -248,7 +251,7 @@ async fn a_redirect_does_not_reach_a_blocked_site() {
 #[tokio::test]
 async fn no_spelling_or_mode_makes_a_crawlers_own_request_a_second_fetch() {
     for settings in ["", r#"mode = "report""#, r#"robots.on_unreachable = "allow""#] {
-        let gate = Gate::start(settings);
+        let gate = Gate::start(&format!("pacing.retries = 0\n{settings}"));
         for status in [200, 500] {
             let site = Site::http("").await;
             site.set("/robots.txt", reply(status, RULES));
@@ -286,7 +289,7 @@ async fn no_more_than_four_agents_try_a_site_that_turns_all_away() {
 
 #[tokio::test]
 async fn a_crawlers_own_robots_txt_comes_from_the_entry() {
-    let gate = Gate::start("");
+    let gate = Gate::start("pacing.retries = 0");
     let shut = "User-agent: *\nDisallow: /\n";
     for (answer, status) in [(reply(200, shut), 200), (reply(410, ""), 410), (reply(500, ""), 503)]
     {

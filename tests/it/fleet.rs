@@ -42,7 +42,7 @@ async fn three_gates_make_one_fetch_per_origin_and_keep_one_pace() {
             [200, 403, 200, 503]
         );
     }
-    assert_eq!([&paced, &absent, &broken].map(Site::robots_fetches), [1, 1, 1]);
+    assert_eq!([&paced, &absent, &broken].map(Site::robots_fetches), [1, 1, 3]);
     assert_eq!(paced.paths(), ["/"; 12]);
     assert_spaced(&paced.pages(), 500);
 

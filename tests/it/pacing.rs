@@ -4,6 +4,7 @@ mod browsers;
 mod causes;
 mod directory;
 mod heartbeat;
+mod plain_scripts;
 mod rules;
 mod turns;
 

@@ -26,6 +26,8 @@ pub struct Fetch<'a> {
     pub error: Option<&'a str>,
     /// The fetch carried a crawler's Cookie or Authorization.
     pub with_credentials: bool,
+    /// The fetch has failed, and the gate is about to try again.
+    pub retried: bool,
 }
 
 /// The end of a fetch of an intermediate certificate that a site left out (event `aia`).
@@ -78,6 +80,9 @@ impl Serialize for Fetch<'_> {
         }
         if self.with_credentials {
             map.serialize_entry("with_credentials", &true)?;
+        }
+        if self.retried {
+            map.serialize_entry("retried", &true)?;
         }
         map.end()
     }

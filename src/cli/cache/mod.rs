@@ -177,10 +177,17 @@ impl Origins {
 
     /// The matching origins in the store, and the likely ones whose first fetch may be in flight.
     fn resolve(&self, dir: &Path) -> Result<Vec<Origin>, store::Error> {
-        let mut origins: Vec<_> = match Reader::open(dir) {
+        let listings = match Reader::open(dir) {
             Err(store::Error::Absent(_)) => Vec::new(),
-            reader => self.listings(&reader?)?.into_iter().map(|listing| listing.origin).collect(),
+            reader => self.listings(&reader?)?,
         };
+        let mut origins = Vec::from_iter(listings.iter().map(|listing| listing.origin.clone()));
+        // An origin whose robots.txt redirects would take the old file back from its target's entry.
+        for target in listings.iter().flat_map(|listing| listing.record.redirect_origins()) {
+            if !origins.contains(&target) {
+                origins.push(target);
+            }
+        }
         for scheme in [Scheme::Http, Scheme::Https] {
             let port = self.port.unwrap_or(scheme.default_port());
             let likely = Origin::new(scheme, self.host.clone(), port);

@@ -122,7 +122,7 @@ async fn credentials_go_to_no_other_origin_and_no_signed_in_page_is_kept() {
 
 #[tokio::test]
 async fn a_site_that_hides_nothing_is_sent_no_credentials_and_nor_is_a_single_use_one_repeated() {
-    let gate = Gate::start("");
+    let gate = Gate::start("pacing.retries = 0");
     let moved = reply(301, "").header("location", &Site::http("").await.url("/robots.txt"));
     for (answer, authorization) in [
         (reply(200, ""), "Bearer b"),

@@ -113,7 +113,7 @@ async fn cookies_last_for_one_fetch_and_return_only_to_their_host() {
 
 #[tokio::test]
 async fn a_connection_that_fails_before_any_answer_is_tried_once_more() {
-    let gate = Gate::start("");
+    let gate = Gate::start("pacing.retries = 0");
     for (failures, status) in [(1, 403), (2, 503)] {
         let connections = Arc::new(AtomicUsize::new(0));
         let counted = connections.clone();

@@ -69,7 +69,8 @@ async fn a_large_file_comes_back_from_the_store() {
 
 #[tokio::test]
 async fn an_expired_large_file_still_binds_after_a_304_or_a_failure() {
-    let (site, gate) = (Site::http("").await, Gate::start("robots.ttl = '20ms'"));
+    let (site, gate) =
+        (Site::http("").await, Gate::start("pacing.retries = 0\nrobots.ttl = '20ms'"));
     let first = reply(200, large_file(5_000)).header("etag", "\"v1\"");
     for answer in [first, reply(304, ""), reply(500, "")] {
         site.set("/robots.txt", answer);

@@ -15,7 +15,8 @@ fn assert_told_to_wait(refused: &Reply, outcome: (u16, &str)) {
 
 #[tokio::test]
 async fn a_short_retry_after_ends_the_entry_early_after_a_pause_that_doubles() {
-    let (site, gate) = (Site::http("").await, Gate::start(r#"robots.miss_ttl = "1h""#));
+    let (site, gate) =
+        (Site::http("").await, Gate::start("pacing.retries = 0\nrobots.miss_ttl = '1h'"));
     site.set("/robots.txt", reply(503, "").header("retry-after", "0"));
     let refused = async || {
         let status = gate.get(&site.url("/x")).await.status;
