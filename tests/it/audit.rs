@@ -210,7 +210,7 @@ async fn a_log_that_cannot_grow_stops_requests_until_it_can() {
     assert_eq!(audit(&gate, &["log", "--json", "--url", "/full"]).1.matches("not sent").count(), 2);
     let table = audit(&gate, &["log", "--url", "/full"]).1;
     assert_eq!(table.matches("(not sent: the audit log could not be written)").count(), 2);
-    let report = audit(&gate, &["report", "--url", "/full"]).1;
+    let report = audit(&gate, &["report", "--full", "--url", "/full"]).1;
     assert!(report.contains("\n0 sent") && report.contains("nor refused: 2."), "{report}");
 }
 

@@ -115,7 +115,9 @@ async fn strangers_text_stays_text() {
     let url = site.url("/%3Cscript%3E%1B[2J%C2%9B%E2%80%AE");
     assert_eq!(gate.get(&url).agent("=cmd|\"a,b\"<script>").await.status, 403);
     gate.stop().await;
-    for args in ["log", "log --json", "log --csv", "report", "report --json", "report --html -"] {
+    for args in
+        ["log", "log --json", "log --csv", "report --full", "report --json", "report --html -"]
+    {
         let (_, out, _) = audit(&gate, &args.split(' ').collect::<Vec<_>>());
         assert!(
             out.contains("Disallow: /") && !out.contains(['\x1b', '\u{9b}', '\u{202e}']),

@@ -249,7 +249,7 @@ async fn a_thousand_runs_need_few_descriptors_and_few_lines() {
     assert!(verified.starts_with("crawlgate: reading 1,000 logs: 1,000 runs in "), "{verified}");
     assert!(verified.lines().count() == 3 && verified.contains("each of the 1,000"), "{verified}");
     let report = output("report");
-    assert!(report.contains("1,000 requests") && report.lines().count() < 70, "{report}");
+    assert!(report.contains("1,000 requests") && report.lines().count() < 24, "{report}");
     assert_eq!(listed(&gate, &["--last-run"]), ["1001 null"]);
 }
 

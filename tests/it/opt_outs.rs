@@ -72,7 +72,7 @@ async fn each_signal_refuses_training_and_leaves_search_alone_and_the_report_say
         withheld.map(|it| it["signals"][0]["source"].clone()).collect::<Vec<_>>(),
         ["header"; 5]
     );
-    let report = gate.command().args(["audit", "report"]).output().unwrap();
+    let report = gate.command().args(["audit", "report", "--full"]).output().unwrap();
     let report = String::from_utf8(report.stdout).unwrap();
     assert!(reserved_pages().all(|(_, _, signal)| report.contains(signal)), "{report}");
     assert!(

@@ -1,5 +1,6 @@
 //! What reports claim, beside the log of the site itself.
 
+mod brief;
 mod domains;
 mod gates;
 mod lost;

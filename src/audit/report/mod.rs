@@ -74,6 +74,10 @@ pub struct Report {
     pub without_opt_out_file: u64,
     /// Requests that were sent for a client without a purpose for which pages are scanned.
     pub without_ai_purpose: u64,
+    /// Some request came from a client with such a purpose.
+    pub has_ai_purpose: bool,
+    /// Some request came from a client that declares any use of content, which a signal can reserve.
+    pub has_intent: bool,
     /// By host, reason and the operator's reason.
     pub exemptions: ExactTally<RequestCounts, 3>,
     /// By host, reason, and the rule or signal.
@@ -211,6 +215,8 @@ impl Report {
         let (time, decision) = (request.time, &request.decision);
         let (first, last) = self.period.unwrap_or((time, time));
         self.period = Some((first.min(time), last.max(time)));
+        self.has_ai_purpose |= includes_mining(&decision.purposes);
+        self.has_intent |= !decision.intent().is_empty();
         self.fleet_outage += u64::from(decision.fleet_outage);
         if request.is_sent() {
             self.unpaced += u64::from(decision.unpaced);

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::wording::{counted, seconds};
+use super::wording::{counted, host_and_others, seconds};
 use crate::audit::Reason;
 use crate::audit::report::{Finding, Gaps, Report};
 use crate::audit::tally::RequestCounts;
@@ -11,52 +11,93 @@ use crate::audit::tally::RequestCounts;
 pub struct Highlight {
     pub needs_attention: bool,
     pub text: String,
+    #[serde(skip)]
+    pub topic: Topic,
+}
+
+/// What a highlight is about, with the most urgent first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Topic {
+    Chain,
+    Lost,
+    TooFast,
+    BrokenDelay,
+    Down,
+    Refusing,
+    Closed,
+    ReportMode,
+    OptOuts,
+    UncheckedDelay,
+    Exemptions,
+    Other,
+}
+
+impl Highlight {
+    pub fn warning(topic: Topic, text: String) -> Self {
+        Self { needs_attention: true, text, topic }
+    }
 }
 
 /// `about_log` is a warning that goes before all others.
-pub fn of(report: &Report, about_log: Option<String>) -> Vec<Highlight> {
+pub fn of(report: &Report, about_log: Option<Highlight>) -> Vec<Highlight> {
     let with_reason = |reason: Reason| -> RequestCounts {
         report.reasons.find([reason.as_str()]).unwrap_or_default()
     };
     let exceptions = [
         (
+            Topic::ReportMode,
             report.totals.would_refuse,
             "# would have been refused, but for the operator's report mode.",
         ),
-        (with_reason(Reason::SiteExempt).sent, "# went unchecked, under the operator's exemption."),
         (
+            Topic::Exemptions,
+            with_reason(Reason::SiteExempt).sent,
+            "# went unchecked, under the operator's exemption.",
+        ),
+        (
+            Topic::Exemptions,
             with_reason(Reason::Tunnel).sent,
             "# opened a tunnel. What passed inside was not checked, paced or counted.",
         ),
         (
+            Topic::Exemptions,
             with_reason(Reason::Passthrough).sent,
             "# passed through to the crawler's own services, neither checked nor paced.",
         ),
         (
+            Topic::Other,
             with_reason(Reason::RobotsUnreachable).sent,
             "# went out while robots.txt could not be read.",
         ),
         (
+            Topic::OptOuts,
             report.without_opt_out_file,
             "# went out while tdmrep.json or ai.txt could not be fetched, so an opt-out there may \
              have been missed.",
         ),
         (
+            Topic::OptOuts,
             report.missed_scans.failed,
             "# got a page that passed unscanned: it could not be read to its end, so an \
              opt-out in a meta tag may have been missed.",
         ),
         (
+            Topic::OptOuts,
             report.missed_scans.turned_off,
             "# got a page whose meta tags were not read, since the operator turned scanning off \
              (page_signals).",
         ),
         (
+            Topic::OptOuts,
             report.missed_scans.no_content_type,
             "# got content whose meta tags were not read, since the log has no content type for it.",
         ),
-        (report.insecure, "# went out with the site's certificate unchecked."),
-        (report.fleet_outage, "# could not be paced together with the operator's other gates."),
+        (Topic::Other, report.insecure, "# went out with the site's certificate unchecked."),
+        (
+            Topic::Other,
+            report.fleet_outage,
+            "# could not be paced together with the operator's other gates.",
+        ),
     ];
     let stops = [
         (
@@ -73,20 +114,21 @@ pub fn of(report: &Report, about_log: Option<String>) -> Vec<Highlight> {
     };
     let gaps = &report.gaps;
     let pace = [
-        unpaced(gaps),
-        too_soon(gaps),
-        too_soon_together(gaps),
-        unchecked_gaps(gaps),
-        tunnelled(gaps),
+        (Topic::UncheckedDelay, unpaced(gaps)),
+        (Topic::BrokenDelay, too_soon(gaps)),
+        (Topic::BrokenDelay, too_soon_together(gaps)),
+        (Topic::UncheckedDelay, unchecked_gaps(gaps)),
+        (Topic::UncheckedDelay, tunnelled(gaps)),
     ];
-    let warnings = pace.into_iter().flatten().chain(exceptions.into_iter().filter_map(sentence));
+    let exceptions = exceptions.map(|(topic, count, text)| (topic, sentence((count, text))));
+    let warnings = pace.into_iter().chain(exceptions);
+    let warnings = warnings.filter_map(|(topic, text)| Some(Highlight::warning(topic, text?)));
     let notes = between_gates(gaps)
         .or_else(|| kept(gaps))
         .into_iter()
-        .chain(stops.into_iter().filter_map(sentence));
-    let warnings = about_log.into_iter().chain(warnings);
-    let warnings = warnings.map(|text| Highlight { needs_attention: true, text });
-    warnings.chain(notes.map(|text| Highlight { needs_attention: false, text })).collect()
+        .chain(stops.into_iter().filter_map(sentence))
+        .map(|text| Highlight { needs_attention: false, text, topic: Topic::Other });
+    about_log.into_iter().chain(warnings).chain(notes).collect()
 }
 
 fn unpaced(gaps: &Gaps) -> Option<String> {
@@ -152,11 +194,6 @@ fn kept(gaps: &Gaps) -> Option<String> {
     })
 }
 
-/// `a.test and 2 other hosts`, or nothing if there are none.
 fn name_hosts(finding: &Finding) -> Option<String> {
-    let (first, _) = finding.worst.as_ref()?;
-    Some(match finding.hosts - 1 {
-        0 => first.clone(),
-        others => format!("{first} and {}", counted(others, "other host")),
-    })
+    finding.worst.as_ref().map(|(first, _)| host_and_others(first, finding.hosts - 1))
 }

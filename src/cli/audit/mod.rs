@@ -4,8 +4,11 @@
 //! read them through `input.rs`, and get their filters from `select.rs`.
 //!
 //! A report reads the logs once (`summary.rs`), and its tables (`tables.rs`) are then shown
-//! by `terminal.rs`, by `page.rs`, or as JSON.
+//! by `terminal.rs`, by `page.rs`, or as JSON. The default is `brief.rs`, which leads with what
+//! `attention.rs` finds.
 
+mod attention;
+mod brief;
 mod highlights;
 mod input;
 mod listing;
@@ -32,7 +35,7 @@ use super::args::GlobalArgs;
 pub enum Command {
     /// List requests, each with its response
     Log(log::Args),
-    /// Sum the log up, for the terminal, as JSON, as an HTML page or as CSV by domain
+    /// Sum the logs up, on one screen or in full, as JSON, as an HTML page or as CSV by domain
     Report(report::Args),
     /// Check that no line was changed, removed or moved
     Verify(verify::Args),

@@ -23,7 +23,7 @@ pub fn render(summary: &LogSummary, top: usize, csv: Option<String>) -> askama::
         tallest: steps.iter().map(TimelineStep::total).max().unwrap_or(0).max(1),
         steps,
         step: in_words(report.timeline.seconds().unsigned_abs()),
-        tables: tables::of(report).into_iter().filter(|table| table.len > 0).collect(),
+        tables: tables::worth_showing(report),
         top,
         latest: summary.listing.latest(),
         csv,

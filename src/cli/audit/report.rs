@@ -6,16 +6,18 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
+use clap::builder::PossibleValuesParser;
 
+use super::attention::Commands;
 use super::input::Input;
 use super::listing::RequestListing;
-use super::select::FilterArgs;
+use super::select::{self, FilterArgs};
 use super::sources::SourceArgs;
 use super::spreadsheet::CsvWriter;
 use super::summary::{LogSummary, Operator};
-use super::{page, terminal};
+use super::{brief, page, tables, terminal};
 use crate::audit::read::{AtEnd, Filter};
-use crate::audit::report::DomainTotals;
+use crate::audit::report::{DomainTotals, Report};
 use crate::cli::args::GlobalArgs;
 use crate::cli::output::say;
 use crate::text::printable;
@@ -24,6 +26,13 @@ use crate::text::printable;
 pub struct Args {
     #[command(flatten)]
     sources: SourceArgs,
+    /// Print every table, and not only what fits on one screen
+    #[arg(long)]
+    full: bool,
+    /// Print only these tables
+    #[arg(long = "table", value_name = "NAME", value_delimiter = ',', value_parser = table_names())]
+    #[arg(conflicts_with_all = ["full", "html", "json", "csv"])]
+    tables: Vec<String>,
     /// Write one self-contained HTML page to this file; `-` is stdout
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -33,7 +42,8 @@ pub struct Args {
     /// Print CSV, with a row for each registrable domain, the largest first
     #[arg(long, conflicts_with_all = ["html", "json", "top"])]
     csv: bool,
-    /// How many rows of each table to show [default: 15, or 100 in HTML]
+    /// How many rows of each table to show; alone, it implies --full
+    /// [default: 15, 100 in HTML, 1000 with --table]
     #[arg(long, value_name = "ROWS")]
     top: Option<usize>,
     #[command(flatten)]
@@ -50,6 +60,8 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         );
     }
     let filter = args.filter.into_filter()?;
+    let sources = args.sources.flags() + &global.location_flags();
+    let commands = Commands { sources, filters: select::flags(&filter) };
     let mut input = Input::find(args.sources, global, AtEnd::Stop)?;
     let mut out = BufWriter::new(io::stdout().lock());
     if args.csv {
@@ -63,11 +75,20 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     if args.json {
         serde_json::to_writer_pretty(&mut out, &summary).map_err(io::Error::from)?;
         writeln!(out)?;
+    } else if !args.tables.is_empty() {
+        terminal::write_tables(&mut out, &summary.report, &args.tables, args.top.unwrap_or(1000))?;
     } else if args.html.is_none() {
-        terminal::write(&mut out, &summary, args.top.unwrap_or(15))?;
+        match args.top.or(args.full.then_some(15)) {
+            Some(top) => terminal::write_full(&mut out, &summary, top)?,
+            None => brief::write(&mut out, &summary, &commands)?,
+        }
     }
     out.flush()?;
     Ok(input.exit_code())
+}
+
+fn table_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(tables::of(&Report::default()).iter().map(|table| table.key))
 }
 
 /// The operator from the settings. Named logs are summed up even if no settings can be read.

@@ -10,6 +10,7 @@ use serde::de::value::{Error, StrDeserializer};
 
 use crate::audit::Reason;
 use crate::audit::read::{Filter, VerdictFilter};
+use crate::run::shell;
 use crate::target::{Origin, TargetError, split_authority};
 
 #[derive(clap::Args)]
@@ -77,6 +78,24 @@ pub fn describe(filter: &Filter) -> String {
     ];
     let set = conditions.iter().filter(|(_, value)| !value.is_empty());
     set.map(|(words, value)| format!("{words} {value}")).collect::<Vec<_>>().join(", ")
+}
+
+/// The flags that give the same filter to a suggested command, each after a space.
+pub fn flags(filter: &Filter) -> String {
+    let flags: [(_, Vec<String>); _] = [
+        ("since", filter.since.iter().map(Timestamp::to_string).collect()),
+        ("until", filter.until.iter().map(Timestamp::to_string).collect()),
+        ("host", filter.hosts.clone()),
+        ("domain", filter.domains.clone()),
+        ("client", filter.clients.clone()),
+        ("verdict", filter.verdict.iter().map(|verdict| verdict.as_str().into()).collect()),
+        ("reason", filter.reasons.iter().map(|reason| reason.as_str().into()).collect()),
+        ("status", filter.statuses.iter().map(status_text).collect()),
+        ("id", filter.ids.clone()),
+        ("url", filter.url.iter().cloned().collect()),
+    ];
+    let pairs = flags.iter().flat_map(|(flag, values)| values.iter().map(move |it| (flag, it)));
+    pairs.map(|(flag, value)| format!(" --{flag}={}", shell::shown(value))).collect()
 }
 
 /// What to say when a filter took no request.

@@ -13,11 +13,11 @@ use crate::audit::files;
 use crate::audit::read::Log;
 use crate::cli::args::GlobalArgs;
 use crate::cli::output::say;
-use crate::run::RunFolder;
+use crate::run::{RunFolder, shell};
 use crate::store;
 use crate::text::printable;
 
-/// With more logs than this, the message that names them only counts those of runs.
+/// How many logs or files a message names one by one.
 const MAX_NAMED: usize = 4;
 
 #[derive(clap::Args)]
@@ -48,6 +48,15 @@ pub struct Finder {
 }
 
 impl SourceArgs {
+    /// The arguments that give the same logs to a suggested command, each after a space.
+    pub fn flags(&self) -> String {
+        match &self.files[..] {
+            [] if self.last_run => " --last-run".into(),
+            files if files.len() > MAX_NAMED => " FILE...".into(),
+            files => files.iter().map(|file| format!(" {}", shell::shown(file))).collect(),
+        }
+    }
+
     /// The logs that there are now, and a finder for later ones. A state directory that has no log
     /// yet is an error, unless the caller `can_wait`.
     pub fn find(

@@ -8,7 +8,7 @@ use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use super::highlights::{self, Highlight};
+use super::highlights::{self, Highlight, Topic};
 use super::input::Input;
 use super::listing::RequestListing;
 use super::wording::number;
@@ -79,10 +79,13 @@ impl LogSummary {
     }
 
     pub fn highlights(&self) -> Vec<Highlight> {
-        let about_log = match &self.heads {
-            _ if self.report.totals.requests == 0 => Some(select::no_match(&self.report.filter)),
-            Ok(_) => None,
-            Err(_) => Some("The log does not verify, so these figures may be wrong.".into()),
+        let about_log = if self.heads.is_err() {
+            let text = "The log does not verify, so these figures may be wrong.";
+            Some(Highlight::warning(Topic::Chain, text.into()))
+        } else {
+            let no_match =
+                || Highlight::warning(Topic::Other, select::no_match(&self.report.filter));
+            (self.report.totals.requests == 0).then(no_match)
         };
         highlights::of(&self.report, about_log)
     }
@@ -183,7 +186,7 @@ fn caveats(report: &Report, chains: &[Result<Chain, ChainError>]) -> Vec<String>
         ),
         (report.unpaced, "Subresources sent without a pause, which count in the gaps"),
         (
-            report.without_ai_purpose,
+            if report.has_ai_purpose { report.without_ai_purpose } else { 0 },
             "Requests sent for a crawler that declares neither ai-train nor ai-input, whose pages \
              are not scanned for meta tags",
         ),
@@ -197,7 +200,7 @@ fn caveats(report: &Report, chains: &[Result<Chain, ChainError>]) -> Vec<String>
     let gaps = (report.filter.is_narrower_than_hosts() && report.gaps.hosts.len() > 0).then(|| {
         "Gaps are judged on all of a host's requests in the log, whatever the filter.".into()
     });
-    let metadata = (report.totals.sent > 0)
+    let metadata = (report.has_ai_purpose && report.totals.sent > 0)
         .then(|| "Opt-outs in the metadata inside images and documents are not looked at.".into());
     let counted = present.map(|(count, what)| format!("{what}: {}.", number(count)));
     counted.chain(gaps).chain(metadata).collect()

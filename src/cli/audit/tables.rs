@@ -34,6 +34,17 @@ pub fn dispositions(report: &Report) -> impl Iterator<Item = (Disposition, u64)>
         .filter(|(it, count)| *count > 0 || matches!(it, Disposition::Sent | Disposition::Refused))
 }
 
+/// The tables that have something to tell a person. Signals mean nothing to a crawl with no purpose.
+pub fn worth_showing(report: &Report) -> Vec<Table<'_>> {
+    let mut tables = of(report);
+    tables.retain(|table| table.len > 0 && (table.key != "signals" || report.has_intent));
+    tables
+}
+
+pub fn hosts_in_brief(report: &Report) -> Table<'_> {
+    counts(&report.hosts, [HOST], &[REQUESTS, SENT, REFUSED_BY_GATE, BYTES])
+}
+
 /// Every table, in the order in which a site's owner would ask.
 pub fn of(report: &Report) -> Vec<Table<'_>> {
     let has_several_gates = report.gaps.hosts_on_several_machines > 0;
@@ -99,7 +110,8 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
             "waits",
             "Where the time went",
             "How long the gate held requests, by what each waited for longest. Requests that wait \
-             side by side each count in full.",
+             side by side each count in full. A learned wait keeps the gap that the gate worked out from \
+             the host's answers of \"too fast\".",
         ),
         counts(
             &report.signals,
@@ -136,7 +148,7 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         ),
         closed_hosts(report).named(
             "closed_hosts",
-            "Hosts that refused everything",
+            "Hosts that got no request",
             "No request was sent to these hosts: their rules refused it, or could not be read.",
         ),
         down_hosts(report).named(
@@ -189,10 +201,13 @@ fn counts<'a, const N: usize>(
 }
 
 fn closed_hosts(report: &Report) -> Table<'_> {
-    let columns = [HOST, (DENIED.0, DENIED.1), (REFUSED_BY_GATE.0, REFUSED_BY_GATE.1)];
+    let columns =
+        [HOST, (DENIED.0, DENIED.1), (REFUSED_BY_GATE.0, REFUSED_BY_GATE.1), ("cause", "Cause")];
     Table::new(columns, report.closed_hosts().count(), || {
         report.closed_hosts().map(|([host], counts)| {
-            vec![Value::Text(host), DENIED.2(&counts), REFUSED_BY_GATE.2(&counts)]
+            let cause =
+                Value::Text(if counts.unreachable > 0 { "unreachable" } else { "rules" }.into());
+            vec![Value::Text(host), DENIED.2(&counts), REFUSED_BY_GATE.2(&counts), cause]
         })
     })
 }

@@ -1,4 +1,4 @@
-//! The report as plain text.
+//! The full report, or some of its tables, as plain text.
 
 use std::io::{self, Write};
 
@@ -6,16 +6,17 @@ use bytesize::ByteSize;
 
 use super::summary::LogSummary;
 use super::table::{Table, Value};
-use super::tables;
 use super::wording::{counted, date_time, label, number};
+use super::{attention, tables};
 use crate::audit::read::Disposition;
 use crate::audit::report::Report;
 use crate::text::{clipped, printable};
 
-pub fn write(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Result<()> {
-    write_totals(out, summary)?;
-    let highlights = summary.highlights().into_iter().map(|highlight| highlight.text);
-    for line in highlights.chain(summary.operator.in_words()) {
+pub fn write_full(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Result<()> {
+    let notes = summary.highlights().into_iter().filter(|highlight| !highlight.needs_attention);
+    let highlights =
+        attention::of(summary).into_iter().chain(notes).map(|highlight| highlight.text);
+    for line in totals(summary).into_iter().chain(highlights).chain(summary.operator.in_words()) {
         writeln!(out, "{}", printable(&line))?;
     }
     match summary.heads.as_deref() {
@@ -30,7 +31,8 @@ pub fn write(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Resu
         Err(error) => writeln!(out, "The chain does not verify: {error}")?,
     }
     summary.caveats.iter().try_for_each(|caveat| writeln!(out, "{caveat}"))?;
-    for table in tables::of(&summary.report).iter().filter(|table| table.len > 0) {
+    for table in &tables::worth_showing(&summary.report) {
+        writeln!(out)?;
         write_table(out, table, top)?;
     }
     match summary.listing.is_complete() && summary.report.totals.requests > 0 {
@@ -39,17 +41,41 @@ pub fn write(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Resu
     }
 }
 
-fn write_totals(out: &mut impl Write, summary: &LogSummary) -> io::Result<()> {
-    let report @ Report { totals, .. } = &summary.report;
-    let requests = format!("{} {}", counted(totals.requests, "request"), printable(&summary.scope));
-    write!(out, "{}", requests.trim_end())?;
-    if let Some((first, last)) = report.period {
-        write!(out, ", from {} to {} UTC", date_time(first), date_time(last))?;
+/// Writes the tables whose names in JSON are `keys`.
+pub fn write_tables(
+    out: &mut impl Write,
+    report: &Report,
+    keys: &[String],
+    top: usize,
+) -> io::Result<()> {
+    let tables = tables::of(report);
+    let tables = keys.iter().filter_map(|key| tables.iter().find(|table| table.key == key));
+    for (index, table) in tables.enumerate() {
+        if index > 0 {
+            writeln!(out)?;
+        }
+        write_table(out, table, top)?;
     }
+    Ok(())
+}
+
+/// A line for the requests and their period, and one for what became of them.
+pub fn totals(summary: &LogSummary) -> [String; 2] {
+    let report @ Report { totals, .. } = &summary.report;
+    let requests = format!("{} {}", counted(totals.requests, "request"), summary.scope);
+    let period = report.period.map_or(String::new(), |(first, last)| {
+        format!(", from {} to {} UTC", date_time(first), date_time(last))
+    });
     let part = |(it, count): (Disposition, u64)| format!("{} {}", number(count), label(it));
     let parts: Vec<_> = tables::dispositions(report).map(part).collect();
-    let (withheld, received) = (number(totals.withheld), ByteSize(totals.bytes));
-    writeln!(out, "\n{}; {withheld} withheld, {received} received", parts.join(", "))
+    let withheld = match totals.withheld {
+        0 => String::new(),
+        withheld => format!("{} withheld, ", number(withheld)),
+    };
+    [
+        format!("{}{period}", requests.trim_end()),
+        format!("{}; {withheld}{} received", parts.join(", "), ByteSize(totals.bytes)),
+    ]
 }
 
 fn write_requests(out: &mut impl Write, summary: &LogSummary) -> io::Result<()> {
@@ -68,14 +94,25 @@ fn write_requests(out: &mut impl Write, summary: &LogSummary) -> io::Result<()> 
 }
 
 fn write_table(out: &mut impl Write, table: &Table, top: usize) -> io::Result<()> {
-    let cells =
-        |row: Vec<Value>| row.iter().map(|value| clipped(&value.text(), 80).into()).collect();
+    writeln!(out, "{}", table.title)?;
+    if table.len == 0 { writeln!(out, "  none") } else { write_rows(out, table, top, 80) }
+}
+
+/// Writes the column titles and the first `top` rows, with texts cut to `max_chars`.
+pub fn write_rows(
+    out: &mut impl Write,
+    table: &Table,
+    top: usize,
+    max_chars: usize,
+) -> io::Result<()> {
+    let cells = |row: Vec<Value>| {
+        row.iter().map(|value| clipped(&value.text(), max_chars).into()).collect()
+    };
     let titles = table.shown_columns().map(|column| column.title.to_uppercase()).collect();
     let rows: Vec<Vec<String>> =
         [titles].into_iter().chain(table.shown_rows().take(top).map(cells)).collect();
     let width = |index: usize| rows.iter().map(|row| row[index].chars().count()).max().unwrap_or(0);
     let widths: Vec<_> = (0..table.shown_columns().count()).map(width).collect();
-    writeln!(out, "\n{}", table.title)?;
     for row in &rows {
         for ((cell, column), &width) in row.iter().zip(table.shown_columns()).zip(&widths) {
             match column.is_figure() {

@@ -17,6 +17,14 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })
 }
 
+/// `a.test`, or `a.test and 2 other hosts`.
+pub fn host_and_others(host: &str, others: u64) -> String {
+    match others {
+        0 => host.into(),
+        _ => format!("{host} and {}", counted(others, "other host")),
+    }
+}
+
 /// `2026-03-01 09:30:00`.
 pub fn date_time(time: Timestamp) -> String {
     time.strftime("%F %T").to_string()

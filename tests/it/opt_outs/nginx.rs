@@ -53,7 +53,7 @@ async fn gets_reserved_pages_only_for_search(command: &str) {
         }
     }
 
-    let report = gate.command().args(["audit", "report"]).output().unwrap();
+    let report = gate.command().args(["audit", "report", "--full"]).output().unwrap();
     let report = String::from_utf8(report.stdout).unwrap();
     for tag in [r#"name="robots" content="noindex, noai""#, r#"name="tdm-reservation" content="1""#]
     {

@@ -90,7 +90,7 @@ async fn the_refusal_the_log_and_the_report_name_the_tag() {
     );
 
     gate.stop().await;
-    let report = gate.command().args(["audit", "report"]).output().unwrap();
+    let report = gate.command().args(["audit", "report", "--full"]).output().unwrap();
     assert!(String::from_utf8(report.stdout).unwrap().contains(tag));
     let replay = gate.command().args(["audit", "verify", "--replay"]).output().unwrap();
     assert!(replay.status.success());

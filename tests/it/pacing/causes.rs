@@ -56,7 +56,7 @@ async fn the_summary_and_the_report_name_hosts_that_turn_a_crawler_away() {
     let report: serde_json::Value = audit(&gate, &["report", "--json"]).1.parse().unwrap();
     let row = serde_json::json!({ "host": "a.test", "token": "OtterBot", "in_a_row": 6 });
     assert!(report["refusing_hosts"].to_string().contains(&format!("[{row}]")), "{report}");
-    assert!(audit(&gate, &["report"]).1.contains("max_refusals"));
+    assert!(audit(&gate, &["report", "--full"]).1.contains("max_refusals"));
 }
 
 #[tokio::test]

@@ -56,7 +56,7 @@ async fn the_report_sums_all_gates_up_and_judges_no_gap_between_them() {
     assert!(first_lines.contains("clocks may differ") && !first_lines.contains("as far apart"));
     assert_eq!(warnings(&report), "");
 
-    let tables = gates[0].stdout(&["audit", "report", &first, &second]);
+    let tables = gates[0].stdout(&["audit", "report", "--full", &first, &second]);
     assert!(tables.contains("Smallest gaps within each machine"), "{tables}");
 
     let rows = gates[0].stdout(&["audit", "log", "--json", "--host", "a.test", &second, &first]);

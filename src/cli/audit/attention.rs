@@ -1,0 +1,144 @@
+//! What a report in the terminal leads with: the things that need attention, the most urgent first,
+//! and for each the command that shows more.
+
+use super::highlights::{Highlight, Topic};
+use super::summary::LogSummary;
+use super::wording::{counted, host_and_others, number};
+use crate::audit::report::Report;
+
+/// The commands that lead to more, for the same logs and filters as the report's.
+pub struct Commands {
+    /// The arguments that select the logs, each after a space.
+    pub sources: String,
+    /// The same for the filters.
+    pub filters: String,
+}
+
+/// The warnings that every form of the report has, and those that are meant for the operator.
+pub fn of(summary: &LogSummary) -> Vec<Highlight> {
+    let report = &summary.report;
+    let for_operator = [
+        (Topic::Lost, lost(report)),
+        (Topic::TooFast, too_fast(report)),
+        (Topic::TooFast, learned_gap(report)),
+        (Topic::Down, down(report)),
+        (Topic::Refusing, refusing(report)),
+        (Topic::Closed, closed(report)),
+        (Topic::Other, unrecorded(report)),
+    ];
+    let mut all = summary.highlights();
+    all.retain(|highlight| highlight.needs_attention);
+    all.extend(
+        for_operator.into_iter().filter_map(|(topic, it)| Some(Highlight::warning(topic, it?))),
+    );
+    all.sort_by_key(|highlight| highlight.topic);
+    all
+}
+
+impl Commands {
+    pub fn about(&self, topic: Topic) -> String {
+        let Self { sources, filters } = self;
+        let flags = match topic {
+            Topic::Chain => return format!("crawlgate audit verify{sources}"),
+            Topic::Lost => return format!("crawlgate audit log --lost{sources}{filters}"),
+            Topic::TooFast => "--table too_fast,waits",
+            Topic::BrokenDelay | Topic::UncheckedDelay => "--table crawl_delays",
+            Topic::Down => "--table down_hosts",
+            Topic::Refusing => "--table refusing_hosts",
+            Topic::Closed => "--table closed_hosts",
+            Topic::ReportMode => "--table would_refuse",
+            Topic::Exemptions => "--table exemptions",
+            Topic::OptOuts => "--table unreachable_opt_outs,unscanned",
+            Topic::Other => "--full",
+        };
+        format!("crawlgate audit report {flags}{sources}{filters}")
+    }
+}
+
+fn lost(report: &Report) -> Option<String> {
+    let masked = counted(report.lost.redacted(), "request");
+    match (report.lost.count(), report.lost.redacted()) {
+        (0, 0) => None,
+        (0, _) => {
+            Some(format!("{masked} with a masked URL failed, and may not have been repeated."))
+        }
+        (1, 0) => {
+            Some("1 URL was lost: it failed or was put off, and was not fetched later.".into())
+        }
+        (urls, 0) => Some(format!(
+            "{} URLs were lost: they failed or were put off, and were not fetched later.",
+            number(urls)
+        )),
+        (urls, _) => {
+            let verb = if urls == 1 { "was" } else { "were" };
+            Some(format!(
+                "{} {verb} lost, and {masked} with a masked URL failed.",
+                counted(urls, "URL")
+            ))
+        }
+    }
+}
+
+fn too_fast(report: &Report) -> Option<String> {
+    let answers = Some(report.totals.too_fast).filter(|&answers| answers > 0)?;
+    let (hosts, _) = sum_up(report.hosts.rows().map(|([host], counts)| (host, counts.too_fast)))?;
+    let outcome = match report.lost.count() + report.lost.redacted() {
+        0 => ", but no URL was lost",
+        _ => "",
+    };
+    Some(format!("{hosts} answered \"too fast\" {}{outcome}.", counted(answers, "time")))
+}
+
+fn learned_gap(report: &Report) -> Option<String> {
+    let waits = report.waits.rows().filter(|([_, cause], _)| cause == "learned");
+    let (hosts, requests) = sum_up(waits.map(|([host, _], waits)| (host, waits.requests)))?;
+    Some(format!(
+        "The gate learned a slower pace for {hosts}, which held {}.",
+        counted(requests, "request")
+    ))
+}
+
+fn down(report: &Report) -> Option<String> {
+    let rows = report.down_hosts().map(|([host], counts)| (host, counts.unreachable));
+    let (hosts, requests) = sum_up(rows)?;
+    Some(format!("{hosts} could not be reached for {}.", counted(requests, "request")))
+}
+
+fn refusing(report: &Report) -> Option<String> {
+    let ([host, _], in_a_row) = report.refusing.rows().next()?;
+    let more = match report.refusing.len() as u64 - 1 {
+        0 => String::new(),
+        more => format!(" The log has {} like it.", counted(more, "more case")),
+    };
+    Some(format!("{host} turned a crawler away {} in a row.{more}", counted(in_a_row, "time")))
+}
+
+fn closed(report: &Report) -> Option<String> {
+    let rows = report.closed_hosts().filter(|(_, counts)| counts.unreachable == 0);
+    let (hosts, requests) = sum_up(rows.map(|([host], counts)| (host, counts.refused_by_site)))?;
+    Some(format!(
+        "The rules of {hosts} let nothing through, and refused {}.",
+        counted(requests, "request")
+    ))
+}
+
+fn unrecorded(report: &Report) -> Option<String> {
+    let records = Some(report.unrecorded).filter(|&records| records > 0)?;
+    Some(format!(
+        "For a time the log could not be written, and it lacks {}.",
+        counted(records, "record")
+    ))
+}
+
+/// Names the hosts whose count is not zero by the one with the highest, and adds the counts up.
+fn sum_up(rows: impl Iterator<Item = (String, u64)>) -> Option<(String, u64)> {
+    let (mut hosts, mut sum, mut highest) = (0, 0, (String::new(), 0));
+    for row in rows.filter(|(_, count)| *count > 0) {
+        hosts += 1;
+        sum += row.1;
+        if row.1 > highest.1 {
+            highest = row;
+        }
+    }
+    (hosts > 0).then(|| (host_and_others(&highest.0, hosts - 1), sum))
+}

@@ -1,0 +1,82 @@
+//! The report on one screen: what needs attention, the totals, and as many hosts as there is room for.
+
+use std::io::{self, Write};
+
+use textwrap::{Options, WordSplitter};
+
+use super::attention::{self, Commands};
+use super::highlights::{Highlight, Topic};
+use super::summary::LogSummary;
+use super::wording::counted;
+use super::{select, tables, terminal};
+use crate::text::printable;
+
+const COLUMNS: usize = 80;
+/// A screen has 24 lines, of which the prompt takes one, and the message that names the logs another.
+const LINES: usize = 22;
+/// What needs attention may take all but the lines of the totals and of the last command.
+const ATTENTION_LINES: usize = LINES - 5;
+/// The lines of a table other than its rows: a blank one, the titles, and the count of the rest.
+const TABLE_FRAME: usize = 3;
+
+pub fn write(out: &mut impl Write, summary: &LogSummary, commands: &Commands) -> io::Result<()> {
+    if summary.report.totals.requests == 0 && summary.heads.is_ok() {
+        return writeln!(out, "{}", printable(&select::no_match(&summary.report.filter)));
+    }
+    let warnings = attention::of(summary);
+    let (mut lines, left_out) = attention_lines(&warnings, commands);
+    lines.extend(terminal::totals(summary).iter().flat_map(|line| wrapped(line)));
+
+    let last = match left_out {
+        0 => "The rest".into(),
+        more => format!("{}, and the rest", counted(more as u64, "more warning")),
+    };
+    let last = format!("{last}: {}", commands.about(Topic::Other));
+    let notes = summary.highlights().into_iter().filter(|it| !it.needs_attention).map(|it| it.text);
+    let all_is_well = warnings.is_empty().then(|| "Nothing needs attention.".into());
+    for note in all_is_well.into_iter().chain(notes).chain(verified(summary)) {
+        let note = wrapped(&note);
+        if lines.len() + note.len() + 2 <= LINES {
+            lines.extend(note);
+        }
+    }
+    lines.iter().try_for_each(|line| writeln!(out, "{line}"))?;
+
+    let hosts = tables::hosts_in_brief(&summary.report);
+    let room = LINES.saturating_sub(lines.len() + 2 + TABLE_FRAME);
+    if room > 0 && hosts.len > 0 {
+        writeln!(out)?;
+        terminal::write_rows(out, &hosts, room, 40)?;
+    }
+    writeln!(out, "\n{last}")
+}
+
+/// The lines of the topics that fit, and how many warnings are left out.
+fn attention_lines(warnings: &[Highlight], commands: &Commands) -> (Vec<String>, usize) {
+    let (mut lines, mut shown) = (Vec::new(), 0);
+    for topic in warnings.chunk_by(|one, other| one.topic == other.topic) {
+        let text = Vec::from_iter(topic.iter().flat_map(|warning| wrapped(&warning.text)));
+        if lines.len() + text.len() + 1 > ATTENTION_LINES {
+            break;
+        }
+        lines.extend(text);
+        lines.push(format!("    {}", commands.about(topic[0].topic)));
+        shown += topic.len();
+    }
+    lines.extend((shown > 0).then(String::new));
+    (lines, warnings.len() - shown)
+}
+
+fn verified(summary: &LogSummary) -> Option<String> {
+    Some(match summary.heads.as_ref().ok()?.len() as u64 {
+        1 => "The log's chain of hashes is unbroken.".into(),
+        logs => format!("The chains of hashes in {} are unbroken.", counted(logs, "log")),
+    })
+}
+
+/// Lines break only at spaces, so that a host's name stays whole.
+fn wrapped(text: &str) -> Vec<String> {
+    let options =
+        Options::new(COLUMNS).break_words(false).word_splitter(WordSplitter::NoHyphenation);
+    textwrap::wrap(&printable(text), options).into_iter().map(String::from).collect()
+}
