@@ -11,6 +11,7 @@ from pathlib import Path
 import broad
 import fleet
 import instructions
+import limits
 import lists
 import memory
 import pages
@@ -32,6 +33,7 @@ SUITES = {
     "pages": pages,
     "signing": signing,
     "fleet": fleet,
+    "limits": limits,
 }
 # `quick` is a part of `peers`.
 EVERYTHING = [*(name for name in SUITES if name != "quick"), "matcher"]

@@ -42,7 +42,7 @@ declare_table! {
         content_use: Option<ContentUse> = get(value::choice);
         page_signals: bool = get(value::flag) or true;
         mode: Mode = get(value::choice) or Mode::Enforce;
-        pace_subresources: PaceSubresources = get(value::pace_subresources) or PaceSubresources::All;
+        pace_subresources: PaceSubresources = get(value::pace_subresources) or PaceSubresources::Page;
     }
     sections {
         robots: RobotsSettings;

@@ -148,7 +148,10 @@ fn a_bad_pacing_value_names_its_key_and_what_would_do() {
     let group =
         |period| format!("[[site]]\nhosts = 'a'\ngroup = 'g'\nbudget_period = '{period}'\n");
     for (text, expected) in [
-        ("pace_subresources = 'delay'", "true or false, without quotes, or \"crawl-delay\""),
+        (
+            "pace_subresources = 'delay'",
+            "true or false, without quotes, or \"page\" or \"crawl-delay\"",
+        ),
         ("pacing.heartbeat = 'true'", "true or false, without quotes, or \"auto\""),
         ("pacing.latency_factor = -1", "a number from 0 to 100"),
         ("pacing.latency_factor = nan", "a number from 0 to 100"),

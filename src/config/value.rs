@@ -184,12 +184,12 @@ pub fn latency_factor(value: &DeValue<'_>) -> Parsed<f64> {
 }
 
 pub fn pace_subresources(value: &DeValue<'_>) -> Parsed<PaceSubresources> {
-    use PaceSubresources::{All, CrawlDelay, None};
-    flag_or(value, [All, None], ("crawl-delay", CrawlDelay))
+    use PaceSubresources::{All, CrawlDelay, None, Page};
+    flag_or(value, [All, None], &[("page", Page), ("crawl-delay", CrawlDelay)])
 }
 
 pub fn heartbeat(value: &DeValue<'_>) -> Parsed<HeartbeatMode> {
-    flag_or(value, [HeartbeatMode::On, HeartbeatMode::Off], ("auto", HeartbeatMode::Auto))
+    flag_or(value, [HeartbeatMode::On, HeartbeatMode::Off], &[("auto", HeartbeatMode::Auto)])
 }
 
 pub fn choice<T: Named>(value: &DeValue<'_>) -> Parsed<T> {
@@ -374,12 +374,13 @@ pub fn secret_url<T>(
         .ok_or(Invalid::SecretUrl(form))
 }
 
-fn flag_or<T>(value: &DeValue<'_>, [on, off]: [T; 2], (word, third): (&str, T)) -> Parsed<T> {
-    match value.as_bool() {
-        Some(flag) => Ok(if flag { on } else { off }),
-        None if value.as_str() == Some(word) => Ok(third),
-        None => Err(expected(&format!("true or false, without quotes, or {word:?}"), value)),
-    }
+fn flag_or<T: Copy>(value: &DeValue<'_>, [on, off]: [T; 2], words: &[(&str, T)]) -> Parsed<T> {
+    let flag = value.as_bool().map(|flag| if flag { on } else { off });
+    let word = words.iter().find(|(word, _)| value.as_str() == Some(word));
+    flag.or(word.map(|(_, chosen)| *chosen)).ok_or_else(|| {
+        let words = Vec::from_iter(words.iter().map(|(word, _)| format!("{word:?}"))).join(" or ");
+        expected(&format!("true or false, without quotes, or {words}"), value)
+    })
 }
 
 fn says_no(text: &str) -> bool {

@@ -49,6 +49,8 @@ use crate::tls::Authority;
 
 /// How often systemd's status line is refreshed, unless the watchdog needs a shorter interval.
 const STATUS_INTERVAL: Duration = Duration::from_secs(10);
+/// No request leaves in this last part of a drain, since its response would be cut off.
+const LAST_RESPONSE_TIME: Duration = Duration::from_secs(1);
 
 pub struct Daemon {
     proxy: Arc<Proxy>,
@@ -220,14 +222,15 @@ impl Daemon {
         }
     }
 
-    /// Refuses what is queued, drains what is under way, and closes the state. Gives the head of
-    /// the audit log.
+    /// Serves the queue and what is under way until `drain_timeout`, and closes the state. Gives the
+    /// head of the audit log.
     pub async fn stop(mut self) -> Head {
         let Gate { pacer, audit, .. } = &*self.parts.sources.gate;
         let settings = self.settings();
         self.parts.sources.draining.store(true, Relaxed);
-        pacer.close();
-        self.proxy.drain(settings.limits.drain_timeout).await;
+        let timeout = settings.limits.drain_timeout;
+        pacer.close_after(timeout - LAST_RESPONSE_TIME.min(timeout / 10));
+        self.proxy.drain(timeout).await;
         self.tasks.shutdown().await;
         match pacer.save().await {
             Ok(()) => pacer.leave().await,

@@ -145,6 +145,7 @@ impl<B: PeekBody> Body for CountedBody<B> {
             self.exchange.fail(CUT_BY_BLOCK);
             return self.cut();
         }
+        self.exchange.watch_long_poll(cx);
         let scanned = ready!(self.poll_scanned(cx)).map_err(|refusal| self.exchange.cut(refusal));
         let Ok(mut next) = scanned else { return self.cut() };
         if let Some(Ok(frame)) = &mut next {

@@ -21,13 +21,14 @@ use super::snapshot::ConfigSnapshot;
 use super::warnings::{HangUp, warn_if_unnamed};
 use crate::audit::{self, Decision, Id, Retry};
 use crate::config::Settings;
-use crate::pacing::{Dial, PacingError, Reservation, Slot, Turn};
+use crate::pacing::{Dial, PacingError, PageCaller, Reservation, Slot, Turn};
 use crate::policy::address::ISOLATED_CALLER;
+use crate::policy::browser::{BrowserRequest, Gaps, PageState};
 use crate::policy::client::{AuthError, Client, Credentials};
 use crate::policy::evaluate::RequestKind;
 use crate::policy::heartbeat::{HeartbeatMode, SentRequest};
 use crate::policy::overrides::Overrides;
-use crate::policy::pacing::{PaceSubresources, WaitCause, is_subresource};
+use crate::policy::pacing::WaitCause;
 use crate::policy::site::{Block, Site, Treatment};
 use crate::policy::verdict::{Outcome, Reason, Refusal};
 use crate::target::Target;
@@ -94,6 +95,7 @@ struct Arrival {
     client: Result<Arc<Client>, AuthError>,
     /// The position of the request's entry among the sites of `config`.
     site: Option<usize>,
+    browser: Option<(BrowserRequest, PageState)>,
 }
 
 impl RequestContext {
@@ -105,7 +107,12 @@ impl RequestContext {
             Method::GET | Method::HEAD if !is_websocket => RequestKind::Read,
             _ => RequestKind::Other,
         };
-        let arrival = Arrival::new(gate, caller, kind, Some(&request.target));
+        let mut arrival = Arrival::new(gate, caller, kind, Some(&request.target));
+        arrival.browser = BrowserRequest::of(&request.head.headers).map(|asked| {
+            let caller = arrival.page_caller().filter(|_| asked != BrowserRequest::Document);
+            let page = caller.map(|it| gate.pacer.page_loads().on_subresource(&it, arrival.time));
+            (asked, page.unwrap_or(PageState::Closed))
+        });
         arrival.span.in_scope(|| {
             let url =
                 || audit::redact(&request.target, &arrival.config.settings.audit.redact_query).0;
@@ -270,19 +277,30 @@ impl RequestContext {
         cause.avoid_in(&mut self.connect_options);
     }
 
+    pub(super) fn reservation(&mut self) -> &mut Reservation {
+        &mut self.reservation
+    }
+
+    /// `status` is that of an answer of "too fast" to the attempt before.
     pub(super) async fn record_retry(
         &mut self,
         attempt: u32,
-        cause: &RetryCause,
+        cause: &str,
+        status: Option<u16>,
         outcome: &Outcome,
     ) -> Result<(), Refusal> {
-        let retry = Retry {
-            attempt,
-            cause: cause.to_string().into(),
-            status: None,
-            decision: self.decision(outcome),
-        };
+        let retry =
+            Retry { attempt, cause: cause.into(), status, decision: self.decision(outcome) };
         Ok(self.gate.audit.retry(&retry).await?)
+    }
+
+    /// If the client is a browser that is being given a document, lets it load what the page needs.
+    pub(super) fn start_page_load(&self) {
+        if let Some((BrowserRequest::Document, _)) = self.arrival.browser
+            && let Some(caller) = self.arrival.page_caller()
+        {
+            self.gate.pacer.page_loads().on_document(caller, Instant::now());
+        }
     }
 
     /// Refuses and records the request for a loopback URL to which the site redirects the client.
@@ -358,6 +376,17 @@ impl RequestContext {
         }
     }
 
+    /// Whether the request is a GET or HEAD that opens no WebSocket.
+    pub(super) fn is_read(&self) -> bool {
+        self.arrival.kind == RequestKind::Read
+    }
+
+    /// Whether a script of an open page has made the request, which the site may then hold on purpose.
+    pub(super) fn may_be_long_poll(&self) -> bool {
+        let browser = self.arrival.browser;
+        matches!(browser, Some((BrowserRequest::Dynamic, PageState::Open | PageState::Loading)))
+    }
+
     pub(super) fn is_recorded(&self) -> bool {
         self.is_recorded
     }
@@ -382,10 +411,9 @@ impl RequestContext {
     fn warn_of_hang_up(&self) -> Option<String> {
         let cause =
             self.reservation.waited_for(Instant::now()).filter(|_| self.reservation.is_queued())?;
-        let headers = &self.request.head.headers;
-        let gaps = self.client().map(|client| client.pace_subresources.for_request(headers));
-        let is_paced_subresource = is_subresource(headers) && gaps == Ok(PaceSubresources::All);
-        let hang_up = HangUp { cause, is_paced_subresource, lacks_heartbeat: self.lacks_heartbeat };
+        let is_subresource =
+            self.arrival.browser.is_some_and(|it| it.0 != BrowserRequest::Document);
+        let hang_up = HangUp { cause, is_subresource, lacks_heartbeat: self.lacks_heartbeat };
         Some(hang_up.report(&self.request.target.origin.host, self.arrival.time.elapsed()))
     }
 }
@@ -426,6 +454,7 @@ impl Arrival {
             overrides: config.overrides().current(),
             client: caller.identify(&config.settings),
             site: target.and_then(|target| config.settings.sites.position(&target.origin.host)),
+            browser: None,
             caller,
             kind,
             config,
@@ -442,6 +471,11 @@ impl Arrival {
             _ => Refusal::new(Reason::ClientDenied, "no client may use the gate from this address")
                 .governed_by("networks in a [[client]]"),
         })
+    }
+
+    fn page_caller(&self) -> Option<PageCaller> {
+        let address = self.caller.address;
+        Some((self.client.as_ref().ok()?.id(address), address))
     }
 
     fn site(&self) -> Option<&Site> {
@@ -481,6 +515,7 @@ impl Arrival {
             kind: self.kind,
             user_agent: self.user_agent(Some(head), Some(target)),
             headers: Some(&head.headers),
+            browser: self.browser,
         })
     }
 
@@ -507,8 +542,8 @@ impl Arrival {
             url: url.map(Into::into),
             redacted: redacted.unwrap_or_default(),
             target,
-            unpaced: gaps == Some(PaceSubresources::None),
-            subresource: gaps == Some(PaceSubresources::CrawlDelay),
+            unpaced: gaps == Some(Gaps::None),
+            subresource: gaps == Some(Gaps::CrawlDelay),
             ..findings.decision(self.id, outcome, client, self.site(), user_agent, signing)
         }
     }

@@ -139,7 +139,7 @@ impl Gate {
         Ok(HostStatus::new(state, &config, &overrides))
     }
 
-    /// Ends the back-off that a host is in, once the operator's `site resume` is in force.
+    /// Ends a host's back-off and learned gap, once the operator's `site resume` is in force.
     pub fn resume(&self, host: &Host) {
         let config = self.config.load();
         let overrides = config.overrides().current();

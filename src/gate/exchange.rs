@@ -6,13 +6,15 @@
 //! dropping it writes one `response` record.
 
 use std::borrow::Cow;
+use std::future::poll_fn;
 use std::mem;
-use std::pin::pin;
-use std::time::SystemTime;
+use std::pin::{Pin, pin};
+use std::task::Context;
+use std::time::{Duration, SystemTime};
 
 use http::{Response, StatusCode};
 use hyper::body::Body as _;
-use tokio::time::Instant;
+use tokio::time::{Instant, Sleep, sleep};
 use tracing::debug;
 
 use super::body::{PeekBody, PeekEnd};
@@ -25,7 +27,7 @@ use super::scan_room::Owner;
 use super::stream_scan::StreamScan;
 use crate::audit;
 use crate::config::Settings;
-use crate::pacing::{Answer, Feedback, InFlight};
+use crate::pacing::{Answer, Attempt, Feedback, InFlight};
 use crate::policy::challenge::Challenge;
 use crate::policy::client::Mode;
 use crate::policy::media_type::MediaType;
@@ -34,16 +36,22 @@ use crate::policy::usage::{self, Page, Scan, ScanEnd, Unscanned};
 use crate::policy::verdict::Refusal;
 use crate::target::Host;
 use crate::text::clipped;
-use crate::upstream::{self, ErrorKind, UpstreamError, hop_by_hop};
+use crate::upstream::{
+    self, ErrorKind, PooledConnection, ResponseBody, SendError, UpstreamError, hop_by_hop,
+};
 
 /// The URL that started a back-off is kept with it, and cut to this many characters.
 const MAX_CAUSE_URL: usize = 2048;
+/// A request by a page's script that takes this long counts as a long poll.
+const LONG_POLL_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Exchange {
     context: Box<RequestContext>,
     /// The attempt that counts towards its host's `concurrency`. Without one, the pacer is told
     /// nothing.
     in_flight: Option<InFlight>,
+    /// Runs for a request that may be a long poll, until it counts as one.
+    long_poll: Option<Pin<Box<Sleep>>>,
     /// The `response` record, which the stages fill in.
     record: audit::Response<'static>,
     content_type: Option<MediaType>,
@@ -60,6 +68,7 @@ impl Exchange {
         Self {
             started: in_flight.as_ref().map_or_else(Instant::now, InFlight::sent),
             in_flight,
+            long_poll: None,
             record: audit::Response::new(context.id()),
             content_type: None,
             held: 0,
@@ -69,23 +78,61 @@ impl Exchange {
         }
     }
 
-    /// Runs the stages on a response's head. If a page was not held to its end, returns the scan
-    /// that the rest of its body must pass.
+    /// Makes one attempt at the request.
+    pub(super) async fn send(
+        &mut self,
+        connection: PooledConnection,
+    ) -> Result<Response<ResponseBody>, SendError> {
+        let Self { context, in_flight, long_poll, .. } = self;
+        *long_poll = context.may_be_long_poll().then(|| Box::pin(sleep(LONG_POLL_AFTER)));
+        let mut sending = pin!(context.send(connection));
+        let polling = poll_fn(|cx| {
+            watch_long_poll(long_poll, in_flight, cx);
+            sending.as_mut().poll(cx)
+        });
+        polling.await
+    }
+
+    /// Notes a response's head, and tells the pacer what it says. This comes before the stages, so
+    /// that the time for which a page is held is not put down to its site.
+    pub(super) async fn on_head<B>(
+        &mut self,
+        response: &Response<B>,
+        attempt: Attempt,
+    ) -> Feedback {
+        let (status, headers) = (response.status(), response.headers());
+        self.record.status = Some(status.as_u16());
+        self.record.challenge = Challenge::is_in(headers);
+        self.content_type = MediaType::of(headers);
+        debug!("the response is {status}, of type {}", self.media_type().unwrap_or("unknown"));
+        // An API may answer a GET with 202, but only a firewall sends a page that way.
+        let is_challenge = self.record.challenge
+            || (status == StatusCode::ACCEPTED
+                && self.context.is_read()
+                && self.media_type().is_none_or(|it| it == "text/html"));
+        let feedback = match Feedback::of(status, headers, SystemTime::now) {
+            Feedback::Success if is_challenge => Feedback::Challenge(status.as_u16()),
+            feedback => feedback,
+        };
+        self.record.too_fast = matches!(feedback, Feedback::SlowDown(..));
+        self.give_feedback(feedback, attempt).await;
+        feedback
+    }
+
+    /// Tells the pacer that the attempt has timed out or been dropped, unless it is a long poll.
+    pub(super) async fn on_no_answer(&mut self) {
+        if !self.context.may_be_long_poll() {
+            self.give_feedback(Feedback::NoAnswer, Attempt::First).await;
+        }
+    }
+
+    /// Runs the stages on a response whose head has been noted. If a page was not held to its end,
+    /// returns the scan that the rest of its body must pass.
     pub(super) async fn run_stages<B: PeekBody>(
         &mut self,
         response: &mut Response<B>,
     ) -> Result<Option<StreamScan>, Refusal> {
-        let status = response.status();
-        self.record.status = Some(status.as_u16());
-        self.record.challenge = Challenge::is_in(response.headers());
-        self.content_type = MediaType::of(response.headers());
-        debug!("the response is {status}, of type {}", self.media_type().unwrap_or("unknown"));
-        // Feedback comes first, so that the time for which a page is held is not put down to its
-        // site.
-        self.give_feedback(Feedback::of(status, response.headers(), SystemTime::now)).await;
-        if self.media_type() == Some("text/event-stream")
-            || status == StatusCode::SWITCHING_PROTOCOLS
-        {
+        if self.is_event_stream() || response.status() == StatusCode::SWITCHING_PROTOCOLS {
             self.on_stream();
         }
         if !self.is_passthrough() {
@@ -96,6 +143,7 @@ impl Exchange {
         let via = self.settings().upstream.via && !self.is_passthrough();
         let via = via.then(|| upstream::via(response.version()));
         rewrite_headers(response, self.context.request().head.version, via);
+        self.context.start_page_load();
         debug!("passing the response to the client");
         Ok(scan)
     }
@@ -209,16 +257,15 @@ impl Exchange {
         Err(refusal)
     }
 
-    /// Tells the pacer how an attempt has ended.
-    pub(super) async fn give_feedback(&mut self, feedback: Feedback) {
+    async fn give_feedback(&mut self, feedback: Feedback, attempt: Attempt) {
         let Some(in_flight) = &self.in_flight else { return };
         debug!("feedback for the pacer: {feedback:?}");
         let target = &self.context.request().target;
         let secrets = &self.context.settings().audit.redact_query;
         let url = || clipped(&audit::redact(target, secrets).0, MAX_CAUSE_URL).into_owned();
-        let has_upload = self.has_upload;
+        let (host, is_timed) = (&target.origin.host, self.is_timed());
         let is_refusal = self.record.is_refusal() == Some(true);
-        in_flight.on_answer(Answer { feedback, is_refusal, has_upload, url }).await;
+        in_flight.on_answer(Answer { feedback, attempt, host, is_refusal, is_timed, url }).await;
     }
 
     /// Stops counting the request towards `concurrency`, because its response may stay open for
@@ -237,9 +284,29 @@ impl Exchange {
         }
     }
 
-    /// Replaces the attempt that is in flight. There is none while a retry waits.
-    pub(super) fn set_in_flight(&mut self, in_flight: Option<InFlight>) {
-        self.in_flight = in_flight;
+    /// Ends an attempt for which the site has sent `bytes`. Its status stays on record until a retry
+    /// leaves.
+    pub(super) fn end_attempt(&mut self, bytes: u64) {
+        self.in_flight.take().into_iter().for_each(|in_flight| in_flight.end(bytes));
+    }
+
+    pub(super) fn begin_retry(&mut self, in_flight: Option<InFlight>) {
+        self.record = audit::Response::new(self.context.id());
+        (self.in_flight, self.content_type) = (in_flight, None);
+    }
+
+    /// Whether the gate may send the request again although the site has answered it.
+    pub(super) fn is_repeatable(&self) -> bool {
+        self.context.is_read() && !self.has_upload && !self.is_passthrough()
+    }
+
+    pub(super) fn is_event_stream(&self) -> bool {
+        self.media_type() == Some("text/event-stream")
+    }
+
+    /// Called while the body is awaited, since a long poll may get its head at once.
+    pub(super) fn watch_long_poll(&mut self, cx: &mut Context<'_>) {
+        watch_long_poll(&mut self.long_poll, &mut self.in_flight, cx);
     }
 
     /// Counts bytes on their way to the client.
@@ -313,6 +380,11 @@ impl Exchange {
         self.record.fault = None;
     }
 
+    /// Whether the time to the site's answer shows how the site is coping.
+    fn is_timed(&self) -> bool {
+        !self.has_upload && !self.context.may_be_long_poll()
+    }
+
     fn media_type(&self) -> Option<&str> {
         self.content_type.as_ref().map(MediaType::as_str)
     }
@@ -326,7 +398,7 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         let _entered = self.context.span().clone().entered();
         if let Some(in_flight) = self.in_flight.take() {
-            if self.is_open && self.record.status.is_none() && !self.has_upload {
+            if self.is_open && self.record.status.is_none() && self.is_timed() {
                 in_flight.on_abandoned();
             }
             in_flight.end(self.record.bytes.max(self.held));
@@ -346,6 +418,17 @@ impl Drop for Exchange {
     }
 }
 
+/// Tells the pacer once a request that may be a long poll has taken long enough to count as one.
+fn watch_long_poll(
+    timer: &mut Option<Pin<Box<Sleep>>>,
+    in_flight: &mut Option<InFlight>,
+    cx: &mut Context<'_>,
+) {
+    if timer.take_if(|timer| timer.as_mut().poll(cx).is_ready()).is_some() {
+        in_flight.iter_mut().for_each(InFlight::on_long_poll);
+    }
+}
+
 fn add_new<T: PartialEq>(known: &mut Vec<T>, mut found: Vec<T>) {
     found.retain(|it| !known.contains(it));
     known.extend(found);
@@ -353,9 +436,8 @@ fn add_new<T: PartialEq>(known: &mut Vec<T>, mut found: Vec<T>) {
 
 #[cfg(test)]
 mod tests {
-    use std::pin::Pin;
     use std::sync::Arc;
-    use std::task::{Context, Poll};
+    use std::task::Poll;
 
     use arc_swap::ArcSwap;
     use bytes::Bytes;
@@ -425,6 +507,7 @@ mod tests {
         let response = Response::builder().header("content-type", "text/html");
         let response = response.header("crawlgate-reason", "forged");
         let mut response = response.body(StoredPage(page.into())).unwrap();
+        exchange.on_head(&response, Attempt::First).await;
         let served = match exchange.run_stages(&mut response).await {
             Ok(scan) => {
                 let (head, body) = response.into_parts();

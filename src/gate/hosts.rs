@@ -33,6 +33,9 @@ pub struct HostStatus {
     /// What is left of the host's pause, or else of its back-off.
     pub left_ms: Option<u64>,
     pub gap_ms: Option<u64>,
+    /// The gap that the host's answers of "too fast" have taught the gate.
+    #[serde(default)]
+    pub learned_ms: Option<u64>,
     pub latency_ms: Option<u64>,
     pub budget: Option<BudgetUse>,
 }
@@ -50,6 +53,7 @@ impl HostStatus {
             }
             (None, None) => awaits_robots
                 .or(state.queue.map(|(_, cause)| cause))
+                .or(state.learned.map(|_| WaitCause::Learned))
                 .map(|cause| (cause.as_str(), format!("requests wait for {}", awaited(cause)))),
         }
         .unzip();
@@ -69,6 +73,7 @@ impl HostStatus {
             rest_s: backoff.unwrap_or(Duration::ZERO).as_secs_f64(),
             left_ms: state.pause.as_ref().map(Stop::retry_after).or(backoff).map(millis),
             gap_ms: state.gap.map(millis),
+            learned_ms: state.learned.map(millis),
             latency_ms: state.latency.map(millis),
             budget: state.budget,
         }

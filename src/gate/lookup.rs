@@ -242,7 +242,8 @@ impl<'a> SiteLookup<'a> {
         }
         self.reservation.start_wait(WaitCause::Robots);
         let key = self.key(resource);
-        let request = self.request.fetch_pacing(route.address());
+        let mut request = self.request.fetch_pacing(route.address());
+        request.fetch_gap.take_if(|_| resource != Resource::Robots);
         self.route = Some(route);
         let mut permit = self.reservation.try_fetch(&request);
         let found = loop {
@@ -256,7 +257,7 @@ impl<'a> SiteLookup<'a> {
             drop(waiting);
             match found {
                 Err(robots_cache::Error::NoPermit) => {
-                    permit = Some(self.reservation.fetch(&request).await?);
+                    permit = self.reservation.fetch(&request).await?;
                 }
                 found => break found?,
             }

@@ -5,7 +5,7 @@
 //! 1. [`decision`] is the outline: evaluate, resolve, wait, connect, record. Read it first.
 //!    [`context`] has those steps, [`request`] the settings that apply, and [`lookup`] loads the
 //!    files that `evaluate` asks for.
-//! 2. An allowed request becomes a [`permit`], which sends it and retries it.
+//! 2. An allowed request becomes a [`permit`], which sends it. [`reach`] makes the attempts.
 //! 3. The response passes the stages in [`exchange`], where a [`page_scan`] may hold it back. Its
 //!    [`body`] is then counted on its way to the client, and its end is recorded.
 //!
@@ -25,6 +25,7 @@ mod lookup;
 mod page_scan;
 mod pauses;
 mod permit;
+mod reach;
 mod refusal;
 mod request;
 mod response_headers;

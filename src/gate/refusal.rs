@@ -145,7 +145,7 @@ fn rate_limited(problem: &str, LongWait { wait, cause, backoff }: &LongWait) -> 
     if let Some((left, cause)) = backoff {
         let since = match cause.as_deref().map(|cause| cause.status) {
             Some(Some(status)) => format!(", since a request was answered {status}"),
-            Some(None) => ", since a request timed out".into(),
+            Some(None) => ", since a request got no answer".into(),
             None => String::new(),
         };
         why = format!("{why}; {}{since}", backing_off(*left, None));
@@ -159,6 +159,7 @@ pub fn awaited(cause: WaitCause) -> &'static str {
         WaitCause::Robots => "the site's robots.txt",
         WaitCause::Concurrency => "the requests in flight",
         WaitCause::Latency => "a gap as long as the site's slow responses",
+        WaitCause::Learned => "the gap that the gate has learned from answers of \"too fast\"",
         WaitCause::Delay => "the gap between requests",
         WaitCause::CrawlDelay => "the site's Crawl-delay",
         WaitCause::Bandwidth => "the bytes already received",
@@ -172,7 +173,7 @@ pub fn backing_off(left: Duration, cause: Option<&BackoffCause>) -> String {
         Some(BackoffCause { status: Some(status), url, .. }) => {
             format!(", since the site answered {status} for {url}")
         }
-        Some(BackoffCause { status: None, url, .. }) => format!(", since {url} timed out"),
+        Some(BackoffCause { status: None, url, .. }) => format!(", since {url} got no answer"),
         None => String::new(),
     };
     format!("the gate is backing off until {}{since}", end_of(left))

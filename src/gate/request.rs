@@ -14,11 +14,13 @@ use super::snapshot::ConfigSnapshot;
 use crate::config::{GroupBy, Settings};
 use crate::identity::{self, Signer, Signing};
 use crate::pacing::{Budget, GroupName, MAX_GAP, PacingParams, PacingRequest, RefusalLimit};
+use crate::policy::browser::{BrowserRequest, Gaps, PageState};
 use crate::policy::client::Client;
+use crate::policy::domain::without_www;
 use crate::policy::evaluate::{PolicyInput, RequestKind};
 use crate::policy::identity::crawler_name;
 use crate::policy::overrides::Overrides;
-use crate::policy::pacing::{DEFAULT_DELAY, PaceSubresources, SitePacing};
+use crate::policy::pacing::{DEFAULT_DELAY, SitePacing};
 use crate::policy::site::{Site, Treatment};
 use crate::robots_cache::FetchContext;
 use crate::target::{Host, Origin, Scheme, Target};
@@ -46,6 +48,8 @@ pub struct PolicyRequest<'s, 'r> {
     pub user_agent: Option<&'r HeaderValue>,
     /// `None` where there is only a URL to explain.
     pub headers: Option<&'r HeaderMap>,
+    /// What a browser is asking for, and how far its page had loaded when the request arrived.
+    pub browser: Option<(BrowserRequest, PageState)>,
 }
 
 impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
@@ -77,6 +81,7 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
             kind,
             user_agent: None,
             headers: None,
+            browser: None,
         }
     }
 
@@ -114,10 +119,10 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
 
     /// The gaps that the request keeps: those of its client's `pace_subresources`, or all of them
     /// if an override slows its host.
-    pub fn gaps(&self) -> PaceSubresources {
-        match self.headers.map(|headers| self.client.pace_subresources.for_request(headers)) {
-            None | Some(PaceSubresources::All) => PaceSubresources::All,
-            _ if self.overrides.delay(&self.target.origin.host).is_some() => PaceSubresources::All,
+    pub fn gaps(&self) -> Gaps {
+        match self.browser.map(|(it, page)| it.gaps(self.client.pace_subresources, page)) {
+            None | Some(Gaps::All) => Gaps::All,
+            _ if self.overrides.delay(&self.target.origin.host).is_some() => Gaps::All,
             Some(gaps) => gaps,
         }
     }
@@ -137,10 +142,9 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
         };
 
         let gaps = self.gaps();
-        let subresource = gaps != PaceSubresources::All;
-        // The default delay spares other people's servers, so a URL that names loopback has none.
-        let delay =
-            site.delay.or(pacing.delay).or(host.is_literal_loopback().then_some(Duration::ZERO));
+        let subresource = gaps != Gaps::All;
+        let delay = self.chosen_delay();
+        let latency_factor = site.latency_factor.or(pacing.latency_factor);
         // Slow responses stretch the default delay, but not one that the operator has chosen.
         let default_factor = if delay.is_some() { 0.0 } else { 1.0 };
         let delay = if subresource { Duration::ZERO } else { delay.unwrap_or(DEFAULT_DELAY) };
@@ -154,7 +158,8 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
             crawl_delay: evidence.crawl_delay.unwrap_or_default(),
             delay: delay.max(slowed.unwrap_or_default()),
             burst: slowed.map_or(pacing.burst, |_| NonZeroU32::MIN),
-            latency_factor: site.latency_factor.or(pacing.latency_factor).unwrap_or(default_factor),
+            latency_factor: latency_factor.unwrap_or(default_factor),
+            heeds_failures: latency_factor != Some(0.0),
             subresource,
             bandwidth: site.bandwidth.or(pacing.bandwidth),
             budget: max_requests.or(max_bytes).map(|_| Budget { max_requests, max_bytes, period }),
@@ -167,7 +172,7 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
             ..fetch.params
         };
         let cap = match gaps {
-            PaceSubresources::None => Duration::ZERO,
+            Gaps::None => Duration::ZERO,
             _ => pacing.crawl_delay_cap.unwrap_or(MAX_GAP),
         };
         PacingRequest { params, crawl_delay_cap: Some(cap), ..fetch }
@@ -178,7 +183,10 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
         let Settings { pacing, limits, .. } = &*self.config.settings;
         let origin = &self.target.origin;
         let named_group = self.site.and_then(|site| site.pacing.group.as_ref());
-        let group = match (named_group, pacing.group_by, &origin.host, address) {
+        let host = without_www(&origin.host);
+        let is_grouped = named_group.is_some() || pacing.group_by != GroupBy::Host;
+        let delay = self.chosen_delay().unwrap_or(DEFAULT_DELAY);
+        let group = match (named_group, pacing.group_by, &host, address) {
             (Some(name), ..) => GroupName::Named(name.clone()),
             (None, GroupBy::Domain, Host::Name(name), _) => {
                 GroupName::Host(Host::Name(psl::domain_str(name).unwrap_or(name).into()))
@@ -191,14 +199,24 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
         PacingRequest {
             origin,
             group,
-            is_grouped: named_group.is_some() || pacing.group_by != GroupBy::Host,
+            is_grouped,
+            fetch_gap: (is_grouped && !delay.is_zero()).then_some((delay, pacing.burst)),
             params: PacingParams::unpaced(self.client.id(self.caller), concurrency),
             crawl_delay_cap: None,
-            resumed: self.overrides.resumed(&origin.host),
+            resumed: self.overrides.resumed(&host),
+            host,
             max_wait: self.client.max_wait,
             max_queued: limits.queued,
             max_queued_per_host: limits.queued_per_host,
         }
+    }
+
+    /// The `delay` in place of the default, which spares other people's servers and so does not apply
+    /// to a URL that names loopback.
+    fn chosen_delay(&self) -> Option<Duration> {
+        let on_loopback = self.target.origin.host.is_literal_loopback().then_some(Duration::ZERO);
+        let of_site = self.site.and_then(|site| site.pacing.delay);
+        of_site.or(self.config.settings.pacing.delay).or(on_loopback)
     }
 }
 

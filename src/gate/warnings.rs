@@ -24,8 +24,8 @@ static WARNINGS: [Throttle; WaitCause::COUNT] =
 /// A client that hung up while its request was in the queue.
 pub struct HangUp {
     pub cause: WaitCause,
-    /// A browser asked on behalf of a page, and the request was paced like one.
-    pub is_paced_subresource: bool,
+    /// A browser asked on behalf of a page.
+    pub is_subresource: bool,
     /// The request got no heartbeat, though it could have had one.
     pub lacks_heartbeat: bool,
 }
@@ -47,9 +47,14 @@ impl HangUp {
     /// The flag or setting that would help.
     fn hint(&self) -> String {
         let setting = match self.cause {
-            WaitCause::Delay | WaitCause::Latency if self.is_paced_subresource => {
-                return "a page's subresources are paced like pages: use `crawlgate run --browser`, \
-                        or set pace_subresources = \"crawl-delay\""
+            WaitCause::Delay | WaitCause::Latency if self.is_subresource => {
+                return "this subresource was paced like a page; to let all of them skip the delay, \
+                        use `crawlgate run --browser`, or set pace_subresources = \"crawl-delay\""
+                    .into();
+            }
+            WaitCause::CrawlDelay if self.is_subresource => {
+                return "the site's Crawl-delay also spaces what a page loads; to let images, style \
+                        sheets, scripts and fonts skip it, set pace_subresources = false"
                     .into();
             }
             WaitCause::Delay => "lower pacing.delay",
@@ -58,7 +63,7 @@ impl HangUp {
             WaitCause::Bandwidth => "raise pacing.bandwidth",
             WaitCause::Concurrency => "raise pacing.concurrency",
             WaitCause::Robots => "raise limits.robots_fetches, or in a group pacing.concurrency",
-            WaitCause::Backoff | WaitCause::Connect => {
+            WaitCause::Learned | WaitCause::Backoff | WaitCause::Connect => {
                 "lower pacing.max_wait, so that it gets a 429 with Retry-After"
             }
         };

@@ -16,7 +16,7 @@ pub enum PacingError {
     /// No fetch of robots.txt could start within `max_wait`.
     FetchesFull,
     Stopped(Stop),
-    /// The gate is stopping, and the request would have to wait.
+    /// The gate is stopping, and the request could not leave before the drain ends.
     Closed,
     Fleet(Outage),
     /// The host's pace cannot be read from the store, or shared with other gates. The service log has the cause.

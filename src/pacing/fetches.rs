@@ -1,9 +1,11 @@
 //! `limits.robots_fetches`: how many fetches of policy files run at once, and whose is next.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use ahash::HashMap;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use super::error::PacingError;
@@ -12,13 +14,16 @@ use super::queue::Ticket;
 use super::request::PacingRequest;
 use super::waiters::{Waiters, WaitingRoom};
 use crate::policy::client::ClientId;
+use crate::policy::domain::without_www;
 use crate::sharded::Sharded;
-use crate::target::Host;
+use crate::target::{Host, Origin};
 
 pub struct Fetches {
     queue: Mutex<FetchQueue>,
     /// How many requests wait for each host's robots.txt, for `status`. No count is zero.
     awaited: Sharded<HashMap<Host, usize>>,
+    /// The origins that have a [`Leader`]. Dropping a sender wakes the requests that follow it.
+    leaders: Mutex<HashMap<Origin, watch::Sender<()>>>,
 }
 
 #[derive(Default)]
@@ -36,7 +41,12 @@ pub struct FetchPermit {
     client: ClientId,
     /// In a group of hosts, a fetch also counts towards `concurrency`.
     in_group: Option<InFlight>,
+    leader: Option<Leader>,
 }
+
+/// The one request that queues for the gap before an origin's robots.txt. If every request for the
+/// origin did, each would use up a gap for a file that is fetched once.
+pub struct Leader(Arc<Fetches>, Origin);
 
 /// Counts one request as waiting for a host's robots.txt until it is dropped.
 pub struct RobotsWait(Arc<Fetches>, Host);
@@ -47,7 +57,11 @@ struct Listed<'a>(&'a Fetches, &'a WaitingRoom, &'a ClientId, Ticket);
 impl Fetches {
     pub fn new(limit: usize) -> Arc<Self> {
         let queue = FetchQueue { limit, ..FetchQueue::default() };
-        Arc::new(Self { queue: queue.into(), awaited: Sharded::default() })
+        Arc::new(Self {
+            queue: queue.into(),
+            awaited: Sharded::default(),
+            leaders: Mutex::default(),
+        })
     }
 
     /// Gives a permit if there is room, and no waiting request comes first.
@@ -57,6 +71,7 @@ impl Fetches {
             fetches: self.clone(),
             client: client.clone(),
             in_group: None,
+            leader: None,
         })
     }
 
@@ -74,25 +89,40 @@ impl Fetches {
         let admitted = room.admit(&mut self.queue.lock().waiters, usize::MAX, request, ticket);
         let waiter = admitted.map_err(|_| PacingError::GateFull)?;
         let _listed = Listed(self, room, client, ticket);
-        let _waiting = self.await_robots(&request.origin.host);
+        let _waiting = self.await_robots(&request.host);
         tracing::debug!("waiting for one of limits.robots_fetches");
         loop {
             if let Some(permit) = self.try_start(client, ticket) {
                 return Ok(permit);
             }
-            if room.is_closed() {
+            let closes = room.closes();
+            if closes.is_some_and(|at| at <= Instant::now()) {
                 return Err(PacingError::Closed);
             }
             if waiter.displaced_by().is_some() {
                 return Err(PacingError::GateFull);
             }
-            timeout_at(deadline, waiter.woken()).await.map_err(|_| PacingError::FetchesFull)?;
+            let until = closes.map_or(deadline, |at| at.min(deadline));
+            if timeout_at(until, waiter.woken()).await.is_err() && until == deadline {
+                return Err(PacingError::FetchesFull);
+            }
         }
     }
 
+    /// Makes the caller the origin's leader, or else gives a channel that closes with the leader's
+    /// fetch.
+    pub fn lead(self: &Arc<Self>, origin: &Origin) -> Result<Leader, watch::Receiver<()>> {
+        match self.leaders.lock().entry(origin.clone()) {
+            Entry::Occupied(leader) => return Err(leader.get().subscribe()),
+            Entry::Vacant(none) => none.insert(watch::Sender::new(())),
+        };
+        Ok(Leader(self.clone(), origin.clone()))
+    }
+
     pub fn await_robots(self: &Arc<Self>, host: &Host) -> RobotsWait {
-        *self.awaited.lock(host).entry(host.clone()).or_default() += 1;
-        RobotsWait(self.clone(), host.clone())
+        let host = without_www(host);
+        *self.awaited.lock(&host).entry(host.clone()).or_default() += 1;
+        RobotsWait(self.clone(), host)
     }
 
     pub fn awaiting(&self, host: &Host) -> usize {
@@ -138,8 +168,8 @@ impl FetchQueue {
 }
 
 impl FetchPermit {
-    pub(super) fn holding(mut self, in_group: Option<InFlight>) -> Self {
-        self.in_group = in_group;
+    pub(super) fn holding(mut self, in_group: Option<InFlight>, leader: Option<Leader>) -> Self {
+        (self.in_group, self.leader) = (in_group, leader);
         self
     }
 }
@@ -152,6 +182,12 @@ impl Drop for FetchPermit {
         }
         queue.total -= 1;
         queue.wake_next();
+    }
+}
+
+impl Drop for Leader {
+    fn drop(&mut self) {
+        self.0.leaders.lock().remove(&self.1);
     }
 }
 

@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
+use super::domains::Domains;
 use super::error::{LongWait, PacingError};
 use super::ledger::{Ledger, SyncState};
 use super::pacer::Pacer;
@@ -26,6 +27,8 @@ use crate::target::Origin;
 
 /// How many of a group's origins are remembered as unreachable.
 const MAX_UNREACHABLE: usize = 64;
+/// How many long polls can be open beyond a group's `concurrency`.
+const MAX_LONG_POLLS: u32 = 16;
 
 pub struct HostGroup {
     name: GroupName,
@@ -46,6 +49,8 @@ pub struct GroupState {
     waiters: Waiters,
     /// How many requests have a [`Place`] in the group.
     places: u32,
+    /// How many of them are at [`Stage::LongPoll`].
+    long_polls: u32,
     /// How often the waiting requests have been sent back to be evaluated again.
     interruptions: u64,
     /// Whether the pacer has dropped the group. Whoever still holds it must look it up again.
@@ -79,6 +84,8 @@ pub struct HostState {
     pub pause: Option<Stop>,
     /// The longest of the gaps that the host's pages keep, if a page has shown them.
     pub gap: Option<Duration>,
+    /// The gap that the host's answers of "too fast" have taught the gate.
+    pub learned: Option<Duration>,
     pub latency: Option<Duration>,
     pub budget: Option<BudgetUse>,
 }
@@ -102,6 +109,8 @@ enum Stage {
     Sent,
     /// Sent, and no longer counting towards `concurrency`.
     Streaming,
+    /// Like `Streaming`, for a request of a page that the site is taking its time over.
+    LongPoll,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -205,13 +214,15 @@ impl HostGroup {
         let params: Option<&PacingParams> = (oldest.map(|(request, _)| &*request.params))
             .or(pause.as_ref().map(|(_, pause)| &pause.params))
             .or(backoff.as_ref().and(state.backoff_params.as_deref()));
+        let learned = pace.learned.as_ref().map(|it| it.at(now)).filter(|gap| !gap.is_zero());
         HostState {
             host: self.name.clone(),
             queue: oldest.map(|(_, cause)| (schedule.waiting(), cause)),
             awaiting_robots: 0,
             in_flight: schedule.in_flight(),
             backoff,
-            gap: params.map(|params| params.gap().max(pace.health.gap(params))),
+            gap: params.map(|params| pace.gap(params, now)).max(learned),
+            learned,
             latency: pace.health.latency(),
             budget: (pause.as_ref().and_then(|(_, pause)| pause.budget))
                 .or_else(|| pace.counters.as_ref()?.used_of(params?, Timestamp::now())),
@@ -432,6 +443,10 @@ impl Place {
             tracing::debug!("the wait for {} would pass max_wait", expected.cause.as_str());
             return Err(PacingError::TooLong(expected));
         }
+        let closes = room.closes();
+        if closes.is_some_and(|closes| now >= closes || expected.wait > closes - now) {
+            return Err(PacingError::Closed);
+        }
         let admitted = match &self.waiter {
             Some(waiter) => waiter.displaced_by().map_or(Ok(waiter.clone()), Err),
             None => {
@@ -443,12 +458,10 @@ impl Place {
             Err(QueueLimit::Host) => return Err(PacingError::HostFull(expected)),
             Err(QueueLimit::Gate) => return Err(PacingError::GateFull),
         };
-        // Check for a stop or a reload only now that the request is listed, or its wake-up could be missed.
-        if room.is_closed() {
-            return Err(PacingError::Closed);
-        }
+        // A stop or a reload is checked for only now that the request is listed, or its wake-up could
+        // be missed. Both count as an interruption.
         let interruptions = room.interruptions() + state.interruptions;
-        let until = due.map_or(deadline, |due| due.min(deadline));
+        let until = due.into_iter().chain(closes).fold(deadline, Ord::min);
         Ok(Polled::Sleep(Sleep { waiter, until, expected, interruptions }))
     }
 
@@ -488,14 +501,30 @@ impl Place {
 
     /// Stops counting a sent request towards `concurrency`.
     pub fn stream(&mut self) {
-        if let Stage::Sent = self.stage {
-            let mut state = self.group.lock();
-            self.stage = Stage::Streaming;
-            state.schedule.finish();
-            state.wake_next();
-            drop(state);
-            self.ledger().on_in_flight_changed(&self.group);
+        self.stop_counting(Stage::Streaming);
+    }
+
+    /// Like [`Self::stream`], unless the group has too many long polls already. The site may just be
+    /// slow, and must not get ever more requests at once.
+    pub fn long_poll(&mut self) {
+        self.stop_counting(Stage::LongPoll);
+    }
+
+    pub fn domains(&self) -> &Domains {
+        self.pacer.domains()
+    }
+
+    fn stop_counting(&mut self, stage: Stage) {
+        let (mut state, is_poll) = (self.group.lock(), matches!(stage, Stage::LongPoll));
+        if !matches!(self.stage, Stage::Sent) || (is_poll && state.long_polls >= MAX_LONG_POLLS) {
+            return;
         }
+        self.stage = stage;
+        state.long_polls += u32::from(is_poll);
+        state.schedule.finish();
+        state.wake_next();
+        drop(state);
+        self.ledger().on_in_flight_changed(&self.group);
     }
 }
 
@@ -507,6 +536,7 @@ impl Drop for Place {
             Stage::Connecting => state.schedule.cancel(&request.params),
             Stage::Sent => state.schedule.finish(),
             Stage::Streaming => {}
+            Stage::LongPoll => state.long_polls -= 1,
         }
         if self.waiter.is_some() {
             let room = self.pacer.waiting_room();

@@ -7,7 +7,11 @@ use tokio::time::Instant;
 
 use super::group::Place;
 use super::ledger::Departure;
-use super::rules::{BackoffCause, Event, Feedback, MAX_PAUSE, Observation, Sample};
+use super::rules::{
+    Attempt, BackoffCause, Event, Feedback, MAX_PAUSE, Observation, Sample, TooFast,
+};
+use crate::policy::domain::without_www;
+use crate::target::Host;
 
 /// A request that has been sent. It counts towards `concurrency` until it is dropped.
 pub struct InFlight {
@@ -17,14 +21,25 @@ pub struct InFlight {
 }
 
 /// How an attempt has ended, up to the head of its response.
-pub struct Answer<U> {
+pub struct Answer<'a, U> {
     pub feedback: Feedback,
+    pub attempt: Attempt,
+    pub host: &'a Host,
     /// Whether the answer was a 403 or a challenge.
     pub is_refusal: bool,
-    /// The time of an answer to an upload includes the upload, and so says nothing of the site.
-    pub has_upload: bool,
+    /// False if the time of the answer says nothing of the site, as after an upload or a long poll.
+    pub is_timed: bool,
     /// Gives the URL as the audit log has it.
     pub url: U,
+}
+
+#[derive(PartialEq)]
+enum HostHealth {
+    Steady,
+    /// A success has come to a host that has a learned gap or a doubling pause.
+    Recovering,
+    /// The run of failures is long enough for a back-off.
+    Failing,
 }
 
 impl InFlight {
@@ -61,17 +76,41 @@ impl InFlight {
     }
 
     /// Any back-off or pause that the answer starts is in force at every gate once this returns.
-    pub async fn on_answer(&self, answer: Answer<impl FnOnce() -> String>) {
-        let (place, at) = (&self.place, Instant::now());
+    pub async fn on_answer(&self, answer: Answer<'_, impl FnOnce() -> String>) {
+        let (place, at, feedback) = (&self.place, Instant::now(), answer.feedback);
         let observe = |event| {
             let observation = Observation { event, params: place.params().clone(), at };
             place.ledger().observe(place.group(), observation)
         };
         let mut must_share = false;
-        if answer.feedback != Feedback::Timeout && place.params().refusal_limit.is_some() {
+        if feedback != Feedback::NoAnswer && place.params().refusal_limit.is_some() {
             must_share = observe(if answer.is_refusal { Event::Refused } else { Event::Served });
         }
-        must_share |= self.assess(answer, at).is_some_and(observe);
+        let url = (feedback != Feedback::Success).then(answer.url);
+        let health = self.assess(feedback, answer.is_timed, url.as_deref(), at);
+        if health == HostHealth::Recovering {
+            must_share |= observe(Event::Success(at - self.sent));
+        }
+        let retry_after = match feedback {
+            Feedback::SlowDown(_, retry_after) => Some(retry_after),
+            Feedback::Pause(_, wait) => Some(Some(wait)),
+            _ => (health == HostHealth::Failing).then_some(None),
+        };
+        if let (Some(retry_after), Some(url)) = (retry_after, url) {
+            let time = Timestamp::now();
+            let cause = Arc::new(BackoffCause { status: feedback.status(), url, time });
+            let too_fast = matches!(feedback, Feedback::SlowDown(..)).then(|| {
+                let kept = place.group().lock().schedule.pace.gap(place.params(), at);
+                (TooFast { attempt: answer.attempt, kept, time }, at - self.sent)
+            });
+            must_share |= observe(Event::SlowDown { retry_after, cause: cause.clone(), too_fast });
+            let until = place.group().lock().schedule.pace.backoff.until;
+            let wait = until.unwrap_or(at) - at;
+            tracing::debug!("the host backs off for {wait:?}");
+            if matches!(feedback, Feedback::SlowDown(..) | Feedback::Challenge(_)) {
+                place.domains().on_too_fast(&without_www(answer.host), wait, &cause, at);
+            }
+        }
         if must_share {
             Box::pin(place.ledger().publish(place.group())).await;
         }
@@ -89,6 +128,11 @@ impl InFlight {
         self.place.stream();
     }
 
+    /// A page's request is taking long, and stops counting towards `concurrency` if there is room.
+    pub fn on_long_poll(&mut self) {
+        self.place.long_poll();
+    }
+
     /// The response has ended, one way or another, after `bytes`.
     pub fn end(self, bytes: u64) {
         let place = &self.place;
@@ -100,46 +144,37 @@ impl InFlight {
         }
     }
 
-    /// Adds the answer to the host's health, and gives the event that follows for its back-off.
-    fn assess(&self, answer: Answer<impl FnOnce() -> String>, now: Instant) -> Option<Event> {
-        let (params, feedback) = (self.place.params(), answer.feedback);
-        let failed_url = (feedback != Feedback::Success).then(answer.url);
-        let state = &mut *self.place.group().lock();
+    /// Adds the answer to the host's latency and to its run of failures. Any answer but a plain
+    /// success has a `url`.
+    fn assess(
+        &self,
+        feedback: Feedback,
+        is_timed: bool,
+        url: Option<&str>,
+        now: Instant,
+    ) -> HostHealth {
+        let (params, state) = (self.place.params(), &mut *self.place.group().lock());
         let pace = &mut state.schedule.pace;
-        if !answer.has_upload {
-            let sample = if failed_url.is_some() { Sample::Failure } else { Sample::Success };
+        if is_timed {
+            let sample = if feedback.is_served() { Sample::Success } else { Sample::Failure };
             pace.measure(params, sample, self.sent, now);
         }
-        let mut is_failing = false;
-        if params.latency_factor > 0.0 {
-            match (&failed_url, feedback.status()) {
-                (None, _) => pace.health.on_success(),
-                (Some(url), None | Some(500..)) => {
-                    is_failing = pace.health.on_failure(url);
-                    pace.keep_until(now + MAX_PAUSE);
-                }
-                (Some(_), Some(_)) => {}
+        let mut health = HostHealth::Steady;
+        if feedback.is_served() {
+            pace.health.on_success();
+            if !pace.backoff.pause.is_zero() || !pace.learned_gap(params, now).is_zero() {
+                health = HostHealth::Recovering;
             }
+        } else if let Some(url) = url.filter(|_| params.heeds_failures && feedback.is_failure()) {
+            pace.keep_until(now + MAX_PAUSE);
+            if pace.health.on_failure(url) {
+                health = HostHealth::Failing;
+            }
+        }
+        // Only a success can shorten the latency gap of the request that sleeps.
+        if params.latency_factor > 0.0 && feedback.is_served() {
             state.wake_next();
         }
-        let retry_after = match feedback {
-            Feedback::Success => {
-                return (!state.schedule.pace.backoff.pause.is_zero()).then_some(Event::Success);
-            }
-            Feedback::SlowDown(_, retry_after) => retry_after,
-            Feedback::Failure(_) | Feedback::Timeout if is_failing => None,
-            Feedback::Failure(_) | Feedback::Timeout => return None,
-        };
-        match retry_after {
-            Some(wait) => {
-                tracing::debug!("the host backs off for {wait:?}, as its Retry-After asks");
-            }
-            None => tracing::debug!(
-                "the host backs off for a doubling pause, with no usable Retry-After"
-            ),
-        }
-        let (status, time) = (feedback.status(), Timestamp::now());
-        let cause = Arc::new(BackoffCause { status, url: failed_url?, time });
-        Some(Event::SlowDown { retry_after, cause })
+        health
     }
 }

@@ -14,7 +14,10 @@
 //!   directory's journal, or on the fleet's server.
 //! - `journal/` is how the gates on one state directory find each other and agree.
 //! - `fetches.rs` limits how many fetches of robots.txt run at once.
+//! - `domains.rs` and `page_loads.rs` hold the two things that span groups: the back-off of a whole
+//!   domain, and what a browser may load for a page.
 
+mod domains;
 mod error;
 mod fetches;
 mod group;
@@ -23,6 +26,7 @@ mod in_flight;
 mod journal;
 mod ledger;
 mod pacer;
+mod page_loads;
 mod queue;
 mod request;
 mod reservation;
@@ -38,8 +42,10 @@ pub use self::group::{Dial, HostState};
 pub use self::in_flight::{Answer, InFlight};
 pub use self::ledger::stored_counters;
 pub use self::pacer::Pacer;
+pub use self::page_loads::PageCaller;
 pub use self::request::{GroupName, PacingRequest};
 pub use self::reservation::{Reservation, Slot, Turn};
 pub use self::rules::{
-    BackoffCause, Budget, BudgetUse, Counters, Feedback, MAX_GAP, PacingParams, RefusalLimit, Stop,
+    Attempt, BackoffCause, Budget, BudgetUse, Counters, Feedback, MAX_GAP, PacingParams,
+    RefusalLimit, Stop,
 };

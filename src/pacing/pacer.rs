@@ -7,12 +7,14 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
+use super::domains::Domains;
 use super::error::PacingError;
 use super::fetches::Fetches;
 use super::group::{HostGroup, HostState};
 use super::groups::Groups;
 use super::journal::JournalError;
 use super::ledger::{Directory, Home, Ledger};
+use super::page_loads::PageLoads;
 use super::request::{GroupName, PacingRequest};
 use super::rules::{BackoffCause, Counters, Event, Observation};
 use super::waiters::WaitingRoom;
@@ -30,6 +32,8 @@ pub struct Pacer {
     ledger: Arc<Ledger>,
     fetches: Arc<Fetches>,
     waiting_room: WaitingRoom,
+    domains: Domains,
+    page_loads: PageLoads,
 }
 
 impl Pacer {
@@ -93,9 +97,13 @@ impl Pacer {
         self.waiting_room.interrupt();
     }
 
-    /// From now on, a request that would have to wait is refused.
-    pub fn close(&self) {
-        self.waiting_room.close();
+    /// From now on, a request is refused if it cannot leave within `time`.
+    pub fn close_after(&self, time: Duration) {
+        self.waiting_room.close_at(Instant::now() + time);
+    }
+
+    pub fn page_loads(&self) -> &PageLoads {
+        &self.page_loads
     }
 
     pub fn queued(&self) -> usize {
@@ -107,6 +115,7 @@ impl Pacer {
     /// from a blocking task.
     pub fn sweep(self: &Arc<Self>) {
         self.groups.all().iter().for_each(|group| self.ledger.share_soon(group));
+        self.domains.sweep(Instant::now());
         let excess = self.groups.sweep(MAX_IN_MEMORY, Instant::now());
         if let (false, Ok(runtime)) = (excess.is_empty(), Handle::try_current()) {
             let pacer = self.clone();
@@ -120,7 +129,7 @@ impl Pacer {
         if Some(cause.time) <= request.resumed {
             return;
         }
-        let (host, at) = (&request.origin.host, Instant::now());
+        let (host, at) = (&request.host, Instant::now());
         let group = loop {
             let joined = self.groups.joined_by(host);
             let group = joined.unwrap_or_else(|| self.groups.find(host, &request.group));
@@ -134,19 +143,21 @@ impl Pacer {
         // The back-off starts even if the store fails, and a later load merges the two paces.
         let _ = self.ledger.load(&group).await;
         self.ledger.resume(&group, &request);
-        let event = Event::SlowDown { retry_after: Some(wait), cause: cause.into() };
+        let cause = Arc::new(cause);
+        self.domains.on_too_fast(host, wait, &cause, at);
+        let event = Event::SlowDown { retry_after: Some(wait), cause, too_fast: None };
         self.ledger.observe(&group, Observation { event, params: request.params.into(), at });
         self.ledger.publish(&group).await;
     }
 
-    /// Ends the host's back-off now, as its next request would.
+    /// Ends the host's back-off and learned gap now, as its next request would.
     pub fn resume(&self, request: &PacingRequest<'_>) {
-        if let Some(group) = self.groups.peek(&request.origin.host, &request.group) {
+        if let Some(group) = self.groups.peek(&request.host, &request.group) {
             self.ledger.resume(&group, request);
         }
     }
 
-    /// The hosts that have requests waiting, or are in a back-off or a pause.
+    /// The hosts that have requests waiting, or are in a back-off or a pause, or keep a learned gap.
     pub fn busy(&self) -> Vec<HostState> {
         let (mut awaiting, now) = (self.fetches.awaiting_by_host(), Instant::now());
         let mut busy = Vec::new();
@@ -155,7 +166,8 @@ impl Pacer {
             if let GroupName::Host(host) = group.name() {
                 state.awaiting_robots = awaiting.remove(host).unwrap_or(0);
             }
-            if state.waiting() > 0 || state.backoff.is_some() || state.pause.is_some() {
+            let is_stopped = state.backoff.is_some() || state.pause.is_some();
+            if state.waiting() > 0 || is_stopped || state.learned.is_some() {
                 busy.push(state);
             }
         }
@@ -170,7 +182,7 @@ impl Pacer {
     pub async fn inspect(&self, request: &PacingRequest<'_>) -> Result<HostState, PacingError> {
         let (group, params) = (self.peek(request).await?, &request.params);
         let mut state = HostState {
-            awaiting_robots: self.fetches.awaiting(&request.origin.host),
+            awaiting_robots: self.fetches.awaiting(&request.host),
             pause: None,
             ..group.describe(Instant::now())
         };
@@ -222,12 +234,16 @@ impl Pacer {
         }
     }
 
-    /// The request's group, with its pace loaded and the operator's last resume applied.
+    /// The request's group, with its pace up to date.
     pub(super) async fn group_for(
         &self,
         request: &PacingRequest<'_>,
     ) -> Result<Arc<HostGroup>, PacingError> {
-        let host = &request.origin.host;
+        let host = &request.host;
+        if let GroupName::Fetches(_) = request.group {
+            let group = self.groups.named(&request.group);
+            return self.ledger.load(&group).await.map(|()| group);
+        }
         // A host that joins a group takes its own gaps along, and those may be in the store.
         let mut former = None::<Arc<HostGroup>>;
         if !request.group.is_host(host) && self.groups.joined_by(host).is_none() {
@@ -238,8 +254,7 @@ impl Pacer {
             }
         }
         let group = self.groups.find(host, &request.group);
-        self.ledger.load(&group).await?;
-        self.ledger.resume(&group, request);
+        self.bring_up_to_date(&group, request).await?;
         Ok(group)
     }
 
@@ -267,6 +282,10 @@ impl Pacer {
         &self.ledger
     }
 
+    pub(super) fn domains(&self) -> &Domains {
+        &self.domains
+    }
+
     pub(super) fn fetches(&self) -> &Arc<Fetches> {
         &self.fetches
     }
@@ -277,16 +296,39 @@ impl Pacer {
 
     fn with_ledger(max_fetches: usize, groups: Arc<Groups>, ledger: Arc<Ledger>) -> Arc<Self> {
         let fetches = Fetches::new(max_fetches);
-        Arc::new(Self { groups, ledger, fetches, waiting_room: WaitingRoom::default() })
+        let (waiting_room, domains, page_loads) = Default::default();
+        Arc::new(Self { groups, ledger, fetches, waiting_room, domains, page_loads })
+    }
+
+    /// Loads the group's pace, and applies the operator's last resume and any back-off of the
+    /// request's domain.
+    async fn bring_up_to_date(
+        &self,
+        group: &Arc<HostGroup>,
+        request: &PacingRequest<'_>,
+    ) -> Result<(), PacingError> {
+        self.ledger.load(group).await?;
+        if request.host != request.origin.host {
+            self.ledger.load_www(group, &request.origin.host).await;
+        }
+        self.ledger.resume(group, request);
+        if let Some((until, cause)) = self.domains.backoff(&request.host)
+            && Some(cause.time) > request.resumed
+            && group.lock().schedule.pace.backoff.until < Some(until)
+        {
+            let (params, at) = (request.params.clone().into(), Instant::now());
+            let event = Event::SlowDown { retry_after: Some(until - at), cause, too_fast: None };
+            self.ledger.note(group, Observation { event, params, at });
+        }
+        Ok(())
     }
 
     /// The request's group as the store and other gates have it. A group that was not in memory is
     /// forgotten again.
     async fn peek(&self, request: &PacingRequest<'_>) -> Result<Arc<HostGroup>, PacingError> {
-        let known = self.groups.peek(&request.origin.host, &request.group);
+        let known = self.groups.peek(&request.host, &request.group);
         let group = known.unwrap_or_else(|| HostGroup::new(request.group.clone()));
-        self.ledger.load(&group).await?;
-        self.ledger.resume(&group, request);
+        self.bring_up_to_date(&group, request).await?;
         self.ledger.refresh(&group).await;
         Ok(group)
     }

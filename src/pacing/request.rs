@@ -1,6 +1,7 @@
 //! What a request asks of the pacer.
 
 use std::fmt;
+use std::num::NonZeroU32;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,14 +13,19 @@ use crate::target::{Host, Origin, TargetError};
 
 /// No host name holds a colon, so the store and the fleet cannot take a named group for a host.
 const NAMED_PREFIX: &str = "group:";
+const FETCHES_PREFIX: &str = "fetches:";
 
 #[derive(Clone)]
 pub struct PacingRequest<'a> {
     pub origin: &'a Origin,
+    /// The origin's host without any `www.`, under which name it is paced.
+    pub host: Host,
     pub group: GroupName,
     /// Whether other hosts may be in the group. A host that is paced alone has few policy files, so
     /// their fetches need not queue with its pages.
     pub is_grouped: bool,
+    /// The `delay` and `burst` that the fetches of robots.txt in a group keep among themselves.
+    pub fetch_gap: Option<(Duration, NonZeroU32)>,
     /// The Crawl-delay in these is the origin's own. The pacer raises it to the slowest on the host.
     pub params: PacingParams,
     /// The longest Crawl-delay that the request keeps. `None` means that robots.txt has yet to be
@@ -38,6 +44,21 @@ pub enum GroupName {
     Host(Host),
     /// The `group` of a `[[site]]`.
     Named(Arc<str>),
+    /// The fetches of robots.txt in the group of this name, which have a pace of their own.
+    Fetches(Arc<str>),
+}
+
+impl PacingRequest<'_> {
+    /// The request by which a fetch keeps its gap from the other fetches of its group, if it must.
+    pub(super) fn among_fetches(&self) -> Option<Self> {
+        let (delay, burst) = self.fetch_gap?;
+        let unpaced = PacingParams::unpaced(self.params.client.clone(), NonZeroU32::MAX);
+        Some(Self {
+            group: GroupName::Fetches(self.group.to_string().into()),
+            params: PacingParams { delay, burst, subresource: false, ..unpaced },
+            ..self.clone()
+        })
+    }
 }
 
 impl GroupName {
@@ -51,6 +72,7 @@ impl fmt::Display for GroupName {
         match self {
             Self::Host(host) => host.fmt(f),
             Self::Named(name) => write!(f, "{NAMED_PREFIX}{name}"),
+            Self::Fetches(group) => write!(f, "{FETCHES_PREFIX}{group}"),
         }
     }
 }
@@ -59,9 +81,10 @@ impl FromStr for GroupName {
     type Err = TargetError;
 
     fn from_str(text: &str) -> Result<Self, TargetError> {
-        match text.strip_prefix(NAMED_PREFIX) {
-            Some(name) => Ok(Self::Named(name.into())),
-            None => text.parse().map(Self::Host),
+        match (text.strip_prefix(NAMED_PREFIX), text.strip_prefix(FETCHES_PREFIX)) {
+            (Some(name), _) => Ok(Self::Named(name.into())),
+            (_, Some(group)) => Ok(Self::Fetches(group.into())),
+            _ => text.parse().map(Self::Host),
         }
     }
 }

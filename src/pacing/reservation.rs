@@ -15,7 +15,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use super::error::{LongWait, PacingError};
-use super::fetches::{FetchPermit, RobotsWait};
+use super::fetches::{FetchPermit, Leader, RobotsWait};
 use super::group::{Dial, Place, Polled};
 use super::in_flight::InFlight;
 use super::ledger::{Booking, Listing};
@@ -40,6 +40,8 @@ pub struct Reservation {
     waiting_since: Option<Instant>,
     /// How long the request had waited for fetches to start before `waiting_since`.
     waited_before: Duration,
+    /// When the wait for a retry must end, if that is sooner than `max_wait` allows.
+    latest: Option<Instant>,
     awaits_fetch: bool,
     /// How often the request has had its turn and could not leave.
     restarts: u32,
@@ -124,41 +126,53 @@ impl Reservation {
         Ok(None)
     }
 
-    /// Gives a permit to fetch a policy file, if one is free and the host is in no group.
+    /// The request is about to queue for a retry, and gives up unless it can leave within `limit`.
+    /// With no limit, only `max_wait` applies.
+    pub fn limit_wait(&mut self, limit: Option<Duration>) {
+        self.restarts = 0;
+        self.latest = limit.map(|limit| Instant::now() + limit);
+    }
+
+    /// Gives up the request's place, and any turn that it keeps, because it will not be sent again.
+    pub fn give_up(&mut self) {
+        self.leave_queue();
+        self.listing = None;
+    }
+
+    /// Gives a permit to fetch a policy file, if one is free and the fetch need not queue.
     pub fn try_fetch(&self, request: &PacingRequest<'_>) -> Option<FetchPermit> {
-        if request.is_grouped {
+        if self.must_queue_fetch(request) {
             return None;
         }
         self.pacer.fetches().try_start(&request.params.client, self.ticket)
     }
 
-    /// Waits for a permit to fetch a policy file. The request first gives up any turn that it has,
-    /// because the fetch might be waiting for that very turn.
-    pub async fn fetch(&mut self, request: &PacingRequest<'_>) -> Result<FetchPermit, PacingError> {
+    /// Waits for a permit to fetch a policy file. `None` means that another request has had one
+    /// meanwhile. The request first gives up any turn that it has, because the fetch might be
+    /// waiting for that very turn.
+    pub async fn fetch(
+        &mut self,
+        request: &PacingRequest<'_>,
+    ) -> Result<Option<FetchPermit>, PacingError> {
         self.leave_queue();
         self.awaits_fetch = true;
         let start = Instant::now();
         let since = self.waiting_since.unwrap_or(start) - self.waited_before;
-        let mut in_group = None;
-        if request.is_grouped {
-            let mut fetch = Self::with_ticket(self.pacer.clone(), self.ticket);
-            fetch.waiting_since = Some(since);
-            while in_group.is_none() {
-                let Some(place) = fetch.queue(request).await? else { continue };
-                let Some(place) = fetch.unless_others_first(place).await? else { continue };
-                let group = place.group().clone();
-                in_group = Some(InFlight::new(place, None));
-                self.pacer.ledger().on_in_flight_changed(&group);
+        let leading = request.fetch_gap.map(|_| self.pacer.fetches().lead(request.origin));
+        let permit = match leading.transpose() {
+            Ok(leader) => Some(self.permit(request, since, leader).await?),
+            Err(mut leader) => {
+                let _waiting = self.await_robots(&request.host);
+                let followed = timeout_at(since + request.max_wait, leader.changed()).await;
+                followed.map(|_| None).map_err(|_| PacingError::FetchesFull)?
             }
-        }
-        let (fetches, room) = (self.pacer.fetches(), self.pacer.waiting_room());
-        let permit = fetches.wait(room, request, self.ticket, since + request.max_wait).await?;
+        };
         // `max_wait` limits the wait for the permit, but not the fetch that follows.
         if self.waiting_since.is_none() {
             self.waited_before += start.elapsed();
         }
         self.awaits_fetch = false;
-        Ok(permit.holding(in_group))
+        Ok(permit)
     }
 
     pub fn pacer(&self) -> &Pacer {
@@ -203,9 +217,61 @@ impl Reservation {
             waits: Waits::default(),
             waiting_since: None,
             waited_before: Duration::ZERO,
+            latest: None,
             awaits_fetch: false,
             restarts: 0,
             paced_alone: false,
+        }
+    }
+
+    fn must_queue_fetch(&self, request: &PacingRequest<'_>) -> bool {
+        request.is_grouped || self.pacer.domains().backoff(&request.host).is_some()
+    }
+
+    /// Waits for all that a fetch needs. Its turn among the group's fetches comes first and is used
+    /// last, so that no other wait can bring two fetches closer.
+    async fn permit(
+        &self,
+        request: &PacingRequest<'_>,
+        since: Instant,
+        leader: Option<Leader>,
+    ) -> Result<FetchPermit, PacingError> {
+        let [mut for_gap, mut for_group] = [(); 2].map(|()| Self {
+            waiting_since: Some(since),
+            ..Self::with_ticket(self.pacer.clone(), self.ticket)
+        });
+        let (fetches, room) = (self.pacer.fetches(), self.pacer.waiting_room());
+        let among_fetches = request.among_fetches();
+        loop {
+            let (mut turn, mut in_group) = (None, None);
+            if let Some(among_fetches) = &among_fetches {
+                turn = Some(Turn(for_gap.turn(among_fetches).await?));
+            }
+            if self.must_queue_fetch(request) {
+                let place = for_group.turn(request).await?;
+                let group = place.group().clone();
+                in_group = Some(InFlight::new(place, None));
+                self.pacer.ledger().on_in_flight_changed(&group);
+            }
+            let permit = fetches.wait(room, request, self.ticket, since + request.max_wait).await?;
+            if let Some(turn) = turn {
+                let slot = for_gap.take_slot(turn, request.origin, Dial::Connected).await?;
+                let Some(mut fetch) = slot.map(Slot::commit) else { continue };
+                if !fetch.may_leave().await {
+                    continue;
+                }
+            }
+            return Ok(permit.holding(in_group, leader));
+        }
+    }
+
+    /// Waits for a turn, for a fetch that is not evaluated again meanwhile.
+    async fn turn(&mut self, request: &PacingRequest<'_>) -> Result<Place, PacingError> {
+        loop {
+            let Some(place) = self.queue(request).await? else { continue };
+            if let Some(place) = self.unless_others_first(place).await? {
+                return Ok(place);
+            }
         }
     }
 
@@ -237,7 +303,10 @@ impl Reservation {
         }
         let mut has_slept = false;
         let patience = request.max_wait.saturating_sub(self.waited_before);
-        let mut deadline = |now| *self.waiting_since.get_or_insert(now) + patience;
+        let mut deadline = |now| {
+            let by_max_wait = *self.waiting_since.get_or_insert(now) + patience;
+            self.latest.map_or(by_max_wait, |latest| latest.min(by_max_wait))
+        };
         while let Polled::Sleep(sleep) = place.poll(request, &mut self.waits, &mut deadline)? {
             if sleep.interruptions != interruptions {
                 return Ok(None);

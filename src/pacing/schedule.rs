@@ -172,7 +172,7 @@ impl Schedule {
     }
 
     /// The least that a request will wait if nobody ahead of it hangs up, and the main cause of the
-    /// wait. Latency is not extrapolated, since the next response may change it.
+    /// wait. Latency and a learned gap are not extrapolated, since the next response may change them.
     pub fn expected_wait(&self, request: &QueuedRequest, now: Instant) -> (Duration, WaitCause) {
         let params = &*request.params;
         let then = |due: Option<Due>, gaps: Duration, cause| {
@@ -240,6 +240,10 @@ impl Schedule {
 
     /// Whether the host's gaps leave room for this request beside those that are connecting.
     fn is_host_free(&self, params: &PacingParams, now: Instant) -> bool {
+        let keeps_learned_gap = |params: &_| !self.pace.learned_gap(params, now).is_zero();
+        if keeps_learned_gap(params) {
+            return self.count_connecting(keeps_learned_gap) == 0;
+        }
         let has_latency_gap = !self.pace.health.gap(params).is_zero();
         if params.delay.is_zero() && !has_latency_gap {
             return true;

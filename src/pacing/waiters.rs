@@ -4,11 +4,12 @@
 //! gate's [`WaitingRoom`]. At either limit, the client that holds the most requests gives way.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use super::queue::Ticket;
 use super::request::PacingRequest;
@@ -20,7 +21,8 @@ pub struct WaitingRoom {
     /// This lock is always taken after that of a group or of the fetches.
     all: Mutex<Waiters>,
     interruptions: AtomicU64,
-    is_closed: AtomicBool,
+    /// Set when the gate stops: the last moment at which a waiting request may leave.
+    closes: OnceLock<Instant>,
 }
 
 #[derive(Default)]
@@ -87,13 +89,13 @@ impl WaitingRoom {
         self.interruptions.load(Relaxed)
     }
 
-    pub fn close(&self) {
-        self.is_closed.store(true, Relaxed);
+    pub fn close_at(&self, at: Instant) {
+        let _ = self.closes.set(at);
         self.interrupt();
     }
 
-    pub fn is_closed(&self) -> bool {
-        self.is_closed.load(Relaxed)
+    pub fn closes(&self) -> Option<Instant> {
+        self.closes.get().copied()
     }
 
     pub fn len(&self) -> usize {

@@ -29,6 +29,13 @@ pub fn split(text: &str) -> Result<(Host, &str), NotASite> {
     }
 }
 
+/// The name under which `host` is paced: `www.shop.example` is one site with `shop.example`.
+pub fn without_www(host: &Host) -> Host {
+    let Host::Name(name) = host else { return host.clone() };
+    let bare = name.strip_prefix("www.").filter(|bare| psl::domain_str(bare).is_some());
+    bare.map_or_else(|| host.clone(), |bare| Host::Name(bare.into()))
+}
+
 /// Whether unrelated owners can register names directly below `host`, as with `co.uk` or
 /// `github.io`.
 pub fn is_public_suffix(host: &Host) -> bool {

@@ -6,6 +6,7 @@
 //! dialled. Nothing here does I/O or reads a clock: callers pass in the files and the time.
 
 pub mod address;
+pub mod browser;
 pub mod challenge;
 pub mod client;
 pub mod domain;
@@ -21,6 +22,7 @@ pub mod named;
 pub mod overrides;
 pub mod pacing;
 pub mod pattern;
+pub mod quota;
 pub mod refetch;
 pub mod restriction;
 pub mod retry_after;

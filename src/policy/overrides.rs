@@ -13,6 +13,7 @@ use ahash::HashMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::domain::without_www;
 use super::evaluate::RequestKind;
 use super::pattern::{host_text, name_and_parents};
 use super::site::{Block, Treatment};
@@ -50,7 +51,7 @@ pub enum OverrideAction {
     Lift {
         ends: Vec<String>,
     },
-    /// Ends the back-offs and pauses that began before the resume was issued.
+    /// Ends the back-offs, learned gaps and pauses that began before the resume was issued.
     Resume,
 }
 
@@ -67,8 +68,8 @@ impl OverrideAction {
             Self::Block { .. } | Self::Slow { .. } => None,
             // A gate that has been away for longer brings the block back.
             Self::Lift { .. } => Some(Duration::from_hours(24 * 365)),
-            // A pause lasts for a day at most, and its refusals count for another.
-            Self::Resume => Some(Duration::from_hours(48)),
+            // A learned gap lasts for a week, which is longer than any back-off or pause.
+            Self::Resume => Some(Duration::from_hours(7 * 24)),
         }
     }
 
@@ -187,7 +188,7 @@ impl Overrides {
                     *longest = Duration::from_millis(delay_ms).max(*longest);
                 }
                 OverrideAction::Resume => {
-                    let latest = index.resumed.entry(it.domain.clone()).or_insert(it.issued);
+                    let latest = index.resumed.entry(without_www(&it.domain)).or_insert(it.issued);
                     *latest = it.issued.max(*latest);
                 }
                 OverrideAction::Lift { .. } => {}
@@ -218,9 +219,9 @@ impl Overrides {
         covering(&self.delays, host).into_iter().max().copied()
     }
 
-    /// When the host was last resumed.
-    pub fn resumed(&self, host: &Host) -> Option<Timestamp> {
-        self.resumed.get(host).copied()
+    /// When a host was last resumed, with or without `www.`. `paced_host` is the name without.
+    pub fn resumed(&self, paced_host: &Host) -> Option<Timestamp> {
+        self.resumed.get(paced_host).copied()
     }
 
     fn find_block(&self, host: &Host, matches: impl Fn(&Robots) -> bool) -> Option<&Treatment> {

@@ -1,20 +1,13 @@
-//! What the operator can say about pacing, and the kinds of request that it tells apart.
+//! What the operator can say about pacing, and what a request can wait for.
 
 use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderMap;
-use http::header::{ACCEPT, REFERER, USER_AGENT};
-
 use super::named::named_enum;
 
 /// The gap between two requests to a host, where the settings give no `delay`.
 pub const DEFAULT_DELAY: Duration = Duration::from_secs(1);
-
-/// The values of `Sec-Fetch-Dest` that `pace_subresources = false` is about.
-const STATIC_DESTINATIONS: [&str; 4] = ["image", "style", "script", "font"];
-const PAGE_DESTINATIONS: [&str; 3] = ["document", "iframe", "frame"];
 
 /// The pacing keys of a `[[site]]`. Where a key is `None`, its value in `[pacing]` applies.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -34,7 +27,10 @@ pub struct SitePacing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PaceSubresources {
     All,
+    /// Only the Crawl-delay while their page is loading, and all gaps afterwards.
+    Page,
     CrawlDelay,
+    /// Images, style sheets, scripts and fonts keep none. The rest are paced as under `Page`.
     None,
 }
 
@@ -45,6 +41,7 @@ named_enum! {
         Robots = "robots",
         Concurrency = "concurrency",
         Latency = "latency",
+        Learned = "learned",
         Delay = "delay",
         CrawlDelay = "crawl_delay",
         Bandwidth = "bandwidth",
@@ -73,66 +70,6 @@ impl SitePacing {
     }
 }
 
-impl PaceSubresources {
-    /// The gaps that a request with these headers keeps. A page keeps all.
-    pub fn for_request(self, headers: &HeaderMap) -> Self {
-        let is_exempt = match self {
-            Self::All => false,
-            Self::CrawlDelay => is_subresource(headers),
-            Self::None => has_destination(headers, &STATIC_DESTINATIONS) == Some(true),
-        };
-        if is_exempt { self } else { Self::All }
-    }
-}
-
 impl WaitCause {
     pub const COUNT: usize = Self::ALL.len();
-}
-
-/// Whether a browser asks on behalf of a page. Browsers send no `Sec-Fetch-Dest` over plain HTTP,
-/// so without that header the answer is a guess from User-Agent, Referer and Accept.
-pub fn is_subresource(headers: &HeaderMap) -> bool {
-    if let Some(is_page) = has_destination(headers, &PAGE_DESTINATIONS) {
-        return !is_page;
-    }
-    let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());
-    headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"Mozilla/"))
-        && headers.contains_key(REFERER)
-        && !accepted.any(|types| types.to_ascii_lowercase().contains("text/html"))
-}
-
-fn has_destination(headers: &HeaderMap, names: &[&str]) -> Option<bool> {
-    let destination = headers.get("sec-fetch-dest")?;
-    Some(names.iter().any(|name| destination == name))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn headers(lines: &str) -> HeaderMap {
-        let pairs = lines.split(" | ").filter_map(|line| line.split_once(": "));
-        pairs.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect()
-    }
-
-    #[test]
-    fn each_setting_has_its_own_idea_of_a_subresource() {
-        use PaceSubresources::{All, CrawlDelay, None};
-        for (lines, under_crawl_delay, under_false) in [
-            ("sec-fetch-dest: image", CrawlDelay, None),
-            ("sec-fetch-dest: empty", CrawlDelay, All),
-            ("sec-fetch-dest: video | accept: text/html", CrawlDelay, All),
-            ("sec-fetch-dest: document", All, All),
-            ("sec-fetch-dest: frame", All, All),
-            ("sec-fetch-dest: iframe | user-agent: Mozilla/5.0 | referer: /", All, All),
-            ("user-agent: Mozilla/5.0 | referer: / | accept: image/*", CrawlDelay, All),
-            ("user-agent: Mozilla/5.0 | referer: /", CrawlDelay, All),
-            ("user-agent: Mozilla/5.0 | referer: / | accept: */*, Text/HTML", All, All),
-            ("user-agent: Mozilla/5.0 | accept: image/*", All, All),
-            ("user-agent: Wget/1.21 | referer: / | accept: */*", All, All),
-        ] {
-            let found = [All, CrawlDelay, None].map(|it| it.for_request(&headers(lines)));
-            assert_eq!(found, [All, under_crawl_delay, under_false], "{lines}");
-        }
-    }
 }

@@ -3,41 +3,74 @@
 use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
-use http::header::{DATE, RETRY_AFTER};
+use http::header::{AsHeaderName, DATE, RETRY_AFTER};
 
 pub const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
+/// No site asks for a wait of 31 years, so a number from here on is a Unix time.
+const UNIX_SECONDS: f64 = 1e9;
+const UNIX_MILLISECONDS: f64 = 1e12;
 
-/// The statuses that start a back-off. 430 is not registered, and counts as 429.
+/// The statuses that mean "too fast" by themselves. 430 is not registered, and counts as 429.
 pub fn asks_to_slow_down(status: u16) -> bool {
     matches!(status, 429 | 430 | 503)
 }
 
-/// Reads seconds or any of the three date forms (RFC 9110, section 10.2.3). As a leniency, the
-/// seconds may have a decimal fraction.
 pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    let text = |name| Some(headers.get(name)?.to_str().ok()?.trim());
-    let date = |name| httpdate::parse_http_date(text(name)?).ok();
-    let value = text(RETRY_AFTER)?;
-    // Rust's float parser alone would also take "inf", "1e9" and "+5".
-    let wait = if value.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
-        Duration::try_from_secs_f64(value.parse().ok()?).unwrap_or(Duration::MAX)
-    } else {
-        // A date is on the site's clock, which may not agree with the gate's.
-        date(RETRY_AFTER)?.duration_since(date(DATE).unwrap_or(now)).ok()?
-    };
+    let wait = seconds_or_time(header_text(headers, RETRY_AFTER)?, headers, now)?;
     Some(wait.min(MAX_RETRY_AFTER))
 }
 
+/// Reads seconds or any of the three date forms (RFC 9110, section 10.2.3). As leniencies, the
+/// seconds may have a decimal fraction, and may be a Unix time in seconds or milliseconds.
+pub(super) fn seconds_or_time(
+    value: &str,
+    headers: &HeaderMap,
+    now: SystemTime,
+) -> Option<Duration> {
+    // Rust's float parser alone would also take "inf", "1e9" and "+5".
+    if !value.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
+        return wait_until(httpdate::parse_http_date(value).ok()?, headers, now);
+    }
+    let number: f64 = value.parse().ok()?;
+    if number < UNIX_SECONDS {
+        return Some(Duration::from_secs_f64(number));
+    }
+    let seconds = if number < UNIX_MILLISECONDS { number } else { number / 1000.0 };
+    let since_epoch = Duration::from_secs_f64(seconds.min(UNIX_MILLISECONDS));
+    wait_until(SystemTime::UNIX_EPOCH + since_epoch, headers, now)
+}
+
+/// A time is on the site's clock, which may not agree with the gate's. `None` if it has passed.
+pub(super) fn wait_until(
+    time: SystemTime,
+    headers: &HeaderMap,
+    now: SystemTime,
+) -> Option<Duration> {
+    let date = header_text(headers, DATE).and_then(|date| httpdate::parse_http_date(date).ok());
+    time.duration_since(date.unwrap_or(now)).ok()
+}
+
+pub(super) fn header_text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
+    Some(headers.get(name)?.to_str().ok()?.trim())
+}
+
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
-    const NOON: &str = "Sun, 06 Nov 1994 12:00:00 GMT";
+    /// 1798718400 in Unix time.
+    pub fn noon() -> SystemTime {
+        httpdate::parse_http_date("Thu, 31 Dec 2026 12:00:00 GMT").unwrap()
+    }
 
-    fn seconds_for(headers: &[(&'static str, &str)]) -> Option<u64> {
-        let headers = headers.iter().map(|(k, v)| (k.parse().unwrap(), v.parse().unwrap()));
-        let now = httpdate::parse_http_date(NOON).unwrap();
-        retry_after(&headers.collect(), now).map(|wait| wait.as_secs())
+    /// Reads headers such as `a: 1 | b: 2`.
+    pub fn headers(lines: &str) -> HeaderMap {
+        let pairs = lines.split(" | ").filter_map(|line| line.split_once(": "));
+        pairs.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect()
+    }
+
+    fn seconds_for(value: &str) -> Option<u64> {
+        retry_after(&headers(&format!("retry-after: {value}")), noon()).map(|wait| wait.as_secs())
     }
 
     #[test]
@@ -45,25 +78,32 @@ mod tests {
         for (value, seconds) in [
             ("3", Some(3)),
             ("0", Some(0)),
-            ("Sun, 06 Nov 1994 12:00:30 GMT", Some(30)),
-            ("Sunday, 06-Nov-94 12:00:30 GMT", Some(30)),
-            ("Sun Nov  6 12:00:30 1994", Some(30)),
+            ("Thu, 31 Dec 2026 12:00:30 GMT", Some(30)),
+            ("Thursday, 31-Dec-26 12:00:30 GMT", Some(30)),
+            ("Thu Dec 31 12:00:30 2026", Some(30)),
+            ("1798718405", Some(5)),
+            ("1798718405000", Some(5)),
+            ("1798718399", None),
             ("31536000", Some(86_400)),
             ("99999999999999999999999", Some(86_400)),
             ("2.5", Some(2)),
             ("Fri, 31 Dec 9999 23:59:59 GMT", Some(86_400)),
-            ("Sun, 06 Nov 1994 11:00:00 GMT", None),
+            ("Thu, 31 Dec 2026 11:00:00 GMT", None),
         ] {
-            assert_eq!(seconds_for(&[("retry-after", value)]), seconds, "{value}");
+            assert_eq!(seconds_for(value), seconds, "{value}");
         }
         for malformed in ["-1", "+5", "1e9", "NaN", "inf", "Infinity", "1.2.3", ".", "", "soon"] {
-            assert_eq!(seconds_for(&[("retry-after", malformed)]), None, "{malformed}");
+            assert_eq!(seconds_for(malformed), None, "{malformed}");
         }
     }
 
     #[test]
-    fn a_date_is_measured_on_the_sites_own_clock() {
-        let headers = [("date", "Sun, 06 Nov 1994 11:59:00 GMT"), ("retry-after", NOON)];
-        assert_eq!(seconds_for(&headers), Some(60));
+    fn a_time_is_measured_on_the_sites_own_clock() {
+        for time in ["Thu, 31 Dec 2026 12:00:00 GMT", "1798718400"] {
+            assert_eq!(
+                seconds_for(&format!("{time} | date: Thu, 31 Dec 2026 11:59:00 GMT")),
+                Some(60)
+            );
+        }
     }
 }

@@ -38,7 +38,7 @@ pub use self::clears::{ClearMark, clear};
 use self::database::Database;
 pub use self::entries::Put;
 pub use self::error::Error;
-pub use self::paces::{PaceFields, PaceRow, PaceUpdate};
+pub use self::paces::{PaceFields, PaceRow, PaceUpdate, WWW_FIELDS};
 pub use self::reader::{Listing, Reader, is_in};
 use self::spool::Spool;
 use self::tables::Tables;

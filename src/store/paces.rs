@@ -9,11 +9,15 @@ use rusqlite::{Connection, Result};
 use serde::{Deserialize, Serialize};
 
 use super::sql::Json;
+use crate::policy::domain::without_www;
 
 /// How many rows of each table [`backoffs`] reads, so that a start is quick however many there are.
 const MAX_BACKOFFS: u32 = 2048;
 /// How many names [`names_after`] reads at once, so that other reads are served in between.
 const NAMES_PER_STEP: u32 = 256;
+
+/// Schema 1 has a pace of its own for a host's `www.` name, whose fields get this prefix.
+pub const WWW_FIELDS: &str = "www:";
 
 pub type PaceFields = BTreeMap<String, String>;
 
@@ -56,15 +60,22 @@ pub fn get(db: &Connection, name: &str) -> Result<PaceFields> {
     db.prepare_cached(
         "SELECT (SELECT fields FROM hosts WHERE name = ?1),
                 (SELECT pace FROM paces WHERE name = ?1),
-                (SELECT counters FROM counters WHERE name = ?1)",
+                (SELECT counters FROM counters WHERE name = ?1),
+                (SELECT pace FROM paces WHERE name = 'www.' || ?1),
+                (SELECT counters FROM counters WHERE name = 'www.' || ?1)",
     )?
     .query_row([name], |row| {
         if let Some(Json(fields)) = row.get(0)? {
             return Ok(fields);
         }
-        let pace: Option<Json<Schema1Pace>> = row.get(1)?;
-        let mut fields = pace.map(|Json(pace)| pace.into_fields()).unwrap_or_default();
-        fields.extend(row.get::<_, Option<String>>(2)?.map(|json| ("counters".into(), json)));
+        let mut fields = PaceFields::new();
+        for (column, prefix) in [(1, ""), (3, WWW_FIELDS)] {
+            let pace: Option<Json<Schema1Pace>> = row.get(column)?;
+            let counters: Option<String> = row.get(column + 1)?;
+            let pace = pace.into_iter().flat_map(|Json(pace)| pace.into_fields());
+            let found = pace.chain(counters.map(|json| ("counters".into(), json)));
+            fields.extend(found.map(|(name, value)| ([prefix, &name].concat(), value)));
+        }
         Ok(fields)
     })
 }
@@ -78,8 +89,9 @@ pub fn written(fields: &PaceFields) -> Option<Timestamp> {
 pub fn put(db: &Connection, name: &str, row: &PaceRow, found: &PaceFields) -> Result<()> {
     let PaceRow { fields, until, backoff_until } = row;
     if !found.is_empty() {
-        db.prepare_cached("DELETE FROM paces WHERE name = ?1")?.execute([name])?;
-        db.prepare_cached("DELETE FROM counters WHERE name = ?1")?.execute([name])?;
+        db.prepare_cached("DELETE FROM paces WHERE name IN (?1, 'www.' || ?1)")?.execute([name])?;
+        db.prepare_cached("DELETE FROM counters WHERE name IN (?1, 'www.' || ?1)")?
+            .execute([name])?;
     }
     let backoff_until = backoff_until.map(Timestamp::as_microsecond);
     db.prepare_cached(
@@ -101,6 +113,7 @@ pub fn backoffs(db: &Connection, now: Timestamp) -> Result<Vec<(String, PaceFiel
     )?
     .query_map((now.as_microsecond(), MAX_BACKOFFS), |row| {
         let name: String = row.get(0)?;
+        let name = name.parse().map_or(name, |host| without_www(&host).to_string());
         get(db, &name).map(|fields| (name, fields))
     })?
     .collect()

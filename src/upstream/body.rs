@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
-use super::connection::PooledConnection;
+use super::connection::{LONG_READ_TIMEOUT, PooledConnection};
 use super::error::{UpstreamError, http2_error};
 use crate::idle_timeout::{Elapsed, IdleTimeout};
 
@@ -47,6 +47,11 @@ impl ResponseBody {
     /// trailers after a known length, for which hyper does not ask.
     pub fn is_complete(&self) -> bool {
         self.connection.is_none() && self.peeked.is_empty()
+    }
+
+    /// Lifts `upstream.read_timeout`, for a stream that may be quiet for hours.
+    pub fn allow_silence(&mut self) {
+        self.idle_timeout = IdleTimeout::new(LONG_READ_TIMEOUT);
     }
 
     /// Gives the start of the body: at least `length` bytes, or all if it is shorter. Peeking reads

@@ -18,8 +18,8 @@ use super::sender::Sender;
 use super::upload::{UploadProgress, timeout_unless_uploading};
 use crate::config;
 
-/// A model or a database may think for minutes before it answers.
-const PASSTHROUGH_READ_TIMEOUT: Duration = Duration::from_hours(24);
+/// A model or a database may think for minutes before it answers, and an event stream may be quiet.
+pub(super) const LONG_READ_TIMEOUT: Duration = Duration::from_hours(24);
 const MAX_CHECKED_LENGTH: usize = 64 * 1024;
 const CHECK_LENGTH_TIMEOUT: Duration = Duration::from_millis(250);
 
@@ -81,6 +81,9 @@ pub enum RetryCause {
     Http1Required,
     #[error("HTTP/2 failed, so HTTP/1.1 is used ({0})")]
     Http2Failed(UpstreamError),
+    /// The body does not fit the Content-Length in this head, which may still ask for a wait.
+    #[error("HTTP/2 failed, so HTTP/1.1 is used ({0})")]
+    WrongLength(UpstreamError, Box<Response<()>>),
     /// The readers of the audit log know by its first words that the attempt before it never left.
     #[error("not sent: another gate on the state directory has taken over the site's pace")]
     SlotLost,
@@ -99,7 +102,7 @@ impl PooledConnection {
             reusable: true,
             upload: None,
             read_timeout: match options.is_passthrough {
-                true => PASSTHROUGH_READ_TIMEOUT.max(settings.read_timeout),
+                true => LONG_READ_TIMEOUT.max(settings.read_timeout),
                 false => settings.read_timeout,
             },
             adds_via: settings.via && !options.is_passthrough,
@@ -172,7 +175,7 @@ impl PooledConnection {
             response.body_mut().finish();
         }
         if is_repeatable && response.version() == Version::HTTP_2 {
-            Box::pin(check_length(response.body_mut())).await?;
+            Box::pin(check_length(&mut response)).await?;
         }
         Ok(response)
     }
@@ -259,7 +262,7 @@ impl Drop for PooledConnection {
 }
 
 impl RetryCause {
-    /// Rules out a second retry for this cause, which bounds the attempts that reach the site at four.
+    /// Rules out a second retry for this cause, which bounds the attempts for such causes at four.
     pub fn avoid_in(&self, options: &mut ConnectOptions) {
         tracing::debug!("retrying on a new connection: {self}");
         options.fresh = true;
@@ -268,7 +271,7 @@ impl RetryCause {
     }
 
     fn is_about_http2(&self) -> bool {
-        matches!(self, Self::Http1Required | Self::Http2Failed(_))
+        matches!(self, Self::Http1Required | Self::Http2Failed(_) | Self::WrongLength(..))
     }
 }
 
@@ -284,12 +287,16 @@ fn is_unprocessed(error: &hyper::Error) -> bool {
 ///
 /// In HTTP/2 a wrong Content-Length is an error that takes the body with it, whereas HTTP/1.1 gives
 /// the bytes. A small body mostly arrives with its head, in time to repeat the request.
-async fn check_length(body: &mut ResponseBody) -> Result<(), SendError> {
+async fn check_length(response: &mut Response<ResponseBody>) -> Result<(), SendError> {
+    let body = response.body_mut();
     let length = body.size_hint().exact().and_then(|length| usize::try_from(length).ok());
     let Some(length @ 1..=MAX_CHECKED_LENGTH) = length else { return Ok(()) };
     match timeout(CHECK_LENGTH_TIMEOUT, body.peek(length)).await {
         Ok(Err(error)) if error.kind == ErrorKind::Protocol => {
-            Err(SendError::Retry(RetryCause::Http2Failed(error)))
+            let mut head = Box::<Response<()>>::default();
+            *head.status_mut() = response.status();
+            *head.headers_mut() = std::mem::take(response.headers_mut());
+            Err(SendError::Retry(RetryCause::WrongLength(error, head)))
         }
         _ => Ok(()),
     }

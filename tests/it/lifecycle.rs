@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use crate::support::{Gate, Site, closed_port, eventually, pause, read_head, reply};
+use crate::support::{Gate, Site, assert_spaced, closed_port, eventually, pause, read_head, reply};
 
 const SLOW: &str = "User-agent: *\nCrawl-delay: 200\n";
 
@@ -128,7 +128,22 @@ async fn run_waits_for_a_slow_reader_to_take_its_last_words() {
 }
 
 #[tokio::test]
-async fn a_stop_finishes_what_is_under_way_and_turns_away_the_queue() {
+async fn a_stop_serves_the_queue() {
+    let site = Site::https("").await;
+    let mut gate = Gate::start("limits.drain_timeout = '50s'");
+    site.set("/robots.txt", reply(200, "User-agent: *\nCrawl-delay: 1\n").after(2000));
+    let get = |http2| tokio::spawn(gate.get(&site.url("/")).http2(http2).into_future());
+    let queued = [false, true, false, true].map(get);
+    gate.await_records("held", 4).await;
+    assert!(gate.stop().await.success());
+    for request in queued {
+        assert_eq!(request.await.unwrap().status, 200);
+    }
+    assert_spaced(&site.pages(), 1000);
+}
+
+#[tokio::test]
+async fn a_stop_finishes_what_is_under_way_and_turns_away_what_could_not_leave_in_time() {
     let (site, mut gate) = (Site::https(SLOW).await, Gate::start(""));
     site.set("/slow", reply(200, "done").after(2500));
     let under_way = tokio::spawn(gate.get(&site.url("/slow")).into_future());

@@ -2,10 +2,12 @@
 
 mod browsers;
 mod causes;
+mod defaults;
 mod directory;
 mod heartbeat;
 mod plain_scripts;
 mod rules;
+pub mod too_fast;
 mod turns;
 
 use std::time::{Duration, SystemTime};
@@ -162,7 +164,7 @@ async fn hosts_share_a_pace_by_address_or_by_domain_from_a_cold_start() {
 
 #[tokio::test]
 async fn a_429_or_503_is_relayed_and_starts_a_backoff_for_every_crawler() {
-    let gate = Gate::start("");
+    let gate = Gate::start("pacing.retries = 0");
     let in_4_s = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(4));
     for (answer, status, millis) in [
         (reply(503, "").header("retry-after", &in_4_s), 503, 1500),

@@ -119,7 +119,7 @@ impl Publisher {
 
     fn resume(&mut self, host: Host, why: ReasonArgs) -> anyhow::Result<ExitCode> {
         let mut done = format!(
-            "Resumed {host}, which ends any back-off or site_refusing pause. Its Crawl-delay and budget stay.\n"
+            "Resumed {host}, which ends any back-off, learned gap or site_refusing pause. Its Crawl-delay and budget stay.\n"
         );
         let gate = ControlClient::all(&self.location.state_dir).into_iter().flatten().next();
         if let Some(before) =

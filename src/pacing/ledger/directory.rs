@@ -31,7 +31,7 @@ use crate::pacing::group::HostGroup;
 use crate::pacing::groups::Groups;
 use crate::pacing::journal::{Change, GateId, Journal, JournalError, Member, Position, Term};
 use crate::pacing::rules::{Pace, PacingParams};
-use crate::store::{PaceFields, Store};
+use crate::store::{PaceFields, Store, WWW_FIELDS};
 
 /// How long a gate that is about to send keeps the others away.
 const HOLD_TIME: Duration = Duration::from_secs(1);
@@ -436,6 +436,7 @@ impl Directory {
                 pace.last_send.filter(|&it| it < unsaved && !reading.is_from_future())
             {
                 pace.postpone_last_send(unsaved.min(last + SAVE_TIMEOUT));
+                fields.retain(|name, _| !name.starts_with(WWW_FIELDS));
                 fields.extend(fields::encode(&pace, now));
             }
         }

@@ -11,6 +11,7 @@
 //! | `rest`, `pause` | the end of the back-off, and the pause that the next one doubles |
 //! | `cause` | `REST STATUS URL` of the answer that started the back-off |
 //! | `began` | when the back-off began, on the clock of the gate that started it |
+//! | `learned` | `GAP LIMIT EVIDENCE SCOPE WIDENED REFUSED CHANGED`, the parts of a [`LearnedGap`] |
 //! | `bandwidth` | when the bytes received are within `bandwidth` again |
 //! | `counters` | budgets and refusals, as JSON |
 //!
@@ -18,20 +19,23 @@
 //!
 //! | Field | Holds |
 //! |---|---|
-//! | `expires` | when all but `counters` can be forgotten |
+//! | `expires` | when all but `counters` and `learned` can be forgotten |
 //! | `resumed` | when the operator last ended a back-off, in RFC 3339 |
 //! | `delay:ORIGIN AGENT` | the Crawl-delay that an origin asks of an agent |
 //! | `latency`, `failures` | the time to first byte, and the length of a run of failures |
 //! | `version` | orders the copies that the gates on a state directory move from their journal to the store |
+//! | `www:FIELD` | what the store's schema 1 has for the host's `www.` name, which had a pace of its own |
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use crate::pacing::rules::{Backoff, BackoffCause, Bucket, Health, MAX_GAP, Pace};
+use crate::pacing::rules::{
+    Backoff, BackoffCause, Bucket, Evidence, Health, LearnedGap, MAX_GAP, MAX_LEARNED_GAP, Pace,
+};
 use crate::policy::retry_after::MAX_RETRY_AFTER;
-use crate::store::PaceFields;
+use crate::store::{PaceFields, WWW_FIELDS};
 
 pub const VERSION: &str = "version";
 
@@ -60,6 +64,17 @@ pub fn encode(pace: &Pace, now: Clocks) -> PaceFields {
         let status = cause.status.map_or("-".into(), |status| status.to_string());
         format!("{} {status} {}", time(until), cause.url)
     });
+    let learned = pace.learned.as_ref().map(|it| {
+        let evidence = match it.evidence {
+            Evidence::Refused(gap) => format!("refused:{}", micros(gap)),
+            Evidence::RefusedAgain(gap) => format!("refused_again:{}", micros(gap)),
+            Evidence::Inconclusive => "inconclusive:".into(),
+            Evidence::Successes(count) => format!("successes:{count}"),
+        };
+        let scope = if it.binds_subresources { "all" } else { "pages" }.into();
+        let (gap, limit, refused) = (micros(it.gap), micros(it.limit), it.refused.to_string());
+        [gap, limit, evidence, scope, time(it.widened), refused, time(it.changed)].join(" ")
+    });
     let fixed = [
         ("at", Some(time(now.monotonic))),
         ("last", pace.last_send.map(time)),
@@ -69,6 +84,7 @@ pub fn encode(pace: &Pace, now: Clocks) -> PaceFields {
         ("pause", (!backoff.pause.is_zero()).then(|| micros(backoff.pause))),
         ("cause", cause),
         ("began", backoff.cause.as_ref().map(|it| it.time.as_microsecond().to_string())),
+        ("learned", learned),
         ("bandwidth", pace.bandwidth_until.map(time)),
         ("counters", pace.counters.as_ref().and_then(|it| serde_json::to_string(it).ok())),
         ("expires", pace.expires().map(time)),
@@ -116,6 +132,7 @@ impl<'a> Reading<'a> {
             cause: self.backoff_cause().map(Into::into),
             resumed: self.text("resumed").and_then(|text| text.parse().ok()),
         };
+        pace.learned = self.learned_gap().map(Box::new);
         pace.bandwidth_until = self.time("bandwidth");
         pace.counters = self.text("counters").and_then(|json| serde_json::from_str(json).ok());
         let failures = self.text("failures").and_then(|text| text.parse().ok()).unwrap_or(0);
@@ -135,16 +152,23 @@ impl<'a> Reading<'a> {
                 pace.crawl_delays.slowest(&origin, agent, delay, now);
             }
         }
+        let www = self.prefixed(WWW_FIELDS).map(|(name, value)| (name.into(), value.into()));
+        let www = PaceFields::from_iter(www);
+        if !www.is_empty() {
+            let www = Reading::new(&www, self.now).current_pace();
+            pace.merge(&www);
+            www.counters.inspect(|counted| pace.counters.get_or_insert_default().add(counted));
+        }
         pace
     }
 
-    /// Fields can outlive their gaps for the sake of their counters, and then only those count.
+    /// Fields can outlive their gaps for the sake of their counters or their learned gap, and then only those count.
     pub fn current_pace(&self) -> Pace {
         let mut pace = self.pace();
         if pace.expires() <= Some(self.now.monotonic) {
-            let counters = pace.counters.take();
+            let lasting = (pace.counters.take(), pace.learned.take());
             pace = Pace::default();
-            pace.counters = counters;
+            (pace.counters, pace.learned) = lasting;
         }
         pace
     }
@@ -166,6 +190,27 @@ impl<'a> Reading<'a> {
         self.fields
             .iter()
             .filter_map(move |(name, value)| Some((name.strip_prefix(prefix)?, &**value)))
+    }
+
+    fn learned_gap(&self) -> Option<LearnedGap> {
+        let words = Vec::from_iter(self.text("learned")?.split(' '));
+        let [gap, limit, evidence, scope, widened, refused, changed] = words[..] else {
+            return None;
+        };
+        Some(LearnedGap {
+            gap: duration(gap)?.min(MAX_LEARNED_GAP),
+            limit: duration(limit)?,
+            evidence: match evidence.split_once(':')? {
+                ("refused", gap) => Evidence::Refused(duration(gap)?),
+                ("refused_again", gap) => Evidence::RefusedAgain(duration(gap)?),
+                ("successes", count) => Evidence::Successes(count.parse().ok()?),
+                _ => Evidence::Inconclusive,
+            },
+            binds_subresources: scope == "all",
+            widened: self.instant(widened)?,
+            refused: refused.parse().ok()?,
+            changed: self.instant(changed)?,
+        })
     }
 
     fn backoff_cause(&self) -> Option<BackoffCause> {

@@ -11,8 +11,9 @@ use tokio::time::Instant;
 use super::shared::{Claim, ClaimResult, KEY_LINGER, MAX_CONFLICTS, SharedPace};
 use crate::fleet::{Fleet, Hold, Outage};
 use crate::pacing::error::PacingError;
-use crate::pacing::group::HostGroup;
+use crate::pacing::group::{GroupState, HostGroup};
 use crate::pacing::rules::{Pace, PacingParams};
+use crate::target::Host;
 
 pub enum FleetSlot {
     /// Dropping the hold records the send. A request that causes no gap needs none.
@@ -37,23 +38,33 @@ pub async fn book(
     let (token, own_send) = (fleet.token(), group.lock().schedule.pace.last_send);
     let (gate, hold_time) = (fleet.gate_id(), fleet.hold_time());
     let claim = Claim { params, arrived, gate, token: &token, hold_time, own_send };
-    let has_gap = !params.gap().is_zero();
-    let result = match has_gap || params.has_counters() || params.bandwidth.is_some() {
-        true => update(fleet, group, |shared| shared.claim(&claim)).await,
-        false => read_hash(fleet, group).await.map(|mut shared| Some(shared.claim(&claim))),
+    let keeps_learned_gap =
+        || !group.lock().schedule.pace.learned_gap(params, Instant::now()).is_zero();
+    let claiming = |shared: &mut SharedPace| (shared.claim(&claim), shared.is_held_by(&token));
+    let must_write = !params.gap().is_zero()
+        || params.has_counters()
+        || params.bandwidth.is_some()
+        || keeps_learned_gap();
+    let claimed = match must_write {
+        true => update(fleet, group, claiming).await,
+        // The reading may bring another gate's learned gap, and the claim must then be written.
+        false => (read_hash(fleet, group).await)
+            .map(|mut shared| (!keeps_learned_gap()).then(|| claiming(&mut shared))),
     };
-    match result.map_err(PacingError::Fleet)? {
-        Some(ClaimResult::Granted) => {
-            let token = has_gap.then_some(token.as_str());
+    let Some((result, is_held)) = claimed.map_err(PacingError::Fleet)? else {
+        return Ok(FleetSlot::Later);
+    };
+    match result {
+        ClaimResult::Granted => {
+            let token = (is_held && must_write).then_some(token.as_str());
             let hold = || fleet.hold(group.name(), token, &params.agent, KEY_LINGER);
-            Ok(FleetSlot::Taken((!params.is_unpaced()).then(hold)))
+            Ok(FleetSlot::Taken((token.is_some() || !params.is_unpaced()).then(hold)))
         }
-        Some(ClaimResult::Wait(due, pace)) => {
+        ClaimResult::Wait(due, pace) => {
             group.lock().schedule.wait_for_others(params, due, &pace, Instant::now());
             Ok(FleetSlot::Later)
         }
-        Some(ClaimResult::Stopped(stop)) => Err(PacingError::Stopped(stop)),
-        None => Ok(FleetSlot::Later),
+        ClaimResult::Stopped(stop) => Err(PacingError::Stopped(stop)),
     }
 }
 
@@ -94,6 +105,24 @@ pub async fn update<T>(
         return Ok(Some(outcome));
     }
     Ok(None)
+}
+
+/// Takes over what the server has under the `www.` name of the group's host, once. Release 0.2 kept
+/// a pace there, and a budget can last for a year.
+pub async fn adopt_www(fleet: &Fleet, group: &HostGroup, www: &Host) -> Result<(), Outage> {
+    if group.lock().sync.has_www_pace {
+        return Ok(());
+    }
+    let snapshot = fleet.read_pace(www).await?;
+    let (pace, _) = SharedPace::decode(&snapshot, Instant::now()).into_pace();
+    let GroupState { schedule, sync, .. } = &mut *group.lock();
+    schedule.pace.merge(&pace);
+    if let Some(counted) = &pace.counters {
+        schedule.pace.counters.get_or_insert_default().raise_to(counted);
+        sync.fleet_has_all_counts = false;
+    }
+    sync.has_www_pace = true;
+    Ok(())
 }
 
 async fn read_hash(fleet: &Fleet, group: &HostGroup) -> Result<SharedPace, Outage> {

@@ -43,6 +43,7 @@ use super::request::{GroupName, PacingRequest};
 use super::rules::{Counters, Event, MAX_UNSAVED_DELAY, Observation, Pace, PacingParams};
 use crate::fleet::{Fleet, Hold, Outage};
 use crate::store::{self, Store};
+use crate::target::Host;
 use crate::throttle::Throttle;
 
 /// How many observations of one group can wait to be shared.
@@ -73,6 +74,8 @@ pub struct SyncState {
     /// Whether every count of the gate's own is either in the fleet or in `unshared`. Counts from
     /// the store, or from a long outage, may be in neither.
     fleet_has_all_counts: bool,
+    /// Whether the fleet's key for the host's `www.` name has been read.
+    has_www_pace: bool,
     /// Present once the gate has shared the pace through the state directory.
     reports: Option<Box<Reports>>,
 }
@@ -128,6 +131,16 @@ impl Ledger {
             Ok(())
         };
         Box::pin(loading).await.map_err(|error: store::Error| unreadable(group, &error))
+    }
+
+    /// Adds any pace that the fleet has under the `www.` name of the group's host. In an outage, a
+    /// later request does so. The store gives such a pace together with the host's own.
+    pub async fn load_www(&self, group: &HostGroup, www: &Host) {
+        if let Home::Fleet(fleet) = &self.home
+            && fleet.check(www).is_ok()
+        {
+            let _ = Box::pin(fleet::adopt_www(fleet, group, www)).await;
+        }
     }
 
     /// Loads some of the groups that the store has in a back-off. `group_named` makes each.
@@ -211,7 +224,8 @@ impl Ledger {
         }
     }
 
-    /// Ends the group's back-off, if the operator has resumed the request's host since it began.
+    /// Ends the group's back-off and learned gap, if the operator has resumed the request's host
+    /// since they began.
     pub fn resume(self: &Arc<Self>, group: &Arc<HostGroup>, request: &PacingRequest<'_>) {
         if let Some(time) = request.resumed
             && group.lock().resume(time)
@@ -565,6 +579,7 @@ fn must_save_send(group: &HostGroup, params: &PacingParams) -> bool {
     };
     !params.crawl_delay.is_zero()
         || params.delay > MAX_UNSAVED_DELAY
+        || group.lock().schedule.pace.learned_gap(params, Instant::now()) > MAX_UNSAVED_DELAY
         || params.budget.is_some()
         || (params.refusal_limit.is_some() && stops_next())
 }

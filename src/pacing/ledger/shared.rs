@@ -342,7 +342,7 @@ impl SharedPace {
         state.wake_next();
     }
 
-    /// Gives the gate's own pace any back-off and `bandwidth` pause of this one.
+    /// Gives the gate's own pace any back-off, learned gap and `bandwidth` pause of this one.
     pub fn copy_pauses_to(&mut self, state: &mut GroupState) {
         // The update by which this gate ends a resumed back-off may still be on its way.
         if self.pace.backoff.began_before(state.schedule.pace.backoff.resumed) {
@@ -355,7 +355,7 @@ impl SharedPace {
     /// How long the fleet's server must keep the hash.
     pub fn lifetime(&self) -> Duration {
         let counters = self.pace.counters.as_deref().and_then(Counters::expires);
-        let expires = self.pace.expires().max(counters.map(|at| self.now.monotonic(at)));
+        let expires = self.pace.matters_until().max(counters.map(|at| self.now.monotonic(at)));
         expires.map_or(Duration::ZERO, |at| at - self.now.monotonic) + KEY_LINGER
     }
 
@@ -381,7 +381,7 @@ impl SharedPace {
     }
 
     fn has_gap(&self, params: &PacingParams) -> bool {
-        !params.gap().max(self.pace.health.gap(params)).is_zero()
+        !self.pace.gap(params, self.now.monotonic).is_zero()
     }
 
     fn in_flight(&self) -> u32 {

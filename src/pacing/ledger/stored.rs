@@ -108,7 +108,7 @@ impl PaceUpdate for JournalPace {
 /// When the pace stops mattering. `None` if it has never mattered.
 pub(super) fn matters_until(pace: &Pace, now: Clocks) -> Option<Timestamp> {
     let counted_until = pace.counters.as_deref().and_then(Counters::expires);
-    pace.expires().map(|at| now.wall(at)).max(counted_until)
+    pace.matters_until().map(|at| now.wall(at)).max(counted_until)
 }
 
 fn row(mut pace: Pace, version: Option<&String>, now: Clocks) -> Option<PaceRow> {

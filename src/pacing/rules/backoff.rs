@@ -1,15 +1,12 @@
 //! Back-off: no requests to a host for a while after it has shown that it gets too many.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use http::{HeaderMap, StatusCode};
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use crate::policy::retry_after::{asks_to_slow_down, retry_after};
-
-const MIN_PAUSE: Duration = Duration::from_secs(1);
+pub const MIN_PAUSE: Duration = Duration::from_secs(1);
 pub const MAX_PAUSE: Duration = Duration::from_secs(5 * 60);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -26,43 +23,11 @@ pub struct Backoff {
 /// The request that started a back-off.
 #[derive(Debug, PartialEq, Eq)]
 pub struct BackoffCause {
-    /// None for a time-out.
+    /// None if the site gave no answer.
     pub status: Option<u16>,
     /// The URL, masked as in the audit log.
     pub url: String,
     pub time: Timestamp,
-}
-
-/// What the end of a request says about the site.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Feedback {
-    /// An answer that means "too fast", with its status and any usable Retry-After.
-    SlowDown(u16, Option<Duration>),
-    /// Any other server error.
-    Failure(u16),
-    Timeout,
-    Success,
-}
-
-impl Feedback {
-    pub fn of(status: StatusCode, headers: &HeaderMap, now: impl FnOnce() -> SystemTime) -> Self {
-        match status.as_u16() {
-            // A shorter wait is ignored, or a site that repeats `Retry-After: 0` would get no pause.
-            code if asks_to_slow_down(code) => {
-                Self::SlowDown(code, retry_after(headers, now()).filter(|&wait| wait >= MIN_PAUSE))
-            }
-            code if status.is_server_error() => Self::Failure(code),
-            _ => Self::Success,
-        }
-    }
-
-    /// The status of any answer but a success.
-    pub fn status(self) -> Option<u16> {
-        match self {
-            Self::SlowDown(status, _) | Self::Failure(status) => Some(status),
-            Self::Timeout | Self::Success => None,
-        }
-    }
 }
 
 // A response that arrives during a back-off answers a request from before the back-off, so it
@@ -83,6 +48,11 @@ impl Backoff {
         if Some(now + wait) > self.until {
             (self.until, self.cause) = (Some(now + wait), Some(cause.clone()));
         }
+    }
+
+    /// Makes a back-off last until at least `until`.
+    pub fn extend(&mut self, until: Instant) {
+        self.until = self.until.map(|end| end.max(until));
     }
 
     /// Ends the doubling, and says whether there was any.

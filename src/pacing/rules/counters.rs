@@ -180,6 +180,14 @@ impl Counters {
         }
     }
 
+    /// Adds the counters of another host, with which this one is now paced.
+    pub fn add(&mut self, other: &Self) {
+        let refusals =
+            self.refusals.iter().chain(&other.refusals).take(MAX_RUNS).cloned().collect();
+        self.add_changes(&Self::default(), other);
+        self.refusals = refusals;
+    }
+
     /// Takes the higher of each count.
     pub fn raise_to(&mut self, other: &Self) {
         for &window in &other.windows {

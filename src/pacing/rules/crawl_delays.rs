@@ -1,5 +1,5 @@
 //! The Crawl-delays that a host's origins ask for. Each scheme and port has its own robots.txt, but
-//! all are one host, so the slowest delay applies.
+//! all are one host, with or without `www.`, so the slowest delay applies.
 
 use std::time::Duration;
 
@@ -44,7 +44,11 @@ impl CrawlDelays {
 
     /// The longest that any of the host's origins is known to ask of `agent`.
     pub fn on_host(&self, host: &Host, agent: &str) -> Duration {
-        let same_host = self.0.iter().filter(|it| it.origin.host == *host && it.agent == agent);
+        let is_same = |other: &Host| match (host, other) {
+            (Host::Name(one), Host::Name(other)) => bare(one) == bare(other),
+            _ => host == other,
+        };
+        let same_host = self.0.iter().filter(|it| is_same(&it.origin.host) && it.agent == agent);
         same_host.map(|it| it.delay).max().unwrap_or_default()
     }
 
@@ -52,6 +56,10 @@ impl CrawlDelays {
     pub fn iter(&self) -> impl Iterator<Item = (&Origin, &str, Duration)> {
         self.0.iter().map(|it| (&it.origin, &*it.agent, it.delay))
     }
+}
+
+fn bare(name: &str) -> &str {
+    name.strip_prefix("www.").unwrap_or(name)
 }
 
 #[cfg(test)]
@@ -68,6 +76,7 @@ mod tests {
         assert_eq!(slowest("https://a.test", "*", 60, 0), 60);
         assert_eq!(slowest("http://a.test", "*", 0, 1), 60);
         assert_eq!(slowest("http://a.test", "otter", 0, 1), 0);
+        assert_eq!(slowest("http://www.a.test", "*", 0, 1), 60);
         assert_eq!(slowest("http://b.test", "*", 0, 1), 0);
         assert_eq!(slowest("https://a.test", "*", 5, 2), 5);
         assert_eq!(slowest("http://a.test", "*", 0, 3), 5);

@@ -7,15 +7,19 @@
 mod backoff;
 mod counters;
 mod crawl_delays;
+mod feedback;
 mod health;
+mod learned;
 mod observation;
 mod pace;
 mod params;
 mod rate_limit;
 
-pub use self::backoff::{Backoff, BackoffCause, Feedback, MAX_PAUSE};
+pub use self::backoff::{Backoff, BackoffCause, MAX_PAUSE};
 pub use self::counters::{BudgetUse, Counters, Stop};
+pub use self::feedback::Feedback;
 pub use self::health::{Health, Sample};
+pub use self::learned::{Attempt, Evidence, LearnedGap, MAX_LEARNED_GAP, TooFast};
 pub use self::observation::{Event, Observation};
 pub use self::pace::{Due, Pace};
 pub use self::params::{Budget, MAX_GAP, MAX_UNSAVED_DELAY, PacingParams, RefusalLimit};

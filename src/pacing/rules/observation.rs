@@ -8,8 +8,13 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::backoff::{BackoffCause, MAX_PAUSE};
+use super::learned::{Attempt, LearnedGap, MAX_LEARNED_GAP, TooFast};
 use super::pace::Pace;
 use super::params::PacingParams;
+
+/// If a retry is refused too, and the site names no wait, the next attempt waits so many gaps. A
+/// request has few attempts, so its last must come late enough for a much slower limit.
+const GAPS_BEFORE_NEXT_RETRY: u32 = 4;
 
 #[derive(Clone, Debug)]
 pub struct Observation {
@@ -20,22 +25,23 @@ pub struct Observation {
 
 #[derive(Clone, Debug)]
 pub enum Event {
+    /// A back-off starts, for the wait that the site has named or else for a doubling pause.
     SlowDown {
         retry_after: Option<Duration>,
         cause: Arc<BackoffCause>,
+        /// The answer, if it was one of "too fast", and how long after its request it came.
+        too_fast: Option<(TooFast, Duration)>,
     },
-    Success,
-    /// The operator has ended the back-off, at this time.
+    /// The site has served a request, this long after it was sent.
+    Success(Duration),
+    /// The operator has ended the back-off and the learned gap, at this time.
     Resumed(Timestamp),
     /// The site has turned the crawler away.
     Refused,
     /// The site has given any other answer.
     Served,
     /// A response has ended, `duration` after its request was sent.
-    Received {
-        bytes: u64,
-        duration: Duration,
-    },
+    Received { bytes: u64, duration: Duration },
     /// A request has been counted without the fleet.
     Counted,
     /// A request that was counted has not left.
@@ -43,20 +49,38 @@ pub enum Event {
 }
 
 impl Observation {
-    /// Updates the back-off and `bandwidth`, and says whether either has changed. `at` is the
+    /// Updates the back-off, the learned gap and `bandwidth`, and says whether any has changed. `at` is the
     /// observation's time on the clock of `pace`.
     pub fn apply_to_times(&self, pace: &mut Pace, at: Instant) -> bool {
-        match (&self.event, self.params.bandwidth) {
-            (Event::SlowDown { retry_after, cause }, _) => {
+        let (params, sent) = (&*self.params, |duration| at.checked_sub(duration).unwrap_or(at));
+        match (&self.event, params.bandwidth) {
+            (Event::SlowDown { retry_after, cause, too_fast }, _) => {
                 pace.backoff.start(*retry_after, cause, at);
+                if let &Some((refusal, duration)) = too_fast {
+                    let known = pace.learned.as_deref();
+                    let widened = LearnedGap::widened(known, refusal, params, sent(duration), at);
+                    pace.learned = widened.map(Box::new).or(pace.learned.take());
+                    if refusal.attempt == Attempt::Retry && retry_after.is_none() {
+                        let wait = refusal.kept.min(MAX_LEARNED_GAP) * GAPS_BEFORE_NEXT_RETRY;
+                        pace.backoff.extend(at + wait.min(MAX_LEARNED_GAP));
+                    }
+                }
                 // The doubling must survive a crawler that comes back a while after the back-off.
                 pace.keep_until(pace.backoff.until.unwrap_or(at) + MAX_PAUSE);
                 true
             }
-            (Event::Success, _) => pace.backoff.on_success(at),
-            (&Event::Resumed(time), _) => pace.backoff.resume(time),
+            (&Event::Success(duration), _) => {
+                let learned = pace.learned.as_mut();
+                let has_narrowed =
+                    learned.is_some_and(|it| it.on_success(params, sent(duration), at));
+                pace.backoff.on_success(at) | has_narrowed
+            }
+            (&Event::Resumed(time), _) => {
+                let has_ended = pace.learned.as_mut().is_some_and(|it| it.resume(time, at));
+                pace.backoff.resume(time) | has_ended
+            }
             (&Event::Received { bytes, duration }, Some(bandwidth)) => {
-                pace.on_received(bytes, bandwidth, at.checked_sub(duration).unwrap_or(at));
+                pace.on_received(bytes, bandwidth, sent(duration));
                 true
             }
             _ => false,

@@ -10,6 +10,7 @@ use super::backoff::Backoff;
 use super::counters::Counters;
 use super::crawl_delays::CrawlDelays;
 use super::health::{Health, Sample};
+use super::learned::LearnedGap;
 use super::params::{LINGER, MAX_GAP, MAX_UNSAVED_DELAY, PacingParams};
 use super::rate_limit::Bucket;
 use crate::policy::pacing::WaitCause;
@@ -25,6 +26,8 @@ pub struct Pace {
     pub last_send: Option<Instant>,
     pub bucket: Option<Bucket>,
     pub backoff: Backoff,
+    /// Present once the host has answered "too fast".
+    pub learned: Option<Box<LearnedGap>>,
     /// When the bytes that have been received are within `bandwidth` again.
     pub bandwidth_until: Option<Instant>,
     pub crawl_delays: CrawlDelays,
@@ -33,7 +36,7 @@ pub struct Pace {
     pub counters: Option<Box<Counters>>,
     /// The last send of each matched agent, sorted by agent.
     agents: Vec<AgentSend>,
-    /// When all but the counters can be forgotten without letting any request go early.
+    /// When all but the counters and the learned gap can be forgotten without letting any request go early.
     expires: Option<Instant>,
 }
 
@@ -54,12 +57,24 @@ impl Pace {
     /// The part of [`Self::due`] that is the same for every agent, latency aside.
     pub fn host_due(&self, params: &PacingParams, now: Instant) -> Option<Due> {
         let delay = self.bucket(params, now).take(NonZeroU32::MIN, now).err().flatten();
+        let learned = Some(self.learned_gap(params, now)).filter(|gap| !gap.is_zero());
         let times = [
             (delay, WaitCause::Delay),
+            (learned.and_then(|gap| Some(self.last_send? + gap)), WaitCause::Learned),
             (params.bandwidth.and(self.bandwidth_until), WaitCause::Bandwidth),
             (self.backoff.until, WaitCause::Backoff),
         ];
         times.into_iter().filter_map(|(at, cause)| Some((at?, cause))).max()
+    }
+
+    /// The learned gap, if it binds a request with these params, or else zero.
+    pub fn learned_gap(&self, params: &PacingParams, now: Instant) -> Duration {
+        self.learned.as_ref().map_or(Duration::ZERO, |learned| learned.gap_for(params, now))
+    }
+
+    /// The longest of the gaps that a request with these params keeps.
+    pub fn gap(&self, params: &PacingParams, now: Instant) -> Duration {
+        params.gap().max(self.health.gap(params)).max(self.learned_gap(params, now))
     }
 
     pub fn agent_due(&self, params: &PacingParams) -> Option<Due> {
@@ -81,7 +96,10 @@ impl Pace {
 
     /// The request leaves now, and gaps count from here.
     pub fn commit(&mut self, params: &PacingParams, now: Instant) {
-        if params.is_unpaced() {
+        let learned = self.learned_gap(params, now);
+        if !learned.is_zero() {
+            self.keep_until(now + learned);
+        } else if params.is_unpaced() {
             return;
         }
         if !params.subresource {
@@ -172,9 +190,15 @@ impl Pace {
         self.merge(&stored);
     }
 
-    /// Like [`Self::merge`], but for back-off and `bandwidth` alone.
+    /// Like [`Self::merge`], but for the back-off, the learned gap and `bandwidth` alone.
     pub fn merge_pauses(&mut self, other: &Self) {
         self.backoff.adopt(&other.backoff);
+        if let Some(theirs) = &other.learned
+            && self.learned.as_ref().is_none_or(|own| own.changed < theirs.changed)
+            && Some(theirs.refused) > self.backoff.resumed
+        {
+            self.learned = Some(theirs.clone());
+        }
         self.bandwidth_until = self.bandwidth_until.max(other.bandwidth_until);
         self.expires = self.expires.max(self.backoff.until).max(self.bandwidth_until);
     }
@@ -219,6 +243,11 @@ impl Pace {
 
     pub fn expires(&self) -> Option<Instant> {
         self.expires
+    }
+
+    /// When the learned gap has faded, or [`Self::expires`] if that is later.
+    pub fn matters_until(&self) -> Option<Instant> {
+        self.expires.max(self.learned.as_ref().and_then(|learned| learned.expires()))
     }
 
     /// The bucket for these params. One for another `delay` or `burst` counts as emptied by the last send.

@@ -28,6 +28,8 @@ pub struct PacingParams {
     pub burst: NonZeroU32,
     pub concurrency: NonZeroU32,
     pub latency_factor: f64,
+    /// Whether a run of failures starts a back-off.
+    pub heeds_failures: bool,
     /// A subresource neither keeps nor causes the gaps of `delay` and `latency_factor`.
     pub subresource: bool,
     /// Bytes per second.
@@ -66,6 +68,7 @@ impl PacingParams {
             burst: NonZeroU32::MIN,
             concurrency,
             latency_factor: 0.0,
+            heeds_failures: false,
             subresource: true,
             bandwidth: None,
             budget: None,

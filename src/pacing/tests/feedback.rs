@@ -12,6 +12,7 @@ use crate::policy::pacing::WaitCause;
 fn answered_in(seconds: u32) -> Visit {
     visit(1, 0).with(|it| {
         (it.params.latency_factor, it.response) = (2.0, SECOND * seconds);
+        it.params.heeds_failures = true;
         it.params.concurrency = NonZeroU32::MIN;
     })
 }
@@ -36,7 +37,7 @@ async fn a_quick_error_does_not_shorten_the_latency_gap() {
 
 #[tokio::test(start_paused = true)]
 async fn three_failures_in_a_row_on_different_urls_start_a_backoff_that_doubles() {
-    let (error, timeout) = (Feedback::Failure(500), Feedback::Timeout);
+    let (error, timeout) = (Feedback::Failure(500), Feedback::NoAnswer);
     let run = |paths: &[u32]| paths.iter().map(|&path| failing(path, error)).collect::<Vec<_>>();
     let mixed = [
         failing(1, error),
@@ -49,7 +50,8 @@ async fn three_failures_in_a_row_on_different_urls_start_a_backoff_that_doubles(
     assert_eq!(send_times(&pacer(), run(&[1, 2, 1, 2, 1])).await, [0; 5]);
     let broken = [run(&[1, 2]), vec![failing(9, Feedback::Success)], run(&[3, 4, 5])].concat();
     assert_eq!(send_times(&pacer(), broken).await, [0; 6]);
-    let off = run(&[1, 2, 3, 4]).into_iter().map(|it| it.with(|it| it.params.latency_factor = 0.0));
+    let off =
+        run(&[1, 2, 3, 4]).into_iter().map(|it| it.with(|it| it.params.heeds_failures = false));
     assert_eq!(send_times(&pacer(), off).await, [0; 4]);
 }
 
@@ -100,17 +102,5 @@ async fn a_wait_is_put_down_to_what_held_the_queue_for_longest() {
         let served = outcomes(&pacer(), [first, rest.clone(), rest.clone(), rest]).await;
         let causes: Vec<_> = served.into_iter().map(|it| it.unwrap().waited_for).collect();
         assert_eq!((causes[0], causes[3]), (None, Some(cause)));
-    }
-}
-
-#[test]
-fn a_retry_after_of_less_than_a_second_counts_as_none_and_430_as_429() {
-    for (status, value, wait) in
-        [(429, "0", None), (503, "0.2", None), (430, "7", Some(SECOND * 7))]
-    {
-        let headers = [(http::header::RETRY_AFTER, value.parse().unwrap())].into_iter().collect();
-        let feedback =
-            Feedback::of(status.try_into().unwrap(), &headers, std::time::SystemTime::now);
-        assert_eq!(feedback, Feedback::SlowDown(status, wait));
     }
 }

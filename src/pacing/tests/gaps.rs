@@ -159,19 +159,34 @@ async fn a_backoff_holds_even_a_subresource_that_is_already_connecting() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn closing_refuses_waiting_requests() {
-    let pacer = pacer();
-    let mut tasks = spawn_all(&pacer, vec![visit(10, 0); 3]);
+async fn closing_refuses_at_once_only_what_could_not_leave_in_time() {
+    let (pacer, start) = (pacer(), tokio::time::Instant::now());
+    let mut tasks = spawn_all(&pacer, vec![visit(10, 0); 5]);
     sleep(SECOND).await;
-    pacer.close();
-    for task in tasks.drain(1..) {
+    pacer.close_after(SECOND * 20);
+    for task in tasks.drain(3..) {
         assert_eq!(task.await.unwrap().unwrap_err(), PacingError::Closed);
+    }
+    assert_eq!(start.elapsed(), SECOND);
+    for (task, seconds) in tasks.into_iter().zip([0, 10, 20]) {
+        assert_eq!(task.await.unwrap().unwrap().sent - start, SECOND * seconds);
     }
 }
 
 #[tokio::test(start_paused = true)]
+async fn closing_ends_a_wait_whose_length_is_unknown() {
+    let slow =
+        visit(0, 0).with(|it| (it.params.concurrency, it.response) = (NonZeroU32::MIN, YEAR));
+    let (pacer, start) = (pacer(), tokio::time::Instant::now());
+    let waiting = spawn_all(&pacer, vec![slow; 2]).remove(1);
+    pacer.close_after(SECOND * 20);
+    assert_eq!(waiting.await.unwrap().unwrap_err(), PacingError::Closed);
+    assert_eq!(start.elapsed(), SECOND * 20);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_host_in_a_named_group_does_not_take_the_group_of_its_subdomains_along() {
-    let [own, sub] = [("http://a.test", "group:x"), ("http://www.a.test", "a.test")]
+    let [own, sub] = [("http://a.test", "group:x"), ("http://sub.a.test", "a.test")]
         .map(|(origin, group)| visit(5, 0).at(origin, group));
     assert_eq!(send_times(&pacer(), [own.clone(), sub.clone(), own, sub]).await, [0, 0, 5, 5]);
 }

@@ -4,6 +4,7 @@ mod counters;
 mod directory;
 mod feedback;
 mod gaps;
+mod learned;
 mod properties;
 mod stored;
 mod turns;

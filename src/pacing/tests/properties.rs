@@ -124,7 +124,7 @@ async fn random_crawl(pacer: &Arc<Pacer>, rng: &mut Rng) -> Vec<Served> {
         assert!(ended.is_ok() || client_timeout < YEAR, "a request starved");
         served.extend(ended.map(Result::unwrap));
     }
-    assert!(start.elapsed() < SECOND * 1000, "a request slept through its turn");
+    assert!(start.elapsed() < SECOND * 3000, "a request slept through its turn");
     served.sort_by_key(|it| (it.sent, it.ticket));
     served
 }
@@ -142,6 +142,18 @@ fn assert_keeps_the_pace(earlier: &[Served], it: &Served, seed: u64) {
     for other in earlier.iter().filter(|other| answered(other) < it.sent) {
         if let Feedback::SlowDown(_, Some(backoff)) = other.visit.feedback {
             assert!(it.sent >= answered(other) + backoff, "back-off, seed {seed}");
+            let last_page = earlier.iter().rfind(|other| !other.visit.params.subresource);
+            let is_unanswered =
+                |later: &Served| later.sent < answered(other) || answered(later) > it.sent;
+            // No success has narrowed the gap that this refusal has widened.
+            if let Some(last) = last_page.filter(|_| !params.subresource)
+                && earlier.iter().all(is_unanswered)
+                && earlier
+                    .iter()
+                    .all(|it| it.sent <= other.sent || it.visit.feedback != Feedback::Success)
+            {
+                assert!(it.sent - last.sent >= Duration::from_millis(100), "learned, seed {seed}");
+            }
         }
     }
     let pages = earlier.iter().rev().filter(|other| !other.visit.params.subresource);

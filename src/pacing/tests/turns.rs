@@ -96,7 +96,7 @@ fn fetch(pacer: &Arc<Pacer>, visit: Visit) -> JoinHandle<Result<u64, PacingError
         let origin = visit.origin.parse().unwrap();
         let _permit = match reservation.try_fetch(&visit.request(&origin)) {
             Some(permit) => permit,
-            None => reservation.fetch(&visit.request(&origin)).await?,
+            None => reservation.fetch(&visit.request(&origin)).await?.unwrap(),
         };
         let began = start.elapsed().as_secs();
         sleep(SECOND * 10).await;

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 use crate::pacing::queue::Ticket;
 use crate::pacing::*;
 use crate::policy::client::ClientId;
+use crate::policy::domain::without_www;
 use crate::policy::pacing::WaitCause;
 use crate::target::Origin;
 
@@ -27,6 +28,7 @@ pub struct Visit {
     pub dial_fails: bool,
     pub response: Duration,
     pub feedback: Feedback,
+    pub attempt: Attempt,
     pub bytes: u64,
     pub max_wait: Duration,
     /// On the gate, and on the host.
@@ -61,6 +63,7 @@ pub fn visit(delay: u32, crawl_delay: u32) -> Visit {
         dial_fails: false,
         response: Duration::ZERO,
         feedback: Feedback::Success,
+        attempt: Attempt::First,
         bytes: 0,
         max_wait: YEAR,
         max_queued: (1000, 500),
@@ -92,7 +95,9 @@ impl Visit {
     pub fn request<'a>(&self, origin: &'a Origin) -> PacingRequest<'a> {
         PacingRequest {
             origin,
+            host: without_www(&origin.host),
             group: self.group.parse().unwrap(),
+            fetch_gap: None,
             is_grouped: origin.host.to_string() != self.group,
             params: self.params.clone(),
             crawl_delay_cap: Some(if self.params.is_unpaced() { Duration::ZERO } else { MAX_GAP }),
@@ -107,14 +112,26 @@ impl Visit {
         self,
         pacer: &Arc<Pacer>,
     ) -> impl Future<Output = Result<Served, PacingError>> + use<> {
+        let feedback = self.feedback;
         let ticket = Ticket::new(Instant::now());
-        self.run(Reservation::new(pacer.clone(), ticket.arrived()), ticket)
+        self.run(Reservation::new(pacer.clone(), ticket.arrived()), ticket, move || feedback)
+    }
+
+    /// Like [`Self::start`], with an answer that is chosen when the request reaches the site.
+    pub async fn answered_by(
+        self,
+        pacer: &Arc<Pacer>,
+        answer: impl FnOnce() -> Feedback,
+    ) -> Result<Served, PacingError> {
+        let ticket = Ticket::new(Instant::now());
+        self.run(Reservation::new(pacer.clone(), ticket.arrived()), ticket, answer).await
     }
 
     async fn run(
-        self,
+        mut self,
         mut reservation: Reservation,
         ticket: Ticket,
+        answer: impl FnOnce() -> Feedback,
     ) -> Result<Served, PacingError> {
         let origin = self.origin.parse().unwrap();
         let dial = if self.dial_fails { Dial::Failed } else { Dial::Connected };
@@ -131,9 +148,17 @@ impl Visit {
             }
         };
         let (sent, waited_for) = (Instant::now(), reservation.waited_for(Instant::now()));
+        self.feedback = answer();
         sleep(self.response).await;
         let url = || format!("{}/{}", self.origin, self.path);
-        let answer = Answer { feedback: self.feedback, is_refusal: false, has_upload: false, url };
+        let answer = Answer {
+            feedback: self.feedback,
+            attempt: self.attempt,
+            host: &origin.host,
+            is_refusal: false,
+            is_timed: true,
+            url,
+        };
         in_flight.on_answer(answer).await;
         in_flight.end(self.bytes);
         Ok(Served { ticket, visit: self, sent, waited_for })

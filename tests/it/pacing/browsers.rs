@@ -1,10 +1,10 @@
-//! `run --browser`, and what is said without it.
+//! What a browser loads for a page.
 
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::run::Run;
-use crate::support::{Gate, Site, eventually, pause};
+use crate::support::{Gate, Site, eventually, pause, raw_site, read_head, reply, together};
 
 const BROWSER: &str = "Mozilla/5.0 (X11; Linux x86_64) Chrome/140.0";
 
@@ -53,4 +53,69 @@ async fn the_summary_says_what_would_have_kept_clients_from_hanging_up() {
         assert!(summary.contains("Hung up in the queue, waiting for delay"), "{said}");
         assert!(summary.contains(hint), "{said}");
     }
+}
+
+#[tokio::test]
+async fn a_document_lets_its_own_caller_load_200_subresources_without_the_delay() {
+    let clients = "client = [{ name = 'other', password = 'o' }, { name = 'browser' }]";
+    let gate = Gate::start(&format!("pacing.delay = '1h'\n{clients}"));
+    let site = Site::http("").await;
+    let get = |host, kind| gate.get(&site.url_at(host, "/")).header("sec-fetch-dest", kind);
+    // With no document before it, an image is paced like a page.
+    assert_eq!(
+        [get("b.test", "image").await.status, get("b.test", "image").await.status],
+        [200, 429]
+    );
+
+    assert_eq!(get("a.test", "document").await.status, 200);
+    assert_eq!(get("a.test", "image").sign_in("other", "o").await.status, 429);
+    let replies = together((0..205).map(|it| get(["a.test", "b.test"][it % 2], "image"))).await;
+    assert_eq!(replies.iter().filter(|it| it.status == 200).count(), 200);
+}
+
+#[tokio::test]
+async fn the_crawl_delay_binds_what_a_page_loads_and_the_hint_names_what_lifts_it() {
+    let site = Site::http("User-agent: *\nCrawl-delay: 200\n").await;
+    let gate = Gate::start("");
+    gate.get(&site.url("/")).header("sec-fetch-dest", "document").await;
+    let mut client = TcpStream::connect(gate.address).await.unwrap();
+    let request = format!("GET {} HTTP/1.1\r\nSec-Fetch-Dest: image\r\n\r\n", site.url("/"));
+    client.write_all(request.as_bytes()).await.unwrap();
+    gate.await_waiting(1).await;
+    drop(client);
+    let hint = &gate.await_records("decision", 2).await[1]["hint"];
+    assert!(hint.as_str().unwrap().contains("pace_subresources = false"), "{hint}");
+}
+
+#[tokio::test]
+async fn long_polls_hold_up_no_document_and_are_not_measured() {
+    let gate = Gate::start("pacing = { concurrency = 2, latency_factor = 100, max_wait = '20s' }");
+    let site = Site::http("").await;
+    site.set("/endless", reply(200, "").after(600_000));
+    site.set("/slow", reply(200, "").after(4000));
+    let get = |path, kind| gate.get(&site.url(path)).header("sec-fetch-dest", kind);
+    get("/", "document").await;
+    let _polls = [(); 2].map(|()| tokio::spawn(get("/endless", "empty").into_future()));
+    eventually("both polls", async || (site.count("/endless") == 2).then_some(())).await;
+    let latency = || gate.stdout(&["status", "a.test", "--json"]).parse::<serde_json::Value>();
+    let before = latency().unwrap()["hosts"][0]["latency_ms"].clone();
+    assert_eq!(get("/slow", "empty").await.status, 200);
+    assert!(before.is_u64() && latency().unwrap()["hosts"][0]["latency_ms"] == before);
+    gate.reload("pacing = { concurrency = 2, max_wait = '20s' }").await;
+    assert_eq!(get("/", "document").await.status, 200);
+}
+
+#[tokio::test]
+async fn a_quiet_event_stream_outlasts_the_read_timeout() {
+    let port = raw_site(|mut tcp| async move {
+        read_head(&mut tcp).await;
+        tcp.write_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n").await?;
+        pause(3000).await;
+        tcp.write_all(b"data: late\n\n").await?;
+        tcp.shutdown().await?;
+        tcp.read(&mut [0]).await
+    });
+    let gate =
+        Gate::start("upstream.read_timeout = '2s'\nsite = [{ hosts = '*', exempt = 'ours' }]");
+    assert_eq!(gate.get(&format!("http://a.test:{}/", port.await)).await.text(), "data: late\n\n");
 }

@@ -4,6 +4,9 @@
 use std::cell::Cell;
 use std::time::{Duration, SystemTime};
 
+use serde_json::Value;
+
+use super::too_fast::answer_in_turn;
 use crate::support::{
     Call, Gate, Server, Site, assert_paced, assert_spaced, await_store, closed_port, eventually,
     reply, together,
@@ -52,6 +55,10 @@ suite! {
     a_spent_budget_comes_back_with_the_next_window,
     bandwidth_holds_the_next_request,
     a_named_group_shares_one_pace_and_one_budget,
+    a_learned_gap_binds_every_gate_across_a_crash_until_a_resume,
+    a_learned_gap_binds_where_there_is_no_delay_and_ends_by_itself,
+    www_and_the_bare_name_share_one_pace,
+    in_a_group_fetches_of_robots_txt_keep_the_gap_from_each_other,
 }
 
 enum Setup {
@@ -132,7 +139,7 @@ async fn subresources_keep_the_crawl_delay_and_skip_the_delay(setup: &Setup) {
 }
 
 async fn a_backoff_doubles_whatever_asks_for_it(setup: &Setup) {
-    let (gates, site) = (setup.start(""), Site::http("").await);
+    let (gates, site) = (setup.start("pacing.retries = 0"), Site::http("").await);
     for answer in [reply(429, "").header("retry-after", "0"), reply(430, ""), reply(200, "")] {
         site.set("/", answer);
         assert_eq!(gates.get(&site.url("/")).await.outcome().1, "");
@@ -266,4 +273,61 @@ async fn a_named_group_shares_one_pace_and_one_budget(setup: &Setup) {
     assert_eq!(site.pages().len(), 3);
     assert_paced(start, &site.pages(), 400);
     assert_eq!(gates.get(&site.url_at("c.test", "/")).await.status, 200);
+}
+
+async fn a_learned_gap_binds_every_gate_across_a_crash_until_a_resume(setup: &Setup) {
+    let mut gates =
+        setup.start("pacing = { delay = '29s', burst = 9, max_wait = '2s', retries = 0 }");
+    let site = Site::http("").await;
+    site.set("/busy", reply(429, ""));
+    assert_eq!(gates.get(&site.url("/busy")).await.outcome(), (429, ""));
+    gates.crash(&site).await;
+    for gate in &gates.gates {
+        let refused = gate.get(&site.url("/")).await.text();
+        assert!(refused.contains("(learned)"), "{refused}");
+        let status: Value = gate.stdout(&["status", "a.test", "--json"]).parse().unwrap();
+        assert_eq!(status["hosts"][0]["learned_ms"], 58_000, "{status}");
+    }
+    gates.gates[0].site("resume a.test");
+    for gate in &gates.gates {
+        let is_served = async || (gate.get(&site.url("/")).await.status == 200).then_some(());
+        eventually("the resume", is_served).await;
+        assert!(!gate.stdout(&["status", "a.test"]).contains("learned"));
+    }
+}
+
+async fn a_learned_gap_binds_where_there_is_no_delay_and_ends_by_itself(setup: &Setup) {
+    let (gates, site) = (setup.start(""), Site::http("").await);
+    answer_in_turn(&site, "/", vec![reply(429, ""), reply(200, "")]);
+    assert_eq!(gates.get(&site.url("/")).await.status, 200);
+    let start = SystemTime::now();
+    together((0..6).map(|_| gates.get(&site.url("/")))).await;
+    assert_paced(start, &site.pages()[2..], 80);
+    assert!(gates.gates[0].decided("waited_for").contains(&"learned".into()));
+
+    together((0..60).map(|_| gates.get(&site.url("/")))).await;
+    let has_ended = async || {
+        gates.get(&site.url("/")).await;
+        let is_learned = |gate: &Gate| gate.stdout(&["status", "a.test"]).contains("learned");
+        (!gates.gates.iter().any(is_learned)).then_some(())
+    };
+    eventually("the end of the gap", has_ended).await;
+}
+
+async fn www_and_the_bare_name_share_one_pace(setup: &Setup) {
+    let (gates, site) = (setup.start(""), Site::http("User-agent: *\nCrawl-delay: 3600\n").await);
+    for (host, status) in [("www.shop.test", 200), ("shop.test", 429), ("m.shop.test", 200)] {
+        assert_eq!(gates.get(&site.url_at(host, "/")).await.status, status, "{host}");
+    }
+}
+
+async fn in_a_group_fetches_of_robots_txt_keep_the_gap_from_each_other(setup: &Setup) {
+    let gates = setup.start("pacing = { delay = '400ms', group_by = 'domain', max_wait = '30s' }");
+    let (site, start) = (Site::http("User-agent: *\nDisallow: /\n").await, SystemTime::now());
+    let urls = (0..400).map(|number| site.url_at(&format!("s{}.shop.test", number / 100), "/"));
+    // If each request used up a gap, these would not all have their verdict within `max_wait`.
+    let replies = together(urls.map(|url| gates.get(&url))).await;
+    assert!(replies.iter().all(|it| it.outcome() == (403, "robots_disallowed")));
+    assert_eq!(site.robots_fetches(), 4);
+    assert_paced(start, &site.seen(), 400);
 }

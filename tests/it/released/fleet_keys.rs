@@ -51,6 +51,26 @@ async fn a_new_gate_takes_up_a_released_fleets_entries_paces_budgets_and_overrid
     }
 }
 
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_pace_that_a_released_fleet_kept_under_a_www_name_still_binds() {
+    for release in releases_with(FILE) {
+        let (server, site) = (Server::start().await, Site::http("").await);
+        let mut dump: Dump =
+            serde_json::from_slice(&fs::read(release.join(FILE)).unwrap()).unwrap();
+        dump.keys =
+            dump.keys.into_iter().map(|(key, it)| (key.replace("{b", "{www.b"), it)).collect();
+        restore(&server, dump);
+        let gate = Gate::start(&settings(&server, &site));
+        for (host, reason) in [("busy.test", "rate_limited"), ("budget.test", "budget_spent")] {
+            for prefix in ["www.", ""] {
+                let refused = gate.get(&format!("http://{prefix}{host}/")).await;
+                assert_eq!(refused.outcome(), (429, reason), "{prefix}{host}");
+            }
+        }
+    }
+}
+
 /// Runs a short crawl through `binary` in a fleet, and gives the server's keys as JSON.
 pub async fn dump(binary: &Path) -> String {
     let (server, site) = (Server::start().await, Site::http("").await);

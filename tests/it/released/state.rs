@@ -108,6 +108,29 @@ async fn saved_overrides_budgets_and_pauses_still_bind() {
 }
 
 #[tokio::test]
+async fn what_was_saved_under_a_www_name_binds_both_names() {
+    for release in releases_with("state/overrides.json") {
+        let site = Site::http("").await;
+        let mut gate = prepare(&release, SignedDuration::ZERO, &site);
+        let rename =
+            "UPDATE paces SET name = 'www.' || name; UPDATE counters SET name = 'www.' || name";
+        Connection::open(gate.path("state/store.db")).unwrap().execute_batch(rename).unwrap();
+        for _ in 0..2 {
+            gate.serve();
+            for (host, reason) in [
+                ("budget.test", "budget_spent"),
+                ("www.busy.test", "rate_limited"),
+                ("busy.test", "rate_limited"),
+                ("slow.test", "rate_limited"),
+            ] {
+                assert_eq!(gate.get(&format!("http://{host}/")).await.outcome(), (429, reason));
+            }
+            gate.stop().await;
+        }
+    }
+}
+
+#[tokio::test]
 async fn an_expired_entry_is_revalidated_and_a_pruned_one_is_fetched_again() {
     for release in releases() {
         for days in [2, 4000] {
@@ -172,14 +195,20 @@ fn copy_of(release: &Path, settings: &str) -> Gate {
 
 /// Serves on a copy whose store looks as if the release had stopped `ago`. Every host is `site`.
 fn resume(release: &Path, ago: SignedDuration, site: &Site) -> Gate {
+    let mut gate = prepare(release, ago, site);
+    gate.serve();
+    gate
+}
+
+/// Like [`resume`], with no process yet.
+fn prepare(release: &Path, ago: SignedDuration, site: &Site) -> Gate {
     let hosts = format!("upstream.hosts = {{ '*.test' = '127.0.0.1:{}' }}", site.port);
     let sites =
         format!("site = [{BUDGET_SITE}, {{ hosts = 'closed-door.test', max_refusals = 1 }}]");
-    let mut gate = copy_of(release, &format!("purposes = 'ai-train'\n{hosts}\n{sites}"));
+    let gate = copy_of(release, &format!("purposes = 'ai-train'\n{hosts}\n{sites}"));
     let stop = records(&release.join("state")).pop().unwrap();
     let stopped: Timestamp = stop["time"].as_str().unwrap().parse().unwrap();
     shift_times(&gate.path("state/store.db"), (Timestamp::now() - ago).duration_since(stopped));
-    gate.serve();
     gate
 }
 

@@ -10,7 +10,7 @@ use super::{raw_site, read_head, site_tls};
 /// What a site does with a request over HTTP/2.
 #[derive(Clone, Copy)]
 pub enum Frame {
-    /// Status 200, with these headers.
+    /// These headers, with status 200 unless they begin with another.
     Head(&'static [(&'static str, &'static str)]),
     /// Ends the stream.
     LastData(&'static str),
@@ -39,12 +39,9 @@ impl Frame {
             Self::Head(headers) => {
                 let literal =
                     |(name, value): &(&str, &str)| [vec![0], string(name), string(value)].concat();
-                frame(
-                    1,
-                    4,
-                    stream,
-                    &[vec![0x88], headers.iter().flat_map(literal).collect()].concat(),
-                )
+                let status_200 = headers.first().is_none_or(|it| it.0 != ":status").then_some(0x88);
+                let block = status_200.into_iter().chain(headers.iter().flat_map(literal));
+                frame(1, 4, stream, &Vec::from_iter(block))
             }
             Self::Data(data) => frame(0, 0, stream, data.as_bytes()),
             Self::LastData(data) => frame(0, 1, stream, data.as_bytes()),

@@ -1,0 +1,173 @@
+//! The attempts at a request that has been allowed, until one has a response for the client.
+//!
+//! A request is repeated if its connection fails in a way that another should not, and if the site
+//! answers "too fast". The site may have seen each attempt, so the next one is evaluated, paced and
+//! recorded like any request.
+
+use std::time::Duration;
+
+use http::Response;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tracing::debug;
+
+use super::context::SiteConnection;
+use super::exchange::Exchange;
+use super::lookup::Allowed;
+use super::stream_scan::StreamScan;
+use crate::pacing::{Attempt, Feedback, Slot};
+use crate::policy::loopback;
+use crate::policy::verdict::{Reason, Refusal};
+use crate::target::Target;
+use crate::upstream::{ErrorKind, ResponseBody, RetryCause, SendError};
+
+/// The longest that a request is held for a retry after "too fast".
+const MAX_RETRY_WAIT: Duration = Duration::from_secs(60);
+/// The body of an answer that is kept back is read this far, for this long, to free its connection.
+const MAX_READ_AHEAD: usize = 64 * 1024;
+const READ_AHEAD_TIMEOUT: Duration = Duration::from_millis(250);
+
+#[expect(clippy::large_enum_variant, reason = "nearly every value is the large one")]
+pub(super) enum Reached {
+    Response(Response<ResponseBody>, Option<StreamScan>),
+    /// The site redirects to this URL on loopback, which many clients would fetch without the gate.
+    RedirectToLoopback(Target),
+    Tunnel(TcpStream),
+}
+
+/// One request's attempts so far.
+struct Attempts<'a> {
+    exchange: &'a mut Exchange,
+    /// The number of the attempt under way, from 1.
+    number: u32,
+    /// How many retries have followed an answer of "too fast".
+    slowed: u32,
+}
+
+pub(super) async fn reach_site(
+    exchange: &mut Exchange,
+    mut connection: SiteConnection,
+) -> Result<Reached, Refusal> {
+    let mut attempts = Attempts { exchange, number: 1, slowed: 0 };
+    let mut response = loop {
+        let (attempt, exchange) = (attempts.kind(), &mut *attempts.exchange);
+        let has_lost_slot = !exchange.may_leave().await;
+        let sent = match connection {
+            SiteConnection::Http(_) | SiteConnection::Tunnel(_) if has_lost_slot => {
+                Err(SendError::Retry(RetryCause::SlotLost))
+            }
+            SiteConnection::Http(connection) => exchange.send(connection).await,
+            SiteConnection::Tunnel(site) => {
+                exchange.on_stream();
+                return Ok(Reached::Tunnel(site));
+            }
+            SiteConnection::Failed(error) => Err(SendError::Site(error)),
+        };
+        connection = match sent {
+            Ok(mut response) => match exchange.on_head(&response, attempt).await {
+                Feedback::SlowDown(status, wait) if attempts.may_wait_out(wait) => {
+                    match Box::pin(attempts.retry_slower(status, response.body_mut())).await {
+                        Some(connection) => connection,
+                        None => break response,
+                    }
+                }
+                _ => break response,
+            },
+            Err(SendError::Retry(cause)) => Box::pin(attempts.retry_elsewhere(cause)).await?,
+            Err(SendError::Site(error)) => {
+                use ErrorKind::{ConnectTimeout, ReadTimeout, Terminated};
+                if matches!(error.kind, ConnectTimeout | ReadTimeout | Terminated) {
+                    Box::pin(exchange.on_no_answer()).await;
+                }
+                return Err(exchange.site_failed(error));
+            }
+            Err(SendError::Client) => {
+                return Err(Refusal::bad_request("the client's upload stalled or broke off"));
+            }
+        };
+    };
+    if exchange.is_event_stream() {
+        response.body_mut().allow_silence();
+    }
+    let from = &exchange.context().request().target;
+    let redirect = loopback::redirect(from, response.status(), response.headers());
+    let scan = exchange.run_stages(&mut response).await?;
+    Ok(redirect.map_or(Reached::Response(response, scan), Reached::RedirectToLoopback))
+}
+
+impl Attempts<'_> {
+    fn kind(&self) -> Attempt {
+        match self.slowed {
+            0 => Attempt::First,
+            _ if self.has_retry_left() => Attempt::Retry,
+            _ => Attempt::LastRetry,
+        }
+    }
+
+    fn has_retry_left(&self) -> bool {
+        self.slowed < self.exchange.settings().pacing.retries
+    }
+
+    /// Whether to hold the request after an answer of "too fast" that names this `wait`.
+    fn may_wait_out(&self, wait: Option<Duration>) -> bool {
+        self.has_retry_left() && self.exchange.is_repeatable() && wait <= Some(MAX_RETRY_WAIT)
+    }
+
+    /// Holds the request through the back-off. `None` means that there will be no retry, for
+    /// whatever reason, and the client gets the site's answer after all.
+    async fn retry_slower(
+        &mut self,
+        status: u16,
+        body: &mut ResponseBody,
+    ) -> Option<SiteConnection> {
+        let context = self.exchange.context();
+        context.reservation().limit_wait(Some(MAX_RETRY_WAIT));
+        context.held().record(&context.gate().audit, Some(status));
+        let _ = timeout(READ_AHEAD_TIMEOUT, body.peek(MAX_READ_AHEAD)).await;
+        self.exchange.end_attempt(body.peeked().len() as u64);
+        self.slowed += 1;
+        let retried = self.retry(&format!("the site answered {status}"), Some(status)).await;
+        if let Err(refusal) = &retried {
+            debug!("there is no retry: {}", refusal.why);
+            self.exchange.context().reservation().give_up();
+        }
+        retried.ok()
+    }
+
+    /// Repeats the request on a new connection.
+    async fn retry_elsewhere(&mut self, cause: RetryCause) -> Result<SiteConnection, Refusal> {
+        let mut status = None;
+        if let RetryCause::WrongLength(_, head) = &cause
+            && let Feedback::SlowDown(too_fast, _) = self.exchange.on_head(head, self.kind()).await
+        {
+            status = Some(too_fast);
+        }
+        self.exchange.end_attempt(0);
+        let context = self.exchange.context();
+        context.reservation().limit_wait(None);
+        context.avoid(&cause);
+        let retried = self.retry(&cause.to_string(), status).await;
+        if let (RetryCause::SlotLost, Err(_)) = (&cause, &retried) {
+            self.exchange.fail(cause.to_string());
+        }
+        retried
+    }
+
+    async fn retry(&mut self, cause: &str, status: Option<u16>) -> Result<SiteConnection, Refusal> {
+        self.number += 1;
+        debug!("retrying, as attempt {}: {cause}", self.number);
+        let context = self.exchange.context();
+        let Allowed::Forward(outcome, (connection, slot)) =
+            context.gate().clone().hold(context).await?
+        else {
+            let why = "a reload has ended the site's exemption; ask again";
+            return Err(Refusal::new(Reason::Overloaded, why));
+        };
+        if let Err(unrecorded) = context.record_retry(self.number, cause, status, &outcome).await {
+            slot.into_iter().for_each(Slot::forfeit);
+            return Err(unrecorded);
+        }
+        self.exchange.begin_retry(slot.map(Slot::commit));
+        Ok(connection)
+    }
+}

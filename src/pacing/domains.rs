@@ -1,0 +1,96 @@
+//! The back-off of a whole registrable domain, whose hosts often share one server and one limit.
+//!
+//! Each gate counts the answers for itself. A host takes its domain's back-off over at its next
+//! request, and from then on that back-off is shared and stored like the host's own.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use ahash::HashMap;
+use tokio::time::Instant;
+
+use super::rules::{BackoffCause, MAX_PAUSE};
+use crate::sharded::{SHARDS, Sharded};
+use crate::target::Host;
+
+/// So many hosts must say "too fast" within [`WINDOW`].
+const QUORUM: usize = 3;
+const WINDOW: Duration = Duration::from_secs(60);
+/// Beyond so many domains, the answers of further ones are not counted until the next sweep.
+const MAX_DOMAINS: usize = 16_384;
+
+#[derive(Default)]
+pub struct Domains {
+    by_name: Sharded<HashMap<Box<str>, Domain>>,
+    /// How many domains have a back-off. While none has, a request looks nothing up.
+    backing_off: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Domain {
+    /// The latest answers, at most one for each host and at most [`QUORUM`] in all.
+    answers: Vec<HostBackoff>,
+    backoff: Option<(Instant, Arc<BackoffCause>)>,
+}
+
+struct HostBackoff {
+    host: Host,
+    at: Instant,
+    wait: Duration,
+}
+
+impl Domains {
+    /// Notes that `host` has said "too fast" and backs off for `wait`. If that makes a quorum, the
+    /// domain backs off for the shortest of their waits, so that one host cannot close it for long.
+    pub fn on_too_fast(
+        &self,
+        host: &Host,
+        wait: Duration,
+        cause: &Arc<BackoffCause>,
+        now: Instant,
+    ) {
+        let Some(name) = domain_of(host) else { return };
+        let mut shard = self.by_name.lock(&name);
+        if shard.len() >= MAX_DOMAINS / SHARDS && !shard.contains_key(name) {
+            return;
+        }
+        let Domain { answers, backoff } = shard.entry(name.into()).or_default();
+        answers.retain(|it| it.host != *host && now - it.at <= WINDOW);
+        answers.insert(0, HostBackoff { host: host.clone(), at: now, wait });
+        answers.truncate(QUORUM);
+        let until = now + answers.iter().map(|it| it.wait).fold(MAX_PAUSE, Ord::min);
+        if answers.len() == QUORUM && backoff.as_ref().is_none_or(|(end, _)| *end < until) {
+            tracing::debug!("the whole domain {name} backs off for {:?}", until - now);
+            let is_new = backoff.replace((until, cause.clone())).is_none();
+            self.backing_off.fetch_add(is_new.into(), Relaxed);
+        }
+    }
+
+    /// The end of the back-off of the host's domain, if it is in one, and the answer that started it.
+    pub fn backoff(&self, host: &Host) -> Option<(Instant, Arc<BackoffCause>)> {
+        if self.backing_off.load(Relaxed) == 0 {
+            return None;
+        }
+        let name = domain_of(host)?;
+        let backoff = self.by_name.lock(&name).get(name)?.backoff.clone();
+        backoff.filter(|(until, _)| *until > Instant::now())
+    }
+
+    pub fn sweep(&self, now: Instant) {
+        for mut shard in self.by_name.each() {
+            shard.retain(|_, Domain { answers, backoff }| {
+                let has_ended = backoff.take_if(|(until, _)| *until <= now).is_some();
+                self.backing_off.fetch_sub(has_ended.into(), Relaxed);
+                backoff.is_some() || answers.iter().any(|it| now - it.at <= WINDOW)
+            });
+        }
+    }
+}
+
+fn domain_of(host: &Host) -> Option<&str> {
+    match host {
+        Host::Name(name) => psl::domain_str(name),
+        Host::Ip(_) => None,
+    }
+}
