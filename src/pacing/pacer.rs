@@ -200,7 +200,7 @@ impl Pacer {
         &self,
         request: &PacingRequest<'_>,
     ) -> Result<Option<(Duration, WaitCause)>, PacingError> {
-        if self.waiting_room.is_closed() {
+        if self.waiting_room.closes().is_some() {
             return Err(PacingError::Closed);
         }
         self.ledger.check_home(&request.group).map_err(PacingError::Fleet)?;
