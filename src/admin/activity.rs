@@ -64,6 +64,9 @@ pub struct Counters {
     /// By the cause.
     pub handshakes_failed: CountMap<&'static str>,
     pub fleet_outage: u64,
+    /// Answers of "too fast" that the gate has followed with a retry, and those that it has not.
+    pub too_fast_retried: u64,
+    pub too_fast_relayed: u64,
 }
 
 pub type CountMap<K> = BTreeMap<K, u64>;
@@ -134,6 +137,7 @@ impl Activity {
         let mut status = json!({
             "cache": { "lookups": counters.cache },
             "retries": counters.total.retries,
+            "too_fast": { "retried": counters.too_fast_retried, "relayed": counters.too_fast_relayed },
             "handshakes_failed": counters.handshakes_failed.values().sum::<u64>(),
             "decisions": decisions.collect::<Value>(),
             "failure_counts": counters.failures,
@@ -231,8 +235,10 @@ impl Observer for Activity {
         }
     }
 
-    fn retry(&self, _: &Retry) {
-        self.thread_counters().total.retries += 1;
+    fn retry(&self, retry: &Retry) {
+        let mut counters = self.thread_counters();
+        counters.total.retries += 1;
+        counters.too_fast_retried += u64::from(retry.status.is_some());
     }
 
     fn fetch(&self, fetch: &Fetch) {
@@ -275,6 +281,7 @@ impl Counters {
 
     fn add_response(&mut self, response: &Response) {
         self.total += RequestCounts::of_response(response);
+        self.too_fast_relayed += u64::from(response.is_too_fast());
         count(&mut self.responses, status_class(response.status));
         if let Some(error_type) = &response.fault {
             count(&mut self.upstream_errors, error_type.to_string());
@@ -293,6 +300,8 @@ impl Counters {
         add(&mut self.failures, &other.failures);
         add(&mut self.handshakes_failed, &other.handshakes_failed);
         self.fleet_outage += other.fleet_outage;
+        self.too_fast_retried += other.too_fast_retried;
+        self.too_fast_relayed += other.too_fast_relayed;
     }
 }
 
@@ -301,7 +310,9 @@ fn failure(response: &Response) -> Option<String> {
     Some(match (&response.fault, response.status, &response.error) {
         _ if response.withheld => "withheld".into(),
         (Some(error_type), ..) => error_type.to_string(),
-        (_, Some(status @ (429 | 500..600)), _) => format!("http_{status}"),
+        (_, Some(status), _) if (500..600).contains(&status) || response.is_too_fast() => {
+            format!("http_{status}")
+        }
         _ if response.is_cut_by_block() => "cut_by_block".into(),
         (.., Some(_)) => "interrupted".into(),
         (.., None) => return None,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::health::Health;
 use super::{Sources, VERSION};
-use crate::gate::HostStatus;
+use crate::gate::{DomainStatus, HostStatus};
 use crate::pacing::HostState;
 use crate::policy::overrides::Override;
 use crate::target::Host;
@@ -26,14 +26,17 @@ pub struct GateStatus {
     pub busy_hosts: usize,
     /// The hosts with the most requests waiting come first.
     pub hosts: Vec<HostStatus>,
+    /// The domains that back off as a whole. A gate of an earlier release leaves these out.
+    #[serde(default)]
+    pub domains: Vec<DomainStatus>,
     /// The blocks and slow-downs in force.
     pub overrides: Vec<Override>,
 }
 
 impl GateStatus {
-    /// Lists up to `limit` hosts of each kind (paused, backing off, awaiting robots.txt, or only
-    /// queued), so that many hosts of one kind do not hide the other kinds. The time that this
-    /// takes grows with the number of hosts.
+    /// Lists up to `limit` hosts of each kind (paused, backing off, awaiting robots.txt, only queued,
+    /// or only keeping a learned gap), so that many hosts of one kind do not hide the other kinds.
+    /// The time that this takes grows with the number of hosts.
     pub fn of(sources: &Sources, limit: usize) -> Self {
         let mut busy = sources.gate.pacer.busy();
         let busy_hosts = busy.len();
@@ -43,13 +46,14 @@ impl GateStatus {
             let backoff = it.backoff.as_ref().map(|(left, _)| *left);
             (Reverse((it.waiting(), backoff)), it.host.to_string())
         });
-        let mut shown = [0; 4];
+        let mut shown = [0; 5];
         busy.retain(|it| {
             let kind = match it {
                 HostState { pause: Some(_), .. } => 0,
                 HostState { backoff: Some(_), .. } => 1,
                 HostState { awaiting_robots: 1.., .. } => 2,
-                _ => 3,
+                HostState { queue: Some(_), .. } => 3,
+                _ => 4,
             };
             shown[kind] += 1;
             shown[kind] <= limit
@@ -65,13 +69,15 @@ impl GateStatus {
             waiting,
             busy_hosts,
             hosts: busy.into_iter().map(|it| HostStatus::new(it, &config, &overrides)).collect(),
+            domains: DomainStatus::all(&sources.gate.pacer).into_iter().take(limit).collect(),
             overrides: overrides.set().restrictions().into_iter().cloned().collect(),
         }
     }
 
-    /// Keeps only this host, and the overrides that cover it.
+    /// Keeps only this host, and the domain and the overrides that cover it.
     pub fn narrowed(mut self, host: &Host, status: HostStatus) -> Self {
         self.overrides.retain(|it| host.is_within(&it.domain));
+        self.domains.retain(|it| it.domain.parse().is_ok_and(|domain| host.is_within(&domain)));
         Self { hosts: vec![status], ..self }
     }
 }

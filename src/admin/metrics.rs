@@ -78,6 +78,9 @@ fn requests(out: &mut MetricWriter, activity: &Activity, counters: &Counters) ->
     out.counters("crawlgate_decisions", "Requests decided.", labels, decisions)?;
     out.histogram("crawlgate_wait_seconds", "From arrival to forwarding.", activity.waits())?;
     out.counter("crawlgate_retries", "Further attempts at forwarded requests.", total.retries)?;
+    let too_fast = [(["true"], counters.too_fast_retried), (["false"], counters.too_fast_relayed)];
+    let help = "Sites' answers that a request came too fast.";
+    out.counters("crawlgate_too_fast", help, ["retried"], too_fast.into_iter())?;
 
     let responses = with_zeros(&counters.responses, ["2xx", "3xx", "4xx", "5xx", "none"]);
     let responses = responses.map(|(class, count)| ([class], count));
@@ -129,7 +132,11 @@ fn load(out: &mut MetricWriter, sources: &Sources) -> fmt::Result {
     out.gauge("crawlgate_queued_requests", "Requests queued for pacing.", gate.pacer.queued())?;
     out.gauge("crawlgate_queued_requests_limit", "The setting limits.queued.", limits.queued)?;
     out.gauge("crawlgate_waiting_hosts", "Hosts with requests waiting.", waiting)?;
-    out.gauge("crawlgate_resting_hosts", "Hosts in a back-off.", backing_off)
+    out.gauge("crawlgate_resting_hosts", "Hosts in a back-off.", backing_off)?;
+    let domains = gate.pacer.domains().backoffs().len();
+    out.gauge("crawlgate_resting_domains", "Domains that back off as a whole.", domains)?;
+    let learned = busy.iter().filter(|host| host.learned.is_some()).count();
+    out.gauge("crawlgate_learned_hosts", "Hosts in memory that keep a learned gap.", learned)
 }
 
 fn health(out: &mut MetricWriter, health: &Health) -> fmt::Result {

@@ -83,7 +83,9 @@ function show(status) {
   fill("client", status.clients, (name) => element("option", "", name));
   $("hosts-note").textContent = busy_hosts > hosts.length ? `showing ${hosts.length} of ${number(busy_hosts)}` : "";
   // Back-offs and pauses come first, so that queues do not push them out of sight.
-  table("hosts", hosts.sort((a, b) => (a.left_ms === null) - (b.left_ms === null)), hostRow, causeOf);
+  hosts.sort((a, b) => (a.left_ms === null) - (b.left_ms === null));
+  const domains = status.domains.map((it) => ({ ...it, host: `all of ${it.domain}`, cause: "domain backoff" }));
+  table("hosts", [...domains, ...hosts], hostRow, causeOf);
   table("overrides", status.overrides.reverse(), overrideRow, (it) => it.action, FOLDED_OVERRIDES);
   table("decisions", status.decisions.sort((a, b) => b.count - a.count), decisionRow, (it) => it.reason);
   if (!$("hold").checked) table("refusals", status.refusals, refusalRow, (it) => it.reason);
@@ -125,7 +127,7 @@ function showHandshakes({ handshakes_failed, last_handshake_failed: last }) {
   fill("handshakes", [`${count} failed. The last was ${which}: ${last.error}${last.hint ? `; ${last.hint}` : ""}.`], String);
 }
 
-function showTiles({ rates, decisions, retries, waiting, connections, cache, failure_counts }) {
+function showTiles({ rates, decisions, retries, too_fast, waiting, connections, cache, failure_counts }) {
   const recent = rates.slice(-RECENT_STEPS);
   const count = (matches) => sum(decisions.filter(matches).map((it) => it.count));
   const total = (fate) => count((it) => fateOf(it.fate, it.reason) === fate);
@@ -146,6 +148,7 @@ function showTiles({ rates, decisions, retries, waiting, connections, cache, fai
   tile("allowed", mean("allowed"), `${number(total("allowed"))} in all${answered}${retried}`);
   tile("refused", mean("refused"), `${number(total("refused"))} in all${reported}${gone}`);
   tile("failed", number(sum(failures.map(([, count]) => count))), failures.map(([kind, count]) => `${number(count)} ${kind}`).join(", "));
+  tile("too-fast", number(too_fast.retried + too_fast.relayed), `${number(too_fast.retried)} asked again by the gate`);
   tile("queued", number(waiting), `${counted(connections, "connection", "connections")} open`);
   tile("cache", hits, `${counted(cache.entries, "entry", "entries")}, ${size(cache.bytes)}`);
   $("reported-key").hidden = !reported;
@@ -172,7 +175,7 @@ function causeOf({ cause, slowed_by }) {
 }
 
 function hostRow(it) {
-  const { host, detail, left_ms, waiting, in_flight, gap_ms, latency_ms, budget } = it;
+  const { host, detail, left_ms, waiting, in_flight, gap_ms, learned_ms, latency_ms, budget } = it;
   const isStopped = left_ms !== null;
   const used = budget && [
     budget.max_requests && `${number(budget.requests)} of ${number(budget.max_requests)}`,
@@ -182,10 +185,10 @@ function hostRow(it) {
     element("td", "name whole", host),
     element("td", "whole", element("span", `badge ${isStopped ? "refused" : "allowed"}`, causeOf(it)), element("small", "", detail)),
     figure("Left", isStopped && duration(Math.ceil(left_ms / 1000))),
-    figure("Waiting", number(waiting)),
-    figure("In flight", number(in_flight)),
-    figure("Gap", gap_ms !== null && `${number(gap_ms / 1000, 2)} s`),
-    figure("Latency", latency_ms !== null && `${number(latency_ms / 1000, 2)} s`),
+    figure("Waiting", waiting != null && number(waiting)),
+    figure("In flight", in_flight != null && number(in_flight)),
+    figure("Gap", gap_ms != null && `${number(gap_ms / 1000, 2)} s${gap_ms === learned_ms ? " (learned)" : ""}`),
+    figure("Latency", latency_ms != null && `${number(latency_ms / 1000, 2)} s`),
     figure("Budget", used?.filter(Boolean).join(", ")));
 }
 

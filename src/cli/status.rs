@@ -10,7 +10,7 @@ use super::control::running_gate;
 use super::output::{NEGATIVE, write_json_line};
 use super::table::{rounded, write_overrides, write_table};
 use crate::admin::GateStatus;
-use crate::gate::HostStatus;
+use crate::gate::{DomainStatus, HostStatus};
 use crate::pacing::BudgetUse;
 use crate::policy::domain;
 use crate::target::Host;
@@ -64,6 +64,9 @@ fn describe(out: &mut impl Write, status: &GateStatus, only: Option<&Host>) -> i
             detail.as_deref().unwrap_or("no request is waiting, and it is in no back-off or pause");
         writeln!(out, "{}{host}: {}", if index == 0 { "\n" } else { "" }, printable(detail))?;
     }
+    for DomainStatus { domain, detail, .. } in &status.domains {
+        writeln!(out, "all of {domain}: {}", printable(detail))?;
+    }
     if !status.overrides.is_empty() {
         writeln!(out)?;
         write_overrides(out, &status.overrides)?;
@@ -78,7 +81,8 @@ fn row(it: &HostStatus) -> [String; 8] {
         it.left_ms.map(rounded),
         Some(it.waiting.to_string()),
         Some(it.in_flight.to_string()),
-        it.gap_ms.map(rounded),
+        it.gap_ms
+            .map(|gap| rounded(gap) + if it.learned_ms == Some(gap) { " (learned)" } else { "" }),
         it.latency_ms.map(rounded),
         it.budget.map(budget),
     ]

@@ -1,5 +1,6 @@
-//! Hosts as the operator sees them: what holds each one back.
+//! Hosts and domains as the operator sees them: what holds each one back.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -10,11 +11,14 @@ use super::request::{PolicyRequest, tunnel_target};
 use super::snapshot::ConfigSnapshot;
 use crate::audit::millis;
 use crate::config::GroupBy;
-use crate::pacing::{BudgetUse, GroupName, HostState, PacingRequest, Stop};
+use crate::pacing::{BudgetUse, GroupName, HostState, Pacer, PacingRequest, Stop};
 use crate::policy::overrides::{Override, Overrides};
 use crate::policy::pacing::WaitCause;
 use crate::policy::verdict::Refusal;
 use crate::target::{Host, Origin, Scheme, Target};
+
+const LEARNED: &str =
+    "the site has answered \"too fast\", so the gate keeps a wider gap; `site resume` clears it";
 
 #[derive(Serialize, Deserialize)]
 pub struct HostStatus {
@@ -40,6 +44,14 @@ pub struct HostStatus {
     pub budget: Option<BudgetUse>,
 }
 
+/// A registrable domain whose hosts all back off, even those that have had no request yet.
+#[derive(Serialize, Deserialize)]
+pub struct DomainStatus {
+    pub domain: String,
+    pub detail: String,
+    pub left_ms: u64,
+}
+
 impl HostStatus {
     pub fn new(state: HostState, config: &ConfigSnapshot, overrides: &Overrides) -> Self {
         let awaits_robots = (state.awaiting_robots > 0).then_some(WaitCause::Robots);
@@ -53,8 +65,8 @@ impl HostStatus {
             }
             (None, None) => awaits_robots
                 .or(state.queue.map(|(_, cause)| cause))
-                .or(state.learned.map(|_| WaitCause::Learned))
-                .map(|cause| (cause.as_str(), format!("requests wait for {}", awaited(cause)))),
+                .map(|cause| (cause.as_str(), format!("requests wait for {}", awaited(cause))))
+                .or(state.learned.map(|_| (WaitCause::Learned.as_str(), LEARNED.into()))),
         }
         .unzip();
         let is_delayed = cause == Some(WaitCause::Delay.as_str());
@@ -77,6 +89,21 @@ impl HostStatus {
             latency_ms: state.latency.map(millis),
             budget: state.budget,
         }
+    }
+}
+
+impl DomainStatus {
+    /// The longest back-off comes first.
+    pub fn all(pacer: &Pacer) -> Vec<Self> {
+        let mut backoffs = pacer.domains().backoffs();
+        backoffs.sort_by_key(|(_, left, _)| Reverse(*left));
+        let statuses = backoffs.into_iter().map(|(domain, left, cause)| {
+            let backoff = backing_off(left, Some(&cause));
+            let detail =
+                format!("several of its hosts have pushed back, so for all of them {backoff}");
+            Self { domain: domain.into(), detail, left_ms: millis(left) }
+        });
+        statuses.collect()
     }
 }
 

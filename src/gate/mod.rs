@@ -40,7 +40,7 @@ pub use self::decision::{Admission, Gate};
 pub use self::exchange::Exchange;
 pub use self::explain::{Explanation, MissingFiles, Preview, Query};
 pub use self::heartbeat::Interim;
-pub use self::hosts::HostStatus;
+pub use self::hosts::{DomainStatus, HostStatus};
 pub use self::pauses::PauseReview;
 pub use self::permit::Forwarded;
 pub use self::refusal::Refused;

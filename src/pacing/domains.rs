@@ -77,6 +77,18 @@ impl Domains {
         backoff.filter(|(until, _)| *until > Instant::now())
     }
 
+    /// Each domain that is in a back-off, with what is left of it and the answer that started it.
+    pub fn backoffs(&self) -> Vec<(Box<str>, Duration, Arc<BackoffCause>)> {
+        let (mut all, now) = (Vec::new(), Instant::now());
+        for shard in self.by_name.each() {
+            all.extend(shard.iter().filter_map(|(name, domain)| {
+                let (until, cause) = domain.backoff.as_ref().filter(|(until, _)| *until > now)?;
+                Some((name.clone(), *until - now, cause.clone()))
+            }));
+        }
+        all
+    }
+
     pub fn sweep(&self, now: Instant) {
         for mut shard in self.by_name.each() {
             shard.retain(|_, Domain { answers, backoff }| {

@@ -282,7 +282,7 @@ impl Pacer {
         &self.ledger
     }
 
-    pub(super) fn domains(&self) -> &Domains {
+    pub fn domains(&self) -> &Domains {
         &self.domains
     }
 

@@ -121,8 +121,8 @@ impl<'a> Crawler<'a> {
         all.into_iter().partition(|one| self.share(|it| it.opt_outs().contains(one)) == Share::All)
     }
 
-    pub fn paces_subresources(&self, how: PaceSubresources) -> bool {
-        self.share(|it| it.client.pace_subresources == how) != Share::None
+    pub fn paces_subresources(&self, how: PaceSubresources) -> Share {
+        self.share(|it| it.client.pace_subresources == how)
     }
 
     fn share(&self, test: impl Fn(&Member<'_>) -> bool) -> Share {

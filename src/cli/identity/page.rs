@@ -49,7 +49,19 @@ impl OwnersPage<'_> {
     }
 
     fn has_sites_with_own_pace(&self) -> bool {
-        self.any_site(|site| site.pacing.delay.is_some() || site.pacing.concurrency.is_some())
+        self.any_site(|Site { pacing, treatment, .. }| {
+            pacing.delay.is_some()
+                || pacing.concurrency.is_some()
+                || pacing.group.is_some()
+                || matches!(treatment, Treatment::Tunnel(_) | Treatment::Passthrough(_))
+        })
+    }
+
+    fn retries(&self) -> String {
+        match self.settings.pacing.retries {
+            1 => "once".into(),
+            more => format!("up to {more} times"),
+        }
     }
 
     fn may_crawl_when_unreachable(&self) -> bool {

@@ -54,13 +54,13 @@ async fn pauses_are_listed_after_a_restart_and_follow_the_settings() {
     let settings = |max: u32| {
         format!(
             "pacing = {{ max_refusals = 1, budget_period = '365d', group_by = 'domain' }}
-            site = [{{ hosts = ['spent.test', 'cdn.shop.test'], max_requests = {max} }},
+            site = [{{ hosts = ['www.spent.test', 'cdn.shop.test'], max_requests = {max} }},
                     {{ hosts = 'member.test', group = 'g', max_requests = {max} }}]"
         )
     };
     let ((mut gate, admin), site) = (start(&settings(1)), Site::http("").await);
     site.set("/closed", reply(403, ""));
-    for host in ["spent.test", "cdn.shop.test", "member.test", "idle.test"] {
+    for host in ["www.spent.test", "cdn.shop.test", "member.test", "idle.test"] {
         gate.get(&site.url_at(host, "/")).await;
     }
     gate.get(&site.url_at("api.closed.test", "/closed")).agent("OtterBot/2.0").await;
@@ -126,4 +126,41 @@ async fn a_queue_behind_site_slow_names_the_override() {
     }
     assert_eq!(status["hosts"][2]["slowed_by"], Value::Null, "its own delay is longer");
     assert!(gate.stdout(&["status"]).contains("`site slow shop.test`: the owner asked"));
+}
+
+#[tokio::test]
+async fn answers_of_too_fast_are_counted_and_leave_a_learned_gap() {
+    let ((gate, admin), site) = (start("pacing.retries = 1"), Site::http("").await);
+    site.set("/busy", reply(430, ""));
+    gate.get(&site.url_at("www.shop.test", "/busy")).await;
+    let has_ended = async || Some(admin.status().await).filter(|it| it["failures"][0].is_object());
+    let status = eventually("the response", has_ended).await;
+    assert_eq!(status["too_fast"], json!({ "retried": 1, "relayed": 1 }));
+    assert_eq!(status["failure_counts"], json!({ "http_430": 1 }));
+
+    let learned = json!({ "shop.test": "learned" });
+    eventually("the gap alone", async || (held(&admin).await == learned).then_some(())).await;
+    assert!(gate.stdout(&["status", "www.shop.test"]).contains("`site resume` clears it"));
+    for series in [r#"too_fast_total{retried="true"}"#, "retries_total", "learned_hosts"] {
+        assert_eq!(admin.metric(&format!("crawlgate_{series}")).await, Some(1.0), "{series}");
+    }
+    gate.site("resume www.shop.test");
+    assert_eq!(held(&admin).await, json!({}));
+}
+
+#[tokio::test]
+async fn a_domain_that_backs_off_is_listed_and_explains_its_other_hosts() {
+    let ((gate, admin), site) = (start("pacing.max_wait = '10s'"), Site::http("").await);
+    site.set("/busy", reply(429, "").header("retry-after", "300"));
+    let other = site.url_at("d.farm.test", "/");
+    gate.get(&other).await;
+    for host in ["a.farm.test", "b.farm.test", "c.farm.test"] {
+        gate.get(&site.url_at(host, "/busy")).await;
+    }
+    assert_eq!(admin.status().await["domains"][0]["domain"], "farm.test");
+    assert_eq!(admin.metric("crawlgate_resting_domains").await, Some(1.0));
+    assert!(gate.stdout(&["status", "d.farm.test"]).contains("all of farm.test: several"));
+    assert!(!gate.stdout(&["status", "b.test"]).contains("farm.test"));
+    assert_eq!(admin.explain(json!({ "url": other })).await.json()["reason"], "rate_limited");
+    assert_eq!(gate.get(&other).await.outcome(), (429, "rate_limited"));
 }

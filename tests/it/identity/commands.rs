@@ -177,6 +177,7 @@ fn publish_leaves_the_operators_own_files_alone() {
 #[test]
 fn the_page_says_what_the_settings_say() {
     let plain = page("");
+    assert!(plain.contains("For a short time after each page") && plain.contains("up to 2 times"));
     for (settings, claim) in [
         ("agents = ['OtterBot', 'Otter']", "<code>OtterBot</code> and <code>Otter</code>"),
         ("user_agent = 'OtterBot/2.0'", "User-agent: OtterBot Disallow: /"),
@@ -189,6 +190,8 @@ fn the_page_says_what_the_settings_say() {
         ("fleet.url = 'redis://a.test'", "64 at a time from each of the operator's gates"),
         ("pacing.crawl_delay_cap = '10s'", "Crawl-delay is kept, up to 10s"),
         ("pace_subresources = false", "whatever the Crawl-delay"),
+        ("pace_subresources = 'crawl-delay'", "<dd>What a page loads is fetched with no gap"),
+        ("pacing.retries = 1", "repeated after that wait, once"),
         ("robots.ttl = '2h'", "after at most 2h"),
         ("robots.on_unreachable = 'allow'", "while its robots.txt cannot be fetched"),
         ("site = [{ hosts = 'a.test', exempt = 'ours' }]", "neither robots.txt nor opt-outs"),
@@ -200,6 +203,8 @@ fn the_page_says_what_the_settings_say() {
     }
     for (settings, claim) in [
         ("purposes = 'search'", "noai"),
+        ("pace_subresources = true", "If it uses a browser"),
+        ("pacing.retries = 0", "repeated"),
         ("purposes = 'ai-train'\npage_signals = false", "&lt;meta name="),
         ("agents = 'OtterBot'\npurposes = 'search'\nmode = 'report'", "Content-Signal"),
         ("client = [{ name = 'a' }, { name = 'b', agents = 'Stoat', sign = false }]", "Stoat"),
