@@ -104,3 +104,64 @@ async fn following_the_last_run_ends_with_it() {
     run.finish();
     assert!(timeout(PATIENCE, follower.process.wait()).await.unwrap().unwrap().success());
 }
+
+/// Waits until the cursor has been saved at or after the last record of the gate's log.
+async fn await_cursor(gate: &Gate) {
+    let log = fs::read_to_string(gate.path("state/audit.jsonl")).unwrap();
+    eventually("the cursor", async || {
+        let cursor: Value = fs::read_to_string(gate.path("cursor")).ok()?.parse().ok()?;
+        let (_, position) = cursor.as_object()?.iter().find(|(name, _)| !name.contains("runs"))?;
+        (position["seq"].as_u64()? >= log.lines().count() as u64).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn with_a_cursor_a_new_follower_repeats_nothing_and_misses_nothing() {
+    let (site, mut gate) = (Site::http("").await, Gate::prepare(""));
+    site.set("/slow", reply(200, "").after(60_000));
+    gate.run();
+    tokio::spawn(gate.get(&site.url("/slow")).attempt());
+    site.await_request("/slow").await;
+    gate.kill();
+
+    gate.serve();
+    site.set("/open", reply(200, "").after(60_000));
+    tokio::spawn(gate.get(&site.url("/open")).attempt());
+    site.await_request("/open").await;
+    gate.get(&site.url("/before")).await;
+    gate.await_records("response", 1).await;
+    let mut first = Follower::start(&gate, &["--cursor", "cursor"]);
+    first.expect(&site.url("/before"), Some(200)).await;
+    first.expect(&site.url("/slow"), None).await;
+    await_cursor(&gate).await;
+    first.process.kill().await.unwrap();
+
+    gate.get(&site.url("/meanwhile")).await;
+    gate.await_records("response", 2).await;
+    let mut second = Follower::start(&gate, &["--cursor", "cursor"]);
+    second.expect(&site.url("/meanwhile"), Some(200)).await;
+    gate.kill();
+    gate.serve();
+    second.expect(&site.url("/open"), None).await;
+    await_cursor(&gate).await;
+    second.process.kill().await.unwrap();
+
+    // A new chain counts its records from 1 again.
+    gate.kill();
+    fs::remove_file(gate.path("state/audit.jsonl")).unwrap();
+    gate.serve();
+    gate.get(&site.url("/anew")).await;
+    Follower::start(&gate, &["--cursor", "cursor"]).expect(&site.url("/anew"), Some(200)).await;
+}
+
+#[test]
+fn a_file_that_is_no_cursor_is_left_alone() {
+    let gate = Gate::prepare("");
+    let settings = fs::read(gate.path("crawlgate.toml")).unwrap();
+    for file in ["crawlgate.toml", "absent/cursor"] {
+        let (code, _, said) = gate.cli(&["audit", "log", "--follow", "--cursor", file]);
+        assert!(code == 2 && said.contains("as a cursor; name a new file"), "{said}");
+    }
+    assert_eq!(fs::read(gate.path("crawlgate.toml")).unwrap(), settings);
+}

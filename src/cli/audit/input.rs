@@ -2,8 +2,6 @@
 
 use std::fmt::Display;
 use std::process::ExitCode;
-use std::thread;
-use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -16,10 +14,6 @@ use crate::sys;
 use crate::text::printable;
 
 pub const TORN: &str = "a line torn by a crash or a full disk";
-/// How often a followed log is looked at.
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// New logs are looked for at every so many polls, since there may be thousands of folders.
-const POLLS_PER_SEARCH: u64 = 5;
 
 /// The logs to read, with the progress bar and the messages that go to stderr meanwhile.
 pub struct Input {
@@ -46,8 +40,20 @@ impl Input {
         Ok(merged)
     }
 
+    /// Whether a gate or a run could yet begin a log that belongs with these.
+    pub fn may_gain_logs(&self) -> bool {
+        self.finder.is_watching()
+    }
+
+    pub fn add_new_logs(&mut self, merged: &mut MergedLogs) -> anyhow::Result<()> {
+        for source in self.finder.new_logs()? {
+            merged.add(source.log.clone())?;
+            self.logs.push(source);
+        }
+        Ok(())
+    }
+
     /// Gives `visit` each request in `logs` that `filter` takes, and returns how many there were.
-    /// Logs that are followed have no end.
     pub fn for_each_request(
         &mut self,
         mut logs: MergedLogs,
@@ -60,30 +66,12 @@ impl Input {
             visit(&request)
         };
         let mut join = Join::new(filter);
-        for poll in 1_u64.. {
-            while let Some((log, item)) = logs.next()? {
-                if let Some(entry) = self.entry_of(item) {
-                    join.add(log, entry, &mut visit)?;
-                }
-            }
-            self.progress.finish_and_clear();
-            let is_watching = self.at_end == AtEnd::Follow && self.finder.is_watching();
-            if !logs.is_following() && !is_watching {
-                break;
-            }
-            for log in logs.take_ended() {
-                join.end_log(log, &mut visit)?;
-            }
-            join.release_finished(&mut visit)?;
-            thread::sleep(POLL_INTERVAL);
-            logs.refresh()?;
-            if poll % POLLS_PER_SEARCH == 0 {
-                for source in self.finder.new_logs()? {
-                    logs.add(source.log.clone())?;
-                    self.logs.push(source);
-                }
+        while let Some((log, item)) = logs.next()? {
+            if let Some(entry) = self.entry_of(item) {
+                join.add(log, entry, &mut visit)?;
             }
         }
+        self.progress.finish_and_clear();
         join.finish(&mut visit)?;
         Ok(count)
     }

@@ -2,10 +2,13 @@
 
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::iter;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde::Serialize;
 
+use super::cursor::Cursor;
+use super::follow;
 use super::input::Input;
 use super::select::FilterArgs;
 use super::sources::SourceArgs;
@@ -25,6 +28,9 @@ pub struct Args {
     /// Go on printing requests as they end, across rotations, restarts and new runs
     #[arg(long, short)]
     follow: bool,
+    /// Keep the place in this file, so that a later --follow goes on where this one stopped
+    #[arg(long, value_name = "FILE", requires = "follow")]
+    cursor: Option<PathBuf>,
     /// Print JSON Lines: each decision with its retries and the fields of its response
     #[arg(long)]
     json: bool,
@@ -46,6 +52,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         print_lost(&mut input, &filter)?;
         return Ok(input.exit_code());
     }
+    let cursor = args.cursor.map(|file| Cursor::load(file, &input.logs)).transpose()?;
     let logs = input.merged()?;
     let mut stdout = BufWriter::new(io::stdout().lock());
     let mut out = if args.json {
@@ -61,7 +68,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     if args.follow {
         progress.suspend(|| out.flush())?;
     }
-    let matched = input.for_each_request(logs, &filter, |request| {
+    let print = |request: &LoggedRequest| {
         // A bar and rows cannot share a terminal, so there the bar ends at the first row.
         if is_terminal && !progress.is_finished() {
             progress.finish_and_clear();
@@ -71,7 +78,13 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
             out.flush()?;
         }
         Ok(())
-    })?;
+    };
+    let matched = match args.follow {
+        true => {
+            follow::for_each_request(&mut input, logs, &filter, cursor.unwrap_or_default(), print)?
+        }
+        false => input.for_each_request(logs, &filter, print)?,
+    };
     out.flush()?;
     input.warn_of_no_match(&filter, matched);
     Ok(input.exit_code())

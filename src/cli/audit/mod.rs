@@ -1,7 +1,8 @@
 //! `crawlgate audit`: lists, sums up and verifies the log.
 //!
 //! `log.rs`, `report.rs` and `verify.rs` are the commands. They find their logs through `sources.rs`,
-//! read them through `input.rs`, and get their filters from `select.rs`.
+//! read them through `input.rs`, and get their filters from `select.rs`. `follow.rs` goes on
+//! reading as logs grow.
 //!
 //! A report reads the logs once (`summary.rs`), and its tables (`tables.rs`) are then shown
 //! by `terminal.rs`, by `page.rs`, or as JSON. The default is `brief.rs`, which leads with what
@@ -9,6 +10,8 @@
 
 mod attention;
 mod brief;
+mod cursor;
+mod follow;
 mod highlights;
 mod input;
 mod listing;
