@@ -5,6 +5,7 @@ use super::highlights::{Highlight, Topic};
 use super::summary::LogSummary;
 use super::wording::{counted, host_and_others, number};
 use crate::audit::report::Report;
+use crate::policy::pacing::WaitCause;
 
 /// The commands that lead to more, for the same logs and filters as the report's.
 pub struct Commands {
@@ -90,7 +91,7 @@ fn too_fast(report: &Report) -> Option<String> {
 }
 
 fn learned_gap(report: &Report) -> Option<String> {
-    let waits = report.waits.rows().filter(|([_, cause], _)| cause == "learned");
+    let waits = report.waits.rows().filter(|([_, cause], _)| cause == WaitCause::Learned.as_str());
     let (hosts, requests) = sum_up(waits.map(|([host, _], waits)| (host, waits.requests)))?;
     Some(format!(
         "The gate learned a slower pace for {hosts}, which held {}.",

@@ -145,11 +145,15 @@ fn warnings_that_do_not_fit_are_counted() {
 }
 
 #[test]
-fn answers_of_too_fast_that_cost_no_page_are_told_as_such() {
+fn answers_of_too_fast_that_cost_no_page_are_told_with_the_gap_learned_from_them() {
     let mut crawl = Crawl::default();
     crawl.fetch_on_retry("http://busy.test/");
-    let lines = screen(&crawl.into_gate(), &[]);
+    crawl.fetch("http://busy.test/next", json!({ "waited_ms": 900, "waited_for": "learned" }), 200);
+    let gate = crawl.into_gate();
+    let lines = screen(&gate, &[]);
     assert_eq!(lines[0], "busy.test answered \"too fast\" 1 time, but no URL was lost.");
+    assert_eq!(lines[1], "The gate learned a slower pace for busy.test, which held 1 request.");
+    assert!(follow(&gate, &lines[2]).contains("busy.test  learned"));
 }
 
 #[test]
