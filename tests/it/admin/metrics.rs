@@ -31,6 +31,19 @@ async fn crawl(gate: &Gate, admin: &Admin) {
 }
 
 #[tokio::test]
+async fn a_try_that_another_follows_is_not_counted_as_unreachable() {
+    let (gate, admin) = start("pacing.retries = 1");
+    let site = Site::http("").await;
+    site.set("/robots.txt", reply(502, ""));
+    gate.get(&site.url("/")).await;
+    let text = admin.get("/metrics").await.body;
+    for outcome in ["retried", "unreachable"] {
+        let line = format!("fetches_total{{file=\"/robots.txt\",outcome=\"{outcome}\"}} 1\n");
+        assert!(text.contains(&line), "{text}");
+    }
+}
+
+#[tokio::test]
 async fn metrics_count_what_the_audit_log_records() {
     let (gate, admin) = start(SETTINGS);
     crawl(&gate, &admin).await;

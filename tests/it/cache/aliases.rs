@@ -1,5 +1,8 @@
 //! Origins whose robots.txt redirects to another origin's.
 
+use jiff::Timestamp;
+use serde_json::Value;
+
 use super::RULES;
 use super::retries::failing;
 use crate::support::{Answer, Call, Gate, Server, Site, pause, reply, together};
@@ -70,19 +73,27 @@ async fn aliases_share_the_targets_tries_and_its_outcome() {
 }
 
 #[tokio::test]
-async fn an_alias_expires_with_its_target_and_gets_its_stale_rules() {
-    let (target, gate) =
-        (Site::http(RULES).await, Gate::start("robots.ttl = '2s'\npacing.retries = 0"));
-    let aliases = aliases_of(&target).await;
+async fn an_alias_expires_with_its_target() {
+    let (target, gate) = (Site::http(RULES).await, Gate::start("robots.ttl = '1h'"));
     gate.get(&target.url_at(TARGET, "/x")).await;
-    pause(1200).await;
-    assert_eq!(get(&gate, &aliases, 0).await.status, 403);
-    target.set("/robots.txt", reply(500, ""));
     pause(1000).await;
-    for number in 0..2 {
-        assert_eq!(get(&gate, &aliases, number).await.status, 403);
-    }
-    assert_eq!(gate.decided("cache")[2..], ["stale"; 2]);
+    get(&gate, &aliases_of(&target).await, 0).await;
+
+    let manifest = gate.stdout(&["cache", "list", "--json"]);
+    let alias: Value = manifest.lines().find(|it| it.contains("alias0")).unwrap().parse().unwrap();
+    let time = |field: &str| alias[field].as_str().unwrap().parse::<Timestamp>().unwrap();
+    assert!(time("expires").duration_since(time("fetched")).as_secs() <= 3599, "{alias}");
+}
+
+#[tokio::test]
+async fn an_alias_gets_its_targets_stale_rules() {
+    let target = Site::http(RULES).await;
+    let gate = Gate::start("robots.ttl = '20ms'\npacing.retries = 0");
+    gate.get(&target.url_at(TARGET, "/x")).await;
+    target.set("/robots.txt", reply(500, ""));
+    pause(30).await;
+    assert_eq!(get(&gate, &aliases_of(&target).await, 0).await.status, 403);
+    assert_eq!(gate.decided("cache"), ["fetched", "stale"]);
 }
 
 #[tokio::test]
