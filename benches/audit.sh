@@ -1,23 +1,28 @@
 #!/bin/bash
 # CPU time per record and peak memory of the audit commands, on a small log and a large one.
 #
-#   benches/audit.sh [-c COMMAND]... [SMALL LARGE]
+#   benches/audit.sh [-o] [-c COMMAND]... [SMALL LARGE]
 #
 # -c chooses a command, as in -c verify -c 'report --json'; the default is all of them. The sizes
-# are in records: 1000000 and 10000000 by default, which needs 7 GB in $TMPDIR.
+# are in records: 1000000 and 10000000 by default, which needs 9 GB in $TMPDIR.
+# The log is a hard case, with a million hosts and 50,000 requests open. -o makes it an ordinary one.
 # Needs python3, taskset and GNU time. CRAWLGATE names a binary to measure in place of a release build.
 set -euo pipefail
 export LC_ALL=C
 
 usage() {
-    echo "usage: $0 [-c COMMAND]... [SMALL LARGE]" >&2
+    echo "usage: $0 [-o] [-c COMMAND]... [SMALL LARGE]" >&2
     exit 2
 }
 
 commands=()
-while getopts c: option; do
-    [ "$option" = c ] || usage
-    commands+=("$OPTARG")
+shape=hard
+while getopts oc: option; do
+    case $option in
+        o) shape=ordinary ;;
+        c) commands+=("$OPTARG") ;;
+        *) usage ;;
+    esac
 done
 shift $((OPTIND - 1))
 [ ${#commands[@]} -gt 0 ] || commands=(
@@ -80,7 +85,7 @@ measure() {
 # A real request gives the store a file to replay against, and the generator its model records.
 "${gate[@]}" run --quiet --agent OtterBot --user-agent OtterBot/1.0 --audit "$work/model" -- \
     python3 "$benches/audit_log.py" crawl
-python3 "$benches/audit_log.py" grow "$work/model" "$large" >"$work/$large"
+python3 "$benches/audit_log.py" grow "$work/model" "$shape" "$large" >"$work/$large"
 head -n "$small" "$work/$large" >"$work/$small"
 # Only pages that have been written out can be dropped from the cache.
 sync "$work/$small" "$work/$large"
