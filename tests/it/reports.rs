@@ -1,9 +1,12 @@
 //! What reports claim, beside the log of the site itself.
 
+mod attempts;
 mod brief;
 mod domains;
 mod gates;
 mod lost;
+mod other_hosts;
+mod site_logs;
 
 use std::fs;
 use std::sync::Arc;
