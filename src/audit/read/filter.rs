@@ -27,6 +27,8 @@ pub struct Filter {
     pub ids: Vec<String>,
     /// Part of the URL.
     pub url: Option<String>,
+    /// Also takes the requests that a running gate is holding, and has yet to decide.
+    pub takes_waiting: bool,
 }
 
 named_enum! {
@@ -42,7 +44,8 @@ named_enum! {
 impl Filter {
     /// The filter that takes every request to the same hosts.
     pub fn hosts_only(&self) -> Self {
-        Self { hosts: self.hosts.clone(), domains: self.domains.clone(), ..Self::default() }
+        let (hosts, domains) = (self.hosts.clone(), self.domains.clone());
+        Self { hosts, domains, takes_waiting: true, ..Self::default() }
     }
 
     pub fn names_hosts(&self) -> bool {
@@ -51,7 +54,7 @@ impl Filter {
 
     /// Whether the filter may take some of a host's requests and hide others.
     pub fn is_narrower_than_hosts(&self) -> bool {
-        *self != self.hosts_only()
+        *self != Self { takes_waiting: self.takes_waiting, ..self.hosts_only() }
     }
 
     pub fn covers_host(&self, host: &str) -> bool {
@@ -88,7 +91,9 @@ impl Filter {
     /// The rest of the test, for a request that has passed [`Self::may_match`].
     pub fn matches_end(&self, request: &LoggedRequest) -> bool {
         let is_reserved = request.response.as_ref().is_some_and(|response| response.reserved);
-        self.matches_reason(request.decision.reason, is_reserved)
+        let is_waiting = request.is_in_flight && request.decision.reason == Reason::Undecided;
+        (self.takes_waiting || !is_waiting)
+            && self.matches_reason(request.decision.reason, is_reserved)
             && one_of(&self.statuses, |range| {
                 request.status().is_some_and(|it| range.contains(&it))
             })

@@ -187,7 +187,7 @@ impl Join {
         Ok(())
     }
 
-    /// Lets out a log's parked requests. Those that a running gate has yet to decide are left out.
+    /// Lets out a log's parked requests.
     fn unpark(
         &mut self,
         log: usize,
@@ -195,11 +195,11 @@ impl Join {
         visit: &mut impl Visit,
     ) -> anyhow::Result<()> {
         while let Some(open) = self.parked.take_any(log)? {
-            let request = match open {
-                Open::Held { .. } if is_running => continue,
+            let mut request = match open {
                 Open::Held { time, line } => LoggedRequest::undecided(log, time, &line)?,
-                Open::Forwarded(request) => LoggedRequest { is_in_flight: is_running, ..*request },
+                Open::Forwarded(request) => *request,
             };
+            request.is_in_flight = is_running;
             if self.filter.may_match(request.time, &request.decision) {
                 self.release(request, visit)?;
             }

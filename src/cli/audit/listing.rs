@@ -1,18 +1,19 @@
 //! The requests that a report lists one by one.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::io::Write;
+use std::mem;
 use std::path::Path;
 
 use jiff::Timestamp;
-use serde::ser::{Error as _, SerializeSeq};
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::spreadsheet::CsvWriter;
 use super::wording::{label, meaning};
 use crate::audit::Id;
 use crate::audit::read::{Disposition, Filter, LoggedRequest};
-use crate::audit::scratch::ScratchDb;
+use crate::audit::scratch::ScratchError;
+use crate::audit::sorter::{Sorted, Sorter};
 use crate::text::clipped;
 
 /// How many requests a report on all sites shows.
@@ -24,14 +25,21 @@ const MAX_URL_CHARS: usize = 16 << 10;
 const MAX_TEXT_CHARS: usize = 300;
 
 /// The latest requests. A complete listing keeps the earlier ones too, on disk.
+#[derive(Default)]
 pub struct RequestListing {
-    latest: VecDeque<ListedRequest>,
-    earlier: Option<ScratchDb>,
+    latest: BTreeMap<Order, ListedRequest>,
+    /// The requests that have left `latest`. [`Self::finish`] moves them to `earlier`.
+    unsorted: Sorter<Order, ListedRequest>,
+    earlier: Sorted<Order, ListedRequest>,
+    len: usize,
     is_complete: bool,
 }
 
+/// A request's time and its number. A slow request is added after later ones.
+type Order = (Timestamp, usize);
+
 /// What a site's owner may see of a request, which leaves out the caller's address.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ListedRequest {
     pub time: Timestamp,
     id: Id,
@@ -64,7 +72,7 @@ const CSV_COLUMNS: [CsvColumn; 10] = [
 
 impl RequestListing {
     pub fn new(filter: &Filter) -> Self {
-        Self { latest: VecDeque::new(), earlier: None, is_complete: filter.names_hosts() }
+        Self { is_complete: filter.names_hosts(), ..Self::default() }
     }
 
     /// Whether every request is kept, as it is when the filter names hosts.
@@ -72,37 +80,37 @@ impl RequestListing {
         self.is_complete
     }
 
-    pub fn add(&mut self, request: &LoggedRequest) -> anyhow::Result<()> {
-        self.latest.push_back(ListedRequest::of(request));
+    pub fn add(&mut self, request: &LoggedRequest) {
+        self.len += 1;
+        self.latest.insert((request.time, self.len), ListedRequest::of(request));
         let room = if self.is_complete { LATEST_OF_HOSTS } else { LATEST };
         if self.latest.len() > room
-            && let Some(oldest) = self.latest.pop_front()
+            && let Some((order, oldest)) = self.latest.pop_first()
             && self.is_complete
         {
-            let db = match &self.earlier {
-                Some(db) => db,
-                None => self.earlier.insert(ScratchDb::create("CREATE TABLE requests (json)")?),
-            };
-            db.execute("INSERT INTO requests VALUES (?)", [serde_json::to_string(&oldest)?])?;
+            let length = oldest.url.len() + oldest.user_agent.len() + oldest.why.len();
+            self.unsorted.push(order, oldest, length);
         }
+    }
+
+    pub fn finish(&mut self) -> Result<(), ScratchError> {
+        self.earlier = mem::take(&mut self.unsorted).finish()?;
         Ok(())
     }
 
     /// The latest requests, in order of time.
     pub fn latest(&self) -> Vec<&ListedRequest> {
-        let mut latest: Vec<_> = self.latest.iter().collect();
-        latest.sort_by_key(|request| request.time);
-        latest
+        self.latest.values().collect()
     }
 
     /// Whether the listing holds more than the latest.
     pub fn has_earlier(&self) -> bool {
-        self.earlier.is_some()
+        self.is_complete && self.len > self.latest.len()
     }
 
     pub fn write_csv(&self, out: impl Write) -> anyhow::Result<()> {
         let mut out = CsvWriter::with_header(out, CSV_COLUMNS.map(|(title, _)| title))?;
-        self.for_each(|row| Ok(out.write_row(CSV_COLUMNS.map(|(_, cell)| cell(row)))?))?;
+        self.all().try_for_each(|row| out.write_row(CSV_COLUMNS.map(|(_, cell)| cell(&row))))?;
         Ok(out.flush()?)
     }
 
@@ -113,30 +121,14 @@ impl RequestListing {
         path.is_file() && titles().is_ok_and(|titles| titles.iter().take(ours.len()).eq(ours))
     }
 
-    fn for_each(
-        &self,
-        mut visit: impl FnMut(&ListedRequest) -> anyhow::Result<()>,
-    ) -> anyhow::Result<()> {
-        if let Some(db) = &self.earlier {
-            let parse = |json: String| visit(&serde_json::from_str(&json)?);
-            db.for_each("SELECT json FROM requests ORDER BY rowid", |row| row.get(0), parse)?;
-        }
-        self.latest().into_iter().try_for_each(visit)
+    fn all(&self) -> impl Iterator<Item = ListedRequest> {
+        self.earlier.iter().map(|(_, request)| request).chain(self.latest.values().cloned())
     }
 }
 
 impl Serialize for RequestListing {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut rows = serializer.serialize_seq(None)?;
-        // The serializer's own error is passed on as it is, since it tells of a closed pipe.
-        let mut written = Ok(());
-        let read = self.for_each(|row| {
-            written = rows.serialize_element(row);
-            anyhow::ensure!(written.is_ok());
-            Ok(())
-        });
-        written.and(read.map_err(S::Error::custom))?;
-        rows.end()
+        serializer.collect_seq(self.all())
     }
 }
 

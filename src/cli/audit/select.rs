@@ -55,7 +55,19 @@ impl FilterArgs {
         if let Some((since, until)) = since.zip(until).filter(|(since, until)| since > until) {
             bail!("--since ({since:.0}) is later than --until ({until:.0}); swap them");
         }
-        Ok(Filter { since, until, hosts, domains, clients, verdict, reasons, statuses, ids, url })
+        Ok(Filter {
+            since,
+            until,
+            hosts,
+            domains,
+            clients,
+            verdict,
+            reasons,
+            statuses,
+            ids,
+            url,
+            takes_waiting: false,
+        })
     }
 }
 

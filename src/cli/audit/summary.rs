@@ -52,7 +52,8 @@ impl LogSummary {
         let mut report = Report::new(filter.clone(), sources::machines(&input.logs));
         let mut listing = RequestListing::new(filter);
         let mut add = |report: &mut Report, request| {
-            report.add(request).map_or(Ok(()), |request| listing.add(&request))
+            report.add(request).inspect(|request| listing.add(request));
+            Ok(())
         };
         let hosts = filter.hosts_only();
         let mut logs = input.merged()?;
@@ -65,6 +66,7 @@ impl LogSummary {
         }
         join.finish(&mut |request| add(&mut report, request))?;
         report.finish()?;
+        listing.finish()?;
         input.progress.finish_and_clear();
         input.warn_of_no_match(filter, report.totals.requests);
         let chains = logs.into_chains();

@@ -45,7 +45,7 @@ fn thousands_of_open_requests_with_long_urls_all_meet_their_responses() {
     let gate = Gate::prepare("");
     let url = |id| format!("http://a.test/{id}/{}", "x".repeat(5000));
     let line = |event: &str, id: u32, fields: String| {
-        let (time, prev) = ("2026-01-01T00:00:00Z", "0".repeat(64));
+        let (time, prev) = (format!("2026-01-01T00:00:00.{id:04}Z"), "0".repeat(64));
         let envelope = format!(r#""v":1,"seq":{id},"time":"{time}","event":"{event}""#);
         format!(r#"{{{envelope},"id":"{id}",{fields},"prev":"{prev}"}}"#) + "\n"
     };
@@ -58,4 +58,13 @@ fn thousands_of_open_requests_with_long_urls_all_meet_their_responses() {
     let csv = gate.stdout(&["audit", "report", "--csv", "log"]);
     assert!(csv.contains(&format!("\na.test,5000,5000,{},", 4999 * 7)), "{csv}");
     assert_eq!(gate.stdout(&["audit", "log", "--lost", "log"]), url(0) + "\n");
+    let listed = report(&gate, &["log", "--host", "a.test"])["requests"].take();
+    assert!(
+        listed
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| &it["url"])
+            .eq(&(0..5000).map(url).collect::<Vec<_>>())
+    );
 }

@@ -61,3 +61,24 @@ async fn a_request_is_lost_if_its_crawler_hung_up_or_the_gate_was_killed() {
     let out = gate.stdout(&["audit", "log", "--lost"]);
     assert_eq!(Vec::from_iter(out.lines()), ["/in-flight", "/queued"].map(|it| site.url(it)));
 }
+
+#[tokio::test]
+async fn a_url_is_not_lost_while_a_running_gate_holds_another_request_for_it() {
+    let (mut gate, site) = (Gate::start(""), Site::http("User-agent: *\nCrawl-delay: 200").await);
+    site.set("/error", reply(500, ""));
+    let url = site.url("/error");
+    gate.get(&url).await;
+    gate.await_records("response", 1).await;
+    assert_eq!(gate.stdout(&["audit", "log", "--lost"]).trim(), url);
+
+    let held_before = gate.records("held").len();
+    tokio::spawn(gate.get(&url).attempt());
+    gate.await_records("held", held_before + 1).await;
+    assert_eq!(gate.stdout(&["audit", "log", "--lost"]), "");
+    assert_eq!(gate.stdout(&["audit", "log", "--json"]).lines().count(), 1);
+
+    gate.kill();
+    assert_eq!(gate.stdout(&["audit", "log", "--lost"]).trim(), url);
+    let row = gate.stdout(&["audit", "log", "--reason", "undecided", "--json"]);
+    assert_eq!(row.parse::<serde_json::Value>().unwrap()["url"], url);
+}
