@@ -59,6 +59,8 @@ pub struct Exchange {
     held: u64,
     started: Instant,
     has_upload: bool,
+    /// Why the last attempt failed, while its retry has not left.
+    retry_cause: Option<String>,
     /// No end has been noted. If the exchange is dropped now, the client's connection has ended.
     is_open: bool,
 }
@@ -72,6 +74,7 @@ impl Exchange {
             record: audit::Response::new(context.id()),
             content_type: None,
             held: 0,
+            retry_cause: None,
             has_upload: !context.request().body.is_end_stream(),
             is_open: true,
             context,
@@ -290,9 +293,15 @@ impl Exchange {
         self.in_flight.take().into_iter().for_each(|in_flight| in_flight.end(bytes));
     }
 
+    /// Notes why an attempt has failed. If its retry never leaves, the response's `error` begins
+    /// with this, from which a report knows whether the site got the attempt.
+    pub(super) fn await_retry(&mut self, cause: String) {
+        self.retry_cause = Some(cause);
+    }
+
     pub(super) fn begin_retry(&mut self, in_flight: Option<InFlight>) {
         self.record = audit::Response::new(self.context.id());
-        (self.in_flight, self.content_type) = (in_flight, None);
+        (self.in_flight, self.content_type, self.retry_cause) = (in_flight, None, None);
     }
 
     /// Whether the gate may send the request again although the site has answered it.
@@ -405,6 +414,9 @@ impl Drop for Exchange {
         }
         if self.is_open {
             self.fail("the client's connection ended first");
+        }
+        if let (Some(cause), Some(error)) = (&self.retry_cause, &mut self.record.error) {
+            *error = format!("{cause}; then {error}").into();
         }
         let record = mem::replace(&mut self.record, audit::Response::new(self.context.id()));
         let error = record.error.as_deref().unwrap_or("no error");

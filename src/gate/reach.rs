@@ -146,11 +146,9 @@ impl Attempts<'_> {
         let context = self.exchange.context();
         context.reservation().limit_wait(None);
         context.avoid(&cause);
-        let retried = self.retry(&cause.to_string(), status).await;
-        if let (RetryCause::SlotLost, Err(_)) = (&cause, &retried) {
-            self.exchange.fail(cause.to_string());
-        }
-        retried
+        let cause = cause.to_string();
+        self.exchange.await_retry(cause.clone());
+        self.retry(&cause, status).await
     }
 
     async fn retry(&mut self, cause: &str, status: Option<u16>) -> Result<SiteConnection, Refusal> {
