@@ -66,11 +66,11 @@ impl Join {
         self.position += 1;
         let (position, time) = (self.position, record.time);
         match record.event {
-            Event::Held(Held { id, status: None, .. }) => {
-                if !self.awaited.contains_key(&(log, id.0)) {
-                    let open = self.parked.take((log, id.0))?;
-                    self.parked.put((log, id.0), open.unwrap_or(Open::Held { time, line }))?;
-                }
+            Event::Held(Held { id, status: None, .. })
+                if !self.awaited.contains_key(&(log, id.0)) =>
+            {
+                let open = self.parked.take((log, id.0))?;
+                self.parked.put((log, id.0), open.unwrap_or(Open::Held { time, line }))?;
             }
             Event::Decision(decision) => {
                 self.add_request(LoggedRequest::new(log, time, decision, line), visit)?;
@@ -86,7 +86,7 @@ impl Join {
                 self.update((log, it.id.0), |request| request.cancel_retry(it.attempt))?;
             }
             Event::Response(response) => {
-                self.add_response((log, response.id.0), response, visit)?
+                self.add_response((log, response.id.0), response, visit)?;
             }
             Event::Start => self.end_log(log, visit)?,
             _ => {}

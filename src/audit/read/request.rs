@@ -227,7 +227,7 @@ impl LoggedRequest {
             (true, Some(unsent)) => (unsent.time, unsent.attempt) = (time, attempt),
             (true, None) => self.time = time,
             (false, _) => {
-                self.retries.push(SentRetry { time, attempt, cause: cause.into(), status })
+                self.retries.push(SentRetry { time, attempt, cause: cause.into(), status });
             }
         }
     }
