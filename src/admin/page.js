@@ -283,6 +283,8 @@ function withScheme(url) {
 }
 
 function explanation(it, isSchemeGuessed) {
+  const headline = (fate, verdict) => element("p", "", element("span", `badge ${fate}`, verdict), " ", element("code", "", it.url));
+  if (it.verdict === "unknown") return [headline("gone", "Not known yet"), element("p", "", it.detail)];
   const wait = it.wait_ms ? duration(Math.ceil(it.wait_ms / 1000)) : null;
   const goes = it.verdict === "allow" || !it.enforced;
   const notes = [
@@ -309,7 +311,7 @@ function explanation(it, isSchemeGuessed) {
     ...notes.map((note) => ["Note", note]),
   ];
   const rows = facts.filter(([, value]) => value).flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
-  return [element("p", "", element("span", `badge ${fate}`, verdict), " ", element("code", "", it.url)), element("dl", "", ...rows)];
+  return [headline(fate, verdict), element("dl", "", ...rows)];
 }
 
 function rule({ rule, rule_line }) {

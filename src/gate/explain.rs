@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use super::decision::Gate;
 use super::lookup::{Allowed, Findings, SiteLookup, outcome_of};
-use super::refusal::audit_unavailable;
+use super::refusal::{audit_unavailable, backing_off};
 use super::request::PolicyRequest;
 use super::snapshot::ConfigSnapshot;
 use crate::audit::{self, Decision, Id};
@@ -30,6 +30,9 @@ use crate::robots_cache::RobotsCache;
 use crate::target::Target;
 use crate::text::lossy;
 
+/// A preview does not wait for a fetch that a longer back-off than this holds up.
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
+
 /// A URL to explain, and who would ask for it.
 pub struct Query {
     pub client: Arc<Client>,
@@ -39,7 +42,7 @@ pub struct Query {
 }
 
 /// What a preview does about a policy file that the gate lacks.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum MissingFiles {
     /// Resolve the name and fetch the file, as a request would.
     Fetch,
@@ -142,10 +145,19 @@ impl Query {
         let overrides = config.overrides().current();
         let request = self.request(config, &overrides);
         let (mut findings, mut notes) = (Findings::default(), Vec::new());
-        let prospect = match look_up(gate, request, &mut findings, missing).await {
+        let mut checked = look_up(gate, request, &mut findings, MissingFiles::Unknown).await;
+        let mut backoff = None;
+        if let (MissingFiles::Fetch, Ok((Action::Load(_), address))) = (missing, &checked) {
+            backoff = backoff_before_fetch(&gate.pacer, &request, *address).await;
+        }
+        if missing == MissingFiles::Fetch && backoff.is_none() {
+            checked = look_up(gate, request, &mut findings, missing).await;
+        }
+        let prospect = match checked {
             Ok((Action::Load(file), _)) => {
                 let url = self.url.to_string();
-                let detail = format!("the gate has no current {} of this origin", file.path());
+                let mut detail = format!("the gate has no current {} of this origin", file.path());
+                detail.extend(backoff.map(|left| format!("; {}", backing_off(left, None))));
                 return Preview::Unknown { url, verdict: "unknown".into(), detail };
             }
             Ok((Action::Refuse(refusal), _)) | Err(refusal) => Prospect::Refused(refusal, None),
@@ -263,6 +275,20 @@ async fn look_up(
     };
     lookup.start_backoff(&gate.pacer).await;
     checked
+}
+
+/// What is left of a long back-off that the fetch of a policy file would wait out.
+async fn backoff_before_fetch(
+    pacer: &Arc<Pacer>,
+    request: &PolicyRequest<'_, '_>,
+    address: Option<IpAddr>,
+) -> Option<Duration> {
+    let fetch = request.fetch_pacing(address);
+    if !Reservation::new(pacer.clone(), Instant::now()).must_queue_fetch(&fetch) {
+        return None;
+    }
+    let (wait, cause) = pacer.preview(&fetch).await.ok()??;
+    (cause == WaitCause::Backoff && wait > MAX_BACKOFF).then_some(wait)
 }
 
 /// A site turns away one crawler at a time, which the gate knows by its User-Agent. A question that

@@ -224,7 +224,7 @@ impl Reservation {
         }
     }
 
-    fn must_queue_fetch(&self, request: &PacingRequest<'_>) -> bool {
+    pub fn must_queue_fetch(&self, request: &PacingRequest<'_>) -> bool {
         request.is_grouped || self.pacer.domains().backoff(&request.host).is_some()
     }
 

@@ -139,3 +139,13 @@ async fn a_user_agent_that_does_not_choose_the_rules_is_told_why() {
     let question = json!({ "url": url, "client": "plain", "user_agent": "HeronBot/1" });
     assert_eq!(admin.explain(question).await.json()["notes"], Value::Null);
 }
+
+#[tokio::test]
+async fn a_fetch_that_a_back_off_holds_up_is_not_waited_for() {
+    let ((gate, admin), site) = (start("pacing.group_by = 'domain'"), Site::http("").await);
+    site.set("/busy", reply(429, "").header("retry-after", "280"));
+    gate.get(&site.url("/busy")).await;
+    let answer = admin.explain(json!({ "url": site.url_at("new.a.test", "/") })).await.json();
+    assert!(answer["verdict"] == "unknown" && answer.to_string().contains("backing off until"));
+    assert_eq!(site.robots_fetches(), 1);
+}
