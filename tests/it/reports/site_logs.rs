@@ -165,7 +165,8 @@ impl Crawl {
     fn site_logs(&self) -> Vec<Line> {
         let mut lines = Vec::new();
         for (&host, site) in self.sites.iter().filter(|(host, _)| **host != "b.test") {
-            let pages = site.pages();
+            let mut pages = site.pages();
+            pages.sort_by_key(|seen| seen.at);
             for (index, seen) in pages.iter().enumerate() {
                 let same =
                     |them: &[Seen]| them.iter().filter(|it| it.target == seen.target).count();
