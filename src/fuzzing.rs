@@ -2,11 +2,12 @@
 
 use std::io::Read;
 use std::path::Path;
+use std::time::SystemTime;
 
 use flate2::Compression;
 use flate2::read::GzEncoder;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
-use http::{HeaderMap, HeaderValue, StatusCode, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri};
 
 use crate::audit::chain::Chain;
 use crate::audit::read::{
@@ -15,9 +16,11 @@ use crate::audit::read::{
 use crate::audit::redact;
 use crate::audit::report::Report;
 use crate::codings::{Codings, GZIP_MAGIC};
+use crate::pacing::Feedback;
 use crate::policy::challenge::Challenge;
 use crate::policy::entry::Resource;
 use crate::policy::media_type::MediaType;
+use crate::policy::retry_after::MAX_RETRY_AFTER;
 use crate::policy::secrets::SecretNames;
 use crate::policy::sniff::BodyKind;
 use crate::policy::usage::{self, Notice, OptOutFiles, Page, ScanEnd, Signal, Tdmrep};
@@ -61,6 +64,13 @@ pub fn robots(input: &[u8]) {
         for name in USAGE_HEADERS {
             headers.append(name, value.clone());
         }
+        let waits =
+            ["retry-after", "ratelimit", "x-ratelimit-reset"].map(|name| (name, value.clone()));
+        let spent = ("x-ratelimit-remaining", HeaderValue::from(0));
+        let named =
+            waits.into_iter().chain([spent]).map(|(name, it)| (HeaderName::from_static(name), it));
+        let heard = Feedback::of(StatusCode::FORBIDDEN, &named.collect(), SystemTime::now);
+        assert!(matches!(heard, Feedback::SlowDown(_, wait) if wait <= Some(MAX_RETRY_AFTER)));
     }
     let (signals, notices) = usage::in_response(StatusCode::PAYMENT_REQUIRED, &headers, &agents);
     assert_loggable(&signals, &notices);

@@ -4,7 +4,7 @@ import http.client
 import time
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from report import Goals, number, progress, say, table
 from rig import LOAD_CORE, PROXY_CORE, Rig, Server, free_port
@@ -20,19 +20,26 @@ GOAL_TIME_RATIO = 1.25
 class Limit:
     per_minute: int
     burst: int
+    status: int
 
     @property
     def host(self) -> str:
         """The default delay is slow enough for a faster limit, so such a site gets no delay."""
         kind = "slow" if self.per_minute < 60 else "fast"
-        return f"{kind}-{self.per_minute}-{self.burst}.test"
+        return f"{kind}-{self.per_minute}-{self.burst}-{self.status}.test"
 
     @property
     def least_seconds(self) -> float:
-        return (PAGES - 1 - self.burst) * 60 / self.per_minute
+        """The fetch of robots.txt counts against the limit too."""
+        return (PAGES - self.burst) * 60 / self.per_minute
 
 
-LIMITS = [Limit(rate, burst) for rate in [30, 45, 120, 300, 600] for burst in [0, 5, 20]]
+LIMITS = [
+    Limit(rate, burst, status)
+    for rate in [30, 45, 120, 300, 600]
+    for burst in [0, 5, 20]
+    for status in [429, 503]
+]
 
 
 def run(rig: Rig, _: Namespace) -> None:
@@ -45,13 +52,13 @@ def run(rig: Rig, _: Namespace) -> None:
         crawls = list(pool.map(lambda limit: crawl(gate, limit), LIMITS))
 
     answers = (rig.home / "answers").read_text().splitlines()
-    refused = [answers.count(f"{limit.host} 429") for limit in LIMITS]
+    refused = [answers.count(f"{limit.host} {limit.status}") for limit in LIMITS]
     ratios = [took / limit.least_seconds for limit, (took, _) in zip(LIMITS, crawls, strict=True)]
     rows = [
-        [str(limit.per_minute), str(limit.burst), str(count), str(lost), number(ratio)]
+        [*map(str, [*astuple(limit), count, lost]), number(ratio)]
         for limit, count, (_, lost), ratio in zip(LIMITS, refused, crawls, ratios, strict=True)
     ]
-    head = ["requests a minute", "burst", "refused", "lost", "time ÷ the least possible"]
+    head = ["requests a minute", "burst", "status", "refused", "lost", "time ÷ the least possible"]
     table("Crawls", head, rows)
     goals = Goals()
     goals.add("most refused, % of pages", max(refused) / PAGES * 100, GOAL_REFUSED_PERCENT)
@@ -63,7 +70,7 @@ def run(rig: Rig, _: Namespace) -> None:
 def start_sites(rig: Rig) -> int:
     port = free_port()
     (rig.home / "page").write_text("page")
-    settings = 'log_format answer "$host $status"; access_log answers answer; limit_req_status 429;'
+    settings = 'log_format answer "$host $status"; access_log answers answer;'
     for index, limit in enumerate(LIMITS):
         burst = f"burst={limit.burst} nodelay" if limit.burst else ""
         settings += f"""
@@ -71,8 +78,11 @@ def start_sites(rig: Rig) -> int:
             server {{
                 listen 127.0.0.1:{port};
                 server_name {limit.host};
-                location = /robots.txt {{ return 404; }}
-                location / {{ limit_req zone=z{index} {burst}; root .; try_files /page =404; }}
+                limit_req zone=z{index} {burst};
+                limit_req_status {limit.status};
+                root .;
+                location = /robots.txt {{ }}
+                location / {{ try_files /page =404; }}
             }}"""
     return nginx(rig, settings, port, LOAD_CORE).port
 

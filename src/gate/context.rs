@@ -109,7 +109,8 @@ impl RequestContext {
         };
         let mut arrival = Arrival::new(gate, caller, kind, Some(&request.target));
         arrival.browser = BrowserRequest::of(&request.head.headers).map(|asked| {
-            let caller = arrival.page_caller().filter(|_| asked != BrowserRequest::Document);
+            let caller =
+                arrival.page_caller(&request.head).filter(|_| asked != BrowserRequest::Document);
             let page = caller.map(|it| gate.pacer.page_loads().on_subresource(&it, arrival.time));
             (asked, page.unwrap_or(PageState::Closed))
         });
@@ -297,7 +298,7 @@ impl RequestContext {
     /// If the client is a browser that is being given a document, lets it load what the page needs.
     pub(super) fn start_page_load(&self) {
         if let Some((BrowserRequest::Document, _)) = self.arrival.browser
-            && let Some(caller) = self.arrival.page_caller()
+            && let Some(caller) = self.arrival.page_caller(&self.request.head)
         {
             self.gate.pacer.page_loads().on_document(caller, Instant::now());
         }
@@ -345,6 +346,10 @@ impl RequestContext {
 
     pub(super) fn settings(&self) -> &Settings {
         &self.arrival.config.settings
+    }
+
+    pub(super) fn fetched(&self) -> Option<Instant> {
+        self.findings.fetched
     }
 
     pub(super) fn agents(&self) -> &Arc<[String]> {
@@ -473,9 +478,9 @@ impl Arrival {
         })
     }
 
-    fn page_caller(&self) -> Option<PageCaller> {
+    fn page_caller(&self, head: &Parts) -> Option<PageCaller> {
         let address = self.caller.address;
-        Some((self.client.as_ref().ok()?.id(address), address))
+        Some(PageCaller::new(self.client.as_ref().ok()?.id(address), address, &head.headers))
     }
 
     fn site(&self) -> Option<&Site> {

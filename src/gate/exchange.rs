@@ -112,6 +112,7 @@ impl Exchange {
         let is_challenge = self.record.challenge
             || (status == StatusCode::ACCEPTED
                 && self.context.is_read()
+                && !self.context.may_be_long_poll()
                 && self.media_type().is_none_or(|it| it == "text/html"));
         let feedback = match Feedback::of(status, headers, SystemTime::now) {
             Feedback::Success if is_challenge => Feedback::Challenge(status.as_u16()),
@@ -266,9 +267,12 @@ impl Exchange {
         let target = &self.context.request().target;
         let secrets = &self.context.settings().audit.redact_query;
         let url = || clipped(&audit::redact(target, secrets).0, MAX_CAUSE_URL).into_owned();
+        let fetched = self.context.fetched();
         let (host, is_timed) = (&target.origin.host, self.is_timed());
         let is_refusal = self.record.is_refusal() == Some(true);
-        in_flight.on_answer(Answer { feedback, attempt, host, is_refusal, is_timed, url }).await;
+        in_flight
+            .on_answer(Answer { feedback, attempt, host, fetched, is_refusal, is_timed, url })
+            .await;
     }
 
     /// Stops counting the request towards `concurrency`, because its response may stay open for

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use http::HeaderValue;
 use jiff::Timestamp;
+use tokio::time::{Instant, sleep_until, timeout};
 use tracing::debug;
 
 use super::refusal::bad_gateway;
@@ -38,6 +39,7 @@ pub struct SiteLookup<'a> {
     input: PolicyInput<'a>,
     evidence: &'a mut Evidence,
     cache_use: &'a mut Option<CacheUse>,
+    fetched: &'a mut Option<Instant>,
     reservation: &'a mut Reservation,
     cache: &'a Arc<RobotsCache>,
     fetch_context: FetchContext,
@@ -54,6 +56,8 @@ pub struct SiteLookup<'a> {
 pub struct Findings {
     pub agents: Arc<[String]>,
     pub cache: Option<CacheUse>,
+    /// When the request last stopped waiting for the fetch of a file.
+    pub fetched: Option<Instant>,
     pub evidence: Evidence,
 }
 
@@ -88,7 +92,7 @@ impl<'a> SiteLookup<'a> {
     ) -> Self {
         findings.agents = agents(request.client, request.user_agent);
         findings.evidence = Evidence::default();
-        let Findings { agents, cache: cache_use, evidence } = findings;
+        let Findings { agents, cache: cache_use, fetched, evidence } = findings;
         let input = request.input(agents);
         let credentials = request.headers.and_then(|headers| {
             SiteCredentials::of(headers, request.client.name.as_ref(), || input.is_for_robots_txt())
@@ -110,6 +114,7 @@ impl<'a> SiteLookup<'a> {
             input,
             evidence,
             cache_use,
+            fetched,
             reservation,
             cache,
             fetch_context,
@@ -253,6 +258,7 @@ impl<'a> SiteLookup<'a> {
                 biased;
                 found = self.cache.get(&key, &self.fetch_context, held) => found,
                 too_long = self.follow_pauses(&key), if resource == Resource::Robots => return Err(too_long),
+                () = self.closed() => return Err(PacingError::Closed.into()),
             };
             drop(waiting);
             match found {
@@ -262,13 +268,19 @@ impl<'a> SiteLookup<'a> {
                 found => break found?,
             }
         };
+        *self.fetched = Some(Instant::now());
         self.insert(resource, found);
         Ok(())
     }
 
+    /// Ends when a gate that is stopping sends no more requests.
+    async fn closed(&self) {
+        sleep_until(self.reservation.pacer().closing().await).await;
+    }
+
     /// Follows the pauses between the tries for robots.txt, and passes each Retry-After on to the
     /// pacer. Ends if they outlast this request's `max_wait`, which may be shorter than that of the
-    /// request which began the fetch.
+    /// request which began the fetch, or if they outlast the drain of a gate that is stopping.
     async fn follow_pauses(&self, key: &Key) -> Refusal {
         let mut pauses = self.cache.pauses(key);
         let mut time_left = self.request.client.max_wait;
@@ -289,6 +301,10 @@ impl<'a> SiteLookup<'a> {
                 return PacingError::TooLong(wait).into();
             };
             time_left = rest;
+            let (ends, closing) = (Instant::now() + wait, self.reservation.pacer().closing());
+            if timeout(wait, closing).await.is_ok_and(|closes| closes < ends) {
+                return PacingError::Closed.into();
+            }
         }
     }
 
@@ -379,7 +395,7 @@ impl Findings {
         user_agent: Option<&'a HeaderValue>,
         signing: Option<Signing<'a>>,
     ) -> Decision<'a> {
-        let Self { agents, cache, evidence } = self;
+        let Self { agents, cache, evidence, .. } = self;
         Decision {
             id,
             verdict: outcome.verdict,

@@ -98,6 +98,7 @@ pub(super) async fn reach_site(
 impl Attempts<'_> {
     fn kind(&self) -> Attempt {
         match self.slowed {
+            0 if !self.exchange.is_repeatable() => Attempt::Only,
             0 => Attempt::First,
             _ if self.has_retry_left() => Attempt::Retry,
             _ => Attempt::LastRetry,

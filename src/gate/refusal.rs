@@ -108,8 +108,13 @@ impl From<&Stop> for Refusal {
                 spent(ByteSize(max).to_string(), period).governed_by("max_bytes")
             }
             Stop::SiteRefusing { refusals, retry_after } => {
+                let how_often = if refusals == 1 {
+                    "once".into()
+                } else {
+                    format!("{refusals} times in a row")
+                };
                 let why = format!(
-                    "the site has turned this crawler away {refusals} times in a row, and is left \
+                    "the site has turned this crawler away {how_often}, and is left \
                      alone until {}",
                     end_of(retry_after)
                 );

@@ -133,7 +133,7 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
         let host = &self.target.origin.host;
         let pacing = &self.config.settings.pacing;
         let unset = SitePacing::default();
-        let site = self.site.map_or(&unset, |site| &site.pacing);
+        let site = self.site_pacing().unwrap_or(&unset);
         let fetch = self.fetch_pacing(address);
         let crawler = || {
             let user_agent = FetchContext::user_agent(self.user_agent, agents);
@@ -143,7 +143,7 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
 
         let gaps = self.gaps();
         let subresource = gaps != Gaps::All;
-        let delay = self.chosen_delay();
+        let delay = self.chosen_delay(Some(site));
         let latency_factor = site.latency_factor.or(pacing.latency_factor);
         // Slow responses stretch the default delay, but not one that the operator has chosen.
         let default_factor = if delay.is_some() { 0.0 } else { 1.0 };
@@ -182,10 +182,11 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
     pub fn fetch_pacing(&self, address: Option<IpAddr>) -> PacingRequest<'r> {
         let Settings { pacing, limits, .. } = &*self.config.settings;
         let origin = &self.target.origin;
-        let named_group = self.site.and_then(|site| site.pacing.group.as_ref());
+        let site = self.site_pacing();
+        let named_group = site.and_then(|site| site.group.as_ref());
         let host = without_www(&origin.host);
         let is_grouped = named_group.is_some() || pacing.group_by != GroupBy::Host;
-        let delay = self.chosen_delay().unwrap_or(DEFAULT_DELAY);
+        let delay = self.chosen_delay(site).unwrap_or(DEFAULT_DELAY);
         let group = match (named_group, pacing.group_by, &host, address) {
             (Some(name), ..) => GroupName::Named(name.clone()),
             (None, GroupBy::Domain, Host::Name(name), _) => {
@@ -194,8 +195,7 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
             (None, GroupBy::Ip, _, Some(address)) => GroupName::Host(Host::Ip(address)),
             (None, _, host, _) => GroupName::Host(host.clone()),
         };
-        let concurrency =
-            self.site.and_then(|site| site.pacing.concurrency).unwrap_or(pacing.concurrency);
+        let concurrency = site.and_then(|site| site.concurrency).unwrap_or(pacing.concurrency);
         PacingRequest {
             origin,
             group,
@@ -211,12 +211,15 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
         }
     }
 
+    fn site_pacing(&self) -> Option<&'s SitePacing> {
+        self.config.settings.sites.pacing(&self.target.origin.host, self.site)
+    }
+
     /// The `delay` in place of the default, which spares other people's servers and so does not apply
     /// to a URL that names loopback.
-    fn chosen_delay(&self) -> Option<Duration> {
+    fn chosen_delay(&self, site: Option<&SitePacing>) -> Option<Duration> {
         let on_loopback = self.target.origin.host.is_literal_loopback().then_some(Duration::ZERO);
-        let of_site = self.site.and_then(|site| site.pacing.delay);
-        of_site.or(self.config.settings.pacing.delay).or(on_loopback)
+        site.and_then(|site| site.delay).or(self.config.settings.pacing.delay).or(on_loopback)
     }
 }
 

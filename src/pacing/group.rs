@@ -214,7 +214,8 @@ impl HostGroup {
         let params: Option<&PacingParams> = (oldest.map(|(request, _)| &*request.params))
             .or(pause.as_ref().map(|(_, pause)| &pause.params))
             .or(backoff.as_ref().and(state.backoff_params.as_deref()));
-        let learned = pace.learned.as_ref().map(|it| it.at(now)).filter(|gap| !gap.is_zero());
+        let learned =
+            pace.learned.iter().flatten().map(|it| it.at(now)).max().filter(|gap| !gap.is_zero());
         HostState {
             host: self.name.clone(),
             queue: oldest.map(|(_, cause)| (schedule.waiting(), cause)),

@@ -1,6 +1,7 @@
 //! What the pacer learns from a request once it has left.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
@@ -12,6 +13,9 @@ use super::rules::{
 };
 use crate::policy::domain::without_www;
 use crate::target::Host;
+
+/// A request that leaves within this time of a fetch counts as following it.
+const RIGHT_AFTER: Duration = Duration::from_millis(500);
 
 /// A request that has been sent. It counts towards `concurrency` until it is dropped.
 pub struct InFlight {
@@ -25,6 +29,8 @@ pub struct Answer<'a, U> {
     pub feedback: Feedback,
     pub attempt: Attempt,
     pub host: &'a Host,
+    /// When a fetch of a policy file ended, if the request has waited for one.
+    pub fetched: Option<Instant>,
     /// Whether the answer was a 403 or a challenge.
     pub is_refusal: bool,
     /// False if the time of the answer says nothing of the site, as after an upload or a long poll.
@@ -99,10 +105,20 @@ impl InFlight {
         if let (Some(retry_after), Some(url)) = (retry_after, url) {
             let time = Timestamp::now();
             let cause = Arc::new(BackoffCause { status: feedback.status(), url, time });
-            let too_fast = matches!(feedback, Feedback::SlowDown(..)).then(|| {
-                let kept = place.group().lock().schedule.pace.gap(place.params(), at);
-                (TooFast { attempt: answer.attempt, kept, time }, at - self.sent)
-            });
+            let mut too_fast = None;
+            if let Feedback::SlowDown(status, _) = feedback {
+                let (pace, attempt) = (&mut place.group().lock().schedule.pace, answer.attempt);
+                let is_retry = matches!(attempt, Attempt::Retry | Attempt::LastRetry);
+                let refusal = TooFast {
+                    attempt,
+                    status,
+                    kept: place.params().gap().max(pace.learned_gap(place.params(), at)),
+                    follows_fetch: answer.fetched.is_some_and(|it| self.sent - it < RIGHT_AFTER),
+                    served_before: if is_retry { pace.health.take_served() } else { 0 },
+                    time,
+                };
+                too_fast = Some((refusal, at - self.sent));
+            }
             must_share |= observe(Event::SlowDown { retry_after, cause: cause.clone(), too_fast });
             let until = place.group().lock().schedule.pace.backoff.until;
             let wait = until.unwrap_or(at) - at;
@@ -116,10 +132,12 @@ impl InFlight {
         }
     }
 
-    /// The client has hung up before the site answered, so the answer takes at least this long.
+    /// The client has hung up before the site answered, so the answer takes longer than this. It
+    /// counts as half as long again, or a site that delays its answers would never get to catch up.
     pub fn on_abandoned(&self) {
         let pace = &mut self.place.group().lock().schedule.pace;
-        pace.measure(self.place.params(), Sample::Failure, self.sent, Instant::now());
+        let now = Instant::now();
+        pace.measure(self.place.params(), Sample::Failure, self.sent, now + (now - self.sent) / 2);
     }
 
     /// The response may stay open for as long as it likes, so it stops counting towards

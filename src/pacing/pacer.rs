@@ -102,6 +102,11 @@ impl Pacer {
         self.waiting_room.close_at(Instant::now() + time);
     }
 
+    /// Waits for [`Self::close_after`], and gives the last moment at which a request may leave.
+    pub async fn closing(&self) -> Instant {
+        self.waiting_room.closing().await
+    }
+
     pub fn page_loads(&self) -> &PageLoads {
         &self.page_loads
     }

@@ -3,10 +3,13 @@
 //! A page loads from many hosts, so its allowance belongs to the caller and not to a host.
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::HeaderMap;
+use http::header::USER_AGENT;
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 use tokio::time::Instant;
@@ -24,8 +27,14 @@ const MAX_DOCUMENTS: usize = 64;
 /// A caller that is forgotten beyond so many has its subresources paced like pages.
 const MAX_CALLERS: usize = 4096;
 
-/// A client, and the address from which it calls.
-pub type PageCaller = (ClientId, IpAddr);
+/// One browser, as far as the gate can tell it from other crawlers on its machine.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct PageCaller {
+    client: ClientId,
+    address: IpAddr,
+    /// A hash, since a User-Agent can be long.
+    user_agent: u64,
+}
 
 pub struct PageLoads(Cache<PageCaller, Arc<Mutex<Pages>>>);
 
@@ -33,6 +42,14 @@ struct Pages {
     /// When each document's allowance ends, and what is left of it. The oldest is first.
     loading: VecDeque<(Instant, u32)>,
     last_used: Instant,
+}
+
+impl PageCaller {
+    pub fn new(client: ClientId, address: IpAddr, headers: &HeaderMap) -> Self {
+        let user_agent =
+            BuildHasherDefault::<DefaultHasher>::new().hash_one(headers.get(USER_AGENT));
+        Self { client, address, user_agent }
+    }
 }
 
 impl PageLoads {
@@ -78,7 +95,9 @@ mod tests {
     #[test]
     fn a_document_allows_its_own_caller_a_bounded_number_for_a_bounded_time() {
         let (loads, start) = (PageLoads::default(), Instant::now());
-        let [own, other] = [1, 2].map(|it| (ClientId::Name("a".into()), [10, 0, 0, it].into()));
+        let [own, other] = [1, 2].map(|it| {
+            PageCaller::new(ClientId::Name("a".into()), [10, 0, 0, it].into(), &HeaderMap::new())
+        });
         let at = |seconds| start + Duration::from_secs(seconds);
         let loading = |seconds| {
             let states = std::iter::repeat_with(|| loads.on_subresource(&own, at(seconds)));

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 use tokio::time::Instant;
 
 use super::queue::Ticket;
@@ -22,7 +22,7 @@ pub struct WaitingRoom {
     all: Mutex<Waiters>,
     interruptions: AtomicU64,
     /// Set when the gate stops: the last moment at which a waiting request may leave.
-    closes: OnceLock<Instant>,
+    closes: SetOnce<Instant>,
 }
 
 #[derive(Default)]
@@ -92,6 +92,11 @@ impl WaitingRoom {
     pub fn close_at(&self, at: Instant) {
         let _ = self.closes.set(at);
         self.interrupt();
+    }
+
+    /// Waits for the gate to stop, and gives [`Self::closes`].
+    pub async fn closing(&self) -> Instant {
+        *self.closes.wait().await
     }
 
     pub fn closes(&self) -> Option<Instant> {

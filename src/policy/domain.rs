@@ -36,6 +36,15 @@ pub fn without_www(host: &Host) -> Host {
     bare.map_or_else(|| host.clone(), |bare| Host::Name(bare.into()))
 }
 
+/// The other of the two names that [`without_www`] makes one.
+pub fn www_twin(host: &Host) -> Option<Host> {
+    let (Host::Name(name), bare) = (host, without_www(host)) else { return None };
+    if bare != *host {
+        return Some(bare);
+    }
+    Some(Host::Name(format!("www.{name}").into())).filter(|www| without_www(www) == bare)
+}
+
 /// Whether unrelated owners can register names directly below `host`, as with `co.uk` or
 /// `github.io`.
 pub fn is_public_suffix(host: &Host) -> bool {

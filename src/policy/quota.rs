@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use http::HeaderMap;
 use http::header::AGE;
 
-use super::retry_after::{header_text, seconds_or_time, wait_until};
+use super::retry_after::{header_text, wait_in};
 
 /// The longest wait for a quota. An hour is the longest window in common use, and a reset that is
 /// further off is as likely to have been misread.
@@ -19,8 +19,13 @@ pub struct SpentQuota {
     pub reset: Option<Duration>,
 }
 
-/// `None` if the response names no quota, or something remains of each.
-pub fn spent_quota(headers: &HeaderMap, now: impl Fn() -> SystemTime) -> Option<SpentQuota> {
+/// `None` if the response names no quota, or something remains of each. With a 429, a reset that comes
+/// without a count is that of a spent quota.
+pub fn spent_quota(
+    status: u16,
+    headers: &HeaderMap,
+    now: impl Fn() -> SystemTime,
+) -> Option<SpentQuota> {
     let mut resets = Vec::new();
     for (name, value) in headers {
         let name = name.as_str();
@@ -34,6 +39,9 @@ pub fn spent_quota(headers: &HeaderMap, now: impl Fn() -> SystemTime) -> Option<
             let names = ["-reset-after", "-reset"].map(|word| [before, word, after].concat());
             let reset = names.iter().find_map(|name| header_text(headers, name));
             resets.extend(spent_in_two_fields(value, reset));
+        } else if let Some(before) = name.strip_suffix("-reset").filter(|_| status == 429) {
+            let has_count = headers.contains_key([before, "-remaining"].concat());
+            resets.extend((!has_count).then_some(Some(value)));
         }
     }
     if resets.is_empty() {
@@ -41,7 +49,7 @@ pub fn spent_quota(headers: &HeaderMap, now: impl Fn() -> SystemTime) -> Option<
     }
     // A response from a cache has spent some of its wait there.
     let age = header_text(headers, AGE).and_then(|age| age.parse().ok()).unwrap_or(0);
-    let longest = resets.into_iter().filter_map(|reset| wait_for(reset?, headers, now())).max();
+    let longest = resets.into_iter().filter_map(|reset| wait_in(reset?, headers, now())).max();
     let left = longest.map(|wait| wait.saturating_sub(Duration::from_secs(age)).min(MAX_RESET));
     Some(SpentQuota { reset: left.filter(|wait| !wait.is_zero()) })
 }
@@ -75,19 +83,6 @@ fn is_spent(remaining: &str) -> bool {
     count.is_some_and(|count| (0.0..1.0).contains(&count))
 }
 
-/// Reads a reset in any form of Retry-After, as an RFC 3339 time, or as a duration such as `6m0s`.
-fn wait_for(reset: &str, headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    let reset = reset.trim();
-    seconds_or_time(reset, headers, now)
-        .or_else(|| wait_until(rfc3339(reset)?, headers, now))
-        .or_else(|| humantime::parse_duration(reset).ok())
-}
-
-fn rfc3339(text: &str) -> Option<SystemTime> {
-    let since_epoch = text.parse::<jiff::Timestamp>().ok()?.as_duration();
-    Some(SystemTime::UNIX_EPOCH + Duration::try_from(since_epoch).ok()?)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -111,7 +106,11 @@ mod tests {
             ("x-ratelimit-remaining: 0 | x-ratelimit-reset: 86400", 3_600_000),
         ] {
             let reset = Some(Duration::from_millis(millis));
-            assert_eq!(spent_quota(&headers(lines), noon), Some(SpentQuota { reset }), "{lines}");
+            assert_eq!(
+                spent_quota(200, &headers(lines), noon),
+                Some(SpentQuota { reset }),
+                "{lines}"
+            );
         }
     }
 
@@ -125,11 +124,12 @@ mod tests {
             "x-ratelimit-remaining: none | x-ratelimit-reset: 60",
             "x-ratelimit-reset: 60",
         ] {
-            assert_eq!(spent_quota(&headers(lines), noon), None, "{lines}");
+            assert_eq!(spent_quota(200, &headers(lines), noon), None, "{lines}");
         }
-        for reset in ["1798718399", "0", "soon", "-5", "inf"] {
+        for reset in ["1798718399", "0", "soon", "-5", "inf", "-5s", "18446744073709551615s 1000ms"]
+        {
             let lines = format!("x-ratelimit-remaining: 0 | x-ratelimit-reset: {reset}");
-            assert_eq!(spent_quota(&headers(&lines), noon), Some(SpentQuota { reset: None }));
+            assert_eq!(spent_quota(200, &headers(&lines), noon), Some(SpentQuota { reset: None }));
         }
     }
 }

@@ -4,6 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
 use http::header::{AsHeaderName, DATE, RETRY_AFTER};
+use jiff::SignedDuration;
+use jiff::fmt::rfc2822::DateTimeParser;
 
 pub const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
 /// No site asks for a wait of 31 years, so a number from here on is a Unix time.
@@ -16,20 +18,23 @@ pub fn asks_to_slow_down(status: u16) -> bool {
 }
 
 pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    let wait = seconds_or_time(header_text(headers, RETRY_AFTER)?, headers, now)?;
-    Some(wait.min(MAX_RETRY_AFTER))
+    let value = header_text(headers, RETRY_AFTER)?;
+    // Where two servers in a row have each added the header, a third may join the values.
+    let first = || wait_in(value.split_once(',')?.0, headers, now);
+    Some(wait_in(value, headers, now).or_else(first)?.min(MAX_RETRY_AFTER))
 }
 
-/// Reads seconds or any of the three date forms (RFC 9110, section 10.2.3). As leniencies, the
-/// seconds may have a decimal fraction, and may be a Unix time in seconds or milliseconds.
-pub(super) fn seconds_or_time(
-    value: &str,
-    headers: &HeaderMap,
-    now: SystemTime,
-) -> Option<Duration> {
+/// Reads seconds or any of the three date forms (RFC 9110, section 10.2.3). As leniencies, it also
+/// reads a decimal fraction, a Unix time in seconds or milliseconds, a time as e-mail or RFC 3339
+/// writes it, and a duration such as `6m0s`.
+pub(super) fn wait_in(value: &str, headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let value = value.trim();
     // Rust's float parser alone would also take "inf", "1e9" and "+5".
     if !value.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
-        return wait_until(httpdate::parse_http_date(value).ok()?, headers, now);
+        return match time_in(value) {
+            Some(time) => wait_until(time, headers, now),
+            None => value.parse::<SignedDuration>().ok()?.try_into().ok(),
+        };
     }
     let number: f64 = value.parse().ok()?;
     if number < UNIX_SECONDS {
@@ -40,12 +45,15 @@ pub(super) fn seconds_or_time(
     wait_until(SystemTime::UNIX_EPOCH + since_epoch, headers, now)
 }
 
+fn time_in(value: &str) -> Option<SystemTime> {
+    httpdate::parse_http_date(value).ok().or_else(|| {
+        let time = DateTimeParser::new().parse_timestamp(value).or_else(|_| value.parse()).ok()?;
+        Some(SystemTime::UNIX_EPOCH + Duration::try_from(time.as_duration()).ok()?)
+    })
+}
+
 /// A time is on the site's clock, which may not agree with the gate's. `None` if it has passed.
-pub(super) fn wait_until(
-    time: SystemTime,
-    headers: &HeaderMap,
-    now: SystemTime,
-) -> Option<Duration> {
+fn wait_until(time: SystemTime, headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let date = header_text(headers, DATE).and_then(|date| httpdate::parse_http_date(date).ok());
     time.duration_since(date.unwrap_or(now)).ok()
 }
@@ -81,6 +89,10 @@ pub mod tests {
             ("Thu, 31 Dec 2026 12:00:30 GMT", Some(30)),
             ("Thursday, 31-Dec-26 12:00:30 GMT", Some(30)),
             ("Thu Dec 31 12:00:30 2026", Some(30)),
+            ("Thu, 31 Dec 2026 12:00:30 -0000", Some(30)),
+            ("2026-12-31T12:00:30Z", Some(30)),
+            ("8s", Some(8)),
+            ("8, 8", Some(8)),
             ("1798718405", Some(5)),
             ("1798718405000", Some(5)),
             ("1798718399", None),

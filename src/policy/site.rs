@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::domain::www_twin;
 use super::host_index::HostIndex;
 use super::identity::SignatureAgent;
 use super::named::named_enum;
@@ -19,6 +20,7 @@ pub struct Sites {
     index: Arc<HostIndex>,
     any_insecure: bool,
     any_passthrough: bool,
+    any_pacing: bool,
 }
 
 /// One `[[site]]` entry. Where a field is `None`, the general setting applies.
@@ -96,6 +98,14 @@ impl From<&Block> for Refusal {
 }
 
 impl Sites {
+    /// The pacing keys for `host`, whose entry is `own`. A name shares its pace with its `www.` form,
+    /// so if its own entry has no such keys, those of the other name's entry apply.
+    pub fn pacing<'a>(&'a self, host: &Host, own: Option<&'a Site>) -> Option<&'a SitePacing> {
+        let keys = |site: &'a Site| Some(&site.pacing).filter(|it| **it != SitePacing::default());
+        let of_twin = || keys(self.first_match(&www_twin(host)?)?);
+        self.any_pacing.then(|| own.and_then(keys).or_else(of_twin))?
+    }
+
     /// The position of the first entry with a pattern that matches `host`.
     pub fn position(&self, host: &Host) -> Option<usize> {
         self.index.first_match(host)
@@ -151,7 +161,8 @@ impl FromIterator<Site> for Sites {
         }
         let any_insecure = entries.iter().any(|site| site.insecure.is_some());
         let any_passthrough = entries.iter().any(|site| site.treatment.is_passthrough());
-        Self { entries, index: index.into(), any_insecure, any_passthrough }
+        let any_pacing = entries.iter().any(|site| site.pacing != SitePacing::default());
+        Self { entries, index: index.into(), any_insecure, any_passthrough, any_pacing }
     }
 }
 

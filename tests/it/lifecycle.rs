@@ -161,6 +161,19 @@ async fn a_stop_finishes_what_is_under_way_and_turns_away_what_could_not_leave_i
 }
 
 #[tokio::test]
+async fn a_stop_answers_the_requests_whose_robots_txt_would_come_too_late() {
+    for robots in [reply(503, "").header("retry-after", "55"), reply(404, "").after(55_000)] {
+        let site = Site::http("").await;
+        let mut gate = Gate::start("robots.fetch_timeout = '1m'\nlimits.drain_timeout = '8s'");
+        site.set("/robots.txt", robots);
+        let held = tokio::spawn(gate.get(&site.url("/")).into_future());
+        gate.await_records("held", 1).await;
+        assert!(gate.stop().await.success());
+        assert_eq!(held.await.unwrap().outcome(), (503, "overloaded"));
+    }
+}
+
+#[tokio::test]
 async fn a_stop_ends_at_its_deadline_with_every_response_on_record() {
     let site = Site::https("").await;
     site.set("/never", reply(200, "").after(600_000));

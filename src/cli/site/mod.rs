@@ -125,8 +125,8 @@ impl Publisher {
         if let Some(before) =
             gate.and_then(|mut it| it.status(Some(host.clone())).ok()?.hosts.pop())
         {
-            let detail = before.detail.filter(|_| before.left_ms.is_some());
-            let detail = printable(detail.as_deref().unwrap_or("it was in neither"));
+            let detail = before.detail.filter(|_| before.left_ms.or(before.learned_ms).is_some());
+            let detail = printable(detail.as_deref().unwrap_or("it had none of them"));
             done += &format!("Before: {detail}.\n");
         }
         let resume = new_override(host.clone(), OverrideAction::Resume, why, None)?;

@@ -11,7 +11,7 @@
 //! | `rest`, `pause` | the end of the back-off, and the pause that the next one doubles |
 //! | `cause` | `REST STATUS URL` of the answer that started the back-off |
 //! | `began` | when the back-off began, on the clock of the gate that started it |
-//! | `learned` | `GAP LIMIT EVIDENCE SCOPE WIDENED REFUSED CHANGED`, the parts of a [`LearnedGap`] |
+//! | `learned`, `learned_subresources` | `GAP LIMIT EVIDENCE ACCEPTED STRIKES WIDENED REFUSED CHANGED`, the parts of a [`LearnedGap`] |
 //! | `bandwidth` | when the bytes received are within `bandwidth` again |
 //! | `counters` | budgets and refusals, as JSON |
 //!
@@ -19,7 +19,7 @@
 //!
 //! | Field | Holds |
 //! |---|---|
-//! | `expires` | when all but `counters` and `learned` can be forgotten |
+//! | `expires` | when all but `counters` and the learned gaps can be forgotten |
 //! | `resumed` | when the operator last ended a back-off, in RFC 3339 |
 //! | `delay:ORIGIN AGENT` | the Crawl-delay that an origin asks of an agent |
 //! | `latency`, `failures` | the time to first byte, and the length of a run of failures |
@@ -59,22 +59,12 @@ pub struct Reading<'a> {
 pub fn encode(pace: &Pace, now: Clocks) -> PaceFields {
     let (backoff, health) = (&pace.backoff, &pace.health);
     let time = |at| now.encode(at);
-    let micros = |duration: Duration| duration.as_micros().to_string();
     let cause = backoff.until.zip(backoff.cause.as_ref()).map(|(until, cause)| {
         let status = cause.status.map_or("-".into(), |status| status.to_string());
         format!("{} {status} {}", time(until), cause.url)
     });
-    let learned = pace.learned.as_ref().map(|it| {
-        let evidence = match it.evidence {
-            Evidence::Refused(gap) => format!("refused:{}", micros(gap)),
-            Evidence::RefusedAgain(gap) => format!("refused_again:{}", micros(gap)),
-            Evidence::Inconclusive => "inconclusive:".into(),
-            Evidence::Successes(count) => format!("successes:{count}"),
-        };
-        let scope = if it.binds_subresources { "all" } else { "pages" }.into();
-        let (gap, limit, refused) = (micros(it.gap), micros(it.limit), it.refused.to_string());
-        [gap, limit, evidence, scope, time(it.widened), refused, time(it.changed)].join(" ")
-    });
+    let [learned, learned_subresources] =
+        pace.learned.each_ref().map(|it| Some(encode_learned(it.as_ref()?, now)));
     let fixed = [
         ("at", Some(time(now.monotonic))),
         ("last", pace.last_send.map(time)),
@@ -85,6 +75,7 @@ pub fn encode(pace: &Pace, now: Clocks) -> PaceFields {
         ("cause", cause),
         ("began", backoff.cause.as_ref().map(|it| it.time.as_microsecond().to_string())),
         ("learned", learned),
+        ("learned_subresources", learned_subresources),
         ("bandwidth", pace.bandwidth_until.map(time)),
         ("counters", pace.counters.as_ref().and_then(|it| serde_json::to_string(it).ok())),
         ("expires", pace.expires().map(time)),
@@ -97,6 +88,26 @@ pub fn encode(pace: &Pace, now: Clocks) -> PaceFields {
     let delays = (pace.crawl_delays.iter())
         .map(|(origin, agent, delay)| (format!("delay:{origin} {agent}"), micros(delay)));
     fixed.chain(sends).chain(delays).collect()
+}
+
+fn encode_learned(learned: &LearnedGap, now: Clocks) -> String {
+    let evidence = match learned.evidence {
+        Evidence::Refused(gap) => format!("refused:{}", micros(gap)),
+        Evidence::RefusedAgain(gap) => format!("refused_again:{}", micros(gap)),
+        Evidence::Inconclusive => "inconclusive:".into(),
+        Evidence::Successes(count) => format!("successes:{count}"),
+    };
+    let words = [
+        micros(learned.gap),
+        micros(learned.limit),
+        evidence,
+        learned.accepted.map_or("-".into(), micros),
+        learned.strikes.to_string(),
+        now.encode(learned.widened),
+        learned.refused.to_string(),
+        now.encode(learned.changed),
+    ];
+    words.join(" ")
 }
 
 /// The `version` field, which is a time in microseconds that each change to a shared pace raises.
@@ -132,7 +143,8 @@ impl<'a> Reading<'a> {
             cause: self.backoff_cause().map(Into::into),
             resumed: self.text("resumed").and_then(|text| text.parse().ok()),
         };
-        pace.learned = self.learned_gap().map(Box::new);
+        pace.learned =
+            ["learned", "learned_subresources"].map(|it| self.learned_gap(it).map(Box::new));
         pace.bandwidth_until = self.time("bandwidth");
         pace.counters = self.text("counters").and_then(|json| serde_json::from_str(json).ok());
         let failures = self.text("failures").and_then(|text| text.parse().ok()).unwrap_or(0);
@@ -166,7 +178,7 @@ impl<'a> Reading<'a> {
     pub fn current_pace(&self) -> Pace {
         let mut pace = self.pace();
         if pace.expires() <= Some(self.now.monotonic) {
-            let lasting = (pace.counters.take(), pace.learned.take());
+            let lasting = (pace.counters.take(), std::mem::take(&mut pace.learned));
             pace = Pace::default();
             (pace.counters, pace.learned) = lasting;
         }
@@ -192,9 +204,9 @@ impl<'a> Reading<'a> {
             .filter_map(move |(name, value)| Some((name.strip_prefix(prefix)?, &**value)))
     }
 
-    fn learned_gap(&self) -> Option<LearnedGap> {
-        let words = Vec::from_iter(self.text("learned")?.split(' '));
-        let [gap, limit, evidence, scope, widened, refused, changed] = words[..] else {
+    fn learned_gap(&self, name: &str) -> Option<LearnedGap> {
+        let words = Vec::from_iter(self.text(name)?.split(' '));
+        let [gap, limit, evidence, accepted, strikes, widened, refused, changed] = words[..] else {
             return None;
         };
         Some(LearnedGap {
@@ -206,7 +218,8 @@ impl<'a> Reading<'a> {
                 ("successes", count) => Evidence::Successes(count.parse().ok()?),
                 _ => Evidence::Inconclusive,
             },
-            binds_subresources: scope == "all",
+            accepted: duration(accepted),
+            strikes: strikes.parse().ok()?,
             widened: self.instant(widened)?,
             refused: refused.parse().ok()?,
             changed: self.instant(changed)?,
@@ -252,6 +265,10 @@ impl Clocks {
 /// Zero stands for never.
 fn timestamp(text: &str) -> Option<Timestamp> {
     Timestamp::from_microsecond(text.parse().ok().filter(|&micros| micros > 0)?).ok()
+}
+
+fn micros(duration: Duration) -> String {
+    duration.as_micros().to_string()
 }
 
 fn duration(text: &str) -> Option<Duration> {

@@ -50,11 +50,6 @@ impl Backoff {
         }
     }
 
-    /// Makes a back-off last until at least `until`.
-    pub fn extend(&mut self, until: Instant) {
-        self.until = self.until.map(|end| end.max(until));
-    }
-
     /// Ends the doubling, and says whether there was any.
     pub fn on_success(&mut self, now: Instant) -> bool {
         !self.is_active(now) && !std::mem::take(&mut self.pause).is_zero()

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::params::{LINGER, MAX_GAP};
+use crate::policy::domain::without_www;
 use crate::target::{Host, Origin};
 
 /// Every request scans a group's delays, so they are bounded. Any further origin still keeps its own.
@@ -44,10 +45,7 @@ impl CrawlDelays {
 
     /// The longest that any of the host's origins is known to ask of `agent`.
     pub fn on_host(&self, host: &Host, agent: &str) -> Duration {
-        let is_same = |other: &Host| match (host, other) {
-            (Host::Name(one), Host::Name(other)) => bare(one) == bare(other),
-            _ => host == other,
-        };
+        let is_same = |other: &Host| other == host || without_www(other) == without_www(host);
         let same_host = self.0.iter().filter(|it| is_same(&it.origin.host) && it.agent == agent);
         same_host.map(|it| it.delay).max().unwrap_or_default()
     }
@@ -56,10 +54,6 @@ impl CrawlDelays {
     pub fn iter(&self) -> impl Iterator<Item = (&Origin, &str, Duration)> {
         self.0.iter().map(|it| (&it.origin, &*it.agent, it.delay))
     }
-}
-
-fn bare(name: &str) -> &str {
-    name.strip_prefix("www.").unwrap_or(name)
 }
 
 #[cfg(test)]

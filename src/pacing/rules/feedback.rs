@@ -36,7 +36,7 @@ impl Feedback {
         // A shorter wait is ignored, or a site that repeats `Retry-After: 0` would get no pause.
         let asked = has_wait.then(|| retry_after(headers, now())).flatten();
         let asked = asked.filter(|&wait| wait >= MIN_PAUSE);
-        let quota = spent_quota(headers, &now);
+        let quota = spent_quota(code, headers, &now);
         // A 404 may be the last answer that a quota allows, but a 403 is how many sites enforce one.
         let is_over_quota = quota.is_some() && (code == 403 || code >= 500);
         let reset = quota.and_then(|quota| quota.reset);
@@ -45,7 +45,7 @@ impl Feedback {
         }
         match asked.map(|wait| wait.min(MAX_WAIT_AFTER_SUCCESS)).max(reset) {
             Some(wait) => Self::Pause(code, wait),
-            None if status.is_server_error() => Self::Failure(code),
+            None if code >= 500 => Self::Failure(code),
             None => Self::Success,
         }
     }
@@ -93,6 +93,8 @@ mod tests {
             (403, "", Success),
             (403, "retry-after: 0", Success),
             (500, "", Failure(500)),
+            (999, "", Failure(999)),
+            (429, "x-ratelimit-reset: 8", SlowDown(429, Some(seconds(8)))),
             (200, spent, Pause(200, seconds(90))),
             (404, spent, Pause(404, seconds(90))),
             (403, spent, SlowDown(403, Some(seconds(90)))),

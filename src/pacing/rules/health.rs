@@ -1,4 +1,4 @@
-//! How a host is coping, as one gate sees it: its latency, and its run of failures.
+//! How a host is coping, as one gate sees it: its latency, and its run of failures or successes.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
@@ -18,6 +18,8 @@ pub struct Health {
     last_send: Option<Instant>,
     /// Hashes of the URLs that have failed since the last success.
     failed: Vec<u64>,
+    /// How many requests have been served since a retry was last refused.
+    served: u32,
 }
 
 /// The kind of answer whose time to first byte is measured.
@@ -35,7 +37,7 @@ impl Health {
         last_send: Option<Instant>,
         failures: usize,
     ) -> Self {
-        Self { latency, last_send, failed: vec![0; failures.min(MAX_FAILURES)] }
+        Self { latency, last_send, failed: vec![0; failures.min(MAX_FAILURES)], served: 0 }
     }
 
     pub fn failures(&self) -> usize {
@@ -71,6 +73,12 @@ impl Health {
 
     pub fn on_success(&mut self) {
         self.failed.clear();
+        self.served = self.served.saturating_add(1);
+    }
+
+    /// Ends the run of successes, and gives its length.
+    pub fn take_served(&mut self) -> u32 {
+        std::mem::take(&mut self.served)
     }
 
     /// Says whether the run is now long enough for a back-off.

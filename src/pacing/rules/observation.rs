@@ -8,13 +8,9 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::backoff::{BackoffCause, MAX_PAUSE};
-use super::learned::{Attempt, LearnedGap, MAX_LEARNED_GAP, TooFast};
+use super::learned::{LearnedGap, TooFast};
 use super::pace::Pace;
 use super::params::PacingParams;
-
-/// If a retry is refused too, and the site names no wait, the next attempt waits so many gaps. A
-/// request has few attempts, so its last must come late enough for a much slower limit.
-const GAPS_BEFORE_NEXT_RETRY: u32 = 4;
 
 #[derive(Clone, Debug)]
 pub struct Observation {
@@ -55,28 +51,28 @@ impl Observation {
         let (params, sent) = (&*self.params, |duration| at.checked_sub(duration).unwrap_or(at));
         match (&self.event, params.bandwidth) {
             (Event::SlowDown { retry_after, cause, too_fast }, _) => {
-                pace.backoff.start(*retry_after, cause, at);
+                let after_retry =
+                    || too_fast.as_ref()?.0.pause_after_retry(params, pace.backoff.pause);
+                pace.backoff.start(retry_after.or_else(after_retry), cause, at);
                 if let &Some((refusal, duration)) = too_fast {
-                    let known = pace.learned.as_deref();
-                    let widened = LearnedGap::widened(known, refusal, params, sent(duration), at);
-                    pace.learned = widened.map(Box::new).or(pace.learned.take());
-                    if refusal.attempt == Attempt::Retry && retry_after.is_none() {
-                        let wait = refusal.kept.min(MAX_LEARNED_GAP) * GAPS_BEFORE_NEXT_RETRY;
-                        pace.backoff.extend(at + wait.min(MAX_LEARNED_GAP));
-                    }
+                    let known = pace.learned_for(params);
+                    let widened =
+                        LearnedGap::widened(known.as_deref(), refusal, params, sent(duration), at);
+                    *known = widened.map(Box::new).or(known.take());
                 }
                 // The doubling must survive a crawler that comes back a while after the back-off.
                 pace.keep_until(pace.backoff.until.unwrap_or(at) + MAX_PAUSE);
                 true
             }
             (&Event::Success(duration), _) => {
-                let learned = pace.learned.as_mut();
+                let learned = pace.learned_for(params).as_mut();
                 let has_narrowed =
                     learned.is_some_and(|it| it.on_success(params, sent(duration), at));
                 pace.backoff.on_success(at) | has_narrowed
             }
             (&Event::Resumed(time), _) => {
-                let has_ended = pace.learned.as_mut().is_some_and(|it| it.resume(time, at));
+                let learned = pace.learned.iter_mut().flatten();
+                let has_ended = learned.fold(false, |any, it| it.resume(time, at) | any);
                 pace.backoff.resume(time) | has_ended
             }
             (&Event::Received { bytes, duration }, Some(bandwidth)) => {

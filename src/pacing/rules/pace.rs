@@ -26,8 +26,9 @@ pub struct Pace {
     pub last_send: Option<Instant>,
     pub bucket: Option<Bucket>,
     pub backoff: Backoff,
-    /// Present once the host has answered "too fast".
-    pub learned: Option<Box<LearnedGap>>,
+    /// What answers of "too fast" have taught about pages, and about subresources. Many sites limit
+    /// only one of the two.
+    pub learned: [Option<Box<LearnedGap>>; 2],
     /// When the bytes that have been received are within `bandwidth` again.
     pub bandwidth_until: Option<Instant>,
     pub crawl_delays: CrawlDelays,
@@ -67,9 +68,15 @@ impl Pace {
         times.into_iter().filter_map(|(at, cause)| Some((at?, cause))).max()
     }
 
-    /// The learned gap, if it binds a request with these params, or else zero.
+    /// The learned gap for a request with these params, or zero.
     pub fn learned_gap(&self, params: &PacingParams, now: Instant) -> Duration {
-        self.learned.as_ref().map_or(Duration::ZERO, |learned| learned.gap_for(params, now))
+        self.learned[usize::from(params.subresource)]
+            .as_ref()
+            .map_or(Duration::ZERO, |it| it.at(now))
+    }
+
+    pub fn learned_for(&mut self, params: &PacingParams) -> &mut Option<Box<LearnedGap>> {
+        &mut self.learned[usize::from(params.subresource)]
     }
 
     /// The longest of the gaps that a request with these params keeps.
@@ -193,11 +200,13 @@ impl Pace {
     /// Like [`Self::merge`], but for the back-off, the learned gap and `bandwidth` alone.
     pub fn merge_pauses(&mut self, other: &Self) {
         self.backoff.adopt(&other.backoff);
-        if let Some(theirs) = &other.learned
-            && self.learned.as_ref().is_none_or(|own| own.changed < theirs.changed)
-            && Some(theirs.refused) > self.backoff.resumed
-        {
-            self.learned = Some(theirs.clone());
+        for (own, theirs) in self.learned.iter_mut().zip(&other.learned) {
+            if let Some(theirs) = theirs
+                && own.as_ref().is_none_or(|own| own.changed < theirs.changed)
+                && Some(theirs.refused) > self.backoff.resumed
+            {
+                *own = Some(theirs.clone());
+            }
         }
         self.bandwidth_until = self.bandwidth_until.max(other.bandwidth_until);
         self.expires = self.expires.max(self.backoff.until).max(self.bandwidth_until);
@@ -247,7 +256,7 @@ impl Pace {
 
     /// When the learned gap has faded, or [`Self::expires`] if that is later.
     pub fn matters_until(&self) -> Option<Instant> {
-        self.expires.max(self.learned.as_ref().and_then(|learned| learned.expires()))
+        self.learned.iter().flatten().map(|learned| learned.expires()).fold(self.expires, Ord::max)
     }
 
     /// The bucket for these params. One for another `delay` or `burst` counts as emptied by the last send.

@@ -180,5 +180,5 @@ async fn a_request_whose_pace_cannot_be_read_is_refused() {
 /// The memory of a broad crawl is a multiple of this.
 #[test]
 fn groups_stay_small() {
-    assert!(size_of::<HostGroup>() <= 624, "{}", size_of::<HostGroup>());
+    assert!(size_of::<HostGroup>() <= 640, "{}", size_of::<HostGroup>());
 }

@@ -29,6 +29,7 @@ pub struct Visit {
     pub response: Duration,
     pub feedback: Feedback,
     pub attempt: Attempt,
+    pub follows_fetch: bool,
     pub bytes: u64,
     pub max_wait: Duration,
     /// On the gate, and on the host.
@@ -64,6 +65,7 @@ pub fn visit(delay: u32, crawl_delay: u32) -> Visit {
         response: Duration::ZERO,
         feedback: Feedback::Success,
         attempt: Attempt::First,
+        follows_fetch: false,
         bytes: 0,
         max_wait: YEAR,
         max_queued: (1000, 500),
@@ -155,6 +157,7 @@ impl Visit {
             feedback: self.feedback,
             attempt: self.attempt,
             host: &origin.host,
+            fetched: self.follows_fetch.then_some(sent),
             is_refusal: false,
             is_timed: true,
             url,

@@ -69,6 +69,7 @@ async fn a_document_lets_its_own_caller_load_200_subresources_without_the_delay(
 
     assert_eq!(get("a.test", "document").await.status, 200);
     assert_eq!(get("a.test", "image").sign_in("other", "o").await.status, 429);
+    assert_eq!(get("a.test", "image").agent("HeronBot/1").await.status, 429);
     let replies = together((0..205).map(|it| get(["a.test", "b.test"][it % 2], "image"))).await;
     assert_eq!(replies.iter().filter(|it| it.status == 200).count(), 200);
 }

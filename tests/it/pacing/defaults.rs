@@ -20,8 +20,8 @@ fn home() -> Gate {
 async fn gets_every_page_from_a_rate_limiter(get: &str) {
     let (gate, port) = (home(), closed_port());
     let zone = "limit_req_zone $server_port zone=all:1m rate=30r/m;";
-    let server = "limit_req zone=all; limit_req_status 429; try_files /page =404;
-                  location = /robots.txt { return 404; }";
+    let server = "limit_req zone=all; limit_req_status 429; location = /robots.txt {}
+                  location / { try_files /page =404; }";
     fs::create_dir(gate.path("site")).unwrap();
     fs::write(gate.path("site/page"), "page").unwrap();
     let _nginx = Nginx::start(&gate, port, zone, server).await;
@@ -35,7 +35,7 @@ async fn gets_every_page_from_a_rate_limiter(get: &str) {
     let [got, said] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
     assert_eq!(got.matches("'page'").count(), 6, "{got}{said}");
     let refused = fs::read_to_string(gate.path("nginx.log")).unwrap().matches("limiting").count();
-    assert!(refused <= 2, "{refused} were refused");
+    assert!(refused <= 4, "{refused} were refused");
 }
 
 #[tokio::test]

@@ -280,7 +280,8 @@ async fn a_learned_gap_binds_every_gate_across_a_crash_until_a_resume(setup: &Se
         setup.start("pacing = { delay = '29s', burst = 9, max_wait = '2s', retries = 0 }");
     let site = Site::http("").await;
     site.set("/busy", reply(429, ""));
-    assert_eq!(gates.get(&site.url("/busy")).await.outcome(), (429, ""));
+    gates.gates[0].get(&site.url("/robots.txt")).await;
+    assert_eq!(gates.gates[0].get(&site.url("/busy")).await.outcome(), (429, ""));
     gates.crash(&site).await;
     for gate in &gates.gates {
         let refused = gate.get(&site.url("/")).await.text();
@@ -302,7 +303,7 @@ async fn a_learned_gap_binds_where_there_is_no_delay_and_ends_by_itself(setup: &
     assert_eq!(gates.get(&site.url("/")).await.status, 200);
     let start = SystemTime::now();
     together((0..6).map(|_| gates.get(&site.url("/")))).await;
-    assert_paced(start, &site.pages()[2..], 80);
+    assert_paced(start, &site.pages()[2..], 100);
     assert!(gates.gates[0].decided("waited_for").contains(&"learned".into()));
 
     together((0..60).map(|_| gates.get(&site.url("/")))).await;
@@ -315,8 +316,15 @@ async fn a_learned_gap_binds_where_there_is_no_delay_and_ends_by_itself(setup: &
 }
 
 async fn www_and_the_bare_name_share_one_pace(setup: &Setup) {
-    let (gates, site) = (setup.start(""), Site::http("User-agent: *\nCrawl-delay: 3600\n").await);
+    let gates = setup.start("site = [{ hosts = ['a.test', 'www.b.test'], delay = '1h' }]");
+    let site = Site::http("User-agent: *\nCrawl-delay: 3600\n").await;
     for (host, status) in [("www.shop.test", 200), ("shop.test", 429), ("m.shop.test", 200)] {
+        assert_eq!(gates.get(&site.url_at(host, "/")).await.status, status, "{host}");
+    }
+    let site = Site::http("").await;
+    for (host, status) in
+        [("www.a.test", 200), ("www.a.test", 429), ("b.test", 200), ("b.test", 429)]
+    {
         assert_eq!(gates.get(&site.url_at(host, "/")).await.status, status, "{host}");
     }
 }

@@ -55,6 +55,7 @@ fn spellings(usage: &str) -> Vec<String> {
         "ID" => vec!["6f1c0a52d3e87b41"],
         "KEY=VALUE" => vec!["mode=report"],
         "LEVEL" => vec!["off", "error", "warn", "info", "debug", "trace"],
+        "NAME" if flags.contains("--table") => vec!["hosts"],
         "PORT" | "ROWS" => vec!["80"],
         "PREFIX" => vec!["/private"],
         "PURPOSE" => vec!["search", "ai-input", "ai-train"],

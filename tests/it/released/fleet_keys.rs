@@ -61,8 +61,7 @@ async fn a_pace_that_a_released_fleet_kept_under_a_www_name_still_binds() {
         dump.keys =
             dump.keys.into_iter().map(|(key, it)| (key.replace("{b", "{www.b"), it)).collect();
         restore(&server, dump);
-        let both_names = "['budget.test', 'www.budget.test']";
-        let gate = Gate::start(&settings(&server, &site).replace("'budget.test'", both_names));
+        let gate = Gate::start(&settings(&server, &site));
         for (host, reason) in [("busy.test", "rate_limited"), ("budget.test", "budget_spent")] {
             for prefix in ["www.", ""] {
                 let refused = gate.get(&format!("http://{prefix}{host}/")).await;
