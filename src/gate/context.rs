@@ -200,7 +200,7 @@ impl RequestContext {
     pub(super) async fn wait_for_turn(&mut self, route: &Route) -> Result<Option<Turn>, Refusal> {
         let policy = self.arrival.policy(&self.request.head, &self.request.target)?;
         let request = policy.pacing(&self.findings, route.address());
-        Ok(self.reservation.wait_for_turn(&request).await?)
+        self.reservation.wait_for_turn(&request).await.map_err(|error| policy.refusal(error))
     }
 
     pub(super) async fn connect(&mut self, route: &Route) -> Result<SiteConnection, Refusal> {
@@ -418,7 +418,9 @@ impl RequestContext {
             self.reservation.waited_for(Instant::now()).filter(|_| self.reservation.is_queued())?;
         let is_subresource =
             self.arrival.browser.is_some_and(|it| it.0 != BrowserRequest::Document);
-        let hang_up = HangUp { cause, is_subresource, lacks_heartbeat: self.lacks_heartbeat };
+        let is_slowed = self.policy().is_ok_and(|policy| policy.is_slowed());
+        let hang_up =
+            HangUp { cause, is_subresource, is_slowed, lacks_heartbeat: self.lacks_heartbeat };
         Some(hang_up.report(&self.request.target.origin.host, self.arrival.time.elapsed()))
     }
 }

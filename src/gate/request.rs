@@ -13,15 +13,18 @@ use super::lookup::Findings;
 use super::snapshot::ConfigSnapshot;
 use crate::config::{GroupBy, Settings};
 use crate::identity::{self, Signer, Signing};
-use crate::pacing::{Budget, GroupName, MAX_GAP, PacingParams, PacingRequest, RefusalLimit};
+use crate::pacing::{
+    Budget, GroupName, MAX_GAP, PacingError, PacingParams, PacingRequest, RefusalLimit,
+};
 use crate::policy::browser::{BrowserRequest, Gaps, PageState};
 use crate::policy::client::Client;
 use crate::policy::domain::without_www;
 use crate::policy::evaluate::{PolicyInput, RequestKind};
 use crate::policy::identity::crawler_name;
 use crate::policy::overrides::Overrides;
-use crate::policy::pacing::{DEFAULT_DELAY, SitePacing};
+use crate::policy::pacing::{DEFAULT_DELAY, SitePacing, WaitCause};
 use crate::policy::site::{Site, Treatment};
+use crate::policy::verdict::Refusal;
 use crate::robots_cache::FetchContext;
 use crate::target::{Host, Origin, Scheme, Target};
 use crate::text::clipped;
@@ -209,6 +212,25 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
             max_queued: limits.queued,
             max_queued_per_host: limits.queued_per_host,
         }
+    }
+
+    /// Whether a `site slow`, and no setting, gives the request its `delay`.
+    pub fn is_slowed(&self) -> bool {
+        let delay = || self.chosen_delay(self.site_pacing()).unwrap_or(DEFAULT_DELAY);
+        self.overrides.delay(&self.target.origin.host).is_some_and(|slowed| slowed > delay())
+    }
+
+    /// Puts the pacer's error into words, which name a `site slow` if that is what holds the request.
+    pub fn refusal(&self, error: PacingError) -> Refusal {
+        let is_for_delay = matches!(
+            &error,
+            PacingError::TooLong(wait) | PacingError::HostFull(wait) if wait.cause == WaitCause::Delay
+        );
+        let mut refusal = Refusal::from(error);
+        if is_for_delay && self.is_slowed() {
+            refusal.why += "; the operator has set that gap with `crawlgate site slow`";
+        }
+        refusal
     }
 
     fn site_pacing(&self) -> Option<&'s SitePacing> {

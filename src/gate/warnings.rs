@@ -26,6 +26,8 @@ pub struct HangUp {
     pub cause: WaitCause,
     /// A browser asked on behalf of a page.
     pub is_subresource: bool,
+    /// A `site slow` sets the host's `delay`.
+    pub is_slowed: bool,
     /// The request got no heartbeat, though it could have had one.
     pub lacks_heartbeat: bool,
 }
@@ -47,6 +49,7 @@ impl HangUp {
     /// The flag or setting that would help.
     fn hint(&self) -> String {
         let setting = match self.cause {
+            WaitCause::Delay if self.is_slowed => "end the `site slow` with `crawlgate site lift`",
             WaitCause::Delay | WaitCause::Latency if self.is_subresource => {
                 return "this subresource was paced like a page; to let all of them skip the delay, \
                         use `crawlgate run --browser`, or set pace_subresources = \"crawl-delay\""

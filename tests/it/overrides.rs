@@ -122,6 +122,18 @@ async fn a_path_is_matched_like_a_disallow_rule_and_refuses_a_tunnel_whole() {
 }
 
 #[tokio::test]
+async fn a_refusal_names_the_slow_that_causes_it() {
+    let (site, gate) =
+        (Site::http("").await, Gate::start("site = [{ hosts = 'b.test', delay = '2h' }]"));
+    for (host, is_named) in [("a.test", true), ("b.test", false)] {
+        gate.site(&format!("slow {host} --delay 1h"));
+        gate.get(&site.url_at(host, "/")).await;
+        let refused = gate.get(&site.url_at(host, "/")).await;
+        assert_eq!((refused.status, refused.text().contains("site slow")), (429, is_named));
+    }
+}
+
+#[tokio::test]
 async fn slow_lengthens_every_gap_and_shortens_none() {
     let gate = Gate::start("pace_subresources = false\npacing.burst = 5");
     let plain = Site::http("").await;

@@ -30,8 +30,6 @@ const UNCHANGED_FOR: u32 = 4;
 const MAX_UNPROVEN: u32 = 4;
 /// The site's limit is taken to be this many times the gap that failed.
 const MARGIN: f64 = 1.03;
-/// After a run of [`LONG_RUN`] successes, the site's limit is at most this many times the gap.
-const ACCEPTED_MARGIN: f64 = 1.2;
 /// The site has lowered its limit if so many refusals in a row come before a long run.
 const STRIKES: u32 = 4;
 const WIDEN_ACCEPTED: f64 = 1.5;
@@ -61,7 +59,7 @@ pub struct LearnedGap {
     /// The best guess at the shortest gap that the site accepts.
     pub limit: Duration,
     pub evidence: Evidence,
-    /// The shortest gap at which the site has served a long run of requests, with a margin.
+    /// The shortest average gap at which the site has served a long run of requests.
     pub accepted: Option<Duration>,
     /// How many refusals in a row have come before a long run of successes.
     pub strikes: u32,
@@ -198,7 +196,9 @@ impl LearnedGap {
         }
         self.evidence = Evidence::Successes(successes.min(LONG_RUN));
         if successes == LONG_RUN {
-            let accepted = self.gap.mul_f64(ACCEPTED_MARGIN);
+            // The refusal has shown that no burst was left, so the site has granted all but one of
+            // these requests in the time since.
+            let accepted = (now - self.widened) / (LONG_RUN - 1);
             self.accepted = Some(self.accepted.map_or(accepted, |known| known.min(accepted)));
         }
         if was_binding && successes > UNCHANGED_FOR {

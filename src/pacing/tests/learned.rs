@@ -86,6 +86,18 @@ async fn against_any_limiter_few_requests_are_refused_none_is_lost_and_no_gap_is
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_fast_limiter_whose_burst_refills_during_a_backoff_is_learned_too() {
+    for (millis, burst) in [(200, 5), (200, 20), (333, 5), (500, 20)] {
+        let (pacer, page) = (pacer(), visit(0, 0).with(|it| it.feedback = UNAVAILABLE));
+        let (mut limiter, mut attempts) = (Limiter::new(Duration::from_millis(millis), burst), 0);
+        for _ in 0..300 {
+            attempts += fetch(&pacer, &page, || limiter.admits()).await.len();
+        }
+        assert!(attempts <= 309, "{millis} ms, burst {burst}: {attempts}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn whatever_a_site_has_answered_the_gap_stays_bounded_and_recovers() {
     for seed in 0..40 {
         let (pacer, mut rng) = (pacer(), Rng::with_seed(seed));

@@ -188,6 +188,7 @@ fn the_page_says_what_the_settings_say() {
         ("mode = 'report'", "It does not obey them"),
         ("pacing = { delay = '3s', burst = 4 }", "at least 3s apart after a burst of up to 4"),
         ("fleet.url = 'redis://a.test'", "64 at a time from each of the operator's gates"),
+        ("site = [{ hosts = 'a.test', tunnel = 'pinned' }]", "Crawl-delay is kept, except on some"),
         ("pacing.crawl_delay_cap = '10s'", "Crawl-delay is kept, up to 10s"),
         ("pace_subresources = false", "whatever the Crawl-delay"),
         ("pace_subresources = 'crawl-delay'", "<dd>What a page loads is fetched with no gap"),

@@ -235,7 +235,7 @@ async fn where_capture_is_forbidden_the_run_says_so_and_goes_on_with_the_variabl
             "{said:?}"
         );
         assert!(
-            said[said.len() - 2].starts_with("Direct connections were not captured"),
+            said[2..].iter().any(|line| line.starts_with("Direct connections were not captured")),
             "{said:?}"
         );
     }
