@@ -112,7 +112,7 @@ pub fn user_agent(input: &[u8]) {
 pub fn audit(input: &[u8]) {
     let filter = Filter::default();
     let (mut chain, mut join, mut report) =
-        (Chain::default(), Join::new(&filter), Report::new(filter.clone(), vec![0]));
+        (Chain::default(), Join::new(&filter), Report::new(filter.clone()));
     let mut decisions = 0;
     let mut add = |request| {
         report.add(request);
@@ -129,8 +129,8 @@ pub fn audit(input: &[u8]) {
             join.add(0, entry, &mut add).unwrap();
         }
     }
-    join.finish(&mut add).unwrap();
-    report.finish().unwrap();
+    join.finish(&Default::default(), &mut add).unwrap();
+    report.finish(&Default::default()).unwrap();
     let undecided = report.dispositions.get(Disposition::Undecided);
     assert!((decisions..=decisions + undecided).contains(&report.totals.requests));
     let charted: u64 = report.timeline.steps().map(|step| step.total()).sum();

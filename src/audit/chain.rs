@@ -1,7 +1,10 @@
 //! Checks that each line follows from the one before.
 
+use std::path::PathBuf;
+
+use super::files::DamagedHead;
 use super::link::Head;
-use super::read::{Damage, Event, Location, Log, LogEntry, LogItem};
+use super::read::{Damage, Event, Location, Log, LogEnd, LogEntry, LogItem};
 use crate::digest::Sha256;
 
 /// A log's chain, as far as its items have been checked.
@@ -19,8 +22,7 @@ pub struct Chain {
     follows_torn: bool,
     /// The files are all that a log has up to its end, and not a choice of them.
     is_whole: bool,
-    /// The head that the gate's last clean stop left.
-    saved: Option<Head>,
+    end: LogEnd,
     /// The record with the saved head's number, if its hash is another.
     unlike_saved: Option<Location>,
 }
@@ -64,18 +66,28 @@ pub enum ChainError {
          was changed"
     )]
     Rewritten { at: Location, seq: u64 },
+    #[error(
+        "the log has no records, but the gate last stopped at record {saved}: it was emptied, \
+         deleted or moved away"
+    )]
+    Gone { saved: u64 },
+    #[error(
+        "the log ends at record {last}, but the next file, {}, follows record {due}: the end was \
+         cut or changed, or a file between them is missing",
+        next.display()
+    )]
+    UnlikeNext { next: PathBuf, due: u64, last: u64 },
+    #[error("{0}")]
+    DamagedHead(DamagedHead),
 }
 
 impl Chain {
     /// Call this before `log` is read, because a gate that stopped meanwhile would save a head
     /// beyond the records that were read.
     pub fn of(log: &Log) -> Self {
-        let saved = log.saved_head();
-        Self {
-            is_whole: saved.is_some() || !matches!(log, Log::Files(_)),
-            saved,
-            ..Self::default()
-        }
+        let end = log.end();
+        let is_whole = matches!(end, LogEnd::Saved(_)) || !matches!(log, Log::Files(_));
+        Self { is_whole, end, ..Self::default() }
     }
 
     pub fn check(&mut self, item: &LogItem) -> Result<(), ChainError> {
@@ -89,33 +101,42 @@ impl Chain {
 
     /// After the last item: whether lines were cut from the top, which no later hash can show.
     pub fn check_start(&self) -> Result<(), ChainError> {
-        let (at, before) = self.start.clone().ok_or(ChainError::Empty)?;
+        let (at, before) = self.start.clone().ok_or(match self.end {
+            LogEnd::Saved(Head { seq: saved @ 1.., .. }) => ChainError::Gone { saved },
+            _ => ChainError::Empty,
+        })?;
         if before == Head::default() || self.start_is_announced {
             return Ok(());
         }
         Err(ChainError::TopCut { at, first: before.seq + 1 })
     }
 
-    /// After the last item: whether the chain's start or the saved head shows that records which
-    /// the gate wrote are gone.
+    /// After the last item: whether the chain's start or the files beside the log show that
+    /// records which the gate wrote are gone.
     pub fn check_complete(&self) -> Result<(), ChainError> {
         self.check_start()?;
         let last = self.head().seq;
-        match (self.start.clone(), self.saved, self.unlike_saved.clone()) {
+        match (self.start.clone(), self.end.clone(), self.unlike_saved.clone()) {
             (Some((at, Head { seq, .. })), ..) if self.starts_emptied && self.is_whole => {
                 Err(ChainError::Emptied { at, seq })
             }
-            (_, Some(Head { seq, .. }), _) if seq > last => {
+            (_, LogEnd::Saved(Head { seq, .. }), _) if seq > last => {
                 Err(ChainError::TailCut { saved: seq, last })
             }
-            (_, Some(Head { seq, .. }), Some(at)) => Err(ChainError::Rewritten { at, seq }),
+            (_, LogEnd::Saved(Head { seq, .. }), Some(at)) => {
+                Err(ChainError::Rewritten { at, seq })
+            }
+            (_, LogEnd::Before(next, due), _) if due != self.head() => {
+                Err(ChainError::UnlikeNext { next, due: due.seq, last })
+            }
+            (_, LogEnd::Damaged(error), _) => Err(ChainError::DamagedHead(error)),
             _ => Ok(()),
         }
     }
 
     /// Whether the log ends at the head that its gate saved.
     pub fn ends_at_saved_head(&self) -> bool {
-        self.saved == Some(self.head())
+        matches!(self.end, LogEnd::Saved(saved) if saved == self.head())
     }
 
     pub fn records(&self) -> u64 {
@@ -162,7 +183,7 @@ impl Chain {
         }
         self.records += 1;
         let head = Head { seq: record.seq, hash: Sha256::of(line) };
-        if self.saved.is_some_and(|saved| saved.seq == head.seq && saved != head) {
+        if matches!(self.end, LogEnd::Saved(saved) if saved.seq == head.seq && saved != head) {
             self.unlike_saved = Some(location.clone());
         }
         self.last = Some((location.clone(), head));

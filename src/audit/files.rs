@@ -13,20 +13,38 @@ use crate::text;
 const STAMP: &str = "%Y%m%dT%H%M%SZ";
 const BUFFER: usize = 64 << 10;
 
+/// A head file that is there, but gives no head.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("the head file {} is damaged or cannot be read: {cause}", path.display())]
+pub struct DamagedHead {
+    path: PathBuf,
+    cause: String,
+}
+
 /// The name that the log at `path` gets when the gate rotates it, with `seq` to keep it unique.
 pub fn rotated_name(path: &Path, now: Timestamp, seq: u64) -> PathBuf {
     path.with_added_extension(format!("{}-{seq:012}", now.strftime(STAMP)))
 }
 
-/// The files beside `path` that were rotated out of it, by the gate or by logrotate.
+/// The files beside `path` that were rotated or compressed out of it, by the gate, by logrotate or
+/// by hand.
 pub fn rotated(path: &Path) -> io::Result<Vec<PathBuf>> {
-    siblings(path, is_rotation_suffix)
+    siblings(path, |suffix| suffix == "gz" || is_rotation_suffix(suffix))
 }
 
-/// The file that `path` was rotated or compressed out of, going by its name, or else `path`.
+/// The name that gzip gives the file.
+pub fn compressed_name(path: &Path) -> PathBuf {
+    path.with_added_extension("gz")
+}
+
+/// The log of which `path` is a rotated file, a compressed file or the head file, going by its name.
+/// Any other file is its own log.
 pub fn live_name(path: &Path) -> PathBuf {
     let Some(name) = path.file_name().and_then(|name| name.to_str()) else { return path.into() };
     let name = name.strip_suffix(".gz").unwrap_or(name);
+    if let Some(log) = name.strip_prefix('.').and_then(|it| it.strip_suffix(".head")) {
+        return path.with_file_name(log);
+    }
     let mut separators = name.match_indices(['.', '-']).map(|(at, _)| at);
     let end = separators.find(|&at| at > 0 && is_rotation_suffix(&name[at + 1..]));
     path.with_file_name(&name[..end.unwrap_or(name.len())])
@@ -35,7 +53,8 @@ pub fn live_name(path: &Path) -> PathBuf {
 /// `path` with its links resolved, as the gate names the log that it writes. `-` is stdin.
 pub fn real_path(path: &Path) -> PathBuf {
     let named = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
-    named.canonicalize().unwrap_or_else(|_| path.into())
+    let of_absent = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+    named.canonicalize().ok().or_else(of_absent).unwrap_or_else(|| path.into())
 }
 
 /// The rotated files that the gate named itself, which are the only ones that the gate may delete.
@@ -63,9 +82,17 @@ pub fn head_path(path: &Path) -> PathBuf {
     path.with_file_name(format!(".{}.head", path.file_name().unwrap_or_default().display()))
 }
 
+/// Whether a gate has stopped cleanly at `path`. A log was there then, whatever is left of it.
+pub fn has_head(path: &Path) -> bool {
+    head_file(path).is_some()
+}
+
 /// The head of the log at `path` when its gate last stopped cleanly.
-pub fn saved_head(path: &Path) -> Option<Head> {
-    fs::read_to_string(head_path(path)).ok()?.parse().ok()
+pub fn saved_head(path: &Path) -> Result<Option<Head>, DamagedHead> {
+    let Some(path) = head_file(path) else { return Ok(None) };
+    let read =
+        || io::read_to_string(decoded(File::open(&path)?)?)?.parse().map_err(io::Error::other);
+    read().map(Some).map_err(|cause| DamagedHead { path, cause: cause.to_string() })
 }
 
 /// Whether `path` is a file with records in it.
@@ -76,14 +103,16 @@ pub fn is_log(path: &Path) -> bool {
 /// Whether a gate writes or wrote its log at `path`. The output of `audit log --json` has records
 /// too, but never begins a chain and is not rotated.
 pub fn is_live_log(path: &Path) -> bool {
+    let compressed = compressed_name(path);
     let first = || {
+        let file = File::open([path, &compressed].into_iter().find(|it| it.is_file())?).ok()?;
         let mut line = Vec::new();
-        read_line(&mut decoded(File::open(path).ok()?).ok()?, &mut line).ok()?;
+        read_line(&mut decoded(file).ok()?, &mut line).ok()?;
         Head::of(&line)
     };
-    let is_rotated = || rotated(path).is_ok_and(|files| !files.is_empty());
-    let is_jsonl = path.extension().is_some_and(|it| it == "jsonl") && path.is_file();
-    head_path(path).exists() || is_jsonl && first().is_some_and(|it| it.seq == 1 || is_rotated())
+    let is_rotated = || rotated(path).is_ok_and(|files| files.iter().any(|it| *it != compressed));
+    let is_jsonl = path.extension().is_some_and(|it| it == "jsonl");
+    has_head(path) || is_jsonl && first().is_some_and(|it| it.seq == 1 || is_rotated())
 }
 
 /// The number of the first record in a regular file.
@@ -129,6 +158,13 @@ pub fn read_line(input: &mut dyn BufRead, line: &mut Vec<u8>) -> io::Result<usiz
 pub fn without_ending(line: &[u8]) -> &[u8] {
     let line = line.strip_suffix(b"\n").unwrap_or(line);
     line.strip_suffix(b"\r").unwrap_or(line)
+}
+
+/// `gzip -r` compresses the head file with the log.
+fn head_file(log: &Path) -> Option<PathBuf> {
+    let head = head_path(log);
+    let compressed = compressed_name(&head);
+    [head, compressed].into_iter().find(|it| it.is_file())
 }
 
 fn is_rotation_suffix(suffix: &str) -> bool {

@@ -1,11 +1,12 @@
 //! What the writer and the readers agree on: the limits of a line, and its link in the chain.
 
-use std::fmt;
 use std::str::FromStr;
+use std::{env, fmt};
 
 use serde::Deserialize;
 
 use crate::digest::Sha256;
+use crate::sys;
 
 /// The format's version: `v` in every line.
 pub const VERSION: u32 = 1;
@@ -27,6 +28,14 @@ pub struct Head {
 #[derive(Debug, thiserror::Error)]
 #[error("expected SEQ:HASH, a record's number and 64 hex digits")]
 pub struct InvalidHead;
+
+/// Stands for this machine until its next boot, and so for the clock that stamps the records. The
+/// systemd unit hides the kernel's id from the gate, and passes it in the environment instead.
+pub fn boot_sha256() -> Option<Sha256> {
+    let id = env::var("CRAWLGATE_BOOT_ID").ok().or_else(sys::process::boot_id)?;
+    let digits = id.trim().replace('-', "");
+    (!digits.is_empty()).then(|| Sha256::of(digits.as_bytes()))
+}
 
 impl Head {
     /// The head that `line` makes, if it is a whole record.

@@ -3,11 +3,12 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::process::Stdio;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::run::Run;
 use crate::support::*;
@@ -26,9 +27,12 @@ impl Follower {
         Self { process, lines }
     }
 
+    async fn next_row(&mut self) -> Value {
+        timeout(PATIENCE, self.lines.next_line()).await.unwrap().unwrap().unwrap().parse().unwrap()
+    }
+
     async fn expect(&mut self, url: &str, status: Option<u16>) {
-        let line = timeout(PATIENCE, self.lines.next_line()).await.unwrap().unwrap().unwrap();
-        let row: Value = line.parse().unwrap();
+        let row = self.next_row().await;
         assert_eq!(json!([row["url"], row["status"]]), json!([url, status]));
     }
 }
@@ -132,8 +136,8 @@ async fn with_a_cursor_a_new_follower_repeats_nothing_and_misses_nothing() {
     gate.get(&site.url("/before")).await;
     gate.await_records("response", 1).await;
     let mut first = Follower::start(&gate, &["--cursor", "cursor"]);
-    first.expect(&site.url("/before"), Some(200)).await;
     first.expect(&site.url("/slow"), None).await;
+    first.expect(&site.url("/before"), Some(200)).await;
     await_cursor(&gate).await;
     first.process.kill().await.unwrap();
 
@@ -153,6 +157,56 @@ async fn with_a_cursor_a_new_follower_repeats_nothing_and_misses_nothing() {
     gate.serve();
     gate.get(&site.url("/anew")).await;
     Follower::start(&gate, &["--cursor", "cursor"]).expect(&site.url("/anew"), Some(200)).await;
+}
+
+#[tokio::test]
+async fn a_follower_that_is_behind_saves_its_place_and_finds_new_runs() {
+    const REQUESTS: u64 = 20_000;
+    let (site, gate) = (Site::http("").await, Gate::prepare(""));
+    let line = |seq: u64| {
+        // The first request stays open, and must not hold the others back.
+        let verdict = if seq == 1 { "allow" } else { "deny" };
+        let record = json!({
+            "v": 1, "seq": seq, "time": "2999-03-01T09:30:00Z", "prev": "0".repeat(64),
+            "event": "decision", "id": seq.to_string(), "url": "http://a.test/",
+            "verdict": verdict, "reason": "site_blocked", "enforced": true,
+        });
+        format!("{record}\n")
+    };
+    fs::create_dir(gate.path("state")).unwrap();
+    fs::write(gate.path("state/audit.jsonl"), String::from_iter((1..=REQUESTS).map(line))).unwrap();
+    let mut first = Follower::start(&gate, &["--cursor", "cursor"]);
+    first.next_row().await;
+    let run = Run::start(&gate, &[]);
+    run.get(&site.url("/run")).await;
+    run.finish();
+    // The run's request is older than the backlog, so it comes as soon as its log is found.
+    while first.next_row().await["url"] != site.url("/run") {
+        sleep(Duration::from_millis(1)).await;
+    }
+    first.process.kill().await.unwrap();
+
+    let mut second = Follower::start(&gate, &["--cursor", "cursor"]);
+    let mut row = second.next_row().await;
+    if row["url"] == site.url("/run") {
+        row = second.next_row().await;
+    }
+    assert!((3..REQUESTS).contains(&row["seq"].as_u64().unwrap()), "{row}");
+}
+
+#[tokio::test]
+async fn a_log_of_which_only_the_head_is_left_is_followed_once_it_goes_on() {
+    let (site, mut gate) = (Site::http("").await, Gate::start(""));
+    gate.stop().await;
+    fs::remove_file(gate.path("state/audit.jsonl")).unwrap();
+    let run = Run::start(&gate, &[]);
+    run.get(&site.url("/run")).await;
+    run.finish();
+    let mut follower = Follower::start(&gate, &[]);
+    follower.expect(&site.url("/run"), Some(200)).await;
+    gate.serve();
+    gate.get(&site.url("/gate")).await;
+    follower.expect(&site.url("/gate"), Some(200)).await;
 }
 
 #[test]

@@ -58,8 +58,8 @@ async fn with_no_log_named_the_gates_and_all_runs_are_read_and_named() {
         json!([code, report["totals"]["requests"], report["chain_error"]]),
         json!([0, 3, null])
     );
-    assert!(said.contains("reading 3 logs: ") && said.contains("state/audit.jsonl"), "{said}");
-    assert!(summaries.iter().all(|summary| said.contains(audit_log(summary))), "{said}");
+    let state = gate.path("state").display().to_string();
+    assert_eq!(said, format!("crawlgate: reading 3 logs: audit.jsonl and 2 runs in {state}\n"));
     assert_verify(&gate, &["--replay"], 0, "replay agrees with 3 decisions in all");
     assert!(report["gaps"][0]["smallest_gap_ms"].is_u64(), "the three logs share a clock");
 
@@ -227,6 +227,138 @@ async fn a_cut_log_does_not_verify_however_it_is_named() {
     fs::remove_file(rotated).unwrap();
     fs::write(log, "").unwrap();
     assert_verify(&gate, &[], 1, "the log has no records");
+}
+
+#[tokio::test]
+async fn a_restart_does_not_hide_that_a_log_was_cut_or_changed() {
+    for (edit, words) in [
+        ("sed -i 3,9d", "record 3 was removed"),
+        ("truncate -s -20", "was removed"),
+        ("sed -i s/stop/reload/", "was changed"),
+    ] {
+        let (site, mut gate) = (Site::http("").await, Gate::start(""));
+        gate.get(&site.url("/")).await;
+        gate.stop().await;
+        shell(&gate, &format!("{edit} state/audit.jsonl"));
+        gate.serve();
+        gate.stop().await;
+        assert!(gate.stderr().contains("was cut or changed"), "{}", gate.stderr());
+        assert_verify(&gate, &[], 1, words);
+    }
+}
+
+#[tokio::test]
+async fn a_deleted_log_is_known_by_its_head_file() {
+    let (gate, [_, summary]) = gate_and_two_runs().await;
+    fs::rename(gate.path("state/audit.jsonl"), gate.path("archive")).unwrap();
+    for names in [&[][..], &["state"], &["state", audit_log(&summary)]] {
+        assert_verify(&gate, names, 1, "it was emptied, deleted or moved away");
+    }
+    assert_verify(&gate, &["state", "archive"], 0, "each of the 3 logs verifies");
+    shell(&gate, "mv state/.audit.jsonl.head state/.second.jsonl.head");
+    assert_verify(&gate, &[], 1, "1 of the 3 logs did not verify");
+
+    fs::remove_file(audit_log(&summary)).unwrap();
+    assert_verify(&gate, &["--last-run"], 1, "the log has no records, but");
+    assert!(gate.stdout(&["audit", "report", "--last-run"]).contains("does not verify"));
+    let (_, rows, said) = audit(&gate, &["log", "--json", "--last-run"]);
+    assert!(rows.is_empty() && said.contains("only its head file is left"), "{rows}{said}");
+}
+
+#[tokio::test]
+async fn a_damaged_head_file_is_a_failure_and_a_stop_replaces_it_whole() {
+    let mut gate = Gate::start("");
+    gate.stop().await;
+    for text in ["2:abc", ""] {
+        fs::write(gate.path("state/.audit.jsonl.head"), text).unwrap();
+        assert_verify(&gate, &[], 1, ".audit.jsonl.head is damaged");
+    }
+    fs::hard_link(gate.path("state/.audit.jsonl.head"), gate.path("old")).unwrap();
+    gate.serve();
+    gate.stop().await;
+    assert!(gate.stderr().contains(".audit.jsonl.head is damaged"), "{}", gate.stderr());
+    assert_verify(&gate, &[], 0, "ends at the head saved beside it");
+    assert_eq!(fs::read(gate.path("old")).unwrap(), b"", "the file was written in place");
+}
+
+#[tokio::test]
+async fn a_gzipped_log_is_read_with_its_head() {
+    let (mut gate, [_, summary]) = gate_and_two_runs().await;
+    shell(&gate, "gzip state/audit.jsonl; gzip -r state/runs");
+    assert_eq!(listed(&gate, &[]), ALL);
+    assert_eq!(listed(&gate, &["--last-run", "--follow"]), ALL[2..]);
+    gate.serve();
+    gate.stop().await;
+    assert_verify(&gate, &[], 0, "each of the 3 logs verifies");
+
+    let log = audit_log(&summary);
+    shell(&gate, &format!("gunzip {log}; sed -i 3,9d {log}; gzip {log}"));
+    assert_verify(&gate, &["--last-run"], 1, "its tail is missing");
+}
+
+#[tokio::test]
+async fn a_backup_changes_no_report_in_whichever_order_it_is_named() {
+    let site = Site::http("User-agent: *\nCrawl-delay: 0.1\n").await;
+    site.set("/slow", reply(200, "").after(60_000));
+    // The gate names no boot, so only the shared records tie the backup to its machine.
+    let mut gate = Gate::prepare("");
+    gate.serve_with(gate.command().arg("serve").env("CRAWLGATE_BOOT_ID", ""));
+    gate.get(&site.url("/gate")).await;
+    gate.await_records("response", 1).await;
+    shell(&gate, "mkdir old new; cp state/audit.jsonl old");
+    tokio::spawn(gate.get(&site.url("/slow")).attempt());
+    site.await_request("/slow").await;
+    shell(&gate, "cp state/audit.jsonl new");
+    for names in [["new", "state"], ["state", "new"]] {
+        assert_eq!(gate.stdout(&[&["audit", "log", "--lost"], &names[..]].concat()), "");
+    }
+    let report = |names: &[&str]| gate.stdout(&[&["audit", "report", "--json"], names].concat());
+    assert_eq!(report(&["old", "state"]), report(&["state"]));
+
+    let run = Run::start(&gate, &[]);
+    run.get(&site.url("/run")).await;
+    run.finish();
+    let alone = report(&["state"]);
+    assert!(alone.contains("as far apart"), "{alone}");
+    for names in [["old", "state"], ["state", "old"]] {
+        assert_eq!(report(&names), alone);
+    }
+}
+
+#[tokio::test]
+async fn a_part_of_a_rotated_log_is_reported_and_verified_as_a_part() {
+    let (site, mut gate) = (Site::http("").await, Gate::start(""));
+    site.set("/slow", reply(200, "").after(60_000));
+    tokio::spawn(gate.get(&site.url("/slow")).attempt());
+    site.await_request("/slow").await;
+    let (live, rotated) = ("state/audit.jsonl", "state/audit.jsonl.1");
+    fs::rename(gate.path(live), gate.path(rotated)).unwrap();
+    eventually("a new file", async || gate.path(live).exists().then_some(())).await;
+    gate.await_records("rotate", 1).await;
+    gate.kill();
+
+    let report = |names: &[&str]| gate.stdout(&[&["audit", "report"], names].concat());
+    let first = report(&[rotated]);
+    assert!(first.contains("goes on in a later file") && !first.contains("lost"), "{first}");
+    assert!(report(&[live]).contains("Records from before these files"));
+    shell(&gate, "cp -r state backup");
+    let whole = report(&[rotated, "backup"]);
+    assert!(whole.contains("1 URL was lost") && !whole.contains("not read"), "{whole}");
+
+    assert_verify(&gate, &[rotated], 0, "unbroken");
+    shell(&gate, &format!("sed -i '$d' {rotated}"));
+    assert_verify(&gate, &[rotated], 1, "but the next file");
+}
+
+#[tokio::test]
+async fn a_report_says_once_that_nothing_matched_and_keeps_the_pipe_in_its_commands() {
+    let (gate, _) = gate_and_two_runs().await;
+    for form in ["", "--full", "--table hosts"] {
+        let said = shell(&gate, &format!(r#""$0" audit report --host b.test {form} 2>&1"#));
+        assert_eq!(said.matches("Nothing matched").count(), 1, "{said}");
+    }
+    let said = shell(&gate, r#"cat state/audit.jsonl | "$0" audit report -"#);
+    assert_eq!(line(&said, "The rest: "), "... | crawlgate audit report --full -");
 }
 
 #[tokio::test]

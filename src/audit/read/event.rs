@@ -21,6 +21,8 @@ pub struct LogRecord {
     pub stream: bool,
     /// The release that wrote this record and those after it.
     pub version: Option<String>,
+    /// The boot of the machine that wrote this record and those after it.
+    pub boot_sha256: Option<Sha256>,
     pub event: Event,
 }
 
@@ -74,8 +76,10 @@ impl LogRecord {
             #[serde(default)]
             stream: bool,
             version: Option<String>,
+            boot_sha256: Option<Sha256>,
         }
-        let Envelope { v, seq, time, event, prev, stream, version } = serde_json::from_str(line)?;
+        let Envelope { v, seq, time, event, prev, stream, version, boot_sha256 } =
+            serde_json::from_str(line)?;
         if v != VERSION {
             return Err(de::Error::custom(format_args!("format {v} needs a later crawlgate")));
         }
@@ -95,7 +99,7 @@ impl LogRecord {
             "resume" => Event::Resume(serde_json::from_str(line)?),
             _ => Event::Other,
         };
-        Ok(Self { seq, time, prev, stream, version, event })
+        Ok(Self { seq, time, prev, stream, version, boot_sha256, event })
     }
 }
 
@@ -132,7 +136,7 @@ impl<'de> Visitor<'de> for CommonRecord {
             _ => return Err(de::Error::unknown_variant(name, &[])),
         };
         let prev = fields.prev.ok_or_else(|| de::Error::missing_field("prev"))?;
-        Ok(LogRecord { seq, time, prev, stream: false, version: None, event })
+        Ok(LogRecord { seq, time, prev, stream: false, version: None, boot_sha256: None, event })
     }
 }
 
@@ -195,7 +199,7 @@ mod tests {
     }
 
     fn shown(parsed: serde_json::Result<LogRecord>) -> Result<String, String> {
-        let LogRecord { seq, time, prev, stream, version, event } =
+        let LogRecord { seq, time, prev, stream, version, event, .. } =
             parsed.map_err(|error| error.to_string())?;
         let event = match event {
             Event::Decision(decision) => format!("{decision:?}"),

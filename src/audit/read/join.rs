@@ -3,10 +3,8 @@
 //! Requests come out in the order of their decisions. One that holds up too many others is parked,
 //! and comes out when it ends. However many are open, each comes out once, with all its records.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::fs::{File, TryLockError};
-use std::path::Path;
-use std::rc::Rc;
+use std::collections::{BTreeSet, VecDeque};
+use std::mem;
 
 use ahash::HashMap;
 
@@ -35,15 +33,8 @@ pub struct Join {
     parked: Parked,
     /// How many records have been added.
     position: u64,
-    /// By the index of the log.
-    sources: BTreeMap<usize, Source>,
-}
-
-/// Where a log's latest record was read.
-struct Source {
-    file: Rc<Path>,
-    /// A gate was writing one of the log's files when that file was reached.
-    was_being_written: bool,
+    /// The indices of the logs that have had a record.
+    logs: BTreeSet<usize>,
 }
 
 pub trait Visit: FnMut(LoggedRequest) -> anyhow::Result<()> {}
@@ -59,10 +50,10 @@ impl Join {
     pub fn add(
         &mut self,
         log: usize,
-        LogEntry { record, line, location }: LogEntry,
+        LogEntry { record, line, .. }: LogEntry,
         visit: &mut impl Visit,
     ) -> anyhow::Result<()> {
-        self.note_source(log, location.file);
+        self.logs.insert(log);
         self.position += 1;
         let (position, time) = (self.position, record.time);
         match record.event {
@@ -106,25 +97,19 @@ impl Join {
         self.unpark(log, false, visit)
     }
 
-    /// Stops waiting for responses, because the logs have been read to their end.
-    pub fn finish(mut self, visit: &mut impl Visit) -> anyhow::Result<()> {
-        let is_running = |it: &Source| it.was_being_written || is_being_written(&it.file);
-        let running: BTreeMap<_, _> =
-            self.sources.iter().map(|(&log, source)| (log, is_running(source))).collect();
+    /// Stops waiting for responses, because the logs have been read to their end. The open requests
+    /// of the `unfinished` logs are in flight.
+    pub fn finish(
+        mut self,
+        unfinished: &BTreeSet<usize>,
+        visit: &mut impl Visit,
+    ) -> anyhow::Result<()> {
         for ((log, _), index) in self.awaited.drain() {
-            self.queue[index - self.dequeued].is_in_flight = running[&log];
+            self.queue[index - self.dequeued].is_in_flight = unfinished.contains(&log);
         }
         self.advance(0, visit)?;
-        running.into_iter().try_for_each(|(log, is_running)| self.unpark(log, is_running, visit))
-    }
-
-    fn note_source(&mut self, log: usize, file: Rc<Path>) {
-        let source = self.sources.get(&log);
-        if source.is_none_or(|source| !Rc::ptr_eq(&source.file, &file)) {
-            let was_being_written =
-                source.is_some_and(|it| it.was_being_written) || is_being_written(&file);
-            self.sources.insert(log, Source { file, was_being_written });
-        }
+        let mut logs = mem::take(&mut self.logs).into_iter();
+        logs.try_for_each(|log| self.unpark(log, unfinished.contains(&log), visit))
     }
 
     fn add_request(
@@ -233,11 +218,4 @@ impl Join {
 
 fn key_of(request: &LoggedRequest) -> Key {
     (request.log, request.decision.id.0)
-}
-
-/// Whether a gate has the file open for writing, which it shows by a lock.
-fn is_being_written(path: &Path) -> bool {
-    path.is_file()
-        && File::open(path)
-            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }

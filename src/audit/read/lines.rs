@@ -81,9 +81,10 @@ impl LineReader {
             Log::Live(path) | Log::Run(path) => {
                 let path = files::real_path(&path);
                 let has_ended = is_of_run && at_end == AtEnd::Follow && run_has_ended(&path);
+                // The folder of a run can be deleted at any time, and a head can outlast its log.
+                let may_be_gone = is_of_run || files::has_head(&path);
                 let log_files = match live_files(&path) {
-                    // The folder of a run can be deleted at any time.
-                    Err(error) if is_of_run && error.kind() == ErrorKind::NotFound => Vec::new(),
+                    Err(error) if may_be_gone && error.kind() == ErrorKind::NotFound => Vec::new(),
                     log_files => log_files.map_err(read_error(&path))?,
                 };
                 (log_files, (!has_ended).then_some(path))
@@ -156,7 +157,12 @@ impl LineReader {
     fn queue_new_files(&mut self) -> Result<(), Error> {
         let Some(path) = &self.followed else { return Ok(()) };
         let Ok(Some(first_seq)) = files::first_seq(path) else { return Ok(()) };
-        let Some(open) = &mut self.current else { return Ok(()) };
+        let Some(open) = &mut self.current else {
+            // The log had no file until now.
+            self.queue = live_files(path).map_err(read_error(path))?.into();
+            self.newest = Some(first_seq);
+            return Ok(());
+        };
         let is_same_inode = open.inode == inode_at(path);
         if is_same_inode && *open.first_seq.get_or_insert(first_seq) == first_seq {
             return Ok(());
@@ -255,7 +261,7 @@ fn rotated_files(path: &Path) -> io::Result<Vec<LogFile>> {
     let paths = files::rotated(path)?;
     let mut found: Vec<LogFile> = Vec::new();
     for path in &paths {
-        let is_being_compressed = || paths.binary_search(&path.with_extension("")).is_ok();
+        let is_being_compressed = || path.with_extension("").exists();
         let file = match LogFile::at(path) {
             // The gate or logrotate has deleted the file since it was listed.
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
@@ -278,7 +284,8 @@ fn rotated_files(path: &Path) -> io::Result<Vec<LogFile>> {
 fn run_has_ended(path: &Path) -> bool {
     let Ok(file) = File::open(path) else {
         // The gate names a new file within a moment of a rotation, and saves its head at a stop.
-        return path.parent().is_some_and(|it| !it.exists()) || files::saved_head(path).is_some();
+        let is_deleted = path.parent().is_some_and(|it| !it.exists());
+        return is_deleted || files::has_head(path) || files::compressed_name(path).exists();
     };
     file.metadata().is_ok_and(|opened| {
         opened.len() > 0 && file.try_lock_shared().is_ok() && inode_at(path) == Some(opened.ino())

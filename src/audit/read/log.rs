@@ -2,17 +2,17 @@
 
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use indicatif::ProgressBar;
 use jiff::Timestamp;
 
-use super::event::LogRecord;
+use super::event::{Event, LogRecord};
 use super::lines::{AtEnd, Error, read_error};
 use super::reader::{LogItem, LogReader};
-use crate::audit::files;
+use crate::audit::files::{self, DamagedHead};
 use crate::audit::link::Head;
 use crate::digest::Sha256;
 
@@ -25,6 +25,18 @@ pub enum Log {
     Run(PathBuf),
     /// Exactly these files. `-` is stdin.
     Files(Vec<PathBuf>),
+}
+
+/// What the files beside a log say about its end.
+#[derive(Clone, Default)]
+pub enum LogEnd {
+    #[default]
+    Unknown,
+    /// The head of the gate's last clean stop.
+    Saved(Head),
+    Damaged(DamagedHead),
+    /// The log goes on in a file that was not named, after this head.
+    Before(PathBuf, Head),
 }
 
 /// A file that a user has named.
@@ -77,17 +89,43 @@ impl Log {
         matches!(self, Self::Files(paths) if paths.iter().any(|path| is_pipe(path)))
     }
 
-    /// The head of the gate's last clean stop, unless files that were not named come after these.
-    pub fn saved_head(&self) -> Option<Head> {
-        let path = files::real_path(self.path());
-        if let Some(head) = files::saved_head(&path) {
-            return Some(head);
+    pub fn end(&self) -> LogEnd {
+        if let Some((next, head)) = self.next_file() {
+            return LogEnd::Before(next, head);
         }
-        let live = files::live_name(&path);
-        let head = files::saved_head(&live).filter(|_| path.is_file())?;
-        let first_seq = |path: &Path| files::first_seq(path).ok().flatten();
-        let others = files::rotated(&live).ok()?.into_iter().chain([live]);
-        (others.map(|file| first_seq(&file)).max()? <= first_seq(&path)).then_some(head)
+        let path = files::real_path(self.path());
+        let live = if files::has_head(&path) { path } else { files::live_name(&path) };
+        match files::saved_head(&live) {
+            Ok(head) => head.map_or(LogEnd::Unknown, LogEnd::Saved),
+            Err(error) => LogEnd::Damaged(error),
+        }
+    }
+
+    /// Whether the last line of the log is the record that `head` names.
+    pub fn ends_at(&self, head: Head) -> bool {
+        !self.is_pipe() && last_line(self.path()).is_ok_and(|it| Sha256::of(&it) == head.hash)
+    }
+
+    /// Whether a gate has the log open for writing, which it shows by a lock.
+    pub fn is_being_written(&self) -> bool {
+        let is_locked =
+            |file: File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+        self.path().is_file() && File::open(self.path()).is_ok_and(is_locked)
+    }
+
+    /// The file that follows the named ones in their folder, and the head that it follows.
+    pub fn next_file(&self) -> Option<(PathBuf, Head)> {
+        let Self::Files(_) = self else { return None };
+        let path = Some(files::real_path(self.path())).filter(|it| it.is_file())?;
+        let live =
+            Some(files::live_name(&path)).filter(|it| *it != path && !files::has_head(&path))?;
+        let own = files::first_seq(&path).ok()??;
+        let others = files::rotated(&live).ok()?.into_iter().chain(live.is_file().then_some(live));
+        let others = others.filter_map(|file| Some((files::first_seq(&file).ok()??, file)));
+        let (seq, next) = others.filter(|(seq, _)| *seq > own).min()?;
+        let first = NamedFile::at(next.clone()).ok()?.first?;
+        let hash = if let Event::Torn(torn) = first.event { torn.after } else { first.prev };
+        Some((next, Head { seq: seq - 1, hash }))
     }
 }
 
@@ -123,7 +161,7 @@ impl NamedFile {
         let linked = ends().find(|(_, _, (head, _))| head.hash == first.prev);
         let before = || {
             ends().find(|(_, file, (head, time))| {
-                let is_complete = files::saved_head(&file.live) == Some(*head);
+                let is_complete = files::saved_head(&file.live).is_ok_and(|it| it == Some(*head));
                 head.seq < first.seq && *time <= first.time && !is_complete
             })
         };

@@ -7,13 +7,16 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 use std::mem;
+use std::rc::Rc;
 
 use ahash::RandomState;
 use indicatif::ProgressBar;
 use jiff::Timestamp;
 
+use super::event::LogRecord;
 use super::lines::{AtEnd, Error};
 use super::log::Log;
+use super::machines::Machines;
 use super::reader::{LogItem, LogReader};
 use crate::audit::chain::{Chain, ChainError};
 
@@ -31,6 +34,7 @@ pub struct MergedLogs {
     idle: Vec<usize>,
     /// The indices of the logs that have been read to their end, for [`Self::take_ended`].
     ended: BTreeSet<usize>,
+    machines: Machines,
     at_end: AtEnd,
     progress: ProgressBar,
 }
@@ -45,6 +49,25 @@ struct MergeInput {
     next: Option<LogItem>,
     /// The chain so far, if chains are checked.
     chain: Option<Result<Chain, ChainError>>,
+    /// The inputs that had its latest record, itself included, unless it was the only one.
+    copies: Option<Rc<[usize]>>,
+    /// Another input has its first record, and earlier ones.
+    starts_within_copy: bool,
+    /// A gate was writing the log when it was opened.
+    was_being_written: bool,
+    /// The number of its latest record.
+    seq: u64,
+}
+
+/// A log that has been read to its end.
+pub struct CheckedLog {
+    pub chain: Result<Chain, ChainError>,
+    /// Another log has its first record, and earlier ones.
+    pub starts_within_copy: bool,
+    /// Another log has its last record, and later ones.
+    pub ends_within_copy: bool,
+    /// The log goes on in a file that was not read.
+    pub goes_on: bool,
 }
 
 /// A record's time, its number and a hash of its line.
@@ -52,8 +75,8 @@ type Order = (Timestamp, u64, u64);
 
 impl MergedLogs {
     pub fn new(at_end: AtEnd, progress: ProgressBar) -> Self {
-        let (inputs, due, to_read, idle, ended) = Default::default();
-        Self { inputs, due, to_read, idle, ended, at_end, progress }
+        let (inputs, due, to_read, idle, ended, machines) = Default::default();
+        Self { inputs, due, to_read, idle, ended, machines, at_end, progress }
     }
 
     /// Adds a log, whose index is the number of those before it.
@@ -65,7 +88,17 @@ impl MergedLogs {
             let time = first.as_ref().map_or(Timestamp::MIN, |item| order_of(item).0);
             self.due.push(Reverse(((time, 0, 0), self.inputs.len())));
         }
-        self.inputs.push(MergeInput { log, index: None, reader: None, next: None, chain: None });
+        self.inputs.push(MergeInput {
+            log,
+            index: None,
+            reader: None,
+            next: None,
+            chain: None,
+            copies: None,
+            starts_within_copy: false,
+            was_being_written: false,
+            seq: 0,
+        });
         Ok(())
     }
 
@@ -74,9 +107,37 @@ impl MergedLogs {
         self.inputs.iter_mut().for_each(|input| input.chain = Some(Ok(Chain::of(&input.log))));
     }
 
-    /// The result of [`Self::check_chains`] for each log.
-    pub fn into_chains(self) -> Vec<Result<Chain, ChainError>> {
-        self.inputs.into_iter().filter_map(|input| input.chain).collect()
+    /// After the last item: the result of [`Self::check_chains`] for each log, and their machines.
+    pub fn finish(mut self) -> (Vec<CheckedLog>, Machines) {
+        let mut logs = Vec::new();
+        for position in 0..self.inputs.len() {
+            let (ends_within_copy, goes_on) =
+                (self.ends_within_copy(position), self.goes_on(position));
+            let MergeInput { chain, copies, starts_within_copy, .. } = &mut self.inputs[position];
+            let starts_within_copy = *starts_within_copy;
+            logs.extend(chain.take().map(|chain| CheckedLog {
+                chain,
+                starts_within_copy,
+                ends_within_copy,
+                goes_on,
+            }));
+            // Only a shared last record makes a backup. Logs that went separate ways after a shared
+            // start may have done so on two machines.
+            copies
+                .iter()
+                .flat_map(|it| it.iter())
+                .for_each(|&copy| self.machines.join(position, copy));
+        }
+        (logs, self.machines)
+    }
+
+    /// After the last item: the indices of the logs whose open requests may end in records that
+    /// were not read.
+    pub fn unfinished(&self) -> BTreeSet<usize> {
+        let inputs = self.inputs.iter().enumerate().filter(|(position, it)| {
+            it.was_being_written || it.log.is_being_written() || self.goes_on(*position)
+        });
+        inputs.filter_map(|(_, input)| input.index).collect()
     }
 
     /// The next item that has been written so far, with the index of its log.
@@ -95,8 +156,11 @@ impl MergedLogs {
                 self.due.pop();
                 self.to_read.push(other);
             }
-            let index = match item {
-                LogItem::LogEntry(_) => self.share_index(position),
+            let index = match &item {
+                LogItem::LogEntry(entry) => {
+                    self.note_record(position, &entry.record);
+                    self.share_index(position)
+                }
                 LogItem::Torn(_) | LogItem::Damaged(_) => position,
             };
             return Ok(Some((index, item)));
@@ -108,12 +172,12 @@ impl MergedLogs {
         !self.idle.is_empty()
     }
 
-    /// After the last item so far: the indices of the logs that have ended since the last call.
+    /// The indices of the logs that have ended since the last call, with all their copies.
     pub fn take_ended(&mut self) -> BTreeSet<usize> {
         let mut ended = mem::take(&mut self.ended);
-        for index in self.idle.iter().filter_map(|&position| self.inputs[position].index) {
-            ended.remove(&index);
-        }
+        ended.retain(|&index| {
+            !self.inputs.iter().any(|it| it.reader.is_some() && it.index == Some(index))
+        });
         ended
     }
 
@@ -130,7 +194,10 @@ impl MergedLogs {
         let input = &mut self.inputs[position];
         let mut reader = match input.reader.take() {
             Some(reader) => reader,
-            None => LogReader::open(input.log.clone(), self.at_end, self.progress.clone())?.into(),
+            None => {
+                input.was_being_written = input.log.is_being_written();
+                LogReader::open(input.log.clone(), self.at_end, self.progress.clone())?.into()
+            }
         };
         input.next = reader.next()?;
         match &input.next {
@@ -150,6 +217,30 @@ impl MergedLogs {
         }
         input.reader = Some(reader);
         Ok(())
+    }
+
+    /// Notes what `record` says about the inputs in `to_read`, which all had it.
+    fn note_record(&mut self, first: usize, record: &LogRecord) {
+        if let Some(boot) = record.boot_sha256 {
+            self.machines.note_boot(first, boot);
+        }
+        let copies = (self.to_read.len() > 1).then(|| Rc::from(&self.to_read[..]));
+        let has_earlier = self.to_read.iter().any(|&it| self.inputs[it].index.is_some());
+        for &position in &self.to_read {
+            let input = &mut self.inputs[position];
+            input.starts_within_copy |= has_earlier && input.index.is_none();
+            input.copies.clone_from(&copies);
+            input.seq = record.seq;
+        }
+    }
+
+    fn ends_within_copy(&self, position: usize) -> bool {
+        let MergeInput { copies, seq, .. } = &self.inputs[position];
+        copies.as_ref().is_some_and(|it| it.iter().any(|&copy| self.inputs[copy].seq != *seq))
+    }
+
+    fn goes_on(&self, position: usize) -> bool {
+        !self.ends_within_copy(position) && self.inputs[position].log.next_file().is_some()
     }
 
     /// Gives one index to the inputs in `to_read`, which all had the record that `first` had.

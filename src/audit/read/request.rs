@@ -24,7 +24,7 @@ pub struct LoggedRequest {
     /// Why further attempts were made. An attempt that only replaces an unsent one is not listed.
     pub retries: Vec<SentRetry>,
     pub response: Option<Response<'static>>,
-    /// The request has not ended yet, and its gate is still running.
+    /// The request has not ended yet, and its gate is still running or its log goes on unread.
     pub is_in_flight: bool,
 }
 

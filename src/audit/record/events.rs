@@ -167,6 +167,8 @@ named_enum! {
 #[derive(Serialize)]
 pub struct LifecycleFields<'a> {
     pub version: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot_sha256: Option<Sha256>,
     pub config_sha256: &'a Sha256,
 }
 
@@ -174,6 +176,8 @@ pub struct LifecycleFields<'a> {
 #[derive(Serialize, Deserialize)]
 pub struct Rotate<'a> {
     pub version: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot_sha256: Option<Sha256>,
     pub first_seq: u64,
     /// The old file was emptied or deleted, with no rotated copy beside it.
     #[serde(default, skip_serializing_if = "is_false")]

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::exact_tally::ExactTally;
 use super::gaps::{Arrival, Gaps, HostTraffic};
+use crate::audit::read::Machines;
 use crate::audit::scratch::ScratchError;
 use crate::audit::sorter::{Sorter, fingerprint};
 
@@ -44,6 +45,7 @@ impl ByHost {
     pub fn finish(
         self,
         selected_only: bool,
+        machines: &Machines,
         gaps: &mut Gaps,
         own_fetches: &mut ExactTally<u64, 2>,
     ) -> Result<(), ScratchError> {
@@ -55,7 +57,7 @@ impl ByHost {
             let mut traffic = HostTraffic::default();
             while let Some((_, (_, event))) = rows.next_if(|((next, _), _)| *next == key) {
                 match event {
-                    HostEvent::Arrival(arrival) if is_shown => traffic.add(arrival),
+                    HostEvent::Arrival(arrival) if is_shown => traffic.add(arrival, machines),
                     HostEvent::OwnFetch { url, status } if is_shown => {
                         let status = status.map_or("no answer".into(), |it| it.to_string());
                         own_fetches.add([&url, &status], 1);

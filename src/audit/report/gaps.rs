@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::exact_tally::RankedRows;
-use crate::audit::read::{Attempt, LoggedRequest};
+use crate::audit::read::{Attempt, LoggedRequest, Machines};
 use crate::audit::record::millis;
 use crate::audit::scratch::ScratchError;
 use crate::audit::sorter::fingerprint;
@@ -90,7 +90,7 @@ pub struct HostGap {
 /// An attempt that reached its site.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Arrival {
-    machine: usize,
+    log: usize,
     micros: i64,
     /// The matched agent and the delay in milliseconds that the site asked of it.
     delay: Option<(Box<str>, u64)>,
@@ -184,10 +184,10 @@ impl Finding {
 }
 
 impl Arrival {
-    pub fn new(machine: usize, request: &LoggedRequest, attempt: &Attempt) -> Self {
+    pub fn new(request: &LoggedRequest, attempt: &Attempt) -> Self {
         let delay_ms = attempt.crawl_delay.map(millis).filter(|&ms| ms > 0);
         Self {
-            machine,
+            log: request.log,
             micros: attempt.time.as_microsecond(),
             delay: delay_ms.map(|ms| (attempt.agent.as_deref().unwrap_or("*").into(), ms)),
             // An attempt that cites no file is known by its delay alone.
@@ -203,8 +203,9 @@ impl Arrival {
 }
 
 impl HostTraffic {
-    pub fn add(&mut self, arrival: Arrival) {
-        let Arrival { machine, micros, delay, file, is_unpaced, is_tunnel } = arrival;
+    pub fn add(&mut self, arrival: Arrival, machines: &Machines) {
+        let Arrival { log, micros, delay, file, is_unpaced, is_tunnel } = arrival;
+        let machine = machines.of(log);
         let time = Timestamp::from_microsecond(micros).unwrap_or(Timestamp::MIN);
         self.row.gap.attempts += 1;
         if let Some(key) = &delay {

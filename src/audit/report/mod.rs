@@ -33,7 +33,7 @@ pub use self::lost::{Losses, LostUrls};
 use self::opt_outs::{MissedScan, MissedScans, SignalEffect};
 pub use self::refusing::RefusingHosts;
 pub use self::timeline::{Timeline, TimelineStep};
-use super::read::{Disposition, Event, Filter, LogRecord, LoggedRequest, Reach};
+use super::read::{Disposition, Event, Filter, LogRecord, LoggedRequest, Machines, Reach};
 use super::record::{Reason, Response, host_of, millis};
 use super::scratch::ScratchError;
 use super::tally::{Ranked, RequestCounts};
@@ -102,8 +102,6 @@ pub struct Report {
     pub unanswered: u64,
     /// Records that the gate could not write.
     pub unrecorded: u64,
-    /// The machine of each log.
-    machines: Vec<usize>,
     /// The filter may take some of a host's requests and hide others.
     is_narrow: bool,
     by_host: ByHost,
@@ -125,14 +123,11 @@ pub struct WaitCounts {
 }
 
 impl Report {
-    /// `machines` has a number for each log. Logs with the same number share a clock, so the gaps
-    /// between them are judged.
-    pub fn new(filter: Filter, machines: Vec<usize>) -> Self {
+    pub fn new(filter: Filter) -> Self {
         Self {
             lost: LostUrls::new(&filter),
             is_narrow: filter.is_narrower_than_hosts(),
             filter,
-            machines,
             ..Self::default()
         }
     }
@@ -144,7 +139,7 @@ impl Report {
         self.lost.add(&request);
         if let Some(host) = request.decision.host() {
             for attempt in request.arrivals() {
-                let arrival = Arrival::new(self.machines[request.log], &request, attempt);
+                let arrival = Arrival::new(&request, attempt);
                 self.by_host.add_arrival(host, attempt.position, arrival);
             }
         }
@@ -175,9 +170,10 @@ impl Report {
     }
 
     /// Completes the figures. Hosts of which the filter took no request have no gaps or fetches.
-    pub fn finish(&mut self) -> Result<(), ScratchError> {
+    pub fn finish(&mut self, machines: &Machines) -> Result<(), ScratchError> {
         mem::take(&mut self.by_host).finish(
             self.is_narrow,
+            machines,
             &mut self.gaps,
             &mut self.own_fetches,
         )?;

@@ -35,7 +35,7 @@ fn joined_logs(
         Ok(())
     };
     entries.into_iter().for_each(|(log, entry)| join.add(log, entry, &mut keep).unwrap());
-    join.finish(&mut keep).unwrap();
+    join.finish(&Default::default(), &mut keep).unwrap();
     requests
 }
 
@@ -57,9 +57,11 @@ fn report_of_logs(
     entries: impl IntoIterator<Item = (usize, LogEntry)>,
 ) -> Report {
     let requests = joined_logs(&filter.hosts_only(), entries);
-    let mut report = Report::new(filter, machines);
+    let mut report = Report::new(filter);
     requests.into_iter().for_each(|request| drop(report.add(request)));
-    report.finish().unwrap();
+    let mut joined = crate::audit::read::Machines::default();
+    machines.into_iter().enumerate().for_each(|(log, first)| joined.join(log, first));
+    report.finish(&joined).unwrap();
     report
 }
 

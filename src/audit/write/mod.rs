@@ -32,7 +32,7 @@ use self::sink::Sink;
 use self::staged::{Attempt, Staged};
 use self::writer::{Task, WriterHandle};
 use super::id::Id;
-use super::link::{Head, RELEASE};
+use super::link::{Head, RELEASE, boot_sha256};
 use super::record::{
     Aia, Decision, Fetch, HandshakeFailed, Held, Lifecycle, LifecycleFields, NOT_SENT,
     OverrideChange, Response, Retry,
@@ -169,7 +169,8 @@ impl AuditLog {
     /// never appears. A line that a full disk cut short therefore counts as a success, because it
     /// has to be finished. A stop happens either way, so its record is kept for [`Self::close`].
     pub fn lifecycle(&self, event: Lifecycle, config_sha256: &Sha256) -> Result<(), Error> {
-        let fields = LifecycleFields { version: RELEASE, config_sha256 };
+        let fields =
+            LifecycleFields { version: RELEASE, boot_sha256: boot_sha256(), config_sha256 };
         if event == Lifecycle::Stop {
             return self.write_or_keep(event.as_str(), &fields);
         }

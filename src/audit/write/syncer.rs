@@ -66,9 +66,9 @@ impl Syncer {
             }
             if let Err(cause) = file.sync_data() {
                 tracing::error!("{}", appender.error(cause));
+            } else if let Err(error) = tail::save_head(&file, &path, appender.written_head()) {
+                tracing::warn!("cannot write {}: {error}", files::head_path(&path).display());
             }
-            // The saved head matters only if the log is moved away before the next start.
-            let _ = tail::save_head(&path, appender.written_head());
         };
         Ok(Self { new_files, thread: thread::Builder::new().name("audit-sync".into()).spawn(run)? })
     }

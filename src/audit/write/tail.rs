@@ -1,9 +1,9 @@
 //! Finds where an earlier run left the chain.
 
 use std::borrow::Cow;
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use crate::audit::files;
@@ -57,20 +57,37 @@ impl Tail {
     }
 }
 
-/// The head of a log whose current file has no record: the later of the last rotated record and
-/// the saved head. A crash leaves the saved head out of date, and archiving takes files away.
-pub fn head_elsewhere(path: &Path) -> io::Result<Head> {
-    let saved = files::saved_head(path);
-    let rotated = files::rotated(path)?.into_iter();
-    let newest = rotated.filter_map(|file| Some((files::first_seq(&file).ok()??, file))).max();
-    let last = newest.map(|(_, file)| last_record(&file)).transpose()?.flatten();
-    Ok(saved.into_iter().chain(last).max_by_key(|head: &Head| head.seq).unwrap_or_default())
+/// The head that the chain goes on from, if `last` is the last record of the current file.
+///
+/// A crash leaves the saved head out of date. But a head is saved only once its record is on the
+/// disk, so one that the files do not reach means that they were cut or archived. To go on from
+/// that head keeps the gap in the chain after the next stop has saved another.
+pub fn head_to_continue(path: &Path, last: Option<Head>) -> io::Result<Head> {
+    let last = last.map_or_else(|| last_rotated_record(path), |last| Ok(Some(last)))?;
+    let saved = files::saved_head(path).inspect_err(|error| tracing::warn!("{error}"));
+    Ok(match (last, saved.unwrap_or_default()) {
+        (Some(last), Some(saved)) if saved.seq >= last.seq && saved != last => {
+            tracing::warn!(
+                "the audit log {} was cut or changed: it ends at {last}, but the gate last stopped \
+                 at {saved}; the chain goes on from there, so `audit verify` will show the gap",
+                path.display()
+            );
+            saved
+        }
+        (last, saved) => last.or(saved).unwrap_or_default(),
+    })
 }
 
-pub fn save_head(path: &Path, head: Head) -> io::Result<()> {
-    let mut options = OpenOptions::new();
-    options.write(true).truncate(true).mode(0o640);
-    state::open(&options, &files::head_path(path))?.write_all(format!("{head}\n").as_bytes())
+/// Saves the head of `log`, which is the file at `path` and must have been synced.
+pub fn save_head(log: &File, path: &Path, head: Head) -> io::Result<()> {
+    let mode = log.metadata()?.mode() & 0o666;
+    state::replace_durably(&files::head_path(path), format!("{head}\n").as_bytes(), mode)
+}
+
+fn last_rotated_record(path: &Path) -> io::Result<Option<Head>> {
+    let rotated = files::rotated(path)?.into_iter();
+    let newest = rotated.filter_map(|file| Some((files::first_seq(&file).ok()??, file))).max();
+    newest.map_or(Ok(None), |(_, file)| last_record(&file))
 }
 
 fn last_record(path: &Path) -> io::Result<Option<Head>> {

@@ -20,7 +20,7 @@ use super::sink::Sink;
 use super::syncer::Syncer;
 use super::tail::{self, Tail};
 use crate::audit::files;
-use crate::audit::link::{Head, RELEASE};
+use crate::audit::link::{Head, RELEASE, boot_sha256};
 use crate::audit::record::{Rotate, Torn};
 use crate::config;
 
@@ -134,7 +134,7 @@ impl Writer {
             return Ok(());
         };
         let tail = Tail::read(self.sink.file())?;
-        let whole = tail.head.map_or_else(|| tail::head_elsewhere(&path), Ok)?;
+        let whole = tail::head_to_continue(&path, tail.head)?;
         tail.end_line(self.sink.file())?;
         self.size = self.sink.file().metadata()?.len();
         let last_line = tail.torn.map_or(whole, |(_, hash)| Head { hash, ..whole });
@@ -286,7 +286,7 @@ impl Writer {
 }
 
 fn rotate_at(first_seq: u64) -> Rotate<'static> {
-    Rotate { version: Some(RELEASE.into()), first_seq, emptied: false }
+    Rotate { version: Some(RELEASE.into()), boot_sha256: boot_sha256(), first_seq, emptied: false }
 }
 
 /// Whether no rotated file lies beside the log. If one does, the chain itself shows any gap.

@@ -9,6 +9,8 @@ use crate::policy::pacing::WaitCause;
 
 /// The commands that lead to more, for the same logs and filters as the report's.
 pub struct Commands {
+    /// The logs came through a pipe, which the next command needs too.
+    pub reads_stdin: bool,
     /// The arguments that select the logs, each after a space.
     pub sources: String,
     /// The same for the filters.
@@ -38,10 +40,11 @@ pub fn of(summary: &LogSummary) -> Vec<Highlight> {
 
 impl Commands {
     pub fn about(&self, topic: Topic) -> String {
-        let Self { sources, filters } = self;
+        let Self { reads_stdin, sources, filters } = self;
+        let pipe = if *reads_stdin { "... | " } else { "" };
         let flags = match topic {
-            Topic::Chain => return format!("crawlgate audit verify{sources}"),
-            Topic::Lost => return format!("crawlgate audit log --lost{sources}{filters}"),
+            Topic::Chain => return format!("{pipe}crawlgate audit verify{sources}"),
+            Topic::Lost => return format!("{pipe}crawlgate audit log --lost{sources}{filters}"),
             Topic::TooFast => "--table too_fast,waits",
             Topic::BrokenDelay | Topic::UncheckedDelay => "--table crawl_delays",
             Topic::Down => "--table down_hosts",
@@ -52,7 +55,7 @@ impl Commands {
             Topic::OptOuts => "--table unreachable_opt_outs,unscanned",
             Topic::Other => "--full",
         };
-        format!("crawlgate audit report {flags}{sources}{filters}")
+        format!("{pipe}crawlgate audit report {flags}{sources}{filters}")
     }
 }
 

@@ -12,20 +12,33 @@ use super::{select, tables, terminal};
 use crate::text::printable;
 
 const COLUMNS: usize = 80;
-/// A screen has 24 lines, of which the prompt takes one, and the message that names the logs another.
-const LINES: usize = 22;
-/// What needs attention may take all but the lines of the totals and of the last command.
-const ATTENTION_LINES: usize = LINES - 5;
+/// A screen has 24 lines, of which the prompt takes one.
+const LINES: usize = 23;
+/// The lines that follow what needs attention, other than the totals: two blank ones, and the last
+/// command.
+const FRAME: usize = 3;
 /// The lines of a table other than its rows: a blank one, the titles, and the count of the rest.
 const TABLE_FRAME: usize = 3;
 
-pub fn write(out: &mut impl Write, summary: &LogSummary, commands: &Commands) -> io::Result<()> {
+/// `above` is the message on stderr that shares the screen with the report.
+pub fn write(
+    out: &mut impl Write,
+    summary: &LogSummary,
+    commands: &Commands,
+    above: Option<&str>,
+) -> io::Result<()> {
     if summary.report.totals.requests == 0 && summary.heads.is_ok() {
-        return writeln!(out, "{}", printable(&select::no_match(&summary.report.filter)));
+        writeln!(out, "{}", printable(&select::no_match(&summary.report.filter)))?;
+        return summary.unread.iter().try_for_each(|line| writeln!(out, "{line}"));
     }
+    let above = above.map_or(1, |it| format!("crawlgate: {it}").chars().count().div_ceil(COLUMNS));
+    let height = LINES.saturating_sub(above);
+    let totals = terminal::totals(summary);
+    let totals = Vec::from_iter(totals.iter().chain(&summary.unread).flat_map(|it| wrapped(it)));
     let warnings = attention::of(summary);
-    let (mut lines, left_out) = attention_lines(&warnings, commands);
-    lines.extend(terminal::totals(summary).iter().flat_map(|line| wrapped(line)));
+    let room = height.saturating_sub(totals.len() + FRAME);
+    let (mut lines, left_out) = attention_lines(&warnings, commands, room);
+    lines.extend(totals);
 
     let last = match left_out {
         0 => "The rest".into(),
@@ -36,14 +49,14 @@ pub fn write(out: &mut impl Write, summary: &LogSummary, commands: &Commands) ->
     let all_is_well = warnings.is_empty().then(|| "Nothing needs attention.".into());
     for note in all_is_well.into_iter().chain(notes).chain(verified(summary)) {
         let note = wrapped(&note);
-        if lines.len() + note.len() + 2 <= LINES {
+        if lines.len() + note.len() + 2 <= height {
             lines.extend(note);
         }
     }
     lines.iter().try_for_each(|line| writeln!(out, "{line}"))?;
 
     let hosts = tables::hosts_in_brief(&summary.report);
-    let room = LINES.saturating_sub(lines.len() + 2 + TABLE_FRAME);
+    let room = height.saturating_sub(lines.len() + 2 + TABLE_FRAME);
     if room > 0 && hosts.len > 0 {
         writeln!(out)?;
         terminal::write_rows(out, &hosts, room, 40)?;
@@ -51,12 +64,16 @@ pub fn write(out: &mut impl Write, summary: &LogSummary, commands: &Commands) ->
     writeln!(out, "\n{last}")
 }
 
-/// The lines of the topics that fit, and how many warnings are left out.
-fn attention_lines(warnings: &[Highlight], commands: &Commands) -> (Vec<String>, usize) {
+/// The lines of the topics that fit into `room`, and how many warnings are left out.
+fn attention_lines(
+    warnings: &[Highlight],
+    commands: &Commands,
+    room: usize,
+) -> (Vec<String>, usize) {
     let (mut lines, mut shown) = (Vec::new(), 0);
     for topic in warnings.chunk_by(|one, other| one.topic == other.topic) {
         let text = Vec::from_iter(topic.iter().flat_map(|warning| wrapped(&warning.text)));
-        if lines.len() + text.len() + 1 > ATTENTION_LINES {
+        if lines.len() + text.len() + 1 > room {
             break;
         }
         lines.extend(text);

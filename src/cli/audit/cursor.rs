@@ -50,19 +50,18 @@ impl Cursor {
             }
             Err(error) => return Err(error).with_context(failed),
         };
-        let saved = logs.iter().enumerate();
-        let saved = saved.filter_map(|(index, log)| Some((index, *by_name.get(&name_of(log))?)));
-        Ok(Self { saved: saved.collect(), file: Some(file), ..Self::default() })
+        let mut cursor = Self { file: Some(file), ..Self::default() };
+        for (index, name) in logs.iter().map(name_of).enumerate() {
+            let Some(&position) = by_name.get(&name) else { continue };
+            cursor.saved.insert(index, position);
+            cursor.read.insert(index, (name, position));
+        }
+        Ok(cursor)
     }
 
     /// Whether an earlier follower has printed the requests of `log` that have ended so far.
     pub fn is_behind(&self, log: usize) -> bool {
         self.saved.contains_key(&log)
-    }
-
-    /// Whether `record` is the first of `log` that the earlier follower did not read.
-    pub fn is_first_new(&self, log: usize, record: &LogRecord) -> bool {
-        self.saved.get(&log).is_some_and(|saved| record.seq > saved.seq || record.time > saved.time)
     }
 
     /// Whether the end of `log` is news, although its records were not.
@@ -74,7 +73,13 @@ impl Cursor {
         self.saved.remove(&log);
     }
 
+    /// A log's position stays as it was saved until a record comes that the earlier follower did not
+    /// read, so that a save on the way there loses nothing.
     pub fn note_record(&mut self, log: usize, source: &Source, record: &LogRecord) {
+        if self.saved.get(&log).is_some_and(|it| record.seq <= it.seq && record.time <= it.time) {
+            return;
+        }
+        self.catch_up(log);
         let position = Position { seq: record.seq, time: record.time, has_ended: false };
         self.read.entry(log).or_insert_with(|| (name_of(source), position)).1 = position;
         self.has_moved = true;

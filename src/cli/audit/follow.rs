@@ -3,14 +3,15 @@
 use std::thread;
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use super::cursor::Cursor;
 use super::input::Input;
 use crate::audit::read::{Filter, Join, LoggedRequest, MergedLogs};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// New logs are looked for, and the cursor is saved, at every so many polls. Both take longer with
-/// thousands of runs.
-const POLLS_PER_SEARCH: u64 = 5;
+/// How often new logs are looked for and the cursor is saved. Both take longer with thousands of runs.
+const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Like [`Input::for_each_request`]. It returns only if no more records can come.
 pub fn for_each_request(
@@ -26,18 +27,10 @@ pub fn for_each_request(
         if cursor.is_behind(request.log) { Ok(()) } else { print(&request) }
     };
     let mut join = Join::new(filter);
-    for poll in 0_u64.. {
-        while let Some((log, item)) = logs.next()? {
-            let Some(entry) = input.entry_of(item) else { continue };
-            if cursor.is_first_new(log, &entry.record) {
-                join.release_finished(&mut |it| visit(&cursor, it))?;
-                cursor.catch_up(log);
-            }
-            cursor.note_record(log, &input.logs[log], &entry.record);
-            join.add(log, entry, &mut |it| visit(&cursor, it))?;
-        }
-        input.progress.finish_and_clear();
-        join.release_finished(&mut |it| visit(&cursor, it))?;
+    let mut last_search = Instant::now();
+    loop {
+        let next = logs.next()?;
+        let is_at_end = next.is_none();
         for log in logs.take_ended() {
             if cursor.is_new_end(log) {
                 cursor.catch_up(log);
@@ -45,15 +38,30 @@ pub fn for_each_request(
             join.end_log(log, &mut |it| visit(&cursor, it))?;
             cursor.note_end(log);
         }
-        if !logs.is_following() && !input.may_gain_logs() {
-            break;
+        if let Some((log, item)) = next
+            && let Some(entry) = input.entry_of(item)
+        {
+            cursor.note_record(log, &input.logs[log], &entry.record);
+            join.add(log, entry, &mut |it| visit(&cursor, it))?;
+            // With no ended request held back, the cursor can be saved after any record.
+            join.release_finished(&mut |it| visit(&cursor, it))?;
         }
-        if poll % POLLS_PER_SEARCH == 0 {
+        if is_at_end {
+            input.progress.finish_and_clear();
+            if !logs.is_following() && !input.may_gain_logs() {
+                break;
+            }
+            thread::sleep(POLL_INTERVAL);
+        }
+        let is_search_due = last_search.elapsed() >= SEARCH_INTERVAL;
+        if is_search_due {
             cursor.save()?;
             input.add_new_logs(&mut logs)?;
+            last_search = Instant::now();
         }
-        thread::sleep(POLL_INTERVAL);
-        logs.refresh()?;
+        if is_at_end || is_search_due {
+            logs.refresh()?;
+        }
     }
     cursor.save().map(|()| count)
 }

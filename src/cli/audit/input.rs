@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::select;
-use super::sources::{Finder, Source, SourceArgs};
+use super::sources::{Finder, Found, Source, SourceArgs};
 use crate::audit::read::{AtEnd, Filter, Join, LogEntry, LogItem, LoggedRequest, MergedLogs};
 use crate::cli::args::GlobalArgs;
 use crate::cli::output::{NEGATIVE, say};
@@ -19,6 +19,8 @@ pub const TORN: &str = "a line torn by a crash or a full disk";
 pub struct Input {
     pub logs: Vec<Source>,
     pub progress: ProgressBar,
+    /// The line on stderr that said which logs these are.
+    pub announcement: Option<String>,
     finder: Finder,
     at_end: AtEnd,
     is_damaged: bool,
@@ -28,10 +30,12 @@ impl Input {
     pub fn find(args: SourceArgs, global: &GlobalArgs, at_end: AtEnd) -> anyhow::Result<Self> {
         // Logs that overlap in time are open together.
         sys::process::raise_descriptor_limit();
-        let (logs, finder) = args.find(global, at_end == AtEnd::Follow)?;
+        let Found { logs, finder, announcement } = args.find(global, at_end == AtEnd::Follow)?;
+        let announcement = announcement.map(|it| printable(&it).into_owned());
+        announcement.iter().for_each(say);
         let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")?;
         let progress = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
-        Ok(Self { logs, progress, finder, at_end, is_damaged: false })
+        Ok(Self { logs, progress, announcement, finder, at_end, is_damaged: false })
     }
 
     pub fn merged(&self) -> anyhow::Result<MergedLogs> {
@@ -72,7 +76,10 @@ impl Input {
             }
         }
         self.progress.finish_and_clear();
-        join.finish(&mut visit)?;
+        join.finish(&logs.unfinished(), &mut visit)?;
+        for Source { log, .. } in self.logs.iter().filter(|it| it.is_gone()) {
+            self.warn(format_args!("{} is gone; only its head file is left", log.path().display()));
+        }
         Ok(count)
     }
 

@@ -61,7 +61,11 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     }
     let filter = args.filter.into_filter()?;
     let sources = args.sources.flags() + &global.location_flags();
-    let commands = Commands { sources, filters: select::flags(&filter) };
+    let commands = Commands {
+        reads_stdin: args.sources.reads_stdin(),
+        sources,
+        filters: select::flags(&filter),
+    };
     let mut input = Input::find(args.sources, global, AtEnd::Stop)?;
     let mut out = BufWriter::new(io::stdout().lock());
     if args.csv {
@@ -69,6 +73,10 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         return Ok(input.exit_code());
     }
     let summary = LogSummary::read(&mut input, &filter, operator(global))?;
+    // The short and the full report say so themselves.
+    if args.html.is_some() || args.json || !args.tables.is_empty() {
+        input.warn_of_no_match(&filter, summary.report.totals.requests);
+    }
     if let Some(path) = &args.html {
         write_page(&mut out, path, &summary, args.top.unwrap_or(100))?;
     }
@@ -80,7 +88,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     } else if args.html.is_none() {
         match args.top.or(args.full.then_some(15)) {
             Some(top) => terminal::write_full(&mut out, &summary, top)?,
-            None => brief::write(&mut out, &summary, &commands)?,
+            None => brief::write(&mut out, &summary, &commands, input.announcement.as_deref())?,
         }
     }
     out.flush()?;

@@ -8,14 +8,12 @@ use anyhow::{Context, bail};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
-use super::wording::{counted, number};
+use super::wording::counted;
 use crate::audit::files;
-use crate::audit::read::Log;
+use crate::audit::read::{Log, LogEnd, Machines};
 use crate::cli::args::GlobalArgs;
-use crate::cli::output::say;
 use crate::run::{RunFolder, shell};
 use crate::store;
-use crate::text::printable;
 
 /// How many logs or files a message names one by one.
 const MAX_NAMED: usize = 4;
@@ -37,6 +35,14 @@ pub struct Source {
     pub state_dir: Option<PathBuf>,
 }
 
+pub struct Found {
+    pub logs: Vec<Source>,
+    /// Finds the logs that begin later.
+    pub finder: Finder,
+    /// Says which logs were found, unless that is plain from the command.
+    pub announcement: Option<String>,
+}
+
 /// The places in which logs are looked for, again and again while they are followed.
 #[derive(Default)]
 pub struct Finder {
@@ -53,25 +59,40 @@ impl SourceArgs {
         match &self.files[..] {
             [] if self.last_run => " --last-run".into(),
             files if files.len() > MAX_NAMED => " FILE...".into(),
-            files => files.iter().map(|file| format!(" {}", shell::shown(file))).collect(),
+            files => {
+                // The name of a pipe that the shell made means nothing to another command.
+                let is_made =
+                    |file: &Path| file.starts_with("/dev/fd") || file.starts_with("/proc/self/fd");
+                let flag = |file: &PathBuf| match is_made(file) {
+                    true => " <(...)".into(),
+                    false => format!(" {}", shell::shown(file)),
+                };
+                files.iter().map(flag).collect()
+            }
         }
     }
 
-    /// The logs that there are now, and a finder for later ones. A state directory that has no log
-    /// yet is an error, unless the caller `can_wait`.
-    pub fn find(
-        self,
-        global: &GlobalArgs,
-        can_wait: bool,
-    ) -> anyhow::Result<(Vec<Source>, Finder)> {
+    pub fn reads_stdin(&self) -> bool {
+        self.files.iter().any(|file| file == Path::new("-") || file == Path::new("/dev/stdin"))
+    }
+
+    /// A state directory that has no log yet is an error, unless the caller `can_wait`.
+    pub fn find(self, global: &GlobalArgs, can_wait: bool) -> anyhow::Result<Found> {
         if self.last_run {
-            return Ok((vec![last_run(global)?], Finder::default()));
+            return last_run(global);
         }
         if self.files.is_empty() {
             of_settings(global, can_wait)
         } else {
             named(self.files, global)
         }
+    }
+}
+
+impl Source {
+    /// Whether the log has no file left. It was found by its head file.
+    pub fn is_gone(&self) -> bool {
+        !matches!(self.log, Log::Files(_)) && !files::has_files(self.log.path())
     }
 }
 
@@ -104,18 +125,18 @@ impl Finder {
     }
 }
 
-/// A number for each log. Those of one state directory get the same, since they share a clock.
-pub fn machines(sources: &[Source]) -> Vec<usize> {
-    let mut numbers = HashMap::new();
-    let number = |(index, source): (usize, &Source)| {
+/// Puts the logs of each state directory on one machine.
+pub fn join_by_state_dir(sources: &[Source], machines: &mut Machines) {
+    let mut firsts = HashMap::new();
+    for (index, source) in sources.iter().enumerate() {
         let folder = files::real_path(source.log.path()).parent().map(Path::to_owned);
-        let state_dir = source.state_dir.clone().or_else(|| state_dir_of(&folder?));
-        state_dir.map_or(index, |dir| *numbers.entry(files::real_path(&dir)).or_insert(index))
-    };
-    sources.iter().enumerate().map(number).collect()
+        if let Some(dir) = source.state_dir.clone().or_else(|| state_dir_of(&folder?)) {
+            machines.join(index, *firsts.entry(files::real_path(&dir)).or_insert(index));
+        }
+    }
 }
 
-fn last_run(global: &GlobalArgs) -> anyhow::Result<Source> {
+fn last_run(global: &GlobalArgs) -> anyhow::Result<Found> {
     let state_dir = global.private_settings()?.state_dir;
     let runs = RunFolder::parent_in(&state_dir);
     let mut logs = run_logs(&runs)?.into_iter();
@@ -126,11 +147,12 @@ fn last_run(global: &GlobalArgs) -> anyhow::Result<Source> {
             runs.display()
         );
     };
-    say(printable(&format!("reading the newest run's log, {}", path.display())));
-    Ok(Source { log: Log::Run(path), state_dir: Some(state_dir) })
+    let announcement = Some(format!("reading the newest run's log, {}", path.display()));
+    let logs = vec![Source { log: Log::Run(path), state_dir: Some(state_dir) }];
+    Ok(Found { logs, finder: Finder::default(), announcement })
 }
 
-fn of_settings(global: &GlobalArgs, can_wait: bool) -> anyhow::Result<(Vec<Source>, Finder)> {
+fn of_settings(global: &GlobalArgs, can_wait: bool) -> anyhow::Result<Found> {
     let (settings, own_dir) = (global.settings()?, global.private_settings()?.state_dir);
     let (path, gate_dir) = (settings.audit_path(), settings.state_dir);
     let mut finder = Finder::default();
@@ -152,27 +174,27 @@ fn of_settings(global: &GlobalArgs, can_wait: bool) -> anyhow::Result<(Vec<Sourc
 
     let sources = finder.new_logs()?;
     let absent = || format!("there is no gate's log at {}", path.display());
-    match (&sources[..], left_out) {
-        ([], None) if can_wait => say(printable(&format!("{} yet; waiting", absent()))),
+    let announcement = match (&sources[..], left_out) {
+        ([], None) if can_wait => Some(format!("{} yet; waiting", absent())),
         ([], left_out) => bail!(
             "{}, and no run has left one; name the log's files, or give the --config or \
              --state-dir that the gate had",
             left_out.unwrap_or_else(absent)
         ),
-        ([only], None) if only.log.path() == path => {}
-        (_, None) => say(printable(&describe(&sources))),
-        (_, Some(left_out)) => say(printable(&format!("{left_out}; {}", describe(&sources)))),
-    }
-    Ok((sources, finder))
+        ([only], None) if only.log.path() == path => None,
+        (_, None) => Some(describe(&sources)),
+        (_, Some(left_out)) => Some(format!("{left_out}; {}", describe(&sources))),
+    };
+    Ok(Found { logs: sources, finder, announcement })
 }
 
-fn named(paths: Vec<PathBuf>, global: &GlobalArgs) -> anyhow::Result<(Vec<Source>, Finder)> {
+fn named(paths: Vec<PathBuf>, global: &GlobalArgs) -> anyhow::Result<Found> {
     let (folders, mut paths): (Vec<_>, Vec<_>) = paths.into_iter().partition(|it| it.is_dir());
     // A folder's own store is used, unless `--state-dir` names another for the only folder.
     let uses_own_stores = folders.len() > 1 || global.state_dir.is_none();
     let mut finder = Finder::default();
     for folder in &folders {
-        if !logs_in(folder)?.iter().any(|path| files::has_files(path)) {
+        if !logs_in(folder)?.iter().any(|path| files::has_files(path) || files::has_head(path)) {
             let absent = files::log_in(folder);
             bail!("cannot read {}: the folder has no log, of a gate or a run", absent.display());
         }
@@ -180,22 +202,25 @@ fn named(paths: Vec<PathBuf>, global: &GlobalArgs) -> anyhow::Result<(Vec<Source
         finder.folders.push((folder.clone(), state_dir));
     }
     let mut sources = finder.new_logs()?;
-    if sources.len() > folders.len() {
-        say(printable(&describe(&sources)));
-    }
+    let besides = if paths.is_empty() { "" } else { ", besides the files named" };
+    let announcement = (sources.len() > folders.len()).then(|| describe(&sources) + besides);
     if !paths.is_empty() {
         // The files may be the archived part of a gate's log, which must be read as one with the rest.
-        for Source { log, .. } in sources.extract_if(.., |it| matches!(it.log, Log::Live(_))) {
+        let is_of_gate = |it: &mut Source| matches!(it.log, Log::Live(_)) && !it.is_gone();
+        for Source { log, .. } in sources.extract_if(.., is_of_gate) {
             let live = files::real_path(log.path());
             let rotated = files::rotated(&live);
             paths.extend(rotated.with_context(|| format!("cannot read {}", live.display()))?);
             paths.extend(live.exists().then_some(live));
         }
-        let logs = Log::of_files(paths)?.into_iter();
-        sources.extend(logs.map(|log| Source { log, state_dir: None }));
+        let logs = Log::of_files(paths)?;
+        // A log that was moved away is not missing if it is among the files.
+        let is_named = |log: &Log| matches!(log.end(), LogEnd::Saved(head) if logs.iter().any(|it| it.ends_at(head)));
+        sources.retain(|it| !(it.is_gone() && is_named(&it.log)));
+        sources.extend(logs.into_iter().map(|log| Source { log, state_dir: None }));
         finder = Finder::default();
     }
-    Ok((sources, finder))
+    Ok(Found { logs: sources, finder, announcement })
 }
 
 /// The paths at which `folder` may have logs: those of gates, and then those of runs. A folder with
@@ -218,14 +243,13 @@ fn run_logs(runs: &Path) -> anyhow::Result<Vec<PathBuf>> {
 }
 
 /// A run that is just starting has an empty log, and so has one that was killed at that moment.
-/// The empty log of a run that ended cleanly has been cut.
+/// A log with a head file has begun, even if it has since been emptied or deleted.
 fn has_begun(path: &Path) -> bool {
     let is_starting = || {
         path.metadata().is_ok_and(|it| it.len() == 0)
-            && files::saved_head(path).is_none()
             && files::rotated(path).is_ok_and(|rotated| rotated.is_empty())
     };
-    files::has_files(path) && !(is_of_run(path) && is_starting())
+    files::has_head(path) || files::has_files(path) && !(is_of_run(path) && is_starting())
 }
 
 fn is_of_run(log: &Path) -> bool {
@@ -240,20 +264,32 @@ fn state_dir_of(folder: &Path) -> Option<PathBuf> {
     folder.ancestors().take(3).filter(holds).find(is_state_dir).map(Path::to_owned)
 }
 
-/// `reading 3 logs: …`, in one line however many runs there are.
+/// `reading 4 logs: audit.jsonl and 3 runs in DIR`, which names each folder once.
 fn describe(sources: &[Source]) -> String {
-    let paths = sources.iter().map(|source| source.log.path());
-    let (runs, others): (Vec<_>, Vec<_>) =
-        paths.partition(|path| sources.len() > MAX_NAMED && is_of_run(path));
-    let mut parts =
-        Vec::from_iter(others.iter().take(MAX_NAMED).map(|it| it.display().to_string()));
-    if others.len() > MAX_NAMED {
-        parts.push(format!("{} more of gates", number((others.len() - MAX_NAMED) as u64)));
-    }
-    let parent = |log: &Path| log.ancestors().nth(2).map(Path::to_owned).unwrap_or_default();
-    for runs in runs.chunk_by(|one, other| parent(one) == parent(other)) {
-        let count = counted(runs.len() as u64, "run");
-        parts.push(format!("{count} in {}", parent(runs[0]).display()));
+    let paths = Vec::from_iter(sources.iter().map(|source| source.log.path()));
+    let folders = Vec::from_iter(paths.chunk_by(|one, other| folder_of(one) == folder_of(other)));
+    let part = |logs: &&[&Path]| {
+        let (runs, gates): (Vec<&Path>, Vec<_>) = logs.iter().partition(|log| is_of_run(log));
+        let gates = match gates[..] {
+            [] => None,
+            [only] => only.file_name().map(|name| name.display().to_string()),
+            _ => Some(counted(gates.len() as u64, "gate")),
+        };
+        let runs = (!runs.is_empty()).then(|| counted(runs.len() as u64, "run"));
+        let logs_there = Vec::from_iter(gates.into_iter().chain(runs)).join(" and ");
+        format!("{logs_there} in {}", folder_of(logs[0]).display())
+    };
+    let mut parts = Vec::from_iter(folders.iter().take(MAX_NAMED).map(part));
+    if folders.len() > MAX_NAMED {
+        parts.push(counted((folders.len() - MAX_NAMED) as u64, "more folder"));
     }
     format!("reading {}: {}", counted(sources.len() as u64, "log"), parts.join(", "))
+}
+
+/// The folder of a gate's log, or the state directory of a run's.
+fn folder_of(log: &Path) -> &Path {
+    let folder = log.ancestors().nth(if is_of_run(log) { 2 } else { 1 }).unwrap_or(log);
+    let is_state_dir =
+        |dir: &&Path| !dir.as_os_str().is_empty() && RunFolder::parent_in(dir) == folder;
+    folder.parent().filter(is_state_dir).unwrap_or(folder)
 }

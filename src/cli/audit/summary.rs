@@ -14,8 +14,8 @@ use super::listing::RequestListing;
 use super::wording::number;
 use super::{select, sources, tables};
 use crate::audit::Head;
-use crate::audit::chain::{Chain, ChainError};
-use crate::audit::read::{Disposition, Filter, Join, Reach};
+use crate::audit::chain::ChainError;
+use crate::audit::read::{CheckedLog, Disposition, Filter, Join, Reach};
 use crate::audit::report::Report;
 use crate::audit::tally::RequestCounts;
 use crate::text::printable;
@@ -31,6 +31,8 @@ pub struct LogSummary {
     pub heads: Result<Vec<Head>, Unverified>,
     /// What limits the figures, a sentence each.
     pub caveats: Vec<String>,
+    /// What the logs have before and after the records that were read, a sentence each.
+    pub unread: Vec<String>,
 }
 
 /// Why a log's chain does not verify.
@@ -49,7 +51,7 @@ pub struct Operator {
 
 impl LogSummary {
     pub fn read(input: &mut Input, filter: &Filter, operator: Operator) -> anyhow::Result<Self> {
-        let mut report = Report::new(filter.clone(), sources::machines(&input.logs));
+        let mut report = Report::new(filter.clone());
         let mut listing = RequestListing::new(filter);
         let mut add = |report: &mut Report, request| {
             report.add(request).inspect(|request| listing.add(request));
@@ -64,19 +66,21 @@ impl LogSummary {
             report.observe(&entry.record);
             join.add(log, entry, &mut |request| add(&mut report, request))?;
         }
-        join.finish(&mut |request| add(&mut report, request))?;
-        report.finish()?;
+        join.finish(&logs.unfinished(), &mut |request| add(&mut report, request))?;
+        let (logs, mut machines) = logs.finish();
+        sources::join_by_state_dir(&input.logs, &mut machines);
+        report.finish(&machines)?;
         listing.finish()?;
         input.progress.finish_and_clear();
-        input.warn_of_no_match(filter, report.totals.requests);
-        let chains = logs.into_chains();
+        let unread = unread(&logs);
         Ok(Self {
-            caveats: caveats(&report, &chains),
+            caveats: [unread.clone(), caveats(&report)].concat(),
+            unread,
             report,
             listing,
             operator,
             scope: select::describe(filter),
-            heads: heads(input, &chains),
+            heads: heads(input, &logs),
         })
     }
 
@@ -154,25 +158,37 @@ impl fmt::Display for Unverified {
     }
 }
 
-/// The head of each log, of which copies share one.
-fn heads(input: &Input, chains: &[Result<Chain, ChainError>]) -> Result<Vec<Head>, Unverified> {
+/// The head of each log, of which copies and older backups add none.
+fn heads(input: &Input, logs: &[CheckedLog]) -> Result<Vec<Head>, Unverified> {
     let (mut heads, mut seen) = (Vec::new(), HashSet::new());
-    for (source, chain) in iter::zip(&input.logs, chains) {
-        let log = (chains.len() > 1).then(|| source.log.path().to_owned());
+    for (source, CheckedLog { chain, ends_within_copy, .. }) in iter::zip(&input.logs, logs) {
+        let log = (logs.len() > 1).then(|| source.log.path().to_owned());
         let chain = chain.as_ref().map_err(ChainError::clone);
         let head = chain.and_then(|chain| chain.check_complete().map(|()| chain.head()));
         let head = head.map_err(|cause| Unverified { cause, log })?;
-        heads.extend(seen.insert(head.hash).then_some(head));
+        heads.extend((!ends_within_copy && seen.insert(head.hash)).then_some(head));
     }
     Ok(heads)
 }
 
-fn caveats(report: &Report, chains: &[Result<Chain, ChainError>]) -> Vec<String> {
-    let starts = chains.iter().flatten().filter_map(Chain::start);
-    let starts: HashMap<_, _> = starts.map(|(_, before)| (before.hash, before.seq)).collect();
+fn unread(logs: &[CheckedLog]) -> Vec<String> {
+    let firsts = logs.iter().filter(|log| !log.starts_within_copy);
+    let starts = firsts.filter_map(|log| log.chain.as_ref().ok()?.start());
+    let mut starts: HashMap<_, _> = starts.map(|(_, before)| (before.hash, before.seq)).collect();
+    for chain in logs.iter().flat_map(|log| &log.chain).filter(|it| it.records() > 0) {
+        starts.remove(&chain.head().hash);
+    }
     let earlier = starts.into_values().fold(0, u64::saturating_add);
+    let earlier = (earlier > 0).then(|| {
+        format!("Records from before these files, pruned or not read: {}.", number(earlier))
+    });
+    let later = (logs.iter().any(|log| log.goes_on))
+        .then(|| "The log goes on in a later file, which was not read.".into());
+    earlier.into_iter().chain(later).collect()
+}
+
+fn caveats(report: &Report) -> Vec<String> {
     let caveats = [
-        (earlier, "Records from before these files, pruned or not read"),
         (report.unrecorded, "Records lost while the log could not be written and the gate refused"),
         (
             report.dispositions.get(Disposition::Unsent),

@@ -11,7 +11,7 @@ use super::input::{Input, TORN};
 use super::sources::{Source, SourceArgs};
 use super::wording::{counted, number};
 use crate::audit::Head;
-use crate::audit::chain::{Chain, ChainError};
+use crate::audit::chain::Chain;
 use crate::audit::read::{AtEnd, Event, Location, LogEntry, LogItem, LogReader};
 use crate::audit::replay::{Finding, Replay};
 use crate::cli::args::GlobalArgs;
@@ -167,15 +167,15 @@ impl Verifier {
     }
 
     fn report_chain(&self, chain: &Chain, out: &mut VerifyOutput) {
-        let Some((location, before)) = chain.start() else {
-            return out.fail(ChainError::Empty.to_string());
-        };
-        if !self.is_excerpt
-            && let Err(error) = chain.check_complete()
-        {
-            return out.fail(format!("{error} (--excerpt accepts a log that was cut on purpose)"));
+        if let Err(error) = chain.check_complete() {
+            if chain.records() == 0 {
+                return out.fail(error.to_string());
+            } else if !self.is_excerpt {
+                return out
+                    .fail(format!("{error} (--excerpt accepts a log that was cut on purpose)"));
+            }
         }
-        if before.seq > 0 {
+        if let Some((location, before)) = chain.start().filter(|(_, before)| before.seq > 0) {
             out.note(format!(
                 "the chain starts at record {} ({location}); earlier files were pruned or not given",
                 before.seq + 1

@@ -168,6 +168,18 @@ fn a_quiet_crawl_of_many_hosts_fills_the_screen_with_the_busiest() {
 }
 
 #[test]
+fn the_line_that_names_the_logs_shares_the_screen() {
+    let gate = troubled_crawl().into_gate();
+    let folder = "long".repeat(40);
+    fs::rename(gate.path("state"), gate.path(&folder)).unwrap();
+    fs::copy(gate.path(&folder).join("audit.jsonl"), gate.path(&folder).join("b.jsonl")).unwrap();
+    gate.configure(&format!("state_dir = '{folder}'"));
+    let (_, report, said) = gate.cli(&["audit", "report"]);
+    assert!(said.contains("reading 2 logs: 2 gates in "), "{said}");
+    assert!(said.trim_end().len().div_ceil(80) + report.lines().count() < 24, "{said}{report}");
+}
+
+#[test]
 fn opt_outs_are_mentioned_only_to_a_crawl_with_a_purpose() {
     let mentions = |gate: &Gate, form: &[&str]| {
         let text = gate.stdout(&[&["audit", "report"], form].concat()).to_lowercase();

@@ -8,9 +8,13 @@ use super::{report, warnings};
 use crate::audit::assert_verify;
 use crate::support::*;
 
-/// Two gates that know nothing of each other take turns at a host, and each has one of its own.
+/// Two gates on two machines take turns at a host, and each has one of its own.
 async fn crawl() -> ([Gate; 2], [String; 2]) {
-    let mut gates = [(); 2].map(|()| Gate::start(""));
+    let mut gates = ["one", "other"].map(|boot| {
+        let mut gate = Gate::prepare("");
+        gate.serve_with(gate.command().arg("serve").env("CRAWLGATE_BOOT_ID", boot));
+        gate
+    });
     let shared = Site::http("User-agent: *\nCrawl-delay: 0.3\n").await;
     for (number, gate) in gates.iter().cycle().take(4).enumerate() {
         assert_eq!(gate.get(&shared.url(&format!("/{number}"))).await.status, 200);
@@ -67,6 +71,26 @@ async fn the_report_sums_all_gates_up_and_judges_no_gap_between_them() {
         );
     }
     assert_eq!(rows.lines().count(), 4);
+}
+
+#[tokio::test]
+async fn gates_of_one_machine_that_share_no_pace_are_seen_to_break_a_delay() {
+    let site = Site::http("User-agent: *\nCrawl-delay: 50\n").await;
+    // The service gets the boot id from systemd, and its `start` record has been pruned.
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().replace('-', "");
+    let (mut service, own) = (Gate::prepare(""), Gate::start(""));
+    service.serve_with(service.command().arg("serve").env("CRAWLGATE_BOOT_ID", boot.trim()));
+    fs::rename(service.path("state/audit.jsonl"), service.path("pruned")).unwrap();
+    eventually("a new file", async || service.path("state/audit.jsonl").exists().then_some(()))
+        .await;
+    service.await_records("rotate", 1).await;
+    for gate in [&service, &own] {
+        assert_eq!(gate.get(&site.url("/")).await.status, 200);
+    }
+    let report = report(&own, &["state", service.path("state").to_str().unwrap()]);
+    assert_eq!(report["crawl_delays"][0]["kept"], false, "{report}");
+    assert!(warnings(&report).contains("1 request to a.test came sooner"), "{report}");
+    assert!(!report.to_string().contains("clocks may differ"));
 }
 
 #[tokio::test]
