@@ -28,6 +28,8 @@ pub enum Effect {
     Refused,
     /// Denied, and forwarded anyway in report mode.
     Reported,
+    /// The gate ended before it decided.
+    None,
 }
 
 /// Figures for any number of requests. Some, such as `forwarded` and `sent`, depend on all of a
@@ -49,10 +51,12 @@ pub struct RequestCounts {
     pub sent: u64,
     /// Further attempts that the site got, which do not count as requests.
     pub retries: u64,
-    /// `refused`, less the hang-ups and the requests that were left undecided.
+    /// `refused`, less the hang-ups.
     pub refused_by_gate: u64,
     /// Refused under the site's own rules, not for the gate's or the operator's reasons.
     pub refused_by_site: u64,
+    /// A crawler asked for robots.txt, and the gate answered.
+    pub from_cache: u64,
     /// Refused or failed because the site, or its robots.txt, could not be reached.
     pub unreachable: u64,
     /// Answers of "too fast", including those after which a retry got the page.
@@ -82,6 +86,7 @@ impl Effect {
             (Verdict::Allow, _) => Self::Allowed,
             (Verdict::Deny, true) => Self::Refused,
             (Verdict::Deny, false) => Self::Reported,
+            (Verdict::None, _) => Self::None,
         }
     }
 }
@@ -97,12 +102,12 @@ impl RequestCounts {
             requests: 1,
             refused: is_refused.into(),
             reported: (effect == Effect::Reported).into(),
-            refused_by_gate: (is_refused && !matches!(decision.reason, ClientGone | Undecided))
-                .into(),
+            refused_by_gate: (is_refused && decision.reason != ClientGone).into(),
             unreachable: (is_refused
                 && matches!(decision.reason, RobotsUnreachable | UpstreamFailed))
             .into(),
             refused_by_site: (is_refused && is_by_site).into(),
+            from_cache: (decision.reason == RobotsTxt).into(),
             ..Self::default()
         }
     }
@@ -130,6 +135,11 @@ impl RequestCounts {
         self.requests - self.refused
     }
 
+    /// Whether nothing but the site's own rules stopped every request for a page.
+    pub fn is_closed_by_rules(&self) -> bool {
+        self.unreachable == 0 && self.refused_by_site + self.from_cache == self.requests
+    }
+
     /// The requests that were neither sent nor refused by the gate.
     pub fn other(&self) -> u64 {
         self.requests - self.sent - self.refused_by_gate
@@ -149,6 +159,7 @@ impl AddAssign for RequestCounts {
         self.retries += other.retries;
         self.refused_by_gate += other.refused_by_gate;
         self.refused_by_site += other.refused_by_site;
+        self.from_cache += other.from_cache;
         self.unreachable += other.unreachable;
         self.too_fast += other.too_fast;
     }

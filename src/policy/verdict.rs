@@ -43,6 +43,8 @@ named_enum! {
     pub enum Verdict {
         Allow = "allow",
         Deny = "deny",
+        /// No gate logs this. The readers give it together with [`Reason::Undecided`].
+        None = "none",
     }
 }
 

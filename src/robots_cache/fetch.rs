@@ -25,17 +25,21 @@ use super::large_files::{Room, no_room};
 use super::leader::Leader;
 use super::redirect::{self, CookieJar};
 use super::reply::{Fetched, MAX_BODY, Reply};
+use crate::audit::{OwnRequest, redact};
 use crate::codings::{Codings, GZIP_MAGIC, MAX_OVERHEAD};
 use crate::policy::challenge::Challenge;
 use crate::policy::entry::{Failure, FetchResult, Key, Resource, Version};
 use crate::policy::restriction::Restriction;
 use crate::target::{Origin, Target};
+use crate::text::clipped;
 use crate::upstream::{
     ConnectOptions, ErrorKind, Identification, ResponseBody, Route, SendError, SiteRequest, Upload,
     UpstreamError, check_not_from_parent,
 };
 
 const MAX_REDIRECTS: usize = 5;
+/// A longer URL that a redirect leads to is cut in the audit log.
+const MAX_LOGGED_URL: usize = 2048;
 /// An unwanted body up to this size is read, so that the page can reuse the connection.
 const MAX_DRAINED: usize = 64 * 1024;
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
@@ -58,6 +62,7 @@ struct Fetcher<'a> {
     status: Option<u16>,
     /// The file's origin, and those that redirects have led to.
     origins: Vec<Origin>,
+    requests: &'a mut Vec<OwnRequest>,
 }
 
 /// Where a fetch's redirects end.
@@ -86,14 +91,16 @@ pub(super) struct Ask<'a> {
     pub credentials: Option<&'a SiteCredentials>,
 }
 
+/// Adds each request to `requests` as it is made, so that a fetch which is dropped leaves them too.
 pub(super) async fn fetch(
     leader: &Leader<'_>,
     ask: Ask<'_>,
     room: &Room,
     wait_for_room: Duration,
+    requests: &mut Vec<OwnRequest>,
 ) -> Result<Fetched, Error> {
     let Leader { key, context, .. } = *leader;
-    let mut fetch = Fetcher::new(leader, room);
+    let mut fetch = Fetcher::new(leader, room, requests);
     let limit = context.settings.robots.fetch_timeout;
     let mut deadline = Deadline { leader, limit, wait_for_room, was_suspended: false };
     let mut ended = deadline.run(room, fetch.follow(ask)).await;
@@ -106,7 +113,7 @@ pub(super) async fn fetch(
         if resumptions.next().is_none() {
             return Err(Error::Internal("the gate was suspended during each fetch".into()));
         }
-        fetch = Fetcher::new(leader, room);
+        fetch = Fetcher::new(leader, room, fetch.requests);
         ended = deadline.run(room, fetch.follow(ask)).await;
     }
     let ended = ended.unwrap_or_else(|| {
@@ -146,10 +153,20 @@ impl Ending {
 }
 
 impl<'a> Fetcher<'a> {
-    fn new(leader: &'a Leader<'a>, room: &'a Room) -> Self {
+    fn new(leader: &'a Leader<'a>, room: &'a Room, requests: &'a mut Vec<OwnRequest>) -> Self {
         let Leader { key, context, .. } = *leader;
         let (cookies, origins) = (CookieJar::default(), vec![key.origin.clone()]);
-        Self { leader, context, room, key, cookies, is_diverted: false, status: None, origins }
+        Self {
+            leader,
+            context,
+            room,
+            key,
+            cookies,
+            is_diverted: false,
+            status: None,
+            origins,
+            requests,
+        }
     }
 
     /// Goes on to the first response that is no redirect, or the last of too many.
@@ -167,8 +184,14 @@ impl<'a> Fetcher<'a> {
         ask.known.take_if(|known| known.etag.is_none() && known.last_modified.is_none());
         let mut redirects = 0;
         loop {
-            let (head, body) = self.get(&target, ask).await?.into_parts();
+            let route = self.route(&target.origin).await?;
+            let (url, _) = redact(&target, &self.context.settings.audit.redact_query);
+            let index = self.requests.len();
+            self.requests
+                .push(OwnRequest { url: clipped(&url, MAX_LOGGED_URL).into(), status: None });
+            let (head, body) = self.get(&target, &route, ask).await?.into_parts();
             self.status = Some(head.status.as_u16());
+            self.requests[index].status = self.status;
             let (body, is_whole) = read(&head, body, self.room).await?;
             if !redirect::is_redirect(&head) || redirects == MAX_REDIRECTS {
                 return Ok(Ending::Reply(Reply {
@@ -241,13 +264,13 @@ impl<'a> Fetcher<'a> {
     async fn get(
         &self,
         target: &Target,
+        route: &Route,
         ask: Ask<'_>,
     ) -> Result<Response<ResponseBody>, UpstreamError> {
-        let route = self.route(&target.origin).await?;
         let mut request = self.request(target, ask).map_err(|e| unusable(e.to_string()))?;
         let mut options = ConnectOptions::default();
         loop {
-            match self.attempt(&mut request, &route, &options).await {
+            match self.attempt(&mut request, route, &options).await {
                 Ok(response) => return Ok(response),
                 Err(SendError::Retry(cause)) => cause.avoid_in(&mut options),
                 Err(SendError::Site(error)) if !options.fresh && self.retries_at_once(&error) => {

@@ -20,7 +20,7 @@ use super::large_files::Room;
 use super::leader::Leader;
 use super::pause::Pause;
 use super::reply::Fetched;
-use crate::audit::{self, CacheUse, FetchOutcome};
+use crate::audit::{self, CacheUse, FetchOutcome, OwnRequest};
 use crate::digest::Sha256;
 use crate::fleet::{Claimed, Fleet, Lease, Outage};
 use crate::policy::entry::{Failure, FetchResult, Key, Previous, Record};
@@ -319,14 +319,17 @@ impl Load<'_> {
         let mut retries = self.context.retries(self.key.resource);
         let (record, fetched) = loop {
             self.room.release();
-            let fetched = self.fetch_unless_blocked(leader, ask).await?;
+            let mut requests = Vec::new();
+            let fetched = self.fetch_unless_blocked(leader, ask, &mut requests).await?;
             let record = self.stamp(update(&fetched), &fetched);
             let pause = fetched.passing_failure(self.key.resource).and_then(|failure| {
                 let length =
                     retries.take(failure.retry_after.map_or(Duration::ZERO, |it| it.wait))?;
                 Some(Pause::new(Instant::now() + length, failure.retry_after))
             });
-            self.log_fetch(ask, &fetched, &record, pause.is_some());
+            let fetch =
+                audit::Fetch { retried: pause.is_some(), ..self.unreachable(ask, &requests) };
+            self.log_fetch(fetch, &fetched, &record);
             let Some(pause) = pause else { break (record, fetched) };
             self.room.release();
             leader.pause(pause).await;
@@ -358,6 +361,7 @@ impl Load<'_> {
         record.took = record.fetched.duration_since(self.looked).try_into().unwrap_or_default();
         if let Some(failure) = record.failure.as_mut().filter(|it| it.approach.is_none()) {
             failure.approach = approach::of(self.context, fetched, failure).map(Box::new);
+            failure.cause = fetched.attribute(&failure.cause);
         }
         record
     }
@@ -366,6 +370,7 @@ impl Load<'_> {
         &self,
         leader: &Leader<'_>,
         ask: Ask<'_>,
+        requests: &mut Vec<OwnRequest>,
     ) -> Result<Fetched, Error> {
         let overrides = &self.context.upstream.overrides;
         let host = &self.key.origin.host;
@@ -377,9 +382,12 @@ impl Load<'_> {
         let block = tokio::select! {
             biased;
             block = overrides.blocked(|it| it.host_treatment(host)) => block,
-            fetched = fetch(leader, ask, &self.room, wait_for_room) => return fetched,
+            fetched = fetch(leader, ask, &self.room, wait_for_room, requests) => return fetched,
         };
-        self.log(&audit::Fetch { error: Some(audit::CUT_BY_BLOCK), ..self.unreachable(ask) });
+        self.log(&audit::Fetch {
+            error: Some(audit::CUT_BY_BLOCK),
+            ..self.unreachable(ask, requests)
+        });
         Err(Error::Blocked(block))
     }
 
@@ -389,8 +397,8 @@ impl Load<'_> {
         if self.context.credentials.is_some() { 2 * timeout } else { timeout }
     }
 
-    /// `record` is what came of the fetch.
-    fn log_fetch(&self, ask: Ask<'_>, fetched: &Fetched, record: &Record, retried: bool) {
+    /// Logs `fetch` with its result. `record` is what came of it.
+    fn log_fetch(&self, fetch: audit::Fetch<'_>, fetched: &Fetched, record: &Record) {
         let result = &fetched.result;
         let is_cited = is_cited(result, record);
         let outcome = match result {
@@ -415,14 +423,13 @@ impl Load<'_> {
             outcome,
             status: fetched.status,
             sha256: record.version().filter(|_| is_cited).map(|version| &version.sha256),
-            error: failure.map(|it| it.cause.as_str()),
-            retried,
-            ..self.unreachable(ask)
+            error: failure.map(|it| fetched.attribute(&it.cause)).as_deref(),
+            ..fetch
         });
     }
 
     /// The audit record of a fetch that brought nothing.
-    fn unreachable(&self, ask: Ask<'_>) -> audit::Fetch<'_> {
+    fn unreachable<'a>(&'a self, ask: Ask<'_>, requests: &'a [OwnRequest]) -> audit::Fetch<'a> {
         audit::Fetch {
             resource: self.key.resource,
             origin: &self.key.origin,
@@ -432,6 +439,7 @@ impl Load<'_> {
             error: None,
             with_credentials: ask.credentials.is_some(),
             retried: false,
+            requests,
         }
     }
 

@@ -67,6 +67,17 @@ enum Unreadable {
 }
 
 impl Fetched {
+    /// Words the cause of a failure so that the site is not blamed for a host that it redirects to.
+    /// A cause that tells of a redirect already stays as it is.
+    pub fn attribute(&self, cause: &str) -> String {
+        match &self.origins[..] {
+            [site, .., last] if site.host != last.host && !cause.contains("a redirect ") => {
+                format!("after a redirect to {last}, {}", cause.replace("the site", "that host"))
+            }
+            _ => cause.into(),
+        }
+    }
+
     /// The failure, if it may pass so that another try is worth making. A target's entry has had
     /// its tries.
     pub fn passing_failure(&self, resource: Resource) -> Option<&Failure> {

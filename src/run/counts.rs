@@ -1,6 +1,7 @@
 //! Watches a run's audit log. The totals, for the status line, are kept here. Everything else goes
 //! to a thread that keeps the [`Summary`], because its tables may have to be written to disk.
 
+use std::collections::HashMap;
 use std::sync::mpsc::{self, SyncSender};
 use std::{io, thread};
 
@@ -10,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::summary::{Decided, Ended, Summary};
 use crate::audit::read::Reach;
 use crate::audit::tally::RequestCounts;
-use crate::audit::{Decision, HandshakeFailed, Observer, Reason, Response, Retry};
+use crate::audit::{Decision, HandshakeFailed, Id, Observer, Reason, Response, Retry};
 
 /// How many records may wait for the summary's thread.
 const BACKLOG: usize = 16_384;
@@ -30,6 +31,8 @@ pub struct Counts {
     /// Connections and requests to `passthrough` hosts.
     passed_through: u64,
     has_failed_handshakes: bool,
+    /// For each open request that was retried, how many of its earlier attempts the site got.
+    arrived_earlier: HashMap<Id, u64>,
 }
 
 enum Message {
@@ -124,13 +127,19 @@ impl Observer for Counter {
             counts.total += RequestCounts::of_response(response);
             counts.failed += u64::from(response.fault.is_some());
             counts.unscanned += u64::from(response.unscanned.is_some());
+            if let Some(earlier) = counts.arrived_earlier.remove(&response.id) {
+                let last = u64::from(Reach::of_response(response) == Reach::Arrived);
+                counts.total.retries += (earlier + last).saturating_sub(1);
+            }
         }
         self.send(Message::Ended(Ended::of(response)));
     }
 
-    /// As in the reports, an attempt is a retry only if the site got the one before it too.
+    /// As in the reports, a retry counts only if the site got both it and an earlier attempt.
     fn retry(&self, retry: &Retry) {
-        self.counts().total.retries += u64::from(Reach::of_failure(&retry.cause) == Reach::Arrived);
+        let has_arrived = Reach::of_failure(&retry.cause) == Reach::Arrived;
+        *self.counts().arrived_earlier.entry(retry.decision.id).or_default() +=
+            u64::from(has_arrived);
     }
 
     fn handshake_failed(&self, &HandshakeFailed { host, error, hint, .. }: &HandshakeFailed) {
@@ -142,8 +151,8 @@ impl Observer for Counter {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::audit::Verdict;
     use crate::audit::testing::{decision, response};
-    use crate::audit::{Id, Verdict};
 
     fn decide(counter: &Counter, id: u64, url: &str, verdict: Verdict, reason: Reason) {
         let target = url.parse().unwrap();
@@ -158,8 +167,8 @@ mod tests {
     }
 
     #[test]
-    fn a_url_stays_postponed_until_it_is_fetched_or_refused_for_good() {
-        for (steps, postponed) in [(0, 2), (1, 1), (2, 0)] {
+    fn a_url_stays_lost_until_it_is_fetched_or_refused_for_good() {
+        for (steps, lost) in [(0, 2), (1, 1), (2, 0)] {
             let counter = Counter::start().unwrap();
             let (one, two) = ("http://a.test/?key=1", "http://a.test/?key=2");
             for url in [one, one, two] {
@@ -175,20 +184,28 @@ mod tests {
             if steps > 1 {
                 decide(&counter, 1, two, Verdict::Deny, Reason::RobotsDisallowed);
             }
-            assert_eq!(counter.summary().matches("?key=REDACTED (").count(), postponed);
+            assert_eq!(counter.summary().matches("?key=REDACTED (").count(), lost);
         }
     }
 
     #[test]
-    fn a_retry_is_named_in_the_headline_if_the_site_got_the_attempt_before_it() {
-        let counter = Counter::start().unwrap();
-        let decision = decision(Id(1), "http://a.test/", Verdict::Allow, Reason::RobotsAllowed);
-        counter.decision(&decision);
-        for cause in ["closed", "the site did not process the request: refused"] {
-            let (cause, decision) = (cause.into(), decision.clone());
-            counter.retry(&Retry { attempt: 2, cause, status: None, decision });
+    fn a_retry_is_named_in_the_headline_if_the_site_got_it_and_an_earlier_attempt() {
+        for (fault, error, headline) in [
+            (None, None, "1 allowed (1 retry), 0 refused"),
+            (None, Some("not sent: blocked"), "1 allowed, 0 refused"),
+            (Some("connection_refused"), None, "1 allowed (1 failed), 0 refused"),
+        ] {
+            let counter = Counter::start().unwrap();
+            let decision = decision(Id(1), "http://a.test/", Verdict::Allow, Reason::RobotsAllowed);
+            counter.decision(&decision);
+            for cause in ["closed", "the site did not process the request: refused"] {
+                let (cause, decision) = (cause.into(), decision.clone());
+                counter.retry(&Retry { attempt: 2, cause, status: None, decision });
+            }
+            let (fault, error) = (fault.map(Into::into), error.map(Into::into));
+            counter.response(&Response { fault, error, ..Response::new(Id(1)) });
+            assert_eq!(counter.counts().headline(), headline);
         }
-        assert_eq!(counter.counts().headline(), "1 allowed (1 retry), 0 refused");
     }
 
     #[test]

@@ -1,13 +1,13 @@
-//! What became of a run's requests, exactly and in fixed memory. The figures are those of the
-//! reports. Beside them, a run tracks the URLs that were refused for the moment, to name those that
-//! it never got.
+//! What became of a run's requests, exactly and in fixed memory. The figures and the lost URLs are
+//! those of the reports, except that a run can also tell apart URLs that the log masks.
 
 use std::collections::HashMap;
 use std::fmt::{self, Display, Formatter};
+use std::mem;
 
 use indicatif::HumanCount;
 
-use crate::audit::report::{ExactTally, Losses, RefusingHosts};
+use crate::audit::report::{ExactTally, Fate, Losses, RefusingHosts};
 use crate::audit::scratch::ScratchError;
 use crate::audit::sorter::fingerprint;
 use crate::audit::tally::RequestCounts;
@@ -20,6 +20,7 @@ const HOSTS: usize = 10;
 const RULES_PER_HOST: usize = 3;
 const URLS: usize = 20;
 const MAX_RULE_CHARS: usize = 80;
+const NO_ANSWER: &str = "no answer";
 
 #[derive(Default)]
 pub struct Summary {
@@ -36,8 +37,9 @@ pub struct Summary {
     handshake_errors: ExactTally<u64, 2>,
     /// The hint about the CA, if any failed handshake had one.
     handshake_hint: Option<&'static str>,
-    /// The URLs that the gate or the site refused temporarily.
-    postponed: Losses,
+    lost: Losses,
+    /// Requests other than GET that failed or were put off.
+    failed_other_methods: u64,
     /// The requests that the gate has open, and so no more than its own limits allow.
     in_flight: HashMap<Id, Decided>,
     /// How many records have been added.
@@ -48,8 +50,14 @@ pub struct Summary {
 pub struct Decided {
     id: Id,
     host: String,
-    /// The URL, and its fingerprint before masking: two URLs may differ only in what is masked.
+    /// The place of the decision among the records.
+    position: u64,
+    /// The URL of a GET, and its fingerprint before masking: two URLs may differ only in what is masked.
     url: Option<(String, u128)>,
+    /// The request is for a URL, but is neither a GET nor a tunnel.
+    is_other_method: bool,
+    /// A fingerprint of the two, on which it depends whether a rule applies.
+    client_and_agents: u64,
     crawler: String,
     reason: Reason,
     is_forwarded: bool,
@@ -65,9 +73,10 @@ pub struct Decided {
 pub struct Ended {
     id: Id,
     is_withheld: bool,
-    is_complete: bool,
     is_refusal: Option<bool>,
-    too_fast: Option<u16>,
+    fate: Fate,
+    /// Why the URL is lost, if it is.
+    cause: String,
 }
 
 impl Decided {
@@ -79,10 +88,15 @@ impl Decided {
         let has_ground = decision.verdict == Verdict::Deny || reason == Reason::Passthrough;
         let hang_up = decision.waited_for.zip(decision.hint.as_deref());
         let spent_budget = decision.detail.as_deref().filter(|_| reason == Reason::BudgetSpent);
+        let is_get = decision.method.as_deref() == Some("GET");
+        let url = decision.url.as_deref();
         Self {
             id: decision.id,
+            position: 0,
+            is_other_method: url.is_some() && !is_get && !decision.is_tunnel(),
+            client_and_agents: fingerprint((&decision.client, &decision.agents)) as u64,
             host: decision.host().unwrap_or("(no host)").into(),
-            url: decision.url.as_deref().map(|url| (shown(url), fingerprint((url, unmasked)))),
+            url: url.filter(|_| is_get).map(|url| (shown(url), fingerprint((url, unmasked)))),
             crawler: shown(&decision.crawler()),
             reason,
             is_forwarded: decision.is_forwarded(),
@@ -96,19 +110,31 @@ impl Decided {
 
 impl Ended {
     pub fn of(response: &Response) -> Self {
+        let fate = Fate::of_response(response);
+        let cause = match response.status {
+            _ if fate != Fate::Lost => String::new(),
+            Some(status) if status >= 300 || response.is_too_fast() => {
+                format!("the site answered {status}")
+            }
+            _ => {
+                let cause = response.fault.as_deref().or(response.error.as_deref());
+                clipped(cause.unwrap_or(NO_ANSWER), MAX_RULE_CHARS).into()
+            }
+        };
         Self {
             id: response.id,
             is_withheld: response.withheld,
-            is_complete: response.fault.is_none() && response.status.is_some(),
             is_refusal: response.is_refusal(),
-            too_fast: response.status.filter(|_| response.is_too_fast() && !response.withheld),
+            fate,
+            cause,
         }
     }
 }
 
 impl Summary {
-    pub fn add_decision(&mut self, request: Decided) {
+    pub fn add_decision(&mut self, mut request: Decided) {
         self.position += 1;
+        request.position = self.position;
         let Decided { host, reason, counts, .. } = &request;
         self.hosts.add([host], *counts);
         if let Some(ground) = &request.ground {
@@ -121,12 +147,10 @@ impl Summary {
             self.over_budget.add([host, budget], 1);
         }
         match *reason {
-            Reason::Passthrough => {}
             _ if request.is_forwarded => drop(self.in_flight.insert(request.id, request)),
-            reason if reason.is_temporary() => self.postpone(&request, reason.as_str()),
             // The cache answers for robots.txt, so no response will follow.
-            reason if reason.is_permanent() || reason == Reason::RobotsTxt => self.settle(&request),
-            _ => {}
+            Reason::RobotsTxt => self.end(&request, Some(Fate::Fetched), ""),
+            reason => self.end(&request, Fate::of_refusal(reason), reason.as_str()),
         }
     }
 
@@ -134,17 +158,13 @@ impl Summary {
         self.position += 1;
         let Some(request) = self.in_flight.remove(&response.id) else { return };
         if let Some(is_refusal) = response.is_refusal {
-            self.refusing.add(&request.host, &request.crawler, self.position, is_refusal);
+            self.refusing.add(&request.host, &request.crawler, request.position, is_refusal, true);
         }
         if response.is_withheld {
             let counts = RequestCounts { requests: 1, ..RequestCounts::default() };
             self.by_rule.add([&request.host, "usage_reserved (withheld)"], counts);
         }
-        if let Some(status) = response.too_fast {
-            self.postpone(&request, &format!("the site answered {status}"));
-        } else if response.is_complete {
-            self.settle(&request);
-        }
+        self.end(&request, Some(response.fate), &response.cause);
     }
 
     pub fn add_failed_handshake(&mut self, host: &str, error: &str, hint: Option<&'static str>) {
@@ -162,30 +182,34 @@ impl Summary {
     }
 
     fn finish(&mut self) -> Result<(), ScratchError> {
+        for request in mem::take(&mut self.in_flight).values() {
+            self.end(request, Some(Fate::Lost), NO_ANSWER);
+        }
         self.hosts.finish()?;
         self.by_rule.finish()?;
         self.hang_ups.finish()?;
         self.over_budget.finish()?;
         self.refusing.finish()?;
         self.handshake_errors.finish()?;
-        self.postponed.finish()
+        self.lost.finish()
     }
 
-    fn postpone(&mut self, request: &Decided, cause: &str) {
-        if let Some((url, key)) = &request.url {
-            self.postponed.lose(
-                *key,
-                None,
-                self.position.cast_signed(),
-                &format!("{url} ({cause})"),
-            );
-        }
-    }
-
-    /// Notes that the crawler has no need to ask for the URL again.
-    fn settle(&mut self, request: &Decided) {
-        if let Some((_, key)) = request.url {
-            self.postponed.answer(key, None, self.position.cast_signed());
+    /// Notes what the end of a request means for its URL. `cause` explains a loss.
+    fn end(&mut self, request: &Decided, fate: Option<Fate>, cause: &str) {
+        let Some((url, key)) = &request.url else {
+            self.failed_other_methods +=
+                u64::from(request.is_other_method && fate == Some(Fate::Lost));
+            return;
+        };
+        let (crawler, now) = (Some(request.client_and_agents), self.position.cast_signed());
+        match fate {
+            Some(Fate::Lost) => {
+                let began = request.position.cast_signed();
+                self.lost.lose(*key, crawler, began, &format!("{url} ({cause})"));
+            }
+            Some(Fate::Fetched) => self.lost.answer(*key, None, now),
+            Some(Fate::Forbidden) => self.lost.answer(*key, crawler, now),
+            Some(Fate::InFlight) | None => {}
         }
     }
 
@@ -233,7 +257,14 @@ impl Summary {
                 HumanCount(run)
             )
         });
-        list(f, "Hosts that turn a crawler away, which pacing.max_refusals leaves alone:", lines)
+        let paused = self.by_rule.rows().filter(|([_, it], _)| it == Reason::SiteRefusing.as_str());
+        let paused = paused.map(|([host, _], counts)| {
+            format!(
+                "{host} did so until the gate paused it ({} refused)",
+                HumanCount(counts.refused)
+            )
+        });
+        list(f, "Hosts that turned a crawler away (see pacing.max_refusals):", lines.chain(paused))
     }
 
     fn write_handshakes(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -251,16 +282,20 @@ impl Summary {
         handshake_hint.map_or(Ok(()), |hint| writeln!(f, "  Hint: {hint}"))
     }
 
-    fn write_postponed(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let count = self.postponed.count();
+    fn write_lost(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let count = self.lost.count();
         if count > 0 {
             let count = HumanCount(count);
-            writeln!(f, "Refused only for the moment, and never fetched afterwards: {count}")?;
+            writeln!(f, "Failed or put off, and never fetched afterwards: {count}")?;
         }
-        self.postponed.texts().take(URLS).try_for_each(|text| writeln!(f, "  {text}"))?;
+        self.lost.texts().take(URLS).try_for_each(|text| writeln!(f, "  {text}"))?;
         if count > URLS as u64 {
             let more = HumanCount(count - URLS as u64);
             writeln!(f, "  and {more} more; `crawlgate audit log --lost` lists them")?;
+        }
+        if self.failed_other_methods > 0 {
+            let count = HumanCount(self.failed_other_methods);
+            writeln!(f, "Requests other than GET that failed or were put off: {count}")?;
         }
         Ok(())
     }
@@ -282,7 +317,7 @@ fn list(f: &mut Formatter<'_>, title: &str, lines: impl Iterator<Item = String>)
 impl Display for Summary {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         self.write_hosts(f)?;
-        self.write_postponed(f)?;
+        self.write_lost(f)?;
         self.write_hang_ups(f)?;
         self.write_budgets(f)?;
         self.write_refusing_hosts(f)?;

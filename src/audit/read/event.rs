@@ -8,8 +8,11 @@ use serde::Deserialize;
 use serde::de::value::{BorrowedStrDeserializer, MapAccessDeserializer};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, Visitor};
 
+use super::filter::Filter;
 use crate::audit::link::VERSION;
-use crate::audit::record::{Decision, Held, Response, Resume, Retry, RetryCancelled, Rotate, Torn};
+use crate::audit::record::{
+    Decision, Held, OwnRequest, Response, Resume, Retry, RetryCancelled, Rotate, Torn, host_of,
+};
 use crate::digest::Sha256;
 use crate::policy::entry::Resource;
 
@@ -32,7 +35,8 @@ pub enum Event {
     Retry(Box<Retry<'static>>),
     RetryCancelled(RetryCancelled<'static>),
     Response(Response<'static>),
-    OwnFetch(OwnFetch),
+    /// The requests of a `robots`, `tdmrep`, `ai_txt` or `aia` record.
+    OwnFetch(Vec<OwnRequest>),
     Start,
     Rotate(Rotate<'static>),
     Torn(Torn),
@@ -40,16 +44,17 @@ pub enum Event {
     Other,
 }
 
-/// A `robots`, `tdmrep`, `ai_txt` or `aia` record.
-#[derive(Deserialize)]
-pub struct OwnFetch {
-    /// The URL that was asked for, before any redirect.
-    pub url: String,
-    /// The status of the last response.
-    pub status: Option<u16>,
-}
-
 impl LogRecord {
+    /// The gate's own requests to the hosts and in the period of `filter`, each after its host.
+    pub fn own_requests(&self, filter: &Filter) -> impl Iterator<Item = (&str, &OwnRequest)> {
+        let requests = match &self.event {
+            Event::OwnFetch(requests) if filter.covers(self.time) => &requests[..],
+            _ => &[],
+        };
+        let with_host = requests.iter().filter_map(|it| Some((host_of(&it.url)?, it)));
+        with_host.filter(|(host, _)| filter.covers_host(host))
+    }
+
     pub fn parse(line: &[u8]) -> serde_json::Result<Self> {
         let line = str::from_utf8(line).map_err(de::Error::custom)?;
         Self::parse_common(line).or_else(|_| Self::parse_any(line))
@@ -89,10 +94,10 @@ impl LogRecord {
             "retry" => Event::Retry(serde_json::from_str(line)?),
             "retry_cancelled" => Event::RetryCancelled(serde_json::from_str(line)?),
             "response" => Event::Response(serde_json::from_str(line)?),
-            "robots" => Event::OwnFetch(OwnFetch::parse(line, Resource::Robots)?),
-            "tdmrep" => Event::OwnFetch(OwnFetch::parse(line, Resource::Tdmrep)?),
-            "ai_txt" => Event::OwnFetch(OwnFetch::parse(line, Resource::AiTxt)?),
-            "aia" => Event::OwnFetch(serde_json::from_str(line)?),
+            "robots" => Event::OwnFetch(own_requests(line, Resource::Robots)?),
+            "tdmrep" => Event::OwnFetch(own_requests(line, Resource::Tdmrep)?),
+            "ai_txt" => Event::OwnFetch(own_requests(line, Resource::AiTxt)?),
+            "aia" => Event::OwnFetch(vec![serde_json::from_str(line)?]),
             "start" => Event::Start,
             "rotate" => Event::Rotate(serde_json::from_str(line)?),
             "torn" => Event::Torn(serde_json::from_str(line)?),
@@ -103,16 +108,16 @@ impl LogRecord {
     }
 }
 
-impl OwnFetch {
-    fn parse(line: &str, resource: Resource) -> serde_json::Result<Self> {
-        #[derive(Deserialize)]
-        struct Fetched {
-            origin: String,
-            status: Option<u16>,
-        }
-        let Fetched { origin, status } = serde_json::from_str(line)?;
-        Ok(Self { url: origin + resource.path(), status })
+/// The requests of a `robots`, `tdmrep` or `ai_txt` record. One that lists none stands for one.
+fn own_requests(line: &str, resource: Resource) -> serde_json::Result<Vec<OwnRequest>> {
+    #[derive(Deserialize)]
+    struct Fetched {
+        origin: String,
+        status: Option<u16>,
+        requests: Option<Vec<OwnRequest>>,
     }
+    let Fetched { origin, status, requests } = serde_json::from_str(line)?;
+    Ok(requests.unwrap_or_else(|| vec![OwnRequest { url: origin + resource.path(), status }]))
 }
 
 struct CommonRecord;

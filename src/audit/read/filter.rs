@@ -57,6 +57,11 @@ impl Filter {
         *self != Self { takes_waiting: self.takes_waiting, ..self.hosts_only() }
     }
 
+    /// Whether the filter may hide some of a host's requests even within its period.
+    pub fn picks_requests(&self) -> bool {
+        Self { since: None, until: None, ..self.clone() }.is_narrower_than_hosts()
+    }
+
     pub fn covers_host(&self, host: &str) -> bool {
         one_of(&self.hosts, |pattern| matches_host(pattern, host))
             && one_of(&self.domains, |domain| is_within(host, domain))

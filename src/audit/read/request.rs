@@ -85,11 +85,6 @@ impl LoggedRequest {
         matches!(self.disposition(), Sent | ConnectFailed | Unprocessed)
     }
 
-    /// Whether the request opened a connection whose requests the gate does not see.
-    pub fn is_tunnel(&self) -> bool {
-        self.decision.reason == Reason::Tunnel || self.decision.method.as_deref() == Some("CONNECT")
-    }
-
     /// The attempts that the site's own log has.
     pub fn arrivals(&self) -> impl Iterator<Item = &Attempt> {
         self.attempts.iter().filter(|attempt| attempt.has_arrived())
@@ -204,7 +199,7 @@ impl LoggedRequest {
         let known = serde_json::to_value(serde_json::from_slice::<Held>(held)?)?;
         let verdict = serde_json::json!({
             "agents": [], "matched_agent": null,
-            "verdict": Verdict::Deny, "reason": Reason::Undecided, "enforced": true,
+            "verdict": Verdict::None, "reason": Reason::Undecided, "enforced": true,
         });
         for mut more in [known, verdict] {
             more.as_object_mut().into_iter().for_each(|more| fields.append(more));

@@ -192,6 +192,11 @@ impl Decision<'_> {
         self.verdict == Verdict::Deny && self.enforced
     }
 
+    /// Whether the request opens a connection whose requests the gate does not see.
+    pub fn is_tunnel(&self) -> bool {
+        self.reason == Reason::Tunnel || self.method.as_deref() == Some("CONNECT")
+    }
+
     /// The URL's origin, and its path and query as the client sent them.
     pub fn origin_and_path(&self) -> Option<(&str, &str)> {
         split_url(self.url.as_deref()?)

@@ -28,6 +28,18 @@ pub struct Fetch<'a> {
     pub with_credentials: bool,
     /// The fetch has failed, and the gate is about to try again.
     pub retried: bool,
+    /// These are logged only where `origin` and `status` do not say it all, as after a redirect.
+    pub requests: &'a [OwnRequest],
+}
+
+/// One request that the gate made for itself, as the site's own log has it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OwnRequest {
+    /// The URL, masked as in a decision.
+    pub url: String,
+    /// The site's status; absent if it never answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
 }
 
 /// The end of a fetch of an intermediate certificate that a site left out (event `aia`).
@@ -83,6 +95,9 @@ impl Serialize for Fetch<'_> {
         }
         if self.retried {
             map.serialize_entry("retried", &true)?;
+        }
+        if self.requests.len() > 1 || self.requests.iter().any(|it| it.status != self.status) {
+            map.serialize_entry("requests", self.requests)?;
         }
         map.end()
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::exact_tally::ExactTally;
 use super::gaps::{Arrival, Gaps, HostTraffic};
-use crate::audit::read::Machines;
+use crate::audit::read::{Filter, Machines};
 use crate::audit::scratch::ScratchError;
 use crate::audit::sorter::{Sorter, fingerprint};
 
@@ -41,14 +41,17 @@ impl ByHost {
         self.push(host, OWN_FETCH, HostEvent::OwnFetch { url: url.into(), status }, url.len());
     }
 
-    /// Fills the two tables in. With `selected_only`, they leave out hosts that were not selected.
+    /// Fills the two tables in. They leave out the hosts of which `filter` has hidden every request,
+    /// but a period alone hides none of the gate's own fetches within it.
     pub fn finish(
         self,
-        selected_only: bool,
+        filter: &Filter,
         machines: &Machines,
         gaps: &mut Gaps,
         own_fetches: &mut ExactTally<u64, 2>,
     ) -> Result<(), ScratchError> {
+        let (selected_only, all_fetches) =
+            (filter.is_narrower_than_hosts(), !filter.picks_requests());
         let rows = self.0.finish()?;
         let mut rows = rows.iter().peekable();
         while let Some(((key, first), (host, _))) = rows.peek() {
@@ -58,7 +61,7 @@ impl ByHost {
             while let Some((_, (_, event))) = rows.next_if(|((next, _), _)| *next == key) {
                 match event {
                     HostEvent::Arrival(arrival) if is_shown => traffic.add(arrival, machines),
-                    HostEvent::OwnFetch { url, status } if is_shown => {
+                    HostEvent::OwnFetch { url, status } if is_shown || all_fetches => {
                         let status = status.map_or("no answer".into(), |it| it.to_string());
                         own_fetches.add([&url, &status], 1);
                     }

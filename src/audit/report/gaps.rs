@@ -62,7 +62,7 @@ pub struct Gap {
     /// When the smallest gap ended.
     pub smallest_at: Timestamp,
     /// Time ran backwards, as in files of two gates, so a smaller gap may have been missed.
-    is_unordered: bool,
+    pub is_unordered: bool,
 }
 
 /// One agent's attempts at one host, under one delay.
@@ -77,7 +77,7 @@ pub struct DelayGap {
     /// Subresources that the gate did not hold for the delay.
     pub unpaced: u64,
     /// Some gaps lie between machines or inside a tunnel.
-    has_hidden_gaps: bool,
+    pub has_hidden_gaps: bool,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -193,7 +193,7 @@ impl Arrival {
             // An attempt that cites no file is known by its delay alone.
             file: fingerprint(attempt.robots_sha256.map(|it| it.0).ok_or(delay_ms)) as u64,
             is_unpaced: attempt.is_unpaced,
-            is_tunnel: request.is_tunnel(),
+            is_tunnel: request.decision.is_tunnel(),
         }
     }
 

@@ -16,6 +16,7 @@ pub struct LostUrls {
     filter: Filter,
     losses: Losses,
     redacted: u64,
+    other_methods: u64,
 }
 
 /// Losses of URLs, less those that a later answer has made good. URLs and crawlers are given as
@@ -38,7 +39,8 @@ struct UrlEvent {
 }
 
 /// What a request means for its URL.
-enum Fate {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fate {
     Lost,
     Fetched,
     /// The response may yet come.
@@ -55,11 +57,16 @@ impl LostUrls {
 
     pub fn add(&mut self, request: &LoggedRequest) {
         let decision = &request.decision;
-        let (Some("GET"), Some(url), Some(fate)) =
+        let (Some(method), Some(url), Some(fate)) =
             (decision.method.as_deref(), decision.url.as_deref(), Fate::of(request))
         else {
             return;
         };
+        if method != "GET" {
+            let is_lost = fate == Fate::Lost && !decision.is_tunnel();
+            self.other_methods += u64::from(is_lost && self.filter.matches(request));
+            return;
+        }
         // The log does not say which agents a request without a decision would have had.
         let crawler = || {
             (decision.reason != Reason::Undecided)
@@ -96,6 +103,11 @@ impl LostUrls {
     /// whether they were fetched afterwards.
     pub fn redacted(&self) -> u64 {
         self.redacted
+    }
+
+    /// How many requests failed or were put off that a list of URLs cannot repeat, such as a POST.
+    pub fn other_methods(&self) -> u64 {
+        self.other_methods
     }
 }
 
@@ -160,7 +172,7 @@ impl Fate {
         }
     }
 
-    fn of_refusal(reason: Reason) -> Option<Self> {
+    pub fn of_refusal(reason: Reason) -> Option<Self> {
         match reason {
             _ if reason.is_temporary() || reason == Reason::UpstreamFailed => Some(Self::Lost),
             _ if reason.is_permanent() => Some(Self::Forbidden),
@@ -168,7 +180,7 @@ impl Fate {
         }
     }
 
-    fn of_response(response: &Response) -> Self {
+    pub fn of_response(response: &Response) -> Self {
         match response.status {
             _ if response.is_cut_by_block() => Self::Forbidden,
             _ if response.is_too_fast() => Self::Lost,

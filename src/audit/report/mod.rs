@@ -29,12 +29,12 @@ pub use self::domains::DomainTotals;
 pub use self::exact_tally::ExactTally;
 use self::gaps::Arrival;
 pub use self::gaps::{Finding, Gaps};
-pub use self::lost::{Losses, LostUrls};
+pub use self::lost::{Fate, Losses, LostUrls};
 use self::opt_outs::{MissedScan, MissedScans, SignalEffect};
 pub use self::refusing::RefusingHosts;
 pub use self::timeline::{Timeline, TimelineStep};
 use super::read::{Disposition, Event, Filter, LogRecord, LoggedRequest, Machines, Reach};
-use super::record::{Reason, Response, host_of, millis};
+use super::record::{Reason, Response, millis};
 use super::scratch::ScratchError;
 use super::tally::{Ranked, RequestCounts};
 use crate::policy::usage::{Notice, Purpose, includes_mining};
@@ -90,6 +90,8 @@ pub struct Report {
     pub too_fast: ExactTally<u64, 2>,
     pub lost: LostUrls,
     pub refusing: RefusingHosts,
+    /// Requests that were refused under a budget or `max_refusals`, by host and reason.
+    pub held_back: ExactTally<RequestCounts, 2>,
     pub gaps: Gaps,
     pub timeline: Timeline,
     /// Requests that skipped pacing.
@@ -105,6 +107,15 @@ pub struct Report {
     /// The filter may take some of a host's requests and hide others.
     is_narrow: bool,
     by_host: ByHost,
+    /// All of each host's requests in the period. It is filled only if the filter is narrow.
+    unfiltered: ExactTally<UnfilteredCounts, 1>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct UnfilteredCounts {
+    all: RequestCounts,
+    /// The filter took one of the requests.
+    is_selected: bool,
 }
 
 /// Requests by what became of them.
@@ -133,17 +144,21 @@ impl Report {
     }
 
     /// Counts a request, and returns it as the report may show it, unless the filter rules it out.
-    /// Gaps and losses need all of a host's requests, so give this all that
+    /// Gaps, losses and findings about a host need all of a host's requests, so give this all that
     /// [`Filter::hosts_only`] takes.
     pub fn add(&mut self, mut request: LoggedRequest) -> Option<LoggedRequest> {
         self.lost.add(&request);
+        let is_selected = self.filter.matches(&request);
         if let Some(host) = request.decision.host() {
             for attempt in request.arrivals() {
                 let arrival = Arrival::new(&request, attempt);
                 self.by_host.add_arrival(host, attempt.position, arrival);
             }
+            if self.filter.covers(request.time) {
+                self.add_to_findings(host, &request, is_selected);
+            }
         }
-        if !self.filter.matches(&request) {
+        if !is_selected {
             return None;
         }
         if self.filter.names_hosts() {
@@ -155,28 +170,26 @@ impl Report {
 
     /// Counts the records that belong to no request: the gate's own fetches, and losses.
     pub fn observe(&mut self, record: &LogRecord) {
-        match &record.event {
-            _ if !self.filter.covers(record.time) => {}
-            Event::Resume(resume) => {
-                self.unrecorded = self.unrecorded.saturating_add(resume.unrecorded);
-            }
-            Event::OwnFetch(fetch) => {
-                if let Some(host) = host_of(&fetch.url).filter(|it| self.filter.covers_host(it)) {
-                    self.by_host.add_own_fetch(host, &fetch.url, fetch.status);
-                }
-            }
-            _ => {}
+        if let Event::Resume(resume) = &record.event
+            && self.filter.covers(record.time)
+        {
+            self.unrecorded = self.unrecorded.saturating_add(resume.unrecorded);
+        }
+        for (host, request) in record.own_requests(&self.filter) {
+            self.by_host.add_own_fetch(host, &request.url, request.status);
         }
     }
 
     /// Completes the figures. Hosts of which the filter took no request have no gaps or fetches.
     pub fn finish(&mut self, machines: &Machines) -> Result<(), ScratchError> {
         mem::take(&mut self.by_host).finish(
-            self.is_narrow,
+            &self.filter,
             machines,
             &mut self.gaps,
             &mut self.own_fetches,
         )?;
+        self.unfiltered.finish()?;
+        self.held_back.finish()?;
         self.lost.finish()?;
         self.refusing.finish()?;
         self.clients.finish()?;
@@ -199,12 +212,29 @@ impl Report {
 
     /// Hosts whose own rules refused requests or could not be read, and to which none was sent.
     pub fn closed_hosts(&self) -> impl Iterator<Item = ([String; 1], RequestCounts)> {
-        self.hosts.rows().filter(|(_, counts)| counts.refused_by_site > 0 && counts.forwarded == 0)
+        let whole = (!self.is_narrow).then(|| self.hosts.rows()).into_iter().flatten();
+        let selected = self.unfiltered.rows().filter(|(_, counts)| counts.is_selected);
+        let hosts = whole.chain(selected.map(|(host, counts)| (host, counts.all)));
+        hosts.filter(|(_, counts)| counts.refused_by_site > 0 && counts.forwarded == 0)
     }
 
     /// Hosts that could not be reached for some requests, or whose robots.txt could not.
     pub fn down_hosts(&self) -> impl Iterator<Item = ([String; 1], RequestCounts)> {
         self.hosts.rows().filter(|(_, counts)| counts.unreachable > 0)
+    }
+
+    /// "In a row" and "no request" would be false if they left out what the filter hides.
+    fn add_to_findings(&mut self, host: &str, request: &LoggedRequest, is_selected: bool) {
+        if let Some(is_refusal) = request.response.as_ref().and_then(Response::is_refusal)
+            && let Some(last) = request.attempts.last()
+        {
+            let crawler = request.decision.crawler();
+            self.refusing.add(host, &crawler, last.position, is_refusal, is_selected);
+        }
+        if self.is_narrow {
+            let all = RequestCounts::of_request(request);
+            self.unfiltered.add([host], UnfilteredCounts { all, is_selected });
+        }
     }
 
     fn count(&mut self, request: &LoggedRequest) {
@@ -257,10 +287,10 @@ impl Report {
             let waits = WaitCounts { requests: 1, total_ms: waited_ms, longest_ms: waited_ms };
             self.waits.add([host, decision.waited_for.map_or("", |it| it.as_str())], waits);
         }
-        if let Some(is_refusal) = request.response.as_ref().and_then(Response::is_refusal)
-            && let Some(last) = request.attempts.last()
+        if matches!(decision.reason, Reason::BudgetSpent | Reason::SiteRefusing)
+            && decision.is_refused()
         {
-            self.refusing.add(host, &decision.crawler(), last.position, is_refusal);
+            self.held_back.add([host, reason], counts);
         }
         let is_decided_by_rule = request.is_attempted()
             || (decision.is_refused() && decision.reason == Reason::RobotsDisallowed);
@@ -335,6 +365,19 @@ impl AttemptCounts {
 impl Serialize for AttemptCounts {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(Reach::ALL.map(|it| (it, self.get(it))))
+    }
+}
+
+impl AddAssign for UnfilteredCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.all += other.all;
+        self.is_selected |= other.is_selected;
+    }
+}
+
+impl Ranked for UnfilteredCounts {
+    fn rank(&self) -> u64 {
+        self.all.requests
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::mem;
 
+use serde::{Deserialize, Serialize};
+
 use super::exact_tally::RankedRows;
 use crate::audit::scratch::ScratchError;
 use crate::audit::sorter::{Sorter, fingerprint};
@@ -11,17 +13,36 @@ const MIN_REFUSALS: u64 = 5;
 
 #[derive(Default)]
 pub struct RefusingHosts {
-    /// Each answer, by host and crawler and then in order. Only a refusal names the two.
-    answers: Sorter<(u128, u64), Option<Box<[String; 2]>>>,
+    /// Each answer, by host and crawler and then in order.
+    answers: Sorter<(u128, u64), Answer>,
     table: RankedRows<u64, 2>,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
+struct Answer {
+    is_refusal: bool,
+    /// The host and the crawler, which only a selected refusal names.
+    names: Option<Box<[String; 2]>>,
+}
+
 impl RefusingHosts {
-    /// `position` puts the answers in order.
-    pub fn add(&mut self, host: &str, crawler: &str, position: u64, is_refusal: bool) {
-        let names = is_refusal.then(|| Box::new([host, crawler].map(String::from)));
+    /// `position` puts the answers in order. A host is listed only if one of its refusals is selected.
+    pub fn add(
+        &mut self,
+        host: &str,
+        crawler: &str,
+        position: u64,
+        is_refusal: bool,
+        is_selected: bool,
+    ) {
+        let names =
+            (is_refusal && is_selected).then(|| Box::new([host, crawler].map(String::from)));
         let bytes = names.as_deref().map_or(0, |it| size_of_val(it) + host.len() + crawler.len());
-        self.answers.push((fingerprint((host, crawler)), position), names, bytes);
+        self.answers.push(
+            (fingerprint((host, crawler)), position),
+            Answer { is_refusal, names },
+            bytes,
+        );
     }
 
     pub fn finish(&mut self) -> Result<(), ScratchError> {
@@ -29,10 +50,10 @@ impl RefusingHosts {
         let mut answers = answers.iter().peekable();
         while let Some(&((pair, _), _)) = answers.peek() {
             let (mut in_a_row, mut longest, mut names) = (0, 0, None);
-            while let Some((_, refusal)) = answers.next_if(|((next, _), _)| *next == pair) {
-                in_a_row = if refusal.is_some() { in_a_row + 1 } else { 0 };
+            while let Some((_, answer)) = answers.next_if(|((next, _), _)| *next == pair) {
+                in_a_row = if answer.is_refusal { in_a_row + 1 } else { 0 };
                 longest = longest.max(in_a_row);
-                names = names.or(refusal);
+                names = names.or(answer.names);
             }
             if let Some([host, crawler]) = names.as_deref().filter(|_| longest >= MIN_REFUSALS) {
                 self.table.push([host, crawler], longest);

@@ -1,9 +1,10 @@
-//! What a report in the terminal leads with: the things that need attention, the most urgent first,
+//! What a report leads with: the things that need attention, the most urgent first,
 //! and for each the command that shows more.
 
 use super::highlights::{Highlight, Topic};
 use super::summary::LogSummary;
-use super::wording::{counted, host_and_others, number};
+use super::wording::{counted, host_and_others, number, times};
+use crate::audit::Reason;
 use crate::audit::report::Report;
 use crate::policy::pacing::WaitCause;
 
@@ -17,22 +18,25 @@ pub struct Commands {
     pub filters: String,
 }
 
-/// The warnings that every form of the report has, and those that are meant for the operator.
+/// The warnings among the highlights, and those about how the crawl went.
 pub fn of(summary: &LogSummary) -> Vec<Highlight> {
     let report = &summary.report;
-    let for_operator = [
+    let about_crawl = [
         (Topic::Lost, lost(report)),
+        (Topic::Failed, other_methods(report)),
+        (Topic::Budget, over_budget(report)),
         (Topic::TooFast, too_fast(report)),
         (Topic::TooFast, learned_gap(report)),
         (Topic::Down, down(report)),
         (Topic::Refusing, refusing(report)),
+        (Topic::Refusing, paused(report)),
         (Topic::Closed, closed(report)),
         (Topic::Other, unrecorded(report)),
     ];
     let mut all = summary.highlights();
     all.retain(|highlight| highlight.needs_attention);
     all.extend(
-        for_operator.into_iter().filter_map(|(topic, it)| Some(Highlight::warning(topic, it?))),
+        about_crawl.into_iter().filter_map(|(topic, it)| Some(Highlight::warning(topic, it?))),
     );
     all.sort_by_key(|highlight| highlight.topic);
     all
@@ -40,22 +44,36 @@ pub fn of(summary: &LogSummary) -> Vec<Highlight> {
 
 impl Commands {
     pub fn about(&self, topic: Topic) -> String {
-        let Self { reads_stdin, sources, filters } = self;
-        let pipe = if *reads_stdin { "... | " } else { "" };
+        let Self { sources, filters, .. } = self;
+        let pipe = self.pipe();
         let flags = match topic {
             Topic::Chain => return format!("{pipe}crawlgate audit verify{sources}"),
             Topic::Lost => return format!("{pipe}crawlgate audit log --lost{sources}{filters}"),
+            Topic::Failed => "--table statuses,reasons",
+            Topic::Budget => {
+                return format!(
+                    "{pipe}crawlgate audit log --reason budget_spent{sources}{filters}"
+                );
+            }
             Topic::TooFast => "--table too_fast,waits",
             Topic::BrokenDelay | Topic::UncheckedDelay => "--table crawl_delays",
             Topic::Down => "--table down_hosts",
-            Topic::Refusing => "--table refusing_hosts",
+            Topic::Refusing => "--table refusing_hosts,held_back",
             Topic::Closed => "--table closed_hosts",
             Topic::ReportMode => "--table would_refuse",
             Topic::Exemptions => "--table exemptions",
             Topic::OptOuts => "--table unreachable_opt_outs,unscanned",
             Topic::Other => "--full",
         };
-        format!("{pipe}crawlgate audit report {flags}{sources}{filters}")
+        self.report(flags)
+    }
+
+    pub fn report(&self, flags: &str) -> String {
+        format!("{}crawlgate audit report {flags}{}{}", self.pipe(), self.sources, self.filters)
+    }
+
+    fn pipe(&self) -> &'static str {
+        if self.reads_stdin { "... | " } else { "" }
     }
 }
 
@@ -83,14 +101,38 @@ fn lost(report: &Report) -> Option<String> {
     }
 }
 
+fn other_methods(report: &Report) -> Option<String> {
+    let requests = Some(report.lost.other_methods()).filter(|&requests| requests > 0)?;
+    let verb = if requests == 1 { "was" } else { "were" };
+    Some(format!("{} other than GET failed or {verb} put off.", counted(requests, "request")))
+}
+
+fn over_budget(report: &Report) -> Option<String> {
+    let (hosts, requests) = held_back(report, Reason::BudgetSpent)?;
+    Some(format!("The budget for {hosts} was spent, so the gate refused {requests}."))
+}
+
+fn paused(report: &Report) -> Option<String> {
+    let (hosts, requests) = held_back(report, Reason::SiteRefusing)?;
+    Some(format!("{hosts} kept turning a crawler away, so the gate refused {requests}."))
+}
+
+/// The hosts for which the gate refused requests for `reason`, and those requests, in words.
+fn held_back(report: &Report, reason: Reason) -> Option<(String, String)> {
+    let rows = report.held_back.rows().filter(|([_, it], _)| it == reason.as_str());
+    let (hosts, requests) = sum_up(rows.map(|([host, _], counts)| (host, counts.requests)))?;
+    Some((hosts, counted(requests, "request")))
+}
+
 fn too_fast(report: &Report) -> Option<String> {
     let answers = Some(report.totals.too_fast).filter(|&answers| answers > 0)?;
     let (hosts, _) = sum_up(report.hosts.rows().map(|([host], counts)| (host, counts.too_fast)))?;
-    let outcome = match report.lost.count() + report.lost.redacted() {
-        0 => ", but no URL was lost",
-        _ => "",
-    };
-    Some(format!("{hosts} answered \"too fast\" {}{outcome}.", counted(answers, "time")))
+    let Report { lost, held_back, filter, .. } = report;
+    let may_have_lost = lost.count() + lost.redacted() + lost.other_methods() > 0
+        || held_back.len() > 0
+        || filter.picks_requests();
+    let outcome = if may_have_lost { "" } else { ", but no URL was lost" };
+    Some(format!("{hosts} answered \"too fast\" {}{outcome}.", times(answers)))
 }
 
 fn learned_gap(report: &Report) -> Option<String> {
@@ -114,11 +156,11 @@ fn refusing(report: &Report) -> Option<String> {
         0 => String::new(),
         more => format!(" The log has {} like it.", counted(more, "more case")),
     };
-    Some(format!("{host} turned a crawler away {} in a row.{more}", counted(in_a_row, "time")))
+    Some(format!("{host} turned a crawler away {} in a row.{more}", times(in_a_row)))
 }
 
 fn closed(report: &Report) -> Option<String> {
-    let rows = report.closed_hosts().filter(|(_, counts)| counts.unreachable == 0);
+    let rows = report.closed_hosts().filter(|(_, counts)| counts.is_closed_by_rules());
     let (hosts, requests) = sum_up(rows.map(|([host], counts)| (host, counts.refused_by_site)))?;
     Some(format!(
         "The rules of {hosts} let nothing through, and refused {}.",

@@ -8,7 +8,7 @@ use super::attention::{self, Commands};
 use super::highlights::{Highlight, Topic};
 use super::summary::LogSummary;
 use super::wording::counted;
-use super::{select, tables, terminal};
+use super::{tables, terminal};
 use crate::text::printable;
 
 const COLUMNS: usize = 80;
@@ -28,7 +28,10 @@ pub fn write(
     above: Option<&str>,
 ) -> io::Result<()> {
     if summary.report.totals.requests == 0 && summary.heads.is_ok() {
-        writeln!(out, "{}", printable(&select::no_match(&summary.report.filter)))?;
+        wrapped(&summary.no_match()).iter().try_for_each(|line| writeln!(out, "{line}"))?;
+        if summary.report.own_fetches.len() > 0 {
+            writeln!(out, "    {}", commands.report("--table own_fetches"))?;
+        }
         return summary.unread.iter().try_for_each(|line| writeln!(out, "{line}"));
     }
     let above = above.map_or(1, |it| format!("crawlgate: {it}").chars().count().div_ceil(COLUMNS));

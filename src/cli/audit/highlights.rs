@@ -11,15 +11,17 @@ use crate::audit::tally::RequestCounts;
 pub struct Highlight {
     pub needs_attention: bool,
     pub text: String,
-    #[serde(skip)]
     pub topic: Topic,
 }
 
 /// What a highlight is about, with the most urgent first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Topic {
     Chain,
     Lost,
+    Failed,
+    Budget,
     TooFast,
     BrokenDelay,
     Down,

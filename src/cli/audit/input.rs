@@ -7,7 +7,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::select;
 use super::sources::{Finder, Found, Source, SourceArgs};
-use crate::audit::read::{AtEnd, Filter, Join, LogEntry, LogItem, LoggedRequest, MergedLogs};
+use crate::audit::read::{
+    AtEnd, Filter, Join, LogEntry, LogItem, LogRecord, LoggedRequest, MergedLogs,
+};
 use crate::cli::args::GlobalArgs;
 use crate::cli::output::{NEGATIVE, say};
 use crate::sys;
@@ -24,6 +26,8 @@ pub struct Input {
     finder: Finder,
     at_end: AtEnd,
     is_damaged: bool,
+    /// The gate itself made a request to a host that the filter names.
+    has_own_requests: bool,
 }
 
 impl Input {
@@ -35,7 +39,15 @@ impl Input {
         announcement.iter().for_each(say);
         let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")?;
         let progress = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
-        Ok(Self { logs, progress, announcement, finder, at_end, is_damaged: false })
+        Ok(Self {
+            logs,
+            progress,
+            announcement,
+            finder,
+            at_end,
+            is_damaged: false,
+            has_own_requests: false,
+        })
     }
 
     pub fn merged(&self) -> anyhow::Result<MergedLogs> {
@@ -72,6 +84,7 @@ impl Input {
         let mut join = Join::new(filter);
         while let Some((log, item)) = logs.next()? {
             if let Some(entry) = self.entry_of(item) {
+                self.note_own_requests(&entry.record, filter);
                 join.add(log, entry, &mut visit)?;
             }
         }
@@ -96,10 +109,14 @@ impl Input {
         None
     }
 
+    pub fn note_own_requests(&mut self, record: &LogRecord, filter: &Filter) {
+        self.has_own_requests |= record.own_requests(filter).next().is_some();
+    }
+
     /// Warns of an empty result, so that a mistyped filter does not pass for a site with no requests.
     pub fn warn_of_no_match(&self, filter: &Filter, matched: u64) {
         if matched == 0 && *filter != Filter::default() {
-            self.warn(select::no_match(filter));
+            self.warn(select::no_match(filter, self.has_own_requests));
         }
     }
 

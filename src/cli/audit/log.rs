@@ -215,6 +215,8 @@ fn write_json(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
         retries: &'a [SentRetry],
         #[serde(flatten)]
         response: Option<ResponseFields<'a>>,
+        #[serde(flatten)]
+        awaited_retry: Option<serde_json::Value>,
     }
     #[derive(Serialize)]
     struct ResponseFields<'a> {
@@ -247,7 +249,11 @@ fn write_json(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> {
         reserved: response.reserved,
         withheld: response.withheld,
     });
-    let joined = serde_json::to_string(&Joined { retries: &request.retries, response })?;
+    // The gate was killed while the request waited to be repeated after this answer.
+    let status = request.status().filter(|_| response.is_none());
+    let awaited_retry = status.map(|it| serde_json::json!({ "status": it, "too_fast": true }));
+    let joined =
+        serde_json::to_string(&Joined { retries: &request.retries, response, awaited_retry })?;
     let line = String::from_utf8_lossy(&request.line);
     match line.trim().strip_suffix('}') {
         Some(unclosed) if joined != "{}" => {

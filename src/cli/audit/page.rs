@@ -3,6 +3,7 @@
 use askama::Template;
 use bytesize::ByteSize;
 
+use super::highlights::{Highlight, Topic};
 use super::listing::ListedRequest;
 use super::summary::LogSummary;
 use super::table::{Table, Value};
@@ -47,6 +48,15 @@ struct HtmlReport<'a> {
 }
 
 impl HtmlReport<'_> {
+    /// A site's owner asks first how the site was treated, and last what the crawl went without.
+    fn first_lines(&self) -> Vec<Highlight> {
+        let mut lines = self.summary.first_lines();
+        if self.report.filter.names_hosts() {
+            lines.sort_by_key(|it| matches!(it.topic, Topic::Lost | Topic::Failed | Topic::Budget));
+        }
+        lines
+    }
+
     fn received(&self) -> ByteSize {
         ByteSize(self.report.totals.bytes)
     }

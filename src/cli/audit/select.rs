@@ -111,7 +111,14 @@ pub fn flags(filter: &Filter) -> String {
 }
 
 /// What to say when a filter took no request.
-pub fn no_match(filter: &Filter) -> String {
+pub fn no_match(filter: &Filter, has_own_requests: bool) -> String {
+    if has_own_requests && filter.names_hosts() && !filter.picks_requests() {
+        return format!(
+            "No crawler made a request {}. The gate's own fetches did go there, as when another \
+             site's robots.txt redirects.",
+            describe(filter)
+        );
+    }
     let hint = match filter.hosts.iter().any(|host| !host.starts_with('*')) {
         true => " Check the spelling; --domain also takes the names below a host.",
         false => "",

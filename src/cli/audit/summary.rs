@@ -12,7 +12,7 @@ use super::highlights::{self, Highlight, Topic};
 use super::input::Input;
 use super::listing::RequestListing;
 use super::wording::number;
-use super::{select, sources, tables};
+use super::{attention, select, sources, tables};
 use crate::audit::Head;
 use crate::audit::chain::ChainError;
 use crate::audit::read::{CheckedLog, Disposition, Filter, Join, Reach};
@@ -28,7 +28,7 @@ pub struct LogSummary {
     /// The filter, in words.
     pub scope: String,
     /// The head of each whole log, or what is wrong with the first chain that does not verify.
-    pub heads: Result<Vec<Head>, Unverified>,
+    pub heads: Result<Vec<Head>, String>,
     /// What limits the figures, a sentence each.
     pub caveats: Vec<String>,
     /// What the logs have before and after the records that were read, a sentence each.
@@ -36,7 +36,7 @@ pub struct LogSummary {
 }
 
 /// Why a log's chain does not verify.
-pub struct Unverified {
+struct Unverified {
     cause: ChainError,
     /// The log, where there are several and `cause` may not name a file.
     log: Option<PathBuf>,
@@ -64,6 +64,7 @@ impl LogSummary {
         while let Some((log, item)) = logs.next()? {
             let Some(entry) = input.entry_of(item) else { continue };
             report.observe(&entry.record);
+            input.note_own_requests(&entry.record, filter);
             join.add(log, entry, &mut |request| add(&mut report, request))?;
         }
         join.finish(&logs.unfinished(), &mut |request| add(&mut report, request))?;
@@ -80,17 +81,34 @@ impl LogSummary {
             listing,
             operator,
             scope: select::describe(filter),
-            heads: heads(input, &logs),
+            heads: heads(input, &logs).map_err(|error| match filter.names_hosts() {
+                // The error has the operator's paths, and may quote a line about any host.
+                true => {
+                    "records were changed or are missing; crawlgate audit verify says which".into()
+                }
+                false => error.to_string(),
+            }),
         })
     }
 
+    /// What to say if the filter took no request.
+    pub fn no_match(&self) -> String {
+        select::no_match(&self.report.filter, self.report.own_fetches.len() > 0)
+    }
+
+    /// What needs attention, and then the notes on what went well.
+    pub fn first_lines(&self) -> Vec<Highlight> {
+        let notes = self.highlights().into_iter().filter(|it| !it.needs_attention);
+        attention::of(self).into_iter().chain(notes).collect()
+    }
+
+    /// What was kept and checked, and what was not.
     pub fn highlights(&self) -> Vec<Highlight> {
         let about_log = if self.heads.is_err() {
             let text = "The log does not verify, so these figures may be wrong.";
             Some(Highlight::warning(Topic::Chain, text.into()))
         } else {
-            let no_match =
-                || Highlight::warning(Topic::Other, select::no_match(&self.report.filter));
+            let no_match = || Highlight::warning(Topic::Other, self.no_match());
             (self.report.totals.requests == 0).then(no_match)
         };
         highlights::of(&self.report, about_log)
@@ -126,11 +144,12 @@ impl Serialize for LogSummary {
         map.serialize_entry("attempts", &report.attempts)?;
         map.serialize_entry("lost_urls", &report.lost.count())?;
         map.serialize_entry("identity", &self.operator)?;
+        map.serialize_entry("attention", &attention::of(self))?;
         map.serialize_entry("highlights", &self.highlights())?;
         let heads: Vec<_> = self.heads.iter().flatten().map(Head::to_string).collect();
         map.serialize_entry("head", &heads.first().filter(|_| heads.len() == 1))?;
         map.serialize_entry("heads", &heads)?;
-        map.serialize_entry("chain_error", &self.heads.as_ref().err().map(Unverified::to_string))?;
+        map.serialize_entry("chain_error", &self.heads.as_ref().err())?;
         map.serialize_entry("caveats", &self.caveats)?;
         for table in &tables {
             map.serialize_entry(table.key, table)?;

@@ -41,8 +41,10 @@ pub struct Table<'a> {
     /// An explanation for a reader who does not know the gate.
     pub about: &'static str,
     columns: Vec<Column>,
+    /// How many rows people are shown. The JSON has all.
     pub len: usize,
     rows: Box<dyn Fn() -> Rows<'a> + 'a>,
+    is_shown: fn(&[Value]) -> bool,
 }
 
 pub struct Column {
@@ -59,6 +61,7 @@ pub enum Value {
     Millis(u64),
     Time(Timestamp),
     Kept(bool),
+    Unknown,
     None,
 }
 
@@ -71,7 +74,7 @@ impl<'a> Table<'a> {
 
     /// The rows, with the values of [`Self::shown_columns`].
     pub fn shown_rows(&self) -> impl Iterator<Item = Vec<Value>> {
-        (self.rows)().map(|row| {
+        (self.rows)().filter(|row| (self.is_shown)(row)).map(|row| {
             let cells = row.into_iter().zip(&self.columns);
             cells.filter(|(_, column)| column.title != JSON_ONLY).map(|(value, _)| value).collect()
         })
@@ -92,7 +95,7 @@ impl<'a> Table<'a> {
     ) -> Self {
         let columns = columns.into_iter().map(|(key, title)| Column { key, title }).collect();
         let rows = Box::new(move || Box::new(rows()) as Rows);
-        Self { key: "", title: "", about: "", columns, len, rows }
+        Self { key: "", title: "", about: "", columns, len, rows, is_shown: |_| true }
     }
 
     /// A table with a row for each of `tally`'s.
@@ -102,6 +105,10 @@ impl<'a> Table<'a> {
         row: impl Fn(([String; N], C)) -> Vec<Value> + Copy + 'a,
     ) -> Self {
         Self::new(columns, tally.len(), move || tally.rows().map(row))
+    }
+
+    pub fn showing_only(self, is_shown: fn(&[Value]) -> bool) -> Self {
+        Self { len: (self.rows)().filter(|row| is_shown(row)).count(), is_shown, ..self }
     }
 
     pub fn named(self, key: &'static str, title: &'static str, about: &'static str) -> Self {
@@ -122,6 +129,7 @@ impl Value {
             Self::Millis(millis) => seconds(millis),
             Self::Time(time) => date_time(time),
             Self::Kept(is_kept) => if is_kept { "yes" } else { "NO" }.into(),
+            Self::Unknown => "unknown".into(),
             Self::None => "-".into(),
         }
     }

@@ -4,6 +4,10 @@ use super::table::{JSON_ONLY, Table, Value};
 use crate::audit::read::Disposition;
 use crate::audit::report::{ExactTally, Report};
 use crate::audit::tally::RequestCounts;
+use crate::policy::pacing::WaitCause;
+
+/// Every host has short waits, as for its robots.txt. Below this sum, only the JSON lists them.
+const NOTABLE_WAIT_MS: u64 = 500;
 
 /// A column of counts: its key in JSON, its title, and how to read its value.
 #[derive(Clone, Copy)]
@@ -59,8 +63,8 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         own_fetches(report).named(
             "own_fetches",
             "The gate's own fetches",
-            "These are in no other figure, and keep no gap. One that was redirected \
-             counts once, with its last status.",
+            "These are in no other figure, and keep no gap. Each step of a redirect counts \
+             under its own URL.",
         ),
         counts(&report.would_refuse, [HOST, REASON, ("ground", "Rule or signal")], &[REQUESTS]).named(
             "would_refuse",
@@ -149,7 +153,8 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         closed_hosts(report).named(
             "closed_hosts",
             "Hosts that got no request",
-            "No request was sent to these hosts: their rules refused it, or could not be read.",
+            "No request was sent to these hosts: their rules refused it, or could not be read. \
+             The cause is mixed if something else stopped some of the requests.",
         ),
         down_hosts(report).named(
             "down_hosts",
@@ -158,9 +163,14 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         ),
         refusing_hosts(report).named(
             "refusing_hosts",
-            "Hosts that turned a crawler away, which pacing.max_refusals leaves alone",
-            "These hosts answered 403 or a challenge many times in a row. Unless that setting \
-             is used, the gate goes on sending them requests.",
+            "Hosts that turned a crawler away",
+            "These hosts answered 403 or a firewall's challenge many times in a row. The gate goes \
+             on sending them requests, unless the operator has set pacing.max_refusals.",
+        ),
+        counts(&report.held_back, [HOST, REASON], &[REQUESTS]).named(
+            "held_back",
+            "Requests held back by a budget or a pause",
+            "The gate refused these under a limit that the operator had set.",
         ),
         counts(&report.clients, [("client", "Client"), ("purposes", "Declared purposes")], VOLUME)
             .named("clients", "Clients", "The crawlers, as the operator named them."),
@@ -205,8 +215,14 @@ fn closed_hosts(report: &Report) -> Table<'_> {
         [HOST, (DENIED.0, DENIED.1), (REFUSED_BY_GATE.0, REFUSED_BY_GATE.1), ("cause", "Cause")];
     Table::new(columns, report.closed_hosts().count(), || {
         report.closed_hosts().map(|([host], counts)| {
-            let cause =
-                Value::Text(if counts.unreachable > 0 { "unreachable" } else { "rules" }.into());
+            let cause = Value::Text(
+                match counts.unreachable {
+                    0 if counts.is_closed_by_rules() => "rules",
+                    0 => "mixed",
+                    _ => "unreachable",
+                }
+                .into(),
+            );
             vec![Value::Text(host), DENIED.2(&counts), REFUSED_BY_GATE.2(&counts), cause]
         })
     })
@@ -253,7 +269,11 @@ fn crawl_delays(report: &Report) -> Table<'_> {
                 Value::Millis(row.delay_ms),
                 row.gap.smallest_ms.map_or(Value::None, Value::Millis),
                 row.overall_ms.map_or(Value::None, Value::Millis),
-                row.is_kept().map_or(Value::None, Value::Kept),
+                match row.is_kept() {
+                    Some(is_kept) => Value::Kept(is_kept),
+                    None if row.has_hidden_gaps || row.gap.is_unordered => Value::Unknown,
+                    None => Value::None,
+                },
             ]
         })
     })
@@ -319,5 +339,9 @@ fn waits(report: &Report) -> Table<'_> {
             Value::Millis(waits.total_ms),
             Value::Millis(waits.longest_ms),
         ]
+    })
+    .showing_only(|row| match row {
+        [_, Value::Text(cause), ..] if cause == WaitCause::Learned.as_str() => true,
+        _ => matches!(row, [.., Value::Millis(NOTABLE_WAIT_MS..), _]),
     })
 }

@@ -6,16 +6,14 @@ use bytesize::ByteSize;
 
 use super::summary::LogSummary;
 use super::table::{Table, Value};
+use super::tables;
 use super::wording::{counted, date_time, label, number};
-use super::{attention, tables};
 use crate::audit::read::Disposition;
 use crate::audit::report::Report;
 use crate::text::{clipped, printable};
 
 pub fn write_full(out: &mut impl Write, summary: &LogSummary, top: usize) -> io::Result<()> {
-    let notes = summary.highlights().into_iter().filter(|highlight| !highlight.needs_attention);
-    let highlights =
-        attention::of(summary).into_iter().chain(notes).map(|highlight| highlight.text);
+    let highlights = summary.first_lines().into_iter().map(|highlight| highlight.text);
     for line in totals(summary).into_iter().chain(highlights).chain(summary.operator.in_words()) {
         writeln!(out, "{}", printable(&line))?;
     }
@@ -66,15 +64,16 @@ pub fn totals(summary: &LogSummary) -> [String; 2] {
     let period = report.period.map_or(String::new(), |(first, last)| {
         format!(", from {} to {} UTC", date_time(first), date_time(last))
     });
-    let part = |(it, count): (Disposition, u64)| format!("{} {}", number(count), label(it));
-    let parts: Vec<_> = tables::dispositions(report).map(part).collect();
-    let withheld = match totals.withheld {
-        0 => String::new(),
-        withheld => format!("{} withheld, ", number(withheld)),
+    let part = |(it, count)| match (it, totals.withheld) {
+        (Disposition::Sent, withheld @ 1..) => {
+            format!("{} sent (with {} withheld)", number(count), counted(withheld, "answer"))
+        }
+        _ => format!("{} {}", number(count), label(it)),
     };
+    let parts: Vec<_> = tables::dispositions(report).map(part).collect();
     [
         format!("{}{period}", requests.trim_end()),
-        format!("{}; {withheld}{} received", parts.join(", "), ByteSize(totals.bytes)),
+        format!("{}; {} received", parts.join(", "), ByteSize(totals.bytes)),
     ]
 }
 

@@ -17,6 +17,11 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })
 }
 
+/// `once`, `2 times`.
+pub fn times(count: u64) -> String {
+    if count == 1 { "once".into() } else { counted(count, "time") }
+}
+
 /// `a.test`, or `a.test and 2 other hosts`.
 pub fn host_and_others(host: &str, others: u64) -> String {
     match others {

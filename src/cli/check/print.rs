@@ -35,8 +35,8 @@ fn describe(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
     let Explanation { decision: it, notes } = explanation;
     let verdict = match (it.verdict, it.enforced) {
         (Verdict::Allow, _) => "allowed",
-        (Verdict::Deny, true) => "refused",
-        (Verdict::Deny, false) => "would be refused, but for report mode:",
+        (_, true) => "refused",
+        (_, false) => "would be refused, but for report mode:",
     };
     writeln!(out, "{verdict} {}", printable(it.url.as_deref().unwrap_or_default()))?;
     let mut line = |label: &str, value: &str| writeln!(out, "  {label:<8} {}", printable(value));

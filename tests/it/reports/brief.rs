@@ -151,7 +151,7 @@ fn answers_of_too_fast_that_cost_no_page_are_told_with_the_gap_learned_from_them
     crawl.fetch("http://busy.test/next", json!({ "waited_ms": 900, "waited_for": "learned" }), 200);
     let gate = crawl.into_gate();
     let lines = screen(&gate, &[]);
-    assert_eq!(lines[0], "busy.test answered \"too fast\" 1 time, but no URL was lost.");
+    assert_eq!(lines[0], "busy.test answered \"too fast\" once, but no URL was lost.");
     assert_eq!(lines[1], "The gate learned a slower pace for busy.test, which held 1 request.");
     assert!(follow(&gate, &lines[2]).contains("busy.test  learned"));
 }
@@ -194,4 +194,128 @@ fn opt_outs_are_mentioned_only_to_a_crawl_with_a_purpose() {
     let mut crawl = troubled_crawl();
     crawl.fetch("http://a.test/", json!({ "purposes": ["ai-train"] }), 200);
     assert!(mentions(&crawl.into_gate(), &["--full"]));
+}
+
+/// What the JSON says needs attention, as one text.
+fn attention(gate: &Gate, filter: &[&str]) -> String {
+    let mut report = super::report(gate, filter);
+    let warnings = report["attention"].take();
+    warnings.as_array().unwrap().iter().map(|it| it["text"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn the_page_and_the_json_have_the_bad_news_too() {
+    let gate = troubled_crawl().into_gate();
+    let (page, json) = (gate.stdout(&["audit", "report", "--html", "-"]), attention(&gate, &[]));
+    for news in ["5 URLs were lost", " 32 times", "reached for 1", "5 times in a row", "rules of"] {
+        assert!(page.contains(news) && json.contains(news), "{news} in {json}");
+    }
+    assert_eq!(super::report(&gate, &[])["attention"][0]["topic"], "lost");
+}
+
+#[test]
+fn a_filter_makes_up_no_finding() {
+    let mut crawl = troubled_crawl();
+    for page in 0..12 {
+        crawl.fetch(&format!("http://m.test/{page}"), json!({}), [403, 200][page % 2]);
+    }
+    crawl.refuse("http://m.test/no", "robots_disallowed");
+    let gate = crawl.into_gate();
+    for (filter, only) in [
+        (["--status", "403"], ("refusing_hosts", "firewall.test")),
+        (["--url", "firewall.test/3"], ("refusing_hosts", "firewall.test")),
+        (["--reason", "robots_disallowed"], ("closed_hosts", "closed.test")),
+    ] {
+        let report = super::report(&gate, &filter);
+        for table in ["refusing_hosts", "closed_hosts"] {
+            let hosts =
+                Vec::from_iter(report[table].as_array().unwrap().iter().map(|it| &it["host"]));
+            assert_eq!(hosts, Vec::from_iter((table == only.0).then_some(only.1)), "{filter:?}");
+        }
+    }
+    assert!(attention(&gate, &["--status", "200"]).contains("28 times."));
+}
+
+#[test]
+fn the_rules_are_not_blamed_for_what_the_operator_blocked() {
+    let mut crawl = Crawl::default();
+    crawl.refuse("http://a.test/1", "robots_disallowed");
+    crawl.refuse("http://a.test/2", "site_blocked");
+    let gate = crawl.into_gate();
+    assert_eq!(attention(&gate, &[]), "");
+    assert_eq!(super::report(&gate, &[])["closed_hosts"][0]["cause"], "mixed");
+}
+
+#[test]
+fn a_spent_budget_a_pause_and_a_failed_post_need_attention() {
+    let mut crawl = Crawl::default();
+    crawl.fetch("http://form.test/", json!({ "method": "POST" }), 429);
+    let gate = crawl.into_gate();
+    let expected =
+        "1 request other than GET failed or was put off.form.test answered \"too fast\" once.";
+    assert_eq!(attention(&gate, &[]), expected);
+
+    for (reason, news) in [
+        ("budget_spent", "The budget for a.test was spent, so the gate refused 1 request."),
+        ("site_refusing", "a.test kept turning a crawler away, so the gate refused 1 request."),
+    ] {
+        let mut crawl = Crawl::default();
+        crawl.fetch("http://a.test/1", json!({}), 403);
+        crawl.refuse("http://a.test/2", reason);
+        let gate = crawl.into_gate();
+        let lines = screen(&gate, &[]);
+        let command = lines.iter().skip_while(|line| *line != news).nth(1).expect(news);
+        assert!(follow(&gate, command).contains(reason), "{command}");
+    }
+}
+
+#[test]
+fn what_a_killed_gate_was_holding_is_no_refusal_and_keeps_its_answer() {
+    let mut crawl = Crawl::default();
+    let held = |id: &str, status: Option<u16>| {
+        json!({
+            "event": "held", "id": id, "method": "GET", "url": "http://a.test/",
+            "waited_ms": 1000, "status": status,
+        })
+    };
+    let id = crawl.decide("http://a.test/", json!({}));
+    crawl.0.extend([held(&id, Some(429)), held("99", None)]);
+    let gate = crawl.into_gate();
+    let rows = gate.stdout(&["audit", "log", "--json"]);
+    let rows = rows.lines().map(|line| line.parse::<Value>().unwrap());
+    let rows =
+        Value::from_iter(rows.map(|it| json!([it["verdict"], it["status"], it["too_fast"]])));
+    assert_eq!(rows, json!([["allow", 429, true], ["none", null, null]]));
+    assert_eq!(super::report(&gate, &[])["totals"]["refused"], 0);
+    assert_eq!(super::report(&gate, &["--verdict", "deny"])["totals"]["requests"], 0);
+}
+
+#[test]
+fn a_damaged_line_is_not_quoted_to_a_sites_owner() {
+    let gate = troubled_crawl().into_gate();
+    let log = gate.path("state/audit.jsonl");
+    let damaged = fs::read_to_string(&log).unwrap().replace("robots_unreachable", "http://x.test/");
+    fs::write(log, damaged).unwrap();
+    assert!(gate.cli(&["audit", "report", "--json"]).1.contains("http://x.test/"));
+    for form in [&["--json"][..], &["--full"], &["--html", "-"]] {
+        let (_, text, _) = gate.cli(&[&["audit", "report", "--host", "busy.test"], form].concat());
+        assert!(text.contains("does not verify"), "{text}");
+        assert!(!text.contains("x.test") && !text.contains("audit.jsonl"), "{text}");
+    }
+}
+
+#[test]
+fn tables_and_totals_say_plainly_what_is_known() {
+    let mut crawl = Crawl::default();
+    let tunnel = json!({ "reason": "tunnel", "crawl_delay_ms": 1000, "waited_ms": 600 });
+    crawl.decide("https://tunnel.test", tunnel);
+    let id = crawl.decide("http://quick.test/", json!({ "waited_ms": 60 }));
+    crawl.0.push(json!({ "event": "response", "id": id, "status": 200, "withheld": true }));
+    let gate = crawl.into_gate();
+    let tables = gate.stdout(&["audit", "report", "--table", "crawl_delays,waits"]);
+    assert!(tables.contains("unknown\n") && tables.contains("0.600 s"), "{tables}");
+    assert!(!tables.contains("quick.test"), "{tables}");
+    assert_eq!(super::report(&gate, &[])["waits"][1]["host"], "quick.test");
+    let totals = "2 sent (with 1 answer withheld), 0 refused; 0 B received";
+    assert!(screen(&gate, &[]).iter().any(|line| line == totals));
 }

@@ -1,6 +1,8 @@
 //! `audit log --lost`, and the filters that go with it.
 
-use crate::support::{Gate, Site, closed_port, reply};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::support::{Gate, Site, closed_port, raw_site, reply};
 
 #[tokio::test]
 async fn lost_urls_are_those_that_may_still_be_got_each_listed_once() {
@@ -81,4 +83,38 @@ async fn a_url_is_not_lost_while_a_running_gate_holds_another_request_for_it() {
     assert_eq!(gate.stdout(&["audit", "log", "--lost"]).trim(), url);
     let row = gate.stdout(&["audit", "log", "--reason", "undecided", "--json"]);
     assert_eq!(row.parse::<serde_json::Value>().unwrap()["url"], url);
+}
+
+#[tokio::test]
+async fn a_runs_summary_lists_the_urls_that_its_report_does() {
+    let (site, gate) = (Site::http("").await, Gate::prepare("pacing.max_refusals = 1"));
+    let broken = |answer: &'static [u8]| {
+        raw_site(move |mut stream| async move {
+            let mut request = [0; 1024];
+            let length = stream.read(&mut request).await.unwrap();
+            let is_robots = request[..length].starts_with(b"GET /robots.txt");
+            let missing = b"HTTP/1.1 404 No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
+            stream.write_all(if is_robots { missing } else { answer }).await.unwrap();
+        })
+    };
+    let cut = broken(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\npart").await;
+    let malformed = broken(b"nonsense\r\n\r\n").await;
+    site.set("/error", reply(500, ""));
+    site.set("/no", reply(403, ""));
+    let urls = [
+        site.url("/error"),
+        format!("http://b.test:{cut}/"),
+        format!("http://c.test:{malformed}/"),
+        site.url("/no"),
+        site.url("/paused"),
+    ];
+    let run = crate::run::Run::start(&gate, &[]);
+    for url in &urls {
+        let _ = run.get(url).attempt().await;
+    }
+    let said = run.finish();
+    let lost = gate.stdout(&["audit", "log", "--lost"]);
+    assert!(lost.lines().count() == 4 && said.contains("afterwards: 4\n"), "{lost}{said}");
+    assert!(lost.lines().all(|url| said.contains(&format!("\n  {url} ("))), "{lost}{said}");
+    assert!(said.contains("away (see pacing.max_refusals):\n  a.test"), "{said}");
 }

@@ -1,6 +1,6 @@
 //! Every figure of a report beside the sites' own logs, after a crawl that has a little of all: a
 //! gate and several runs on one state directory, a page's subresources, retries after 429, a tunnel,
-//! a changed Crawl-delay and a kill.
+//! a changed Crawl-delay, redirects of robots.txt and a kill.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -59,6 +59,32 @@ async fn every_figure_is_that_of_the_sites_own_logs_with_a_real_browser() {
     crawl.finish_and_compare().await;
 }
 
+#[tokio::test]
+async fn the_answer_of_a_host_that_robots_txt_redirects_to_is_that_hosts_own() {
+    for path in ["/robots.txt", "/rules.txt?token=hush"] {
+        let (gate, site) = (Gate::start("pacing.retries = 0"), Site::http("").await);
+        let target = Site::http("").await;
+        let location = target.url_at("b.test", path);
+        site.set("/robots.txt", reply(301, "").header("location", &location));
+        target.set(path, reply(500, ""));
+        assert_eq!(gate.get(&site.url("/")).await.status, 503);
+
+        let fetched = |url: String, status| json!([{ "url": url, "status": status, "fetches": 1 }]);
+        let own = report(&gate, &["--host", "a.test"]);
+        assert_eq!(own["own_fetches"], fetched(site.url("/robots.txt"), "301"));
+        let why = own["requests"][0]["why"].as_str().unwrap();
+        assert!(why.contains("redirect to [another host], that host answered 500"), "{why}");
+        let other = ["--host", "b.test", "--since", "1h"];
+        let masked = location.replace("hush", "REDACTED");
+        assert_eq!(report(&gate, &other)["own_fetches"], fetched(masked, "500"));
+        for command in ["report", "log"] {
+            let (_, out, said) = gate.cli(&[&["audit", command], &other[..]].concat());
+            let text = out + &said;
+            assert!(text.contains("No crawler made") && !text.contains("spelling"), "{text}");
+        }
+    }
+}
+
 /// The status and the body of the answer to a target that was asked for `before` times.
 fn answer(target: &str, before: usize) -> (u16, String) {
     match target {
@@ -80,6 +106,11 @@ impl Crawl {
         ]);
         sites["a.test"].set("/", reply(200, answer("/", 0).1).header("content-type", "text/html"));
         sites["slow.test"].set("/hangs", reply(200, "").after(3_600_000));
+        let redirect = |to: &str| reply(301, "").header("location", to);
+        let shared = sites["a.test"].url_at("a.test", "/robots.txt");
+        sites["busy.test"].set("/robots.txt", redirect("/moved.txt"));
+        sites["busy.test"].set("/moved.txt", reply(404, ""));
+        sites["b.test"].set("/robots.txt", redirect(&shared));
         for target in ["/busy", "/busy-once"] {
             let asked = AtomicUsize::new(0);
             sites["busy.test"].on(target, move |_| {
@@ -166,6 +197,7 @@ impl Crawl {
         let mut lines = Vec::new();
         for (&host, site) in self.sites.iter().filter(|(host, _)| **host != "b.test") {
             let mut pages = site.pages();
+            pages.retain(|seen| seen.target != "/moved.txt");
             pages.sort_by_key(|seen| seen.at);
             for (index, seen) in pages.iter().enumerate() {
                 let same =
@@ -217,7 +249,7 @@ impl Crawl {
         });
         assert_eq!(report["dispositions"], dispositions);
         let totals = json!({
-            "requests": sent + 4, "forwarded": sent, "refused": 4, "would_refuse": 0, "withheld": 0,
+            "requests": sent + 4, "forwarded": sent, "refused": 2, "would_refuse": 0, "withheld": 0,
             "bytes": bytes(&|_| true) as u64 + tunnel_bytes,
         });
         assert_eq!(report["totals"], totals);
@@ -248,11 +280,21 @@ impl Crawl {
     }
 
     fn compare_own_fetches(&self, report: &Value) {
-        for (host, site) in &self.sites {
-            let fetches = report["own_fetches"].as_array().unwrap().iter();
-            let of_host = fetches.filter(|it| it["url"] == self.url(host, "/robots.txt"));
-            assert_eq!(sum(&of_host.cloned().collect(), "fetches"), site.robots_fetches() as u64);
+        let mut logged = Vec::new();
+        for (&host, site) in &self.sites {
+            for path in ["/robots.txt", "/moved.txt"].into_iter().filter(|it| site.count(it) > 0) {
+                let status = match (host, path) {
+                    (_, "/moved.txt") => "404",
+                    ("b.test" | "busy.test", _) => "301",
+                    _ => "200",
+                };
+                let url = self.url(host, path);
+                logged.push(json!({ "url": url, "status": status, "fetches": site.count(path) }));
+            }
         }
+        let reported = report["own_fetches"].as_array().unwrap();
+        assert_eq!(reported.len(), logged.len(), "{reported:?}");
+        assert!(logged.iter().all(|row| reported.contains(row)), "{logged:?}\n{reported:?}");
     }
 
     fn compare_gaps(&self, report: &Value, lines: &[Line]) {
