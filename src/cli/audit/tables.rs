@@ -163,7 +163,7 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         ),
         refusing_hosts(report).named(
             "refusing_hosts",
-            "Hosts that turned a crawler away",
+            "Hosts that turned a crawler away (pacing.max_refusals can pause it)",
             "These hosts answered 403 or a firewall's challenge many times in a row. The gate goes \
              on sending them requests, unless the operator has set pacing.max_refusals.",
         ),

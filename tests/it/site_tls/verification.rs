@@ -138,7 +138,7 @@ async fn insecure_keeps_robots_txt_and_gives_its_reason_in_each_decision() {
 async fn insecure_does_not_follow_a_redirect_to_another_host() {
     let (site, gate) = (TlsSite::start(&[&leaf().self_signed()]).await, Gate::start(INSECURE));
     site.behind.set("/robots.txt", reply(302, "").header("location", &site.url_at("b.test", "/r")));
-    assert_fails_for_good(&gate.get(&site.url("/")).await, "b.test: the site's certificate");
+    assert_fails_for_good(&gate.get(&site.url("/")).await, "b.test: that host's certificate");
     assert_eq!(site.behind.count("/r"), 0);
 }
 
