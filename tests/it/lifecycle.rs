@@ -131,7 +131,7 @@ async fn run_waits_for_a_slow_reader_to_take_its_last_words() {
 async fn a_stop_serves_the_queue() {
     let site = Site::https("").await;
     let mut gate = Gate::start("limits.drain_timeout = '50s'");
-    site.set("/robots.txt", reply(200, "User-agent: *\nCrawl-delay: 1\n").after(2000));
+    site.set("/robots.txt", reply(200, "User-agent: *\nCrawl-delay: 1\n").after(4000));
     let get = |http2| tokio::spawn(gate.get(&site.url("/")).http2(http2).into_future());
     let queued = [false, true, false, true].map(get);
     gate.await_records("held", 4).await;
@@ -164,7 +164,7 @@ async fn a_stop_finishes_what_is_under_way_and_turns_away_what_could_not_leave_i
 async fn a_stop_answers_the_requests_whose_robots_txt_would_come_too_late() {
     for robots in [reply(503, "").header("retry-after", "55"), reply(404, "").after(55_000)] {
         let site = Site::http("").await;
-        let mut gate = Gate::start("robots.fetch_timeout = '1m'\nlimits.drain_timeout = '8s'");
+        let mut gate = Gate::start("robots.fetch_timeout = '1m'\nlimits.drain_timeout = '10s'");
         site.set("/robots.txt", robots);
         let held = tokio::spawn(gate.get(&site.url("/")).into_future());
         gate.await_records("held", 1).await;

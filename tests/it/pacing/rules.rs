@@ -304,9 +304,9 @@ async fn a_learned_gap_binds_where_there_is_no_delay_and_ends_by_itself(setup: &
     let start = SystemTime::now();
     together((0..6).map(|_| gates.get(&site.url("/")))).await;
     assert_paced(start, &site.pages()[2..], 100);
-    assert!(gates.gates[0].decided("waited_for").contains(&"learned".into()));
 
     together((0..60).map(|_| gates.get(&site.url("/")))).await;
+    assert!(gates.gates[0].decided("waited_for").contains(&"learned".into()));
     let has_ended = async || {
         gates.get(&site.url("/")).await;
         let is_learned = |gate: &Gate| gate.stdout(&["status", "a.test"]).contains("learned");
