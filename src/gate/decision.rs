@@ -101,7 +101,7 @@ impl Gate {
             let checked = {
                 let mut lookup = context.lookup()?;
                 let checked = lookup.check().await;
-                lookup.start_backoff(&self.pacer).await;
+                lookup.start_backoff().await;
                 checked
             };
             let (outcome, Destination { route, superseded }) = match checked? {

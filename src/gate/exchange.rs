@@ -330,9 +330,7 @@ impl Exchange {
     /// Notes that the response has ended normally, so that it stops counting towards `concurrency`.
     pub fn complete(&mut self) {
         self.end(None);
-        if let Some(in_flight) = self.in_flight.take() {
-            in_flight.end(self.record.bytes);
-        }
+        self.end_attempt(self.record.bytes);
     }
 
     pub fn fail(&mut self, why: impl Into<Cow<'static, str>>) {

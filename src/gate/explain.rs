@@ -273,7 +273,7 @@ async fn look_up(
             Allowed::Local(_) => (Action::AnswerRobotsTxt, None),
         }),
     };
-    lookup.start_backoff(&gate.pacer).await;
+    lookup.start_backoff().await;
     checked
 }
 

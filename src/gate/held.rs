@@ -10,6 +10,7 @@ use super::snapshot::ConfigSnapshot;
 use crate::audit::{self, AuditLog, Held, Id};
 use crate::policy::client::Client;
 use crate::target::Target;
+use crate::text;
 
 /// A request that has no decision after this long is recorded as held. The time is just under a
 /// second, so that the line has reached the file once the request has waited that long.
@@ -43,7 +44,7 @@ impl HeldRequest {
             method: self.method.as_str().into(),
             url: url.into(),
             redacted,
-            user_agent: self.user_agent.as_ref().map(|it| String::from_utf8_lossy(it.as_bytes())),
+            user_agent: self.user_agent.as_ref().map(|it| text::lossy(it.as_bytes())),
             waited: self.arrived.elapsed(),
             status,
         });

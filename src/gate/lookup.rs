@@ -15,7 +15,7 @@ use super::refusal::bad_gateway;
 use super::request::PolicyRequest;
 use crate::audit::{CacheUse, Decision, Id};
 use crate::identity::Signing;
-use crate::pacing::{BackoffCause, LongWait, Pacer, PacingError, Reservation};
+use crate::pacing::{BackoffCause, LongWait, PacingError, Reservation};
 use crate::policy::address::shares_loopback;
 use crate::policy::client::Client;
 use crate::policy::entry::{Key, Resource, RetryAfter};
@@ -173,7 +173,7 @@ impl<'a> SiteLookup<'a> {
     }
 
     /// Passes a Retry-After on a policy file on to the pacer, unless an earlier request has done so.
-    pub async fn start_backoff(&mut self, pacer: &Pacer) {
+    pub async fn start_backoff(&mut self) {
         let Some(RobotsBackoff { resource, entry, address }) = &self.backoff else { return };
         let Some(wait) = entry.backoff().filter(|_| !entry.is_backoff_started()) else { return };
         let cause = BackoffCause {
@@ -181,7 +181,8 @@ impl<'a> SiteLookup<'a> {
             url: format!("{}{}", self.request.target.origin, resource.path()),
             time: entry.record.fetched,
         };
-        Box::pin(pacer.back_off(self.request.fetch_pacing(*address), wait, cause)).await;
+        let request = self.request.fetch_pacing(*address);
+        Box::pin(self.reservation.pacer().back_off(request, wait, cause)).await;
         entry.set_backoff_started();
     }
 

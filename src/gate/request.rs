@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU32;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use http::uri::PathAndQuery;
@@ -135,9 +135,8 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
         let Findings { agents, evidence, .. } = findings;
         let host = &self.target.origin.host;
         let pacing = &self.config.settings.pacing;
-        let unset = SitePacing::default();
-        let site = self.site_pacing().unwrap_or(&unset);
-        let fetch = self.fetch_pacing(address);
+        let site = self.site_pacing();
+        let fetch = self.fetch_pacing_under(site, address);
         let crawler = || {
             let user_agent = FetchContext::user_agent(self.user_agent, agents);
             let token = FetchContext::token_in(&user_agent).to_ascii_lowercase();
@@ -146,7 +145,7 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
 
         let gaps = self.gaps();
         let subresource = gaps != Gaps::All;
-        let delay = self.chosen_delay(Some(site));
+        let delay = self.chosen_delay(site);
         let latency_factor = site.latency_factor.or(pacing.latency_factor);
         // Slow responses stretch the default delay, but not one that the operator has chosen.
         let default_factor = if delay.is_some() { 0.0 } else { 1.0 };
@@ -183,10 +182,13 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
 
     /// How the gate's own fetch of a policy file for this request is paced.
     pub fn fetch_pacing(&self, address: Option<IpAddr>) -> PacingRequest<'r> {
+        self.fetch_pacing_under(self.site_pacing(), address)
+    }
+
+    fn fetch_pacing_under(&self, site: &SitePacing, address: Option<IpAddr>) -> PacingRequest<'r> {
         let Settings { pacing, limits, .. } = &*self.config.settings;
         let origin = &self.target.origin;
-        let site = self.site_pacing();
-        let named_group = site.and_then(|site| site.group.as_ref());
+        let named_group = site.group.as_ref();
         let host = without_www(&origin.host);
         let is_grouped = named_group.is_some() || pacing.group_by != GroupBy::Host;
         let delay = self.chosen_delay(site).unwrap_or(DEFAULT_DELAY);
@@ -198,7 +200,7 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
             (None, GroupBy::Ip, _, Some(address)) => GroupName::Host(Host::Ip(address)),
             (None, _, host, _) => GroupName::Host(host.clone()),
         };
-        let concurrency = site.and_then(|site| site.concurrency).unwrap_or(pacing.concurrency);
+        let concurrency = site.concurrency.unwrap_or(pacing.concurrency);
         PacingRequest {
             origin,
             group,
@@ -233,15 +235,16 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
         refusal
     }
 
-    fn site_pacing(&self) -> Option<&'s SitePacing> {
-        self.config.settings.sites.pacing(&self.target.origin.host, self.site)
+    fn site_pacing(&self) -> &'s SitePacing {
+        static UNSET: LazyLock<SitePacing> = LazyLock::new(SitePacing::default);
+        self.config.settings.sites.pacing(&self.target.origin.host, self.site).unwrap_or(&UNSET)
     }
 
     /// The `delay` in place of the default, which spares other people's servers and so does not apply
     /// to a URL that names loopback.
-    fn chosen_delay(&self, site: Option<&SitePacing>) -> Option<Duration> {
+    fn chosen_delay(&self, site: &SitePacing) -> Option<Duration> {
         let on_loopback = self.target.origin.host.is_literal_loopback().then_some(Duration::ZERO);
-        site.and_then(|site| site.delay).or(self.config.settings.pacing.delay).or(on_loopback)
+        site.delay.or(self.config.settings.pacing.delay).or(on_loopback)
     }
 }
 
