@@ -25,7 +25,7 @@ use crate::policy::caching::{CacheRequest, CacheRules, Sender};
 use crate::policy::client::{Client, ClientId, Mode};
 use crate::policy::domain::without_www;
 use crate::policy::evaluate::{PolicyInput, RequestKind};
-use crate::policy::identity::crawler_name;
+use crate::policy::identity::{crawler_name, tokens_in};
 use crate::policy::overrides::Overrides;
 use crate::policy::pacing::{DEFAULT_DELAY, SitePacing, WaitCause};
 use crate::policy::public_suffix::registrable_domain;
@@ -192,7 +192,8 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
         let fetch = self.fetch_pacing_under(site, address);
         let crawler = || {
             let user_agent = FetchContext::user_agent(self.user_agent, agents);
-            let token = FetchContext::token_in(&user_agent).to_ascii_lowercase();
+            let tokens = tokens_in(user_agent.to_str().unwrap_or_default());
+            let token = tokens.first().map(|it| it.to_ascii_lowercase()).unwrap_or_default();
             crawler_name(&clipped(&token, MAX_TOKEN), self.signing().map(Signing::key_id)).into()
         };
 

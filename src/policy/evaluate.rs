@@ -10,11 +10,12 @@ use percent_encoding::percent_decode_str;
 use super::client::{Client, Mode};
 use super::entry::Resource;
 use super::file::PolicyFile;
+use super::identity::tokens_in;
 use super::site::{OnUnreachable, Treatment};
 use super::usage::{self, Intent, Notice, OptOutFiles, Purpose, Signal, SignalSource};
 use super::verdict::{Outcome, Reason, Refusal};
 use crate::digest::Sha256;
-use crate::{robots, text};
+use crate::text;
 
 /// A request, and the settings that apply to it.
 pub struct PolicyInput<'a> {
@@ -121,10 +122,7 @@ pub fn evaluate(input: &PolicyInput<'_>, files: SiteFiles<'_>) -> (Action, Evide
 /// The tokens whose rules apply. The User-Agent counts only where no agents are configured.
 pub fn agents(client: &Client, user_agent: Option<&HeaderValue>) -> Arc<[String]> {
     match user_agent.filter(|_| client.agents.is_empty()) {
-        Some(header) => {
-            let header = text::lossy(header.as_bytes());
-            robots::product_tokens(&header).map(str::to_owned).collect()
-        }
+        Some(header) => tokens_in(&text::lossy(header.as_bytes())),
         None => client.agents.clone(),
     }
 }
