@@ -88,8 +88,8 @@ impl RequestContext {
         };
         let mut arrival = Arrival::new(gate, caller, kind, Some(&request.target));
         arrival.browser = BrowserRequest::of(&request.head.headers).map(|asked| {
-            let caller =
-                arrival.page_caller(&request.head).filter(|_| asked != BrowserRequest::Document);
+            let is_subresource = asked != BrowserRequest::Document;
+            let caller = is_subresource.then(|| arrival.page_caller(&request.head)).flatten();
             let page = caller.map(|it| gate.pacer.page_loads().on_subresource(&it, arrival.time));
             (asked, page.unwrap_or(PageState::Closed))
         });
