@@ -479,6 +479,7 @@ impl RequestContext {
             config: arrival.config.clone(),
             client: arrival.client.as_ref().ok().cloned(),
             method: head.method.clone(),
+            kind: arrival.kind,
             target: target.clone(),
             user_agent: arrival.user_agent(Some(head), Some(target)).cloned(),
         }

@@ -73,10 +73,10 @@ impl Gate {
     pub(super) async fn hold(&self, context: &mut RequestContext) -> Decided {
         let mut heartbeat = context.heartbeat().take();
         let decided = {
-            let blocked = context.blocked();
-            let unrecorded = (!context.is_recorded()).then(|| context.held());
+            let held = context.held();
+            let is_recorded = context.is_recorded();
             let recording = async {
-                if let Some(held) = unrecorded {
+                if !is_recorded {
                     held.record_when_due(&self.audit).await;
                 }
                 pending().await
@@ -87,7 +87,7 @@ impl Gate {
                 tokio::select! {
                     biased;
                     decided = deciding => decided,
-                    block = blocked => Err(Refusal::from(&block)),
+                    block = held.blocked() => Err(Refusal::from(&block)),
                     never = recording => never,
                 }
             });

@@ -1,4 +1,5 @@
-//! The `held` record, which lets a report name a request that was waiting when its gate was killed.
+//! What goes on while a request waits for its decision: the watch for a block, and the `held`
+//! record, which lets a report name a request that was waiting when its gate was killed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +10,8 @@ use tokio::time::{Instant, sleep_until};
 use super::snapshot::ConfigSnapshot;
 use crate::audit::{self, AuditLog, Held, Id};
 use crate::policy::client::Client;
+use crate::policy::evaluate::RequestKind;
+use crate::policy::site::Block;
 use crate::target::Target;
 use crate::text;
 
@@ -16,21 +19,27 @@ use crate::text;
 /// second, so that the line has reached the file once the request has waited that long.
 const RECORDED_AFTER: Duration = Duration::from_millis(900);
 
-/// What the record says of a request. It shares its parts with the request's context, which the
-/// decision borrows meanwhile.
+/// A request that waits. It shares its parts with the request's context, which the decision borrows
+/// meanwhile.
 pub(super) struct HeldRequest {
     pub id: Id,
     pub arrived: Instant,
     pub config: Arc<ConfigSnapshot>,
     pub client: Option<Arc<Client>>,
     pub method: Method,
+    pub kind: RequestKind,
     pub target: Target,
     pub user_agent: Option<HeaderValue>,
 }
 
 impl HeldRequest {
+    /// Ends once an override blocks the request.
+    pub async fn blocked(&self) -> Block {
+        self.config.overrides().blocked(|it| it.treatment(&self.target, self.kind)).await
+    }
+
     /// Records the request once it has waited long enough.
-    pub async fn record_when_due(self, audit: &AuditLog) {
+    pub async fn record_when_due(&self, audit: &AuditLog) {
         Box::pin(sleep_until(self.arrived + RECORDED_AFTER)).await;
         self.record(audit, None);
     }
