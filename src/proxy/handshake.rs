@@ -133,15 +133,14 @@ impl HandshakeError {
         hint: &'static str,
     ) {
         let gate = connection.proxy().gate();
-        let caller = connection.caller();
-        let config = gate.config.load();
-        let client = config.settings.identify(caller.address, credentials).ok();
+        let caller = connection.caller_with(credentials.cloned());
+        let client = caller.identify(&gate.config.load().settings).ok();
         let peer = &*caller.peer;
         let may_be_distrust =
             matches!(self, Self::Alert(_) | Self::Closed | Self::NoRequest | Self::Timeout);
         let hint = may_be_distrust.then_some(hint);
         gate.audit.handshake_failed(&HandshakeFailed {
-            client: client.and_then(|client| client.name.as_deref()),
+            client: client.as_ref().and_then(|client| client.name.as_deref()),
             peer,
             host: &host.to_string(),
             port,

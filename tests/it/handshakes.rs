@@ -1,5 +1,6 @@
 //! Clients whose TLS handshake with the gate fails, on the proxy and the transparent listener.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rustls::crypto::aws_lc_rs::default_provider;
@@ -8,7 +9,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio_rustls::TlsConnector;
 
 use crate::admin::Admin;
@@ -35,11 +36,15 @@ async fn through_proxy(gate: &Gate, host: &str) -> TcpStream {
     stream
 }
 
-/// A connection to the transparent listener, from the client `local`.
-async fn redirected(gate: &Gate) -> TcpStream {
+fn transparent_listener(gate: &Gate) -> SocketAddr {
     let mut lines = gate.greeting.lines();
     let address = lines.find_map(|line| line.strip_prefix("Redirected traffic is taken on "));
-    TcpStream::connect(address.unwrap()).await.unwrap()
+    address.unwrap().parse().unwrap()
+}
+
+/// A connection to the transparent listener, from the client `local`.
+async fn redirected(gate: &Gate) -> TcpStream {
+    TcpStream::connect(transparent_listener(gate)).await.unwrap()
 }
 
 async fn on_both_listeners(gate: &Gate, host: &str) -> [TcpStream; 2] {
@@ -104,6 +109,21 @@ async fn an_alert_is_recorded_counted_and_shown_with_a_hint() {
     gate.stop().await;
     assert!(gate.records("decision").is_empty());
     assert_verify(&gate, &[], 0, "");
+}
+
+#[tokio::test]
+async fn the_failed_handshake_of_an_isolated_run_names_its_client() {
+    const ISOLATED_CALLER: &str = "127.31.196.1:0";
+    let gate = Gate::start(
+        "transparent = '127.0.0.1:0'
+        client = [{ name = 'local', networks = ['127.0.0.1/32'] }]",
+    );
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(ISOLATED_CALLER.parse().unwrap()).unwrap();
+    let mut stream = socket.connect(transparent_listener(&gate)).await.unwrap();
+    stream.write_all(&hello("a.test")).await.unwrap();
+    stream.shutdown().await.unwrap();
+    assert_eq!(gate.await_records("handshake_failed", 1).await[0]["client"], "local");
 }
 
 #[tokio::test]
