@@ -212,7 +212,7 @@ impl RequestContext {
         let page = page.get_or_insert_with(|| {
             Transaction::begin(cache, target, policy.for_page_cache(head), arrival.time.elapsed())
         });
-        // A file that has yet to come may forbid it too.
+        // An unjudged page is not stored, since a policy file that has yet to come may forbid that.
         if outcome.reason == Reason::Unjudged
             || self.findings.evidence.signals.iter().any(Signal::forbids_storing)
         {
@@ -313,15 +313,21 @@ impl RequestContext {
         Ok(self.gate.audit.decision(&self.decision(outcome)).await?)
     }
 
-    /// If the request leaves unjudged, has its verdict put on record once the site's files have come.
+    /// For a request that leaves unjudged, starts the task that records its verdict once the site's
+    /// files have come.
     pub(super) fn judge_later(&mut self, outcome: &Outcome) {
         if let Some(grace) = self.findings.grace.take()
             && outcome.reason == Reason::Unjudged
         {
-            let (gate, arrival) = (self.gate.clone(), self.arrival.clone());
-            let (mut head, target) = (self.request.head.clone(), self.request.target.clone());
+            let mut head = self.request.head.clone();
             head.extensions.clear();
-            self.gate.late_verdicts.judge(UnjudgedRequest { gate, arrival, head, target, grace });
+            self.gate.late_verdicts.judge(UnjudgedRequest {
+                gate: self.gate.clone(),
+                arrival: self.arrival.clone(),
+                head,
+                target: self.request.target.clone(),
+                grace,
+            });
         }
     }
 
@@ -490,7 +496,8 @@ impl RequestContext {
         self.arrival.kind == RequestKind::Read
     }
 
-    /// Whether a script of an open page has made the request, which the site may then hold on purpose.
+    /// Whether a script of an open page has made the request. The site may then delay its answer on
+    /// purpose.
     pub(super) fn may_be_long_poll(&self) -> bool {
         let browser = self.arrival.browser;
         matches!(browser, Some((BrowserRequest::Dynamic, PageState::Open | PageState::Loading)))

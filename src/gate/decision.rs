@@ -146,7 +146,7 @@ impl Gate {
             } else if let Some(slot) = context.take_slot(turn, &connection).await? {
                 return Ok(Allowed::Forward(outcome, Source::Site(connection, Some(slot))));
             }
-            // A dial that has failed is not made twice.
+            // Keep a failed dial's error for the next round, so that the site is not dialled again.
             if let SiteConnection::Failed(error) = connection {
                 failed_dial = Some(error);
             }

@@ -147,7 +147,8 @@ impl Exchange {
         feedback
     }
 
-    /// Notes the head of a stored page. If the site has just confirmed the page, its part is over.
+    /// Notes the head of a stored page, and ends the attempt in which the site confirmed the page,
+    /// if there was one.
     pub(super) fn on_stored_head<B>(&mut self, response: &Response<B>) {
         self.end_attempt(0);
         self.record.is_hit = self.record.status.is_none();
@@ -319,7 +320,8 @@ impl Exchange {
         let secrets = &self.context.settings().audit.redact_query;
         let url = || url_for_cause(target, secrets);
         let fetched = self.context.fetched();
-        let (host, is_timed) = (&target.origin.host, self.is_timed());
+        let host = &target.origin.host;
+        let is_timed = self.is_timed();
         let is_refusal = self.record.is_refusal() == Some(true);
         in_flight
             .on_answer(Answer { feedback, attempt, host, fetched, is_refusal, is_timed, url })
@@ -368,7 +370,9 @@ impl Exchange {
 
     pub(super) fn begin_retry(&mut self, in_flight: Option<InFlight>) {
         self.record = audit::Response::new(self.context.id());
-        (self.in_flight, self.content_type, self.retry_cause) = (in_flight, None, None);
+        self.in_flight = in_flight;
+        self.content_type = None;
+        self.retry_cause = None;
     }
 
     /// Whether the gate may send the request again although the site has answered it.

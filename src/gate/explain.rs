@@ -31,7 +31,8 @@ use crate::robots_cache::RobotsCache;
 use crate::target::Target;
 use crate::text::lossy;
 
-/// A preview does not wait for a fetch that a longer back-off than this holds up.
+/// If a back-off would delay the fetch of a policy file for longer than this, a preview answers
+/// without the file.
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
 /// A URL to explain, and who would ask for it.
@@ -145,7 +146,8 @@ impl Query {
     ) -> Preview {
         let overrides = config.overrides().current();
         let request = self.request(config, &overrides);
-        let (mut findings, mut notes) = (Findings::default(), Vec::new());
+        let mut findings = Findings::default();
+        let mut notes = Vec::new();
         let mut checked = look_up(gate, request, &mut findings, MissingFiles::Unknown).await;
         let mut backoff = None;
         if let (MissingFiles::Fetch, Ok((Action::Load(_), address))) = (missing, &checked) {
@@ -312,8 +314,9 @@ async fn backoff_before_fetch(
     (cause == WaitCause::Backoff && wait > MAX_BACKOFF).then_some(wait)
 }
 
-/// A site turns away one crawler at a time, which the gate knows by its User-Agent. A question that
-/// names no crawler at all may be about any, so the pause of any counts.
+/// Asks the pacer for the request's wait. The pause after `max_refusals` applies to one crawler,
+/// which the gate knows by its User-Agent. If the question names no crawler, any crawler's pause
+/// counts.
 async fn ask_pacer(
     pacer: &Pacer,
     request: &PolicyRequest<'_, '_>,

@@ -31,7 +31,8 @@ const GRACE: Duration = Duration::from_millis(500);
 const MAX_WAIT: Duration = Duration::from_mins(30);
 /// How long a gate that is stopping waits for the verdicts that are still open.
 const MAX_WAIT_AT_STOP: Duration = Duration::from_secs(5);
-/// What a task takes beside its request's head, whose bytes keep their whole buffer in memory.
+/// The memory that a task takes beside its request's head. This includes the read buffer, all of
+/// which stays in memory as long as the head does.
 const TASK_KIB: usize = 12;
 
 /// The memory of the tasks, in KiB.
@@ -86,7 +87,8 @@ impl LateVerdicts {
             let why = "too many requests were waiting for a verdict";
             return request.record(&Findings::default(), &Outcome::unjudged(why));
         };
-        let (stopped, span) = (self.stopped.clone(), request.arrival.span.clone());
+        let stopped = self.stopped.clone();
+        let span = request.arrival.span.clone();
         let judging = async move {
             let mut findings = Findings::default();
             let outcome = tokio::select! {
@@ -147,7 +149,8 @@ impl UnjudgedRequest {
         });
         Ok(match allowed.await? {
             Allowed::Forward(outcome, _) => outcome,
-            // The request is for robots.txt itself. It went to the site, which `robots_txt` denies.
+            // The request is for robots.txt itself. It has gone to the site, so the reason
+            // `robots_txt`, which stands for an answer from the cache, would be false.
             Allowed::Local(_) => match findings.evidence.robots_sha256 {
                 Some(_) => Outcome::allowed(Reason::RobotsAllowed, None),
                 None => Outcome::allowed(Reason::RobotsMissing, None),

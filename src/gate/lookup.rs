@@ -108,17 +108,12 @@ impl<'a> SiteLookup<'a> {
         let credentials = request.headers.and_then(|headers| {
             SiteCredentials::of(headers, request.client.name.as_ref(), || input.is_for_robots_txt())
         });
+        let settings = &request.config.settings;
         let fetch_context = FetchContext {
-            settings: request.config.settings.clone(),
+            settings: settings.clone(),
             upstream: request.config.upstream().clone(),
             user_agent: FetchContext::user_agent(request.user_agent, agents),
-            client: request
-                .config
-                .settings
-                .sites
-                .has_clients()
-                .then(|| request.client.name.clone())
-                .flatten(),
+            client: request.client.name.as_ref().filter(|_| settings.sites.has_clients()).cloned(),
             signer: request.signer().cloned(),
             from_loopback: shares_loopback(request.caller),
             crawl_delay: Duration::ZERO,
@@ -331,7 +326,8 @@ impl<'a> SiteLookup<'a> {
     /// Loads a file for an observed request. Gives the outcome with which the request leaves if the
     /// file does not come in time, or if the gate cannot load it.
     async fn load_observed(&mut self, resource: Resource) -> Result<Option<Outcome>, Refusal> {
-        let (origin, grace) = (&self.request.target.origin, &mut *self.grace);
+        let origin = &self.request.target.origin;
+        let grace = &mut *self.grace;
         let ends =
             self.late_verdicts.map(|all| grace.get_or_insert_with(|| all.grace(origin)).ends());
         let loaded = match ends {
@@ -383,7 +379,8 @@ impl<'a> SiteLookup<'a> {
                 return PacingError::TooLong(wait).into();
             };
             time_left = rest;
-            let (ends, closing) = (Instant::now() + wait, self.reservation.pacer().closing());
+            let ends = Instant::now() + wait;
+            let closing = self.reservation.pacer().closing();
             if timeout(wait, closing).await.is_ok_and(|closes| closes < ends) {
                 return PacingError::Closed.into();
             }

@@ -61,8 +61,8 @@ impl Permit {
         Self { exchange: Box::new(Exchange::new(context, slot.map(Slot::commit))), source }
     }
 
-    /// Sends the request, retries it where that is safe and may help, and passes the response through the
-    /// stages. An override that blocks the site cuts the request off at any point.
+    /// Sends the request, retries it where that is safe and may help, and passes the response
+    /// through the stages. An override that blocks the site cuts the request off at any point.
     pub async fn send(mut self) -> Result<Forwarded, Box<Refused>> {
         let span = self.exchange.context().span().clone();
         pin!(forward(self.exchange, self.source)).instrument(span).await

@@ -47,7 +47,8 @@ pub(super) async fn wait_for_rate<T: Into<Option<Turn>>>(
     };
     let waiting = async move {
         let LimitedRequest { policy, findings, allowance, reservation, page } = request;
-        let (pacing, mut turn) = (policy.pacing(findings, route.address()), Some(turn));
+        let pacing = policy.pacing(findings, route.address());
+        let mut turn = Some(turn);
         let give_way = || {
             page.into_iter().for_each(|page| *page = None);
             turn.take().and_then(Into::into)

@@ -25,7 +25,8 @@ use crate::upstream::{ErrorKind, ResponseBody, RetryCause, SendError};
 
 /// The longest that a request is held for a retry after "too fast".
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(60);
-/// The body of an answer that is kept back is read this far, for this long, to free its connection.
+/// Before a retry, the body of the "too fast" answer is read within these limits, so that its
+/// connection becomes free.
 const MAX_READ_AHEAD: usize = 64 * 1024;
 const READ_AHEAD_TIMEOUT: Duration = Duration::from_millis(250);
 
@@ -53,7 +54,8 @@ pub(super) async fn reach_site(
 ) -> Result<Reached, Refusal> {
     let mut attempts = Attempts { exchange, number: 1, slowed: 0 };
     let mut response = loop {
-        let (attempt, exchange) = (attempts.kind(), &mut *attempts.exchange);
+        let attempt = attempts.kind();
+        let exchange = &mut *attempts.exchange;
         let has_lost_slot = !exchange.may_leave().await;
         let sent = match connection {
             SiteConnection::Http(_) | SiteConnection::Tunnel(_) if has_lost_slot => {

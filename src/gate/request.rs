@@ -351,8 +351,8 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
         [self.pacing_entry(), self.site].into_iter().find_map(|site| site?.clients.as_ref())
     }
 
-    /// The `clients` of the request's entry, if their budget is not the other clients'. They count
-    /// together with the others only if both have the budget of `[pacing]`.
+    /// The `clients` of the request's entry, if they have a budget to themselves. They share a
+    /// budget with the host's other clients only if no entry replaces the budget of `[pacing]`.
     fn budget_owner(&self) -> Option<&'s ClientSet> {
         let clients = self.paced_with()?;
         let sets_budget = |keys: &SitePacing| {
@@ -394,8 +394,8 @@ impl<'s: 'r, 'r> PolicyRequest<'s, 'r> {
         site.concurrency.unwrap_or(self.config.settings.pacing.concurrency)
     }
 
-    /// The `delay` in place of the default, which spares other people's servers and so does not apply
-    /// to a URL that names loopback.
+    /// The `delay` that replaces the default, if any does. A URL that names loopback gets none,
+    /// because the default is there to spare other people's servers.
     fn chosen_delay(&self, site: &SitePacing) -> Option<Duration> {
         let on_loopback = self.target.origin.host.is_literal_loopback().then_some(Duration::ZERO);
         site.delay.or(self.config.settings.pacing.delay).or(on_loopback)

@@ -70,7 +70,7 @@ impl ConfigSnapshot {
     }
 
     /// Reads the certificate of `listen_tls`. Only a restart opens or closes listeners, so after
-    /// a reload there is a certificate exactly if `previous` has one. This blocks.
+    /// a reload there is a certificate only if `previous` has one. This blocks.
     pub fn with_certificate(mut self, previous: Option<&Self>) -> anyhow::Result<Self> {
         let loaded = ListenerCertificate::load(&self.settings)?;
         self.certificate = match previous {

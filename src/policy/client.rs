@@ -42,8 +42,8 @@ pub struct Client {
     /// `None` for the implicit client, which is used when the settings define none.
     pub name: Option<Arc<str>>,
     pub admits: Admits,
-    /// The hosts that the client is kept to. `None` means that it may ask any. Clients with the
-    /// same `hosts_file` share its index.
+    /// The only hosts that the client may ask for, or `None` if it has no such list. Clients with
+    /// the same `hosts_file` share its index.
     pub scope: Option<Vec<Arc<HostIndex>>>,
     /// The product tokens, most specific first. When there are none, they are read from each
     /// request's User-Agent.
@@ -115,11 +115,11 @@ named_enum! {
 #[derive(Clone, Eq)]
 pub struct Credentials(Sha256);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AuthError {
-    #[error("proxy credentials are missing or wrong")]
+    /// The proxy credentials are missing or wrong.
     AuthRequired,
-    #[error("no client is admitted from this address")]
+    /// No client is admitted from the caller's address.
     Denied,
 }
 

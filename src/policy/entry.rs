@@ -349,9 +349,9 @@ impl Record {
         self.fetched.checked_sub(self.took).unwrap_or(Timestamp::MIN)
     }
 
-    /// Whether this record must not replace `stored`: that one's fetch began later, or brought an
-    /// answer while this one's was failing. A record from the future was written before the clock
-    /// was set back, and overtakes nothing.
+    /// Whether `stored` is the better record, so that this record must not replace it. It is if its
+    /// fetch began later, or brought an answer while this record's fetch was failing. A record from
+    /// the future was written before the clock was set back, and overtakes nothing.
     pub fn is_overtaken_by(&self, stored: &Self, now: Timestamp) -> bool {
         let only_this_failed = self.failure.is_some() && stored.failure.is_none();
         let stored_at = if only_this_failed { stored.fetched } else { stored.began() };
@@ -400,7 +400,8 @@ impl Record {
 }
 
 impl Answer {
-    /// The answer for an origin that redirects to it, where its validators could match another file.
+    /// A copy for an origin that redirects to this answer's file. The copy has no validators, since
+    /// at that origin they could match another file.
     pub fn without_validators(&self) -> Self {
         let file = self.file.clone().map(|it| Version { etag: None, last_modified: None, ..it });
         Self { file, ..*self }

@@ -66,7 +66,7 @@ impl OverrideAction {
     pub fn lifetime(&self) -> Option<Duration> {
         match self {
             Self::Block { .. } | Self::Slow { .. } => None,
-            // A gate that has been away for longer brings the block back.
+            // A gate that was down for longer than this would miss the lift, and restore the block.
             Self::Lift { .. } => Some(Duration::from_hours(24 * 365)),
             // A learned gap lasts for a week, which is longer than any back-off or pause.
             Self::Resume => Some(Duration::from_hours(7 * 24)),
@@ -235,7 +235,7 @@ fn covering<'a, T>(by_domain: &'a HashMap<String, T>, host: &Host) -> Vec<&'a T>
     if by_domain.is_empty() {
         return Vec::new();
     }
-    // An address can be split like a name, because no domain is spelled like the end of one.
+    // Splitting an address like a name is harmless, because no domain looks like part of an address.
     name_and_parents(&host_text(host)).filter_map(|domain| by_domain.get(domain)).collect()
 }
 

@@ -8,7 +8,7 @@ use super::host_index::HostIndex;
 use super::site::Site;
 use crate::target::Host;
 
-/// Its size is that of the settings: no pattern is held once for each client, nor the reverse.
+/// The index grows with the number of patterns plus the number of clients, not with their product.
 #[derive(Debug, Default, PartialEq)]
 pub struct SiteIndex {
     /// The entries without `clients`.

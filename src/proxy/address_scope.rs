@@ -22,8 +22,8 @@ impl AddressScope {
     /// Returns `None` if the CONNECT is to a name.
     pub fn new(connected: &Origin, server_name: Option<Host>) -> Option<Box<Self>> {
         let Host::Ip(address) = connected.host else { return None };
-        let (connected, confirmed) = (connected.clone(), Mutex::default());
-        Some(Box::new(Self { connected, address, server_name, confirmed }))
+        let connected = connected.clone();
+        Some(Box::new(Self { connected, address, server_name, confirmed: Mutex::default() }))
     }
 
     /// The origin of a request that names `authority`. The caller must still refuse a request whose

@@ -18,7 +18,7 @@ use super::session::OpenRequest;
 use crate::gate::{CountedBody, PeekBody};
 use crate::upstream::hop_by_hop::remove_in_order;
 
-/// A head that [`relay_held`] holds waits this long for a body of up to this length.
+/// How long [`relay_held`] holds a head back, and the longest body that it waits for.
 const HOLD_TIMEOUT: Duration = Duration::from_millis(250);
 const MAX_HELD_LENGTH: u64 = 64 * 1024;
 
@@ -42,7 +42,7 @@ struct Relay<B> {
 
 /// The frames that [`Relay::pump`] has read.
 struct Pumped {
-    /// These come first.
+    /// The frames that were read ahead, which are passed on before those in the channel.
     held: VecDeque<Next>,
     frames: mpsc::Receiver<Next>,
 }

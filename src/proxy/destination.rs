@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use super::hello;
 use super::stream::ClientStream;
 use crate::target::{Host, Origin, Scheme};
+use crate::tls::record::HANDSHAKE;
 
 /// The most that is read of a request's head in search of its Host.
 const MAX_HEAD: usize = 64 * 1024;
@@ -18,7 +19,7 @@ const MAX_HEADERS: usize = 128;
 /// dialled. The port is always the one dialled.
 pub async fn of(stream: &mut ClientStream, dialled: SocketAddr, limit: Duration) -> Origin {
     let name = match timeout(limit, stream.peek()).await {
-        Ok(Ok(Some(hello::HANDSHAKE))) => hello::server_name(stream, limit).await.ok().flatten(),
+        Ok(Ok(Some(HANDSHAKE))) => hello::server_name(stream, limit).await.ok().flatten(),
         Ok(Ok(Some(_))) => {
             let mut seen = Vec::with_capacity(4096);
             let host = timeout(limit, read_host(stream, &mut seen)).await;

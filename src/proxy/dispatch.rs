@@ -20,6 +20,7 @@ use super::{destination, handshake, hello, tunnel};
 use crate::gate::{Admission, Exchange, Forwarded, tunnel_target};
 use crate::policy::client::Credentials;
 use crate::target::{Host, Origin, Scheme};
+use crate::tls::record::HANDSHAKE;
 use crate::upstream::{SiteRequest, Upload};
 
 enum Protocol {
@@ -46,7 +47,7 @@ pub async fn serve_connection(
 }
 
 async fn serve_proxy(connection: &Arc<ClientConnection>, mut stream: ClientStream) {
-    if let Some(hello::HANDSHAKE) = first_byte(connection, &mut stream).await {
+    if let Some(HANDSHAKE) = first_byte(connection, &mut stream).await {
         const HINT: &str = "a client opened with TLS, but this port speaks plain HTTP: give it \
                             http:// as the proxy's scheme, in https_proxy too, or a port of listen_tls";
         warn_throttled!("{HINT} (from {})", connection.caller().peer);
@@ -77,7 +78,7 @@ async fn serve_tls_proxy(connection: &Arc<ClientConnection>, mut stream: ClientS
     let deadline = Instant::now() + connection.limits().handshake_timeout;
     // A connection that stays silent may be a health check, and is closed without a record.
     match timeout_at(deadline, first_byte(connection, &mut stream)).await {
-        Ok(Some(hello::HANDSHAKE)) => {
+        Ok(Some(HANDSHAKE)) => {
             if let Some(stream) = handshake::accept_as_proxy(connection, stream, deadline).await {
                 serve_proxy(connection, stream).await;
             }
@@ -289,7 +290,7 @@ async fn detect_protocol(
     credentials: Option<&Credentials>,
 ) -> Option<Protocol> {
     match first_byte(connection, stream).await? {
-        hello::HANDSHAKE => Some(Protocol::Tls),
+        HANDSHAKE => Some(Protocol::Tls),
         byte if byte.is_ascii_alphabetic() => Some(Protocol::Http),
         _ => {
             connection

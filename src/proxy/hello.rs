@@ -12,8 +12,6 @@ use super::stream::ClientStream;
 use crate::target::Host;
 use crate::tls::record::take_vector;
 
-/// The first byte of a TLS handshake record.
-pub const HANDSHAKE: u8 = 0x16;
 /// The largest size of a handshake message, with room for record headers.
 const MAX_HELLO: usize = 72 * 1024;
 

@@ -21,7 +21,8 @@ use crate::config::Parent;
 use crate::tls::ListenerClient;
 use crate::upstream;
 
-/// Further connections wait to be accepted. This is the default of `limits.connections`.
+/// The most connections that are relayed at once, which is the default of `limits.connections`.
+/// Further connections wait to be accepted.
 const MAX_CONNECTIONS: usize = 20_000;
 /// How long a client has to name its site. This is the default of `limits.idle_timeout`, since
 /// browsers connect ahead of need.
@@ -36,7 +37,8 @@ pub async fn relay_to(
     source: Option<IpAddr>,
     mut connections: mpsc::Receiver<Incoming>,
 ) {
-    let (gate, room) = (Arc::new(gate), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    let gate = Arc::new(gate);
+    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = room.clone().acquire_owned().await
         && let Some(incoming) = connections.recv().await
     {

@@ -177,8 +177,8 @@ fn parse_request(
     Ok(ParsedRequest::ForSite(context))
 }
 
-/// Only a CONNECT to a `tunnel` or `passthrough` host is decided as a whole. Other refusals are given inside the
-/// intercepted connection, where clients show them as ordinary responses.
+/// Only a CONNECT to a `tunnel` or `passthrough` host is decided as a whole. Other refusals are
+/// given inside the intercepted connection, where clients show them as ordinary responses.
 pub fn open_connect(
     connection: &ClientConnection,
     credentials: Option<Credentials>,

@@ -57,7 +57,7 @@ pub enum Scope {
     Address(Box<AddressScope>),
     /// The site that Host names, on the port from which plain HTTP was redirected.
     Port(u16),
-    /// None: the client speaks plain HTTP to a port of `listen_tls`.
+    /// No site at all: the client speaks plain HTTP to a port of `listen_tls`.
     MissingTls,
 }
 

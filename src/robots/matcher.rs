@@ -71,7 +71,7 @@ impl Robots {
         Self { index: parse::robots_txt(file) }
     }
 
-    /// Reads an ai.txt, more loosely: no strict reader keeps its authors to the syntax.
+    /// Reads an ai.txt. The syntax is looser than for robots.txt, since sites often get it wrong.
     pub(crate) fn parse_ai_txt(file: &[u8]) -> Self {
         Self { index: parse::ai_txt(file) }
     }

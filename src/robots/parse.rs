@@ -7,7 +7,8 @@ use super::index::{self, AgentName, Index, PatternEntry, Span};
 use super::lines::{self, Directive, Field, UsageField, is_space};
 use super::normalize::{is_plain_pattern, normalize_pattern, push_readable};
 
-/// Decoding and normalizing make less than 16 bytes of text from one, so offsets fit 32 bits.
+/// The most bytes that are parsed. Decoding and normalizing turn one byte into fewer than 16, so
+/// offsets into the text fit 32 bits.
 const SIZE_LIMIT: usize = 256 << 20;
 /// A longer usage line or licence URL is skipped, which bounds the work for one request.
 const MAX_VALUE_SIZE: usize = 1024;
