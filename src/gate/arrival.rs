@@ -97,7 +97,8 @@ impl Arrival {
     pub fn client(&self) -> Result<&Client, Refusal> {
         self.client.as_deref().map_err(|error| match (error, self.caller.listener) {
             (AuthError::AuthRequired, ListenerKind::Proxy) => {
-                let why = "proxy credentials are missing or wrong; the user is the client's name";
+                let why = "proxy credentials are missing or wrong; give the client's name as the \
+                           user name, with the client's password";
                 Refusal::new(Reason::AuthRequired, why)
                     .governed_by("name and password in a [[client]]")
             }

@@ -33,8 +33,8 @@ pub async fn check_connect_address(
         upstream.route_without_parent(origin, shares_loopback(request.caller), is_passthrough);
     if !route.await?.leads_to(address).await.map_err(|error| Refusal::from(&error))? {
         let why = format!(
-            "the client connected to {address} and asked for {}, which does not lead there for the \
-             gate; put the name in the CONNECT",
+            "the CONNECT is to {address} and the request is for {}, but the gate does not resolve \
+             that name to that address; put the name in the CONNECT",
             origin.host
         );
         return Err(Refusal::new(Reason::HostMismatch, why).governed_by("upstream.hosts"));

@@ -286,7 +286,7 @@ impl Exchange {
             ScanEnd::NotHtml | ScanEnd::Undecided => None,
             ScanEnd::Unreadable if must_be_read => {
                 let cause =
-                    "the page is in a coding that the gate cannot read to look for opt-outs";
+                    "the gate cannot decode the page, so it cannot check the page for opt-outs";
                 let kind = if is_cut_short { ErrorKind::Protocol } else { ErrorKind::Malformed };
                 return Err(self.site_failed(UpstreamError::new(kind, cause)));
             }

@@ -251,10 +251,10 @@ impl Query {
         let copy = serde_json::to_value(decision).and_then(serde_json::from_value);
         let mut notes = Vec::from_iter(self.why_user_agent_is_ignored());
         if is_observed {
-            notes.push("observe mode sends it whatever the site's rules and pace say".into());
+            notes.push("in observe mode, the site's rules and pace hold no request back".into());
         }
         if request.config.settings.is_offline() && outcome.is_forwarded() {
-            notes.push("the gate is offline, so it has the page only if that is stored".into());
+            notes.push("the gate is offline, so the page must come from the page cache".into());
         }
         Explanation { notes, ..copy.expect("a decision can be read back") }
     }
@@ -330,7 +330,10 @@ async fn ask_pacer(
         && pacing.params.refusal_limit.is_some()
         && let Some(stop) = pacer.inspect(&pacing).await?.pause
     {
-        notes.push("the site turns a crawler away; give a User-Agent to see if it is yours".into());
+        notes.push(
+            "the site keeps turning one crawler away; give a User-Agent to see if that is yours"
+                .into(),
+        );
         if findings.agents.is_empty() {
             return Err(PacingError::Stopped(stop));
         }

@@ -466,8 +466,8 @@ impl<'a> SiteLookup<'a> {
 fn not_stored(resource: Resource, failure: Option<&str>) -> Refusal {
     let since = failure.map(|cause| format!(", since its last fetch failed ({cause})"));
     let why = format!(
-        "the gate is offline, and has no copy of the site's {} to judge by{}; fetch the page once \
-         with `run --cache`, or with page_cache.mode = \"on\"",
+        "the gate is offline, and has no copy of the site's {}{}; fetch the page once with \
+         `crawlgate run --cache`, or with page_cache.mode = \"on\"",
         resource.path(),
         since.unwrap_or_default()
     );

@@ -139,9 +139,9 @@ impl<'a, B: PeekBody> HeldPage<'a, B> {
             let _room = room;
             page.scan(&bytes)
         });
-        scanning
-            .await
-            .map_err(|_| Refusal::new(Reason::Overloaded, "the page's scan ended abnormally"))
+        scanning.await.map_err(|_| {
+            Refusal::new(Reason::Overloaded, "the gate failed to scan the page for opt-outs")
+        })
     }
 
     async fn wait_for<T>(&mut self, room: impl Future<Output = T>) -> Result<T, Refusal> {

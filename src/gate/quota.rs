@@ -102,10 +102,13 @@ fn refusal(client: &Client, error: PacingError) -> Refusal {
                 .retry_after(stop.retry_after())
         }
         PacingError::TooLong(_) => {
-            Refusal::from(error).governed_by("rate in a [[client]]; pacing.max_wait")
+            Refusal::from(error).governed_by("rate in a [[client]], or pacing.max_wait")
         }
         PacingError::StoreUnreadable => {
-            let why = format!("the quota and rate of the client {name} cannot be read or shared");
+            let why = format!(
+                "the gate cannot check the quota and rate of the client {name}, because it cannot \
+                 read its store or cannot write to its state directory"
+            );
             Refusal::new(Reason::Overloaded, why)
         }
         _ => error.into(),

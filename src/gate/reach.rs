@@ -180,7 +180,7 @@ impl Attempts<'_> {
         let decided = context.gate().clone().hold(context).await;
         self.exchange.end_retry_wait();
         let Allowed::Forward(outcome, Source::Site(connection, slot)) = decided? else {
-            let why = "a reload has ended the site's exemption; ask again";
+            let why = "the settings changed while the request waited for a retry; send it again";
             return Err(Refusal::new(Reason::Overloaded, why));
         };
         let context = self.exchange.context();

@@ -82,7 +82,8 @@ impl From<PacingError> for Refusal {
             PacingError::Stopped(stop) => Self::from(&stop),
             PacingError::StoreUnreadable => Self::new(
                 Reason::Overloaded,
-                "the site's pace is unknown, because the store cannot be read or the state directory written",
+                "the gate does not know the site's pace, because it cannot read its store or \
+                 cannot write to its state directory",
             ),
             PacingError::Closed => {
                 Self::new(Reason::Overloaded, "the gate is stopping").closing_connection()
@@ -113,8 +114,8 @@ impl From<&Stop> for Refusal {
                     format!("{refusals} times in a row")
                 };
                 let why = format!(
-                    "the site has turned this crawler away {how_often}, and is left \
-                     alone until {}",
+                    "the site has turned this crawler away {how_often}, so the gate keeps the \
+                     crawler from the site until {}",
                     end_of(retry_after)
                 );
                 Self::new(Reason::SiteRefusing, why).governed_by("max_refusals")
@@ -145,17 +146,22 @@ pub fn bad_gateway(kind: ErrorKind, cause: &str) -> Refusal {
 }
 
 pub fn audit_unavailable(why: impl Display) -> Refusal {
-    Refusal::new(Reason::AuditUnavailable, format!("the request cannot be put on record: {why}"))
-        .governed_by("audit.path; state_dir")
+    Refusal::new(
+        Reason::AuditUnavailable,
+        format!("the gate sends no request that it cannot record: {why}"),
+    )
+    .governed_by("audit.path or state_dir")
 }
 
 /// Refuses a request that only the page cache may answer, and of a kind that it stores.
 pub fn not_cached(is_offline: bool) -> Refusal {
-    let missing = "no page is stored for this URL with this User-Agent and these cookies";
+    let request = "this URL with this User-Agent and these cookies";
     match is_offline {
-        true => offline(missing),
+        true => offline(&format!("no page is stored for {request}")),
         false => {
-            let why = format!("the request says only-if-cached, and {missing}, or it is stale");
+            let why = format!(
+                "the request says only-if-cached, and no fresh page is stored for {request}"
+            );
             Refusal::new(Reason::NotCached, why)
         }
     }
@@ -163,7 +169,7 @@ pub fn not_cached(is_offline: bool) -> Refusal {
 
 pub fn offline(problem: &str) -> Refusal {
     Refusal::new(Reason::NotCached, format!("the gate is offline, and {problem}"))
-        .governed_by("page_cache.mode; --offline")
+        .governed_by("page_cache.mode or --offline")
 }
 
 fn fleet_unavailable(why: impl Display) -> Refusal {
@@ -174,7 +180,8 @@ fn fleet_unavailable(why: impl Display) -> Refusal {
 /// Names the cause of the wait as `waited_for` does, and tells of any back-off. The URL that
 /// started the back-off is left out, since it may be another caller's.
 fn rate_limited(problem: &str, LongWait { wait, cause, backoff }: &LongWait) -> Refusal {
-    let mut why = format!("{problem}: it waits for {} ({})", awaited(*cause), cause.as_str());
+    let mut why =
+        format!("{problem}; this request would wait for {} ({})", awaited(*cause), cause.as_str());
     if let Some((left, cause)) = backoff {
         let since = match cause.as_deref().map(|cause| cause.status) {
             Some(Some(status)) => format!(", since a request was answered {status}"),
@@ -189,15 +196,15 @@ fn rate_limited(problem: &str, LongWait { wait, cause, backoff }: &LongWait) -> 
 pub fn awaited(cause: WaitCause) -> &'static str {
     match cause {
         WaitCause::PageCache => "another request's fetch of the same page",
-        WaitCause::Connect => "connections to the site",
+        WaitCause::Connect => "a connection to the site",
         WaitCause::Robots => "the site's robots.txt",
-        WaitCause::Rate => "the client's own rate",
-        WaitCause::Concurrency => "the requests in flight",
-        WaitCause::Latency => "a gap as long as the site's slow responses",
+        WaitCause::Rate => "the client's own rate limit",
+        WaitCause::Concurrency => "earlier requests to the site to finish",
+        WaitCause::Latency => "the longer gap that a slow site gets",
         WaitCause::Learned => "the gap that the gate has learned from answers of \"too fast\"",
         WaitCause::Delay => "the gap between requests",
         WaitCause::CrawlDelay => "the site's Crawl-delay",
-        WaitCause::Bandwidth => "the bytes already received",
+        WaitCause::Bandwidth => "the bandwidth limit",
         WaitCause::Backoff => "the end of a back-off",
     }
 }

@@ -51,7 +51,7 @@ impl HangUp {
         let setting = match self.cause {
             WaitCause::Delay if self.is_slowed => "end the `site slow` with `crawlgate site lift`",
             WaitCause::Delay | WaitCause::Latency if self.is_subresource => {
-                return "this subresource was paced like a page; to let all of them skip the delay, \
+                return "this subresource was paced like a page; to let subresources skip the delay, \
                         use `crawlgate run --browser`, or set pace_subresources = \"crawl-delay\""
                     .into();
             }
@@ -66,17 +66,20 @@ impl HangUp {
             WaitCause::Bandwidth => "raise pacing.bandwidth",
             WaitCause::Rate => "raise the rate in its [[client]]",
             WaitCause::Concurrency => "raise pacing.concurrency",
-            WaitCause::Robots => "raise limits.robots_fetches, or in a group pacing.concurrency",
+            WaitCause::Robots => {
+                "raise limits.robots_fetches (and pacing.concurrency, if the host is in a group)"
+            }
             WaitCause::Learned | WaitCause::Backoff | WaitCause::Connect | WaitCause::PageCache => {
-                "lower pacing.max_wait, so that it gets a 429 with Retry-After"
+                "lower pacing.max_wait, so that it gets a 429 with Retry-After instead of waiting"
             }
         };
         let heartbeat = match self.lacks_heartbeat {
-            true => "set pacing.heartbeat = \"auto\" if its time-out is on silence, ",
+            true => "keep it waiting with pacing.heartbeat = \"auto\", ",
             false => "",
         };
         format!(
-            "raise the crawler's time-out, have it ask for less at once, {heartbeat}or {setting}"
+            "raise the crawler's time-out, have it send fewer requests at once, {heartbeat}or \
+             {setting}"
         )
     }
 }

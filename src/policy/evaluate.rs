@@ -105,7 +105,7 @@ pub fn evaluate(input: &PolicyInput<'_>, files: SiteFiles<'_>) -> (Action, Evide
             }
         }
         (_, RequestKind::Tunnel) => {
-            let why = "the site stopped being a tunnel while this waited; connect again";
+            let why = "the site stopped being a tunnel while the CONNECT waited; connect again";
             Action::Refuse(
                 Refusal::new(Reason::Overloaded, why).governed_by("tunnel in a [[site]]"),
             )
@@ -159,7 +159,9 @@ fn apply_files(input: &PolicyInput<'_>, files: SiteFiles<'_>, evidence: &mut Evi
                 .signals(agents, path);
             let refusal =
                 Refusal::new(Reason::RobotsDisallowed, "the site's robots.txt disallows it");
-            return Action::Refuse(refusal.governed_by("agents; exempt in a [[site]]"));
+            return Action::Refuse(
+                refusal.governed_by("agents chooses the rules; exempt in a [[site]] skips them"),
+            );
         }
     }
     match input.is_for_robots_txt() {
@@ -258,8 +260,11 @@ impl Action {
 
 impl From<&Signal> for Refusal {
     fn from(Signal { signal, source, content_use, .. }: &Signal) -> Self {
-        Self::new(Reason::UsageReserved, format!("the site reserves this use: {signal} ({source})"))
-            .governed_by(content_use.map_or("purposes", |_| "purposes; content_use"))
+        Self::new(
+            Reason::UsageReserved,
+            format!("the site has opted out of this use: {signal} ({source})"),
+        )
+        .governed_by(content_use.map_or("purposes", |_| "purposes and content_use"))
     }
 }
 

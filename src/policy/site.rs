@@ -140,9 +140,11 @@ impl From<&Block> for Refusal {
         const WHY: &str = "the operator has blocked this site";
         let (reason, setting) = match block {
             Block::Setting(reason) => (reason.as_ref(), "block in a [[site]]"),
-            Block::Override(reason) => (Some(reason), "an override; see `crawlgate site list`"),
+            Block::Override(reason) => {
+                (Some(reason), "`crawlgate site block`; see `crawlgate site list`")
+            }
             Block::OutOfScope => {
-                let why = "the operator keeps this client to other hosts";
+                let why = "this host is not on the list of hosts that the client may ask for";
                 return Self::new(Reason::OutOfScope, why).governed_by("hosts in a [[client]]");
             }
         };

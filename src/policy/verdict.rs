@@ -160,8 +160,11 @@ impl Refusal {
     }
 
     pub fn limit_reached(setting: &'static str) -> Self {
-        Self::new(Reason::Overloaded, format!("the gate has reached {setting}"))
-            .governed_by(setting)
+        Self::new(
+            Reason::Overloaded,
+            format!("the gate has reached {setting}; try again later, or raise that limit"),
+        )
+        .governed_by(setting)
     }
 
     pub fn governed_by(self, setting: &'static str) -> Self {

@@ -36,7 +36,10 @@ impl ClientConnection {
         let excess = already_open.checked_sub(limits.connections);
         let is_over_limit = excess.is_some();
         if is_over_limit {
-            warn_throttled!("refusing connections: limits.connections is reached");
+            warn_throttled!(
+                "the gate has reached limits.connections, and refuses new connections; raise that \
+                 limit, or have the crawlers open fewer"
+            );
             limits.idle_timeout = limits.idle_timeout.min(limits.handshake_timeout);
         }
         // Built even if it is closed at once, because dropping it takes it off the proxy's count.
@@ -96,9 +99,10 @@ impl ClientConnection {
     pub fn warn_if_direct(&self) {
         if let Some(dialled) = self.dialled {
             warn_throttled!(
-                "refused a direct connection to {dialled}, which carried no request for a site; \
-                 if that is a service of the crawler's own, pass its address through, and if it \
-                 is a proxy, give it to the gate as http_proxy or upstream.parent"
+                "refused a direct connection to {dialled}, which carried no request for a site. \
+                 If that address is the crawler's own service, name it with `run --passthrough` or \
+                 with passthrough in a [[site]]. If it is a proxy, give it to the gate as \
+                 http_proxy or upstream.parent"
             );
         }
     }

@@ -48,8 +48,9 @@ pub async fn serve_connection(
 
 async fn serve_proxy(connection: &Arc<ClientConnection>, mut stream: ClientStream) {
     if let Some(HANDSHAKE) = first_byte(connection, &mut stream).await {
-        const HINT: &str = "a client opened with TLS, but this port speaks plain HTTP: give it \
-                            http:// as the proxy's scheme, in https_proxy too, or a port of listen_tls";
+        const HINT: &str = "a client opened with TLS, but this port speaks plain HTTP; start the \
+                            proxy's URL with http://, even in https_proxy, or use a port of \
+                            listen_tls";
         warn_throttled!("{HINT} (from {})", connection.caller().peer);
         return connection.reject(None, HINT.into()).await;
     }

@@ -18,8 +18,9 @@ use crate::target::Host;
 const CA_HINT: &str = "the client may not trust the gate's CA: give it the file that `crawlgate \
                        run` and `crawlgate env` name in SSL_CERT_FILE, or if it pins \
                        certificates, set tunnel in a [[site]]";
-const LISTENER_HINT: &str = "the client may not trust tls.cert_file as its proxy's certificate: \
-                             give it the issuer, and a proxy URL with a name that the certificate has";
+const LISTENER_HINT: &str = "the client may not trust tls.cert_file: have it trust that \
+                             certificate's issuer, and use one of the certificate's names in the \
+                             proxy's URL";
 
 /// Why a handshake with a client failed.
 #[derive(Debug, thiserror::Error)]

@@ -30,7 +30,7 @@ Point a crawler at the URL of this page, with the same scheme in both variables:
 For HTTPS the crawler must trust the gate's certificate authority:
     curl --noproxy '*' -O URL/ca.pem
 
-On the gate's own machine, `crawlgate env` prints all that common clients need.
+On the gate's own machine, `crawlgate env` prints the variables that common clients need.
 ";
 
 const TEXT: &str = "text/plain; charset=utf-8";

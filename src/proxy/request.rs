@@ -26,7 +26,8 @@ use crate::upstream::hop_by_hop::has_unknown_transfer_coding;
 use crate::upstream::{SiteRequest, Traffic, Upload};
 
 const NOT_A_PROXY_REQUEST: &str = "this is a proxy, and the request names no site; set http_proxy and https_proxy to this address";
-pub const MISSING_TLS: &str = "this port takes only TLS, and the client sent plain HTTP; give it https:// as the proxy's scheme";
+pub const MISSING_TLS: &str = "this port takes only TLS, and the client sent plain HTTP; start \
+                               the proxy's URL with https://";
 
 /// What a request turns out to be, before anything has had to wait.
 pub enum ParsedRequest {
@@ -248,7 +249,7 @@ fn validate(head: &Parts, scope: &Scope, origin: &Origin) -> Result<(), Refusal>
     };
     // In a proxy request, the absolute URL wins over Host (RFC 9112, section 3.2.2).
     if !matches!(scope, Scope::Proxy) && authorities(head).any(is_elsewhere) {
-        let why = "the request names another host or port than its connection leads to";
+        let why = "the request is not for the host and port that its connection was opened for";
         return Err(Refusal::new(Reason::HostMismatch, why));
     }
     if has_unknown_transfer_coding(&head.headers) {

@@ -52,7 +52,7 @@ async fn a_name_that_does_not_lead_to_the_address_is_refused() {
     }
     let (_, plain) = gate.get(&site.url_at("127.0.0.1", "/")).connect().await;
     let answer = ask(plain, &format!("b.test:{}", site.port), "/").await;
-    assert!(answer.contains("connected to 127.0.0.1 and asked for b.test"), "{answer}");
+    assert!(answer.contains("is to 127.0.0.1 and the request is for b.test"), "{answer}");
     assert_eq!(gate.decided("reason"), ["host_mismatch"; 7]);
     assert_eq!(site.seen().len(), 0);
 }

@@ -252,7 +252,7 @@ async fn another_host_inside_a_tunnel_gets_421() {
 async fn https_as_the_proxys_scheme_is_explained_in_the_log() {
     let gate = Gate::start("");
     gate.raw(b"\x16\x03\x01\x00\x05hello").await;
-    assert!(gate.stderr().contains("give it http:// as the proxy's scheme"), "{}", gate.stderr());
+    assert!(gate.stderr().contains("start the proxy's URL with http://"), "{}", gate.stderr());
 }
 
 #[tokio::test]
