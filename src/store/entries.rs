@@ -4,7 +4,6 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Result};
 
-use super::clears::{self, ClearMark};
 use super::sql::{Json, damage};
 use crate::digest::Sha256;
 use crate::policy::entry::{Key, Record, Resource};
@@ -48,14 +47,13 @@ pub fn get(db: &Connection, key: &Key, max_file: usize) -> Result<Option<(Record
 }
 
 /// Returns `None`, and stores nothing, if the record cites a file that is neither given nor held.
-/// `current` is the record in force, which may be the spool's.
+/// With a `refusal`, only the file is stored.
 pub fn put(
     db: &Connection,
     key: &Key,
     record: &Record,
     body: Option<&[u8]>,
-    mark: ClearMark,
-    current: Option<&Record>,
+    refusal: Option<Put>,
 ) -> Result<Option<Put>> {
     let expires = record.expires.as_microsecond();
     let file = match record.version() {
@@ -65,31 +63,15 @@ pub fn put(
         },
         None => None,
     };
-    let origin = key.origin.to_string();
-    if let Some(refusal) = refusal(db, &origin, record, mark, current)? {
-        return Ok(Some(refusal));
+    if refusal.is_some() {
+        return Ok(refusal);
     }
     db.prepare_cached(
         "INSERT INTO entries (origin, path, expires, file, record) VALUES (?1, ?2, ?3, ?4, ?5)
          ON CONFLICT (origin, path) DO UPDATE SET expires = ?3, file = ?4, record = ?5",
     )?
-    .execute((origin, key.resource.path(), expires, file, Json(record)))?;
+    .execute((key.origin.to_string(), key.resource.path(), expires, file, Json(record)))?;
     Ok(Some(Put::Stored))
-}
-
-/// Why `record` may not take the place of `current`, if it may not.
-pub fn refusal(
-    db: &Connection,
-    origin: &str,
-    record: &Record,
-    mark: ClearMark,
-    current: Option<&Record>,
-) -> Result<Option<Put>> {
-    if clears::covers(db, origin, mark)? {
-        return Ok(Some(Put::Cleared));
-    }
-    let is_overtaken = current.is_some_and(|it| record.is_overtaken_by(it, Timestamp::now()));
-    Ok(is_overtaken.then_some(Put::Overtaken))
 }
 
 pub fn add_agents(db: &Connection, origin: &Origin, agents: &[String]) -> Result<()> {

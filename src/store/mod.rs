@@ -85,10 +85,7 @@ impl Store {
         let key = key.clone();
         self.worker
             .read(move |tables| {
-                Ok(Stored {
-                    entry: tables.entry(&key, max_file)?,
-                    mark: clears::latest(tables.db())?,
-                })
+                Ok(Stored { entry: tables.entry(&key, max_file)?, mark: tables.latest_clear()? })
             })
             .await
     }

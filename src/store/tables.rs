@@ -3,6 +3,7 @@
 //! A row moves to the database before it leaves the spool, and a transaction's view is fixed by its
 //! first query. So each read here looks in the spool first, and never misses a row that is moving.
 
+use std::cell::Cell;
 use std::io;
 
 use bytes::Bytes;
@@ -25,6 +26,8 @@ pub struct Tables<'a> {
     spool: Option<&'a Spool>,
     /// Set while the database is locked, and writes go to the spool.
     writer: Option<&'a SpoolWriter<'a>>,
+    /// Read once for all the jobs of a transaction, during which it cannot change.
+    latest_clear: Cell<Option<ClearMark>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,11 +40,11 @@ struct SpooledEntry {
 
 impl<'a> Tables<'a> {
     pub fn new(db: &'a Connection, spool: Option<&'a Spool>) -> Self {
-        Self { db, spool, writer: None }
+        Self { db, spool, writer: None, latest_clear: Cell::default() }
     }
 
     pub fn spooling(db: &'a Connection, spool: &'a Spool, writer: &'a SpoolWriter<'a>) -> Self {
-        Self { db, spool: Some(spool), writer: Some(writer) }
+        Self { writer: Some(writer), ..Self::new(db, Some(spool)) }
     }
 
     pub fn db(&self) -> &Connection {
@@ -50,6 +53,12 @@ impl<'a> Tables<'a> {
 
     pub fn is_spooling(&self) -> bool {
         self.writer.is_some()
+    }
+
+    pub fn latest_clear(&self) -> Result<ClearMark> {
+        let mark = self.latest_clear.get().map_or_else(|| clears::latest(self.db), Ok)?;
+        self.latest_clear.set(Some(mark));
+        Ok(mark)
     }
 
     /// Reads an entry, but leaves out its file if that has more than `max_file` bytes.
@@ -82,9 +91,9 @@ impl<'a> Tables<'a> {
         body: Option<&[u8]>,
         mark: ClearMark,
     ) -> Result<Option<Put>> {
-        let current = self.record(key)?;
+        let refusal = self.refusal(key, record, mark)?;
         let Some(writer) = self.writer else {
-            return entries::put(self.db, key, record, body, mark, current.as_ref());
+            return entries::put(self.db, key, record, body, refusal);
         };
         if let Some(sha256) = record.version().map(|version| version.sha256)
             && self.spooled_file(&sha256)?.is_none()
@@ -95,10 +104,10 @@ impl<'a> Tables<'a> {
                 None => return Ok(None),
             }
         }
-        let origin = key.origin.to_string();
-        if let Some(refusal) = entries::refusal(self.db, &origin, record, mark, current.as_ref())? {
-            return Ok(Some(refusal));
+        if refusal.is_some() {
+            return Ok(refusal);
         }
+        let origin = key.origin.to_string();
         let entry = SpooledEntry { origin, resource: key.resource, record: record.clone(), mark };
         writer.put_row(entry_name(key), &entry).map_err(failure)?;
         Ok(Some(Put::Stored))
@@ -176,10 +185,10 @@ impl<'a> Tables<'a> {
                 entries::keep_file(self.db, &name.1, body.as_deref(), now.as_microsecond())?;
             }
             Kind::Entry => {
-                if let Some((key, SpooledEntry { record, mark, .. })) = self.entry_in_force(name)? {
+                if let Some((key, SpooledEntry { record, .. })) = self.entry_in_force(name)? {
                     let body = record.version().map(|it| self.spooled_file(&it.sha256));
                     let body = body.transpose()?.flatten();
-                    entries::put(self.db, &key, &record, body.as_deref(), mark, None)?;
+                    entries::put(self.db, &key, &record, body.as_deref(), None)?;
                 }
             }
             Kind::Agents => {
@@ -199,6 +208,16 @@ impl<'a> Tables<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Why `record` may not take the place of the record in force, if it may not.
+    fn refusal(&self, key: &Key, record: &Record, mark: ClearMark) -> Result<Option<Put>> {
+        let current = self.record(key)?;
+        if self.latest_clear()? > mark && clears::covers(self.db, &key.origin.to_string(), mark)? {
+            return Ok(Some(Put::Cleared));
+        }
+        let is_overtaken = current.is_some_and(|it| record.is_overtaken_by(&it, Timestamp::now()));
+        Ok(is_overtaken.then_some(Put::Overtaken))
     }
 
     /// The record in force, whether the spool has it or the database.

@@ -240,8 +240,10 @@ fn answer_reads(database: &mut Database, spool: &Spool, reads: &mut Vec<Box<dyn 
             job.finish(result);
         }
     } else {
-        let result = database
-            .read(|db| reads.iter_mut().try_for_each(|job| job.run(&Tables::new(db, None))));
+        let result = database.read(|db| {
+            let tables = Tables::new(db, None);
+            reads.iter_mut().try_for_each(|job| job.run(&tables))
+        });
         reads.drain(..).for_each(|job| job.finish(result.clone()));
     }
 }
