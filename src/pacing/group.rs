@@ -38,6 +38,9 @@ pub struct HostGroup {
     /// Whether the pace only follows the one that the gates on the state directory share. This
     /// changes only while `state` is locked.
     is_copy: AtomicBool,
+    /// Whether the pacer has dropped the group. Whoever still holds it must look it up again. This
+    /// changes only while `state` is locked.
+    is_dropped: AtomicBool,
     /// Held while the pace is loaded, or a shared one updated, so that the gate never races itself.
     syncing: tokio::sync::Mutex<()>,
 }
@@ -53,8 +56,6 @@ pub struct GroupState {
     long_polls: u32,
     /// How often the waiting requests have been sent back to be evaluated again.
     interruptions: u64,
-    /// Whether the pacer has dropped the group. Whoever still holds it must look it up again.
-    is_dropped: bool,
     /// Why the last request was refused, or the next one will be. Only `status` reads this.
     pause: Option<Box<Pause>>,
     /// The params of the page that started the back-off. Only `status` reads these.
@@ -138,8 +139,8 @@ pub struct Sleep {
 
 impl HostGroup {
     pub fn new(name: GroupName) -> Arc<Self> {
-        let (state, is_loaded, is_copy, syncing) = Default::default();
-        Arc::new(Self { name, state, is_loaded, is_copy, syncing })
+        let (state, is_loaded, is_copy, is_dropped, syncing) = Default::default();
+        Arc::new(Self { name, state, is_loaded, is_copy, is_dropped, syncing })
     }
 
     pub fn name(&self) -> &GroupName {
@@ -170,15 +171,19 @@ impl HostGroup {
         self.is_copy.store(is_copy, Ordering::Release);
     }
 
-    /// The request's params, with the slowest Crawl-delay of any origin of its host.
-    pub fn params_for(&self, request: &PacingRequest<'_>, now: Instant) -> PacingParams {
-        let mut params = request.params.clone();
-        if let Some(cap) = request.crawl_delay_cap {
-            let delays = &mut self.lock().schedule.pace.crawl_delays;
-            let slowest = delays.slowest(request.origin, &params.agent, params.crawl_delay, now);
-            params.crawl_delay = slowest.min(cap);
-        }
-        params
+    pub fn is_dropped(&self) -> bool {
+        self.is_dropped.load(Ordering::Acquire)
+    }
+
+    pub fn set_dropped(&self) {
+        self.is_dropped.store(true, Ordering::Release);
+    }
+
+    /// Keeps the group from the next sweeps. False if a sweep has dropped it already.
+    pub fn keep(&self, now: Instant) -> bool {
+        let mut state = self.lock();
+        state.schedule.pace.keep_until(now);
+        !self.is_dropped()
     }
 
     /// How long the request would wait if it came now, and for what. `None` if it could leave.
@@ -310,12 +315,15 @@ impl GroupState {
         self.places == 0 && self.schedule.pace.expires() <= Some(now) && !self.sync.has_reports()
     }
 
-    pub fn is_dropped(&self) -> bool {
-        self.is_dropped
-    }
-
-    pub fn set_dropped(&mut self) {
-        self.is_dropped = true;
+    /// The request's params, with the slowest Crawl-delay of any origin of its host.
+    fn params_for(&mut self, request: &PacingRequest<'_>, now: Instant) -> PacingParams {
+        let mut params = request.params.clone();
+        if let Some(cap) = request.crawl_delay_cap {
+            let delays = &mut self.schedule.pace.crawl_delays;
+            let slowest = delays.slowest(request.origin, &params.agent, params.crawl_delay, now);
+            params.crawl_delay = slowest.min(cap);
+        }
+        params
     }
 
     fn queued(&self, ticket: Ticket, origin: &Origin, params: PacingParams) -> QueuedRequest {
@@ -352,15 +360,15 @@ impl Place {
         pacer: &Arc<Pacer>,
         group: Arc<HostGroup>,
         ticket: Ticket,
-        origin: &Origin,
-        params: PacingParams,
+        request: &PacingRequest<'_>,
         now: Instant,
     ) -> Result<Option<Self>, PacingError> {
         let mut state = group.lock();
-        if state.is_dropped {
+        if group.is_dropped() {
             return Ok(None);
         }
-        let request = state.queued(ticket, origin, params);
+        let params = state.params_for(request, now);
+        let request = state.queued(ticket, request.origin, params);
         if !state.schedule.has_room(&request, now) {
             return Err(PacingError::HostFull(state.long_wait(&request, now)));
         }
@@ -385,8 +393,15 @@ impl Place {
         self.pacer.ledger()
     }
 
-    pub fn is_for(&self, group: &Arc<HostGroup>, params: &PacingParams) -> bool {
-        Arc::ptr_eq(&self.group, group) && *self.request.params == *params
+    /// Whether a request that has been evaluated again still belongs in this place.
+    pub fn is_for(
+        &self,
+        group: &Arc<HostGroup>,
+        request: &PacingRequest<'_>,
+        now: Instant,
+    ) -> bool {
+        Arc::ptr_eq(&self.group, group)
+            && *self.request.params == group.lock().params_for(request, now)
     }
 
     pub fn has_turn(&self) -> bool {

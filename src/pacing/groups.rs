@@ -95,13 +95,13 @@ impl Groups {
     pub fn sweep(&self, max: usize, now: Instant) -> Vec<Arc<HostGroup>> {
         let (mut paused, mut excess) = (0, Vec::new());
         let mut is_dead = |group: &mut Arc<HostGroup>| {
-            let mut state = group.lock();
+            let state = group.lock();
             let is_paused = state.is_paused(now);
             paused += usize::from(is_paused);
             if state.is_expired(now) && !(is_paused && paused <= MAX_PAUSED) {
-                state.set_dropped();
+                group.set_dropped();
             }
-            state.is_dropped()
+            group.is_dropped()
         };
         for mut shard in self.0.each() {
             shard.retain(|_, GroupRefs { named, joined }| {
@@ -166,5 +166,5 @@ impl GroupRefs {
 }
 
 fn live(group: &Option<Arc<HostGroup>>) -> Option<Arc<HostGroup>> {
-    group.as_ref().filter(|group| !group.lock().is_dropped()).cloned()
+    group.as_ref().filter(|group| !group.is_dropped()).cloned()
 }

@@ -158,10 +158,7 @@ impl Pacer {
         let group = loop {
             let joined = self.groups.joined_by(host);
             let group = joined.unwrap_or_else(|| self.groups.find(host, &request.group));
-            let mut state = group.lock();
-            state.schedule.pace.keep_until(at);
-            if !state.is_dropped() {
-                drop(state);
+            if group.keep(at) {
                 break group;
             }
         };
@@ -275,7 +272,7 @@ impl Pacer {
         let mut former = None::<Arc<HostGroup>>;
         if !request.group.is_host(host) && self.groups.joined_by(host).is_none() {
             // A sweep can drop the former group while it loads, since it has no pace until then.
-            while former.as_ref().is_none_or(|group| group.lock().is_dropped()) {
+            while former.as_ref().is_none_or(|group| group.is_dropped()) {
                 let own = former.insert(self.groups.named(&GroupName::Host(host.clone())));
                 self.ledger.load(own).await?;
             }

@@ -102,11 +102,12 @@ impl Reservation {
         origin: &Origin,
         dial: Dial,
     ) -> Result<Option<Slot>, PacingError> {
-        if place.on_dial(origin, dial, Instant::now()) {
+        let now = Instant::now();
+        if place.on_dial(origin, dial, now) {
             let uncounted = (dial == Dial::Failed).then(|| place.params().uncounted().into());
             let params = uncounted.as_ref().unwrap_or(place.params());
             let (ledger, arrived) = (self.pacer.ledger(), self.ticket.arrived());
-            match ledger.book(place.group(), params, arrived, &mut self.listing).await {
+            match ledger.book(place.group(), params, arrived, &mut self.listing, now).await {
                 Ok(Some(booking)) if !place.is_backing_off() => {
                     self.listing = None;
                     self.paced_alone = booking.is_without_fleet();
@@ -314,13 +315,11 @@ impl Reservation {
             let group = self.pacer.group_for(request).await?;
             let now = Instant::now();
             self.waits.switch(None, now);
-            let params = group.params_for(request, now);
-            if let Some(place) = self.place.take_if(|place| place.is_for(&group, &params)) {
+            if let Some(place) = self.place.take_if(|place| place.is_for(&group, request, now)) {
                 break place;
             }
             self.leave_queue();
-            let joined = Place::join(&self.pacer, group, self.ticket, request.origin, params, now)?;
-            if let Some(place) = joined {
+            if let Some(place) = Place::join(&self.pacer, group, self.ticket, request, now)? {
                 break place;
             }
         };

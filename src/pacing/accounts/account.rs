@@ -248,11 +248,8 @@ impl Account {
         loop {
             let group = self.books.groups.named(&self.group);
             self.books.ledger.load(&group).await?;
-            let mut state = group.lock();
-            state.schedule.pace.keep_until(Instant::now());
-            state.schedule.pace.counters.get_or_insert_default();
-            if !state.is_dropped() {
-                drop(state);
+            if group.keep(Instant::now()) {
+                group.lock().schedule.pace.counters.get_or_insert_default();
                 return Ok(group);
             }
         }

@@ -186,8 +186,8 @@ impl Directory {
     }
 
     /// A clearance by which the gate books in its memory, if that is how the group is decided.
-    pub fn clearance_alone(&self, group: &HostGroup) -> Option<Clearance> {
-        let term = self.journal.lease().term_at(Instant::now())?;
+    pub fn clearance_alone(&self, group: &HostGroup, now: Instant) -> Option<Clearance> {
+        let term = self.journal.lease().term_at(now)?;
         self.decides(group).then_some(Clearance::Alone(term))
     }
 
@@ -202,7 +202,8 @@ impl Directory {
         // The lease of a gate that is alone runs out if the machine is too busy to renew it in time.
         if self.decides(group) {
             self.journal.call(|_| Ok(())).await.map_err(|error| unreadable(group, &error))?;
-            return Ok(self.clearance_alone(group).map_or(LocalSlot::Later, LocalSlot::Alone));
+            let clearance = self.clearance_alone(group, Instant::now());
+            return Ok(clearance.map_or(LocalSlot::Later, LocalSlot::Alone));
         }
         let token = format!("{}-{}", self.gate, self.serial.fetch_add(1, Relaxed));
         let (claim, terms_ended) =

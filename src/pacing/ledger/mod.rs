@@ -269,10 +269,11 @@ impl Ledger {
         params: &Arc<PacingParams>,
         arrived: Instant,
         listing: &mut Option<Arc<Listing>>,
+        now: Instant,
     ) -> Result<Option<Booking>, PacingError> {
         let booking = match &self.home {
             Home::Memory => self.book_in_memory(group, params, None),
-            Home::Directory(directory) => match directory.clearance_alone(group) {
+            Home::Directory(directory) => match directory.clearance_alone(group, now) {
                 Some(clearance) => self.book_in_memory(group, params, Some(clearance)),
                 None => {
                     let listing = Listing::renew(listing, self, group, params);
@@ -300,7 +301,7 @@ impl Ledger {
         }?;
         // The send is saved before it happens, so that not even a crash loses its gap or its count.
         if let (Some(_), Some(store)) = (&booking, &self.store)
-            && must_save_send(group, params)
+            && must_save_send(group, params, now)
             && !group.is_copy()
         {
             self.save_briefly(store, group).await;
@@ -319,7 +320,9 @@ impl Ledger {
         while began.elapsed() < SETTLE_TIMEOUT {
             let receipt = match &self.home {
                 Home::Memory => self.settle_in_memory(group, order).await,
-                Home::Directory(directory) if directory.clearance_alone(group).is_some() => {
+                Home::Directory(directory)
+                    if directory.clearance_alone(group, Instant::now()).is_some() =>
+                {
                     self.settle_in_memory(group, order).await
                 }
                 Home::Directory(directory) => directory.settle(group, order).await?,
@@ -638,7 +641,7 @@ fn unreadable(group: &HostGroup, error: &dyn std::error::Error) -> PacingError {
 }
 
 /// Whether a crash right after this send could lose a gap or a count that matters.
-fn must_save_send(group: &HostGroup, params: &PacingParams) -> bool {
+fn must_save_send(group: &HostGroup, params: &PacingParams, now: Instant) -> bool {
     // The one request that is let through after a pause for refusals starts the next pause.
     let stops_next = || {
         let counters = &group.lock().schedule.pace.counters;
@@ -646,7 +649,7 @@ fn must_save_send(group: &HostGroup, params: &PacingParams) -> bool {
     };
     !params.crawl_delay.is_zero()
         || params.gap() > MAX_UNSAVED_DELAY
-        || group.lock().schedule.pace.learned_gap(params, Instant::now()) > MAX_UNSAVED_DELAY
+        || group.lock().schedule.pace.learned_gap(params, now) > MAX_UNSAVED_DELAY
         || params.budget.is_some()
         || (params.refusal_limit.is_some() && stops_next())
 }
