@@ -29,10 +29,12 @@ impl IdleTimeout {
             self.running = false;
             return poll.map(Ok);
         }
-        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(self.limit)));
-        if !std::mem::replace(&mut self.running, true) {
+        if !std::mem::replace(&mut self.running, true)
+            && let Some(timer) = &mut self.timer
+        {
             timer.as_mut().reset(Instant::now() + self.limit);
         }
+        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(self.limit)));
         ready!(timer.as_mut().poll(cx));
         Poll::Ready(Err(Elapsed(self.limit)))
     }
