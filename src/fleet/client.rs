@@ -184,7 +184,9 @@ impl Fleet {
         seen: &str,
         lease_time: Duration,
     ) -> Result<Claimed, Outage> {
-        let (key, token, taken) = (self.entry_key(key), self.token(), Timestamp::now());
+        let key = self.entry_key(key);
+        let token = self.token();
+        let taken = Timestamp::now();
         let call = CLAIM.call(key.clone(), (seen, &token, micros(lease_time)));
         let (kind, stamp, age, record, file): (String, String, u64, Vec<u8>, Vec<u8>) =
             self.connections.run(&call).await?;

@@ -120,7 +120,8 @@ impl Connections {
         &self,
         call: impl Fn(&str) -> Call,
     ) -> Result<Vec<(String, T)>, Outage> {
-        let (mut replies, mut outage) = (Vec::new(), None);
+        let mut replies = Vec::new();
+        let mut outage = None;
         for shard in self.map.load_full().shards() {
             match self.run(&call(shard.tag())).await {
                 Ok(reply) => replies.push((shard.tag().to_owned(), reply)),
@@ -165,7 +166,8 @@ impl Connections {
     /// A connection to each node that may hold keys: the shards, and the nodes to which they are
     /// moving a slot. Fails while any of them is down.
     pub async fn all_nodes(&self) -> Result<Vec<MultiplexedConnection>, Outage> {
-        let (map, mut nodes) = (self.map.load_full(), HashMap::new());
+        let map = self.map.load_full();
+        let mut nodes = HashMap::new();
         for shard in map.shards() {
             let mut connection = shard.connection()?;
             nodes.insert(shard.address().clone(), connection.clone());

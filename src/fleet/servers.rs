@@ -62,7 +62,8 @@ impl Servers {
         }
 
         let (login, sentinel_logins) = logins(url.redis_settings(), settings)?;
-        let (timeout, certificates) = (settings.timeout, certificates(settings)?);
+        let timeout = settings.timeout;
+        let certificates = certificates(settings)?;
         let rights = format!("~{} {COMMANDS}", Keys::acl_pattern(&settings.prefix));
         let servers = Self { seeds, timeout, url, login, sentinel_logins, certificates, rights };
         servers.client(&servers.seeds[0], &servers.login).map_err(Error::Tls)?;

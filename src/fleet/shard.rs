@@ -89,7 +89,8 @@ impl ShardMap {
                 None => primaries.push((primary, slots.collect())),
             }
         }
-        let (mut shards, mut owners) = (Vec::new(), HashMap::new());
+        let mut shards = Vec::new();
+        let mut owners = HashMap::new();
         for (address, slots) in primaries {
             let Some(tag) = keys.first_tag(|slot| slots.contains(&slot)) else { continue };
             owners.extend(slots.into_iter().map(|slot| (slot, shards.len())));

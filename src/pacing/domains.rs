@@ -91,7 +91,8 @@ impl Domains {
 
     /// Each domain that is in a back-off, with what is left of it and the answer that started it.
     pub fn backoffs(&self) -> Vec<(Box<str>, Duration, Arc<BackoffCause>)> {
-        let (mut all, now) = (Vec::new(), Instant::now());
+        let mut all = Vec::new();
+        let now = Instant::now();
         for shard in self.by_name.each() {
             all.extend(shard.iter().filter_map(|(name, domain)| {
                 let (until, cause) = domain.backoff.as_ref().filter(|(until, _)| *until > now)?;

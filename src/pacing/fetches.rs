@@ -169,7 +169,8 @@ impl FetchQueue {
 
 impl FetchPermit {
     pub(super) fn holding(mut self, in_group: Option<InFlight>, leader: Option<Leader>) -> Self {
-        (self.in_group, self.leader) = (in_group, leader);
+        self.in_group = in_group;
+        self.leader = leader;
         self
     }
 }

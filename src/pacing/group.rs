@@ -139,8 +139,14 @@ pub struct Sleep {
 
 impl HostGroup {
     pub fn new(name: GroupName) -> Arc<Self> {
-        let (state, is_loaded, is_copy, is_dropped, syncing) = Default::default();
-        Arc::new(Self { name, state, is_loaded, is_copy, is_dropped, syncing })
+        Arc::new(Self {
+            name,
+            state: Mutex::default(),
+            is_loaded: AtomicBool::new(false),
+            is_copy: AtomicBool::new(false),
+            is_dropped: AtomicBool::new(false),
+            syncing: tokio::sync::Mutex::default(),
+        })
     }
 
     pub fn name(&self) -> &GroupName {
@@ -193,7 +199,9 @@ impl HostGroup {
         request: &PacingRequest<'_>,
         room: &WaitingRoom,
     ) -> Result<Option<(Duration, WaitCause)>, PacingError> {
-        let (state, now, mut params) = (self.lock(), Instant::now(), request.params.clone());
+        let state = self.lock();
+        let now = Instant::now();
+        let mut params = request.params.clone();
         let on_host = state.schedule.pace.crawl_delays.on_host(&request.origin.host, &params.agent);
         params.crawl_delay =
             params.crawl_delay.max(on_host).min(request.crawl_delay_cap.unwrap_or_default());
@@ -259,7 +267,8 @@ impl GroupState {
     pub fn on_counted(&mut self, params: &PacingParams) {
         let Some(counters) = &self.schedule.pace.counters else { return };
         let now = Timestamp::now();
-        let (stop, budget) = (counters.check(params, now).err(), counters.used_of(params, now));
+        let stop = counters.check(params, now).err();
+        let budget = counters.used_of(params, now);
         if stop.is_some() {
             self.interruptions += 1;
             self.waiters.wake_all();
@@ -431,8 +440,10 @@ impl Place {
         deadline: impl FnOnce(Instant) -> Instant,
     ) -> Result<Polled, PacingError> {
         let Stage::Waiting(before) = &mut self.stage else { return Ok(Polled::HasTurn) };
-        let (state, now) = (&mut *self.group.lock(), Instant::now());
-        let (own, room) = (&mut self.request, self.pacer.waiting_room());
+        let state = &mut *self.group.lock();
+        let now = Instant::now();
+        let own = &mut self.request;
+        let room = self.pacer.waiting_room();
         // Requests for an origin that cannot be reached wait in a lane of their own.
         if own.is_unreachable != state.unreachable.contains(request.origin) {
             waits.add(&state.schedule.dequeue(own, now).since(before));
@@ -457,7 +468,8 @@ impl Place {
             next => next.and_then(|next| next.at),
         };
 
-        let (deadline, mut expected) = (deadline(now), state.long_wait(own, now));
+        let deadline = deadline(now);
+        let mut expected = state.long_wait(own, now);
         if now >= deadline {
             let waited_for = state.schedule.waits(own, now).since(before).largest();
             expected.cause = waited_for.unwrap_or(expected.cause);
@@ -517,7 +529,8 @@ impl Place {
 
     /// Lets a parked request have a turn again, and says whether the host's gaps allow one now.
     pub fn unpark(&mut self) -> bool {
-        let (mut state, now) = (self.group.lock(), Instant::now());
+        let mut state = self.group.lock();
+        let now = Instant::now();
         state.schedule.dequeue(&self.request, now);
         self.request.awaits_rate = false;
         self.stage = Stage::Waiting(state.schedule.enqueue(&self.request, now).into());
@@ -558,7 +571,8 @@ impl Place {
     }
 
     fn stop_counting(&mut self, stage: Stage) {
-        let (mut state, is_poll) = (self.group.lock(), matches!(stage, Stage::LongPoll));
+        let mut state = self.group.lock();
+        let is_poll = matches!(stage, Stage::LongPoll);
         if !matches!(self.stage, Stage::Sent) || (is_poll && state.long_polls >= MAX_LONG_POLLS) {
             return;
         }
@@ -573,7 +587,8 @@ impl Place {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        let (mut state, request) = (self.group.lock(), &self.request);
+        let mut state = self.group.lock();
+        let request = &self.request;
         match self.stage {
             Stage::Waiting(_) => _ = state.schedule.dequeue(request, Instant::now()),
             Stage::Connecting => state.schedule.cancel(&request.params),

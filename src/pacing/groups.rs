@@ -93,7 +93,8 @@ impl Groups {
     /// Drops the groups that can no longer delay a request. If more than `max` are left, returns
     /// the excess: the groups that have been idle the longest, and last those that `status` lists.
     pub fn sweep(&self, max: usize, now: Instant) -> Vec<Arc<HostGroup>> {
-        let (mut paused, mut excess) = (0, Vec::new());
+        let mut paused = 0;
+        let mut excess = Vec::new();
         let mut is_dead = |group: &mut Arc<HostGroup>| {
             let state = group.lock();
             let is_paused = state.is_paused(now);

@@ -83,7 +83,9 @@ impl InFlight {
 
     /// Any back-off or pause that the answer starts is in force at every gate once this returns.
     pub async fn on_answer(&self, answer: Answer<'_, impl FnOnce() -> String>) {
-        let (place, at, feedback) = (&self.place, Instant::now(), answer.feedback);
+        let place = &self.place;
+        let at = Instant::now();
+        let feedback = answer.feedback;
         let observe = |event| {
             let observation = Observation { event, params: place.params().clone(), at };
             place.ledger().observe(place.group(), observation)
@@ -107,7 +109,8 @@ impl InFlight {
             let cause = Arc::new(BackoffCause { status: feedback.status(), url, time });
             let mut too_fast = None;
             if let Feedback::SlowDown(status, _) = feedback {
-                let (pace, attempt) = (&mut place.group().lock().schedule.pace, answer.attempt);
+                let pace = &mut place.group().lock().schedule.pace;
+                let attempt = answer.attempt;
                 let is_retry = matches!(attempt, Attempt::Retry | Attempt::LastRetry);
                 let refusal = TooFast {
                     attempt,
@@ -171,7 +174,8 @@ impl InFlight {
         url: Option<&str>,
         now: Instant,
     ) -> HostHealth {
-        let (params, state) = (self.place.params(), &mut *self.place.group().lock());
+        let params = self.place.params();
+        let state = &mut *self.place.group().lock();
         let pace = &mut state.schedule.pace;
         if is_timed {
             let sample = if feedback.is_served() { Sample::Success } else { Sample::Failure };

@@ -154,7 +154,8 @@ impl Pacer {
         if Some(cause.time) <= request.resumed {
             return;
         }
-        let (host, at) = (&request.host, Instant::now());
+        let host = &request.host;
+        let at = Instant::now();
         let group = loop {
             let joined = self.groups.joined_by(host);
             let group = joined.unwrap_or_else(|| self.groups.find(host, &request.group));
@@ -182,7 +183,8 @@ impl Pacer {
 
     /// The hosts that have requests waiting, or are in a back-off or a pause, or keep a learned gap.
     pub fn busy(&self) -> Vec<HostState> {
-        let (mut awaiting, now) = (self.fetches.awaiting_by_host(), Instant::now());
+        let mut awaiting = self.fetches.awaiting_by_host();
+        let now = Instant::now();
         let mut busy = Vec::new();
         for group in self.groups.of_hosts() {
             let mut state = group.describe(now);
@@ -203,7 +205,8 @@ impl Pacer {
 
     /// The request's host, busy or not, with what the store and other gates know of it.
     pub async fn inspect(&self, request: &PacingRequest<'_>) -> Result<HostState, PacingError> {
-        let (group, params) = (self.peek(request).await?, &request.params);
+        let group = self.peek(request).await?;
+        let params = &request.params;
         let mut state = HostState {
             awaiting_robots: self.fetches.awaiting(&request.host),
             pause: None,
@@ -238,7 +241,8 @@ impl Pacer {
 
     /// The groups that [`Self::busy`] lists as paused, with their counters.
     pub fn paused(&self) -> Vec<(GroupName, Counters)> {
-        let (groups, now) = (self.groups.of_hosts(), Instant::now());
+        let groups = self.groups.of_hosts();
+        let now = Instant::now();
         let paused = groups.iter().filter_map(|group| {
             let state = group.lock();
             let counters = state.schedule.pace.counters.as_deref().filter(|_| state.is_paused(now));
@@ -320,9 +324,17 @@ impl Pacer {
 
     fn with_ledger(max_fetches: usize, groups: Arc<Groups>, ledger: Arc<Ledger>) -> Arc<Self> {
         let fetches = Fetches::new(max_fetches);
-        let (waiting_room, domains, page_loads) = Default::default();
-        let accounts = Accounts::new(groups.clone(), ledger.clone(), Arc::clone(&waiting_room));
-        Arc::new(Self { groups, ledger, fetches, waiting_room, accounts, domains, page_loads })
+        let waiting_room = Arc::<WaitingRoom>::default();
+        let accounts = Accounts::new(groups.clone(), ledger.clone(), waiting_room.clone());
+        Arc::new(Self {
+            groups,
+            ledger,
+            fetches,
+            waiting_room,
+            accounts,
+            domains: Domains::default(),
+            page_loads: PageLoads::default(),
+        })
     }
 
     /// Loads the group's pace, and applies the operator's last resume and any back-off of the
@@ -341,7 +353,8 @@ impl Pacer {
             && Some(cause.time) > request.resumed
             && group.lock().schedule.pace.backoff.until < Some(until)
         {
-            let (params, at) = (request.params.clone().into(), Instant::now());
+            let params = request.params.clone().into();
+            let at = Instant::now();
             let event = Event::SlowDown { retry_after: Some(until - at), cause, too_fast: None };
             self.ledger.note(group, Observation { event, params, at });
         }

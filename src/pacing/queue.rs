@@ -131,7 +131,8 @@ impl HostQueue {
     /// Sends the request's client to the back, among the lanes and within the request's own lane. In
     /// its other lanes the client keeps its place.
     pub fn count_turn(&mut self, request: &QueuedRequest) {
-        let (client, kind) = (&request.params.client, request.kind());
+        let client = &request.params.client;
+        let kind = request.kind();
         let turn = self.recent.last().map_or(1, |(.., turn)| turn + 1);
         match self.recent.last_mut() {
             Some((last, last_kind, last_turn)) if (&*last, *last_kind) == (client, kind) => {
@@ -192,7 +193,8 @@ impl HostQueue {
         competes: impl Fn(&PacingParams) -> bool,
     ) -> u32 {
         let own = (&request.params.client, request.kind());
-        let (mut own_older, mut others) = (0, HashMap::new());
+        let mut own_older = 0;
+        let mut others = HashMap::new();
         let lanes = self.lanes.iter().filter(|it| it.takes(request) || competes(&it.head().params));
         for lane in lanes {
             if lane.head().kind() == request.kind() {
@@ -239,7 +241,8 @@ impl QueuedRequest {
 
 impl Lane {
     fn takes(&self, request: &QueuedRequest) -> bool {
-        let (head, params) = (self.head(), &request.params);
+        let head = self.head();
+        let params = &request.params;
         head.params.agent == params.agent
             && head.params.clients() == params.clients()
             && head.kind() == request.kind()

@@ -106,7 +106,8 @@ impl Reservation {
         if place.on_dial(origin, dial, now) {
             let uncounted = (dial == Dial::Failed).then(|| place.params().uncounted().into());
             let params = uncounted.as_ref().unwrap_or(place.params());
-            let (ledger, arrived) = (self.pacer.ledger(), self.ticket.arrived());
+            let ledger = self.pacer.ledger();
+            let arrived = self.ticket.arrived();
             match ledger.book(place.group(), params, arrived, &mut self.listing, now).await {
                 Ok(Some(booking)) if !place.is_backing_off() => {
                     self.listing = None;
@@ -272,7 +273,8 @@ impl Reservation {
             waiting_since: Some(since),
             ..Self::with_ticket(self.pacer.clone(), self.ticket)
         });
-        let (fetches, room) = (self.pacer.fetches(), self.pacer.waiting_room());
+        let fetches = self.pacer.fetches();
+        let room = self.pacer.waiting_room();
         let among_fetches = request.among_fetches();
         loop {
             let (mut turn, mut in_group) = (None, None);
@@ -358,7 +360,8 @@ impl Reservation {
         &mut self,
         mut place: Place,
     ) -> Result<Option<Place>, PacingError> {
-        let (ledger, arrived) = (self.pacer.ledger(), self.ticket.arrived());
+        let ledger = self.pacer.ledger();
+        let arrived = self.ticket.arrived();
         if ledger.is_clear(place.group(), place.params(), arrived, &mut self.listing).await? {
             return Ok(Some(place));
         }

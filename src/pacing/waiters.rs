@@ -53,7 +53,8 @@ impl WaitingRoom {
         request: &PacingRequest<'_>,
         ticket: Ticket,
     ) -> Result<Arc<Waiter>, QueueLimit> {
-        let (client, mut all) = (&request.params.client, self.all.lock());
+        let client = &request.params.client;
+        let mut all = self.all.lock();
         if let Some((other, ticket)) = own.make_room(client, max_own, QueueLimit::Host)? {
             all.remove(&other, ticket);
         }
@@ -66,7 +67,8 @@ impl WaitingRoom {
 
     /// The limit at which [`Self::admit`] would refuse a request that waits in its host's queue.
     pub fn limit_for(&self, own: &Waiters, request: &PacingRequest<'_>) -> Option<QueueLimit> {
-        let (client, all) = (&request.params.client, self.all.lock());
+        let client = &request.params.client;
+        let all = self.all.lock();
         let (host, gate) = (request.max_queued_per_host, request.max_queued);
         match own.to_displace(client, host, QueueLimit::Host) {
             Ok(None) => all.to_displace(client, gate, QueueLimit::Gate).err(),

@@ -50,7 +50,8 @@ pub(super) fn would_fail_alike(context: &FetchContext, approach: &Approach) -> b
 }
 
 fn timeouts(context: &FetchContext) -> [Duration; 3] {
-    let (whole, upstream) = (context.settings.robots.fetch_timeout, &context.settings.upstream);
+    let whole = context.settings.robots.fetch_timeout;
+    let upstream = &context.settings.upstream;
     [whole, upstream.connect_timeout.min(whole), upstream.read_timeout.min(whole)]
 }
 

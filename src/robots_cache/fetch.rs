@@ -155,7 +155,8 @@ impl Ending {
 impl<'a> Fetcher<'a> {
     fn new(leader: &'a Leader<'a>, room: &'a Room, requests: &'a mut Vec<OwnRequest>) -> Self {
         let Leader { key, context, .. } = *leader;
-        let (cookies, origins) = (CookieJar::default(), vec![key.origin.clone()]);
+        let cookies = CookieJar::default();
+        let origins = vec![key.origin.clone()];
         Self {
             leader,
             context,

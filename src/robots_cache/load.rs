@@ -313,7 +313,8 @@ impl Load<'_> {
         self.known = Some(self.know(entry.clone()));
         let previous = Previous { record: &entry.record, has_rules: entry.has_rules() };
         let update = |fetched: &Fetched| {
-            let (result, outcome) = (fetched.result.clone(), fetched.try_outcome());
+            let result = fetched.result.clone();
+            let outcome = fetched.try_outcome();
             Record::after_try(previous, result, outcome, id.clone(), Timestamp::now(), lifetimes)
         };
         let ask = Ask { known: None, credentials: context.credentials.as_deref() };

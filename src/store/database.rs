@@ -302,7 +302,8 @@ fn replace(dir: &Path, found: Option<u64>, fault: &Error) -> Result<(), Error> {
         if inode(&path) != found {
             return Ok(());
         }
-        let (new, place) = (state::temporary_name(&path), locked.join(FILE_NAME));
+        let new = state::temporary_name(&path);
+        let place = locked.join(FILE_NAME);
         let move_in = || {
             if let Error::Damaged { cause, .. } = fault {
                 set_aside(&path, &place, cause)?;

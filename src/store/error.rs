@@ -41,7 +41,8 @@ impl Error {
     pub(super) fn from_sqlite(path: &Path, error: &rusqlite::Error) -> Self {
         use rusqlite::Error::{FromSqlConversionFailure, InvalidColumnType, Utf8Error};
 
-        let (path, cause) = (path.into(), message(error));
+        let path = path.into();
+        let cause = message(error);
         let hint = match (error, error.sqlite_error_code()) {
             (FromSqlConversionFailure(..) | InvalidColumnType(..) | Utf8Error(..), _)
             | (_, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)) => {

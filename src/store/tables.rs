@@ -181,7 +181,8 @@ impl<'a> Tables<'a> {
     pub fn copy_from_spool(&self, name: Name) -> Result<()> {
         match name.0 {
             Kind::File => {
-                let (body, now) = (self.spooled_file(&name.1)?, Timestamp::now());
+                let body = self.spooled_file(&name.1)?;
+                let now = Timestamp::now();
                 entries::keep_file(self.db, &name.1, body.as_deref(), now.as_microsecond())?;
             }
             Kind::Entry => {

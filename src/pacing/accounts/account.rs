@@ -115,7 +115,9 @@ impl Account {
     pub fn set_limits(&self, params: PacingParams) {
         let mut state = self.state.lock();
         if *state.params != params {
-            (state.params, state.next_round, state.departures) = (params.into(), None, None);
+            state.params = params.into();
+            state.next_round = None;
+            state.departures = None;
             state.next_token = Instant::now();
             self.has_work.notify_one();
         }
@@ -365,7 +367,8 @@ impl InLine {
     /// Counts the request towards `limits.queued`, and gives what wakes it for a reload or a stop.
     pub fn waiter(&mut self, request: &PacingRequest<'_>) -> Result<Arc<Waiter>, PacingError> {
         if self.waiter.is_none() {
-            let (room, own) = (&self.account.books.room, &mut self.account.state.lock().waiters);
+            let room = &self.account.books.room;
+            let own = &mut self.account.state.lock().waiters;
             self.waiter = room.admit(own, usize::MAX, request, self.ticket).ok();
         }
         self.waiter.clone().filter(|it| it.displaced_by().is_none()).ok_or(PacingError::GateFull)
@@ -402,7 +405,8 @@ impl Token {
         let Some(account) = &self.unused_by else { return now };
         let mut state = account.state.lock();
         let (time, departures) = state.departures(now).reserve(now);
-        (state.departures, self.is_connected) = (Some(departures), true);
+        state.departures = Some(departures);
+        self.is_connected = true;
         time
     }
 

@@ -101,7 +101,8 @@ impl Allowance {
         if let Ok(Some(token)) = &token {
             wait_until(token.time).await;
         }
-        let (has_turn, is_due) = (give_way.is_some(), reservation.unpark());
+        let has_turn = give_way.is_some();
+        let is_due = reservation.unpark();
         if let Some(token) = token? {
             if !has_turn {
                 self.awaited_token = Some(token.time);
@@ -182,7 +183,8 @@ impl Allowance {
             {
                 reservation.park(turn);
             }
-            let (mut until, mut waiter) = (now + horizon, None);
+            let mut until = now + horizon;
+            let mut waiter = None;
             if wait > horizon {
                 let deadline = reservation.deadline(request.max_wait, now);
                 let room = reservation.pacer().waiting_room();

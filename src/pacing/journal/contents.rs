@@ -107,7 +107,8 @@ impl Contents {
                 self.paces = HashMap::default();
             }
             Change::HandOver(paces) if self.alone == Some(gate) => {
-                (self.alone, self.forgotten) = (None, position);
+                self.alone = None;
+                self.forgotten = position;
                 let entry = |(group, fields)| (group, Entry { written: position, fields });
                 self.paces.extend(paces.into_iter().map(entry));
             }

@@ -24,8 +24,13 @@ pub struct Lease {
 
 impl Lease {
     pub fn new() -> Self {
-        let (term, until, handed_over, unsaved) = Default::default();
-        Self { origin: Instant::now(), term, until, handed_over, unsaved }
+        Self {
+            origin: Instant::now(),
+            term: AtomicU64::new(0),
+            until: AtomicU64::new(0),
+            handed_over: AtomicU64::new(0),
+            unsaved: ArcSwapOption::empty(),
+        }
     }
 
     /// The present term, whether or not its lease has run out.

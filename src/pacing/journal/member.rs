@@ -127,7 +127,8 @@ impl Member {
         if self.file.has_outgrown(SHARED_ALLOWANCE) {
             self.append(Change::Seal)?;
         }
-        (self.last_write, self.is_unsynced) = (Instant::now(), true);
+        self.last_write = Instant::now();
+        self.is_unsynced = true;
         self.file.append(seen, change)
     }
 
@@ -186,7 +187,8 @@ impl Member {
 
     /// `now` is a time before the latest read.
     fn expel_the_gone(&mut self, now: Instant) -> io::Result<()> {
-        let (seen, mut gates) = (self.contents().position(), self.contents().gates().clone());
+        let seen = self.contents().position();
+        let mut gates = self.contents().gates().clone();
         gates.remove(&self.id);
         self.heard.retain(|gate, (position, _)| gates.get(gate) == Some(position));
         for (gate, position) in gates {

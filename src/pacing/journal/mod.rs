@@ -69,7 +69,8 @@ impl Journal {
     /// Joins the gates on `state_dir`. A journal that is dropped without [`Self::leave`] looks to
     /// them like a gate that was killed.
     pub fn join(state_dir: &Path, give_up_paces: GiveUpPaces) -> Result<Self, JournalError> {
-        let (dir, lease) = (state_dir.join(DIRECTORY), Arc::new(Lease::new()));
+        let dir = state_dir.join(DIRECTORY);
+        let lease = Arc::new(Lease::new());
         let (calls, messages) = mpsc::sync_channel(MAX_CALLS);
         let started = Member::join(&dir, lease.clone(), give_up_paces).and_then(|member| {
             let gate = member.id();

@@ -90,9 +90,17 @@ impl Directory {
     pub fn join(dir: &Path, store: Store, groups: Arc<Groups>) -> Result<Arc<Self>, JournalError> {
         let own = groups.clone();
         let journal = Journal::join(dir, Box::new(move |gate| give_up_paces(&own, gate)))?;
-        let (serial, updating, tidied, was_only_gate) = Default::default();
         let gate = journal.gate().to_string();
-        Ok(Arc::new(Self { journal, store, groups, gate, serial, updating, tidied, was_only_gate }))
+        Ok(Arc::new(Self {
+            journal,
+            store,
+            groups,
+            gate,
+            serial: AtomicU64::new(0),
+            updating: RwLock::default(),
+            tidied: AtomicU64::new(0),
+            was_only_gate: AtomicBool::new(false),
+        }))
     }
 
     /// The time for which the gate has been alone, if it is.
@@ -125,7 +133,8 @@ impl Directory {
     /// the store in `term`, and the gate has been alone ever since.
     pub fn adopt(&self, group: &Arc<HostGroup>, fields: &PaceFields, term: Option<Term>) {
         let reading = Reading::new(fields, Clocks::now());
-        let (mut pace, state) = (reading.current_pace(), &mut *group.lock());
+        let mut pace = reading.current_pace();
+        let state = &mut *group.lock();
         let (own, sync) = (&mut state.schedule.pace, &mut state.sync);
         pace.merge(own);
         if group.is_loaded() {
@@ -145,7 +154,8 @@ impl Directory {
             self.store.note_pace(group.clone());
         }
         if decides {
-            (sync.unshared, sync.reports) = (Vec::new(), None);
+            sync.unshared = Vec::new();
+            sync.reports = None;
         }
         *own = pace;
         group.set_copy(!decides);
@@ -163,7 +173,8 @@ impl Directory {
     /// False if the request must wait because a gate that was alone has just been killed or suspended.
     pub fn is_past_unsaved(&self, group: &HostGroup, params: &PacingParams) -> bool {
         let Some(at) = self.journal.lease().unsaved() else { return true };
-        let (schedule, now) = (&mut group.lock().schedule, Instant::now());
+        let schedule = &mut group.lock().schedule;
+        let now = Instant::now();
         let Some(due) = schedule.pace.allow_for_unsaved(params, at, now) else { return true };
         if due.0 > now && schedule.is_due(params, now) {
             schedule.defer(due);
@@ -206,8 +217,8 @@ impl Directory {
             return Ok(clearance.map_or(LocalSlot::Later, LocalSlot::Alone));
         }
         let token = format!("{}-{}", self.gate, self.serial.fetch_add(1, Relaxed));
-        let (claim, terms_ended) =
-            (self.claim(params, arrived, &token), self.journal.lease().terms_ended());
+        let claim = self.claim(params, arrived, &token);
+        let terms_ended = self.journal.lease().terms_ended();
         let claiming = |shared: &mut SharedPace| {
             (shared.claim(&claim), shared.is_held_by(&token), hold_end(shared))
         };
@@ -382,8 +393,10 @@ impl Directory {
         for _ in 0..MAX_CONFLICTS {
             let Some(snapshot) = self.read(group).await? else { return Ok(None) };
             let (mut shared, now, observed, reported) = {
-                let (state, now) = (&mut *group.lock(), Clocks::now());
-                let (mut shared, sync) = (self.decode(&snapshot, now), &mut state.sync);
+                let state = &mut *group.lock();
+                let now = Clocks::now();
+                let mut shared = self.decode(&snapshot, now);
+                let sync = &mut state.sync;
                 if state.schedule.pace.counters.is_some() {
                     shared.pace_mut().counters.get_or_insert_default();
                 }
@@ -408,7 +421,8 @@ impl Directory {
                     }
                 }
             }
-            let (state, after) = (&mut *group.lock(), shared.in_flight_of(&self.gate));
+            let state = &mut *group.lock();
+            let after = shared.in_flight_of(&self.gate);
             state.sync.reports.get_or_insert_default().on_written(reported, after, after - before);
             shared.copy_to(state, observed);
             return Ok(Some(outcome));
@@ -447,7 +461,8 @@ impl Directory {
         // A send is saved a moment before it leaves, and a gate that was killed has not corrected that.
         if let Some(unsaved) = self.journal.lease().unsaved().filter(|_| !fields.is_empty()) {
             let reading = Reading::new(&fields, Clocks::now());
-            let (mut pace, now) = (reading.pace(), reading.now());
+            let mut pace = reading.pace();
+            let now = reading.now();
             if let Some(last) =
                 pace.last_send.filter(|&it| it < unsaved && !reading.is_from_future())
             {
@@ -524,7 +539,8 @@ fn versioned(mut fields: PaceFields, previous: i64, now: Clocks) -> PaceFields {
 
 /// The journal's position, the paces to save, and the groups whose paces no longer matter at all.
 fn select(member: &Member, moving: Moving) -> (Position, Vec<JournalPace>, Vec<String>) {
-    let (contents, now) = (member.contents(), Clocks::now());
+    let contents = member.contents();
+    let now = Clocks::now();
     let is_living = |gate: &str| gate.parse().is_ok_and(|gate| contents.has_gate(gate));
     let (mut paces, mut expired) = (Vec::new(), Vec::new());
     let up_to = if let Moving::Idle(position) = moving { position } else { Position::MAX };
@@ -545,9 +561,11 @@ fn select(member: &Member, moving: Moving) -> (Position, Vec<JournalPace>, Vec<S
 
 /// Turns the gate's own paces into copies, and gives those that decided and still matter.
 fn give_up_paces(groups: &Groups, gate: GateId) -> Vec<(String, PaceFields)> {
-    let (gate, mut paces) = (gate.to_string(), Vec::new());
+    let gate = gate.to_string();
+    let mut paces = Vec::new();
     for group in groups.all() {
-        let (state, now) = (&mut *group.lock(), Clocks::now());
+        let state = &mut *group.lock();
+        let now = Clocks::now();
         if group.is_copy() {
             state.sync.reports.as_deref_mut().map(Reports::on_expelled);
         } else if group.is_loaded() {

@@ -130,7 +130,8 @@ impl<'a> Reading<'a> {
     }
 
     pub fn pace(&self) -> Pace {
-        let (mut pace, now) = (Pace::default(), self.now.monotonic);
+        let mut pace = Pace::default();
+        let now = self.now.monotonic;
         pace.last_send = self.time("last");
         pace.bucket = self.text("quota").and_then(|quota| {
             let (delay, burst) = quota.split_once('/')?;

@@ -40,8 +40,10 @@ pub async fn book(
     params: &PacingParams,
     arrived: Instant,
 ) -> Result<FleetSlot, PacingError> {
-    let (token, own_send) = (fleet.token(), group.lock().schedule.pace.last_send);
-    let (gate, hold_time) = (fleet.gate_id(), fleet.hold_time());
+    let token = fleet.token();
+    let own_send = group.lock().schedule.pace.last_send;
+    let gate = fleet.gate_id();
+    let hold_time = fleet.hold_time();
     let claim = Claim { params, arrived, gate, token: &token, hold_time, own_send };
     let keeps_learned_gap =
         || !group.lock().schedule.pace.learned_gap(params, Instant::now()).is_zero();
@@ -80,7 +82,8 @@ pub async fn settle(
     group: &HostGroup,
     order: &Order,
 ) -> Result<Option<Receipt>, Outage> {
-    let (gate, own_bucket) = (fleet.gate_id(), group.lock().schedule.pace.bucket);
+    let gate = fleet.gate_id();
+    let own_bucket = group.lock().schedule.pace.bucket;
     let settling = |shared: &mut SharedPace| {
         // The gate's own bucket restores one that the server has lost.
         if !order.waiting.is_empty() {

@@ -235,7 +235,8 @@ impl Ledger {
         if let Some(time) = request.resumed
             && group.lock().resume(time)
         {
-            let (event, params) = (Event::Resumed(time), request.params.clone().into());
+            let event = Event::Resumed(time);
+            let params = request.params.clone().into();
             self.note(group, Observation { event, params, at: Instant::now() });
         }
     }
@@ -379,7 +380,8 @@ impl Ledger {
 
     /// Applies an observation at this gate. True if other gates must be told, by [`Self::publish`].
     pub fn observe(&self, group: &Arc<HostGroup>, observation: Observation) -> bool {
-        let (state, now) = (&mut *group.lock(), Clocks::now());
+        let state = &mut *group.lock();
+        let now = Clocks::now();
         let pace = &mut state.schedule.pace;
         let has_new_times = observation.apply_to_times(pace, observation.at);
         let has_new_counts = observation.apply_to_counters(pace, now.wall(observation.at));
@@ -489,7 +491,8 @@ impl Ledger {
     ) -> Result<Option<Booking>, PacingError> {
         let is_without_fleet = matches!(self.home, Home::Fleet(_));
         if params.has_counters() {
-            let (state, now) = (&mut *group.lock(), Clocks::now());
+            let state = &mut *group.lock();
+            let now = Clocks::now();
             // The pace has just been handed over, so a count here would be lost.
             if group.is_copy() {
                 return Ok(None);
@@ -498,7 +501,8 @@ impl Ledger {
             counters.check(params, now.wall).map_err(PacingError::Stopped)?;
             counters.count_request(params, now.wall);
             if is_without_fleet {
-                let (params, at) = (params.clone(), now.monotonic);
+                let params = params.clone();
+                let at = now.monotonic;
                 state.sync.keep_unshared(Observation { event: Event::Counted, params, at });
             }
         }
@@ -509,13 +513,15 @@ impl Ledger {
     /// `None` means that the pace has just been handed over to other gates.
     async fn settle_in_memory(&self, group: &Arc<HostGroup>, order: &Order) -> Option<Receipt> {
         let receipt = {
-            let (state, now) = (&mut *group.lock(), Clocks::now());
+            let state = &mut *group.lock();
+            let now = Clocks::now();
             if group.is_copy() {
                 return None;
             }
             let receipt = order.apply(&mut state.schedule.pace, now.monotonic, now.wall, None);
             if let Home::Fleet(_) = self.home {
-                let (params, at) = (order.params.clone(), now.monotonic);
+                let params = order.params.clone();
+                let at = now.monotonic;
                 let counted = Observation { event: Event::Counted, params, at };
                 (0..receipt.counted).for_each(|_| state.sync.keep_unshared(counted.clone()));
             }
@@ -546,7 +552,8 @@ impl Ledger {
         match directory.book(&listing, &params, arrived).await? {
             LocalSlot::Alone(clearance) => self.book_in_memory(group, &params, Some(clearance)),
             LocalSlot::Taken(clearance) => {
-                let (clearance, refund) = (Some(clearance), self.refund(group, &params));
+                let clearance = Some(clearance);
+                let refund = self.refund(group, &params);
                 Ok(Some(Booking { is_without_fleet: false, _hold: None, clearance, refund }))
             }
             LocalSlot::Later => Ok(None),
@@ -574,7 +581,8 @@ impl Ledger {
         params: &Arc<PacingParams>,
     ) -> Option<(Arc<Self>, Arc<HostGroup>, Observation)> {
         params.has_counters().then(|| {
-            let (params, at) = (params.clone(), Instant::now());
+            let params = params.clone();
+            let at = Instant::now();
             group.lock().schedule.pace.keep_until(at);
             (self.clone(), group.clone(), Observation { event: Event::NotSent, params, at })
         })

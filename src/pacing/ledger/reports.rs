@@ -153,7 +153,8 @@ impl Drop for Grant {
     fn drop(&mut self) {
         self.on_sent();
         if let Some(token) = self.token.take() {
-            let (params, at) = (self.listing.params.clone(), Instant::now());
+            let params = self.listing.params.clone();
+            let at = Instant::now();
             self.listing.change_reports(|it| it.pending.push(Report::Sent { token, params, at }));
         }
         self.listing.ledger.share_soon(&self.listing.group);

@@ -148,7 +148,8 @@ impl SharedPace {
 
     /// The writes that turn the fleet's `snapshot` into this.
     pub fn changes(&self, snapshot: &PaceSnapshot) -> Vec<PaceWrite> {
-        let (old, mut new) = (&snapshot.fields, self.encode());
+        let old = &snapshot.fields;
+        let mut new = self.encode();
         let written_at = new.remove_entry("at");
         new.retain(|name, _| !matches!(name.as_str(), "expires" | "resumed"));
 
@@ -170,7 +171,8 @@ impl SharedPace {
 
     /// Lets the request leave if nothing stands in its way.
     pub fn claim(&mut self, claim: &Claim<'_>) -> ClaimResult {
-        let (params, now) = (claim.params, self.now.monotonic);
+        let params = claim.params;
+        let now = self.now.monotonic;
         let mut pace = match self.check(claim) {
             Ok(pace) => pace,
             Err(refused) => return refused,
@@ -200,11 +202,13 @@ impl SharedPace {
     /// The first half of [`Self::claim`]. If the request could leave, this gives the pace with any
     /// unrecorded sends. If it must wait, it is listed for the other gates to yield to.
     pub fn check(&mut self, claim: &Claim<'_>) -> Result<Pace, ClaimResult> {
-        let (params, now) = (claim.params, self.now.monotonic);
+        let params = claim.params;
+        let now = self.now.monotonic;
         if let Some(counters) = &self.pace.counters {
             counters.check(params, self.now.wall).map_err(ClaimResult::Stopped)?;
         }
-        let (mut pace, has_gap) = (self.pace.clone(), self.has_gap(params));
+        let mut pace = self.pace.clone();
+        let has_gap = self.has_gap(params);
         let mut retry = None;
         if has_gap {
             self.unrecorded = self.latest_unrecorded(claim);
@@ -224,7 +228,8 @@ impl SharedPace {
         // A request with no gap that only yields is not listed, or the gates would take turns forever.
         let has_cause = has_gap || (self.local.is_some() && own_due.or(crowded).is_some());
         if has_cause && self.is_oldest(claim) && (own_due.is_some() || !self.is_listed(claim)) {
-            let (gate, arrived) = (claim.gate.into(), claim.arrived);
+            let gate = claim.gate.into();
+            let arrived = claim.arrived;
             let ready = Some(pace.agent_due(params).map_or(arrived, |(at, _)| at));
             let due = if self.local.is_some() { own_due.map_or(now, |(at, _)| at) } else { due };
             let request = WaitingRequest { gate, arrived, due, ready };
@@ -410,7 +415,8 @@ impl SharedPace {
 
     /// Whether a state directory has lately listed the request as due, so that it need not be written again.
     fn is_listed(&self, claim: &Claim<'_>) -> bool {
-        let (now, listed) = (self.now.monotonic, self.waiting.get(&*claim.params.line()));
+        let now = self.now.monotonic;
+        let listed = self.waiting.get(&*claim.params.line());
         listed.filter(|it| self.local.is_some() && it.gate == claim.gate).is_some_and(|it| {
             let is_same =
                 it.arrived.max(claim.arrived) - it.arrived.min(claim.arrived) < RETRY_INTERVAL;

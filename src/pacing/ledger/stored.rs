@@ -37,7 +37,8 @@ pub fn stored_counters(fields: &PaceFields) -> Option<Counters> {
 /// Makes the stored pace the group's own, merged with what the group has learnt meanwhile.
 pub(super) fn adopt(store: &Store, home: &Home, group: &Arc<HostGroup>, fields: &PaceFields) {
     let reading = Reading::new(fields, Clocks::now());
-    let (mut pace, state) = (reading.current_pace(), &mut *group.lock());
+    let mut pace = reading.current_pace();
+    let state = &mut *group.lock();
     if let Home::Memory = home {
         state.sync.stored_counters = Some(pace.counters.clone().unwrap_or_default());
     }
@@ -59,7 +60,8 @@ impl PaceUpdate for Arc<HostGroup> {
     fn apply(&self, found: &PaceFields) -> Option<PaceRow> {
         let now = Clocks::now();
         let reading = Reading::new(found, now);
-        let (mut stored, mut state) = (reading.current_pace(), self.lock());
+        let mut stored = reading.current_pace();
+        let mut state = self.lock();
         if self.is_copy() {
             return None;
         }

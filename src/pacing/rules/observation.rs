@@ -48,7 +48,8 @@ impl Observation {
     /// Updates the back-off, the learned gap and `bandwidth`, and says whether any has changed. `at` is the
     /// observation's time on the clock of `pace`.
     pub fn apply_to_times(&self, pace: &mut Pace, at: Instant) -> bool {
-        let (params, sent) = (&*self.params, |duration| at.checked_sub(duration).unwrap_or(at));
+        let params = &*self.params;
+        let sent = |duration| at.checked_sub(duration).unwrap_or(at);
         match (&self.event, params.bandwidth) {
             (Event::SlowDown { retry_after, cause, too_fast }, _) => {
                 let after_retry =

@@ -55,7 +55,8 @@ impl Order {
         rival: Option<Instant>,
     ) -> Receipt {
         let counted = self.count(pace, time);
-        let (mut bucket, mut tokens) = (self.bucket(pace, now), Vec::new());
+        let mut bucket = self.bucket(pace, now);
+        let mut tokens = Vec::new();
         let (mut next_token, mut taken) = bucket.reserve(self.earliest.max(now));
         let mut has_yielded = false;
         for &arrived in &self.waiting {
@@ -72,7 +73,8 @@ impl Order {
             (next_token, taken) = bucket.reserve(next_token);
         }
         if !tokens.is_empty() || !self.returned.is_empty() {
-            (pace.bucket, pace.last_send) = (Some(bucket), Some(now));
+            pace.bucket = Some(bucket);
+            pace.last_send = Some(now);
             pace.keep_until(bucket.full);
         }
         let counters = pace.counters.as_deref().cloned().unwrap_or_default();
@@ -93,7 +95,8 @@ impl Order {
     /// The pace's bucket at the present rate, with the returned tokens in it. A token is lost once a
     /// much later one has been given out, since using it then would make a burst.
     fn bucket(&self, pace: &Pace, now: Instant) -> Bucket {
-        let (delay, burst) = (self.params.delay, NonZeroU32::MIN);
+        let delay = self.params.delay;
+        let burst = NonZeroU32::MIN;
         let mut last_token = pace.bucket.and_then(|it| it.full.checked_sub(it.delay));
         for &returned in &self.returned {
             if last_token <= Some(returned + self.horizon * 2) {
