@@ -304,7 +304,7 @@ impl Fleet {
         if self.connections.last_clear() >= time {
             return Ok(true);
         }
-        let clears = self.clears_key(self.connections.map().shard_of(key)?.tag());
+        let clears = self.connections.keys().clears(self.connections.map().shard_of(key)?.tag());
         let age: Option<u64> =
             self.connections.run(&CLEARS.call(clears, Vec::<String>::new())).await?;
         let elapsed = Timestamp::now().duration_since(time).unsigned_abs();
@@ -322,13 +322,9 @@ impl Fleet {
         self.connections.keys().key(group, "pace")
     }
 
-    fn clears_key(&self, tag: &str) -> String {
-        self.connections.keys().key(tag, "clears")
-    }
-
     async fn announce_clear(&self, origins: &[String]) -> Result<(), Outage> {
         for batch in origins.chunks(CLEAR_BATCH) {
-            let call = |tag: &str| CLEARS.call(self.clears_key(tag), batch);
+            let call = |tag: &str| CLEARS.call(self.connections.keys().clears(tag), batch);
             self.connections.run_on_each_shard::<()>(call).await?;
         }
         Ok(())

@@ -64,6 +64,13 @@ struct News {
     last_full: Option<Instant>,
 }
 
+/// Whether a heartbeat runs on its own shard, or on the node to which its key's slot is moving.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    Direct,
+    Redirected,
+}
+
 pub struct FleetHealth {
     pub shards: usize,
     pub shards_down: usize,
@@ -310,15 +317,15 @@ impl Connections {
             )
         };
         let seen = self.news.lock().beats.get(shard.tag()).copied().unwrap_or_default();
-        let call = |is_redirected: bool| {
-            let args = (seen, micros(self.overlap), has_reconnected, is_redirected);
+        let call = |reach: Reach| {
+            let args = (seen, micros(self.overlap), has_reconnected, reach == Reach::Redirected);
             BEAT.call(self.keys.state(shard.tag()), args)
         };
         let timeout = self.servers.timeout();
         let (beats, now, emptied, is_full): (u64, u64, u64, bool) =
-            match within(timeout, route().call_here(&call(false))).await {
+            match within(timeout, route().call_here(&call(Reach::Direct))).await {
                 Err(error) if error.code() == Some("ASK") => {
-                    within(timeout, route().call(&call(true))).await?
+                    within(timeout, route().call(&call(Reach::Redirected))).await?
                 }
                 reply => reply?,
             };
@@ -344,7 +351,7 @@ impl Connections {
         if since == now {
             return;
         }
-        let key = self.keys.key(tag, "clears");
+        let key = self.keys.clears(tag);
         let read = redis::cmd("ZRANGEBYSCORE").arg((&key, format!("({since}"), now)).take();
         let Ok(cleared) = self.finish::<Vec<String>>(&key, route.send(&read)).await else { return };
         let mut news = self.news.lock();

@@ -31,6 +31,11 @@ impl Keys {
         self.key(tag, "state")
     }
 
+    /// The key that lists the clears on the shard with this tag.
+    pub fn clears(&self, tag: &str) -> String {
+        self.key(tag, "clears")
+    }
+
     /// The pattern by which `SCAN` finds every entry of this fleet, and none of another.
     pub fn entry_pattern(&self) -> String {
         let literal: String = self.prefix.chars().flat_map(|it| ['\\', it]).collect();

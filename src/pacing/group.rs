@@ -422,7 +422,7 @@ impl Place {
     }
 
     pub fn is_backing_off(&self) -> bool {
-        self.group.lock().schedule.pace.backoff.until.is_some_and(|until| until > Instant::now())
+        self.group.lock().schedule.pace.backoff.is_active(Instant::now())
     }
 
     /// What the request has waited for since it joined the queue, if it is still there.

@@ -216,10 +216,15 @@ impl Reservation {
         self.ticket
     }
 
-    /// Begins or ends a wait for the client's rate.
-    pub(super) fn await_rate(&mut self, is_waiting: bool) {
-        self.awaits_rate = is_waiting;
-        self.start_wait(if is_waiting { WaitCause::Rate } else { WaitCause::Connect });
+    /// Begins a wait for the client's rate.
+    pub(super) fn start_rate_wait(&mut self) {
+        self.awaits_rate = true;
+        self.start_wait(WaitCause::Rate);
+    }
+
+    pub(super) fn end_rate_wait(&mut self) {
+        self.awaits_rate = false;
+        self.start_wait(WaitCause::Connect);
     }
 
     /// Gives a turn up for a wait for the client's rate, but keeps the request's place. The client's

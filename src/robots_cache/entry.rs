@@ -22,11 +22,10 @@ use crate::policy::refetch::MAX_PAUSE;
 use crate::policy::restriction::{Restriction, TryOutcome};
 use crate::policy::sniff::BodyKind;
 use crate::sharded::Sharded;
+use crate::store::MAX_AGENT_LISTS;
 
 /// Heap that an entry takes beyond its own size: key, table slots, allocator headers.
 const OVERHEAD: usize = 344;
-/// How many agent lists an entry remembers. The manifest names no more than these.
-const MAX_AGENT_LISTS: usize = 32;
 const MAX_AWAITED_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Entry {

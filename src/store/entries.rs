@@ -11,6 +11,7 @@ use crate::target::Origin;
 
 /// Agents can come from a crawler's User-Agent header, so both their size and number are bounded.
 pub const MAX_AGENT_LIST_SIZE: usize = 2048;
+/// How many agent lists an entry remembers. The manifest names no more than these.
 pub const MAX_AGENT_LISTS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -36,7 +36,7 @@ use jiff::Timestamp;
 pub use self::claims::{Claim, Claims};
 pub use self::clears::{ClearMark, clear};
 use self::database::Database;
-pub use self::entries::Put;
+pub use self::entries::{MAX_AGENT_LISTS, Put};
 pub use self::error::Error;
 pub use self::paces::{PaceFields, PaceRow, PaceUpdate, WWW_FIELDS};
 pub use self::prune::Retention;

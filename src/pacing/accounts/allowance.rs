@@ -96,7 +96,7 @@ impl Allowance {
         let missed_by = self.awaited_token.map_or(Duration::ZERO, |time| now - time);
         let keep_turn_until = now + horizon + missed_by.min(interval);
         let mut give_way = Some(give_way);
-        reservation.await_rate(true);
+        reservation.start_rate_wait();
         let token = self.queue(reservation, request, horizon, keep_turn_until, &mut give_way).await;
         if let Ok(Some(token)) = &token {
             wait_until(token.time).await;
@@ -113,7 +113,7 @@ impl Allowance {
                 self.token = Some(token);
             }
         }
-        reservation.await_rate(false);
+        reservation.end_rate_wait();
         Ok(has_turn && self.token.is_some())
     }
 
@@ -131,9 +131,9 @@ impl Allowance {
             && let time = token.on_connected(now)
             && time > now
         {
-            reservation.await_rate(true);
+            reservation.start_rate_wait();
             sleep_until(time).await;
-            reservation.await_rate(false);
+            reservation.end_rate_wait();
         }
         if self.account.has_quota() {
             self.charge = Some(self.account.charge().await?);
@@ -157,8 +157,8 @@ impl Allowance {
 
     /// Whether the host takes requests more slowly than the rate gives tokens. Its gaps may show that,
     /// or else the request has already had a token that it could not use.
-    fn is_host_slower(&self, PacingRequest { params, .. }: &PacingRequest<'_>) -> bool {
-        let gap = params.delay.max(params.crawl_delay).max(params.own_gap());
+    fn is_host_slower(&self, request: &PacingRequest<'_>) -> bool {
+        let gap = request.params.gap();
         self.awaited_token.is_some() || self.account.rate().is_some_and(|(each, _)| gap > each)
     }
 

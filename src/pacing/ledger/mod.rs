@@ -391,7 +391,8 @@ impl Ledger {
         if !has_new_times && !has_new_counts {
             return false;
         }
-        if matches!(observation.event, Event::SlowDown { .. }) {
+        let is_backoff = matches!(observation.event, Event::SlowDown { .. });
+        if is_backoff {
             state.show_backoff(&observation.params);
         }
         // The group must stay in memory until the store has this change, or it would be read stale.
@@ -405,7 +406,6 @@ impl Ledger {
         if let Some(store) = self.store.as_ref().filter(|_| is_stored) {
             store.note_pace(group.clone());
         }
-        let is_backoff = matches!(observation.event, Event::SlowDown { .. });
         if is_shared {
             state.sync.keep_unshared(observation);
         }
