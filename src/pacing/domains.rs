@@ -16,10 +16,11 @@ use crate::policy::public_suffix::registrable_domain;
 use crate::sharded::{SHARDS, Sharded};
 use crate::target::Host;
 
-/// So many hosts must say "too fast" within [`WINDOW`].
+/// A domain backs off once so many of its hosts have said "too fast" within [`WINDOW`].
 const QUORUM: usize = 3;
 const WINDOW: Duration = Duration::from_secs(60);
-/// If all hosts came back at once, each would be refused before the first answers could stop it.
+/// The longest time over which a domain's hosts come back after its back-off. If all came back at
+/// once, each would be refused before the first answers could stop it.
 const MAX_SPREAD: Duration = Duration::from_secs(5);
 /// Beyond so many domains, the answers of further ones are not counted until the next sweep.
 const MAX_DOMAINS: usize = 16_384;

@@ -181,12 +181,14 @@ impl HostGroup {
         self.is_dropped.load(Ordering::Acquire)
     }
 
+    /// The caller must hold the group's lock, so that no request joins the group meanwhile.
     pub fn set_dropped(&self) {
         self.is_dropped.store(true, Ordering::Release);
     }
 
     /// Keeps the group from the next sweeps. False if a sweep has dropped it already.
     pub fn keep(&self, now: Instant) -> bool {
+        // The lock is held to the end, so a sweep either has dropped the group or sees it kept.
         let mut state = self.lock();
         state.schedule.pace.keep_until(now);
         !self.is_dropped()

@@ -37,8 +37,8 @@ pub(super) fn would_fail_alike(context: &FetchContext, approach: &Approach) -> b
     let waits_no_longer = |theirs: [Duration; 3]| {
         timeouts(context).into_iter().zip(theirs).all(|(own, theirs)| own <= theirs)
     };
-    // Without this, a client that a block stops on the way and one that it does not stop would each
-    // fetch again after every failure of the other.
+    // A client that a block would stop on the way accepts any failure. Otherwise it and a client that
+    // the block does not stop would each fetch again after every failure of the other.
     let is_stopped = || {
         let mut redirects =
             approach.origins.iter().skip(1).filter_map(|it| it.parse::<Origin>().ok());

@@ -26,7 +26,8 @@ pub struct Tables<'a> {
     spool: Option<&'a Spool>,
     /// Set while the database is locked, and writes go to the spool.
     writer: Option<&'a SpoolWriter<'a>>,
-    /// Read once for all the jobs of a transaction, during which it cannot change.
+    /// The latest clear is read once for all the jobs of a transaction. No job adds a clear or
+    /// removes the latest, and the transaction does not see what other processes add meanwhile.
     latest_clear: Cell<Option<ClearMark>>,
 }
 

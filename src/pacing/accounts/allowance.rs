@@ -239,7 +239,8 @@ async fn is_free_within(
     }
 }
 
-/// A timer takes a millisecond even for a time that has come.
+/// Sleeps only if `time` is still ahead, because a timer takes a millisecond even for a time that
+/// has come.
 async fn wait_until(time: Instant) {
     if time > Instant::now() {
         sleep_until(time).await;

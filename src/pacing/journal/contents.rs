@@ -42,7 +42,7 @@ pub enum Change {
     Forget(Vec<String>),
     /// The only gate decides in its memory from here on.
     TakeOver,
-    /// That gate stops doing so, and these are the paces that it had.
+    /// The gate that has taken over stops deciding in its memory, and these are the paces that it had.
     HandOver(Vec<(String, PaceFields)>),
     /// Ends the file. The records that follow it there do not count.
     Seal,
@@ -55,7 +55,7 @@ pub struct Contents {
     gates: BTreeMap<GateId, Position>,
     /// The gate that decides in its memory. No pace can be put while there is one.
     alone: Option<GateId>,
-    /// When such a gate was last expelled. It may have sent requests that nothing has recorded.
+    /// When a gate that was alone was last expelled. It may have sent requests that nothing has recorded.
     unsaved: Option<Timestamp>,
     paces: HashMap<String, Entry>,
     /// The latest position at which a pace was dropped.
@@ -104,6 +104,7 @@ impl Contents {
             }
             Change::TakeOver if self.gates.len() == 1 && self.paces.is_empty() => {
                 self.alone = Some(gate);
+                // The map is empty already, and a new one frees the memory that it has grown to.
                 self.paces = HashMap::default();
             }
             Change::HandOver(paces) if self.alone == Some(gate) => {

@@ -139,7 +139,7 @@ impl JournalFile {
         }
     }
 
-    /// An append moves the file's own position past records that are unread, so that is not used.
+    /// Reads by offset, because an append moves the file's own position past records that are unread.
     fn read_new_bytes(&mut self) -> io::Result<()> {
         let mut chunk = [0; CHUNK_SIZE];
         loop {

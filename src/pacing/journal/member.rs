@@ -29,7 +29,7 @@ const HEARTBEAT: Duration = Duration::from_millis(500);
 const MAX_SILENCE: Duration = Duration::from_secs(3);
 /// How many bytes of records a file takes before it is replaced.
 const SHARED_ALLOWANCE: usize = 4 << 20;
-/// The same for a gate that is alone. It is small, because the next gate to start reads it all.
+/// The allowance while a gate is alone is small, because the next gate to start reads the whole file.
 const ALONE_ALLOWANCE: usize = 16 << 10;
 const PRESENCE_FILE: &str = "presence";
 
@@ -185,7 +185,8 @@ impl Member {
         Ok(())
     }
 
-    /// `now` is a time before the latest read.
+    /// Expels the gates that are dead or silent. `now` is a time before the latest read, so that this
+    /// gate's own suspension does not count as their silence.
     fn expel_the_gone(&mut self, now: Instant) -> io::Result<()> {
         let seen = self.contents().position();
         let mut gates = self.contents().gates().clone();

@@ -37,7 +37,8 @@ pub use self::member::{GiveUpPaces, Member};
 const DIRECTORY: &str = "pacing";
 /// How many calls may wait for the thread. Further ones fail.
 const MAX_CALLS: usize = 16_384;
-/// A call fails after so many waits of [`STALL_STEP`]. One long wait would also end with a suspension.
+/// A call fails after so many waits of [`STALL_STEP`]. With one long wait, a call would also fail
+/// whenever the gate had been suspended.
 const STALL_STEPS: usize = 5;
 const STALL_STEP: Duration = Duration::from_secs(1);
 

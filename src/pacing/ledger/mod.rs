@@ -263,7 +263,8 @@ impl Ledger {
     }
 
     /// Books a send for a request that is due at this gate. `None` means that other gates leave no
-    /// slot for it yet, and the group's schedule has been told until when.
+    /// slot for it yet, and the group's schedule has been told until when. The caller must not have
+    /// waited since `now`.
     pub async fn book(
         self: &Arc<Self>,
         group: &Arc<HostGroup>,
@@ -279,7 +280,7 @@ impl Ledger {
                 None => {
                     let listing = Listing::renew(listing, self, group, params);
                     let (directory, params) = (directory.clone(), params.clone());
-                    // A task does this, for the same reason as in a fleet.
+                    // A task does this, so that a booking whose client hangs up meanwhile is refunded.
                     let booking = self.clone().book_locally(directory, listing, params, arrived);
                     tokio::spawn(booking).await.unwrap_or(Err(PacingError::Closed))
                 }
@@ -345,7 +346,7 @@ impl Ledger {
         Err(PacingError::StoreUnreadable)
     }
 
-    /// Whether a request whose booking was committed may be written at `now`, with no more ado.
+    /// Whether a request whose booking was committed may be written at `now` without [`Self::renew`].
     pub fn is_cleared(&self, departure: &Departure, now: Instant) -> bool {
         departure.recorded.is_some_and(|at| now - at < HOLD_MARGIN)
             || self.directory().is_none_or(|it| it.is_valid(&departure.clearance, now))

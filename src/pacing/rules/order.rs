@@ -63,7 +63,8 @@ impl Order {
             if next_token > now + self.horizon {
                 break;
             }
-            // Within the horizon the order is let go, or gates could take only one token at a time.
+            // A rival that is older by less than the horizon is not yielded to, or gates could take
+            // only one token at a time.
             has_yielded = next_token > now && rival.is_some_and(|it| it + self.horizon < arrived);
             if has_yielded {
                 break;

@@ -51,7 +51,7 @@ pub struct OwnPace {
     pub clients: ClientSet,
     /// Zero if they have the other clients' `delay`.
     pub delay: Duration,
-    /// `delay` replaces the other clients', as a shorter one does. A longer one comes on top.
+    /// Whether `delay` replaces the other clients', as a shorter one does. A longer one comes on top.
     pub stands_alone: bool,
     /// Present if it is lower than the other clients'.
     pub concurrency: Option<NonZeroU32>,
