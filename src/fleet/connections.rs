@@ -264,7 +264,8 @@ impl Connections {
                 return error.into();
             }
             if self.error_warning.allows() {
-                tracing::warn!("the fleet's server refused a call about {key}: {error}");
+                let cause = self.servers.explain(&error);
+                tracing::warn!("the fleet's server refused a call about {key}: {cause}");
             }
             Outage(format!("{key}: {error}"))
         })
@@ -333,7 +334,8 @@ impl Connections {
 
         if shard.note_emptied(emptied) && emptied >= now {
             tracing::warn!(
-                "the fleet's server {} may have lost data; each of its hosts waits one interval",
+                "the fleet's server {} may have lost data, so each host that it paces waits one \
+                 full gap before its next request",
                 shard.address()
             );
         }

@@ -99,7 +99,11 @@ impl Worker {
         let Ok(permit) = Arc::clone(&self.notes).try_acquire_owned() else {
             let dropped = self.dropped_notes.fetch_add(1, Ordering::Relaxed) + 1;
             if dropped.is_power_of_two() {
-                tracing::warn!("the store is behind; {dropped} notes of pace or agents are lost");
+                tracing::warn!(
+                    "the store cannot keep up, and has skipped {dropped} writes: a restart may \
+                     forget a host's gap, and the manifest may lack an agent; check whether the \
+                     state directory's disk is slow"
+                );
             }
             return;
         };

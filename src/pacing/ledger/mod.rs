@@ -23,6 +23,7 @@ mod stored;
 #[cfg(test)]
 mod tests;
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -343,7 +344,10 @@ impl Ledger {
                 None => sleep(SETTLE_RETRY).await,
             }
         }
-        Err(PacingError::StoreUnreadable)
+        let limit = humantime::format_duration(SETTLE_TIMEOUT);
+        let cause =
+            format!("other gates have kept it busy for {limit}; check for a gate that hangs");
+        Err(unreadable(group, &cause))
     }
 
     /// Whether a request whose booking was committed may be written at `now` without [`Self::renew`].
@@ -641,10 +645,10 @@ impl Drop for Booking {
 }
 
 /// Logs why a group's pace cannot be had, unless that was done moments ago.
-fn unreadable(group: &HostGroup, error: &dyn std::error::Error) -> PacingError {
+fn unreadable(group: &HostGroup, cause: &dyn Display) -> PacingError {
     static FAILURES: Throttle = Throttle::new(Duration::from_secs(10));
     if FAILURES.allows() {
-        tracing::error!("cannot read the pace of {}: {error}", group.name());
+        tracing::error!("cannot read the pace of {}: {cause}", group.name());
     }
     PacingError::StoreUnreadable
 }
