@@ -39,3 +39,36 @@ impl IdleTimeout {
         Poll::Ready(Err(Elapsed(self.limit)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+
+    use super::*;
+
+    const LIMIT: Duration = Duration::from_secs(10);
+
+    /// Watches a stream that is silent for `silence`.
+    async fn watch_for(idle: &mut IdleTimeout, silence: Duration) -> Result<(), Elapsed> {
+        let mut stream = Box::pin(sleep(silence));
+        poll_fn(|cx| {
+            let poll = stream.as_mut().poll(cx);
+            idle.watch(cx, poll)
+        })
+        .await
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_first_silence_and_each_later_one_get_the_whole_limit() {
+        for earlier_silences in 0..3 {
+            let mut idle = IdleTimeout::new(LIMIT);
+            sleep(LIMIT / 2).await;
+            for _ in 0..earlier_silences {
+                watch_for(&mut idle, LIMIT * 9 / 10).await.unwrap();
+            }
+            let start = Instant::now();
+            assert!(watch_for(&mut idle, LIMIT * 2).await.is_err());
+            assert_eq!(start.elapsed(), LIMIT);
+        }
+    }
+}
