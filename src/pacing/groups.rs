@@ -169,3 +169,21 @@ impl GroupRefs {
 fn live(group: &Option<Arc<HostGroup>>) -> Option<Arc<HostGroup>> {
     group.as_ref().filter(|group| !group.is_dropped()).cloned()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_is_either_kept_from_a_sweep_or_known_to_be_dropped_and_replaced() {
+        let groups = Groups::default();
+        let now = Instant::now();
+        let [kept, swept] = ["a.test", "b.test"].map(|name| groups.named(&name.parse().unwrap()));
+        assert!(kept.keep(now));
+        groups.sweep(usize::MAX, now);
+
+        assert!(Arc::ptr_eq(&groups.named(kept.name()), &kept));
+        assert!(!swept.keep(now));
+        assert!(groups.named(swept.name()).keep(now));
+    }
+}
