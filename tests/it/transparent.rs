@@ -1,4 +1,4 @@
-//! The listener for redirected traffic, and the firewall rules in docs/isolation.md.
+//! The listener for redirected traffic, and the firewall rules in docs/transparent-proxy.md.
 
 mod firewall;
 

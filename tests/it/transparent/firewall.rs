@@ -10,7 +10,7 @@ use super::{Page, ROBOTS, dial, get, tls};
 use crate::isolate::{STRANGER, as_stranger};
 use crate::support::{Gate, Namespace, PATIENCE, Site, eventually};
 
-const MANUAL: &str = include_str!("../../../docs/isolation.md");
+const MANUAL: &str = include_str!("../../../docs/transparent-proxy.md");
 const SITE_ADDRESSES: [&str; 2] = ["203.0.113.10", "2001:db8:2::10"];
 const SITE_SETTINGS: &str = r#"
 [upstream]
