@@ -7,7 +7,7 @@ use std::time::UNIX_EPOCH;
 use super::{Admin, LISTEN, ROBOTS, start};
 use crate::support::{Gate, Site, eventually, raw_site, reply, together};
 
-const MANUAL: &str = include_str!("../../../docs/monitoring.md");
+const MANUAL: &str = include_str!("../../../docs/metrics.md");
 const ALERTS: &str = include_str!("../../../config/prometheus/alerts.yml");
 const DASHBOARD: &str = include_str!("../../../config/grafana/dashboard.json");
 const SETTINGS: &str = "
