@@ -91,6 +91,12 @@ pub fn is_one_of(words: &[impl AsRef<str>], word: impl AsRef<[u8]>) -> bool {
     words.iter().any(|known| known.as_ref().as_bytes().eq_ignore_ascii_case(word.as_ref()))
 }
 
+/// `line` without its LF or CRLF.
+pub fn without_line_end(line: &[u8]) -> &[u8] {
+    let line = line.strip_suffix(b"\n").unwrap_or(line);
+    line.strip_suffix(b"\r").unwrap_or(line)
+}
+
 /// Like [`str::split_once`] at an ASCII `byte`, but quicker on the short texts of a request.
 pub fn split_first(text: &str, byte: u8) -> Option<(&str, &str)> {
     memchr::memchr(byte, text.as_bytes()).map(|at| (&text[..at], &text[at + 1..]))

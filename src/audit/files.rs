@@ -125,7 +125,7 @@ pub fn first_head_of(mut file: &File) -> io::Result<Option<Head>> {
     let mut input = decoded(file.try_clone()?)?;
     let (mut line, mut first) = (Vec::new(), None);
     while first.is_none() && read_line(&mut input, &mut line)? > 0 {
-        first = Head::of(without_ending(&line));
+        first = Head::of(text::without_line_end(&line));
         line.clear();
     }
     file.rewind()?;
@@ -152,12 +152,6 @@ pub fn read_line(input: &mut dyn BufRead, line: &mut Vec<u8>) -> io::Result<usiz
         line.push(b'\n');
     }
     Ok(read)
-}
-
-/// A line without its LF or CRLF.
-pub fn without_ending(line: &[u8]) -> &[u8] {
-    let line = line.strip_suffix(b"\n").unwrap_or(line);
-    line.strip_suffix(b"\r").unwrap_or(line)
 }
 
 /// `gzip -r` compresses the head file with the log.

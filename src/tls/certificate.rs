@@ -3,8 +3,11 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use rustls::CertificateError;
-use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
+use rustls::pki_types::{
+    CertificateDer, InvalidDnsNameError, ServerName, SubjectPublicKeyInfoDer, UnixTime,
+};
 use x509_parser::oid_registry::{
     OID_EC_P256, OID_NIST_EC_P384, OID_NIST_EC_P521, OID_PKIX_ACCESS_DESCRIPTOR_CA_ISSUERS,
 };
@@ -13,7 +16,7 @@ use x509_parser::prelude::{
 };
 use x509_parser::public_key::PublicKey;
 
-use crate::target::Target;
+use crate::target::{Host, Target};
 
 const MAX_ISSUER_URLS: usize = 3;
 const MAX_URL_LENGTH: usize = 1024;
@@ -95,6 +98,20 @@ impl Certificate {
         let (expected, presented) = (expected.to_owned(), self.names.clone());
         Err(CertificateError::NotValidForNameContext { expected, presented })
     }
+}
+
+/// The name that a certificate for `host` must have. Of the names that [`Host`] takes, rustls refuses
+/// only those with a hyphen at an end of a label.
+pub fn server_name(host: &Host) -> Result<ServerName<'static>, InvalidDnsNameError> {
+    match host {
+        Host::Ip(ip) => Ok((*ip).into()),
+        Host::Name(name) => name.to_string().try_into(),
+    }
+}
+
+pub(super) fn timestamp(time: UnixTime) -> Timestamp {
+    let seconds = time.as_secs().try_into().unwrap_or(i64::MAX);
+    Timestamp::from_second(seconds).unwrap_or(Timestamp::MAX)
 }
 
 fn issuer_urls(certificate: &X509Certificate<'_>) -> Vec<Target> {

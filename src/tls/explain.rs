@@ -1,9 +1,8 @@
 //! Why TLS with a site failed, in plain words.
 
-use jiff::Timestamp;
-use rustls::pki_types::UnixTime;
 use rustls::{AlertDescription, CertificateError, Error, PeerIncompatible, PeerMisbehaved};
 
+use super::certificate::timestamp;
 use super::verifier::{IncompleteChain, SelfSigned};
 use crate::text::clipped;
 
@@ -98,10 +97,10 @@ fn defect(error: &CertificateError) -> String {
                           intermediate certificate"
             .into(),
         ExpiredContext { not_after, .. } => {
-            format!("or an issuer's expired on {}", date(*not_after))
+            format!("or an issuer's expired on {}", timestamp(*not_after))
         }
         NotValidYetContext { not_before, .. } => {
-            format!("or an issuer's is not valid until {}", date(*not_before))
+            format!("or an issuer's is not valid until {}", timestamp(*not_before))
         }
         Expired | NotValidYet => "is not valid at any date".into(),
         NotValidForNameContext { expected, presented } => {
@@ -156,9 +155,4 @@ fn names(presented: &[String]) -> String {
         1..=NAMES_SHOWN => format!("but for {shown}"),
         all => format!("but for {shown} and {} more", all - NAMES_SHOWN),
     }
-}
-
-fn date(time: UnixTime) -> Timestamp {
-    let seconds = time.as_secs().try_into().unwrap_or(i64::MAX);
-    Timestamp::from_second(seconds).unwrap_or(Timestamp::MAX)
 }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use rustls::crypto::aws_lc_rs::sign;
-use rustls::pki_types::{ServerName, UnixTime};
+use rustls::pki_types::ServerName;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ServerConfig};
 
-use super::certificate::Certificate;
+use super::certificate::{Certificate, server_name, timestamp};
 use super::{Error, TrustedRoots, Verifier, crypto, pem};
 use crate::config::Settings;
 use crate::target::Host;
@@ -102,15 +102,4 @@ impl ListenerClient {
 fn parse(der: &[u8], file: &Path) -> Result<Certificate, Error> {
     Certificate::parse(der)
         .ok_or_else(|| Error::file(file, "holds a malformed certificate", CERTIFICATE_HINT))
-}
-
-fn server_name(host: &Host) -> anyhow::Result<ServerName<'static>> {
-    Ok(match host {
-        Host::Ip(ip) => (*ip).into(),
-        Host::Name(name) => name.to_string().try_into()?,
-    })
-}
-
-fn timestamp(time: UnixTime) -> Timestamp {
-    Timestamp::from_second(time.as_secs().cast_signed()).unwrap_or(Timestamp::MAX)
 }

@@ -29,6 +29,7 @@ use std::path::{Path, PathBuf};
 
 pub use self::authority::Authority;
 pub use self::ca::CaCertificate;
+pub use self::certificate::server_name;
 pub use self::crypto::client_config;
 pub use self::explain::{
     OLD_TLS, RENEGOTIATION, explain, lacks_common_cipher, no_common_cipher, unsupported,

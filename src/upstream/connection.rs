@@ -20,6 +20,7 @@ use super::upload::{UploadProgress, timeout_unless_uploading};
 use crate::config;
 use crate::policy::rate_limit_headers::spent_limit;
 use crate::target::Origin;
+use crate::text::is_one_of;
 
 /// A model or a database may think for minutes before it answers, and an event stream may be quiet.
 pub(super) const LONG_READ_TIMEOUT: Duration = Duration::from_hours(24);
@@ -455,8 +456,6 @@ async fn check_length(response: &mut Response<ResponseBody>) -> Result<(), SendE
 fn authenticates_connection(headers: &HeaderMap) -> bool {
     headers.get_all(AUTHORIZATION).iter().any(|value| {
         let scheme = value.as_bytes().split(u8::is_ascii_whitespace).next().unwrap_or_default();
-        ["NTLM", "Negotiate", "Kerberos"]
-            .iter()
-            .any(|it| scheme.eq_ignore_ascii_case(it.as_bytes()))
+        is_one_of(&["NTLM", "Negotiate", "Kerberos"], scheme)
     })
 }

@@ -265,16 +265,12 @@ fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
     error.get_ref()?.downcast_ref()
 }
 
-/// Of the names that [`Host`] takes, rustls refuses only those with a hyphen at an end of a label.
 fn server_name(host: &Host) -> Result<ServerName<'static>, UpstreamError> {
-    match host {
-        Host::Ip(ip) => Ok(ServerName::from(*ip)),
-        Host::Name(name) => ServerName::try_from(name.to_string()).map_err(|_| {
-            let cause = format!(
-                "{name} has a label that starts or ends with a hyphen, which the gate does not \
-                 support in TLS"
-            );
-            UpstreamError::new(ErrorKind::TlsUnsupported, cause)
-        }),
-    }
+    tls::server_name(host).map_err(|_| {
+        let cause = format!(
+            "{host} has a label that starts or ends with a hyphen, which the gate does not support \
+             in TLS"
+        );
+        UpstreamError::new(ErrorKind::TlsUnsupported, cause)
+    })
 }

@@ -16,7 +16,8 @@ impl HopByHop {
         for (name, value) in headers {
             found.chunked |= name == TRANSFER_ENCODING;
             if name == CONNECTION && !is_connection_option(value.as_bytes()) {
-                let names = members(value).filter(|member| !is_connection_option(member));
+                let names =
+                    members(value.as_bytes()).filter(|member| !is_connection_option(member));
                 let names = names.filter_map(|member| HeaderName::from_bytes(member).ok());
                 found.listed.extend(names.filter(|name| name != HOST));
             }
@@ -74,7 +75,7 @@ pub(super) fn is_no_coding(coding: &[u8]) -> bool {
 
 /// The members of a comma-separated header.
 pub fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
-    headers.get_all(name).into_iter().flat_map(members)
+    headers.get_all(name).into_iter().flat_map(|value| members(value.as_bytes()))
 }
 
 /// Rebuilds the map, because [`HeaderMap::remove`] moves the last header into the gap.
@@ -90,8 +91,9 @@ pub fn remove_in_order(headers: &mut HeaderMap, is_removed: impl Fn(&HeaderName)
     }
 }
 
-fn members(list: &HeaderValue) -> impl Iterator<Item = &[u8]> {
-    let members = list.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
+/// The members of one comma-separated value.
+pub(super) fn members(list: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let members = list.split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
     members.filter(|member| !member.is_empty())
 }
 

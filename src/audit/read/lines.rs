@@ -13,6 +13,7 @@ use indicatif::ProgressBar;
 use super::log::Log;
 use crate::audit::files;
 use crate::audit::link::Head;
+use crate::text;
 
 /// The size below which a file is read at once.
 const SMALL_FILE: u64 = 64 << 10;
@@ -129,7 +130,7 @@ impl LineReader {
                 return Ok(None);
             }
             open.location.line += 1;
-            let bytes = files::without_ending(&open.partial_line).to_vec();
+            let bytes = text::without_line_end(&open.partial_line).to_vec();
             open.partial_line.clear();
             let line = RawLine { location: open.location.clone(), bytes, has_newline };
             if !has_newline {

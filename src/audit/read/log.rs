@@ -15,6 +15,7 @@ use super::reader::{LogItem, LogReader};
 use crate::audit::files::{self, DamagedHead};
 use crate::audit::link::Head;
 use crate::digest::Sha256;
+use crate::text;
 
 /// Which files to read.
 #[derive(Clone)]
@@ -187,10 +188,10 @@ fn last_line(path: &Path) -> io::Result<Vec<u8>> {
     let mut input = files::decoded(File::open(path)?)?;
     let (mut line, mut last) = (Vec::new(), Vec::new());
     while files::read_line(&mut input, &mut line)? > 0 {
-        if files::without_ending(&line).ends_with(b"}") {
+        if text::without_line_end(&line).ends_with(b"}") {
             std::mem::swap(&mut line, &mut last);
         }
         line.clear();
     }
-    Ok(files::without_ending(&last).to_vec())
+    Ok(text::without_line_end(&last).to_vec())
 }

@@ -152,7 +152,7 @@ impl LoggedRequest {
     }
 
     /// Why a request whose allow is on record never left.
-    pub fn why_unsent(&self) -> Option<&str> {
+    fn why_unsent(&self) -> Option<&str> {
         let error = self.response.as_ref()?.error.as_deref()?;
         (self.disposition() == Disposition::Unsent).then_some(error)
     }

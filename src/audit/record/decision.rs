@@ -170,15 +170,15 @@ pub struct RetryCancelled<'a> {
     pub error: Cow<'a, str>,
 }
 
-/// How a request got its cache entry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum CacheUse {
-    Hit,
-    Fetched,
-    Joined,
-    /// An earlier answer is used, because the refetch failed or the gate is offline.
-    Stale,
+named_enum! {
+    /// How a request got its cache entry.
+    pub enum CacheUse {
+        Hit = "hit",
+        Fetched = "fetched",
+        Joined = "joined",
+        /// An earlier answer is used, because the refetch failed or the gate is offline.
+        Stale = "stale",
+    }
 }
 
 named_enum! {
@@ -273,17 +273,6 @@ impl Decision<'_> {
     /// The matched agent as it is shown to people: `*` if no named group was obeyed.
     pub fn agent(&self) -> &str {
         self.matched_agent.as_deref().unwrap_or("*")
-    }
-}
-
-impl CacheUse {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Hit => "hit",
-            Self::Fetched => "fetched",
-            Self::Joined => "joined",
-            Self::Stale => "stale",
-        }
     }
 }
 

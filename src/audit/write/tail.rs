@@ -45,7 +45,7 @@ impl Tail {
     fn of(bytes: &[u8]) -> Self {
         let lacks_newline = bytes.last().is_some_and(|&byte| byte != b'\n');
         let mut tail = Self { lacks_newline, ..Self::default() };
-        let lines = bytes.rsplit(|&byte| byte == b'\n').map(files::without_ending);
+        let lines = bytes.rsplit(|&byte| byte == b'\n').map(text::without_line_end);
         for line in lines.filter(|line| !line.is_empty()).map(without_bom) {
             tail.head = Head::of(line);
             if tail.head.is_some() {
@@ -98,7 +98,7 @@ fn last_record(path: &Path) -> io::Result<Option<Head>> {
     let mut input = files::decoded(file)?;
     let (mut line, mut head) = (Vec::new(), None);
     while files::read_line(&mut input, &mut line)? > 0 {
-        head = Head::of(files::without_ending(&line)).or(head);
+        head = Head::of(text::without_line_end(&line)).or(head);
         line.clear();
     }
     Ok(head)

@@ -3,7 +3,8 @@
 //! Line ends, junk after a size, and trailers are repaired. A size never is: where a chunk does not
 //! end as its size says, the rest passes unchanged and hyper reports the body as cut short.
 
-use super::{Output, Stage, take_line, without_line_end};
+use super::{Output, Stage, take_line};
+use crate::text::without_line_end;
 
 /// hyper's limit on all the extensions of a body, and on its trailers.
 const MAX_EXTRAS: usize = 16 * 1024;

@@ -5,8 +5,9 @@ use http::{HeaderMap, HeaderName};
 
 use super::chunks::Chunks;
 use super::length::Length;
-use super::{Output, Repairs, Stage, take_line, without_line_end};
-use crate::upstream::hop_by_hop::{has_unknown_transfer_coding, is_no_coding, tokens};
+use super::{Output, Repairs, Stage, take_line};
+use crate::text::without_line_end;
+use crate::upstream::hop_by_hop::{has_unknown_transfer_coding, is_no_coding, members, tokens};
 
 /// hyper takes no larger head either.
 const MAX_HEAD: usize = 400 * 1024;
@@ -179,14 +180,10 @@ fn tidy_status_line(line: &[u8], has_coding: bool) -> Option<Vec<u8>> {
 fn tidy_field(line: &[u8]) -> Option<(&[u8], &[u8])> {
     let (name, value) = line.split_at(memchr::memchr(b':', line)?);
     let (name, value) = (name.trim_ascii_end(), &value[1..]);
-    let codings = || {
-        let members = value.split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
-        members.filter(|member| !member.is_empty())
-    };
     if HeaderName::from_bytes(name).ok()? == TRANSFER_ENCODING
-        && codings().all(|it| is_chunked(it) || is_no_coding(it))
+        && members(value).all(|it| is_chunked(it) || is_no_coding(it))
     {
-        return codings().any(is_chunked).then_some((name, b" chunked"));
+        return members(value).any(is_chunked).then_some((name, b" chunked"));
     }
     Some((name, value))
 }

@@ -165,11 +165,5 @@ fn take_line<'a>(input: &mut &'a [u8]) -> &'a [u8] {
     line
 }
 
-/// `line` without its line feed, and without a carriage return before that.
-fn without_line_end(line: &[u8]) -> &[u8] {
-    let line = line.strip_suffix(b"\n").unwrap_or(line);
-    line.strip_suffix(b"\r").unwrap_or(line)
-}
-
 #[cfg(test)]
 mod tests;
