@@ -16,6 +16,10 @@ use crate::audit::record::{
 use crate::digest::Sha256;
 use crate::policy::entry::Resource;
 
+/// The fields that a [`LogRecord`] reads from any line, whatever its event.
+const ENVELOPE: [&str; 8] =
+    ["v", "seq", "time", "event", "prev", "stream", "version", "boot_sha256"];
+
 pub struct LogRecord {
     pub seq: u64,
     pub time: Timestamp,
@@ -179,9 +183,7 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Fields<A> {
                 self.prev = Some(self.map.next_value()?);
                 self.next_key_seed(seed)
             }
-            Some(key @ ("v" | "seq" | "time" | "event" | "prev" | "stream" | "version")) => {
-                Err(de::Error::unknown_field(key, &[]))
-            }
+            Some(key) if ENVELOPE.contains(&key) => Err(de::Error::unknown_field(key, &[])),
             key => key.map(|key| seed.deserialize(BorrowedStrDeserializer::new(key))).transpose(),
         }
     }
@@ -210,14 +212,14 @@ mod tests {
     }
 
     fn shown(parsed: serde_json::Result<LogRecord>) -> Result<String, String> {
-        let LogRecord { seq, time, prev, stream, version, event, .. } =
+        let LogRecord { seq, time, prev, stream, version, boot_sha256, event } =
             parsed.map_err(|error| error.to_string())?;
         let event = match event {
             Event::Decision(decision) => format!("{decision:?}"),
             Event::Response(response) => format!("{response:?}"),
             _ => String::new(),
         };
-        Ok(format!("{seq} {time} {prev} {stream} {version:?} {event}"))
+        Ok(format!("{seq} {time} {prev} {stream} {version:?} {boot_sha256:?} {event}"))
     }
 
     #[test]
@@ -233,6 +235,7 @@ mod tests {
     #[test]
     fn one_pass_changes_no_record_and_no_error() {
         let prev = format!(r#""prev":"{}""#, Sha256::default());
+        let boot = format!(r#""boot_sha256":"{}""#, Sha256::default());
         let added = [
             r#""v":1"#,
             r#""seq":9"#,
@@ -244,6 +247,7 @@ mod tests {
             r#""version":"9""#,
             r#""later":{"seq":9}"#,
             &prev,
+            &boot,
         ];
         for line in written() {
             let with = |field| line.replacen(r#""id":"#, &format!(r#"{field},"id":"#), 1);
