@@ -266,7 +266,8 @@ impl<R: BufRead> Read for GzipMembers<R> {
             let has_next = member.get_mut().fill_buf()?.first() == GZIP_MAGIC.first();
             if let Some(ended) = self.member.take().filter(|_| has_next) {
                 let left = self.members_left.checked_sub(1);
-                self.members_left = left.ok_or_else(|| io::Error::other("too many members"))?;
+                self.members_left =
+                    left.ok_or_else(|| io::Error::other("the body has too many gzip members"))?;
                 self.member = Some(GzDecoder::new(ended.into_inner()));
             }
         }

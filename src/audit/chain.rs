@@ -32,7 +32,7 @@ pub struct Chain {
 pub enum ChainError {
     #[error("{0}")]
     Damaged(Damage),
-    #[error("{at}: this line was changed: its seq is {found} where {due} is due")]
+    #[error("{at}: this line was changed: its seq is {found}, but should be {due}")]
     SeqChanged { at: Location, found: u64, due: u64 },
     #[error("{at}: record {seq} was changed: its hash is not the next line's prev")]
     Changed { at: Location, seq: u64 },
@@ -43,13 +43,13 @@ pub enum ChainError {
     NewChain { at: Location, after: u64 },
     #[error("{at}: record {due} was removed or moved: record {found} stands in its place")]
     Removed { at: Location, found: u64, due: u64 },
-    #[error("{at}: record {found} was moved or repeated: record {due} is due here")]
+    #[error("{at}: record {found} was moved or repeated: record {due} should be here")]
     Repeated { at: Location, found: u64, due: u64 },
     #[error("the log has no records")]
     Empty,
     #[error(
-        "{at}: the log begins with record {first}, where no rotation began a file: lines before \
-         it were removed, or it was changed"
+        "{at}: the log begins with record {first}, but was not rotated there: the lines before \
+         that record were removed, or it was changed"
     )]
     TopCut { at: Location, first: u64 },
     #[error(

@@ -54,9 +54,11 @@ pub enum Error {
          `crawlgate site` commands again"
     )]
     Damaged(PathBuf, serde_json::Error),
-    #[error("the overrides in {0} have format {1}; use the later crawlgate that wrote them")]
+    #[error("the overrides in {0} have format {1}; use the newer crawlgate that wrote them")]
     TooNew(PathBuf, u32),
-    #[error("cannot write the overrides to {0}: {1}")]
+    #[error(
+        "cannot write the overrides to {0}: {1}; check the disk and the directory's permissions"
+    )]
     Unwritable(PathBuf, io::Error),
     #[error(transparent)]
     State(#[from] state::Error),

@@ -97,10 +97,10 @@ fn defect(error: &CertificateError) -> String {
                           intermediate certificate"
             .into(),
         ExpiredContext { not_after, .. } => {
-            format!("or an issuer's expired on {}", timestamp(*not_after))
+            format!("(or one in its chain) expired on {}", timestamp(*not_after))
         }
         NotValidYetContext { not_before, .. } => {
-            format!("or an issuer's is not valid until {}", timestamp(*not_before))
+            format!("(or one in its chain) is not valid until {}", timestamp(*not_before))
         }
         Expired | NotValidYet => "is not valid at any date".into(),
         NotValidForNameContext { expected, presented } => {

@@ -163,9 +163,9 @@ async fn get(
             None => unusable(denied.to_string()),
         })?;
     if request.site_is_public {
-        route = route
-            .only_public(&origin.host)
-            .ok_or_else(|| unusable("it is not at a public address, and the site may be at one"))?;
+        route = route.only_public(&origin.host).ok_or_else(|| {
+            unusable("it is not at a public address, and only a private site may name such a URL")
+        })?;
     }
 
     let get = Request::builder().header(USER_AGENT, OWN_USER_AGENT).header(ACCEPT, "*/*");

@@ -110,7 +110,7 @@ pub enum RetryCause {
     WrongLength(UpstreamError, Box<Response<()>>),
     #[error("the site answered {} in HTTP/1.1, so HTTP/2 is used again", .0.as_u16())]
     Http1Refused(StatusCode),
-    #[error("{0}, so the next one is repaired")]
+    #[error("{0}, so the gate asks again and repairs the answer")]
     Untidy(UpstreamError),
     /// The readers of the audit log know by its first words that the attempt before it never left.
     #[error("not sent: another gate on the state directory has taken over the site's pace")]

@@ -220,7 +220,10 @@ where
                     "the site closed the connection; if it always does, it may have {suspected}"
                 ),
             ),
-            Rebuff::IsModern => self.error(ErrorKind::Tls, "the site's answers do not agree"),
+            Rebuff::IsModern => self.error(
+                ErrorKind::Tls,
+                "the site offered TLS 1.3 in one handshake, and refused it in another",
+            ),
         }
     }
 
@@ -230,7 +233,7 @@ where
             Rebuff::HungUp => (ErrorKind::Terminated, "closed the connection"),
             _ => (ErrorKind::Tls, "shares no modern cipher with the gate"),
         };
-        let why = "old TLS is not tried within an hour of a modern handshake";
+        let why = "legacy TLS is not tried within an hour of a modern handshake";
         self.error(kind, &format!("the site {what}; {why}"))
     }
 

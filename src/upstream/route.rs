@@ -61,7 +61,9 @@ pub enum Traffic {
 pub enum DestinationDenied {
     #[error("{0} is not a public address")]
     NotPublic(IpAddr),
-    #[error("{0} only stands in for sites under run --isolate; ask for the site by its name")]
+    #[error(
+        "{0} is the placeholder that `run --isolate` gives every site; ask for the site by its name"
+    )]
     Placeholder(IpAddr),
     #[error("{0} is one of the gate's own listeners")]
     OwnListener(SocketAddr),

@@ -144,7 +144,7 @@ async fn a_cut_tail_shows_only_against_a_head() {
     assert_verify(&gate, &[], 0, "cannot be ruled out");
     assert_verify(&gate, &["--head", &last_head(&gate)], 1, "its tail is missing");
     fs::write(&path, text.split_once('\n').unwrap().1).unwrap();
-    assert_verify(&gate, &[], 1, "lines before it were removed");
+    assert_verify(&gate, &[], 1, "lines before that record were removed");
     assert_verify(&gate, &["--excerpt"], 0, "starts at record 2");
 }
 

@@ -92,7 +92,9 @@ impl LogRecord {
         let Envelope { v, seq, time, event, prev, stream, version, boot_sha256 } =
             serde_json::from_str(line)?;
         if v != VERSION {
-            return Err(de::Error::custom(format_args!("format {v} needs a later crawlgate")));
+            return Err(de::Error::custom(format_args!(
+                "it has format {v}, which only a newer crawlgate can read"
+            )));
         }
         let event = match &*event {
             "decision" => Event::Decision(serde_json::from_str(line)?),

@@ -37,9 +37,6 @@ impl Syncer {
     ) -> io::Result<Self> {
         let (new_files, inbox) = mpsc::sync_channel(MAX_UNSYNCED_FILES);
         let run = move || {
-            let warn = |error: io::Error| {
-                tracing::warn!("cannot rotate the audit log {}: {error}", path.display());
-            };
             let mut synced = None;
             let mut next_prune = Instant::now();
             loop {
@@ -51,11 +48,22 @@ impl Syncer {
                 }
                 if let Some(keep) = settings.load().keep.filter(|_| began >= next_prune) {
                     next_prune = began + PRUNE_INTERVAL;
-                    prune(&path, keep).unwrap_or_else(warn);
+                    if let Err(error) = prune(&path, keep) {
+                        tracing::warn!(
+                            "cannot delete the files of the audit log {} that are older than \
+                             audit.keep: {error}",
+                            path.display()
+                        );
+                    }
                 }
                 match inbox.recv_timeout(SYNC_INTERVAL.saturating_sub(began.elapsed())) {
                     Ok(new) => {
-                        file.sync_data().and_then(|()| sync_directory(&path)).unwrap_or_else(warn);
+                        if let Err(error) = file.sync_data().and_then(|()| sync_directory(&path)) {
+                            let path = path.display();
+                            tracing::warn!(
+                                "cannot sync the audit log {path} after its rotation: {error}"
+                            );
+                        }
                         file = new;
                         synced = None;
                         next_prune = began;

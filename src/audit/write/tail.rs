@@ -34,7 +34,7 @@ impl Tail {
                 return Ok(tail);
             }
         }
-        Err(io::Error::new(ErrorKind::InvalidData, "the file holds something else"))
+        Err(io::Error::new(ErrorKind::InvalidData, "the file is not an audit log"))
     }
 
     /// Makes the file ready for the next line.

@@ -140,7 +140,11 @@ impl Writer {
         let last_line = tail.torn.map_or(whole, |(_, hash)| Head { hash, ..whole });
         *self.appender.backlog() = Backlog::after(last_line);
         if let Some((lines, _)) = tail.torn {
-            tracing::warn!("the audit log {} ends in a torn line, which is kept", path.display());
+            tracing::warn!(
+                "the audit log {} ends in an unfinished line, as after a crash; the line is kept, and \
+                 the log goes on after it",
+                path.display()
+            );
             self.appender.backlog().push(&encoded("torn", &Torn { lines, after: whole.hash }));
         }
         if tail.head.is_none() && whole.seq > 0 {

@@ -12,7 +12,7 @@ pub enum LookupError {
     #[error("no such name")]
     NoSuchName,
     /// The name exists, but not with a record of the type that was asked for.
-    #[error("no such name has an address")]
+    #[error("no such name, or it has no address")]
     NoAddress,
     #[error("the name server did not answer")]
     Timeout,

@@ -338,7 +338,7 @@ async fn a_site_that_upgrades_gets_modern_tls_at_once_and_cannot_be_pushed_back(
         front.connections();
         let refused = gate.get(&front.url("/once")).await;
         assert_eq!((refused.status, front.connections(), old.seen().len()), (502, 1, 2));
-        assert!(refused.text().contains("old TLS is not tried within an hour"));
+        assert!(refused.text().contains("legacy TLS is not tried within an hour"));
         assert!(!refused.text().contains("will not help"));
     }
 }
