@@ -82,7 +82,7 @@ pub fn head_path(path: &Path) -> PathBuf {
     path.with_file_name(format!(".{}.head", path.file_name().unwrap_or_default().display()))
 }
 
-/// Whether a gate has stopped cleanly at `path`. A log was there then, whatever is left of it.
+/// Whether a gate has stopped cleanly at `path`, which proves that there once was a log.
 pub fn has_head(path: &Path) -> bool {
     head_file(path).is_some()
 }
@@ -154,7 +154,7 @@ pub fn read_line(input: &mut dyn BufRead, line: &mut Vec<u8>) -> io::Result<usiz
     Ok(read)
 }
 
-/// `gzip -r` compresses the head file with the log.
+/// Finds the head file, which `gzip -r` may have compressed along with the log.
 fn head_file(log: &Path) -> Option<PathBuf> {
     let head = head_path(log);
     let compressed = compressed_name(&head);

@@ -66,7 +66,7 @@ pub struct RequestCounts {
     pub too_fast: u64,
     /// Let through under `mode = "observe"`.
     pub observed: u64,
-    /// Those of them that have no verdict.
+    /// The observed requests that have no verdict.
     pub unjudged: u64,
 }
 

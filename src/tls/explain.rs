@@ -49,7 +49,8 @@ pub fn lacks_common_cipher(error: &Error) -> bool {
     )
 }
 
-/// Describes such a failure. It has several possible causes, so the message lists them all.
+/// Describes a failure for which [`lacks_common_cipher`] holds. It has several possible causes, so
+/// the message lists them all.
 pub fn no_common_cipher(suspected: &str) -> String {
     format!(
         "the site shares no cipher with the gate: it probably has {suspected} (or else it wants a \

@@ -157,8 +157,9 @@ async fn get(
     if upstream.is_blocked(&origin.host, None) {
         return Err(unusable(format!("the operator has blocked {}", origin.host)));
     }
+    let from_loopback = false;
     let mut route =
-        upstream.route(origin, false).await.map_err(|denied| match denied.setting() {
+        upstream.route(origin, from_loopback).await.map_err(|denied| match denied.setting() {
             Some(setting) => unusable(format!("{denied}; see {setting}")),
             None => unusable(denied.to_string()),
         })?;

@@ -22,7 +22,8 @@ use crate::policy::rate_limit_headers::spent_limit;
 use crate::target::Origin;
 use crate::text::is_one_of;
 
-/// A model or a database may think for minutes before it answers, and an event stream may be quiet.
+/// The read time-out for `passthrough` hosts and streams. A model or a database may think for minutes
+/// before it answers, and an event stream may be quiet for hours.
 pub(super) const LONG_READ_TIMEOUT: Duration = Duration::from_hours(24);
 const MAX_CHECKED_LENGTH: usize = 64 * 1024;
 const CHECK_LENGTH_TIMEOUT: Duration = Duration::from_millis(250);
@@ -72,9 +73,9 @@ pub enum Fallback {
     Held,
     /// The request is in HTTP/1.1, because HTTP/2 has failed it.
     ToHttp1,
-    /// The site turned it away in HTTP/1.1, so HTTP/2 is offered again.
+    /// The site turned the request away in HTTP/1.1, so HTTP/2 is offered again.
     BackToHttp2,
-    /// It is in HTTP/1.1 to stay.
+    /// The request stays in HTTP/1.1, whatever the site answers.
     Final,
 }
 
@@ -202,9 +203,12 @@ impl PooledConnection {
                 let is_safe = is_repeatable
                     || unsent.is_some()
                     || (upload.is_none() && is_unprocessed(failed.error()));
-                let error = match unsent.is_some() || is_unprocessed(failed.error()) {
-                    true => UpstreamError::never_arrived(unsent.is_none(), failed.error()),
-                    false => UpstreamError::awaiting_response(failed.error()),
+                let error = if unsent.is_some() {
+                    UpstreamError::never_written(failed.error())
+                } else if is_unprocessed(failed.error()) {
+                    UpstreamError::unprocessed(failed.error())
+                } else {
+                    UpstreamError::awaiting_response(failed.error())
                 };
                 let cause = self.diagnose(failed.error(), error.clone()).filter(|_| is_safe);
                 return Err(cause.map_or(SendError::Site(error), SendError::Retry));

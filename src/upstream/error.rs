@@ -56,13 +56,15 @@ impl UpstreamError {
         if other.kind == ErrorKind::Exhausted { other } else { self }
     }
 
-    /// Explains that the site cannot have a request in its log. The readers of the audit log know
-    /// such an attempt by the first words.
-    pub(super) fn never_arrived(was_written: bool, error: &hyper::Error) -> Self {
-        match was_written {
-            true => Self::during("the site did not process the request", error),
-            false => Self::during("the request was never written", error),
-        }
+    /// The connection closed before the request was written to it. The readers of the audit log know
+    /// by these words that the site cannot have the request in its own log.
+    pub(super) fn never_written(error: &hyper::Error) -> Self {
+        Self::during("the request was never written", error)
+    }
+
+    /// The site turned the request down unread. The readers of the audit log know these words too.
+    pub(super) fn unprocessed(error: &hyper::Error) -> Self {
+        Self::during("the site did not process the request", error)
     }
 
     /// Explains why a request that was sent has no response.

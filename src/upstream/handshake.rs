@@ -78,7 +78,7 @@ enum Failure {
 #[derive(Clone, Copy, PartialEq)]
 enum Rebuff {
     NoCommonCipher,
-    /// Windows servers do this in place of an alert, but so does any server with a passing fault.
+    /// Windows servers hang up in place of an alert, but so does any server with a passing fault.
     HungUp,
     /// The site has answered the legacy handshake in TLS 1.3.
     IsModern,
@@ -227,7 +227,8 @@ where
         }
     }
 
-    /// The error for an origin that rustls has lately reached. Waiting will fix it.
+    /// The error for an origin that turns rustls down within an hour of a modern handshake. The error
+    /// is temporary, because legacy TLS is tried again once that hour is over.
     fn downgraded(&self, rebuff: Rebuff) -> UpstreamError {
         let (kind, what) = match rebuff {
             Rebuff::HungUp => (ErrorKind::Terminated, "closed the connection"),

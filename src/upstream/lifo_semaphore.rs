@@ -18,7 +18,7 @@ const MAX_STALL: Duration = Duration::from_secs(1);
 
 pub struct LifoSemaphore(Arc<Mutex<Permits>>);
 
-/// Empty only if it was offered to a waiter that had left.
+/// A permit is empty only if it was offered to a waiter that had left.
 pub struct LifoPermit(Option<Arc<Mutex<Permits>>>);
 
 struct Permits {

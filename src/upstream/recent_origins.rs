@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use crate::sharded::{SHARDS, Sharded};
 use crate::target::Origin;
 
-/// Enough for a trait that few origins have, where forgetting one costs only another attempt.
+/// This is enough for a trait that few origins have, where forgetting one costs only another attempt.
 const DEFAULT_CAPACITY: usize = 16_384;
 
 pub(super) struct RecentOrigins {

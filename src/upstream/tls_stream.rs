@@ -61,7 +61,8 @@ impl AsyncRead for RustlsStream {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let (filled, was_writing) = (buf.filled().len(), self.stream.get_ref().1.wants_write());
+        let filled = buf.filled().len();
+        let was_writing = self.stream.get_ref().1.wants_write();
         let read = Pin::new(&mut self.stream).poll_read(cx, buf);
         if buf.filled().len() > filled {
             self.declined_renegotiation = false;

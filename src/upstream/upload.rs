@@ -70,7 +70,8 @@ pub(super) async fn timeout_unless_uploading<T>(
     upload: Option<&UploadProgress>,
     future: impl Future<Output = T>,
 ) -> Option<T> {
-    let (mut future, mut since) = (pin!(future), Instant::now());
+    let mut future = pin!(future);
+    let mut since = Instant::now();
     loop {
         if let Ok(output) = timeout_at(since + limit, &mut future).await {
             return Some(output);

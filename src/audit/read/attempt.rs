@@ -25,7 +25,7 @@ const CONNECT_FAULTS: [&str; 9] = [
 /// second is h2's own wording, which is all that older logs have in some places.
 const UNPROCESSED: [&str; 2] =
     ["the site did not process the request", "refused stream before processing"];
-/// What they say if the connection closed before the attempt was written to it.
+/// What those two fields say if the connection closed before the attempt was written to it.
 const UNWRITTEN: &str = "the request was never written";
 
 /// An attempt that is on record, with the terms under which it was let through.

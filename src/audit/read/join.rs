@@ -20,7 +20,8 @@ use crate::audit::scratch::ScratchError;
 /// The memory for the queue. Unit tests have so little that a few requests fill it.
 const BUDGET: usize = if cfg!(test) { 16 << 10 } else { 24 << 20 };
 
-/// Its methods give each request that has ended and that the filter takes to `visit`.
+/// Puts requests together from their records. Each method calls `visit` with the requests that have
+/// ended, if the filter takes them.
 #[derive(Default)]
 pub struct Join {
     filter: Filter,
@@ -100,7 +101,8 @@ impl Join {
     pub fn end_log(&mut self, log: usize, visit: &mut impl Visit) -> anyhow::Result<()> {
         self.awaited.retain(|&(other, _), _| other != log);
         self.advance(BUDGET, visit)?;
-        self.unpark(log, false, visit)
+        let is_running = false;
+        self.unpark(log, is_running, visit)
     }
 
     /// Stops waiting for responses, because the logs have been read to their end. The open requests
@@ -125,7 +127,7 @@ impl Join {
         visit: &mut impl Visit,
     ) -> anyhow::Result<()> {
         let key = key_of(&request);
-        // The decision replaces any `held` record. Should an open request have its id, that ends.
+        // The decision replaces any `held` record, and ends any open request with the same id.
         if self.awaited.remove(&key).is_none()
             && let Some(Open::LetThrough(earlier)) = self.parked.take(key)?
         {

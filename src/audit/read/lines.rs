@@ -118,7 +118,8 @@ impl LineReader {
                 None => match self.queue.pop_front() {
                     Some(file) => {
                         let may_grow = self.followed.is_some() && self.queue.is_empty();
-                        self.current.insert(file.open(may_grow, &self.progress)?)
+                        let at_end = if may_grow { AtEnd::Follow } else { AtEnd::Stop };
+                        self.current.insert(file.open(at_end, &self.progress)?)
                     }
                     None => return Ok(None),
                 },
@@ -184,7 +185,8 @@ impl LineReader {
         if is_same_inode {
             // The file was truncated in place, so its unread lines can only be in logrotate's copy.
             let read = open.location.line;
-            self.current = copy.map(|it| it.open(false, &self.progress)?.skip(read)).transpose()?;
+            let rest = copy.map(|it| it.open(AtEnd::Stop, &self.progress)?.skip(read));
+            self.current = rest.transpose()?;
         }
         Ok(())
     }
@@ -214,7 +216,7 @@ impl LogFile {
         input.and_then(|mut input| io::copy(&mut input, &mut io::sink())).unwrap_or(0)
     }
 
-    fn open(self, may_grow: bool, progress: &ProgressBar) -> Result<OpenFile, Error> {
+    fn open(self, at_end: AtEnd, progress: &ProgressBar) -> Result<OpenFile, Error> {
         let first_seq = self.first_seq();
         let Self { path, handle, .. } = self;
         let (input, inode) = if path == Path::new("-") {
@@ -223,7 +225,7 @@ impl LogFile {
             let file = handle.map_or_else(|| File::open(&path), Ok).map_err(read_error(&path))?;
             let metadata = file.metadata().map_err(read_error(&path))?;
             let input = files::decoded(progress.wrap_read(file));
-            let is_complete = metadata.is_file() && !may_grow;
+            let is_complete = metadata.is_file() && at_end == AtEnd::Stop;
             (if is_complete { input.and_then(close_if_small) } else { input }, Some(metadata.ino()))
         };
         let input = input.map_err(read_error(&path))?;

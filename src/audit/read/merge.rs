@@ -75,8 +75,16 @@ type Order = (Timestamp, u64, u64);
 
 impl MergedLogs {
     pub fn new(at_end: AtEnd, progress: ProgressBar) -> Self {
-        let (inputs, due, to_read, idle, ended, machines) = Default::default();
-        Self { inputs, due, to_read, idle, ended, machines, at_end, progress }
+        Self {
+            inputs: Vec::new(),
+            due: BinaryHeap::new(),
+            to_read: Vec::new(),
+            idle: Vec::new(),
+            ended: BTreeSet::new(),
+            machines: Machines::default(),
+            at_end,
+            progress,
+        }
     }
 
     /// Adds a log, whose index is the number of those before it.
@@ -111,8 +119,8 @@ impl MergedLogs {
     pub fn finish(mut self) -> (Vec<CheckedLog>, Machines) {
         let mut logs = Vec::new();
         for position in 0..self.inputs.len() {
-            let (ends_within_copy, goes_on) =
-                (self.ends_within_copy(position), self.goes_on(position));
+            let ends_within_copy = self.ends_within_copy(position);
+            let goes_on = self.goes_on(position);
             let MergeInput { chain, copies, starts_within_copy, .. } = &mut self.inputs[position];
             let starts_within_copy = *starts_within_copy;
             logs.extend(chain.take().map(|chain| CheckedLog {
@@ -123,10 +131,9 @@ impl MergedLogs {
             }));
             // Only a shared last record makes a backup. Logs that went separate ways after a shared
             // start may have done so on two machines.
-            copies
-                .iter()
-                .flat_map(|it| it.iter())
-                .for_each(|&copy| self.machines.join(position, copy));
+            for &copy in copies.as_deref().unwrap_or_default() {
+                self.machines.join(position, copy);
+            }
         }
         (logs, self.machines)
     }

@@ -223,15 +223,14 @@ impl LoggedRequest {
         decision: Box<Decision<'static>>,
         line: Vec<u8>,
     ) -> Self {
-        let (attempts, retries) = (Vec::new(), Vec::new());
         let awaits_verdict = decision.is_unjudged();
         Self {
             log,
             time,
             decision,
             line,
-            attempts,
-            retries,
+            attempts: Vec::new(),
+            retries: Vec::new(),
             response: None,
             is_in_flight: false,
             awaits_verdict,

@@ -59,13 +59,14 @@ impl ByHost {
         own_fetches: &mut ExactTally<u64, 2>,
         forecast: &mut Forecast,
     ) -> Result<(), ScratchError> {
-        let (selected_only, all_fetches) =
-            (filter.is_narrower_than_hosts(), !filter.picks_requests());
+        let selected_only = filter.is_narrower_than_hosts();
+        let all_fetches = !filter.picks_requests();
         let rows = self.0.finish()?;
         let mut rows = rows.iter().peekable();
         while let Some(((key, _), (host, _))) = rows.peek() {
             let (key, host) = (*key, host.clone());
-            let (mut is_shown, mut observed) = (!selected_only, None);
+            let mut is_shown = !selected_only;
+            let mut observed = None;
             let mut traffic = HostTraffic::default();
             while let Some(((_, position), (_, event))) =
                 rows.next_if(|((next, _), _)| *next == key)

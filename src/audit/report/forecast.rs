@@ -306,10 +306,8 @@ impl Group {
     /// Windows count from the Unix epoch, as the gate's own do.
     fn window(&mut self, limits: &Limits, time: Micros) -> Option<&mut Window> {
         let period = limits.budget_period?;
-        let (window, number) = (
-            self.windows.entry((period, limits.budget_owner)).or_default(),
-            time.div_euclid(period),
-        );
+        let window = self.windows.entry((period, limits.budget_owner)).or_default();
+        let number = time.div_euclid(period);
         if window.number != number {
             *window = Window { number, ..Window::default() };
         }

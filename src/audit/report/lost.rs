@@ -25,13 +25,20 @@ pub struct LostUrls {
 /// fingerprints. Times decide what came later, so the events may be added in any order.
 #[derive(Default)]
 pub struct Losses {
-    /// By URL and time. At equal times, an answer sorts after a loss.
-    events: Sorter<(u128, i64, bool), UrlEvent>,
+    /// By URL and time.
+    events: Sorter<(u128, i64, EventKind), UrlEvent>,
     /// The text of each URL that stays lost, after the time at which it was first lost.
     remaining: Sorted<(i64, String), ()>,
     len: u64,
     /// How many of those URLs each named client has lost. Several may have lost the same one.
     by_client: ExactTally<u64, 1>,
+}
+
+/// At equal times, an answer sorts after a loss.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum EventKind {
+    Loss,
+    Answer,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -132,12 +139,14 @@ impl Losses {
         text: &str,
     ) {
         let event = UrlEvent { crawler, text: Some(text.into()), client: client.map(Into::into) };
-        self.events.push((url, time, false), event, text.len() + client.map_or(0, str::len));
+        let text_bytes = text.len() + client.map_or(0, str::len);
+        self.events.push((url, time, EventKind::Loss), event, text_bytes);
     }
 
     /// Notes that `crawler` has no need to ask for the URL again.
     pub fn answer(&mut self, url: u128, crawler: Option<u64>, time: i64) {
-        self.events.push((url, time, true), UrlEvent { crawler, text: None, client: None }, 0);
+        let event = UrlEvent { crawler, text: None, client: None };
+        self.events.push((url, time, EventKind::Answer), event, 0);
     }
 
     pub fn finish(&mut self) -> Result<(), ScratchError> {

@@ -270,7 +270,8 @@ impl Report {
         self.hosts.rows().filter(|(_, counts)| counts.unreachable > 0)
     }
 
-    /// "In a row" and "no request" would be false if they left out what the filter hides.
+    /// Counts towards the findings about a whole host. These include the requests that the filter
+    /// hides, or "refused so often in a row" and "got no request" could be false.
     fn add_to_findings(&mut self, host: &str, request: &LoggedRequest, is_selected: bool) {
         if let Some(is_refusal) = request.response.as_ref().and_then(Response::is_refusal)
             && let Some(last) = request.attempts.last()
@@ -377,7 +378,8 @@ impl Report {
     }
 
     fn add_would_refuse(&mut self, Refused { host, client, reason, ground }: Refused) {
-        let (reason, one) = (reason.as_str(), RequestCounts { requests: 1, ..Default::default() });
+        let reason = reason.as_str();
+        let one = RequestCounts { requests: 1, ..Default::default() };
         self.would_refuse.add([host, reason, ground], one);
         if !client.is_empty() && !self.filter.names_hosts() {
             self.would_refuse_by_client.add([client, reason, ground], one);

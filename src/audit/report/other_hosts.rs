@@ -38,7 +38,7 @@ pub fn hide(request: &mut LoggedRequest, filter: &Filter) {
     if matches!(decision.reason, Reason::RateLimited | Reason::QuotaSpent | Reason::OutOfScope) {
         decision.detail = None;
     }
-    // So may the cause for which a file was not loaded.
+    // The cause for which a robots.txt was not loaded may name another host too.
     if decision.is_unjudged() {
         decision.detail = None;
     }

@@ -17,7 +17,7 @@ use super::tail;
 use crate::audit::files;
 use crate::config;
 
-/// Enough under a second that a sync starts in every second.
+/// The interval is a little under a second, so that a sync starts in every second.
 const SYNC_INTERVAL: Duration = Duration::from_millis(900);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 /// With this many rotated files still to be synced, the writer waits.

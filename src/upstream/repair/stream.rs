@@ -20,7 +20,7 @@ pub struct RepairStream<S> {
     handle: RepairHandle,
 }
 
-/// The way to a [`RepairStream`] once hyper owns it.
+/// Controls and watches a [`RepairStream`] once hyper owns it.
 #[derive(Clone, Default)]
 pub struct RepairHandle(Arc<Flags>);
 
@@ -34,8 +34,12 @@ struct Flags {
 
 impl<S> RepairStream<S> {
     pub fn new(stream: S) -> Self {
-        let (repairer, pending, handle) = Default::default();
-        Self { stream, repairer, pending, handle }
+        Self {
+            stream,
+            repairer: Repairer::default(),
+            pending: Bytes::new(),
+            handle: RepairHandle::default(),
+        }
     }
 
     /// The stream, which must not have been told to expect a response, or bytes may be lost.
@@ -55,12 +59,13 @@ impl RepairHandle {
         self.0.expects_response.store(true, Ordering::Release);
     }
 
-    /// This is true before hyper has read the first repaired byte.
+    /// Whether anything was repaired. The flag is set before hyper reads the first repaired byte.
     pub fn has_repaired(&self) -> bool {
         self.0.has_repaired.load(Ordering::Acquire)
     }
 
-    /// This is true before hyper has read a head that the repair has ended, or given another length.
+    /// Whether the repair has ended a head or changed its length. The flag is set before hyper reads
+    /// that head.
     pub fn has_guessed(&self) -> bool {
         self.0.has_guessed.load(Ordering::Acquire)
     }

@@ -91,7 +91,8 @@ async fn both_families(
     name: &str,
     time_limit: TimeLimit,
 ) -> Result<FirstFamily, LookupError> {
-    // The labels are given as bytes, since hickory refuses text with an underscore or hyphen in some places.
+    // The labels are given as bytes, since hickory refuses text with an underscore or a hyphen in
+    // some places.
     let labels = name.split('.').map(str::as_bytes);
     let name = Name::from_labels(labels).map_err(|_| LookupError::NoSuchName)?;
     let ask = |family| -> FamilyQuery {
