@@ -207,7 +207,7 @@ impl<'a> SiteLookup<'a> {
         let Some(wait) = entry.backoff().filter(|_| !entry.is_backoff_started()) else { return };
         let cause = BackoffCause {
             status: entry.record.retry_after().and_then(|it| it.status),
-            url: format!("{}{}", self.request.target.origin, resource.path()),
+            url: self.key(*resource).to_string(),
             time: entry.record.fetched,
         };
         let request = self.request.fetch_pacing(*address);
@@ -368,8 +368,7 @@ impl<'a> SiteLookup<'a> {
             if self.input.obeys_robots_retry_after()
                 && let Some(RetryAfter { status, .. }) = pause.take_backoff()
             {
-                let url = format!("{}{}", key.origin, key.resource.path());
-                let cause = BackoffCause { status, url, time: Timestamp::now() };
+                let cause = BackoffCause { status, url: key.to_string(), time: Timestamp::now() };
                 let request =
                     self.request.fetch_pacing(self.route.as_ref().and_then(Route::address));
                 Box::pin(self.reservation.pacer().back_off(request, Some(wait), cause)).await;

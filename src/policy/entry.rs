@@ -1,5 +1,6 @@
 //! What is known about one origin's policy file, and what a fetch changes about it.
 
+use std::fmt;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -157,6 +158,13 @@ pub struct Previous<'a> {
 pub struct Lifetimes {
     pub ttl: Duration,
     pub miss_ttl: Duration,
+}
+
+/// The file's URL. Entries are stored under this text, so it must not change between releases.
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.origin, self.resource.path())
+    }
 }
 
 impl Resource {

@@ -405,9 +405,9 @@ impl RobotsCache {
     }
 }
 
-/// The file's URL, for debug lines.
+/// The file's URL.
 pub(super) fn url(key: &Key) -> String {
-    format!("{}{}", key.origin, key.resource.path())
+    key.to_string()
 }
 
 fn found(entry: Arc<Entry>, how: CacheUse) -> Found {

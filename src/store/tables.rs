@@ -256,7 +256,7 @@ impl<'a> Tables<'a> {
 }
 
 fn entry_name(key: &Key) -> Name {
-    Name::of(Kind::Entry, &format!("{}{}", key.origin, key.resource.path()))
+    Name::of(Kind::Entry, &key.to_string())
 }
 
 /// A stored row from the future was written before the clock was set back, and is the older one.
