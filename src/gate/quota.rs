@@ -107,7 +107,7 @@ fn refusal(client: &Client, error: PacingError) -> Refusal {
         PacingError::StoreUnreadable => {
             let why = format!(
                 "the gate cannot check the quota and rate of the client {name}, because it cannot \
-                 read its store or cannot write to its state directory"
+                 read or update that client's counts; the gate's service log has the cause"
             );
             Refusal::new(Reason::Overloaded, why)
         }
