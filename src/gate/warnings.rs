@@ -74,7 +74,7 @@ impl HangUp {
             }
         };
         let heartbeat = match self.lacks_heartbeat {
-            true => "keep it waiting with pacing.heartbeat = \"auto\", ",
+            true => "set pacing.heartbeat = \"auto\" if it times out only on silence, ",
             false => "",
         };
         format!(
