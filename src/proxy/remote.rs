@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use tokio::io::copy_bidirectional;
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, mpsc};
@@ -92,7 +93,8 @@ async fn relay(
             None => Either::Right(stream),
         })
     };
-    let mut stream = timeout(CONNECT_TIMEOUT, connecting).await??;
+    let connected = timeout(CONNECT_TIMEOUT, connecting).await;
+    let mut stream = connected.context("the gate did not answer in time")??;
     client.lift_timeout();
     // The client and the gate each learn of a broken connection by themselves.
     let _ = copy_bidirectional(&mut client, &mut stream).await;
