@@ -163,9 +163,11 @@ declare_table! {
     }
 }
 
+pub const DEFAULT_CONNECTIONS: usize = 20_000;
+
 declare_table! {
     pub struct Limits = "limits" {
-        connections: usize = get(value::limit) or 20_000;
+        connections: usize = get(value::limit) or DEFAULT_CONNECTIONS;
         connections_per_client: usize = get(value::limit) or 16_000;
         queued: usize = get(value::limit) or 50_000;
         queued_per_host: usize = get(value::limit) or 10_000;

@@ -8,7 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::Command;
-use crate::config::Limits;
+use crate::config::{DEFAULT_CONNECTIONS, Limits};
 use crate::sys;
 
 /// How many tasks a busy thread polls before it looks for I/O and timers. A request takes about six
@@ -41,15 +41,25 @@ pub fn forward_signals(commands: mpsc::Sender<Command>) -> io::Result<()> {
     Ok(())
 }
 
-/// Raises the limit on descriptors as far as is allowed, and says so if `limits` may need more.
+/// Raises the limit on descriptors as far as is allowed, and warns if `limits` asks for more.
 pub fn raise_descriptor_limit(limits: &Limits) {
-    let Some(granted) = sys::process::raise_descriptor_limit() else { return };
-    let wanted = 2 * limits.connections + limits.idle_upstream + limits.robots_fetches;
-    if granted < wanted as u64 {
-        tracing::info!(
-            "{granted} file descriptors are allowed, so about {} connections fit; for all of \
-             limits.connections, raise the hard limit to {wanted}",
-            granted / 2
-        );
-    }
+    sys::process::raise_descriptor_limit();
+    descriptor_warning(limits).inspect(|warning| tracing::warn!("{warning}"));
+}
+
+/// The warning for a `limits.connections` that the operator has chosen, and that cannot be reached.
+/// The default gets none: it is a ceiling which few crawls come near.
+pub(super) fn descriptor_warning(limits: &Limits) -> Option<String> {
+    let Limits { connections, idle_upstream, robots_fetches, .. } = *limits;
+    let granted = sys::usage::descriptor_limit()?;
+    // A crawler's connection takes one descriptor, and its connection to the site takes another.
+    let fitting = granted / 2;
+    let wanted = 2 * connections + idle_upstream + robots_fetches;
+    (connections != DEFAULT_CONNECTIONS && connections as u64 > fitting).then(|| {
+        format!(
+            "limits.connections is {connections}, but the limit of {granted} open files has room \
+             for only about {fitting} connections; lower the setting, or raise that limit to \
+             {wanted} (ulimit -n, or LimitNOFILE)"
+        )
+    })
 }

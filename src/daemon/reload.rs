@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
+use super::process::descriptor_warning;
 use crate::admin::Sources;
 use crate::audit::Lifecycle;
 use crate::config::Settings;
@@ -80,7 +81,8 @@ impl Reloader {
         }
         let keys = self.started_with.needs_restart(&settings);
         let needs_restart = keys.into_iter().map(Into::into).collect();
-        let warnings = settings.warnings().map(|warning| warning.to_string()).collect();
+        let warnings = settings.warnings().map(|warning| warning.to_string());
+        let warnings = warnings.chain(descriptor_warning(&settings.limits)).collect();
         // The listeners that are open stay open, so the new settings must be safe for those.
         settings.admin.listen = old.settings.admin.listen;
         settings.page_cache.dir = Some(self.started_with.page_cache_dir());

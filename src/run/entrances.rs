@@ -18,6 +18,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::proxy::{Entrance, Incoming};
 use crate::sys::other_process::has_descendant_as;
+use crate::sys::process::descriptor_hint;
 use crate::sys::socket_owner::SocketOwners;
 use crate::throttle::Throttle;
 
@@ -25,6 +26,7 @@ use crate::throttle::Throttle;
 const BACKLOG: usize = 64;
 /// The pause after a failed accept, which mostly means that descriptors have run out.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// How many connections of other users are looked into, or told of their refusal, at once.
 const MAX_STRANGERS: usize = 32;
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -93,9 +95,14 @@ impl Entrances {
                 () = self.connections.closed() => return,
                 accepted = listener.accept() => accepted,
             };
-            let Ok((tcp, peer)) = accepted else {
-                sleep(ACCEPT_BACKOFF).await;
-                continue;
+            let (tcp, peer) = match accepted {
+                Ok(accepted) => accepted,
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                Err(error) => {
+                    warn_of_failed_accept(&error);
+                    sleep(ACCEPT_BACKOFF).await;
+                    continue;
+                }
             };
             let incoming = Incoming { tcp, peer, entrance: entrance.clone() };
             match &users {
@@ -136,9 +143,16 @@ impl Users {
     }
 }
 
+fn warn_of_failed_accept(error: &io::Error) {
+    static WARNINGS: Throttle = Throttle::new(WARNING_INTERVAL);
+    if WARNINGS.allows() {
+        tracing::warn!("cannot accept connections for now: {error}{}", descriptor_hint(error));
+    }
+}
+
 /// The request is not read, so nothing that another user wrote gets into the run's log.
 async fn refuse(mut tcp: TcpStream, user: Uid) {
-    static WARNINGS: Throttle = Throttle::new(Duration::from_secs(10));
+    static WARNINGS: Throttle = Throttle::new(WARNING_INTERVAL);
     if WARNINGS.allows() {
         tracing::warn!("refused a connection from user {user}, who is not this run's");
     }

@@ -69,10 +69,19 @@ pub fn boot_id() -> Option<String> {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
 }
 
-/// Raises the limit on descriptors as far as is allowed, and returns the limit in force.
-pub fn raise_descriptor_limit() -> Option<u64> {
-    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
-    Some(setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard))
+/// Raises the limit on descriptors as far as is allowed.
+pub fn raise_descriptor_limit() {
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+}
+
+/// What to append to the message of `error`: the fix if descriptors have run out, or else nothing.
+pub fn descriptor_hint(error: &io::Error) -> &'static str {
+    match error.raw_os_error() {
+        Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n, or LimitNOFILE)",
+        _ => "",
+    }
 }
 
 /// Asks for the shortest time slice, which makes Linux 6.12 and later run this thread sooner after

@@ -1,5 +1,8 @@
 //! What happens past each limit.
 
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -111,18 +114,69 @@ async fn a_client_that_stops_reading_loses_its_place() {
     assert!(gate.await_records("response", 2).await.iter().all(|it| it["error"].is_string()));
 }
 
+/// A command that runs the binary with a soft limit of 40 descriptors, and a hard limit of 80.
+fn with_80_descriptors(gate: &Gate) -> Command {
+    let plain = gate.command();
+    let mut limited = Command::new("sh");
+    limited.args(["-c", r#"ulimit -Sn 40 && ulimit -Hn 80 && exec "$0" "$@""#]);
+    limited.arg(plain.get_program());
+    limited.envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    limited
+}
+
+fn serve_with_80_descriptors(gate: &mut Gate) {
+    gate.serve_with(with_80_descriptors(gate).arg("serve"));
+}
+
+#[test]
+fn a_low_descriptor_limit_is_not_mentioned_while_connections_are_the_default_or_fit() {
+    for settings in ["", "limits.connections = 20000", "limits.connections = 40"] {
+        let mut gate = Gate::prepare(settings);
+        serve_with_80_descriptors(&mut gate);
+        assert_eq!(gate.stderr(), "", "{settings}");
+        assert!(!gate.greeting.contains("descriptors"), "{}", gate.greeting);
+    }
+}
+
+#[test]
+fn more_connections_than_fit_get_a_warning_at_the_start_and_at_a_reload() {
+    let mut gate = Gate::prepare("limits.connections = 100");
+    serve_with_80_descriptors(&mut gate);
+    let said = gate.stderr();
+    assert!(said.contains("warning: limits.connections is 100, but the limit of 80 "), "{said}");
+    assert!(said.contains("raise that limit to 2248 (ulimit -n"), "{said}");
+
+    gate.configure("limits.connections = 200");
+    let (_, _, said) = gate.cli(&["reload"]);
+    assert!(said.contains("warning: limits.connections is 200"), "{said}");
+}
+
+#[tokio::test]
+async fn a_run_that_is_out_of_descriptors_names_the_fix() {
+    let gate = Gate::prepare("");
+    let mut run = with_80_descriptors(&gate);
+    run.args(["run", "--no-capture", "--", "sh", "-c", "echo $CRAWLGATE_PROXY; read -r _"]);
+    run.stderr(std::fs::File::create(gate.path("stderr")).unwrap());
+    let mut run = run.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let address = BufReader::new(run.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let mut crowd = Vec::new();
+    for _ in 0..100 {
+        crowd.push(TcpStream::connect(&address).await.unwrap());
+    }
+    let fix = "raise the limit on open files";
+    eventually("the warning", async || gate.stderr().contains(fix).then_some(())).await;
+    drop(crowd);
+    // The wait closes the command's stdin, which ends it.
+    run.wait().unwrap();
+}
+
 #[tokio::test]
 async fn running_out_of_descriptors_slows_accepting_and_passes() {
     let (site, mut gate) = (Site::http("").await, Gate::prepare(""));
-    let serve = gate.command();
-    let mut limited = std::process::Command::new("sh");
-    limited
-        .args(["-c", r#"ulimit -Sn 40 && ulimit -Hn 80 && exec "$0" serve"#])
-        .arg(serve.get_program());
-    gate.serve_with(
-        limited.envs(serve.get_envs().filter_map(|(name, value)| Some((name, value?)))),
-    );
-    assert!(gate.stderr().contains("80 file descriptors"), "it raises its own limit");
+    serve_with_80_descriptors(&mut gate);
+    let limits = std::fs::read_to_string(format!("/proc/{}/limits", gate.pid())).unwrap();
+    let open_files = limits.lines().find_map(|line| line.strip_prefix("Max open files")).unwrap();
+    assert_eq!(open_files.split_whitespace().next(), Some("80"), "it raises its own limit");
 
     let mut crowd = Vec::new();
     for _ in 0..100 {
