@@ -17,13 +17,14 @@ const HEADING: &str = "Settings and state";
 /// The flags of every command, which say where settings and state come from.
 #[derive(Args, Clone)]
 pub struct GlobalArgs {
-    /// The settings file
+    /// The settings file [default: the first of $CRAWLGATE_CONFIG,
+    /// ~/.config/crawlgate/crawlgate.toml and /etc/crawlgate/crawlgate.toml]
     #[arg(long, global = true, value_name = "FILE", help_heading = HEADING)]
     pub config: Option<PathBuf>,
     /// Where the CA, the robots.txt store and the audit log are kept
     #[arg(long, global = true, value_name = "DIR", help_heading = HEADING)]
     pub state_dir: Option<PathBuf>,
-    /// Override a setting with a TOML value or bare text, as in pacing.delay=200ms; may be repeated
+    /// Override one setting of the file, as in pacing.delay=200ms; may be repeated
     // The value is parsed later, because clap's errors quote the argument, which may hold a secret.
     #[arg(long = "set", global = true, value_name = "KEY=VALUE", help_heading = HEADING)]
     pub set_args: Vec<String>,
@@ -32,10 +33,11 @@ pub struct GlobalArgs {
 /// Whose policy applies, for the commands that act for one crawler.
 #[derive(Args)]
 pub struct PolicyArgs {
-    /// Obey the rules for this product token; repeat it, most specific first
+    /// Obey the robots.txt rules for this crawler name, as in OtterBot; may be repeated, with the
+    /// most specific name first
     #[arg(long = "agent", value_name = "TOKEN", value_parser = product_token)]
     pub agents: Vec<String>,
-    /// Use the policy of this client in the settings
+    /// Use the settings of the [[client]] with this name
     #[arg(long, value_name = "NAME")]
     pub client: Option<String>,
 }
@@ -43,10 +45,11 @@ pub struct PolicyArgs {
 /// The flags that turn the page cache on, for the commands that start a gate.
 #[derive(Args, Clone)]
 pub struct CacheArgs {
-    /// Store pages and revalidate them; with a duration, as in --cache=1d, reuse them that long unasked
+    /// Store pages, and download them again only if they have changed. With a duration, as in
+    /// --cache=1d, serve pages younger than that without contacting the site
     #[arg(long, value_name = "MIN_AGE", require_equals = true, value_parser = min_age)]
     cache: Option<Option<Duration>>,
-    /// Contact nobody, and serve only the pages that --cache has stored
+    /// Contact no site, and serve only the pages that --cache has stored
     #[arg(long)]
     pub offline: bool,
 }

@@ -15,7 +15,7 @@ use crate::tls::ListenerCertificate;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Validate the settings, and print the file, overridden keys and state directory in use
+    /// Validate the settings, and say which file, --set keys and state directory are in use
     Check,
 }
 

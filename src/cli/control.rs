@@ -14,7 +14,8 @@ pub fn reload(global: &GlobalArgs) -> anyhow::Result<ExitCode> {
     gates.retain(|gate| gate.kind() == GateKind::Serve);
     ensure!(
         !gates.is_empty(),
-        "only `crawlgate run` is running, which keeps the settings that it began with"
+        "only `crawlgate run` is running, which keeps the settings that it began with; start it \
+         again to apply new ones"
     );
     for mut gate in gates {
         let reloaded = gate.reload()?;

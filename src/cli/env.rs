@@ -23,7 +23,7 @@ pub struct Args {
     /// Use the gate at this address or https:// URL, and trust the CA that it hands out
     #[arg(long, value_name = "HOST:PORT", value_parser = GateAddress::parse)]
     proxy: Option<GateAddress>,
-    /// Authenticate as this client in the settings, with its password
+    /// Put the name and password of this [[client]] into the proxy URL
     #[arg(long, value_name = "NAME")]
     client: Option<String>,
 }

@@ -32,13 +32,16 @@ use self::args::GlobalArgs;
 use self::output::{FAILED, say};
 use crate::daemon;
 
+const GETTING_STARTED: &str = "A running crawlgate proxy is called a gate. To try one:\n  \
+    crawlgate run -- curl https://example.com/";
+
 /// A forward proxy that makes any crawler obey robots.txt.
 #[derive(Parser)]
-#[command(name = "crawlgate", version)]
+#[command(name = "crawlgate", version, after_help = GETTING_STARTED)]
 struct Cli {
     #[command(flatten)]
     global: GlobalArgs,
-    /// How much to say on stderr; debug shows each step of a request. Wins over CRAWLGATE_LOG
+    /// How much to log on stderr, in place of $CRAWLGATE_LOG; debug shows each step of a request
     #[arg(long, global = true, value_name = "LEVEL", help_heading = "Diagnostics")]
     #[arg(value_parser = log_level(), ignore_case = true)]
     log_level: Option<LevelFilter>,
@@ -48,7 +51,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the proxy
+    /// Run a gate that any number of crawlers can use as their proxy
     Serve(serve::Args),
     /// Run one crawler behind a gate, whether or not it uses proxy settings
     Run(run::Args),
@@ -56,14 +59,14 @@ enum Command {
     Env(env::Args),
     /// Explain what the gate would decide about URLs
     Check(check::Args),
-    /// Block, slow or resume a site at once, in running gates and later ones
+    /// Block, slow or resume a site, without editing the settings or restarting a gate
     #[command(subcommand)]
     Site(site::Command),
     /// Show a running gate's health, and why hosts are held back
     Status(status::Args),
     /// Make a running gate read its settings again
     Reload,
-    /// Work with the settings file
+    /// Check the settings file
     #[command(subcommand)]
     Config(config::Command),
     /// Print the CA certificate that crawlers must trust, creating it if necessary
@@ -72,7 +75,7 @@ enum Command {
     /// Make and publish the key that proves to sites who crawls (Web Bot Auth)
     #[command(subcommand)]
     Identity(identity::Command),
-    /// Read and clear the robots.txt store
+    /// Read and clear the stored robots.txt files
     #[command(subcommand)]
     Cache(cache::Command),
     /// Read and clear the page cache

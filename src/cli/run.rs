@@ -36,25 +36,32 @@ pub struct Args {
     /// Send this User-Agent in place of the command's own
     #[arg(long, value_name = "UA", value_parser = user_agent)]
     user_agent: Option<HeaderValue>,
-    /// Refuse the pages that sites reserve against this use; may be repeated
+    /// Say what the crawl is for, so that pages which opt out of that use are refused; may be
+    /// repeated
     #[arg(long = "purpose", value_name = "PURPOSE")]
     purposes: Vec<Purpose>,
-    /// Take direct connections to this port as well as 80 and 443; may be repeated
+    /// Send the command's direct connections to this port through the gate, like those to 80 and
+    /// 443; may be repeated
     #[arg(long = "port", value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
     ports: Vec<u16>,
-    /// Leave the command no way out but the gate, and hide the gate's files from it
+    /// Block every connection that does not go through the gate, and hide the gate's files from the
+    /// command
     #[arg(long)]
     isolate: bool,
-    /// Only set the proxy variables, for a command that needs sudo or is a snap
+    /// Only set the proxy variables, and leave direct connections unchecked; for a command that
+    /// uses sudo or is a snap
     #[arg(long, conflicts_with_all = ["isolate", "ports"])]
     no_capture: bool,
-    /// Relay one of the crawler's own services untouched, such as an API; may be repeated
+    /// Neither check nor pace the traffic to this host, which is one of the crawler's own services,
+    /// such as an API; may be repeated
     #[arg(long, value_name = "HOST[:PORT]", value_parser = passthrough)]
     passthrough: Vec<OriginPattern>,
-    /// Use the gate that runs at this address or https:// URL, with its settings and its log
+    /// Use the running gate at this address or https:// URL, in place of a private one; that gate's
+    /// settings and audit log apply
     #[arg(long, value_name = "HOST:PORT", value_parser = GateAddress::parse)]
     proxy: Option<GateAddress>,
-    /// Let all that a page loads skip pacing.delay; it still keeps the site's Crawl-delay
+    /// Let whatever a page loads skip pacing.delay, however much and however late; the site's
+    /// Crawl-delay still applies
     #[arg(long)]
     browser: bool,
     #[command(flatten)]
@@ -151,7 +158,7 @@ impl Args {
             }
         };
         let (path, report) = (shell::shown(&audit_log), self.report_command(&folder, global));
-        let log = format!("Audit log: {path}\nIts head: {head}\nReport: {report}\n");
+        let log = format!("Audit log: {path}\nLog head: {head}\nReport: {report}\n");
         let mut summary = counter.summary();
         if counter.counts().has_observed() && !self.quiet {
             summary += &audit::cost_of_enforcing(&audit_log, began);
@@ -383,8 +390,8 @@ fn warn_of_separate_pace(settings: &Settings, global: &GlobalArgs) {
         && let Ok(address) = gate.url().map(|url| url.as_argument())
     {
         tracing::warn!(
-            "this run paces alone, beside the gate at {address}, so a site that both visit gets \
-             both paces; to share one, add --proxy {address}"
+            "this run does not share its pacing with the gate at {address}, so a site that both \
+             visit may be asked twice as often; to use that gate, add --proxy {address}"
         );
     }
 }
@@ -401,8 +408,9 @@ fn warn_if_unused(counter: &Counter, ended: &Ended, connections: u64) {
             ", though the command connected to it; see the command's own errors"
         }
         Confinement::Isolate => {
-            ", so none left; a client that ignores proxies needs sites by name, --port for ports \
-             other than 80 and 443, and --passthrough HOST:PORT for a service"
+            ", and --isolate let nothing else out; a client that ignores proxies must ask for sites \
+             by name, and needs --port for ports other than 80 and 443, and --passthrough \
+             HOST:PORT for a service"
         }
         Confinement::Capture if ended.unchecked.is_empty() => {
             ", and the command made no other connection"

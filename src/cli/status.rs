@@ -55,7 +55,7 @@ fn describe(out: &mut impl Write, status: &GateStatus, only: Option<&Host>) -> i
         writeln!(out, "requests waiting for the rate of the client {client}: {requests}")?;
     }
     if status.observes {
-        writeln!(out, "observe mode is in use, and no gap, back-off or pause holds its requests")?;
+        writeln!(out, "observe mode is in use; observed requests are never held back")?;
     }
     if let Some(expires) = status.certificate_expires {
         writeln!(out, "listen_tls has a certificate that expires at {expires}")?;
@@ -69,7 +69,11 @@ fn describe(out: &mut impl Write, status: &GateStatus, only: Option<&Host>) -> i
         write_table(out, heading, stopped.into_iter().chain(queued).map(row))?;
     }
     if only.is_none() && *busy_hosts > hosts.len() {
-        writeln!(out, "and {} more; `crawlgate status HOST` shows any", busy_hosts - hosts.len())?;
+        writeln!(
+            out,
+            "and {} more; `crawlgate status HOST` shows any of them",
+            busy_hosts - hosts.len()
+        )?;
     }
     let explained =
         hosts.iter().filter(|it| only.is_some() || it.left_ms.is_some() || it.slowed_by.is_some());

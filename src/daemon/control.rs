@@ -128,7 +128,7 @@ impl ControlClient {
             _ => anyhow!("the gate has not answered: {error}; see whether it still runs"),
         })?;
         let answer: Result<T, String> = serde_json::from_str(&line)
-            .context("the gate's answer makes no sense; restart it after an upgrade")?;
+            .context("cannot read the gate's answer; restart it after an upgrade")?;
         answer.map_err(anyhow::Error::msg)
     }
 

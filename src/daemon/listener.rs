@@ -85,17 +85,7 @@ fn inherited_kind(address: SocketAddr, settings: &Settings) -> PortKind {
 
 /// Listens on `address`. An error names `setting` as the place where the address can be changed.
 pub fn bind(address: SocketAddr, setting: &str) -> anyhow::Result<TcpListener> {
-    let bound = Socket::new(Domain::for_address(address), Type::STREAM, None).and_then(|socket| {
-        socket.set_reuse_address(true)?;
-        if address.is_ipv6() {
-            // Take IPv6 only, so that `0.0.0.0` and `[::]` can both be listed.
-            socket.set_only_v6(true)?;
-        }
-        socket.bind(&address.into())?;
-        socket.listen(BACKLOG)?;
-        Ok(socket.into())
-    });
-    bound.map_err(|error| {
+    listen(address).map_err(|error| {
         let hint = match error.kind() {
             io::ErrorKind::AddrInUse => "stop the program that has it, or name another port",
             io::ErrorKind::PermissionDenied => "name a port above 1023",
@@ -103,4 +93,16 @@ pub fn bind(address: SocketAddr, setting: &str) -> anyhow::Result<TcpListener> {
         };
         anyhow!("cannot listen on {address}: {error}; {hint} in {setting}")
     })
+}
+
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        // Take IPv6 only, so that `0.0.0.0` and `[::]` can both be listed.
+        socket.set_only_v6(true)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
 }

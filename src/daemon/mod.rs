@@ -28,7 +28,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 
 use self::control::ControlServer;
 pub use self::control::{ControlClient, GateKind};
-pub use self::listener::{Listener, bind};
+pub use self::listener::{Listener, bind, listen};
 pub use self::logging::log_to_stderr;
 pub use self::overrides::OVERRIDE_POLL;
 use self::overrides::OverrideFollower;
@@ -171,7 +171,8 @@ impl Daemon {
         match ControlServer::bind(&settings.state_dir, kind) {
             Ok(server) => drop(tasks.spawn(server.serve(parts.clone()))),
             Err(error) => tracing::warn!(
-                "`status`, `reload` and `check --live` cannot reach this gate, for want of a socket in {}: {error}",
+                "`status`, `reload` and `check --live` will not reach this gate, since it cannot \
+                 make a socket in {}: {error}",
                 settings.state_dir.display()
             ),
         }
@@ -247,7 +248,7 @@ impl Daemon {
         let audit = audit.clone();
         let _ = spawn_blocking(move || {
             if let Err(error) = audit.lifecycle(Lifecycle::Stop, &settings.sha256) {
-                tracing::warn!("the stop is not on record: {error}");
+                tracing::warn!("cannot record the stop in the audit log: {error}");
             }
             audit.close();
         })

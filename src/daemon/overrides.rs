@@ -99,7 +99,7 @@ fn apply(gate: &Gate, new: OverrideSet, occasion: Occasion) {
         .chain(expired.map(|it| OverrideChange::expired(it)));
     for change in changes {
         if let Err(error) = gate.audit.override_changed(&change) {
-            tracing::warn!("an override is in force, but not yet on record: {error}");
+            tracing::warn!("an override is in force, but not yet in the audit log: {error}");
         }
     }
 }

@@ -8,6 +8,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
@@ -98,7 +99,9 @@ impl<'a> Crawler<'a> {
             }
             (_, Some(gate)) => (None, gate, Vec::new()),
             (_, None) => {
-                let socket = daemon::bind((Ipv4Addr::LOCALHOST, 0).into(), "`crawlgate serve`")?;
+                let socket = daemon::listen((Ipv4Addr::LOCALHOST, 0).into()).map_err(|error| {
+                    anyhow!("cannot open a port on 127.0.0.1: {error}; check that loopback is up")
+                })?;
                 (None, socket.local_addr()?, vec![Port::Shared(socket)])
             }
         };

@@ -154,7 +154,9 @@ fn warn_of_failed_accept(error: &io::Error) {
 async fn refuse(mut tcp: TcpStream, user: Uid) {
     static WARNINGS: Throttle = Throttle::new(WARNING_INTERVAL);
     if WARNINGS.allows() {
-        tracing::warn!("refused a connection from user {user}, who is not this run's");
+        tracing::warn!(
+            "refused a connection from user {user}, since this run belongs to another user"
+        );
     }
     // Closing with input unread would reset the connection, and destroy the response.
     let answer = async {

@@ -336,7 +336,7 @@ async fn a_stalled_disk_refuses_requests_and_prevents_no_health_check_or_stop_on
 
     fs::write(gate.path("stall"), "").unwrap();
     assert!(gate.stop().await.success());
-    assert!(gate.stderr().contains("the stop is not on record"));
+    assert!(gate.stderr().contains("cannot record the stop"));
     assert_eq!(site.paths(), ["/before", "/after"]);
     assert_verify(&gate, &["--replay"], 0, "unbroken");
 }

@@ -203,7 +203,7 @@ async fn an_archived_file_is_one_chain_with_the_rest_of_its_log() {
 #[tokio::test]
 async fn a_cut_log_does_not_verify_however_it_is_named() {
     let (gate, [summary, _]) = gate_and_two_runs().await;
-    let (log, head) = (audit_log(&summary), line(&summary, "Its head: "));
+    let (log, head) = (audit_log(&summary), line(&summary, "Log head: "));
     assert_verify(&gate, &[log, "--head", head], 0, "the last");
     let whole = fs::read_to_string(log).unwrap();
     fs::write(log, whole.replace(r#""event":"stop""#, r#""event":"reload""#)).unwrap();

@@ -103,7 +103,7 @@ async fn the_summary_counts_each_host_and_names_its_rules_and_a_log_that_verifie
         "                    2    Disallow: /private",
         "          1         0  b.test",
         &format!("Audit log: {log}"),
-        &format!("Its head: {}", head.trim_end()),
+        &format!("Log head: {}", head.trim_end()),
         "Report: crawlgate audit report --last-run",
     ];
     assert_eq!(said.lines().collect::<Vec<_>>(), expected);

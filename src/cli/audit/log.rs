@@ -27,7 +27,7 @@ pub struct Args {
     /// Go on printing requests as they end, across rotations, restarts and new runs
     #[arg(long, short)]
     follow: bool,
-    /// Keep the place in this file, so that a later --follow goes on where this one stopped
+    /// Save the position to this file, so that a later --follow goes on where this one stopped
     #[arg(long, value_name = "FILE", requires = "follow")]
     cursor: Option<PathBuf>,
     /// Print JSON Lines: each decision with its retries and the fields of its response
@@ -36,7 +36,8 @@ pub struct Args {
     /// Print CSV
     #[arg(long, conflicts_with = "json")]
     csv: bool,
-    /// Print the GET URLs that failed or were refused for the moment, and were not fetched afterwards
+    /// Print the URLs to crawl again: those whose GET failed or was refused temporarily, and that
+    /// were not fetched later
     #[arg(long, conflicts_with_all = ["follow", "json", "csv"])]
     lost: bool,
     #[command(flatten)]

@@ -42,7 +42,7 @@ use super::args::GlobalArgs;
 pub enum Command {
     /// List requests, each with its response
     Log(log::Args),
-    /// Sum the logs up, on one screen or in full, as JSON, as an HTML page or as CSV by domain
+    /// Summarize the logs as text, JSON, an HTML page or CSV
     Report(report::Args),
     /// Check that no line was changed, removed or moved
     Verify(verify::Args),

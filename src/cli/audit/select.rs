@@ -37,10 +37,10 @@ pub struct FilterArgs {
     /// With this reason, such as robots_disallowed
     #[arg(long = "reason", value_name = "REASON", value_parser = named::<Reason>)]
     reasons: Vec<Reason>,
-    /// That the page cache treated so: hit, revalidated or miss
+    /// With this result from the page cache: hit, revalidated or miss
     #[arg(long, value_name = "RESULT", value_parser = named::<PageCacheUse>)]
     page_cache: Vec<PageCacheUse>,
-    /// That the site, or a stored page, answered with this status, such as 404 or 5xx
+    /// With this status from the site or a stored page, such as 404 or 5xx
     #[arg(long = "status", value_name = "STATUS", value_parser = status)]
     statuses: Vec<RangeInclusive<u16>>,
     /// With this id, as in a Crawlgate-Id header

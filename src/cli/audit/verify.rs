@@ -34,13 +34,14 @@ const ENDS_AT_SAVED_HEAD: &str =
 pub struct Args {
     #[command(flatten)]
     sources: SourceArgs,
-    /// Also derive each verdict again from the stored robots.txt and the logged agents
+    /// Also judge each request again by the stored robots.txt, and compare with the logged verdict
     #[arg(long)]
     replay: bool,
-    /// A head that a run printed or a gate wrote to its service log, which the chain must pass through
+    /// Check the log against a head saved earlier: the "Log head" of a run's summary, or a head
+    /// from a gate's service log; may be repeated
     #[arg(long, value_name = "SEQ:HASH")]
     head: Vec<Head>,
-    /// Accept a log that begins or ends anywhere, such as the kept part of a gate's stdout
+    /// Accept a log whose start or end is missing, such as a saved part of a gate's stdout
     #[arg(long)]
     excerpt: bool,
 }

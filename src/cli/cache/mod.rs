@@ -29,19 +29,19 @@ const CLEAR_PROPAGATION_DELAY: Duration =
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List what is known of each origin
+    /// List each origin (a scheme, host and port), with the result of its last robots.txt fetch
     List {
-        /// Print the crawl manifest, as a line of JSON for each origin
+        /// Print a line of JSON for each origin
         #[arg(long)]
         json: bool,
     },
-    /// Show an origin's entry and its robots.txt
+    /// Show an origin's robots.txt, and when and how it was fetched
     Show {
         /// A URL, a bare host, or the SHA-256 of a file that the audit log cites
         #[arg(value_name = "ORIGIN")]
         selection: Selection,
     },
-    /// Forget entries, in running gates too, so that they are fetched again
+    /// Forget robots.txt files, in running gates too, so that they are fetched again
     Clear {
         /// A URL or a bare host [default: every origin]
         #[arg(value_name = "ORIGIN")]

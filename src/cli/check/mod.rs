@@ -42,16 +42,18 @@ pub struct Args {
     urls: Vec<String>,
     #[command(flatten)]
     policy: PolicyArgs,
-    /// The crawler's User-Agent header, which names the agent if none is configured
+    /// The crawler's User-Agent header; the name in it chooses the rules, unless --agent or the
+    /// settings give one
     #[arg(long, value_name = "UA", value_parser = header_value)]
     user_agent: Option<HeaderValue>,
     /// Use this robots.txt, and contact no site
     #[arg(long, value_name = "FILE")]
     robots: Option<PathBuf>,
-    /// Ask the running gate, which knows waits and budgets; it fetches nothing, so an origin can be unknown
+    /// Ask the running gate, which also knows the waits and budgets. Nothing is fetched, so the
+    /// answer is "unknown" if the gate lacks the site's robots.txt
     #[arg(long, conflicts_with = "robots")]
     live: bool,
-    /// One JSON object per URL, with the field names of the audit log
+    /// Print a line of JSON for each URL, with the field names of the audit log
     #[arg(long)]
     json: bool,
 }

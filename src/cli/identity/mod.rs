@@ -35,7 +35,7 @@ const LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 pub enum Command {
     /// Make a signing key
     Keygen {
-        /// A new file, which only its owner may read
+        /// The file to write the key to, which must not exist yet
         #[arg(value_name = "FILE")]
         file: PathBuf,
     },
@@ -44,7 +44,7 @@ pub enum Command {
         /// The folder to write, which is made if need be
         #[arg(value_name = "DIR")]
         dir: PathBuf,
-        /// Publish for the URL of this client's identity, in place of identity.url
+        /// Publish the identity of this [[client]], in place of the one under [identity]
         #[arg(long, value_name = "NAME")]
         client: Option<String>,
     },

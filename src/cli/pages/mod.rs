@@ -52,7 +52,7 @@ pub struct ShowArgs {
     /// Write only the body, exactly as the site sent it
     #[arg(long)]
     body: bool,
-    /// Which of the URL's pages, if it has several; 1 is the newest
+    /// Show only this copy, if several are stored for the URL; 1 is the newest
     #[arg(long, value_name = "N")]
     number: Option<NonZeroUsize>,
 }

@@ -19,11 +19,11 @@ const LIFETIME: RangeInclusive<Duration> =
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Refuse all requests to a domain and its subdomains, and cut those under way
+    /// Refuse all requests to a domain and its subdomains, and end those in flight
     Block {
         #[command(flatten)]
         site: SiteArgs,
-        /// Only the paths that this matches as a Disallow rule
+        /// Block only the paths that match this, written as in a Disallow rule: /private or /*.pdf$
         #[arg(long, value_name = "PREFIX", value_parser = path)]
         path: Option<String>,
         #[command(flatten)]
@@ -33,7 +33,7 @@ pub enum Command {
     Slow {
         #[command(flatten)]
         site: SiteArgs,
-        /// The least gap, as in 10s; a longer one from the settings or the site still applies
+        /// The minimum gap, as in 10s; a longer one from the settings or the site still applies
         #[arg(long, value_name = "DURATION", value_parser = delay)]
         delay: Duration,
         #[command(flatten)]
@@ -44,9 +44,10 @@ pub enum Command {
         #[command(flatten)]
         site: SiteArgs,
     },
-    /// End a host's back-off or site_refusing pause; its Crawl-delay stays
+    /// End the wait that the gate began after a host failed, said "too fast" or kept refusing; its
+    /// Crawl-delay still applies
     Resume {
-        /// A name or a URL
+        /// The host's name, or a URL on it
         #[arg(value_parser = domain::host_of)]
         host: Host,
         #[command(flatten)]
@@ -62,7 +63,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct SiteArgs {
-    /// A name, an address or a site's URL
+    /// A domain, an IP address or a site's URL
     #[arg(value_parser = whole_domain)]
     pub domain: Host,
     #[command(flatten)]
@@ -78,7 +79,7 @@ pub struct ReasonArgs {
 
 #[derive(clap::Args)]
 pub struct ExpiryArgs {
-    /// End it after this long, as in 2h or 30d [default: when it is lifted]
+    /// End the override after this long, as in 2h or 30d [default: until `site lift`]
     #[arg(long = "for", value_name = "DURATION", value_parser = lifetime)]
     pub duration: Option<Duration>,
 }

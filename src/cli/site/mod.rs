@@ -100,7 +100,7 @@ impl Publisher {
             done += &format!("This does not cover the rest of {parent}.\n");
         }
         let code = self.publish(new.clone(), done.as_bytes())?;
-        self.print_related(&new.domain, "In force there now, of which the strictest applies:")?;
+        self.print_related(&new.domain, "Overrides in force there now (the strictest applies):")?;
         Ok(code)
     }
 
@@ -134,14 +134,16 @@ impl Publisher {
 
     fn resume(&mut self, host: Host, why: ReasonArgs) -> anyhow::Result<ExitCode> {
         let mut done = format!(
-            "Resumed {host}, which ends any back-off, learned gap or site_refusing pause. Its Crawl-delay and budget stay.\n"
+            "Resumed {host}, which ends any back-off, learned gap or site_refusing pause. Its \
+             Crawl-delay and budget still apply.\n"
         );
         let gate = ControlClient::all(&self.location.state_dir).into_iter().flatten().next();
         if let Some(before) =
             gate.and_then(|mut it| it.status(Some(host.clone())).ok()?.hosts.pop())
         {
             let detail = before.detail.filter(|_| before.left_ms.or(before.learned_ms).is_some());
-            let detail = printable(detail.as_deref().unwrap_or("it had none of them"));
+            let detail =
+                printable(detail.as_deref().unwrap_or("it had no back-off, learned gap or pause"));
             done += &format!("Before: {detail}.\n");
         }
         let resume = new_override(host.clone(), OverrideAction::Resume, why, None)?;
@@ -181,7 +183,7 @@ impl Publisher {
         if let Some(Err(error)) = fleet {
             say(format_args!(
                 "the fleet does not have it yet: {error:#}; a gate on this state directory passes it \
-                 on when it can, or give this command beside each gate"
+                 on when it can, or run this command on each gate's machine"
             ));
             code = FAILED.into();
         }

@@ -29,6 +29,9 @@ use crate::proxy::Entrance;
 use crate::sys::channel::Channel;
 use crate::sys::process::EXECUTABLE;
 
+const HELPER_LOST: &str =
+    "--isolate lost its helper process, which was killed or has crashed; try again";
+
 /// Namespaces that wait for their command. If the sandbox is dropped first, the command never runs.
 pub struct Sandbox {
     helper: Child,
@@ -107,7 +110,7 @@ impl Sandbox {
         match message {
             HelperMessage::CannotRun { errno } => Ok(Err(io::Error::from_raw_os_error(errno))),
             HelperMessage::Failed(why) => bail!(why),
-            HelperMessage::Socket => bail!("--isolate lost its helper process"),
+            HelperMessage::Socket => bail!(HELPER_LOST),
         }
     }
 }
@@ -123,9 +126,9 @@ impl HiddenFiles {
 }
 
 fn next_socket(channel: &Channel) -> anyhow::Result<OwnedFd> {
-    match channel.receive().context("--isolate lost its helper process")? {
+    match channel.receive().context(HELPER_LOST)? {
         Some((HelperMessage::Socket, Some(socket))) => Ok(socket),
         Some((HelperMessage::Failed(why), _)) => bail!(why),
-        _ => bail!("--isolate lost its helper process"),
+        _ => bail!(HELPER_LOST),
     }
 }
