@@ -133,7 +133,8 @@ pub fn if_present(result: io::Result<()>) -> io::Result<()> {
 fn take_lock(dir: &Path, term: Duration) -> io::Result<File> {
     // The lock is on a private file, since any user could lock the directory itself, and keep it.
     let path = dir.join(".lock");
-    let (mut last_holder, mut left) = (None, Duration::ZERO);
+    let mut last_holder = None;
+    let mut left = Duration::ZERO;
     loop {
         let file = open(OpenOptions::new().write(true).mode(PRIVATE), &path)?;
         match file.try_lock() {

@@ -33,16 +33,13 @@ pub struct GateStatus {
     pub busy_hosts: usize,
     /// The hosts with the most requests waiting come first.
     pub hosts: Vec<HostStatus>,
-    /// The domains that back off as a whole. A gate of an earlier release leaves these out.
-    #[serde(default)]
+    /// The domains that back off as a whole.
     pub domains: Vec<DomainStatus>,
     /// The blocks and slow-downs in force.
     pub overrides: Vec<Override>,
     /// Some requests are in observe mode, so that no back-off, pause or slow-down holds them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub observes: bool,
-    /// A gate of an earlier release leaves these out.
-    #[serde(default)]
     pub quotas: Vec<QuotaLeft>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub page_cache: Option<PageCacheStatus>,
@@ -119,7 +116,8 @@ impl GateStatus {
 
 impl PageCacheStatus {
     pub fn of(config: &ConfigSnapshot) -> Option<Self> {
-        let (usage, settings) = (config.page_cache_usage()?, &config.settings.page_cache);
+        let usage = config.page_cache_usage()?;
+        let settings = &config.settings.page_cache;
         Some(Self {
             mode: settings.mode,
             pages: usage.pages,

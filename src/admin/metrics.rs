@@ -81,7 +81,7 @@ impl fmt::Debug for Metrics {
 fn decisions(out: &mut MetricWriter, counters: &Counters, clients: &[ClientRow]) -> fmt::Result {
     let mut series = CountMap::new();
     for &(client, _) in clients {
-        let possible = possible_decisions(client.is_some());
+        let possible = possible_decisions(client);
         series.extend(possible.map(|(effect, reason)| ((client, effect, reason), 0)));
     }
     series.extend(
@@ -103,7 +103,7 @@ fn decisions(out: &mut MetricWriter, counters: &Counters, clients: &[ClientRow])
 }
 
 /// Every decision that a client's requests can get, in any mode.
-fn possible_decisions(is_named: bool) -> impl Iterator<Item = (Effect, Reason)> {
+fn possible_decisions(client: Option<&str>) -> impl Iterator<Item = (Effect, Reason)> {
     use Effect::{Allowed, Refused, Reported};
     use Reason::*;
     Reason::ALL.into_iter().flat_map(move |reason| {
@@ -113,7 +113,7 @@ fn possible_decisions(is_named: bool) -> impl Iterator<Item = (Effect, Reason)> 
             }
             RobotsUnreachable => &[Allowed, Refused, Reported],
             RobotsDisallowed | UsageReserved => &[Refused, Reported],
-            AuthRequired | ClientDenied if is_named => &[],
+            AuthRequired | ClientDenied if client.is_some() => &[],
             Unjudged => &[Effect::None],
             Undecided => &[],
             _ => &[Refused],
@@ -140,7 +140,7 @@ fn by_client(out: &mut MetricWriter, clients: &[ClientRow]) -> fmt::Result {
     out.counters("crawlgate_client_wait_seconds", help, ["client", "cause"], waits)?;
 
     let would_refuse = each().flat_map(|(client, counts)| {
-        let expected = possible_decisions(true).filter(|it| it.0 == Effect::Reported);
+        let expected = possible_decisions(None).filter(|it| it.0 == Effect::Reported);
         let reasons = with_zeros(&counts.would_refuse, expected.map(|(_, reason)| reason));
         reasons.map(move |(reason, count)| ([client, reason.as_str()], count))
     });

@@ -46,7 +46,7 @@ pub struct Sources {
     pub started: Timestamp,
     pub draining: AtomicBool,
     /// Set while the overrides on disk cannot be read or written.
-    pub overrides_error: Arc<parking_lot::Mutex<Option<String>>>,
+    pub overrides_error: parking_lot::Mutex<Option<String>>,
 }
 
 /// The admin listener, which serves until it is dropped.

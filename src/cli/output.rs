@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::process::ExitCode;
 
 use serde::Serialize;
 
@@ -19,6 +20,12 @@ pub fn say(message: impl Display) {
 
 pub fn warn(message: impl Display) {
     say(format_args!("warning: {}", printable(&message.to_string())));
+}
+
+/// Says that what was asked for is not there, and gives the exit status for that.
+pub fn not_found(message: &str) -> ExitCode {
+    say(message);
+    ExitCode::from(NEGATIVE)
 }
 
 pub fn write_json_line(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {

@@ -121,7 +121,8 @@ impl Args {
         hidden.hide([audit_log.clone()]);
         hidden.keep(folder.trust_dir());
 
-        let (counter, began) = (Arc::new(Counter::start()?), Timestamp::now());
+        let counter = Arc::new(Counter::start()?);
+        let began = Timestamp::now();
         let port = (!self.isolate).then(|| crawler.proxy());
         let role = Role::Run { observer: counter.clone(), port };
         let ending = daemon::runtime()?.block_on(async {
@@ -138,8 +139,8 @@ impl Args {
                 // The command must not inherit the raised limit: select() breaks on high descriptors.
                 daemon::raise_descriptor_limit(&daemon.settings().limits);
                 let status = || {
-                    let (counts, waiting) =
-                        (counter.counts().headline(), daemon.waiting_requests());
+                    let counts = counter.counts().headline();
+                    let waiting = daemon.waiting_requests();
                     (!self.quiet).then(|| format!(" crawlgate: {counts}, {waiting} waiting "))
                 };
                 anyhow::Ok(Ok((running.wait(status).await?, daemon.proxy().accepted())))
@@ -157,7 +158,8 @@ impl Args {
                 return Ok(report(never_started));
             }
         };
-        let (path, report) = (shell::shown(&audit_log), self.report_command(&folder, global));
+        let path = shell::shown(&audit_log);
+        let report = self.report_command(&folder, global);
         let log = format!("Audit log: {path}\nLog head: {head}\nReport: {report}\n");
         let mut summary = counter.summary();
         if counter.counts().has_observed() && !self.quiet {
@@ -174,7 +176,8 @@ impl Args {
         gate: RunningGate,
         global: &GlobalArgs,
     ) -> anyhow::Result<ExitCode> {
-        let (address, parent) = (gate.proxy.address, gate.as_parent());
+        let address = gate.proxy.address;
+        let parent = gate.as_parent();
         let source = (self.isolate && address.ip().to_canonical().is_loopback())
             .then_some(ISOLATED_CALLER.into());
         ensure!(

@@ -48,7 +48,9 @@ fn describe(out: &mut impl Write, status: &GateStatus, only: Option<&Host>) -> i
         "version {version}, up {uptime}; connections: {connections}, requests waiting: {waiting}"
     )?;
     if let Some(PageCacheStatus { mode, pages, bytes, max_bytes }) = status.page_cache {
-        let (mode, used, room) = (mode.as_str(), ByteSize(bytes), ByteSize(max_bytes));
+        let mode = mode.as_str();
+        let used = ByteSize(bytes);
+        let room = ByteSize(max_bytes);
         writeln!(out, "page cache {mode}; pages: {pages}, in {used} of {room}")?;
     }
     for (client, requests) in &status.waiting_for_rate {

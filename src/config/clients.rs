@@ -143,7 +143,8 @@ fn client(
     })
 }
 
-/// A scope grants, so its list is read as one that exempts, and an empty one grants nothing.
+/// The hosts that a client may ask. They are read as strictly as those of an exemption, since both
+/// grant something. An empty list grants no host.
 fn scope(
     table: &Table<'_>,
     name: &str,

@@ -108,7 +108,8 @@ impl Settings {
             dir => dir,
         };
         let mut notes = ListNotes::default();
-        let (implicit, period) = (settings.implicit_client(), settings.pacing.budget_period);
+        let implicit = settings.implicit_client();
+        let period = settings.pacing.budget_period;
         let clients = clients::read(&top, implicit, period, &mut notes)?;
         let sites = sites::read(&top, &clients, &mut notes)?;
         // No argument can hold a NUL, so a NUL separates the parts without ambiguity.

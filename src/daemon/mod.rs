@@ -140,7 +140,8 @@ impl Daemon {
         pacer.restore().await?;
         audit.lifecycle(Lifecycle::Start, &settings.sha256)?;
 
-        let (config, late_verdicts) = (ArcSwap::from_pointee(config), LateVerdicts::default());
+        let config = ArcSwap::from_pointee(config);
+        let late_verdicts = LateVerdicts::default();
         let gate = Arc::new(Gate { config, cache, pacer, audit, late_verdicts });
         let proxy = Proxy::new(gate.clone(), authority);
         let counted = proxy.clone();
@@ -151,7 +152,7 @@ impl Daemon {
             connections: Box::new(move || counted.connections()),
             started: Timestamp::now(),
             draining: false.into(),
-            overrides_error: Arc::default(),
+            overrides_error: None.into(),
         });
         let overrides = OverrideFollower::start(sources.clone(), overrides).await;
         if let Some(fleet) = &sources.fleet {

@@ -81,7 +81,7 @@ impl Counter {
         format!("{}\n{text}{}", counts.headline(), savings.unwrap_or_default())
     }
 
-    /// What comes after the summary is dropped.
+    /// A message that is sent after the summary has been made is dropped.
     fn send(&self, message: Message) {
         let _ = self.thread.send(message);
     }

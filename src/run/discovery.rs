@@ -113,7 +113,8 @@ pub fn fetch_ca(address: SocketAddr, tls: Option<&ListenerClient>) -> io::Result
 fn ask_for_ca(mut stream: impl Read + Write, address: SocketAddr) -> io::Result<String> {
     stream.write_all(format!("GET /ca.pem HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
     let deadline = tokio::time::Instant::now() + FETCH_TIMEOUT;
-    let (mut response, mut chunk) = (Vec::new(), [0; 4096]);
+    let mut response = Vec::new();
+    let mut chunk = [0; 4096];
     while let Ok(length @ 1..) = stream.read(&mut chunk) {
         response.extend_from_slice(&chunk[..length]);
         if response.len() as u64 > MAX_SIZE || tokio::time::Instant::now() > deadline {

@@ -53,7 +53,8 @@ impl Inherited {
     /// Reads the variables whose names begin with `prefix`, and asks each proxy if it is a gate.
     fn under(prefix: &str, is_trusted: &dyn Fn(&GateInfo) -> bool) -> anyhow::Result<Self> {
         let value = |name: &str| variable(&format!("{prefix}{name}"));
-        let (mut found, mut gate_urls) = (Self::Nothing, Vec::new());
+        let mut found = Self::Nothing;
+        let mut gate_urls = Vec::new();
         'read: while let Some(proxies) =
             InheritedProxies::read(|name| value(name).filter(|url| !gate_urls.contains(url)))?
         {

@@ -58,7 +58,7 @@ pub struct Decided {
     url: Option<(String, u128)>,
     /// The request is for a URL, but is neither a GET nor a tunnel.
     is_other_method: bool,
-    /// A fingerprint of the two, on which it depends whether a rule applies.
+    /// A fingerprint of the client and its agents, which together decide whether a rule applies.
     client_and_agents: u64,
     crawler: String,
     reason: Reason,
@@ -210,7 +210,8 @@ impl Summary {
                 u64::from(request.is_other_method && fate == Some(Fate::Lost));
             return;
         };
-        let (crawler, now) = (Some(request.client_and_agents), self.position.cast_signed());
+        let crawler = Some(request.client_and_agents);
+        let now = self.position.cast_signed();
         match fate {
             Some(Fate::Lost) => {
                 let began = request.position.cast_signed();

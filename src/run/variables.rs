@@ -173,7 +173,8 @@ impl From<SocketAddr> for ProxyUrl {
 }
 
 fn chromium_variables(proxy: SocketAddr, trust: &Trust) -> anyhow::Result<[(String, OsString); 3]> {
-    let (keys, preload) = (trust.key_hashes(), trust.node_preload()?);
+    let keys = trust.key_hashes();
+    let preload = trust.node_preload()?;
     let extra_flags = env::var_os("CHROME_EXTRA_FLAGS").unwrap_or_default();
     let node_options = env::var_os("NODE_OPTIONS").unwrap_or_default();
     Ok([

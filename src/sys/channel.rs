@@ -75,7 +75,8 @@ impl Channel {
 
     /// Waits for a message. Gives `None` once the other end is closed.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
-        let (mut bytes, mut space) = (vec![0; MAX_MESSAGE_SIZE], cmsg_space!(RawFd));
+        let mut bytes = vec![0; MAX_MESSAGE_SIZE];
+        let mut space = cmsg_space!(RawFd);
         let mut parts = [IoSliceMut::new(&mut bytes)];
         let flags = MsgFlags::MSG_CMSG_CLOEXEC;
         let packet = loop {

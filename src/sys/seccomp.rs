@@ -102,8 +102,8 @@ impl Interceptor {
         if interceptor.add_descriptor(0, interceptor.0.as_raw_fd(), 0, 0) != Err(Errno::ENOENT) {
             return Err(Unsupported::OldKernel);
         }
-        let (descriptor, request) =
-            (interceptor.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS);
+        let descriptor = interceptor.0.as_raw_fd();
+        let request = libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS;
         // SAFETY: the request takes a number and touches no memory. Older kernels refuse it.
         unsafe { libc::ioctl(descriptor, request, SYNC_WAKE_UP) };
         Ok(interceptor)
@@ -177,7 +177,8 @@ impl Interceptor {
 impl Call {
     /// Gives a 32-bit program's `connect` the form of a native one.
     fn new(mut call: libc::seccomp_notif) -> Self {
-        let (thread, data) = (Pid::from_raw(call.pid.cast_signed()), &mut call.data);
+        let thread = Pid::from_raw(call.pid.cast_signed());
+        let data = &mut call.data;
         if data.arch == X86 {
             let mut words = [0; 12];
             // If the memory may not be read, the address is not read either, which is reported.
@@ -215,7 +216,8 @@ impl Call {
     /// Writes the result of a [`CallKind::PeerName`], cut to the room that the caller has given.
     pub fn write_peer(&self, peer: SocketAddr) -> nix::Result<()> {
         let [_, address_at, length_at, ..] = self.0.data.args;
-        let (mut room, address) = ([0; 4], encode_address(peer));
+        let mut room = [0; 4];
+        let address = encode_address(peer);
         read_memory(self.thread(), length_at, &mut room)?;
         let shown = &address[..address.len().min(u32::from_ne_bytes(room) as usize)];
         let length = (address.len() as u32).to_ne_bytes();

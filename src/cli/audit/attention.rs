@@ -14,7 +14,7 @@ pub struct Commands {
     pub reads_stdin: bool,
     /// The arguments that select the logs, each after a space.
     pub sources: String,
-    /// The same for the filters.
+    /// The flags of the filters, each after a space.
     pub filters: String,
 }
 
@@ -199,7 +199,9 @@ fn unrecorded(report: &Report) -> Option<String> {
 
 /// Names the hosts whose count is not zero by the one with the highest, and adds the counts up.
 fn sum_up(rows: impl Iterator<Item = (String, u64)>) -> Option<(String, u64)> {
-    let (mut hosts, mut sum, mut highest) = (0, 0, (String::new(), 0));
+    let mut hosts = 0;
+    let mut sum = 0;
+    let mut highest = (String::new(), 0);
     for row in rows.filter(|(_, count)| *count > 0) {
         hosts += 1;
         sum += row.1;

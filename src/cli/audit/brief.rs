@@ -85,7 +85,8 @@ fn attention_lines(
     commands: &Commands,
     room: usize,
 ) -> (Vec<String>, usize) {
-    let (mut lines, mut shown) = (Vec::new(), 0);
+    let mut lines = Vec::new();
+    let mut shown = 0;
     for topic in warnings.chunk_by(|one, other| one.topic == other.topic) {
         let text = Vec::from_iter(topic.iter().flat_map(|warning| wrapped(&warning.text)));
         if lines.len() + text.len() + 1 > room {

@@ -88,7 +88,8 @@ pub fn of_run(path: &Path, since: Timestamp) -> String {
         lines.push("Asked faster than the gate would allow:".into());
     }
     let hosts = report.forecast.too_soon().map(|(host, cost)| {
-        let (too_soon, limit) = (number(cost.too_soon()), in_words(cost.limit()));
+        let too_soon = number(cost.too_soon());
+        let limit = in_words(cost.limit());
         format!("{too_soon:>11}  {host}: under {limit}, it would take {}", longer(cost.longer_ms()))
     });
     extend_briefly(&mut lines, hosts);
@@ -121,7 +122,7 @@ fn extend_briefly(lines: &mut Vec<String>, mut more: impl Iterator<Item = String
     }
 }
 
-/// Counts those of report mode too, since the tables have both.
+/// The sentence on what enforcing would refuse. Like the tables, it counts report mode's requests too.
 fn refusals(report: &Report) -> String {
     let by_reason = report.would_refuse_by_reason.rows();
     let by_reason = by_reason.map(|([reason], count)| format!("{} {reason}", number(count)));

@@ -151,7 +151,8 @@ pub fn of(report: &Report, about_log: Option<Highlight>) -> Vec<Highlight> {
 }
 
 fn unpaced(gaps: &Gaps) -> Option<String> {
-    let (hosts, requests) = (name_hosts(&gaps.unpaced)?, counted(gaps.unpaced.requests, "request"));
+    let hosts = name_hosts(&gaps.unpaced)?;
+    let requests = counted(gaps.unpaced.requests, "request");
     Some(format!(
         "{requests} to {hosts} for images, styles, scripts or fonts skipped the Crawl-delay, by \
          the operator's choice."

@@ -34,7 +34,7 @@ impl Input {
     pub fn find(args: SourceArgs, global: &GlobalArgs, at_end: AtEnd) -> anyhow::Result<Self> {
         // Logs that overlap in time are open together.
         sys::process::raise_descriptor_limit();
-        let Found { logs, finder, announcement } = args.find(global, at_end == AtEnd::Follow)?;
+        let Found { logs, finder, announcement } = args.find(global, at_end)?;
         let announcement = announcement.map(|it| printable(&it).into_owned());
         announcement.iter().for_each(say);
         let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")?;

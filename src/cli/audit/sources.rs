@@ -10,7 +10,7 @@ use nix::unistd::{AccessFlags, access};
 
 use super::wording::counted;
 use crate::audit::files;
-use crate::audit::read::{Log, LogEnd, Machines};
+use crate::audit::read::{AtEnd, Log, LogEnd, Machines};
 use crate::cli::args::GlobalArgs;
 use crate::run::{RunFolder, shell};
 use crate::store;
@@ -76,16 +76,12 @@ impl SourceArgs {
         self.files.iter().any(|file| file == Path::new("-") || file == Path::new("/dev/stdin"))
     }
 
-    /// A state directory that has no log yet is an error, unless the caller `can_wait`.
-    pub fn find(self, global: &GlobalArgs, can_wait: bool) -> anyhow::Result<Found> {
+    /// A state directory that has no log yet is an error, unless the caller follows the logs.
+    pub fn find(self, global: &GlobalArgs, at_end: AtEnd) -> anyhow::Result<Found> {
         if self.last_run {
             return last_run(global);
         }
-        if self.files.is_empty() {
-            of_settings(global, can_wait)
-        } else {
-            named(self.files, global)
-        }
+        if self.files.is_empty() { of_settings(global, at_end) } else { named(self.files, global) }
     }
 }
 
@@ -152,9 +148,11 @@ fn last_run(global: &GlobalArgs) -> anyhow::Result<Found> {
     Ok(Found { logs, finder: Finder::default(), announcement })
 }
 
-fn of_settings(global: &GlobalArgs, can_wait: bool) -> anyhow::Result<Found> {
-    let (settings, own_dir) = (global.settings()?, global.private_settings()?.state_dir);
-    let (path, gate_dir) = (settings.audit_path(), settings.state_dir);
+fn of_settings(global: &GlobalArgs, at_end: AtEnd) -> anyhow::Result<Found> {
+    let settings = global.settings()?;
+    let own_dir = global.private_settings()?.state_dir;
+    let path = settings.audit_path();
+    let gate_dir = settings.state_dir;
     let mut finder = Finder::default();
     // Beside the system's service, a user's runs have a state directory of their own.
     let is_closed = own_dir != gate_dir && access(&path, AccessFlags::R_OK) == Err(Errno::EACCES);
@@ -175,7 +173,7 @@ fn of_settings(global: &GlobalArgs, can_wait: bool) -> anyhow::Result<Found> {
     let sources = finder.new_logs()?;
     let absent = || format!("there is no gate's log at {}", path.display());
     let announcement = match (&sources[..], left_out) {
-        ([], None) if can_wait => Some(format!("{} yet; waiting", absent())),
+        ([], None) if at_end == AtEnd::Follow => Some(format!("{} yet; waiting", absent())),
         ([], left_out) => bail!(
             "{}, and no run has left one; name the log's files, or give the --config or \
              --state-dir that the gate had",

@@ -98,7 +98,8 @@ fn write_requests(out: &mut impl Write, summary: &LogSummary) -> io::Result<()> 
         false => writeln!(out, "\nEvery request")?,
     }
     latest.into_iter().try_for_each(|it| {
-        let (time, outcome) = (it.time.strftime("%F %T%.3f"), it.outcome());
+        let time = it.time.strftime("%F %T%.3f");
+        let outcome = it.outcome();
         writeln!(out, "  {time}  {outcome:24}  {:7}  {} {}", it.status, it.method, it.url)
     })
 }

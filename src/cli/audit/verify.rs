@@ -101,7 +101,8 @@ impl Verifier {
                 "no log passes through the head {head}: one was changed, cut or left out"
             ));
         }
-        let (logs, records) = (number(logs.len() as u64), counted(all.records, "record"));
+        let logs = number(logs.len() as u64);
+        let records = counted(all.records, "record");
         if failed > 0 {
             let shown = match failed > MAX_LISTED && !shows_all {
                 true => format!("; the first {MAX_LISTED} are shown"),
@@ -142,7 +143,8 @@ impl Verifier {
             heads.observe(&chain);
         }
 
-        let (records, replayed) = (chain.records(), results.agreed);
+        let records = chain.records();
+        let replayed = results.agreed;
         let mut out = VerifyOutput { records, replayed, ..VerifyOutput::default() };
         torn.report(|line| out.note(line));
         match broken {

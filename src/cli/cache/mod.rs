@@ -14,7 +14,7 @@ use clap::Subcommand;
 
 use self::manifest::ManifestEntry;
 use super::args::GlobalArgs;
-use super::output::{NEGATIVE, say, write_json_line};
+use super::output::{not_found, write_json_line};
 use crate::config::Settings;
 use crate::digest::Sha256;
 use crate::fleet::Fleet;
@@ -161,11 +161,6 @@ fn write_numbered(out: &mut impl Write, file: &[u8]) -> io::Result<()> {
     let text = String::from_utf8_lossy(&robots::decode(file)).into_owned();
     let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\t', " ");
     (1..).zip(text.lines()).try_for_each(|(n, line)| writeln!(out, "{n:>5}  {}", printable(line)))
-}
-
-fn not_found(message: &str) -> ExitCode {
-    say(message);
-    ExitCode::from(NEGATIVE)
 }
 
 impl Origins {

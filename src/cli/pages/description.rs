@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::io::{self, Write};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use bytesize::ByteSize;
 use http::HeaderName;
@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::audit::{MASK, redact};
+use crate::audit::{MASK, millis, redact};
 use crate::config::Settings;
 use crate::page_cache::store::Page;
 use crate::policy::caching::StoredHead;
@@ -65,7 +65,8 @@ impl Details {
     pub fn new(page: &Page, settings: &Settings) -> Option<Self> {
         let head = StoredHead::decode(page.head.clone())?;
         let target: Target = page.url.parse().ok()?;
-        let (secrets, now) = (&settings.audit.redact_query, SystemTime::now());
+        let secrets = &settings.audit.redact_query;
+        let now = SystemTime::now();
         let min_age =
             settings.site(&target.origin.host, head.owner()).and_then(|site| site.min_age);
         let header = |name| head.headers.get(name).map(|it| text::lossy(it.as_bytes()).into());
@@ -154,10 +155,12 @@ impl Table {
     ) -> io::Result<()> {
         self.write_row(out, Self::HEADING)?;
         for page in pages {
-            let (status, size) = (page.status.to_string(), ByteSize(page.bytes).to_string());
+            let status = page.status.to_string();
+            let size = ByteSize(page.bytes).to_string();
             let fetched = format!("{:.0}", page.fetched);
             let fresh = page.time_left().unwrap_or_else(|| "stale".into());
-            let (client, agent) = (page.client.as_deref().unwrap_or("-"), page.short_agent());
+            let client = page.client.as_deref().unwrap_or("-");
+            let agent = page.short_agent();
             self.write_row(out, [&status, &size, &fetched, &fresh, client, &agent, &page.url])?;
         }
         if self.has_stale_pages {
@@ -209,8 +212,4 @@ fn rough(millis: u64) -> String {
         3600..86_400 => format!("{hours}h {minutes}m"),
         _ => format!("{days}d {hours}h"),
     }
-}
-
-fn millis(duration: Duration) -> u64 {
-    duration.as_millis().try_into().unwrap_or(u64::MAX)
 }

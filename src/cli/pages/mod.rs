@@ -13,7 +13,7 @@ use clap::Subcommand;
 
 use self::description::{Description, Details, Table};
 use super::args::GlobalArgs;
-use super::output::{NEGATIVE, say, write_json_line};
+use super::output::{not_found, write_json_line};
 use crate::audit::sorter::Sorter;
 use crate::audit::{MASK, redact};
 use crate::config::Settings;
@@ -102,7 +102,8 @@ fn list(
     json: bool,
     out: &mut impl Write,
 ) -> anyhow::Result<()> {
-    let (mut sorter, mut table) = (Sorter::default(), Table::default());
+    let mut sorter = Sorter::default();
+    let mut table = Table::default();
     contents.for_each(|page| {
         if selection.as_ref().is_none_or(|it| it.includes(&page.url, settings))
             && let Some(Details { description, .. }) = Details::new(&page, settings)
@@ -191,11 +192,6 @@ fn write_body(out: &mut impl Write, mut body: impl Read, page: &Description) -> 
         writeln!(out, "{}", printable(&line))?;
     }
     Ok(())
-}
-
-fn not_found(message: &str) -> ExitCode {
-    say(message);
-    ExitCode::from(NEGATIVE)
 }
 
 impl Selection {

@@ -16,7 +16,7 @@ use nix::unistd::{User, geteuid};
 pub use self::args::Command;
 use self::args::ReasonArgs;
 use super::args::GlobalArgs;
-use super::output::{FAILED, NEGATIVE, say, warn, write_json_line};
+use super::output::{FAILED, not_found, say, warn, write_json_line};
 use super::table::write_overrides;
 use crate::audit::millis;
 use crate::config::GateLocation;
@@ -119,8 +119,7 @@ impl Publisher {
         ended.retain(|it| it.domain.is_within(&domain));
         let code = if ended.is_empty() {
             let dir = self.location.state_dir.display();
-            say(format_args!("{dir} has no override of {domain} to lift"));
-            NEGATIVE.into()
+            not_found(&format!("{dir} has no override of {domain} to lift"))
         } else {
             let action =
                 OverrideAction::Lift { ends: ended.iter().map(|it| it.id.clone()).collect() };

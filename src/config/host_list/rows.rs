@@ -230,7 +230,8 @@ fn whole_line(raw: &str) -> Result<Option<Vec<Entry<'_>>>, Problem> {
     let is_site = |name: &&str| {
         name.contains('.') && *name != "localhost.localdomain" && self::address(name).is_none()
     };
-    let (has_names, sites) = (names.clone().next().is_some(), names.filter(is_site));
+    let has_names = names.clone().next().is_some();
+    let sites = names.filter(is_site);
     let sites = Vec::from_iter(sites.map(Entry::HostsFile));
     let is_local = match address {
         IpAddr::V4(ip) => ip.is_loopback() || ip.is_unspecified() || ip.is_broadcast(),

@@ -157,7 +157,8 @@ impl Capture {
         channel: Channel,
         entrances: &Entrances,
     ) -> io::Result<(Self, mpsc::Receiver<CommandEvent>)> {
-        let (channel, entrances) = (Arc::new(channel), entrances.clone());
+        let channel = Arc::new(channel);
+        let entrances = entrances.clone();
         let (events, receiver) = mpsc::channel();
         let source = channel.clone();
         let read = move || {

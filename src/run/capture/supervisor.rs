@@ -292,7 +292,7 @@ impl Run {
         has_room
     }
 
-    /// A run that has ended needs no telling.
+    /// An error is ignored, since it means that the run has ended.
     fn tell(&self, message: &Message) {
         let _ = self.channel.send(message, None);
     }

@@ -95,7 +95,8 @@ fn hide(HiddenFiles { hidden, kept }: &HiddenFiles) -> anyhow::Result<()> {
     let existing = |paths: &[OsString]| -> BTreeSet<PathBuf> {
         paths.iter().filter_map(|path| fs::canonicalize(path).ok()).collect()
     };
-    let (kept, working_dir) = (Vec::from_iter(existing(kept)), env::current_dir().ok());
+    let kept = Vec::from_iter(existing(kept));
+    let working_dir = env::current_dir().ok();
     // A directory sorts before what it holds, which is then no longer there to hide.
     for path in existing(hidden) {
         let hidden = if path.is_dir() {
