@@ -124,8 +124,12 @@ impl Users {
 
     /// Passes the connection on, or refuses it. Other users' connections never delay the run's own.
     async fn admit(self: &Arc<Self>, incoming: Incoming, to: &mpsc::Sender<Incoming>) {
-        // A socket that its client has closed already has no owner, and nobody to answer.
-        let Some(user) = self.owners.find(incoming.peer).await else { return };
+        let user = match self.owners.find(incoming.peer).await {
+            Ok(Some(user)) => user,
+            // A socket that its client has closed already has no owner, and nobody to answer.
+            Ok(None) => return,
+            Err(error) => return warn_of_failed_accept(&error),
+        };
         if self.admitted.lock().contains(&user) {
             return drop(to.send(incoming).await);
         }

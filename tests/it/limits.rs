@@ -133,8 +133,10 @@ fn a_low_descriptor_limit_is_not_mentioned_while_connections_are_the_default_or_
     for settings in ["", "limits.connections = 20000", "limits.connections = 40"] {
         let mut gate = Gate::prepare(settings);
         serve_with_80_descriptors(&mut gate);
-        assert_eq!(gate.stderr(), "", "{settings}");
-        assert!(!gate.greeting.contains("descriptors"), "{}", gate.greeting);
+        let said = gate.stderr() + &gate.greeting;
+        for word in ["warning", "descriptors", "open files", "limits.connections"] {
+            assert!(!said.contains(word), "{settings}: {said}");
+        }
     }
 }
 
