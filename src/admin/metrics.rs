@@ -196,8 +196,7 @@ fn requests(out: &mut MetricWriter, activity: &Activity, counters: &Counters) ->
 }
 
 fn cache(out: &mut MetricWriter, metrics: &Metrics, counters: &Counters) -> fmt::Result {
-    let results = [CacheUse::Hit, CacheUse::Fetched, CacheUse::Joined, CacheUse::Stale];
-    let lookups = with_zeros(&counters.cache, results.map(CacheUse::as_str));
+    let lookups = with_zeros(&counters.cache, CacheUse::ALL.iter().map(|it| it.as_str()));
     let lookups = lookups.map(|(result, count)| ([result], count));
     let help = "How requests got their robots.txt.";
     out.counters("crawlgate_cache_lookups", help, ["result"], lookups)?;

@@ -23,12 +23,13 @@ fn error(text: &str) -> String {
     Settings::parse(text, Path::new("/base")).unwrap_err().to_string()
 }
 
-/// Parses `text` in a directory that holds the secret files which the examples name.
+/// Parses `text` in a directory that holds the files which the examples name.
 fn parse_example(text: &str) -> Settings {
     let dir = tempfile::tempdir().unwrap();
     for file in ["otter.password", "news.password", "parent.password", "admin.token"] {
         fs::write(dir.path().join(file), "hunter2\n").unwrap();
     }
+    fs::write(dir.path().join("blocked.txt"), "shop.example\n").unwrap();
     Settings::parse(text, dir.path()).unwrap()
 }
 

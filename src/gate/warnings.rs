@@ -105,7 +105,8 @@ pub fn warn_if_unnamed(client: &Client, user_agent: Option<&HeaderValue>) {
     let from = client.name.as_ref().map(|name| format!(" from the client {name}"));
     tracing::warn!(
         "sites see {seen}{}, so they cannot learn that {token} is the name to write in robots.txt; \
-         set user_agent = \"{token}/1.0\", or give `crawlgate run` --user-agent",
+         to send that name, add --user-agent {token}/1.0 to `crawlgate run`, or put \
+         user_agent = \"{token}/1.0\" in the settings",
         from.unwrap_or_default()
     );
 }

@@ -21,6 +21,7 @@ use super::incoming::{Incoming, PortKind, Source};
 use crate::gate::{Caller, Gate};
 use crate::policy::client::ClientId;
 use crate::sharded::Sharded;
+use crate::sys::process::descriptor_hint;
 use crate::tls::Authority;
 
 const GRACE_PERIOD: Duration = Duration::from_secs(1);
@@ -180,7 +181,8 @@ impl Proxy {
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    warn_throttled!("cannot accept connections for now: {error}");
+                    let hint = descriptor_hint(&error);
+                    warn_throttled!("cannot accept connections for now: {error}{hint}");
                     sleep(ACCEPT_BACKOFF).await;
                 }
             }

@@ -138,7 +138,7 @@ impl RobotsCache {
             entry if context.trusts(&entry.record) => return None,
             _ => self.verified_failures.get(key).filter(serves)?,
         };
-        tracing::debug!("{} is in memory", url(key));
+        tracing::debug!("{key} is in memory");
         Some(found(entry, CacheUse::Hit))
     }
 
@@ -151,7 +151,7 @@ impl RobotsCache {
         let restore = || self.clone().restore(key.clone());
         let (entry, _) = self.store_reads.join_or_spawn(key, restore).await.ok()?;
         let entry = entry.filter(|entry| context.can_use(entry))?;
-        tracing::debug!("{} is in the store", url(key));
+        tracing::debug!("{key} is in the store");
         Some(found(entry, CacheUse::Hit))
     }
 
@@ -208,7 +208,7 @@ impl RobotsCache {
             if role == Role::Leader {
                 return Ok(found(entry, how));
             }
-            tracing::debug!("joined another request's load of {}", url(key));
+            tracing::debug!("joined another request's load of {key}");
             // The leader may be a client with other settings, and the site may show this request a
             // file that it kept from the leader.
             if context.trusts(&entry.record)
@@ -403,11 +403,6 @@ impl RobotsCache {
         let put = self.put(&key, &entry, CacheUse::Hit, clears).await.ok()?;
         (put == Put::Stored).then_some(entry)
     }
-}
-
-/// The file's URL.
-pub(super) fn url(key: &Key) -> String {
-    key.to_string()
 }
 
 fn found(entry: Arc<Entry>, how: CacheUse) -> Found {

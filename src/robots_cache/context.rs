@@ -163,7 +163,7 @@ impl FetchContext {
     }
 
     /// The product token of `user_agent`, which is empty for a plain browser.
-    pub fn token_in(user_agent: &HeaderValue) -> &str {
+    fn token_in(user_agent: &HeaderValue) -> &str {
         user_agent.to_str().ok().and_then(robots::product_token).unwrap_or_default()
     }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use super::cache::{Error, RobotsCache, url};
+use super::cache::{Error, RobotsCache};
 use super::context::FetchContext;
 use super::entry::Entry;
 use super::pause::Pause;
@@ -60,7 +60,7 @@ impl Leader<'_> {
                 return Ok(Some(entry));
             }
             let Some(_link) = self.cache.aliases().link(self.key, &key) else { return Ok(None) };
-            tracing::debug!("sharing the load of {}", url(&key));
+            tracing::debug!("sharing the load of {key}");
             self.is_following.store(true, Relaxed);
             self.renew().await;
             let entry = tokio::select! {

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
 use super::approach;
-use super::cache::{ClearsSeen, Error, Found, MaybePermit, RobotsCache, url};
+use super::cache::{ClearsSeen, Error, Found, MaybePermit, RobotsCache};
 use super::context::FetchContext;
 use super::entry::Entry;
 use super::fetch::{Ask, fetch};
@@ -108,7 +108,7 @@ impl Load<'_> {
         };
         let patience = self.longest_fetching() + LEASE_MARGIN;
         let mut claimant =
-            backing.store.claims().claimant(&url(self.key), patience, patience * MAX_LEASES);
+            backing.store.claims().claimant(&self.key.to_string(), patience, patience * MAX_LEASES);
         let mut has_waited = false;
         let (claim, clears) = loop {
             let claim = claimant.try_claim();
@@ -116,7 +116,7 @@ impl Load<'_> {
             if claim.is_some() || self.known_entry().is_some_and(|it| self.context.can_use(&it)) {
                 break (claim, clears);
             }
-            tracing::debug!("another gate is fetching {}", url(self.key));
+            tracing::debug!("another gate is fetching {}", self.key);
             has_waited = true;
             self.room.release();
             claimant.wait().await;
@@ -213,7 +213,7 @@ impl Load<'_> {
         let Some(entry) = self.known_entry().filter(|entry| self.context.can_use(entry)) else {
             return CacheLookup::Miss(None);
         };
-        tracing::debug!("{} is in the store", url(self.key));
+        tracing::debug!("{} is in the store", self.key);
         CacheLookup::Hit(entry, CacheUse::Hit)
     }
 
@@ -249,7 +249,7 @@ impl Load<'_> {
                 }
                 Ok(Claimed::Busy) => {
                     if how != CacheUse::Joined {
-                        tracing::debug!("another gate is fetching {}", url(key));
+                        tracing::debug!("another gate is fetching {key}");
                     }
                     how = CacheUse::Joined;
                     self.permit = None;
@@ -263,7 +263,7 @@ impl Load<'_> {
                         continue;
                     };
                     if context.can_use(&shared) {
-                        tracing::debug!("{} is in the fleet", url(key));
+                        tracing::debug!("{key} is in the fleet");
                         return Ok(CacheLookup::Hit(shared, how));
                     }
                     let own = self.known.as_ref();
@@ -402,7 +402,7 @@ impl Load<'_> {
         if let Some(Treatment::Block(block)) = overrides.current().host_treatment(host) {
             return Err(Error::Blocked(block.clone()));
         }
-        tracing::debug!("fetching {}", url(self.key));
+        tracing::debug!("fetching {}", self.key);
         let wait_for_room = self.cache.fleet().map_or(MAX_WAIT_FOR_ROOM, |_| Duration::ZERO);
         let block = tokio::select! {
             biased;
@@ -470,7 +470,7 @@ impl Load<'_> {
 
     fn log(&self, fetch: &audit::Fetch<'_>) {
         let audit::Fetch { outcome, status, error, .. } = fetch;
-        tracing::debug!(status, error, "fetched {}: {outcome:?}", url(self.key));
+        tracing::debug!(status, error, "fetched {}: {outcome:?}", self.key);
         if let Some(backing) = self.cache.backing() {
             backing.audit.fetch(fetch);
         }

@@ -184,7 +184,8 @@ async fn running_out_of_descriptors_slows_accepting_and_passes() {
     for _ in 0..100 {
         crowd.push(TcpStream::connect(gate.address).await.unwrap());
     }
-    eventually("the warning", async || gate.stderr().contains("cannot accept").then_some(())).await;
+    let fix = "raise the limit on open files";
+    eventually("the warning", async || gate.stderr().contains(fix).then_some(())).await;
     crowd[0].write_all(format!("GET {} HTTP/1.1\r\n\r\n", site.url("/")).as_bytes()).await.unwrap();
     assert!(read_head(&mut crowd[0]).await.contains("overloaded"), "the site is not to blame");
     drop(crowd);

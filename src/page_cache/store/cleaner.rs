@@ -58,7 +58,8 @@ impl Cleaner<'_> {
         let listing = directory.list()?;
         if listing.index_bytes > limits.size / 2 {
             tracing::warn!(
-                "the page cache starts afresh, since its index is too large for its size"
+                "the page cache has been emptied, because its index took over half of \
+                 page_cache.size; raise that setting to keep more pages"
             );
             directory.delete_all()?;
             return Err(io::ErrorKind::NotFound.into());

@@ -3,7 +3,7 @@
 //! [`Resolver`] answers from /etc/hosts or from its `cache`. On a miss, `search` decides which names
 //! to try, `servers` asks the name servers in turn, `exchange` sends each query, and `response` reads
 //! what comes back. When the system's `files` change, everything starts afresh.
-//! `docs/compatibility.md` compares the behaviour with glibc's.
+//! `docs/dns.md` compares the behaviour with glibc's.
 
 mod cache;
 mod error;
