@@ -11,7 +11,7 @@ use anyhow::{Context, anyhow};
 use nix::unistd::geteuid;
 
 use super::args::GlobalArgs;
-use crate::config::{SERVICE_STATE, Secret};
+use crate::config::{SERVICE_STATE, Secret, Settings};
 use crate::run::{GateInfo, ProxyUrl, RunningGate, Trust, Variables, fetch_ca, shell};
 use crate::state;
 use crate::target::{Host, Origin, Scheme};
@@ -62,6 +62,7 @@ pub fn run(args: Args, global: &GlobalArgs) -> anyhow::Result<ExitCode> {
         );
     }
     let proxy = ProxyUrl { credentials, ..gate };
+    warn_of_missing_password(&proxy, global);
     io::stdout().write_all(&Variables::all(&proxy, &trust)?.script(""))?;
     Ok(ExitCode::SUCCESS)
 }
@@ -81,13 +82,13 @@ pub fn published_gate(global: &GlobalArgs) -> Option<(GateInfo, PathBuf)> {
 
 /// The `crawlgate env` command line that finds the gate of `global`. It leaves out `--set`, whose
 /// values may hold a secret.
-pub fn invocation(global: &GlobalArgs) -> String {
+pub fn invocation(global: &GlobalArgs, more_flags: &str) -> String {
     let state_dir = global.state_dir.clone().or_else(|| overridden_state_dir(global));
     let flags = [("--config", &global.config), ("--state-dir", &state_dir)];
     let flags = flags.into_iter().filter_map(|(flag, path)| {
         Some(format!(" {flag} {}", shell::shown(path::absolute(path.as_ref()?).ok()?)))
     });
-    format!("eval \"$(crawlgate env{})\"", flags.collect::<String>())
+    format!("eval \"$(crawlgate env{}{more_flags})\"", flags.collect::<String>())
 }
 
 /// The state directory, if `--set` changes it or the settings are not valid without `--set`.
@@ -109,6 +110,23 @@ pub fn credentials(global: &GlobalArgs, name: String) -> anyhow::Result<Option<(
         );
     }
     Ok(password.map(|password| (name, password)))
+}
+
+/// Whether a gate with these settings refuses every caller that gives no password.
+pub fn needs_password(settings: &Settings) -> bool {
+    settings.clients.iter().all(|client| client.admits.needs_password())
+}
+
+/// Warns if `proxy` leads to this machine's gate, and lacks the password that the gate needs.
+pub fn warn_of_missing_password(proxy: &ProxyUrl, global: &GlobalArgs) {
+    if proxy.credentials.is_none()
+        && published_gate(global).is_some_and(|(gate, _)| gate.address == proxy.address)
+        && global.settings().is_ok_and(|settings| needs_password(&settings))
+    {
+        tracing::warn!(
+            "every client of this gate has a password, so requests will get 407; add --client NAME"
+        );
+    }
 }
 
 /// The gate that the settings would start. Pointing at a closed port is better than printing

@@ -176,6 +176,7 @@ impl Args {
         gate: RunningGate,
         global: &GlobalArgs,
     ) -> anyhow::Result<ExitCode> {
+        env::warn_of_missing_password(&gate.proxy, global);
         let address = gate.proxy.address;
         let parent = gate.as_parent();
         let source = (self.isolate && address.ip().to_canonical().is_loopback())
@@ -208,8 +209,12 @@ impl Args {
         });
         stderr.finish();
         Ok(ending?.map_or_else(report, |ended| {
-            let headline =
-                format!("used the gate at {address}, whose audit log has the requests\n");
+            let client = self.policy.client.iter().map(|name| format!(" --client {name}"));
+            let headline = format!(
+                "used the gate at {address}, whose audit log has the requests and any refusals\n\
+                 Report, on that gate's machine: crawlgate audit report{}\n",
+                client.collect::<String>()
+            );
             self.print_summary(&headline, &ended, "");
             run::exit_code(ended.status).into()
         }))

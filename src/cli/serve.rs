@@ -114,8 +114,9 @@ fn announcement(
     text += &format!("CA certificate: {}\n", ca_path.display());
     text += &format!("Audit log: {}\n", settings.audit_path().display());
     let mut text = text.into_bytes();
-    let all = env::invocation(global);
-    if info.is_some_and(|info| info.cert_file.is_some()) {
+    let needs_password = env::needs_password(&settings);
+    let all = env::invocation(global, if needs_password { " --client NAME" } else { "" });
+    if info.is_some_and(|info| needs_password || info.cert_file.is_some()) {
         text.extend(format!("\nPoint a crawler at it:\n  {all}\n").bytes());
     } else if let Some(info) = info {
         let trust_dir = settings.state_dir.join("trust");

@@ -33,7 +33,7 @@ pub fn write_overrides<'a>(
             it.domain.to_string(),
             it.action.to_string(),
             format!("{:.0}", it.issued),
-            it.until.map_or("lifted".into(), |until| format!("{until:.0}")),
+            it.until.map_or("no end".into(), |until| format!("{until:.0}")),
             it.user.clone(),
             it.reason.to_string(),
         ]

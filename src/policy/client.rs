@@ -232,6 +232,10 @@ impl NetworkClients {
 }
 
 impl Admits {
+    pub fn needs_password(&self) -> bool {
+        matches!(self, Self::Password(_) | Self::PasswordAndNetworks(..))
+    }
+
     /// Whether the operator has said which callers from other machines are admitted.
     pub fn restricts_remote_callers(&self) -> bool {
         !matches!(self, Self::Everyone | Self::Loopback)

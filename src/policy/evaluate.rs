@@ -160,7 +160,7 @@ fn apply_files(input: &PolicyInput<'_>, files: SiteFiles<'_>, evidence: &mut Evi
             let refusal =
                 Refusal::new(Reason::RobotsDisallowed, "the site's robots.txt disallows it");
             return Action::Refuse(
-                refusal.governed_by("agents chooses the rules; exempt in a [[site]] skips them"),
+                refusal.governed_by("exempt in a [[site]], if you have the site's permission"),
             );
         }
     }

@@ -31,7 +31,10 @@ pub struct OriginPattern {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PatternError {
-    #[error("write a host such as \"shop.example\" or \"*.example\", with no scheme, port or path")]
+    #[error(
+        "write a host such as \"shop.example\" or \"*.example\", with no scheme, port or path; \
+         it covers all of them"
+    )]
     Malformed,
     #[error("a star cannot stand for part of an international label; put a dot between them")]
     SplitLabel,

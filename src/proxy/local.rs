@@ -168,7 +168,8 @@ fn text(refused: &Refused) -> String {
         line(&["agent:   ", &printable(refused.matched_agent.as_deref().unwrap_or("*"))]);
     }
     if let Some(wait) = refusal.retry_after {
-        line(&["retry:   in ", itoa::Buffer::new().format(whole_seconds(wait)), " s"]);
+        let wait = humantime::format_duration(Duration::from_secs(whole_seconds(wait)));
+        line(&["retry:   in ", &wait.to_string()]);
     }
     if let Some(setting) = refusal.setting {
         line(&["setting: ", setting]);

@@ -61,6 +61,23 @@ async fn env_and_the_greeting_lead_a_shell_through_the_gate_whatever_the_path() 
 }
 
 #[tokio::test]
+async fn a_gate_that_needs_a_password_says_so_in_its_greeting_and_to_env_and_run() {
+    let gate = Gate::start("client = [{ name = 'otter', password = 'o' }]");
+    assert!(gate.greeting.contains("crawlgate env --client NAME)"), "{}", gate.greeting);
+    assert!(!gate.greeting.contains("export"), "{}", gate.greeting);
+
+    let address = gate.address.to_string();
+    for command in [&["env"][..], &["run", "--proxy", &address, "--", "true"]] {
+        assert!(gate.cli(command).2.contains("add --client NAME"), "{command:?}");
+        let signed_in = [&command[..1], &["--client", "otter"], &command[1..]].concat();
+        assert!(!gate.cli(&signed_in).2.contains("warning"), "{command:?}");
+    }
+
+    let open = Gate::start("client = [{ name = 'otter', password = 'o' }, { name = 'local' }]");
+    assert!(open.greeting.contains("export") && open.cli(&["env"]).2.is_empty());
+}
+
+#[tokio::test]
 async fn a_gate_is_found_by_its_state_directory_wherever_it_listens() {
     let mut gate = Gate::prepare("client = [{ name = 'local', networks = ['127.0.0.0/8'] }]");
     gate.serve_with(gate.command().args([

@@ -182,11 +182,12 @@ fn write_table(out: &mut impl Write, request: &LoggedRequest) -> io::Result<()> 
     } else {
         decision.verdict.as_str()
     };
+    let agent = decision.robots_sha256.map_or("-", |_| decision.agent());
     let cells = [
         &request.time.strftime("%F %T%.3f").to_string(),
         &decision.id.to_string(),
         decision.client.as_deref().unwrap_or("-"),
-        decision.agent(),
+        agent,
         verdict,
         decision.reason.as_str(),
         &request.status_text(),

@@ -131,10 +131,15 @@ fn write_page(
         false => remove_stale_requests(path).map(|()| None)?,
     };
     let page = page::render(summary, top, csv)?;
-    match path.to_str() {
-        Some("-") => Ok(stdout.write_all(page.as_bytes())?),
-        _ => fs::write(path, page).with_context(|| format!("cannot write {}", path.display())),
+    if path == Path::new("-") {
+        return Ok(stdout.write_all(page.as_bytes())?);
     }
+    fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
+    say(printable(&format!("wrote {}", path.display())));
+    if summary.report.filter.names_hosts() && summary.operator.name.is_none() {
+        say("the page does not say who you are; set name and contact under [identity]");
+    }
+    Ok(())
 }
 
 /// Writes every request to a CSV file beside the page, and gives the file's name. A page that goes

@@ -225,7 +225,8 @@ pub fn of(report: &Report) -> Vec<Table<'_>> {
         counts(&report.agents, [("matched_agent", "Matched agent")], split).named(
             "matched_agents",
             "Matched agents",
-            "The User-agent group of robots.txt that applied; * means that none named the crawler.",
+            "The User-agent group of robots.txt that applied; * means that none named the crawler, \
+             or that no robots.txt was read, as for a site that the operator had blocked.",
         ),
         counts(&report.user_agents, [("user_agent", "User-Agent")], split)
             .named("user_agents", "User-Agent headers", ""),

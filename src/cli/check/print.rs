@@ -57,7 +57,9 @@ fn describe(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
             Some((rule, number)) => line("rule:", &format!("{rule} (line {number})"))?,
             None => line("rule:", "none matches")?,
         }
-        line("agent:", it.agent())?;
+        let unnamed = "* (to check a crawler's own rules, give its --user-agent)";
+        let is_unnamed = it.agents.is_empty() && it.user_agent.is_none();
+        line("agent:", if is_unnamed { unnamed } else { it.agent() })?;
     }
     if let Some(delay) = it.crawl_delay {
         line("delay:", &humantime::format_duration(delay).to_string())?;

@@ -44,7 +44,7 @@ async fn a_running_gate_keeps_its_overrides_when_their_file_is_damaged_and_resto
 fn no_gate_starts_with_overrides_that_it_cannot_read() {
     let gate = Gate::prepare("");
     gate.site("block a.test");
-    for (contents, hint) in [("{", "repair the file"), (r#"{"v":2,"overrides":0}"#, "later")] {
+    for (contents, hint) in [("{", "repair the file"), (r#"{"v":2,"overrides":0}"#, "newer")] {
         fs::write(gate.path("state/overrides.json"), contents).unwrap();
         let (code, _, said) = gate.cli(&["run", "--", "true"]);
         assert!(code != 0 && said.contains("overrides.json") && said.contains(hint), "{said}");
