@@ -41,7 +41,7 @@ pub struct Args {
     #[arg(long = "purpose", value_name = "PURPOSE")]
     purposes: Vec<Purpose>,
     /// Send the command's direct connections to this port through the gate, like those to 80 and
-    /// 443; may be repeated
+    /// 443, except on loopback; may be repeated
     #[arg(long = "port", value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
     ports: Vec<u16>,
     /// Block every connection that does not go through the gate, and hide the gate's files from the
@@ -424,8 +424,8 @@ fn warn_if_unused(counter: &Counter, ended: &Ended, connections: u64) {
             ", and the command made no other connection"
         }
         Confinement::Capture => {
-            "; if the command fetched anything, it went unchecked, from another port or from \
-             loopback: run it with --port or --isolate"
+            "; if the command fetched anything, it went unchecked: name the site's port with --port, \
+             or for a site on loopback have the command use the proxy variables"
         }
         Confinement::None => {
             "; if the command fetched anything, it ignored the proxy settings and went \

@@ -68,7 +68,7 @@ fn read(path: &Path) -> Result<Vec<u8>, Error> {
     let Err(error) = read else { return Ok(bytes) };
     let hint = match error.kind() {
         io::ErrorKind::PermissionDenied => "run as a user who may read it",
-        _ => "check the path in the settings",
+        _ => "check the path; a relative one starts from the folder of the settings file",
     };
     Err(Error::file(path, format_args!("cannot be read: {error}"), hint))
 }

@@ -293,7 +293,8 @@ fn hint(cause: &io::Error) -> &'static str {
     match cause.kind() {
         StorageFull | QuotaExceeded | FileTooLarge => "make room for it",
         ResourceBusy => {
-            "stop that gate, or give this one a log of its own with --set audit.path=FILE"
+            "stop that gate, or give this one a log of its own with --set audit.path=FILE, and put \
+             FILE in the state directory so that reports include it"
         }
         TimedOut | BrokenPipe => "check the program that reads it",
         WouldBlock => "check the disk",

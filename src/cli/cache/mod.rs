@@ -38,7 +38,7 @@ pub enum Command {
     /// Show an origin's robots.txt, and when and how it was fetched
     Show {
         /// A URL, a bare host, or the SHA-256 of a file that the audit log cites
-        #[arg(value_name = "ORIGIN")]
+        #[arg(value_name = "ORIGIN|SHA256")]
         selection: Selection,
     },
     /// Forget robots.txt files, in running gates too, so that they are fetched again
