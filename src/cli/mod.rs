@@ -32,7 +32,7 @@ use self::args::GlobalArgs;
 use self::output::{FAILED, say};
 use crate::daemon;
 
-const GETTING_STARTED: &str = "A running crawlgate proxy is called a gate. To try one:\n  \
+const GETTING_STARTED: &str = "A running crawlgate proxy is called a gate. To try one: \
     crawlgate run -- curl https://example.com/";
 
 /// A forward proxy that makes any crawler obey robots.txt.
