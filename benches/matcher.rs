@@ -168,7 +168,7 @@ fn count_allowed(is_allowed: impl Fn(usize, &str) -> bool) -> usize {
 
 /// Nothing to respell and nothing to resolve.
 fn is_ordinary(path: &str) -> bool {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/-._~?&=+,;:@!'()".contains(&byte);
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/-._~?&=+,:@!'()".contains(&byte);
     path.bytes().all(is_plain) && !path.contains("//") && !path.contains("/.")
 }
 
