@@ -41,4 +41,4 @@ pub use self::incoming::{Entrance, Incoming, PortKind};
 #[cfg(fuzzing)]
 pub use self::interim::{InterimState, InterimStream};
 pub use self::remote::relay_to;
-pub use self::server::Proxy;
+pub use self::server::{Proxy, warn_of_failed_accept};

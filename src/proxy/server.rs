@@ -181,8 +181,7 @@ impl Proxy {
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    let hint = descriptor_hint(&error);
-                    warn_throttled!("cannot accept connections for now: {error}{hint}");
+                    warn_of_failed_accept(&error);
                     sleep(ACCEPT_BACKOFF).await;
                 }
             }
@@ -192,4 +191,8 @@ impl Proxy {
         self.stopped.run_until_cancelled(drained).await;
         connections.shutdown().await;
     }
+}
+
+pub fn warn_of_failed_accept(error: &io::Error) {
+    warn_throttled!("cannot accept connections for now: {error}{}", descriptor_hint(error));
 }

@@ -16,9 +16,8 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use crate::proxy::{Entrance, Incoming};
+use crate::proxy::{Entrance, Incoming, warn_of_failed_accept};
 use crate::sys::other_process::has_descendant_as;
-use crate::sys::process::descriptor_hint;
 use crate::sys::socket_owner::SocketOwners;
 use crate::throttle::Throttle;
 
@@ -26,7 +25,6 @@ use crate::throttle::Throttle;
 const BACKLOG: usize = 64;
 /// The pause after a failed accept, which mostly means that descriptors have run out.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
-const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// How many connections of other users are looked into, or told of their refusal, at once.
 const MAX_STRANGERS: usize = 32;
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -147,16 +145,9 @@ impl Users {
     }
 }
 
-fn warn_of_failed_accept(error: &io::Error) {
-    static WARNINGS: Throttle = Throttle::new(WARNING_INTERVAL);
-    if WARNINGS.allows() {
-        tracing::warn!("cannot accept connections for now: {error}{}", descriptor_hint(error));
-    }
-}
-
 /// The request is not read, so nothing that another user wrote gets into the run's log.
 async fn refuse(mut tcp: TcpStream, user: Uid) {
-    static WARNINGS: Throttle = Throttle::new(WARNING_INTERVAL);
+    static WARNINGS: Throttle = Throttle::new(Duration::from_secs(10));
     if WARNINGS.allows() {
         tracing::warn!(
             "refused a connection from user {user}, since this run belongs to another user"
