@@ -124,7 +124,13 @@ async fn the_cache_leaves_room_on_a_full_disk_and_the_crawl_goes_on() {
     let mut gate = Gate::prepare(settings);
     let disk = gate.serve_with_small_disk("4m", 2 << 20);
     for n in 0..12 {
-        assert!(!hits(&gate, &site, n, if n % 2 == 0 { LARGE } else { 200_000 }).await);
+        let size = if n % 2 == 0 { LARGE } else { 200_000 };
+        assert!(!hits(&gate, &site, n, size).await);
+        // A small page that fits can be crowded out by a large one that is later given up, which
+        // would leave room for the last page. So it gets a second try, and a lookup that waits for it.
+        for _ in 0..2 * (n % 2) {
+            hits(&gate, &site, n, size).await;
+        }
     }
     assert!(hits(&gate, &site, 0, LARGE).await && !hits(&gate, &site, 11, 200_000).await);
     eventually("a warning", async || gate.stderr().find("the disk is nearly full")).await;
