@@ -8,7 +8,7 @@ use std::process::Command;
 use std::{env, io, mem};
 
 use nix::libc::{self, SI_KERNEL, STDERR_FILENO, waitpid};
-use nix::sys::prctl::{set_child_subreaper, set_pdeathsig};
+use nix::sys::prctl::{set_child_subreaper, set_pdeathsig, set_thp_disable};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -135,8 +135,13 @@ pub fn blocked_signals(set: &SigSet) -> io::Result<impl Iterator<Item = CaughtSi
 /// Makes `command` begin with the signal mask `mask`, and get SIGTERM when the thread that started
 /// its process ends.
 pub fn tie_to_parent(command: &mut Command, mask: SigSet) -> &mut Command {
-    let prepare = move || Ok(set_pdeathsig(Signal::SIGTERM).and_then(|()| mask.thread_set_mask())?);
-    // SAFETY: `prepare` makes two system calls, and neither allocates nor locks.
+    let prepare = move || {
+        // The gate's allocator turns transparent huge pages off, which the command would inherit. It
+        // does so before `main`, so what the gate itself inherited is unknown.
+        let _ = set_thp_disable(false);
+        Ok(set_pdeathsig(Signal::SIGTERM).and_then(|()| mask.thread_set_mask())?)
+    };
+    // SAFETY: `prepare` makes three system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(prepare) }
 }
 

@@ -76,8 +76,10 @@ fn passes_signals(gate: &Gate, options: &[&str]) {
 }
 
 fn keeps_what_it_inherited(gate: &Gate, options: &[&str]) {
-    let probe =
-        ["grep", "-hE", "^(SigBlk|SigIgn|Max open)", "/proc/self/status", "/proc/self/limits"];
+    // A command always begins with huge pages on, so the runner's own choice must not show.
+    nix::sys::prctl::set_thp_disable(false).unwrap();
+    let fields = "^(SigBlk|SigIgn|THP_enabled|Max open)";
+    let probe = ["grep", "-hE", fields, "/proc/self/status", "/proc/self/limits"];
     let start = ["sh", "-c", r#"ulimit -Sn 200; trap '' HUP; exec "$@""#, "sh"];
     let mut run = gate.command();
     run.arg("run").args(options).args(probe);
