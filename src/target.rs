@@ -2,7 +2,7 @@
 //! a path. The origin is normalized, because caches, pacing and rules are keyed by it. The path is
 //! left as the client sent it, because the site must get it unchanged.
 
-use std::fmt;
+use std::fmt::{self, Write as _};
 use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
@@ -59,6 +59,13 @@ pub enum TargetError {
 }
 
 impl Target {
+    /// The same as `to_string`, but with room for most origins, so that there is one allocation.
+    pub fn url(&self) -> String {
+        let mut url = String::with_capacity(64 + self.path.as_str().len());
+        write!(url, "{self}").expect("writing to a string succeeds");
+        url
+    }
+
     /// Reads the absolute-form target of a proxy request. A WebSocket's URL stands for the one to
     /// which its handshake goes (RFC 6455, section 4.1).
     pub fn from_uri(uri: &Uri) -> Result<Self, TargetError> {

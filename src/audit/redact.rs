@@ -4,7 +4,6 @@
 //! fully decoded, and each byte remembers how deeply it was encoded: a value then ends at the next
 //! `&` of its own level or an outer one. Everything but the secrets is logged as it was sent.
 
-use std::fmt::Write;
 use std::ops::Range;
 
 use super::link::MASK;
@@ -30,9 +29,7 @@ struct Decoded {
 /// The URL as it is logged, and whether anything in it was masked.
 pub fn redact(target: &Target, names: &SecretNames) -> (String, bool) {
     let path = target.path.as_str();
-    // Room for most origins, so that there is one allocation.
-    let mut url = String::with_capacity(64 + path.len());
-    write!(url, "{target}").expect("writing to a string succeeds");
+    let mut url = target.url();
     if names.is_empty() || memchr::memchr3(b'=', b'%', b'@', path.as_bytes()).is_none() {
         return (url, false);
     }

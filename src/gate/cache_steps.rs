@@ -80,6 +80,6 @@ pub(super) fn on_bypassed<B>(
         .for_each(|url| cache.invalidate(url));
     if client_uses_cache {
         let why = if head.method == Method::GET { "fwd=bypass" } else { "fwd=method" };
-        page_cache::add_cache_status(response.headers_mut(), why);
+        page_cache::add_cache_status(response.headers_mut(), &[why]);
     }
 }

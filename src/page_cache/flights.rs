@@ -204,7 +204,7 @@ mod tests {
     use super::*;
 
     fn leader_and_follower(flights: &Flights) -> (Interest, Interest) {
-        let key = Key { url: "http://a.test/".into(), scope: Default::default() };
+        let key = Key::new("http://a.test/", Default::default());
         let [mut leader, mut follower] = [(); 2].map(|()| flights.join(key.clone()));
         assert!(leader.try_lead() && !follower.try_lead());
         assert!(follower.catch_up().0.is_some());

@@ -26,7 +26,7 @@ use http::{HeaderMap, HeaderValue};
 
 pub use self::fill::Fill;
 use self::flights::Flights;
-use self::store::PageStore;
+use self::store::{PageStore, UrlHash};
 pub use self::store::{StoredBody, Usage};
 pub use self::transaction::{Answered, Transaction};
 use crate::target::Target;
@@ -59,9 +59,9 @@ impl PageCache {
 
     /// Removes the pages of a URL, for every client.
     pub fn invalidate(&self, target: &Target) {
-        let url = target.to_string();
-        self.invalidations_of(&url).fetch_add(1, SeqCst);
-        self.store.invalidate(&url);
+        let url = UrlHash::of(&target.url());
+        self.invalidations_of(url).fetch_add(1, SeqCst);
+        self.store.invalidate(url);
     }
 
     pub fn usage(&self) -> Usage {
@@ -73,14 +73,18 @@ impl PageCache {
         self.store.close().await;
     }
 
-    fn invalidations_of(&self, url: &str) -> &AtomicU32 {
+    fn invalidations_of(&self, url: UrlHash) -> &AtomicU32 {
         &self.invalidations[self.hasher.hash_one(url) as usize % INVALIDATION_COUNTS]
     }
 }
 
-/// Adds the gate's member to Cache-Status (RFC 9211), after those of the caches before it.
-pub fn add_cache_status(headers: &mut HeaderMap, parameters: &str) {
-    if let Ok(member) = HeaderValue::try_from(["crawlgate; ", parameters].concat()) {
+/// Adds the gate's member to Cache-Status (RFC 9211), after those of the caches before it. Its
+/// `parameters` are given in pieces.
+pub fn add_cache_status(headers: &mut HeaderMap, parameters: &[&str]) {
+    let pieces = || ["crawlgate; "].iter().chain(parameters).copied();
+    let mut member = String::with_capacity(pieces().map(str::len).sum());
+    member.extend(pieces());
+    if let Ok(member) = HeaderValue::try_from(member) {
         let _ = headers.try_append(CACHE_STATUS, member);
     }
 }

@@ -2,8 +2,7 @@
 
 use std::future::pending;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, SystemTime};
 
 use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH, TRANSFER_ENCODING};
@@ -32,7 +31,7 @@ const GATE_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Transaction {
     cache: Arc<PageCache>,
-    search: Arc<Search>,
+    request: CacheRequest,
     interest: Interest,
     /// A page that arrives after this time has arrived while the request waited for it.
     since: SystemTime,
@@ -41,6 +40,8 @@ pub struct Transaction {
     deadline: Option<Instant>,
     gates_followed: u8,
     found: Found,
+    /// The cache has the page, but for other values of the headers that it varies by.
+    has_seen_variant: bool,
     may_store: bool,
     /// The count of the URL's invalidations at the last lookup.
     invalidations: u32,
@@ -53,12 +54,6 @@ pub enum Answered {
     Unchanged(Box<Response<StoredBody>>),
     /// The client gets the site's response, whose body is stored if there is a fill.
     Relay(Option<Box<Fill>>),
-}
-
-/// A request, as the store's thread sees it while it chooses among a URL's variants.
-struct Search {
-    request: CacheRequest,
-    has_seen_variant: AtomicBool,
 }
 
 /// How a request stands to the others for the same page.
@@ -97,7 +92,7 @@ impl Transaction {
         request: CacheRequest,
         waited: Duration,
     ) -> Box<Self> {
-        let key = Key { url: target.to_string().into(), scope: request.scope() };
+        let key = Key::new(&target.url(), request.scope());
         let now = SystemTime::now();
         Box::new(Self {
             interest: cache.flights.join(key),
@@ -107,10 +102,11 @@ impl Transaction {
             deadline: None,
             gates_followed: 0,
             found: Found::Nothing,
+            has_seen_variant: false,
             may_store: !request.bypasses_cache(),
             invalidations: 0,
             requested: now,
-            search: Arc::new(Search { request, has_seen_variant: false.into() }),
+            request,
         })
     }
 
@@ -124,7 +120,7 @@ impl Transaction {
     pub async fn look_up(&mut self) -> Option<Response<StoredBody>> {
         let (fetch, was_answered) = self.interest.catch_up();
         self.since = self.since.min(fetch.unwrap_or(self.since));
-        self.invalidations = self.cache.invalidations_of(&self.key().url).load(SeqCst);
+        self.invalidations = self.cache.invalidations_of(self.key().url_hash()).load(SeqCst);
         if let Some(page) = self.find().await {
             debug!("the page cache has the page");
             return Some(self.respond(page, None));
@@ -141,7 +137,7 @@ impl Transaction {
 
     /// Whether the request gets a stored page or nothing.
     pub fn must_not_leave(&self) -> bool {
-        self.search.request.must_not_leave()
+        self.request.must_not_leave()
     }
 
     /// Whether another request is fetching the page, so that this one should [follow](Self::follow).
@@ -183,7 +179,7 @@ impl Transaction {
         if matches!(self.found, Found::Released) && self.find().await.is_some() {
             return false;
         }
-        let gets_page = self.search.request.asks_for_whole_page() || self.is_revalidation();
+        let gets_page = self.request.asks_for_whole_page() || self.is_revalidation();
         if self.role == Role::Alone || !gets_page {
             return true;
         }
@@ -209,7 +205,7 @@ impl Transaction {
     pub fn usage(&self) -> PageCacheUse {
         match self.found {
             Found::Hit => PageCacheUse::Hit,
-            _ if self.search.request.must_not_leave() => PageCacheUse::Miss,
+            _ if self.request.must_not_leave() => PageCacheUse::Miss,
             _ if self.is_revalidation() => PageCacheUse::Revalidated,
             _ => PageCacheUse::Miss,
         }
@@ -232,7 +228,7 @@ impl Transaction {
     pub fn on_response(mut self: Box<Self>, response: &mut Response<impl Body>) -> Answered {
         let timing = Timing { requested: self.requested, received: SystemTime::now() };
         let status = response.status();
-        let mut cache_status = ["fwd=", self.reason(), "; fwd-status=", status.as_str()].concat();
+        let reason = self.reason();
         let is_confirmed = status == StatusCode::NOT_MODIFIED && self.is_revalidation();
         let old = match std::mem::replace(&mut self.found, Found::Nothing) {
             Found::Unconfirmed(page, _) => Some(*page),
@@ -242,7 +238,7 @@ impl Transaction {
         let old = match old {
             Some(page) if is_confirmed => {
                 let page = self.refresh(page, &headers, timing);
-                return Answered::Unchanged(self.respond(page, Some(&cache_status)).into());
+                return Answered::Unchanged(self.respond(page, Some(reason)).into());
             }
             old => old.map(|page| page.body),
         };
@@ -254,32 +250,33 @@ impl Transaction {
         let ends_with_connection = length.is_none()
             && response.version() < Version::HTTP_2
             && !response.headers().contains_key(TRANSFER_ENCODING);
-        let head = StoredHead::new(&self.search.request, status, headers, timing)
+        let head = StoredHead::new(&self.request, status, headers, timing)
             .filter(|_| self.may_store && (is_of_page || old.is_none()))
             .map(|head| if ends_with_connection { head.possibly_cut() } else { head });
         let writer = head.as_ref().and_then(|head| {
             self.cache.store.begin(self.key(), head.variant_id(), head.encode()?, length)
         });
-        let request = &self.search.request;
+        let request = &self.request;
         if is_of_page && self.may_store && request.asks_for_whole_page() {
             // A follower that must revalidate the page is still spared its body.
             let is_of_use = |it: StoredHead| it.answers_waiters(request) || it.can_be_revalidated();
             self.note_sharing(writer.is_some() && head.is_some_and(is_of_use));
         }
-        match writer {
-            Some(_) => cache_status += "; stored",
-            None => self.interest.on_answer(),
+        if writer.is_none() {
+            self.interest.on_answer();
         }
+        let stored = if writer.is_some() { "; stored" } else { "" };
         let outdated = old.filter(|_| is_of_page);
         let fill = (writer.is_some() || outdated.is_some())
             .then(|| Box::new(Fill::new(self, writer, outdated, response.headers(), length)));
-        add_cache_status(response.headers_mut(), &cache_status);
+        let parameters = ["fwd=", reason, "; fwd-status=", status.as_str(), stored];
+        add_cache_status(response.headers_mut(), &parameters);
         Answered::Relay(fill)
     }
 
     /// Whether the URL has been invalidated since the lookup, so that the response may be outdated.
     pub(super) fn is_invalidated(&self) -> bool {
-        self.cache.invalidations_of(&self.key().url).load(SeqCst) != self.invalidations
+        self.cache.invalidations_of(self.key().url_hash()).load(SeqCst) != self.invalidations
     }
 
     pub(super) fn discard(&self, body: &StoredBody) {
@@ -305,15 +302,14 @@ impl Transaction {
     /// Returns a page that can be served. Any other page is kept in `found`.
     async fn find(&mut self) -> Option<Page> {
         self.found = Found::Nothing;
-        let request = &self.search.request;
+        let request = &self.request;
         if request.bypasses_cache() {
             return None;
         }
-        let search = self.search.clone();
-        let select = move |head| {
-            let head = StoredHead::decode(head).filter(|it| it.is_visible_to(&search.request))?;
-            let matches = head.matches(&search.request);
-            search.has_seen_variant.fetch_or(!matches, Relaxed);
+        let select = |head| {
+            let head = StoredHead::decode(head).filter(|it| it.is_visible_to(request))?;
+            let matches = head.matches(request);
+            self.has_seen_variant |= !matches;
             matches.then_some(head)
         };
         let (head, body) = self.cache.store.find(self.interest.key(), select).await?;
@@ -347,12 +343,12 @@ impl Transaction {
 
     /// Applies a 304 to a page, here and in the store.
     fn refresh(&mut self, Page { head, body }: Page, headers: &HeaderMap, timing: Timing) -> Page {
-        let (head, may_stay) = head.revalidated(&self.search.request, headers, timing);
+        let (head, may_stay) = head.revalidated(&self.request, headers, timing);
         match head.encode().filter(|_| may_stay && self.may_store) {
             Some(encoded) => self.cache.store.refresh(&body, head.variant_id(), encoded),
             None => self.discard(&body),
         }
-        self.note_sharing(may_stay && head.answers_waiters(&self.search.request));
+        self.note_sharing(may_stay && head.answers_waiters(&self.request));
         self.interest.on_answer();
         Page { head, body }
     }
@@ -365,29 +361,31 @@ impl Transaction {
         }
     }
 
-    /// `forwarded` is the Cache-Status of a page that the site has just confirmed.
+    /// `forwarded` is the [reason](Self::reason), if the site has just confirmed the page.
     fn respond(&self, page: Page, forwarded: Option<&str>) -> Response<StoredBody> {
         let (Page { head, mut body }, now) = (page, SystemTime::now());
-        let ttl = head.time_to_live(&self.search.request, now);
-        let reply = Reply::new(head, body.len(), &self.search.request, now);
+        let ttl = head.time_to_live(&self.request, now);
+        let reply = Reply::new(head, body.len(), &self.request, now);
         body.restrict(reply.body);
         let mut response = Response::new(body);
         *response.status_mut() = reply.status;
         *response.headers_mut() = reply.headers;
-        add_cache_status(
-            response.headers_mut(),
-            &format!("{}; ttl={ttl}", forwarded.unwrap_or("hit")),
-        );
+        let (headers, mut digits) = (response.headers_mut(), itoa::Buffer::new());
+        let ttl = digits.format(ttl);
+        match forwarded {
+            Some(why) => add_cache_status(headers, &["fwd=", why, "; fwd-status=304; ttl=", ttl]),
+            None => add_cache_status(headers, &["hit; ttl=", ttl]),
+        }
         response
     }
 
     /// Why the request went to the site, in the words of RFC 9211.
     fn reason(&self) -> &'static str {
         match self.found {
-            _ if self.search.request.bypasses_cache() => "request",
+            _ if self.request.bypasses_cache() => "request",
             Found::Unconfirmed(_, Reuse::Refused) => "request",
             Found::Unconfirmed(..) => "stale",
-            _ if self.search.has_seen_variant.load(Relaxed) => "vary-miss",
+            _ if self.has_seen_variant => "vary-miss",
             _ => "uri-miss",
         }
     }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::directory::FileName;
-use super::index::{Entry, UrlHash};
+use super::index::Entry;
 use super::record::{Body, BodyFile, damage};
 use super::{Key, LOOKUP_PATIENCE, Pending, Shared};
 use crate::sys::file::{Wait, read_at};
@@ -25,7 +25,6 @@ const TRANSFER_PATIENCE: Duration = Duration::from_secs(60);
 /// large one's file is open.
 pub struct StoredBody {
     pub(super) key: Key,
-    pub(super) url: UrlHash,
     pub(super) entry: Entry,
     pub(super) body: Body,
     rest: Range<u64>,
@@ -52,7 +51,6 @@ impl StoredBody {
     pub(super) async fn open(
         shared: &Arc<Shared>,
         key: Key,
-        url: UrlHash,
         entry: Entry,
         body: Body,
     ) -> io::Result<Self> {
@@ -60,7 +58,7 @@ impl StoredBody {
             Some(file) => Some(Box::pin(FileReader::open(shared, file)).await?),
             None => None,
         };
-        Ok(Self { key, url, entry, rest: 0..body.len(), body, reader })
+        Ok(Self { key, entry, rest: 0..body.len(), body, reader })
     }
 
     /// The length of the whole body, whatever has been read or left out.

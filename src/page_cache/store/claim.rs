@@ -9,7 +9,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Buf;
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
+use super::directory::RECHECK_INTERVAL;
 use super::index::Index;
 use super::queue::Job;
 use super::{Key, Shared};
@@ -17,6 +20,12 @@ use crate::digest::Sha256;
 use crate::sys::range_lock;
 
 pub const PRESENCE: Range<u64> = 0..1;
+
+/// Whether other gates have the cache open.
+#[derive(Default)]
+pub struct Presence {
+    last_alone: Mutex<Option<Instant>>,
+}
 
 pub enum Claimed {
     /// No other gate has the cache open.
@@ -37,11 +46,23 @@ pub struct ByteLock {
     byte: Range<u64>,
 }
 
+impl Presence {
+    fn is_alone(&self, index: &Index) -> io::Result<bool> {
+        let now = Instant::now();
+        if self.last_alone.lock().is_some_and(|then| now < then + RECHECK_INTERVAL) {
+            return Ok(true);
+        }
+        let is_alone = range_lock::locked_length(index.file(), PRESENCE)?.is_none();
+        *self.last_alone.lock() = is_alone.then_some(now);
+        Ok(is_alone)
+    }
+}
+
 impl Claimed {
     /// Never waits. Where locks do not work, every gate fetches for itself.
     pub(super) fn take(shared: &Arc<Shared>, key: &Key) -> Self {
         let take = |index: Arc<Index>| -> io::Result<Self> {
-            if range_lock::locked_length(index.file(), PRESENCE)?.is_none() {
+            if shared.presence.is_alone(&index)? {
                 return Ok(Self::Unneeded);
             }
             let byte = byte_of(key);
@@ -75,7 +96,7 @@ pub(super) fn is_held_elsewhere(shared: &Shared, key: &Key) -> bool {
 }
 
 fn byte_of(key: &Key) -> Range<u64> {
-    let digest = Sha256::of(&[&key.scope.0, key.url.as_bytes()].concat());
+    let digest = Sha256::of(&[&key.scope().0, key.url().as_bytes()].concat());
     let byte = PRESENCE.end + ((&digest.0[..]).get_u64() >> 2);
     byte..byte + 1
 }

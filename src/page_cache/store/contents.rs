@@ -134,7 +134,7 @@ impl Contents {
     fn read(&self, Slot { entry, .. }: &Slot) -> io::Result<Option<Page>> {
         let record = unless_lost(self.directory.read_record(entry.location, Wait::Allowed))?;
         let used = UNIX_EPOCH + Duration::from_nanos(entry.used);
-        Ok(record.map(|it| Page { url: it.key.url, head: it.head, used, body: it.body }))
+        Ok(record.map(|it| Page { url: it.key.url().clone(), head: it.head, used, body: it.body }))
     }
 }
 

@@ -31,6 +31,9 @@ const VERSION_PREFIX: &str = "pages-v";
 const INDEX: &str = "index";
 const MAX_OPEN_SEGMENTS: usize = 256;
 const SEAL_ATTEMPTS: usize = 200;
+/// Misses ask only this often whether the index has been deleted, or another gate has opened it.
+/// That is less time than a gate takes to start, or to store a page in a new index.
+pub const RECHECK_INTERVAL: Duration = Duration::from_millis(2);
 /// The cache leaves this much of a disk free, or a sixteenth of a small one, because a gate that
 /// cannot write its audit log refuses requests.
 const DISK_RESERVE: u64 = 256 << 20;
@@ -42,6 +45,7 @@ pub struct Directory {
     index: ArcSwapOption<Index>,
     segments: Cache<u32, Arc<File>>,
     warnings: Throttle,
+    checks_of_misses: Throttle,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -84,6 +88,7 @@ impl Directory {
             index: ArcSwapOption::empty(),
             segments: Cache::new(MAX_OPEN_SEGMENTS),
             warnings: Throttle::new(Duration::from_secs(60)),
+            checks_of_misses: Throttle::new(RECHECK_INTERVAL),
         })
     }
 
@@ -153,11 +158,14 @@ impl Directory {
         if wait == Wait::Allowed {
             return self.index()?.lookup(url, wait);
         }
-        if let Some(index) = &*self.index.load() {
+        let current = self.index.load();
+        if let Some(index) = &*current {
             let slots = index.lookup(url, wait)?;
-            if !is_deleted(index.file()) {
+            let must_check = !slots.is_empty() || self.checks_of_misses.allows();
+            if !(must_check && is_deleted(index.file())) {
                 return Ok(slots);
             }
+            self.index.compare_and_swap(&current, None);
         }
         Err(io::ErrorKind::WouldBlock.into())
     }
@@ -242,7 +250,7 @@ impl Directory {
 
     pub fn list(&self) -> io::Result<Listing> {
         let size = |path: &Path| path.metadata().map_or(0, |it| FileSize::from(it).on_disk);
-        let index_bytes = size(&self.path.join(INDEX));
+        let index_bytes = self.open_index().map_or(Ok(0), |index| index.size())?;
         let bytes = size(&self.root) + size(&self.path) + index_bytes;
         let mut listing = Listing { bytes, index_bytes, ..Listing::default() };
         for file in fs::read_dir(&self.path)? {

@@ -6,8 +6,8 @@
 //! index grows without being rebuilt.
 //!
 //! The index of a large cache leaves the smallest levels out, since they would only cost reads. The
-//! file's first byte says on which level it begins. A lookup then takes one read among 30,000 pages,
-//! and three among a million.
+//! file's first byte says on which level it begins. A lookup then takes one read among 300,000 pages,
+//! and two among a million.
 //!
 //! Processes change it without a lock, since a process may be suspended while it holds one. That
 //! is safe because an entry is only a hint: the record that it points to has the whole key and a
@@ -15,7 +15,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use bytes::{Buf, BufMut};
@@ -31,7 +31,8 @@ pub const MAX_PAGES_OF_URL: usize = 128;
 
 const LEVELS: u32 = 8;
 /// An index begins on the deepest level, up to this one, that takes at most this share of the cache.
-const MAX_FIRST_LEVEL: u32 = 2;
+/// A gate takes any deeper one for damage, so raising this one needs a new version of the format.
+const MAX_FIRST_LEVEL: u32 = 3;
 const FIRST_LEVEL_SHARE: u64 = 256;
 const ROOT_BUCKETS: u64 = 16;
 const FAN_OUT: u64 = 8;
@@ -114,6 +115,14 @@ impl Index {
         &self.file
     }
 
+    /// What the index takes of the cache's size. The file is sparse, so a few pages take a few blocks.
+    /// The levels below the first count in full, since small pages can fill them between measurements.
+    pub fn size(&self) -> io::Result<u64> {
+        let metadata = self.file.metadata()?;
+        let below_first = metadata.len().saturating_sub(bucket_position(self.first_level + 1, 0));
+        Ok(below_first.max(metadata.blocks() * 512))
+    }
+
     /// The slots of a URL, in all scopes.
     pub fn lookup(&self, url: UrlHash, wait: Wait) -> io::Result<Vec<Slot>> {
         let mut slots = Vec::new();
@@ -163,7 +172,7 @@ impl Index {
 
     /// Points an entry to a copy of its record. False if the slot has changed since it was read.
     pub fn relocate(&self, slot: &Slot, to: Location) -> io::Result<bool> {
-        self.change(slot, LOCATION_OFFSET, &to.encode())
+        self.change(slot, LOCATION_OFFSET, to.encode().as_flattened())
     }
 
     /// Notes a use. If the slot has changed hands meanwhile, its new page is just as recent.
@@ -186,6 +195,9 @@ impl Index {
             let (start, length) = (bucket_position(level, first), FAN_OUT as usize * BUCKET_SIZE);
             let run = read_at(&self.file, start, length, Wait::Allowed)?;
             for (number, bytes) in (first..).zip(run.chunks(BUCKET_SIZE)) {
+                if bytes == [0; BUCKET_SIZE] {
+                    continue;
+                }
                 let bucket = Bucket { position: bucket_position(level, number), bytes };
                 bucket.slots().try_for_each(&mut visit)?;
                 if bucket.has_been_full() && level + 1 < LEVELS {
@@ -248,15 +260,16 @@ impl Entry {
             == (other.url_tag, other.scope_tag, other.stored)
     }
 
-    fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(SLOT_SIZE);
+    fn encode(&self) -> [u8; SLOT_SIZE] {
+        let mut slot = [0; SLOT_SIZE];
+        let mut bytes = &mut slot[..];
         for word in [self.url_tag, self.scope_tag, self.variant_tag, self.body_file.unwrap_or(0)] {
             bytes.put_u32_le(word);
         }
         bytes.put_u64_le(self.stored);
-        bytes.extend(self.location.encode());
+        bytes.put_slice(self.location.encode().as_flattened());
         bytes.put_u64_le(self.used);
-        bytes
+        slot
     }
 
     fn decode(slot: &[u8; SLOT_SIZE]) -> Self {
@@ -278,8 +291,8 @@ impl Entry {
 }
 
 impl Location {
-    fn encode(self) -> Vec<u8> {
-        [self.segment, self.offset, self.length].map(u32::to_le_bytes).concat()
+    fn encode(self) -> [[u8; 4]; 3] {
+        [self.segment, self.offset, self.length].map(u32::to_le_bytes)
     }
 }
 

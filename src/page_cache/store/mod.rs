@@ -24,6 +24,7 @@ mod contents;
 mod directory;
 mod drafts;
 mod index;
+mod key;
 mod page_writer;
 mod queue;
 pub mod record;
@@ -53,10 +54,13 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::body::StoredBody;
 use self::body::Verified;
+use self::claim::Presence;
 pub use self::claim::{Claim, Claimed};
 pub use self::contents::{Contents, Page};
 use self::directory::Directory;
-use self::index::{Slot, UrlHash};
+use self::index::Slot;
+pub use self::index::UrlHash;
+pub use self::key::Key;
 pub use self::page_writer::PageWriter;
 use self::queue::{Job, Put, Queue, Removal};
 use self::record::{MAX_HEAD, Record, is_lost};
@@ -72,14 +76,6 @@ const READS_WITHOUT_WAITING: usize = 3;
 const MAX_BLOCKING_READS: usize = 16;
 /// How many large bodies are remembered as sound.
 const MAX_VERIFIED: usize = 1024;
-
-/// What a page is stored under. One key can have several variants.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Key {
-    pub url: Arc<str>,
-    /// A digest of whatever else sets requests apart, such as the User-Agent and credentials.
-    pub scope: Sha256,
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
@@ -111,6 +107,7 @@ struct Shared {
     directory: Directory,
     queue: Queue,
     space: Space,
+    presence: Presence,
     /// The memory that bodies have taken while they arrive.
     buffered: AtomicUsize,
     verified: Cache<Verified, ()>,
@@ -124,14 +121,6 @@ struct Threads {
 
 /// A future that a `poll_*` method has started. The mutex is never locked, and only makes it `Sync`.
 struct Pending<T>(Mutex<Option<Pin<Box<dyn Future<Output = T> + Send>>>>);
-
-impl Key {
-    /// The tag covers the URL too. Among a million pages, two URLs may have the same tag of their own,
-    /// and would then displace each other for ever.
-    fn scope_tag(&self) -> u32 {
-        index::tag(&self.scope) ^ crc32fast::hash(self.url.as_bytes())
-    }
-}
 
 impl PageStore {
     /// Opens the cache, making it if need be. This blocks, but reads no page. On a full disk the
@@ -159,11 +148,11 @@ impl PageStore {
         key: &Key,
         mut select: impl FnMut(Bytes) -> Option<T>,
     ) -> Option<(T, StoredBody)> {
-        let (shared, url) = (&self.shared, UrlHash::of(&key.url));
+        let (shared, url) = (&self.shared, key.url_hash());
         if shared.queue.will_change(url) && !Box::pin(shared.queue.flush()).await {
             return None;
         }
-        match shared.find(url, key, &mut select).await {
+        match shared.find(key, &mut select).await {
             Ok(found) => found,
             Err(error) if is_lost(&error) => None,
             Err(error) => {
@@ -203,7 +192,7 @@ impl PageStore {
         let record =
             Record { key: body.key.clone(), variant, head, body: body.body.clone() }.encode();
         let job = Job::Put(Put {
-            url: body.url,
+            url: body.key.url_hash(),
             record,
             time: index::now(),
             refreshes: Some(body.entry),
@@ -215,12 +204,13 @@ impl PageStore {
 
     /// Removes that one page.
     pub fn discard(&self, body: &StoredBody) {
-        self.shared.queue.push(Job::Remove { url: body.url, which: Removal::Page(body.entry) });
+        let (url, which) = (body.key.url_hash(), Removal::Page(body.entry));
+        self.shared.queue.push(Job::Remove { url, which });
     }
 
     /// Removes every page of the URL, in all scopes.
-    pub fn invalidate(&self, url: &str) {
-        self.shared.queue.push(Job::Remove { url: UrlHash::of(url), which: Removal::All });
+    pub fn invalidate(&self, url: UrlHash) {
+        self.shared.queue.push(Job::Remove { url, which: Removal::All });
     }
 
     /// Writes out what is queued, unless the disk stalls. No handle changes the cache after this.
@@ -241,6 +231,7 @@ impl Shared {
             directory,
             queue: Queue::default(),
             space: Space::new(size),
+            presence: Presence::default(),
             buffered: AtomicUsize::new(0),
             verified: Cache::new(MAX_VERIFIED),
             blocking_reads: Semaphore::new(MAX_BLOCKING_READS).into(),
@@ -249,11 +240,10 @@ impl Shared {
 
     async fn find<T>(
         self: &Arc<Self>,
-        url: UrlHash,
         key: &Key,
         select: &mut impl FnMut(Bytes) -> Option<T>,
     ) -> io::Result<Option<(T, StoredBody)>> {
-        let scope_tag = key.scope_tag();
+        let (url, scope_tag) = (key.url_hash(), key.scope_tag());
         // A page can be moved or replaced between the reads of its slot and its record. So a page
         // that proves lost is looked up once more.
         for _ in 0..2 {
@@ -270,7 +260,7 @@ impl Shared {
                     let Record { key: stored_key, head, body, .. } = record?;
                     match (stored_key == *key).then(|| select(head)).flatten() {
                         Some(selected) => {
-                            let body = StoredBody::open(self, stored_key, url, entry, body).await?;
+                            let body = StoredBody::open(self, stored_key, entry, body).await?;
                             Ok(Some((selected, body)))
                         }
                         None => io::Result::Ok(None),

@@ -11,7 +11,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 
 use super::drafts::Draft;
-use super::index::{self, UrlHash};
+use super::index;
 use super::queue::{Job, Put, Removal};
 use super::record::{Body, Encoded, MAX_HEAD, MAX_INLINE_BODY, Record};
 use super::{Key, Pending, Shared};
@@ -82,7 +82,7 @@ impl PageWriter {
         if self.draft.is_none() && self.reserve() {
             return self.buffer.iter_mut().for_each(|buffer| buffer.push(&chunk));
         }
-        let Some(url) = self.record.as_ref().map(|record| &record.key.url) else { return };
+        let Some(url) = self.record.as_ref().map(|record| record.key.url()) else { return };
         let draft = self.draft.get_or_insert_with(|| Draft::new(url)).clone();
         // A chunk keeps the whole buffer that it was read into, which the queue does not count.
         let chunk = if chunk.len() < MIN_SHARED_CHUNK { chunk.to_vec().into() } else { chunk };
@@ -103,7 +103,7 @@ impl PageWriter {
     pub fn finish(mut self) {
         let is_whole = self.announced.is_none_or(|length| length == self.received);
         let Some(record) = self.record.take().filter(|_| is_whole) else { return };
-        let (url, which) = (UrlHash::of(&record.key.url), Removal::replaced_by(&record));
+        let (url, which) = (record.key.url_hash(), Removal::replaced_by(&record));
         let time = index::now();
         let job = match self.draft.clone() {
             Some(draft) => Job::Finish { url, record: record.into(), time, draft },

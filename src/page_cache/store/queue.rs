@@ -191,7 +191,7 @@ impl Job {
         size_of::<Self>()
             + match self {
                 Self::Put(put) => put.record.size(),
-                Self::Finish { record, .. } => record.key.url.len() + record.head.len(),
+                Self::Finish { record, .. } => record.key.url().len() + record.head.len(),
                 Self::Append { chunk, .. } => chunk.len(),
                 _ => 0,
             }

@@ -72,8 +72,8 @@ impl Record {
     /// Encodes all but an inline body, and leaves room for `body_capacity` bytes of one.
     pub fn begin(&self, body_capacity: usize) -> Encoded {
         let label = Label {
-            url: &self.key.url,
-            scope: self.key.scope.0,
+            url: self.key.url(),
+            scope: self.key.scope().0,
             variant: self.variant.0,
             head_length: self.head.len(),
             body_file: self.body.file(),
@@ -109,7 +109,7 @@ impl Record {
             postcard::take_from_bytes(rest).map_err(|_| damage())?;
         let (head, body) = rest.split_at_checked(label.head_length).ok_or_else(damage)?;
         Ok(Self {
-            key: Key { url: label.url.into(), scope: Sha256(label.scope) },
+            key: Key::new(label.url, Sha256(label.scope)),
             variant: Sha256(label.variant),
             head: bytes.slice_ref(head),
             body: label.body_file.map_or_else(|| Body::Inline(bytes.slice_ref(body)), Body::File),

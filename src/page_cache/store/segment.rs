@@ -130,7 +130,7 @@ mod tests {
         let mut written = Vec::new();
         for length in [100, MIN_DIRECT_WRITE + 1, 5000, MIN_DIRECT_WRITE / 2 + 7, 1] {
             let records = [(); 2].map(|()| {
-                let key = Key { url: "http://a.test/".into(), scope: Default::default() };
+                let key = Key::new("http://a.test/", Default::default());
                 let body = Body::Inline((0..length).map(|_| fastrand::u8(..)).collect());
                 Record { key, variant: Default::default(), head: "head".into(), body }.encode()
             });

@@ -4,6 +4,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use tempfile::{TempDir, tempdir};
 
+use super::directory::RECHECK_INTERVAL;
 use super::index::{MAX_PAGES_OF_URL, MAX_VARIANTS};
 use super::page_writer::MAX_BUFFERED;
 use super::record::MAX_INLINE_BODY;
@@ -24,7 +25,7 @@ fn digest(n: usize) -> Sha256 {
 }
 
 fn key(n: usize) -> Key {
-    Key { url: format!("https://a.test/{n}").into(), scope: digest(0) }
+    Key::new(&format!("https://a.test/{n}"), digest(0))
 }
 
 fn body(seed: usize, length: usize) -> Vec<u8> {
@@ -184,7 +185,7 @@ async fn variants_come_newest_first_and_are_bounded() {
 #[tokio::test]
 async fn scopes_are_kept_apart_bounded_and_invalidated_together() {
     let (_dir, store) = open(100_000 * MIB);
-    let scoped = |scope| Key { scope: digest(scope), ..key(0) };
+    let scoped = |scope| Key::new(key(0).url(), digest(scope));
     for scope in 0..=MAX_PAGES_OF_URL {
         begin(&store, &scoped(scope), scope, b"x").await.finish();
     }
@@ -194,7 +195,7 @@ async fn scopes_are_kept_apart_bounded_and_invalidated_together() {
         assert_eq!(heads(&store, &scoped(scope)).await, [format!("head {scope}")]);
     }
 
-    store.invalidate(&key(0).url);
+    store.invalidate(key(0).url_hash());
     for scope in 0..=MAX_PAGES_OF_URL {
         assert!(find(&store, &scoped(scope)).await.is_none());
     }
@@ -232,7 +233,7 @@ async fn a_page_that_was_replaced_or_removed_stays_readable_and_does_not_come_ba
         assert!(has(&store, 0, 5).await);
 
         let (_, new) = find(&store, &key(0)).await.unwrap();
-        store.invalidate(&key(0).url);
+        store.invalidate(key(0).url_hash());
         store.refresh(&new, digest(0), "refreshed".into());
         assert!(find(&store, &key(0)).await.is_none());
         assert!(read(old).await.unwrap() == body(0, length));
@@ -278,7 +279,7 @@ async fn one_site_cannot_take_all_the_room_for_unfinished_bodies() {
     let first = begin(&store, &key(0), 0, &body(0, LARGE)).await;
     let _second = begin(&store, &key(1), 0, &body(1, LARGE)).await;
     let third = begin(&store, &key(2), 0, &body(2, LARGE)).await;
-    let other_site = Key { url: "https://b.test/".into(), ..key(0) };
+    let other_site = Key::new("https://b.test/", digest(0));
     begin(&store, &other_site, 0, &body(2, LARGE)).await.finish();
     assert!(find(&store, &other_site).await.is_some());
     assert!(!first.is_abandoned() && third.is_abandoned());
@@ -434,13 +435,28 @@ async fn replaced_pages_give_their_space_back_while_the_cache_has_room() {
 }
 
 #[tokio::test]
+async fn a_few_pages_stay_when_a_large_cache_is_made_small() {
+    let (dir, large) = open(10_240 * MIB);
+    for n in 0..20 {
+        put(&large, n, SMALL).await;
+    }
+    large.close().await;
+
+    let small = PageStore::open(dir.path(), 4 * MIB).unwrap();
+    put(&small, 20, SMALL).await;
+    for n in (0..=20).rev() {
+        assert!(has(&small, n, SMALL).await, "page {n} is lost");
+    }
+}
+
+#[tokio::test]
 async fn stores_on_one_directory_share_pages_and_its_size() {
     let (dir, first) = open(2 * MIB);
     let second = PageStore::open(dir.path(), 2 * MIB).unwrap();
     put(&first, 0, SMALL).await;
     flush(&first).await;
     assert!(has(&second, 0, SMALL).await);
-    second.invalidate(&key(0).url);
+    second.invalidate(key(0).url_hash());
     flush(&second).await;
     assert!(!has(&first, 0, SMALL).await);
 
@@ -453,6 +469,33 @@ async fn stores_on_one_directory_share_pages_and_its_size() {
     for n in 380..400 {
         assert!(has(&first, n, SMALL).await && has(&second, n, SMALL).await);
     }
+}
+
+#[tokio::test]
+async fn a_store_that_was_alone_claims_its_fetches_once_another_opens() {
+    let (dir, first) = open(2 * MIB);
+    assert!(matches!(first.claim(&key(0)), Claimed::Unneeded));
+    let second = PageStore::open(dir.path(), 2 * MIB).unwrap();
+    tokio::time::sleep(RECHECK_INTERVAL).await;
+    let claimed = first.claim(&key(0));
+    assert!(matches!(claimed, Claimed::Here(_)));
+    assert!(matches!(second.claim(&key(0)), Claimed::Elsewhere));
+}
+
+#[tokio::test]
+async fn a_store_that_only_reads_follows_another_to_a_new_index() {
+    let (dir, reader) = open(2 * MIB);
+    let writer = PageStore::open(dir.path(), 2 * MIB).unwrap();
+    put(&writer, 0, SMALL).await;
+    flush(&writer).await;
+    assert!(has(&reader, 0, SMALL).await);
+
+    fs::remove_file(&files(&dir, "index")[0]).unwrap();
+    put(&writer, 1, SMALL).await;
+    flush(&writer).await;
+    tokio::time::sleep(RECHECK_INTERVAL).await;
+    assert!(has(&reader, 1, SMALL).await);
+    assert!(!has(&reader, 0, SMALL).await);
 }
 
 #[tokio::test]
@@ -506,14 +549,14 @@ async fn two_urls_with_one_tag_in_one_bucket_are_both_kept() {
     let (_dir, store) = open(1 << 20);
     let keys = [429, 628_504].map(|n| {
         let url = format!("http://localhost:21000/docs/cacheable/1.html?page={n}");
-        Key { url: url.into(), scope: digest(0) }
+        Key::new(&url, digest(0))
     });
-    assert_eq!(UrlHash::of(&keys[0].url).tag(), UrlHash::of(&keys[1].url).tag());
+    assert_eq!(keys[0].url_hash().tag(), keys[1].url_hash().tag());
     for key in &keys {
-        begin(&store, key, 0, key.url.as_bytes()).await.finish();
+        begin(&store, key, 0, key.url().as_bytes()).await.finish();
     }
     for key in &keys {
         let (_, body) = find(&store, key).await.unwrap();
-        assert_eq!(read(body).await.unwrap(), key.url.as_bytes());
+        assert_eq!(read(body).await.unwrap(), key.url().as_bytes());
     }
 }

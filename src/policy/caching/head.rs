@@ -246,11 +246,11 @@ impl StoredHead {
     }
 
     pub fn encode(&self) -> Option<Bytes> {
-        let lines = self
-            .headers
-            .iter()
-            .map(|(name, value)| (name.as_str(), serde_bytes::Bytes::new(value.as_bytes())));
-        let head = (FORMAT, self.status.as_u16(), &self.terms, Vec::from_iter(lines));
+        let mut lines = Vec::with_capacity(self.headers.len());
+        for (name, value) in &self.headers {
+            lines.push((name.as_str(), serde_bytes::Bytes::new(value.as_bytes())));
+        }
+        let head = (FORMAT, self.status.as_u16(), &self.terms, lines);
         postcard::to_extend(&head, Vec::with_capacity(512)).ok().map(Bytes::from)
     }
 
