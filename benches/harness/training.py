@@ -62,6 +62,8 @@ class Crawl:
 
 def crawls() -> Iterator[Crawl]:
     pages = "{item,item,item,post,gz/post,guide}"
+    evicting = ["--cache", "--set", "page_cache.size=32MiB"]
+    yield Crawl(f"http://archive.{HTTP1}/fresh/{pages}/[1-700]", run_flags=evicting)
     for scheme in "http", "https":
         shop = f"{scheme}://shop[1-3].{HTTP1}"
         yield Crawl(f"{shop}/{pages}/[1-500]")

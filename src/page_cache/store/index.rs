@@ -1,13 +1,12 @@
 //! The index, which says where each page's record lies and when the page was last used.
 //!
-//! It is a hash trie in a sparse file. Level 0 has 16 buckets, and each bucket has eight below it.
-//! A URL's hash picks one bucket on each level, and an entry goes into the first of them that has
-//! room. A lookup stops at the first bucket that has never been full. Entries never move, and the
-//! index grows without being rebuilt.
+//! It is a hash trie in a sparse file, in which each bucket has eight below it. A URL's hash picks
+//! one bucket on each level, and an entry goes into the first of them that has room. A lookup stops
+//! at the first bucket that has never been full. Entries never move, and the index grows without
+//! being rebuilt.
 //!
-//! The index of a large cache leaves the smallest levels out, since they would only cost reads. The
-//! file's first byte says on which level it begins. A lookup then takes one read among 300,000 pages,
-//! and two among a million.
+//! The first level is made large enough for a cache that is full of ordinary pages, so that their
+//! lookups take one read. The file's first byte says how large that is.
 //!
 //! Processes change it without a lock, since a process may be suspended while it holds one. That
 //! is safe because an entry is only a hint: the record that it points to has the whole key and a
@@ -15,6 +14,8 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::iter;
+use std::ops::RangeInclusive;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -29,12 +30,12 @@ use crate::sys::range_lock;
 pub const MAX_VARIANTS: usize = 32;
 pub const MAX_PAGES_OF_URL: usize = 128;
 
-const LEVELS: u32 = 8;
-/// An index begins on the deepest level, up to this one, that takes at most this share of the cache.
-/// A gate takes any deeper one for damage, so raising this one needs a new version of the format.
-const MAX_FIRST_LEVEL: u32 = 3;
+/// The first level is the one of these that is nearest to the file's first byte, so widening the
+/// range needs a new version of the format.
+const FIRST_LEVELS: RangeInclusive<Level> = Level(4)..=Level(14);
+/// A new index gives its first level up to one part in this many of the cache.
 const FIRST_LEVEL_SHARE: u64 = 256;
-const ROOT_BUCKETS: u64 = 16;
+const DEEPEST_LEVEL: Level = Level(25);
 const FAN_OUT: u64 = 8;
 const BUCKET_SIZE: usize = 2048;
 const SLOT_SIZE: usize = 44;
@@ -48,8 +49,12 @@ const REMOVED: u32 = 1;
 
 pub struct Index {
     file: File,
-    first_level: u32,
+    first_level: Level,
 }
+
+/// A level of the trie, named by how many bits of a hash pick one of its buckets.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Level(u8);
 
 /// The high bits choose a URL's buckets, and the low bits tell it from the others there.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -94,8 +99,8 @@ impl Index {
     /// Begins an index for a cache of `size` bytes. `file` is open for appending, so that of several
     /// gates that begin one at once, the first decides.
     pub fn begin(mut file: &File, size: u64) -> io::Result<()> {
-        let is_small = |level: &u32| bucket_position(level + 1, 0) <= size / FIRST_LEVEL_SHARE;
-        file.write_all(&[(0..=MAX_FIRST_LEVEL).rfind(is_small).unwrap_or(0) as u8])
+        let buckets = size / FIRST_LEVEL_SHARE / BUCKET_SIZE as u64;
+        file.write_all(&[buckets.max(1).ilog2() as u8])
     }
 
     /// Fails with `NotFound` if the index has not been begun.
@@ -119,7 +124,7 @@ impl Index {
     /// The levels below the first count in full, since small pages can fill them between measurements.
     pub fn size(&self) -> io::Result<u64> {
         let metadata = self.file.metadata()?;
-        let below_first = metadata.len().saturating_sub(bucket_position(self.first_level + 1, 0));
+        let below_first = metadata.len().saturating_sub(self.first_level.end());
         Ok(below_first.max(metadata.blocks() * 512))
     }
 
@@ -136,11 +141,10 @@ impl Index {
         let (mut of_url, mut free, mut crowded_out) = (Vec::new(), None, None);
         self.descend(url, Wait::Allowed, |level, bucket| {
             of_url.extend(bucket.slots_of(url));
-            let fits =
-                |level| level == self.first_level || bucket_position(level + 1, 0) <= max_length;
+            let fits = |level: Level| level == self.first_level || level.end() <= max_length;
             if free.is_none() && fits(level) {
                 free = bucket.free_position(new);
-                if free.is_none() && (level + 1 == LEVELS || !fits(level + 1)) {
+                if free.is_none() && !level.below().is_some_and(fits) {
                     crowded_out = least_used(bucket.slots());
                 }
             }
@@ -189,19 +193,19 @@ impl Index {
 
     /// Shows `visit` every entry, in no useful order.
     pub fn scan(&self, mut visit: impl FnMut(Slot) -> io::Result<()>) -> io::Result<()> {
-        let firsts = (0..buckets_on(self.first_level)).step_by(FAN_OUT as usize);
+        let firsts = (0..self.first_level.buckets()).step_by(FAN_OUT as usize);
         let mut runs = Vec::from_iter(firsts.map(|first| (self.first_level, first)));
         while let Some((level, first)) = runs.pop() {
-            let (start, length) = (bucket_position(level, first), FAN_OUT as usize * BUCKET_SIZE);
+            let (start, length) = (level.position(first), FAN_OUT as usize * BUCKET_SIZE);
             let run = read_at(&self.file, start, length, Wait::Allowed)?;
             for (number, bytes) in (first..).zip(run.chunks(BUCKET_SIZE)) {
                 if bytes == [0; BUCKET_SIZE] {
                     continue;
                 }
-                let bucket = Bucket { position: bucket_position(level, number), bytes };
+                let bucket = Bucket { position: level.position(number), bytes };
                 bucket.slots().try_for_each(&mut visit)?;
-                if bucket.has_been_full() && level + 1 < LEVELS {
-                    runs.push((level + 1, number * FAN_OUT));
+                if bucket.has_been_full() {
+                    runs.extend(level.below().map(|below| (below, number * FAN_OUT)));
                 }
             }
         }
@@ -213,10 +217,10 @@ impl Index {
         &self,
         url: UrlHash,
         wait: Wait,
-        mut visit: impl FnMut(u32, &Bucket<'_>),
+        mut visit: impl FnMut(Level, &Bucket<'_>),
     ) -> io::Result<()> {
-        for level in self.first_level..LEVELS {
-            let position = bucket_position(level, url.0 >> (64 - buckets_on(level).ilog2()));
+        for level in iter::successors(Some(self.first_level), |level| level.below()) {
+            let position = level.position(url.0 >> (64 - level.0));
             let bytes = read_at(&self.file, position, BUCKET_SIZE, wait)?;
             let bucket = Bucket { position, bytes: &bytes };
             visit(level, &bucket);
@@ -234,6 +238,25 @@ impl Index {
             self.file.write_all_at(field, slot.position + offset)?;
         }
         Ok(is_unchanged)
+    }
+}
+
+impl Level {
+    fn buckets(self) -> u64 {
+        1 << self.0
+    }
+
+    fn below(self) -> Option<Self> {
+        Some(Self(self.0 + FAN_OUT.ilog2() as u8)).filter(|&below| below <= DEEPEST_LEVEL)
+    }
+
+    /// A level lies after the room for all that could be above it, and for the file's first byte.
+    fn position(self, bucket: u64) -> u64 {
+        (self.buckets() / (FAN_OUT - 1) + bucket) * BUCKET_SIZE as u64
+    }
+
+    fn end(self) -> u64 {
+        self.position(self.buckets())
     }
 }
 
@@ -298,13 +321,22 @@ impl Location {
 
 impl Bucket<'_> {
     fn slots(&self) -> impl Iterator<Item = Slot> {
-        (0..SLOTS_PER_BUCKET).filter(|&n| self.tag(n) > REMOVED).filter_map(|n| self.slot(n))
+        self.slots_where(|tag| tag > REMOVED)
     }
 
     fn slots_of(&self, url: UrlHash) -> impl Iterator<Item = Slot> {
-        (0..SLOTS_PER_BUCKET)
-            .filter(move |&n| self.tag(n) == url.tag())
-            .filter_map(|n| self.slot(n))
+        self.slots_where(move |tag| tag == url.tag())
+    }
+
+    /// Entries lie at random in a bucket, so a branch on each slot's tag would often be mispredicted.
+    fn slots_where(&self, is_wanted: impl Fn(u32) -> bool) -> impl Iterator<Item = Slot> {
+        let bit = |n| u64::from(is_wanted(self.tag(n))) << n;
+        let mut wanted: u64 = (0..SLOTS_PER_BUCKET).map(bit).sum();
+        iter::from_fn(move || {
+            let n = wanted.trailing_zeros() as usize;
+            wanted &= wanted.checked_sub(1)?;
+            self.slot(n)
+        })
     }
 
     fn has_been_full(&self) -> bool {
@@ -346,19 +378,9 @@ pub fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_nanos() as u64)
 }
 
-fn first_level(file: &File) -> io::Result<u32> {
+fn first_level(file: &File) -> io::Result<Level> {
     let level = read_at(file, 0, 1, Wait::Allowed)?.pop().ok_or(io::ErrorKind::NotFound)?;
-    Ok(MAX_FIRST_LEVEL.min(level.into()))
-}
-
-fn buckets_on(level: u32) -> u64 {
-    ROOT_BUCKETS * FAN_OUT.pow(level)
-}
-
-/// The room of one bucket comes before them all, for the file's first byte.
-fn bucket_position(level: u32, number: u64) -> u64 {
-    let above = (buckets_on(level) - ROOT_BUCKETS) / (FAN_OUT - 1);
-    (1 + above + number) * BUCKET_SIZE as u64
+    Ok(Level(level).clamp(*FIRST_LEVELS.start(), *FIRST_LEVELS.end()))
 }
 
 fn least_used(slots: impl Iterator<Item = Slot>) -> Option<Slot> {

@@ -37,6 +37,8 @@ pub struct FileUse {
     size: FileSize,
     /// The bytes that the index points to.
     pub live: u64,
+    /// The file is a segment that was idle before the index was read, so `live` has missed no page.
+    is_counted: bool,
 }
 
 /// What to do with a file that a gate writes to while it is being compacted.
@@ -57,7 +59,11 @@ impl<'a> Survey<'a> {
         step: u64,
     ) -> io::Result<Self> {
         let Listing { files, bytes, .. } = listing;
-        let files = files.into_iter().map(|(name, size)| (name, FileUse { size, live: 0 }));
+        let files = files.into_iter().map(|(name, size)| {
+            let is_segment = matches!(name, FileName::Segment(_));
+            let is_counted = is_segment && lock_if_idle(directory, name, size).is_some();
+            (name, FileUse { size, live: 0, is_counted })
+        });
         let files = files.collect();
         let mut this =
             Self { directory, index, appender, step, files, sample: Vec::new(), pages: 0, bytes };
@@ -127,7 +133,7 @@ impl<'a> Survey<'a> {
             if let (FileName::Segment(id), IfBusy::Delete) = (name, if_busy) {
                 let _ = self.directory.seal(id);
             }
-            if self.lock_if_idle(name, &file).is_some() || if_busy.deletes(name) {
+            if lock_if_idle(self.directory, name, file.size).is_some() || if_busy.deletes(name) {
                 batch.insert(name, file);
                 to_copy += file.live;
                 to_free += file.dead();
@@ -162,17 +168,32 @@ impl<'a> Survey<'a> {
         })
     }
 
-    /// Copies the live records out of files that were found idle, and deletes the files. The index
-    /// is read again, since a file's writer may have finished with it after the survey.
+    /// Deletes files that were found idle, once their live records have been copied.
     fn replace(
         &mut self,
         mut files: HashMap<FileName, FileUse>,
         if_busy: IfBusy,
     ) -> io::Result<()> {
-        if files.is_empty() {
-            return Ok(());
-        }
         self.appender.leave(|name| files.contains_key(&name));
+        // A file that is deleted even if it is busy may have gained pages since they were counted.
+        let is_dead = |file: &FileUse| file.live == 0 && file.is_counted && if_busy == IfBusy::Keep;
+        if !files.values().all(is_dead) {
+            self.rescue(&mut files)?;
+        }
+        for (name, file) in files {
+            // The lock is kept until the file is gone, or its writer could still add to it.
+            let lock = lock_if_idle(self.directory, name, file.size);
+            if lock.is_some() || if_busy.deletes(name) {
+                self.directory.delete(name)?;
+                self.bytes = self.bytes.saturating_sub(file.size.on_disk);
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies the live records out of segments, and takes the bodies that are in use out of `files`.
+    /// The index is read again, since a file's writer may have finished with it after the survey.
+    fn rescue(&mut self, files: &mut HashMap<FileName, FileUse>) -> io::Result<()> {
         let (mut slots, mut bytes) = (Vec::new(), 0);
         self.index.scan(|slot| {
             if let Some(id) = slot.entry.body_file {
@@ -188,16 +209,7 @@ impl<'a> Survey<'a> {
             }
             Ok(())
         })?;
-        self.copy(slots)?;
-        for (name, file) in files {
-            // The lock is kept until the file is gone, or its writer could still add to it.
-            let lock = self.lock_if_idle(name, &file);
-            if lock.is_some() || if_busy.deletes(name) {
-                self.directory.delete(name)?;
-                self.bytes = self.bytes.saturating_sub(file.size.on_disk);
-            }
-        }
-        Ok(())
+        self.copy(slots)
     }
 
     fn copy(&mut self, slots: Vec<Slot>) -> io::Result<()> {
@@ -223,12 +235,6 @@ impl<'a> Survey<'a> {
             moves.try_for_each(|(slot, to)| self.index.relocate(slot, to).map(drop))
         })
     }
-
-    /// `None` if somebody is writing to the file, or has done so since it was listed.
-    fn lock_if_idle(&self, name: FileName, listed: &FileUse) -> Option<File> {
-        let file = self.directory.open(name).ok().filter(try_lock)?;
-        (file.metadata().ok()?.len() == listed.size.length).then_some(file)
-    }
 }
 
 impl FileUse {
@@ -249,6 +255,12 @@ impl IfBusy {
     fn deletes(self, name: FileName) -> bool {
         self == Self::Delete && matches!(name, FileName::Segment(_))
     }
+}
+
+/// `None` if somebody is writing to the file, or has done so since it was listed.
+fn lock_if_idle(directory: &Directory, name: FileName, listed: FileSize) -> Option<File> {
+    let file = directory.open(name).ok().filter(try_lock)?;
+    (file.metadata().ok()?.len() == listed.length).then_some(file)
 }
 
 fn files_of(entry: &Entry) -> impl Iterator<Item = FileName> {

@@ -94,9 +94,10 @@ fn files(dir: &TempDir, suffix: &str) -> Vec<PathBuf> {
     paths.filter(|path| path.to_str().unwrap().ends_with(suffix)).collect()
 }
 
+/// As `du` counts it.
 fn disk_usage(dir: &TempDir) -> u64 {
     let sizes = files(dir, "").into_iter().filter_map(|path| path.metadata().ok());
-    sizes.map(|it| it.len().max(it.blocks() * 512)).sum()
+    sizes.map(|it| it.blocks() * 512).sum()
 }
 
 fn for_writing(path: &Path) -> File {
@@ -141,7 +142,7 @@ async fn gates_of_different_sizes_read_the_index_as_it_was_begun() {
         let (dir, first) = open(first);
         let stores = [first, PageStore::open(dir.path(), second).unwrap()];
         // Damage to the first byte loses the pages, but leaves the gates agreed.
-        for damage in [None, Some(1)] {
+        for damage in [None, Some(7)] {
             let index = for_writing(&files(&dir, "index")[0]);
             damage.inspect(|&level| index.write_all_at(&[level], 0).unwrap());
             let length = 10 + damage.unwrap_or(0) as usize;
