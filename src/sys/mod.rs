@@ -5,6 +5,7 @@
 
 pub mod channel;
 pub mod file;
+pub mod memory;
 pub mod namespace;
 pub mod other_process;
 pub mod process;

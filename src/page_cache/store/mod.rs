@@ -8,7 +8,8 @@
 //! - **A lookup** reads the index and the record, and checks the record's key and checksum. It does
 //!   so on the caller's thread if the kernel has the bytes in memory, and else in a blocking task.
 //! - **A change** is queued (`queue.rs`) for the writing thread (`worker.rs`), which writes many
-//!   pages with one call. A lookup of a URL that has changes queued waits for them.
+//!   pages with one call, from memory that is laid out for that (`slabs.rs`). A lookup of a URL
+//!   that has changes queued waits for them.
 //! - **A fetch** is claimed (`claim.rs`), so that another gate can wait for its page.
 //! - **Eviction** is the work of the cleaning thread (`cleaner.rs`, `survey.rs`). The writing thread
 //!   wakes it, and waits for it if the cache is full (`space.rs`).
@@ -29,6 +30,7 @@ mod page_writer;
 mod queue;
 pub mod record;
 mod segment;
+mod slabs;
 mod space;
 mod survey;
 #[cfg(test)]
@@ -64,6 +66,7 @@ pub use self::key::Key;
 pub use self::page_writer::PageWriter;
 use self::queue::{Job, Put, Queue, Removal};
 use self::record::{MAX_HEAD, Record, is_lost};
+use self::slabs::Slabs;
 use self::space::Space;
 use crate::digest::Sha256;
 use crate::sys::file::{Wait, is_under_way};
@@ -108,6 +111,7 @@ struct Shared {
     queue: Queue,
     space: Space,
     presence: Presence,
+    slabs: Slabs,
     /// The memory that bodies have taken while they arrive.
     buffered: AtomicUsize,
     verified: Cache<Verified, ()>,
@@ -232,6 +236,7 @@ impl Shared {
             queue: Queue::default(),
             space: Space::new(size),
             presence: Presence::default(),
+            slabs: Slabs::default(),
             buffered: AtomicUsize::new(0),
             verified: Cache::new(MAX_VERIFIED),
             blocking_reads: Semaphore::new(MAX_BLOCKING_READS).into(),

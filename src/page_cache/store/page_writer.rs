@@ -109,7 +109,7 @@ impl PageWriter {
             Some(draft) => Job::Finish { url, record: record.into(), time, draft },
             None => {
                 // The checksum costs least here, while the body is still in the processor's cache.
-                let record = self.take_buffer().unwrap_or_else(|| record.begin(0)).seal();
+                let record = self.take_buffer().map_or_else(|| record.encode(), Encoded::seal);
                 Job::Put(Put { url, record, time, refreshes: None })
             }
         };
@@ -134,9 +134,12 @@ impl PageWriter {
         if self.shared.buffered.fetch_add(more, Relaxed) + more > MAX_BUFFERED {
             return false;
         }
+        let allocate = |length| self.shared.slabs.take(length);
         match &mut self.buffer {
-            Some(buffer) => buffer.reserve(capacity),
-            None => self.buffer = self.record.as_ref().map(|record| record.begin(capacity)),
+            Some(buffer) => buffer.reserve(capacity, allocate),
+            None => {
+                self.buffer = self.record.as_ref().map(|record| record.begin(capacity, allocate));
+            }
         }
         true
     }

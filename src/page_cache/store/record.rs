@@ -3,11 +3,12 @@
 
 use std::io;
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use super::Key;
 use super::index::tag;
+use super::slabs::allocate_apart;
 use crate::digest::Sha256;
 use crate::sys::file::SECTOR;
 
@@ -53,9 +54,7 @@ struct Label<'a> {
 
 /// A record as it will be written. Its memory is aligned, so that it can go straight to the disk.
 pub struct Encoded {
-    memory: Vec<u8>,
-    /// Where in `memory` the record and its body begin.
-    start: usize,
+    memory: BytesMut,
     body_start: usize,
     pub scope_tag: u32,
     pub variant_tag: u32,
@@ -70,7 +69,7 @@ pub struct Sealed {
 
 impl Record {
     /// Encodes all but an inline body, and leaves room for `body_capacity` bytes of one.
-    pub fn begin(&self, body_capacity: usize) -> Encoded {
+    pub fn begin(&self, body_capacity: usize, allocate: impl FnOnce(usize) -> BytesMut) -> Encoded {
         let label = Label {
             url: self.key.url(),
             scope: self.key.scope().0,
@@ -78,13 +77,11 @@ impl Record {
             head_length: self.head.len(),
             body_file: self.body.file(),
         };
-        let mut memory = aligned(MAX_LABEL + label.url.len() + self.head.len() + body_capacity);
-        let start = memory.len();
-        memory.extend([0; CHECKSUM_SIZE]);
-        let mut memory = postcard::to_extend(&label, memory).expect("a Vec takes any label");
+        let mut memory = allocate(MAX_LABEL + label.url.len() + self.head.len() + body_capacity);
+        memory.put_bytes(0, CHECKSUM_SIZE);
+        postcard::to_io(&label, (&mut memory).writer()).expect("memory takes any label");
         memory.extend_from_slice(&self.head);
         Encoded {
-            start,
             body_start: memory.len(),
             memory,
             scope_tag: self.key.scope_tag(),
@@ -95,7 +92,7 @@ impl Record {
 
     pub fn encode(&self) -> Sealed {
         let body = self.body.inline();
-        let mut encoded = self.begin(body.len());
+        let mut encoded = self.begin(body.len(), allocate_apart);
         encoded.push(&body);
         encoded.seal()
     }
@@ -119,13 +116,11 @@ impl Record {
 
 impl Encoded {
     /// Makes room for a body of `capacity` bytes in all.
-    pub fn reserve(&mut self, capacity: usize) {
-        if self.body_start + capacity + SECTOR > self.memory.capacity() {
-            let before_body = self.body_start - self.start;
-            let mut memory = aligned(before_body + capacity);
-            let start = memory.len();
-            memory.extend_from_slice(&self.memory[self.start..]);
-            (self.memory, self.start, self.body_start) = (memory, start, start + before_body);
+    pub fn reserve(&mut self, capacity: usize, allocate: impl FnOnce(usize) -> BytesMut) {
+        if (self.body_start + capacity).next_multiple_of(SECTOR) > self.memory.capacity() {
+            let mut memory = allocate(self.body_start + capacity);
+            memory.extend_from_slice(&self.memory);
+            self.memory = memory;
         }
     }
 
@@ -135,14 +130,14 @@ impl Encoded {
     }
 
     pub fn into_body(self) -> Bytes {
-        Bytes::from(self.memory).slice(self.body_start..)
+        self.memory.freeze().slice(self.body_start..)
     }
 
     pub fn seal(mut self) -> Sealed {
-        let (checksum, rest) = self.memory[self.start..].split_at_mut(CHECKSUM_SIZE);
+        let (checksum, rest) = self.memory.split_at_mut(CHECKSUM_SIZE);
         checksum.copy_from_slice(&crc32fast::hash(rest).to_le_bytes());
-        let length = self.memory.len() - self.start;
-        self.memory.resize(self.start + length.next_multiple_of(SECTOR), 0);
+        let length = self.memory.len();
+        self.memory.resize(length.next_multiple_of(SECTOR), 0);
         Sealed { record: self, length }
     }
 }
@@ -153,7 +148,7 @@ impl Sealed {
     }
 
     pub fn sectors(&self) -> &[u8] {
-        &self.record.memory[self.record.start..]
+        &self.record.memory
     }
 
     /// The memory that the record takes.
@@ -178,14 +173,6 @@ impl Body {
     pub fn inline(&self) -> Bytes {
         if let Self::Inline(bytes) = self { bytes.clone() } else { Bytes::new() }
     }
-}
-
-/// A vector that is filled up to a sector's boundary, and has room for `length` more bytes and their
-/// padding.
-fn aligned(length: usize) -> Vec<u8> {
-    let mut memory = Vec::<u8>::with_capacity(length + 2 * SECTOR);
-    memory.resize(memory.as_ptr().addr().wrapping_neg() % SECTOR, 0);
-    memory
 }
 
 pub fn damage() -> io::Error {
