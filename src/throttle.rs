@@ -1,4 +1,4 @@
-//! Limits how often a warning is logged, for warnings that the network can trigger at any rate.
+//! Limits how often something is done that the network can ask for at any rate, such as a warning.
 
 use std::time::Duration;
 

@@ -29,6 +29,8 @@ use crate::sys::range_lock;
 /// The pages of one URL and scope, and those of one URL. The least recently used makes way.
 pub const MAX_VARIANTS: usize = 32;
 pub const MAX_PAGES_OF_URL: usize = 128;
+/// An entry adds a block to the file if it is the first there.
+pub const MAX_GROWTH: u64 = 4096;
 
 /// The first level is the one of these that is nearest to the file's first byte, so widening the
 /// range needs a new version of the format.
@@ -120,12 +122,9 @@ impl Index {
         &self.file
     }
 
-    /// What the index takes of the cache's size. The file is sparse, so a few pages take a few blocks.
-    /// The levels below the first count in full, since small pages can fill them between measurements.
+    /// The file is sparse, so its length says little of what it takes on the disk.
     pub fn size(&self) -> io::Result<u64> {
-        let metadata = self.file.metadata()?;
-        let below_first = metadata.len().saturating_sub(self.first_level.end());
-        Ok(below_first.max(metadata.blocks() * 512))
+        Ok(self.file.metadata()?.blocks() * 512)
     }
 
     /// The slots of a URL, in all scopes.

@@ -441,6 +441,10 @@ async fn a_few_pages_stay_when_a_large_cache_is_made_small() {
     for n in 0..20 {
         put(&large, n, SMALL).await;
     }
+    // These overflow their bucket, which lengthens the index by the whole of its second level.
+    for scope in 0..MAX_PAGES_OF_URL {
+        begin(&large, &Key::new("https://b.test/", digest(scope)), 0, b"").await.finish();
+    }
     large.close().await;
 
     let small = PageStore::open(dir.path(), 4 * MIB).unwrap();

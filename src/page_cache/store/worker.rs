@@ -11,7 +11,7 @@ use super::Shared;
 use super::claim::ByteLock;
 use super::directory::{FileName, check_disk_space};
 use super::drafts::{Draft, DraftFile, Drafts};
-use super::index::{Entry, Index, Location, UrlHash};
+use super::index::{self, Entry, Index, Location, UrlHash};
 use super::queue::{Job, Put, Removal};
 use super::record::{Body, Encoded};
 use super::segment::{Appender, Records};
@@ -25,6 +25,7 @@ struct Worker<'a> {
     index: Option<Arc<Index>>,
     /// Pages that will be written with one call.
     gathered: Vec<Put>,
+    /// The most that they add to the directory, with their entries.
     gathered_bytes: u64,
     /// Their bodies' files, which stay locked until the index points to them.
     finished: Vec<DraftFile>,
@@ -105,7 +106,7 @@ impl Worker<'_> {
     }
 
     fn gather(&mut self, page: Put) {
-        self.gathered_bytes += page.record.sectors().len() as u64;
+        self.gathered_bytes += page.record.sectors().len() as u64 + index::MAX_GROWTH;
         self.gathered.push(page);
         if self.gathered_bytes >= Appender::write_size(self.shared.space.limits().step()) {
             self.write_gathered();
