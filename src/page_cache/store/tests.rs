@@ -94,10 +94,14 @@ fn files(dir: &TempDir, suffix: &str) -> Vec<PathBuf> {
     paths.filter(|path| path.to_str().unwrap().ends_with(suffix)).collect()
 }
 
-/// As `du` counts it.
+/// The index is sparse, so only its blocks count.
 fn disk_usage(dir: &TempDir) -> u64 {
-    let sizes = files(dir, "").into_iter().filter_map(|path| path.metadata().ok());
-    sizes.map(|it| it.blocks() * 512).sum()
+    let size = |path: PathBuf| {
+        let file = path.metadata().ok()?;
+        let length = if path.ends_with("index") { 0 } else { file.len() };
+        Some(length.max(file.blocks() * 512))
+    };
+    files(dir, "").into_iter().filter_map(size).sum()
 }
 
 fn for_writing(path: &Path) -> File {
