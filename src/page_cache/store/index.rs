@@ -198,6 +198,7 @@ impl Index {
             let (start, length) = (level.position(first), FAN_OUT as usize * BUCKET_SIZE);
             let run = read_at(&self.file, start, length, Wait::Allowed)?;
             for (number, bytes) in (first..).zip(run.chunks(BUCKET_SIZE)) {
+                // Most buckets of a young cache are empty, and one comparison passes them by.
                 if bytes == [0; BUCKET_SIZE] {
                     continue;
                 }

@@ -195,12 +195,7 @@ impl PageStore {
         }
         let record =
             Record { key: body.key.clone(), variant, head, body: body.body.clone() }.encode();
-        let job = Job::Put(Put {
-            url: body.key.url_hash(),
-            record,
-            time: index::now(),
-            refreshes: Some(body.entry),
-        });
+        let job = Job::Put(Put { record, time: index::now(), refreshes: Some(body.entry) });
         if !self.shared.queue.push(job) {
             self.discard(body);
         }

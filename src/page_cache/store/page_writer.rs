@@ -106,11 +106,11 @@ impl PageWriter {
         let (url, which) = (record.key.url_hash(), Removal::replaced_by(&record));
         let time = index::now();
         let job = match self.draft.clone() {
-            Some(draft) => Job::Finish { url, record: record.into(), time, draft },
+            Some(draft) => Job::Finish { record: record.into(), time, draft },
             None => {
                 // The checksum costs least here, while the body is still in the processor's cache.
                 let record = self.take_buffer().map_or_else(|| record.encode(), Encoded::seal);
-                Job::Put(Put { url, record, time, refreshes: None })
+                Job::Put(Put { record, time, refreshes: None })
             }
         };
         if self.shared.queue.push(job) {

@@ -34,7 +34,6 @@ pub enum Job {
     Put(Put),
     /// Stores a page whose body is the draft's file.
     Finish {
-        url: UrlHash,
         record: Box<Record>,
         time: u64,
         draft: Arc<Draft>,
@@ -62,7 +61,6 @@ pub enum Job {
 
 /// A record to write, and to enter in the index.
 pub struct Put {
-    pub url: UrlHash,
     pub record: Sealed,
     pub time: u64,
     /// The page whose record this replaces. If that page is gone, nothing is entered.
@@ -199,9 +197,9 @@ impl Job {
 
     fn changed_url(&self) -> Option<UrlHash> {
         match self {
-            Self::Put(Put { url, .. }) | Self::Finish { url, .. } | Self::Remove { url, .. } => {
-                Some(*url)
-            }
+            Self::Put(put) => Some(put.record.record.url),
+            Self::Finish { record, .. } => Some(record.key.url_hash()),
+            Self::Remove { url, .. } => Some(*url),
             _ => None,
         }
     }

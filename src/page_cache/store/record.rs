@@ -7,7 +7,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use super::Key;
-use super::index::tag;
+use super::index::{UrlHash, tag};
 use super::slabs::allocate_apart;
 use crate::digest::Sha256;
 use crate::sys::file::SECTOR;
@@ -56,6 +56,7 @@ struct Label<'a> {
 pub struct Encoded {
     memory: BytesMut,
     body_start: usize,
+    pub url: UrlHash,
     pub scope_tag: u32,
     pub variant_tag: u32,
     pub body_file: Option<u32>,
@@ -84,6 +85,7 @@ impl Record {
         Encoded {
             body_start: memory.len(),
             memory,
+            url: self.key.url_hash(),
             scope_tag: self.key.scope_tag(),
             variant_tag: tag(&self.variant),
             body_file: label.body_file.map(|file| file.id),

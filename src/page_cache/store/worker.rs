@@ -65,13 +65,14 @@ impl Worker<'_> {
     fn handle(&mut self, job: Job) -> io::Result<()> {
         match job {
             Job::Put(put) => self.gather(put),
-            Job::Finish { url, mut record, time, draft } => {
+            Job::Finish { mut record, time, draft } => {
                 let Some(file) = self.drafts.finish(&draft) else {
-                    return self.handle(Job::Remove { url, which: Removal::replaced_by(&record) });
+                    let (url, which) = (record.key.url_hash(), Removal::replaced_by(&record));
+                    return self.handle(Job::Remove { url, which });
                 };
                 record.body = Body::File(file.body());
                 self.finished.push(file);
-                self.gather(Put { url, record: record.encode(), time, refreshes: None });
+                self.gather(Put { record: record.encode(), time, refreshes: None });
             }
             Job::Remove { url, which } => {
                 self.write_gathered();
@@ -122,8 +123,8 @@ impl Worker<'_> {
         if written.is_err() {
             // The pages that these were to replace are out of date.
             for page in pages.iter().filter(|page| page.refreshes.is_none()) {
-                let Encoded { scope_tag, variant_tag, .. } = page.record.record;
-                let _ = self.remove(page.url, Removal::Variant { scope_tag, variant_tag });
+                let Encoded { url, scope_tag, variant_tag, .. } = page.record.record;
+                let _ = self.remove(url, Removal::Variant { scope_tag, variant_tag });
             }
         }
         self.finished.clear();
@@ -185,9 +186,9 @@ impl Worker<'_> {
 
 /// Points the index to a page's record, and deletes the bodies of the pages that it displaces.
 fn publish(page: &Put, shared: &Shared, index: &Index, location: Location) -> io::Result<()> {
-    let Encoded { scope_tag, variant_tag, body_file, .. } = page.record.record;
+    let Encoded { url, scope_tag, variant_tag, body_file, .. } = page.record.record;
     let entry = Entry {
-        url_tag: page.url.tag(),
+        url_tag: url.tag(),
         scope_tag,
         variant_tag,
         body_file,
@@ -197,13 +198,13 @@ fn publish(page: &Put, shared: &Shared, index: &Index, location: Location) -> io
     };
     let mut old_slot = None;
     if page.refreshes.is_some() {
-        let slots = index.lookup(page.url, Wait::Allowed)?;
+        let slots = index.lookup(url, Wait::Allowed)?;
         old_slot = slots.into_iter().find(|slot| slot.entry.is_page(&entry));
         if old_slot.is_none() {
             return Ok(());
         }
     }
-    let displaced = index.insert(page.url, &entry, shared.space.limits().max_index())?;
+    let displaced = index.insert(url, &entry, shared.space.limits().max_index())?;
     if let Some(old) = old_slot.filter(|old| !old.entry.is_variant(&entry)) {
         index.remove(&old)?;
     }
